@@ -1,0 +1,72 @@
+"""The `bigfair` command. Each stage's commands live beside it, and import it only when run."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bigfair import __version__
+from bigfair.core.errors import BigfairError
+from bigfair.etl.commands import etl, simulate, stats
+from bigfair.evaluate.commands import evaluate
+from bigfair.train.commands import score, train
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where its files go.")] = Path("demo"),
+) -> None:
+    """Run every stage on simulated logs, with and without BigFair."""
+    from bigfair.study.demo import run_demo
+
+    run_demo(out, lambda arguments: app(arguments, prog_name="bigfair", standalone_mode=False))
+
+
+app.command()(simulate)
+app.add_typer(etl, name="etl")
+app.command()(stats)
+app.command()(train)
+app.command()(score)
+app.command()(evaluate)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"bigfair {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+    # DeepSpeed's launcher puts this before the command. It also sets LOCAL_RANK, which we read.
+    local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = -1,
+) -> None:
+    """Measure and mend the unfairness of big news recommenders to cold users."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="bigfair")
+    except (BigfairError, OSError) as error:
+        # Ranks other than the first usually fail for the same reason, so they keep it short.
+        rank = os.environ.get("RANK", "0")
+        message = str(error) if rank == "0" else f"rank {rank}: {str(error).splitlines()[0]}"
+        print(f"error: {message}", file=sys.stderr)
+        sys.exit(error.exit_status if isinstance(error, BigfairError) else 1)
+
+
+if __name__ == "__main__":
+    main()

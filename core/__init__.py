@@ -1,0 +1,1 @@
+"""What several stages share: errors, the console, Spark, tokenizers and the metric kernel."""

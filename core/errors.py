@@ -1,0 +1,32 @@
+"""The errors that reach a user as one message and an exit status, with no traceback."""
+
+from collections.abc import Mapping
+
+
+class BigfairError(Exception):
+    """A failure with a known cause. The message names the place, the cause and the remedy."""
+
+    exit_status = 1
+
+
+class InputError(BigfairError):
+    """A file, a setting or the environment is not what the command needs."""
+
+    exit_status = 2
+
+
+def refuse_changes(
+    output: object, stored: Mapping[str, object], given: Mapping[str, object]
+) -> None:
+    """Keep one output from mixing work that was done under different settings."""
+    changes = [
+        f"  {name}: was {stored.get(name)!r}, now {given.get(name)!r}"
+        for name in {**stored, **given}
+        if stored.get(name) != given.get(name)
+    ]
+    if changes:
+        listed = "\n".join(changes)
+        raise InputError(
+            f"{output} was made with other settings:\n{listed}\n"
+            "Repeat those settings, or choose another --out."
+        )

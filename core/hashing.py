@@ -1,0 +1,29 @@
+"""Randomness as a pure function of keys, so that it survives a resume or a new partitioning."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from bigfair.core.ragged import Array
+
+
+def mix(*keys: int | Array) -> Array:
+    """64 well-mixed bits for each combination of keys (SplitMix64). Arrays broadcast."""
+    state = np.zeros(1, np.uint64)
+    for key in keys:
+        state = state + np.asarray(key).astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        state = state ^ (state >> np.uint64(31))
+    return state
+
+
+def uniform(*keys: int | Array) -> Array:
+    """A number in [0, 1) for each combination of keys."""
+    return (mix(*keys) >> np.uint64(11)) / float(1 << 53)
+
+
+def hash_text(texts: pa.Array | pa.ChunkedArray) -> Array:
+    """A 64-bit hash of each string, the same in every process."""
+    hashes: Array = pd.util.hash_array(texts.to_numpy(zero_copy_only=False), categorize=False)
+    return hashes

@@ -1,0 +1,20 @@
+"""Command-line arguments that several commands share. This module must import quickly."""
+
+from typing import Annotated
+
+import typer
+
+DatasetArgument = Annotated[
+    str, typer.Argument(metavar="DATASET", help="A dataset's folder or URI.")
+]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI.")]
+OtherDataset = Annotated[
+    str | None,
+    typer.Option("--dataset", metavar="DATASET", help="Use this dataset, not the run's own."),
+]
+Split = Annotated[str, typer.Option(metavar="NAME", help="train, valid or test.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
+Master = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="Spark's master. By default spark-submit's, or this machine."),
+]

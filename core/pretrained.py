@@ -1,0 +1,34 @@
+"""Files of a pretrained model, from a local folder or the Hugging Face Hub."""
+
+from pathlib import Path
+
+from bigfair.core.errors import InputError
+
+
+def pretrained_file(model: str, filename: str) -> Path | None:
+    """The file's local path, or None if the model has no such file. A folder needs no network."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder / filename if (folder / filename).is_file() else None
+    if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise InputError(f"{model}: no such folder. Name a model folder or a Hugging Face model.")
+    return _from_hub(model, filename)
+
+
+def _from_hub(model: str, filename: str) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(model, filename)
+        if cached is not None:
+            # Anything but a path is the cache's note that the model has no such file.
+            return Path(cached) if isinstance(cached, str) else None
+        return Path(hf_hub_download(model, filename))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except Exception as error:  # The client raises a dozen unrelated types for "cannot get it".
+        raise InputError(
+            f"cannot fetch {model} from the Hugging Face Hub ({type(error).__name__}).\n"
+            f"Check the name and the network. Without a network, run `hf download {model} "
+            "--local-dir FOLDER` elsewhere, copy the folder here and give its path as the name."
+        ) from error

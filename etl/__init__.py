@@ -1,0 +1,1 @@
+"""Logs to datasets, with Spark."""

@@ -1,0 +1,99 @@
+"""The frame of every ETL job: claim the folder, do the work, write the manifest last."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import SparkSession
+
+from bigfair.core.errors import refuse_changes
+from bigfair.core.spark import spark_session, spark_work
+from bigfair.etl.catalogue import write_news
+from bigfair.etl.parts import count_users
+from bigfair.etl.rejects import Ledger
+from bigfair.etl.settings import EtlSettings
+from bigfair.etl.token_tables import Vocabulary, add_token_tables, tokenize_news
+from bigfair.store.dataset import DATA_FOLDERS, MANIFEST, VERSIONS, Dataset, publish
+from bigfair.store.location import Location, Place
+from bigfair.store.lock import Claim, claim, refuse_foreign
+from bigfair.store.manifest import Manifest, Part
+
+_STAGING = "staging"
+
+
+@dataclass
+class Job:
+    location: Location
+    settings: EtlSettings
+    previous: Dataset | None
+    claim: Claim
+    ledger: Ledger
+
+    @cached_property
+    def vocabularies(self) -> list[Vocabulary]:
+        return [Vocabulary.load(name) for name in self.settings.tokenizers]
+
+    @cached_property
+    def spark(self) -> SparkSession:
+        _ = self.vocabularies  # A mistyped tokenizer should fail before the long work, not after.
+        return spark_session(self.settings.master)
+
+    @property
+    def staging(self) -> Location:
+        """For unpacked files. It lies in the dataset because executors can reach that."""
+        return self.location / _STAGING
+
+    def refuse_other_settings(self, inputs: Mapping[str, object]) -> None:
+        if self.previous:
+            refuse_changes(self.location, self.previous.manifest.settings, self._recorded(inputs))
+
+    def keep(self, dataset: Dataset) -> Dataset:
+        """End a job whose data is there already. It may still ask for a new tokenizer."""
+        return add_token_tables(dataset, self.vocabularies, self.claim, self.settings.master)
+
+    def publish(self, inputs: Mapping[str, object], news: pa.Table, parts: list[Part]) -> Dataset:
+        news_files = write_news(self.location, news)
+        earlier = self.previous.manifest if self.previous else None
+        token_tables = earlier.token_tables if earlier else []
+        manifest = Manifest(
+            version=earlier.version + 1 if earlier else 1,
+            settings=self._recorded(inputs),
+            cold_threshold=self.settings.cold_threshold,
+            articles=pc.count(news["title"]).as_py(),
+            news=news_files,
+            token_tables=tokenize_news(
+                self.spark, self.location, news_files, self.vocabularies, token_tables
+            ),
+            parts=parts,
+            users=count_users(self.spark, self.location, parts),
+            rejected=dict(sorted(self.ledger.rejected.items())),
+            rejected_files=self.ledger.files,
+            noted=dict(sorted((+self.ledger.noted).items())),
+        )
+        self.claim.confirm()
+        return publish(self.location, manifest)
+
+    def _recorded(self, inputs: Mapping[str, object]) -> dict[str, object]:
+        return {**inputs, "cold_threshold": self.settings.cold_threshold}
+
+
+@contextmanager
+def etl_job(out: Place, settings: EtlSettings) -> Iterator[Job]:
+    location = Location.of(out)
+    if not (location / MANIFEST).is_file():
+        refuse_foreign(location, (*DATA_FOLDERS, VERSIONS, _STAGING), "dataset")
+    with claim(location) as held:
+        previous = Dataset.open(location) if (location / MANIFEST).is_file() else None
+        job = Job(location, settings, previous, held, Ledger(location, settings.max_rejected))
+        try:
+            with spark_work():
+                yield job
+        finally:
+            held.confirm()
+            job.staging.remove()
+            if not (location / MANIFEST).is_file():
+                for name in (*DATA_FOLDERS, VERSIONS):
+                    (location / name).remove()

@@ -1,0 +1,158 @@
+"""Writing impressions and their training samples as one set of files for each day."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from datetime import date, timedelta
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from bigfair.core.ragged import Array, Ragged
+from bigfair.core.spark import map_tables, scatter
+from bigfair.etl.rejects import RECORDS
+from bigfair.store import tables
+from bigfair.store.location import Location
+from bigfair.store.manifest import SPLITS, Part
+
+IMPRESSIONS_PER_PART = 50_000
+MICROSECONDS_PER_DAY = 86_400 * 10**6
+EPOCH = date(1970, 1, 1)
+
+_PART_KEY = ["split", "day", "bucket"]
+
+
+def day_of(time: str) -> Column:
+    """Days since 1970. Times travel as UTC microseconds, so no time zone setting touches them."""
+    return F.floor(F.col(time) / MICROSECONDS_PER_DAY).cast("int")
+
+
+def write_parts(
+    impressions: DataFrame,
+    finish: Callable[[pa.Table], pa.Table],
+    location: Location,
+    splits_with_samples: tuple[str, ...],
+) -> list[Part]:
+    """Sort rows into parts and write them. `finish` gives rows their stored columns.
+
+    A part's content depends on the data alone, never on the cluster that wrote it.
+    """
+    dated = impressions.withColumn("day", day_of("time"))
+    sizes = dated.groupBy("split", "day").agg(F.count("*").alias("rows"))
+    owner = F.xxhash64(F.coalesce("user_id", "impression_id"))
+    arranged = (
+        dated.join(F.broadcast(sizes), ["split", "day"])
+        .withColumn("bucket", F.pmod(owner, F.ceil(F.col("rows") / IMPRESSIONS_PER_PART)))
+        .repartition(*_PART_KEY)
+        .sortWithinPartitions(*_PART_KEY, "user_id", "time", "source_row", "impression_id")
+    )
+
+    def write(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+        for (split, day, _), runs in itertools.groupby(_runs(batches), key=lambda run: run[0]):
+            for table in _at_most(2 * IMPRESSIONS_PER_PART, (finish(rows) for _, rows in runs)):
+                part = _write_part(location, table, split, day, split in splits_with_samples)
+                yield pa.table({"json": [part.model_dump_json()]})
+
+    written = map_tables(arranged, write, RECORDS).collect()
+    parts = [Part.model_validate_json(row["json"]) for row in written]
+    return sorted(parts, key=lambda part: (part.day, part.impressions.path))
+
+
+def _runs(batches: Iterator[pa.Table]) -> Iterator[tuple[tuple[str, int, int], pa.Table]]:
+    """Cut sorted batches wherever the part changes."""
+    for batch in batches:
+        keys = [batch[name].to_numpy() for name in _PART_KEY]
+        changes = np.flatnonzero(np.any([key[1:] != key[:-1] for key in keys], axis=0)) + 1
+        for start, end in itertools.pairwise([0, *changes, batch.num_rows]):
+            split, day, bucket = (key[start] for key in keys)
+            yield (split, int(day), int(bucket)), batch.slice(start, end - start)
+
+
+def _at_most(rows: int, pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Join pieces into tables of bounded size, so that one very active user exhausts no memory."""
+    held = tables.IMPRESSIONS.empty_table()
+    for piece in pieces:
+        held = pa.concat_tables([held, piece])
+        while held.num_rows > rows:
+            yield held.slice(0, rows)
+            held = held.slice(rows)
+    yield held
+
+
+def impression_table(
+    rows: pa.Table,
+    history: Ragged,
+    history_length: Array,
+    candidates: Ragged,
+    labels: pa.Array,
+    cold_threshold: int,
+) -> pa.Table:
+    """The stored form of impressions. They are tagged by their history's length before its cut."""
+    behind_end = (history.starts + history.lengths)[history.rows] - np.arange(len(history.values))
+    columns = {
+        "impression_id": rows["impression_id"],
+        "user_id": rows["user_id"],
+        "time": rows["time"],
+        "history": history.where(behind_end <= tables.HISTORY_LIMIT).to_arrow(),
+        "history_length": history_length,
+        "cold": history_length <= cold_threshold,
+        "candidates": candidates.to_arrow(),
+        "labels": labels,
+        "source_row": rows["source_row"],
+    }
+    return pa.table(columns).cast(tables.IMPRESSIONS)
+
+
+def samples_of(impressions: pa.Table) -> pa.Table:
+    """One sample for each click whose impression also has a non-click."""
+    labelled = impressions.filter(pc.is_valid(impressions["labels"]))
+    candidates = Ragged.from_arrow(labelled["candidates"])
+    clicked = Ragged.from_arrow(labelled["labels"]).values.astype(bool)
+    non_clicks = candidates.where(~clicked)
+    usable = clicked & (non_clicks.lengths > 0)[candidates.rows]
+    owners = candidates.rows[usable]
+    return (
+        labelled.select(["user_id", "history", "history_length", "cold"])
+        .take(owners)
+        .append_column("click", pa.array(candidates.values[usable]))
+        .append_column("non_clicks", non_clicks.to_arrow().take(owners))
+        .cast(tables.SAMPLES)
+    )
+
+
+def _write_part(location: Location, table: pa.Table, split: str, days: int, train: bool) -> Part:
+    day = EPOCH + timedelta(days)
+    sample_file = None
+    if train and (samples := samples_of(table)).num_rows:
+        group_rows = tables.SAMPLES_PER_ROW_GROUP
+        sample_file = tables.write_table(location, f"samples/{day}", samples, group_rows)
+    return Part(
+        day=day,
+        split=split,
+        impressions=tables.write_table(location, f"impressions/{day}", table),
+        samples=sample_file,
+        labelled=pc.count(table["labels"]).as_py(),
+        clicks=pc.sum(pc.list_flatten(table["labels"]), min_count=0).as_py(),
+        cold_impressions=pc.sum(table["cold"]).as_py(),
+        anonymous_impressions=table["user_id"].null_count,
+        history_clicks=pc.sum(table["history_length"]).as_py(),
+    )
+
+
+def count_users(spark: SparkSession, location: Location, parts: list[Part]) -> dict[str, int]:
+    """Distinct users in each split and in all of them. Logged-out readers are no users."""
+
+    def users(some: Iterator[Part]) -> Iterator[pa.Table]:
+        for part in some:
+            ids = pc.unique(tables.read_table(location, part.impressions, ["user_id"])["user_id"])
+            yield pa.table({"user_id": ids, "split": pa.repeat(part.split, len(ids))})
+
+    schema = pa.schema({"user_id": pa.string(), "split": pa.string()})
+    seen = scatter(spark, parts, users, schema).dropna().groupBy("user_id")
+    flags = seen.agg(*(F.max(F.col("split") == split).alias(split) for split in SPLITS))
+    counts = flags.agg(
+        F.count("*").alias("all"), *(F.count_if(name).alias(name) for name in SPLITS)
+    )
+    return counts.collect()[0].asDict()

@@ -1,0 +1,141 @@
+"""Writing a simulated world as MIND's files or as a publisher's event table."""
+
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from bigfair.core.errors import InputError, refuse_changes
+from bigfair.core.ragged import Array, Ragged, ranges
+from bigfair.etl.simulator.titles import TOPICS
+from bigfair.etl.simulator.world import DAY, START, Block, World
+from bigfair.store.location import Location
+from bigfair.store.lock import claim, refuse_foreign
+
+_MARKER = "simulation.json"
+_OUTPUTS = ("train", "dev", "events", "news.parquet")
+_ARTICLES_PER_USER = 0.161013
+_FEWEST_ARTICLES = 4_000  # enough that a day's articles can fill the larger impressions
+
+
+def write_simulation(
+    out: Path, log_format: str, users: int, articles: int | None, days: int, seed: int
+) -> str:
+    """Write the logs, unless they are there already, and say what they are."""
+    if log_format not in _WRITERS:
+        raise InputError(f"there is no format {log_format!r}. Choose mind or events.")
+    articles = articles or max(_FEWEST_ARTICLES, round(_ARTICLES_PER_USER * users))
+    settings = {
+        "format_version": 1,
+        "format": log_format,
+        "users": users,
+        "articles": articles,
+        "days": days,
+        "seed": seed,
+    }
+    location = Location.of(out)
+    if (location / _MARKER).is_file():
+        refuse_changes(location, json.loads((location / _MARKER).read()), settings)
+    else:
+        refuse_foreign(location, _OUTPUTS, "simulation")
+        with claim(location):
+            _WRITERS[log_format](World(users, articles, days, seed), Path(location.path))
+            (location / _MARKER).write(json.dumps(settings, indent=1).encode())
+    return f"Simulated logs of {users:,} users and {articles:,} articles are in {location}"
+
+
+def _ids(prefix: str, numbers: Array) -> pa.Array:
+    return pc.binary_join_element_wise(prefix, pa.array(numbers + 1).cast(pa.string()), "")
+
+
+def _joined(words: pa.Array, lengths: Array) -> pa.Array:
+    offsets = np.append(0, np.cumsum(lengths)).astype(np.int32)
+    return pc.binary_join(pa.ListArray.from_arrays(offsets, words), " ")
+
+
+def _write_mind(world: World, out: Path) -> None:
+    """The last day is `dev`. As in MIND, histories end where the logs begin."""
+    topics = list(TOPICS)
+    news = "".join(
+        "\t".join([f"N{index + 1}", *topics[topic], title, "", "", "[]", "[]\n"])
+        for index, (topic, title) in enumerate(zip(world.topics, world.titles, strict=True))
+    )
+    for folder in ("train", "dev"):
+        (out / folder).mkdir(exist_ok=True)
+        (out / folder / "news.tsv").write_text(news)
+    written = {"train": 0, "dev": 0}
+    with (
+        (out / "train/behaviors.tsv").open("w") as train,
+        (out / "dev/behaviors.tsv").open("w") as dev,
+    ):
+        for block in world.blocks():
+            rows = _behavior_rows(block)
+            late = block.impressions.times >= START + (world.days - 1) * DAY
+            for folder, file, chosen in (("train", train, ~late), ("dev", dev, late)):
+                numbered = enumerate(rows.filter(chosen).to_pylist(), written[folder] + 1)
+                file.writelines(f"{number}\t{row}\n" for number, row in numbered)
+                written[folder] += int(chosen.sum())
+
+
+def _behavior_rows(block: Block) -> pa.Array:
+    shown = block.impressions
+    histories = _joined(_ids("N", block.histories.values), block.histories.lengths)
+    labels = pa.array(shown.clicked.astype(np.int8)).cast(pa.string())
+    candidates = pc.binary_join_element_wise(_ids("N", shown.candidates.values), labels, "-")
+    times = pc.strftime(pa.array(shown.times, pa.timestamp("s")), "%m/%d/%Y %I:%M:%S %p")
+    return pc.binary_join_element_wise(
+        _ids("U", block.first_user + shown.users),
+        pc.replace_substring_regex(times, r"(^|[/ ])0", r"\1"),
+        histories.take(shown.users),
+        _joined(candidates, shown.candidates.lengths),
+        "\t",
+    )
+
+
+def _write_events(world: World, out: Path) -> None:
+    """One file of events for each day. Earlier clicks are in `before.parquet`."""
+    categories = pa.array([category for category, _ in TOPICS]).take(world.topics)
+    ids = _ids("N", np.arange(len(world.titles)))
+    news = pa.table({"news_id": ids, "title": world.titles, "category": categories})
+    pq.write_table(news, out / "news.parquet")
+    shutil.rmtree(out / "events", ignore_errors=True)
+    (out / "events").mkdir()
+    writers: dict[str, pq.ParquetWriter] = {}
+    impressions = 0
+    for block in world.blocks():
+        events = _event_rows(world, block, impressions)
+        impressions += len(block.histories.values) + len(block.impressions.users)
+        days = (events["time"].cast(pa.int64()).to_numpy() // DAY).clip(START // DAY - 1)
+        for day in np.unique(days):
+            name = str(np.datetime64(int(day), "D")) if day >= START // DAY else "before"
+            if name not in writers:
+                writers[name] = pq.ParquetWriter(out / f"events/{name}.parquet", events.schema)
+            writers[name].write_table(events.filter(days == day))
+    for writer in writers.values():
+        writer.close()
+
+
+def _event_rows(world: World, block: Block, first_id: int) -> pa.Table:
+    past: Ragged = block.histories
+    shown = block.impressions
+    # A past click comes soon after its article. The seconds keep a history in its order.
+    place = ranges(np.zeros(len(past), int), past.lengths)
+    past_times = np.minimum(world.published[past.values], START - 1_000) + place
+    rows = shown.candidates.rows
+    numbers = np.append(np.arange(len(past.values)), len(past.values) + rows)
+    columns = {
+        "impression_id": _ids("I", first_id + numbers),
+        "user_id": _ids("U", block.first_user + np.append(past.rows, shown.users[rows])),
+        "time": pa.array(np.append(past_times, shown.times[rows]), pa.timestamp("s", "UTC")),
+        "news_id": _ids("N", np.append(past.values, shown.candidates.values)),
+        "clicked": np.append(np.ones(len(past.values), bool), shown.clicked),
+    }
+    return pa.table(columns)
+
+
+_WRITERS: dict[str, Callable[[World, Path], None]] = {"mind": _write_mind, "events": _write_events}

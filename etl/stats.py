@@ -1,0 +1,150 @@
+"""`stats`: the paper's Table 1 for a dataset, from the counts that Spark left in its manifest."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from bigfair.core.console import print_table, warn
+from bigfair.core.tokenizer import TITLE_TOKENS
+from bigfair.store.dataset import Dataset
+from bigfair.store.manifest import SPLITS, Part, TokenTable
+
+# English titles with BERT's tokenizer lie well below each of these.
+MAX_UNKNOWN_SHARE = 0.01
+MAX_PIECES_PER_WORD = 2.0
+MAX_TRUNCATED_SHARE = 0.10
+
+
+def dataset_stats(dataset: Dataset) -> dict[str, Any]:
+    manifest = dataset.manifest
+    days = sorted({part.day for part in manifest.parts})
+    return {
+        "version": manifest.version,
+        "news": manifest.articles,
+        "cold_threshold": manifest.cold_threshold,
+        "splits": {name: _counts(dataset.parts(name), manifest.users[name]) for name in SPLITS},
+        "all": _counts(manifest.parts, manifest.users["all"]),
+        "days": [
+            {"day": str(day), **_totals([part for part in manifest.parts if part.day == day])}
+            for day in days
+        ],
+        "tokenizers": [_fit(table, manifest.articles) for table in manifest.token_tables],
+        "rejected": manifest.rejected,
+        "noted": manifest.noted,
+    }
+
+
+def _totals(parts: Sequence[Part]) -> dict[str, Any]:
+    impressions = sum(part.impressions.rows for part in parts)
+    cold = sum(part.cold_impressions for part in parts)
+    history = sum(part.history_clicks for part in parts)
+    return {
+        "impressions": impressions,
+        "clicks": sum(part.clicks for part in parts),
+        "cold_impressions": cold,
+        "anonymous_impressions": sum(part.anonymous_impressions for part in parts),
+        "cold_share": cold / impressions if impressions else None,
+        "mean_history": history / impressions if impressions else None,
+    }
+
+
+def _counts(parts: Sequence[Part], users: int) -> dict[str, Any]:
+    return {
+        **_totals(parts),
+        "users": users,
+        "labelled_impressions": sum(part.labelled for part in parts),
+        "samples": sum(p.samples.rows for p in parts if p.samples and p.split == "train"),
+    }
+
+
+def _fit(table: TokenTable, articles: int) -> dict[str, Any]:
+    tokens = sum(file.tokens for file in table.files)
+    unknown = sum(file.unknown_tokens for file in table.files) / max(tokens, 1)
+    pieces = tokens / max(sum(file.words for file in table.files), 1)
+    truncated = sum(file.truncated_titles for file in table.files) / articles
+    signs = {
+        f"{unknown:.1%} of tokens are unknown": unknown > MAX_UNKNOWN_SHARE,
+        f"a word takes {pieces:.1f} pieces": pieces > MAX_PIECES_PER_WORD,
+        f"{truncated:.0%} of titles are cut at {TITLE_TOKENS} tokens": (
+            truncated > MAX_TRUNCATED_SHARE
+        ),
+    }
+    return {
+        "name": table.name,
+        "fingerprint": table.fingerprint,
+        "tokens_per_title": tokens / articles,
+        "pieces_per_word": pieces,
+        "unknown_share": unknown,
+        "truncated_share": truncated,
+        "warnings": [sign for sign, seen in signs.items() if seen],
+    }
+
+
+def warn_of_faults(stats: dict[str, Any], dataset: Dataset) -> None:
+    for fit in stats["tokenizers"]:
+        if fit["warnings"]:
+            warn(
+                f"{fit['name']} suits these titles badly: {'; '.join(fit['warnings'])}. Try a "
+                f"backbone for their language: bigfair etl tokenize {dataset.location} "
+                "--tokenizer FacebookAI/xlm-roberta-base"
+            )
+    if rejected := sum(stats["rejected"].values()):
+        warn(f"{rejected:,} malformed rows were set aside in {dataset.location / 'rejected'}")
+
+
+def print_stats(stats: dict[str, Any], dataset: Dataset) -> None:
+    columns = [*stats["splits"].values(), stats["all"]]
+
+    def row(label: str, key: str, show: Callable[[Any], str] = "{:,}".format) -> list[str]:
+        return [label, *("-" if each[key] is None else show(each[key]) for each in columns)]
+
+    def total(label: str, text: str) -> list[str]:
+        return [label, *[""] * len(SPLITS), text]
+
+    rows = [
+        row("Users", "users"),
+        total("News", f"{stats['news']:,}"),
+        row("Impressions", "impressions"),
+        row("Clicks", "clicks"),
+        row("Training samples", "samples"),
+        total("Tokens per title", f"{stats['tokenizers'][0]['tokens_per_title']:.2f}"),
+        row("Mean history length", "mean_history", "{:.2f}".format),
+        row(f"Cold impressions (≤ {stats['cold_threshold']} clicks)", "cold_impressions"),
+        row("Cold share", "cold_share", "{:.2%}".format),
+    ]
+    if stats["all"]["anonymous_impressions"]:
+        rows.append(row("Logged-out impressions", "anonymous_impressions"))
+    print_table(f"{dataset.location}, version {stats['version']}", ["", *SPLITS, "all"], rows)
+    for reason, count in stats["rejected"].items():
+        print(f"Rejected: {count:,} × {reason}")
+    for oddity, count in stats["noted"].items():
+        print(f"Noted: {count:,} × {oddity}")
+
+
+def print_details(stats: dict[str, Any]) -> None:
+    print_table(
+        "By day (UTC)",
+        ["Day", "Impressions", "Clicks", "Cold share"],
+        [
+            [
+                day["day"],
+                f"{day['impressions']:,}",
+                f"{day['clicks']:,}",
+                f"{day['cold_share']:.1%}",
+            ]
+            for day in stats["days"]
+        ],
+    )
+    print_table(
+        "Token tables",
+        ["Tokenizer", "Tokens per title", "Pieces per word", "Unknown", "Truncated"],
+        [
+            [
+                fit["name"],
+                f"{fit['tokens_per_title']:.2f}",
+                f"{fit['pieces_per_word']:.2f}",
+                f"{fit['unknown_share']:.2%}",
+                f"{fit['truncated_share']:.2%}",
+            ]
+            for fit in stats["tokenizers"]
+        ],
+    )

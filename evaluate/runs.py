@@ -1,0 +1,120 @@
+"""`evaluate`: find or make the runs' scores, and have Spark total them."""
+
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from functools import partial
+from importlib.util import find_spec
+
+from bigfair.core.console import warn
+from bigfair.core.errors import InputError
+from bigfair.core.spark import require_java, spark_session, spark_work
+from bigfair.evaluate.buckets import Buckets
+from bigfair.evaluate.job import ScoreSource, total_scores
+from bigfair.evaluate.results import Evaluation
+from bigfair.evaluate.summary import Scored, summarize
+from bigfair.store import Dataset, tables
+from bigfair.store.location import Place
+from bigfair.store.run import Run
+from bigfair.store.scores import ScoreTable
+
+
+def evaluate_runs(
+    places: Sequence[Place],
+    dataset_place: Place | None = None,
+    split: str = "test",
+    cold_threshold: int | None = None,
+    history_buckets: str | None = None,
+    master: str | None = None,
+) -> Evaluation:
+    runs = [Run.open(place) for place in places]
+    dataset = _common_dataset(runs, dataset_place, split)
+    dataset.require_labels(split)
+    threshold = dataset.manifest.cold_threshold if cold_threshold is None else cold_threshold
+    buckets, identity = Buckets.parse(threshold, history_buckets), dataset.identity(split)
+    require_java()
+    for run in runs:
+        if run.record.status == "unfinished":
+            warn(f"{run.location} is unfinished, so only its checkpoints so far are evaluated.")
+        if run.unscored_steps(identity):
+            _score(run, dataset_place, split)
+
+    wanted = [
+        (number, scored_on, step)
+        for number, run in enumerate(runs)
+        for scored_on in (identity, *_validation_split(run, identity))
+        for step in run.steps()
+    ]
+    sources = [_source(runs[number].scores(scored_on, step)) for number, scored_on, step in wanted]
+    with spark_work():
+        totals, audience = total_scores(spark_session(master), sources, buckets)
+    found = dict(zip(wanted, totals, strict=True))
+
+    models = [
+        Scored(
+            name=name,
+            totals={step: found[number, identity, step] for step in run.steps()},
+            validation={
+                step: found[number, valid, step]
+                for valid in _validation_split(run, identity)
+                for step in run.steps()
+            },
+            settings=run.record.settings,
+        )
+        for number, (run, name) in enumerate(zip(runs, _names(runs), strict=True))
+    ]
+    results, comparisons = summarize(models, buckets, audience)
+    return Evaluation(
+        data=str(dataset.location),
+        split=split,
+        cold_threshold=threshold,
+        caveats=dataset.manifest.caveats,
+        runs=results,
+        comparisons=comparisons,
+    )
+
+
+def _common_dataset(runs: Sequence[Run], place: Place | None, split: str) -> Dataset:
+    first, *others = (run.dataset(place) for run in runs)
+    for run, dataset in zip(runs[1:], others, strict=True):
+        if dataset.identity(split) != first.identity(split):
+            raise InputError(
+                f"{runs[0].location} and {run.location} have different {split} data, so they "
+                "cannot be compared.\nEvaluate both on one dataset with --dataset."
+            )
+    return first
+
+
+def _validation_split(run: Run, evaluated: str) -> list[str]:
+    """The identity of the run's own validation split, unless it is empty or is being evaluated."""
+    valid = run.record.dataset.valid_identity
+    measured = any(checkpoint.overall is not None for checkpoint in run.record.checkpoints)
+    return [valid] if measured and valid != evaluated else []
+
+
+def _names(runs: Sequence[Run]) -> list[str]:
+    """Folder names, or whole paths where those would be ambiguous."""
+    names = [run.location.name for run in runs]
+    return names if len(set(names)) == len(names) else [str(run.location) for run in runs]
+
+
+def _source(table: ScoreTable) -> ScoreSource:
+    files = table.files()
+    pieces = [partial(tables.read_table, table.location, file) for file in files]
+    return ScoreSource(pieces, sum(file.rows for file in files))
+
+
+def _score(run: Run, dataset: Place | None, split: str) -> None:
+    """In another process, because this one may be a Spark driver that must not load torch."""
+    arguments = ["score", run.location.uri, "--split", split]
+    arguments += ["--dataset", str(dataset)] if dataset else []
+    if find_spec("torch") is None:
+        raise InputError(
+            f"{run.location} lacks scores for {split}, and torch is not installed here.\n"
+            f"Where it is, run: bigfair {shlex.join(arguments)}"
+        )
+    status = subprocess.run([sys.executable, "-P", "-m", "bigfair.cli", *arguments], stdout=2)
+    if status.returncode:
+        # It has said why.
+        raise SystemExit(status.returncode if status.returncode == InputError.exit_status else 1)

@@ -1,0 +1,89 @@
+"""An evaluation's tables as text, with metrics in points (×100)."""
+
+from dataclasses import dataclass
+
+from bigfair.core.console import points
+from bigfair.evaluate.results import Evaluation, RunResult
+from bigfair.evaluate.totals import Interval
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def with_interval(value: float | None, interval: Interval | None, signed: bool = False) -> str:
+    if value is None or interval is None:
+        return "-"
+    sign = "+" if signed else ""
+    shown, low, high = (f"{100 * number:{sign}z.2f}" for number in (value, *interval))
+    return f"{shown} [{low}, {high}]"
+
+
+def paper_table(evaluation: Evaluation) -> Table:
+    """The paper's Table 2."""
+
+    def aucs(run: RunResult, step: int | None) -> list[str]:
+        if step is None:
+            return ["-"] * 4
+        return [f"{step:,}", *(points(bucket.auc) for bucket in run.at(step).buckets.values())]
+
+    buckets = ["Overall", "Heavy", "Cold"]
+    return Table(
+        "AUC at the checkpoints best for all users and best for cold users",
+        [
+            "Run",
+            "Best for all\nat step",
+            *buckets,
+            "Best for cold\nat step",
+            *buckets,
+            "Unfairness",
+        ],
+        [
+            [
+                run.label,
+                *aucs(run, run.best_overall_step),
+                *aucs(run, run.best_cold_step),
+                points(run.unfairness),
+            ]
+            for run in evaluation.runs
+        ],
+    )
+
+
+def selected_table(evaluation: Evaluation) -> Table:
+    return Table(
+        "The selected checkpoint, with 95% intervals over users",
+        ["Run", "Step", "Bucket", "Impressions", "Users", "AUC", "MRR", "nDCG@5", "nDCG@10"],
+        [
+            [
+                run.label,
+                f"{run.selected_step:,}",
+                name,
+                f"{bucket.impressions:,}",
+                f"{bucket.users:,}",
+                with_interval(bucket.auc, bucket.auc_interval),
+                *map(points, (bucket.mrr, bucket.ndcg5, bucket.ndcg10)),
+            ]
+            for run in evaluation.runs
+            for name, bucket in run.selected.buckets.items()
+        ],
+    )
+
+
+def history_table(evaluation: Evaluation) -> Table:
+    by_run = [run.selected.by_history for run in evaluation.runs]
+    return Table(
+        "AUC by history length, at the selected checkpoint",
+        ["Past clicks", "Impressions", *(run.label for run in evaluation.runs)],
+        [
+            [
+                buckets[0].label,
+                f"{buckets[0].impressions:,}",
+                *(with_interval(bucket.auc, bucket.auc_interval) for bucket in buckets),
+            ]
+            for buckets in zip(*by_run, strict=True)
+        ],
+    )

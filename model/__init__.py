@@ -1,0 +1,1 @@
+"""Encoders and losses, in plain torch."""

@@ -1,0 +1,113 @@
+"""A BERT-style encoder over packed titles, which can be cut between any two layers.
+
+Owning these few lines lets frozen layers be cached, and keeps the names of stored weights
+independent of the transformers library. `pretrained.py` fills it and checks it.
+"""
+
+import math
+from typing import Literal
+
+import torch
+from pydantic import BaseModel
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from bigfair.model.attention import SelfAttention
+from bigfair.model.packing import PackedTitles
+
+
+class TransformerShape(BaseModel, frozen=True):
+    vocabulary: int
+    positions: int
+    size: int
+    heads: int
+    inner_size: int
+    layers: int
+    activation: Literal["gelu", "gelu_tanh", "relu"]
+    epsilon: float
+    distance_buckets: int = 0  # of a relative position bias, as in UniLMv2 and MPNet
+    max_distance: int = 128
+
+
+class Embeddings(nn.Module):
+    def __init__(self, shape: TransformerShape, dropout: float) -> None:
+        super().__init__()
+        self.words = nn.Embedding(shape.vocabulary, shape.size)
+        self.positions = nn.Embedding(shape.positions, shape.size)
+        self.segment = nn.Parameter(torch.zeros(shape.size))  # Every title is the first segment.
+        self.norm = nn.LayerNorm(shape.size, shape.epsilon)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, titles: PackedTitles) -> Tensor:
+        summed = self.words(titles.token_ids) + self.segment + self.positions(titles.positions)
+        states: Tensor = self.dropout(self.norm(summed))
+        return states
+
+
+class Layer(nn.Module):
+    def __init__(self, shape: TransformerShape, dropout: float) -> None:
+        super().__init__()
+        self.attention = SelfAttention(shape.size, shape.size, shape.heads, dropout)
+        self.attention_output = nn.Linear(shape.size, shape.size)
+        self.attention_norm = nn.LayerNorm(shape.size, shape.epsilon)
+        self.inner = nn.Linear(shape.size, shape.inner_size)
+        self.activation = {"gelu": nn.GELU(), "gelu_tanh": nn.GELU("tanh"), "relu": nn.ReLU()}[
+            shape.activation
+        ]
+        self.output = nn.Linear(shape.inner_size, shape.size)
+        self.output_norm = nn.LayerNorm(shape.size, shape.epsilon)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, states: Tensor, mask: Tensor) -> Tensor:
+        attended = self.attention_output(self.attention(states, mask))
+        states = self.attention_norm(states + self.dropout(attended))
+        transformed = self.output(self.activation(self.inner(states)))
+        states = self.output_norm(states + self.dropout(transformed))
+        return states
+
+
+class DistanceBias(nn.Module):
+    """One learned bias for each head and bucket of token distances, shared by all layers."""
+
+    def __init__(self, shape: TransformerShape) -> None:
+        super().__init__()
+        self.table = nn.Parameter(torch.zeros(shape.distance_buckets, shape.heads))
+        self.shape = shape
+
+    def forward(self, titles: PackedTitles) -> Tensor:
+        places = torch.arange(titles.slots.shape[1], device=titles.slots.device)
+        # Inside a title, distances in the row are distances in the title.
+        bias = F.embedding(self._buckets(places[None, :] - places[:, None]), self.table)
+        return torch.where(titles.attention_mask, bias.permute(2, 0, 1), -math.inf)
+
+    def _buckets(self, offset: Tensor) -> Tensor:
+        """T5's buckets: half for each direction, exact when near and logarithmic when far."""
+        half = self.shape.distance_buckets // 2
+        exact, distance = half // 2, offset.abs()
+        growth = torch.log(distance.clamp(min=1) / exact) / math.log(
+            self.shape.max_distance / exact
+        )
+        far = (exact + (growth * (half - exact)).long()).clamp(max=half - 1)
+        return (offset > 0) * half + torch.where(distance < exact, distance, far)
+
+
+class Transformer(nn.Module):
+    """The layers with the given numbers. It starts from token ids if it holds the embeddings."""
+
+    def __init__(
+        self, shape: TransformerShape, layers: range, embeds: bool, dropout: float
+    ) -> None:
+        super().__init__()
+        self.embeddings = Embeddings(shape, dropout) if embeds else None
+        self.layers = nn.ModuleDict({str(number): Layer(shape, dropout) for number in layers})
+        self.distance_bias = DistanceBias(shape) if shape.distance_buckets and layers else None
+
+    def forward(self, titles: PackedTitles, states: Tensor | None = None) -> Tensor:
+        """Token states as [rows, tokens, size]. `states` is the output of the layers below."""
+        if self.embeddings:
+            states = self.embeddings(titles)
+        assert states is not None
+        mask = self.distance_bias(titles) if self.distance_bias else titles.attention_mask
+        for layer in self.layers.values():
+            states = layer(states, mask)
+        return states

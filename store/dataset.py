@@ -1,0 +1,120 @@
+"""Reading a dataset, and publishing a new version of one."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.dataset as ds
+
+from bigfair.core.errors import InputError
+from bigfair.store import tables
+from bigfair.store.location import Location, Place
+from bigfair.store.manifest import SPLITS, Manifest, Part, TokenTable
+
+MANIFEST = "manifest.json"
+VERSIONS = "versions"
+DATA_FOLDERS = ("news", "tokens", "impressions", "samples", "clicks", "rejected")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """One version of a dataset. Its files never change, whatever is published later."""
+
+    location: Location
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path_or_uri: Place, version: int | None = None) -> "Dataset":
+        """Open the current version, or an earlier one that has not been pruned."""
+        location = Location.of(path_or_uri)
+        if not location.is_folder() or not (location / MANIFEST).is_file():
+            cause = f"has no {MANIFEST}" if location.is_folder() else "is not a folder that exists"
+            raise InputError(
+                f"{location} {cause}, so it is no finished dataset.\n"
+                "Check the path, or build the dataset with `bigfair etl`."
+            )
+        manifest = Manifest.read(location / MANIFEST)
+        if version not in (None, manifest.version):
+            file = location / VERSIONS / f"{version}.json"
+            if not file.is_file():
+                raise InputError(
+                    f"{location} no longer has version {version}; it is at {manifest.version}.\n"
+                    "Score with --dataset, or start a new run with --init-from."
+                )
+            manifest = Manifest.read(file)
+        return cls(location, manifest)
+
+    def news(self) -> ds.Dataset:
+        """news_index, news_id, title, category. The title is null for an id with no article."""
+        return self._arrow(self.manifest.news, tables.NEWS)
+
+    def impressions(self, split: str) -> ds.Dataset:
+        """impression_id, user_id, time, history, history_length, cold, candidates, labels."""
+        return self._arrow((part.impressions for part in self.parts(split)), tables.IMPRESSIONS)
+
+    def samples(self) -> ds.Dataset:
+        """What training streams: user_id, history, history_length, cold, click, non_clicks."""
+        return self._arrow(self.sample_files(), tables.SAMPLES)
+
+    def rejected(self) -> ds.Dataset:
+        """The rows that were set aside: file, line, reason, content."""
+        return self._arrow(self.manifest.rejected_files, tables.REJECTED)
+
+    def parts(self, split: str) -> list[Part]:
+        if split not in SPLITS:
+            raise InputError(f"there is no split {split!r}. Choose one of {', '.join(SPLITS)}.")
+        return [part for part in self.manifest.parts if part.split == split]
+
+    def sample_files(self) -> list[tables.DataFile]:
+        return [part.samples for part in self.parts("train") if part.samples]
+
+    def require_samples(self) -> None:
+        if not self.sample_files():
+            raise InputError(
+                f"{self.location} has no training samples.\n"
+                "Its train split needs impressions that have both a click and a non-click."
+            )
+
+    def require_impressions(self, split: str) -> None:
+        if not self.parts(split):
+            raise InputError(f"{self.location} has no impressions in {split}. Try another --split.")
+
+    def require_labels(self, split: str) -> None:
+        self.require_impressions(split)
+        if not any(part.labelled for part in self.parts(split)):
+            raise InputError(
+                f"the {split} split of {self.location} has no labels, so it cannot be evaluated.\n"
+                "Try --split valid, or build the dataset with a labelled --test."
+            )
+
+    def identity(self, *splits: str) -> str:
+        """Equal for equal news and impressions, wherever the dataset lies."""
+        files = [*self.manifest.news]
+        files += [part.impressions for split in splits for part in self.parts(split)]
+        return hashlib.sha256(" ".join(file.path for file in files).encode()).hexdigest()[:16]
+
+    def token_table(self, fingerprint: str, wanted_by: str) -> TokenTable:
+        for table in self.manifest.token_tables:
+            if table.fingerprint == fingerprint:
+                return table
+        names = ", ".join(table.name for table in self.manifest.token_tables)
+        raise InputError(
+            f"{self.location} has no token table for the vocabulary of {wanted_by} (it has: {names})."
+            f"\nAdd one: bigfair etl tokenize {self.location} --tokenizer {wanted_by}"
+        )
+
+    def tokens(self, table: TokenTable) -> pa.Table:
+        """A token table whole. Its row numbers are the news indexes."""
+        return pa.concat_tables(tables.read_table(self.location, each.file) for each in table.files)
+
+    def _arrow(self, files: Iterable[tables.DataFile], schema: pa.Schema) -> ds.Dataset:
+        paths = [(self.location / file.path).path for file in files]
+        return ds.dataset(paths, schema, "parquet", self.location.filesystem)
+
+
+def publish(location: Location, manifest: Manifest) -> Dataset:
+    """Make files that are already written the current version, in one atomic write."""
+    manifest.write(location / VERSIONS / f"{manifest.version}.json")
+    manifest.write(location / MANIFEST)
+    return Dataset(location, manifest)

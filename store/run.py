@@ -1,0 +1,121 @@
+"""A training run on disk: what it was, its checkpoints, and where its scores lie."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from bigfair.core.errors import InputError
+from bigfair.store.dataset import Dataset
+from bigfair.store.location import Location, Place
+from bigfair.store.manifest import SPLITS
+from bigfair.store.records import Document, Record
+from bigfair.store.scores import ScoreTable
+
+RUN_FILE = "run.json"
+TOKENIZER_FILE = "tokenizer.json"
+FROZEN_FILE = "frozen.safetensors"
+
+
+class DatasetVersion(Record):
+    uri: str
+    version: int
+    identity: str
+    valid_identity: str
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> "DatasetVersion":
+        return cls(
+            uri=dataset.location.uri,
+            version=dataset.manifest.version,
+            identity=dataset.identity(*SPLITS),
+            valid_identity=dataset.identity("valid"),
+        )
+
+
+class Checkpoint(Record):
+    """A step whose weights were kept, with its AUC on the validation split."""
+
+    step: int
+    overall: float | None
+    heavy: float | None
+    cold: float | None
+
+
+class RunRecord(Document):
+    settings: dict[str, Any]
+    architecture: dict[str, Any]
+    tokenizer_fingerprint: str
+    dataset: DatasetVersion
+    versions: dict[str, str]
+    checkpoints: list[Checkpoint] = []
+    status: Literal["unfinished", "finished", "stopped early"] = "unfinished"
+
+
+@dataclass
+class Run:
+    location: Location
+    record: RunRecord
+
+    @classmethod
+    def open(cls, path_or_uri: Place) -> "Run":
+        location = Location.of(path_or_uri)
+        if not location.is_folder() or not (location / RUN_FILE).is_file():
+            raise InputError(
+                f"{location} is not a run: there is no {RUN_FILE} in it.\n"
+                "Give the folder that `bigfair train --out` wrote."
+            )
+        return cls(location, RunRecord.read(location / RUN_FILE))
+
+    def update(self, **changes: object) -> None:
+        self.record = self.record.model_copy(update=changes)
+        self.record.write(self.location / RUN_FILE)
+
+    def rewind(self, checkpoints: list[Checkpoint]) -> None:
+        """Forget what was done after these checkpoints, because a resume will do it again."""
+        self.update(checkpoints=list(checkpoints))
+        kept = {f"step-{checkpoint.step}" for checkpoint in checkpoints}
+        for folder in (self.location / "checkpoints", self.location / "scores"):
+            for name in folder.names():
+                if name.removesuffix(".safetensors") not in kept:
+                    (folder / name).remove()
+
+    def steps(self) -> list[int]:
+        if not self.record.checkpoints:
+            raise InputError(
+                f"{self.location} has no checkpoint yet. Repeat its `bigfair train` command."
+            )
+        return [checkpoint.step for checkpoint in self.record.checkpoints]
+
+    def selected_step(self) -> int:
+        """The checkpoint that is best overall on validation, or the last if none was measured."""
+        best = best_checkpoint(self.record.checkpoints)
+        return best.step if best else self.steps()[-1]
+
+    def dataset(self, other: Place | None = None) -> Dataset:
+        """The current version of `other`, or else the very version that the run began with."""
+        if other is not None:
+            return Dataset.open(other)
+        used = self.record.dataset
+        dataset = Dataset.open(used.uri, used.version)
+        if dataset.identity(*SPLITS) != used.identity:
+            raise InputError(
+                f"{dataset.location} has been rebuilt since {self.location} was trained on it.\n"
+                "To use it all the same, name it with --dataset."
+            )
+        return dataset
+
+    def weights(self, step: int) -> Location:
+        return self.location / "checkpoints" / f"step-{step}.safetensors"
+
+    def scores(self, split_identity: str, step: int) -> ScoreTable:
+        return ScoreTable(self.location / "scores" / f"step-{step}" / split_identity)
+
+    def unscored_steps(self, split_identity: str) -> list[int]:
+        return [
+            step for step in self.steps() if not self.scores(split_identity, step).is_complete()
+        ]
+
+
+def best_checkpoint(checkpoints: list[Checkpoint]) -> Checkpoint | None:
+    """Best overall on validation. The earlier step wins a tie."""
+    measured = [checkpoint for checkpoint in checkpoints if checkpoint.overall is not None]
+    return max(measured, key=lambda checkpoint: checkpoint.overall or 0.0, default=None)

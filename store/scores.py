@@ -1,0 +1,42 @@
+"""One checkpoint's scores for one split: Parquet files that need no dataset to be evaluated."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from bigfair.core.errors import BigfairError
+from bigfair.store import tables
+from bigfair.store.location import Location
+from bigfair.store.records import Document
+
+_INDEX = "scores.json"
+
+
+class ScoreIndex(Document):
+    files: list[tables.DataFile]
+
+
+@dataclass(frozen=True)
+class ScoreTable:
+    location: Location
+
+    def is_complete(self) -> bool:
+        return (self.location / _INDEX).is_file()
+
+    def files(self) -> list[tables.DataFile]:
+        return ScoreIndex.read(self.location / _INDEX).files
+
+    def add(self, scores: pa.Table) -> tables.DataFile:
+        """Write one file. It counts only once `complete` names it."""
+        return tables.write_table(self.location, "parts", scores.cast(tables.SCORES))
+
+    def complete(self, files: list[tables.DataFile], impressions: int) -> None:
+        scored = sum(file.rows for file in files)
+        if scored != impressions:
+            raise BigfairError(
+                f"{self.location}: scored {scored:,} of {impressions:,} impressions."
+            )
+        ScoreIndex(files=files).write(self.location / _INDEX)
+
+    def read(self) -> pa.Table:
+        return pa.concat_tables(tables.read_table(self.location, file) for file in self.files())

@@ -1,0 +1,114 @@
+"""The Parquet tables of datasets and scores: their columns, stated once, and their files."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from bigfair.core.errors import InputError
+from bigfair.store.location import Location
+from bigfair.store.records import Record
+
+HISTORY_LIMIT = 50
+SAMPLES_PER_ROW_GROUP = 1024
+ROWS_PER_ROW_GROUP = 8192
+
+_INDEXES = pa.list_(pa.int32())
+TIME = pa.timestamp("us", "UTC")
+
+NEWS = pa.schema(
+    {
+        "news_index": pa.int32(),
+        "news_id": pa.string(),
+        "title": pa.string(),
+        "category": pa.string(),
+    }
+)
+TOKENS = pa.schema({"news_index": pa.int32(), "token_ids": _INDEXES, "has_article": pa.bool_()})
+IMPRESSIONS = pa.schema(
+    {
+        "impression_id": pa.string(),
+        "user_id": pa.string(),
+        "time": TIME,
+        "history": _INDEXES,
+        "history_length": pa.int32(),
+        "cold": pa.bool_(),
+        "candidates": _INDEXES,
+        "labels": pa.list_(pa.int8()),
+        "source_row": pa.int64(),
+    }
+)
+SAMPLES = pa.schema(
+    {
+        "user_id": pa.string(),
+        "history": _INDEXES,
+        "history_length": pa.int32(),
+        "cold": pa.bool_(),
+        "click": pa.int32(),
+        "non_clicks": _INDEXES,
+    }
+)
+REJECTED = pa.schema(
+    {"file": pa.string(), "line": pa.int64(), "reason": pa.string(), "content": pa.string()}
+)
+SCORE_KEYS = ["impression_id", "user_id", "source_row", "history_length", "labels"]
+SCORES = pa.schema([*map(IMPRESSIONS.field, SCORE_KEYS), ("scores", pa.list_(pa.float32()))])
+
+
+class DataFile(Record):
+    """An immutable Parquet file. All its row groups but the last have `group_rows` rows."""
+
+    path: str
+    rows: int
+    group_rows: int
+
+    def group_sizes(self) -> list[int]:
+        starts = range(0, self.rows, self.group_rows)
+        return [min(self.group_rows, self.rows - start) for start in starts]
+
+
+def write_table(
+    root: Location, folder: str, table: pa.Table, group_rows: int = ROWS_PER_ROW_GROUP
+) -> DataFile:
+    """Write a file named after its content: a retried task or job then rewrites the same file."""
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        table.combine_chunks(),
+        sink,
+        row_group_size=group_rows,
+        compression="zstd",
+        use_dictionary=False,
+        write_statistics=False,
+        write_page_checksum=True,
+    )
+    content = sink.getvalue()
+    path = f"{folder}/{hashlib.sha256(content).hexdigest()[:20]}.parquet"
+    (root / path).write(content)
+    return DataFile(path=path, rows=table.num_rows, group_rows=group_rows)
+
+
+@contextmanager
+def open_table(root: Location, file: DataFile) -> Iterator[pq.ParquetFile]:
+    try:
+        with (root / file.path).open() as source:
+            yield pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=not root.local)
+    except (OSError, pa.ArrowInvalid) as error:
+        raise unreadable(root / file.path, error) from error
+
+
+def unreadable(file: object, cause: object) -> InputError:
+    return InputError(f"{file} is missing or damaged ({cause}).\nCopy it again, or rebuild it.")
+
+
+def read_table(root: Location, file: DataFile, columns: Sequence[str] | None = None) -> pa.Table:
+    with open_table(root, file) as parquet:
+        return parquet.read(columns, use_threads=False)
+
+
+def read_group(
+    root: Location, file: DataFile, group: int, columns: Sequence[str] | None = None
+) -> pa.Table:
+    with open_table(root, file) as parquet:
+        return parquet.read_row_group(group, columns, use_threads=False)

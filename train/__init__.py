@@ -1,0 +1,1 @@
+"""Datasets to checkpoints and scores, with Petastorm and DeepSpeed."""

@@ -1,0 +1,77 @@
+"""The commands that need torch."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bigfair.core.options import DatasetArgument, OtherDataset, RunArgument, Split
+
+
+def _option(text: str, metavar: str = "N") -> Any:
+    return typer.Option(help=text, metavar=metavar, show_default=False)
+
+
+def train(
+    dataset: DatasetArgument,
+    out: Annotated[str, _option("The run's folder or URI. An unfinished run resumes.", "RUN")],
+    preset: Annotated[str | None, _option("By default paper.", "paper|laptop")] = None,
+    config: Annotated[
+        Path | None, _option("Settings that override the preset.", "FILE.toml")
+    ] = None,
+    model: Annotated[str | None, _option("The recommender.", "plm-nr")] = None,
+    backbone: Annotated[
+        str | None, _option("A Hugging Face encoder or its folder.", "NAME")
+    ] = None,
+    trainable_layers: Annotated[int | None, _option("Tune only the top N layers.")] = None,
+    drop_ratio: Annotated[float | None, _option("BigFair's P. 0 turns it off.", "X")] = None,
+    epochs: Annotated[int | None, _option("Passes over the training samples.")] = None,
+    max_steps: Annotated[int | None, _option("Stop here at the latest.")] = None,
+    batch_size: Annotated[int | None, _option("Samples a step, over all ranks.")] = None,
+    lr: Annotated[float | None, _option("The learning rate.", "X")] = None,
+    dropout: Annotated[float | None, _option("For all that is tuned.", "X")] = None,
+    eval_every: Annotated[int | None, _option("Steps between validations.")] = None,
+    patience: Annotated[
+        int | None, _option("Stop after N validations without gain. 0: never.")
+    ] = None,
+    seed: Annotated[int | None, _option("Fixes order, non-clicks, drops and dropout.")] = None,
+    precision: Annotated[
+        str | None, _option("auto is fp16 on a GPU.", "auto|fp32|fp16|bf16")
+    ] = None,
+    zero_stage: Annotated[
+        int | None, _option("By default 2, or 0 in one CPU process.", "0..3")
+    ] = None,
+    deepspeed_config: Annotated[
+        str | None, _option("More for DeepSpeed, such as offload.", "FILE")
+    ] = None,
+    init_from: Annotated[
+        str | None, _option("Start from this run's weights and settings.", "RUN")
+    ] = None,
+    local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = -1,
+) -> None:
+    """Train a recommender with BigFair, alone or under deepspeed or torchrun."""
+    flags = dict(locals())
+    from bigfair.core.console import chatter_to_log
+    from bigfair.store import Dataset
+    from bigfair.train.settings import TrainSettings, resolve_settings
+
+    given = {name: value for name, value in flags.items() if name in TrainSettings.model_fields}
+    settings = resolve_settings(preset, config, given)
+    Dataset.open(dataset)  # A wrong path should not wait for torch to load.
+    with chatter_to_log():
+        from bigfair.train.job import describe_ending, train_run
+
+    _print_once(describe_ending(train_run(dataset, out, settings)))
+
+
+def score(run: RunArgument, dataset: OtherDataset = None, split: Split = "test") -> None:
+    """Score a split with every checkpoint of a run, alone or under deepspeed or torchrun."""
+    from bigfair.train.scoring import score_run
+
+    _print_once(score_run(run, dataset, split))
+
+
+def _print_once(result: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(result)

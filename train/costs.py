@@ -1,0 +1,42 @@
+"""Estimates of a step's memory and time, made before any step is taken."""
+
+import time
+
+import torch
+
+from bigfair.model.plm_nr import Architecture
+from bigfair.train.settings import TrainSettings
+from bigfair.train.step import MemoryPlan
+
+# A CPU is fastest when a micro-batch fits its caches, and a GPU when it gets few, large kernels.
+_MICRO_BATCH_TOKENS = {"cpu": 1_024, "cuda": 16_384}
+
+
+def plan_memory(
+    architecture: Architecture, settings: TrainSettings, device: torch.device, dtype: torch.dtype
+) -> MemoryPlan:
+    shape = architecture.backbone
+    # What autograd keeps for a token in one layer. The head costs about as much as a layer.
+    values = 12 * shape.size + 2 * shape.inner_size + 3 * 32 * shape.heads
+    bytes_per_token = (architecture.trainable_layers + 1) * values * dtype.itemsize
+    return MemoryPlan(
+        micro_batch_tokens=settings.micro_batch_tokens or _MICRO_BATCH_TOKENS[device.type],
+        kept_tokens=int(settings.activation_gb * 2**30 / bytes_per_token),
+    )
+
+
+def matmul_flops(size: int = 1024, tries: int = 5) -> float:
+    """This CPU's best rate on a matrix product, in operations a second."""
+    square, seconds = torch.ones(size, size), []
+    for _ in range(tries):
+        started = time.perf_counter()
+        square @ square
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
+
+
+def step_operations(architecture: Architecture, tokens: int) -> int:
+    """Two operations for each weight and token going forward, and four going back."""
+    shape = architecture.backbone
+    weights = 4 * shape.size**2 + 2 * shape.size * shape.inner_size
+    return 6 * tokens * weights * architecture.trainable_layers

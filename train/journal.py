@@ -1,0 +1,55 @@
+"""A run's metrics, as JSON Lines and as TensorBoard events."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+from torch.utils.tensorboard import SummaryWriter
+
+from bigfair.store.location import Location
+
+METRICS_FILE = "metrics.jsonl"
+EVENTS_FOLDER = "tensorboard"
+
+
+class Journal:
+    """Starts from what the resumed state had logged, so that no step is logged twice."""
+
+    def __init__(self, run: Location, kept_bytes: int) -> None:
+        self._run = run
+        # Object stores cannot append, so there we write locally and upload with each state.
+        self._folder = run.local or Path(tempfile.mkdtemp(prefix="bigfair-"))
+        stored = run / METRICS_FILE
+        kept = stored.read()[:kept_bytes] if stored.is_file() else b""
+        kept = kept[: kept.rfind(b"\n") + 1]
+        Location.of(self._folder / METRICS_FILE).write(kept)
+        (run / EVENTS_FOLDER).remove()
+        self._lines = (self._folder / METRICS_FILE).open("ab", buffering=0)
+        self._events = SummaryWriter(str(self._folder / EVENTS_FOLDER), flush_secs=30)
+        for line in kept.splitlines():
+            self._draw(json.loads(line))
+
+    def log(self, step: int, **metrics: float | None) -> None:
+        record = {"step": step, **metrics}
+        self._lines.write(f"{json.dumps(record)}\n".encode())
+        self._draw(record)
+
+    def sync(self) -> int:
+        """Make the log last, and return its length in bytes."""
+        self._events.flush()
+        if not self._run.local:
+            for name in Location.of(self._folder).files():
+                (self._run / name).write((self._folder / name).read_bytes())
+        return self._lines.tell()
+
+    def close(self) -> None:
+        self._events.close()
+        self._lines.close()
+        if not self._run.local:
+            shutil.rmtree(self._folder)
+
+    def _draw(self, record: dict[str, float | None]) -> None:
+        for name, value in record.items():
+            if name != "step" and value is not None:
+                self._events.add_scalar(name, value, record["step"])

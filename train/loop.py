@@ -1,0 +1,248 @@
+"""The training loop: step, log, validate, save, until the schedule or early stopping ends it."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from safetensors.torch import save
+
+from bigfair.core.console import Meter, note, points, warn
+from bigfair.core.errors import BigfairError
+from bigfair.store.lock import Claim
+from bigfair.store.run import Run, best_checkpoint
+from bigfair.train.engine import Engine, StepResult
+from bigfair.train.journal import Journal
+from bigfair.train.prefetch import prefetched
+from bigfair.train.ranks import Ranks
+from bigfair.train.scoring import NonFiniteScores, SplitScorer
+from bigfair.train.settings import TrainSettings
+from bigfair.train.states import Progress, States
+from bigfair.train.step import Batch
+from bigfair.train.titles import FrozenCache
+
+MOST_STEPS_BETWEEN_VALIDATIONS = 30_000
+MOST_SKIPPED_IN_A_ROW = 40  # enough for a loss scale of 2³² to come down to 1
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: int
+    validate_every: int
+
+    @classmethod
+    def of(cls, settings: TrainSettings, steps_per_epoch: int) -> "Schedule":
+        steps = settings.epochs * steps_per_epoch
+        usual = min(math.ceil(steps_per_epoch / 5), MOST_STEPS_BETWEEN_VALIDATIONS)
+        return cls(min(steps, settings.max_steps or steps), settings.eval_every or usual)
+
+    def validates_at(self, step: int) -> bool:
+        return step > 0 and (step % self.validate_every == 0 or step == self.steps)
+
+
+@dataclass
+class _Clock:
+    """Wall-clock figures since the last log entry."""
+
+    samples: int = 0
+    working: float = 0.0
+    waiting: float = 0.0
+
+    @property
+    def rate(self) -> float:
+        return self.samples / (self.working + self.waiting)
+
+
+@dataclass
+class Trainer:
+    run: Run
+    settings: TrainSettings
+    schedule: Schedule
+    ranks: Ranks
+    engine: Engine
+    validator: SplitScorer
+    cache: FrozenCache | None
+    inference_dtype: torch.dtype
+    progress: Progress
+    journal: Journal | None  # the leader's
+    claim: Claim | None  # the leader's
+    _clock: _Clock = field(default_factory=_Clock)
+
+    def __post_init__(self) -> None:
+        self._saved_step, self._saved_at = self.progress.step, time.monotonic()
+
+    def train(self, batches: Iterator[Batch]) -> None:
+        progress = self.progress
+        with (
+            _noting_termination() as terminated,
+            closing(prefetched(batches)) as ready,
+            Meter("Step", self.schedule.steps, progress.step) as meter,
+        ):
+            while True:
+                if self._validation_is_due():
+                    with meter.paused():
+                        self._validate()
+                if progress.step == self.schedule.steps or self._has_stalled():
+                    break
+                self._save_or_stop(terminated.is_set())
+                summary = self._step(ready)
+                meter.update(progress.step, summary)
+        self.ranks.by_leader(self._finish)
+
+    def _step(self, batches: Iterator[Batch]) -> str:
+        progress, clock = self.progress, self._clock
+        asked = time.perf_counter()
+        batch = next(batches)
+        received = time.perf_counter()
+        result = self.engine.step(batch, progress.step + 1)
+        clock.samples += len(batch.candidates)
+        clock.waiting += received - asked
+        clock.working += time.perf_counter() - received
+        self._count(result)
+        if progress.step % self.settings.log_every == 0 or self.schedule.validates_at(
+            progress.step
+        ):
+            self._log()
+        summary = f"loss {result.click_loss + result.distillation_loss:.3f}"
+        summary += f"  {clock.rate:,.{2 if clock.rate < 10 else 0}f} samples/s"
+        if progress.checkpoints:
+            latest = progress.checkpoints[-1]
+            summary += f"  AUC cold {points(latest.cold)} heavy {points(latest.heavy)}"
+        return summary + (f"  {progress.skipped_steps} overflows" if progress.skipped_steps else "")
+
+    def _count(self, result: StepResult) -> None:
+        progress = self.progress
+        progress.step += 1
+        progress.skipped_steps += not result.applied
+        progress.skipped_in_a_row = 0 if result.applied else progress.skipped_in_a_row + 1
+        if math.isfinite(result.click_loss + result.distillation_loss):
+            progress.unlogged_losses.append((result.click_loss, result.distillation_loss))
+        if progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
+            raise self._diverged(f"for {progress.skipped_in_a_row} steps")
+
+    def _log(self) -> None:
+        losses = self.progress.unlogged_losses
+        click, distillation = np.mean(losses, axis=0).tolist() if losses else (None, None)
+        if self.journal:
+            self.journal.log(
+                self.progress.step,
+                click_loss=click,
+                distillation_loss=distillation,
+                loss_scale=self.engine.loss_scale,
+                overflows=self.progress.skipped_steps,
+                samples_per_second=self._clock.rate,
+                data_wait_seconds=self._clock.waiting,
+            )
+        losses.clear()
+        self._clock = _Clock()
+
+    def _validation_is_due(self) -> bool:
+        step, done = self.progress.step, self.progress.checkpoints
+        return self.schedule.validates_at(step) and not (done and done[-1].step == step)
+
+    def _validate(self) -> None:
+        # Validation can outlast the notice that a scheduler gives, so the state is saved first.
+        self._save()
+        step, weights = self.progress.step, self.engine.weights()
+        try:
+            checkpoint = self.validator.score(step, weights, self.cache, self.inference_dtype)
+        except NonFiniteScores:
+            raise self._diverged("in validation") from None
+        self.progress.checkpoints.append(checkpoint)
+
+        def keep() -> None:
+            assert self.journal and self.claim
+            self.claim.confirm()
+            self.run.weights(step).write(save(weights))
+            self.run.update(checkpoints=list(self.progress.checkpoints))
+            aucs = checkpoint.model_dump(exclude={"step"})
+            self.journal.log(step, **{f"{bucket}_auc": auc for bucket, auc in aucs.items()})
+
+        self.ranks.by_leader(keep)
+        note(
+            f"Checkpoint at step {step:,}: validation AUC {points(checkpoint.overall)}, "
+            f"heavy {points(checkpoint.heavy)}, cold {points(checkpoint.cold)}"
+        )
+
+    def _has_stalled(self) -> bool:
+        checkpoints, patience = self.progress.checkpoints, self.settings.patience
+        best = best_checkpoint(checkpoints)
+        return bool(patience and best and sum(c.step > best.step for c in checkpoints) >= patience)
+
+    def _save_or_stop(self, terminated: bool) -> None:
+        overdue = time.monotonic() - self._saved_at >= 60 * self.settings.save_minutes
+        terminated, overdue = self.ranks.any_of(terminated, overdue)
+        if terminated or overdue:
+            self._save()
+        if terminated:
+            raise BigfairError(
+                f"stopped by a signal. The state of step {self._saved_step:,} is saved: "
+                "repeat the command to resume."
+            )
+
+    def _save(self) -> None:
+        """A state that is not sound, or cannot be written, leaves the earlier ones in place."""
+        self._saved_at = time.monotonic()
+        if self.progress.step == self._saved_step or self.progress.skipped_in_a_row:
+            return
+        state = self.engine.state()
+
+        def write() -> bool:
+            assert self.journal and self.claim
+            if not all(tensor.isfinite().all() for tensor in state.weights.values()):
+                return False
+            self.claim.confirm()
+            try:
+                self.progress.journal_bytes = self.journal.sync()
+                States(self.run.location).save(self.progress, state)
+            except OSError as error:
+                warn(
+                    f"cannot save the state of step {self.progress.step:,} ({error}). "
+                    f"A resume would fall back to step {self._saved_step:,}."
+                )
+                return False
+            return True
+
+        if self.ranks.by_leader(write):
+            self._saved_step = self.progress.step
+
+    def _diverged(self, when: str) -> BigfairError:
+        return BigfairError(
+            f"the loss or its gradient stayed non-finite {when}, up to step {self.progress.step:,}. "
+            f"{self.run.location} keeps its checkpoints and the last good state, of step "
+            f"{self._saved_step:,}.\nStart a new run with a lower --lr or with --precision fp32."
+        )
+
+    def _finish(self) -> None:
+        assert self.journal and self.claim
+        self.claim.confirm()
+        self.journal.sync()
+        ended = "finished" if self.progress.step == self.schedule.steps else "stopped early"
+        self.run.update(status=ended)
+        States(self.run.location).remove()
+
+
+@contextmanager
+def _noting_termination() -> Iterator[threading.Event]:
+    """Turn SIGTERM and Ctrl-C into a flag, so that the loop can stop between two steps."""
+    flag = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield flag
+        return
+
+    def handle(number: int, _: object) -> None:
+        if number == signal.SIGINT and flag.is_set():
+            raise KeyboardInterrupt
+        flag.set()
+
+    earlier = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield flag
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

@@ -1,0 +1,123 @@
+"""Training settings: flags over a config file over a preset."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from bigfair.core.errors import InputError
+from bigfair.store.run import Run
+
+Precision = Literal["auto", "fp32", "fp16", "bf16"]
+
+
+class TrainSettings(BaseModel, frozen=True, extra="forbid", strict=True, allow_inf_nan=False):
+    """The defaults are the paper's Table 3. docs/training.md explains each setting."""
+
+    model: Literal["plm-nr"] = "plm-nr"
+    backbone: str = "google-bert/bert-base-uncased"
+    trainable_layers: int | None = Field(None, ge=0)
+    attention_heads: int = Field(16, ge=0)
+    projection_size: int = Field(0, ge=0)
+    init_from: str | None = None
+
+    drop_ratio: float = Field(0.5, ge=0, lt=1)
+    dropout: float = Field(0.2, ge=0, lt=1)
+    optimizer: Literal["adam", "sgd"] = "adam"
+    lr: float = Field(3e-6, gt=0)
+    clip_norm: float = Field(1.0, ge=0)
+    batch_size: int = Field(32, ge=1, le=65_536)
+    epochs: int = Field(2, ge=1)
+    max_steps: int | None = Field(None, ge=1)
+    eval_every: int | None = Field(None, ge=1)
+    patience: int = Field(3, ge=0)
+    seed: int = Field(0, ge=0, lt=2**63)
+    precision: Precision = "auto"
+
+    zero_stage: int | None = Field(None, ge=0, le=3)
+    deepspeed_config: str | None = None
+    micro_batch_tokens: int | None = Field(None, ge=32)
+    activation_gb: float = Field(10.0, ge=0)
+    cache_gb: float = Field(4.0, ge=0)
+    save_minutes: float = Field(15.0, ge=0)
+    timeout_minutes: float = Field(15.0, gt=0)
+    log_every: int = Field(10, ge=1)
+
+    def defining(self) -> dict[str, Any]:
+        """The settings that make a run what it is. A resume may change only the others."""
+        return self.model_dump(exclude=set(OPERATIONAL))
+
+
+OPERATIONAL = (
+    "zero_stage",
+    "deepspeed_config",
+    "micro_batch_tokens",
+    "activation_gb",
+    "cache_gb",
+    "save_minutes",
+    "timeout_minutes",
+    "log_every",
+)
+ARCHITECTURAL = ("model", "backbone", "trainable_layers", "attention_heads", "projection_size")
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "laptop": {
+        "backbone": "sentence-transformers/all-MiniLM-L6-v2",
+        "trainable_layers": 0,
+        "attention_heads": 0,
+        "projection_size": 384,
+        "lr": 1e-4,
+        "patience": 0,
+    },
+}
+
+
+def resolve_settings(
+    preset: str | None, config: Path | None, flags: Mapping[str, Any]
+) -> TrainSettings:
+    from_file = _read_config(config) if config else {}
+    file_preset = from_file.pop("preset", None)
+    checked_settings(from_file, str(config))
+    chosen = from_file | {name: value for name, value in flags.items() if value is not None}
+    return checked_settings(_base(preset or file_preset, chosen.get("init_from")) | chosen)
+
+
+def _base(preset: object, init_from: str | None) -> dict[str, Any]:
+    if preset is None and init_from:
+        # A warm start goes on as its source did, except in how long it runs.
+        source = TrainSettings(**Run.open(init_from).record.settings)
+        return source.defining() | {"max_steps": None, "eval_every": None}
+    if (name := str(preset or "paper")) not in PRESETS:
+        raise InputError(f"there is no preset {name!r}. Choose one of {', '.join(PRESETS)}.")
+    return PRESETS[name]
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Check the path of --config.") from error
+    except ValueError as error:
+        raise InputError(
+            f"{path} is not TOML in UTF-8: {error}.\nWrite one setting a line, as in lr = 1e-4."
+        ) from error
+    return {name.lower().replace("-", "_"): value for name, value in values.items()}
+
+
+def checked_settings(values: Mapping[str, Any], file: str | None = None) -> TrainSettings:
+    try:
+        return TrainSettings(**values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            close = difflib.get_close_matches(name, TrainSettings.model_fields, 1)
+            hint = f"Did you mean {close[0]}?" if close else "docs/training.md lists the settings."
+            raise InputError(f"{file}: there is no setting {name}. {hint}") from None
+        place = f"{file}: {name}" if file else f"--{name.replace('_', '-')}"
+        rule = problem["msg"].removeprefix("Input ")
+        raise InputError(f"{place} {rule}, but is {problem['input']!r}.") from None

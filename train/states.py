@@ -1,0 +1,97 @@
+"""The saved states that a run resumes from. A state counts once its index is written."""
+
+import zlib
+from contextlib import suppress
+from typing import Any
+
+from safetensors.torch import load, save
+
+from bigfair.core.console import warn
+from bigfair.core.errors import InputError
+from bigfair.store.location import Location
+from bigfair.store.records import Document, Record
+from bigfair.store.run import Checkpoint
+from bigfair.train.engine import EngineState
+
+STATES = "states"
+KEPT_STATES = 2
+_INDEX = "state.json"
+
+
+class Progress(Record, frozen=False):
+    """All that the loop knows. The stream's position follows from the step."""
+
+    step: int = 0
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    checkpoints: list[Checkpoint] = []
+    unlogged_losses: list[tuple[float, float]] = []
+    journal_bytes: int = 0
+
+
+class StateIndex(Document):
+    progress: Progress
+    updates: int
+    scaler: dict[str, Any]
+    checksums: dict[str, int]
+
+
+class States:
+    def __init__(self, run: Location) -> None:
+        self._folder = run / STATES
+
+    def save(self, progress: Progress, state: EngineState) -> None:
+        folder, checksums = self._of(progress.step), {}
+        try:
+            for name, tensors in {"weights": state.weights, **state.moments}.items():
+                content = save(tensors)
+                checksums[name] = zlib.crc32(content)
+                (folder / f"{name}.safetensors").write(content)
+            index = StateIndex(
+                progress=progress, updates=state.updates, scaler=state.scaler, checksums=checksums
+            )
+            index.write(folder / _INDEX)
+        except OSError:
+            with suppress(OSError):
+                folder.remove()
+            raise
+        for step in self._steps()[KEPT_STATES:]:
+            self._of(step).remove()
+
+    def load(self, step: int) -> tuple[Progress, EngineState]:
+        index = StateIndex.read(self._of(step) / _INDEX)
+        tensors = {name: load(self._checked(step, name, index)) for name in index.checksums}
+        weights = tensors.pop("weights")
+        return index.progress, EngineState(weights, tensors, index.updates, index.scaler)
+
+    def newest_sound_step(self) -> int | None:
+        """Newer states that are unfinished or damaged are reported and removed."""
+        for step in self._steps():
+            try:
+                index = StateIndex.read(self._of(step) / _INDEX)
+                for name in index.checksums:
+                    self._checked(step, name, index)
+                return step
+            except (InputError, FileNotFoundError):
+                warn(
+                    f"{self._of(step)} is unfinished or damaged. Falling back to the state before."
+                )
+                self._of(step).remove()
+        return None
+
+    def remove(self) -> None:
+        self._folder.remove()
+
+    def _checked(self, step: int, name: str, index: StateIndex) -> bytes:
+        file = self._of(step) / f"{name}.safetensors"
+        content = file.read()
+        if zlib.crc32(content) != index.checksums[name]:
+            raise InputError(f"{file} is damaged. Repeat the command to fall back.")
+        return content
+
+    def _of(self, step: int) -> Location:
+        return self._folder / f"step-{step}"
+
+    def _steps(self) -> list[int]:
+        numbers = (name.removeprefix("step-") for name in self._folder.names())
+        return sorted((int(number) for number in numbers if number.isdigit()), reverse=True)

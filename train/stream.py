@@ -1,0 +1,92 @@
+"""The stream of training batches. It is a function of the seed and the step, and of nothing else.
+
+An epoch permutes the dataset's row groups, reads them a window at a time, and shuffles each
+window. Memory holds two windows, however large the dataset is.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from bigfair.core.hashing import mix
+from bigfair.core.ragged import Array, ranges
+from bigfair.store import Dataset
+from bigfair.train.petastorm_adapter import RowGroup, read_row_groups
+from bigfair.train.prefetch import prefetched
+from bigfair.train.samples import Samples, draw_samples
+
+WINDOW_GROUPS = 64
+_DRAWN_AT_ONCE = 4096  # few enough to stay in the processor's cache
+
+
+@dataclass(frozen=True)
+class _Window:
+    epoch: int
+    table: pa.Table
+    numbers: Array
+    skip: int
+
+
+class SampleStream:
+    def __init__(
+        self, dataset: Dataset, has_article: Array, batch_size: int, drop_ratio: float, seed: int
+    ) -> None:
+        self._root, self._has_article = dataset.location, has_article
+        self._batch_size, self._drop_ratio, self._seed = batch_size, drop_ratio, seed
+        self._groups = [
+            RowGroup(file, number, rows)
+            for file in dataset.sample_files()
+            for number, rows in enumerate(file.group_sizes())
+        ]
+        self._rows = np.array([group.rows for group in self._groups])
+        self._first_number = np.cumsum(self._rows) - self._rows
+        self.samples = int(self._rows.sum())
+        self.steps_per_epoch = -(-self.samples // batch_size)
+
+    def batches(self, start: int, stop: int) -> Iterator[Samples]:
+        """The batches of steps `start + 1` to `stop`. An epoch's last batch may be smaller."""
+        step, held = start, None
+        for fresh in self._drawn(start, stop):
+            held = held + fresh if held else fresh
+            while step < stop and len(held) >= (size := self._size_of_batch(step)):
+                yield held[:size]
+                held, step = held[size:], step + 1
+            if step == stop:
+                return
+
+    def _size_of_batch(self, steps_done: int) -> int:
+        before = steps_done % self.steps_per_epoch * self._batch_size
+        return min(self._batch_size, self.samples - before)
+
+    def _drawn(self, start: int, stop: int) -> Iterator[Samples]:
+        for window in prefetched(self._windows(start, stop)):
+            keys = mix(self._seed, window.epoch, window.numbers)
+            order = np.argsort(keys)[window.skip :]
+            for first in range(0, len(order), _DRAWN_AT_ONCE):
+                rows = order[first : first + _DRAWN_AT_ONCE]
+                yield draw_samples(
+                    window.table.take(rows),
+                    window.numbers[rows],
+                    keys[rows],
+                    self._has_article,
+                    self._drop_ratio,
+                )
+
+    def _windows(self, start: int, stop: int) -> Iterator[_Window]:
+        first_epoch, steps = divmod(start, self.steps_per_epoch)
+        skip = steps * self._batch_size
+        for epoch in range(first_epoch, -(-stop // self.steps_per_epoch)):
+            order = np.argsort(mix(epoch, self._seed, np.arange(len(self._groups)), 0))
+            # Equal windows: a small last one would end each epoch on a few days and users.
+            for chosen in np.array_split(order, -(-len(order) // WINDOW_GROUPS)):
+                rows = int(self._rows[chosen].sum())
+                if skip < rows:
+                    numbers = ranges(self._first_number[chosen], self._rows[chosen])
+                    yield _Window(epoch, self._read(chosen), numbers, skip)
+                skip = max(0, skip - rows)
+
+    def _read(self, chosen: Array) -> pa.Table:
+        groups = read_row_groups(self._root, [self._groups[index] for index in chosen])
+        return pa.concat_tables(groups).combine_chunks()
