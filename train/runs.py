@@ -73,7 +73,9 @@ def initial_model(
         tokenizer = load_tokenizer(settings.backbone)
     vocabulary = fingerprint(tokenizer)
     dataset.token_table(vocabulary, settings.init_from or settings.backbone)
-    architecture, frozen, weights = _warm(source, settings) if source else _pretrained(settings)
+    architecture, frozen, weights = (
+        _warm(source, settings) if source else pretrained_model(settings)
+    )
     if tokenizer.get_vocab_size() > architecture.backbone.vocabulary:
         raise InputError(
             f"{settings.backbone}: its tokenizer has more tokens than its weights have embeddings."
@@ -93,7 +95,8 @@ def initial_model(
     return record, weights
 
 
-def _pretrained(settings: TrainSettings) -> tuple[Architecture, Weights, Weights]:
+def pretrained_model(settings: TrainSettings) -> tuple[Architecture, Weights, Weights]:
+    """The architecture, its frozen weights and the first values of its tuned ones."""
     backbone = load_backbone(settings.backbone)
     shape, tuned, heads = backbone.shape, settings.trainable_layers, settings.attention_heads
     if tuned is not None and tuned > shape.layers:

@@ -1,0 +1,74 @@
+import os
+import re
+
+import pytest
+from hypothesis import settings
+
+from support import NEWS, bigfair, config_file
+
+# Two test processes share the cores, and no client may go looking for a cloud's metadata service.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    """A folder with a tiny, random BERT whose vocabulary holds the simulator's words."""
+    import torch
+    from transformers import BertConfig, BertModel
+
+    from bigfair.etl.simulator import titles
+
+    folder = tmp_path_factory.mktemp("tiny-bert")
+    text = f"{titles.TOPICS} {titles._VERBS} {titles._ENDINGS} {NEWS} the".lower()
+    words = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        *sorted(set(re.findall(r"\w+|\S", text))),
+    ]
+    (folder / "vocab.txt").write_text("\n".join(words))
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "max_position_embeddings": 40}
+    config = BertConfig(vocab_size=len(words), num_hidden_layers=2, num_attention_heads=2, **sizes)
+    BertModel(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def logs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("logs") / "mind"
+    bigfair("simulate", "--out", folder, "--users", 600, "--articles", 600)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def dataset(tmp_path_factory, logs, backbone):
+    folder = tmp_path_factory.mktemp("datasets") / "simulated"
+    splits = ["--train", logs / "train", "--test", logs / "dev"]
+    bigfair("etl", "mind", *splits, "--out", folder, "--tokenizer", backbone)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, backbone):
+    """The flags of a training run that takes seconds."""
+    settings = {"attention_heads": 2, "log_every": 1, "patience": 0, "lr": 1e-3, "batch_size": 8}
+    config = config_file(tmp_path_factory.mktemp("config") / "tiny.toml", **settings)
+    return ["--config", config, "--backbone", backbone]
+
+
+@pytest.fixture(scope="session")
+def runs(tmp_path_factory, dataset, tiny):
+    """A run without BigFair and one with it, each with three checkpoints and test scores."""
+    folder = tmp_path_factory.mktemp("runs")
+    for name, drop_ratio in (("plain", 0), ("fair", 0.5)):
+        flags = ["--max-steps", 30, "--eval-every", 10, "--drop-ratio", drop_ratio]
+        bigfair("train", dataset, "--out", folder / name, *tiny, *flags)
+        bigfair("score", folder / name)
+    return folder / "plain", folder / "fair"

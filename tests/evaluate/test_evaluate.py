@@ -1,0 +1,82 @@
+import shutil
+
+import numpy as np
+import pytest
+from sklearn.metrics import ndcg_score, roc_auc_score
+
+from bigfair.store import Dataset
+from bigfair.store.run import Run
+from support import bigfair, refused
+
+
+@pytest.fixture(scope="module")
+def evaluation(runs):
+    return bigfair("evaluate", *runs, "--json").json()
+
+
+def test_every_bucket_equals_a_scikit_learn_loop(evaluation, runs, dataset):
+    identity = Dataset.open(dataset).identity("test")
+    for checkpoint in evaluation["runs"][1]["checkpoints"]:
+        rows = Run.open(runs[1]).scores(identity, checkpoint["step"]).read().to_pylist()
+        usable = [row for row in rows if len(set(row["labels"])) == 2]
+        assert checkpoint["skipped_impressions"] == len(rows) - len(usable)
+        ranges = [
+            (0, 999, checkpoint["overall"]),
+            (6, 999, checkpoint["heavy"]),
+            (0, 5, checkpoint["cold"]),
+        ]
+        ranges += [
+            (b["min"], 999 if b["max"] is None else b["max"], b) for b in checkpoint["by_history"]
+        ]
+        for shortest, longest, bucket in ranges:
+            own = [row for row in usable if shortest <= row["history_length"] <= longest]
+            assert bucket["impressions"] == len(own)
+            assert bucket["users"] == len({row["user_id"] for row in own})
+            aucs = [roc_auc_score(row["labels"], row["scores"]) for row in own]
+            ndcgs = [ndcg_score([row["labels"]], [row["scores"]], k=10) for row in own]
+            assert bucket["auc"] == (pytest.approx(np.mean(aucs)) if own else None)
+            assert bucket["ndcg10"] == (pytest.approx(np.mean(ndcgs)) if own else None)
+
+
+def test_checkpoints_are_chosen_as_the_method_says(evaluation, runs):
+    result, record = evaluation["runs"][0], Run.open(runs[0]).record
+    overall, cold = (
+        {c["step"]: c[b]["auc"] for c in result["checkpoints"]} for b in ("overall", "cold")
+    )
+    assert result["unfairness"] == max(cold.values()) - cold[max(overall, key=overall.get)]
+    for_all = max(record.checkpoints, key=lambda checkpoint: checkpoint.overall).step
+    for_cold = max(record.checkpoints, key=lambda checkpoint: checkpoint.cold).step
+    assert result["selected_step"] == result["held_out"]["best_overall_step"] == for_all
+    assert result["held_out"]["unfairness"] == cold[for_cold] - cold[for_all]
+
+
+def test_a_comparison_is_the_run_less_the_baseline(evaluation):
+    plain, fair = (
+        next(c for c in run["checkpoints"] if c["step"] == run["selected_step"])
+        for run in evaluation["runs"]
+    )
+    [comparison] = evaluation["comparisons"]
+    assert (comparison["run"], comparison["baseline"]) == ("fair", "plain")
+    assert comparison["cold"]["difference"] == fair["cold"]["auc"] - plain["cold"]["auc"]
+    assert evaluation["runs"][1]["gap"]["difference"] == fair["heavy"]["auc"] - fair["cold"]["auc"]
+
+
+def test_tables_show_points_and_the_drop_ratio(evaluation, runs):
+    text = bigfair("evaluate", *runs).out
+    best = max(checkpoint["overall"]["auc"] for checkpoint in evaluation["runs"][1]["checkpoints"])
+    assert any(
+        line.startswith("fair (P = 0.5)") and f"{100 * best:.2f}" in line
+        for line in text.splitlines()
+    )
+
+
+def test_missing_scores_are_made_first(evaluation, runs, dataset, tmp_path):
+    copy = shutil.copytree(runs[1], tmp_path / "fair")
+    shutil.rmtree(copy / "scores" / "step-20" / Dataset.open(dataset).identity("test"))
+    again = bigfair("evaluate", copy, "--json").json()
+    assert again["runs"][0]["checkpoints"] == evaluation["runs"][1]["checkpoints"]
+
+
+def test_wrong_runs_and_splits_are_named(runs, tmp_path):
+    assert "is not a run" in refused("evaluate", tmp_path / "nowhere")
+    assert "no split 'dev'" in refused("evaluate", runs[0], "--split", "dev")

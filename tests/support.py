@@ -1,0 +1,127 @@
+"""Small inputs and helpers that several test modules use."""
+
+import contextlib
+import io
+import json
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from bigfair import cli
+
+ROOT = Path(__file__).resolve().parents[1]
+BIN = Path(sys.executable).parent
+
+NEWS = [
+    ["N1", "sports", "football", "Quarterback wins the playoff game"],
+    ["N2", "food", "recipes", '"Best" pasta recipe, says the chef'],
+    ["N3", "news", "politics", 'Senator says: "no new bill'],
+    ["N4", "health", "fitness", "Morning workout; café after"],
+    ["007", "autos", "cars", "Classic coupe"],
+    ["7", "autos", "cars", "Pickup truck"],
+]
+BEHAVIORS = [
+    ["1", "U1", "11/9/2019 6:42:51 PM", "N1 N2", "N3-1 N4-0 007-0"],
+    ["2", "U2", "11/10/2019 12:05:00 AM", "", "N1-0 N2-1 7-1"],
+    ["3", "U1", "11/13/2019 12:30:09 PM", "N1 N2 N3 N4 007 7", "N1-0 N4-0"],
+]
+
+
+def real_data(name):
+    folder = ROOT.parent / "shared" / "data" / name
+    if not folder.is_dir():
+        pytest.skip(f"{name} is not ours to pass on, and is not in ../shared/data")
+    return folder
+
+
+def tsv(rows, separator="\t", end="\n"):
+    return "".join(separator.join(row) + end for row in rows)
+
+
+def mind_folder(folder, behaviors=BEHAVIORS, news=NEWS):
+    """Each file is given as rows, as text or as bytes."""
+    folder.mkdir(parents=True)
+    for name, content in (("behaviors.tsv", behaviors), ("news.tsv", news)):
+        content = tsv(content) if isinstance(content, list) else content
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    def json(self):
+        return json.loads(self.out)
+
+
+def bigfair(*arguments, status=0):
+    """Run a command in this process, which spares each test the start of Spark and torch."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        pytest.raises(SystemExit) as ending,
+    ):
+        cli.main([str(argument) for argument in arguments])
+    outcome = Outcome(ending.value.code or 0, out.getvalue(), err.getvalue())
+    assert outcome.status == status, outcome.err
+    return outcome
+
+
+def refused(*arguments):
+    """The one message of a command that refuses its input."""
+    outcome = bigfair(*arguments, status=2)
+    assert outcome.out == ""
+    assert outcome.err.count("error: ") == 1
+    return outcome.err.partition("error: ")[2]
+
+
+def start(*command, **environment):
+    """A real process, which inherits nothing of this one's process group."""
+    inherited = {name: value for name, value in os.environ.items() if "RANK" not in name}
+    inherited.pop("WORLD_SIZE", None)
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    return subprocess.Popen(
+        [str(word) for word in command],
+        env=inherited | loopback | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process, status=0, timeout=900):
+    try:
+        out, err = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, 9)
+        raise
+    assert status is None or process.returncode == status, out[-3000:] + err[-3000:]
+    return Outcome(process.returncode, out, err)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def config_file(path, **settings):
+    path.write_text("".join(f"{name} = {json.dumps(value)}\n" for name, value in settings.items()))
+    return path
+
+
+def losses_of(run):
+    """The metrics log without its wall-clock figures."""
+    lines = (Path(run) / "metrics.jsonl").read_text().splitlines()
+    timed = ("samples_per_second", "data_wait_seconds")
+    return [{k: v for k, v in json.loads(line).items() if k not in timed} for line in lines]

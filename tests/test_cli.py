@@ -1,0 +1,29 @@
+import sys
+
+from support import ROOT, bigfair, finish, mind_folder, start
+
+
+def test_help_imports_no_heavy_library():
+    imports = finish(start(sys.executable, "-X", "importtime", ROOT / "cli.py", "--help")).err
+    loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "typer" in loaded
+    assert not loaded & {"torch", "pyspark", "pyarrow", "numpy", "pydantic", "transformers"}
+
+
+def test_the_launchers_flag_is_accepted_before_the_command(dataset):
+    assert bigfair("--local_rank=0", "stats", dataset, "--json").json()["news"] == 600
+
+
+def test_a_missing_java_says_what_to_install(tmp_path):
+    outcome = finish(start("bigfair", "demo", "--out", tmp_path, JAVA_HOME=str(tmp_path)), status=2)
+    assert "openjdk-17" in outcome.err
+    assert "Traceback" not in outcome.err
+
+
+def test_an_unreachable_model_says_what_to_do(tmp_path):
+    logs = mind_folder(tmp_path / "logs")
+    command = ["bigfair", "etl", "mind", "--train", logs, "--test", logs, "--out", tmp_path / "out"]
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "cache")}
+    outcome = finish(start(*command, **offline), status=2)
+    assert "hf download google-bert/bert-base-uncased" in outcome.err
+    assert not (tmp_path / "out").exists()

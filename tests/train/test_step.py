@@ -1,0 +1,139 @@
+"""The fast path against the padded oracle."""
+
+import numpy as np
+import pytest
+import torch
+from padded import PaddedRecommender, padded_titles
+
+from bigfair.core.ragged import Ragged
+from bigfair.train.ranks import Ranks
+from bigfair.train.runs import pretrained_model
+from bigfair.train.samples import Samples, drop_clicks
+from bigfair.train.settings import TrainSettings
+from bigfair.train.step import Batch, MemoryPlan, TrainingStep
+from bigfair.train.titles import FrozenCache
+
+ALONE = Ranks(0, 1, torch.device("cpu"), None)
+ROOMY, TIGHT = MemoryPlan(10**6, 10**6), MemoryPlan(128, 256)
+
+# Our name for a weight, and the oracle's.
+RENAMES = {
+    "news.attention.": "",
+    "news.pooling": "title_pooling",
+    "user.pooling": "user_pooling",
+    "user.newcomer": "newcomer",
+    "news.transformer.layers": "backbone.encoder.layer",
+    "news.transformer": "backbone",
+    "embeddings.words": "embeddings.word_embeddings",
+    "embeddings.positions": "embeddings.position_embeddings",
+    "embeddings.segment": "embeddings.token_type_embeddings.weight",
+    "embeddings.norm": "embeddings.LayerNorm",
+    ".output.": ".output.dense.",
+    "attention_output": "attention.output.dense",
+    "attention_norm": "attention.output.LayerNorm",
+    "output_norm": "output.LayerNorm",
+    ".inner.": ".intermediate.dense.",
+}
+
+
+def counterpart(name, tensors):
+    for ours, theirs in RENAMES.items():
+        name = name.replace(ours, theirs)
+    if "attention.query_key_value" in name:
+        parts = (name.replace("query_key_value", f"self.{p}") for p in ("query", "key", "value"))
+        return torch.cat([tensors[part] for part in parts])
+    return tensors[name][0] if "token_type" in name else tensors[name]
+
+
+@pytest.fixture
+def case():
+    """Titles of every length, and histories that are empty, short, full and repetitive."""
+    rng = np.random.default_rng(0)
+    lengths = rng.permutation(np.tile(np.arange(2, 31), 2))
+    tokens = Ragged(rng.integers(5, 200, lengths.sum()), lengths)
+    seen = np.arange(50) < np.array([0, 1, 2, 7, 50, 13])[:, None]
+    kept = drop_clicks(seen, 0.5, np.arange(6))
+    history, candidates = rng.integers(58, size=(6, 50)) * seen, rng.integers(58, size=(6, 5))
+    return tokens, Samples(np.arange(6), history, seen, kept, candidates)
+
+
+def our_step(backbone, tokens, layers, memory, cache_gb, dropout=0.0):
+    settings = TrainSettings(backbone=str(backbone), trainable_layers=layers, attention_heads=4)
+    architecture, frozen_weights, weights = pretrained_model(settings)
+    network, cache = architecture.network(dropout), None
+    network.load_state_dict(weights)
+    if frozen := architecture.frozen():
+        frozen.load_state_dict(frozen_weights)
+        cache = FrozenCache(frozen, tokens, np.ones(len(tokens), int), cache_gb)
+    return TrainingStep(network, cache, ALONE, memory, seed=0)
+
+
+@pytest.mark.parametrize(
+    ("layers", "memory", "cache_gb", "distils"),
+    [
+        (None, ROOMY, 0, True),
+        (None, ROOMY, 0, False),
+        (None, TIGHT, 0, True),
+        (1, ROOMY, 1, True),
+        (1, TIGHT, 5e-5, True),  # room for about half of the titles
+        (0, ROOMY, 0, True),
+    ],
+)
+def test_loss_and_every_gradient_equal_the_padded_oracles(
+    backbone, case, layers, memory, cache_gb, distils
+):
+    tokens, samples = case
+    step = our_step(backbone, tokens, layers, memory, cache_gb)
+    oracle = PaddedRecommender(str(backbone), heads=4, dropout=0.0)
+    theirs = dict(oracle.named_parameters())
+    for name, parameter in step.network.named_parameters():
+        if "transformer" not in name:
+            # Large weights, so that attention is far from even and its gradients far from zero.
+            parameter.data *= 4
+            counterpart(name, theirs).data.copy_(parameter)
+
+    losses = step(Batch.of(samples, tokens, distils, 1), 1)
+    expected = torch.stack(oracle(*padded_titles(tokens, 0), samples, distils)) / len(samples)
+    losses.sum().backward()
+    expected.sum().backward()
+
+    torch.testing.assert_close(losses, expected, rtol=1e-4, atol=1e-5)
+    assert (losses[1] > 1e-3) == distils
+    gradients = {name: parameter.grad for name, parameter in theirs.items()}
+    for name, parameter in step.network.named_parameters():
+        wanted = counterpart(name, gradients)
+        assert wanted.abs().max() > 0, name
+        assert (parameter.grad - wanted).abs().max() <= 1e-3 * wanted.abs().max(), name
+
+
+def test_recomputed_micro_batches_replay_their_dropout(backbone, case):
+    tokens, samples = case
+    gradients = []
+    for kept_tokens in (10**6, 0):
+        step = our_step(backbone, tokens, None, MemoryPlan(128, kept_tokens), 0, dropout=0.3)
+        step(Batch.of(samples, tokens, True, 1), 1).sum().backward()
+        gradients.append([parameter.grad for parameter in step.parameters()])
+    torch.testing.assert_close(*gradients)
+
+
+def test_activations_beyond_the_budget_are_not_kept(backbone, case):
+    tokens, samples = case
+
+    def kept_bytes(memory):
+        sizes = []
+        step = our_step(backbone, tokens, None, memory, 0)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), id):
+            step(Batch.of(samples, tokens, True, 1), 1)
+        return sum(sizes)
+
+    assert kept_bytes(MemoryPlan(128, 0)) < kept_bytes(ROOMY) / 3
+
+
+def test_dropout_depends_on_the_step_alone(backbone, case):
+    tokens, samples = case
+    step, batch = (
+        our_step(backbone, tokens, None, ROOMY, 0, 0.3),
+        Batch.of(samples, tokens, True, 1),
+    )
+    first, second, first_again = (step(batch, number).tolist() for number in (1, 2, 1))
+    assert first == first_again != second
