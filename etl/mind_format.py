@@ -145,7 +145,7 @@ class Layout:
 
 def read_behaviors(split: str, name: str, layout: Layout, chunk: Chunk) -> pa.Table:
     """One chunk as `LOG_ROWS`."""
-    rows = []
+    rows: list[tuple[object, ...]] = []
     for line, row, text in chunk.rows():
         if row <= layout.headings:
             continue

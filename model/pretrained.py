@@ -13,11 +13,11 @@ from bigfair.core.pretrained import pretrained_file
 from bigfair.core.ragged import Ragged
 from bigfair.core.tokenizer import TITLE_TOKENS
 from bigfair.model.packing import pack
-from bigfair.model.transformer import Transformer, TransformerShape
+from bigfair.model.transformer import Activation, Transformer, TransformerShape
 
 Part = TypeVar("Part", bound=torch.nn.Module)
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",

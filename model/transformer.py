@@ -15,6 +15,8 @@ from torch.nn import functional as F
 from bigfair.model.attention import SelfAttention
 from bigfair.model.packing import PackedTitles
 
+Activation = Literal["gelu", "gelu_tanh", "relu"]
+
 
 class TransformerShape(BaseModel, frozen=True):
     vocabulary: int
@@ -23,7 +25,7 @@ class TransformerShape(BaseModel, frozen=True):
     heads: int
     inner_size: int
     layers: int
-    activation: Literal["gelu", "gelu_tanh", "relu"]
+    activation: Activation
     epsilon: float
     distance_buckets: int = 0  # of a relative position bias, as in UniLMv2 and MPNet
     max_distance: int = 128
@@ -62,8 +64,8 @@ class Layer(nn.Module):
         attended = self.attention_output(self.attention(states, mask))
         states = self.attention_norm(states + self.dropout(attended))
         transformed = self.output(self.activation(self.inner(states)))
-        states = self.output_norm(states + self.dropout(transformed))
-        return states
+        output: Tensor = self.output_norm(states + self.dropout(transformed))
+        return output
 
 
 class DistanceBias(nn.Module):

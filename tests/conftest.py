@@ -1,5 +1,6 @@
 import os
 import re
+import tomllib
 
 import pytest
 from hypothesis import settings
@@ -72,3 +73,15 @@ def runs(tmp_path_factory, dataset, tiny):
         bigfair("train", dataset, "--out", folder / name, *tiny, *flags)
         bigfair("score", folder / name)
     return folder / "plain", folder / "fair"
+
+
+@pytest.fixture
+def tiny_with(tmp_path, tiny):
+    """The flags of `tiny`, with more settings."""
+
+    def flags(**settings):
+        file = tmp_path / f"settings-{len(list(tmp_path.glob('*.toml')))}.toml"
+        config_file(file, **tomllib.loads(tiny[1].read_text()) | settings)
+        return ["--config", file, *tiny[2:]]
+
+    return flags

@@ -7,9 +7,11 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from bigfair import cli
@@ -125,3 +127,54 @@ def losses_of(run):
     lines = (Path(run) / "metrics.jsonl").read_text().splitlines()
     timed = ("samples_per_second", "data_wait_seconds")
     return [{k: v for k, v in json.loads(line).items() if k not in timed} for line in lines]
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.002)
+    return result
+
+
+def logged_steps(run):
+    file = Path(run) / "metrics.jsonl"
+    return file.read_text().count("click_loss") if file.exists() else 0
+
+
+def torchrun(ranks, folder):
+    """A file rendezvous, so that nothing listens beyond loopback."""
+    launcher = [
+        "env",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1",
+        "torchrun",
+        f"--nproc-per-node={ranks}",
+    ]
+    meeting = [f"--rdzv-endpoint={folder}/meeting-{free_port()}", "--rdzv-conf=store_type=file"]
+    return [*launcher, "--rdzv-backend=c10d", *meeting, "--local-addr=127.0.0.1"]
+
+
+def start_nodes(folder, slots, *arguments):
+    """Two DeepSpeed launchers, as two machines would run them."""
+    hostfile = folder / "hostfile"
+    hostfile.write_text(f"127.0.0.1 slots={slots}\nlocalhost slots={slots}\n")
+    meeting = ["--master_addr", "127.0.0.1", "--master_port", free_port()]
+    launcher = ["deepspeed", "--hostfile", hostfile, "--no_ssh", *meeting]
+    return [
+        start(*launcher, "--node_rank", node, "--module", "bigfair.cli", *arguments)
+        for node in (0, 1)
+    ]
+
+
+def assert_same_run(run, expected, tolerance=0.0):
+    """The same metrics log and checkpoints, bit for bit unless a tolerance is given."""
+    from safetensors.numpy import load_file
+
+    assert losses_of(run) == [pytest.approx(r, abs=tolerance, rel=0) for r in losses_of(expected)]
+    names = sorted(os.listdir(expected / "checkpoints"))
+    assert names and sorted(os.listdir(run / "checkpoints")) == names
+    for name in names:
+        ours, theirs = (load_file(each / "checkpoints" / name) for each in (run, expected))
+        assert ours.keys() == theirs.keys()
+        for key in theirs:
+            np.testing.assert_allclose(ours[key], theirs[key], rtol=0, atol=tolerance, err_msg=key)

@@ -48,7 +48,7 @@ class Engine:
         state: EngineState,
     ) -> None:
         step.network.load_state_dict(state.weights)
-        self._parameters = dict(step.network.named_parameters())
+        self._parameters: dict[str, Any] = dict(step.network.named_parameters())
         self._optimizer = _optimizer(step, settings)
         self._engine = _initialize(step, self._optimizer, config, settings)
         self._stage = self._engine.zero_optimization_stage()

@@ -17,7 +17,7 @@ from bigfair.train.devices import DTYPES, inference_dtype
 from bigfair.train.engine import Engine, EngineState
 from bigfair.train.journal import Journal
 from bigfair.train.loop import Schedule, Trainer
-from bigfair.train.ranks import Ranks, join_ranks
+from bigfair.train.ranks import Ranks, cluster_failures, join_ranks
 from bigfair.train.runs import architecture_of, initial_model, load_frozen, reopen_run
 from bigfair.train.scoring import SplitScorer
 from bigfair.train.settings import TrainSettings
@@ -32,7 +32,7 @@ _SAMPLES_SURVEYED_FOR_CACHE = 1_000_000
 def train_run(dataset_place: Place, out: Place, settings: TrainSettings) -> Run:
     """Train until the run has ended. A run that has begun goes on from its newest sound state."""
     location = Location.of(out)
-    with chatter_to_log(), ExitStack() as cleanup:
+    with chatter_to_log(), cluster_failures(), ExitStack() as cleanup:
         ranks = join_ranks(settings.timeout_minutes)
         deepspeed_config(settings, ranks.device, ranks.count)  # Refuse a bad file before any work.
         claims: list[Claim] = []

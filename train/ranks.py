@@ -1,8 +1,11 @@
 """The processes of one job. With no launcher there is one, and it takes the same path."""
 
 import os
+import re
+import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -12,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from bigfair.core.console import log_file
 from bigfair.core.errors import BigfairError
 from bigfair.train.devices import choose_device
 
@@ -64,7 +68,7 @@ class Ranks:
         """All ranks' equally long shares end to end, differentiably."""
         if self.count == 1:
             return share
-        whole: Tensor = _Exchange.apply(share, self.rank, self.count)
+        whole: Tensor = _Exchange.apply(share, self.rank, self.count)  # type: ignore[no-untyped-call]
         return whole
 
 
@@ -83,6 +87,26 @@ class _Exchange(torch.autograd.Function):
         return gradient.chunk(context.count)[context.rank] * context.count, None, None
 
 
+@contextmanager
+def cluster_failures() -> Iterator[None]:
+    """Turn a lost rank or a full GPU into one message."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise BigfairError(
+            "the GPU is out of memory. Lower activation_gb, cache_gb or micro_batch_tokens in "
+            "--config, and repeat the command."
+        ) from error
+    except RuntimeError as error:
+        if not (isinstance(error, dist.DistError) or re.search("gloo|nccl", str(error), re.I)):
+            raise
+        print(error, file=log_file())
+        raise BigfairError(
+            f"another rank has died or does not answer (see {log_file().name}).\n"
+            "Repeat the command, on any number of ranks: it goes on from what was saved."
+        ) from error
+
+
 def join_ranks(timeout_minutes: float) -> Ranks:
     """Join the launcher's process group, or make a group of one. It lasts as long as the process."""
     if not dist.is_initialized():
@@ -95,14 +119,29 @@ def _start_group(timeout: timedelta) -> None:
     # DeepSpeed would look for MPI without this.
     device = choose_device(int(os.environ.setdefault("LOCAL_RANK", "0")))
     backend = "nccl" if device.type == "cuda" else "gloo"
-    if count == 1:
+    on_one_machine = count == 1 or os.environ["MASTER_ADDR"] in ("127.0.0.1", "localhost")
+    if on_one_machine:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    if count == 1:
+        store = dist.HashStore()  # type: ignore[attr-defined]  # It opens no port.
+        dist.init_process_group(backend, store=store, rank=0, world_size=1)
         return
     if device.type == "cpu" and "OMP_NUM_THREADS" not in os.environ:
-        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", 1))
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1"))
         torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
-    dist.init_process_group(backend, timeout=timeout)
+    rank = int(os.environ["RANK"])
+    private = on_one_machine and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    meeting = _loopback_store(rank, count, timeout) if private else None
+    dist.init_process_group(backend, timeout=timeout, store=meeting, rank=rank, world_size=count)
+
+
+def _loopback_store(rank: int, count: int, timeout: timedelta) -> Any:
+    """torch's own rendezvous listens on every interface, which a shared machine should not do."""
+    host, port = "127.0.0.1", int(os.environ["MASTER_PORT"])
+    listener = socket.create_server((host, port)).detach() if rank == 0 else None
+    return dist.TCPStore(  # type: ignore[attr-defined]
+        host, port, count, rank == 0, timeout, master_listen_fd=listener
+    )
 
 
 @cache

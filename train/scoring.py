@@ -18,7 +18,7 @@ from bigfair.store import Dataset, tables
 from bigfair.store.location import Place
 from bigfair.store.run import Checkpoint, Run
 from bigfair.train.devices import inference_dtype
-from bigfair.train.ranks import Ranks, join_ranks
+from bigfair.train.ranks import Ranks, cluster_failures, join_ranks
 from bigfair.train.runs import architecture_of, load_frozen, read_weights, settings_of
 from bigfair.train.samples import fed_history
 from bigfair.train.titles import FrozenCache, Titles, blocks_of
@@ -136,7 +136,7 @@ class VectorScorer:
 
 def score_run(run_place: Place, dataset_place: Place | None, split: str) -> str:
     """Score those checkpoints of a run that lack scores for the split, and say what was done."""
-    with chatter_to_log():
+    with chatter_to_log(), cluster_failures():
         run = Run.open(run_place)
         settings = settings_of(run)
         ranks = join_ranks(settings.timeout_minutes)

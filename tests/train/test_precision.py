@@ -1,0 +1,109 @@
+"""Half precision through DeepSpeed's real loss scaler, and the files that configure it."""
+
+import json
+import math
+
+import pytest
+import torch
+
+from bigfair.core.errors import InputError
+from bigfair.store import Dataset
+from bigfair.store.location import Location
+from bigfair.train.deepspeed_config import deepspeed_config
+from bigfair.train.devices import refuse_undrivable
+from bigfair.train.settings import TrainSettings
+from bigfair.train.states import States
+from support import assert_same_run, bigfair, losses_of, refused
+
+CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
+CUDA_12_6 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
+STEPS = ["--max-steps", 20, "--dropout", 0]
+
+
+def logged(run, name):
+    return [record[name] for record in losses_of(run) if name in record]
+
+
+def deepspeed_file(folder, **config):
+    (folder / "deepspeed.json").write_text(json.dumps(config))
+    return ["--deepspeed-config", folder / "deepspeed.json"]
+
+
+@pytest.fixture(scope="module")
+def fp32(tmp_path_factory, dataset, tiny):
+    run = tmp_path_factory.mktemp("fp32") / "run"
+    bigfair("train", dataset, *tiny, *STEPS, "--out", run)
+    return run
+
+
+@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.01), ("bf16", 0.1)])
+def test_half_precision_follows_fp32(fp32, dataset, tiny, tmp_path, precision, tolerance, stage):
+    flags = ["--precision", precision, "--zero-stage", stage]
+    bigfair("train", dataset, *tiny, *STEPS, *flags, "--out", tmp_path)
+    half, full = logged(tmp_path, "click_loss"), logged(fp32, "click_loss")
+    assert half == pytest.approx(full, abs=tolerance)
+    assert half != full
+    assert set(logged(tmp_path, "loss_scale")) == {4096 if precision == "fp16" else 1}
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_fp16_recovers_from_overflows_and_counts_them(dataset, tiny, tmp_path, stage):
+    file = deepspeed_file(tmp_path, fp16={"enabled": True, "initial_scale_power": 24})
+    bigfair("train", dataset, *tiny, *STEPS, *file, "--zero-stage", stage, "--out", tmp_path / "r")
+    overflows, scales = (logged(tmp_path / "r", name) for name in ("overflows", "loss_scale"))
+    assert overflows[:3] == [1, 2, 3]
+    assert overflows[-3] == overflows[-1]
+    assert scales[-1] < 2**21
+
+
+def test_empty_histories_stay_finite_in_fp16(dataset, tiny, tmp_path):
+    assert 0 in Dataset.open(dataset).samples().to_table()["history_length"].to_pylist()
+    flags = ["--precision", "fp16", "--zero-stage", 2, "--epochs", 1, "--batch-size", 256]
+    bigfair("train", dataset, *tiny, *flags, "--trainable-layers", 0, "--out", tmp_path)
+    assert all(map(math.isfinite, logged(tmp_path, "click_loss")))
+    assert logged(tmp_path, "overflows")[-1] == 0
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_loss_that_stays_non_finite_ends_the_run(dataset, tiny, tmp_path, precision):
+    flags = ["--lr", 1e30, "--precision", precision, "--eval-every", 1000]
+    told = bigfair("train", dataset, *tiny, *flags, "--out", tmp_path, status=1).err
+    assert "stayed non-finite" in told
+    states = States(Location.of(tmp_path))
+    _, state = states.load(states.newest_sound_step())
+    assert all(tensor.isfinite().all() for tensor in state.weights.values())
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_optimizer_offload_changes_no_result(fp32, dataset, tiny, tmp_path, stage):
+    zero = {"stage": stage, "offload_optimizer": {"device": "cpu"}}
+    file = deepspeed_file(tmp_path, zero_optimization=zero, train_batch_size="auto")
+    told = bigfair("train", dataset, *tiny, *STEPS, *file, "--out", tmp_path / "run").err
+    assert f"ZeRO {stage}" in told
+    assert_same_run(tmp_path / "run", fp32, tolerance=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"train_batch_size": 3}, "use --batch-size"),
+        ({"zero_optimisation": {}}, "Did you mean zero_optimization?"),
+        ({"zero_optimization": {"stag": 2}}, "DeepSpeed refuses it"),
+    ],
+)
+def test_a_wrong_deepspeed_file_is_named(dataset, tiny, tmp_path, config, cause):
+    file = deepspeed_file(tmp_path, **config)
+    assert cause in refused("train", dataset, *tiny, *file, "--out", tmp_path / "run")
+
+
+def test_auto_means_fp16_and_zero_2_on_a_gpu():
+    config = deepspeed_config(TrainSettings(), torch.device("cuda"), ranks=1)
+    assert (config["fp16"]["enabled"], config["zero_optimization"]["stage"]) == (True, 2)
+
+
+def test_a_v100_needs_the_cuda_12_6_build():
+    refuse_undrivable("Tesla V100", (7, 0), CUDA_12_6)
+    refuse_undrivable("L4", (8, 9), CUDA_13)
+    with pytest.raises(InputError, match=r"(?s)no kernels for the Tesla V100.*cu126"):
+        refuse_undrivable("Tesla V100", (7, 0), CUDA_13)

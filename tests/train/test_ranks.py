@@ -1,0 +1,127 @@
+"""Several real processes against one."""
+
+import json
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from bigfair.store import Dataset
+from bigfair.store.run import Run
+from support import (
+    assert_same_run,
+    bigfair,
+    finish,
+    logged_steps,
+    real_data,
+    start,
+    start_nodes,
+    torchrun,
+    wait_for,
+)
+
+# Adam hides a wrong gradient scale, and so does clipping.
+SGD = {"optimizer": "sgd", "lr": 0.1, "clip_norm": 0.0}
+CLIPPED_SGD = {"optimizer": "sgd", "lr": 1.0, "clip_norm": 0.05}
+ADAM = {"lr": 1e-4}
+RECOMPUTED = SGD | {"micro_batch_tokens": 256, "activation_gb": 0.0}
+FROZEN = SGD | {"trainable_layers": 1}
+ONE_SAMPLE = SGD | {"batch_size": 1}
+
+QUICK = [(0, SGD), (1, ADAM), (2, RECOMPUTED), (2, CLIPPED_SGD), (3, FROZEN), (3, ONE_SAMPLE)]
+FULL = [
+    (stage, settings)
+    for stage in range(4)
+    for settings in (SGD, CLIPPED_SGD, ADAM, RECOMPUTED, FROZEN, ONE_SAMPLE)
+]
+
+
+def on_ranks(count, folder, commands):
+    words = json.dumps([[str(word) for word in command] for command in commands])
+    return finish(start(*torchrun(count, folder), Path(__file__).parent / "in_turn.py", words))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "cases"),
+    [(3, QUICK), *(pytest.param(ranks, FULL, marks=pytest.mark.slow) for ranks in (1, 2, 3))],
+)
+def test_any_ranks_and_zero_stage_train_as_one_process(dataset, tiny_with, tmp_path, ranks, cases):
+    commands = []
+    for number, (stage, settings) in enumerate(cases):
+        train = ["train", dataset, *tiny_with(dropout=0.0, max_steps=6, **settings)]
+        bigfair(*train, "--out", tmp_path / f"one-{number}")
+        commands.append([*train, "--out", tmp_path / f"many-{number}", "--zero-stage", stage])
+    # An epoch whose last batch is a single sample.
+    samples = Dataset.open(dataset).samples().count_rows()
+    train = ["train", dataset, *tiny_with(dropout=0.0, epochs=1, batch_size=samples - 1, **SGD)]
+    bigfair(*train, "--out", tmp_path / "one-last")
+    bigfair("score", tmp_path / "one-last")
+    commands += [[*train, "--out", tmp_path / "many-last"], ["score", tmp_path / "many-last"]]
+    on_ranks(ranks, tmp_path, commands)
+
+    for name in (*range(len(cases)), "last"):
+        assert_same_run(tmp_path / f"many-{name}", tmp_path / f"one-{name}", tolerance=5e-5)
+    test = Dataset.open(dataset).identity("test")
+    many, one = (
+        Run.open(tmp_path / name).scores(test, 2).read().sort_by("source_row")
+        for name in ("many-last", "one-last")
+    )
+    assert many.drop_columns("scores") == one.drop_columns("scores")
+    np.testing.assert_allclose(
+        *(table["scores"].combine_chunks().flatten() for table in (many, one)), atol=1e-4
+    )
+
+
+def test_a_killed_rank_ends_the_job_which_resumes_on_fewer_ranks(dataset, tiny_with, tmp_path):
+    settings = tiny_with(dropout=0.0, epochs=2, batch_size=64, eval_every=10, **ADAM)
+    train, run = ["train", dataset, *settings], tmp_path / "run"
+    first, second = start_nodes(tmp_path, 1, *train, "--out", run)
+    wait_for(lambda: logged_steps(run) > 12)
+    rank = psutil.Process(second.pid).children(recursive=True)[-1]
+    os.kill(rank.pid, signal.SIGKILL)
+    killed = time.monotonic()
+    survivor = finish(first, status=1, timeout=60)
+    assert finish(second, status=None, timeout=60).status != 0
+    assert time.monotonic() - killed < 60
+    assert "another rank has died" in survivor.err
+    assert "Traceback" not in survivor.err
+
+    assert "Resuming" in bigfair(*train, "--out", run).err
+    bigfair(*train, "--out", tmp_path / "unbroken")
+    # A sample that was lost or repeated would shift every later batch, and so its loss.
+    assert_same_run(run, tmp_path / "unbroken", tolerance=1e-3)
+
+
+@pytest.mark.slow
+def test_a_state_moves_between_any_stages_and_numbers_of_ranks(dataset, tiny_with, tmp_path):
+    train = ["train", dataset, *tiny_with(dropout=0.0, max_steps=100, eval_every=50, **ADAM)]
+    run = tmp_path / "run"
+    for ranks, stage in ((2, 3), (3, 2), (1, 0), (3, 3), (2, 1)):
+        before = logged_steps(run)
+        command = ["--module", "bigfair.cli", *train, "--out", run, "--zero-stage", stage]
+        job = start(*torchrun(ranks, tmp_path), *command)
+        wait_for(lambda before=before: logged_steps(run) > before + 4)
+        job.terminate()
+        assert "is saved" in finish(job, status=None).err
+    bigfair(*train, "--out", run)
+    bigfair(*train, "--out", tmp_path / "unbroken")
+    assert_same_run(run, tmp_path / "unbroken", tolerance=1e-3)
+
+
+@pytest.mark.slow
+def test_two_nodes_train_the_real_sample_as_one_process_does(tmp_path):
+    sample, dataset = real_data("mind-sample"), tmp_path / "dataset"
+    bigfair("etl", "mind", "--train", sample / "train", "--test", sample / "dev", "--out", dataset)
+    train = ["train", dataset, "--preset", "laptop"]
+    for node in start_nodes(tmp_path, 1, *train, "--out", tmp_path / "two"):
+        finish(node)
+    bigfair(*train, "--out", tmp_path / "one")
+    results = bigfair("evaluate", tmp_path / "one", tmp_path / "two", "--json").json()
+    print(results["comparisons"])
+    assert abs(results["comparisons"][0]["overall"]["difference"]) < 0.005
+    shutil.rmtree(tmp_path)
