@@ -177,4 +177,7 @@ def assert_same_run(run, expected, tolerance=0.0):
         ours, theirs = (load_file(each / "checkpoints" / name) for each in (run, expected))
         assert ours.keys() == theirs.keys()
         for key in theirs:
+            if tolerance and key.endswith("query_key_value.bias"):
+                # Softmax ignores the keys' bias. Its gradient is rounding noise, which Adam follows.
+                ours[key], theirs[key] = (each[key].reshape(3, -1)[::2] for each in (ours, theirs))
             np.testing.assert_allclose(ours[key], theirs[key], rtol=0, atol=tolerance, err_msg=key)

@@ -61,7 +61,8 @@ class Engine:
         applied = False
         # In fp16 the loss scaler must see such a step, and skips it. Elsewhere nothing would.
         if self._engine.fp16_enabled() or losses.isfinite().all():
-            self._engine.backward(losses.sum())
+            # Without ZeRO, DeepSpeed divides gradients by the loss scale but never applies it.
+            self._engine.backward(losses.sum() * (1.0 if self._stage else self.loss_scale))
             self._engine.step()
             applied = self._engine.was_step_applied()
         self._updates += applied
@@ -118,6 +119,8 @@ class Engine:
     def _restore(self, state: EngineState) -> None:
         # DeepSpeed made its masters from weights that it had already rounded to half precision.
         self._scatter(state.weights, None)
+        if not self._stage:
+            self._optimizer.state.clear()  # DeepSpeed's empty trial step would count as an update.
         if state.moments:
             for master in self._masters():
                 self._optimizer.state[master] = {
@@ -149,9 +152,8 @@ def _own_part(whole: Tensor) -> Tensor:
     """This rank's ZeRO 3 partition. DeepSpeed's own setter fails where sizes do not divide."""
     rank, count = torch.distributed.get_rank(), torch.distributed.get_world_size()
     size = math.ceil(whole.numel() / count)
-    return nn.functional.pad(whole.flatten(), (0, size * count - whole.numel())).view(count, -1)[
-        rank
-    ]
+    padded = nn.functional.pad(whole.flatten(), (0, size * count - whole.numel()))
+    return padded.view(count, -1)[rank]
 
 
 def _optimizer(module: nn.Module, settings: TrainSettings) -> torch.optim.Optimizer:

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from bigfair.core.errors import InputError
 from bigfair.store import Dataset
@@ -45,6 +46,18 @@ def test_half_precision_follows_fp32(fp32, dataset, tiny, tmp_path, precision, t
     assert half == pytest.approx(full, abs=tolerance)
     assert half != full
     assert set(logged(tmp_path, "loss_scale")) == {4096 if precision == "fp16" else 1}
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_fp16_gradients_have_the_scale_of_fp32s(dataset, tiny_with, tmp_path, stage):
+    train = ["train", dataset, *tiny_with(optimizer="sgd", lr=0.1, clip_norm=0.0, dropout=0.0)]
+    for precision in ("fp16", "fp32"):
+        flags = ["--precision", precision, "--zero-stage", stage, "--max-steps", 1]
+        bigfair(*train, *flags, "--out", tmp_path / precision)
+    half, full = (
+        load_file(tmp_path / p / "checkpoints/step-1.safetensors") for p in ("fp16", "fp32")
+    )
+    torch.testing.assert_close(half, full, rtol=0, atol=5e-4)
 
 
 @pytest.mark.parametrize("stage", range(4))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import time
 from pathlib import Path
@@ -124,4 +123,3 @@ def test_two_nodes_train_the_real_sample_as_one_process_does(tmp_path):
     results = bigfair("evaluate", tmp_path / "one", tmp_path / "two", "--json").json()
     print(results["comparisons"])
     assert abs(results["comparisons"][0]["overall"]["difference"]) < 0.005
-    shutil.rmtree(tmp_path)

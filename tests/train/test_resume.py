@@ -4,6 +4,7 @@ import multiprocessing
 import random
 import resource
 import shutil
+import signal
 import time
 from collections import Counter
 
@@ -41,10 +42,10 @@ def terminated(tmp_path_factory, dataset, tiny):
     command = ["train", dataset, *tiny, *STEPS, "--out", run]
     job = start("bigfair", *command)
     wait_for(lambda: logged_steps(run) > 22)
-    job.send_signal(19)  # SIGSTOP, so that it cannot finish first
+    job.send_signal(signal.SIGSTOP)  # so that it cannot finish first
     rival = refused(*command)
     job.terminate()
-    job.send_signal(18)
+    job.send_signal(signal.SIGCONT)
     return run, finish(job, status=1).err, rival
 
 
@@ -123,6 +124,8 @@ def doing(run):
         pytest.param(20, {}, marks=pytest.mark.slow),
         pytest.param(20, {"trainable_layers": 1, "cache_gb": 5e-4}, marks=pytest.mark.slow),
         pytest.param(20, {"precision": "fp16", "zero_stage": 2}, marks=pytest.mark.slow),
+        pytest.param(3, {"precision": "fp16", "zero_stage": 0}, marks=pytest.mark.slow),
+        pytest.param(3, {"precision": "bf16", "zero_stage": 3}, marks=pytest.mark.slow),
     ],
 )
 def test_kills_at_any_moment_change_no_bit(dataset, tiny_with, tmp_path, kills, settings):

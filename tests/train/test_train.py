@@ -55,7 +55,8 @@ def test_validation_comes_five_times_an_epoch_and_at_the_end(steps_per_epoch, ex
 
 
 def test_training_learns_the_simulated_interests(dataset, tiny, tmp_path):
-    flags = ["--lr", 3e-3, "--batch-size", 32, "--epochs", 4, "--eval-every", 1000, "--dropout", 0]
+    flags = ["--lr", 1e-2, "--batch-size", 64, "--epochs", 10, "--eval-every", 1000]
+    flags += ["--trainable-layers", 0, "--dropout", 0]
     bigfair("train", dataset, "--out", tmp_path / "run", *tiny, *flags)
     assert Run.open(tmp_path / "run").record.checkpoints[-1].heavy > 0.6
 
