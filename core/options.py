@@ -1,8 +1,13 @@
 """Command-line arguments that several commands share. This module must import quickly."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+
+def option(text: str, metavar: str = "N") -> Any:
+    return typer.Option(help=text, metavar=metavar, show_default=False)
+
 
 DatasetArgument = Annotated[
     str, typer.Argument(metavar="DATASET", help="A dataset's folder or URI.")
@@ -14,6 +19,9 @@ OtherDataset = Annotated[
 ]
 Split = Annotated[str, typer.Option(metavar="NAME", help="train, valid or test.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
+Columns = Annotated[
+    list[str] | None, option("Your name for a role's column. Repeat for several.", "ROLE=NAME")
+]
 Master = Annotated[
     str | None,
     typer.Option(metavar="URL", help="Spark's master. By default spark-submit's, or this machine."),

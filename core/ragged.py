@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 Array: TypeAlias = NDArray[Any]
 
@@ -17,6 +17,17 @@ def ranges(starts: Array, lengths: Array) -> Array:
     ends = np.cumsum(lengths, dtype=np.int64)
     joined: Array = np.repeat(starts - (ends - lengths), lengths) + np.arange(lengths.sum())
     return joined
+
+
+def starts_of_runs(*columns: pa.Array | pa.ChunkedArray) -> Array:
+    """Whether each row differs from the one before in some column. Nulls equal each other."""
+    differs = np.arange(len(columns[0])) == 0
+    for column in columns:
+        after, before = column[1:], column[:-1]
+        one_is_null = pc.xor(after.is_null(), before.is_null())
+        changed = pc.coalesce(pc.not_equal(after, before), one_is_null)
+        differs[1:] |= changed.to_numpy(zero_copy_only=False)
+    return differs
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,23 @@ class Ragged:
         offsets = np.append(0, np.cumsum(self.lengths)).astype(np.int32)
         return pa.ListArray.from_arrays(offsets, self.values)
 
+    @classmethod
+    def from_bytes(cls, blobs: pa.Array | pa.ChunkedArray, dtype: DTypeLike) -> "Ragged":
+        """The inverse of `to_bytes`. A null becomes an empty row."""
+        blobs = pa.chunked_array(blobs).cast(pa.binary()).fill_null(b"").combine_chunks()
+        offsets = np.frombuffer(blobs.buffers()[1], np.int32)[blobs.offset :][: len(blobs) + 1]
+        content = np.frombuffer(blobs.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
+        return cls(
+            content.view(dtype), np.diff(offsets).astype(np.int64) // np.dtype(dtype).itemsize
+        )
+
+    def to_bytes(self, dtype: DTypeLike) -> pa.Array:
+        """Each row as one binary value, which Spark moves far faster than a list."""
+        values = np.ascontiguousarray(self.values, dtype)
+        offsets = (np.append(0, np.cumsum(self.lengths)) * values.itemsize).astype(np.int32)
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(values)]
+        return pa.Array.from_buffers(pa.binary(), len(self), buffers)
+
     def __len__(self) -> int:
         return len(self.lengths)
 
@@ -46,6 +74,12 @@ class Ragged:
     def rows(self) -> Array:
         """The row that each value belongs to."""
         return np.repeat(np.arange(len(self)), self.lengths)
+
+    @cached_property
+    def places(self) -> Array:
+        """Each value's place within its row."""
+        places: Array = np.arange(len(self.values)) - self.starts[self.rows]
+        return places
 
     def take(self, rows: Array) -> "Ragged":
         lengths = self.lengths[rows]

@@ -5,11 +5,12 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 import pyarrow as pa
 from py4j.protocol import Py4JError
+from pyspark import StorageLevel
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.pandas.types import from_arrow_schema
@@ -86,13 +87,26 @@ def spark_work() -> Iterator[None]:
         ) from error
 
 
+def keeping(cleanup: ExitStack, frame: DataFrame) -> DataFrame:
+    """Compute a frame once, and hold it on the executors' disks until `cleanup` ends."""
+    cleanup.callback(frame.unpersist)
+    return frame.persist(StorageLevel.DISK_ONLY)
+
+
+def table_of(schema: pa.Schema, **columns: object) -> pa.Table:
+    """A table with these columns, and nulls in the schema's others."""
+    given = pa.table(columns)
+    filled = [given[f.name] if f.name in columns else pa.nulls(len(given), f.type) for f in schema]
+    return pa.table(filled, schema.names).cast(schema)
+
+
 def map_tables(
     frame: DataFrame, work: Callable[[Iterator[pa.Table]], Iterable[pa.Table]], schema: pa.Schema
 ) -> DataFrame:
     """Pass each partition through `work` as a stream of Arrow tables."""
 
     def task(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for table in work(pa.Table.from_batches([batch]) for batch in batches):
+        for table in work(pa.Table.from_batches([batch]) for batch in batches if len(batch)):
             yield from table.cast(schema).to_batches()
 
     return frame.mapInArrow(task, from_arrow_schema(schema))

@@ -3,16 +3,21 @@
 The driver holds it whole, as the trainer will. It grows with the articles, not with the logs.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
-from bigfair.etl.rejects import Ledger
+from bigfair.core.spark import map_tables
+from bigfair.etl.rejects import PREAMBLE, Ledger
 from bigfair.store import tables
+from bigfair.store.inputs.rows import Rows
+from bigfair.store.inputs.values import ids_of, text_of
 from bigfair.store.location import Location
 
 NEWS_PER_FILE = 32_768
@@ -49,13 +54,47 @@ class NewsFile:
         rows = pc.binary_join_element_wise(*self.articles.columns, "\t", null_handling="replace")
         return f"{int(hash_text(rows).sum()):016x}"[:12]
 
-    def refuse_if_foreign(self, log: str, missing: int, occurrences: int, example: str) -> None:
-        if 2 * missing > occurrences:
-            raise InputError(
-                f"{log}: {missing / occurrences:.0%} of its news ids are not in {self.name} (such "
-                f"as {example}).\nUse the news file that came with this log. "
-                "MIND's demo, small and large editions, for one, use different ids."
-            )
+
+def read_articles(name: str, batches: Iterable[Rows], ledger: Ledger) -> NewsFile:
+    """From a table with the roles news_id, title and, if it has one, category."""
+    articles, rejected, total = [ARTICLES.empty_table()], [tables.REJECTED.empty_table()], 0
+    for rows in batches:
+        ids = ids_of(rows, "news_id")
+        rows = rows.reject(ids.is_null(), "an article without an id")
+        columns = [ids, text_of(rows, "title"), ids_of(rows, "category")]
+        articles.append(pa.table(columns, ARTICLES).filter(rows.reasons.is_null()))
+        rejected.append(rows.rejected())
+        ledger.noted[PREAMBLE] += max(rows.headings - 1, 0)
+        total += len(rows)
+    ledger.set_aside_rows(name, pa.concat_tables(rejected), total)
+    return NewsFile.of(name, pa.concat_tables(articles), ledger)
+
+
+def unknown_ids(
+    log: str, rows: DataFrame, ids_in: Callable[[pa.Table], pa.Array], news: NewsFile
+) -> list[str]:
+    """The ids that a log names but its news file lacks. Too many mean the wrong news file."""
+    known = rows.sparkSession.sparkContext.broadcast(news.ids)
+    schema = pa.schema({"news_id": pa.string(), "uses": pa.int64()})
+
+    def survey(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+        for batch in batches:
+            ids = ids_in(batch)
+            # Ids that have an article are counted together, under null.
+            counts = pc.value_counts(pc.if_else(pc.is_in(ids, known.value), None, ids))
+            yield pa.table(counts.flatten(), schema)
+
+    surveyed = map_tables(rows, survey, schema).groupBy("news_id")
+    uses = surveyed.agg(F.sum("uses").alias("uses")).toArrow()
+    missing = uses.drop_null()
+    count, total = (pc.sum(table["uses"], min_count=0).as_py() for table in (missing, uses))
+    if 2 * count > total:
+        raise InputError(
+            f"{log}: {count / total:.0%} of its news ids are not in {news.name} (such as "
+            f"{pc.min(missing['news_id'])}).\nUse the news file that came with this log. "
+            "MIND's demo, small and large editions, for one, use different ids."
+        )
+    return list(missing["news_id"].to_pylist())
 
 
 def _first_of_each_id(articles: pa.Table) -> pa.Table:

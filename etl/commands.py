@@ -6,8 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bigfair.core.options import AsJson, DatasetArgument, Master
-from bigfair.etl.settings import DEFAULT_TOKENIZER, EtlSettings
+from bigfair.core.options import AsJson, Columns, DatasetArgument, Master, option
+from bigfair.etl.settings import (
+    DEFAULT_TOKENIZER,
+    EVENT_ROLES,
+    MULTILINGUAL_TOKENIZER,
+    EtlSettings,
+    EventDefaults,
+)
 
 if TYPE_CHECKING:
     from bigfair.store import Dataset
@@ -50,6 +56,105 @@ def mind(
 
     settings = EtlSettings(tokenizer or [DEFAULT_TOKENIZER], cold_threshold, max_rejected, master)
     _describe(build_mind(train, valid, test, out, settings))
+
+
+@etl.command()
+def ebnerd(
+    train: Train,
+    test: Test,
+    out: Out,
+    valid: Valid = None,
+    articles: Annotated[
+        str | None, option("By default the articles.parquet beside the splits.", "PATH")
+    ] = None,
+    tokenizer: Annotated[
+        list[str] | None, option(f"By default {MULTILINGUAL_TOKENIZER}, and BERT's too.", "NAME")
+    ] = None,
+    cold_threshold: ColdThreshold = EtlSettings.cold_threshold,
+    max_rejected: MaxRejected = EtlSettings.max_rejected,
+    master: Master = None,
+) -> None:
+    """Read EB-NeRD's folders or zips, each with behaviors.parquet and history.parquet."""
+    from bigfair.etl.ebnerd import build_ebnerd
+
+    names = tokenizer or [MULTILINGUAL_TOKENIZER, DEFAULT_TOKENIZER]
+    settings = EtlSettings(names, cold_threshold, max_rejected, master)
+    _describe(build_ebnerd(train, valid, test, articles, out, settings))
+
+
+@etl.command()
+def events(
+    events: Annotated[
+        str, option("user_id, news_id, time, and optionally impression_id and clicked.", "PATH")
+    ],
+    news: Annotated[str, option("news_id, title, and optionally category.", "PATH")],
+    out: Out,
+    clicks: Annotated[str | None, option("Clicks, if they are a log of their own.", "PATH")] = None,
+    column: Columns = None,
+    test_days: Annotated[
+        int, typer.Option(min=0, help="The last UTC days are the test split.")
+    ] = EventDefaults.test_days,
+    valid_days: Annotated[
+        int, typer.Option(min=0, help="The days before those are for validation.")
+    ] = EventDefaults.valid_days,
+    late_days: Annotated[
+        int, typer.Option(min=1, help="The next run still takes in events of this many last days.")
+    ] = EventDefaults.late_days,
+    since: Annotated[
+        str | None, option("Events before this UTC day feed histories only.", "DATE")
+    ] = None,
+    until: Annotated[str | None, option("Leave out this UTC day and all later.", "DATE")] = None,
+    anonymous: Annotated[
+        list[str] | None, option("A user id that stands for logged-out readers.", "VALUE")
+    ] = None,
+    time_format: Annotated[
+        str | None, option("s, ms, us, ns or a strptime pattern.", "FORMAT")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32, help="Fixes sampled non-clicks.")] = 0,
+    tokenizer: Tokenizers = None,
+    cold_threshold: ColdThreshold = EtlSettings.cold_threshold,
+    max_rejected: MaxRejected = EtlSettings.max_rejected,
+    master: Master = None,
+) -> None:
+    """Read raw events, one row for each shown article. Run it again to add new days.
+
+    Each PATH is a file, a folder or a quoted glob, in Parquet, CSV, TSV or JSON Lines.
+    """
+    from bigfair.etl.events import build_events
+    from bigfair.store.inputs.roles import parse_columns
+
+    dataset = build_events(
+        events,
+        news,
+        out,
+        clicks=clicks,
+        columns=parse_columns(column or [], EVENT_ROLES),
+        test_days=test_days,
+        valid_days=valid_days,
+        late_days=late_days,
+        since=since,
+        until=until,
+        anonymous=anonymous or [],
+        time_format=time_format,
+        seed=seed,
+        tokenizers=tokenizer or [DEFAULT_TOKENIZER],
+        cold_threshold=cold_threshold,
+        max_rejected=max_rejected,
+        master=master,
+    )
+    _describe(dataset)
+
+
+@etl.command()
+def prune(
+    dataset: DatasetArgument,
+    keep: Annotated[int, typer.Option(min=1, metavar="N", help="The newest versions to keep.")],
+) -> None:
+    """Remove old versions. Unfinished runs that began with one of them can no longer resume."""
+    from bigfair.store.pruning import prune
+
+    gone = prune(dataset, keep)
+    print(f"Removed {gone.versions} versions and {gone.files:,} files ({gone.size / 1e6:,.1f} MB).")
 
 
 @etl.command()

@@ -1,7 +1,7 @@
 """From logs that come with histories and splits ready made, as MIND's do, to a dataset."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,8 +14,7 @@ from pyspark.sql import functions as F
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged
-from bigfair.core.spark import map_tables
-from bigfair.etl.catalogue import NewsFile, index_news, merge_news
+from bigfair.etl.catalogue import NewsFile, index_news, merge_news, unknown_ids
 from bigfair.etl.job import Job
 from bigfair.etl.parts import impression_table, write_parts
 from bigfair.etl.rejects import DUPLICATES
@@ -34,6 +33,7 @@ LOG_ROWS = pa.schema(
         "time": pa.int64(),
         "history": pa.string(),
         "candidates": pa.string(),
+        "earlier_clicks": pa.int32(),  # those that `history` has been cut by already
         "labelled": pa.bool_(),
         "reason": pa.string(),
         "content": pa.string(),
@@ -41,6 +41,11 @@ LOG_ROWS = pa.schema(
 )
 
 _MICROSECONDS_PER_HOUR = 3_600 * 10**6
+
+
+def log_rows(rows: Sequence[tuple[object, ...]]) -> pa.Table:
+    columns = [list(column) for column in zip(*rows, strict=True)]
+    return pa.table(columns, LOG_ROWS) if rows else LOG_ROWS.empty_table()
 
 
 @dataclass(frozen=True)
@@ -124,28 +129,17 @@ def _account(job: Job, logs: Mapping[str, Log], rows: DataFrame) -> None:
 
 
 def _ids_outside_news_files(logs: Mapping[str, Log], rows: DataFrame) -> list[str]:
-    """The ids that a log names but its own news file lacks. Too many mean the wrong news file."""
-    known = rows.sparkSession.sparkContext.broadcast({s: log.news.ids for s, log in logs.items()})
+    def ids_in(batch: pa.Table) -> pa.Array:
+        return pa.concat_arrays([_words(batch["history"]).values, _candidates(batch)[0].values])
 
-    def survey(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
-        for batch in batches:
-            for split in pc.unique(batch["split"]).to_pylist():
-                own = batch.filter(pc.equal(batch["split"], split))
-                ids = pa.concat_arrays([_words(own["history"]).values, _candidates(own)[0].values])
-                # Ids that have an article are counted together, under null.
-                found = pc.is_in(ids, known.value[split])
-                counts = pc.value_counts(pc.if_else(found, None, ids))
-                yield pa.table([pa.repeat(split, len(counts)), *counts.flatten()], schema)
-
-    schema = pa.schema({"split": pa.string(), "news_id": pa.string(), "uses": pa.int64()})
-    surveyed = map_tables(rows.select("split", "history", "candidates", "labelled"), survey, schema)
-    uses = surveyed.groupBy("split", "news_id").agg(F.sum("uses").alias("uses")).toArrow()
-    for split, log in logs.items():
-        own = uses.filter(pc.equal(uses["split"], split))
-        if (missing := own.drop_null()).num_rows:
-            count, total = (pc.sum(table["uses"]).as_py() for table in (missing, own))
-            log.news.refuse_if_foreign(log.name, count, total, pc.min(missing["news_id"]).as_py())
-    return list(uses["news_id"].drop_null().to_pylist())
+    columns = rows.select("split", "history", "candidates", "labelled")
+    return [
+        news_id
+        for split, log in logs.items()
+        for news_id in unknown_ids(
+            log.name, columns.where(F.col("split") == split), ids_in, log.news
+        )
+    ]
 
 
 def _hold_out_latest_tenth(rows: DataFrame) -> DataFrame:
@@ -191,6 +185,5 @@ def _indexed(rows: pa.Table, news_ids: pa.Array, cold_threshold: int) -> pa.Tabl
 
     history = look_up(_words(rows["history"]))
     candidates, labels = _candidates(rows)
-    return impression_table(
-        rows, history, history.lengths, look_up(candidates), labels, cold_threshold
-    )
+    clicks = history.lengths + rows["earlier_clicks"].to_numpy()
+    return impression_table(rows, history, clicks, look_up(candidates), labels, cold_threshold)

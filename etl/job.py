@@ -1,6 +1,6 @@
 """The frame of every ETL job: claim the folder, do the work, write the manifest last."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +19,7 @@ from bigfair.etl.token_tables import Vocabulary, add_token_tables, tokenize_news
 from bigfair.store.dataset import DATA_FOLDERS, MANIFEST, VERSIONS, Dataset, publish
 from bigfair.store.location import Location, Place
 from bigfair.store.lock import Claim, claim, refuse_foreign
-from bigfair.store.manifest import Manifest, Part
+from bigfair.store.manifest import Ingestion, Manifest, Part
 
 _STAGING = "staging"
 
@@ -54,7 +54,14 @@ class Job:
         """End a job whose data is there already. It may still ask for a new tokenizer."""
         return add_token_tables(dataset, self.vocabularies, self.claim, self.settings.master)
 
-    def publish(self, inputs: Mapping[str, object], news: pa.Table, parts: list[Part]) -> Dataset:
+    def publish(
+        self,
+        inputs: Mapping[str, object],
+        news: pa.Table,
+        parts: list[Part],
+        ingestion: Ingestion | None = None,
+        caveats: Sequence[str] = (),
+    ) -> Dataset:
         news_files = write_news(self.location, news)
         earlier = self.previous.manifest if self.previous else None
         token_tables = earlier.token_tables if earlier else []
@@ -72,6 +79,8 @@ class Job:
             rejected=dict(sorted(self.ledger.rejected.items())),
             rejected_files=self.ledger.files,
             noted=dict(sorted((+self.ledger.noted).items())),
+            caveats=list(caveats),
+            ingestion=ingestion,
         )
         self.claim.confirm()
         return publish(self.location, manifest)

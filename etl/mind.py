@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from bigfair.core.spark import scatter
-from bigfair.etl.archives import find_files
 from bigfair.etl.impression_logs import LOG_ROWS, Log, build_from_logs, check_logs
 from bigfair.etl.job import etl_job
 from bigfair.etl.mind_format import Layout, read_behaviors, read_news
 from bigfair.etl.rejects import PREAMBLE
 from bigfair.etl.settings import EtlSettings
-from bigfair.etl.text import Chunk, cut_into_chunks
 from bigfair.store.dataset import Dataset
+from bigfair.store.inputs.archives import find_files
+from bigfair.store.inputs.text import Chunk, cut_into_chunks
 from bigfair.store.location import Location, Place
 
 _Work = tuple[str, str, Layout, Chunk]

@@ -9,12 +9,19 @@ from datetime import UTC, datetime, timedelta
 import pyarrow as pa
 
 from bigfair.core.errors import InputError
-from bigfair.etl.archives import NamedFile
 from bigfair.etl.catalogue import ARTICLES, NewsFile
-from bigfair.etl.delimited import HEAD_LINES, delimited_rows, find_separator, plain_name, split_line
-from bigfair.etl.impression_logs import LOG_ROWS
+from bigfair.etl.impression_logs import log_rows
 from bigfair.etl.rejects import MAX_CANDIDATES, PREAMBLE, TOO_MANY_CANDIDATES, Ledger
-from bigfair.etl.text import Chunk, decode
+from bigfair.store import tables
+from bigfair.store.inputs.delimited import (
+    HEAD_LINES,
+    delimited_rows,
+    find_separator,
+    plain_name,
+    split_line,
+)
+from bigfair.store.inputs.files import NamedFile
+from bigfair.store.inputs.text import Chunk, decode
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MIND_TIME = re.compile(
@@ -151,19 +158,18 @@ def read_behaviors(split: str, name: str, layout: Layout, chunk: Chunk) -> pa.Ta
             continue
         place = (split, name, line, row - layout.headings)
         try:
-            rows.append((*place, *layout.parse(text), layout.labelled, None, None))
+            rows.append((*place, *layout.parse(text), 0, layout.labelled, None, None))
         except Malformed as reason:
             content = text.decode(errors="backslashreplace")
-            rows.append((*place, *[None] * 6, str(reason), content))
-    columns = [list(column) for column in zip(*rows, strict=True)]
-    return pa.table(columns, LOG_ROWS) if rows else LOG_ROWS.empty_table()
+            rows.append((*place, *[None] * 7, str(reason), content))
+    return log_rows(rows)
 
 
 def read_news(file: NamedFile, ledger: Ledger) -> NewsFile:
     columns: Sequence[int | None] = (0, 3, 1)
     articles: list[list[str | None]] = []
     rejected: list[dict[str, object]] = []
-    for line, cells in delimited_rows(decode(file.location.read(), file.name), file.name):
+    for line, cells in delimited_rows(file.lines, file.name):
         if not articles and not rejected:
             named = _named_columns(cells, _NEWS_NAMES)
             if named[1] is not None or sum(map(bool, cells)) == 1:
@@ -179,6 +185,7 @@ def read_news(file: NamedFile, ledger: Ledger) -> NewsFile:
             reason = "an article without its id or title column"
             content = "\t".join(cells)
             rejected.append({"file": file.name, "line": line, "reason": reason, "content": content})
-    ledger.set_aside_rows(file.name, rejected, len(articles) + len(rejected))
+    total = len(articles) + len(rejected)
+    ledger.set_aside_rows(file.name, pa.Table.from_pylist(rejected, tables.REJECTED), total)
     table = pa.table([[article[i] for article in articles] for i in range(3)], ARTICLES)
     return NewsFile.of(file.name, table, ledger)

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from bigfair.core.ragged import Array, Ragged
+from bigfair.core.ragged import Array, Ragged, starts_of_runs
 from bigfair.core.spark import map_tables, scatter
 from bigfair.etl.rejects import RECORDS
 from bigfair.store import tables
@@ -63,11 +63,10 @@ def write_parts(
 def _runs(batches: Iterator[pa.Table]) -> Iterator[tuple[tuple[str, int, int], pa.Table]]:
     """Cut sorted batches wherever the part changes."""
     for batch in batches:
-        keys = [batch[name].to_numpy() for name in _PART_KEY]
-        changes = np.flatnonzero(np.any([key[1:] != key[:-1] for key in keys], axis=0)) + 1
-        for start, end in itertools.pairwise([0, *changes, batch.num_rows]):
-            split, day, bucket = (key[start] for key in keys)
-            yield (split, int(day), int(bucket)), batch.slice(start, end - start)
+        keys = batch.select(_PART_KEY).columns
+        for start, end in itertools.pairwise([*np.flatnonzero(starts_of_runs(*keys)), len(batch)]):
+            split, day, bucket = (key[start].as_py() for key in keys)
+            yield (split, day, bucket), batch.slice(start, end - start)
 
 
 def _at_most(rows: int, pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
@@ -90,7 +89,7 @@ def impression_table(
     cold_threshold: int,
 ) -> pa.Table:
     """The stored form of impressions. They are tagged by their history's length before its cut."""
-    behind_end = (history.starts + history.lengths)[history.rows] - np.arange(len(history.values))
+    behind_end = history.lengths[history.rows] - history.places
     columns = {
         "impression_id": rows["impression_id"],
         "user_id": rows["user_id"],

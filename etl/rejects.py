@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
@@ -12,6 +13,7 @@ from bigfair.core.errors import InputError
 from bigfair.core.spark import map_tables
 from bigfair.store import tables
 from bigfair.store.location import Location
+from bigfair.store.manifest import Account
 from bigfair.store.tables import DataFile
 
 MAX_CANDIDATES = 5_000
@@ -30,12 +32,16 @@ class Ledger:
     noted: Counter[str] = field(default_factory=Counter)
     files: list[DataFile] = field(default_factory=list)
 
-    def set_aside_rows(self, name: str, rejected: list[dict[str, object]], total: int) -> None:
+    def add(self, account: Account) -> None:
+        self.rejected.update(account.rejected)
+        self.noted.update(account.noted)
+        self.files += account.rejected_files
+
+    def set_aside_rows(self, name: str, rejected: pa.Table, total: int) -> None:
         """Account for the rejected rows of a table that the driver read."""
-        if rejected:
-            self._admit(name, Counter(str(row["reason"]) for row in rejected), total, rejected[0])
-            table = pa.Table.from_pylist(rejected, tables.REJECTED)
-            self.files.append(tables.write_table(self.location, "rejected", table))
+        if rejected.num_rows:
+            self.check(name, reasons_of(rejected), total, rejected.slice(0, 1).to_pylist()[0])
+            self.add(account_of(self.location, rejected))
 
     def set_aside(self, name: str, rows: DataFrame, reasons: Counter[str], total: int) -> None:
         """Account for those of `rows` that have a reason. `reasons` counts them."""
@@ -43,7 +49,8 @@ class Ledger:
             return
         rejected = rows.where(F.col("reason").isNotNull()).select(*tables.REJECTED.names)
         first = rejected.orderBy("file", "line", "content").head(1)[0]
-        self._admit(name, reasons, total, first.asDict())
+        self.check(name, reasons, total, first.asDict())
+        self.rejected += reasons
         location = self.location
 
         def write(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
@@ -55,9 +62,8 @@ class Ledger:
         written = map_tables(ordered, write, RECORDS).collect()
         self.files += [DataFile.model_validate_json(row["json"]) for row in written]
 
-    def _admit(
-        self, name: str, reasons: Counter[str], total: int, first: dict[str, object]
-    ) -> None:
+    def check(self, name: str, reasons: Counter[str], total: int, first: dict[str, Any]) -> None:
+        """Refuse an input with too many malformed rows. `first` is one of them."""
         count = reasons.total()
         if count > self.max_rejected * total:
             listed = "".join(f"  {rows:,} × {reason}\n" for reason, rows in reasons.most_common())
@@ -68,4 +74,18 @@ class Ledger:
                 f"The first is in {place}: {str(first['content'])[:120]!r}\n"
                 "Mend these rows, or raise --max-rejected to set them aside."
             )
-        self.rejected += reasons
+
+    def check_stored(self, name: str, account: Account, total: int) -> None:
+        if account.rejected_files:
+            first = tables.read_table(self.location, account.rejected_files[0]).slice(0, 1)
+            self.check(name, Counter(account.rejected), total, first.to_pylist()[0])
+
+
+def reasons_of(rejected: pa.Table) -> Counter[str]:
+    return Counter(rejected["reason"].to_pylist())
+
+
+def account_of(location: Location, rejected: pa.Table) -> Account:
+    """Store rejected rows, if there are any, and count them."""
+    files = [tables.write_table(location, "rejected", rejected)] if rejected.num_rows else []
+    return Account(rejected=reasons_of(rejected), rejected_files=files)

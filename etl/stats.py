@@ -5,6 +5,7 @@ from typing import Any
 
 from bigfair.core.console import print_table, warn
 from bigfair.core.tokenizer import TITLE_TOKENS
+from bigfair.etl.settings import MULTILINGUAL_TOKENIZER
 from bigfair.store.dataset import Dataset
 from bigfair.store.manifest import SPLITS, Part, TokenTable
 
@@ -30,6 +31,7 @@ def dataset_stats(dataset: Dataset) -> dict[str, Any]:
         "tokenizers": [_fit(table, manifest.articles) for table in manifest.token_tables],
         "rejected": manifest.rejected,
         "noted": manifest.noted,
+        "caveats": manifest.caveats,
     }
 
 
@@ -80,13 +82,16 @@ def _fit(table: TokenTable, articles: int) -> dict[str, Any]:
 
 
 def warn_of_faults(stats: dict[str, Any], dataset: Dataset) -> None:
+    better = next((fit["name"] for fit in stats["tokenizers"] if not fit["warnings"]), None)
+    remedy = (
+        f"Train a backbone with the vocabulary of {better}."
+        if better
+        else "Try a backbone for their language: "
+        f"bigfair etl tokenize {dataset.location} --tokenizer {MULTILINGUAL_TOKENIZER}"
+    )
     for fit in stats["tokenizers"]:
         if fit["warnings"]:
-            warn(
-                f"{fit['name']} suits these titles badly: {'; '.join(fit['warnings'])}. Try a "
-                f"backbone for their language: bigfair etl tokenize {dataset.location} "
-                "--tokenizer FacebookAI/xlm-roberta-base"
-            )
+            warn(f"{fit['name']} suits these titles badly: {'; '.join(fit['warnings'])}. {remedy}")
     if rejected := sum(stats["rejected"].values()):
         warn(f"{rejected:,} malformed rows were set aside in {dataset.location / 'rejected'}")
 
@@ -118,6 +123,8 @@ def print_stats(stats: dict[str, Any], dataset: Dataset) -> None:
         print(f"Rejected: {count:,} × {reason}")
     for oddity, count in stats["noted"].items():
         print(f"Noted: {count:,} × {oddity}")
+    for caveat in stats["caveats"]:
+        print(caveat)
 
 
 def print_details(stats: dict[str, Any]) -> None:

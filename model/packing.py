@@ -65,7 +65,7 @@ def pack(tokens: Ragged, news: Array, row_multiple: int = 1) -> tuple[PackedTitl
     news_in_slots[row, slot] = news
     packed = PackedTitles(
         token_ids=spread(titles.values, 0),
-        positions=spread(ranges(np.zeros_like(row), titles.lengths), 0),
+        positions=spread(titles.places, 0),
         slots=spread(slot[titles.rows], -1),
         news=torch.from_numpy(news_in_slots),
     )

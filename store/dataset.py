@@ -14,7 +14,7 @@ from bigfair.store.manifest import SPLITS, Manifest, Part, TokenTable
 
 MANIFEST = "manifest.json"
 VERSIONS = "versions"
-DATA_FOLDERS = ("news", "tokens", "impressions", "samples", "clicks", "rejected")
+DATA_FOLDERS = ("news", "tokens", "impressions", "samples", "ingestion", "rejected")
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,11 @@ class Location:
     def name(self) -> str:
         return self.path.rpartition("/")[2]
 
+    @property
+    def parent(self) -> "Location":
+        path, mark, query = (self.uri, "", "") if self.local else self.uri.partition("?")
+        return Location((path.rpartition("/")[0] or "/") + mark + query)
+
     def _info(self) -> fs.FileInfo:
         return self.filesystem.get_file_info(self.path)
 

@@ -1,5 +1,6 @@
 """What one version of a dataset consists of."""
 
+from collections import Counter
 from datetime import date
 from typing import Any
 
@@ -41,6 +42,45 @@ class TokenTable(Record):
     files: list[TokenFile]
 
 
+class Account(Record):
+    """The rows of a file or a day that did not enter the dataset as they were."""
+
+    rejected: dict[str, int] = {}
+    rejected_files: list[DataFile] = []
+    noted: dict[str, int] = {}
+
+    def __add__(self, other: "Account") -> "Account":
+        return Account(
+            rejected=Counter(self.rejected) + Counter(other.rejected),
+            rejected_files=self.rejected_files + other.rejected_files,
+            noted=Counter(self.noted) + Counter(other.noted),
+        )
+
+
+class EventSource(Record):
+    """An input file that has been read. While its stamp stays the same, it is not read again."""
+
+    stamp: str
+    rows_by_day: dict[int, int] = {}
+    account: Account = Account()
+
+
+class Ingestion(Record):
+    """Where `etl events` left off. Days are counted from 1970, in UTC."""
+
+    end: int  # the day after the last one taken in
+    settled: int  # the first day that a late event can still change
+    sources: dict[str, EventSource]  # by table and URI, in the order first seen
+    days: dict[int, Account]
+    late_rows: int
+    histories: list[DataFile]  # each user's, as `settled` began
+    open_events: list[DataFile]  # all that can still bear on days from `settled` on
+    current_news: dict[int, DataFile]  # for logs of clicks only: what was clicked on each day
+
+    def files(self) -> list[DataFile]:
+        return [*self.histories, *self.open_events, *self.current_news.values()]
+
+
 class Manifest(Document):
     version: int
     settings: dict[str, Any]
@@ -54,10 +94,12 @@ class Manifest(Document):
     rejected_files: list[DataFile]
     noted: dict[str, int]  # oddities that are counted but are no fault, such as duplicates
     caveats: list[str] = []  # what a reader of any result on this data must be told
+    ingestion: Ingestion | None = None
 
     def paths(self) -> set[str]:
         """Every file that this version needs."""
         files = [*self.news, *self.rejected_files]
+        files += self.ingestion.files() if self.ingestion else []
         files += [entry.file for table in self.token_tables for entry in table.files]
         files += [file for part in self.parts for file in (part.impressions, part.samples) if file]
         return {file.path for file in files} | {table.tokenizer_path for table in self.token_tables}

@@ -1,11 +1,13 @@
 import os
+import random
 import re
+import time
 import tomllib
 
 import pytest
 from hypothesis import settings
 
-from support import NEWS, bigfair, config_file
+from support import NEWS, bigfair, config_file, mind_folder
 
 # Two test processes share the cores, and no client may go looking for a cloud's metadata service.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -57,6 +59,33 @@ def dataset(tmp_path_factory, logs, backbone):
 
 
 @pytest.fixture(scope="session")
+def planted(tmp_path_factory, backbone):
+    """Each user clicks one of three topics, which one word of a title gives away."""
+    chance, folder = random.Random(0), tmp_path_factory.mktemp("planted")
+    topics, filler = ["quarterback", "pasta", "senator"], ["the", "new", "best", "morning", "after"]
+    news = [
+        [f"N{n}", "all", "", " ".join(chance.sample([topics[n % 3], *chance.sample(filler, 3)], 4))]
+        for n in range(90)
+    ]
+
+    def impression(number):
+        user = chance.randrange(60)
+        own = [f"N{n}" for n in range(user % 3, 90, 3)]
+        others = [f"{row[0]}-0" for row in news if row[0] not in own]
+        shown = [f"{chance.choice(own)}-1", *chance.sample(others, 5)]
+        history = chance.sample(own, chance.randint(1, 10))
+        return [str(number), f"U{user}", "2019-11-09 12:00", " ".join(history), " ".join(shown)]
+
+    train, test = (
+        mind_folder(folder / name, [impression(number) for number in range(size)], news)
+        for name, size in (("train", 700), ("test", 100))
+    )
+    splits = ["--train", train, "--test", test]
+    bigfair("etl", "mind", *splits, "--out", folder / "dataset", "--tokenizer", backbone)
+    return folder / "dataset"
+
+
+@pytest.fixture(scope="session")
 def tiny(tmp_path_factory, backbone):
     """The flags of a training run that takes seconds."""
     settings = {"attention_heads": 2, "log_every": 1, "patience": 0, "lr": 1e-3, "batch_size": 8}
@@ -85,3 +114,12 @@ def tiny_with(tmp_path, tiny):
         return ["--config", file, *tiny[2:]]
 
     return flags
+
+
+@pytest.fixture
+def far_time_zone():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "NZST-12")
+        time.tzset()
+        yield
+    time.tzset()

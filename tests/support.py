@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from bigfair import cli
+from bigfair.etl.stats import dataset_stats
 
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(sys.executable).parent
@@ -181,3 +182,18 @@ def assert_same_run(run, expected, tolerance=0.0):
                 # Softmax ignores the keys' bias. Its gradient is rounding noise, which Adam follows.
                 ours[key], theirs[key] = (each[key].reshape(3, -1)[::2] for each in (ours, theirs))
             np.testing.assert_allclose(ours[key], theirs[key], rtol=0, atol=tolerance, err_msg=key)
+
+
+def impressions_of(dataset, split):
+    """By impression id, with news ids in the place of indexes."""
+    ids = dataset.news().to_table()["news_id"].to_pylist()
+    return {
+        row["impression_id"]: row | {k: [ids[i] for i in row[k]] for k in ("history", "candidates")}
+        for row in dataset.impressions(split).to_table().to_pylist()
+    }
+
+
+def contents_of(dataset):
+    """All that a dataset says, apart from how it numbers its news."""
+    stats = dataset_stats(dataset) | {"version": None}
+    return stats, {split: impressions_of(dataset, split) for split in ("train", "valid", "test")}

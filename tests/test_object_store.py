@@ -28,6 +28,7 @@ def endpoint(tmp_path_factory):
     (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
     command = ["weed", "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-dir={folder}", "-s3"]
     command += [f"-s3.config={folder}/s3.json", "-master.volumeSizeLimitMB=64", "-volume.max=30"]
+    command.append("-master.telemetry=false")
     for service in ("master", "volume", "filer", "s3"):
         command.append(f"-{service}.port={port if service == 's3' else free_port()}")
         command.append(f"-{service}.port.grpc={free_port()}")

@@ -2,51 +2,45 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from bigfair.core.options import DatasetArgument, OtherDataset, RunArgument, Split
-
-
-def _option(text: str, metavar: str = "N") -> Any:
-    return typer.Option(help=text, metavar=metavar, show_default=False)
+from bigfair.core.options import DatasetArgument, OtherDataset, RunArgument, Split, option
 
 
 def train(
     dataset: DatasetArgument,
-    out: Annotated[str, _option("The run's folder or URI. An unfinished run resumes.", "RUN")],
-    preset: Annotated[str | None, _option("By default paper.", "paper|laptop")] = None,
+    out: Annotated[str, option("The run's folder or URI. An unfinished run resumes.", "RUN")],
+    preset: Annotated[str | None, option("By default paper.", "paper|laptop")] = None,
     config: Annotated[
-        Path | None, _option("Settings that override the preset.", "FILE.toml")
+        Path | None, option("Settings that override the preset.", "FILE.toml")
     ] = None,
-    model: Annotated[str | None, _option("The recommender.", "plm-nr")] = None,
-    backbone: Annotated[
-        str | None, _option("A Hugging Face encoder or its folder.", "NAME")
-    ] = None,
-    trainable_layers: Annotated[int | None, _option("Tune only the top N layers.")] = None,
-    drop_ratio: Annotated[float | None, _option("BigFair's P. 0 turns it off.", "X")] = None,
-    epochs: Annotated[int | None, _option("Passes over the training samples.")] = None,
-    max_steps: Annotated[int | None, _option("Stop here at the latest.")] = None,
-    batch_size: Annotated[int | None, _option("Samples a step, over all ranks.")] = None,
-    lr: Annotated[float | None, _option("The learning rate.", "X")] = None,
-    dropout: Annotated[float | None, _option("For all that is tuned.", "X")] = None,
-    eval_every: Annotated[int | None, _option("Steps between validations.")] = None,
+    model: Annotated[str | None, option("The recommender.", "plm-nr")] = None,
+    backbone: Annotated[str | None, option("A Hugging Face encoder or its folder.", "NAME")] = None,
+    trainable_layers: Annotated[int | None, option("Tune only the top N layers.")] = None,
+    drop_ratio: Annotated[float | None, option("BigFair's P. 0 turns it off.", "X")] = None,
+    epochs: Annotated[int | None, option("Passes over the training samples.")] = None,
+    max_steps: Annotated[int | None, option("Stop here at the latest.")] = None,
+    batch_size: Annotated[int | None, option("Samples a step, over all ranks.")] = None,
+    lr: Annotated[float | None, option("The learning rate.", "X")] = None,
+    dropout: Annotated[float | None, option("For all that is tuned.", "X")] = None,
+    eval_every: Annotated[int | None, option("Steps between validations.")] = None,
     patience: Annotated[
-        int | None, _option("Stop after N validations without gain. 0: never.")
+        int | None, option("Stop after N validations without gain. 0: never.")
     ] = None,
-    seed: Annotated[int | None, _option("Fixes order, non-clicks, drops and dropout.")] = None,
+    seed: Annotated[int | None, option("Fixes order, non-clicks, drops and dropout.")] = None,
     precision: Annotated[
-        str | None, _option("auto is fp16 on a GPU.", "auto|fp32|fp16|bf16")
+        str | None, option("auto is fp16 on a GPU.", "auto|fp32|fp16|bf16")
     ] = None,
     zero_stage: Annotated[
-        int | None, _option("By default 2, or 0 in one CPU process.", "0..3")
+        int | None, option("By default 2, or 0 in one CPU process.", "0..3")
     ] = None,
     deepspeed_config: Annotated[
-        str | None, _option("More for DeepSpeed, such as offload.", "FILE")
+        str | None, option("More for DeepSpeed, such as offload.", "FILE")
     ] = None,
     init_from: Annotated[
-        str | None, _option("Start from this run's weights and settings.", "RUN")
+        str | None, option("Start from this run's weights and settings.", "RUN")
     ] = None,
     local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = -1,
 ) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bigfair.core.ragged import Array, Ragged, ranges
+from bigfair.core.ragged import Array, Ragged
 from bigfair.etl.simulator.titles import TOPICS, write_titles
 
 DAY = 86_400
@@ -80,7 +80,7 @@ class World:
         clicks = 1 + rng.poisson(EXTRA_CLICKS_PER_CANDIDATE * candidates.lengths)
         rank = np.empty(len(desire), int)
         by_desire = np.lexsort((-desire, candidates.rows))
-        rank[by_desire] = ranges(np.zeros(len(users), int), candidates.lengths)
+        rank[by_desire] = candidates.places
         return Impressions(users, times, candidates, rank < clicks[candidates.rows])
 
     def _slates(self, times: Array, sizes: Array, rng: np.random.Generator) -> Ragged:
@@ -89,8 +89,7 @@ class World:
         first = np.zeros(len(drawn.values), bool)
         first[np.unique(drawn.rows * len(self.titles) + drawn.values, return_index=True)[1]] = True
         distinct = drawn.where(first)
-        place = ranges(np.zeros(len(sizes), int), distinct.lengths)
-        return distinct.where(place < sizes[distinct.rows])
+        return distinct.where(distinct.places < sizes[distinct.rows])
 
     def _current(self, times: Array, rng: np.random.Generator) -> Array:
         """An article published before each time. Fresh and appealing ones come up most."""

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from bigfair.core.errors import InputError, refuse_changes
-from bigfair.core.ragged import Array, Ragged, ranges
+from bigfair.core.ragged import Array, Ragged
 from bigfair.etl.simulator.titles import TOPICS
 from bigfair.etl.simulator.world import DAY, START, Block, World
 from bigfair.store.location import Location
@@ -124,8 +124,7 @@ def _event_rows(world: World, block: Block, first_id: int) -> pa.Table:
     past: Ragged = block.histories
     shown = block.impressions
     # A past click comes soon after its article. The seconds keep a history in its order.
-    place = ranges(np.zeros(len(past), int), past.lengths)
-    past_times = np.minimum(world.published[past.values], START - 1_000) + place
+    past_times = np.minimum(world.published[past.values], START - 1_000) + past.places
     rows = shown.candidates.rows
     numbers = np.append(np.arange(len(past.values)), len(past.values) + rows)
     columns = {

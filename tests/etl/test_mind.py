@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from bigfair.store import Dataset
-from support import BEHAVIORS, NEWS, bigfair, mind_folder, real_data, refused
+from support import BEHAVIORS, NEWS, bigfair, impressions_of, mind_folder, real_data, refused
 
 
 def etl(train, test, out, backbone):
@@ -18,15 +18,6 @@ def zipped(folder):
             archive.write(file, f"MINDsmall/{file.name}")
             archive.writestr(f"__MACOSX/MINDsmall/._{file.name}", b"\0\5")
     return folder.with_suffix(".zip")
-
-
-def impressions_of(dataset, split):
-    """By impression id, with news ids in the place of indexes."""
-    ids = dataset.news().to_table()["news_id"].to_pylist()
-    return {
-        row["impression_id"]: row | {k: [ids[i] for i in row[k]] for k in ("history", "candidates")}
-        for row in dataset.impressions(split).to_table().to_pylist()
-    }
 
 
 def test_every_impression_and_sample_equals_a_plain_reading_of_the_logs(dataset, logs):

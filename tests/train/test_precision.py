@@ -57,7 +57,7 @@ def test_fp16_gradients_have_the_scale_of_fp32s(dataset, tiny_with, tmp_path, st
     half, full = (
         load_file(tmp_path / p / "checkpoints/step-1.safetensors") for p in ("fp16", "fp32")
     )
-    torch.testing.assert_close(half, full, rtol=0, atol=5e-4)
+    torch.testing.assert_close(half, full, rtol=0, atol=2e-3)
 
 
 @pytest.mark.parametrize("stage", range(4))

@@ -54,11 +54,10 @@ def test_validation_comes_five_times_an_epoch_and_at_the_end(steps_per_epoch, ex
     assert [s for s in range(schedule.steps + 1) if schedule.validates_at(s)] == expected
 
 
-def test_training_learns_the_simulated_interests(dataset, tiny, tmp_path):
-    flags = ["--lr", 1e-2, "--batch-size", 64, "--epochs", 10, "--eval-every", 1000]
-    flags += ["--trainable-layers", 0, "--dropout", 0]
-    bigfair("train", dataset, "--out", tmp_path / "run", *tiny, *flags)
-    assert Run.open(tmp_path / "run").record.checkpoints[-1].heavy > 0.6
+def test_training_learns_a_planted_signal(planted, tiny, tmp_path):
+    flags = ["--lr", 3e-3, "--batch-size", 32, "--epochs", 8, "--eval-every", 1000]
+    bigfair("train", planted, "--out", tmp_path / "run", *tiny, *flags)
+    assert Run.open(tmp_path / "run").record.checkpoints[-1].overall > 0.9
 
 
 def test_a_run_keeps_its_checkpoints_and_its_record(runs, dataset):

@@ -1,13 +1,13 @@
 """Rows and cells of a delimited file, as programs and spreadsheets save them."""
 
 import csv
-import io
+import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from bigfair.core.errors import InputError
-from bigfair.etl.text import MAX_LINE_BYTES, SEPARATORS, is_blank
+from bigfair.store.inputs.text import MAX_LINE_BYTES, SEPARATORS, is_blank
 
 HEAD_LINES = 50
 
@@ -38,14 +38,15 @@ def find_separator(lines: Sequence[str]) -> str:
     return max(SEPARATORS, key=regularity)
 
 
-def delimited_rows(text: str, name: str) -> Iterator[tuple[int, list[str]]]:
+def delimited_rows(
+    lines: Callable[[], Iterator[str]], name: str
+) -> Iterator[tuple[int, list[str]]]:
     """The line number and trimmed cells of each row that is not blank."""
-    lines = io.StringIO(text, newline="").readlines()
-    head = [line.rstrip("\r\n") for line in lines[:HEAD_LINES] if not is_blank(line.encode())]
-    separator = find_separator(head)
-    plain = separator == "\t" and not _is_quoted(text)
+    filled = (line.rstrip("\r\n") for line in lines() if not is_blank(line.encode()))
+    separator = find_separator(list(itertools.islice(filled, HEAD_LINES)))
+    plain = separator == "\t" and not _is_quoted(lines())
     reader = csv.reader(
-        lines,
+        lines(),
         delimiter=separator,
         quoting=csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL,
         skipinitialspace=separator != "\t",
@@ -70,10 +71,17 @@ _QUOTED_CELL = re.compile(
 )
 
 
-def _is_quoted(text: str) -> bool:
+def _is_quoted(lines: Iterable[str]) -> bool:
     """Whether every quote in a tab-separated file is CSV quoting.
 
     In MIND, quotes are plain characters, and some titles never close theirs. The same file saved
     by a spreadsheet has its quotes wrapped and doubled.
     """
-    return '"' not in _QUOTED_CELL.sub("", text)
+    row, inside = "", False
+    for line in lines:
+        if inside or '"' in line:
+            row, inside = row + line, inside != bool(line.count('"') % 2)
+            if len(row) > MAX_LINE_BYTES or (not inside and '"' in _QUOTED_CELL.sub("", row)):
+                return False
+            row = row if inside else ""
+    return not inside

@@ -4,38 +4,34 @@ import shutil
 import zipfile
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from bigfair.core.errors import InputError
+from bigfair.store.inputs.files import NamedFile, is_litter
 from bigfair.store.location import Location
 
 MAX_UNPACKED_BYTES = 20 * 2**30
 
 
-@dataclass(frozen=True)
-class NamedFile:
-    name: str  # as the user knows it, also when it was unpacked elsewhere
-    location: Location
+def find_files(
+    source: Location, wanted: Sequence[str], staging: Location, folders: Sequence[str] = ()
+) -> list[NamedFile]:
+    """The `wanted` files of a folder or zip, in any letter case. A zip's go to `staging`.
 
-
-def is_litter(path: str) -> bool:
-    """What macOS, Spark and editors leave beside data files."""
-    return any(part.startswith((".", "_")) for part in PurePosixPath(path).parts)
-
-
-def find_files(source: Location, wanted: Sequence[str], staging: Location) -> list[NamedFile]:
-    """The `wanted` files of a folder or zip, in any letter case. A zip's go to `staging`."""
+    Where it holds several splits, the first of `folders` that it has is taken.
+    """
     if source.is_folder():
-        found = _pick(source, source.files(), wanted)
-        return [NamedFile(f"{source}/{path}", source / path) for path in found]
+        found = _pick(source, source.files(), wanted, folders)
+        return [
+            NamedFile(f"{source}/{path}", source / path, (source / path).size()) for path in found
+        ]
     if not source.is_file():
         raise InputError(f"{source}: no such folder or zip. Check the path.")
     if not source.name.lower().endswith(".zip"):
         raise InputError(f"{source} is a single file. Give the folder or zip with {_and(wanted)}.")
     try:
         with source.open() as file, zipfile.ZipFile(file) as archive:
-            members = _pick(source, archive.namelist(), wanted)
+            members = _pick(source, archive.namelist(), wanted, folders)
             return [
                 _unpack(archive, member, f"{source}:{member}", staging / name)
                 for member, name in zip(members, wanted, strict=True)
@@ -50,11 +46,15 @@ def _and(names: Sequence[str]) -> str:
     return " and ".join(names)
 
 
-def _pick(source: Location, paths: Sequence[str], wanted: Sequence[str]) -> list[str]:
+def _pick(
+    source: Location, paths: Sequence[str], wanted: Sequence[str], folders: Sequence[str]
+) -> list[str]:
     picked = []
     for name in wanted:
         matches = [p for p in paths if PurePosixPath(p).name.lower() == name and not is_litter(p)]
         matches = [path for path in matches if "/" not in path] or matches
+        for folder in folders:
+            matches = [p for p in matches if PurePosixPath(p).parent.name == folder] or matches
         if not matches:
             raise InputError(f"{source} has no {name}. Give the folder or zip with {_and(wanted)}.")
         if len(matches) > 1:
@@ -75,4 +75,4 @@ def _unpack(archive: zipfile.ZipFile, member: str, name: str, target: Location) 
         )
     with archive.open(member) as packed, target.writer() as unpacked:
         shutil.copyfileobj(packed, unpacked, 2**20)
-    return NamedFile(name, target)
+    return NamedFile(name, target, target.size())

@@ -21,11 +21,11 @@ def is_blank(line: bytes) -> bool:
     return not line.strip(_FILLER)
 
 
-def decode(content: bytes, name: str) -> str:
+def decode(content: bytes, name: str, lines_before: int = 0) -> str:
     try:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+        line = lines_before + content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{name}, line {line}: not UTF-8 text. Save the file as UTF-8.") from error
 
 
@@ -40,7 +40,7 @@ def whole_lines(stream: BinaryIO, name: str) -> Iterator[tuple[bytes, list[bytes
     """Blocks that end at a line's end, each with its lines."""
     rest, seen = b"", 0
     while block := rest + (fresh := stream.read(CHUNK_BYTES)):
-        cut = (block.rfind(b"\n") + 1 or block.rfind(b"\r") + 1) if fresh else len(block)
+        cut = (block.rfind(b"\n") + 1 or block.rfind(b"\r", 0, -1) + 1) if fresh else len(block)
         block, rest = block[:cut], block[cut:]
         lines = block.splitlines()
         for number, line in enumerate([*lines, rest], seen + 1):

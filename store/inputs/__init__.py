@@ -1,0 +1,1 @@
+"""Users' own files, as programs and people save them."""

@@ -1,0 +1,67 @@
+import shutil
+from datetime import UTC, datetime
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from bigfair.store import Dataset
+from support import bigfair, impressions_of, real_data
+
+NOON = datetime(2023, 5, 18, 12)
+
+
+def test_a_download_is_read_as_its_zip(tmp_path, backbone):
+    def write(name, **columns):
+        (tmp_path / "demo" / name).parent.mkdir(parents=True, exist_ok=True)
+        pq.write_table(pa.table(columns), tmp_path / "demo" / name)
+
+    write(
+        "articles.parquet",
+        article_id=range(70),
+        title=["Two\nlines"] * 70,
+        category_str=["nyt"] * 70,
+    )
+    shown = {"impression_id": [1, 2, 3], "user_id": [10, 11, 10], "impression_time": [NOON] * 3}
+    shown["article_ids_inview"] = [[1, 2, 3], [4, 99], [5, 6]]
+    write("train/behaviors.parquet", **shown, article_ids_clicked=[[3, 3], [4], [7]])
+    write("test/behaviors.parquet", **shown)
+    for split in ("train", "test"):
+        write(f"{split}/history.parquet", user_id=[10], article_id_fixed=[list(range(60))])
+    archive = shutil.make_archive(tmp_path / "download", "zip", tmp_path / "demo")
+    flags = ["--out", tmp_path / "out", "--tokenizer", backbone, "--max-rejected", 0.5]
+    bigfair("etl", "ebnerd", "--train", archive, "--test", archive, *flags)
+
+    dataset = Dataset.open(tmp_path / "out")
+    heavy, newcomer = impressions_of(dataset, "train")["1"], impressions_of(dataset, "valid")["2"]
+    assert (heavy["history"], heavy["history_length"]) == ([str(n) for n in range(10, 60)], 60)
+    assert (heavy["labels"], heavy["time"]) == ([0, 0, 1], NOON.replace(tzinfo=UTC))
+    assert (newcomer["history"], newcomer["cold"], newcomer["candidates"]) == (
+        [],
+        True,
+        ["4", "99"],
+    )
+    assert [row["labels"] for row in impressions_of(dataset, "test").values()] == [None] * 3
+    assert dataset.manifest.rejected == {"a click on an article that was not in view": 1}
+    assert dataset.news().head(1).to_pylist()[0]["title"] == "Two lines"
+
+
+@pytest.mark.slow
+def test_the_real_demo_equals_a_plain_reading(tmp_path, backbone):
+    demo = real_data("ebnerd-demo")
+    splits = ["--train", demo / "train", "--test", demo / "validation", "--tokenizer", backbone]
+    bigfair("etl", "ebnerd", *splits, "--out", tmp_path / "out")
+    stored = impressions_of(Dataset.open(tmp_path / "out"), "test")
+    histories = pq.read_table(demo / "validation/history.parquet").to_pylist()
+    past = {row["user_id"]: row["article_id_fixed"] for row in histories}
+    logged = pq.read_table(demo / "validation/behaviors.parquet").to_pylist()
+    assert len(stored) == len(logged) == 25_356
+    for row in logged:
+        ours, history = stored[str(row["impression_id"])], past[row["user_id"]]
+        assert (ours["history"], ours["history_length"]) == (
+            [*map(str, history[-50:])],
+            len(history),
+        )
+        assert ours["labels"] == [
+            n in row["article_ids_clicked"] for n in row["article_ids_inview"]
+        ]

@@ -1,0 +1,278 @@
+"""`etl events` against a brute-force reading of the same logs."""
+
+import csv
+import random
+from collections import namedtuple
+from datetime import UTC, date, datetime, timedelta
+
+import pytest
+
+from bigfair.core.spark import spark_session
+from bigfair.etl.events import build_events
+from bigfair.store import Dataset
+from support import bigfair, contents_of, impressions_of, refused
+
+Event = namedtuple("Event", ["user_id", "impression_id", "time", "news_id", "clicked"])
+START = datetime(2024, 3, 1, tzinfo=UTC)
+IDS = ["007", "7", *(f"N{number}" for number in range(28))]
+DAYS = 6
+
+
+def generated(seed):
+    """Shuffled events with many ties and repeats. One reader is heavy, and some are logged out."""
+    chance, events = random.Random(seed), []
+    for number in range(400):
+        user = chance.choice(["", "guest", *["heavy"] * 8, *(f"U{n}" for n in range(12))])
+        time = START + timedelta(hours=3 * chance.randrange(8 * DAYS))
+        shown = chance.sample([*IDS, "GONE"], chance.randint(1, 6))
+        events += [Event(user, f"I{number}", time, n, int(chance.random() < 0.3)) for n in shown]
+    events += chance.sample(events, 100)
+    chance.shuffle(events)
+    return events
+
+
+def write(file, events, columns=Event._fields):
+    file.parent.mkdir(exist_ok=True)
+    with file.open("w", newline="") as text:
+        csv.writer(text).writerows([columns, *([getattr(e, c) for c in columns] for e in events)])
+    return file
+
+
+def user_of(event):
+    return None if event.user_id in ("", "guest") else event.user_id
+
+
+def history_before(clicks, user, time):
+    earlier = sorted(
+        (c.time, c.news_id) for c in clicks if user and user_of(c) == user and c.time < time
+    )
+    return {
+        "history": [news for _, news in earlier][-50:],
+        "history_length": len(earlier),
+        "cold": len(earlier) <= 5,
+    }
+
+
+def expected_impressions(events, since=START):
+    events = list(dict.fromkeys(events))
+    clicks, impressions = [event for event in events if event.clicked], {}
+    for event in events:
+        if event.time >= since:
+            user, empty = user_of(event), {"candidates": [], "labels": []}
+            past = history_before(clicks, user, event.time)
+            row = impressions.setdefault(event.impression_id, {"user_id": user, **past, **empty})
+            row["time"] = event.time
+            row["candidates"].append(event.news_id)
+            row["labels"].append(event.clicked)
+    return impressions
+
+
+def stored_impressions(dataset):
+    return {
+        key: {
+            name: value
+            for name, value in row.items()
+            if name not in ("impression_id", "source_row")
+        }
+        for split in ("train", "valid", "test")
+        for key, row in impressions_of(dataset, split).items()
+    }
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory, backbone):
+    news = tmp_path_factory.mktemp("news") / "news.csv"
+    news.write_text("news_id,title\n" + "".join(f"{each},Pasta {each}\n" for each in IDS))
+    # Small batches, so that users and impressions straddle them.
+    spark_session().conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", 37)
+
+    def run(events, out, news=news, **options):
+        usual = {"test_days": 1, "anonymous": "guest", "tokenizers": [str(backbone)]}
+        return build_events(events, news, out, **usual | options)
+
+    run.command = ["etl", "events", "--news", news, "--tokenizer", backbone, "--test-days", 1]
+    yield run
+    spark_session().conf.unset("spark.sql.execution.arrow.maxRecordsPerBatch")
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 9))]
+)
+def test_every_impression_equals_the_oracles(build, tmp_path, seed):
+    events, since = generated(seed), START + timedelta(1)
+    dataset = build(write(tmp_path / "log.csv", events), tmp_path / "out", since=since.date())
+    expected = expected_impressions(events, since)
+    assert stored_impressions(dataset) == expected
+    assert max(row["history_length"] for row in expected.values()) > 100
+
+    stats, splits = contents_of(dataset)
+    days = {name: {row["time"].day for row in rows.values()} for name, rows in splits.items()}
+    assert days == {"train": {2, 3, 4}, "valid": {5}, "test": {6}}
+    users = [row["user_id"] for row in expected.values()]
+    assert stats["all"]["anonymous_impressions"] == users.count(None) > 0
+    assert stats["all"]["users"] == len(set(users)) - 1
+    early = sum(event.time < since for event in events)
+    assert stats["noted"]["rows before --since, which feed histories only"] == early
+
+
+def test_day_by_day_runs_equal_one_run_and_take_in_late_events(build, tmp_path):
+    events, logs = generated(1), tmp_path / "logs"
+    # Some events come two nights late, and some are delivered again.
+    arrivals = [(e.time.day + 2 * (e.impression_id.endswith("7")), e) for e in events]
+    arrivals += [(e.time.day + 1, e) for e in events[:50]]
+    arrivals = [(min(max(night, 4), DAYS), event) for night, event in arrivals]
+    versions = []
+    for night in range(4, DAYS + 1):
+        file = write(logs / f"{night}.csv", [event for n, event in arrivals if n == night])
+        # On the last night, the earlier files are out of reach.
+        given = file if night == DAYS else logs
+        versions.append(build(given, tmp_path / "nightly", until=date(2024, 3, night + 1)))
+    whole = build(logs, tmp_path / "whole")
+    assert contents_of(versions[-1]) == contents_of(whole)
+    assert contents_of(whole)[0]["noted"]["exact duplicates, counted once"] == 150
+
+    first, last = versions[0], versions[-1]
+    assert first.news().to_table() == last.news().to_table()
+    assert last.manifest.parts[0].impressions == first.manifest.parts[0].impressions
+    assert {row["time"].day for row in impressions_of(first, "test").values()} == {4}
+    assert build(logs / f"{DAYS}.csv", tmp_path / "nightly").manifest.version == 3
+
+    write(logs / "stale.csv", [Event("U1", "X", START, "N1", 1)])
+    stats, splits = contents_of(build(logs, tmp_path / "nightly"))
+    assert splits == contents_of(whole)[1]
+    assert stats["noted"]["rows that came after their day was settled, left out"] == 1
+
+    assert "Removed 2 versions" in bigfair("etl", "prune", tmp_path / "nightly", "--keep", 2).out
+    assert contents_of(Dataset.open(tmp_path / "nightly", 3)) == contents_of(whole)
+    assert not (first.location / first.parts("test")[0].impressions.path).is_file()
+
+
+def test_a_growing_file_and_new_articles_keep_the_indexes(build, tmp_path):
+    events = generated(2)
+    events.append(Event("U1", "late", START + timedelta(DAYS - 1), "000-sorts-first", 1))
+    log, news = tmp_path / "log.csv", tmp_path / "news.jsonl"
+    before = build(write(log, [e for e in events if e.time.day < DAYS]), tmp_path / "out")
+    news.write_text('{"news_id": "GONE", "title": "Back"}\n')
+    after = build(write(log, events), tmp_path / "out", news=news)
+    assert stored_impressions(after) == expected_impressions(events)
+    assert after.manifest.noted["exact duplicates, counted once"] == 100
+    old, new = (each.news().to_table().to_pydict() for each in (before, after))
+    assert new["news_id"] == [*old["news_id"], "000-sorts-first"]
+    assert new["title"] == [*(title or "Back" for title in old["title"]), None]
+
+
+def test_dataframes_with_a_click_log_and_no_impression_ids(build, tmp_path):
+    """Clicks come a minute after their views, and `when` is a real timestamp."""
+    shown = {(user_of(e), e.time, e.news_id): e for e in generated(3) if user_of(e)}
+    views = [
+        e._replace(impression_id=f"{e.user_id}@{e.time.timestamp():.0f}000000")
+        for e in shown.values()
+    ]
+    clicks = [e._replace(time=e.time + timedelta(minutes=1)) for e in views if e.clicked]
+    clicks.append(Event("U1", "", START + timedelta(hours=1), "PUSHED", 1))
+    spark = spark_session()
+    spark.conf.set("spark.sql.session.timeZone", "Asia/Tokyo")
+    try:
+        frames = [
+            spark.createDataFrame(
+                [(e.user_id, e.time, e.news_id) for e in rows],
+                "uid string, when timestamp, news_id string",
+            )
+            for rows in (views, clicks)
+        ]
+        news = spark.createDataFrame([(each, "Pasta") for each in IDS], ["news_id", "title"])
+        columns = {"user_id": "uid", "time": "when"}
+        dataset = build(frames[0], tmp_path / "out", news, clicks=frames[1], columns=columns)
+    finally:
+        spark.conf.set("spark.sql.session.timeZone", "UTC")
+    expected = expected_impressions(views)
+    for row in expected.values():
+        row.update(history_before(clicks, row["user_id"], row["time"]))
+    assert stored_impressions(dataset) == expected
+    assert (
+        dataset.manifest.noted["clicks on nothing that was shown, which feed histories only"] == 1
+    )
+
+
+def test_a_click_never_enters_its_own_impression_whatever_the_clocks_say(build, tmp_path):
+    days = [START + timedelta(day, seconds=-1) for day in range(3)]
+    views = [Event("U", "same-id", time, news, 0) for time in days for news in ("N1", "N2")]
+    # One click is stamped before its view, one comes after midnight, and one is in both logs.
+    clicks = [
+        Event("U", "same-id", days[0] - timedelta(seconds=30), "N1", 1),
+        Event("U", "same-id", days[1] + timedelta(minutes=5), "N2", 1),
+    ]
+    views[3] = views[3]._replace(clicked=1)
+    dataset = build(
+        write(tmp_path / "v.csv", views), tmp_path / "out", clicks=write(tmp_path / "c.csv", clicks)
+    )
+    rows = [impressions_of(dataset, split)["same-id"] for split in ("train", "valid", "test")]
+    assert [row["labels"] for row in rows] == [[1, 0], [0, 1], [0, 0]]
+    assert [row["history"] for row in rows] == [[], ["N1"], ["N1", "N2"]]
+
+
+def test_a_log_of_clicks_gets_non_clicks_that_were_current(build, tmp_path):
+    clicks = [e._replace(impression_id="") for e in generated(4) if e.clicked and user_of(e)]
+    clicks.append(Event("U1", "", START - timedelta(9), "FADED", 1))
+    clicks.append(Event("U1", "", START + timedelta(DAYS, hours=-1), "FUTURE", 1))
+    log = write(tmp_path / "log.csv", clicks, ["user_id", "news_id", "time"])
+    dataset = build(log, tmp_path / "whole")
+    rows, clicks = list(stored_impressions(dataset).values()), set(clicks)
+    assert clicks == {
+        Event(r["user_id"], "", r["time"], r["candidates"][r["labels"].index(1)], 1) for r in rows
+    }
+    assert len(rows) == len(clicks)
+    for row in rows:
+        user, time = row["user_id"], row["time"]
+        assert history_before(clicks, user, time).items() <= row.items()
+        drawn = [
+            news for news, label in zip(row["candidates"], row["labels"], strict=True) if not label
+        ]
+        current = {c.news_id for c in clicks if c.time < time} - {"FADED"}
+        own = {c.news_id for c in clicks if (c.user_id, c.time) == (user, time)}
+        assert len(set(drawn)) == len(drawn) == len(row["labels"]) - 1
+        assert set(drawn) <= current - own - set(row["history"])
+    assert len({row["labels"].index(1) for row in rows}) == 21
+    assert "sampled" in bigfair("stats", tmp_path / "whole").out
+
+    build(log, tmp_path / "nightly", until="2024-03-05")
+    assert contents_of(build(log, tmp_path / "nightly")) == contents_of(dataset)
+
+
+def test_malformed_rows_and_oversized_impressions_are_kept_with_their_reasons(build, tmp_path):
+    huge = [Event("bot", "huge", START, f"X{number}", 0) for number in range(5_001)]
+    log = write(tmp_path / "log.csv", generated(0) * 5 + huge)
+    with log.open("a") as text:
+        text.write("U1,I1,soon,N1,1\nU1,I1,2024-03-01,,1\nU1,I1,2024-03-01,N1,maybe\nU1,I1\n")
+    rejected = build(log, tmp_path / "out").rejected().to_table().to_pydict()
+    last = len(log.read_text().splitlines())
+    assert rejected["line"] == [*range(last - 3, last + 1), None]
+    assert rejected["content"][0] == "U1\tI1\tsoon\tN1\t1"
+    causes = ["a time that", "no news id", "a clicked that", "not 5 columns", "5,000 candidates"]
+    assert all(cause in reason for cause, reason in zip(causes, rejected["reason"], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("header", "time", "flags", "cause"),
+    [
+        ("uid,news_id,time,clicked", "2024-03-01", [], "--column user_id=NAME"),
+        ("user_id,news_id,time,is_click", "2024-03-01", [], "--column clicked=is_click"),
+        (
+            "user_id,news_id,time,y",
+            "2024-03-01",
+            ["--column", "clicked=z"],
+            "no column z or clicked",
+        ),
+        ("user_id,news_id,time,clicked", "01/03/2024 10:00", [], "--time-format"),
+        ("user_id,news_id,time,clicked", "2024-03-01", ["--column", "user=x"], "The roles are"),
+        ("user_id,news_id,time,clicked", "2024-03-01", ["--time-format", "dd/MM"], "strptime"),
+        ("user_id,news_id,time,clicked", "2024-03-01", ["--until", "1.3.24"], "Give a UTC day"),
+        ("user_id,news_id,time,clicked", "2024-03-01", ["--until", "2024-02-01"], "no event lies"),
+        ("user_id,news_id,time,clicked", "2024-03-01", [], "no day to train on"),
+    ],
+)
+def test_a_wrong_table_or_option_is_named(build, tmp_path, header, time, flags, cause):
+    (tmp_path / "log.csv").write_text(f"{header}\n" + f"U1,N1,{time},1\nU1,N2,{time},0\n" * 50)
+    command = [*build.command, "--events", tmp_path / "log.csv", "--out", tmp_path / "out"]
+    assert cause in refused(*command, *flags)
+    assert not (tmp_path / "out").exists()
