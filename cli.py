@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 
 from bigfair import __version__
-from bigfair.core.errors import BigfairError
+from bigfair.core.errors import BigfairError, InputError
 from bigfair.etl.commands import etl, simulate, stats
-from bigfair.evaluate.commands import evaluate
-from bigfair.train.commands import score, train
+from bigfair.evaluate.commands import audit, evaluate
+from bigfair.train.commands import predict, score, train
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -38,6 +38,8 @@ app.command()(stats)
 app.command()(train)
 app.command()(score)
 app.command()(evaluate)
+app.command()(audit)
+app.command()(predict)
 
 
 def _print_version(asked: bool) -> None:
@@ -58,8 +60,16 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if "--json" in sys.argv and "PYSPARK_GATEWAY_PORT" in os.environ:
+        from bigfair.core.console import hush
+
+        hush()  # spark-submit joins standard error to standard output.
     try:
         app(arguments, prog_name="bigfair")
+    except ModuleNotFoundError as error:
+        remedy = "docs/environments.md says what each command needs."
+        print(f"error: {error.name} is not installed here. {remedy}", file=sys.stderr)
+        sys.exit(InputError.exit_status)
     except (BigfairError, OSError) as error:
         # Ranks other than the first usually fail for the same reason, so they keep it short.
         rank = os.environ.get("RANK", "0")

@@ -27,6 +27,16 @@ def _screen() -> TextIO:
     return _visible[0] if _visible else sys.stderr
 
 
+def screen_descriptor() -> int:
+    """Where a child process should write its progress."""
+    return _visible[0].fileno() if _visible else 2
+
+
+def hush() -> None:
+    """Send progress to the log, from now on."""
+    _visible.insert(0, log_file())
+
+
 def _speaks() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
@@ -50,7 +60,7 @@ def duration(seconds: float) -> str:
 
 def points(fraction: float | None) -> str:
     """A metric as tables show it."""
-    return "-" if fraction is None else f"{100 * fraction:.2f}"
+    return "-" if fraction is None else f"{100 * fraction:z.2f}"
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -15,6 +15,12 @@ class InputError(BigfairError):
     exit_status = 2
 
 
+class GateError(BigfairError):
+    """A measured figure is beyond the limit that the user set."""
+
+    exit_status = 3
+
+
 def refuse_changes(
     output: object, stored: Mapping[str, object], given: Mapping[str, object]
 ) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bigfair.core.ragged import Array
+from bigfair.core.ragged import Array, as_array
 
 
 def mix(*keys: int | Array) -> Array:
@@ -25,5 +25,7 @@ def uniform(*keys: int | Array) -> Array:
 
 def hash_text(texts: pa.Array | pa.ChunkedArray) -> Array:
     """A 64-bit hash of each string, the same in every process."""
-    hashes: Array = pd.util.hash_array(texts.to_numpy(zero_copy_only=False), categorize=False)
+    encoded = as_array(texts).dictionary_encode()
+    distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
+    hashes: Array = pd.util.hash_array(distinct, categorize=False)[encoded.indices.to_numpy()]
     return hashes

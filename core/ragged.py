@@ -12,6 +12,10 @@ from numpy.typing import DTypeLike, NDArray
 Array: TypeAlias = NDArray[Any]
 
 
+def as_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+
+
 def ranges(starts: Array, lengths: Array) -> Array:
     """`start, start + 1, …` for each start and length, joined end to end."""
     ends = np.cumsum(lengths, dtype=np.int64)
@@ -21,7 +25,7 @@ def ranges(starts: Array, lengths: Array) -> Array:
 
 def starts_of_runs(*columns: pa.Array | pa.ChunkedArray) -> Array:
     """Whether each row differs from the one before in some column. Nulls equal each other."""
-    differs = np.arange(len(columns[0])) == 0
+    differs: Array = np.arange(len(columns[0])) == 0
     for column in columns:
         after, before = column[1:], column[:-1]
         one_is_null = pc.xor(after.is_null(), before.is_null())
@@ -48,7 +52,7 @@ class Ragged:
     @classmethod
     def from_bytes(cls, blobs: pa.Array | pa.ChunkedArray, dtype: DTypeLike) -> "Ragged":
         """The inverse of `to_bytes`. A null becomes an empty row."""
-        blobs = pa.chunked_array(blobs).cast(pa.binary()).fill_null(b"").combine_chunks()
+        blobs = as_array(blobs).cast(pa.binary()).fill_null(b"")
         offsets = np.frombuffer(blobs.buffers()[1], np.int32)[blobs.offset :][: len(blobs) + 1]
         content = np.frombuffer(blobs.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
         return cls(

@@ -1,6 +1,6 @@
 """The frame of every ETL job: claim the folder, do the work, write the manifest last."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -60,7 +60,6 @@ class Job:
         news: pa.Table,
         parts: list[Part],
         ingestion: Ingestion | None = None,
-        caveats: Sequence[str] = (),
     ) -> Dataset:
         news_files = write_news(self.location, news)
         earlier = self.previous.manifest if self.previous else None
@@ -79,7 +78,7 @@ class Job:
             rejected=dict(sorted(self.ledger.rejected.items())),
             rejected_files=self.ledger.files,
             noted=dict(sorted((+self.ledger.noted).items())),
-            caveats=list(caveats),
+            caveats=self.ledger.caveats,
             ingestion=ingestion,
         )
         self.claim.confirm()

@@ -10,6 +10,7 @@ from bigfair.etl.job import etl_job
 from bigfair.etl.mind_format import Layout, read_behaviors, read_news
 from bigfair.etl.rejects import PREAMBLE
 from bigfair.etl.settings import EtlSettings
+from bigfair.etl.simulator.writing import caveats_for
 from bigfair.store.dataset import Dataset
 from bigfair.store.inputs.archives import find_files
 from bigfair.store.inputs.text import Chunk, cut_into_chunks
@@ -36,6 +37,7 @@ def build_mind(
             logs[split] = Log(behaviors.name, digest, layout.labelled, read_news(news, job.ledger))
             work += [(split, behaviors.name, layout, chunk) for chunk in chunks]
         check_logs(logs)
+        job.ledger.caveats += caveats_for(train)
 
         inputs = {"source": "mind"} | {split: log.identity() for split, log in logs.items()}
         job.refuse_other_settings(inputs)

@@ -31,6 +31,7 @@ class Ledger:
     rejected: Counter[str] = field(default_factory=Counter)
     noted: Counter[str] = field(default_factory=Counter)
     files: list[DataFile] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
 
     def add(self, account: Account) -> None:
         self.rejected.update(account.rejected)

@@ -9,6 +9,7 @@ import numpy as np
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array
 
+COLD_THRESHOLD = 5
 HISTORY_EDGES = (0, 5, 10, 20, 50)
 _MOST_EDGES = 30
 
@@ -25,7 +26,9 @@ class Buckets:
         if edges is None:
             return cls(cold_threshold)
         words = edges.replace(",", " ").split()
-        if not (0 < len(words) <= _MOST_EDGES and all(word.isdecimal() for word in words)):
+        if not (
+            0 < len(words) <= _MOST_EDGES and all(w.isdecimal() and len(w) < 10 for w in words)
+        ):
             raise InputError(
                 f"--history-buckets is {edges!r}. Give the longest history of each bucket, "
                 f"as in 0,5,20,50: at most {_MOST_EDGES} whole numbers."

@@ -1,27 +1,110 @@
 """The commands that measure."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bigfair.core.options import AsJson, Master, OtherDataset, Split
+from bigfair.core.errors import InputError
+from bigfair.core.options import AsJson, Columns, Master, OtherDataset, Split, option
+
+if TYPE_CHECKING:
+    from bigfair.store.location import Location
+
+Report = Annotated[str | None, option("Also write a report there.", "REPORT_DIR")]
+ColdThreshold = Annotated[
+    int | None,
+    typer.Option(
+        min=0, max=10**9, help="A cold user's most clicks. By default the dataset's, or 5."
+    ),
+]
+HistoryBuckets = Annotated[
+    str | None, option("Each bucket's longest history. By default 0,5,10,20,50.", "N,N")
+]
+MaxUnfairness = Annotated[
+    float | None, option("Exit 3 above this, held-out if possible. A fraction: 0.003.", "X")
+]
+MinColdAuc = Annotated[float | None, option("Exit 3 below this. A fraction: 0.6.", "X")]
 
 
 def evaluate(
     runs: Annotated[
-        list[str], typer.Argument(metavar="RUN...", help="The first one is the baseline.")
+        list[str],
+        typer.Argument(metavar="RUN...", help="The first is the baseline. Gates judge the last."),
     ],
     dataset: OtherDataset = None,
     split: Split = "test",
+    out: Report = None,
     as_json: AsJson = False,
+    cold_threshold: ColdThreshold = None,
+    history_buckets: HistoryBuckets = None,
+    max_unfairness: MaxUnfairness = None,
+    min_cold_auc: MinColdAuc = None,
+    max_auc_drop: Annotated[
+        float | None, option("Exit 3 if a bucket is this far below the baseline's.", "X")
+    ] = None,
     master: Master = None,
 ) -> None:
     """Measure AUC, MRR and nDCG for cold and heavy users, and the unfairness between them."""
-    from bigfair.evaluate.printing import print_evaluation
+    from bigfair.evaluate.gates import Gates
+    from bigfair.evaluate.printing import deliver
     from bigfair.evaluate.runs import evaluate_runs
 
-    evaluation = evaluate_runs(runs, dataset, split, master=master)
-    if as_json:
-        print(evaluation.model_dump_json(indent=1))
+    gates, report = Gates(max_unfairness, min_cold_auc, max_auc_drop), _report_folder(out)
+    evaluation = evaluate_runs(runs, dataset, split, cold_threshold, history_buckets, master)
+    deliver(evaluation, gates, report, as_json)
+
+
+def audit(
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[DATASET PREDICTIONS...]",
+            help="Leaderboard files, or tables of impression_id, news_id, score. "
+            "Several are one model's successive checkpoints.",
+        ),
+    ] = None,
+    scores: Annotated[
+        list[str] | None,
+        option(
+            "Instead, one table of impression_id, user_id, score, clicked, history_length. "
+            "It needs no dataset and no Java. Repeat for more checkpoints.",
+            "TABLE",
+        ),
+    ] = None,
+    column: Columns = None,
+    split: Split = "test",
+    out: Report = None,
+    as_json: AsJson = False,
+    cold_threshold: ColdThreshold = None,
+    history_buckets: HistoryBuckets = None,
+    max_unfairness: MaxUnfairness = None,
+    min_cold_auc: MinColdAuc = None,
+    master: Master = None,
+) -> None:
+    """Evaluate any recommender's predictions, with no torch and no training."""
+    from bigfair.evaluate.gates import Gates
+    from bigfair.evaluate.printing import deliver
+
+    gates, report = Gates(max_unfairness, min_cold_auc), _report_folder(out)
+    if scores and not inputs:
+        from bigfair.evaluate.audit.score_tables import audit_scores
+
+        evaluation = audit_scores(scores, column or [], cold_threshold, history_buckets)
+    elif inputs and len(inputs) > 1 and not scores:
+        from bigfair.evaluate.audit.job import audit_predictions
+
+        dataset, *files = inputs
+        evaluation = audit_predictions(
+            dataset, files, split, column or [], cold_threshold, history_buckets, master
+        )
     else:
-        print_evaluation(evaluation)
+        raise InputError("give either DATASET PREDICTIONS..., or --scores TABLE alone.")
+    deliver(evaluation, gates, report, as_json)
+
+
+def _report_folder(out: str | None) -> "Location | None":
+    from bigfair.store.location import Location
+
+    if out is not None and Location.of(out).is_file():
+        raise InputError(f"{out} is a file. Give --out a folder for the report's files.")
+    return None if out is None else Location.of(out)

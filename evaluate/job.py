@@ -1,12 +1,11 @@
 """The Spark job: one map over Arrow batches of scores, and a small aggregation."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import SparkSession
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from bigfair.core.metrics import METRICS
@@ -14,54 +13,68 @@ from bigfair.core.ragged import Array
 from bigfair.core.spark import scatter
 from bigfair.evaluate.buckets import Buckets
 from bigfair.evaluate.totals import GROUPS, Audience, Tally, Totals
+from bigfair.store import tables
+from bigfair.store.scores import ScoreTable
 
 _SUMMED = ["impressions", *METRICS]
-_ROWS = pa.schema({name: pa.int64() for name in ["table", "key", *_SUMMED]})
+TALLIES = pa.schema({name: pa.int64() for name in ["table", "key", *_SUMMED]})
 _AUDIENCE = -1  # the table number of rows that hold a user and the cells that they were seen in
 
 
-@dataclass(frozen=True)
-class ScoreSource:
-    """Scored impressions as pieces that executors read for themselves."""
-
-    pieces: Sequence[Callable[[], pa.Table]]
-    rows: int
-
-
 def total_scores(
-    spark: SparkSession, sources: Sequence[ScoreSource], buckets: Buckets
+    spark: SparkSession, scores: Sequence[ScoreTable], buckets: Buckets
 ) -> tuple[list[Totals], Audience]:
-    """Totals for each source, and the users of the first one."""
-    shape = (GROUPS, buckets.cells, len(_SUMMED))
+    """Totals for each table of stored scores, and the users of the first one."""
 
-    def tally(pieces: Iterator[tuple[int, Callable[[], pa.Table]]]) -> Iterator[pa.Table]:
-        sums: dict[int, Array] = defaultdict(lambda: np.zeros(shape, np.int64))
-        for table, read in pieces:
-            counted = Tally.of(read(), buckets)
-            sums[table] += counted.sums
-            if table == 0:
-                seen = np.zeros((len(counted.users), len(_SUMMED)), np.int64)
-                seen[:, 0] = 1 << counted.cells
-                yield _rows(_AUDIENCE, counted.users.view(np.int64), seen)
-        for table, grid in sums.items():
-            places = np.flatnonzero(grid[..., 0])
-            yield _rows(table, places, grid.reshape(-1, len(_SUMMED))[places])
+    def read(work: Iterator[tuple[int, tables.DataFile]]) -> Iterator[pa.Table]:
+        batches = ((n, tables.read_table(scores[n].location, file)) for n, file in work)
+        return tally(batches, buckets)
 
-    work = [(table, piece) for table, source in enumerate(sources) for piece in source.pieces]
-    rows = scatter(spark, work, tally, _ROWS).groupBy("table", "key")
-    summed = rows.agg(F.bit_or("impressions").alias("cells"), *(F.sum(c).alias(c) for c in _SUMMED))
+    files = [table.files() for table in scores]
+    work = [(number, file) for number, some in enumerate(files) for file in some]
+    rows = [sum(file.rows for file in some) for some in files]
+    return add_up(scatter(spark, work, read, TALLIES), rows, buckets)
+
+
+def tally(batches: Iterable[tuple[int, pa.Table]], buckets: Buckets) -> Iterator[pa.Table]:
+    """One task's `TALLIES`, from scored impressions and the numbers of their tables."""
+    sums: dict[int, Array] = defaultdict(lambda: np.zeros(_shape(buckets), np.int64))
+    for table, scored in batches:
+        counted = Tally.of_table(scored, buckets)
+        sums[table] += counted.sums
+        if table == 0:
+            seen = np.zeros((len(counted.users), len(_SUMMED)), np.int64)
+            seen[:, 0] = 1 << counted.cells
+            yield _rows(_AUDIENCE, counted.users.view(np.int64), seen)
+    for table, grid in sums.items():
+        places = np.flatnonzero(grid[..., 0])
+        yield _rows(table, places, grid.reshape(-1, len(_SUMMED))[places])
+
+
+def add_up(
+    tallies: DataFrame, rows: Sequence[int], buckets: Buckets
+) -> tuple[list[Totals], Audience]:
+    """`rows` says how many impressions each table has."""
+    keyed = tallies.groupBy("table", "key")
+    summed = keyed.agg(
+        F.bit_or("impressions").alias("cells"), *(F.sum(c).alias(c) for c in _SUMMED)
+    )
     # Users then collapse to a count for each set of cells. The sums pass through unchanged.
     key = F.when(F.col("table") == _AUDIENCE, F.col("cells")).otherwise(F.col("key")).alias("key")
     small = summed.groupBy("table", key).agg(*(F.sum(c) for c in _SUMMED), F.count("*")).toArrow()
 
-    tables, keys, *values, users = (column.to_numpy() for column in small.columns)
-    is_user = tables == _AUDIENCE
-    grids = np.zeros((len(sources), GROUPS * buckets.cells, len(_SUMMED)), np.int64)
-    grids[tables[~is_user], keys[~is_user]] = np.column_stack(values)[~is_user]
-    totals = [Totals(g.reshape(shape), s.rows) for g, s in zip(grids, sources, strict=True)]
+    numbers, keys, *values, users = (column.to_numpy() for column in small.columns)
+    is_user = numbers == _AUDIENCE
+    grids = np.zeros((len(rows), GROUPS * buckets.cells, len(_SUMMED)), np.int64)
+    grids[numbers[~is_user], keys[~is_user]] = np.column_stack(values)[~is_user]
+    totals = [Totals(g.reshape(_shape(buckets)), n) for g, n in zip(grids, rows, strict=True)]
     audience = Counter(dict(zip(keys[is_user].tolist(), users[is_user].tolist(), strict=True)))
     return totals, Audience(audience)
 
 
+def _shape(buckets: Buckets) -> tuple[int, int, int]:
+    return GROUPS, buckets.cells, len(_SUMMED)
+
+
 def _rows(table: int, keys: Array, values: Array) -> pa.Table:
-    return pa.table([np.full(len(keys), table), keys, *values.T], _ROWS)
+    return pa.table([np.full(len(keys), table), keys, *values.T], TALLIES)

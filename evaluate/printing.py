@@ -1,17 +1,41 @@
-"""An evaluation on standard output."""
+"""Handing an evaluation over: the report, standard output, and the gates' exit status."""
 
-from bigfair.core.console import print_table
+import textwrap
+
+from bigfair.core.console import note, print_table
+from bigfair.evaluate.gates import Gates, enforce
 from bigfair.evaluate.results import Evaluation
-from bigfair.evaluate.tables import history_table, paper_table, selected_table
+from bigfair.evaluate.tables import history_table, paper_table, selected_table, unfairness_table
+from bigfair.evaluate.verdicts import ONE_SEED
+from bigfair.store.location import Location
+
+
+def deliver(evaluation: Evaluation, gates: Gates, out: Location | None, as_json: bool) -> None:
+    evaluation = evaluation.model_copy(update={"gates": list(gates.check(evaluation))})
+    if as_json:
+        print(evaluation.model_dump_json(indent=1))
+    else:
+        print_evaluation(evaluation)
+    if out:
+        from bigfair.evaluate.report.page import write_report
+
+        (note if as_json else print)(f"The report is {write_report(evaluation, out)}")
+    enforce(evaluation.gates)
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
-    place = f"{evaluation.data}, {evaluation.split} split" if evaluation.split else evaluation.data
-    print(f"{place}. Cold users have at most {evaluation.cold_threshold} past clicks.")
+    print(f"{evaluation.place}. Cold users have at most {evaluation.cold_threshold} past clicks.")
     if skipped := evaluation.runs[0].selected.skipped_impressions:
         print(f"{skipped:,} impressions have no click or no non-click, and are skipped.")
-    for caveat in evaluation.caveats:
-        print(caveat)
+    for run in evaluation.runs:
+        print(f"\n{run.label}")
+        for verdict in evaluation.verdicts_on(run):
+            print(textwrap.fill(verdict.sentence, 100, initial_indent="- ", subsequent_indent="  "))
+    for caveat in [*evaluation.caveats, *([ONE_SEED] if evaluation.comparisons else [])]:
+        print(f"\n{textwrap.fill(caveat, 100)}")
     print()
-    for table in (selected_table(evaluation), history_table(evaluation), paper_table(evaluation)):
+    for build in (selected_table, history_table, unfairness_table, paper_table):
+        table = build(evaluation)
         print_table(table.title, table.header, table.rows)
+    for gate in evaluation.gates:
+        print(gate.sentence)

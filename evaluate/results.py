@@ -93,6 +93,21 @@ class Comparison(BaseModel):
         return {"overall": self.overall, "heavy": self.heavy, "cold": self.cold}
 
 
+class Verdict(BaseModel):
+    run: str
+    topic: str
+    outcome: str  # worse, better, none or unknown
+    sentence: str
+
+
+class GateResult(BaseModel):
+    gate: str
+    limit: float
+    value: float | None
+    passed: bool
+    sentence: str
+
+
 class Evaluation(BaseModel):
     format_version: int = 1
     data: str
@@ -101,3 +116,12 @@ class Evaluation(BaseModel):
     caveats: list[str]
     runs: list[RunResult]
     comparisons: list[Comparison]
+    verdicts: list[Verdict]
+    gates: list[GateResult] = []
+
+    @property
+    def place(self) -> str:
+        return f"{self.data}, {self.split} split" if self.split else self.data
+
+    def verdicts_on(self, run: RunResult) -> list[Verdict]:
+        return [verdict for verdict in self.verdicts if verdict.run == run.name]

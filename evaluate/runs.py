@@ -4,20 +4,20 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
-from functools import partial
 from importlib.util import find_spec
 
-from bigfair.core.console import warn
+from bigfair.core.console import screen_descriptor, warn
 from bigfair.core.errors import InputError
 from bigfair.core.spark import require_java, spark_session, spark_work
 from bigfair.evaluate.buckets import Buckets
-from bigfair.evaluate.job import ScoreSource, total_scores
+from bigfair.evaluate.job import total_scores
 from bigfair.evaluate.results import Evaluation
 from bigfair.evaluate.summary import Scored, summarize
-from bigfair.store import Dataset, tables
+from bigfair.store import Dataset
 from bigfair.store.location import Place
 from bigfair.store.run import Run
-from bigfair.store.scores import ScoreTable
+
+_SEEN_BEFORE = "This is not the test split. Training or the choice of checkpoint may have seen it."
 
 
 def evaluate_runs(
@@ -46,7 +46,7 @@ def evaluate_runs(
         for scored_on in (identity, *_validation_split(run, identity))
         for step in run.steps()
     ]
-    sources = [_source(runs[number].scores(scored_on, step)) for number, scored_on, step in wanted]
+    sources = [runs[number].scores(scored_on, step) for number, scored_on, step in wanted]
     with spark_work():
         totals, audience = total_scores(spark_session(master), sources, buckets)
     found = dict(zip(wanted, totals, strict=True))
@@ -64,15 +64,8 @@ def evaluate_runs(
         )
         for number, (run, name) in enumerate(zip(runs, _names(runs), strict=True))
     ]
-    results, comparisons = summarize(models, buckets, audience)
-    return Evaluation(
-        data=str(dataset.location),
-        split=split,
-        cold_threshold=threshold,
-        caveats=dataset.manifest.caveats,
-        runs=results,
-        comparisons=comparisons,
-    )
+    caveats = [*dataset.manifest.caveats, *([_SEEN_BEFORE] if split != "test" else [])]
+    return summarize(models, buckets, audience, str(dataset.location), split, caveats)
 
 
 def _common_dataset(runs: Sequence[Run], place: Place | None, split: str) -> Dataset:
@@ -96,13 +89,8 @@ def _validation_split(run: Run, evaluated: str) -> list[str]:
 def _names(runs: Sequence[Run]) -> list[str]:
     """Folder names, or whole paths where those would be ambiguous."""
     names = [run.location.name for run in runs]
-    return names if len(set(names)) == len(names) else [str(run.location) for run in runs]
-
-
-def _source(table: ScoreTable) -> ScoreSource:
-    files = table.files()
-    pieces = [partial(tables.read_table, table.location, file) for file in files]
-    return ScoreSource(pieces, sum(file.rows for file in files))
+    names = names if len(set(names)) == len(names) else [str(run.location) for run in runs]
+    return [name + " (again)" * names[:place].count(name) for place, name in enumerate(names)]
 
 
 def _score(run: Run, dataset: Place | None, split: str) -> None:
@@ -114,7 +102,8 @@ def _score(run: Run, dataset: Place | None, split: str) -> None:
             f"{run.location} lacks scores for {split}, and torch is not installed here.\n"
             f"Where it is, run: bigfair {shlex.join(arguments)}"
         )
-    status = subprocess.run([sys.executable, "-P", "-m", "bigfair.cli", *arguments], stdout=2)
+    command, screen = [sys.executable, "-P", "-m", "bigfair.cli", *arguments], screen_descriptor()
+    status = subprocess.run(command, stdout=screen, stderr=screen)
     if status.returncode:
         # It has said why.
         raise SystemExit(status.returncode if status.returncode == InputError.exit_status else 1)

@@ -12,12 +12,14 @@ from bigfair.evaluate.results import (
     CheckpointResult,
     Comparison,
     Difference,
+    Evaluation,
     HeldOut,
     HistoryResult,
     RunResult,
 )
 from bigfair.evaluate.totals import Audience, Estimate, Totals
 from bigfair.evaluate.unfairness import best_step, unfairness
+from bigfair.evaluate.verdicts import judge
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,13 @@ class Scored:
 
 
 def summarize(
-    models: Sequence[Scored], buckets: Buckets, audience: Audience
-) -> tuple[list[RunResult], list[Comparison]]:
+    models: Sequence[Scored],
+    buckets: Buckets,
+    audience: Audience,
+    data: str,
+    split: str | None = None,
+    caveats: Sequence[str] = (),
+) -> Evaluation:
     """Each model's results, and how each later one differs from the first."""
     runs = [_run_result(model, buckets, audience) for model in models]
     baseline, *others = (m.totals[run.selected_step] for m, run in zip(models, runs, strict=True))
@@ -47,7 +54,15 @@ def summarize(
         )
         for run, totals in zip(runs[1:], others, strict=True)
     ]
-    return runs, comparisons
+    return Evaluation(
+        data=data,
+        split=split,
+        cold_threshold=buckets.cold_threshold,
+        caveats=list(caveats),
+        runs=runs,
+        comparisons=comparisons,
+        verdicts=judge(runs, comparisons),
+    )
 
 
 def difference(first: Estimate | None, second: Estimate | None) -> Difference:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from bigfair.core.console import points
-from bigfair.evaluate.results import Evaluation, RunResult
+from bigfair.core.metrics import METRICS
+from bigfair.evaluate.results import BucketResult, Evaluation, RunResult
 from bigfair.evaluate.totals import Interval
 
 
@@ -53,7 +54,11 @@ def paper_table(evaluation: Evaluation) -> Table:
     )
 
 
-def selected_table(evaluation: Evaluation) -> Table:
+def selected_table(evaluation: Evaluation, all_intervals: bool = False) -> Table:
+    def shown(bucket: BucketResult, metric: str) -> str:
+        value, interval = getattr(bucket, metric), getattr(bucket, f"{metric}_interval")
+        return with_interval(value, interval) if all_intervals or metric == "auc" else points(value)
+
     return Table(
         "The selected checkpoint, with 95% intervals over users",
         ["Run", "Step", "Bucket", "Impressions", "Users", "AUC", "MRR", "nDCG@5", "nDCG@10"],
@@ -64,8 +69,7 @@ def selected_table(evaluation: Evaluation) -> Table:
                 name,
                 f"{bucket.impressions:,}",
                 f"{bucket.users:,}",
-                with_interval(bucket.auc, bucket.auc_interval),
-                *map(points, (bucket.mrr, bucket.ndcg5, bucket.ndcg10)),
+                *(shown(bucket, metric) for metric in METRICS),
             ]
             for run in evaluation.runs
             for name, bucket in run.selected.buckets.items()
@@ -87,3 +91,44 @@ def history_table(evaluation: Evaluation) -> Table:
             for buckets in zip(*by_run, strict=True)
         ],
     )
+
+
+def unfairness_table(evaluation: Evaluation) -> Table:
+    return Table(
+        "Unfairness and the gap, with 95% intervals",
+        ["Run", "The paper's unfairness", "Held-out unfairness", "Heavy less cold"],
+        [
+            [
+                run.label,
+                with_interval(run.unfairness, run.unfairness_interval),
+                with_interval(run.held_out.unfairness, run.held_out.interval)
+                if run.held_out
+                else "-",
+                with_interval(run.gap.difference, run.gap.interval),
+            ]
+            for run in evaluation.runs
+        ],
+    )
+
+
+def comparison_table(evaluation: Evaluation) -> Table:
+    return Table(
+        f"Difference in AUC from {evaluation.runs[0].label}, on the same impressions",
+        ["Run", "Overall", "Heavy", "Cold"],
+        [
+            [
+                run.label,
+                *(with_interval(d.difference, d.interval, True) for d in each.buckets.values()),
+            ]
+            for run, each in zip(evaluation.runs[1:], evaluation.comparisons, strict=True)
+        ],
+    )
+
+
+def settings_table(evaluation: Evaluation) -> Table:
+    runs = evaluation.runs
+    names = {
+        name: None for run in runs for name, value in run.settings.items() if value is not None
+    }
+    rows = [[name, *(str(run.settings.get(name)) for run in runs)] for name in names]
+    return Table("Settings", ["Setting", *(run.name for run in runs)], rows)

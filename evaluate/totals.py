@@ -23,6 +23,11 @@ DRAWS = 2000
 Interval = tuple[float, float]
 
 
+def user_keys(users: pa.Array, impressions: pa.Array) -> Array:
+    """Logged-out readers cannot be told apart, so each of their impressions stands alone."""
+    return hash_text(pc.coalesce(users, pc.binary_join_element_wise("\n", impressions, "")))
+
+
 @dataclass(frozen=True)
 class Tally:
     """What one batch of scored impressions adds."""
@@ -32,12 +37,16 @@ class Tally:
     cells: Array  # and its cell
 
     @classmethod
-    def of(cls, scored: pa.Table, buckets: Buckets) -> "Tally":
-        scores = Ragged.from_arrow(scored["scores"]).values
-        metrics = impression_metrics(Ragged.from_arrow(scored["labels"]), scores)
-        # Logged-out readers cannot be told apart, so each of their impressions stands alone.
-        users = hash_text(pc.coalesce(scored["user_id"], scored["impression_id"]))
-        cells = buckets.cell_of(scored["history_length"].to_numpy())
+    def of_table(cls, scored: pa.Table, buckets: Buckets) -> "Tally":
+        labels, scores = (Ragged.from_arrow(scored[name]) for name in ("labels", "scores"))
+        users = user_keys(scored["user_id"], scored["impression_id"])
+        return cls.of(users, scored["history_length"].to_numpy(), labels, scores.values, buckets)
+
+    @classmethod
+    def of(
+        cls, users: Array, history_lengths: Array, labels: Ragged, scores: Array, buckets: Buckets
+    ) -> "Tally":
+        metrics, cells = impression_metrics(labels, scores), buckets.cell_of(history_lengths)
         places = (users % GROUPS).astype(np.int64) * buckets.cells + cells
         sums = metric_sums(metrics, places, GROUPS * buckets.cells)
         measured = ~np.isnan(metrics[:, 0])

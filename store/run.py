@@ -90,6 +90,12 @@ class Run:
         best = best_checkpoint(self.record.checkpoints)
         return best.step if best else self.steps()[-1]
 
+    def chosen_step(self, asked: int | None) -> int:
+        if asked is not None and asked not in self.steps():
+            steps = ", ".join(map(str, self.steps()))
+            raise InputError(f"{self.location} has no checkpoint at step {asked}. It has: {steps}.")
+        return self.selected_step() if asked is None else asked
+
     def dataset(self, other: Place | None = None) -> Dataset:
         """The current version of `other`, or else the very version that the run began with."""
         if other is not None:

@@ -4,42 +4,30 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
-from bigfair.core.console import note
 from bigfair.core.spark import require_java
 
 USERS = 3_000
 
 
 def demo_commands(out: Path) -> list[list[str]]:
-    logs, dataset, plain, fair = (
-        str(out / name) for name in ("logs", "dataset", "plain", "bigfair")
-    )
+    names = ("logs", "dataset", "plain", "bigfair", "report")
+    logs, dataset, plain, fair, report = (str(out / name) for name in names)
+    laptop = ["--preset", "laptop", "--epochs", "1"]
     return [
         ["simulate", "--out", logs, "--users", str(USERS)],
         ["etl", "mind", "--train", f"{logs}/train", "--test", f"{logs}/dev", "--out", dataset],
-        [
-            "train",
-            dataset,
-            "--out",
-            plain,
-            "--preset",
-            "laptop",
-            "--epochs",
-            "1",
-            "--drop-ratio",
-            "0",
-        ],
-        ["train", dataset, "--out", fair, "--preset", "laptop", "--epochs", "1"],
+        ["train", dataset, "--out", plain, *laptop, "--drop-ratio", "0"],
+        ["train", dataset, "--out", fair, *laptop],
         ["score", plain],
         ["score", fair],
-        ["evaluate", plain, fair],
+        ["evaluate", plain, fair, "--out", report],
     ]
 
 
 def run_demo(out: Path, run_command: Callable[[list[str]], object]) -> None:
     require_java()
     print("This demo runs on SIMULATED logs. It shows the pipeline, and is no evidence on BigFair.")
+    print("Repeat the commands marked $ on your own logs.")
     for arguments in demo_commands(out):
         print(f"\n$ bigfair {shlex.join(arguments)}", flush=True)
         run_command(arguments)
-    note("The data above is simulated. Repeat the commands marked $ on your own logs.")

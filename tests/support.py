@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from bigfair import cli
@@ -197,3 +198,16 @@ def contents_of(dataset):
     """All that a dataset says, apart from how it numbers its news."""
     stats = dataset_stats(dataset) | {"version": None}
     return stats, {split: impressions_of(dataset, split) for split in ("train", "valid", "test")}
+
+
+def scores_table(users, cold_skill=0.5, heavy_skill=1.0, seed=0):
+    """Simulated input for `audit --scores`: two impressions of five candidates for each user."""
+    rng = np.random.default_rng(seed)
+    impression, place = np.divmod(np.arange(10 * users), 5)
+    user = impression // 2
+    history = np.where(user % 4 == 0, user % 6, 6 + user % 70)
+    score = rng.normal(size=len(user)) + (place == 0) * np.where(
+        history <= 5, cold_skill, heavy_skill
+    )
+    columns = {"impression_id": impression, "user_id": user, "score": score}
+    return pd.DataFrame(columns | {"clicked": 1 * (place == 0), "history_length": history})

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from bigfair.core.errors import InputError
 from bigfair.core.options import DatasetArgument, OtherDataset, RunArgument, Split, option
 
 
@@ -61,11 +62,45 @@ def train(
 
 def score(run: RunArgument, dataset: OtherDataset = None, split: Split = "test") -> None:
     """Score a split with every checkpoint of a run, alone or under deepspeed or torchrun."""
+    from bigfair.store.run import Run
+
+    opened = Run.open(run)
     from bigfair.train.scoring import score_run
 
-    _print_once(score_run(run, dataset, split))
+    score_run(opened, dataset, split, opened.steps())
+    _print_once(
+        f"All {len(opened.steps())} checkpoints of {opened.location} are scored on {split}."
+    )
+
+
+def predict(
+    run: RunArgument,
+    out: Annotated[str, option("The zip to write.", "prediction.zip")],
+    dataset: OtherDataset = None,
+    checkpoint: Annotated[int | None, option("By default the selected one.", "STEP")] = None,
+    split: Split = "test",
+) -> None:
+    """Write MIND's leaderboard file for a split, with or without labels."""
+    from bigfair.store.leaderboard import write_leaderboard
+    from bigfair.store.location import Location
+    from bigfair.store.run import Run
+
+    opened, file = Run.open(run), Location.of(out)
+    step = opened.chosen_step(checkpoint)
+    if file.is_folder() or not file.name.lower().endswith(".zip"):
+        raise InputError(f"--out is {out}. Give the name of a file that ends in .zip.")
+    from bigfair.train.scoring import score_run
+
+    scored = score_run(opened, dataset, split, [step])
+    if _leads():
+        lines = write_leaderboard(opened.scores(scored.identity(split), step), file)
+        print(f"{file} ranks {lines:,} impressions by step {step:,} of {opened.location}.")
+
+
+def _leads() -> bool:
+    return os.environ.get("RANK", "0") == "0"
 
 
 def _print_once(result: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
+    if _leads():
         print(result)

@@ -134,16 +134,15 @@ class VectorScorer:
         return shown.mul_(F.embedding(torch.from_numpy(candidates.rows).to(device), users)).sum(1)
 
 
-def score_run(run_place: Place, dataset_place: Place | None, split: str) -> str:
-    """Score those checkpoints of a run that lack scores for the split, and say what was done."""
+def score_run(run: Run, dataset_place: Place | None, split: str, wanted: list[int]) -> Dataset:
+    """Score those of the wanted steps that lack scores for the split. Returns the dataset used."""
     with chatter_to_log(), cluster_failures():
-        run = Run.open(run_place)
         settings = settings_of(run)
         ranks = join_ranks(settings.timeout_minutes)
         dataset = ranks.by_leader(lambda: run.dataset(dataset_place))
         dataset.require_impressions(split)
         steps = ranks.by_leader(lambda: run.unscored_steps(dataset.identity(split)))
-        if steps:
+        if steps := [step for step in steps if step in wanted]:
             note(f"Scoring {len(steps)} checkpoints of {run.location} on {split}")
             titles = Titles.load(dataset, run.record.tokenizer_fingerprint, str(run.location))
             scorer = SplitScorer(run, dataset, split, titles, ranks)
@@ -154,4 +153,4 @@ def score_run(run_place: Place, dataset_place: Place | None, split: str) -> str:
             cache = FrozenCache(frozen, titles.tokens, uses, room) if frozen else None
             for step in steps:
                 scorer.score(step, read_weights(run.weights(step)), cache, dtype)
-    return f"All {len(run.steps())} checkpoints of {run.location} are scored on {split}."
+    return dataset

@@ -31,6 +31,7 @@ from bigfair.etl.events.sources import Table
 from bigfair.etl.job import Job, etl_job
 from bigfair.etl.parts import MICROSECONDS_PER_DAY, impression_table, write_parts
 from bigfair.etl.settings import DEFAULT_TOKENIZER, EtlSettings, EventDefaults
+from bigfair.etl.simulator.writing import caveats_for
 from bigfair.etl.stored_frames import read_frame, write_frame
 from bigfair.store import Dataset
 from bigfair.store.location import Place
@@ -93,8 +94,9 @@ def build_events(
             catalogue = _catalogue(job, logs, intake, articles, known)
             run = _Run(job, logs, calendar, before, seed, cleanup)
             parts, after = run.process(intake, catalogue["news_id"].combine_chunks())
-        caveats = [non_clicks.CAVEAT] if logs.clicks_only else []
-        return job.publish(inputs, catalogue, parts, after, caveats)
+        job.ledger.caveats += [non_clicks.CAVEAT] if logs.clicks_only else []
+        job.ledger.caveats += [] if isinstance(events, DataFrame) else caveats_for(events)
+        return job.publish(inputs, catalogue, parts, after)
 
 
 def _catalogue(

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from bigfair.core.errors import InputError, refuse_changes
 from bigfair.core.ragged import Array, Ragged
 from bigfair.etl.simulator.titles import TOPICS
 from bigfair.etl.simulator.world import DAY, START, Block, World
-from bigfair.store.location import Location
+from bigfair.store.location import Location, Place
 from bigfair.store.lock import claim, refuse_foreign
 
 _MARKER = "simulation.json"
@@ -47,6 +48,15 @@ def write_simulation(
             _WRITERS[log_format](World(users, articles, days, seed), Path(location.path))
             (location / _MARKER).write(json.dumps(settings, indent=1).encode())
     return f"Simulated logs of {users:,} users and {articles:,} articles are in {location}"
+
+
+def caveats_for(logs: Place) -> list[str]:
+    """Results on simulated logs must say so, wherever they end up."""
+    marker = Location.of(logs).parent / _MARKER
+    with suppress(OSError):  # The folder above a user's logs may be closed to us.
+        if marker.is_file():
+            return ["The data is simulated. It shows the pipeline, and is no evidence on a method."]
+    return []
 
 
 def _ids(prefix: str, numbers: Array) -> pa.Array:

@@ -1,7 +1,6 @@
 """The files that a path names: itself, those of a folder, or those that match a glob."""
 
 import fnmatch
-import io
 import re
 import zlib
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from bigfair.core.errors import InputError
-from bigfair.store.inputs.text import decode, whole_lines
+from bigfair.store.inputs.text import text_lines
 from bigfair.store.location import Location, Place
 
 
@@ -39,12 +38,10 @@ class NamedFile:
 
     def lines(self) -> Iterator[str]:
         """The lines of a plain or gzipped text, with their ends."""
-        seen, packing = 0, "gzip" if self.location.name.lower().endswith(".gz") else None
+        packing = "gzip" if self.location.name.lower().endswith(".gz") else None
         files = self.location.filesystem
         with self.reading(), files.open_input_stream(self.location.path, packing) as stream:
-            for block, lines in whole_lines(stream, self.name):
-                yield from io.StringIO(decode(block, self.name, seen), newline="")
-                seen += len(lines)
+            yield from text_lines(stream, self.name)
 
 
 def is_litter(path: str) -> bool:

@@ -2,9 +2,10 @@
 
 import codecs
 import hashlib
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import IO
 
 from bigfair.core.errors import InputError
 from bigfair.store.location import Location
@@ -36,7 +37,7 @@ def refuse_long_line(name: str, line: int) -> InputError:
     )
 
 
-def whole_lines(stream: BinaryIO, name: str) -> Iterator[tuple[bytes, list[bytes]]]:
+def whole_lines(stream: IO[bytes], name: str) -> Iterator[tuple[bytes, list[bytes]]]:
     """Blocks that end at a line's end, each with its lines."""
     rest, seen = b"", 0
     while block := rest + (fresh := stream.read(CHUNK_BYTES)):
@@ -49,6 +50,13 @@ def whole_lines(stream: BinaryIO, name: str) -> Iterator[tuple[bytes, list[bytes
         seen += len(lines)
         if block:
             yield block, lines
+
+
+def text_lines(stream: IO[bytes], name: str) -> Iterator[str]:
+    seen = 0
+    for block, lines in whole_lines(stream, name):
+        yield from io.StringIO(decode(block, name, seen), newline="")
+        seen += len(lines)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from bigfair.store.inputs.rows import Rows
 
 # How exports spell a missing value. As a user id, any of them would be one very heavy user.
 _NULLS = pa.array(["", "\\N", "null", "NULL", "Null", "None", "nan", "NaN", "<NA>", "NA", "N/A"])
+_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 _FLAGS = dict.fromkeys(["true", "t", "yes", "y"], True)
 _FLAGS |= dict.fromkeys(["false", "f", "no", "n"], False)
 
@@ -56,3 +57,18 @@ def each_distinct(column: pa.Array, convert: Callable[[Any], object], to: pa.Dat
         convert(value) if value == value else None for value in encoded.dictionary.to_pylist()
     ]
     return pa.array(values, to).take(encoded.indices)
+
+
+def numbers_of(rows: Rows, role: str) -> pa.Array:
+    """Doubles, and null where a cell is no number."""
+    if pa.types.is_floating(rows[role].type):
+        return rows[role].cast(pa.float64())
+    texts = without_nulls(text_of(rows, role))
+
+    def found(pattern: str) -> bool:
+        return bool(pc.any(pc.match_substring_regex(texts, pattern)).as_py())
+
+    # 1,234 alone could be a thousand. With 0,5 beside it and no point anywhere, it is not.
+    if found(r"^[+-]?0,|,(\d\d?|\d{4,})$") and not found(r"\."):
+        texts = pc.replace_substring(texts, ",", ".")
+    return pc.if_else(pc.match_substring_regex(texts, _NUMBER), texts, None).cast(pa.float64())

@@ -80,3 +80,18 @@ def test_missing_scores_are_made_first(evaluation, runs, dataset, tmp_path):
 def test_wrong_runs_and_splits_are_named(runs, tmp_path):
     assert "is not a run" in refused("evaluate", tmp_path / "nowhere")
     assert "no split 'dev'" in refused("evaluate", runs[0], "--split", "dev")
+
+
+def test_a_run_is_evaluated_on_newer_data_only_when_that_is_named(runs, planted, tiny, tmp_path):
+    """None of the planted dataset's articles was in the older run's."""
+    bigfair("train", planted, "--out", tmp_path / "new", *tiny, "--max-steps", 1)
+    old = shutil.copytree(runs[0], tmp_path / "old")
+    assert "cannot be compared" in refused("evaluate", old, tmp_path / "new")
+    bigfair("score", tmp_path / "new")
+    bigfair("score", old, "--dataset", planted)
+    measured = bigfair("evaluate", old, tmp_path / "new", "--dataset", planted, "--json").json()
+    assert [run["checkpoints"][0]["overall"]["impressions"] for run in measured["runs"]] == [
+        100,
+        100,
+    ]
+    assert measured["runs"][0]["held_out"] is not None

@@ -1,0 +1,1 @@
+"""Other recommenders' predictions. What is wrong with them is named, never scored."""

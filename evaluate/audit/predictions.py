@@ -1,0 +1,78 @@
+"""Reading predictions: MIND's leaderboard files, and tables with a row for each candidate."""
+
+import itertools
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bigfair.core.errors import InputError
+from bigfair.core.hashing import hash_text
+from bigfair.core.ragged import Ragged, starts_of_runs
+from bigfair.evaluate.audit.checks import are_ranks, refuse_malformed, scores_of
+from bigfair.store.inputs.archives import zipped_lines
+from bigfair.store.inputs.files import NamedFile
+from bigfair.store.inputs.roles import Roles
+from bigfair.store.inputs.rows import Rows, read_rows
+from bigfair.store.inputs.values import ids_of
+
+ROLES = ("impression_id", "news_id", "score")
+
+# Neighbouring rows of one impression, with hashed news ids. A leaderboard's line has no news ids.
+PREDICTED = pa.schema({"impression_id": pa.string(), "news": pa.binary(), "scores": pa.binary()})
+
+_LINE = r"^\s*(?P<id>\S.*?)\s*\[(?P<ranks>[^\[\]]*)\]\s*$"
+_RANKS = r"^\d{1,9}(,\d{1,9})*$"
+_LINES_AT_ONCE = 10_000
+
+
+def is_leaderboard(file: NamedFile) -> bool:
+    if file.suffix not in (".txt", ""):
+        return file.suffix == ".zip"
+    return any(re.match(_LINE, line) for line in itertools.islice(file.lines(), 20))
+
+
+def read_predictions(file: NamedFile, roles: Roles, piece: range | None) -> Iterator[pa.Table]:
+    """`PREDICTED` rows."""
+    if not is_leaderboard(file):
+        yield from (_from_table(rows) for rows in read_rows(file, roles, piece) if len(rows))
+        return
+    text = zipped_lines(file, "prediction") if file.suffix == ".zip" else file.lines()
+    lines = ((number, line.strip()) for number, line in enumerate(text, 1) if line.strip())
+    while batch := list(itertools.islice(lines, _LINES_AT_ONCE)):
+        yield _from_leaderboard(file.name, batch)
+
+
+def _from_table(rows: Rows) -> pa.Table:
+    impressions, news = ids_of(rows, "impression_id"), ids_of(rows, "news_id")
+    rows = rows.reject(pc.or_(impressions.is_null(), news.is_null()), "no impression id or news id")
+    rows, scores = scores_of(rows)
+    refuse_malformed(rows)
+    starts = np.flatnonzero(starts_of_runs(impressions))
+    sizes = np.diff(starts, append=len(rows))
+    named = Ragged(hash_text(news), sizes).to_bytes(np.uint64)
+    scored = Ragged(scores.to_numpy(), sizes).to_bytes(np.float64)
+    return pa.table([impressions.take(starts), named, scored], PREDICTED)
+
+
+def _from_leaderboard(file: str, lines: list[tuple[int, str]]) -> pa.Table:
+    def refuse(sound: pa.Array, cause: str) -> None:
+        if (place := pc.index(sound, False).as_py()) >= 0:
+            raise InputError(
+                f"{file}, line {lines[place][0]}: {cause}: {lines[place][1][:80]!r}\nA line is an "
+                "impression's id and each candidate's rank, 1 being the best: 17 [2,1,3]. For "
+                "scores, give a table of impression_id, news_id, score."
+            )
+
+    parts = pc.extract_regex(pa.array([line for _, line in lines]), _LINE)
+    refuse(parts.is_valid(), "not a leaderboard line")
+    lists = pc.replace_substring_regex(
+        pc.utf8_trim_whitespace(parts.field("ranks")), r"\s*,\s*|\s+", ","
+    )
+    refuse(pc.match_substring_regex(lists, _RANKS), "scores or NaN in the place of ranks")
+    ranks = Ragged.from_arrow(pc.split_pattern(lists, ",").cast(pa.list_(pa.int64())))
+    refuse(pa.array(are_ranks(ranks)), "ranks that are not 1 to n, once each")
+    scores = Ragged(-ranks.values, ranks.lengths).to_bytes(np.float64)
+    return pa.table([parts.field("id"), pa.nulls(len(lines), pa.binary()), scores], PREDICTED)

@@ -1,0 +1,137 @@
+"""Two kinds of chart, as SVG. Each is narrow enough for a phone, and shows its intervals."""
+
+import io
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+from bigfair.evaluate.totals import Interval
+
+# Okabe and Ito's colours, which stay apart with any common colour blindness. Dashes differ too.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_DASHES = ("-", "--", "-.", ":")
+_MARKS: Sequence[dict[str, Any]] = (
+    {"marker": "o", "markersize": 12, "fillstyle": "none"},
+    {"marker": "D", "markersize": 6},
+)
+_LONGEST_LABEL = 44
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,  # A run's name is text, even with dollar signs in it.
+    "font.size": 9.5,
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titleweight": "bold",
+    "axes.titlesize": 10.5,
+    "grid.color": "#e6e6e6",
+    "legend.frameon": False,
+}
+
+
+@dataclass(frozen=True)
+class Point:
+    """Values are fractions, and are drawn as points."""
+
+    x: float
+    value: float
+    interval: Interval
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    points: Sequence[Point]
+    marks: Mapping[str, float | None] = field(default_factory=dict)  # what to point out, at which x
+
+
+def line_chart(
+    title: str, x_label: str, series: Sequence[Series], ticks: Sequence[str] = ()
+) -> str:
+    """Lines in their bands. `ticks` names the places 0, 1, 2… of the x axis."""
+    marks = dict(zip(series[0].marks, _MARKS, strict=False))
+    with _canvas(title, 2.9 + 0.2 * (len(series) + len(marks))) as (axes, svg):
+        for each, colour, dashes in zip(
+            series, itertools.cycle(_COLOURS), itertools.cycle(_DASHES)
+        ):
+            xs, (values, lows, highs) = [point.x for point in each.points], _columns(each)
+            axes.plot(xs, values, dashes, color=colour, marker=".")
+            axes.fill_between(xs, lows, highs, color=colour, alpha=0.13, lw=4 * (len(xs) == 1))
+            for name, x in each.marks.items():
+                if x in xs:
+                    axes.plot(x, values[xs.index(x)], color=colour, **marks[name])
+        axes.set(xlabel=x_label, ylabel="AUC (points)")
+        axes.grid(axis="y")
+        if ticks:
+            axes.set_xticks(range(len(ticks)), ticks, rotation=45 * (len(ticks) > 7))
+        else:
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+            axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+        _legend(axes, series, marks)
+    return svg.getvalue()
+
+
+def dot_chart(
+    title: str, x_label: str, series: Sequence[Series], rows: Sequence[str], zero: bool = False
+) -> str:
+    """Dots on their intervals. A point's `x` is its row."""
+    height = 1.1 + len(rows) * (0.2 + 0.16 * len(series)) + 0.2 * len(series)
+    with _canvas(title, height) as (axes, svg):
+        for number, (each, colour) in enumerate(zip(series, itertools.cycle(_COLOURS))):
+            shift = 0.7 * ((number + 0.5) / len(series) - 0.5)
+            ys, (values, lows, highs) = [point.x + shift for point in each.points], _columns(each)
+            axes.hlines(ys, lows, highs, color=colour, lw=7, alpha=0.3)
+            axes.plot(values, ys, "o", color=colour)
+        if zero:
+            axes.axvline(0, color="#555555", lw=1)
+        axes.set_yticks(range(len(rows)), [_short(row, 24) for row in rows])
+        axes.set(xlabel=x_label, ylim=(len(rows) - 0.5, -0.5))
+        axes.grid(axis="x")
+        _legend(axes, series, {}, dashes=False)
+    return svg.getvalue()
+
+
+def _columns(series: Series) -> tuple[list[float], ...]:
+    rows = [(point.value, *point.interval) for point in series.points]
+    return tuple([100 * row[column] for row in rows] for column in range(3))
+
+
+def _short(label: str, longest: int = _LONGEST_LABEL) -> str:
+    label = "".join(character if character.isprintable() else " " for character in label)
+    half = longest // 2
+    return label if len(label) <= longest else f"{label[: half - 1]}…{label[-half:]}"
+
+
+def _legend(
+    axes: Axes,
+    series: Sequence[Series],
+    marks: Mapping[str, Mapping[str, Any]],
+    dashes: bool = True,
+) -> None:
+    styles = zip(series, itertools.cycle(_COLOURS), itertools.cycle(_DASHES if dashes else [""]))
+    keys = [Line2D([], [], color=c, ls=ls, marker="" if dashes else "o") for _, c, ls in styles]
+    keys += [Line2D([], [], color="#555555", ls="", **style) for style in marks.values()]
+    labels = [*(_short(each.label) for each in series), *marks]
+    axes.figure.legend(keys, labels, loc="outside lower left")
+
+
+@contextmanager
+def _canvas(title: str, height: float) -> Iterator[tuple[Axes, io.StringIO]]:
+    # A fixed salt makes the file repeatable, and keeps ids apart among the charts of one page.
+    with matplotlib.rc_context(_STYLE | {"svg.hashsalt": title}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # The reader's browser draws the text.
+        figure, svg = Figure((4.6, height), layout="constrained"), io.StringIO()
+        yield figure.add_subplot(title=title, axisbelow=True), svg
+        unsigned = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        figure.savefig(whole := io.StringIO(), format="svg", metadata=unsigned)
+        svg.write(whole.getvalue()[whole.getvalue().index("<svg") :])

@@ -1,0 +1,54 @@
+"""An evaluation's figures, by the names of their files."""
+
+from collections.abc import Iterable
+
+from bigfair.evaluate.report.charts import Point, Series, dot_chart, line_chart
+from bigfair.evaluate.results import BucketResult, Evaluation, RunResult
+
+BUCKETS = ["All users", "Heavy", "Cold"]
+
+
+def figures_of(evaluation: Evaluation) -> dict[str, str]:
+    runs = evaluation.runs
+    selected = [Series(run.label, _aucs(enumerate(run.selected.buckets.values()))) for run in runs]
+    by_history = [Series(run.label, _aucs(enumerate(run.selected.by_history))) for run in runs]
+    lengths = [bucket.label for bucket in runs[0].selected.by_history]
+    x_label = "Training step" if runs[0].settings else "Checkpoint"
+    figures = {
+        "cold": line_chart("Cold users", x_label, [_curve(run, "cold") for run in runs]),
+        "heavy": line_chart("Heavy users", x_label, [_curve(run, "heavy") for run in runs]),
+        "runs": dot_chart("At the selected checkpoint", "AUC (points)", selected, BUCKETS),
+        "history": line_chart("By history length", "Past clicks", by_history, lengths),
+    }
+    if evaluation.comparisons:
+        figures["differences"] = _differences(evaluation)
+    return figures
+
+
+def _aucs(buckets: Iterable[tuple[int, BucketResult]]) -> list[Point]:
+    return [
+        Point(x, bucket.auc, bucket.auc_interval)
+        for x, bucket in buckets
+        if bucket.auc is not None and bucket.auc_interval
+    ]
+
+
+def _curve(run: RunResult, bucket: str) -> Series:
+    points = _aucs((checkpoint.step, checkpoint.buckets[bucket]) for checkpoint in run.checkpoints)
+    marks = {"best for all users": run.best_overall_step, "best for cold users": run.best_cold_step}
+    return Series(run.label, points, marks)
+
+
+def _differences(evaluation: Evaluation) -> str:
+    # The baseline keeps its place, so that each run has the same colour in every figure.
+    series = [Series(f"{evaluation.runs[0].label}: the line at zero", [])]
+    for run, comparison in zip(evaluation.runs[1:], evaluation.comparisons, strict=True):
+        points = [
+            Point(row, change.difference, change.interval)
+            for row, change in enumerate(comparison.buckets.values())
+            if change.difference is not None and change.interval
+        ]
+        series.append(Series(run.label, points))
+    return dot_chart(
+        "Against the baseline", "Difference in AUC (points)", series, BUCKETS, zero=True
+    )

@@ -1,0 +1,143 @@
+"""spark-submit, with a standalone master and two workers on loopback, against local mode."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import pyspark
+import pytest
+
+from bigfair.store import Dataset
+from support import BIN, ROOT, bigfair, contents_of, finish, free_port, start, wait_for
+
+pytestmark = pytest.mark.slow
+
+SPARK_HOME = Path(pyspark.__file__).parent
+LOOPBACK = {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_HOME": str(SPARK_HOME)}
+
+
+def stop(process):
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """The master's URL, and the workers."""
+
+    def daemon(name, *arguments):
+        command = [SPARK_HOME / "bin/spark-class", f"org.apache.spark.deploy.{name}", *arguments]
+        command += ["--host", "127.0.0.1", "--webui-port", free_port()]
+        options = {"SPARK_MASTER_OPTS": "-Dspark.master.rest.enabled=false"}
+        process = subprocess.Popen(
+            [str(word) for word in command],
+            env=os.environ | LOOPBACK | options,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        cleanup.callback(stop, process)
+        return process
+
+    with contextlib.ExitStack() as cleanup:
+        url = f"spark://127.0.0.1:{(port := free_port())}"
+        daemon("master.Master", "--port", port)
+        wait_for(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
+        yield url, [daemon("worker.Worker", url, "-c", 1, "-d", tmp_path / f"w{n}") for n in (1, 2)]
+
+
+@pytest.fixture(scope="module")
+def events(tmp_path_factory, backbone):
+    logs = tmp_path_factory.mktemp("events")
+    bigfair("simulate", "--out", logs, "--users", 2000, "--format", "events")
+    tables = ["--events", logs / "events", "--news", logs / "news.parquet"]
+    return [
+        "etl",
+        "events",
+        *tables,
+        "--since",
+        "2019-11-09",
+        "--test-days",
+        1,
+        "--tokenizer",
+        backbone,
+    ]
+
+
+def submit(url, *arguments):
+    settings = ["--conf", "spark.sql.shuffle.partitions=7", "--conf", "spark.ui.enabled=false"]
+    command = ["spark-submit", "--master", url, *settings, ROOT / "cli.py", *arguments]
+    return start(
+        *command, **LOOPBACK, PYSPARK_PYTHON=shutil.which("python", path=BIN), TZ="Asia/Tokyo"
+    )
+
+
+def test_a_cluster_that_loses_a_worker_gives_what_local_mode_gives(cluster, events, runs, tmp_path):
+    url, workers = cluster
+    measured = finish(submit(url, "evaluate", *runs, "--json")).json()
+    assert measured == bigfair("evaluate", *runs, "--json").json()
+
+    job = submit(url, *events, "--out", tmp_path / "cluster")
+    wait_for(lambda: (tmp_path / "cluster/ingestion/histories").exists())
+    assert all(any((tmp_path / name).iterdir()) for name in ("w1", "w2"))
+    stop(workers[0])
+    finish(job)
+    bigfair(*events, "--out", tmp_path / "local")
+    there, here = (Dataset.open(tmp_path / name).manifest for name in ("cluster", "local"))
+    # Files are named after their content, so this compares every byte of them.
+    assert there.model_copy(update={"ingestion": None}) == here.model_copy(
+        update={"ingestion": None}
+    )
+
+
+def test_a_killed_driver_leaves_the_previous_dataset_whole(cluster, events, tmp_path):
+    out = tmp_path / "dataset"
+    bigfair(*events, "--out", out, "--until", "2019-11-13")
+    before = contents_of(Dataset.open(out))
+    for folder in ("ingestion/histories", "impressions", "ingestion/events", "news"):
+        written = {file: file.stat().st_mtime_ns for file in (out / folder).rglob("*")}
+        job = submit(cluster[0], *events, "--out", out)
+        wait_for(
+            lambda folder=folder, written=written: (
+                set((out / folder).rglob("*")) != set(written)
+                or any(file.stat().st_mtime_ns != time for file, time in written.items())
+            )
+        )
+        stop(job)
+        assert contents_of(Dataset.open(out)) == before
+    finish(submit(cluster[0], *events, "--out", out))
+    bigfair(*events, "--out", tmp_path / "unbroken")
+    bigfair("etl", "prune", out, "--keep", 1)
+    assert contents_of(Dataset.open(out)) == contents_of(Dataset.open(tmp_path / "unbroken"))
+
+
+def test_the_nightly_job_promotes_only_what_passes_its_gates(events, tiny, tmp_path):
+    production = tmp_path / "production"
+    settings = {
+        "EVENTS": events[3],
+        "NEWS": events[5],
+        "STORE": tmp_path,
+        "PRODUCTION_FILE": production,
+        "ETL_FLAGS": " ".join(map(str, events[6:])),
+        "TRAIN_FLAGS": " ".join(map(str, [*tiny, "--max-steps", 4, "--eval-every", 2])),
+        "MAX_UNFAIRNESS": 0.5,
+        "MAX_AUC_DROP": 0.5,
+    }
+
+    def night(day, min_cold_auc, status):
+        given = {name: str(value) for name, value in settings.items()}
+        job = start(ROOT / "deploy/nightly.sh", day, **given, MIN_COLD_AUC=min_cold_auc)
+        return finish(job, status)
+
+    night("2019-11-14", "0.1", 0)
+    assert "nothing to do" in night("2019-11-14", "0.1", 0).out
+    assert "--min-cold-auc 0.99 failed" in night("2019-11-15", "0.99", 3).err
+    assert (tmp_path / "reports/2019-11-15/report.html").exists()
+    assert production.read_text().strip().endswith("2019-11-14")
+    assert "--max-auc-drop 0.5 passed" in night("2019-11-15", "0.1", 0).out
+    assert production.read_text().strip().endswith("2019-11-15")
