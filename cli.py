@@ -11,6 +11,7 @@ from bigfair import __version__
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.etl.commands import etl, simulate, stats
 from bigfair.evaluate.commands import audit, evaluate
+from bigfair.study.commands import study
 from bigfair.train.commands import predict, score, train
 
 app = typer.Typer(
@@ -40,6 +41,7 @@ app.command()(score)
 app.command()(evaluate)
 app.command()(audit)
 app.command()(predict)
+app.command()(study)
 
 
 def _print_version(asked: bool) -> None:

@@ -18,7 +18,7 @@ RANKS, MOST_STEPS = 8, 200
 
 
 def by_title(samples: Samples, titles: Titles) -> list[int]:
-    batch = Batch.of(samples, titles.tokens, True, RANKS)
+    batch = Batch.of(samples, titles, True, RANKS)
     return [int((batch.share(rank, RANKS).slots >= 0).sum()) for rank in range(RANKS)]
 
 

@@ -14,14 +14,15 @@ from padded import PaddedRecommender, padded_titles
 from bigfair.core.console import chatter_to_log, note, print_table
 from bigfair.core.tokenizer import fingerprint, load_tokenizer
 from bigfair.model.packing import ROW_TOKENS
+from bigfair.model.registry import build_network
 from bigfair.store import Dataset
 from bigfair.train.costs import plan_memory
 from bigfair.train.deepspeed_config import deepspeed_config
 from bigfair.train.engine import Engine, EngineState
 from bigfair.train.ranks import join_ranks
-from bigfair.train.runs import pretrained_model
 from bigfair.train.samples import Samples
 from bigfair.train.settings import TrainSettings
+from bigfair.train.start import from_backbone
 from bigfair.train.step import Batch, TrainingStep
 from bigfair.train.stream import SampleStream
 from bigfair.train.titles import Titles
@@ -31,14 +32,15 @@ Step = Callable[[Samples], int]  # takes a whole step, and returns the token slo
 
 def our_steps(settings: TrainSettings, titles: Titles) -> tuple[Step, Step]:
     ranks = join_ranks(settings.timeout_minutes)
-    architecture, _, weights = pretrained_model(settings)
+    start = from_backbone(settings)
+    architecture, weights = start.architecture, start.weights
     memory = plan_memory(architecture, settings, ranks.device, torch.float32)
-    module = TrainingStep(architecture.network(settings.dropout), None, ranks, memory, 0)
+    module = TrainingStep(build_network(architecture, settings.dropout), None, ranks, memory, 0)
     config = deepspeed_config(settings, ranks.device, 1)
     engine = Engine(module, settings, config, EngineState(weights))
 
     def step(samples: Samples, distils: bool) -> int:
-        batch = Batch.of(samples, titles.tokens, distils, ranks=1)
+        batch = Batch.of(samples, titles, distils, ranks=1)
         engine.step(batch, 1)
         return len(batch.titles) * ROW_TOKENS
 
@@ -67,7 +69,7 @@ def main() -> None:
     parser.add_argument("dataset")
     parser.add_argument("--backbone", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--padded-micro-batch", type=int, default=1, help="fastest on our CPU")
+    parser.add_argument("--padded-micro-batch", type=int, default=1, help="in samples")
     options = parser.parse_args()
 
     settings = TrainSettings(backbone=options.backbone, precision="fp32")

@@ -1,5 +1,6 @@
 """Command-line arguments that several commands share. This module must import quickly."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -21,6 +22,9 @@ Split = Annotated[str, typer.Option(metavar="NAME", help="train, valid or test."
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 Columns = Annotated[
     list[str] | None, option("Your name for a role's column. Repeat for several.", "ROLE=NAME")
+]
+Plugins = Annotated[
+    list[Path] | None, option("Run this file, which adds models or loss terms.", "FILE.py")
 ]
 Master = Annotated[
     str | None,

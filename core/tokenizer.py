@@ -35,6 +35,8 @@ def _read(model: str) -> Tokenizer:
         config = pretrained_file(model, "tokenizer_config.json")
         lowercase = json.loads(config.read_bytes()).get("do_lower_case", True) if config else True
         return Tokenizer.from_str(BertWordPieceTokenizer(str(path), lowercase=lowercase).to_str())
+    if (config := pretrained_file(model, "config.json")) and b"rel_pos_bins" in config.read_bytes():
+        return _read("google-bert/bert-base-uncased")  # UniLMv2 is published without its tokenizer.
     raise InputError(
         f"{model} has no tokenizer.json or vocab.txt.\n"
         "Add one with transformers: AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)."

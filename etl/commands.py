@@ -161,7 +161,11 @@ def prune(
 def tokenize(
     dataset: DatasetArgument,
     tokenizer: Annotated[
-        list[str], typer.Option(metavar="NAME|RUN", help="A model's name or folder, or a run.")
+        list[str],
+        typer.Option(
+            metavar="NAME|RUN",
+            help="A model's name or folder, a run, or `words` for a fresh word vocabulary.",
+        ),
     ],
     master: Master = None,
 ) -> None:

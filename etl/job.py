@@ -1,6 +1,6 @@
 """The frame of every ETL job: claim the folder, do the work, write the manifest last."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,10 +16,12 @@ from bigfair.etl.parts import count_users
 from bigfair.etl.rejects import Ledger
 from bigfair.etl.settings import EtlSettings
 from bigfair.etl.token_tables import Vocabulary, add_token_tables, tokenize_news
+from bigfair.etl.vocabulary import build_word_tokenizer
 from bigfair.store.dataset import DATA_FOLDERS, MANIFEST, VERSIONS, Dataset, publish
 from bigfair.store.location import Location, Place
 from bigfair.store.lock import Claim, claim, refuse_foreign
-from bigfair.store.manifest import Ingestion, Manifest, Part
+from bigfair.store.manifest import WORDS, Ingestion, Manifest, Part
+from bigfair.store.tables import DataFile
 
 _STAGING = "staging"
 
@@ -34,7 +36,7 @@ class Job:
 
     @cached_property
     def vocabularies(self) -> list[Vocabulary]:
-        return [Vocabulary.load(name) for name in self.settings.tokenizers]
+        return [Vocabulary.load(name) for name in self.settings.tokenizers if name != WORDS]
 
     @cached_property
     def spark(self) -> SparkSession:
@@ -52,7 +54,14 @@ class Job:
 
     def keep(self, dataset: Dataset) -> Dataset:
         """End a job whose data is there already. It may still ask for a new tokenizer."""
-        return add_token_tables(dataset, self.vocabularies, self.claim, self.settings.master)
+        vocabularies = self._with_words(dataset.manifest.news, WORDS in self.settings.tokenizers)
+        return add_token_tables(dataset, vocabularies, self.claim, self.settings.master)
+
+    def _with_words(self, news: Sequence[DataFile], anew: bool) -> list[Vocabulary]:
+        if not anew:
+            return self.vocabularies
+        words = build_word_tokenizer(self.spark, self.location, news)
+        return [*self.vocabularies, Vocabulary.of(WORDS, words)]
 
     def publish(
         self,
@@ -64,6 +73,8 @@ class Job:
         news_files = write_news(self.location, news)
         earlier = self.previous.manifest if self.previous else None
         token_tables = earlier.token_tables if earlier else []
+        # Later nights keep the first one's words, so that their runs can start from each other.
+        vocabularies = self._with_words(news_files, anew=not earlier)
         manifest = Manifest(
             version=earlier.version + 1 if earlier else 1,
             settings=self._recorded(inputs),
@@ -71,7 +82,7 @@ class Job:
             articles=pc.count(news["title"]).as_py(),
             news=news_files,
             token_tables=tokenize_news(
-                self.spark, self.location, news_files, self.vocabularies, token_tables
+                self.spark, self.location, news_files, vocabularies, token_tables
             ),
             parts=parts,
             users=count_users(self.spark, self.location, parts),

@@ -7,7 +7,7 @@ from bigfair.core.console import print_table, warn
 from bigfair.core.tokenizer import TITLE_TOKENS
 from bigfair.etl.settings import MULTILINGUAL_TOKENIZER
 from bigfair.store.dataset import Dataset
-from bigfair.store.manifest import SPLITS, Part, TokenTable
+from bigfair.store.manifest import SPLITS, WORDS, Part, TokenTable
 
 # English titles with BERT's tokenizer lie well below each of these.
 MAX_UNKNOWN_SHARE = 0.01
@@ -82,14 +82,15 @@ def _fit(table: TokenTable, articles: int) -> dict[str, Any]:
 
 
 def warn_of_faults(stats: dict[str, Any], dataset: Dataset) -> None:
-    better = next((fit["name"] for fit in stats["tokenizers"] if not fit["warnings"]), None)
+    fits = [fit for fit in stats["tokenizers"] if fit["name"] != WORDS]
+    better = next((fit["name"] for fit in fits if not fit["warnings"]), None)
     remedy = (
         f"Train a backbone with the vocabulary of {better}."
         if better
         else "Try a backbone for their language: "
         f"bigfair etl tokenize {dataset.location} --tokenizer {MULTILINGUAL_TOKENIZER}"
     )
-    for fit in stats["tokenizers"]:
+    for fit in fits:
         if fit["warnings"]:
             warn(f"{fit['name']} suits these titles badly: {'; '.join(fit['warnings'])}. {remedy}")
     if rejected := sum(stats["rejected"].values()):

@@ -38,6 +38,10 @@ class Vocabulary:
             tokenizer = Tokenizer.from_buffer((folder / TOKENIZER_FILE).read())
         else:
             tokenizer = load_tokenizer(name)
+        return cls.of(name, tokenizer)
+
+    @classmethod
+    def of(cls, name: str, tokenizer: Tokenizer) -> "Vocabulary":
         return cls(name, fingerprint(tokenizer), tokenizer.to_str())
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from bigfair.core.errors import InputError
-from bigfair.core.options import AsJson, Columns, Master, OtherDataset, Split, option
+from bigfair.core.options import AsJson, Columns, Master, OtherDataset, Plugins, Split, option
 
 if TYPE_CHECKING:
     from bigfair.store.location import Location
@@ -42,16 +42,19 @@ def evaluate(
     max_auc_drop: Annotated[
         float | None, option("Exit 3 if a bucket is this far below the baseline's.", "X")
     ] = None,
+    plugin: Plugins = None,
     master: Master = None,
 ) -> None:
     """Measure AUC, MRR and nDCG for cold and heavy users, and the unfairness between them."""
     from bigfair.evaluate.gates import Gates
     from bigfair.evaluate.printing import deliver
-    from bigfair.evaluate.runs import evaluate_runs
+    from bigfair.evaluate.runs import total_runs
 
     gates, report = Gates(max_unfairness, min_cold_auc, max_auc_drop), _report_folder(out)
-    evaluation = evaluate_runs(runs, dataset, split, cold_threshold, history_buckets, master)
-    deliver(evaluation, gates, report, as_json)
+    totalled = total_runs(
+        runs, dataset, split, cold_threshold, history_buckets, master, plugin or []
+    )
+    deliver(totalled.evaluation(), gates, report, as_json)
 
 
 def audit(

@@ -4,7 +4,9 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 
 from bigfair.core.console import screen_descriptor, warn
 from bigfair.core.errors import InputError
@@ -13,6 +15,7 @@ from bigfair.evaluate.buckets import Buckets
 from bigfair.evaluate.job import total_scores
 from bigfair.evaluate.results import Evaluation
 from bigfair.evaluate.summary import Scored, summarize
+from bigfair.evaluate.totals import Audience
 from bigfair.store import Dataset
 from bigfair.store.location import Place
 from bigfair.store.run import Run
@@ -20,14 +23,29 @@ from bigfair.store.run import Run
 _SEEN_BEFORE = "This is not the test split. Training or the choice of checkpoint may have seen it."
 
 
-def evaluate_runs(
+@dataclass(frozen=True)
+class TotalledRuns:
+    models: list[Scored]
+    buckets: Buckets
+    audience: Audience
+    dataset: Dataset
+    split: str
+    caveats: list[str]
+
+    def evaluation(self) -> Evaluation:
+        data = str(self.dataset.location)
+        return summarize(self.models, self.buckets, self.audience, data, self.split, self.caveats)
+
+
+def total_runs(
     places: Sequence[Place],
     dataset_place: Place | None = None,
     split: str = "test",
     cold_threshold: int | None = None,
     history_buckets: str | None = None,
     master: str | None = None,
-) -> Evaluation:
+    plugins: Sequence[Path] = (),
+) -> TotalledRuns:
     runs = [Run.open(place) for place in places]
     dataset = _common_dataset(runs, dataset_place, split)
     dataset.require_labels(split)
@@ -38,7 +56,7 @@ def evaluate_runs(
         if run.record.status == "unfinished":
             warn(f"{run.location} is unfinished, so only its checkpoints so far are evaluated.")
         if run.unscored_steps(identity):
-            _score(run, dataset_place, split)
+            _score(run, dataset_place, split, plugins)
 
     wanted = [
         (number, scored_on, step)
@@ -65,7 +83,10 @@ def evaluate_runs(
         for number, (run, name) in enumerate(zip(runs, _names(runs), strict=True))
     ]
     caveats = [*dataset.manifest.caveats, *([_SEEN_BEFORE] if split != "test" else [])]
-    return summarize(models, buckets, audience, str(dataset.location), split, caveats)
+    caveats += dict.fromkeys(
+        f"{run.record.settings['model']}: {text}" for run in runs for text in run.record.notes
+    )
+    return TotalledRuns(models, buckets, audience, dataset, split, caveats)
 
 
 def _common_dataset(runs: Sequence[Run], place: Place | None, split: str) -> Dataset:
@@ -93,10 +114,11 @@ def _names(runs: Sequence[Run]) -> list[str]:
     return [name + " (again)" * names[:place].count(name) for place, name in enumerate(names)]
 
 
-def _score(run: Run, dataset: Place | None, split: str) -> None:
+def _score(run: Run, dataset: Place | None, split: str, plugins: Sequence[Path]) -> None:
     """In another process, because this one may be a Spark driver that must not load torch."""
     arguments = ["score", run.location.uri, "--split", split]
     arguments += ["--dataset", str(dataset)] if dataset else []
+    arguments += [f"--plugin={file}" for file in plugins]
     if find_spec("torch") is None:
         raise InputError(
             f"{run.location} lacks scores for {split}, and torch is not installed here.\n"

@@ -27,10 +27,10 @@ def judge(runs: list[RunResult], comparisons: list[Comparison]) -> list[Verdict]
 def _gap(run: RunResult) -> Verdict:
     cold, heavy = run.selected.cold, run.selected.heavy
     bucket, users = ("cold", cold.users) if cold.users <= heavy.users else ("heavy", heavy.users)
-    finding = _finding(run.gap, users, SMALLEST_GAP)
+    finding = finding_of(run.gap, users, SMALLEST_GAP)
     figures = (
         f"AUC is {points(cold.auc)} for cold users and {points(heavy.auc)} for heavy ones, "
-        f"a gap of {_amount(run.gap)}"
+        f"a gap of {amount(run.gap)}"
     )
     sentence = {
         "above": f"Cold users are worse off than heavy users: {figures}.",
@@ -76,8 +76,8 @@ def _cost_of_choosing(run: RunResult) -> tuple[str, str]:
             f"{same}, so held-out unfairness is zero, but a checkpoint up to "
             f"{points((possible.interval or (0, 0))[1])} points better for them cannot be ruled out."
         )
-    finding = _finding(cost, users, SMALLEST_CHANGE)
-    figure = f"held-out unfairness is {_amount(cost)}"
+    finding = finding_of(cost, users, SMALLEST_CHANGE)
+    figure = f"held-out unfairness is {amount(cost)}"
     sentence = {
         "above": f"Choosing the checkpoint for all users is unfair to cold users: {figure}.",
         "below": f"Cold users gain from choosing the checkpoint for all users: {figure}.",
@@ -89,8 +89,8 @@ def _cost_of_choosing(run: RunResult) -> tuple[str, str]:
 
 def _change(run: RunResult, comparison: Comparison, bucket: str) -> Verdict:
     change, users = comparison.buckets[bucket], run.selected.buckets[bucket].users
-    finding, other = _finding(change, users, SMALLEST_CHANGE), comparison.baseline
-    figure = f"AUC differs by {_amount(change)}"
+    finding, other = finding_of(change, users, SMALLEST_CHANGE), comparison.baseline
+    figure = f"AUC differs by {amount(change)}"
     sentence = {
         "above": f"It serves {bucket} users better than {other} does: {figure}.",
         "below": f"It serves {bucket} users worse than {other} does: {figure}.",
@@ -101,7 +101,7 @@ def _change(run: RunResult, comparison: Comparison, bucket: str) -> Verdict:
     return Verdict(run=run.name, topic=f"{bucket} change", outcome=outcome, sentence=sentence)
 
 
-def _finding(effect: Difference, users: int, smallest: float) -> str:
+def finding_of(effect: Difference, users: int, smallest: float) -> str:
     if effect.interval is None or users < FEWEST_USERS:
         return "unknown"
     low, high = effect.interval
@@ -120,13 +120,13 @@ def users_needed(interval: Interval | None, users: int, smallest: float) -> int:
 
 
 def _too_few(bucket: str, question: str, effect: Difference, users: int, smallest: float) -> str:
-    seen = f"{users:,} give {_amount(effect)}" if users >= FEWEST_USERS else f"there are {users}"
+    seen = f"{users:,} give {amount(effect)}" if users >= FEWEST_USERS else f"there are {users}"
     return (
         f"There are too few {bucket} users to tell {question}: {seen}, and it would take about "
         f"{users_needed(effect.interval, users, smallest):,} to see {100 * smallest:.2f} points."
     )
 
 
-def _amount(effect: Difference) -> str:
+def amount(effect: Difference) -> str:
     low, high = effect.interval or (None, None)
     return f"{points(effect.difference)} points (95% interval {points(low)} to {points(high)})"

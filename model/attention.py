@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from bigfair.core.errors import InputError
+
 POOLING_UNITS = 200
 
 
@@ -35,14 +37,21 @@ class SelfAttention(nn.Module):
 
     def __init__(self, input_size: int, size: int, heads: int, dropout: float = 0.0) -> None:
         super().__init__()
+        if size % heads:
+            raise InputError(
+                f"attention_heads is {heads}, which does not divide the model's width ({size}). "
+                "Set it to a divisor in --config."
+            )
         self.query_key_value = nn.Linear(input_size, 3 * size)
         self.heads, self.dropout = heads, dropout
 
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         """`mask` is [rows, 1 or heads, items, items]: what may be seen, or a bias on the scores."""
-        rows, items, _ = states.shape
-        projected = self.query_key_value(states).view(rows, items, 3, self.heads, -1)
-        query, key, value = (part.transpose(1, 2) for part in projected.unbind(2))
+        return self.attend(self.query_key_value(states), mask)
+
+    def attend(self, projected: Tensor, mask: Tensor) -> Tensor:
+        parts = projected.unflatten(-1, (3, self.heads, -1)).unbind(2)
+        query, key, value = (part.transpose(1, 2) for part in parts)
         dropout = self.dropout if self.training else 0.0
         attended = F.scaled_dot_product_attention(query, key, value, mask, dropout)
         return attended.transpose(1, 2).flatten(2)

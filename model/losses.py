@@ -1,7 +1,24 @@
 """The paper's two losses. Scores are [samples, candidates], with the click first."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 from torch import Tensor
 from torch.nn import functional as F
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What a plugin's loss term is given, for the whole global batch."""
+
+    teacher: Tensor  # [samples, 5], the scores from the whole history
+    student: Tensor | None  # [samples, 5], those from the thinned one; None without BigFair
+    users: Tensor  # [samples, size], the teacher's user vectors
+    candidates: Tensor  # [samples, 5, size]
+    clicks: Tensor  # [samples], how many the teacher saw
+
+
+LossTerm = Callable[[Prediction], Tensor]
 
 
 def click_loss(scores: Tensor) -> Tensor:

@@ -16,12 +16,18 @@ Weights = dict[str, Tensor]
 class Histories:
     clicks: Tensor  # [users, clicks], rows of the news vectors, oldest first
     mask: Tensor  # [users, clicks], true for the clicks that the encoder may see
+    users: Tensor  # [users], from 1; 0 if unknown to the run, or if the model takes no ids
+    chance: Tensor  # [users], in [0, 1): a draw that a sample's teacher and student share
 
     def to(self, device: torch.device) -> "Histories":
-        return Histories(self.clicks.to(device), self.mask.to(device))
+        return Histories(*(tensor.to(device) for tensor in vars(self).values()))
 
 
 class NewsEncoder(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
     def forward(self, titles: PackedTitles, states: Tensor | None) -> Tensor:
         """One vector for each slot, as [rows, slots, size]. `states` comes from frozen layers."""
         raise NotImplementedError

@@ -20,6 +20,7 @@ class PackedTitles:
     positions: Tensor  # [rows, tokens], from 0 in each title
     slots: Tensor  # [rows, tokens], -1 on the few tokens that fill a row up
     news: Tensor  # [rows, slots], the news_index in each slot; 0 where a slot is unused
+    categories: Tensor  # [rows, slots], from 1; 0 if there is none that the run knows
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -31,7 +32,7 @@ class PackedTitles:
         return PackedTitles(*(tensor.to(device, non_blocking=True) for tensor in self._tensors()))
 
     def _tensors(self) -> tuple[Tensor, ...]:
-        return self.token_ids, self.positions, self.slots, self.news
+        return self.token_ids, self.positions, self.slots, self.news, self.categories
 
     @cached_property
     def attention_mask(self) -> Tensor:
@@ -45,7 +46,9 @@ class PackedTitles:
         return self.slots[:, None, :] == slots[:, None]
 
 
-def pack(tokens: Ragged, news: Array, row_multiple: int = 1) -> tuple[PackedTitles, Tensor]:
+def pack(
+    tokens: Ragged, news: Array, row_multiple: int = 1, categories: Array | None = None
+) -> tuple[PackedTitles, Tensor]:
     """Pack the titles of `news`, and say where each went among the flattened [rows, slots].
 
     Empty rows are added up to a multiple of `row_multiple`, so that ranks get equal shares.
@@ -68,6 +71,9 @@ def pack(tokens: Ragged, news: Array, row_multiple: int = 1) -> tuple[PackedTitl
         positions=spread(titles.places, 0),
         slots=spread(slot[titles.rows], -1),
         news=torch.from_numpy(news_in_slots),
+        categories=torch.from_numpy(
+            0 * news_in_slots if categories is None else categories[news_in_slots]
+        ),
     )
     return packed, torch.from_numpy(row * slots_per_row + slot)
 

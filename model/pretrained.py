@@ -13,16 +13,11 @@ from bigfair.core.pretrained import pretrained_file
 from bigfair.core.ragged import Ragged
 from bigfair.core.tokenizer import TITLE_TOKENS
 from bigfair.model.packing import pack
-from bigfair.model.transformer import Activation, Transformer, TransformerShape
+from bigfair.model.transformer import ACTIVATIONS, Transformer, TransformerShape
+from bigfair.model.unilm import load_unilm
 
 Part = TypeVar("Part", bound=torch.nn.Module)
 
-_ACTIVATIONS: dict[str, Activation] = {
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-}
 _LAYER_PARTS = ("attention_output", "attention_norm", "inner", "output", "output_norm")
 
 
@@ -82,7 +77,10 @@ class Backbone:
 
 def load_backbone(name: str) -> Backbone:
     """A model by name or folder. One that would not run exactly is refused."""
-    original = _load_original(name)
+    config = _read_config(name)
+    if "rel_pos_bins" in config:
+        return Backbone(*load_unilm(name, config))
+    original = _load_original(name, config.get("model_type"))
     family = _FAMILIES[original.config.model_type]
     try:
         weights = _renamed(original.state_dict(), family, original.config)
@@ -96,17 +94,24 @@ def load_backbone(name: str) -> Backbone:
 
 
 def _unsupported(name: str, cause: str) -> InputError:
-    return InputError(f"{name} {cause}.\nChoose an encoder of type {', '.join(_FAMILIES)}.")
+    return InputError(
+        f"{name} {cause}.\nChoose an encoder of type {', '.join(_FAMILIES)} or UniLMv2."
+    )
 
 
-def _load_original(name: str) -> Any:
-    from transformers import AutoModel
-
-    config_file = pretrained_file(name, "config.json")
-    if config_file is None:
+def _read_config(name: str) -> dict[str, Any]:
+    if (file := pretrained_file(name, "config.json")) is None:
         raise InputError(f"{name} has no config.json. Give a Hugging Face model's name or folder.")
     try:
-        model_type = json.loads(config_file.read_bytes()).get("model_type")
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{file} is damaged ({error}). Copy it again.") from error
+
+
+def _load_original(name: str, model_type: object) -> Any:
+    from transformers import AutoModel
+
+    try:
         if model_type not in _FAMILIES:
             raise _unsupported(name, f"is of type {model_type}, which cannot be packed exactly")
         weights_file = pretrained_file(name, "model.safetensors")
@@ -127,6 +132,10 @@ def _load_original(name: str) -> Any:
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         raise InputError(
             f"{name} lacks {len(missing)} weights, such as {missing[0]}. Copy it again."
+        )
+    if unused := sorted(key for key in report["unexpected_keys"] if ".layer." in f".{key}"):
+        raise InputError(
+            f"{name} has weights that its config.json has no use for, such as {unused[0]}."
         )
     return model.eval()
 
@@ -166,7 +175,7 @@ def _shape(original: Any, weights: dict[str, Tensor]) -> TransformerShape:
         heads=config.num_attention_heads,
         inner_size=len(weights["layers.0.inner.weight"]),
         layers=config.num_hidden_layers,
-        activation=_ACTIVATIONS[getattr(config, "hidden_act", None) or config.activation],
+        activation=ACTIVATIONS[getattr(config, "hidden_act", None) or config.activation],
         epsilon=original.embeddings.LayerNorm.eps,
         distance_buckets=len(weights.get("distance_bias.table", ())),
     )

@@ -17,6 +17,14 @@ from bigfair.model.packing import PackedTitles
 
 Activation = Literal["gelu", "gelu_tanh", "relu"]
 
+# By their names in a Hugging Face configuration.
+ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+
 
 class TransformerShape(BaseModel, frozen=True):
     vocabulary: int

@@ -10,7 +10,7 @@ import pyarrow.dataset as ds
 from bigfair.core.errors import InputError
 from bigfair.store import tables
 from bigfair.store.location import Location, Place
-from bigfair.store.manifest import SPLITS, Manifest, Part, TokenTable
+from bigfair.store.manifest import SPLITS, WORDS, Manifest, Part, TokenTable
 
 MANIFEST = "manifest.json"
 VERSIONS = "versions"
@@ -102,6 +102,16 @@ class Dataset:
         raise InputError(
             f"{self.location} has no token table for the vocabulary of {wanted_by} (it has: {names})."
             f"\nAdd one: bigfair etl tokenize {self.location} --tokenizer {wanted_by}"
+        )
+
+    def word_table(self) -> TokenTable:
+        """The newest table of whole words."""
+        for table in reversed(self.manifest.token_tables):
+            if table.name == WORDS:
+                return table
+        raise InputError(
+            f"{self.location} has no word vocabulary.\n"
+            f"Add one: bigfair etl tokenize {self.location} --tokenizer {WORDS}"
         )
 
     def tokens(self, table: TokenTable) -> pa.Table:

@@ -8,6 +8,7 @@ from bigfair.store.records import Document, Record
 from bigfair.store.tables import DataFile
 
 SPLITS = ("train", "valid", "test")
+WORDS = "words"  # the name of the token table that the small models read
 
 
 class Part(Record):

@@ -9,6 +9,7 @@ from bigfair.store.location import Location, Place
 from bigfair.store.manifest import SPLITS
 from bigfair.store.records import Document, Record
 from bigfair.store.scores import ScoreTable
+from bigfair.store.tables import DataFile
 
 RUN_FILE = "run.json"
 TOKENIZER_FILE = "tokenizer.json"
@@ -46,6 +47,8 @@ class RunRecord(Document):
     tokenizer_fingerprint: str
     dataset: DatasetVersion
     versions: dict[str, str]
+    maps: dict[str, DataFile] = {}  # the users and categories that have embeddings, in order
+    notes: list[str] = []  # what a reader of its results must be told
     checkpoints: list[Checkpoint] = []
     status: Literal["unfinished", "finished", "stopped early"] = "unfinished"
 

@@ -156,6 +156,11 @@ def torchrun(ranks, folder):
     return [*launcher, "--rdzv-backend=c10d", *meeting, "--local-addr=127.0.0.1"]
 
 
+def on_ranks(count, folder, commands):
+    words = json.dumps([[str(word) for word in command] for command in commands])
+    return finish(start(*torchrun(count, folder), ROOT / "tests/in_turn.py", words))
+
+
 def start_nodes(folder, slots, *arguments):
     """Two DeepSpeed launchers, as two machines would run them."""
     hostfile = folder / "hostfile"

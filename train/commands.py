@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from bigfair.core.errors import InputError
-from bigfair.core.options import DatasetArgument, OtherDataset, RunArgument, Split, option
+from bigfair.core.options import DatasetArgument, OtherDataset, Plugins, RunArgument, Split, option
 
 
 def train(
@@ -17,8 +17,11 @@ def train(
     config: Annotated[
         Path | None, option("Settings that override the preset.", "FILE.toml")
     ] = None,
-    model: Annotated[str | None, option("The recommender.", "plm-nr")] = None,
+    model: Annotated[
+        str | None, option("By default plm-nr. Also naml, lstur, nrms or a plugin's.", "NAME")
+    ] = None,
     backbone: Annotated[str | None, option("A Hugging Face encoder or its folder.", "NAME")] = None,
+    glove: Annotated[str | None, option("Word vectors for the small models.", "FILE")] = None,
     trainable_layers: Annotated[int | None, option("Tune only the top N layers.")] = None,
     drop_ratio: Annotated[float | None, option("BigFair's P. 0 turns it off.", "X")] = None,
     epochs: Annotated[int | None, option("Passes over the training samples.")] = None,
@@ -43,28 +46,34 @@ def train(
     init_from: Annotated[
         str | None, option("Start from this run's weights and settings.", "RUN")
     ] = None,
+    plugin: Plugins = None,
     local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = -1,
 ) -> None:
     """Train a recommender with BigFair, alone or under deepspeed or torchrun."""
     flags = dict(locals())
     from bigfair.core.console import chatter_to_log
     from bigfair.store import Dataset
+
+    Dataset.open(dataset)  # A wrong path should not wait for torch to load.
+    _load(plugin)
     from bigfair.train.settings import TrainSettings, resolve_settings
 
     given = {name: value for name, value in flags.items() if name in TrainSettings.model_fields}
     settings = resolve_settings(preset, config, given)
-    Dataset.open(dataset)  # A wrong path should not wait for torch to load.
     with chatter_to_log():
         from bigfair.train.job import describe_ending, train_run
 
     _print_once(describe_ending(train_run(dataset, out, settings)))
 
 
-def score(run: RunArgument, dataset: OtherDataset = None, split: Split = "test") -> None:
+def score(
+    run: RunArgument, dataset: OtherDataset = None, split: Split = "test", plugin: Plugins = None
+) -> None:
     """Score a split with every checkpoint of a run, alone or under deepspeed or torchrun."""
     from bigfair.store.run import Run
 
     opened = Run.open(run)
+    _load(plugin)
     from bigfair.train.scoring import score_run
 
     score_run(opened, dataset, split, opened.steps())
@@ -79,6 +88,7 @@ def predict(
     dataset: OtherDataset = None,
     checkpoint: Annotated[int | None, option("By default the selected one.", "STEP")] = None,
     split: Split = "test",
+    plugin: Plugins = None,
 ) -> None:
     """Write MIND's leaderboard file for a split, with or without labels."""
     from bigfair.store.leaderboard import write_leaderboard
@@ -89,12 +99,19 @@ def predict(
     step = opened.chosen_step(checkpoint)
     if file.is_folder() or not file.name.lower().endswith(".zip"):
         raise InputError(f"--out is {out}. Give the name of a file that ends in .zip.")
+    _load(plugin)
     from bigfair.train.scoring import score_run
 
     scored = score_run(opened, dataset, split, [step])
     if _leads():
         lines = write_leaderboard(opened.scores(scored.identity(split), step), file)
         print(f"{file} ranks {lines:,} impressions by step {step:,} of {opened.location}.")
+
+
+def _load(plugins: list[Path] | None) -> None:
+    from bigfair.model.registry import load_plugins
+
+    load_plugins(plugins or [])
 
 
 def _leads() -> bool:

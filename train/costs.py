@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from bigfair.model.plm_nr import Architecture
+from bigfair.model.architecture import Architecture
 from bigfair.train.settings import TrainSettings
 from bigfair.train.step import MemoryPlan
 
@@ -15,12 +15,16 @@ _MICRO_BATCH_TOKENS = {"cpu": 1_024, "cuda": 16_384}
 def plan_memory(
     architecture: Architecture, settings: TrainSettings, device: torch.device, dtype: torch.dtype
 ) -> MemoryPlan:
-    shape = architecture.backbone
     # What autograd keeps for a token in one layer. The head costs about as much as a layer.
-    values = 12 * shape.size + 2 * shape.inner_size + 3 * 32 * shape.heads
+    if shape := architecture.backbone:
+        values = 12 * shape.size + 2 * shape.inner_size + 3 * 32 * shape.heads
+        micro_batch_tokens = _MICRO_BATCH_TOKENS[device.type]
+    else:
+        values = 6 * (architecture.embedding_size + architecture.hidden_size) + 2_000
+        micro_batch_tokens = 65_536  # Each micro-batch makes a gradient for every word there is.
     bytes_per_token = (architecture.trainable_layers + 1) * values * dtype.itemsize
     return MemoryPlan(
-        micro_batch_tokens=settings.micro_batch_tokens or _MICRO_BATCH_TOKENS[device.type],
+        micro_batch_tokens=settings.micro_batch_tokens or micro_batch_tokens,
         kept_tokens=int(settings.activation_gb * 2**30 / bytes_per_token),
     )
 
@@ -38,5 +42,6 @@ def matmul_flops(size: int = 1024, tries: int = 5) -> float:
 def step_operations(architecture: Architecture, tokens: int) -> int:
     """Two operations for each weight and token going forward, and four going back."""
     shape = architecture.backbone
+    assert shape
     weights = 4 * shape.size**2 + 2 * shape.size * shape.inner_size
     return 6 * tokens * weights * architecture.trainable_layers

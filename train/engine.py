@@ -34,8 +34,7 @@ class EngineState:
 
 @dataclass(frozen=True)
 class StepResult:
-    click_loss: float
-    distillation_loss: float
+    losses: list[float]
     applied: bool
 
 
@@ -48,6 +47,7 @@ class Engine:
         state: EngineState,
     ) -> None:
         step.network.load_state_dict(state.weights)
+        self.loss_names = step.loss_names
         self._parameters: dict[str, Any] = dict(step.network.named_parameters())
         self._optimizer = _optimizer(step, settings)
         self._engine = _initialize(step, self._optimizer, config, settings)
@@ -66,8 +66,7 @@ class Engine:
             self._engine.step()
             applied = self._engine.was_step_applied()
         self._updates += applied
-        click_loss, distillation_loss = losses.tolist()
-        return StepResult(click_loss, distillation_loss, applied)
+        return StepResult(losses.tolist(), applied)
 
     @property
     def loss_scale(self) -> float:

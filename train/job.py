@@ -7,6 +7,7 @@ import numpy as np
 from bigfair.core.console import chatter_to_log, duration, log_file, note, points, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.ragged import Array
+from bigfair.model.registry import build_network
 from bigfair.store import Dataset
 from bigfair.store.location import Location, Place
 from bigfair.store.lock import Claim, claim, refuse_foreign
@@ -15,12 +16,14 @@ from bigfair.train.costs import matmul_flops, plan_memory, step_operations
 from bigfair.train.deepspeed_config import deepspeed_config, precision_of
 from bigfair.train.devices import DTYPES, inference_dtype
 from bigfair.train.engine import Engine, EngineState
+from bigfair.train.id_maps import IdMap
 from bigfair.train.journal import Journal
 from bigfair.train.loop import Schedule, Trainer
 from bigfair.train.ranks import Ranks, cluster_failures, join_ranks
-from bigfair.train.runs import architecture_of, initial_model, load_frozen, reopen_run
+from bigfair.train.runs import architecture_of, load_frozen, reopen_run, titles_for
 from bigfair.train.scoring import SplitScorer
 from bigfair.train.settings import TrainSettings
+from bigfair.train.start import start_run
 from bigfair.train.states import STATES, Progress, States
 from bigfair.train.step import Batch, TrainingStep
 from bigfair.train.stream import SampleStream
@@ -40,7 +43,7 @@ def train_run(dataset_place: Place, out: Place, settings: TrainSettings) -> Run:
         def prepare() -> int | None:
             dataset = Dataset.open(dataset_place)
             if not (location / RUN_FILE).is_file():
-                refuse_foreign(location, (TOKENIZER_FILE, FROZEN_FILE, STATES), "run")
+                refuse_foreign(location, (TOKENIZER_FILE, FROZEN_FILE, STATES, "maps"), "run")
             claims.append(cleanup.enter_context(claim(location)))
             return _step_to_resume(location, dataset, settings)
 
@@ -73,7 +76,11 @@ def _step_to_resume(location: Location, dataset: Dataset, settings: TrainSetting
         warn(f"{location} has no sound state, so it starts again.")
         dataset = run.dataset()
     dataset.require_samples()
-    record, weights = initial_model(location, dataset, settings)
+    try:
+        record, weights = start_run(location, dataset, settings)
+    except InputError:
+        (location / "maps").remove()
+        raise
     states.save(Progress(), EngineState(weights))
     record.write(location / RUN_FILE)
     return 0
@@ -90,9 +97,14 @@ def _train(run: Run, step: int, settings: TrainSettings, ranks: Ranks, held: Cla
     dataset, architecture = run.dataset(), architecture_of(run)
     progress, state = States(run.location).load(step)
     ranks.by_leader(lambda: run.rewind(progress.checkpoints))
-    titles = Titles.load(dataset, run.record.tokenizer_fingerprint, settings.backbone)
+    titles = titles_for(run, dataset)
     stream = SampleStream(
-        dataset, titles.has_article, settings.batch_size, settings.drop_ratio, settings.seed
+        dataset,
+        titles.has_article,
+        settings.batch_size,
+        settings.drop_ratio,
+        settings.seed,
+        IdMap.of(run, "users"),
     )
     schedule = Schedule.of(settings, stream.steps_per_epoch)
     validator = SplitScorer(run, dataset, "valid", titles, ranks)
@@ -121,7 +133,12 @@ def _train(run: Run, step: int, settings: TrainSettings, ranks: Ranks, held: Cla
         cache = FrozenCache(frozen, titles.tokens, uses, settings.cache_gb)
     memory = plan_memory(architecture, settings, ranks.device, DTYPES[precision])
     module = TrainingStep(
-        architecture.network(settings.dropout), cache, ranks, memory, settings.seed
+        build_network(architecture, settings.dropout),
+        cache,
+        ranks,
+        memory,
+        settings.seed,
+        settings.loss_terms,
     )
     with ExitStack() as cleanup:
         engine = cleanup.enter_context(closing(Engine(module, settings, config, state)))
@@ -133,7 +150,7 @@ def _train(run: Run, step: int, settings: TrainSettings, ranks: Ranks, held: Cla
             run, settings, schedule, ranks, engine, validator, cache, dtype, progress, journal, held
         )
         trainer.train(
-            Batch.of(samples, titles.tokens, settings.drop_ratio > 0, ranks.count)
+            Batch.of(samples, titles, settings.drop_ratio > 0, ranks.count)
             for samples in stream.batches(step, schedule.steps)
         )
 

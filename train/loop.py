@@ -1,11 +1,9 @@
 """The training loop: step, log, validate, save, until the schedule or early stopping ends it."""
 
 import math
-import signal
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +12,7 @@ from safetensors.torch import save
 
 from bigfair.core.console import Meter, note, points, warn
 from bigfair.core.errors import BigfairError
+from bigfair.core.signals import noting_termination
 from bigfair.store.lock import Claim
 from bigfair.store.run import Run, best_checkpoint
 from bigfair.train.engine import Engine, StepResult
@@ -79,7 +78,7 @@ class Trainer:
     def train(self, batches: Iterator[Batch]) -> None:
         progress = self.progress
         with (
-            _noting_termination() as terminated,
+            noting_termination() as terminated,
             closing(prefetched(batches)) as ready,
             Meter("Step", self.schedule.steps, progress.step) as meter,
         ):
@@ -104,11 +103,10 @@ class Trainer:
         clock.waiting += received - asked
         clock.working += time.perf_counter() - received
         self._count(result)
-        if progress.step % self.settings.log_every == 0 or self.schedule.validates_at(
-            progress.step
-        ):
+        step = progress.step
+        if step % self.settings.log_every == 0 or self.schedule.validates_at(step):
             self._log()
-        summary = f"loss {result.click_loss + result.distillation_loss:.3f}"
+        summary = f"loss {sum(result.losses):.3f}"
         summary += f"  {clock.rate:,.{2 if clock.rate < 10 else 0}f} samples/s"
         if progress.checkpoints:
             latest = progress.checkpoints[-1]
@@ -120,19 +118,18 @@ class Trainer:
         progress.step += 1
         progress.skipped_steps += not result.applied
         progress.skipped_in_a_row = 0 if result.applied else progress.skipped_in_a_row + 1
-        if math.isfinite(result.click_loss + result.distillation_loss):
-            progress.unlogged_losses.append((result.click_loss, result.distillation_loss))
+        if math.isfinite(sum(result.losses)):
+            progress.unlogged_losses.append(result.losses)
         if progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
             raise self._diverged(f"for {progress.skipped_in_a_row} steps")
 
     def _log(self) -> None:
-        losses = self.progress.unlogged_losses
-        click, distillation = np.mean(losses, axis=0).tolist() if losses else (None, None)
+        losses, names = self.progress.unlogged_losses, self.engine.loss_names
+        means = np.mean(losses, axis=0).tolist() if losses else [None] * len(names)
         if self.journal:
             self.journal.log(
                 self.progress.step,
-                click_loss=click,
-                distillation_loss=distillation,
+                **{f"{name}_loss": mean for name, mean in zip(names, means, strict=True)},
                 loss_scale=self.engine.loss_scale,
                 overflows=self.progress.skipped_steps,
                 samples_per_second=self._clock.rate,
@@ -225,24 +222,3 @@ class Trainer:
         ended = "finished" if self.progress.step == self.schedule.steps else "stopped early"
         self.run.update(status=ended)
         States(self.run.location).remove()
-
-
-@contextmanager
-def _noting_termination() -> Iterator[threading.Event]:
-    """Turn SIGTERM and Ctrl-C into a flag, so that the loop can stop between two steps."""
-    flag = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield flag
-        return
-
-    def handle(number: int, _: object) -> None:
-        if number == signal.SIGINT and flag.is_set():
-            raise KeyboardInterrupt
-        flag.set()
-
-    earlier = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT)}
-    try:
-        yield flag
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)

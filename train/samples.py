@@ -8,10 +8,11 @@ import pyarrow as pa
 from bigfair.core.hashing import mix, uniform
 from bigfair.core.ragged import Array, Ragged
 from bigfair.store.tables import HISTORY_LIMIT
+from bigfair.train.id_maps import IdMap
 
 NON_CLICKS = 4
 
-_NON_CLICK_DRAWS, _DROP_DRAWS = 1, 2
+_NON_CLICK_DRAWS, _DROP_DRAWS, _MODEL_DRAWS = 1, 2, 3
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Samples:
     seen_by_teacher: Array  # [samples, 50]
     seen_by_student: Array  # [samples, 50]
     candidates: Array  # [samples, 5], the click first
+    users: Array  # [samples], numbers in the run's map of users
+    chance: Array  # [samples], in [0, 1), for the model's own use
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -43,15 +46,28 @@ def fed_history(table: pa.Table, has_article: Array) -> tuple[Array, Array]:
     return history.where(has_article[history.values]).padded(HISTORY_LIMIT)
 
 
+def user_numbers(table: pa.Table, users: IdMap | None) -> Array:
+    return users.numbers(table["user_id"]) if users else np.zeros(table.num_rows, np.int64)
+
+
 def draw_samples(
-    table: pa.Table, numbers: Array, keys: Array, has_article: Array, drop_ratio: float
+    table: pa.Table,
+    numbers: Array,
+    keys: Array,
+    has_article: Array,
+    drop_ratio: float,
+    users: IdMap | None = None,
 ) -> Samples:
     """`keys` holds a hash of (seed, epoch, sample), the only source of chance here."""
     history, seen = fed_history(table, has_article)
     non_clicks = Ragged.from_arrow(table["non_clicks"])
     drawn = non_clicks.values[non_clicks.starts[:, None] + _draw_places(non_clicks.lengths, keys)]
     candidates = np.column_stack([table["click"].to_numpy(), drawn])
-    return Samples(numbers, history, seen, drop_clicks(seen, drop_ratio, keys), candidates)
+    kept, chance = (
+        drop_clicks(seen, drop_ratio, keys),
+        uniform(keys, _MODEL_DRAWS).astype(np.float32),
+    )
+    return Samples(numbers, history, seen, kept, candidates, user_numbers(table, users), chance)
 
 
 def _draw_places(available: Array, keys: Array) -> Array:

@@ -13,14 +13,15 @@ from bigfair.core.errors import BigfairError
 from bigfair.core.metrics import METRICS, impression_metrics, mean_of, metric_sums
 from bigfair.core.ragged import Array, Ragged
 from bigfair.model.network import Histories, Network, UserEncoder, Weights
-from bigfair.model.packing import pack
+from bigfair.model.registry import build_network, find_model
 from bigfair.store import Dataset, tables
 from bigfair.store.location import Place
 from bigfair.store.run import Checkpoint, Run
 from bigfair.train.devices import inference_dtype
+from bigfair.train.id_maps import IdMap
 from bigfair.train.ranks import Ranks, cluster_failures, join_ranks
-from bigfair.train.runs import architecture_of, load_frozen, read_weights, settings_of
-from bigfair.train.samples import fed_history
+from bigfair.train.runs import architecture_of, load_frozen, read_weights, settings_of, titles_for
+from bigfair.train.samples import fed_history, user_numbers
 from bigfair.train.titles import FrozenCache, Titles, blocks_of
 
 _IMPRESSIONS_AT_ONCE = 128
@@ -38,6 +39,7 @@ class SplitScorer:
     ) -> None:
         self._run, self._root, self._titles, self._ranks = run, dataset.location, titles, ranks
         self._split, self._identity = split, dataset.identity(split)
+        self._users = IdMap.of(run, "users")
         files = [part.impressions for part in dataset.parts(split)]
         groups = [(file, group) for file in files for group in range(len(file.group_sizes()))]
         self._own_groups = groups[ranks.rank :: ranks.count]
@@ -57,7 +59,7 @@ class SplitScorer:
         self, step: int, weights: Weights, cache: FrozenCache | None, dtype: torch.dtype
     ) -> Checkpoint:
         """Store a checkpoint's scores, and return its AUC on this split."""
-        network = architecture_of(self._run).network(dropout=0.0).eval()
+        network = build_network(architecture_of(self._run), dropout=0.0).eval()
         network.load_state_dict(weights)
         network.to(self._ranks.device).news.to(dtype)
         vectors = self._encode(network, cache)
@@ -77,7 +79,7 @@ class SplitScorer:
         blocks = blocks_of(np.arange(len(news)))[ranks.rank :: ranks.count]
         with Meter(f"Encoding {self._split} titles, block", len(blocks)) as meter:
             for done, block in enumerate(blocks, 1):
-                packed, places = pack(self._titles.tokens, news[block])
+                packed, places = self._titles.pack(news[block])
                 slots = network.news(
                     packed.to(ranks.device), cache.states(packed) if cache else None
                 )
@@ -91,7 +93,8 @@ class SplitScorer:
         self, user: UserEncoder, vectors: Tensor, step: int
     ) -> tuple[list[tables.DataFile], Array]:
         files, sums = [], np.zeros((2, 1 + len(METRICS)), np.int64)
-        scorer = VectorScorer(user, vectors, np.cumsum(self.in_use) - 1, self._titles.has_article)
+        rows = np.cumsum(self.in_use) - 1
+        scorer = VectorScorer(user, vectors, rows, self._titles.has_article, self._users)
         with Meter(f"Scoring {self._split}, row group", len(self._own_groups)) as meter:
             for file, group in self._own_groups:
                 impressions = tables.read_group(self._root, file, group)
@@ -112,9 +115,16 @@ class SplitScorer:
 class VectorScorer:
     """Scores impressions from ready news vectors. `rows` maps a news index to its vector."""
 
-    def __init__(self, user: UserEncoder, vectors: Tensor, rows: Array, has_article: Array) -> None:
+    def __init__(
+        self,
+        user: UserEncoder,
+        vectors: Tensor,
+        rows: Array,
+        has_article: Array,
+        users: IdMap | None,
+    ) -> None:
         self._user, self._vectors, self._per_news = user, vectors, user.per_news(vectors)
-        self._rows, self._has_article = rows.clip(0), has_article
+        self._rows, self._has_article, self._users = rows.clip(0), has_article, users
 
     def scores(self, impressions: pa.Table) -> Ragged:
         starts = range(0, impressions.num_rows, _IMPRESSIONS_AT_ONCE)
@@ -125,7 +135,9 @@ class VectorScorer:
     def _some(self, impressions: pa.Table) -> Tensor:
         device = self._vectors.device
         history, mask = fed_history(impressions, self._has_article)
-        histories = Histories(torch.from_numpy(self._rows[history]), torch.from_numpy(mask))
+        known = (self._rows[history], mask, user_numbers(impressions, self._users))
+        clicks, seen, numbers = map(torch.from_numpy, known)
+        histories = Histories(clicks, seen, numbers, chance=torch.zeros(len(clicks)))
         users = self._user(self._vectors, self._per_news, histories.to(device))
         candidates = Ragged.from_arrow(impressions["candidates"])
         shown = F.embedding(
@@ -144,7 +156,8 @@ def score_run(run: Run, dataset_place: Place | None, split: str, wanted: list[in
         steps = ranks.by_leader(lambda: run.unscored_steps(dataset.identity(split)))
         if steps := [step for step in steps if step in wanted]:
             note(f"Scoring {len(steps)} checkpoints of {run.location} on {split}")
-            titles = Titles.load(dataset, run.record.tokenizer_fingerprint, str(run.location))
+            find_model(settings.model)  # A missing plugin should not wait for the cache to fill.
+            titles = titles_for(run, dataset)
             scorer = SplitScorer(run, dataset, split, titles, ranks)
             dtype = inference_dtype(settings.precision, ranks.device)
             frozen = load_frozen(run, ranks.device, dtype)

@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from bigfair.core.console import warn
 from bigfair.core.errors import InputError
+from bigfair.model.registry import find_loss, find_model
 from bigfair.store.run import Run
 
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
@@ -17,14 +19,18 @@ Precision = Literal["auto", "fp32", "fp16", "bf16"]
 class TrainSettings(BaseModel, frozen=True, extra="forbid", strict=True, allow_inf_nan=False):
     """The defaults are the paper's Table 3. docs/training.md explains each setting."""
 
-    model: Literal["plm-nr"] = "plm-nr"
+    model: str = "plm-nr"
     backbone: str = "google-bert/bert-base-uncased"
     trainable_layers: int | None = Field(None, ge=0)
     attention_heads: int = Field(16, ge=0)
     projection_size: int = Field(0, ge=0)
+    embedding_size: int = Field(300, ge=1)
+    hidden_size: int = Field(400, ge=1)
+    glove: str | None = None
     init_from: str | None = None
 
     drop_ratio: float = Field(0.5, ge=0, lt=1)
+    loss_terms: dict[str, float] = {}
     dropout: float = Field(0.2, ge=0, lt=1)
     optimizer: Literal["adam", "sgd"] = "adam"
     lr: float = Field(3e-6, gt=0)
@@ -61,17 +67,31 @@ OPERATIONAL = (
     "timeout_minutes",
     "log_every",
 )
-ARCHITECTURAL = ("model", "backbone", "trainable_layers", "attention_heads", "projection_size")
+_ONLY_FOR = {
+    "backbone": ("backbone", "trainable_layers", "projection_size"),
+    "words": ("embedding_size", "hidden_size", "glove"),
+}
+ARCHITECTURAL = ("model", "attention_heads", *_ONLY_FOR["backbone"], *_ONLY_FOR["words"])
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "paper": {},
+# Each preset has one form for models with a backbone, and one for the small models.
+PRESETS: dict[str, dict[str, dict[str, Any]]] = {
+    "paper": {"backbone": {}, "words": {"attention_heads": 20, "lr": 1e-4, "epochs": 3}},
     "laptop": {
-        "backbone": "sentence-transformers/all-MiniLM-L6-v2",
-        "trainable_layers": 0,
-        "attention_heads": 0,
-        "projection_size": 384,
-        "lr": 1e-4,
-        "patience": 0,
+        "backbone": {
+            "backbone": "sentence-transformers/all-MiniLM-L6-v2",
+            "trainable_layers": 0,
+            "attention_heads": 0,
+            "projection_size": 384,
+            "lr": 1e-4,
+            "patience": 0,
+        },
+        "words": {
+            "embedding_size": 100,
+            "hidden_size": 100,
+            "attention_heads": 5,
+            "lr": 1e-3,
+            "patience": 0,
+        },
     },
 }
 
@@ -79,28 +99,40 @@ PRESETS: dict[str, dict[str, Any]] = {
 def resolve_settings(
     preset: str | None, config: Path | None, flags: Mapping[str, Any]
 ) -> TrainSettings:
-    from_file = _read_config(config) if config else {}
+    from_file = read_toml(config) if config else {}
     file_preset = from_file.pop("preset", None)
     checked_settings(from_file, str(config))
     chosen = from_file | {name: value for name, value in flags.items() if value is not None}
-    return checked_settings(_base(preset or file_preset, chosen.get("init_from")) | chosen)
+    return with_preset(preset or file_preset, chosen)
 
 
-def _base(preset: object, init_from: str | None) -> dict[str, Any]:
-    if preset is None and init_from:
+def with_preset(preset: object, chosen: Mapping[str, Any]) -> TrainSettings:
+    if preset is None and chosen.get("init_from"):
         # A warm start goes on as its source did, except in how long it runs.
-        source = TrainSettings(**Run.open(init_from).record.settings)
-        return source.defining() | {"max_steps": None, "eval_every": None}
-    if (name := str(preset or "paper")) not in PRESETS:
+        source = TrainSettings(**Run.open(chosen["init_from"]).record.settings)
+        base = source.defining() | {"max_steps": None, "eval_every": None}
+    elif (name := str(preset or "paper")) in PRESETS:
+        base = PRESETS[name][find_model(chosen.get("model", TrainSettings().model)).reads]
+    else:
         raise InputError(f"there is no preset {name!r}. Choose one of {', '.join(PRESETS)}.")
-    return PRESETS[name]
+    settings = checked_settings(base | dict(chosen))
+    for term in settings.loss_terms:
+        find_loss(term)
+    unused = unused_by(settings.model)
+    if ignored := [name for name in unused if name in chosen]:
+        warn(f"{settings.model} has no use for {', '.join(ignored)}.")
+    return TrainSettings(**settings.model_dump(exclude=set(unused)))
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def unused_by(model: str) -> tuple[str, ...]:
+    return _ONLY_FOR["words" if find_model(model).reads == "backbone" else "backbone"]
+
+
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         values = tomllib.loads(path.read_text("utf-8-sig"))
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Check the path of --config.") from error
+        raise InputError(f"{path}: {error.strerror}. Check the path.") from error
     except ValueError as error:
         raise InputError(
             f"{path} is not TOML in UTF-8: {error}.\nWrite one setting a line, as in lr = 1e-4."

@@ -25,7 +25,7 @@ class Progress(Record, frozen=False):
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
     checkpoints: list[Checkpoint] = []
-    unlogged_losses: list[tuple[float, float]] = []
+    unlogged_losses: list[list[float]] = []
     journal_bytes: int = 0
 
 

@@ -1,5 +1,6 @@
 """One training step's forward pass: encode each distinct title once, then score and compare."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,13 +10,14 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from bigfair.core.hashing import mix
-from bigfair.core.ragged import Ragged
-from bigfair.model.losses import click_loss, self_distillation_loss
+from bigfair.core.ragged import Array
+from bigfair.model.losses import Prediction, click_loss, self_distillation_loss
 from bigfair.model.network import Histories, Network, click_scores
-from bigfair.model.packing import ROW_TOKENS, PackedTitles, pack
+from bigfair.model.packing import ROW_TOKENS, PackedTitles
+from bigfair.model.registry import find_loss
 from bigfair.train.ranks import Ranks
 from bigfair.train.samples import Samples
-from bigfair.train.titles import FrozenCache
+from bigfair.train.titles import FrozenCache, Titles
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,22 @@ class Batch:
     candidates: Tensor  # [samples, 5]
 
     @classmethod
-    def of(cls, samples: Samples, tokens: Ragged, distils: bool, ranks: int) -> "Batch":
+    def of(cls, samples: Samples, titles: Titles, distils: bool, ranks: int) -> "Batch":
         news = np.unique(samples.news())
-        titles, places = pack(tokens, news, row_multiple=ranks)
-        clicks = torch.from_numpy(np.searchsorted(news, samples.history))
-        views = [samples.seen_by_teacher, samples.seen_by_student][: 1 + distils]
-        histories = Histories(clicks.repeat(len(views), 1), torch.from_numpy(np.concatenate(views)))
+        packed, places = titles.pack(news, row_multiple=ranks)
+        masks = [samples.seen_by_teacher, samples.seen_by_student][: 1 + distils]
+
+        def for_each_view(values: Array) -> Tensor:
+            return torch.from_numpy(np.concatenate([values] * len(masks)))
+
+        histories = Histories(
+            clicks=for_each_view(np.searchsorted(news, samples.history)),
+            mask=torch.from_numpy(np.concatenate(masks)),
+            users=for_each_view(samples.users),
+            chance=for_each_view(samples.chance),
+        )
         candidates = torch.from_numpy(np.searchsorted(news, samples.candidates))
-        return cls(titles, places, histories, candidates)
+        return cls(packed, places, histories, candidates)
 
     def share(self, rank: int, ranks: int) -> PackedTitles:
         """A rank's titles. Rows are full, so equally many rows are equally many tokens."""
@@ -58,25 +68,37 @@ class TrainingStep(nn.Module):
         ranks: Ranks,
         memory: MemoryPlan,
         seed: int,
+        loss_terms: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__()
+        weights = loss_terms or {}
+        self.loss_names = ["click", "distillation", *weights]
+        self._terms = [(find_loss(name), weight) for name, weight in weights.items()]
         self.network = network
         self._cache, self._ranks, self._memory, self._seed = cache, ranks, memory, seed
 
     def forward(self, batch: Batch, step: int) -> Tensor:
-        """The click loss and the distillation loss."""
+        """The losses, in the order of `loss_names`."""
         device, user = self._ranks.device, self.network.user
         own = self._encode(batch.share(self._ranks.rank, self._ranks.count), step)
         vectors = F.embedding(batch.places.to(device), self._ranks.exchange(own).flatten(0, 1))
 
         self._seed_dropout(step)
-        users = user(vectors, user.per_news(vectors), batch.histories.to(device))
+        histories = batch.histories.to(device)
         candidates = F.embedding(batch.candidates.to(device), vectors)
-        teacher, *student = click_scores(users.unflatten(0, (-1, len(candidates))), candidates)
+        users = user(vectors, user.per_news(vectors), histories).unflatten(0, (-1, len(candidates)))
+        teacher, *thinned = click_scores(users, candidates)
+        student = thinned[0] if thinned else None
+        clicks = histories.mask[: len(candidates)].sum(1)
+        return self._losses(Prediction(teacher, student, users[0], candidates, clicks))
+
+    def _losses(self, prediction: Prediction) -> Tensor:
+        teacher, student = prediction.teacher, prediction.student
         distillation = (
-            self_distillation_loss(teacher, *student) if student else teacher.new_zeros(())
+            teacher.new_zeros(()) if student is None else self_distillation_loss(teacher, student)
         )
-        return torch.stack([click_loss(teacher), distillation])
+        added = [weight * term(prediction).float() for term, weight in self._terms]
+        return torch.stack([click_loss(teacher), distillation, *added])
 
     def _encode(self, titles: PackedTitles, step: int) -> Tensor:
         """In micro-batches. All ranks have equally many rows, as ZeRO 3 needs."""

@@ -13,6 +13,7 @@ import pyarrow as pa
 from bigfair.core.hashing import mix
 from bigfair.core.ragged import Array, ranges
 from bigfair.store import Dataset
+from bigfair.train.id_maps import IdMap
 from bigfair.train.petastorm_adapter import RowGroup, read_row_groups
 from bigfair.train.prefetch import prefetched
 from bigfair.train.samples import Samples, draw_samples
@@ -31,9 +32,15 @@ class _Window:
 
 class SampleStream:
     def __init__(
-        self, dataset: Dataset, has_article: Array, batch_size: int, drop_ratio: float, seed: int
+        self,
+        dataset: Dataset,
+        has_article: Array,
+        batch_size: int,
+        drop_ratio: float,
+        seed: int,
+        users: IdMap | None = None,
     ) -> None:
-        self._root, self._has_article = dataset.location, has_article
+        self._root, self._has_article, self._users = dataset.location, has_article, users
         self._batch_size, self._drop_ratio, self._seed = batch_size, drop_ratio, seed
         self._groups = [
             RowGroup(file, number, rows)
@@ -72,6 +79,7 @@ class SampleStream:
                     keys[rows],
                     self._has_article,
                     self._drop_ratio,
+                    self._users,
                 )
 
     def _windows(self, start: int, stop: int) -> Iterator[_Window]:

@@ -11,6 +11,7 @@ from bigfair.core.ragged import Array, Ragged
 from bigfair.model.packing import PackedTitles, pack
 from bigfair.model.transformer import Transformer
 from bigfair.store import Dataset
+from bigfair.train.id_maps import IdMap
 
 TITLES_PER_BLOCK = 256
 
@@ -19,11 +20,23 @@ TITLES_PER_BLOCK = 256
 class Titles:
     tokens: Ragged
     has_article: Array
+    categories: Array | None = None
 
     @classmethod
-    def load(cls, dataset: Dataset, fingerprint: str, wanted_by: str) -> "Titles":
+    def load(
+        cls, dataset: Dataset, fingerprint: str, wanted_by: str, categories: IdMap | None = None
+    ) -> "Titles":
         table = dataset.tokens(dataset.token_table(fingerprint, wanted_by))
-        return cls(Ragged.from_arrow(table["token_ids"]), table["has_article"].to_numpy())
+        tokens = Ragged.from_arrow(table["token_ids"])
+        # Pooling needs something to pool, so a title of no words is one padding token.
+        filled = np.insert(tokens.values, tokens.starts[tokens.lengths == 0], 0)
+        numbers = None
+        if categories:
+            numbers = categories.numbers(dataset.news().to_table(["category"])["category"])
+        return cls(Ragged(filled, tokens.lengths.clip(1)), table["has_article"].to_numpy(), numbers)
+
+    def pack(self, news: Array, row_multiple: int = 1) -> tuple[PackedTitles, Tensor]:
+        return pack(self.tokens, news, row_multiple, self.categories)
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -127,11 +127,11 @@ def _legend(
 
 @contextmanager
 def _canvas(title: str, height: float) -> Iterator[tuple[Axes, io.StringIO]]:
-    # A fixed salt makes the file repeatable, and keeps ids apart among the charts of one page.
-    with matplotlib.rc_context(_STYLE | {"svg.hashsalt": title}), warnings.catch_warnings():
+    # With a fixed salt the file is repeatable, and an id means the same in every chart of a page.
+    with matplotlib.rc_context(_STYLE | {"svg.hashsalt": "bigfair"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The reader's browser draws the text.
         figure, svg = Figure((4.6, height), layout="constrained"), io.StringIO()
-        yield figure.add_subplot(title=title, axisbelow=True), svg
+        yield figure.add_subplot(title=_short(title), axisbelow=True), svg
         unsigned = dict.fromkeys(["Creator", "Date", "Format", "Type"])
         figure.savefig(whole := io.StringIO(), format="svg", metadata=unsigned)
         svg.write(whole.getvalue()[whole.getvalue().index("<svg") :])

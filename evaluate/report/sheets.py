@@ -2,12 +2,15 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from bigfair.evaluate.results import Evaluation, RunResult
 
 Row = dict[str, Any]
+
+_FORMULA = re.compile(r"\s*[=+@-]")
 
 
 def sheets_of(evaluation: Evaluation) -> dict[str, str]:
@@ -70,7 +73,7 @@ def _cells(row: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
         if name.endswith("interval"):
             ends = (name.replace("interval", end) for end in ("low", "high"))
             yield from zip(ends, value or (None, None), strict=True)
-        elif isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        elif isinstance(value, str) and _FORMULA.match(value):
             yield name, f"'{value}"  # A spreadsheet would run it as a formula.
         else:
             yield name, value

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged
+from bigfair.core.tokenizer import load_tokenizer
 from bigfair.model.packing import pack
 from bigfair.model.pretrained import load_backbone
+from support import NEWS
 
 SIZES = {"vocab_size": 60, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 
@@ -67,3 +69,33 @@ def test_pickled_weights_are_not_loaded(tmp_path, backbone):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(InputError, match="pickled"):
         load_backbone(str(folder))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "google-bert/bert-base-uncased",
+        "FacebookAI/roberta-base",
+        "FacebookAI/xlm-roberta-base",
+        "distilbert/distilbert-base-uncased",
+        "sentence-transformers/all-MiniLM-L6-v2",
+    ],
+)
+@torch.no_grad()
+def test_real_weights_give_the_states_of_padded_transformers(name):
+    texts = [row[3] for row in NEWS]
+    ids = [encoding.ids for encoding in load_tokenizer(name).encode_batch(texts)]
+    packed, places = pack(
+        Ragged(np.concatenate(ids), np.array([*map(len, ids)])), np.arange(len(ids))
+    )
+    states = load_backbone(name).whole()(packed)
+    padded = AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
+    expected = AutoModel.from_pretrained(name).eval()(**padded).last_hidden_state
+    rows, slots = np.divmod(places.numpy(), packed.news.shape[1])
+    found = torch.cat(
+        [states[row, packed.slots[row] == slot] for row, slot in zip(rows, slots, strict=True)]
+    )
+    difference = (found - expected[padded["attention_mask"].bool()]).abs().max()
+    print(name, difference)
+    assert difference < 1e-4

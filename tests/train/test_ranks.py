@@ -1,10 +1,8 @@
 """Several real processes against one."""
 
-import json
 import os
 import signal
 import time
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -17,6 +15,7 @@ from support import (
     bigfair,
     finish,
     logged_steps,
+    on_ranks,
     real_data,
     start,
     start_nodes,
@@ -38,11 +37,6 @@ FULL = [
     for stage in range(4)
     for settings in (SGD, CLIPPED_SGD, ADAM, RECOMPUTED, FROZEN, ONE_SAMPLE)
 ]
-
-
-def on_ranks(count, folder, commands):
-    words = json.dumps([[str(word) for word in command] for command in commands])
-    return finish(start(*torchrun(count, folder), Path(__file__).parent / "in_turn.py", words))
 
 
 @pytest.mark.parametrize(

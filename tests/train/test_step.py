@@ -6,12 +6,13 @@ import torch
 from padded import PaddedRecommender, padded_titles
 
 from bigfair.core.ragged import Ragged
+from bigfair.model.registry import build_network
 from bigfair.train.ranks import Ranks
-from bigfair.train.runs import pretrained_model
 from bigfair.train.samples import Samples, drop_clicks
 from bigfair.train.settings import TrainSettings
+from bigfair.train.start import from_backbone
 from bigfair.train.step import Batch, MemoryPlan, TrainingStep
-from bigfair.train.titles import FrozenCache
+from bigfair.train.titles import FrozenCache, Titles
 
 ALONE = Ranks(0, 1, torch.device("cpu"), None)
 ROOMY, TIGHT = MemoryPlan(10**6, 10**6), MemoryPlan(128, 256)
@@ -54,16 +55,18 @@ def case():
     seen = np.arange(50) < np.array([0, 1, 2, 7, 50, 13])[:, None]
     kept = drop_clicks(seen, 0.5, np.arange(6))
     history, candidates = rng.integers(58, size=(6, 50)) * seen, rng.integers(58, size=(6, 5))
-    return tokens, Samples(np.arange(6), history, seen, kept, candidates)
+    return tokens, Samples(
+        np.arange(6), history, seen, kept, candidates, np.zeros(6, int), np.zeros(6)
+    )
 
 
 def our_step(backbone, tokens, layers, memory, cache_gb, dropout=0.0):
     settings = TrainSettings(backbone=str(backbone), trainable_layers=layers, attention_heads=4)
-    architecture, frozen_weights, weights = pretrained_model(settings)
-    network, cache = architecture.network(dropout), None
-    network.load_state_dict(weights)
-    if frozen := architecture.frozen():
-        frozen.load_state_dict(frozen_weights)
+    start = from_backbone(settings)
+    network, cache = build_network(start.architecture, dropout), None
+    network.load_state_dict(start.weights)
+    if frozen := start.architecture.frozen():
+        frozen.load_state_dict(start.frozen)
         cache = FrozenCache(frozen, tokens, np.ones(len(tokens), int), cache_gb)
     return TrainingStep(network, cache, ALONE, memory, seed=0)
 
@@ -92,7 +95,7 @@ def test_loss_and_every_gradient_equal_the_padded_oracles(
             parameter.data *= 4
             counterpart(name, theirs).data.copy_(parameter)
 
-    losses = step(Batch.of(samples, tokens, distils, 1), 1)
+    losses = step(Batch.of(samples, Titles(tokens, None), distils, 1), 1)
     expected = torch.stack(oracle(*padded_titles(tokens, 0), samples, distils)) / len(samples)
     losses.sum().backward()
     expected.sum().backward()
@@ -111,7 +114,7 @@ def test_recomputed_micro_batches_replay_their_dropout(backbone, case):
     gradients = []
     for kept_tokens in (10**6, 0):
         step = our_step(backbone, tokens, None, MemoryPlan(128, kept_tokens), 0, dropout=0.3)
-        step(Batch.of(samples, tokens, True, 1), 1).sum().backward()
+        step(Batch.of(samples, Titles(tokens, None), True, 1), 1).sum().backward()
         gradients.append([parameter.grad for parameter in step.parameters()])
     torch.testing.assert_close(*gradients)
 
@@ -123,7 +126,7 @@ def test_activations_beyond_the_budget_are_not_kept(backbone, case):
         sizes = []
         step = our_step(backbone, tokens, None, memory, 0)
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), id):
-            step(Batch.of(samples, tokens, True, 1), 1)
+            step(Batch.of(samples, Titles(tokens, None), True, 1), 1)
         return sum(sizes)
 
     assert kept_bytes(MemoryPlan(128, 0)) < kept_bytes(ROOMY) / 3
@@ -133,7 +136,7 @@ def test_dropout_depends_on_the_step_alone(backbone, case):
     tokens, samples = case
     step, batch = (
         our_step(backbone, tokens, None, ROOMY, 0, 0.3),
-        Batch.of(samples, tokens, True, 1),
+        Batch.of(samples, Titles(tokens, None), True, 1),
     )
     first, second, first_again = (step(batch, number).tolist() for number in (1, 2, 1))
     assert first == first_again != second

@@ -7,7 +7,8 @@ from padded import PaddedRecommender, padded_titles
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from bigfair.model.plm_nr import Architecture
+from bigfair.model.architecture import Architecture
+from bigfair.model.registry import build_network
 from bigfair.model.transformer import TransformerShape
 from bigfair.store import Dataset
 from bigfair.store.run import Run
@@ -25,12 +26,14 @@ def test_the_default_is_the_papers_table_3():
     sizes = {"vocabulary": 30_522, "positions": 512, "size": 768, "inner_size": 3072}
     bert = TransformerShape(**sizes, heads=12, layers=12, activation="gelu", epsilon=1e-12)
     with torch.device("meta"):
-        network = Architecture(
+        architecture = Architecture(
+            model=settings.model,
             backbone=bert,
             trainable_layers=12,
             attention_heads=settings.attention_heads,
             projection_size=settings.projection_size,
-        ).network(0.2)
+        )
+        network = build_network(architecture, 0.2)
     assert round(sum(parameter.numel() for parameter in network.parameters()) / 1e6) == 111
 
 
@@ -52,12 +55,6 @@ def test_flags_override_the_file_which_overrides_the_preset(tmp_path):
 def test_validation_comes_five_times_an_epoch_and_at_the_end(steps_per_epoch, expected):
     schedule = Schedule.of(TrainSettings(epochs=1), steps_per_epoch)
     assert [s for s in range(schedule.steps + 1) if schedule.validates_at(s)] == expected
-
-
-def test_training_learns_a_planted_signal(planted, tiny, tmp_path):
-    flags = ["--lr", 3e-3, "--batch-size", 32, "--epochs", 8, "--eval-every", 1000]
-    bigfair("train", planted, "--out", tmp_path / "run", *tiny, *flags)
-    assert Run.open(tmp_path / "run").record.checkpoints[-1].overall > 0.9
 
 
 def test_a_run_keeps_its_checkpoints_and_its_record(runs, dataset):

@@ -1,0 +1,53 @@
+"""LSTUR (An et al., 2019): a GRU over the history, started from an embedding of the user's id."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from bigfair.model.architecture import Architecture, Model
+from bigfair.model.network import Histories, UserEncoder
+from bigfair.model.words import CnnTitleEncoder
+
+FORGETS_USER = 0.5  # in training, so that the model also learns to do without the id
+
+
+class GruUserEncoder(UserEncoder):
+    """The equations of torch's GRU, written out so that an article is projected only once."""
+
+    def __init__(self, architecture: Architecture, size: int) -> None:
+        super().__init__(size)
+        self.long_term = nn.Parameter(torch.zeros(1 + architecture.users, size))
+        self.inputs = nn.Linear(size, 3 * size)
+        recurrent = nn.Linear(size, 3 * size)
+        self.recurrent_weight, self.recurrent_bias = recurrent.weight, recurrent.bias
+
+    def per_news(self, vectors: Tensor) -> Tensor:
+        projected: Tensor = self.inputs(vectors)
+        return projected
+
+    def encode(self, vectors: Tensor, per_news: Tensor, histories: Histories) -> Tensor:
+        known = histories.users > 0
+        if self.training:
+            known = known & (histories.chance >= FORGETS_USER)
+        start = F.embedding(histories.users, self.long_term) * known[:, None]
+
+        # Longest first and with dropped clicks closed up, each turn works on a shrinking prefix.
+        # An empty history takes one idle turn, so that the GRU takes part in every step.
+        lengths, order = histories.mask.sum(1).clamp(min=1).sort(descending=True, stable=True)
+        clicks = histories.clicks.gather(1, (~histories.mask).byte().argsort(dim=1, stable=True))
+        going = torch.arange(int(lengths[0]), device=lengths.device)[:, None] < lengths
+        turns = F.embedding(clicks[order].T[: len(going)][going], per_news)
+        state, ended = start[order], []
+        for inputs in turns.split(going.sum(1).tolist()):
+            ended.append(state[len(inputs) :])
+            state = self._turn(inputs, state[: len(inputs)])
+        return torch.cat([state, *reversed(ended)])[order.argsort()]
+
+    def _turn(self, inputs: Tensor, state: Tensor) -> Tensor:
+        reset, update, new = inputs.chunk(3, -1)
+        recalled = F.linear(state, self.recurrent_weight, self.recurrent_bias).chunk(3, -1)
+        proposal = (new + (reset + recalled[0]).sigmoid() * recalled[2]).tanh()
+        return torch.lerp(proposal, state, (update + recalled[1]).sigmoid())
+
+
+MODEL = Model(CnnTitleEncoder, GruUserEncoder, uses_user_ids=True)

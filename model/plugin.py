@@ -1,0 +1,24 @@
+"""All that a plugin needs. docs/plugins.md has an example."""
+
+from bigfair.model.architecture import Architecture, Model
+from bigfair.model.attention import AdditivePooling
+from bigfair.model.losses import Prediction
+from bigfair.model.network import Histories, NewsEncoder, UserEncoder
+from bigfair.model.packing import PackedTitles
+from bigfair.model.registry import find_model, register_loss, register_model
+from bigfair.model.words import WordEmbeddings
+
+__all__ = [
+    "AdditivePooling",
+    "Architecture",
+    "Histories",
+    "Model",
+    "NewsEncoder",
+    "PackedTitles",
+    "Prediction",
+    "UserEncoder",
+    "WordEmbeddings",
+    "find_model",
+    "register_loss",
+    "register_model",
+]

@@ -1,0 +1,69 @@
+"""Models and loss terms by name: ours, and those of plugins that the user has named."""
+
+import runpy
+import traceback
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from bigfair.core.errors import InputError
+from bigfair.model import lstur, naml, nrms, plm_nr
+from bigfair.model.architecture import Architecture, Model
+from bigfair.model.losses import LossTerm
+from bigfair.model.network import Network
+
+Entry = TypeVar("Entry")
+
+BUILT_IN = {"plm-nr": plm_nr.MODEL, "naml": naml.MODEL, "lstur": lstur.MODEL, "nrms": nrms.MODEL}
+
+_models = dict(BUILT_IN)
+_loss_terms: dict[str, LossTerm] = {}
+
+
+def register_model(name: str, model: Model) -> None:
+    if name in BUILT_IN:
+        raise ValueError(f"{name} is built in. Give your model another name")
+    _models[name] = model
+
+
+def register_loss(name: str, term: LossTerm) -> None:
+    if name in ("click", "distillation"):
+        raise ValueError(f"the {name} loss is built in. Give your term another name")
+    _loss_terms[name] = term
+
+
+def find_model(name: str) -> Model:
+    return _find("model", name, _models)
+
+
+def find_loss(name: str) -> LossTerm:
+    return _find("loss term", name, _loss_terms)
+
+
+def build_network(architecture: Architecture, dropout: float) -> Network:
+    return find_model(architecture.model).network(architecture, dropout)
+
+
+def _find(kind: str, name: str, known: Mapping[str, Entry]) -> Entry:
+    if name not in known:
+        choice = f"Choose one of {', '.join(known)}, or name" if known else "Name"
+        raise InputError(
+            f"there is no {kind} {name!r}. {choice} the file that defines it with --plugin.\n"
+            "A stored run never loads code by itself."
+        )
+    return known[name]
+
+
+def load_plugins(files: Iterable[Path]) -> None:
+    """Run each file, so that it registers what it defines."""
+    for file in files:
+        if not file.is_file():
+            raise InputError(f"{file}: no such file. Check the path of --plugin.")
+        try:
+            runpy.run_path(str(file), run_name=file.stem)
+        except Exception as error:  # It is the user's code, and may raise anything.
+            own = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)]
+            place = f"{file}, line {own[-1].lineno}" if own else file
+            raise InputError(
+                f"{place}: {type(error).__name__}: {error}. Mend the plugin."
+            ) from error

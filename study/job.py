@@ -1,0 +1,96 @@
+"""`study`: plan the cells, run what is left of them, and report on all that are done."""
+
+import shlex
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from bigfair.core.console import note, print_table
+from bigfair.core.errors import BigfairError, InputError
+from bigfair.core.spark import require_java
+from bigfair.evaluate.runs import total_runs
+from bigfair.model.registry import load_plugins
+from bigfair.store import Dataset
+from bigfair.store.location import Location
+from bigfair.store.lock import LOCK_FILE, claim, refuse_foreign
+from bigfair.study.plan import Cell, read_study
+from bigfair.study.report import verdicts_of, write_study_report
+from bigfair.study.results import findings_of
+from bigfair.study.runner import BIGFAIR, Runner
+from bigfair.study.tables import tables_of
+
+
+def run_study(
+    file: Path,
+    out: str,
+    dataset: str | None,
+    launcher: str | None,
+    jobs: int,
+    plugins: Sequence[Path],
+    dry_run: bool,
+) -> None:
+    load_plugins(plugins)
+    study, cells = read_study(file)
+    if not (place := dataset or study.dataset):
+        raise InputError(f'{file} names no dataset. Add dataset = "PATH", or give --dataset.')
+    if not (folder := Location.of(out).local):
+        raise InputError(f"{out} is a URI. A study needs a folder that its launcher's nodes share.")
+    runner = Runner(Dataset.open(place), folder, _launcher(launcher or study.launcher), plugins)
+    runner.dataset.require_labels("test")
+    left = [cell for cell in cells if runner.work_left(cell)]
+    tokenizers = runner.missing_tokenizers(left)
+    if dry_run:
+        return _list_work(runner, cells, tokenizers)
+
+    require_java()
+    if not ((folder / LOCK_FILE).exists() and (folder / "cells").is_dir()):
+        refuse_foreign(Location.of(folder), (), "study")
+    with claim(Location.of(folder)):
+        note(f"{len(cells) - len(left)} of {len(cells)} cells are done already.")
+        runner.add_token_tables(tokenizers)
+        failed = runner.run(left, jobs)
+        if done := [cell for cell in cells if cell.name not in failed]:
+            _report(runner, done, failed, study.published)
+    if failed:
+        listed = "".join(f"  {name}: {cause}\n" for name, cause in failed.items())
+        raise BigfairError(
+            f"{len(failed)} of {len(cells)} cells failed:\n{listed}"
+            f"Their logs are in {folder / 'cells'}. Mend the cause and repeat the command."
+        )
+    return None
+
+
+def _launcher(command: str | None) -> Sequence[str]:
+    """Split as a shell would, but never run by one."""
+    try:
+        words = shlex.split(command or "")
+    except ValueError as error:
+        raise InputError(f"the launcher {command!r} cannot be read: {error}.") from error
+    if not words:
+        return BIGFAIR
+    if not shutil.which(words[0]):
+        raise InputError(f"the launcher {words[0]} is not on the PATH.")
+    if any(Path(word).name in ("bigfair", "bigfair.cli", "cli.py") for word in words):
+        return words
+    runs_modules = Path(words[0]).name in ("deepspeed", "torchrun")
+    return [*words, *(("--module", "bigfair.cli") if runs_modules else BIGFAIR)]
+
+
+def _list_work(runner: Runner, cells: Sequence[Cell], tokenizers: Sequence[str]) -> None:
+    rows = [[cell.name, ", ".join(runner.work_left(cell)) or "done"] for cell in cells]
+    print_table(f"{len(cells)} cells on {runner.dataset.location}", ["Cell", "Work left"], rows)
+    for name in tokenizers:
+        print(f"A token table will be added for {name}.")
+    print(f"Each step starts with: {shlex.join(runner.launcher)}")
+
+
+def _report(runner: Runner, cells: Sequence[Cell], failed: dict[str, str], published: bool) -> None:
+    totalled = total_runs([runner.run_of(cell) for cell in cells], runner.dataset.location)
+    findings = findings_of(cells, totalled, failed)
+    tables = tables_of(findings, published)
+    page = write_study_report(findings, tables, published, runner.out)
+    for table in tables.values():
+        print_table(table.title, table.header, table.rows)
+    for sentence in (*(verdict.sentence for verdict in verdicts_of(findings)), *findings.caveats):
+        print(sentence)
+    print(f"The report is {page}")

@@ -1,0 +1,69 @@
+"""A study's report: the page, with its figures and tables beside it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from jinja2 import ChoiceLoader, PackageLoader
+
+from bigfair import __version__
+from bigfair.evaluate.report.page import TEMPLATES, publish_page
+from bigfair.evaluate.report.sheets import as_csv
+from bigfair.evaluate.results import Difference, Verdict
+from bigfair.evaluate.tables import Table
+from bigfair.evaluate.verdicts import SMALLEST_CHANGE, amount, finding_of
+from bigfair.store.location import Location
+from bigfair.study.figures import sections_of
+from bigfair.study.results import Findings
+from bigfair.study.tables import as_latex, numbers_of
+
+
+def verdicts_of(findings: Findings) -> Iterator[Verdict]:
+    """Whether BigFair helps each model's cold users."""
+    users = findings.runs[0].selected.cold.users
+    for arm in findings.arms:
+        if not (effect := (arm.bigfair_effect or {}).get("cold")):
+            continue
+        change = Difference(difference=effect.mean, interval=effect.interval)
+        finding = finding_of(change, users, SMALLEST_CHANGE)
+        outcome = {"above": "better", "below": "worse"}.get(finding, finding)
+        said = {
+            "better": "BigFair helps cold users",
+            "worse": "BigFair harms cold users",
+            "none": "BigFair has no detectable effect on cold users",
+            "unknown": f"{effect.seeds} seeds and {users:,} cold users are too few to tell",
+        }[outcome]
+        sentence = f"{said}: their AUC moves by {amount(change)}."
+        if effect.interval is None:
+            sentence = "one seed compares two trained models, never two methods."
+        yield Verdict(
+            run=arm.label, topic="cold change", outcome=outcome, sentence=f"{arm.label}: {sentence}"
+        )
+
+
+def write_study_report(
+    findings: Findings, tables: dict[str, Table], published: bool, out: Path
+) -> Location:
+    sections = sections_of(findings.arms)
+    files = {"metrics.json": findings.model_dump_json(indent=1)}
+    for name, table in tables.items():
+        as_shown = [dict(zip(table.header, row, strict=True)) for row in table.rows]
+        files[f"{name}.csv"] = as_csv(numbers_of(name, findings.arms) or as_shown)
+        files[f"{name}.tex"] = as_latex(table)
+    drawn = {f"{name}.svg": svg for section in sections for name, svg in section.figures.items()}
+    assert TEMPLATES.loader
+    loaders = ChoiceLoader([PackageLoader("bigfair.study", "."), TEMPLATES.loader])
+    page = TEMPLATES.overlay(loader=loaders).get_template("study.html.jinja")
+    text = page.render(
+        findings=findings,
+        verdicts=list(verdicts_of(findings)),
+        tables=tables,
+        sections=sections,
+        published=published,
+        files=[*files, "and each figure as SVG"],
+        version=__version__,
+    )
+    # An earlier grid's figures and tables would pass for this one's.
+    for pattern in ("*.svg", "*.csv", "*.tex"):
+        for file in out.glob(pattern):
+            file.unlink()
+    return publish_page(Location.of(out), text, files | drawn)

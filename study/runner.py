@@ -1,0 +1,157 @@
+"""Running a study's cells, each in processes of its own. A failed one stops no other."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from bigfair.core.console import duration, note, warn
+from bigfair.core.errors import BigfairError, InputError, refuse_changes
+from bigfair.core.signals import noting_termination
+from bigfair.core.tokenizer import fingerprint, load_tokenizer
+from bigfair.store import Dataset
+from bigfair.store.manifest import SPLITS, WORDS
+from bigfair.store.run import RUN_FILE, Run
+from bigfair.study.plan import Cell
+from bigfair.train.runs import settings_of
+from bigfair.train.settings import unused_by
+
+BIGFAIR = (sys.executable, "-P", "-m", "bigfair.cli")
+
+
+@dataclass(frozen=True)
+class Runner:
+    dataset: Dataset
+    out: Path
+    launcher: Sequence[str]  # all that comes before bigfair's own arguments
+    plugins: Sequence[Path]
+
+    def run_of(self, cell: Cell) -> Path:
+        return self.out / "runs" / cell.name
+
+    def work_left(self, cell: Cell) -> list[str]:
+        """Of train and score. A cell that was begun with other settings is refused."""
+        if not (self.run_of(cell) / RUN_FILE).is_file():
+            return ["train", "score"]
+        run = Run.open(self.run_of(cell))
+        began = settings_of(run).defining() | {"dataset": run.record.dataset.identity}
+        asked = cell.settings.defining() | {"dataset": self.dataset.identity(*SPLITS)}
+        refuse_changes(run.location, began, asked)
+        if run.record.status == "unfinished":
+            return ["train", "score"]
+        return ["score"] if run.unscored_steps(self.dataset.identity("test")) else []
+
+    def missing_tokenizers(self, cells: Sequence[Cell]) -> list[str]:
+        tables = self.dataset.manifest.token_tables
+        present, missing = {table.fingerprint for table in tables}, []
+        for backbone in dict.fromkeys(cell.settings.backbone for cell in cells if cell.is_big):
+            try:
+                vocabulary = fingerprint(load_tokenizer(backbone))
+            except InputError as error:
+                warn(f"the cells of {backbone} will fail: {error}")
+                continue
+            missing += [] if vocabulary in present else [backbone]
+            present.add(vocabulary)
+        lacks_words = all(table.name != WORDS for table in tables)
+        return missing + [WORDS] * (lacks_words and not all(cell.is_big for cell in cells))
+
+    def add_token_tables(self, tokenizers: Sequence[str]) -> None:
+        flags = [f"--tokenizer={name}" for name in tokenizers]
+        command = [*BIGFAIR, "etl", "tokenize", self.dataset.location.uri, *flags]
+        if flags and subprocess.run(command, stdout=2).returncode:
+            warn("the token tables could not be added, so the cells that need them will fail.")
+
+    def run(self, cells: Sequence[Cell], jobs: int) -> dict[str, str]:
+        """Up to `jobs` cells at a time. Returns why each cell that failed did."""
+        waiting, failures = [self._attempt(cell, jobs) for cell in reversed(cells)], {}
+        running: list[_Attempt] = []
+        with noting_termination() as terminated:
+            while (waiting or running) and not terminated.is_set():
+                while waiting and len(running) < jobs:
+                    running.append(waiting.pop())
+                for attempt in [each for each in running if not each.advance()]:
+                    running.remove(attempt)
+                    done = f"[{len(cells) - len(waiting) - len(running)}/{len(cells)}]"
+                    note(f"{done} {attempt.name}: {attempt.ending()}")
+                    failures |= {attempt.name: attempt.failure} if attempt.failure else {}
+                time.sleep(0.1)
+            if terminated.is_set():
+                for attempt in running:
+                    attempt.stop()
+                raise BigfairError("stopped by a signal. Repeat the command to resume the study.")
+        return failures
+
+    def _attempt(self, cell: Cell, jobs: int) -> "_Attempt":
+        config, run = self.out / "cells" / f"{cell.name}.toml", str(self.run_of(cell))
+        config.parent.mkdir(exist_ok=True)
+        config.write_text("".join(_as_toml(cell)), "utf-8")
+        dataset = self.dataset.location.uri
+        arguments = {
+            "train": ["train", dataset, "--out", run, "--config", str(config)],
+            "score": ["score", run, "--dataset", dataset],
+        }
+        plugins = [f"--plugin={file.absolute()}" for file in self.plugins]
+        commands = [[*self.launcher, *arguments[step], *plugins] for step in self.work_left(cell)]
+        threads = (
+            {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // jobs))} if jobs > 1 else {}
+        )
+        return _Attempt(cell.name, commands, threads | dict(os.environ), config.with_suffix(".log"))
+
+
+def _as_toml(cell: Cell) -> Iterator[str]:
+    def text(value: object) -> str:
+        return json.dumps(value, ensure_ascii=False)
+
+    unused = {"loss_terms", *unused_by(cell.settings.model)}
+    for name, value in cell.settings.model_dump(exclude=unused, exclude_none=True).items():
+        yield f"{name} = {text(value)}\n"
+    for name, weight in cell.settings.loss_terms.items():
+        yield f"loss_terms.{text(name)} = {weight}\n"
+
+
+@dataclass
+class _Attempt:
+    name: str
+    commands: list[list[str]]
+    environment: dict[str, str]
+    log: Path
+    failure: str | None = None
+    _process: subprocess.Popen[bytes] | None = None
+    _started: float = 0.0
+    _logged: int = 0
+
+    def advance(self) -> bool:
+        """Start the next command if the last has ended. False once there is nothing to wait for."""
+        if self._process and self._process.poll() is None:
+            return True
+        if self._process and self._process.returncode:
+            told = self.log.read_bytes()[self._logged :].decode(errors="replace")
+            causes = re.findall(r"^error: (.*)", told, re.M)
+            self.failure = causes[0] if causes else f"exit status {self._process.returncode}"
+        if self.failure or not self.commands:
+            return False
+        if not self._process:
+            self._started = time.monotonic()
+            note(f"Starting {self.name}. Its log is {self.log}")
+        with self.log.open("ab") as log:
+            self._logged = log.tell()
+            self._process = subprocess.Popen(
+                self.commands.pop(0), stdout=log, stderr=log, env=self.environment
+            )
+        return True
+
+    def ending(self) -> str:
+        took = duration(time.monotonic() - self._started)
+        return f"failed: {self.failure}" if self.failure else f"done in {took}"
+
+    def stop(self) -> None:
+        """Training saves its state when it gets this signal."""
+        if self._process:
+            self._process.send_signal(signal.SIGTERM)
+            self._process.wait()

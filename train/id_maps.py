@@ -1,0 +1,38 @@
+"""Users and categories as numbers. A run keeps its maps, so newer data cannot shift them."""
+
+from collections import Counter
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.dataset as ds
+
+from bigfair.core.ragged import Array
+from bigfair.store import tables
+from bigfair.store.location import Location
+from bigfair.store.run import Run
+
+MOST_IDS = 1_000_000  # Each has an embedding, and Adam updates them all at every step.
+
+
+class IdMap:
+    def __init__(self, ids: pa.ChunkedArray) -> None:
+        self._index = pd.Index(ids.to_pandas())
+
+    @classmethod
+    def of(cls, run: Run, name: str) -> "IdMap | None":
+        file = run.record.maps.get(name)
+        return cls(tables.read_table(run.location, file)["id"]) if file else None
+
+    def numbers(self, ids: pa.ChunkedArray) -> Array:
+        """From 1, and 0 for a null or an id that the run does not know."""
+        numbers: Array = self._index.get_indexer(ids.to_pandas()) + 1
+        return numbers
+
+
+def write_map(run: Location, table: ds.Dataset, column: str) -> tables.DataFile:
+    """The column's most frequent values."""
+    uses: Counter[str] = Counter()
+    for batch in table.to_batches([column]):
+        uses.update(batch[column].drop_null().to_pylist())
+    ids = sorted(uses, key=lambda each: (-uses[each], each))[:MOST_IDS]
+    return tables.write_table(run, "maps", pa.table({"id": pa.array(ids, pa.string())}))
