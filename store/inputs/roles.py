@@ -38,8 +38,9 @@ class Roles:
                 return exact or alike
         return []
 
-    def is_header(self, names: Sequence[str]) -> bool:
-        return all(self.matches(role, names) for role in self.required)
+    def likeness_to_header(self, cells: Sequence[str]) -> tuple[int, bool]:
+        named = sum(bool(self.matches(role, cells)) for role in self.required)
+        return named, sum(map(bool, cells)) > 1
 
     def find(self, names: Sequence[str], table: str) -> dict[str, int]:
         """The place of each role that the table has."""

@@ -113,8 +113,8 @@ def _delimited(file: NamedFile, roles: Roles) -> Iterator[Rows]:
     head = list(itertools.islice(rows, HEAD_LINES))
     if not head:
         return
-    widest = max(range(len(head)), key=lambda row: sum(map(bool, head[row][1])))
-    top = next((row for row, (_, cells) in enumerate(head) if roles.is_header(cells)), widest)
+    # The header names the most roles. Without one, the first full row serves for the message.
+    top = max(range(len(head)), key=lambda row: roles.likeness_to_header(head[row][1]))
     names, headings = head[top][1], top + 1
     places = roles.find(names, file.name)
     rows = itertools.chain(head[top + 1 :], rows)

@@ -1,4 +1,5 @@
 import json
+import shutil
 import zipfile
 
 import numpy as np
@@ -6,6 +7,7 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from bigfair.core.ragged import Ragged
 from bigfair.core.spark import spark_session
 from bigfair.store import Dataset
 from bigfair.store.run import Run
@@ -13,9 +15,20 @@ from support import bigfair, impressions_of, refused, scores_table
 
 
 @pytest.fixture(scope="module")
-def leaderboard(tmp_path_factory, runs):
+def run(tmp_path_factory, runs, dataset):
+    """Simulated articles can share a title. Ranks cannot hold such ties, so noise breaks them."""
+    copy = Run.open(shutil.copytree(runs[1], tmp_path_factory.mktemp("untied") / "run"))
+    stored = copy.scores(Dataset.open(dataset).identity("test"), 20)
+    scores = Ragged.from_arrow((scored := stored.read())["scores"])
+    noisy = Ragged(np.random.default_rng(0).normal(scores.values, 0.01), scores.lengths)
+    stored.complete([stored.add(scored.set_column(5, "scores", noisy.to_arrow()))], len(scored))
+    return copy.location
+
+
+@pytest.fixture(scope="module")
+def leaderboard(tmp_path_factory, run):
     file = tmp_path_factory.mktemp("predictions") / "prediction.zip"
-    bigfair("predict", runs[1], "--checkpoint", 20, "--out", file)
+    bigfair("predict", run, "--checkpoint", 20, "--out", file)
     return file
 
 
@@ -25,11 +38,11 @@ def lines(leaderboard):
 
 
 @pytest.fixture(scope="module")
-def table(runs, dataset):
+def table(run, dataset):
     """The same checkpoint's scores, with a row for each candidate, shuffled."""
     opened = Dataset.open(dataset)
     shown = impressions_of(opened, "test")
-    scored = Run.open(runs[1]).scores(opened.identity("test"), 20).read().to_pandas()
+    scored = Run.open(run).scores(opened.identity("test"), 20).read().to_pandas()
     scored["news_id"] = [shown[key]["candidates"] for key in scored.impression_id]
     rows = scored.explode(["news_id", "labels", "scores"]).astype({"labels": int, "scores": float})
     return rows.rename(columns={"labels": "clicked", "scores": "score"}).sample(
@@ -38,8 +51,8 @@ def table(runs, dataset):
 
 
 @pytest.fixture(scope="module")
-def expected(runs):
-    checkpoint = bigfair("evaluate", runs[1], "--json").json()["runs"][0]["checkpoints"][1]
+def expected(run):
+    checkpoint = bigfair("evaluate", run, "--json").json()["runs"][0]["checkpoints"][1]
     return checkpoint | {"step": 1}
 
 

@@ -14,7 +14,8 @@ def test_bigfair_matches_a_case_worked_out_by_hand():
     user = PoolingUserEncoder(2)
     torch.nn.init.zeros_(user.pooling.query.weight)
     vectors = torch.tensor([[2.0, 0.0], [0.0, 2.0]])
-    views = Histories(torch.tensor([[0, 1], [0, 1]]), torch.tensor([[True, True], [True, False]]))
+    seen = torch.tensor([[True, True], [True, False]])
+    views = Histories(torch.tensor([[0, 1], [0, 1]]), seen, torch.zeros(2), torch.zeros(2))
     users = user(vectors, user.per_news(vectors), views)
     teacher, student = click_scores(users[:, None], torch.tensor([[[0.0, log(3)], [0.0, 0.0]]]))
 

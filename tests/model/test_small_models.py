@@ -93,8 +93,16 @@ def test_lstur_is_torchs_gru_started_from_the_user():
     torch.testing.assert_close(forgetful, users_of(network.eval(), vectors, users=(0, 0, 2)))
 
 
+CNN, POOLING, THREE_MAPS, VECTOR = 901 * 400, 402 * 200, 401 * 1200, 400
+
+
 @pytest.mark.parametrize(
-    ("model", "beside_words"), [("naml", 643_900), ("lstur", 1_404_400), ("nrms", 1_003_600)]
+    ("model", "beside_words"),
+    [
+        ("naml", CNN + 19 * 100 + 101 * 400 + 3 * POOLING + VECTOR),
+        ("lstur", CNN + POOLING + 2 * THREE_MAPS + 2 * VECTOR),
+        ("nrms", 301 * 1200 + THREE_MAPS + 2 * POOLING + VECTOR),
+    ],
 )
 def test_parameters_at_the_papers_sizes(model, beside_words):
     sizes = {"embedding_size": 300, "hidden_size": 400, "attention_heads": 20, "categories": 18}
