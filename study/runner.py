@@ -69,7 +69,8 @@ class Runner:
 
     def run(self, cells: Sequence[Cell], jobs: int) -> dict[str, str]:
         """Up to `jobs` cells at a time. Returns why each cell that failed did."""
-        waiting, failures = [self._attempt(cell, jobs) for cell in reversed(cells)], {}
+        waiting = [self._attempt(cell, jobs) for cell in reversed(cells)]
+        failures: dict[str, str] = {}
         running: list[_Attempt] = []
         with noting_termination() as terminated:
             while (waiting or running) and not terminated.is_set():

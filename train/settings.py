@@ -21,36 +21,36 @@ class TrainSettings(BaseModel, frozen=True, extra="forbid", strict=True, allow_i
 
     model: str = "plm-nr"
     backbone: str = "google-bert/bert-base-uncased"
-    trainable_layers: int | None = Field(None, ge=0)
-    attention_heads: int = Field(16, ge=0)
-    projection_size: int = Field(0, ge=0)
-    embedding_size: int = Field(300, ge=1)
-    hidden_size: int = Field(400, ge=1)
+    trainable_layers: int | None = Field(default=None, ge=0)
+    attention_heads: int = Field(default=16, ge=0)
+    projection_size: int = Field(default=0, ge=0)
+    embedding_size: int = Field(default=300, ge=1)
+    hidden_size: int = Field(default=400, ge=1)
     glove: str | None = None
     init_from: str | None = None
 
-    drop_ratio: float = Field(0.5, ge=0, lt=1)
+    drop_ratio: float = Field(default=0.5, ge=0, lt=1)
     loss_terms: dict[str, float] = {}
-    dropout: float = Field(0.2, ge=0, lt=1)
+    dropout: float = Field(default=0.2, ge=0, lt=1)
     optimizer: Literal["adam", "sgd"] = "adam"
-    lr: float = Field(3e-6, gt=0)
-    clip_norm: float = Field(1.0, ge=0)
-    batch_size: int = Field(32, ge=1, le=65_536)
-    epochs: int = Field(2, ge=1)
-    max_steps: int | None = Field(None, ge=1)
-    eval_every: int | None = Field(None, ge=1)
-    patience: int = Field(3, ge=0)
-    seed: int = Field(0, ge=0, lt=2**63)
+    lr: float = Field(default=3e-6, gt=0)
+    clip_norm: float = Field(default=1.0, ge=0)
+    batch_size: int = Field(default=32, ge=1, le=65_536)
+    epochs: int = Field(default=2, ge=1)
+    max_steps: int | None = Field(default=None, ge=1)
+    eval_every: int | None = Field(default=None, ge=1)
+    patience: int = Field(default=3, ge=0)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     precision: Precision = "auto"
 
-    zero_stage: int | None = Field(None, ge=0, le=3)
+    zero_stage: int | None = Field(default=None, ge=0, le=3)
     deepspeed_config: str | None = None
-    micro_batch_tokens: int | None = Field(None, ge=32)
-    activation_gb: float = Field(10.0, ge=0)
-    cache_gb: float = Field(4.0, ge=0)
-    save_minutes: float = Field(15.0, ge=0)
-    timeout_minutes: float = Field(15.0, gt=0)
-    log_every: int = Field(10, ge=1)
+    micro_batch_tokens: int | None = Field(default=None, ge=32)
+    activation_gb: float = Field(default=10.0, ge=0)
+    cache_gb: float = Field(default=4.0, ge=0)
+    save_minutes: float = Field(default=15.0, ge=0)
+    timeout_minutes: float = Field(default=15.0, gt=0)
+    log_every: int = Field(default=10, ge=1)
 
     def defining(self) -> dict[str, Any]:
         """The settings that make a run what it is. A resume may change only the others."""

@@ -105,8 +105,9 @@ def from_backbone(settings: TrainSettings, **counts: int) -> Start:
             f"--trainable-layers is {tuned}, but {settings.backbone} has {backbone.shape.layers} layers."
         )
     sizes = settings.model_dump(include={"model", "attention_heads", "projection_size"})
+    sizes |= counts
     layers = backbone.shape.layers if tuned is None else tuned
-    architecture = Architecture(backbone=backbone.shape, trainable_layers=layers, **sizes | counts)
+    architecture = Architecture(backbone=backbone.shape, trainable_layers=layers, **sizes)
     network = _seeded_network(architecture, settings)
     for module in network.modules():
         if isinstance(module, Transformer):
@@ -121,7 +122,8 @@ def _from_words(settings: TrainSettings, tokenizer: Tokenizer, counts: dict[str,
     sizes = settings.model_dump(
         include={"model", "attention_heads", "embedding_size", "hidden_size"}
     )
-    architecture = Architecture(words=tokenizer.get_vocab_size(), **sizes | counts)
+    sizes |= counts
+    architecture = Architecture(words=tokenizer.get_vocab_size(), **sizes)
     network = _seeded_network(architecture, settings)
     told = "Word embeddings started at random, since no --glove file was given."
     if settings.glove:
