@@ -23,7 +23,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	MYPYPATH=.venv/typing $(BIN)/mypy -m bigfair.cli \
 		$(addprefix -p bigfair.,core store etl model train evaluate study)
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

@@ -36,7 +36,7 @@ class NewsFile:
         if not articles.num_rows:
             raise InputError(f"{name} holds no articles. Check that it is the news file.")
         titles = pc.utf8_trim_whitespace(articles["title"].fill_null(""))
-        titles = pc.replace_substring_regex(titles, r"\s+", " ")
+        titles = pc.replace_substring_regex(titles, r"[\s\pZ]+", " ")
         articles = articles.set_column(1, "title", titles)
         distinct = _first_of_each_id(articles)
         variants = articles.group_by(["news_id", "title"]).aggregate([]).num_rows

@@ -39,6 +39,7 @@ _BEHAVIOR_NAMES = (
     {"impressions", "candidates"},
 )
 _NEWS_NAMES = ({"newsid", "id", "nid"}, {"title"}, {"category"})
+_NEWS_COLUMNS = (0, 3, 1)
 
 
 class Malformed(Exception):
@@ -165,8 +166,13 @@ def read_behaviors(split: str, name: str, layout: Layout, chunk: Chunk) -> pa.Ta
     return log_rows(rows)
 
 
+def _lacks_a_column(cells: Sequence[str]) -> bool:
+    """The abstract would then pass for the title."""
+    return len(cells) < 8 and any(re.fullmatch(r"https?://\S+", cell) for cell in cells[:5])
+
+
 def read_news(file: NamedFile, ledger: Ledger) -> NewsFile:
-    columns: Sequence[int | None] = (0, 3, 1)
+    columns: Sequence[int | None] = _NEWS_COLUMNS
     articles: list[list[str | None]] = []
     rejected: list[dict[str, object]] = []
     for line, cells in delimited_rows(file.lines, file.name):
@@ -179,12 +185,15 @@ def read_news(file: NamedFile, ledger: Ledger) -> NewsFile:
         news_id, title, category = (
             cells[i] if i is not None and i < len(cells) else None for i in columns
         )
-        if news_id and title is not None and " " not in news_id:
-            articles.append([news_id, title, category or None])
-        else:
+        if not news_id or title is None or " " in news_id:
             reason = "an article without its id or title column"
-            content = "\t".join(cells)
-            rejected.append({"file": file.name, "line": line, "reason": reason, "content": content})
+        elif columns is _NEWS_COLUMNS and _lacks_a_column(cells):
+            reason = "a URL before the sixth column, so another is missing (add a header row)"
+        else:
+            articles.append([news_id, title, category or None])
+            continue
+        content = "\t".join(cells)
+        rejected.append({"file": file.name, "line": line, "reason": reason, "content": content})
     total = len(articles) + len(rejected)
     ledger.set_aside_rows(file.name, pa.Table.from_pylist(rejected, tables.REJECTED), total)
     table = pa.table([[article[i] for article in articles] for i in range(3)], ARTICLES)

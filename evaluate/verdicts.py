@@ -63,19 +63,7 @@ def _cost_of_choosing(run: RunResult) -> tuple[str, str]:
         )
     cost = Difference(difference=held_out.unfairness, interval=held_out.interval)
     if held_out.best_cold_step == held_out.best_overall_step:
-        # Zero by construction. Only the other checkpoints tell how much could have been missed.
-        possible = Difference(difference=run.unfairness, interval=run.unfairness_interval)
-        same = f"Validation chose step {run.selected_step:,} for all users and for cold users alike"
-        if (
-            users >= FEWEST_USERS
-            and possible.interval
-            and possible.interval[1] <= 2 * SMALLEST_CHANGE
-        ):
-            return "none", f"{same}, so the choice of checkpoint costs cold users nothing."
-        return "unknown", (
-            f"{same}, so held-out unfairness is zero, but a checkpoint up to "
-            f"{points((possible.interval or (0, 0))[1])} points better for them cannot be ruled out."
-        )
+        return _same_choice(run, question)
     finding = finding_of(cost, users, SMALLEST_CHANGE)
     figure = f"held-out unfairness is {amount(cost)}"
     sentence = {
@@ -87,6 +75,18 @@ def _cost_of_choosing(run: RunResult) -> tuple[str, str]:
     return {"above": "worse", "below": "better"}.get(finding, finding), sentence
 
 
+def _same_choice(run: RunResult, question: str) -> tuple[str, str]:
+    """Held-out unfairness is then zero by construction. The paper's tells what may be missed."""
+    users, possible = run.selected.cold.users, run.unfairness_interval
+    same = f"validation chose step {run.selected_step:,} for them and for all users alike"
+    if users >= FEWEST_USERS and possible and possible[1] <= 2 * SMALLEST_CHANGE:
+        return "none", f"The choice of checkpoint has no detectable effect on cold users: {same}."
+    return "unknown", (
+        f"There are too few cold users to tell {question}: {same}, but it would take about "
+        f"{users_needed(possible, users, SMALLEST_CHANGE):,} rather than {users:,} to rule out a better one."
+    )
+
+
 def _change(run: RunResult, comparison: Comparison, bucket: str) -> Verdict:
     change, users = comparison.buckets[bucket], run.selected.buckets[bucket].users
     finding, other = finding_of(change, users, SMALLEST_CHANGE), comparison.baseline
@@ -95,7 +95,9 @@ def _change(run: RunResult, comparison: Comparison, bucket: str) -> Verdict:
         "above": f"It serves {bucket} users better than {other} does: {figure}.",
         "below": f"It serves {bucket} users worse than {other} does: {figure}.",
         "none": f"For {bucket} users it has no detectable effect against {other}: {figure}.",
-        "unknown": _too_few(bucket, f"it from {other}", change, users, SMALLEST_CHANGE),
+        "unknown": _too_few(
+            bucket, f"whether it serves them better than {other}", change, users, SMALLEST_CHANGE
+        ),
     }[finding]
     outcome = {"above": "better", "below": "worse"}.get(finding, finding)
     return Verdict(run=run.name, topic=f"{bucket} change", outcome=outcome, sentence=sentence)
@@ -120,10 +122,11 @@ def users_needed(interval: Interval | None, users: int, smallest: float) -> int:
 
 
 def _too_few(bucket: str, question: str, effect: Difference, users: int, smallest: float) -> str:
-    seen = f"{users:,} give {amount(effect)}" if users >= FEWEST_USERS else f"there are {users}"
+    seen = f"with {users:,} the difference is {amount(effect)}"
     return (
-        f"There are too few {bucket} users to tell {question}: {seen}, and it would take about "
-        f"{users_needed(effect.interval, users, smallest):,} to see {100 * smallest:.2f} points."
+        f"There are too few {bucket} users to tell {question}: "
+        f"{seen if users >= FEWEST_USERS else f'the data has {users}'}, and it would take about "
+        f"{users_needed(effect.interval, users, smallest):,} to know it within ±{points(smallest)} points."
     )
 
 

@@ -122,7 +122,9 @@ def _legend(
     keys = [Line2D([], [], color=c, ls=ls, marker="" if dashes else "o") for _, c, ls in styles]
     keys += [Line2D([], [], color="#555555", ls="", **style) for style in marks.values()]
     labels = [*(_short(each.label) for each in series), *marks]
-    axes.figure.legend(keys, labels, loc="outside lower left")
+    drawn = [*(bool(each.points) for each in series), *[True] * len(marks)]
+    shown = (list(itertools.compress(items, drawn)) for items in (keys, labels))
+    axes.figure.legend(*shown, loc="outside lower left")
 
 
 @contextmanager

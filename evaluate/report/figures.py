@@ -41,7 +41,7 @@ def _curve(run: RunResult, bucket: str) -> Series:
 
 def _differences(evaluation: Evaluation) -> str:
     # The baseline keeps its place, so that each run has the same colour in every figure.
-    series = [Series(f"{evaluation.runs[0].label}: the line at zero", [])]
+    series = [Series(evaluation.runs[0].label, [])]
     for run, comparison in zip(evaluation.runs[1:], evaluation.comparisons, strict=True):
         points = [
             Point(row, change.difference, change.interval)
@@ -50,5 +50,9 @@ def _differences(evaluation: Evaluation) -> str:
         ]
         series.append(Series(run.label, points))
     return dot_chart(
-        "Against the baseline", "Difference in AUC (points)", series, BUCKETS, zero=True
+        f"Against {evaluation.runs[0].name}",
+        "Difference in AUC (points)",
+        series,
+        BUCKETS,
+        zero=True,
     )

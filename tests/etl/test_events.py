@@ -5,12 +5,16 @@ import random
 from collections import namedtuple
 from datetime import UTC, date, datetime, timedelta
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from measure import measure
 
 from bigfair.core.spark import spark_session
 from bigfair.etl.events import build_events
 from bigfair.store import Dataset
-from support import bigfair, contents_of, impressions_of, refused
+from support import BIN, bigfair, contents_of, impressions_of, refused
 
 Event = namedtuple("Event", ["user_id", "impression_id", "time", "news_id", "clicked"])
 START = datetime(2024, 3, 1, tzinfo=UTC)
@@ -276,3 +280,25 @@ def test_a_wrong_table_or_option_is_named(build, tmp_path, header, time, flags, 
     command = [*build.command, "--events", tmp_path / "log.csv", "--out", tmp_path / "out"]
     assert cause in refused(*command, *flags)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_a_bot_with_a_million_clicks_is_one_more_reader(backbone, tmp_path):
+    clicks, shown = 1_000_000, 10
+    impression, place = np.divmod(np.arange(clicks * shown), shown)
+    columns = {"user_id": np.zeros_like(place), "news_id": (impression + place) % 1000}
+    columns |= {"time": int(START.timestamp()) * 1000 + 259 * impression, "clicked": place == 0}
+    pq.write_table(pa.table(columns), tmp_path / "bot.parquet")
+    pq.write_table(
+        pa.table({"news_id": range(1000), "title": ["Pasta"] * 1000}), tmp_path / "news.parquet"
+    )
+    tables = ["--events", tmp_path / "bot.parquet", "--news", tmp_path / "news.parquet"]
+    flags = ["--test-days", 1, "--tokenizer", backbone, "--out", tmp_path / "out"]
+    cost = measure(BIN / "bigfair", "etl", "events", *tables, *flags)
+    print(cost)
+    assert cost.all_gb < 4
+    dataset = Dataset.open(tmp_path / "out")
+    [last] = dataset.impressions("test").to_table().sort_by("time")[-1:].to_pylist()
+    ids = dataset.news().to_table()["news_id"].to_pylist()
+    assert last["history_length"] == clicks - 1
+    assert [ids[index] for index in last["history"]] == [str(n) for n in range(949, 999)]

@@ -5,6 +5,7 @@ import io
 
 import pytest
 
+from bigfair.core.errors import InputError
 from bigfair.etl.mind_format import Layout, read_behaviors, read_news
 from bigfair.etl.rejects import Ledger
 from bigfair.store.inputs import text
@@ -61,7 +62,12 @@ def test_the_early_layout_has_no_impression_ids(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "content", [*saved_forms(NEWS, ["News ID", "Category", "Subcategory", "Title"]), tsv(NEWS * 2)]
+    "content",
+    [
+        *saved_forms(NEWS, ["News ID", "Category", "Subcategory", "Title"]),
+        tsv(NEWS * 2),
+        tsv(NEWS).replace(" ", "\u00a0"),
+    ],
 )
 def test_news_read_the_same(tmp_path, content):
     (tmp_path / "news.tsv").write_bytes(content.encode())
@@ -69,3 +75,11 @@ def test_news_read_the_same(tmp_path, content):
     assert [list(row.values()) for row in news.articles.to_pylist()] == [
         [row[0], row[3], row[1]] for row in NEWS
     ]
+
+
+def test_an_abstract_does_not_pass_for_a_title(tmp_path):
+    (tmp_path / "news.tsv").write_text(
+        "N1\tsports\tTitle\tAbstract\thttps://example.com/1\t[]\t[]\n"
+    )
+    with pytest.raises(InputError, match="another is missing"):
+        read_news(list_files(tmp_path)[0], Ledger(Location.of(tmp_path), 0))
