@@ -1,0 +1,47 @@
+"""What each format version stored must still open. Never regenerate the files in tests/stored."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from bigfair.store import Dataset
+from bigfair.store.run import Run
+from support import ROOT, bigfair, config_file, impressions_of
+
+
+@pytest.fixture(params=[1])
+def stored(request, tmp_path):
+    return shutil.copytree(ROOT / f"tests/stored/{request.param}", tmp_path / "stored")
+
+
+@pytest.mark.parametrize("model", ["plm-nr", "naml", "lstur", "nrms"])
+def test_a_stored_run_gives_the_scores_that_it_gave(stored, model):
+    run = Run.open(stored / "runs" / model)
+    scores = run.scores(Dataset.open(stored / "dataset").identity("test"), 1)
+    before = scores.read()["scores"].to_pylist()
+    scores.location.remove()
+    bigfair("score", run.location, "--dataset", stored / "dataset")
+    np.testing.assert_allclose(scores.read()["scores"].to_pylist(), before, rtol=1e-4, atol=1e-5)
+
+
+def test_a_stored_state_resumes(stored):
+    run = Run.open(stored / "runs/plm-nr")
+    settings = {
+        name: value for name, value in run.record.settings.items() if value not in (None, {})
+    }
+    config = config_file(stored / "settings.toml", **settings)
+    outcome = bigfair("train", stored / "dataset", "--out", run.location, "--config", config)
+    assert "from step 1" in outcome.err
+    assert "finished at step 1" in outcome.out
+
+
+def test_a_stored_dataset_takes_another_day(stored):
+    (stored / "day.csv").write_text("user_id,news_id,time,clicked\nU0,N1,2024-03-05 12:00,1\n")
+    tables = ["--events", stored / "day.csv", "--news", stored / "news.csv", "--test-days", 1]
+    bigfair(
+        "etl", "events", *tables, "--tokenizer", stored / "runs/plm-nr", "--out", stored / "dataset"
+    )
+    [impression] = impressions_of(Dataset.open(stored / "dataset"), "test").values()
+    assert impression["history"] == ["N1", "N2", "N3", "N4"]
+    assert Dataset.open(stored / "dataset", 1).samples().count_rows() == 12
