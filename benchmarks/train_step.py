@@ -47,12 +47,12 @@ def our_steps(settings: TrainSettings, titles: Titles) -> tuple[Step, Step]:
     return lambda samples: step(samples, True), lambda samples: step(samples, False)
 
 
-def padded_steps(settings: TrainSettings, titles: Titles, micro_batch: int) -> tuple[Step, Step]:
+def padded_steps(settings: TrainSettings, titles: Titles, trial: Samples) -> tuple[Step, Step]:
     model = PaddedRecommender(settings.backbone, settings.attention_heads, settings.dropout)
     optimizer = torch.optim.Adam(model.parameters(), settings.lr, fused=True)
     ids, mask = padded_titles(titles.tokens, model.backbone.config.pad_token_id)
 
-    def step(samples: Samples, second_pass: bool) -> int:
+    def step(samples: Samples, second_pass: bool, micro_batch: int) -> int:
         for first in range(0, len(samples), micro_batch):
             losses = model(ids, mask, samples[first : first + micro_batch], second_pass)
             (sum(losses) / len(samples)).backward()
@@ -61,7 +61,16 @@ def padded_steps(settings: TrainSettings, titles: Titles, micro_batch: int) -> t
         optimizer.zero_grad()
         return len(samples) * ids.shape[1] * (55 + 50 * second_pass)
 
-    return lambda samples: step(samples, False), lambda samples: step(samples, True)
+    def seconds_with(micro_batch: int) -> float:
+        started = time.perf_counter()
+        step(trial, False, micro_batch)
+        return time.perf_counter() - started
+
+    # A whole padded batch may not fit in memory, so it gets the micro-batch that suits it best.
+    seconds_with(4)
+    best = min((1, 2, 4), key=seconds_with)
+    note(f"The padded way takes {best} samples at a time")
+    return lambda samples: step(samples, False, best), lambda samples: step(samples, True, best)
 
 
 def main() -> None:
@@ -69,19 +78,17 @@ def main() -> None:
     parser.add_argument("dataset")
     parser.add_argument("--backbone", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--padded-micro-batch", type=int, default=1, help="in samples")
     options = parser.parse_args()
 
     settings = TrainSettings(backbone=options.backbone, precision="fp32")
     dataset = Dataset.open(options.dataset)
     titles = Titles.load(dataset, fingerprint(load_tokenizer(options.backbone)), options.backbone)
     stream = SampleStream(dataset, titles.has_article, settings.batch_size, settings.drop_ratio, 0)
-    warm_up, *batches = stream.batches(0, 1 + options.rounds)
+    batches = list(stream.batches(0, options.rounds))
     with chatter_to_log():
         with_bigfair, without = our_steps(settings, titles)
-        padded, second_pass = padded_steps(settings, titles, options.padded_micro_batch)
-        with_bigfair(warm_up)
-        padded(warm_up[:2])
+        padded, second_pass = padded_steps(settings, titles, batches[0][:4])
+        with_bigfair(max(batches, key=lambda samples: len(samples.news())))  # to warm up
         ways = {
             "ours with BigFair": with_bigfair,
             "ours without": without,

@@ -4,9 +4,11 @@ import contextlib
 import io
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,22 +95,28 @@ def start(*command, **environment):
     inherited = {name: value for name, value in os.environ.items() if "RANK" not in name}
     inherited.pop("WORLD_SIZE", None)
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
-    return subprocess.Popen(
+    # Files, since a pipe that nobody reads while a test waits would fill up and stop the process.
+    out, err = (tempfile.TemporaryFile("w+") for _ in range(2))  # noqa: SIM115
+    process = subprocess.Popen(
         [str(word) for word in command],
         env=inherited | loopback | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
+        stdout=out,
+        stderr=err,
         start_new_session=True,
     )
+    process.outputs = out, err
+    return process
 
 
 def finish(process, status=0, timeout=900):
     try:
-        out, err = process.communicate(timeout=timeout)
+        process.wait(timeout)
     except subprocess.TimeoutExpired:
-        os.killpg(process.pid, 9)
+        os.killpg(process.pid, signal.SIGKILL)
         raise
+    for file in process.outputs:
+        file.seek(0)
+    out, err = (file.read() for file in process.outputs)
     assert status is None or process.returncode == status, out[-3000:] + err[-3000:]
     return Outcome(process.returncode, out, err)
 

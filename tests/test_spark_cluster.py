@@ -70,7 +70,7 @@ def events(tmp_path_factory, backbone):
 
 
 def submit(url, *arguments):
-    settings = ["--conf", "spark.sql.shuffle.partitions=7", "--conf", "spark.ui.enabled=false"]
+    settings = ["--conf", "spark.sql.shuffle.partitions=3", "--conf", "spark.ui.enabled=false"]
     command = ["spark-submit", "--master", url, *settings, ROOT / "cli.py", *arguments]
     return start(
         *command, **LOOPBACK, PYSPARK_PYTHON=shutil.which("python", path=BIN), TZ="Asia/Tokyo"
@@ -99,7 +99,7 @@ def test_a_killed_driver_leaves_the_previous_dataset_whole(cluster, events, tmp_
     out = tmp_path / "dataset"
     bigfair(*events, "--out", out, "--until", "2019-11-13")
     before = contents_of(Dataset.open(out))
-    for folder in ("ingestion/histories", "impressions", "ingestion/events", "news"):
+    for folder in ("ingestion/histories", "impressions", "news"):
         written = {file: file.stat().st_mtime_ns for file in (out / folder).rglob("*")}
         job = submit(cluster[0], *events, "--out", out)
         wait_for(

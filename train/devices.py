@@ -1,6 +1,8 @@
 """Choosing this process's device, and refusing a GPU that the installed torch cannot drive."""
 
+import ctypes
 import os
+import platform
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +26,7 @@ def choose_device(local_rank: int) -> torch.device:
             raise InputError(
                 f"this machine has a GPU, but torch {torch.__version__} cannot use it.\n{_REMEDY}"
             )
+        _keep_freed_memory()
         return torch.device("cpu")
     if local_rank >= torch.cuda.device_count():
         raise InputError(
@@ -35,6 +38,14 @@ def choose_device(local_rank: int) -> torch.device:
     refuse_undrivable(torch.cuda.get_device_name(device), capability, torch.cuda.get_arch_list())
     torch.cuda.set_device(device)
     return device
+
+
+def _keep_freed_memory() -> None:
+    """As torch does on a GPU. Faulting the activations' pages in anew took a quarter of each step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc, trim_threshold, most_mappings = ctypes.CDLL(None), -1, -4
+        libc.mallopt(trim_threshold, -1)
+        libc.mallopt(most_mappings, 0)
 
 
 def refuse_undrivable(name: str, capability: tuple[int, int], built_for: Sequence[str]) -> None:
