@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
 from bigfair.core.spark import map_tables
@@ -71,7 +72,11 @@ def read_articles(name: str, batches: Iterable[Rows], ledger: Ledger) -> NewsFil
 
 
 def unknown_ids(
-    log: str, rows: DataFrame, ids_in: Callable[[pa.Table], pa.Array], news: NewsFile
+    log: str,
+    rows: DataFrame,
+    ids_in: Callable[[pa.Table], pa.Array],
+    news: NewsFile,
+    strict: bool = True,
 ) -> list[str]:
     """The ids that a log names but its news file lacks. Too many mean the wrong news file."""
     known = rows.sparkSession.sparkContext.broadcast(news.ids)
@@ -89,11 +94,16 @@ def unknown_ids(
     missing = uses.drop_null()
     count, total = (pc.sum(table["uses"], min_count=0).as_py() for table in (missing, uses))
     if 2 * count > total:
-        raise InputError(
-            f"{log}: {count / total:.0%} of its news ids are not in {news.name} (such as "
-            f"{pc.min(missing['news_id'])}).\nUse the news file that came with this log. "
-            "MIND's demo, small and large editions, for one, use different ids."
+        finding = (
+            f"{log}: {count / total:.0%} of its news ids are not in {news.name} "
+            f"(such as {pc.min(missing['news_id'])})."
         )
+        if strict:
+            raise InputError(
+                f"{finding}\nUse the news file that came with this log. "
+                "MIND's demo, small and large editions, for one, use different ids."
+            )
+        warn(f"{finding} A later run will take their titles in, once the table has them.")
     return list(missing["news_id"].to_pylist())
 
 

@@ -37,11 +37,12 @@ def test_a_stored_state_resumes(stored):
 
 
 def test_a_stored_dataset_takes_another_day(stored):
-    (stored / "day.csv").write_text("user_id,news_id,time,clicked\nU0,N1,2024-03-05 12:00,1\n")
+    (stored / "day.csv").write_text("user_id,news_id,time,clicked\nU0,NEW,2024-03-05 12:00,1\n")
     tables = ["--events", stored / "day.csv", "--news", stored / "news.csv", "--test-days", 1]
-    bigfair(
+    outcome = bigfair(
         "etl", "events", *tables, "--tokenizer", stored / "runs/plm-nr", "--out", stored / "dataset"
     )
+    assert "100% of its news ids are not in" in outcome.err
     [impression] = impressions_of(Dataset.open(stored / "dataset"), "test").values()
     assert impression["history"] == ["N1", "N2", "N3", "N4"]
     assert Dataset.open(stored / "dataset", 1).samples().count_rows() == 12

@@ -104,7 +104,9 @@ def _catalogue(
 ) -> pa.Table:
     titled = index_news(articles.articles, [], known).select(ARTICLES.names)
     ever_seen = replace(articles, articles=titled.filter(titled["title"].is_valid()))
-    unknown = unknown_ids(logs.events.name, intake.fresh.select("news_ids"), news_ids_in, ever_seen)
+    # On a later night the table is known to be the right one, and may only be behind.
+    fresh = intake.fresh.select("news_ids")
+    unknown = unknown_ids(logs.events.name, fresh, news_ids_in, ever_seen, strict=known is None)
     catalogue = index_news(articles.articles, unknown, known)
     job.ledger.noted["news ids with no article"] = catalogue["title"].null_count
     return catalogue
