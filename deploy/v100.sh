@@ -16,6 +16,6 @@ case $layout in
   *) echo "error: there is no layout $layout. Choose 4, 8 or 2x4." >&2 && exit 2 ;;
 esac
 
-# The launcher stays in the foreground, so that it passes a scheduler's SIGTERM on to the ranks.
+# To stop it with a saved state, signal its whole process group, as schedulers and Ctrl-C do.
 exec deepspeed "${launcher[@]}" --module bigfair.cli \
   train "$dataset" --out "$run" --batch-size "$batch" --eval-every 30000 "$@"

@@ -23,7 +23,7 @@ CURRENT_DAYS = 7
 NON_CLICKS = 20
 CAVEAT = (
     "The log held clicks only, so its candidates were sampled: each click stands among up to "
-    f"{NON_CLICKS} articles that were current then. Such AUC is not comparable with real impressions'."
+    f"{NON_CLICKS} articles that were current then. Do not compare such AUC with that of real impressions."
 )
 
 _DRAWS = 4 * NON_CLICKS  # since draws repeat, and some are the user's own clicks
