@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bigfair.core.spark import require_java
 
-USERS = 3_000
+USERS, ARTICLES = 3_000, 1_500
 
 
 def demo_commands(out: Path) -> list[list[str]]:
@@ -14,7 +14,7 @@ def demo_commands(out: Path) -> list[list[str]]:
     logs, dataset, plain, fair, report = (str(out / name) for name in names)
     laptop = ["--preset", "laptop", "--epochs", "1"]
     return [
-        ["simulate", "--out", logs, "--users", str(USERS)],
+        ["simulate", "--out", logs, "--users", str(USERS), "--articles", str(ARTICLES)],
         ["etl", "mind", "--train", f"{logs}/train", "--test", f"{logs}/dev", "--out", dataset],
         ["train", dataset, "--out", plain, *laptop, "--drop-ratio", "0"],
         ["train", dataset, "--out", fair, *laptop],
