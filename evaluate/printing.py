@@ -26,7 +26,7 @@ def deliver(evaluation: Evaluation, gates: Gates, out: Location | None, as_json:
 def print_evaluation(evaluation: Evaluation) -> None:
     print(f"{evaluation.place}. Cold users have at most {evaluation.cold_threshold} past clicks.")
     if skipped := evaluation.runs[0].selected.skipped_impressions:
-        print(f"{skipped:,} impressions have no click or no non-click, and are skipped.")
+        print(f"Impressions skipped for having no click or no non-click: {skipped:,}.")
     for run in evaluation.runs:
         print(f"\n{run.label}")
         for verdict in evaluation.verdicts_on(run):
