@@ -185,7 +185,10 @@ def assert_same_run(run, expected, tolerance=0.0):
     """The same metrics log and checkpoints, bit for bit unless a tolerance is given."""
     from safetensors.numpy import load_file
 
-    assert losses_of(run) == [pytest.approx(r, abs=tolerance, rel=0) for r in losses_of(expected)]
+    for ours, theirs in zip(losses_of(run), losses_of(expected), strict=True):
+        # AUC jumps when the last bit reorders two candidates that share a title.
+        slack = 0.01 if tolerance and "overall_auc" in theirs else tolerance
+        assert ours == pytest.approx(theirs, abs=slack, rel=0)
     names = sorted(os.listdir(expected / "checkpoints"))
     assert names and sorted(os.listdir(run / "checkpoints")) == names
     for name in names:
