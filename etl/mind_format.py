@@ -178,7 +178,8 @@ def read_news(file: NamedFile, ledger: Ledger) -> NewsFile:
     for line, cells in delimited_rows(file.lines, file.name):
         if not articles and not rejected:
             named = _named_columns(cells, _NEWS_NAMES)
-            if _is_heading(cells) and (named[1] is not None or sum(map(bool, cells)) == 1):
+            is_header = named[1] is not None and not re.search(r"\d", cells[0])
+            if is_header or sum(map(bool, cells)) == 1:
                 columns = columns if None in named[:2] else named
                 ledger.noted[PREAMBLE] += 1
                 continue
