@@ -118,7 +118,7 @@ def test_the_papers_file_has_every_row_of_its_table_2():
         (True, 3e-6, 2),
         (False, 1e-4, 3),
     }
-    assert len(read_study(ROOT / "study/laptop.toml")[1]) == 30
+    assert len(read_study(ROOT / "study/laptop.toml")[1]) == 27
 
 
 @pytest.mark.parametrize(("of_seeds", "of_users"), [(1, 0.01), (1, 1), (0.01, 1)])
