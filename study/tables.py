@@ -73,7 +73,7 @@ def _table_2(arms: Sequence[Arm], published: bool) -> Table:
         )
         if published and (theirs := published_row(arm.settings)):
             rows.append([f"{arm.variant}, as published", "0", "5", *(f"{x:.2f}" for x in theirs)])
-    both = [f"Best for {who}:\n{bucket.lower()}" for who in ("all", "cold") for bucket in _BUCKETS]
+    both = [f"Best for\n{who}:\n{bucket.lower()}" for who in ("all", "cold") for bucket in _BUCKETS]
     title = "Table 2: AUC, as mean ± standard deviation over seeds"
     return Table(title, ["Model", "P", "Seeds", *both, "Unfairness"], rows)
 
