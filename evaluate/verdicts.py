@@ -27,20 +27,19 @@ def judge(runs: list[RunResult], comparisons: list[Comparison]) -> list[Verdict]
 def _gap(run: RunResult) -> Verdict:
     cold, heavy = run.selected.cold, run.selected.heavy
     bucket, users = ("cold", cold.users) if cold.users <= heavy.users else ("heavy", heavy.users)
-    finding = finding_of(run.gap, users, SMALLEST_GAP)
+    outcome = outcome_of(run.gap, users, SMALLEST_GAP, is_loss=True)
     figures = (
         f"AUC is {points(cold.auc)} for cold users and {points(heavy.auc)} for heavy ones, "
         f"a gap of {amount(run.gap)}"
     )
     sentence = {
-        "above": f"Cold users are worse off than heavy users: {figures}.",
-        "below": f"Cold users are better off than heavy users: {figures}.",
+        "worse": f"Cold users are worse off than heavy users: {figures}.",
+        "better": f"Cold users are better off than heavy users: {figures}.",
         "none": f"Cold and heavy users fare alike: {figures}.",
         "unknown": _too_few(
             bucket, "whether cold users are worse off", run.gap, users, SMALLEST_GAP
         ),
-    }[finding]
-    outcome = {"above": "worse", "below": "better"}.get(finding, finding)
+    }[outcome]
     return Verdict(run=run.name, topic="gap", outcome=outcome, sentence=sentence)
 
 
@@ -64,15 +63,15 @@ def _cost_of_choosing(run: RunResult) -> tuple[str, str]:
     cost = Difference(difference=held_out.unfairness, interval=held_out.interval)
     if held_out.best_cold_step == held_out.best_overall_step:
         return _same_choice(run, question)
-    finding = finding_of(cost, users, SMALLEST_CHANGE)
+    outcome = outcome_of(cost, users, SMALLEST_CHANGE, is_loss=True)
     figure = f"held-out unfairness is {amount(cost)}"
     sentence = {
-        "above": f"Choosing the checkpoint for all users is unfair to cold users: {figure}.",
-        "below": f"Cold users gain from choosing the checkpoint for all users: {figure}.",
+        "worse": f"Choosing the checkpoint for all users is unfair to cold users: {figure}.",
+        "better": f"Cold users gain from choosing the checkpoint for all users: {figure}.",
         "none": f"The choice of checkpoint has no detectable effect on cold users: {figure}.",
         "unknown": _too_few("cold", question, cost, users, SMALLEST_CHANGE),
-    }[finding]
-    return {"above": "worse", "below": "better"}.get(finding, finding), sentence
+    }[outcome]
+    return outcome, sentence
 
 
 def _same_choice(run: RunResult, question: str) -> tuple[str, str]:
@@ -89,26 +88,26 @@ def _same_choice(run: RunResult, question: str) -> tuple[str, str]:
 
 def _change(run: RunResult, comparison: Comparison, bucket: str) -> Verdict:
     change, users = comparison.buckets[bucket], run.selected.buckets[bucket].users
-    finding, other = finding_of(change, users, SMALLEST_CHANGE), comparison.baseline
+    outcome, other = outcome_of(change, users, SMALLEST_CHANGE), comparison.baseline
     figure = f"AUC differs by {amount(change)}"
     sentence = {
-        "above": f"It serves {bucket} users better than {other} does: {figure}.",
-        "below": f"It serves {bucket} users worse than {other} does: {figure}.",
+        "better": f"It serves {bucket} users better than {other} does: {figure}.",
+        "worse": f"It serves {bucket} users worse than {other} does: {figure}.",
         "none": f"For {bucket} users it has no detectable effect against {other}: {figure}.",
         "unknown": _too_few(
             bucket, f"whether it serves them better than {other}", change, users, SMALLEST_CHANGE
         ),
-    }[finding]
-    outcome = {"above": "better", "below": "worse"}.get(finding, finding)
+    }[outcome]
     return Verdict(run=run.name, topic=f"{bucket} change", outcome=outcome, sentence=sentence)
 
 
-def finding_of(effect: Difference, users: int, smallest: float) -> str:
+def outcome_of(effect: Difference, users: int, smallest: float, is_loss: bool = False) -> str:
+    """Worse, better, none or unknown. A positive effect is better, unless it is a loss."""
     if effect.interval is None or users < FEWEST_USERS:
         return "unknown"
     low, high = effect.interval
     if low > 0 or high < 0:
-        return "above" if low > 0 else "below"
+        return "worse" if (low > 0) == is_loss else "better"
     return "none" if (high - low) / 2 <= smallest else "unknown"
 
 

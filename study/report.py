@@ -10,7 +10,7 @@ from bigfair.evaluate.report.page import TEMPLATES, publish_page
 from bigfair.evaluate.report.sheets import as_csv
 from bigfair.evaluate.results import Difference, Verdict
 from bigfair.evaluate.tables import Table
-from bigfair.evaluate.verdicts import SMALLEST_CHANGE, amount, finding_of
+from bigfair.evaluate.verdicts import SMALLEST_CHANGE, amount, outcome_of
 from bigfair.store.location import Location
 from bigfair.study.figures import sections_of
 from bigfair.study.results import Findings
@@ -24,8 +24,7 @@ def verdicts_of(findings: Findings) -> Iterator[Verdict]:
         if not (effect := (arm.bigfair_effect or {}).get("cold")):
             continue
         change = Difference(difference=effect.mean, interval=effect.interval)
-        finding = finding_of(change, users, SMALLEST_CHANGE)
-        outcome = {"above": "better", "below": "worse"}.get(finding, finding)
+        outcome = outcome_of(change, users, SMALLEST_CHANGE)
         said = {
             "better": "BigFair helps cold users",
             "worse": "BigFair harms cold users",
