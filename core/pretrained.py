@@ -27,6 +27,10 @@ def _from_hub(model: str, filename: str) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:  # The client raises a dozen unrelated types for "cannot get it".
+        # A mirror of the Hub says that a file is absent with a bare 404.
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+            return None
         raise InputError(
             f"cannot fetch {model} from the Hugging Face Hub ({type(error).__name__}).\n"
             f"Check the name and the network. Without a network, run `hf download {model} "
