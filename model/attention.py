@@ -1,10 +1,13 @@
 """The two attention blocks that news and user encoders are built from."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from bigfair.core.errors import InputError
+from bigfair.model.dropout import dropout
 
 POOLING_UNITS = 200
 
@@ -52,6 +55,15 @@ class SelfAttention(nn.Module):
     def attend(self, projected: Tensor, mask: Tensor) -> Tensor:
         parts = projected.unflatten(-1, (3, self.heads, -1)).unbind(2)
         query, key, value = (part.transpose(1, 2) for part in parts)
-        dropout = self.dropout if self.training else 0.0
-        attended = F.scaled_dot_product_attention(query, key, value, mask, dropout)
+        rate = self.dropout if self.training else 0.0
+        if rate and query.device.type == "cpu":  # which has no fused kernel with dropout
+            attended = dropout(_attention_weights(query, key, mask), rate) @ value
+        else:
+            attended = F.scaled_dot_product_attention(query, key, value, mask, rate)
         return attended.transpose(1, 2).flatten(2)
+
+
+def _attention_weights(query: Tensor, key: Tensor, mask: Tensor) -> Tensor:
+    bias = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
+    scores = torch.add(bias, query @ key.mT, alpha=query.shape[-1] ** -0.5)
+    return scores.softmax(-1).to(query.dtype)

@@ -1,11 +1,12 @@
 """NRMS (Wu et al., 2019): self-attention over a title's words, and again over a user's clicks."""
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from bigfair.core.errors import InputError
 from bigfair.model.architecture import Architecture, Model
 from bigfair.model.attention import AdditivePooling, SelfAttention
+from bigfair.model.dropout import Dropout
 from bigfair.model.network import Histories, NewsEncoder, UserEncoder
 from bigfair.model.packing import PackedTitles
 from bigfair.model.words import WordEmbeddings
@@ -24,7 +25,7 @@ class AttentionTitleEncoder(NewsEncoder):
         self.attention = _attention(
             architecture.embedding_size, self.size, architecture.attention_heads
         )
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.pooling = AdditivePooling(self.size)
 
     def forward(self, titles: PackedTitles, states: Tensor | None) -> Tensor:

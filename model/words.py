@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from bigfair.model.architecture import Architecture
 from bigfair.model.attention import AdditivePooling
+from bigfair.model.dropout import Dropout
 from bigfair.model.network import NewsEncoder
 from bigfair.model.packing import PackedTitles
 
@@ -18,7 +19,7 @@ class WordEmbeddings(nn.Module):
         self.table = nn.Parameter(
             0.1 * torch.randn(architecture.words, architecture.embedding_size)
         )
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, titles: PackedTitles) -> Tensor:
         """[rows, tokens, embedding size]"""
@@ -33,7 +34,7 @@ class CnnTitleEncoder(NewsEncoder):
         super().__init__(architecture.hidden_size)
         self.words = WordEmbeddings(architecture, dropout)
         self.filters = nn.Linear(3 * architecture.embedding_size, self.size)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.pooling = AdditivePooling(self.size)
 
     def forward(self, titles: PackedTitles, states: Tensor | None) -> Tensor:
