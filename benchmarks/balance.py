@@ -9,8 +9,8 @@ import numpy as np
 
 from bigfair.core.console import print_table
 from bigfair.store import Dataset
+from bigfair.train.batch import Window
 from bigfair.train.samples import Samples
-from bigfair.train.step import Batch
 from bigfair.train.stream import SampleStream
 from bigfair.train.titles import Titles
 
@@ -18,8 +18,8 @@ RANKS, MOST_STEPS = 8, 200
 
 
 def by_title(samples: Samples, titles: Titles) -> list[int]:
-    batch = Batch.of(samples, titles, True, RANKS)
-    return [int((batch.share(rank, RANKS).slots >= 0).sum()) for rank in range(RANKS)]
+    window = Window.of([samples], titles, True, RANKS)
+    return [int((window.share(rank, RANKS).slots >= 0).sum()) for rank in range(RANKS)]
 
 
 def by_sample(samples: Samples, titles: Titles) -> list[int]:
@@ -30,7 +30,7 @@ def by_sample(samples: Samples, titles: Titles) -> list[int]:
 
 def main(place: str) -> None:
     dataset = Dataset.open(place)
-    titles = Titles.load(dataset, dataset.manifest.token_tables[0].fingerprint, "")
+    titles = Titles.of(dataset.tokens(dataset.manifest.token_tables[0]))
     rows = []
     for size in (32, 128):
         stream = SampleStream(dataset, titles.has_article, size, 0.5, 0)

@@ -38,13 +38,15 @@ def simulated(first: int, step: int) -> pa.Table:
     return pa.table([rows, users, rows, users % 55, *lists], tables.SCORES.names)
 
 
-def stand_in_dataset(folder: Location) -> Dataset:
-    """Only a manifest, which is all that an evaluation reads of a dataset."""
-    file = tables.DataFile(path="none", rows=IMPRESSIONS, group_rows=1)
+def stand_in_dataset(folder: Location, files: list[tables.DataFile]) -> Dataset:
+    """A test split, and nothing else."""
     counts = dict.fromkeys(
         ["clicks", "cold_impressions", "anonymous_impressions", "history_clicks"], 0
     )
-    part = Part(day=date.min, split="test", impressions=file, samples=None, labelled=1, **counts)
+    parts = [
+        Part(day=date.min, split="test", impressions=file, samples=None, labelled=1, **counts)
+        for file in files
+    ]
     empty = {
         "news": [],
         "token_tables": [],
@@ -55,14 +57,19 @@ def stand_in_dataset(folder: Location) -> Dataset:
     }
     return publish(
         folder,
-        Manifest(version=1, settings={}, cold_threshold=5, articles=0, parts=[part], **empty),
+        Manifest(version=1, settings={}, cold_threshold=5, articles=0, parts=parts, **empty),
     )
 
 
-def scored_run(folder: Location) -> Run:
-    dataset, steps = stand_in_dataset(folder / "dataset"), range(1, CHECKPOINTS + 1)
+def stand_in_run(folder: Location, dataset: Dataset) -> Run:
     unknown = {"settings": {}, "architecture": {}, "versions": {}, "tokenizer_fingerprint": ""}
-    run = Run(folder / "run", RunRecord(dataset=DatasetVersion.of(dataset), **unknown))
+    return Run(folder, RunRecord(dataset=DatasetVersion.of(dataset), **unknown))
+
+
+def scored_run(folder: Location) -> Run:
+    unread = tables.DataFile(path="none", rows=IMPRESSIONS, group_rows=1)
+    dataset, steps = stand_in_dataset(folder / "dataset", [unread]), range(1, CHECKPOINTS + 1)
+    run = stand_in_run(folder / "run", dataset)
     checkpoints = [Checkpoint(step=step, overall=None, heavy=None, cold=None) for step in steps]
     run.update(checkpoints=checkpoints, status="finished")
     for step in run.unscored_steps(dataset.identity("test")):

@@ -38,6 +38,11 @@ class PaddedRecommender(nn.Module):
                 module.p = dropout
         self.train()
 
+    def tune_only(self, top_layers: int) -> None:
+        """The rest run without dropout and without a graph, which is the cheapest they can."""
+        for part in (self.backbone.embeddings, self.backbone.encoder.layer[:-top_layers]):
+            part.requires_grad_(False).eval()
+
     def news(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         """[..., 30] token ids to [..., size] vectors."""
         leading, ids, mask = ids.shape[:-1], ids.flatten(0, -2), mask.flatten(0, -2)
@@ -59,8 +64,11 @@ class PaddedRecommender(nn.Module):
         )
         return torch.einsum("bd,bcd->bc", user.float(), candidates.float())
 
-    def forward(self, ids, mask, samples, second_pass: bool, distinct: bool = False):
-        """The summed click and distillation losses. `ids` and `mask` are [all titles, 30]."""
+    def forward(self, ids, mask, samples, second_pass: bool, distinct: int = 0):
+        """The summed click and distillation losses. `ids` and `mask` are [all titles, 30].
+
+        With `distinct`, each title is encoded once, that many at a time, as SpeedyFeed does.
+        """
         history, seen, kept, candidates = (
             torch.from_numpy(array).to(ids.device)
             for array in (
@@ -71,9 +79,10 @@ class PaddedRecommender(nn.Module):
             )
         )
         slots = torch.cat([history, candidates], 1).long()
-        if distinct:  # SpeedyFeed's saving: each title once, though still padded
+        if distinct:
             titles, places = slots.unique(return_inverse=True)
-            vectors = self.news(ids[titles], mask[titles])[places]
+            pieces = [self.news(ids[some], mask[some]) for some in titles.split(distinct)]
+            vectors = nn.functional.embedding(places, torch.cat(pieces))
         else:
             vectors = self.news(ids[slots], mask[slots])
         clicked, shown = vectors.split([history.shape[1], candidates.shape[1]], 1)

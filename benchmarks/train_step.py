@@ -1,127 +1,131 @@
-"""Times whole training steps: ours against the padded recipe, interleaved, on the same batches.
+"""Times four ways to train PLM-NR, interleaved, on real MIND batches. On a GPU it runs in fp16.
 
-python benchmarks/train_step.py DATASET [--backbone NAME] [--rounds 3]
+It needs only torch, transformers and pyarrow: no Spark, no DeepSpeed, and no install.
 """
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable
+import sys
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import median
+from types import ModuleType
+
+if not find_spec("bigfair"):  # Then it is the clone that this file lies in, under any name.
+    sys.modules["bigfair"] = package = ModuleType("bigfair")
+    package.__path__ = [str(Path(__file__).resolve().parents[1])]
 
 import torch
-from padded import PaddedRecommender, padded_titles
+from mind_batches import MindBatches
+from peaks import matmul_peak, with_peak
+from ways import Ours, Padded, Setup, Work
 
-from bigfair.core.console import chatter_to_log, note, print_table
-from bigfair.core.tokenizer import fingerprint, load_tokenizer
-from bigfair.model.packing import ROW_TOKENS
-from bigfair.model.registry import build_network
-from bigfair.store import Dataset
-from bigfair.train.costs import plan_memory
-from bigfair.train.deepspeed_config import deepspeed_config
-from bigfair.train.engine import Engine, EngineState
-from bigfair.train.ranks import join_ranks
-from bigfair.train.samples import Samples
-from bigfair.train.settings import TrainSettings
-from bigfair.train.start import from_backbone
-from bigfair.train.step import Batch, TrainingStep
-from bigfair.train.stream import SampleStream
-from bigfair.train.titles import Titles
+from bigfair.core.console import note, print_table
+from bigfair.train.devices import choose_device
 
-Step = Callable[[Samples], int]  # takes a whole step, and returns the token slots that it encoded
+PADDED, DISTINCT, EXACT, FAST = "Padded", "SpeedyFeed-style", "Ours, exact", "Ours, fast"
 
 
-def our_steps(settings: TrainSettings, titles: Titles) -> tuple[Step, Step]:
-    ranks = join_ranks(settings.timeout_minutes)
-    start = from_backbone(settings)
-    architecture, weights = start.architecture, start.weights
-    memory = plan_memory(architecture, settings, ranks.device, torch.float32)
-    module = TrainingStep(build_network(architecture, settings.dropout), None, ranks, memory, 0)
-    config = deepspeed_config(settings, ranks.device, 1)
-    engine = Engine(module, settings, config, EngineState(weights))
-
-    def step(samples: Samples, distils: bool) -> int:
-        batch = Batch.of(samples, titles, distils, ranks=1)
-        engine.step(batch, 1)
-        return len(batch.titles) * ROW_TOKENS
-
-    return lambda samples: step(samples, True), lambda samples: step(samples, False)
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("mind", type=Path, help="a folder with MIND's behaviors.tsv and news.tsv")
+    add("--backbone", default="google-bert/bert-base-uncased")
+    add("--trainable-layers", type=int, help="tune only the top N layers")
+    add("--batch-size", type=int, default=32)
+    add("--window", type=int, default=2_048, help="samples for each update of the fast encoder")
+    add("--rounds", type=int, default=3)
+    add("--fp16", action="store_true", help="on a CPU too, which only checks that it runs")
+    return parser.parse_args()
 
 
-def padded_steps(settings: TrainSettings, titles: Titles, trial: Samples) -> tuple[Step, Step]:
-    model = PaddedRecommender(settings.backbone, settings.attention_heads, settings.dropout)
-    optimizer = torch.optim.Adam(model.parameters(), settings.lr, fused=True)
-    ids, mask = padded_titles(titles.tokens, model.backbone.config.pad_token_id)
+def tuned_baselines(padded: Padded, samples, on_gpu: bool) -> dict:
+    """Each baseline gets the size of piece that is fastest for it here."""
+    timed = len(samples) if on_gpu else min(8, len(samples))
+    trial = samples[: timed if on_gpu else 2]
 
-    def step(samples: Samples, second_pass: bool, micro_batch: int) -> int:
-        for first in range(0, len(samples), micro_batch):
-            losses = model(ids, mask, samples[first : first + micro_batch], second_pass)
-            (sum(losses) / len(samples)).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip_norm)
-        optimizer.step()
-        optimizer.zero_grad()
-        return len(samples) * ids.shape[1] * (55 + 50 * second_pass)
+    def best(way, sizes) -> int:
+        way(sizes[-1])  # to warm up
+        return min(sizes, key=lambda size: way(size).seconds)
 
-    def seconds_with(micro_batch: int) -> float:
-        started = time.perf_counter()
-        step(trial, False, micro_batch)
-        return time.perf_counter() - started
+    at_once = best(partial(padded.every_slot, trial, len(trial)), (8, 16) if on_gpu else (1, 2))
+    titles = best(partial(padded.distinct_titles, trial), (512, 4096) if on_gpu else (32, 64, 128))
+    note(f"{PADDED} takes {at_once} samples at a time, and {DISTINCT} {titles} titles")
+    return {
+        PADDED: partial(padded.every_slot, timed=timed, at_once=at_once),
+        DISTINCT: partial(padded.distinct_titles, at_once=titles),
+    }
 
-    # A whole padded batch may not fit in memory, so it gets the micro-batch that suits it best.
-    seconds_with(4)
-    best = min((1, 2, 4), key=seconds_with)
-    note(f"The padded way takes {best} samples at a time")
-    return lambda samples: step(samples, False, best), lambda samples: step(samples, True, best)
+
+def report(title: str, rounds: dict[str, list[Work]], memory: dict[str, int], peak: float) -> None:
+    def rates(name: str) -> list[float]:
+        return [work.samples / work.seconds for work in rounds[name]]
+
+    def over(name: str, baseline: str) -> str:
+        ratios = [a / b for a, b in zip(rates(name), rates(baseline), strict=True)]
+        return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+    rows = [
+        [
+            name,
+            f"{median(rates(name)):,.2f}",
+            f"{median(work.tokens / work.samples for work in works):,.0f}",
+            f"{memory[name] / 1e9:.1f}",
+            f"{median(work.operations / work.seconds for work in works) / peak:.0%}",
+            over(name, PADDED),
+            over(name, DISTINCT),
+        ]
+        for name, works in rounds.items()
+    ]
+    header = ["Way", "Samples/s", "Tokens a sample", "Peak GB", "Of matmul peak"]
+    print_table(title, [*header, f"Over {PADDED}", f"Over {DISTINCT}"], rows)
+    print("Peak GB is on top of the weights, the optimizer's state and the cache.")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("dataset")
-    parser.add_argument("--backbone", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
+    options, device = parse(), choose_device(0)
+    on_gpu, size = device.type == "cuda", options.batch_size
+    setup = Setup(options.backbone, options.trainable_layers, device, on_gpu or options.fp16)
+    log = MindBatches(options.mind, options.backbone)
+    batches = log.first(options.rounds, size, group_by_user=False)
+    window = log.first(max(1, options.window // size), size, group_by_user=True)
 
-    settings = TrainSettings(backbone=options.backbone, precision="fp32")
-    dataset = Dataset.open(options.dataset)
-    titles = Titles.load(dataset, fingerprint(load_tokenizer(options.backbone)), options.backbone)
-    stream = SampleStream(dataset, titles.has_article, settings.batch_size, settings.drop_ratio, 0)
-    batches = list(stream.batches(0, options.rounds))
-    with chatter_to_log():
-        with_bigfair, without = our_steps(settings, titles)
-        padded, second_pass = padded_steps(settings, titles, batches[0][:4])
-        with_bigfair(max(batches, key=lambda samples: len(samples.news())))  # to warm up
-        ways = {
-            "ours with BigFair": with_bigfair,
-            "ours without": without,
-            "padded without BigFair": padded,
-            "padded with a second pass": second_pass,
-        }
-        # Ours run twice a round, in mirrored order, since their difference is small.
-        order = [*ways, "ours without", "ours with BigFair"]
-        seconds = {name: [0.0] * options.rounds for name in ways}
-        slots = dict.fromkeys(ways, 0.0)
-        for number, samples in enumerate(batches):
-            for name in order:
-                started = time.perf_counter()
-                slots[name] += ways[name](samples) / len(samples) / order.count(name) / len(batches)
-                seconds[name][number] += (time.perf_counter() - started) / order.count(name)
-            note(
-                f"Round {number + 1}: " + ", ".join(f"{s[number]:.2f} s" for s in seconds.values())
-            )
+    ours = Ours(setup, log.titles, batches + window)
+    started = setup.now()
+    ours.exact(batches[0]), ours.fast(window if on_gpu else [window[0][:2]])
+    warming = setup.now() - started
+    ways = tuned_baselines(Padded(setup, log.titles), batches[0], on_gpu)
+    ways |= {EXACT: ours.exact, FAST: lambda _: ours.fast(window)}
 
-    def row(name: str) -> list[str]:
-        ratios = [a / b for a, b in zip(seconds[name], seconds["ours with BigFair"], strict=True)]
-        return [
-            name,
-            f"{slots[name]:,.0f}",
-            f"{statistics.median(seconds[name]):.2f}",
-            f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})",
-        ]
+    rounds, memory, outside, peak = defaultdict(list), defaultdict(int), [], 0.0
+    for number, samples in enumerate(batches, 1):
+        peak = max(peak, matmul_peak(setup))
+        # The short exact step runs on both sides of the baselines, so that a drift cancels.
+        first = ours.exact(samples)
+        for name, way in ways.items():
+            work, held = with_peak(device, partial(way, samples))
+            if name == EXACT:
+                work = replace(work, seconds=(first.seconds + work.seconds) / 2)
+                outside.append(ours.seconds_outside_encoder(samples) / work.seconds)
+            rounds[name].append(work)
+            memory[name] = max(memory[name], held)
+            note(f"Round {number}, {name}: {work.samples / work.seconds:,.2f} samples/s")
 
-    print_table(
-        f"{options.backbone}, all layers tuned, batch 32, medians of {options.rounds} rounds",
-        ["Way", "Token slots a sample", "Seconds a step", "Time over ours with BigFair"],
-        map(row, ways),
+    hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
+    report(
+        f"{options.backbone}, {options.trainable_layers or 'all'} layers tuned, batch {size}, "
+        f"{hardware}, {'fp16' if setup.half else 'fp32'}: medians of {options.rounds} rounds",
+        rounds,
+        memory,
+        peak,
     )
+    print(f"The matrix-multiply peak is {peak / 1e9:,.0f} GFLOP/s.")
+    print(f"The encoder and optimizer take {1 - median(outside):.1%} of an exact step.")
+    print(f"Not counted: {warming:.0f} s for our first steps.")
+    if ours.cache_seconds:
+        print(f"Not counted: {ours.cache_seconds:.0f} s to cache {ours.cached_titles:,} titles.")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from bigfair.train.titles import Titles, blocks_of
 @torch.no_grad()
 def main(place: str, name: str) -> None:
     dataset, backbone = Dataset.open(place), load_backbone(name)
-    titles = Titles.load(dataset, fingerprint(load_tokenizer(name)), name)
+    titles = Titles.of(dataset.tokens(dataset.token_table(fingerprint(load_tokenizer(name)), name)))
     test, encoder = dataset.impressions("test").to_table(), backbone.whole()
     history, shown, labels = (
         Ragged.from_arrow(test[n]) for n in ("history", "candidates", "labels")

@@ -1,7 +1,6 @@
 """Randomness as a pure function of keys, so that it survives a resume or a new partitioning."""
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from bigfair.core.ragged import Array, as_array
@@ -25,6 +24,8 @@ def uniform(*keys: int | Array) -> Array:
 
 def hash_text(texts: pa.Array | pa.ChunkedArray) -> Array:
     """A 64-bit hash of each string, the same in every process."""
+    import pandas as pd  # Here, so that the training step runs without it.
+
     encoded = as_array(texts).dictionary_encode()
     distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
     hashes: Array = pd.util.hash_array(distinct, categorize=False)[encoded.indices.to_numpy()]

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from pyspark.sql import DataFrame, SparkSession
 
 from bigfair.core.errors import InputError
+from bigfair.core.histories import latest
 from bigfair.core.ragged import Ragged
 from bigfair.core.spark import scatter, table_of
 from bigfair.etl.catalogue import NewsFile, read_articles
@@ -25,7 +26,6 @@ from bigfair.store.inputs.roles import Roles
 from bigfair.store.inputs.rows import Rows, pieces_of, read_rows
 from bigfair.store.inputs.values import ids_of
 from bigfair.store.location import Location, Place
-from bigfair.store.tables import HISTORY_LIMIT
 
 _ARTICLES = Roles(
     ("news_id", "title"), ("category",), {"news_id": ["article_id"], "category": ["category_str"]}
@@ -131,10 +131,10 @@ def _spaced(words: pa.Array, lists: Ragged) -> pa.Array:
 def _histories(rows: Rows) -> pa.Table:
     """EB-NeRD's histories are oldest first, and end where its impressions begin."""
     clicks = _lists(rows, "article_id_fixed")
-    latest = clicks.where(clicks.lengths[clicks.rows] - clicks.places <= HISTORY_LIMIT)
-    history = _spaced(pa.array(latest.values).cast(pa.string()), latest)
+    kept = latest(clicks)
+    history = _spaced(pa.array(kept.values).cast(pa.string()), kept)
     return pa.table(
-        [ids_of(rows, "user_id"), history, clicks.lengths - latest.lengths], _HISTORIES.names
+        [ids_of(rows, "user_id"), history, clicks.lengths - kept.lengths], _HISTORIES.names
     )
 
 

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
+from bigfair.core.histories import latest
 from bigfair.core.ragged import Array, Ragged, starts_of_runs
 from bigfair.core.spark import map_tables, scatter
 from bigfair.etl.rejects import RECORDS
@@ -89,12 +90,11 @@ def impression_table(
     cold_threshold: int,
 ) -> pa.Table:
     """The stored form of impressions. They are tagged by their history's length before its cut."""
-    behind_end = history.lengths[history.rows] - history.places
     columns = {
         "impression_id": rows["impression_id"],
         "user_id": rows["user_id"],
         "time": rows["time"],
-        "history": history.where(behind_end <= tables.HISTORY_LIMIT).to_arrow(),
+        "history": latest(history).to_arrow(),
         "history_length": history_length,
         "cold": history_length <= cold_threshold,
         "candidates": candidates.to_arrow(),

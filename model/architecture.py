@@ -4,13 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import BaseModel
-
 from bigfair.model.network import Network, NewsEncoder, UserEncoder
 from bigfair.model.transformer import Transformer, TransformerShape
 
 
-class Architecture(BaseModel, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
     """Enough to build the model again, without its backbone's files or its dataset."""
 
     model: str

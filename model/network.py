@@ -20,7 +20,7 @@ class Histories:
     chance: Tensor  # [users], in [0, 1): a draw that a sample's teacher and student share
 
     def to(self, device: torch.device) -> "Histories":
-        return Histories(*(tensor.to(device) for tensor in vars(self).values()))
+        return Histories(*(tensor.to(device, non_blocking=True) for tensor in vars(self).values()))
 
 
 class NewsEncoder(nn.Module):
@@ -31,6 +31,10 @@ class NewsEncoder(nn.Module):
     def forward(self, titles: PackedTitles, states: Tensor | None) -> Tensor:
         """One vector for each slot, as [rows, slots, size]. `states` comes from frozen layers."""
         raise NotImplementedError
+
+    def give_up_projection(self) -> nn.Module:
+        """Hand over a last linear map, if there is one. It is cheap enough to tune at every step."""
+        return nn.Identity()
 
 
 class UserEncoder(nn.Module):
@@ -66,6 +70,10 @@ class PoolingUserEncoder(UserEncoder):
     def encode(self, vectors: Tensor, per_news: Tensor, histories: Histories) -> Tensor:
         logits = F.embedding(histories.clicks, per_news).squeeze(-1)
         weights = masked_softmax(logits, histories.mask).to(vectors.dtype)
+        if not self.training:  # It copies no vector, but not every precision has its gradient.
+            return F.embedding_bag(
+                histories.clicks, vectors, mode="sum", per_sample_weights=weights
+            )
         return (weights[:, None, :] @ F.embedding(histories.clicks, vectors)).squeeze(1)
 
 

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from bigfair.model.architecture import Architecture, Model
 from bigfair.model.attention import AdditivePooling, SelfAttention
+from bigfair.model.dropout import Dropout
 from bigfair.model.network import NewsEncoder, PoolingUserEncoder
 from bigfair.model.packing import PackedTitles
 
@@ -15,7 +16,7 @@ class TitleEncoder(NewsEncoder):
         super().__init__(architecture.projection_size or width)
         self.transformer = architecture.tuned(dropout)
         self.attention = SelfAttention(width, width, heads) if heads else None
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.pooling = AdditivePooling(width)
         self.projection = nn.Linear(width, self.size) if architecture.projection_size else None
         if self.projection:
@@ -31,6 +32,10 @@ class TitleEncoder(NewsEncoder):
         if self.projection:
             vectors = self.projection(vectors)
         return vectors
+
+    def give_up_projection(self) -> nn.Module:
+        projection, self.projection = self.projection, None
+        return projection or nn.Identity()
 
 
 MODEL = Model(TitleEncoder, lambda _, size: PoolingUserEncoder(size), reads="backbone")

@@ -5,14 +5,15 @@ independent of the transformers library. `pretrained.py` fills it and checks it.
 """
 
 import math
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from bigfair.model.attention import SelfAttention
+from bigfair.model.dropout import Dropout
 from bigfair.model.packing import PackedTitles
 
 Activation = Literal["gelu", "gelu_tanh", "relu"]
@@ -26,7 +27,8 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-class TransformerShape(BaseModel, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class TransformerShape:
     vocabulary: int
     positions: int
     size: int
@@ -46,7 +48,7 @@ class Embeddings(nn.Module):
         self.positions = nn.Embedding(shape.positions, shape.size)
         self.segment = nn.Parameter(torch.zeros(shape.size))  # Every title is the first segment.
         self.norm = nn.LayerNorm(shape.size, shape.epsilon)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, titles: PackedTitles) -> Tensor:
         summed = self.words(titles.token_ids) + self.segment + self.positions(titles.positions)
@@ -66,7 +68,7 @@ class Layer(nn.Module):
         ]
         self.output = nn.Linear(shape.inner_size, shape.size)
         self.output_norm = nn.LayerNorm(shape.size, shape.epsilon)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         attended = self.attention_output(self.attention(states, mask))
@@ -108,6 +110,7 @@ class Transformer(nn.Module):
         self, shape: TransformerShape, layers: range, embeds: bool, dropout: float
     ) -> None:
         super().__init__()
+        self.shape = shape
         self.embeddings = Embeddings(shape, dropout) if embeds else None
         self.layers = nn.ModuleDict({str(number): Layer(shape, dropout) for number in layers})
         self.distance_bias = DistanceBias(shape) if shape.distance_buckets and layers else None

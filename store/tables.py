@@ -11,7 +11,6 @@ from bigfair.core.errors import InputError
 from bigfair.store.location import Location
 from bigfair.store.records import Record
 
-HISTORY_LIMIT = 50
 SAMPLES_PER_ROW_GROUP = 1024
 ROWS_PER_ROW_GROUP = 8192
 

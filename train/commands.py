@@ -13,7 +13,7 @@ from bigfair.core.options import DatasetArgument, OtherDataset, Plugins, RunArgu
 def train(
     dataset: DatasetArgument,
     out: Annotated[str, option("The run's folder or URI. An unfinished run resumes.", "RUN")],
-    preset: Annotated[str | None, option("By default paper.", "paper|laptop")] = None,
+    preset: Annotated[str | None, option("By default paper.", "paper|fast|laptop")] = None,
     config: Annotated[
         Path | None, option("Settings that override the preset.", "FILE.toml")
     ] = None,
@@ -36,6 +36,12 @@ def train(
     seed: Annotated[int | None, option("Fixes order, non-clicks, drops and dropout.")] = None,
     precision: Annotated[
         str | None, option("auto is fp16 on a GPU.", "auto|fp32|fp16|bf16")
+    ] = None,
+    group_by_user: Annotated[
+        bool | None, option("Keep a user's clicks together in a batch. Faster.")
+    ] = None,
+    window: Annotated[
+        int | None, option("Update the news encoder once for N samples. 0: at every step.")
     ] = None,
     zero_stage: Annotated[
         int | None, option("By default 2, or 0 in one CPU process.", "0..3")

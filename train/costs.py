@@ -5,27 +5,31 @@ import time
 import torch
 
 from bigfair.model.architecture import Architecture
-from bigfair.train.settings import TrainSettings
 from bigfair.train.step import MemoryPlan
 
+ACTIVATION_GB = 10.0
 # A CPU is fastest when a micro-batch fits its caches, and a GPU when it gets few, large kernels.
-_MICRO_BATCH_TOKENS = {"cpu": 1_024, "cuda": 16_384}
+_MICRO_BATCH_TOKENS = {"cpu": 2_048, "cuda": 16_384}
 
 
 def plan_memory(
-    architecture: Architecture, settings: TrainSettings, device: torch.device, dtype: torch.dtype
+    architecture: Architecture,
+    device: torch.device,
+    dtype: torch.dtype,
+    activation_gb: float = ACTIVATION_GB,
+    micro_batch_tokens: int | None = None,
 ) -> MemoryPlan:
     # What autograd keeps for a token in one layer. The head costs about as much as a layer.
     if shape := architecture.backbone:
         values = 12 * shape.size + 2 * shape.inner_size + 3 * 32 * shape.heads
-        micro_batch_tokens = _MICRO_BATCH_TOKENS[device.type]
+        usual = _MICRO_BATCH_TOKENS[device.type]
     else:
         values = 6 * (architecture.embedding_size + architecture.hidden_size) + 2_000
-        micro_batch_tokens = 65_536  # Each micro-batch makes a gradient for every word there is.
+        usual = 65_536  # Each micro-batch makes a gradient for every word there is.
     bytes_per_token = (architecture.trainable_layers + 1) * values * dtype.itemsize
     return MemoryPlan(
-        micro_batch_tokens=settings.micro_batch_tokens or micro_batch_tokens,
-        kept_tokens=int(settings.activation_gb * 2**30 / bytes_per_token),
+        micro_batch_tokens=micro_batch_tokens or usual,
+        kept_tokens=int(activation_gb * 2**30 / bytes_per_token),
     )
 
 

@@ -1,11 +1,11 @@
-"""The DeepSpeed engine that takes every step, and its state as plain, unsharded tensors.
+"""A DeepSpeed engine, and its state as plain, unsharded tensors.
 
 DeepSpeed's own checkpoints are pickles that are tied to a number of ranks. Whole fp32 tensors
 load under any ZeRO stage and world size, and can be stored as safetensors.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,56 +17,55 @@ from torch import Tensor, nn
 
 from bigfair.core.errors import InputError
 from bigfair.model.network import Weights
-from bigfair.train.settings import TrainSettings
-from bigfair.train.step import Batch, TrainingStep
+from bigfair.store.records import Record
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+class Counters(Record):
+    updates: int = 0
+    scaler: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
 class EngineState:
     weights: Weights
     moments: dict[str, Weights] = field(default_factory=dict)
-    updates: int = 0
-    scaler: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class StepResult:
-    losses: list[float]
-    applied: bool
+    counters: Counters = field(default_factory=Counters)
+    encoder_counters: Counters = field(default_factory=Counters)  # if it has an engine of its own
 
 
 class Engine:
     def __init__(
         self,
-        step: TrainingStep,
-        settings: TrainSettings,
+        module: nn.Module,
+        parameters: Mapping[str, Any],
+        optimizer: torch.optim.Optimizer,
         config: dict[str, Any],
-        state: EngineState,
+        config_file: str | None,
     ) -> None:
-        step.network.load_state_dict(state.weights)
-        self.loss_names = step.loss_names
-        self._parameters: dict[str, Any] = dict(step.network.named_parameters())
-        self._optimizer = _optimizer(step, settings)
-        self._engine = _initialize(step, self._optimizer, config, settings)
+        """`parameters` are the module's by their stored names, in the optimizer's order."""
+        self._parameters, self.optimizer = parameters, optimizer
+        self._engine = _initialize(module, optimizer, config, config_file)
         self._stage = self._engine.zero_optimization_stage()
-        self._updates = state.updates
-        self._restore(state)
+        self._updates = 0
 
-    def step(self, batch: Batch, number: int) -> StepResult:
-        """One update. It is skipped if the loss, or an fp16 gradient, is not finite."""
-        losses = self._engine(batch, number)
-        applied = False
+    def __call__(self, *inputs: object) -> Tensor:
+        output: Tensor = self._engine(*inputs)
+        return output
+
+    def update(self, loss: Tensor) -> bool:
+        """False if it was skipped, because the loss or an fp16 gradient was not finite."""
         # In fp16 the loss scaler must see such a step, and skips it. Elsewhere nothing would.
-        if self._engine.fp16_enabled() or losses.isfinite().all():
-            # Without ZeRO, DeepSpeed divides gradients by the loss scale but never applies it.
-            self._engine.backward(losses.sum() * (1.0 if self._stage else self.loss_scale))
-            self._engine.step()
-            applied = self._engine.was_step_applied()
+        if not (self._engine.fp16_enabled() or loss.isfinite()):
+            return False
+        # Without ZeRO, DeepSpeed divides gradients by the loss scale but never applies it.
+        self._engine.backward(loss * (1.0 if self._stage else self.loss_scale))
+        self._engine.step()
+        applied: bool = self._engine.was_step_applied()
         self._updates += applied
-        return StepResult(losses.tolist(), applied)
+        return applied
 
     @property
     def loss_scale(self) -> float:
@@ -76,13 +75,15 @@ class Engine:
         """The fp32 master weights. All ranks must call this together."""
         return self._gather(None)
 
-    def state(self) -> EngineState:
+    def moments(self) -> dict[str, Weights]:
         """All ranks must call this together."""
-        has_moments = self._updates and isinstance(self._optimizer, torch.optim.Adam)
-        moments = {name: self._gather(name) for name in MOMENTS if has_moments}
+        has_moments = self._updates and isinstance(self.optimizer, torch.optim.Adam)
+        return {name: self._gather(name) for name in MOMENTS if has_moments}
+
+    def counters(self) -> Counters:
         names = [name for name in _SCALER_FIELDS if hasattr(self._scaler, name)]
         scaler = {name: getattr(self._scaler, name) for name in names}
-        return EngineState(self.weights(), moments, self._updates, scaler)
+        return Counters(updates=self._updates, scaler=scaler)
 
     def close(self) -> None:
         self._engine.destroy()
@@ -98,11 +99,11 @@ class Engine:
         """What the optimizer updates: one tensor a parameter, or ZeRO's flat partitions."""
         if self._stage == 3:
             return list(self._engine.optimizer.fp32_partitioned_groups_flat)
-        return [tensor for group in self._optimizer.param_groups for tensor in group["params"]]
+        return [tensor for group in self.optimizer.param_groups for tensor in group["params"]]
 
     def _unsharded(self, moment: str | None) -> Iterator[Tensor]:
         for master in self._masters():
-            yield self._optimizer.state[master][moment] if moment else master.data
+            yield self.optimizer.state[master][moment] if moment else master.data
 
     def _gather(self, moment: str | None) -> Weights:
         parameters = self._parameters.values()
@@ -115,15 +116,16 @@ class Engine:
         pairs = zip(self._parameters, tensors, strict=True)
         return {name: tensor.detach().to("cpu", copy=True) for name, tensor in pairs}
 
-    def _restore(self, state: EngineState) -> None:
+    def restore(self, state: EngineState, counters: Counters) -> None:
+        self._updates = counters.updates
         # DeepSpeed made its masters from weights that it had already rounded to half precision.
         self._scatter(state.weights, None)
         if not self._stage:
-            self._optimizer.state.clear()  # DeepSpeed's empty trial step would count as an update.
-        if state.moments:
+            self.optimizer.state.clear()  # DeepSpeed's empty trial step would count as an update.
+        if state.moments and counters.updates:
             for master in self._masters():
-                self._optimizer.state[master] = {
-                    "step": torch.tensor(float(state.updates), device=master.device),
+                self.optimizer.state[master] = {
+                    "step": torch.tensor(float(counters.updates), device=master.device),
                     **{name: torch.zeros_like(master) for name in MOMENTS},
                 }
             if self._stage in (1, 2):
@@ -131,7 +133,7 @@ class Engine:
             for name, values in state.moments.items():
                 self._scatter(values, name)
         if self._scaler:
-            vars(self._scaler).update(state.scaler, raise_error_at_min_scale=False)
+            vars(self._scaler).update(counters.scaler, raise_error_at_min_scale=False)
 
     def _scatter(self, values: Weights, moment: str | None) -> None:
         if not self._stage:
@@ -155,18 +157,11 @@ def _own_part(whole: Tensor) -> Tensor:
     return padded.view(count, -1)[rank]
 
 
-def _optimizer(module: nn.Module, settings: TrainSettings) -> torch.optim.Optimizer:
-    """torch's own, since DeepSpeed would spend minutes compiling one named in its configuration."""
-    if settings.optimizer == "sgd":
-        return torch.optim.SGD(module.parameters(), settings.lr)
-    return torch.optim.Adam(module.parameters(), settings.lr, fused=True)
-
-
 def _initialize(
     module: nn.Module,
     optimizer: torch.optim.Optimizer,
     config: dict[str, Any],
-    settings: TrainSettings,
+    config_file: str | None,
 ) -> Any:
     # This CPU helper is compiled at start-up too, and a killed build leaves a lock behind.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -176,6 +171,6 @@ def _initialize(
     try:
         return deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
     except (ValueError, AssertionError, TypeError) as error:
-        if not settings.deepspeed_config:
+        if not config_file:
             raise
-        raise InputError(f"{settings.deepspeed_config}: DeepSpeed refuses it: {error}") from error
+        raise InputError(f"{config_file}: DeepSpeed refuses it: {error}") from error

@@ -6,30 +6,35 @@ import numpy as np
 
 from bigfair.core.console import chatter_to_log, duration, log_file, note, points, warn
 from bigfair.core.errors import BigfairError, InputError
-from bigfair.core.ragged import Array
+from bigfair.core.ragged import Array, Ragged
 from bigfair.model.registry import build_network
 from bigfair.store import Dataset
 from bigfair.store.location import Location, Place
 from bigfair.store.lock import Claim, claim, refuse_foreign
 from bigfair.store.run import FROZEN_FILE, RUN_FILE, TOKENIZER_FILE, Run, best_checkpoint
+from bigfair.store.tables import read_table
+from bigfair.train.batch import Window
 from bigfair.train.costs import matmul_flops, plan_memory, step_operations
 from bigfair.train.deepspeed_config import deepspeed_config, precision_of
 from bigfair.train.devices import DTYPES, inference_dtype
-from bigfair.train.engine import Engine, EngineState
+from bigfair.train.engine import EngineState
+from bigfair.train.frozen_cache import FrozenCache
 from bigfair.train.id_maps import IdMap
 from bigfair.train.journal import Journal
-from bigfair.train.loop import Schedule, Trainer
+from bigfair.train.loop import Trainer
 from bigfair.train.ranks import Ranks, cluster_failures, join_ranks
 from bigfair.train.runs import architecture_of, load_frozen, reopen_run, titles_for
+from bigfair.train.samples import NON_CLICKS
+from bigfair.train.schedule import Schedule
 from bigfair.train.scoring import SplitScorer
 from bigfair.train.settings import TrainSettings
 from bigfair.train.start import start_run
 from bigfair.train.states import STATES, Progress, States
-from bigfair.train.step import Batch, TrainingStep
 from bigfair.train.stream import SampleStream
-from bigfair.train.titles import FrozenCache, Titles
+from bigfair.train.titles import Titles
+from bigfair.train.updates import Updates
 
-_SAMPLES_SURVEYED_FOR_CACHE = 1_000_000
+_MOST_STEPS_SURVEYED = 10_000
 
 
 def train_run(dataset_place: Place, out: Place, settings: TrainSettings) -> Run:
@@ -105,6 +110,7 @@ def _train(run: Run, step: int, settings: TrainSettings, ranks: Ranks, held: Cla
         settings.drop_ratio,
         settings.seed,
         IdMap.of(run, "users"),
+        settings.group_by_user,
     )
     schedule = Schedule.of(settings, stream.steps_per_epoch)
     validator = SplitScorer(run, dataset, "valid", titles, ranks)
@@ -129,48 +135,65 @@ def _train(run: Run, step: int, settings: TrainSettings, ranks: Ranks, held: Cla
 
     cache = None
     if frozen:
-        uses = _title_uses(stream, titles, schedule, settings) + validator.in_use
-        cache = FrozenCache(frozen, titles.tokens, uses, settings.cache_gb)
-    memory = plan_memory(architecture, settings, ranks.device, DTYPES[precision])
-    module = TrainingStep(
-        build_network(architecture, settings.dropout),
-        cache,
-        ranks,
-        memory,
-        settings.seed,
-        settings.loss_terms,
+        uses = _title_uses(dataset, stream, titles, schedule) + validator.in_use
+        cache = FrozenCache(frozen, titles.tokens, uses, settings.cache_gb, settings.cache_folder)
+    memory = plan_memory(
+        architecture,
+        ranks.device,
+        DTYPES[precision],
+        settings.activation_gb,
+        settings.micro_batch_tokens,
     )
+    network = build_network(architecture, settings.dropout)
     with ExitStack() as cleanup:
-        engine = cleanup.enter_context(closing(Engine(module, settings, config, state)))
+        updates = Updates(network, cache, ranks, memory, settings, config, state)
+        cleanup.callback(updates.close)
         del state
         journal = None
         if ranks.leads:
             journal = cleanup.enter_context(closing(Journal(run.location, progress.journal_bytes)))
         trainer = Trainer(
-            run, settings, schedule, ranks, engine, validator, cache, dtype, progress, journal, held
+            run,
+            settings,
+            schedule,
+            ranks,
+            updates,
+            validator,
+            cache,
+            dtype,
+            progress,
+            journal,
+            held,
         )
         trainer.train(
-            Batch.of(samples, titles, settings.drop_ratio > 0, ranks.count)
-            for samples in stream.batches(step, schedule.steps)
+            Window.of(batches, titles, settings.drop_ratio > 0, ranks.count)
+            for batches in schedule.windows(stream.batches(step, schedule.steps), step)
         )
 
 
 def _title_uses(
-    stream: SampleStream, titles: Titles, schedule: Schedule, settings: TrainSettings
+    dataset: Dataset, stream: SampleStream, titles: Titles, schedule: Schedule
 ) -> Array:
-    """How many of the run's first batches need each title."""
-    uses = np.zeros(len(titles), np.int64)
-    steps = min(schedule.steps, _SAMPLES_SURVEYED_FOR_CACHE // settings.batch_size)
-    for samples in stream.batches(0, steps):
-        uses[samples.news()] += 1
+    """How often the run needs each title. Unless it is short, that is the same for every seed."""
+    uses = np.zeros(len(titles))
+    if schedule.steps < min(stream.steps_per_epoch, _MOST_STEPS_SURVEYED):
+        for samples in stream.batches(0, schedule.steps):
+            uses[samples.news()] += 1
+        return uses
+    for file in dataset.sample_files():
+        table = read_table(dataset.location, file, ["history", "click", "non_clicks"])
+        history, others = (Ragged.from_arrow(table[name]) for name in ("history", "non_clicks"))
+        uses += np.bincount(np.append(history.values, table["click"]), minlength=len(uses))
+        uses += np.bincount(others.values, NON_CLICKS / others.lengths[others.rows], len(uses))
     return uses
 
 
 def _warn_if_slow(
     run: Run, stream: SampleStream, titles: Titles, schedule: Schedule, ranks: Ranks
 ) -> None:
-    [first] = stream.batches(0, 1)
-    tokens = int(titles.tokens.lengths[np.unique(first.news())].sum())
+    first = next(schedule.windows(stream.batches(0, schedule.steps), 0))
+    news = np.unique(np.concatenate([samples.news() for samples in first]))
+    tokens = int(titles.tokens.lengths[news].sum()) // len(first)
     seconds = step_operations(architecture_of(run), tokens) / matmul_flops() / ranks.count
     if seconds > 5 or seconds * schedule.steps > 1_800:
         warn(

@@ -15,33 +15,19 @@ from bigfair.core.errors import BigfairError
 from bigfair.core.signals import noting_termination
 from bigfair.store.lock import Claim
 from bigfair.store.run import Run, best_checkpoint
-from bigfair.train.engine import Engine, StepResult
+from bigfair.train.batch import Window
+from bigfair.train.frozen_cache import FrozenCache
 from bigfair.train.journal import Journal
 from bigfair.train.prefetch import prefetched
 from bigfair.train.ranks import Ranks
+from bigfair.train.schedule import Schedule
 from bigfair.train.scoring import NonFiniteScores, SplitScorer
 from bigfair.train.settings import TrainSettings
 from bigfair.train.states import Progress, States
-from bigfair.train.step import Batch
-from bigfair.train.titles import FrozenCache
+from bigfair.train.stepping import StepResult
+from bigfair.train.updates import Updates
 
-MOST_STEPS_BETWEEN_VALIDATIONS = 30_000
 MOST_SKIPPED_IN_A_ROW = 40  # enough for a loss scale of 2³² to come down to 1
-
-
-@dataclass(frozen=True)
-class Schedule:
-    steps: int
-    validate_every: int
-
-    @classmethod
-    def of(cls, settings: TrainSettings, steps_per_epoch: int) -> "Schedule":
-        steps = settings.epochs * steps_per_epoch
-        usual = min(math.ceil(steps_per_epoch / 5), MOST_STEPS_BETWEEN_VALIDATIONS)
-        return cls(min(steps, settings.max_steps or steps), settings.eval_every or usual)
-
-    def validates_at(self, step: int) -> bool:
-        return step > 0 and (step % self.validate_every == 0 or step == self.steps)
 
 
 @dataclass
@@ -63,7 +49,7 @@ class Trainer:
     settings: TrainSettings
     schedule: Schedule
     ranks: Ranks
-    engine: Engine
+    updates: Updates
     validator: SplitScorer
     cache: FrozenCache | None
     inference_dtype: torch.dtype
@@ -75,11 +61,11 @@ class Trainer:
     def __post_init__(self) -> None:
         self._saved_step, self._saved_at = self.progress.step, time.monotonic()
 
-    def train(self, batches: Iterator[Batch]) -> None:
+    def train(self, windows: Iterator[Window]) -> None:
         progress = self.progress
         with (
             noting_termination() as terminated,
-            closing(prefetched(batches)) as ready,
+            closing(prefetched(windows)) as ready,
             Meter("Step", self.schedule.steps, progress.step) as meter,
         ):
             while True:
@@ -89,24 +75,29 @@ class Trainer:
                 if progress.step == self.schedule.steps or self._has_stalled():
                     break
                 self._save_or_stop(terminated.is_set())
-                summary = self._step(ready)
+                summary = self._take(ready)
                 meter.update(progress.step, summary)
         self.ranks.by_leader(self._finish)
 
-    def _step(self, batches: Iterator[Batch]) -> str:
-        progress, clock = self.progress, self._clock
+    def _take(self, windows: Iterator[Window]) -> str:
+        """One window's steps. Returns a line for the progress meter."""
+        progress, clock, before = self.progress, self._clock, self.progress.step
         asked = time.perf_counter()
-        batch = next(batches)
+        window = next(windows)
         received = time.perf_counter()
-        result = self.engine.step(batch, progress.step + 1)
-        clock.samples += len(batch.candidates)
+        try:
+            results = self.updates.take(window, before + 1)
+        except FloatingPointError:
+            raise self._diverged("in the news encoder") from None
+        clock.samples += sum(map(len, window.batches))
         clock.waiting += received - asked
         clock.working += time.perf_counter() - received
-        self._count(result)
-        step = progress.step
-        if step % self.settings.log_every == 0 or self.schedule.validates_at(step):
+        for result in results:
+            self._count(result)
+        every = self.settings.log_every
+        if progress.step // every > before // every or self.schedule.validates_at(progress.step):
             self._log()
-        summary = f"loss {sum(result.losses):.3f}"
+        summary = f"loss {np.mean([sum(result.losses) for result in results]):.3f}"
         summary += f"  {clock.rate:,.{2 if clock.rate < 10 else 0}f} samples/s"
         if progress.checkpoints:
             latest = progress.checkpoints[-1]
@@ -124,13 +115,13 @@ class Trainer:
             raise self._diverged(f"for {progress.skipped_in_a_row} steps")
 
     def _log(self) -> None:
-        losses, names = self.progress.unlogged_losses, self.engine.loss_names
+        losses, names = self.progress.unlogged_losses, self.updates.loss_names
         means = np.mean(losses, axis=0).tolist() if losses else [None] * len(names)
         if self.journal:
             self.journal.log(
                 self.progress.step,
                 **{f"{name}_loss": mean for name, mean in zip(names, means, strict=True)},
-                loss_scale=self.engine.loss_scale,
+                loss_scale=self.updates.loss_scale,
                 overflows=self.progress.skipped_steps,
                 samples_per_second=self._clock.rate,
                 data_wait_seconds=self._clock.waiting,
@@ -145,7 +136,7 @@ class Trainer:
     def _validate(self) -> None:
         # Validation can outlast the notice that a scheduler gives, so the state is saved first.
         self._save()
-        step, weights = self.progress.step, self.engine.weights()
+        step, weights = self.progress.step, self.updates.weights()
         try:
             checkpoint = self.validator.score(step, weights, self.cache, self.inference_dtype)
         except NonFiniteScores:
@@ -187,7 +178,7 @@ class Trainer:
         self._saved_at = time.monotonic()
         if self.progress.step == self._saved_step or self.progress.skipped_in_a_row:
             return
-        state = self.engine.state()
+        state = self.updates.state()
 
         def write() -> bool:
             assert self.journal and self.claim

@@ -1,6 +1,7 @@
 """A stored run as the trainer needs it: its settings, its weights, and its dataset's titles."""
 
 import torch
+from pydantic import TypeAdapter
 from safetensors import SafetensorError
 from safetensors.torch import load
 
@@ -26,7 +27,7 @@ def read_weights(file: Location) -> Weights:
 
 
 def architecture_of(run: Run) -> Architecture:
-    return Architecture(**run.record.architecture)
+    return TypeAdapter(Architecture).validate_python(run.record.architecture)
 
 
 def settings_of(run: Run) -> TrainSettings:
@@ -41,8 +42,11 @@ def load_frozen(run: Run, device: torch.device, dtype: torch.dtype) -> Transform
 
 
 def titles_for(run: Run, dataset: Dataset) -> Titles:
-    fingerprint, categories = run.record.tokenizer_fingerprint, IdMap.of(run, "categories")
-    return Titles.load(dataset, fingerprint, str(run.location), categories)
+    table = dataset.tokens(dataset.token_table(run.record.tokenizer_fingerprint, str(run.location)))
+    numbers = None
+    if categories := IdMap.of(run, "categories"):
+        numbers = categories.numbers(dataset.news().to_table(["category"])["category"])
+    return Titles.of(table, numbers)
 
 
 def reopen_run(location: Location, dataset: Dataset, settings: TrainSettings) -> Run:

@@ -1,16 +1,20 @@
-"""What is drawn afresh for each sample in each epoch: its non-clicks and BigFair's drops."""
+"""What is drawn afresh for each sample in each epoch: its turn, its non-clicks and BigFair's drops."""
 
 from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
 from bigfair.core.hashing import mix, uniform
-from bigfair.core.ragged import Array, Ragged
-from bigfair.store.tables import HISTORY_LIMIT
-from bigfair.train.id_maps import IdMap
+from bigfair.core.histories import fed_history
+from bigfair.core.ragged import Array, Ragged, starts_of_runs
+
+if TYPE_CHECKING:
+    from bigfair.train.id_maps import IdMap
 
 NON_CLICKS = 4
+MOST_KEPT_TOGETHER = 8  # or one avid reader would fill whole batches
 
 _NON_CLICK_DRAWS, _DROP_DRAWS, _MODEL_DRAWS = 1, 2, 3
 
@@ -40,14 +44,17 @@ class Samples:
         return np.concatenate([self.history[self.seen_by_teacher], self.candidates.ravel()])
 
 
-def fed_history(table: pa.Table, has_article: Array) -> tuple[Array, Array]:
-    """Padded histories and their mask. A click on an id with no article is not fed to the model."""
-    history = Ragged.from_arrow(table["history"])
-    return history.where(has_article[history.values]).padded(HISTORY_LIMIT)
-
-
-def user_numbers(table: pa.Table, users: IdMap | None) -> Array:
+def user_numbers(table: pa.Table, users: "IdMap | None") -> Array:
     return users.numbers(table["user_id"]) if users else np.zeros(table.num_rows, np.int64)
+
+
+def draw_order(table: pa.Table, keys: Array, group_by_user: bool) -> Array:
+    """The order of the table's rows. A user's neighbouring rows may share the first one's lot."""
+    if not group_by_user:
+        return np.argsort(keys)
+    rows = np.arange(table.num_rows)
+    first = np.maximum.accumulate(np.where(starts_of_runs(table["user_id"]), rows, 0))
+    return np.argsort(keys[rows - (rows - first) % MOST_KEPT_TOGETHER], kind="stable")
 
 
 def draw_samples(
@@ -56,7 +63,7 @@ def draw_samples(
     keys: Array,
     has_article: Array,
     drop_ratio: float,
-    users: IdMap | None = None,
+    users: "IdMap | None" = None,
 ) -> Samples:
     """`keys` holds a hash of (seed, epoch, sample), the only source of chance here."""
     history, seen = fed_history(table, has_article)

@@ -3,28 +3,25 @@
 from functools import cached_property
 
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from bigfair.core.console import Meter, chatter_to_log, note
 from bigfair.core.errors import BigfairError
 from bigfair.core.metrics import METRICS, impression_metrics, mean_of, metric_sums
 from bigfair.core.ragged import Array, Ragged
-from bigfair.model.network import Histories, Network, UserEncoder, Weights
+from bigfair.model.network import Network, UserEncoder, Weights
 from bigfair.model.registry import build_network, find_model
 from bigfair.store import Dataset, tables
 from bigfair.store.location import Place
 from bigfair.store.run import Checkpoint, Run
 from bigfair.train.devices import inference_dtype
+from bigfair.train.frozen_cache import FrozenCache
 from bigfair.train.id_maps import IdMap
 from bigfair.train.ranks import Ranks, cluster_failures, join_ranks
 from bigfair.train.runs import architecture_of, load_frozen, read_weights, settings_of, titles_for
-from bigfair.train.samples import fed_history, user_numbers
-from bigfair.train.titles import FrozenCache, Titles, blocks_of
-
-_IMPRESSIONS_AT_ONCE = 128
+from bigfair.train.titles import Titles, blocks_of
+from bigfair.train.vector_scorer import VectorScorer
 
 
 class NonFiniteScores(BigfairError):
@@ -62,7 +59,11 @@ class SplitScorer:
         network = build_network(architecture_of(self._run), dropout=0.0).eval()
         network.load_state_dict(weights)
         network.to(self._ranks.device).news.to(dtype)
-        vectors = self._encode(network, cache)
+        return self.score_vectors(step, network, self._encode(network, cache))
+
+    @torch.no_grad()
+    def score_vectors(self, step: int, network: Network, vectors: Tensor) -> Checkpoint:
+        """The same, from the vectors of the titles in use."""
         table = self._run.scores(self._identity, step)
         shares = self._ranks.together(lambda: self._score_share(network.user, vectors, step))
         files = sorted((file for files, _ in shares for file in files), key=lambda file: file.path)
@@ -112,40 +113,6 @@ class SplitScorer:
         return files, sums
 
 
-class VectorScorer:
-    """Scores impressions from ready news vectors. `rows` maps a news index to its vector."""
-
-    def __init__(
-        self,
-        user: UserEncoder,
-        vectors: Tensor,
-        rows: Array,
-        has_article: Array,
-        users: IdMap | None,
-    ) -> None:
-        self._user, self._vectors, self._per_news = user, vectors, user.per_news(vectors)
-        self._rows, self._has_article, self._users = rows.clip(0), has_article, users
-
-    def scores(self, impressions: pa.Table) -> Ragged:
-        starts = range(0, impressions.num_rows, _IMPRESSIONS_AT_ONCE)
-        scores = [self._some(impressions.slice(start, _IMPRESSIONS_AT_ONCE)) for start in starts]
-        lengths = Ragged.from_arrow(impressions["candidates"]).lengths
-        return Ragged(torch.cat(scores).cpu().numpy(), lengths)
-
-    def _some(self, impressions: pa.Table) -> Tensor:
-        device = self._vectors.device
-        history, mask = fed_history(impressions, self._has_article)
-        known = (self._rows[history], mask, user_numbers(impressions, self._users))
-        clicks, seen, numbers = map(torch.from_numpy, known)
-        histories = Histories(clicks, seen, numbers, chance=torch.zeros(len(clicks)))
-        users = self._user(self._vectors, self._per_news, histories.to(device))
-        candidates = Ragged.from_arrow(impressions["candidates"])
-        shown = F.embedding(
-            torch.from_numpy(self._rows[candidates.values]).to(device), self._vectors
-        )
-        return shown.mul_(F.embedding(torch.from_numpy(candidates.rows).to(device), users)).sum(1)
-
-
 def score_run(run: Run, dataset_place: Place | None, split: str, wanted: list[int]) -> Dataset:
     """Score those of the wanted steps that lack scores for the split. Returns the dataset used."""
     with chatter_to_log(), cluster_failures():
@@ -163,7 +130,11 @@ def score_run(run: Run, dataset_place: Place | None, split: str, wanted: list[in
             frozen = load_frozen(run, ranks.device, dtype)
             # One checkpoint uses each title once, so a cache would gain nothing.
             uses, room = scorer.in_use.astype(int), settings.cache_gb if len(steps) > 1 else 0
-            cache = FrozenCache(frozen, titles.tokens, uses, room) if frozen else None
+            cache = (
+                FrozenCache(frozen, titles.tokens, uses, room, settings.cache_folder)
+                if frozen
+                else None
+            )
             for step in steps:
                 scorer.score(step, read_weights(run.weights(step)), cache, dtype)
     return dataset

@@ -12,6 +12,7 @@ from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.model.registry import find_loss, find_model
 from bigfair.store.run import Run
+from bigfair.train.costs import ACTIVATION_GB
 
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
 
@@ -43,14 +44,23 @@ class TrainSettings(BaseModel, frozen=True, extra="forbid", strict=True, allow_i
     seed: int = Field(default=0, ge=0, lt=2**63)
     precision: Precision = "auto"
 
+    group_by_user: bool = False
+    window: int = Field(default=0, ge=0, le=65_536)
+    encoder_lr: float | None = Field(default=None, gt=0)
+
     zero_stage: int | None = Field(default=None, ge=0, le=3)
     deepspeed_config: str | None = None
     micro_batch_tokens: int | None = Field(default=None, ge=32)
-    activation_gb: float = Field(default=10.0, ge=0)
+    activation_gb: float = Field(default=ACTIVATION_GB, ge=0)
     cache_gb: float = Field(default=4.0, ge=0)
+    cache_folder: str | None = None
     save_minutes: float = Field(default=15.0, ge=0)
     timeout_minutes: float = Field(default=15.0, gt=0)
     log_every: int = Field(default=10, ge=1)
+
+    @property
+    def window_steps(self) -> int:
+        return max(1, self.window // self.batch_size)
 
     def defining(self) -> dict[str, Any]:
         """The settings that make a run what it is. A resume may change only the others."""
@@ -63,6 +73,7 @@ OPERATIONAL = (
     "micro_batch_tokens",
     "activation_gb",
     "cache_gb",
+    "cache_folder",
     "save_minutes",
     "timeout_minutes",
     "log_every",
@@ -73,9 +84,15 @@ _ONLY_FOR = {
 }
 ARCHITECTURAL = ("model", "attention_heads", *_ONLY_FOR["backbone"], *_ONLY_FOR["words"])
 
+_SMALL_MODELS = {"attention_heads": 20, "lr": 1e-4, "epochs": 3}
+# The projection learns at every step, which makes up for much of what the encoder cannot.
+_FAST = {"group_by_user": True, "window": 2_048, "projection_size": 256}
+
 # Each preset has one form for models with a backbone, and one for the small models.
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
-    "paper": {"backbone": {}, "words": {"attention_heads": 20, "lr": 1e-4, "epochs": 3}},
+    "paper": {"backbone": {}, "words": _SMALL_MODELS},
+    # A small model's encoder is cheap, and its rare words need more updates than windows give.
+    "fast": {"backbone": _FAST, "words": _SMALL_MODELS | {"group_by_user": True}},
     "laptop": {
         "backbone": {
             "backbone": "sentence-transformers/all-MiniLM-L6-v2",

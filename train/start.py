@@ -1,7 +1,7 @@
 """A new run's model: from a backbone, from word embeddings, or from an earlier run."""
 
 import platform
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 
 import torch
@@ -59,7 +59,7 @@ def start_run(
     versions = {"bigfair": __version__, "python": platform.python_version()}
     record = RunRecord(
         settings=settings.model_dump(exclude=set(unused_by(settings.model))),
-        architecture=start.architecture.model_dump(),
+        architecture=asdict(start.architecture),
         tokenizer_fingerprint=fingerprint(tokenizer),
         dataset=DatasetVersion.of(dataset),
         versions=versions | {library: version(library) for library in _LIBRARIES},

@@ -11,7 +11,7 @@ from bigfair.core.errors import InputError
 from bigfair.store.location import Location
 from bigfair.store.records import Document, Record
 from bigfair.store.run import Checkpoint
-from bigfair.train.engine import EngineState
+from bigfair.train.engine import Counters, EngineState
 
 STATES = "states"
 KEPT_STATES = 2
@@ -33,6 +33,7 @@ class StateIndex(Document):
     progress: Progress
     updates: int
     scaler: dict[str, Any]
+    encoder: Counters = Counters()
     checksums: dict[str, int]
 
 
@@ -48,7 +49,10 @@ class States:
                 checksums[name] = zlib.crc32(content)
                 (folder / f"{name}.safetensors").write(content)
             index = StateIndex(
-                progress=progress, updates=state.updates, scaler=state.scaler, checksums=checksums
+                progress=progress,
+                encoder=state.encoder_counters,
+                checksums=checksums,
+                **state.counters.model_dump(),
             )
             index.write(folder / _INDEX)
         except OSError:
@@ -62,7 +66,8 @@ class States:
         index = StateIndex.read(self._of(step) / _INDEX)
         tensors = {name: load(self._checked(step, name, index)) for name in index.checksums}
         weights = tensors.pop("weights")
-        return index.progress, EngineState(weights, tensors, index.updates, index.scaler)
+        counters = Counters(updates=index.updates, scaler=index.scaler)
+        return index.progress, EngineState(weights, tensors, counters, index.encoder)
 
     def newest_sound_step(self) -> int | None:
         """Newer states that are unfinished or damaged are reported and removed."""

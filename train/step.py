@@ -1,55 +1,21 @@
-"""One training step's forward pass: encode each distinct title once, then score and compare."""
+"""A step's forward pass: encode each distinct title once, then score and compare."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from bigfair.core.hashing import mix
-from bigfair.core.ragged import Array
 from bigfair.model.losses import Prediction, click_loss, self_distillation_loss
-from bigfair.model.network import Histories, Network, click_scores
+from bigfair.model.network import NewsEncoder, UserEncoder, click_scores
 from bigfair.model.packing import ROW_TOKENS, PackedTitles
 from bigfair.model.registry import find_loss
+from bigfair.train.batch import Batch, Window
+from bigfair.train.frozen_cache import FrozenCache
 from bigfair.train.ranks import Ranks
-from bigfair.train.samples import Samples
-from bigfair.train.titles import FrozenCache, Titles
-
-
-@dataclass(frozen=True)
-class Batch:
-    """A global batch. Histories and candidates refer to its distinct titles."""
-
-    titles: PackedTitles
-    places: Tensor  # [titles], where each lies among the packed slots
-    histories: Histories  # the teacher's, then the student's if BigFair is on
-    candidates: Tensor  # [samples, 5]
-
-    @classmethod
-    def of(cls, samples: Samples, titles: Titles, distils: bool, ranks: int) -> "Batch":
-        news = np.unique(samples.news())
-        packed, places = titles.pack(news, row_multiple=ranks)
-        masks = [samples.seen_by_teacher, samples.seen_by_student][: 1 + distils]
-
-        def for_each_view(values: Array) -> Tensor:
-            return torch.from_numpy(np.concatenate([values] * len(masks)))
-
-        histories = Histories(
-            clicks=for_each_view(np.searchsorted(news, samples.history)),
-            mask=torch.from_numpy(np.concatenate(masks)),
-            users=for_each_view(samples.users),
-            chance=for_each_view(samples.chance),
-        )
-        candidates = torch.from_numpy(np.searchsorted(news, samples.candidates))
-        return cls(packed, places, histories, candidates)
-
-    def share(self, rank: int, ranks: int) -> PackedTitles:
-        """A rank's titles. Rows are full, so equally many rows are equally many tokens."""
-        return self.titles[slice(rank * (rows := len(self.titles) // ranks), (rank + 1) * rows)]
 
 
 @dataclass(frozen=True)
@@ -58,47 +24,26 @@ class MemoryPlan:
     kept_tokens: int  # whose activations stay until the backward pass; the rest are recomputed
 
 
-class TrainingStep(nn.Module):
-    """The module that DeepSpeed wraps. Every rank computes the same losses for the whole batch."""
+class TitlePass(nn.Module):
+    """From a window's titles to their vectors. Each rank encodes a share, and gets them all."""
 
     def __init__(
         self,
-        network: Network,
+        news: NewsEncoder,
         cache: FrozenCache | None,
         ranks: Ranks,
         memory: MemoryPlan,
         seed: int,
-        loss_terms: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__()
-        weights = loss_terms or {}
-        self.loss_names = ["click", "distillation", *weights]
-        self._terms = [(find_loss(name), weight) for name, weight in weights.items()]
-        self.network = network
+        self.news = news
         self._cache, self._ranks, self._memory, self._seed = cache, ranks, memory, seed
 
-    def forward(self, batch: Batch, step: int) -> Tensor:
-        """The losses, in the order of `loss_names`."""
-        device, user = self._ranks.device, self.network.user
-        own = self._encode(batch.share(self._ranks.rank, self._ranks.count), step)
-        vectors = F.embedding(batch.places.to(device), self._ranks.exchange(own).flatten(0, 1))
-
-        self._seed_dropout(step)
-        histories = batch.histories.to(device)
-        candidates = F.embedding(batch.candidates.to(device), vectors)
-        users = user(vectors, user.per_news(vectors), histories).unflatten(0, (-1, len(candidates)))
-        teacher, *thinned = click_scores(users, candidates)
-        student = thinned[0] if thinned else None
-        clicks = histories.mask[: len(candidates)].sum(1)
-        return self._losses(Prediction(teacher, student, users[0], candidates, clicks))
-
-    def _losses(self, prediction: Prediction) -> Tensor:
-        teacher, student = prediction.teacher, prediction.student
-        distillation = (
-            teacher.new_zeros(()) if student is None else self_distillation_loss(teacher, student)
-        )
-        added = [weight * term(prediction).float() for term, weight in self._terms]
-        return torch.stack([click_loss(teacher), distillation, *added])
+    def forward(self, window: Window, step: int) -> Tensor:
+        """[titles, size]"""
+        ranks = self._ranks
+        slots = ranks.exchange(self._encode(window.share(ranks.rank, ranks.count), step))
+        return F.embedding(window.places.to(ranks.device, non_blocking=True), slots.flatten(0, 1))
 
     def _encode(self, titles: PackedTitles, step: int) -> Tensor:
         """In micro-batches. All ranks have equally many rows, as ZeRO 3 needs."""
@@ -116,16 +61,64 @@ class TrainingStep(nn.Module):
         return torch.cat(vectors)
 
     def _encode_piece(self, titles: PackedTitles, step: int, piece: int) -> Tensor:
+        device = self._ranks.device
         states = self._cache.states(titles) if self._cache else None
         if states is not None:
-            states = states.to(self.network.user.newcomer.dtype)
-        self._seed_dropout(step, self._ranks.rank, piece)
-        vectors: Tensor = self.network.news(titles.to(self._ranks.device), states)
+            states = states.to(next(self.parameters()).dtype)
+        _seed_dropout(device, self._seed, step, self._ranks.rank, piece)
+        vectors: Tensor = self.news(titles.to(device), states)
         return vectors
 
-    def _seed_dropout(self, *keys: int) -> None:
-        seed = int(mix(self._seed, *keys)[0])
-        if self._ranks.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-        else:
-            torch.default_generator.manual_seed(seed)
+
+class Head(nn.Module):
+    """From a batch's vectors to its losses. It is cheap, so every rank computes all of it."""
+
+    def __init__(
+        self, user: UserEncoder, seed: int, loss_terms: Mapping[str, float] | None = None
+    ) -> None:
+        super().__init__()
+        weights = loss_terms or {}
+        self.loss_names = ["click", "distillation", *weights]
+        self._terms = [(find_loss(name), weight) for name, weight in weights.items()]
+        self.projection: nn.Module = nn.Identity()
+        self.user, self._seed = user, seed
+
+    def forward(self, vectors: Tensor, batch: Batch, step: int) -> Tensor:
+        """The losses, in the order of `loss_names`."""
+        device, user = vectors.device, self.user
+        _seed_dropout(device, self._seed, step)
+        vectors = self.projection(vectors.to(user.newcomer.dtype))
+        histories = batch.histories.to(device)
+        candidates = F.embedding(batch.candidates.to(device, non_blocking=True), vectors)
+        users = user(vectors, user.per_news(vectors), histories).unflatten(0, (-1, len(batch)))
+        teacher, *thinned = click_scores(users, candidates)
+        student = thinned[0] if thinned else None
+        clicks = histories.mask[: len(batch)].sum(1)
+        return self._losses(Prediction(teacher, student, users[0], candidates, clicks))
+
+    def _losses(self, prediction: Prediction) -> Tensor:
+        teacher, student = prediction.teacher, prediction.student
+        distillation = (
+            teacher.new_zeros(()) if student is None else self_distillation_loss(teacher, student)
+        )
+        added = [weight * term(prediction).float() for term, weight in self._terms]
+        return torch.stack([click_loss(teacher), distillation, *added])
+
+
+class ExactStep(nn.Module):
+    def __init__(self, titles: TitlePass, head: Head) -> None:
+        super().__init__()
+        self.titles, self.head = titles, head
+
+    def forward(self, window: Window, step: int) -> Tensor:
+        [batch] = window.batches
+        losses: Tensor = self.head(self.titles(window, step), batch, step)
+        return losses
+
+
+def _seed_dropout(device: torch.device, *keys: int) -> None:
+    seed = int(mix(*keys)[0])
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    else:
+        torch.default_generator.manual_seed(seed)

@@ -1,7 +1,7 @@
 """The stream of training batches. It is a function of the seed and the step, and of nothing else.
 
-An epoch permutes the dataset's row groups, reads them a window at a time, and shuffles each
-window. Memory holds two windows, however large the dataset is.
+An epoch permutes the dataset's row groups, reads them a pool at a time, and shuffles each
+pool. Memory holds two pools, however large the dataset is.
 """
 
 from collections.abc import Iterator
@@ -16,14 +16,14 @@ from bigfair.store import Dataset
 from bigfair.train.id_maps import IdMap
 from bigfair.train.petastorm_adapter import RowGroup, read_row_groups
 from bigfair.train.prefetch import prefetched
-from bigfair.train.samples import Samples, draw_samples
+from bigfair.train.samples import Samples, draw_order, draw_samples
 
-WINDOW_GROUPS = 64
+POOL_GROUPS = 64
 _DRAWN_AT_ONCE = 4096  # few enough to stay in the processor's cache
 
 
 @dataclass(frozen=True)
-class _Window:
+class _Pool:
     epoch: int
     table: pa.Table
     numbers: Array
@@ -39,9 +39,11 @@ class SampleStream:
         drop_ratio: float,
         seed: int,
         users: IdMap | None = None,
+        group_by_user: bool = False,
     ) -> None:
         self._root, self._has_article, self._users = dataset.location, has_article, users
         self._batch_size, self._drop_ratio, self._seed = batch_size, drop_ratio, seed
+        self._group_by_user = group_by_user
         self._groups = [
             RowGroup(file, number, rows)
             for file in dataset.sample_files()
@@ -68,31 +70,31 @@ class SampleStream:
         return min(self._batch_size, self.samples - before)
 
     def _drawn(self, start: int, stop: int) -> Iterator[Samples]:
-        for window in prefetched(self._windows(start, stop)):
-            keys = mix(self._seed, window.epoch, window.numbers)
-            order = np.argsort(keys)[window.skip :]
+        for pool in prefetched(self._pools(start, stop)):
+            keys = mix(self._seed, pool.epoch, pool.numbers)
+            order = draw_order(pool.table, keys, self._group_by_user)[pool.skip :]
             for first in range(0, len(order), _DRAWN_AT_ONCE):
                 rows = order[first : first + _DRAWN_AT_ONCE]
                 yield draw_samples(
-                    window.table.take(rows),
-                    window.numbers[rows],
+                    pool.table.take(rows),
+                    pool.numbers[rows],
                     keys[rows],
                     self._has_article,
                     self._drop_ratio,
                     self._users,
                 )
 
-    def _windows(self, start: int, stop: int) -> Iterator[_Window]:
+    def _pools(self, start: int, stop: int) -> Iterator[_Pool]:
         first_epoch, steps = divmod(start, self.steps_per_epoch)
         skip = steps * self._batch_size
         for epoch in range(first_epoch, -(-stop // self.steps_per_epoch)):
             order = np.argsort(mix(epoch, self._seed, np.arange(len(self._groups)), 0))
-            # Equal windows: a small last one would end each epoch on a few days and users.
-            for chosen in np.array_split(order, -(-len(order) // WINDOW_GROUPS)):
+            # Equal pools: a small last one would end each epoch on a few days and users.
+            for chosen in np.array_split(order, -(-len(order) // POOL_GROUPS)):
                 rows = int(self._rows[chosen].sum())
                 if skip < rows:
                     numbers = ranges(self._first_number[chosen], self._rows[chosen])
-                    yield _Window(epoch, self._read(chosen), numbers, skip)
+                    yield _Pool(epoch, self._read(chosen), numbers, skip)
                 skip = max(0, skip - rows)
 
     def _read(self, chosen: Array) -> pa.Table:

@@ -11,9 +11,9 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from bigfair.core.histories import HISTORY_LIMIT
 from bigfair.core.ragged import Ragged, ranges, starts_of_runs
 from bigfair.core.spark import map_tables, table_of
-from bigfair.store.tables import HISTORY_LIMIT
 
 # At one instant, rows sort in this order. That is what keeps a click out of its own impression.
 IMPRESSION, SNAPSHOT, CLICK, REPORT = range(4)

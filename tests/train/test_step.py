@@ -6,13 +6,16 @@ import torch
 from padded import PaddedRecommender, padded_titles
 
 from bigfair.core.ragged import Ragged
+from bigfair.model.network import Network
 from bigfair.model.registry import build_network
+from bigfair.train.batch import Window
+from bigfair.train.frozen_cache import FrozenCache
 from bigfair.train.ranks import Ranks
 from bigfair.train.samples import Samples, drop_clicks
 from bigfair.train.settings import TrainSettings
 from bigfair.train.start import from_backbone
-from bigfair.train.step import Batch, MemoryPlan, TrainingStep
-from bigfair.train.titles import FrozenCache, Titles
+from bigfair.train.step import ExactStep, Head, MemoryPlan, TitlePass
+from bigfair.train.titles import Titles
 
 ALONE = Ranks(0, 1, torch.device("cpu"), None)
 ROOMY, TIGHT = MemoryPlan(10**6, 10**6), MemoryPlan(128, 256)
@@ -68,7 +71,7 @@ def our_step(backbone, tokens, layers, memory, cache_gb, dropout=0.0):
     if frozen := start.architecture.frozen():
         frozen.load_state_dict(start.frozen)
         cache = FrozenCache(frozen, tokens, np.ones(len(tokens), int), cache_gb)
-    return TrainingStep(network, cache, ALONE, memory, seed=0)
+    return ExactStep(TitlePass(network.news, cache, ALONE, memory, 0), Head(network.user, 0))
 
 
 @pytest.mark.parametrize(
@@ -88,14 +91,15 @@ def test_loss_and_every_gradient_equal_the_padded_oracles(
     tokens, samples = case
     step = our_step(backbone, tokens, layers, memory, cache_gb)
     oracle = PaddedRecommender(str(backbone), heads=4, dropout=0.0)
+    ours = Network(step.titles.news, step.head.user)
     theirs = dict(oracle.named_parameters())
-    for name, parameter in step.network.named_parameters():
+    for name, parameter in ours.named_parameters():
         if "transformer" not in name:
             # Large weights, so that attention is far from even and its gradients far from zero.
             parameter.data *= 4
             counterpart(name, theirs).data.copy_(parameter)
 
-    losses = step(Batch.of(samples, Titles(tokens, None), distils, 1), 1)
+    losses = step(Window.of([samples], Titles(tokens, None), distils, 1), 1)
     expected = torch.stack(oracle(*padded_titles(tokens, 0), samples, distils)) / len(samples)
     losses.sum().backward()
     expected.sum().backward()
@@ -103,7 +107,7 @@ def test_loss_and_every_gradient_equal_the_padded_oracles(
     torch.testing.assert_close(losses, expected, rtol=1e-4, atol=1e-5)
     assert (losses[1] > 1e-3) == distils
     gradients = {name: parameter.grad for name, parameter in theirs.items()}
-    for name, parameter in step.network.named_parameters():
+    for name, parameter in ours.named_parameters():
         wanted = counterpart(name, gradients)
         assert wanted.abs().max() > 0, name
         assert (parameter.grad - wanted).abs().max() <= 1e-3 * wanted.abs().max(), name
@@ -114,7 +118,7 @@ def test_recomputed_micro_batches_replay_their_dropout(backbone, case):
     gradients = []
     for kept_tokens in (10**6, 0):
         step = our_step(backbone, tokens, None, MemoryPlan(128, kept_tokens), 0, dropout=0.3)
-        step(Batch.of(samples, Titles(tokens, None), True, 1), 1).sum().backward()
+        step(Window.of([samples], Titles(tokens, None), True, 1), 1).sum().backward()
         gradients.append([parameter.grad for parameter in step.parameters()])
     torch.testing.assert_close(*gradients)
 
@@ -126,7 +130,7 @@ def test_activations_beyond_the_budget_are_not_kept(backbone, case):
         sizes = []
         step = our_step(backbone, tokens, None, memory, 0)
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), id):
-            step(Batch.of(samples, Titles(tokens, None), True, 1), 1)
+            step(Window.of([samples], Titles(tokens, None), True, 1), 1)
         return sum(sizes)
 
     assert kept_bytes(MemoryPlan(128, 0)) < kept_bytes(ROOMY) / 3
@@ -136,7 +140,7 @@ def test_dropout_depends_on_the_step_alone(backbone, case):
     tokens, samples = case
     step, batch = (
         our_step(backbone, tokens, None, ROOMY, 0, 0.3),
-        Batch.of(samples, Titles(tokens, None), True, 1),
+        Window.of([samples], Titles(tokens, None), True, 1),
     )
     first, second, first_again = (step(batch, number).tolist() for number in (1, 2, 1))
     assert first == first_again != second

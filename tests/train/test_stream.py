@@ -18,7 +18,7 @@ from bigfair.train.stream import SampleStream
 
 @pytest.fixture
 def stream_of(dataset, monkeypatch):
-    monkeypatch.setattr(stream_module, "WINDOW_GROUPS", 2)
+    monkeypatch.setattr(stream_module, "POOL_GROUPS", 2)
     opened = Dataset.open(dataset)
     return lambda size=50, seed=0: SampleStream(opened, np.ones(600, bool), size, 0.5, seed)
 

@@ -12,9 +12,9 @@ from bigfair.model.registry import build_network
 from bigfair.model.transformer import TransformerShape
 from bigfair.store import Dataset
 from bigfair.store.run import Run
-from bigfair.train.loop import Schedule
+from bigfair.train.runs import titles_for
+from bigfair.train.schedule import Schedule
 from bigfair.train.settings import TrainSettings, resolve_settings
-from bigfair.train.titles import Titles
 from support import bigfair, config_file, losses_of, refused
 
 
@@ -89,7 +89,7 @@ def test_stored_scores_equal_the_padded_oracles(dataset, backbone, tiny, tmp_pat
     for name, weight in load_file(run.weights(2).path).items():
         ours = next(prefix for prefix in renames if name.startswith(prefix))
         oracle.get_parameter(name.replace(ours, renames[ours], 1)).copy_(weight)
-    titles = Titles.load(opened, run.record.tokenizer_fingerprint, "")
+    titles = titles_for(run, opened)
     vectors = oracle.news(*padded_titles(titles.tokens, 0))
 
     scored = run.scores(opened.identity("test"), 2).read().to_pylist()

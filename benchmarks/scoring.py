@@ -1,0 +1,56 @@
+"""Scores 2.4M simulated impressions from ready news vectors: read, score, measure and write.
+
+python benchmarks/measure.py python benchmarks/scoring.py FOLDER [IMPRESSIONS]
+"""
+
+import sys
+import time
+
+import numpy as np
+import pyarrow as pa
+import torch
+from evaluation import IMPRESSIONS, stand_in_dataset, stand_in_run
+
+from bigfair.core.ragged import Ragged
+from bigfair.etl.parts import impression_table
+from bigfair.model.network import Network, NewsEncoder, PoolingUserEncoder
+from bigfair.store import tables
+from bigfair.store.location import Location
+from bigfair.train.devices import choose_device
+from bigfair.train.ranks import Ranks
+from bigfair.train.scoring import SplitScorer
+from bigfair.train.titles import Titles
+
+ARTICLES, SIZE, PER_FILE = 161_013, 768, 50_000
+
+
+def simulated(first: int) -> pa.Table:
+    """MIND's lengths. Articles are drawn evenly, the worst case for the processor's cache."""
+    rng, rows = np.random.default_rng(first), np.arange(first, first + PER_FILE)
+    past = rng.lognormal(np.log(22), 1.03, PER_FILE).astype(int).clip(max=50)
+    shown = rng.lognormal(np.log(26), 0.9, PER_FILE).astype(int).clip(2, 300)
+    history, candidates = (Ragged(rng.integers(ARTICLES, size=n.sum()), n) for n in (past, shown))
+    labels = Ragged((candidates.places == 0).astype(np.int8), shown).to_arrow()
+    ids = pa.table(dict.fromkeys(["impression_id", "user_id", "time", "source_row"], rows))
+    return impression_table(ids, history, past, candidates, labels, 5)
+
+
+def main(folder: Location, impressions: int) -> None:
+    firsts, device = range(0, impressions, PER_FILE), choose_device(0)
+    files = [tables.write_table(folder / "dataset", "impressions", simulated(n)) for n in firsts]
+    dataset = stand_in_dataset(folder / "dataset", files)
+    titles = Titles(Ragged(np.zeros(ARTICLES), np.ones(ARTICLES, int)), np.ones(ARTICLES, bool))
+    network = Network(NewsEncoder(SIZE), PoolingUserEncoder(SIZE)).to(device).eval()
+    vectors = torch.randn(ARTICLES, SIZE, device=device)
+
+    started = time.perf_counter()
+    run, ranks = stand_in_run(folder / "run", dataset), Ranks(0, 1, device, None)
+    scorer = SplitScorer(run, dataset, "test", titles, ranks)
+    scorer.score_vectors(1, network, vectors[: scorer.in_use.sum()])
+    seconds = time.perf_counter() - started
+    print(f"{scorer.impressions:,} impressions in {seconds:.0f} s")
+    print(f"{scorer.impressions / seconds:,.0f} a second, on {device.type}")
+
+
+if __name__ == "__main__":
+    main(Location.of(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else IMPRESSIONS)

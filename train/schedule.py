@@ -1,0 +1,39 @@
+"""When a run validates, and where its windows end. Both follow from the step alone."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from bigfair.train.samples import Samples
+from bigfair.train.settings import TrainSettings
+
+MOST_STEPS_BETWEEN_VALIDATIONS = 30_000
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: int
+    validate_every: int
+    window_steps: int = 1
+
+    @classmethod
+    def of(cls, settings: TrainSettings, steps_per_epoch: int) -> "Schedule":
+        steps, window = settings.epochs * steps_per_epoch, settings.window_steps
+        # In whole windows, since a validation cuts one short.
+        windows = min(
+            math.ceil(steps_per_epoch / 5 / window), MOST_STEPS_BETWEEN_VALIDATIONS // window
+        )
+        every = settings.eval_every or max(windows, 1) * window
+        return cls(min(steps, settings.max_steps or steps), every, window)
+
+    def validates_at(self, step: int) -> bool:
+        return step > 0 and (step % self.validate_every == 0 or step == self.steps)
+
+    def windows(self, batches: Iterator[Samples], step: int) -> Iterator[list[Samples]]:
+        """Group the batches that follow `step`, which is the end of a window."""
+        while step < self.steps:
+            until_validation = self.validate_every - step % self.validate_every
+            size = min(self.window_steps, until_validation, self.steps - step)
+            yield list(itertools.islice(batches, size))
+            step += size

@@ -1,0 +1,77 @@
+"""A run's one or two DeepSpeed engines, behind one face."""
+
+from typing import Any
+
+from torch import nn
+
+from bigfair.model.network import Network, Weights
+from bigfair.train.batch import Window
+from bigfair.train.engine import Counters, Engine, EngineState
+from bigfair.train.frozen_cache import FrozenCache
+from bigfair.train.optimizer import build_optimizer, stand_for
+from bigfair.train.ranks import Ranks
+from bigfair.train.settings import TrainSettings
+from bigfair.train.step import ExactStep, Head, MemoryPlan, TitlePass
+from bigfair.train.stepping import StepResult, take_step, take_window
+
+
+class Updates:
+    """All ranks call each method together."""
+
+    def __init__(
+        self,
+        network: Network,
+        cache: FrozenCache | None,
+        ranks: Ranks,
+        memory: MemoryPlan,
+        settings: TrainSettings,
+        config: dict[str, Any],
+        state: EngineState,
+    ) -> None:
+        network.load_state_dict(state.weights)
+        named = dict(network.named_parameters())
+        titles = TitlePass(network.news, cache, ranks, memory, settings.seed)
+        head = Head(network.user, settings.seed, settings.loss_terms)
+        self.loss_names, self._settings = head.loss_names, settings
+
+        def engine(module: nn.Module, counters: Counters) -> Engine:
+            own = {id(parameter) for parameter in module.parameters()}
+            parameters = {name: each for name, each in named.items() if id(each) in own}
+            optimizer = build_optimizer(parameters, settings)
+            started = Engine(module, parameters, optimizer, config, settings.deepspeed_config)
+            started.restore(state, counters)
+            return started
+
+        # With one engine, Adam's momentum would move the encoder between its updates.
+        self._encoder: Engine | None = None
+        if settings.window:
+            head.projection = network.news.give_up_projection()
+            self._encoder = engine(titles, state.encoder_counters)
+        self._stepwise = engine(head if self._encoder else ExactStep(titles, head), state.counters)
+        self._engines = [each for each in (self._encoder, self._stepwise) if each]
+
+    def take(self, window: Window, first_step: int) -> list[StepResult]:
+        if self._encoder:
+            stand_for(len(window.batches), self._encoder.optimizer, self._settings)
+            return take_window(self._encoder, self._stepwise, window, first_step)
+        return [take_step(self._stepwise, window, first_step)]
+
+    @property
+    def loss_scale(self) -> float:
+        return self._stepwise.loss_scale
+
+    def weights(self) -> Weights:
+        """The fp32 master weights."""
+        return {name: tensor for each in self._engines for name, tensor in each.weights().items()}
+
+    def state(self) -> EngineState:
+        moments: dict[str, Weights] = {}
+        for engine in self._engines:
+            for moment, tensors in engine.moments().items():
+                moments.setdefault(moment, {}).update(tensors)
+        encoder = self._encoder.counters() if self._encoder else Counters()
+        return EngineState(self.weights(), moments, self._stepwise.counters(), encoder)
+
+    def close(self) -> None:
+        for engine in self._engines:
+            engine.close()

@@ -1,0 +1,67 @@
+"""Scoring impressions from ready news vectors."""
+
+import warnings
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from bigfair.core.histories import fed_history
+from bigfair.core.ragged import Array, Ragged
+from bigfair.model.network import Histories, UserEncoder
+from bigfair.train.id_maps import IdMap
+from bigfair.train.samples import user_numbers
+
+_IMPRESSIONS_AT_ONCE = 512
+
+
+class VectorScorer:
+    """`rows` maps a news index to its vector."""
+
+    def __init__(
+        self,
+        user: UserEncoder,
+        vectors: Tensor,
+        rows: Array,
+        has_article: Array,
+        users: IdMap | None,
+    ) -> None:
+        self._user, self._vectors, self._per_news = user, vectors, user.per_news(vectors)
+        self._rows, self._has_article, self._users = rows.clip(0), has_article, users
+
+    def scores(self, impressions: pa.Table) -> Ragged:
+        starts = range(0, impressions.num_rows, _IMPRESSIONS_AT_ONCE)
+        scores = [self._some(impressions.slice(start, _IMPRESSIONS_AT_ONCE)) for start in starts]
+        lengths = Ragged.from_arrow(impressions["candidates"]).lengths
+        return Ragged(torch.cat(scores).cpu().numpy(), lengths)
+
+    def _some(self, impressions: pa.Table) -> Tensor:
+        history, mask = fed_history(impressions, self._has_article)
+        known = (self._rows[history], mask, user_numbers(impressions, self._users))
+        clicks, seen, numbers = map(torch.from_numpy, known)
+        histories = Histories(clicks, seen, numbers, chance=torch.zeros(len(clicks)))
+        users = self._user(self._vectors, self._per_news, histories.to(self._vectors.device))
+        candidates = Ragged.from_arrow(impressions["candidates"])
+        shown = Ragged(self._rows[candidates.values], candidates.lengths)
+        return _dot_products(users, self._vectors, shown)
+
+
+def _dot_products(users: Tensor, vectors: Tensor, shown: Ragged) -> Tensor:
+    """Of each user with the vectors that their row of `shown` names, end to end."""
+    if users.device.type != "cpu":
+        owners, rows = (torch.from_numpy(a).to(users.device) for a in (shown.rows, shown.values))
+        return F.embedding(rows, vectors).mul_(F.embedding(owners, users)).sum(1)
+    # A CPU is bound by its memory, and a sampled product reads each vector where it lies.
+    pairs, which = np.unique(shown.rows * len(vectors) + shown.values, return_inverse=True)
+    starts = np.searchsorted(pairs, np.arange(len(users) + 1) * len(vectors))
+    with warnings.catch_warnings(action="ignore"):  # torch calls its sparse tensors beta.
+        wanted = torch.sparse_csr_tensor(
+            torch.from_numpy(starts),
+            torch.from_numpy(pairs % len(vectors)),
+            torch.zeros(len(pairs)),
+            (len(users), len(vectors)),
+        )
+    products: Tensor = torch.sparse.sampled_addmm(wanted, users, vectors.T, beta=0).values()
+    return products[torch.from_numpy(which)]
