@@ -1,3 +1,18 @@
 """Measure and mend the unfairness of big news recommenders to cold users."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from bigfair.serve.recommender import Recommender
+
 __version__ = "0.1.0"
+__all__ = ["Recommender"]
+
+
+def __getattr__(name: str) -> object:
+    # On demand, because it loads torch, which `--help` and the Spark side must do without.
+    if name == "Recommender":
+        from bigfair.serve.recommender import Recommender
+
+        return Recommender
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

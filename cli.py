@@ -11,6 +11,7 @@ from bigfair import __version__
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.etl.commands import etl, simulate, stats
 from bigfair.evaluate.commands import audit, evaluate
+from bigfair.serve.commands import embed, export, recommend
 from bigfair.study.commands import study
 from bigfair.train.commands import predict, score, train
 
@@ -27,7 +28,7 @@ app = typer.Typer(
 def demo(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where its files go.")] = Path("demo"),
 ) -> None:
-    """Run every stage on simulated logs, with and without BigFair."""
+    """Go from simulated logs to a report, with and without BigFair."""
     from bigfair.study.demo import run_demo
 
     run_demo(out, lambda arguments: app(arguments, prog_name="bigfair", standalone_mode=False))
@@ -42,6 +43,9 @@ app.command()(evaluate)
 app.command()(audit)
 app.command()(predict)
 app.command()(study)
+app.command()(export)
+app.command()(embed)
+app.command()(recommend)
 
 
 def _print_version(asked: bool) -> None:

@@ -8,8 +8,8 @@ import pyarrow as pa
 from bigfair.core.hashing import mix
 from bigfair.core.histories import HISTORY_LIMIT
 from bigfair.core.tokenizer import TITLE_TOKENS, load_tokenizer
-from bigfair.train.samples import Samples, draw_order, draw_samples
-from bigfair.train.titles import Titles
+from bigfair.model.titles import Titles
+from bigfair.train.samples import Samples, Thinning, draw_order, draw_samples
 
 
 def _rows(file: Path) -> list[list[str]]:
@@ -30,7 +30,7 @@ class MindBatches:
             clicks, others = (
                 [index[each[:-2]] for each in shown.split() if each[-1] == label] for label in "10"
             )
-            row = {"user_id": user, "history": past, "non_clicks": others}
+            row = {"user_id": user, "history": past, "non_clicks": others, "cold": len(past) <= 5}
             samples += [row | {"click": click} for click in clicks if others]
         self._table = pa.Table.from_pylist(samples)
 
@@ -41,6 +41,6 @@ class MindBatches:
         if len(rows) < batches * size:
             raise SystemExit(f"error: the log has {len(rows):,} samples, not {batches * size:,}.")
         samples = draw_samples(
-            self._table.take(rows), rows, keys[rows], self.titles.has_article, 0.5
+            self._table.take(rows), rows, keys[rows], self.titles.has_article, Thinning(0.5)
         )
         return [samples[first : first + size] for first in range(0, len(rows), size)]

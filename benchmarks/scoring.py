@@ -14,12 +14,12 @@ from evaluation import IMPRESSIONS, stand_in_dataset, stand_in_run
 from bigfair.core.ragged import Ragged
 from bigfair.etl.parts import impression_table
 from bigfair.model.network import Network, NewsEncoder, PoolingUserEncoder
+from bigfair.model.titles import Titles
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.train.devices import choose_device
 from bigfair.train.ranks import Ranks
 from bigfair.train.scoring import SplitScorer
-from bigfair.train.titles import Titles
 
 ARTICLES, SIZE, PER_FILE = 161_013, 768, 50_000
 
@@ -40,13 +40,14 @@ def main(folder: Location, impressions: int) -> None:
     files = [tables.write_table(folder / "dataset", "impressions", simulated(n)) for n in firsts]
     dataset = stand_in_dataset(folder / "dataset", files)
     titles = Titles(Ragged(np.zeros(ARTICLES), np.ones(ARTICLES, int)), np.ones(ARTICLES, bool))
-    network = Network(NewsEncoder(SIZE), PoolingUserEncoder(SIZE)).to(device).eval()
+    network = Network(NewsEncoder(SIZE), PoolingUserEncoder(SIZE)).to(device)
+    network.eval().requires_grad_(False)
     vectors = torch.randn(ARTICLES, SIZE, device=device)
 
     started = time.perf_counter()
     run, ranks = stand_in_run(folder / "run", dataset), Ranks(0, 1, device, None)
     scorer = SplitScorer(run, dataset, "test", titles, ranks)
-    scorer.score_vectors(1, network, vectors[: scorer.in_use.sum()])
+    scorer.score(1, scorer.with_vectors(network, vectors[: scorer.in_use.sum()]))
     seconds = time.perf_counter() - started
     print(f"{scorer.impressions:,} impressions in {seconds:.0f} s")
     print(f"{scorer.impressions / seconds:,.0f} a second, on {device.type}")

@@ -21,6 +21,10 @@ class GateError(BigfairError):
     exit_status = 3
 
 
+def unreadable(file: object, cause: object) -> InputError:
+    return InputError(f"{file} is missing or damaged ({cause}).\nCopy it again, or rebuild it.")
+
+
 def refuse_changes(
     output: object, stored: Mapping[str, object], given: Mapping[str, object]
 ) -> None:

@@ -30,3 +30,12 @@ Master = Annotated[
     str | None,
     typer.Option(metavar="URL", help="Spark's master. By default spark-submit's, or this machine."),
 ]
+CheckpointStep = Annotated[int | None, option("By default the selected one.", "STEP")]
+MaxHeavyLoss = Annotated[
+    float | None,
+    option(
+        "Select the checkpoint that is best for cold users on validation, of those that cost "
+        "heavy users at most this much AUC. A fraction: 0.003.",
+        "X",
+    ),
+]

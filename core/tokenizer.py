@@ -1,9 +1,11 @@
-"""Loading a model's tokenizer without torch, and telling whether two of them give the same ids."""
+"""From titles to token ids, without torch, and telling whether two tokenizers give the same."""
 
 import hashlib
 import json
 
-from tokenizers import Tokenizer
+import pyarrow as pa
+import pyarrow.compute as pc
+from tokenizers import Encoding, Tokenizer
 from tokenizers.implementations import BertWordPieceTokenizer
 
 from bigfair.core.errors import InputError
@@ -47,3 +49,15 @@ def fingerprint(tokenizer: Tokenizer) -> str:
     """Equal for tokenizers whose token tables are interchangeable."""
     behaviour = [sorted(tokenizer.get_vocab().items()), tokenizer.encode(_PROBE).ids]
     return hashlib.sha256(json.dumps(behaviour).encode()).hexdigest()[:16]
+
+
+def even_spaces(titles: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """A title as it is tokenized, in the ETL and in an exported model alike."""
+    trimmed = pc.utf8_trim_whitespace(titles.fill_null(""))
+    return pc.replace_substring_regex(trimmed, r"[\s\pZ]+", " ")
+
+
+def title_ids(tokenizer: Tokenizer, plain: Encoding) -> list[int]:
+    """Cut an encoding that has no special tokens yet to a title's length, and add them."""
+    plain.truncate(TITLE_TOKENS - tokenizer.num_special_tokens_to_add(False))
+    return list(tokenizer.post_process(plain).ids)

@@ -15,6 +15,7 @@ from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
 from bigfair.core.spark import map_tables
+from bigfair.core.tokenizer import even_spaces
 from bigfair.etl.rejects import PREAMBLE, Ledger
 from bigfair.store import tables
 from bigfair.store.inputs.rows import Rows
@@ -36,9 +37,7 @@ class NewsFile:
         """Keep the first row of each id, with its title's white space evened out."""
         if not articles.num_rows:
             raise InputError(f"{name} holds no articles. Check that it is the news file.")
-        titles = pc.utf8_trim_whitespace(articles["title"].fill_null(""))
-        titles = pc.replace_substring_regex(titles, r"[\s\pZ]+", " ")
-        articles = articles.set_column(1, "title", titles)
+        articles = articles.set_column(1, "title", even_spaces(articles["title"]))
         distinct = _first_of_each_id(articles)
         variants = articles.group_by(["news_id", "title"]).aggregate([]).num_rows
         ledger.noted["duplicate articles, counted once"] += articles.num_rows - variants

@@ -11,6 +11,7 @@ from bigfair.etl.settings import (
     DEFAULT_TOKENIZER,
     EVENT_ROLES,
     MULTILINGUAL_TOKENIZER,
+    USUAL_DELAY,
     EtlSettings,
     EventDefaults,
 )
@@ -38,6 +39,12 @@ ColdThreshold = Annotated[int, typer.Option(min=0, help="The most past clicks of
 MaxRejected = Annotated[
     float, typer.Option(min=0, max=1, help="The share of an input's rows that may be malformed.")
 ]
+PopularityDelay = Annotated[
+    str | None,
+    option(
+        f"How long a view or click takes to reach the counts. By default {USUAL_DELAY}.", "TIME"
+    ),
+]
 
 
 @etl.command()
@@ -49,12 +56,15 @@ def mind(
     tokenizer: Tokenizers = None,
     cold_threshold: ColdThreshold = EtlSettings.cold_threshold,
     max_rejected: MaxRejected = EtlSettings.max_rejected,
+    popularity_delay: PopularityDelay = None,
     master: Master = None,
 ) -> None:
     """Read MIND's folders or zips, each with behaviors.tsv and news.tsv."""
     from bigfair.etl.mind import build_mind
 
-    settings = EtlSettings(tokenizer or [DEFAULT_TOKENIZER], cold_threshold, max_rejected, master)
+    settings = EtlSettings(
+        tokenizer or [DEFAULT_TOKENIZER], cold_threshold, max_rejected, master, popularity_delay
+    )
     _describe(build_mind(train, valid, test, out, settings))
 
 
@@ -72,13 +82,14 @@ def ebnerd(
     ] = None,
     cold_threshold: ColdThreshold = EtlSettings.cold_threshold,
     max_rejected: MaxRejected = EtlSettings.max_rejected,
+    popularity_delay: PopularityDelay = None,
     master: Master = None,
 ) -> None:
     """Read EB-NeRD's folders or zips, each with behaviors.parquet and history.parquet."""
     from bigfair.etl.ebnerd import build_ebnerd
 
     names = tokenizer or [MULTILINGUAL_TOKENIZER, DEFAULT_TOKENIZER]
-    settings = EtlSettings(names, cold_threshold, max_rejected, master)
+    settings = EtlSettings(names, cold_threshold, max_rejected, master, popularity_delay)
     _describe(build_ebnerd(train, valid, test, articles, out, settings))
 
 
@@ -114,6 +125,7 @@ def events(
     tokenizer: Tokenizers = None,
     cold_threshold: ColdThreshold = EtlSettings.cold_threshold,
     max_rejected: MaxRejected = EtlSettings.max_rejected,
+    popularity_delay: PopularityDelay = None,
     master: Master = None,
 ) -> None:
     """Read raw events, one row for each shown article. Run it again to add new days.
@@ -140,6 +152,7 @@ def events(
         tokenizers=tokenizer or [DEFAULT_TOKENIZER],
         cold_threshold=cold_threshold,
         max_rejected=max_rejected,
+        popularity_delay=popularity_delay,
         master=master,
     )
     _describe(dataset)
@@ -177,6 +190,23 @@ def tokenize(
     with etl_job(location, EtlSettings(tokenizer, master=master)) as job:
         tokenized = job.keep(Dataset.open(location))
     _describe(tokenized, details=True)
+
+
+@etl.command()
+def popularity(
+    dataset: DatasetArgument, popularity_delay: PopularityDelay = None, master: Master = None
+) -> None:
+    """Compute popularity signals with another delay, or for a dataset that has none."""
+    from bigfair.etl.job import etl_job
+    from bigfair.store import Dataset
+
+    location, settings = (
+        Dataset.open(dataset).location,
+        EtlSettings((), master=master, popularity_delay=popularity_delay),
+    )
+    with etl_job(location, settings) as job:
+        renewed = job.renew_popularity(Dataset.open(location))
+    _describe(renewed)
 
 
 def stats(dataset: DatasetArgument, as_json: AsJson = False) -> None:

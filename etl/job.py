@@ -13,6 +13,7 @@ from bigfair.core.errors import refuse_changes
 from bigfair.core.spark import spark_session, spark_work
 from bigfair.etl.catalogue import write_news
 from bigfair.etl.parts import count_users
+from bigfair.etl.popularity.job import add_popularity
 from bigfair.etl.rejects import Ledger
 from bigfair.etl.settings import EtlSettings
 from bigfair.etl.token_tables import Vocabulary, add_token_tables, tokenize_news
@@ -20,7 +21,7 @@ from bigfair.etl.vocabulary import build_word_tokenizer
 from bigfair.store.dataset import DATA_FOLDERS, MANIFEST, VERSIONS, Dataset, publish
 from bigfair.store.location import Location, Place
 from bigfair.store.lock import Claim, claim, refuse_foreign
-from bigfair.store.manifest import WORDS, Ingestion, Manifest, Part
+from bigfair.store.manifest import WORDS, Ingestion, Manifest, Part, Popularity
 from bigfair.store.tables import DataFile
 
 _STAGING = "staging"
@@ -50,7 +51,34 @@ class Job:
 
     def refuse_other_settings(self, inputs: Mapping[str, object]) -> None:
         if self.previous:
-            refuse_changes(self.location, self.previous.manifest.settings, self._recorded(inputs))
+            stored, delay = self.previous.manifest.settings, "popularity delay in seconds"
+            earlier = self._popularity.delay_seconds if self._popularity else self._delay
+            given = self._recorded(inputs) | {delay: self._delay}
+            refuse_changes(self.location, stored | {delay: earlier}, given)
+
+    @property
+    def _popularity(self) -> Popularity | None:
+        return self.previous.manifest.popularity if self.previous else None
+
+    @property
+    def _delay(self) -> int:
+        return self.settings.delay_seconds(self._popularity and self._popularity.delay_seconds)
+
+    def _with_signals(self, parts: list[Part], articles: int) -> tuple[list[Part], Popularity]:
+        return add_popularity(
+            self.spark, self.location, self.staging, parts, articles, self._delay, self._popularity
+        )
+
+    def renew_popularity(self, dataset: Dataset) -> Dataset:
+        """A new version whose signals have the delay of the settings, unless they have it now."""
+        manifest = dataset.manifest
+        if manifest.popularity and manifest.popularity.delay_seconds == self._delay:
+            return dataset
+        articles = sum(file.rows for file in manifest.news)
+        parts, popularity = self._with_signals(manifest.parts, articles)
+        changes = {"version": manifest.version + 1, "parts": parts, "popularity": popularity}
+        self.claim.confirm()
+        return publish(self.location, manifest.model_copy(update=changes))
 
     def keep(self, dataset: Dataset) -> Dataset:
         """End a job whose data is there already. It may still ask for a new tokenizer."""
@@ -75,6 +103,7 @@ class Job:
         token_tables = earlier.token_tables if earlier else []
         # Later nights keep the first one's words, so that their runs can start from each other.
         vocabularies = self._with_words(news_files, anew=not earlier)
+        parts, popularity = self._with_signals(parts, news.num_rows)
         manifest = Manifest(
             version=earlier.version + 1 if earlier else 1,
             settings=self._recorded(inputs),
@@ -91,6 +120,7 @@ class Job:
             noted=dict(sorted((+self.ledger.noted).items())),
             caveats=self.ledger.caveats,
             ingestion=ingestion,
+            popularity=popularity,
         )
         self.claim.confirm()
         return publish(self.location, manifest)
@@ -102,6 +132,7 @@ class Job:
 @contextmanager
 def etl_job(out: Place, settings: EtlSettings) -> Iterator[Job]:
     location = Location.of(out)
+    settings.delay_seconds(None)  # A mistyped one should fail before the long work.
     if not (location / MANIFEST).is_file():
         refuse_foreign(location, (*DATA_FOLDERS, VERSIONS, _STAGING), "dataset")
     with claim(location) as held:

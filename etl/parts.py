@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from datetime import date, timedelta
+from datetime import timedelta
 
 import numpy as np
 import pyarrow as pa
@@ -11,16 +11,15 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from bigfair.core.histories import latest
-from bigfair.core.ragged import Array, Ragged, starts_of_runs
+from bigfair.core.ragged import Array, Ragged, ranges, starts_of_runs
 from bigfair.core.spark import map_tables, scatter
 from bigfair.etl.rejects import RECORDS
 from bigfair.store import tables
 from bigfair.store.location import Location
-from bigfair.store.manifest import SPLITS, Part
+from bigfair.store.manifest import EPOCH, SPLITS, Part
 
 IMPRESSIONS_PER_PART = 50_000
 MICROSECONDS_PER_DAY = 86_400 * 10**6
-EPOCH = date(1970, 1, 1)
 
 _PART_KEY = ["split", "day", "bucket"]
 
@@ -37,6 +36,9 @@ def write_parts(
     splits_with_samples: tuple[str, ...],
 ) -> list[Part]:
     """Sort rows into parts and write them. `finish` gives rows their stored columns.
+
+    It may add `waits`: for each candidate, the microseconds from the impression's start to its
+    view and to its click.
 
     A part's content depends on the data alone, never on the cluster that wrote it.
     """
@@ -74,7 +76,7 @@ def _at_most(rows: int, pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
     """Join pieces into tables of bounded size, so that one very active user exhausts no memory."""
     held = tables.IMPRESSIONS.empty_table()
     for piece in pieces:
-        held = pa.concat_tables([held, piece])
+        held = pa.concat_tables([held, piece], promote_options="default")
         while held.num_rows > rows:
             yield held.slice(0, rows)
             held = held.slice(rows)
@@ -104,26 +106,40 @@ def impression_table(
     return pa.table(columns).cast(tables.IMPRESSIONS)
 
 
+def sample_places(impressions: pa.Table) -> tuple[Array, Array, Ragged]:
+    """One sample for each click whose impression also has a non-click.
+
+    Returns each one's impression, and where its click and non-clicks lie among all candidates.
+    """
+    shown, labels = (Ragged.from_arrow(impressions[name]) for name in ("candidates", "labels"))
+    places = Ragged(ranges(shown.starts, labels.lengths), labels.lengths)
+    clicked = labels.values.astype(bool)
+    non_clicks = places.where(~clicked)
+    usable = clicked & (non_clicks.lengths > 0)[places.rows]
+    owners = places.rows[usable]
+    return owners, places.values[usable], non_clicks.take(owners)
+
+
 def samples_of(impressions: pa.Table) -> pa.Table:
-    """One sample for each click whose impression also has a non-click."""
-    labelled = impressions.filter(pc.is_valid(impressions["labels"]))
-    candidates = Ragged.from_arrow(labelled["candidates"])
-    clicked = Ragged.from_arrow(labelled["labels"]).values.astype(bool)
-    non_clicks = candidates.where(~clicked)
-    usable = clicked & (non_clicks.lengths > 0)[candidates.rows]
-    owners = candidates.rows[usable]
+    owners, clicks, others = sample_places(impressions)
+    news = Ragged.from_arrow(impressions["candidates"]).values
     return (
-        labelled.select(["user_id", "history", "history_length", "cold"])
+        impressions.select(["user_id", "history", "history_length", "cold"])
         .take(owners)
-        .append_column("click", pa.array(candidates.values[usable]))
-        .append_column("non_clicks", non_clicks.to_arrow().take(owners))
+        .append_column("click", pa.array(news[clicks]))
+        .append_column("non_clicks", Ragged(news[others.values], others.lengths).to_arrow())
         .cast(tables.SAMPLES)
     )
 
 
 def _write_part(location: Location, table: pa.Table, split: str, days: int, train: bool) -> Part:
     day = EPOCH + timedelta(days)
-    sample_file = None
+    sample_file, wait_file, longest_wait = None, None, 0
+    if "waits" in table.column_names:
+        if longest_wait := int(Ragged.from_bytes(table["waits"], np.int64).values.max(initial=0)):
+            waits = _for_every_candidate(table)
+            wait_file = tables.write_table(location, f"popularity/{day}", waits)
+        table = table.drop_columns("waits")
     if train and (samples := samples_of(table)).num_rows:
         group_rows = tables.SAMPLES_PER_ROW_GROUP
         sample_file = tables.write_table(location, f"samples/{day}", samples, group_rows)
@@ -137,7 +153,18 @@ def _write_part(location: Location, table: pa.Table, split: str, days: int, trai
         cold_impressions=pc.sum(table["cold"]).as_py(),
         anonymous_impressions=table["user_id"].null_count,
         history_clicks=pc.sum(table["history_length"]).as_py(),
+        waits=wait_file,
+        longest_wait_seconds=-(-longest_wait // 10**6),
     )
+
+
+def _for_every_candidate(impressions: pa.Table) -> pa.Table:
+    """An impression whose events all came at once travels without its zeros."""
+    given = Ragged.from_bytes(impressions["waits"], np.int64)
+    lengths = 2 * Ragged.from_arrow(impressions["candidates"]).lengths
+    waits = Ragged(np.zeros(lengths.sum(), np.int64), lengths)
+    waits.values[ranges(waits.starts, given.lengths)] = given.values
+    return pa.table({"waits": waits.to_bytes(np.int64)})
 
 
 def count_users(spark: SparkSession, location: Location, parts: list[Part]) -> dict[str, int]:

@@ -1,11 +1,22 @@
 """The options that every ETL job has."""
 
+import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from bigfair.core.errors import InputError
 
 DEFAULT_TOKENIZER = "google-bert/bert-base-uncased"
 MULTILINGUAL_TOKENIZER = "FacebookAI/xlm-roberta-base"
 EVENT_ROLES = ("user_id", "news_id", "time", "impression_id", "clicked", "title", "category")
+USUAL_DELAY, LONGEST_DELAY_DAYS = "10m", 7
+
+_UNITS = {
+    spelling: seconds
+    for unit, seconds in {"second": 1, "minute": 60, "hour": 3_600, "day": 86_400}.items()
+    for spelling in (unit[0], unit[:3], unit, f"{unit}s")
+}
 
 
 @dataclass(frozen=True)
@@ -14,6 +25,26 @@ class EtlSettings:
     cold_threshold: int = 5
     max_rejected: float = 0.01
     master: str | None = None
+    popularity_delay: str | None = None  # None is the dataset's own, or else the usual one
+
+    def delay_seconds(self, so_far: int | None) -> int:
+        if self.popularity_delay is None and so_far is not None:
+            return so_far
+        text = USUAL_DELAY if self.popularity_delay is None else self.popularity_delay
+        return _seconds(text)
+
+
+def _seconds(text: str) -> int:
+    terms = re.findall(r"(\d{1,9}(?:\.\d+)?)([a-z]+)", plain := text.lower().replace(" ", ""))
+    units = [_UNITS.get(unit) for _, unit in terms]
+    if plain != "0" and (not terms or None in units or "".join(map("".join, terms)) != plain):
+        raise InputError(
+            f"--popularity-delay is {text!r}. Give it with a unit: 30s, 10m, 2h or 1d."
+        )
+    seconds = math.ceil(sum(float(number) * _UNITS[unit] for number, unit in terms))
+    if seconds > LONGEST_DELAY_DAYS * _UNITS["d"]:
+        raise InputError(f"--popularity-delay is {text}, past the limit of {LONGEST_DELAY_DAYS}d.")
+    return seconds
 
 
 class EventDefaults:

@@ -29,6 +29,7 @@ def dataset_stats(dataset: Dataset) -> dict[str, Any]:
             for day in days
         ],
         "tokenizers": [_fit(table, manifest.articles) for table in manifest.token_tables],
+        "popularity_delay_seconds": manifest.popularity and manifest.popularity.delay_seconds,
         "rejected": manifest.rejected,
         "noted": manifest.noted,
         "caveats": manifest.caveats,

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from bigfair.core.console import note
 from bigfair.core.spark import scatter, spark_session
-from bigfair.core.tokenizer import TITLE_TOKENS, fingerprint, load_tokenizer
+from bigfair.core.tokenizer import TITLE_TOKENS, fingerprint, load_tokenizer, title_ids
 from bigfair.etl.rejects import RECORDS
 from bigfair.store import tables
 from bigfair.store.dataset import Dataset, publish
@@ -114,8 +114,7 @@ def _tokenize_file(
         tokens += len(encoding)
         unknown_tokens += sum(token in unknown for token in encoding.ids)
         truncated += len(encoding) > room
-        encoding.truncate(room)
-        token_ids.append(tokenizer.post_process(encoding).ids)
+        token_ids.append(title_ids(tokenizer, encoding))
     table = pa.table([news["news_index"], token_ids, pc.is_valid(news["title"])], tables.TOKENS)
     return TokenFile(
         news_path=file.path,

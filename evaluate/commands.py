@@ -5,7 +5,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from bigfair.core.errors import InputError
-from bigfair.core.options import AsJson, Columns, Master, OtherDataset, Plugins, Split, option
+from bigfair.core.options import (
+    AsJson,
+    Columns,
+    Master,
+    MaxHeavyLoss,
+    OtherDataset,
+    Plugins,
+    Split,
+    option,
+)
 
 if TYPE_CHECKING:
     from bigfair.store.location import Location
@@ -42,6 +51,7 @@ def evaluate(
     max_auc_drop: Annotated[
         float | None, option("Exit 3 if a bucket is this far below the baseline's.", "X")
     ] = None,
+    max_heavy_loss: MaxHeavyLoss = None,
     plugin: Plugins = None,
     master: Master = None,
 ) -> None:
@@ -52,7 +62,7 @@ def evaluate(
 
     gates, report = Gates(max_unfairness, min_cold_auc, max_auc_drop), _report_folder(out)
     totalled = total_runs(
-        runs, dataset, split, cold_threshold, history_buckets, master, plugin or []
+        runs, dataset, split, cold_threshold, history_buckets, master, plugin or [], max_heavy_loss
     )
     deliver(totalled.evaluation(), gates, report, as_json)
 

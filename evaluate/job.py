@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -14,20 +15,25 @@ from bigfair.core.spark import scatter
 from bigfair.evaluate.buckets import Buckets
 from bigfair.evaluate.totals import GROUPS, Audience, Tally, Totals
 from bigfair.store import tables
-from bigfair.store.scores import ScoreTable
 
 _SUMMED = ["impressions", *METRICS]
 TALLIES = pa.schema({name: pa.int64() for name in ["table", "key", *_SUMMED]})
 _AUDIENCE = -1  # the table number of rows that hold a user and the cells that they were seen in
 
 
+class Scores(Protocol):
+    def files(self) -> list[tables.DataFile]: ...
+
+    def read_file(self, file: tables.DataFile) -> pa.Table: ...
+
+
 def total_scores(
-    spark: SparkSession, scores: Sequence[ScoreTable], buckets: Buckets
+    spark: SparkSession, scores: Sequence[Scores], buckets: Buckets
 ) -> tuple[list[Totals], Audience]:
     """Totals for each table of stored scores, and the users of the first one."""
 
     def read(work: Iterator[tuple[int, tables.DataFile]]) -> Iterator[pa.Table]:
-        batches = ((n, tables.read_table(scores[n].location, file)) for n, file in work)
+        batches = ((n, scores[n].read_file(file)) for n, file in work)
         return tally(batches, buckets)
 
     files = [table.files() for table in scores]

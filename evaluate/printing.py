@@ -5,7 +5,13 @@ import textwrap
 from bigfair.core.console import note, print_table
 from bigfair.evaluate.gates import Gates, enforce
 from bigfair.evaluate.results import Evaluation
-from bigfair.evaluate.tables import history_table, paper_table, selected_table, unfairness_table
+from bigfair.evaluate.tables import (
+    history_table,
+    paper_table,
+    selected_table,
+    unfairness_table,
+    what_if_table,
+)
 from bigfair.evaluate.verdicts import ONE_SEED
 from bigfair.store.location import Location
 
@@ -34,8 +40,8 @@ def print_evaluation(evaluation: Evaluation) -> None:
     for caveat in [*evaluation.caveats, *([ONE_SEED] if evaluation.comparisons else [])]:
         print(f"\n{textwrap.fill(caveat, 100)}")
     print()
-    for build in (selected_table, history_table, unfairness_table, paper_table):
-        table = build(evaluation)
-        print_table(table.title, table.header, table.rows)
+    for build in (selected_table, history_table, what_if_table, unfairness_table, paper_table):
+        if (table := build(evaluation)).rows:
+            print_table(table.title, table.header, table.rows)
     for gate in evaluation.gates:
         print(gate.sentence)

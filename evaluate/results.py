@@ -56,6 +56,21 @@ class HeldOut(BaseModel):
     interval: Interval | None
 
 
+class WhatIfPoint(BaseModel):
+    clicks: int
+    auc: float
+    auc_interval: Interval
+    loss: Difference  # the whole history's AUC less this one
+
+
+class WhatIf(BaseModel):
+    """Heavy users, left with only their latest clicks."""
+
+    step: int
+    impressions: int
+    curve: list[WhatIfPoint]
+
+
 class RunResult(BaseModel):
     name: str
     settings: dict[str, Any]
@@ -67,11 +82,21 @@ class RunResult(BaseModel):
     selected_step: int
     gap: Difference
     held_out: HeldOut | None
+    what_if: WhatIf | None = None
 
     @property
     def label(self) -> str:
         drop_ratio = self.settings.get("drop_ratio")
-        return self.name if drop_ratio is None else f"{self.name} (P = {drop_ratio:g})"
+        if drop_ratio is None:
+            return self.name
+        thinning = (
+            "dropped to cold"
+            if drop_ratio and self.settings.get("drop_to_cold")
+            else f"P = {drop_ratio:g}"
+        )
+        return (
+            f"{self.name} ({thinning}{', popularity' if self.settings.get('popularity') else ''})"
+        )
 
     def at(self, step: int) -> CheckpointResult:
         return next(checkpoint for checkpoint in self.checkpoints if checkpoint.step == step)
@@ -116,6 +141,7 @@ class Evaluation(BaseModel):
     caveats: list[str]
     runs: list[RunResult]
     comparisons: list[Comparison]
+    popularity_alone: dict[str, BucketResult] | None = None  # by bucket, if a run uses it
     verdicts: list[Verdict]
     gates: list[GateResult] = []
 

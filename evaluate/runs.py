@@ -8,18 +8,21 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from bigfair.core.console import screen_descriptor, warn
+from bigfair.core.console import note, points, screen_descriptor, warn
 from bigfair.core.errors import InputError
 from bigfair.core.spark import require_java, spark_session, spark_work
 from bigfair.evaluate.buckets import Buckets
-from bigfair.evaluate.job import total_scores
+from bigfair.evaluate.job import Scores, total_scores
+from bigfair.evaluate.popularity import PopularityScores
 from bigfair.evaluate.results import Evaluation
 from bigfair.evaluate.summary import Scored, summarize
-from bigfair.evaluate.totals import Audience
+from bigfair.evaluate.totals import Audience, Totals
 from bigfair.store import Dataset
 from bigfair.store.location import Place
-from bigfair.store.run import Run
+from bigfair.store.run import Run, best_checkpoint
+from bigfair.store.scores import ScoreTable
 
+_POPULARITY = (-1, "popularity", 0)
 _SEEN_BEFORE = "This is not the test split. Training or the choice of checkpoint may have seen it."
 
 
@@ -31,10 +34,19 @@ class TotalledRuns:
     dataset: Dataset
     split: str
     caveats: list[str]
+    popularity: Totals | None  # alone, if a run uses it
 
     def evaluation(self) -> Evaluation:
         data = str(self.dataset.location)
-        return summarize(self.models, self.buckets, self.audience, data, self.split, self.caveats)
+        return summarize(
+            self.models,
+            self.buckets,
+            self.audience,
+            data,
+            self.split,
+            self.caveats,
+            self.popularity,
+        )
 
 
 def total_runs(
@@ -45,12 +57,17 @@ def total_runs(
     history_buckets: str | None = None,
     master: str | None = None,
     plugins: Sequence[Path] = (),
+    max_heavy_loss: float | None = None,
 ) -> TotalledRuns:
     runs = [Run.open(place) for place in places]
     dataset = _common_dataset(runs, dataset_place, split)
     dataset.require_labels(split)
     threshold = dataset.manifest.cold_threshold if cold_threshold is None else cold_threshold
     buckets, identity = Buckets.parse(threshold, history_buckets), dataset.identity(split)
+    chosen = [
+        None if max_heavy_loss is None else run.chosen_step(None, max_heavy_loss) for run in runs
+    ]
+    caveats = _caveats(runs, dataset, split, max_heavy_loss)
     require_java()
     for run in runs:
         if run.record.status == "unfinished":
@@ -58,35 +75,62 @@ def total_runs(
         if run.unscored_steps(identity):
             _score(run, dataset_place, split, plugins)
 
-    wanted = [
-        (number, scored_on, step)
+    sources: dict[tuple[int, str, int], Scores] = {
+        (number, kind, key): table
         for number, run in enumerate(runs)
-        for scored_on in (identity, *_validation_split(run, identity))
-        for step in run.steps()
-    ]
-    sources = [runs[number].scores(scored_on, step) for number, scored_on, step in wanted]
+        for kind, tables in _tables_of(run, identity).items()
+        for key, table in tables.items()
+    }
+    if any(run.uses_popularity for run in runs):
+        sources[_POPULARITY] = PopularityScores(dataset, split)
     with spark_work():
-        totals, audience = total_scores(spark_session(master), sources, buckets)
-    found = dict(zip(wanted, totals, strict=True))
+        totals, audience = total_scores(spark_session(master), list(sources.values()), buckets)
+    found = dict(zip(sources, totals, strict=True))
+
+    def of(number: int, kind: str) -> dict[int, Totals]:
+        return {key[2]: each for key, each in found.items() if key[:2] == (number, kind)}
 
     models = [
         Scored(
             name=name,
-            totals={step: found[number, identity, step] for step in run.steps()},
-            validation={
-                step: found[number, valid, step]
-                for valid in _validation_split(run, identity)
-                for step in run.steps()
-            },
+            totals=of(number, "evaluated"),
+            validation=of(number, "validation"),
             settings=run.record.settings,
+            chosen_step=chosen[number],
+            what_if=of(number, "what if"),
+            what_if_step=run.selected_step(),
         )
         for number, (run, name) in enumerate(zip(runs, _names(runs), strict=True))
     ]
+    return TotalledRuns(models, buckets, audience, dataset, split, caveats, found.get(_POPULARITY))
+
+
+def _tables_of(run: Run, identity: str) -> dict[str, dict[int, ScoreTable]]:
+    """By step, and for the what-if curve by clicks."""
+    tables = {"evaluated": {step: run.scores(identity, step) for step in run.steps()}}
+    valid = run.record.dataset.valid_identity
+    if valid != identity and best_checkpoint(run.record.checkpoints):
+        tables["validation"] = {step: run.scores(valid, step) for step in run.steps()}
+    if run.has_what_if(identity):
+        tables["what if"] = run.what_if(identity, run.selected_step())
+    else:
+        note(f"{run.location} has no what-if curve on this split. `bigfair score` adds it.")
+    return tables
+
+
+def _caveats(
+    runs: Sequence[Run], dataset: Dataset, split: str, max_heavy_loss: float | None
+) -> list[str]:
     caveats = [*dataset.manifest.caveats, *([_SEEN_BEFORE] if split != "test" else [])]
-    caveats += dict.fromkeys(
-        f"{run.record.settings['model']}: {text}" for run in runs for text in run.record.notes
-    )
-    return TotalledRuns(models, buckets, audience, dataset, split, caveats)
+    if any(run.uses_popularity for run in runs):
+        caveats.append(dataset.popularity_caveat(split))
+    if max_heavy_loss is not None:
+        caveats.append(
+            "The selected checkpoint is the one best for cold users on validation, of those that "
+            f"cost heavy users at most {points(max_heavy_loss)} points there."
+        )
+    notes = (f"{run.record.settings['model']}: {text}" for run in runs for text in run.record.notes)
+    return [*caveats, *dict.fromkeys(notes)]
 
 
 def _common_dataset(runs: Sequence[Run], place: Place | None, split: str) -> Dataset:
@@ -98,13 +142,6 @@ def _common_dataset(runs: Sequence[Run], place: Place | None, split: str) -> Dat
                 "cannot be compared.\nEvaluate both on one dataset with --dataset."
             )
     return first
-
-
-def _validation_split(run: Run, evaluated: str) -> list[str]:
-    """The identity of the run's own validation split, unless it is empty or is being evaluated."""
-    valid = run.record.dataset.valid_identity
-    measured = any(checkpoint.overall is not None for checkpoint in run.record.checkpoints)
-    return [valid] if measured and valid != evaluated else []
 
 
 def _names(runs: Sequence[Run]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from bigfair.core.errors import InputError
@@ -16,6 +17,8 @@ from bigfair.evaluate.results import (
     HeldOut,
     HistoryResult,
     RunResult,
+    WhatIf,
+    WhatIfPoint,
 )
 from bigfair.evaluate.totals import Audience, Estimate, Totals
 from bigfair.evaluate.unfairness import best_step, unfairness
@@ -30,6 +33,9 @@ class Scored:
     totals: Mapping[int, Totals]
     validation: Mapping[int, Totals] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
+    chosen_step: int | None = None  # to be selected, in the place of the best overall
+    what_if: Mapping[int, Totals] = field(default_factory=dict)  # by the clicks that were left
+    what_if_step: int = 0
 
 
 def summarize(
@@ -39,6 +45,7 @@ def summarize(
     data: str,
     split: str | None = None,
     caveats: Sequence[str] = (),
+    popularity: Totals | None = None,
 ) -> Evaluation:
     """Each model's results, and how each later one differs from the first."""
     runs = [_run_result(model, buckets, audience) for model in models]
@@ -61,6 +68,11 @@ def summarize(
         caveats=list(caveats),
         runs=runs,
         comparisons=comparisons,
+        popularity_alone=popularity
+        and {
+            name: BucketResult(**_measured(popularity, cells, audience))
+            for name, cells in buckets.named.items()
+        },
         verdicts=judge(runs, comparisons),
     )
 
@@ -84,7 +96,7 @@ def _run_result(model: Scored, buckets: Buckets, audience: Audience) -> RunResul
             "measure.\nEvaluate data that holds all that was shown, not only what was clicked."
         )
     held_out = _held_out(model.validation, cold, buckets)
-    selected = held_out.best_overall_step if held_out else best_overall
+    selected = model.chosen_step or (held_out.best_overall_step if held_out else best_overall)
     papers = unfairness(overall, cold)
     return RunResult(
         name=model.name,
@@ -100,6 +112,27 @@ def _run_result(model: Scored, buckets: Buckets, audience: Audience) -> RunResul
         selected_step=selected,
         gap=difference(heavy.get(selected), cold.get(selected)),
         held_out=held_out,
+        what_if=_what_if(model, buckets),
+    )
+
+
+def _what_if(model: Scored, buckets: Buckets) -> WhatIf | None:
+    heavy = _auc_by_step(model.what_if, buckets.named["heavy"])
+    if not heavy:
+        return None
+    whole = max(heavy)
+    return WhatIf(
+        step=model.what_if_step,
+        impressions=model.what_if[whole].impressions(buckets.named["heavy"]),
+        curve=[
+            WhatIfPoint(
+                clicks=clicks,
+                auc=auc.value,
+                auc_interval=auc.interval,
+                loss=difference(heavy[whole], auc),
+            )
+            for clicks, auc in heavy.items()
+        ],
     )
 
 
@@ -122,20 +155,22 @@ def _held_out(
     )
 
 
+def _measured(totals: Totals, cells: slice, audience: Audience) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "impressions": totals.impressions(cells),
+        "users": audience.users(cells),
+    }
+    for metric in METRICS:
+        estimate = totals.estimate(cells, metric)
+        fields[metric] = estimate.value if estimate else None
+        fields[f"{metric}_interval"] = estimate.interval if estimate else None
+    return fields
+
+
 def _checkpoint_result(
     step: int, totals: Totals, buckets: Buckets, audience: Audience
 ) -> CheckpointResult:
-    def measured(cells: slice) -> dict[str, Any]:
-        fields: dict[str, Any] = {
-            "impressions": totals.impressions(cells),
-            "users": audience.users(cells),
-        }
-        for metric in METRICS:
-            estimate = totals.estimate(cells, metric)
-            fields[metric] = estimate.value if estimate else None
-            fields[f"{metric}_interval"] = estimate.interval if estimate else None
-        return fields
-
+    measured = partial(_measured, totals, audience=audience)
     return CheckpointResult(
         step=step,
         skipped_impressions=totals.rows - totals.impressions(buckets.named["overall"]),

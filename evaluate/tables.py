@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from bigfair.core.console import points
 from bigfair.core.metrics import METRICS
+from bigfair.evaluate import popularity
 from bigfair.evaluate.results import BucketResult, Evaluation, RunResult
 from bigfair.evaluate.totals import Interval
 
@@ -59,21 +60,45 @@ def selected_table(evaluation: Evaluation, all_intervals: bool = False) -> Table
         value, interval = getattr(bucket, metric), getattr(bucket, f"{metric}_interval")
         return with_interval(value, interval) if all_intervals or metric == "auc" else points(value)
 
+    entries = [
+        (run.label, f"{run.selected_step:,}", run.selected.buckets) for run in evaluation.runs
+    ]
+    if evaluation.popularity_alone:
+        entries.append((popularity.NAME, "-", evaluation.popularity_alone))
     return Table(
         "The selected checkpoint, with 95% intervals over users",
         ["Run", "Step", "Bucket", "Impressions", "Users", "AUC", "MRR", "nDCG@5", "nDCG@10"],
         [
             [
-                run.label,
-                f"{run.selected_step:,}",
+                label,
+                step,
                 name,
                 f"{bucket.impressions:,}",
                 f"{bucket.users:,}",
                 *(shown(bucket, metric) for metric in METRICS),
             ]
-            for run in evaluation.runs
-            for name, bucket in run.selected.buckets.items()
+            for label, step, buckets in entries
+            for name, bucket in buckets.items()
         ],
+    )
+
+
+def what_if_table(evaluation: Evaluation) -> Table:
+    """It has no rows if no run has the curve."""
+    curves = [(run, run.what_if) for run in evaluation.runs if run.what_if]
+    rows = [
+        [
+            f"Heavy, latest {points_at[0].clicks}",
+            *(with_interval(p.auc, p.auc_interval) for p in points_at),
+        ]
+        for points_at in zip(*(what_if.curve for _, what_if in curves), strict=True)
+    ]
+    cold = (run.at(what_if.step).cold for run, what_if in curves)
+    real = ["Real cold users", *(with_interval(each.auc, each.auc_interval) for each in cold)]
+    return Table(
+        "What if heavy users had only their latest clicks? AUC at the checkpoint best on validation",
+        ["Users and clicks", *(run.label for run, _ in curves)],
+        [*rows, real] if rows else [],
     )
 
 

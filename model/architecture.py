@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bigfair.model.network import Network, NewsEncoder, UserEncoder
+from bigfair.model.popularity import PopularityMix
 from bigfair.model.transformer import Transformer, TransformerShape
 
 
@@ -26,6 +27,8 @@ class Architecture:
     # Known ones are numbered from 1. Number 0 stands for none, or one that training never saw.
     categories: int = 0
     users: int = 0
+
+    popularity: bool = False
 
     @property
     def frozen_layers(self) -> int:
@@ -57,4 +60,5 @@ class Model:
 
     def network(self, architecture: Architecture, dropout: float) -> Network:
         news = self.news(architecture, dropout)
-        return Network(news, self.user(architecture, news.size))
+        user = self.user(architecture, news.size)
+        return Network(news, user, PopularityMix() if architecture.popularity else None)

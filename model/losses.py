@@ -1,8 +1,9 @@
-"""The paper's two losses. Scores are [samples, candidates], with the click first."""
+"""The paper's two losses, and their sum. Scores are [samples, candidates], with the click first."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -21,14 +22,44 @@ class Prediction:
 LossTerm = Callable[[Prediction], Tensor]
 
 
-def click_loss(scores: Tensor) -> Tensor:
+def click_loss(scores: Tensor, weights: Tensor | float = 1.0) -> Tensor:
     """InfoNCE: the mean cross-entropy of each click among its sample's candidates."""
-    return -scores.float().log_softmax(-1)[:, 0].mean()
+    return -(weights * scores.float().log_softmax(-1)[:, 0]).mean()
 
 
-def self_distillation_loss(teacher: Tensor, student: Tensor) -> Tensor:
+def self_distillation_loss(
+    teacher: Tensor, student: Tensor, weights: Tensor | float = 1.0
+) -> Tensor:
     """BigFair's term, the paper's equation 1: the mean of KL(softmax teacher ‖ softmax student)."""
     # Detached, or the full history's scores would be drawn toward those of the thinned one.
     target = teacher.detach().float().log_softmax(-1)
     guess = student.float().log_softmax(-1)
-    return F.kl_div(guess, target, reduction="batchmean", log_target=True)
+    return (weights * F.kl_div(guess, target, reduction="none", log_target=True).sum(-1)).mean()
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The loss that BigFair and its rivals are settings of."""
+
+    student_loss: str = "distillation"  # or "click"
+    cold_weight: float = 1.0
+    added: Mapping[str, tuple[LossTerm, float]] = field(default_factory=dict)
+
+    @property
+    def names(self) -> list[str]:
+        distils = self.student_loss == "distillation"
+        return ["click", "distillation" if distils else "student_click", *self.added]
+
+    def terms(self, prediction: Prediction, cold: Tensor) -> Tensor:
+        """In the order of `names`. `cold` marks the samples of cold users."""
+        teacher, student = prediction.teacher, prediction.student
+        weights = torch.where(cold, self.cold_weight, 1.0)
+        weights /= weights.mean()
+        if student is None:
+            thinned = teacher.new_zeros(())
+        elif self.student_loss == "distillation":
+            thinned = self_distillation_loss(teacher, student, weights)
+        else:
+            thinned = click_loss(student, weights)
+        added = [weight * term(prediction).float() for term, weight in self.added.values()]
+        return torch.stack([click_loss(teacher, weights), thinned, *added])

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from bigfair.model.attention import AdditivePooling, masked_softmax
 from bigfair.model.packing import PackedTitles
+from bigfair.model.popularity import PopularityMix
 
 Weights = dict[str, Tensor]
 
@@ -80,9 +81,11 @@ class PoolingUserEncoder(UserEncoder):
 class Network(nn.Module):
     """All that is tuned."""
 
-    def __init__(self, news: NewsEncoder, user: UserEncoder) -> None:
+    def __init__(
+        self, news: NewsEncoder, user: UserEncoder, popularity: PopularityMix | None = None
+    ) -> None:
         super().__init__()
-        self.news, self.user = news, user
+        self.news, self.user, self.popularity = news, user, popularity
 
 
 def click_scores(users: Tensor, candidates: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ def register_model(name: str, model: Model) -> None:
 
 
 def register_loss(name: str, term: LossTerm) -> None:
-    if name in ("click", "distillation"):
+    if name in ("click", "distillation", "student_click"):
         raise ValueError(f"the {name} loss is built in. Give your term another name")
     _loss_terms[name] = term
 

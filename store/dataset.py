@@ -7,14 +7,15 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.dataset as ds
 
+from bigfair.core.console import duration
 from bigfair.core.errors import InputError
 from bigfair.store import tables
 from bigfair.store.location import Location, Place
-from bigfair.store.manifest import SPLITS, WORDS, Manifest, Part, TokenTable
+from bigfair.store.manifest import SPLITS, WORDS, Manifest, Part, Popularity, TokenTable
 
 MANIFEST = "manifest.json"
 VERSIONS = "versions"
-DATA_FOLDERS = ("news", "tokens", "impressions", "samples", "ingestion", "rejected")
+DATA_FOLDERS = ("news", "tokens", "impressions", "samples", "popularity", "ingestion", "rejected")
 
 
 @dataclass(frozen=True)
@@ -80,18 +81,43 @@ class Dataset:
         if not self.parts(split):
             raise InputError(f"{self.location} has no impressions in {split}. Try another --split.")
 
+    def has_labels(self, split: str) -> bool:
+        return any(part.labelled for part in self.parts(split))
+
     def require_labels(self, split: str) -> None:
         self.require_impressions(split)
-        if not any(part.labelled for part in self.parts(split)):
+        if not self.has_labels(split):
             raise InputError(
                 f"the {split} split of {self.location} has no labels, so it cannot be evaluated.\n"
                 "Try --split valid, or build the dataset with a labelled --test."
             )
 
+    def require_popularity(self) -> Popularity:
+        if not self.manifest.popularity:
+            raise InputError(
+                f"{self.location} has no popularity signals.\n"
+                f"Add them: bigfair etl popularity {self.location}"
+            )
+        return self.manifest.popularity
+
+    def popularity_caveat(self, split: str) -> str:
+        """What a reader of any result that uses the split's signals must be told."""
+        delay = duration(self.require_popularity().delay_seconds)
+        if not self.has_labels(split):
+            return (
+                f"The {split} split has no labels, so its click rates come from the labelled splits "
+                "alone and go stale. Only exposure and age are current."
+            )
+        return (
+            f"A run with popularity saw the earlier clicks of the {split} period, {delay} late, as "
+            "a live system would. Do not set its figures beside published or leaderboard ones."
+        )
+
     def identity(self, *splits: str) -> str:
-        """Equal for equal news and impressions, wherever the dataset lies."""
+        """Equal for equal news, impressions and signals, wherever the dataset lies."""
         files = [*self.manifest.news]
-        files += [part.impressions for split in splits for part in self.parts(split)]
+        parts = [part for split in splits for part in self.parts(split)]
+        files += [file for part in parts for file in (part.impressions, part.signals) if file]
         return hashlib.sha256(" ".join(file.path for file in files).encode()).hexdigest()[:16]
 
     def token_table(self, fingerprint: str, wanted_by: str) -> TokenTable:

@@ -7,6 +7,7 @@ from typing import Any
 from bigfair.store.records import Document, Record
 from bigfair.store.tables import DataFile
 
+EPOCH = date(1970, 1, 1)
 SPLITS = ("train", "valid", "test")
 WORDS = "words"  # the name of the token table that the small models read
 
@@ -23,6 +24,29 @@ class Part(Record):
     cold_impressions: int
     anonymous_impressions: int
     history_clicks: int
+    # Each of these has a row for each of those in `impressions`, or in `samples`.
+    signals: DataFile | None = None
+    sample_signals: DataFile | None = None
+    waits: DataFile | None = None  # if some views or clicks came after their impression began
+    longest_wait_seconds: int = 0
+
+    @property
+    def day_number(self) -> int:
+        return (self.day - EPOCH).days
+
+    def files(self) -> list[DataFile]:
+        files = (self.impressions, self.samples, self.signals, self.sample_signals, self.waits)
+        return [file for file in files if file]
+
+
+class PopularityDay(Record):
+    stamp: str  # of all that the day's signals were made from
+    totals: DataFile
+
+
+class Popularity(Record):
+    delay_seconds: int
+    days: dict[int, PopularityDay]
 
 
 class TokenFile(Record):
@@ -96,11 +120,13 @@ class Manifest(Document):
     noted: dict[str, int]  # oddities that are counted but are no fault, such as duplicates
     caveats: list[str] = []  # what a reader of any result on this data must be told
     ingestion: Ingestion | None = None
+    popularity: Popularity | None = None
 
     def paths(self) -> set[str]:
         """Every file that this version needs."""
         files = [*self.news, *self.rejected_files]
         files += self.ingestion.files() if self.ingestion else []
         files += [entry.file for table in self.token_tables for entry in table.files]
-        files += [file for part in self.parts for file in (part.impressions, part.samples) if file]
+        files += [file for part in self.parts for file in part.files()]
+        files += [day.totals for day in self.popularity.days.values()] if self.popularity else []
         return {file.path for file in files} | {table.tokenizer_path for table in self.token_tables}

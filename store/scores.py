@@ -30,13 +30,17 @@ class ScoreTable:
         """Write one file. It counts only once `complete` names it."""
         return tables.write_table(self.location, "parts", scores.cast(tables.SCORES))
 
-    def complete(self, files: list[tables.DataFile], impressions: int) -> None:
+    def complete(self, files: list[tables.DataFile], impressions: int | None) -> None:
+        """`impressions` is how many the files must hold, if that is known."""
         scored = sum(file.rows for file in files)
-        if scored != impressions:
+        if impressions not in (None, scored):
             raise BigfairError(
                 f"{self.location}: scored {scored:,} of {impressions:,} impressions."
             )
         ScoreIndex(files=files).write(self.location / _INDEX)
 
+    def read_file(self, file: tables.DataFile) -> pa.Table:
+        return tables.read_table(self.location, file)
+
     def read(self) -> pa.Table:
-        return pa.concat_tables(tables.read_table(self.location, file) for file in self.files())
+        return pa.concat_tables(map(self.read_file, self.files()))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from bigfair.core.errors import InputError
+from bigfair.core.errors import unreadable
 from bigfair.store.location import Location
 from bigfair.store.records import Record
 
@@ -97,13 +97,17 @@ def open_table(root: Location, file: DataFile) -> Iterator[pq.ParquetFile]:
         raise unreadable(root / file.path, error) from error
 
 
-def unreadable(file: object, cause: object) -> InputError:
-    return InputError(f"{file} is missing or damaged ({cause}).\nCopy it again, or rebuild it.")
-
-
 def read_table(root: Location, file: DataFile, columns: Sequence[str] | None = None) -> pa.Table:
     with open_table(root, file) as parquet:
         return parquet.read(columns, use_threads=False)
+
+
+def read_beside(root: Location, file: DataFile, signals: DataFile | None, group: int) -> pa.Table:
+    """A row group, with the column of its popularity signals if their file is given."""
+    table = read_group(root, file, group)
+    if signals:
+        return table.append_column("signals", read_group(root, signals, group)["signals"])
+    return table
 
 
 def read_group(

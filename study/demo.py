@@ -1,4 +1,4 @@
-"""`demo`: every stage on simulated logs, through the commands that a user would type."""
+"""`demo`: from simulated logs to a report, through the commands that a user would type."""
 
 import shlex
 from collections.abc import Callable

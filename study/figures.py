@@ -29,6 +29,9 @@ def sections_of(arms: Sequence[Arm]) -> list[Section]:
         "With and without BigFair (Figures 4 and 5)": _side_by_side(list(pairs.values())),
         "Over training (Figures 2 and 6)": (f for pair in pairs.values() for f in _curves(pair)),
         "By history length (Figure 7)": map(_by_history, pairs.values()),
+        "Heavy users with only their latest clicks": (
+            _what_if(pair) for pair in pairs.values() if any(pair[0].what_if.values())
+        ),
         "The drop ratio P (Figure 8)": (_sweep(own) for own in variants.values() if len(own) > 2),
     }
     built = [Section(heading, dict(figures)) for heading, figures in sections.items()]
@@ -105,6 +108,12 @@ def _by_history(pair: Sequence[Arm]) -> tuple[str, str]:
     series = [Series(arm.label, _points(enumerate(arm.by_history.values()))) for arm in pair]
     variant, lengths = pair[0].variant, list(pair[0].by_history)
     return f"history-{slug(variant)}", line_chart(variant, "Past clicks", series, lengths)
+
+
+def _what_if(pair: Sequence[Arm]) -> tuple[str, str]:
+    series = [Series(arm.label, _points(enumerate(arm.what_if.values()))) for arm in pair]
+    variant, clicks = pair[0].variant, list(pair[0].what_if)
+    return f"what-if-{slug(variant)}", line_chart(variant, "Latest clicks kept", series, clicks)
 
 
 def _sweep(arms: Sequence[Arm]) -> tuple[str, str]:

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from bigfair.core.console import note, print_table
+from bigfair.core.console import note, print_table, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.spark import require_java
 from bigfair.evaluate.runs import total_runs
@@ -13,7 +13,7 @@ from bigfair.model.registry import load_plugins
 from bigfair.store import Dataset
 from bigfair.store.location import Location
 from bigfair.store.lock import LOCK_FILE, claim, refuse_foreign
-from bigfair.study.plan import Cell, read_study
+from bigfair.study.plan import Cell, StudyFile, read_study
 from bigfair.study.report import verdicts_of, write_study_report
 from bigfair.study.results import findings_of
 from bigfair.study.runner import BIGFAIR, Runner
@@ -37,6 +37,8 @@ def run_study(
         raise InputError(f"{out} is a URI. A study needs a folder that its launcher's nodes share.")
     runner = Runner(Dataset.open(place), folder, _launcher(launcher or study.launcher), plugins)
     runner.dataset.require_labels("test")
+    if any(cell.settings.popularity for cell in cells):
+        runner.dataset.require_popularity()
     left = [cell for cell in cells if runner.work_left(cell)]
     tokenizers = runner.missing_tokenizers(left)
     if dry_run:
@@ -49,8 +51,10 @@ def run_study(
         note(f"{len(cells) - len(left)} of {len(cells)} cells are done already.")
         runner.add_token_tables(tokenizers)
         failed = runner.run(left, jobs)
+        if not failed:
+            shutil.rmtree(runner.cache_folder, ignore_errors=True)
         if done := [cell for cell in cells if cell.name not in failed]:
-            _report(runner, done, failed, study.published)
+            _report(runner, done, failed, study)
     if failed:
         listed = "".join(f"  {name}: {cause}\n" for name, cause in failed.items())
         raise BigfairError(
@@ -84,9 +88,15 @@ def _list_work(runner: Runner, cells: Sequence[Cell], tokenizers: Sequence[str])
     print(f"Each step starts with: {shlex.join(runner.launcher)}")
 
 
-def _report(runner: Runner, cells: Sequence[Cell], failed: dict[str, str], published: bool) -> None:
-    totalled = total_runs([runner.run_of(cell) for cell in cells], runner.dataset.location)
-    findings = findings_of(cells, totalled, failed)
+def _report(
+    runner: Runner, cells: Sequence[Cell], failed: dict[str, str], study: StudyFile
+) -> None:
+    runs = [runner.run_of(cell) for cell in cells]
+    totalled = total_runs(runs, runner.dataset.location, max_heavy_loss=study.max_heavy_loss)
+    findings = findings_of(cells, totalled, failed, study.baseline_drop_ratio)
+    published = study.published and not totalled.popularity
+    if published != study.published:
+        warn("the published figures are left out, since a run with popularity does not compare.")
     tables = tables_of(findings, published)
     page = write_study_report(findings, tables, published, runner.out)
     for table in tables.values():

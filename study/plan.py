@@ -42,6 +42,8 @@ class StudyFile(Grid, frozen=True):
     dataset: str | None = None
     launcher: str | None = None
     published: bool = False
+    baseline_drop_ratio: float | None = None  # of the first model; by default its lowest
+    max_heavy_loss: float | None = Field(None, ge=0, lt=0.5)
     grid: list[dict[str, Any]] = [{}]
 
 
@@ -81,6 +83,16 @@ def read_study(path: Path) -> tuple[StudyFile, list[Cell]]:
                 raise InputError(
                     f"{path} has more than the limit of {MOST_CELLS:,} cells. Split it."
                 )
+    first = next(iter(cells.values()), None)
+    ratios = [
+        cell.settings.drop_ratio
+        for cell in cells.values()
+        if first and cell.variant == first.variant
+    ]
+    if study.baseline_drop_ratio not in (None, *ratios):
+        raise InputError(
+            f"{path}: baseline_drop_ratio must be one of the first model's drop_ratios."
+        )
     # Seed by seed, so that a study that is cut short already has every row of its tables.
     return study, sorted(cells.values(), key=lambda cell: cell.settings.seed)
 

@@ -25,10 +25,12 @@ def verdicts_of(findings: Findings) -> Iterator[Verdict]:
             continue
         change = Difference(difference=effect.mean, interval=effect.interval)
         outcome = outcome_of(change, users, SMALLEST_CHANGE)
+        is_rival = arm.settings.get("drop_to_cold") or arm.settings.get("student_loss") == "click"
+        remedy = "dropping clicks" if is_rival else "BigFair"
         said = {
-            "better": "BigFair helps cold users",
-            "worse": "BigFair harms cold users",
-            "none": "BigFair has no detectable effect on cold users",
+            "better": f"{remedy} helps cold users",
+            "worse": f"{remedy} harms cold users",
+            "none": f"{remedy} has no detectable effect on cold users",
             "unknown": f"{effect.seeds} seeds and {users:,} cold users are too few to tell",
         }[outcome]
         sentence = f"{said}: their AUC moves by {amount(change)}."

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from bigfair.etl.stats import dataset_stats
 from bigfair.evaluate.buckets import Buckets
-from bigfair.evaluate.results import RunResult
+from bigfair.evaluate.results import BucketResult, RunResult
 from bigfair.evaluate.runs import TotalledRuns
 from bigfair.evaluate.totals import Estimate, Totals
 from bigfair.study.plan import Cell
@@ -32,7 +32,8 @@ class Arm(BaseModel):
     by_history: ByBucket
     curve: dict[int, ByBucket]  # at the steps that all seeds reached
     bigfair_effect: ByBucket | None  # less the same model at P = 0, seed by seed
-    against_first: ByBucket | None  # less the study's first arm, seed by seed
+    against_first: ByBucket | None  # less the study's baseline, seed by seed
+    what_if: ByBucket  # heavy users, by the latest clicks that they keep
 
     @property
     def label(self) -> str:
@@ -46,6 +47,8 @@ class Findings(BaseModel):
     caveats: list[str]
     failed: dict[str, str]
     arms: list[Arm]
+    baseline: str
+    popularity_alone: dict[str, BucketResult] | None
     runs: list[RunResult]
 
 
@@ -54,6 +57,7 @@ class _Run:
     cell: Cell
     result: RunResult
     totals: dict[int, Totals]
+    what_if: dict[int, Totals]
 
     def auc(self, step: int | None, cells: slice) -> Estimate | None:
         return None if step is None else self.totals[step].estimate(cells)
@@ -66,22 +70,29 @@ class _Run:
         return _less(self.auc(for_cold, cold), self.auc(for_all, cold)) if several else None
 
 
-def findings_of(cells: Sequence[Cell], totalled: TotalledRuns, failed: dict[str, str]) -> Findings:
+def findings_of(
+    cells: Sequence[Cell],
+    totalled: TotalledRuns,
+    failed: dict[str, str],
+    baseline_drop_ratio: float | None,
+) -> Findings:
     evaluation = totalled.evaluation()
     arms: dict[tuple[str, float], dict[int, _Run]] = defaultdict(dict)
     for cell, result, model in zip(cells, evaluation.runs, totalled.models, strict=True):
-        run = _Run(cell, result, dict(model.totals))
+        run = _Run(cell, result, dict(model.totals), dict(model.what_if))
         arms[cell.variant, cell.settings.drop_ratio][cell.settings.seed] = run
     variants = list(dict.fromkeys(variant for variant, _ in arms))
     keys = sorted(arms, key=lambda key: (variants.index(key[0]), key[1]))
+    first = next((key for key in keys if key == (variants[0], baseline_drop_ratio)), keys[0])
+    built = [_arm(arms[key], arms.get((key[0], 0)), arms[first], totalled.buckets) for key in keys]
     return Findings(
         data=evaluation.data,
         dataset=dataset_stats(totalled.dataset),
         caveats=evaluation.caveats,
         failed=failed,
-        arms=[
-            _arm(arms[key], arms.get((key[0], 0)), arms[keys[0]], totalled.buckets) for key in keys
-        ],
+        arms=built,
+        baseline=built[keys.index(first)].label,
+        popularity_alone=evaluation.popularity_alone,
         runs=evaluation.runs,
     )
 
@@ -89,7 +100,7 @@ def findings_of(cells: Sequence[Cell], totalled: TotalledRuns, failed: dict[str,
 def _arm(
     runs: dict[int, _Run], plain: dict[int, _Run] | None, first: dict[int, _Run], buckets: Buckets
 ) -> Arm:
-    cold, one = buckets.named["cold"], next(iter(runs.values()))
+    cold, heavy, one = buckets.named["cold"], buckets.named["heavy"], next(iter(runs.values()))
 
     def mean(measure: Callable[[_Run], Estimate | None]) -> OverSeeds | None:
         return over_seeds([measure(run) for run in runs.values()])
@@ -138,6 +149,12 @@ def _arm(
         },
         bigfair_effect=less(plain),
         against_first=less(first),
+        what_if={
+            str(n): over_seeds(
+                [run.what_if[n].estimate(heavy) for run in runs.values() if run.what_if]
+            )
+            for n in one.what_if
+        },
     )
 
 

@@ -20,7 +20,7 @@ from bigfair.store.manifest import SPLITS, WORDS
 from bigfair.store.run import RUN_FILE, Run
 from bigfair.study.plan import Cell
 from bigfair.train.runs import settings_of
-from bigfair.train.settings import unused_by
+from bigfair.train.settings import TrainSettings, unused_by
 
 BIGFAIR = (sys.executable, "-P", "-m", "bigfair.cli")
 
@@ -31,6 +31,11 @@ class Runner:
     out: Path
     launcher: Sequence[str]  # all that comes before bigfair's own arguments
     plugins: Sequence[Path]
+
+    @property
+    def cache_folder(self) -> Path:
+        """Cells with the same frozen layers fill their cache once."""
+        return self.out / "cache"
 
     def run_of(self, cell: Cell) -> Path:
         return self.out / "runs" / cell.name
@@ -90,8 +95,10 @@ class Runner:
 
     def _attempt(self, cell: Cell, jobs: int) -> "_Attempt":
         config, run = self.out / "cells" / f"{cell.name}.toml", str(self.run_of(cell))
+        folder = cell.settings.cache_folder or str(self.cache_folder)
+        settings = cell.settings.model_copy(update={"cache_folder": folder})
         config.parent.mkdir(exist_ok=True)
-        config.write_text("".join(_as_toml(cell)), "utf-8")
+        config.write_text("".join(_as_toml(settings)), "utf-8")
         dataset = self.dataset.location.uri
         arguments = {
             "train": ["train", dataset, "--out", run, "--config", str(config)],
@@ -105,14 +112,14 @@ class Runner:
         return _Attempt(cell.name, commands, threads | dict(os.environ), config.with_suffix(".log"))
 
 
-def _as_toml(cell: Cell) -> Iterator[str]:
+def _as_toml(settings: TrainSettings) -> Iterator[str]:
     def text(value: object) -> str:
         return json.dumps(value, ensure_ascii=False)
 
-    unused = {"loss_terms", *unused_by(cell.settings.model)}
-    for name, value in cell.settings.model_dump(exclude=unused, exclude_none=True).items():
+    unused = {"loss_terms", *unused_by(settings.model)}
+    for name, value in settings.model_dump(exclude=unused, exclude_none=True).items():
         yield f"{name} = {text(value)}\n"
-    for name, weight in cell.settings.loss_terms.items():
+    for name, weight in settings.loss_terms.items():
         yield f"loss_terms.{text(name)} = {weight}\n"
 
 

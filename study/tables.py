@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from bigfair.core.console import points
+from bigfair.evaluate import popularity
 from bigfair.evaluate.tables import Table, with_interval
 from bigfair.study.published import TABLE_1, published_row
 from bigfair.study.results import Arm, ByBucket, Findings
@@ -13,7 +14,7 @@ from bigfair.study.seeds import OverSeeds
 _BUCKETS = ["Overall", "Heavy", "Cold"]
 _FIELDS = {
     "table2": ("best_for_all", "best_for_cold", "unfairness"),
-    "selected": ("selected", "held_out_unfairness", "by_history"),
+    "selected": ("selected", "held_out_unfairness", "by_history", "what_if"),
     "bigfair": ("bigfair_effect",),
     "differences": ("against_first",),
 }
@@ -37,9 +38,12 @@ def tables_of(findings: Findings, published: bool) -> dict[str, Table]:
             "With BigFair less without", arms, lambda arm: arm.bigfair_effect, signed=True
         ),
         "differences": _intervals(
-            f"Each arm less {arms[0].label}", arms, lambda arm: arm.against_first, signed=True
+            f"Each arm less {findings.baseline}", arms, lambda arm: arm.against_first, signed=True
         ),
     }
+    if alone := findings.popularity_alone:
+        figures = (with_interval(each.auc, each.auc_interval) for each in alone.values())
+        tables["selected"].rows.append([popularity.NAME, "-", *figures, "-"])
     return {name: table for name, table in tables.items() if table.rows}
 
 

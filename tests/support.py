@@ -19,6 +19,7 @@ import pytest
 
 from bigfair import cli
 from bigfair.etl.stats import dataset_stats
+from bigfair.store import tables
 
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(sys.executable).parent
@@ -204,10 +205,15 @@ def assert_same_run(run, expected, tolerance=0.0):
 def impressions_of(dataset, split):
     """By impression id, with news ids in the place of indexes."""
     ids = dataset.news().to_table()["news_id"].to_pylist()
-    return {
-        row["impression_id"]: row | {k: [ids[i] for i in row[k]] for k in ("history", "candidates")}
-        for row in dataset.impressions(split).to_table().to_pylist()
-    }
+    rows = dataset.impressions(split).to_table().to_pylist()
+    for row in rows:
+        row |= {name: [ids[index] for index in row[name]] for name in ("history", "candidates")}
+    if dataset.manifest.popularity:
+        files = [tables.read_table(dataset.location, p.signals) for p in dataset.parts(split)]
+        packed = [each for file in files for each in file["signals"].to_pylist()]
+        for row, signals in zip(rows, packed, strict=True):
+            row["signals"] = np.frombuffer(signals, np.float16).reshape(-1, 3).tolist()
+    return {row["impression_id"]: row for row in rows}
 
 
 def contents_of(dataset):

@@ -1,4 +1,7 @@
 import sys
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 from support import ROOT, bigfair, finish, mind_folder, start
 
@@ -27,3 +30,14 @@ def test_an_unreachable_model_says_what_to_do(tmp_path):
     outcome = finish(start(*command, **offline), status=2)
     assert "hf download google-bert/bert-base-uncased" in outcome.err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_hub_mirrors_bare_404_means_that_the_file_is_absent(tmp_path):
+    empty = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    ask = "from bigfair.core.pretrained import *; print(pretrained_file('a/b', 'tokenizer.json'))"
+    with HTTPServer(("127.0.0.1", 0), empty) as mirror:
+        threading.Thread(target=mirror.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{mirror.server_port}", "HF_HUB_OFFLINE": "0"}
+        job = start(sys.executable, "-c", ask, HF_HOME=str(tmp_path), NO_PROXY="127.0.0.1", **hub)
+        assert finish(job).out == "None\n"
+        mirror.shutdown()

@@ -41,3 +41,9 @@ def test_the_spark_side_needs_no_torch(tmp_path, logs, backbone, runs):
     run("etl", "mind", *splits, "--out", tmp_path / "dataset")
     assert run("evaluate", *runs, "--dataset", tmp_path / "dataset", "--json").json()["comparisons"]
     assert "run: bigfair score" in run("evaluate", runs[0], "--split", "train", status=2).err
+
+
+def test_serving_needs_no_spark_deepspeed_or_transformers(tmp_path, runs):
+    run = environment(tmp_path, "serve")
+    run("export", runs[0], "--out", tmp_path / "model")
+    assert len(run("recommend", tmp_path / "model", "--json").json()["recommendations"]) == 10

@@ -1,5 +1,6 @@
 """What each format version stored must still open. Never regenerate the files in tests/stored."""
 
+import json
 import shutil
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 from bigfair.store import Dataset
 from bigfair.store.run import Run
-from support import ROOT, bigfair, config_file, impressions_of
+from support import ROOT, bigfair, config_file, impressions_of, refused
 
 
 @pytest.fixture(params=[1])
@@ -46,3 +47,18 @@ def test_a_stored_dataset_takes_another_day(stored):
     [impression] = impressions_of(Dataset.open(stored / "dataset"), "test").values()
     assert impression["history"] == ["N1", "N2", "N3", "N4"]
     assert Dataset.open(stored / "dataset", 1).samples().count_rows() == 12
+
+
+def test_a_stored_dataset_takes_popularity_and_its_runs_keep_their_scores(stored):
+    train = ["train", stored / "dataset", "--init-from", stored / "runs/plm-nr", "--popularity"]
+    assert "bigfair etl popularity" in refused(*train, "--out", stored / "new")
+    before = Dataset.open(stored / "dataset").identity("test")
+    bigfair("etl", "popularity", stored / "dataset")
+    assert "finished" in bigfair(*train, "--out", stored / "new", "--max-steps", 1).out
+    assert Dataset.open(stored / "dataset", 1).identity("test") == before
+
+
+def test_a_stored_model_recommends_what_it_did(stored):
+    expected = json.loads((stored / "recommendations.json").read_text())["recommendations"]
+    ours = bigfair("recommend", stored / "model", "--history", "N1", "--json").json()
+    assert ours["recommendations"] == [pytest.approx(each, abs=1e-5) for each in expected]

@@ -10,8 +10,8 @@ from torch import Tensor
 from bigfair.core.ragged import Array
 from bigfair.model.network import Histories
 from bigfair.model.packing import PackedTitles
+from bigfair.model.titles import Titles
 from bigfair.train.samples import Samples
-from bigfair.train.titles import Titles
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Batch:
     titles: Tensor  # [titles], where each lies among those of the window
     histories: Histories  # the teacher's, then the student's if there is one
     candidates: Tensor  # [samples, 5]
+    signals: Tensor  # [samples, 5, 3]
+    cold: Tensor  # [samples]
 
     @classmethod
     def of(cls, samples: Samples, news_of_window: Array, has_student: bool) -> "Batch":
@@ -39,7 +41,16 @@ class Batch:
                 chance=for_each_view(samples.chance),
             ),
             candidates=torch.from_numpy(np.searchsorted(news, samples.candidates)),
+            signals=torch.from_numpy(samples.signals),
+            cold=torch.from_numpy(samples.cold),
         )
+
+    def to(self, device: torch.device) -> "Batch":
+        moved = (
+            each.to(device, non_blocking=True)
+            for each in (self.candidates, self.signals, self.cold)
+        )
+        return Batch(self.titles, self.histories.to(device), *moved)
 
     def __len__(self) -> int:
         return len(self.candidates)

@@ -7,7 +7,16 @@ from typing import Annotated
 import typer
 
 from bigfair.core.errors import InputError
-from bigfair.core.options import DatasetArgument, OtherDataset, Plugins, RunArgument, Split, option
+from bigfair.core.options import (
+    CheckpointStep,
+    DatasetArgument,
+    MaxHeavyLoss,
+    OtherDataset,
+    Plugins,
+    RunArgument,
+    Split,
+    option,
+)
 
 
 def train(
@@ -24,6 +33,16 @@ def train(
     glove: Annotated[str | None, option("Word vectors for the small models.", "FILE")] = None,
     trainable_layers: Annotated[int | None, option("Tune only the top N layers.")] = None,
     drop_ratio: Annotated[float | None, option("BigFair's P. 0 turns it off.", "X")] = None,
+    drop_to_cold: Annotated[
+        bool | None, option("Drop clicks until a history is as short as a cold user's.")
+    ] = None,
+    student_loss: Annotated[
+        str | None, option("What the thinned history learns from.", "distillation|click")
+    ] = None,
+    cold_weight: Annotated[float | None, option("What a cold user's sample weighs.", "X")] = None,
+    popularity: Annotated[
+        bool | None, option("Mix each candidate's recent popularity into its score.")
+    ] = None,
     epochs: Annotated[int | None, option("Passes over the training samples.")] = None,
     max_steps: Annotated[int | None, option("Stop here at the latest.")] = None,
     batch_size: Annotated[int | None, option("Samples a step, over all ranks.")] = None,
@@ -80,9 +99,9 @@ def score(
 
     opened = Run.open(run)
     _load(plugin)
-    from bigfair.train.scoring import score_run
+    from bigfair.train.score_job import score_run
 
-    score_run(opened, dataset, split, opened.steps())
+    score_run(opened, dataset, split, opened.steps(), what_if=True)
     _print_once(
         f"All {len(opened.steps())} checkpoints of {opened.location} are scored on {split}."
     )
@@ -92,7 +111,8 @@ def predict(
     run: RunArgument,
     out: Annotated[str, option("The zip to write.", "prediction.zip")],
     dataset: OtherDataset = None,
-    checkpoint: Annotated[int | None, option("By default the selected one.", "STEP")] = None,
+    checkpoint: CheckpointStep = None,
+    max_heavy_loss: MaxHeavyLoss = None,
     split: Split = "test",
     plugin: Plugins = None,
 ) -> None:
@@ -102,11 +122,11 @@ def predict(
     from bigfair.store.run import Run
 
     opened, file = Run.open(run), Location.of(out)
-    step = opened.chosen_step(checkpoint)
+    step = opened.chosen_step(checkpoint, max_heavy_loss)
     if file.is_folder() or not file.name.lower().endswith(".zip"):
         raise InputError(f"--out is {out}. Give the name of a file that ends in .zip.")
     _load(plugin)
-    from bigfair.train.scoring import score_run
+    from bigfair.train.score_job import score_run
 
     scored = score_run(opened, dataset, split, [step])
     if _leads():

@@ -14,8 +14,8 @@ from torch import Tensor
 from bigfair.core.console import Meter, warn
 from bigfair.core.ragged import Array, Ragged
 from bigfair.model.packing import PackedTitles, pack
+from bigfair.model.titles import TITLES_PER_BLOCK, blocks_of
 from bigfair.model.transformer import Transformer
-from bigfair.train.titles import TITLES_PER_BLOCK, blocks_of
 
 
 class FrozenCache:

@@ -8,7 +8,9 @@ from bigfair.core.console import chatter_to_log, duration, log_file, note, point
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.ragged import Array, Ragged
 from bigfair.model.registry import build_network
+from bigfair.model.titles import Titles
 from bigfair.store import Dataset
+from bigfair.store.id_maps import IdMap
 from bigfair.store.location import Location, Place
 from bigfair.store.lock import Claim, claim, refuse_foreign
 from bigfair.store.run import FROZEN_FILE, RUN_FILE, TOKENIZER_FILE, Run, best_checkpoint
@@ -19,19 +21,17 @@ from bigfair.train.deepspeed_config import deepspeed_config, precision_of
 from bigfair.train.devices import DTYPES, inference_dtype
 from bigfair.train.engine import EngineState
 from bigfair.train.frozen_cache import FrozenCache
-from bigfair.train.id_maps import IdMap
 from bigfair.train.journal import Journal
 from bigfair.train.loop import Trainer
 from bigfair.train.ranks import Ranks, cluster_failures, join_ranks
 from bigfair.train.runs import architecture_of, load_frozen, reopen_run, titles_for
-from bigfair.train.samples import NON_CLICKS
+from bigfair.train.samples import NON_CLICKS, Thinning
 from bigfair.train.schedule import Schedule
 from bigfair.train.scoring import SplitScorer
 from bigfair.train.settings import TrainSettings
 from bigfair.train.start import start_run
 from bigfair.train.states import STATES, Progress, States
 from bigfair.train.stream import SampleStream
-from bigfair.train.titles import Titles
 from bigfair.train.updates import Updates
 
 _MOST_STEPS_SURVEYED = 10_000
@@ -81,6 +81,8 @@ def _step_to_resume(location: Location, dataset: Dataset, settings: TrainSetting
         warn(f"{location} has no sound state, so it starts again.")
         dataset = run.dataset()
     dataset.require_samples()
+    if settings.popularity:
+        dataset.require_popularity()
     try:
         record, weights = start_run(location, dataset, settings)
     except InputError:
@@ -107,10 +109,13 @@ def _train(run: Run, step: int, settings: TrainSettings, ranks: Ranks, held: Cla
         dataset,
         titles.has_article,
         settings.batch_size,
-        settings.drop_ratio,
+        Thinning(
+            settings.drop_ratio, dataset.manifest.cold_threshold if settings.drop_to_cold else None
+        ),
         settings.seed,
         IdMap.of(run, "users"),
         settings.group_by_user,
+        settings.popularity,
     )
     schedule = Schedule.of(settings, stream.steps_per_epoch)
     validator = SplitScorer(run, dataset, "valid", titles, ranks)

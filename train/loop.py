@@ -138,7 +138,8 @@ class Trainer:
         self._save()
         step, weights = self.progress.step, self.updates.weights()
         try:
-            checkpoint = self.validator.score(step, weights, self.cache, self.inference_dtype)
+            scorer = self.validator.prepare(weights, self.cache, self.inference_dtype)
+            checkpoint = self.validator.score(step, scorer)
         except NonFiniteScores:
             raise self._diverged("in validation") from None
         self.progress.checkpoints.append(checkpoint)

@@ -1,5 +1,6 @@
 """torch's own optimizers, since DeepSpeed would spend minutes compiling one of its own."""
 
+import itertools
 from collections.abc import Mapping
 
 import torch
@@ -11,9 +12,18 @@ from bigfair.train.settings import TrainSettings
 def build_optimizer(
     parameters: Mapping[str, nn.Parameter], settings: TrainSettings
 ) -> torch.optim.Optimizer:
+    # The mix's few weights have far to go, and a language model's rate would never move them.
+    runs = itertools.groupby(parameters, key=lambda name: name.startswith("popularity."))
+    groups = [
+        {
+            "params": [parameters[name] for name in names],
+            "lr": settings.popularity_lr if mixes else settings.lr,
+        }
+        for mixes, names in runs
+    ]
     if settings.optimizer == "sgd":
-        return torch.optim.SGD(parameters.values(), settings.lr)
-    return torch.optim.Adam(parameters.values(), settings.lr, fused=True)
+        return torch.optim.SGD(groups)
+    return torch.optim.Adam(groups, fused=True)
 
 
 def stand_for(steps: int, optimizer: torch.optim.Optimizer, settings: TrainSettings) -> None:

@@ -41,6 +41,7 @@ class RowGroup:
     file: tables.DataFile
     number: int
     rows: int
+    signals: tables.DataFile | None = None
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ class _TableWorker(WorkerBase):  # type: ignore[misc]
     def process(self, piece_index: int, **_: object) -> None:
         plan: _Plan = self.args[1]
         group = plan.pieces[piece_index]
-        self.publish_func((piece_index, tables.read_group(plan.root, group.file, group.number)))
+        table = tables.read_beside(plan.root, group.file, group.signals, group.number)
+        self.publish_func((piece_index, table))
 
 
 def read_row_groups(root: Location, groups: Sequence[RowGroup]) -> list[pa.Table]:

@@ -1,33 +1,22 @@
-"""A stored run as the trainer needs it: its settings, its weights, and its dataset's titles."""
+"""A stored run as the trainer needs it: its settings, its model, and its dataset's titles."""
 
 import torch
-from pydantic import TypeAdapter
-from safetensors import SafetensorError
-from safetensors.torch import load
 
 from bigfair.core.console import note
 from bigfair.core.errors import refuse_changes
 from bigfair.model.architecture import Architecture
-from bigfair.model.network import Weights
+from bigfair.model.stored import frozen_layers, stored_architecture
+from bigfair.model.titles import Titles
 from bigfair.model.transformer import Transformer
 from bigfair.store import Dataset
+from bigfair.store.id_maps import IdMap
 from bigfair.store.location import Location
 from bigfair.store.run import FROZEN_FILE, DatasetVersion, Run
-from bigfair.store.tables import unreadable
-from bigfair.train.id_maps import IdMap
 from bigfair.train.settings import TrainSettings
-from bigfair.train.titles import Titles
-
-
-def read_weights(file: Location) -> Weights:
-    try:
-        return load(file.read())
-    except (FileNotFoundError, SafetensorError) as error:
-        raise unreadable(file, error) from error
 
 
 def architecture_of(run: Run) -> Architecture:
-    return TypeAdapter(Architecture).validate_python(run.record.architecture)
+    return stored_architecture(run.record.architecture)
 
 
 def settings_of(run: Run) -> TrainSettings:
@@ -35,10 +24,8 @@ def settings_of(run: Run) -> TrainSettings:
 
 
 def load_frozen(run: Run, device: torch.device, dtype: torch.dtype) -> Transformer | None:
-    if frozen := architecture_of(run).frozen():
-        frozen.load_state_dict(read_weights(run.location / FROZEN_FILE))
-        frozen.to(device, dtype)
-    return frozen
+    frozen = frozen_layers(architecture_of(run), run.location / FROZEN_FILE)
+    return frozen and frozen.to(device, dtype)
 
 
 def titles_for(run: Run, dataset: Dataset) -> Titles:

@@ -8,15 +8,16 @@ import pyarrow as pa
 
 from bigfair.core.hashing import mix, uniform
 from bigfair.core.histories import fed_history
+from bigfair.core.popularity import SIGNALS, unpack_signals
 from bigfair.core.ragged import Array, Ragged, starts_of_runs
 
 if TYPE_CHECKING:
-    from bigfair.train.id_maps import IdMap
+    from bigfair.store.id_maps import IdMap
 
 NON_CLICKS = 4
 MOST_KEPT_TOGETHER = 8  # or one avid reader would fill whole batches
 
-_NON_CLICK_DRAWS, _DROP_DRAWS, _MODEL_DRAWS = 1, 2, 3
+_NON_CLICK_DRAWS, _DROP_DRAWS, _MODEL_DRAWS, _LENGTH_DRAWS = 1, 2, 3, 4
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Samples:
     candidates: Array  # [samples, 5], the click first
     users: Array  # [samples], numbers in the run's map of users
     chance: Array  # [samples], in [0, 1), for the model's own use
+    cold: Array  # [samples]
+    signals: Array  # [samples, 5, 3], the candidates' popularity; zeros if the run uses none
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -62,19 +65,29 @@ def draw_samples(
     numbers: Array,
     keys: Array,
     has_article: Array,
-    drop_ratio: float,
+    thinning: "Thinning",
     users: "IdMap | None" = None,
 ) -> Samples:
     """`keys` holds a hash of (seed, epoch, sample), the only source of chance here."""
     history, seen = fed_history(table, has_article)
     non_clicks = Ragged.from_arrow(table["non_clicks"])
-    drawn = non_clicks.values[non_clicks.starts[:, None] + _draw_places(non_clicks.lengths, keys)]
-    candidates = np.column_stack([table["click"].to_numpy(), drawn])
-    kept, chance = (
-        drop_clicks(seen, drop_ratio, keys),
-        uniform(keys, _MODEL_DRAWS).astype(np.float32),
+    places = _draw_places(non_clicks.lengths, keys)
+    drawn = non_clicks.values[non_clicks.starts[:, None] + places]
+    signals = np.zeros((len(keys), 1 + NON_CLICKS, len(SIGNALS)), np.float16)
+    if "signals" in table.column_names:  # A row has its click's, then those of its non-clicks.
+        clicks = (non_clicks.starts + np.arange(len(keys)))[:, None]
+        signals = unpack_signals(table["signals"])[np.hstack([clicks, clicks + 1 + places])]
+    return Samples(
+        numbers=numbers,
+        history=history,
+        seen_by_teacher=seen,
+        seen_by_student=thinning.apply(seen, keys),
+        candidates=np.column_stack([table["click"].to_numpy(), drawn]),
+        users=user_numbers(table, users),
+        chance=uniform(keys, _MODEL_DRAWS).astype(np.float32),
+        cold=table["cold"].to_numpy(),
+        signals=signals,
     )
-    return Samples(numbers, history, seen, kept, candidates, user_numbers(table, users), chance)
 
 
 def _draw_places(available: Array, keys: Array) -> Array:
@@ -89,15 +102,25 @@ def _draw_places(available: Array, keys: Array) -> Array:
     return np.where(available[:, None] >= NON_CLICKS, distinct, with_replacement)
 
 
-def drop_clicks(seen: Array, drop_ratio: float, keys: Array) -> Array:
-    """The student's mask: floor(P·n) of each history's n clicks go, uniformly at random."""
-    if not drop_ratio:
-        return seen
-    clicks = seen.sum(1)
-    # The nudge keeps floor(0.58 · 50) at 29, and the bound keeps one click whatever P is.
-    dropped = np.minimum((drop_ratio * clicks + 1e-9).astype(np.int64), (clicks - 1).clip(0))
-    lots = mix(mix(keys, _DROP_DRAWS)[:, None], np.arange(seen.shape[1]))
-    lots[~seen] = np.iinfo(np.uint64).max
-    lowest_kept = np.take_along_axis(np.sort(lots, axis=1), dropped[:, None], axis=1)
-    kept: Array = seen & (lots >= lowest_kept)
-    return kept
+@dataclass(frozen=True)
+class Thinning:
+    """Which clicks the student sees. Those that go are chosen uniformly at random."""
+
+    drop_ratio: float  # BigFair's P: floor(P·n) of n clicks go
+    at_most: int | None = None  # instead, from 0 to this many stay, each number as often
+
+    def apply(self, seen: Array, keys: Array) -> Array:
+        if not self.drop_ratio:
+            return seen
+        lots = mix(mix(keys, _DROP_DRAWS)[:, None], np.arange(seen.shape[1]))
+        lots[~seen] = np.iinfo(np.uint64).max
+        dropped = self._dropped(seen.sum(1), keys).clip(0)[:, None]
+        last_dropped = np.take_along_axis(np.sort(lots, axis=1), (dropped - 1).clip(0), axis=1)
+        kept: Array = seen & ((lots > last_dropped) | (dropped == 0))
+        return kept
+
+    def _dropped(self, clicks: Array, keys: Array) -> Array:
+        if self.at_most is not None:
+            return clicks - (uniform(keys, _LENGTH_DRAWS) * (self.at_most + 1)).astype(np.int64)
+        # The nudge keeps floor(0.58 · 50) at 29, and the bound keeps one click whatever P is.
+        return np.minimum((self.drop_ratio * clicks + 1e-9).astype(np.int64), clicks - 1)

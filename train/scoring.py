@@ -1,27 +1,36 @@
 """Scoring a split: each article is encoded once for each checkpoint, and ranks share the work."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from bigfair.core.console import Meter, chatter_to_log, note
+from bigfair.core.console import Meter
 from bigfair.core.errors import BigfairError
+from bigfair.core.hashing import mix
+from bigfair.core.histories import latest
 from bigfair.core.metrics import METRICS, impression_metrics, mean_of, metric_sums
 from bigfair.core.ragged import Array, Ragged
-from bigfair.model.network import Network, UserEncoder, Weights
-from bigfair.model.registry import build_network, find_model
+from bigfair.model.network import Network, Weights
+from bigfair.model.stored import trained_network
+from bigfair.model.titles import Titles, blocks_of
 from bigfair.store import Dataset, tables
-from bigfair.store.location import Place
+from bigfair.store.id_maps import IdMap
+from bigfair.store.manifest import Part
 from bigfair.store.run import Checkpoint, Run
-from bigfair.train.devices import inference_dtype
+from bigfair.store.scores import ScoreTable
 from bigfair.train.frozen_cache import FrozenCache
-from bigfair.train.id_maps import IdMap
-from bigfair.train.ranks import Ranks, cluster_failures, join_ranks
-from bigfair.train.runs import architecture_of, load_frozen, read_weights, settings_of, titles_for
-from bigfair.train.titles import Titles, blocks_of
+from bigfair.train.ranks import Ranks
+from bigfair.train.runs import architecture_of
 from bigfair.train.vector_scorer import VectorScorer
+
+_WHAT_IF_IMPRESSIONS = 100_000  # of a larger split; they give the curve to a fifth of a point
+
+_Group = tuple[Part, int]
 
 
 class NonFiniteScores(BigfairError):
@@ -36,42 +45,49 @@ class SplitScorer:
     ) -> None:
         self._run, self._root, self._titles, self._ranks = run, dataset.location, titles, ranks
         self._split, self._identity = split, dataset.identity(split)
-        self._users = IdMap.of(run, "users")
-        files = [part.impressions for part in dataset.parts(split)]
-        groups = [(file, group) for file in files for group in range(len(file.group_sizes()))]
-        self._own_groups = groups[ranks.rank :: ranks.count]
-        self.impressions = sum(file.rows for file in files)
+        self._users, parts = IdMap.of(run, "users"), dataset.parts(split)
+        self._groups = [(p, n) for p in parts for n in range(len(p.impressions.group_sizes()))]
+        self.impressions = sum(part.impressions.rows for part in parts)
 
     @cached_property
     def in_use(self) -> Array:
         """Whether the split names each title."""
-        used = np.zeros(len(self._titles), bool)
-        for file, group in self._own_groups:
-            for lists in tables.read_group(self._root, file, group, ["history", "candidates"]):
+        used, columns = np.zeros(len(self._titles), bool), ["history", "candidates"]
+        for part, group in self._own(self._groups):
+            for lists in tables.read_group(self._root, part.impressions, group, columns):
                 used[Ragged.from_arrow(lists).values] = True
         return np.logical_or.reduce(self._ranks.gather(used))  # type: ignore[no-any-return]
 
-    @torch.no_grad()
-    def score(
-        self, step: int, weights: Weights, cache: FrozenCache | None, dtype: torch.dtype
-    ) -> Checkpoint:
-        """Store a checkpoint's scores, and return its AUC on this split."""
-        network = build_network(architecture_of(self._run), dropout=0.0).eval()
-        network.load_state_dict(weights)
+    def prepare(
+        self, weights: Weights, cache: FrozenCache | None, dtype: torch.dtype
+    ) -> VectorScorer:
+        """Encode the titles in use."""
+        network = trained_network(architecture_of(self._run), weights)
         network.to(self._ranks.device).news.to(dtype)
-        return self.score_vectors(step, network, self._encode(network, cache))
+        return self.with_vectors(network, self._encode(network, cache))
 
-    @torch.no_grad()
-    def score_vectors(self, step: int, network: Network, vectors: Tensor) -> Checkpoint:
-        """The same, from the vectors of the titles in use."""
+    def with_vectors(self, network: Network, vectors: Tensor) -> VectorScorer:
+        rows = np.cumsum(self.in_use) - 1
+        return VectorScorer(network, vectors, rows, self._titles.has_article, self._users)
+
+    def score(self, step: int, scorer: VectorScorer) -> Checkpoint:
+        """Store a checkpoint's scores, and return its AUC on this split."""
         table = self._run.scores(self._identity, step)
-        shares = self._ranks.together(lambda: self._score_share(network.user, vectors, step))
-        files = sorted((file for files, _ in shares for file in files), key=lambda file: file.path)
-        self._ranks.by_leader(lambda: table.complete(files, self.impressions))
-        heavy, cold = np.sum([sums for _, sums in shares], axis=0)
+        heavy, cold = self._fill(table, scorer, self._groups)
         return Checkpoint(
             step=step, overall=mean_of(heavy + cold), heavy=mean_of(heavy), cold=mean_of(cold)
         )
+
+    def score_what_if(self, step: int, scorer: VectorScorer) -> None:
+        """Store the scores of heavy users who are left with only their latest few clicks."""
+        drawn = [self._groups[n] for n in np.argsort(mix(np.arange(len(self._groups))))]
+        rows = np.array([part.impressions.group_sizes()[group] for part, group in drawn])
+        groups = drawn[: 1 + np.searchsorted(np.cumsum(rows), _WHAT_IF_IMPRESSIONS)]
+        for clicks, table in self._run.what_if(self._identity, step).items():
+            self._fill(table, scorer, groups, clicks)
+
+    def _own(self, items: Sequence[_Group]) -> Sequence[_Group]:
+        return items[self._ranks.rank :: self._ranks.count]
 
     def _encode(self, network: Network, cache: FrozenCache | None) -> Tensor:
         """[titles in use, size]. The blocks are the same for any number of ranks."""
@@ -90,51 +106,53 @@ class SplitScorer:
             torch.distributed.all_reduce(vectors)
         return vectors
 
-    def _score_share(
-        self, user: UserEncoder, vectors: Tensor, step: int
-    ) -> tuple[list[tables.DataFile], Array]:
-        files, sums = [], np.zeros((2, 1 + len(METRICS)), np.int64)
-        rows = np.cumsum(self.in_use) - 1
-        scorer = VectorScorer(user, vectors, rows, self._titles.has_article, self._users)
-        with Meter(f"Scoring {self._split}, row group", len(self._own_groups)) as meter:
-            for file, group in self._own_groups:
-                impressions = tables.read_group(self._root, file, group)
-                scores = scorer.scores(impressions)
-                if not np.isfinite(scores.values).all():
-                    raise NonFiniteScores(f"the weights of step {step:,} give non-finite scores.")
-                scored = impressions.select(tables.SCORE_KEYS).append_column(
-                    "scores", scores.to_arrow()
-                )
-                files.append(self._run.scores(self._identity, step).add(scored))
-                if not impressions["labels"].null_count:
-                    metrics = impression_metrics(Ragged.from_arrow(scored["labels"]), scores.values)
-                    sums += metric_sums(metrics, impressions["cold"].to_numpy().astype(int), 2)
-                meter.update(len(files))
-        return files, sums
+    def _fill(
+        self,
+        table: ScoreTable,
+        scorer: VectorScorer,
+        groups: Sequence[_Group],
+        latest_clicks: int | None = None,
+    ) -> Array:
+        """Returns the metrics' sums for heavy and for cold users."""
+
+        def own_share() -> tuple[list[tables.DataFile], Array]:
+            files, sums = [], np.zeros((2, 1 + len(METRICS)), np.int64)
+            with Meter(f"Scoring {self._split}, row group", len(self._own(groups))) as meter:
+                for done, (part, group) in enumerate(self._own(groups), 1):
+                    signals = part.signals if scorer.takes_signals else None
+                    shown = tables.read_beside(self._root, part.impressions, signals, group)
+                    if latest_clicks is not None:
+                        shown = _heavy_with_latest(latest_clicks, shown)
+                    if shown.num_rows:
+                        scores = _finite(scorer.scores(shown), table)
+                        keys = shown.select(tables.SCORE_KEYS)
+                        files.append(table.add(keys.append_column("scores", scores.to_arrow())))
+                        sums += _sums(shown, scores)
+                    meter.update(done)
+            return files, sums
+
+        shares = self._ranks.together(own_share)
+        files = sorted((file for files, _ in shares for file in files), key=lambda file: file.path)
+        expected = self.impressions if latest_clicks is None else None
+        self._ranks.by_leader(lambda: table.complete(files, expected))
+        return np.sum([sums for _, sums in shares], axis=0)  # type: ignore[no-any-return]
 
 
-def score_run(run: Run, dataset_place: Place | None, split: str, wanted: list[int]) -> Dataset:
-    """Score those of the wanted steps that lack scores for the split. Returns the dataset used."""
-    with chatter_to_log(), cluster_failures():
-        settings = settings_of(run)
-        ranks = join_ranks(settings.timeout_minutes)
-        dataset = ranks.by_leader(lambda: run.dataset(dataset_place))
-        dataset.require_impressions(split)
-        steps = ranks.by_leader(lambda: run.unscored_steps(dataset.identity(split)))
-        if steps := [step for step in steps if step in wanted]:
-            note(f"Scoring {len(steps)} checkpoints of {run.location} on {split}")
-            find_model(settings.model)  # A missing plugin should not wait for the cache to fill.
-            titles = titles_for(run, dataset)
-            scorer = SplitScorer(run, dataset, split, titles, ranks)
-            dtype = inference_dtype(settings.precision, ranks.device)
-            frozen = load_frozen(run, ranks.device, dtype)
-            # One checkpoint uses each title once, so a cache would gain nothing.
-            uses, room = scorer.in_use.astype(int), settings.cache_gb if len(steps) > 1 else 0
-            cache = (
-                FrozenCache(frozen, titles.tokens, uses, room, settings.cache_folder)
-                if frozen
-                else None
-            )
-            for step in steps:
-                scorer.score(step, read_weights(run.weights(step)), cache, dtype)
-    return dataset
+def _heavy_with_latest(clicks: int, impressions: pa.Table) -> pa.Table:
+    """`history_length` stays what it was."""
+    heavy = impressions.filter(pc.invert(impressions["cold"]))
+    history = latest(Ragged.from_arrow(heavy["history"]), clicks).to_arrow()
+    return heavy.set_column(heavy.column_names.index("history"), "history", history)
+
+
+def _finite(scores: Ragged, table: ScoreTable) -> Ragged:
+    if not np.isfinite(scores.values).all():
+        raise NonFiniteScores(f"{table.location}: the checkpoint's weights give non-finite scores.")
+    return scores
+
+
+def _sums(impressions: pa.Table, scores: Ragged) -> Array | int:
+    if impressions["labels"].null_count:
+        return 0
+    metrics = impression_metrics(Ragged.from_arrow(impressions["labels"]), scores.values)
+    return metric_sums(metrics, impressions["cold"].to_numpy().astype(int), 2)

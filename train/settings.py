@@ -31,6 +31,11 @@ class TrainSettings(BaseModel, frozen=True, extra="forbid", strict=True, allow_i
     init_from: str | None = None
 
     drop_ratio: float = Field(default=0.5, ge=0, lt=1)
+    drop_to_cold: bool = False
+    student_loss: Literal["distillation", "click"] = "distillation"
+    cold_weight: float = Field(default=1.0, gt=0, le=1_000)
+    popularity: bool = False
+    popularity_lr: float = Field(default=3e-3, gt=0)
     loss_terms: dict[str, float] = {}
     dropout: float = Field(default=0.2, ge=0, lt=1)
     optimizer: Literal["adam", "sgd"] = "adam"
@@ -135,6 +140,8 @@ def with_preset(preset: object, chosen: Mapping[str, Any]) -> TrainSettings:
     settings = checked_settings(base | dict(chosen))
     for term in settings.loss_terms:
         find_loss(term)
+    if not settings.drop_ratio and (settings.drop_to_cold or settings.student_loss == "click"):
+        warn("with drop_ratio 0 there is no student, so drop_to_cold and student_loss do nothing.")
     unused = unused_by(settings.model)
     if ignored := [name for name in unused if name in chosen]:
         warn(f"{settings.model} has no use for {', '.join(ignored)}.")

@@ -16,15 +16,16 @@ from bigfair.model.architecture import Architecture
 from bigfair.model.network import Network, Weights
 from bigfair.model.pretrained import load_backbone
 from bigfair.model.registry import build_network, find_model
+from bigfair.model.stored import read_weights
 from bigfair.model.transformer import Transformer
 from bigfair.model.words import WordEmbeddings
 from bigfair.store import Dataset
+from bigfair.store.id_maps import write_map
 from bigfair.store.location import Location
 from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE, DatasetVersion, Run, RunRecord
 from bigfair.store.tables import DataFile
 from bigfair.train.glove import read_glove
-from bigfair.train.id_maps import write_map
-from bigfair.train.runs import architecture_of, read_weights, settings_of
+from bigfair.train.runs import architecture_of, settings_of
 from bigfair.train.settings import ARCHITECTURAL, TrainSettings, unused_by
 
 _LIBRARIES = ("torch", "deepspeed", "transformers", "petastorm", "pyarrow", "numpy")
@@ -104,7 +105,9 @@ def from_backbone(settings: TrainSettings, **counts: int) -> Start:
         raise InputError(
             f"--trainable-layers is {tuned}, but {settings.backbone} has {backbone.shape.layers} layers."
         )
-    sizes = settings.model_dump(include={"model", "attention_heads", "projection_size"})
+    sizes = settings.model_dump(
+        include={"model", "attention_heads", "projection_size", "popularity"}
+    )
     sizes |= counts
     layers = backbone.shape.layers if tuned is None else tuned
     architecture = Architecture(backbone=backbone.shape, trainable_layers=layers, **sizes)
@@ -120,7 +123,7 @@ def from_backbone(settings: TrainSettings, **counts: int) -> Start:
 
 def _from_words(settings: TrainSettings, tokenizer: Tokenizer, counts: dict[str, int]) -> Start:
     sizes = settings.model_dump(
-        include={"model", "attention_heads", "embedding_size", "hidden_size"}
+        include={"model", "attention_heads", "embedding_size", "hidden_size", "popularity"}
     )
     sizes |= counts
     architecture = Architecture(words=tokenizer.get_vocab_size(), **sizes)
@@ -149,9 +152,13 @@ def _warm(location: Location, source: Run, settings: TrainSettings) -> Start:
                 f"--init-from {source.location} has {name} {theirs!r}, but this run asks for "
                 f"{ours!r}.\nLeave out --preset and that setting: a warm start takes its source's."
             )
-    architecture, record = architecture_of(source), source.record
+    architecture = replace(architecture_of(source), popularity=settings.popularity)
+    record = source.record
     frozen = read_weights(source.location / FROZEN_FILE) if architecture.frozen_layers else {}
-    weights = read_weights(source.weights(source.selected_step()))
+    # Popularity can be added to a trained model, or taken from it.
+    fresh = _seeded_network(architecture, settings).state_dict()
+    trained = read_weights(source.weights(source.selected_step()))
+    weights = {name: trained.get(name, fresh[name]) for name in fresh}
     for file in record.maps.values():
         (location / file.path).write((source.location / file.path).read())
     note(f"Starting from step {source.selected_step():,} of {source.location}")

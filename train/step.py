@@ -1,6 +1,5 @@
 """A step's forward pass: encode each distinct title once, then score and compare."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -9,10 +8,10 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from bigfair.core.hashing import mix
-from bigfair.model.losses import Prediction, click_loss, self_distillation_loss
+from bigfair.model.losses import Objective, Prediction
 from bigfair.model.network import NewsEncoder, UserEncoder, click_scores
 from bigfair.model.packing import ROW_TOKENS, PackedTitles
-from bigfair.model.registry import find_loss
+from bigfair.model.popularity import PopularityMix
 from bigfair.train.batch import Batch, Window
 from bigfair.train.frozen_cache import FrozenCache
 from bigfair.train.ranks import Ranks
@@ -74,35 +73,31 @@ class Head(nn.Module):
     """From a batch's vectors to its losses. It is cheap, so every rank computes all of it."""
 
     def __init__(
-        self, user: UserEncoder, seed: int, loss_terms: Mapping[str, float] | None = None
+        self,
+        user: UserEncoder,
+        seed: int,
+        objective: Objective | None = None,
+        popularity: PopularityMix | None = None,
     ) -> None:
         super().__init__()
-        weights = loss_terms or {}
-        self.loss_names = ["click", "distillation", *weights]
-        self._terms = [(find_loss(name), weight) for name, weight in weights.items()]
         self.projection: nn.Module = nn.Identity()
-        self.user, self._seed = user, seed
+        self.user, self.popularity = user, popularity
+        self._seed, self.objective = seed, objective or Objective()
 
     def forward(self, vectors: Tensor, batch: Batch, step: int) -> Tensor:
-        """The losses, in the order of `loss_names`."""
-        device, user = vectors.device, self.user
-        _seed_dropout(device, self._seed, step)
+        """The objective's terms."""
+        user, batch = self.user, batch.to(vectors.device)
+        _seed_dropout(vectors.device, self._seed, step)
         vectors = self.projection(vectors.to(user.newcomer.dtype))
-        histories = batch.histories.to(device)
-        candidates = F.embedding(batch.candidates.to(device, non_blocking=True), vectors)
-        users = user(vectors, user.per_news(vectors), histories).unflatten(0, (-1, len(batch)))
-        teacher, *thinned = click_scores(users, candidates)
-        student = thinned[0] if thinned else None
-        clicks = histories.mask[: len(batch)].sum(1)
-        return self._losses(Prediction(teacher, student, users[0], candidates, clicks))
-
-    def _losses(self, prediction: Prediction) -> Tensor:
-        teacher, student = prediction.teacher, prediction.student
-        distillation = (
-            teacher.new_zeros(()) if student is None else self_distillation_loss(teacher, student)
-        )
-        added = [weight * term(prediction).float() for term, weight in self._terms]
-        return torch.stack([click_loss(teacher), distillation, *added])
+        views = (-1, len(batch))  # the teacher's, and perhaps the student's
+        users = user(vectors, user.per_news(vectors), batch.histories).unflatten(0, views)
+        candidates = F.embedding(batch.candidates, vectors)
+        scores, clicks = click_scores(users, candidates), batch.histories.mask.sum(1).view(views)
+        if self.popularity:
+            scores = self.popularity(scores, batch.signals, clicks[..., None])
+        student = scores[1] if len(scores) > 1 else None
+        prediction = Prediction(scores[0], student, users[0], candidates, clicks[0])
+        return self.objective.terms(prediction, batch.cold)
 
 
 class ExactStep(nn.Module):

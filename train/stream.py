@@ -13,10 +13,10 @@ import pyarrow as pa
 from bigfair.core.hashing import mix
 from bigfair.core.ragged import Array, ranges
 from bigfair.store import Dataset
-from bigfair.train.id_maps import IdMap
+from bigfair.store.id_maps import IdMap
 from bigfair.train.petastorm_adapter import RowGroup, read_row_groups
 from bigfair.train.prefetch import prefetched
-from bigfair.train.samples import Samples, draw_order, draw_samples
+from bigfair.train.samples import Samples, Thinning, draw_order, draw_samples
 
 POOL_GROUPS = 64
 _DRAWN_AT_ONCE = 4096  # few enough to stay in the processor's cache
@@ -36,18 +36,20 @@ class SampleStream:
         dataset: Dataset,
         has_article: Array,
         batch_size: int,
-        drop_ratio: float,
+        thinning: Thinning,
         seed: int,
         users: IdMap | None = None,
         group_by_user: bool = False,
+        with_signals: bool = False,
     ) -> None:
         self._root, self._has_article, self._users = dataset.location, has_article, users
-        self._batch_size, self._drop_ratio, self._seed = batch_size, drop_ratio, seed
+        self._batch_size, self._thinning, self._seed = batch_size, thinning, seed
         self._group_by_user = group_by_user
         self._groups = [
-            RowGroup(file, number, rows)
-            for file in dataset.sample_files()
-            for number, rows in enumerate(file.group_sizes())
+            RowGroup(part.samples, number, rows, part.sample_signals if with_signals else None)
+            for part in dataset.parts("train")
+            if part.samples
+            for number, rows in enumerate(part.samples.group_sizes())
         ]
         self._rows = np.array([group.rows for group in self._groups])
         self._first_number = np.cumsum(self._rows) - self._rows
@@ -80,7 +82,7 @@ class SampleStream:
                     pool.numbers[rows],
                     keys[rows],
                     self._has_article,
-                    self._drop_ratio,
+                    self._thinning,
                     self._users,
                 )
 

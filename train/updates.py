@@ -4,7 +4,9 @@ from typing import Any
 
 from torch import nn
 
+from bigfair.model.losses import Objective
 from bigfair.model.network import Network, Weights
+from bigfair.model.registry import find_loss
 from bigfair.train.batch import Window
 from bigfair.train.engine import Counters, Engine, EngineState
 from bigfair.train.frozen_cache import FrozenCache
@@ -31,8 +33,10 @@ class Updates:
         network.load_state_dict(state.weights)
         named = dict(network.named_parameters())
         titles = TitlePass(network.news, cache, ranks, memory, settings.seed)
-        head = Head(network.user, settings.seed, settings.loss_terms)
-        self.loss_names, self._settings = head.loss_names, settings
+        added = {name: (find_loss(name), weight) for name, weight in settings.loss_terms.items()}
+        objective = Objective(settings.student_loss, settings.cold_weight, added)
+        head = Head(network.user, settings.seed, objective, network.popularity)
+        self.loss_names, self._settings = objective.names, settings
 
         def engine(module: nn.Module, counters: Counters) -> Engine:
             own = {id(parameter) for parameter in module.parameters()}

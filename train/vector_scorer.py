@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from bigfair.core.histories import fed_history
+from bigfair.core.popularity import unpack_signals
 from bigfair.core.ragged import Array, Ragged
-from bigfair.model.network import Histories, UserEncoder
-from bigfair.train.id_maps import IdMap
+from bigfair.model.network import Histories, Network
+from bigfair.store.id_maps import IdMap
 from bigfair.train.samples import user_numbers
 
 _IMPRESSIONS_AT_ONCE = 512
@@ -22,13 +23,15 @@ class VectorScorer:
 
     def __init__(
         self,
-        user: UserEncoder,
+        network: Network,
         vectors: Tensor,
         rows: Array,
         has_article: Array,
         users: IdMap | None,
     ) -> None:
-        self._user, self._vectors, self._per_news = user, vectors, user.per_news(vectors)
+        self._user, self._popularity = network.user, network.popularity
+        self._vectors, self._per_news = vectors, network.user.per_news(vectors)
+        self.takes_signals = network.popularity is not None
         self._rows, self._has_article, self._users = rows.clip(0), has_article, users
 
     def scores(self, impressions: pa.Table) -> Ragged:
@@ -45,7 +48,14 @@ class VectorScorer:
         users = self._user(self._vectors, self._per_news, histories.to(self._vectors.device))
         candidates = Ragged.from_arrow(impressions["candidates"])
         shown = Ragged(self._rows[candidates.values], candidates.lengths)
-        return _dot_products(users, self._vectors, shown)
+        interest = _dot_products(users, self._vectors, shown)
+        if not self._popularity:
+            return interest
+        given = (unpack_signals(impressions["signals"]), mask.sum(1)[shown.rows])
+        mixed: Tensor = self._popularity(
+            interest, *(torch.tensor(each, device=users.device) for each in given)
+        )
+        return mixed
 
 
 def _dot_products(users: Tensor, vectors: Tensor, shown: Ragged) -> Tensor:

@@ -118,6 +118,7 @@ class Assembler:
             impression_id=heads["impression_id"],
             candidates=candidates.to_bytes(np.int32),
             labels=labelled.to_bytes(np.int8),
+            waits=rows.waits(Ragged(shown, sizes), clicks, times).to_bytes(np.int64),
         ).filter(wanted & ~oversized)
 
         for place in np.flatnonzero(wanted & oversized):
@@ -191,6 +192,19 @@ class _Rows:
         logged = self.from_click_log[clicks]
         distinct: Array = clicks[logged | ~np.isin(self.pair[clicks], self.pair[clicks[logged]])]
         return distinct
+
+    def waits(self, shown: Ragged, clicks: Array, click_times: Array) -> Ragged:
+        """From an impression's start to each candidate's view and first click. Empty if all are 0."""
+        viewed, pairs = self.time[shown.values], self.pair[shown.values]
+        # Rows are in the order of time, so a pair's first row is its first click.
+        by_row = np.argsort(clicks)
+        clicked_pairs, first = np.unique(self.pair[clicks[by_row]], return_index=True)
+        clicked, known = viewed.copy(), np.isin(pairs, clicked_pairs)
+        clicked[known] = click_times[by_row[first]][np.searchsorted(clicked_pairs, pairs[known])]
+        waits = np.column_stack([viewed, np.maximum(viewed, clicked)])
+        waits -= viewed[shown.starts][shown.rows, None]
+        late = np.bincount(shown.rows, waits[:, 1], len(shown)) > 0
+        return Ragged(waits[late[shown.rows]].ravel(), 2 * shown.lengths * late)
 
 
 def _whole_impressions(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:

@@ -7,10 +7,9 @@ from datetime import date, timedelta
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.etl.events.times import day_number
-from bigfair.etl.parts import EPOCH
 from bigfair.etl.rejects import Ledger
 from bigfair.store.location import Location
-from bigfair.store.manifest import Ingestion, Part
+from bigfair.store.manifest import EPOCH, Ingestion, Part
 
 
 @dataclass(frozen=True)
@@ -30,10 +29,6 @@ class Calendar:
         if min(test, valid, late - 1) < 0:
             raise InputError("--test-days and --valid-days start at 0, and --late-days at 1.")
         return cls(day_number(since, "--since"), day_number(until, "--until"), test, valid, late)
-
-    @staticmethod
-    def day_of(part: Part) -> int:
-        return (part.day - EPOCH).days
 
     def settings(self) -> dict[str, object]:
         since = None if self.since is None else _shown(self.since)
@@ -63,7 +58,7 @@ class Calendar:
         def split_of(day: int) -> str:
             return "test" if day >= test else "valid" if day >= valid else "train"
 
-        parts = [part.model_copy(update={"split": split_of(self.day_of(part))}) for part in parts]
+        parts = [part.model_copy(update={"split": split_of(part.day_number)}) for part in parts]
         if not any(part.samples for part in parts):
             raise InputError(
                 "no impression has both a click and a non-click. Check the roles clicked and "

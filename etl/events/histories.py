@@ -30,6 +30,7 @@ TIMELINE = pa.schema(
         "impression_id": pa.string(),
         "candidates": pa.binary(),
         "labels": pa.binary(),
+        "waits": pa.binary(),
         "report": pa.string(),
     }
 )

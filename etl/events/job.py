@@ -68,6 +68,7 @@ def build_events(
     tokenizers: Sequence[str] = (DEFAULT_TOKENIZER,),
     cold_threshold: int = EtlSettings.cold_threshold,
     max_rejected: float = EtlSettings.max_rejected,
+    popularity_delay: str | None = None,
     master: str | None = None,
 ) -> Dataset:
     """Build the dataset at `out`, or bring it up to date.
@@ -76,7 +77,8 @@ def build_events(
     `bigfair etl events`, which docs/events.md explains.
     """
     calendar = Calendar.of(since, until, test_days, valid_days, late_days)
-    with etl_job(out, EtlSettings(tokenizers, cold_threshold, max_rejected, master)) as job:
+    settings = EtlSettings(tokenizers, cold_threshold, max_rejected, master, popularity_delay)
+    with etl_job(out, settings) as job:
         before = (job.previous and job.previous.manifest.ingestion) or _NOTHING_YET
         logs = Logs.of(events, clicks, news, columns or {}, anonymous, time_format)
         inputs = {"source": "events", **calendar.settings(), **logs.settings(), "seed": seed}
@@ -198,14 +200,15 @@ class _Run:
             )
             labels = Ragged.from_bytes(rows["labels"], np.int8).to_arrow()
             lengths = rows["history_length"].to_numpy()
-            return impression_table(rows, history, lengths, shown, labels, threshold)
+            table = impression_table(rows, history, lengths, shown, labels, threshold)
+            return table.append_column("waits", rows["waits"])
 
         sampler = non_clicks.NonClickSampler(job.location, current, threshold, self._seed)
         # Every day gets samples, since today's test day is a training day next week.
         rows = impressions.withColumns({"split": F.lit("train"), "source_row": F.col("time")})
         finish = sampler.impressions if self._logs.clicks_only else as_logged
         earlier = job.previous.manifest.parts if job.previous else []
-        settled = [part for part in earlier if Calendar.day_of(part) < self._before.settled]
+        settled = [part for part in earlier if part.day_number < self._before.settled]
         return settled + write_parts(rows, finish, job.location, ("train",))
 
     def _keep_open(self, fragments: DataFrame) -> list[DataFile]:

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
-from bigfair.etl.parts import EPOCH
 from bigfair.store.inputs.rows import Rows
 from bigfair.store.inputs.values import each_distinct, text_of
+from bigfair.store.manifest import EPOCH
 
 UNREADABLE_TIME = (
     "a time that is missing, or neither ISO nor epoch seconds or milliseconds "

@@ -22,7 +22,19 @@ def figures_of(evaluation: Evaluation) -> dict[str, str]:
     }
     if evaluation.comparisons:
         figures["differences"] = _differences(evaluation)
+    if any(run.what_if for run in runs):
+        figures["what-if"] = _what_if(runs)
     return figures
+
+
+def _what_if(runs: list[RunResult]) -> str:
+    curves = [run.what_if.curve if run.what_if else [] for run in runs]
+    series = [
+        Series(run.label, [Point(x, at.auc, at.auc_interval) for x, at in enumerate(curve)])
+        for run, curve in zip(runs, curves, strict=True)
+    ]
+    ticks = [str(at.clicks) for at in max(curves, key=len)]
+    return line_chart("Heavy users with a short history", "Latest clicks kept", series, ticks)
 
 
 def _aucs(buckets: Iterable[tuple[int, BucketResult]]) -> list[Point]:

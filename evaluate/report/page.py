@@ -14,7 +14,13 @@ from bigfair.evaluate.verdicts import ONE_SEED
 from bigfair.store.location import Location
 
 PAGE = "report.html"
-_ONLY_WITH_SEVERAL_RUNS = ("comparisons.csv", "differences.svg")
+_NOT_IN_EVERY_REPORT = (
+    "comparisons.csv",
+    "differences.svg",
+    "what-if.csv",
+    "what-if.svg",
+    "popularity.csv",
+)
 
 TEMPLATES = Environment(
     loader=PackageLoader("bigfair.evaluate.report", "."),
@@ -40,7 +46,7 @@ def write_report(evaluation: Evaluation, folder: Location) -> Location:
         draws=DRAWS,
         version=__version__,
     )
-    for name in _ONLY_WITH_SEVERAL_RUNS:
+    for name in _NOT_IN_EVERY_REPORT:
         (folder / name).remove()
     return publish_page(folder, page, files)
 

@@ -34,6 +34,17 @@ def sheets_of(evaluation: Evaluation) -> dict[str, str]:
             for run in runs
             for b in run.selected.by_history
         ],
+        "what-if": [
+            {"run": run.name, "step": run.what_if.step, **at.model_dump(exclude={"loss"})}
+            | {"loss": at.loss.difference, "loss_interval": at.loss.interval}
+            for run in runs
+            if run.what_if
+            for at in run.what_if.curve
+        ],
+        "popularity": [
+            {"bucket": name, **bucket.model_dump()}
+            for name, bucket in (evaluation.popularity_alone or {}).items()
+        ],
         "comparisons": [
             {"run": each.run, "baseline": each.baseline, "bucket": name, **change.model_dump()}
             for each in evaluation.comparisons

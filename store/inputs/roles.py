@@ -28,6 +28,12 @@ class Roles:
     required: Sequence[str]
     optional: Sequence[str] = ()
     given: ColumnNames = field(default_factory=dict)
+    layouts: Sequence[Sequence[str]] = ()  # the columns of known files that come with no header
+
+    def layout_of(self, cells: Sequence[str]) -> list[str] | None:
+        """For a file's first full row. A header's first name has no digit, unlike an id."""
+        fitting = [list(layout) for layout in self.layouts if len(layout) == len(cells)]
+        return fitting[0] if fitting and any(sign.isdigit() for sign in cells[0]) else None
 
     def matches(self, role: str, names: Sequence[str]) -> list[int]:
         """The columns with a name given for the role, or else with the role's own."""

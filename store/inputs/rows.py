@@ -60,6 +60,14 @@ class Rows:
             return self
         return replace(self, reasons=pc.coalesce(self.reasons, pc.if_else(malformed, reason, None)))
 
+    def insist(self) -> None:
+        """For a command that has no place to set malformed rows aside."""
+        for row in self.rejected().slice(0, 1).to_pylist():
+            raise InputError(
+                f"{self.file}, line {row['line']}: {row['reason']}: {row['content'][:120]!r}\n"
+                "Mend or remove this row."
+            )
+
     def rejected(self) -> pa.Table:
         places = pc.indices_nonzero(self.reasons.is_valid()).to_numpy()
         contents = [self.content(place) for place in places.tolist()]
@@ -116,8 +124,12 @@ def _delimited(file: NamedFile, roles: Roles) -> Iterator[Rows]:
     # The header names the most roles. Without one, the first full row serves for the message.
     top = max(range(len(head)), key=lambda row: roles.likeness_to_header(head[row][1]))
     names, headings = head[top][1], top + 1
+    first = next((row for row, (_, cells) in enumerate(head) if sum(map(bool, cells)) > 1), 0)
+    has_header = roles.likeness_to_header(names)[0] == len(roles.required)
+    if not has_header and (layout := roles.layout_of(head[first][1])):
+        names, headings = layout, first
     places = roles.find(names, file.name)
-    rows = itertools.chain(head[top + 1 :], rows)
+    rows = itertools.chain(head[headings:], rows)
     while batch := list(itertools.islice(rows, ROWS_AT_ONCE)):
         # Files that were joined end to end repeat their header.
         body = [row for row in batch if row[1] != names]

@@ -156,11 +156,12 @@ def test_two_ranks_equal_one_for_every_model(dataset, flags, tmp_path):
 
 
 @every_model
-def test_it_trains_in_fp16_without_bigfair(planted, flags, model, tmp_path):
+def test_it_trains_in_fp16_with_popularity_and_without_bigfair(planted, flags, model, tmp_path):
     settings = {
         "precision": "fp16",
         "zero_stage": 2,
         "drop_ratio": 0,
+        "popularity": True,
         "max_steps": 3,
         "batch_size": 4,
     }

@@ -8,14 +8,14 @@ from padded import PaddedRecommender, padded_titles
 from bigfair.core.ragged import Ragged
 from bigfair.model.network import Network
 from bigfair.model.registry import build_network
+from bigfair.model.titles import Titles
 from bigfair.train.batch import Window
 from bigfair.train.frozen_cache import FrozenCache
 from bigfair.train.ranks import Ranks
-from bigfair.train.samples import Samples, drop_clicks
+from bigfair.train.samples import Samples, Thinning
 from bigfair.train.settings import TrainSettings
 from bigfair.train.start import from_backbone
 from bigfair.train.step import ExactStep, Head, MemoryPlan, TitlePass
-from bigfair.train.titles import Titles
 
 ALONE = Ranks(0, 1, torch.device("cpu"), None)
 ROOMY, TIGHT = MemoryPlan(10**6, 10**6), MemoryPlan(128, 256)
@@ -56,10 +56,18 @@ def case():
     lengths = rng.permutation(np.tile(np.arange(2, 31), 2))
     tokens = Ragged(rng.integers(5, 200, lengths.sum()), lengths)
     seen = np.arange(50) < np.array([0, 1, 2, 7, 50, 13])[:, None]
-    kept = drop_clicks(seen, 0.5, np.arange(6))
+    kept = Thinning(0.5).apply(seen, np.arange(6))
     history, candidates = rng.integers(58, size=(6, 50)) * seen, rng.integers(58, size=(6, 5))
     return tokens, Samples(
-        np.arange(6), history, seen, kept, candidates, np.zeros(6, int), np.zeros(6)
+        np.arange(6),
+        history,
+        seen,
+        kept,
+        candidates,
+        np.zeros(6, int),
+        np.zeros(6),
+        seen.sum(1) <= 5,
+        rng.normal(size=(6, 5, 3)),
     )
 
 

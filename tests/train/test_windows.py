@@ -13,6 +13,7 @@ from bigfair.store.run import Run
 from bigfair.train.batch import Window
 from bigfair.train.ranks import Ranks
 from bigfair.train.runs import settings_of, titles_for
+from bigfair.train.samples import Thinning
 from bigfair.train.schedule import Schedule
 from bigfair.train.settings import TrainSettings
 from bigfair.train.start import from_backbone
@@ -49,7 +50,7 @@ def test_a_window_equals_whole_backward_passes_with_the_encoder_held(dataset, ti
     network.load_state_dict(begun.weights)
     alone, roomy = Ranks(0, 1, torch.device("cpu"), None), MemoryPlan(10**6, 10**6)
     model = ExactStep(TitlePass(network.news, None, alone, roomy, 0), Head(network.user, 0))
-    stream = SampleStream(opened, titles.has_article, 8, 0.5, 0, group_by_user=True)
+    stream = SampleStream(opened, titles.has_article, 8, Thinning(0.5), 0, group_by_user=True)
     for step, samples in enumerate(stream.batches(0, 7), 1):
         model(Window.of([samples], titles, True, 1), step).sum().backward()
         for name, weight in network.named_parameters():
@@ -108,7 +109,9 @@ def test_grouping_keeps_a_users_clicks_together_and_loses_no_sample(dataset):
     users = np.array(opened.samples().to_table()["user_id"].to_pylist())
 
     def epoch(grouped):
-        stream = SampleStream(opened, np.ones(600, bool), 50, 0.5, 0, group_by_user=grouped)
+        stream = SampleStream(
+            opened, np.ones(600, bool), 50, Thinning(0.5), 0, group_by_user=grouped
+        )
         return np.concatenate([each.numbers for each in stream.batches(0, stream.steps_per_epoch)])
 
     def neighbours(order):

@@ -20,8 +20,11 @@ class IdMap:
 
     @classmethod
     def of(cls, run: Run, name: str) -> "IdMap | None":
-        file = run.record.maps.get(name)
-        return cls(tables.read_table(run.location, file)["id"]) if file else None
+        return cls.read(run.location, run.record.maps.get(name))
+
+    @classmethod
+    def read(cls, folder: Location, file: tables.DataFile | None) -> "IdMap | None":
+        return cls(tables.read_table(folder, file)["id"]) if file else None
 
     def numbers(self, ids: pa.ChunkedArray) -> Array:
         """From 1, and 0 for a null or an id that the run does not know."""

@@ -1,0 +1,17 @@
+"""Writes a tiny BERT with random weights: a backbone that must be tuned to be of any use.
+
+python benchmarks/untaught_backbone.py FOLDER
+"""
+
+import sys
+
+import torch
+from transformers import BertConfig, BertModel
+
+from bigfair.core.tokenizer import load_tokenizer
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    BertModel(BertConfig(num_hidden_layers=1, **sizes)).save_pretrained(sys.argv[1])
+    load_tokenizer("google-bert/bert-base-uncased").save(f"{sys.argv[1]}/tokenizer.json")

@@ -1,0 +1,63 @@
+"""An exported model's card: what it computes, and how well it served cold and heavy users."""
+
+import json
+from importlib.resources import files
+
+import numpy as np
+import torch
+from jinja2 import Environment, StrictUndefined
+
+from bigfair.core import popularity
+from bigfair.core.console import duration, points
+from bigfair.core.metrics import METRICS, impression_metrics, mean_of, metric_sums
+from bigfair.core.ragged import Ragged
+from bigfair.model.stored import read_weights, stored_architecture, trained_network
+from bigfair.serve.folder import ModelRecord
+from bigfair.store import Dataset
+from bigfair.store.run import Run
+from bigfair.store.scores import ScoreTable
+
+_HISTORIES = (0, 1, 3, 5, 10, 20, 50)
+
+
+def model_card(record: ModelRecord, run: Run, step: int, dataset: Dataset) -> str:
+    network = trained_network(
+        stored_architecture(record.architecture), read_weights(run.weights(step))
+    )
+    threshold, validated = dataset.manifest.cold_threshold, run.checkpoint(step)
+    results = {"Validation": [validated.overall, validated.heavy, validated.cold]}
+    tested = run.scores(dataset.identity("test"), step)
+    if dataset.has_labels("test") and tested.is_complete():
+        results["Test"] = _aucs(tested, threshold)
+    caveats, mixing, delay = [*dataset.manifest.caveats, *run.record.notes], {}, None
+    if network.popularity:
+        caveats.append(dataset.popularity_caveat("test" if "Test" in results else "valid"))
+        weights = network.popularity.weights(torch.tensor(_HISTORIES)).tolist()
+        mixing = dict(zip(_HISTORIES, weights, strict=True))
+        delay = duration(dataset.require_popularity().delay_seconds)
+    # No escaping: all that a user wrote goes into one indented block, as JSON.
+    jinja = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    settings = {"run": run.location.name, "checkpoint": step} | record.settings
+    return jinja.from_string(
+        files(__package__).joinpath("card.md.jinja").read_text("utf-8")
+    ).render(
+        size=network.news.size,
+        threshold=threshold,
+        results={split: [points(auc) for auc in aucs] for split, aucs in results.items()},
+        caveats=caveats,
+        mixing=mixing,
+        day=record.popularity_day,
+        delay=delay,
+        formula=popularity,
+        settings=json.dumps(settings, indent=1).splitlines(),
+    )
+
+
+def _aucs(scores: ScoreTable, cold_threshold: int) -> list[float | None]:
+    """Overall, heavy and cold."""
+    sums = np.zeros((2, 1 + len(METRICS)), np.int64)
+    for table in map(scores.read_file, scores.files()):
+        labels, given = (Ragged.from_arrow(table[name]) for name in ("labels", "scores"))
+        cold = table["history_length"].to_numpy() <= cold_threshold
+        sums += metric_sums(impression_metrics(labels, given.values), cold.astype(int), 2)
+    return [mean_of(each) for each in (sums.sum(0), *sums)]

@@ -1,0 +1,144 @@
+"""The commands that make and use an exported model."""
+
+import json
+import warnings
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from bigfair.core.errors import InputError
+from bigfair.core.options import (
+    AsJson,
+    CheckpointStep,
+    Columns,
+    MaxHeavyLoss,
+    Plugins,
+    RunArgument,
+    option,
+)
+
+if TYPE_CHECKING:
+    from bigfair.serve.recommender import Recommendation
+
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An exported model's folder or URI.")
+]
+
+
+def export(
+    run: RunArgument,
+    out: Annotated[str, option("The model's folder or URI.", "MODEL")],
+    checkpoint: CheckpointStep = None,
+    max_heavy_loss: MaxHeavyLoss = None,
+    dataset: Annotated[
+        str | None,
+        typer.Option("--dataset", metavar="DATASET", help="Take the news from this one."),
+    ] = None,
+    plugin: Plugins = None,
+) -> None:
+    """Write a checkpoint and its news vectors as a folder that recommends on its own."""
+    from bigfair.store.location import Location
+    from bigfair.store.run import Run
+
+    opened = Run.open(run)
+    step, news = opened.chosen_step(checkpoint, max_heavy_loss), opened.dataset(dataset)
+    from bigfair.model.registry import load_plugins
+    from bigfair.serve.export import export_model
+    from bigfair.serve.folder import CARD_FILE
+
+    load_plugins(plugin or [])
+    model = export_model(opened, step, news, Location.of(out)).location
+    print(f"{model} holds step {step:,} of {opened.location}. Its card is {model / CARD_FILE}")
+
+
+def embed(
+    model: ModelArgument,
+    out: Annotated[str, option("It gets a row for each of the input's.", "VECTORS.parquet")],
+    news: Annotated[
+        str | None, option("A table of news_id, title and perhaps category, or news.tsv.", "PATH")
+    ] = None,
+    histories: Annotated[
+        str | None, option("A table of user_id and history, or behaviors.tsv.", "PATH")
+    ] = None,
+    column: Columns = None,
+    plugin: Plugins = None,
+) -> None:
+    """Write the vectors of articles, or of users' histories."""
+    from bigfair.serve.folder import ModelFolder
+    from bigfair.store.inputs.files import list_files
+    from bigfair.store.inputs.roles import parse_columns
+    from bigfair.store.location import Location
+
+    if not (source := news or histories) or (news and histories):
+        raise InputError("give either --news or --histories.")
+    file, folder = Location.of(out), ModelFolder.open(model).location
+    if file.is_folder() or not file.name.lower().endswith(".parquet"):
+        raise InputError(f"--out is {out}. Give the name of a file that ends in .parquet.")
+    if file.parent.uri == folder.uri or file.uri in [f.location.uri for f in list_files(source)]:
+        raise InputError(
+            f"--out is {out}, which is input or in the model's folder. Choose another."
+        )
+    from bigfair.serve import bulk
+    from bigfair.serve.encoders import fastest_device
+    from bigfair.serve.recommender import Recommender
+
+    names = parse_columns(column or [], bulk.NEWS_ROLES if news else bulk.HISTORY_ROLES)
+    recommender = Recommender.load(folder, plugins=plugin or [], device=fastest_device())
+    vectors = (bulk.news_vectors if news else bulk.user_vectors)(recommender, source, names)
+    rows = bulk.write_vectors(vectors, source, file)
+    print(f"{file} has the vectors of {rows:,} {'articles' if news else 'histories'}.")
+
+
+def recommend(
+    model: ModelArgument,
+    history: Annotated[str, option("Clicks, oldest first. By default none.", "ID,ID")] = "",
+    candidates: Annotated[
+        str | None, option("By default every article that is not in the history.", "ID,ID")
+    ] = None,
+    top: Annotated[int, typer.Option(min=1, metavar="N", help="How many to print.")] = 10,
+    user: Annotated[str | None, option("The reader's id, which only LSTUR uses.", "ID")] = None,
+    news: Annotated[str | None, option("New articles, as embed takes them.", "PATH")] = None,
+    popularity: Annotated[
+        str | None, option("A table of news_id, clicks, views and perhaps age_hours.", "PATH")
+    ] = None,
+    column: Columns = None,
+    plugin: Plugins = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rank candidates, or the whole catalogue, for one reader."""
+    from bigfair.core.console import note, warn
+    from bigfair.serve.folder import ModelFolder
+
+    folder = ModelFolder.open(model)
+    from bigfair.serve.bulk import NEWS_ROLES, read_articles, split_ids
+    from bigfair.serve.counts import COUNT_ROLES, read_counts
+    from bigfair.serve.recommender import Recommender
+    from bigfair.store.inputs.roles import parse_columns
+
+    names = parse_columns(column or [], [*NEWS_ROLES, *COUNT_ROLES[1:]])
+    recommender = Recommender.load(folder.location, plugins=plugin or [])
+    for table in read_articles(news, names) if news else ():
+        ids, *texts = table.to_pydict().values()
+        recommender.add_news(*(dict(zip(ids, each, strict=True)) for each in texts))
+    if popularity:
+        recommender.set_popularity(read_counts(popularity, names))
+    elif day := folder.record.popularity_day:
+        note(f"Popularity is that of {day} 00:00 UTC. --popularity gives fresh counts.")
+    clicks, shown = split_ids(history), None if candidates is None else split_ids(candidates)
+    if shown == []:
+        raise InputError("--candidates names no id. Leave it out to rank the whole catalogue.")
+    if unknown := [each for each in clicks if each not in recommender]:
+        warn(f"these clicks are left out, as the model has no such article: {', '.join(unknown)}")
+    with warnings.catch_warnings(action="ignore"):
+        best = recommender.recommend(clicks, shown, top=top, user_id=user)
+    _print_ranking(best, as_json)
+
+
+def _print_ranking(best: "list[Recommendation]", as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"recommendations": [each._asdict() for each in best]}, indent=1))
+        return
+    width = max((len(each.news_id) for each in best), default=0)
+    for rank, (news_id, score, title) in enumerate(best, 1):
+        line = f"{rank:>3}  {news_id:<{width}}  {score:8.3f}  {title or ''}"
+        print("".join(sign if sign.isprintable() else " " for sign in line).rstrip())

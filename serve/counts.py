@@ -1,0 +1,68 @@
+"""Fresh popularity counts, from a caller or from a user's table."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bigfair.core.errors import InputError
+from bigfair.core.popularity import HALF_LIFE_HOURS, signals_of
+from bigfair.core.ragged import Array
+from bigfair.store.inputs.files import list_files
+from bigfair.store.inputs.roles import ColumnNames, Roles
+from bigfair.store.inputs.rows import read_rows
+from bigfair.store.inputs.values import ids_of, numbers_of
+from bigfair.store.location import Place
+
+COUNT_ROLES = ("news_id", "clicks", "views", "age_hours")
+
+Counts = Mapping[str, Sequence[float]]  # clicks, views and, if it is known, the age in hours
+
+
+def signals_from(counts: Counts) -> Array:
+    """[articles, 3], in the order of `counts`."""
+    checked = [_checked(news_id, figures) for news_id, figures in counts.items()]
+    clicks, views, age = np.array(checked).reshape(-1, 3).T
+    return signals_of(clicks, views, views, age)
+
+
+def _checked(news_id: str, figures: Sequence[float]) -> list[float]:
+    try:
+        numbers = [float(figure) for figure in figures]
+    except (TypeError, ValueError):
+        numbers = []
+    if len(numbers) not in (2, 3) or not all(0 <= number < math.inf for number in numbers):
+        raise InputError(
+            f"the popularity of {news_id} is {figures!r:.60}. "
+            "Give (clicks, views) or (clicks, views, age_hours), none of them negative."
+        )
+    return [*numbers, HALF_LIFE_HOURS][:3]
+
+
+def counts_in(table: pa.Table) -> Counts:
+    ids, *figures = (table[role].to_pylist() for role in COUNT_ROLES)
+    return dict(zip(ids, zip(*figures, strict=True), strict=True))
+
+
+def read_counts(place: Place, names: ColumnNames) -> Counts:
+    counts: dict[str, Sequence[float]] = {}
+    for file in list_files(place):
+        for rows in read_rows(file, Roles(COUNT_ROLES[:3], COUNT_ROLES[3:], names)):
+            columns = {"news_id": ids_of(rows, "news_id")}
+            rows = rows.reject(columns["news_id"].is_null(), "no news id")
+            for role in COUNT_ROLES[1:]:
+                numbers = numbers_of(rows, role)
+                if role not in rows.table.column_names:
+                    numbers = numbers.fill_null(HALF_LIFE_HOURS)
+                sound = pc.and_(pc.is_finite(numbers), pc.greater_equal(numbers, 0))
+                rows = rows.reject(pc.invert(sound.fill_null(False)), f"{role} is no number from 0")
+                columns[role] = numbers
+            repeats = []
+            for news_id, *figures in zip(*(c.to_pylist() for c in columns.values()), strict=True):
+                repeats.append(counts.setdefault(news_id, figures) != figures)
+            rows.reject(
+                pa.array(repeats, pa.bool_()), "other counts for an id that has some"
+            ).insist()
+    return counts

@@ -1,0 +1,84 @@
+"""An exported model's two encoders: from a title's text, and from a history's vectors."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from bigfair.core.errors import unreadable
+from bigfair.core.histories import HISTORY_LIMIT
+from bigfair.core.ragged import Ragged
+from bigfair.core.tokenizer import even_spaces, title_ids
+from bigfair.model.network import Histories
+from bigfair.model.stored import frozen_layers, read_weights, stored_architecture, trained_network
+from bigfair.model.titles import Titles, blocks_of
+from bigfair.serve.folder import WEIGHTS_FILE, ModelFolder
+from bigfair.store.id_maps import IdMap
+from bigfair.store.location import Location
+from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE
+
+Texts = Sequence[str | None]
+
+
+class Encoders:
+    """In fp32. Only titles are worth a GPU, so all else, and every result, is on the CPU."""
+
+    def __init__(self, folder: ModelFolder, device: str = "cpu") -> None:
+        location, record = folder.location, folder.record
+        architecture = stored_architecture(record.architecture)
+        network = trained_network(architecture, read_weights(location / WEIGHTS_FILE))
+        frozen = frozen_layers(architecture, location / FROZEN_FILE)
+        self._device = torch.device(device)
+        self._frozen, self._news = frozen and frozen.to(device), network.news.to(device)
+        self._user, self.popularity, self.size = network.user, network.popularity, network.news.size
+        self._tokenizer = _read_tokenizer(location / TOKENIZER_FILE)
+        self._categories, self._users = (
+            IdMap.read(location, record.maps.get(name)) for name in ("categories", "users")
+        )
+
+    def news(self, titles: Texts, categories: Texts) -> Tensor:
+        """[titles, size]"""
+        vectors = torch.zeros((len(titles), self.size))
+        for block in blocks_of(np.arange(len(titles))):
+            some = slice(block[0], block[-1] + 1)
+            packed, places = self._tokenized(titles[some], categories[some]).pack(block - block[0])
+            packed = packed.to(self._device)
+            slots = self._news(packed, self._frozen(packed) if self._frozen else None)
+            vectors[some] = slots.flatten(0, 1)[places].cpu()
+        return vectors
+
+    def users(self, vectors: Tensor, histories: Ragged, user_ids: Texts) -> Tensor:
+        """[users, size]. `histories` holds rows of `vectors`."""
+        # Row 0 stands in where a history is padded, so that even an empty one has something there.
+        used, places = np.unique(np.append(0, histories.values), return_inverse=True)
+        clicks, mask = Ragged(places[1:], histories.lengths).padded(HISTORY_LIMIT)
+        numbers = self._users.numbers(_column(user_ids)) if self._users else 0 * histories.lengths
+        given = Histories(*map(torch.from_numpy, (clicks, mask, numbers)), torch.zeros(len(mask)))
+        clicked = vectors[used]
+        users: Tensor = self._user(clicked, self._user.per_news(clicked), given)
+        return users
+
+    def _tokenized(self, titles: Texts, categories: Texts) -> Titles:
+        texts = even_spaces(_column(titles)).to_pylist()
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        ids = pa.array([title_ids(self._tokenizer, e) for e in encodings], pa.list_(pa.int32()))
+        numbers = self._categories.numbers(_column(categories)) if self._categories else None
+        return Titles.of(pa.table({"token_ids": ids, "has_article": [True] * len(ids)}), numbers)
+
+
+def fastest_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _column(texts: Texts) -> pa.Array:
+    return pa.array([text if text is None else str(text) for text in texts], pa.string())
+
+
+def _read_tokenizer(file: Location) -> Tokenizer:
+    try:
+        return Tokenizer.from_buffer(file.read())
+    except (FileNotFoundError, ValueError) as error:
+        raise unreadable(file, error) from error

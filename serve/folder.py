@@ -1,0 +1,70 @@
+"""An exported model on disk: its files, and the record that is written after all of them."""
+
+from dataclasses import dataclass
+from datetime import date
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from bigfair.core.errors import InputError, unreadable
+from bigfair.core.ragged import Array
+from bigfair.store.location import Location, Place
+from bigfair.store.records import Document
+from bigfair.store.run import FROZEN_FILE, RUN_FILE, TOKENIZER_FILE
+from bigfair.store.tables import DataFile
+
+MODEL_FILE = "model.json"
+WEIGHTS_FILE = "weights.safetensors"
+NEWS_FILE = "news.parquet"
+UNTITLED_FILE = "untitled.parquet"  # apart, since no index should hold ids that have no article
+POPULARITY_FILE = "popularity.parquet"
+CARD_FILE = "README.md"
+OWN_NAMES = (
+    *(WEIGHTS_FILE, FROZEN_FILE, TOKENIZER_FILE, "maps"),
+    *(NEWS_FILE, UNTITLED_FILE, POPULARITY_FILE, CARD_FILE),
+)
+
+
+class ModelRecord(Document):
+    source: dict[str, Any]  # what it was exported from
+    settings: dict[str, Any]
+    architecture: dict[str, Any]
+    maps: dict[str, DataFile]
+    popularity_day: date | None  # the counts are those at the start of this UTC day
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    location: Location
+    record: ModelRecord
+
+    @classmethod
+    def open(cls, place: Place) -> "ModelFolder":
+        location = Location.of(place)
+        if location.is_folder() and (location / MODEL_FILE).is_file():
+            return cls(location, ModelRecord.read(location / MODEL_FILE))
+        is_run = location.is_folder() and (location / RUN_FILE).is_file()
+        raise InputError(
+            f"{location} is a run. Make a model of it: bigfair export {location} --out MODEL"
+            if is_run
+            else f"{location} is not an exported model: there is no {MODEL_FILE} in it.\n"
+            "Give the folder that `bigfair export --out` wrote."
+        )
+
+    def read(self, name: str) -> pa.Table:
+        try:
+            with (self.location / name).open() as file:
+                return pq.ParquetFile(file, page_checksum_verification=True).read()
+        except (OSError, pa.ArrowInvalid) as error:
+            raise unreadable(self.location / name, error) from error
+
+    def write(self, name: str, table: pa.Table) -> None:
+        with (self.location / name).writer() as file:
+            pq.write_table(
+                table, file, row_group_size=16_384, use_dictionary=False, write_page_checksum=True
+            )
+
+
+def vector_column(vectors: Array) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])

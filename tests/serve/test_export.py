@@ -1,0 +1,153 @@
+"""An exported model against `score`."""
+
+import json
+import shutil
+import sys
+from datetime import UTC, datetime
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from safetensors.numpy import load_file
+
+from bigfair import Recommender
+from bigfair.store import Dataset
+from bigfair.store.run import Run
+from popularity_oracle import counts_at, views_of
+from support import ROOT, bigfair, finish, impressions_of, mind_folder, refused, start
+
+# It prints the scores, and then any heavy library that it loaded.
+ALONE = """
+import json, sys
+from bigfair import Recommender
+model = Recommender.load(sys.argv[1])
+rows = json.loads(sys.argv[2])
+print(json.dumps([model.score(*row).tolist() for row in rows]))
+print(*{"pyspark", "py4j", "petastorm", "deepspeed", "transformers"} & set(sys.modules), end="")
+"""
+
+
+def scored(run, dataset, table=None):
+    """The test impressions that the table holds, each with its scores."""
+    run, dataset = Run.open(run), Dataset.open(dataset)
+    table = table or run.scores(dataset.identity("test"), run.selected_step())
+    rows = impressions_of(dataset, "test")
+    return [rows[row["impression_id"]] | row for row in table.read().to_pylist()]
+
+
+def all_views(dataset):
+    splits = [impressions_of(Dataset.open(dataset), name) for name in ("train", "valid", "test")]
+    return views_of(row for split in splits for row in split.values())
+
+
+def test_alone_in_a_new_process_it_gives_the_scores_that_score_gave(backbone, tiny, tmp_path):
+    """With odd titles, an id that has no article, and an empty and an overlong history."""
+    titles = ["", " Pasta\u00a0 recipe\u2003", "the " * 60, "Senator zzyzx", "Quarterback"]
+    news = [[f"N{n}", "a", "b", title] for n, title in enumerate(titles)]
+    histories = ["", "GONE", "N1 GONE N2", "N4 " * 9 + "GONE N3 N0 N1 " * 12]
+    shown = "N0-1 N1-0 N2-0 N3-0 GONE-0"
+    rows = [[str(n), "U", "2019-11-09 12:00", past, shown] for n, past in enumerate(histories)]
+    logs, made = mind_folder(tmp_path / "logs", rows, news), tmp_path / "made"
+    own = shutil.copytree(backbone, made / "backbone")
+    splits = ["--train", logs, "--valid", logs, "--test", logs]
+    bigfair("etl", "mind", *splits, "--out", made / "dataset", "--tokenizer", own)
+    flags = [*tiny, "--backbone", own, "--trainable-layers", 1, "--max-steps", 1]
+    bigfair("train", made / "dataset", "--out", made / "run", *flags)
+    bigfair("score", made / "run")
+    bigfair("export", made / "run", "--out", made / "model")
+    expected = scored(made / "run", made / "dataset")
+    model = shutil.move(made / "model", tmp_path / "elsewhere")
+    shutil.rmtree(made)
+
+    asked = json.dumps(
+        [[histories[int(r["impression_id"])].split(), r["candidates"]] for r in expected]
+    )
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "no-cache")}
+    scores, heavy = finish(start(sys.executable, "-c", ALONE, model, asked, **offline)).out.split(
+        "\n"
+    )
+    np.testing.assert_allclose(json.loads(scores), [row["scores"] for row in expected], atol=1e-4)
+    assert heavy == ""
+    assert pq.read_table(model / "news.parquet")["news_id"].to_pylist() == [n[0] for n in news]
+
+
+@pytest.mark.parametrize("name", ["plm-nr", "naml", "lstur", "nrms"])
+def test_every_model_gives_the_scores_of_its_run(name, tmp_path):
+    stored = ROOT / "tests/stored/1"
+    bigfair("export", stored / "runs" / name, "--dataset", stored / "dataset", "--out", tmp_path)
+    model, rows = Recommender.load(tmp_path), scored(stored / "runs" / name, stored / "dataset")
+    ours = [model.score(r["history"], r["candidates"], user_id=r["user_id"]) for r in rows]
+    np.testing.assert_allclose(ours, [row["scores"] for row in rows], rtol=1e-4, atol=1e-5)
+
+
+def test_with_the_counts_of_the_moment_it_gives_scores_and_the_what_if_curve(model, dataset):
+    run, views = Run.open(model.parent / "run"), all_views(dataset)
+    curve = run.what_if(Dataset.open(dataset).identity("test"), run.selected_step())
+    recommender = Recommender.load(model)
+    for clicks, table in [(50, None), (0, curve[0]), (3, curve[3])]:
+        for row in scored(run.location, dataset, table)[::20]:
+            counts = {news: counts_at(row["time"], news, views) for news in row["candidates"]}
+            recommender.set_popularity(
+                {news: (c, v, age) for news, (c, v, _, age) in counts.items()}
+            )
+            ours = recommender.score(row["history"][::-1][:clicks][::-1], row["candidates"])
+            np.testing.assert_allclose(ours, row["scores"], atol=2e-3)
+
+
+def test_the_cards_formula_gives_the_scores_from_the_folders_files(model, dataset):
+    weights = {
+        name.removeprefix("popularity."): each
+        for name, each in load_file(model / "weights.safetensors").items()
+    }
+    news = pq.read_table(model / "news.parquet").to_pandas().set_index("news_id")
+    counts = pq.read_table(model / "popularity.parquet").to_pandas().set_index("news_id")
+    history, recommender = list(news.index[:3]), Recommender.load(model)
+
+    s = np.log(
+        [(1 + counts.clicks) / (1 + counts.views / 25), 1 + counts.views, 1 + counts.age_hours]
+    ).T
+    hidden = np.tanh(s @ weights["hidden"].T + weights["hidden_bias"])
+    appeal = s @ weights["direct"] + hidden @ weights["output"]
+    a, b = np.exp(weights["by_history"] @ [1, np.log(1 + 3) - 3, 1 / (1 + 3)])
+    [user] = recommender.embed_histories([history])
+    expected = a * (np.stack(news.vector[counts.index]) @ user) + b * appeal
+    np.testing.assert_allclose(recommender.score(history, counts.index), expected, atol=5e-3)
+
+    day = json.loads((model / "model.json").read_text())["popularity_day"]
+    midnight, views = datetime.fromisoformat(day).replace(tzinfo=UTC), all_views(dataset)
+    for news_id, row in counts[::25].iterrows():
+        clicks, seen, _, age = counts_at(midnight, news_id, views)
+        assert list(row) == pytest.approx([clicks, seen, age])
+
+
+def test_the_card_has_the_results_that_evaluate_gives(model):
+    [run] = bigfair("evaluate", model.parent / "run", "--json").json()["runs"]
+    selected = next(each for each in run["checkpoints"] if each["step"] == run["selected_step"])
+    aucs = " | ".join(f"{100 * selected[name]['auc']:.2f}" for name in ("overall", "heavy", "cold"))
+    card = (model / "README.md").read_text()
+    assert f"| Test | {aucs} |" in card
+    assert "saw the earlier clicks" in card
+    curve = {point["clicks"]: point for point in run["what_if"]["curve"]}
+    assert curve[50]["auc"] == selected["heavy"]["auc"] != curve[1]["auc"]
+    assert curve[1]["loss"]["difference"] == pytest.approx(curve[50]["auc"] - curve[1]["auc"])
+
+
+def test_exporting_again_keeps_the_model_and_refuses_another(model, tmp_path):
+    run = Run.open(model.parent / "run")
+    assert "exported already" in bigfair("export", run.location, "--out", model).err
+    other = next(step for step in run.steps() if step != run.selected_step())
+    assert "checkpoint: was" in refused(
+        "export", run.location, "--out", model, "--checkpoint", other
+    )
+    (tmp_path / "notes.txt").write_text("mine")
+    assert "holds other files" in refused("export", run.location, "--out", tmp_path)
+    assert "bigfair export" in refused("recommend", run.location)
+
+
+@pytest.mark.parametrize(
+    "name", ["weights.safetensors", "frozen.safetensors", "tokenizer.json", "news.parquet"]
+)
+def test_a_damaged_file_is_named(model, tmp_path, name):
+    file = shutil.copytree(model, tmp_path / "copy") / name
+    file.write_bytes(file.read_bytes()[:-20])
+    assert f"{name} is missing or damaged" in refused("recommend", file.parent)

@@ -1,0 +1,134 @@
+"""Popularity, BigFair's rivals, the choice of a checkpoint, and the what-if curve."""
+
+import random
+from collections import Counter
+from math import exp, log
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+
+from bigfair.core.errors import InputError
+from bigfair.core.hashing import mix
+from bigfair.model.losses import Objective, Prediction
+from bigfair.model.registry import BUILT_IN
+from bigfair.store import Dataset
+from bigfair.store.run import Checkpoint, Run
+from bigfair.train.samples import Thinning
+from bigfair.train.stream import SampleStream
+from support import bigfair, config_file, impressions_of, mind_folder
+
+
+@pytest.fixture(scope="module")
+def fads(tmp_path_factory, backbone):
+    """All click the same few articles, which change each day and which no title gives away."""
+    chance, folder = random.Random(0), tmp_path_factory.mktemp("fads")
+    news = [[f"N{n}", "all", "", "pasta"] for n in range(40)]
+
+    def day(number):
+        ids = [f"N{10 * number + n}" for n in range(10)]
+        for minute in range(0, 1_440, 8):
+            shown = [f"{chance.choice(ids[:3])}-1", *(f"{n}-0" for n in chance.sample(ids[3:], 4))]
+            time = f"2019-11-1{number} {minute // 60:02}:{minute % 60:02}"
+            history = " ".join(f"N{n}" for n in range(chance.choice([0, 2, 20])))
+            yield [f"{number}-{minute}", f"U{minute}", time, history, " ".join(shown)]
+
+    train = mind_folder(folder / "train", [*day(0), *day(1), *day(2)], news)
+    splits = ["--train", train, "--test", mind_folder(folder / "test", list(day(3)), news)]
+    bigfair("etl", "mind", *splits, "--out", folder / "dataset", "--tokenizer", backbone)
+    return folder / "dataset"
+
+
+@pytest.mark.parametrize("model", BUILT_IN)
+def test_every_model_learns_from_popularity_what_titles_cannot_tell(
+    fads, backbone, tmp_path, model
+):
+    own = {"backbone": str(backbone)} if model == "plm-nr" else {"hidden_size": 8}
+    config = config_file(tmp_path / "c.toml", model=model, attention_heads=2, max_steps=5, **own)
+    bigfair("train", fads, "--out", tmp_path / "run", "--config", config, "--popularity")
+    last = Run.open(tmp_path / "run").record.checkpoints[-1]
+    assert min(last.heavy, last.cold) > 0.95
+
+
+def test_reports_say_what_popularity_saw_and_show_it_alone(fads, tiny, tmp_path):
+    train = ["train", fads, "--max-steps", 2]
+    bigfair(*train, *tiny, "--out", tmp_path / "plain")
+    bigfair(*train, "--init-from", tmp_path / "plain", "--popularity", "--out", tmp_path / "mixed")
+    for name in ("plain", "mixed"):
+        bigfair("score", tmp_path / name)
+    command = ["evaluate", tmp_path / "plain", tmp_path / "mixed", "--out", tmp_path / "report"]
+    results = bigfair(*command, "--json").json()
+    rates = [
+        roc_auc_score(row["labels"], [signals[0] for signals in row["signals"]])
+        for row in impressions_of(Dataset.open(fads), "test").values()
+    ]
+    assert results["popularity_alone"]["overall"]["auc"] == pytest.approx(np.mean(rates))
+    assert results["comparisons"][0]["cold"]["interval"][0] > 0.3
+    page = (tmp_path / "report/report.html").read_text()
+    assert "saw the earlier clicks of the test period" in page
+    assert "Popularity alone" in page
+
+
+def test_a_sample_carries_the_signals_of_the_candidates_that_were_drawn(fads):
+    dataset = Dataset.open(fads)
+    ids = dataset.news().to_table()["news_id"].to_pylist()
+    stored = list(impressions_of(dataset, "train").values())  # Each has one click, so one sample.
+    stream = SampleStream(dataset, np.ones(40, bool), 200, Thinning(0), 0, with_signals=True)
+    [samples] = stream.batches(0, 1)
+    for number, drawn, signals in zip(
+        samples.numbers, samples.candidates, samples.signals.tolist(), strict=True
+    ):
+        own = dict(zip(stored[number]["candidates"], stored[number]["signals"], strict=True))
+        assert signals == [own[ids[news]] for news in drawn]
+
+
+@pytest.mark.parametrize("student_loss", ["distillation", "click"])
+def test_the_rivals_losses_equal_a_sum_in_plain_python(student_loss):
+    teacher, student = [[1.0, 0.0], [0.5, 2.0], [0.0, 0.0]], [[0.2, 0.3], [1.0, 0.0], [0.0, 1.0]]
+    shares = [3 / 5, 1 / 5, 1 / 5]  # The first user is cold, and weighs 3.
+
+    def chances(scores):
+        return [exp(score) / sum(map(exp, scores)) for score in scores]
+
+    def thinned(whole, part):
+        if student_loss == "click":
+            return -log(chances(part)[0])
+        return sum(p * log(p / q) for p, q in zip(chances(whole), chances(part), strict=True))
+
+    expected = [
+        np.dot(shares, [-log(chances(row)[0]) for row in teacher]),
+        np.dot(shares, list(map(thinned, teacher, student))),
+    ]
+    prediction = Prediction(torch.tensor(teacher), torch.tensor(student), None, None, None)
+    terms = Objective(student_loss, 3.0).terms(prediction, torch.tensor([True, False, False]))
+    assert terms.tolist() == pytest.approx(expected, abs=1e-6)
+
+
+def test_dropping_to_cold_leaves_each_cold_length_as_often():
+    seen = np.tile(np.arange(50) < 40, (6_000, 1))
+    kept = Thinning(0.5, at_most=5).apply(seen, mix(np.arange(6_000)))
+    lengths = Counter(kept.sum(1).tolist())
+    assert sorted(lengths) == [0, 1, 2, 3, 4, 5]
+    assert all(900 < count < 1_100 for count in lengths.values())
+    assert not (kept & ~seen).any()
+
+
+def test_each_rival_trains_to_other_weights(dataset, tiny, tmp_path):
+    rivals = [[], ["--drop-to-cold"], ["--student-loss", "click"], ["--cold-weight", 3]]
+    for number, flags in enumerate(rivals):
+        run = ["--out", tmp_path / str(number), "--max-steps", 2, "--batch-size", 32]
+        bigfair("train", dataset, *tiny, *run, *flags)
+    assert len({Run.open(tmp_path / str(n)).weights(2).read() for n in range(4)}) == 4
+
+
+def test_a_checkpoint_is_chosen_for_cold_users_within_a_loss_for_heavy_ones(runs):
+    run, aucs = Run.open(runs[0]), [(0.60, 0.59), (0.655, 0.57), (0.66, 0.55)]
+    checkpoints = [
+        Checkpoint(step=step, overall=0.9 * heavy + 0.1 * cold, heavy=heavy, cold=cold)
+        for step, (heavy, cold) in enumerate(aucs, 1)
+    ]
+    run.record = run.record.model_copy(update={"checkpoints": checkpoints})
+    assert [run.chosen_step(None, loss) for loss in (None, 0, 0.01, 0.1)] == [3, 3, 2, 1]
+    with pytest.raises(InputError, match="not points"):
+        run.chosen_step(None, 1.0)
