@@ -25,7 +25,8 @@ def signals_of(clicks: Array, views: Array, exposure: Array, age_hours: Array) -
     """[articles, 3], all zero for an unseen one. `views` are the exposures with a known outcome."""
     rate = (1 + clicks / PRIOR_CLICKS) / (1 + views / PRIOR_VIEWS)
     age = np.minimum(age_hours, 24 * REMEMBERED_DAYS)
-    return np.log(np.stack([rate, 1 + exposure, 1 + age], -1), dtype=np.float32).astype(np.float16)
+    signals: Array = np.log(np.stack([rate, 1 + exposure, 1 + age], -1), dtype=np.float32)
+    return signals.astype(np.float16)
 
 
 def pack_signals(signals: Array, lengths: Array) -> pa.Array:

@@ -62,7 +62,8 @@ class Job:
 
     @property
     def _delay(self) -> int:
-        return self.settings.delay_seconds(self._popularity and self._popularity.delay_seconds)
+        before = self._popularity
+        return self.settings.delay_seconds(before.delay_seconds if before else None)
 
     def _with_signals(self, parts: list[Part], articles: int) -> tuple[list[Part], Popularity]:
         return add_popularity(

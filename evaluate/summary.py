@@ -61,6 +61,12 @@ def summarize(
         )
         for run, totals in zip(runs[1:], others, strict=True)
     ]
+    alone = None
+    if popularity:
+        alone = {
+            name: BucketResult(**_measured(popularity, cells, audience))
+            for name, cells in buckets.named.items()
+        }
     return Evaluation(
         data=data,
         split=split,
@@ -68,11 +74,7 @@ def summarize(
         caveats=list(caveats),
         runs=runs,
         comparisons=comparisons,
-        popularity_alone=popularity
-        and {
-            name: BucketResult(**_measured(popularity, cells, audience))
-            for name, cells in buckets.named.items()
-        },
+        popularity_alone=alone,
         verdicts=judge(runs, comparisons),
     )
 

@@ -60,7 +60,8 @@ class SelfAttention(nn.Module):
             attended = dropout(_attention_weights(query, key, mask), rate) @ value
         else:
             attended = F.scaled_dot_product_attention(query, key, value, mask, rate)
-        return attended.transpose(1, 2).flatten(2)
+        joined: Tensor = attended.transpose(1, 2).flatten(2)
+        return joined
 
 
 def _attention_weights(query: Tensor, key: Tensor, mask: Tensor) -> Tensor:

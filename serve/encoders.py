@@ -56,7 +56,8 @@ class Encoders:
         used, places = np.unique(np.append(0, histories.values), return_inverse=True)
         clicks, mask = Ragged(places[1:], histories.lengths).padded(HISTORY_LIMIT)
         numbers = self._users.numbers(_column(user_ids)) if self._users else 0 * histories.lengths
-        given = Histories(*map(torch.from_numpy, (clicks, mask, numbers)), torch.zeros(len(mask)))
+        chance = np.zeros(len(mask), np.float32)
+        given = Histories(*map(torch.from_numpy, (clicks, mask, numbers, chance)))
         clicked = vectors[used]
         users: Tensor = self._user(clicked, self._user.per_news(clicked), given)
         return users

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from bigfair.core.errors import unreadable
 from bigfair.store import tables
 from bigfair.store.location import Location
 
@@ -101,5 +102,5 @@ def read_row_groups(root: Location, groups: Sequence[RowGroup]) -> list[pa.Table
     for index, group in enumerate(groups):
         if found[index].num_rows != group.rows:
             cause = f"{found[index].num_rows} rows in group {group.number}, not {group.rows}"
-            raise tables.unreadable(root / group.file.path, cause)
+            raise unreadable(root / group.file.path, cause)
     return [found[index] for index in range(len(groups))]

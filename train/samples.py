@@ -123,4 +123,5 @@ class Thinning:
         if self.at_most is not None:
             return clicks - (uniform(keys, _LENGTH_DRAWS) * (self.at_most + 1)).astype(np.int64)
         # The nudge keeps floor(0.58 · 50) at 29, and the bound keeps one click whatever P is.
-        return np.minimum((self.drop_ratio * clicks + 1e-9).astype(np.int64), clicks - 1)
+        share: Array = (self.drop_ratio * clicks + 1e-9).astype(np.int64)
+        return share.clip(max=clicks - 1)

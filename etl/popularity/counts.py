@@ -54,7 +54,7 @@ def _reports(location: Location, part: Part, day: int, delay: int) -> Iterator[A
     def keys(times: Array, news: Array, kinds: Array | int) -> Array:
         minutes = times // MICROSECONDS_PER_MINUTE
         joined: Array = (minutes << _ARTICLE_BITS | news) << _KIND_BITS | kinds
-        return joined[(minutes >= 0) & (minutes < MINUTES_PER_DAY)]  # type: ignore[no-any-return]
+        return joined[(minutes >= 0) & (minutes < MINUTES_PER_DAY)]
 
     yield keys(viewed_at, shown.values, np.where(labelled, VIEW, UNLABELLED_VIEW))
     yield keys(clicked_at, shown.values[clicked], CLICK)
