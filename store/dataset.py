@@ -108,8 +108,9 @@ class Dataset:
                 f"The {split} split has no labels, so its click rates come from the labelled splits "
                 "alone and go stale. Only exposure and age are current."
             )
+        period = "validation" if split == "valid" else split
         return (
-            f"A run with popularity saw the earlier clicks of the {split} period, {delay} late, as "
+            f"A run with popularity saw the earlier clicks of the {period} period, {delay} late, as "
             "a live system would. Do not set its figures beside published or leaderboard ones."
         )
 
