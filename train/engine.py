@@ -78,7 +78,10 @@ class Engine:
     def moments(self) -> dict[str, Weights]:
         """All ranks must call this together."""
         has_moments = self._updates and isinstance(self.optimizer, torch.optim.Adam)
-        return {name: self._gather(name) for name in MOMENTS if has_moments}
+        if not has_moments:
+            return {}
+        self._link_moments()
+        return {name: self._gather(name) for name in MOMENTS}
 
     def counters(self) -> Counters:
         names = [name for name in _SCALER_FIELDS if hasattr(self._scaler, name)]
@@ -100,6 +103,12 @@ class Engine:
         if self._stage == 3:
             return list(self._engine.optimizer.fp32_partitioned_groups_flat)
         return [tensor for group in self.optimizer.param_groups for tensor in group["params"]]
+
+    def _link_moments(self) -> None:
+        """ZeRO 1 and 2 link them after the first group's first step, and so miss later groups."""
+        if self._stage in (1, 2):
+            self._engine.optimizer._hp_optimizer_states_linked = False
+            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
 
     def _unsharded(self, moment: str | None) -> Iterator[Tensor]:
         for master in self._masters():
@@ -128,8 +137,7 @@ class Engine:
                     "step": torch.tensor(float(counters.updates), device=master.device),
                     **{name: torch.zeros_like(master) for name in MOMENTS},
                 }
-            if self._stage in (1, 2):
-                self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+            self._link_moments()
             for name, values in state.moments.items():
                 self._scatter(values, name)
         if self._scaler:

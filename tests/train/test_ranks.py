@@ -95,7 +95,8 @@ def test_a_killed_rank_ends_the_job_which_resumes_on_fewer_ranks(dataset, tiny_w
 
 @pytest.mark.slow
 def test_a_state_moves_between_any_stages_and_numbers_of_ranks(dataset, tiny_with, tmp_path):
-    train = ["train", dataset, *tiny_with(dropout=0.0, max_steps=100, eval_every=50, **ADAM)]
+    flags = tiny_with(dropout=0.0, max_steps=100, eval_every=50, popularity=True, **ADAM)
+    train = ["train", dataset, *flags]
     run = tmp_path / "run"
     for ranks, stage in ((2, 3), (3, 2), (1, 0), (3, 3), (2, 1)):
         before = logged_steps(run)

@@ -86,7 +86,8 @@ def test_an_overflow_does_not_cost_the_encoder_its_window(dataset, tiny_with, tm
 @pytest.mark.parametrize("precision", ["fp32", pytest.param("fp16", marks=pytest.mark.slow)])
 def test_the_fast_preset_resumes_exactly(dataset, tiny_with, tmp_path, precision):
     flags = tiny_with(window=40, max_steps=120, eval_every=52, precision=precision)
-    train = ["train", dataset, "--preset", "fast", *flags]
+    # Popularity gives Adam a second group of parameters, whose moments must come back too.
+    train = ["train", dataset, "--preset", "fast", *flags, "--popularity", "--zero-stage", 2]
     job = start("bigfair", *train, "--out", tmp_path / "broken")
     wait_for(lambda: logged_steps(tmp_path / "broken") > 3)
     job.terminate()
