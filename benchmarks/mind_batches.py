@@ -44,3 +44,13 @@ class MindBatches:
             self._table.take(rows), rows, keys[rows], self.titles.has_article, Thinning(0.5)
         )
         return [samples[first : first + size] for first in range(0, len(rows), size)]
+
+    def typical(self, batches: int, size: int) -> list[Samples]:
+        """Those of an epoch's first 200 whose distinct titles have nearest the mean of tokens.
+
+        That count varies so much between batches that the first few would misstate an epoch.
+        """
+        drawn = self.first(max(batches, min(200, self._table.num_rows // size)), size, False)
+        lengths = self.titles.tokens.lengths
+        tokens = np.array([lengths[np.unique(samples.news())].sum() for samples in drawn])
+        return [drawn[place] for place in np.abs(tokens - tokens.mean()).argsort()[:batches]]

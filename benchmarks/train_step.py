@@ -89,7 +89,7 @@ def main() -> None:
     on_gpu, size = device.type == "cuda", options.batch_size
     setup = Setup(options.backbone, options.trainable_layers, device, on_gpu or options.fp16)
     log = MindBatches(options.mind, options.backbone)
-    batches = log.first(options.rounds, size, group_by_user=False)
+    batches = log.typical(options.rounds, size)
     window = log.first(max(1, options.window // size), size, group_by_user=True)
 
     ours = Ours(setup, log.titles, batches + window)
