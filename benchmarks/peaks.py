@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import torch
 
+from bigfair.model.linear import linear
+
 
 def matmul_peak(setup) -> float:
     """Operations a second, on the size of square matrix that suits the device best."""
@@ -14,7 +16,7 @@ def matmul_peak(setup) -> float:
     for size in sizes * 5:
         square = torch.randn(size, size, device=setup.device).to(dtype)
         started = setup.now()
-        square @ square
+        linear(square, square)
         best = max(best, 2 * size**3 / (setup.now() - started))
     return best
 

@@ -1,4 +1,4 @@
-"""Times four ways to train PLM-NR, interleaved, on real MIND batches. On a GPU it runs in fp16.
+"""Times ways to train PLM-NR, interleaved, on real MIND batches. On a GPU it runs in fp16.
 
 It needs only torch, transformers and pyarrow: no Spark, no DeepSpeed, and no install.
 """
@@ -26,6 +26,8 @@ from bigfair.core.console import note, print_table
 from bigfair.train.devices import choose_device
 
 PADDED, DISTINCT, EXACT, FAST = "Padded", "SpeedyFeed-style", "Ours, exact", "Ours, fast"
+# A GPU gains nothing from these, so the baselines that have them tell more about one.
+KERNELS = " + our CPU kernels"
 
 
 def parse() -> argparse.Namespace:
@@ -41,7 +43,7 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def tuned_baselines(padded: Padded, samples, on_gpu: bool) -> dict:
+def tuned_baselines(padded: Padded, samples, on_gpu: bool, suffix: str = "") -> dict:
     """Each baseline gets the size of piece that is fastest for it here."""
     timed = len(samples) if on_gpu else min(8, len(samples))
     trial = samples[: timed if on_gpu else 2]
@@ -52,10 +54,10 @@ def tuned_baselines(padded: Padded, samples, on_gpu: bool) -> dict:
 
     at_once = best(partial(padded.every_slot, trial, len(trial)), (8, 16) if on_gpu else (1, 2))
     titles = best(partial(padded.distinct_titles, trial), (512, 4096) if on_gpu else (32, 64, 128))
-    note(f"{PADDED} takes {at_once} samples at a time, and {DISTINCT} {titles} titles")
+    note(f"{PADDED}{suffix} takes {at_once} samples at a time, and {DISTINCT} {titles} titles")
     return {
-        PADDED: partial(padded.every_slot, timed=timed, at_once=at_once),
-        DISTINCT: partial(padded.distinct_titles, at_once=titles),
+        PADDED + suffix: partial(padded.every_slot, timed=timed, at_once=at_once),
+        DISTINCT + suffix: partial(padded.distinct_titles, at_once=titles),
     }
 
 
@@ -82,6 +84,8 @@ def report(title: str, rounds: dict[str, list[Work]], memory: dict[str, int], pe
     header = ["Way", "Samples/s", "Tokens a sample", "Peak GB", "Of matmul peak"]
     print_table(title, [*header, f"Over {PADDED}", f"Over {DISTINCT}"], rows)
     print("Peak GB is on top of the weights, the optimizer's state and the cache.")
+    for baseline in (name for name in rounds if name.endswith(KERNELS)):
+        print(f"Over {baseline}: exact {over(EXACT, baseline)}, fast {over(FAST, baseline)}")
 
 
 def main() -> None:
@@ -97,6 +101,9 @@ def main() -> None:
     ours.exact(batches[0]), ours.fast(window if on_gpu else [window[0][:2]])
     warming = setup.now() - started
     ways = tuned_baselines(Padded(setup, log.titles), batches[0], on_gpu)
+    if not on_gpu:
+        helped = Padded(setup, log.titles, our_kernels=True)
+        ways |= tuned_baselines(helped, batches[0], on_gpu, KERNELS)
     ways |= {EXACT: ours.exact, FAST: lambda _: ours.fast(window)}
 
     rounds, memory, outside, peak = defaultdict(list), defaultdict(int), [], 0.0

@@ -8,6 +8,8 @@ import torch
 from padded import PaddedRecommender, padded_titles
 
 from bigfair.model.architecture import Architecture
+from bigfair.model.dropout import Dropout
+from bigfair.model.linear import Linear
 from bigfair.model.network import PoolingUserEncoder
 from bigfair.model.pretrained import load_backbone
 from bigfair.model.registry import build_network
@@ -20,6 +22,7 @@ from bigfair.train.stepping import take_step, take_window
 
 HEADS, DROPOUT, LR = 16, 0.2, 3e-6  # the paper's
 FAST_PROJECTION = 256  # that of --preset fast
+CPU_KERNELS = {torch.nn.Linear: Linear, torch.nn.Dropout: Dropout}
 
 
 @dataclass(frozen=True)
@@ -87,8 +90,10 @@ def _weights(*modules: torch.nn.Module, tuned: bool = False) -> int:
 class Padded:
     """The published recipe and SpeedyFeed's saving, both without BigFair."""
 
-    def __init__(self, setup: Setup, titles) -> None:
+    def __init__(self, setup: Setup, titles, our_kernels: bool = False) -> None:
         model = PaddedRecommender(setup.backbone, HEADS, DROPOUT)
+        for module in model.modules() if our_kernels else ():
+            module.__class__ = CPU_KERNELS.get(type(module), type(module))
         if setup.top_layers:
             model.tune_only(setup.top_layers)
         padded = padded_titles(titles.tokens, model.backbone.config.pad_token_id)

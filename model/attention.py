@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from bigfair.core.errors import InputError
 from bigfair.model.dropout import dropout
+from bigfair.model.linear import Linear
 
 POOLING_UNITS = 200
 
@@ -22,7 +23,7 @@ class AdditivePooling(nn.Module):
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.hidden = nn.Linear(size, POOLING_UNITS)
+        self.hidden = Linear(size, POOLING_UNITS)
         self.query = nn.Linear(POOLING_UNITS, 1, bias=False)
 
     def logits(self, states: Tensor) -> Tensor:
@@ -45,7 +46,7 @@ class SelfAttention(nn.Module):
                 f"attention_heads is {heads}, which does not divide the model's width ({size}). "
                 "Set it to a divisor in --config."
             )
-        self.query_key_value = nn.Linear(input_size, 3 * size)
+        self.query_key_value = Linear(input_size, 3 * size)
         self.heads, self.dropout = heads, dropout
 
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:

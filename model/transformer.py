@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from bigfair.model.attention import SelfAttention
 from bigfair.model.dropout import Dropout
+from bigfair.model.linear import Linear
 from bigfair.model.packing import PackedTitles
 
 Activation = Literal["gelu", "gelu_tanh", "relu"]
@@ -60,13 +61,13 @@ class Layer(nn.Module):
     def __init__(self, shape: TransformerShape, dropout: float) -> None:
         super().__init__()
         self.attention = SelfAttention(shape.size, shape.size, shape.heads, dropout)
-        self.attention_output = nn.Linear(shape.size, shape.size)
+        self.attention_output = Linear(shape.size, shape.size)
         self.attention_norm = nn.LayerNorm(shape.size, shape.epsilon)
-        self.inner = nn.Linear(shape.size, shape.inner_size)
+        self.inner = Linear(shape.size, shape.inner_size)
         self.activation = {"gelu": nn.GELU(), "gelu_tanh": nn.GELU("tanh"), "relu": nn.ReLU()}[
             shape.activation
         ]
-        self.output = nn.Linear(shape.inner_size, shape.size)
+        self.output = Linear(shape.inner_size, shape.size)
         self.output_norm = nn.LayerNorm(shape.size, shape.epsilon)
         self.dropout = Dropout(dropout)
 

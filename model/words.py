@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from bigfair.model.architecture import Architecture
 from bigfair.model.attention import AdditivePooling
 from bigfair.model.dropout import Dropout
+from bigfair.model.linear import Linear
 from bigfair.model.network import NewsEncoder
 from bigfair.model.packing import PackedTitles
 
@@ -33,7 +34,7 @@ class CnnTitleEncoder(NewsEncoder):
     def __init__(self, architecture: Architecture, dropout: float) -> None:
         super().__init__(architecture.hidden_size)
         self.words = WordEmbeddings(architecture, dropout)
-        self.filters = nn.Linear(3 * architecture.embedding_size, self.size)
+        self.filters = Linear(3 * architecture.embedding_size, self.size)
         self.dropout = Dropout(dropout)
         self.pooling = AdditivePooling(self.size)
 

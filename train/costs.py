@@ -5,6 +5,7 @@ import time
 import torch
 
 from bigfair.model.architecture import Architecture
+from bigfair.model.linear import linear
 from bigfair.train.step import MemoryPlan
 
 ACTIVATION_GB = 10.0
@@ -38,7 +39,7 @@ def matmul_flops(size: int = 1024, tries: int = 5) -> float:
     square, seconds = torch.ones(size, size), []
     for _ in range(tries):
         started = time.perf_counter()
-        square @ square
+        linear(square, square)
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)
 

@@ -1,12 +1,14 @@
 """Several real processes against one."""
 
 import os
+import shutil
 import signal
 import time
 
 import numpy as np
 import psutil
 import pytest
+from transformers import BertConfig, BertModel
 
 from bigfair.store import Dataset
 from bigfair.store.run import Run
@@ -71,6 +73,17 @@ def test_any_ranks_and_zero_stage_train_as_one_process(dataset, tiny_with, tmp_p
     np.testing.assert_allclose(
         *(table["scores"].combine_chunks().flatten() for table in (many, one)), atol=1e-4
     )
+
+
+def test_zero_3_equals_one_process_with_layers_wide_enough_for_onednn(
+    dataset, backbone, tiny_with, tmp_path
+):
+    wide = shutil.copytree(backbone, tmp_path / "wide")
+    BertModel(BertConfig.from_pretrained(backbone, hidden_size=256)).save_pretrained(wide)
+    train = ["train", dataset, *tiny_with(dropout=0.0, max_steps=2, **SGD), "--backbone", wide]
+    bigfair(*train, "--out", tmp_path / "one")
+    on_ranks(2, tmp_path, [[*train, "--out", tmp_path / "two", "--zero-stage", 3]])
+    assert_same_run(tmp_path / "two", tmp_path / "one", tolerance=5e-5)
 
 
 def test_a_killed_rank_ends_the_job_which_resumes_on_fewer_ranks(dataset, tiny_with, tmp_path):

@@ -1,0 +1,54 @@
+"""A linear map that uses all of an AMD processor.
+
+torch multiplies fp32 matrices with MKL, which reaches half of oneDNN's speed on those with AVX-512.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+_ONEDNN_IS_FASTER = (
+    "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and torch.backends.mkldnn.is_available()
+)
+_WORTHWHILE_PRODUCTS = 2**24  # oneDNN spends a millisecond on each new shape.
+
+
+class OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(inputs, weight)
+        output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+        return output
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), rows = context.saved_tensors, gradient.flatten(0, -2)
+        for_inputs, for_weight, for_bias = context.needs_input_grad
+        return (
+            linear(gradient, weight.T) if for_inputs else None,
+            linear(rows.T, inputs.flatten(0, -2).T) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+        )
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Like torch's, to rounding."""
+    if (
+        _ONEDNN_IS_FASTER
+        and inputs.is_cpu
+        and inputs.dtype == torch.float32
+        and inputs.numel() * len(weight) >= _WORTHWHILE_PRODUCTS
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        output: Tensor = OneDnnLinear.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
+        return output
+    return F.linear(inputs, weight, bias)
+
+
+class Linear(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return linear(inputs, self.weight, self.bias)
