@@ -14,9 +14,8 @@ from bigfair.core.errors import InputError
 from bigfair.core.histories import HISTORY_LIMIT
 from bigfair.serve.folder import vector_column
 from bigfair.serve.recommender import Recommender
-from bigfair.store.inputs.files import list_files
 from bigfair.store.inputs.roles import ColumnNames, Roles
-from bigfair.store.inputs.rows import Rows, read_rows
+from bigfair.store.inputs.rows import Rows, read_table_rows
 from bigfair.store.inputs.values import ids_of, text_of
 from bigfair.store.location import Location, Place
 
@@ -35,11 +34,15 @@ def split_ids(text: str) -> list[str]:
 
 def read_articles(place: Place, names: ColumnNames) -> Iterator[pa.Table]:
     roles = Roles(NEWS_ROLES[:2], NEWS_ROLES[2:], names, _MIND_NEWS_LAYOUTS)
-    for rows in _rows_of(place, roles):
+    articles = untitled = 0
+    for rows in read_table_rows(place, roles):
         ids = ids_of(rows, "news_id")
         rows.reject(ids.is_null(), "an article without an id").insist()
-        columns = [ids, text_of(rows, "title").fill_null(""), ids_of(rows, "category")]
-        yield from _pieces(pa.table(columns, list(NEWS_ROLES)))
+        titles = text_of(rows, "title").fill_null("")
+        articles, untitled = articles + len(ids), untitled + titles.to_pylist().count("")
+        yield from _pieces(pa.table([ids, titles, ids_of(rows, "category")], list(NEWS_ROLES)))
+    if untitled:
+        warn(f"{untitled:,} of {articles:,} articles have no title, so their vectors say nothing.")
 
 
 def news_vectors(recommender: Recommender, place: Place, names: ColumnNames) -> Iterator[pa.Table]:
@@ -50,7 +53,7 @@ def news_vectors(recommender: Recommender, place: Place, names: ColumnNames) -> 
 
 def user_vectors(recommender: Recommender, place: Place, names: ColumnNames) -> Iterator[pa.Table]:
     clicks = unknown = 0
-    for rows in _rows_of(place, Roles(HISTORY_ROLES, (), names, (_MIND_BEHAVIORS,))):
+    for rows in read_table_rows(place, Roles(HISTORY_ROLES, (), names, (_MIND_BEHAVIORS,))):
         rows.insist()
         table = pa.table([ids_of(rows, "user_id"), _histories(rows)], list(HISTORY_ROLES))
         for some in _pieces(table):
@@ -67,7 +70,7 @@ def user_vectors(recommender: Recommender, place: Place, names: ColumnNames) -> 
         warn(f"{finding}, and are left out.")
 
 
-def write_vectors(batches: Iterable[pa.Table], source: Place, out: Location) -> int:
+def write_vectors(batches: Iterable[pa.Table], out: Location) -> int:
     """Returns how many. The file appears only once all the input has proved sound."""
     rows, writer = 0, None
     with tempfile.TemporaryFile() as whole:
@@ -81,16 +84,10 @@ def write_vectors(batches: Iterable[pa.Table], source: Place, out: Location) -> 
         finally:
             if writer:
                 writer.close()
-        if not rows:
-            raise InputError(f"{source} has no rows. Check that it is the right file.")
         whole.seek(0)
         with out.writer() as file:
             shutil.copyfileobj(whole, file)
     return rows
-
-
-def _rows_of(place: Place, roles: Roles) -> Iterator[Rows]:
-    return (rows for file in list_files(place) for rows in read_rows(file, roles))
 
 
 def _pieces(table: pa.Table) -> Iterator[pa.Table]:

@@ -85,7 +85,7 @@ def embed(
     names = parse_columns(column or [], bulk.NEWS_ROLES if news else bulk.HISTORY_ROLES)
     recommender = Recommender.load(folder, plugins=plugin or [], device=fastest_device())
     vectors = (bulk.news_vectors if news else bulk.user_vectors)(recommender, source, names)
-    rows = bulk.write_vectors(vectors, source, file)
+    rows = bulk.write_vectors(vectors, file)
     print(f"{file} has the vectors of {rows:,} {'articles' if news else 'histories'}.")
 
 
@@ -121,7 +121,9 @@ def recommend(
         ids, *texts = table.to_pydict().values()
         recommender.add_news(*(dict(zip(ids, each, strict=True)) for each in texts))
     if popularity:
-        recommender.set_popularity(read_counts(popularity, names))
+        recommender.set_popularity(counts := read_counts(popularity, names))
+        if strangers := sum(each not in recommender for each in counts):
+            warn(f"{strangers:,} of the {len(counts):,} ids in {popularity} have no article.")
     elif day := folder.record.popularity_day:
         note(f"Popularity is that of {day} 00:00 UTC. --popularity gives fresh counts.")
     clicks, shown = split_ids(history), None if candidates is None else split_ids(candidates)

@@ -10,9 +10,8 @@ import pyarrow.compute as pc
 from bigfair.core.errors import InputError
 from bigfair.core.popularity import HALF_LIFE_HOURS, signals_of
 from bigfair.core.ragged import Array
-from bigfair.store.inputs.files import list_files
 from bigfair.store.inputs.roles import ColumnNames, Roles
-from bigfair.store.inputs.rows import read_rows
+from bigfair.store.inputs.rows import read_table_rows
 from bigfair.store.inputs.values import ids_of, numbers_of
 from bigfair.store.location import Place
 
@@ -48,21 +47,19 @@ def counts_in(table: pa.Table) -> Counts:
 
 def read_counts(place: Place, names: ColumnNames) -> Counts:
     counts: dict[str, Sequence[float]] = {}
-    for file in list_files(place):
-        for rows in read_rows(file, Roles(COUNT_ROLES[:3], COUNT_ROLES[3:], names)):
-            columns = {"news_id": ids_of(rows, "news_id")}
-            rows = rows.reject(columns["news_id"].is_null(), "no news id")
-            for role in COUNT_ROLES[1:]:
-                numbers = numbers_of(rows, role)
-                if role not in rows.table.column_names:
-                    numbers = numbers.fill_null(HALF_LIFE_HOURS)
-                sound = pc.and_(pc.is_finite(numbers), pc.greater_equal(numbers, 0))
-                rows = rows.reject(pc.invert(sound.fill_null(False)), f"{role} is no number from 0")
-                columns[role] = numbers
-            repeats = []
-            for news_id, *figures in zip(*(c.to_pylist() for c in columns.values()), strict=True):
-                repeats.append(counts.setdefault(news_id, figures) != figures)
-            rows.reject(
-                pa.array(repeats, pa.bool_()), "other counts for an id that has some"
-            ).insist()
+    for rows in read_table_rows(place, Roles(COUNT_ROLES[:3], COUNT_ROLES[3:], names)):
+        columns = {"news_id": ids_of(rows, "news_id")}
+        rows = rows.reject(columns["news_id"].is_null(), "no news id")
+        for role in COUNT_ROLES[1:]:
+            numbers = numbers_of(rows, role)
+            if role not in rows.table.column_names:
+                numbers = numbers.fill_null(HALF_LIFE_HOURS)
+            sound = pc.and_(pc.is_finite(numbers), pc.greater_equal(numbers, 0))
+            cause = f"{role} is not 0 or more, written as plainly as 1234.5"
+            rows = rows.reject(pc.invert(sound.fill_null(False)), cause)
+            columns[role] = numbers
+        repeats = []
+        for news_id, *figures in zip(*(c.to_pylist() for c in columns.values()), strict=True):
+            repeats.append(counts.setdefault(news_id, figures) != figures)
+        rows.reject(pa.array(repeats, pa.bool_()), "other counts for an id that has some").insist()
     return counts

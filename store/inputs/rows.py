@@ -14,8 +14,9 @@ from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array
 from bigfair.store import tables
 from bigfair.store.inputs.delimited import HEAD_LINES, delimited_rows
-from bigfair.store.inputs.files import NamedFile
+from bigfair.store.inputs.files import NamedFile, list_files
 from bigfair.store.inputs.roles import Roles
+from bigfair.store.location import Place
 
 ROWS_AT_ONCE = 65_536
 _PIECE_BYTES = 64 * 2**20
@@ -100,6 +101,17 @@ def read_rows(file: NamedFile, roles: Roles, piece: range | None = None) -> Iter
     if file.suffix in _PARQUET:
         return _parquet(file, roles, piece)
     return _json_lines(file, roles) if file.suffix in _JSON else _delimited(file, roles)
+
+
+def read_table_rows(place: Place, roles: Roles) -> Iterator[Rows]:
+    """Those of all of a table's files, in one process. A table that has none is refused."""
+    count = 0
+    for file in list_files(place):
+        for rows in read_rows(file, roles):
+            count += len(rows)
+            yield rows
+    if not count:
+        raise InputError(f"{place} has no rows. Check that it is the right file.")
 
 
 def _parquet(file: NamedFile, roles: Roles, groups: range | None) -> Iterator[Rows]:

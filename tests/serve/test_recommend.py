@@ -83,9 +83,28 @@ def test_the_command_ranks_as_the_api_does(model, recommender, news, tmp_path):
     assert "GONE" in outcome.err
     assert [line.split()[1] for line in bigfair(*command).out.splitlines()] == ids_of(expected)
 
-    for row, cause in [("N1,-1,5", "line 2: clicks is no"), ("N1,1,5\nN1,2,5", "line 3: other")]:
-        (tmp_path / "counts.csv").write_text(f"news_id,clicks,views\n{row}\n")
-        assert cause in refused("recommend", model, "--popularity", tmp_path / "counts.csv")
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ("N1,-1,5", "line 2: clicks is not 0 or more"),
+        ('N1,1,"2,100.7"', "as plainly as 1234.5"),
+        ("N1,1,5\nN1,2,5", "line 3: other"),
+        ("", "has no rows"),
+    ],
+)
+def test_bad_counts_are_refused(model, tmp_path, rows, cause):
+    (tmp_path / "counts.csv").write_text(f"news_id,clicks,views\n{rows}\n")
+    assert cause in refused("recommend", model, "--popularity", tmp_path / "counts.csv")
+
+
+def test_empty_titles_and_counts_of_unknown_ids_are_counted(model, tmp_path):
+    (tmp_path / "new.csv").write_text("news_id,title\nA,\nB,Pasta\n")
+    (tmp_path / "counts.csv").write_text("news_id,clicks,views\nA,1,5\nB,1,5\nC,1,5\n")
+    tables = ["--news", tmp_path / "new.csv", "--popularity", tmp_path / "counts.csv"]
+    told = bigfair("recommend", model, *tables).err
+    assert "1 of 2 articles have no title" in told
+    assert "1 of the 3 ids" in told
 
 
 def embedded(model, option, file):
