@@ -55,7 +55,7 @@ def evaluate(
     plugin: Plugins = None,
     master: Master = None,
 ) -> None:
-    """Measure AUC, MRR and nDCG for cold and heavy users, and the unfairness between them."""
+    """Measure AUC, MRR and nDCG for cold and heavy users, and their unfairness."""
     from bigfair.evaluate.gates import Gates
     from bigfair.evaluate.printing import deliver
     from bigfair.evaluate.runs import total_runs

@@ -19,7 +19,7 @@ def study(
     plugin: Plugins = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the work, and do none.")] = False,
 ) -> None:
-    """Train a grid of models, backbones, drop ratios and seeds, and make the paper's tables."""
+    """Train a grid of models, settings and seeds, and make the paper's tables."""
     from bigfair.study.job import run_study
 
     run_study(file, out, dataset, launcher, jobs, plugin or [], dry_run)
