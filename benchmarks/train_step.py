@@ -37,7 +37,7 @@ def parse() -> argparse.Namespace:
     add("--backbone", default="google-bert/bert-base-uncased")
     add("--trainable-layers", type=int, help="tune only the top N layers")
     add("--batch-size", type=int, default=32)
-    add("--window", type=int, default=2_048, help="samples for each update of the fast encoder")
+    add("--window", type=int, default=1_024, help="samples for each update of the fast encoder")
     add("--rounds", type=int, default=3)
     add("--fp16", action="store_true", help="on a CPU too, which only checks that it runs")
     return parser.parse_args()

@@ -91,7 +91,7 @@ ARCHITECTURAL = ("model", "attention_heads", *_ONLY_FOR["backbone"], *_ONLY_FOR[
 
 _SMALL_MODELS = {"attention_heads": 20, "lr": 1e-4, "epochs": 3}
 # The projection learns at every step, which makes up for much of what the encoder cannot.
-_FAST = {"group_by_user": True, "window": 2_048, "projection_size": 256}
+_FAST = {"group_by_user": True, "window": 1_024, "projection_size": 256}
 
 # Each preset has one form for models with a backbone, and one for the small models.
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
