@@ -15,8 +15,9 @@ def dropout(values: Tensor, rate: float) -> Tensor:
     source = np.random.SFC64(int(torch.randint(2**62, ())))
     draws = source.random_raw(-(-values.numel() // 4)).view(np.uint16)[: values.numel()]
     dropped = int(rate * _LEVELS)
-    factors = (draws >= dropped) * np.float32(_LEVELS / (_LEVELS - dropped))
-    return values * torch.from_numpy(factors).view(values.shape).to(values.dtype)
+    # The backward pass keeps this mask. As bytes it is small, and quicker than as booleans.
+    kept = torch.from_numpy((draws >= dropped).view(np.uint8)).view(values.shape)
+    return (values * kept).mul_(_LEVELS / (_LEVELS - dropped))
 
 
 class Dropout(nn.Dropout):

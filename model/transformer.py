@@ -5,7 +5,9 @@ independent of the transformers library. `pretrained.py` fills it and checks it.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -14,7 +16,7 @@ from torch.nn import functional as F
 
 from bigfair.model.attention import SelfAttention
 from bigfair.model.dropout import Dropout
-from bigfair.model.linear import Linear
+from bigfair.model.linear import ActivatedLinear, Linear
 from bigfair.model.packing import PackedTitles
 
 Activation = Literal["gelu", "gelu_tanh", "relu"]
@@ -25,6 +27,11 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+}
+_FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
 }
 
 
@@ -64,17 +71,14 @@ class Layer(nn.Module):
         self.attention_output = Linear(shape.size, shape.size)
         self.attention_norm = nn.LayerNorm(shape.size, shape.epsilon)
         self.inner = Linear(shape.size, shape.inner_size)
-        self.activation = {"gelu": nn.GELU(), "gelu_tanh": nn.GELU("tanh"), "relu": nn.ReLU()}[
-            shape.activation
-        ]
-        self.output = Linear(shape.inner_size, shape.size)
+        self.output = ActivatedLinear(_FUNCTIONS[shape.activation], shape.inner_size, shape.size)
         self.output_norm = nn.LayerNorm(shape.size, shape.epsilon)
         self.dropout = Dropout(dropout)
 
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         attended = self.attention_output(self.attention(states, mask))
         states = self.attention_norm(states + self.dropout(attended))
-        transformed = self.output(self.activation(self.inner(states)))
+        transformed = self.output(self.inner(states))
         output: Tensor = self.output_norm(states + self.dropout(transformed))
         return output
 

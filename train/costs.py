@@ -6,6 +6,7 @@ import torch
 
 from bigfair.model.architecture import Architecture
 from bigfair.model.linear import linear
+from bigfair.model.packing import ROW_TOKENS
 from bigfair.train.step import MemoryPlan
 
 ACTIVATION_GB = 10.0
@@ -20,14 +21,16 @@ def plan_memory(
     activation_gb: float = ACTIVATION_GB,
     micro_batch_tokens: int | None = None,
 ) -> MemoryPlan:
-    # What autograd keeps for a token in one layer. The head costs about as much as a layer.
+    # What autograd keeps for a token: values, and a byte for each that dropout sees.
     if shape := architecture.backbone:
-        values = 12 * shape.size + 2 * shape.inner_size + 3 * 32 * shape.heads
+        layers, scores = architecture.trainable_layers, ROW_TOKENS * shape.heads
+        values = layers * (8 * shape.size + shape.inner_size + 2 * scores) + 8 * shape.size + 500
+        masks = layers * (2 * shape.size + scores) + 2 * shape.size
         usual = _MICRO_BATCH_TOKENS[device.type]
     else:
-        values = 6 * (architecture.embedding_size + architecture.hidden_size) + 2_000
+        values, masks = 6 * (architecture.embedding_size + architecture.hidden_size) + 2_000, 0
         usual = 65_536  # Each micro-batch makes a gradient for every word there is.
-    bytes_per_token = (architecture.trainable_layers + 1) * values * dtype.itemsize
+    bytes_per_token = values * dtype.itemsize + masks
     return MemoryPlan(
         micro_batch_tokens=micro_batch_tokens or usual,
         kept_tokens=int(activation_gb * 2**30 / bytes_per_token),

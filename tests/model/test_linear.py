@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from bigfair.model.linear import OneDnnLinear
+from bigfair.model.linear import ActivatedLinear, OneDnnLinear
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -20,3 +20,18 @@ def test_the_output_and_every_gradient_equal_torchs_in_double_precision(leading,
 
     ours, expected = results(OneDnnLinear.apply, torch.float32), results(F.linear, torch.float64)
     torch.testing.assert_close(ours, expected, check_dtype=False, atol=3e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("activation", [F.gelu, F.relu])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_computing_the_activation_again_changes_no_gradient(activation, autocast):
+    torch.manual_seed(0)
+    layer, upstream = ActivatedLinear(activation, 13, 7), torch.randn(3, 5, 7)
+    inputs = torch.randn(3, 5, 13, dtype=torch.float16 if autocast else None, requires_grad=True)
+    with torch.autocast("cpu", torch.float16, autocast):
+        outputs = layer(inputs), F.linear(activation(inputs), layer.weight, layer.bias)
+    ours, expected = (
+        (output, *torch.autograd.grad((output * upstream).sum(), [inputs, *layer.parameters()]))
+        for output in outputs
+    )
+    torch.testing.assert_close(ours, expected, atol=1e-2 if autocast else 1e-5, rtol=0)

@@ -6,10 +6,13 @@ import torch
 from padded import PaddedRecommender, padded_titles
 
 from bigfair.core.ragged import Ragged
+from bigfair.model.architecture import Architecture
 from bigfair.model.network import Network
 from bigfair.model.registry import build_network
 from bigfair.model.titles import Titles
+from bigfair.model.transformer import TransformerShape
 from bigfair.train.batch import Window
+from bigfair.train.costs import plan_memory
 from bigfair.train.frozen_cache import FrozenCache
 from bigfair.train.ranks import Ranks
 from bigfair.train.samples import Samples, Thinning
@@ -142,6 +145,28 @@ def test_activations_beyond_the_budget_are_not_kept(backbone, case):
         return sum(sizes)
 
     assert kept_bytes(MemoryPlan(128, 0)) < kept_bytes(ROOMY) / 3
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+def test_the_plan_knows_what_a_token_keeps(case, layers):
+    shape = TransformerShape(
+        vocabulary=200, positions=32, size=256, heads=4, inner_size=1_024, layers=layers,
+        activation="gelu", epsilon=1e-12,
+    )  # fmt: skip
+    model = Architecture(model="plm-nr", attention_heads=4, backbone=shape, trainable_layers=layers)
+    encoder, kept = build_network(model, dropout=0.2).news, {}
+    titles = Window.of([case[1]], Titles(case[0], None), True, 1).titles
+
+    def record(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+        encoder(titles, None)
+    for weight in encoder.parameters():
+        kept.pop(weight.data_ptr(), None)
+    plan = plan_memory(model, ALONE.device, torch.float32, sum(kept.values()) / 2**30)
+    assert 0.9 < plan.kept_tokens / titles.token_ids.numel() <= 1
 
 
 def test_dropout_depends_on_the_step_alone(backbone, case):
