@@ -9,6 +9,7 @@ from playwright.sync_api import sync_playwright
 from support import bigfair
 
 NAMES = ["=1+1", "<script>document.title='$x^$'<\\script><img src=x onerror=alert(1)>"]
+FIGURES = ("cold", "heavy", "runs", "differences", "history", "what-if")
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,7 @@ def test_the_files_beside_the_page_hold_the_printed_figures(report):
         cold["auc"],
         *cold["auc_interval"],
     ]
-    for name in ("cold", "heavy", "runs", "differences", "history"):
+    for name in FIGURES:
         assert "=1+1" in "".join(ElementTree.parse(folder / f"{name}.svg").getroot().itertext())
 
 
@@ -50,5 +51,5 @@ def test_the_page_stands_alone_in_a_browser_and_names_stay_text(report, width):
         assert page.locator("script, img").count() == 0
         assert page.locator("h2").first.inner_text() == "Verdict"
         assert all(name in page.locator("main").inner_text() for name in NAMES)
-        assert page.locator("figure svg").count() == 5
+        assert page.locator("figure svg").count() == len(FIGURES)
         assert page.evaluate("document.documentElement.scrollWidth") <= width
