@@ -16,6 +16,18 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+LONGEST_TEXT_IN_AN_ID = 60
+
+
+def pytest_make_parametrize_id(val, argname):
+    """A file's content stays out of a test's id.
+
+    Archives hold the time at which they were made, and pytest's workers must collect equal ids.
+    """
+    if isinstance(val, bytes) or (isinstance(val, str) and len(val) > LONGEST_TEXT_IN_AN_ID):
+        return argname
+    return None
+
 
 @pytest.fixture(scope="session")
 def backbone(tmp_path_factory):

@@ -69,7 +69,6 @@ def test_quotes_in_tab_separated_text_are_plain_unless_all_are_quoting(tmp_path)
         ("a.json", json.dumps(EXPECTED, indent=1), "not JSON Lines"),
         ("a.xlsx", "PK", "are not read"),
     ],
-    ids=lambda value: value[:20],
 )
 def test_what_cannot_be_read_is_named(tmp_path, name, content, cause):
     with pytest.raises(InputError, match=cause):
