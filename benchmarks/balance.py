@@ -10,9 +10,9 @@ import numpy as np
 from bigfair.core.console import print_table
 from bigfair.model.titles import Titles
 from bigfair.store import Dataset
-from bigfair.train.batch import Window
-from bigfair.train.samples import Samples, Thinning
-from bigfair.train.stream import SampleStream
+from bigfair.train.data.batches import Window
+from bigfair.train.data.samples import HistoryDropout, Samples
+from bigfair.train.data.stream import SampleStream
 
 RANKS, MOST_STEPS = 8, 200
 
@@ -33,7 +33,7 @@ def main(place: str) -> None:
     titles = Titles.of(dataset.tokens(dataset.manifest.token_tables[0]))
     rows = []
     for size in (32, 128):
-        stream = SampleStream(dataset, titles.has_article, size, Thinning(0.5), 0)
+        stream = SampleStream(dataset, titles.has_article, size, HistoryDropout(0.5), 0)
         batches = list(stream.batches(0, min(MOST_STEPS, stream.samples // size)))
         for name, split in (("by title (ours)", by_title), ("by sample", by_sample)):
             tokens = np.array([split(samples, titles) for samples in batches])

@@ -9,7 +9,7 @@ from bigfair.core.hashing import mix
 from bigfair.core.histories import HISTORY_LIMIT
 from bigfair.core.tokenizer import TITLE_TOKENS, load_tokenizer
 from bigfair.model.titles import Titles
-from bigfair.train.samples import Samples, Thinning, draw_order, draw_samples
+from bigfair.train.data.samples import HistoryDropout, Samples, draw_order, draw_samples
 
 
 def _rows(file: Path) -> list[list[str]]:
@@ -41,7 +41,7 @@ class MindBatches:
         if len(rows) < batches * size:
             raise SystemExit(f"error: the log has {len(rows):,} samples, not {batches * size:,}.")
         samples = draw_samples(
-            self._table.take(rows), rows, keys[rows], self.titles.has_article, Thinning(0.5)
+            self._table.take(rows), rows, keys[rows], self.titles.has_article, HistoryDropout(0.5)
         )
         return [samples[first : first + size] for first in range(0, len(rows), size)]
 

@@ -17,9 +17,9 @@ from bigfair.model.network import Network, NewsEncoder, PoolingUserEncoder
 from bigfair.model.titles import Titles
 from bigfair.store import tables
 from bigfair.store.location import Location
-from bigfair.train.devices import choose_device
-from bigfair.train.ranks import Ranks
-from bigfair.train.scoring import SplitScorer
+from bigfair.train.distributed.devices import choose_device
+from bigfair.train.distributed.ranks import Ranks
+from bigfair.train.scoring.split_scorer import SplitScorer
 
 ARTICLES, SIZE, PER_FILE = 161_013, 768, 50_000
 

@@ -23,7 +23,7 @@ from peaks import matmul_peak, with_peak
 from ways import Ours, Padded, Setup, Work
 
 from bigfair.core.console import note, print_table
-from bigfair.train.devices import choose_device
+from bigfair.train.distributed.devices import choose_device
 
 PADDED, DISTINCT, EXACT, FAST = "Padded", "SpeedyFeed-style", "Ours, exact", "Ours, fast"
 # A GPU gains nothing from these, so the baselines that have them tell more about one.

@@ -8,17 +8,17 @@ import torch
 from padded import PaddedRecommender, padded_titles
 
 from bigfair.model.architecture import Architecture
-from bigfair.model.dropout import Dropout
+from bigfair.model.kernels.dropout import Dropout
 from bigfair.model.linear import Linear
 from bigfair.model.network import PoolingUserEncoder
 from bigfair.model.pretrained import load_backbone
 from bigfair.model.registry import build_network
-from bigfair.train.batch import Window
-from bigfair.train.costs import plan_memory
-from bigfair.train.frozen_cache import FrozenCache
-from bigfair.train.ranks import Ranks
-from bigfair.train.step import ExactStep, Head, TitlePass
-from bigfair.train.stepping import take_step, take_window
+from bigfair.train.data.batches import Window
+from bigfair.train.distributed.ranks import Ranks
+from bigfair.train.step.forward import ExactStep, Head, TitlePass
+from bigfair.train.step.frozen_cache import FrozenCache
+from bigfair.train.step.memory_plan import plan_memory
+from bigfair.train.step.windows import take_step, take_window
 
 HEADS, DROPOUT, LR = 16, 0.2, 3e-6  # the paper's
 FAST_PROJECTION = 256  # that of --preset fast

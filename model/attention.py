@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from bigfair.core.errors import InputError
-from bigfair.model.dropout import dropout
+from bigfair.model.kernels.dropout import dropout
 from bigfair.model.linear import Linear
 
 POOLING_UNITS = 200

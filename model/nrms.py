@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from bigfair.core.errors import InputError
 from bigfair.model.architecture import Architecture, Model
 from bigfair.model.attention import AdditivePooling, SelfAttention
-from bigfair.model.dropout import Dropout
+from bigfair.model.kernels.dropout import Dropout
 from bigfair.model.network import Histories, NewsEncoder, UserEncoder
 from bigfair.model.packing import PackedTitles
 from bigfair.model.words import WordEmbeddings

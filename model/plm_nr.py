@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from bigfair.model.architecture import Architecture, Model
 from bigfair.model.attention import AdditivePooling, SelfAttention
-from bigfair.model.dropout import Dropout
+from bigfair.model.kernels.dropout import Dropout
 from bigfair.model.network import NewsEncoder, PoolingUserEncoder
 from bigfair.model.packing import PackedTitles
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from bigfair.model.attention import SelfAttention
-from bigfair.model.dropout import Dropout
+from bigfair.model.kernels.dropout import Dropout
 from bigfair.model.linear import ActivatedLinear, Linear
 from bigfair.model.packing import PackedTitles
 

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from bigfair.model.architecture import Architecture
 from bigfair.model.attention import AdditivePooling
-from bigfair.model.dropout import Dropout
+from bigfair.model.kernels.dropout import Dropout
 from bigfair.model.linear import Linear
 from bigfair.model.network import NewsEncoder
 from bigfair.model.packing import PackedTitles

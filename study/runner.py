@@ -19,8 +19,8 @@ from bigfair.store import Dataset
 from bigfair.store.manifest import SPLITS, WORDS
 from bigfair.store.run import RUN_FILE, Run
 from bigfair.study.plan import Cell
-from bigfair.train.runs import settings_of
 from bigfair.train.settings import TrainSettings, unused_by
+from bigfair.train.state.runs import settings_of
 
 BIGFAIR = (sys.executable, "-P", "-m", "bigfair.cli")
 

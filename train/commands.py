@@ -99,7 +99,7 @@ def score(
 
     opened = Run.open(run)
     _load(plugin)
-    from bigfair.train.score_job import score_run
+    from bigfair.train.scoring.job import score_run
 
     score_run(opened, dataset, split, opened.steps(), what_if=True)
     _print_once(
@@ -126,7 +126,7 @@ def predict(
     if file.is_folder() or not file.name.lower().endswith(".zip"):
         raise InputError(f"--out is {out}. Give the name of a file that ends in .zip.")
     _load(plugin)
-    from bigfair.train.score_job import score_run
+    from bigfair.train.scoring.job import score_run
 
     scored = score_run(opened, dataset, split, [step])
     if _leads():

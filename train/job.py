@@ -15,24 +15,24 @@ from bigfair.store.location import Location, Place
 from bigfair.store.lock import Claim, claim, refuse_foreign
 from bigfair.store.run import FROZEN_FILE, RUN_FILE, TOKENIZER_FILE, Run, best_checkpoint
 from bigfair.store.tables import read_table
-from bigfair.train.batch import Window
-from bigfair.train.costs import matmul_flops, plan_memory, step_operations
-from bigfair.train.deepspeed_config import deepspeed_config, precision_of
-from bigfair.train.devices import DTYPES, inference_dtype
-from bigfair.train.engine import EngineState
-from bigfair.train.frozen_cache import FrozenCache
-from bigfair.train.journal import Journal
+from bigfair.train.data.batches import Window
+from bigfair.train.data.samples import NON_CLICKS, HistoryDropout
+from bigfair.train.data.stream import SampleStream
+from bigfair.train.distributed.deepspeed_config import deepspeed_config, precision_of
+from bigfair.train.distributed.devices import DTYPES, inference_dtype
+from bigfair.train.distributed.engine import EngineState
+from bigfair.train.distributed.ranks import Ranks, cluster_failures, join_ranks
 from bigfair.train.loop import Trainer
-from bigfair.train.ranks import Ranks, cluster_failures, join_ranks
-from bigfair.train.runs import architecture_of, load_frozen, reopen_run, titles_for
-from bigfair.train.samples import NON_CLICKS, Thinning
 from bigfair.train.schedule import Schedule
-from bigfair.train.scoring import SplitScorer
+from bigfair.train.scoring.split_scorer import SplitScorer
 from bigfair.train.settings import TrainSettings
-from bigfair.train.start import start_run
-from bigfair.train.states import STATES, Progress, States
-from bigfair.train.stream import SampleStream
-from bigfair.train.updates import Updates
+from bigfair.train.state.metrics_log import MetricsLogger
+from bigfair.train.state.runs import architecture_of, load_frozen, reopen_run, titles_for
+from bigfair.train.state.start import start_run
+from bigfair.train.state.states import STATES, Progress, States
+from bigfair.train.step.frozen_cache import FrozenCache
+from bigfair.train.step.learner import Updates
+from bigfair.train.step.memory_plan import matmul_flops, plan_memory, step_operations
 
 _MOST_STEPS_SURVEYED = 10_000
 
@@ -109,7 +109,7 @@ def _train(run: Run, step: int, settings: TrainSettings, ranks: Ranks, held: Cla
         dataset,
         titles.has_article,
         settings.batch_size,
-        Thinning(
+        HistoryDropout(
             settings.drop_ratio, dataset.manifest.cold_threshold if settings.drop_to_cold else None
         ),
         settings.seed,
@@ -156,7 +156,9 @@ def _train(run: Run, step: int, settings: TrainSettings, ranks: Ranks, held: Cla
         del state
         journal = None
         if ranks.leads:
-            journal = cleanup.enter_context(closing(Journal(run.location, progress.journal_bytes)))
+            journal = cleanup.enter_context(
+                closing(MetricsLogger(run.location, progress.journal_bytes))
+            )
         trainer = Trainer(
             run,
             settings,

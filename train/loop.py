@@ -15,17 +15,17 @@ from bigfair.core.errors import BigfairError
 from bigfair.core.signals import noting_termination
 from bigfair.store.lock import Claim
 from bigfair.store.run import Run, best_checkpoint
-from bigfair.train.batch import Window
-from bigfair.train.frozen_cache import FrozenCache
-from bigfair.train.journal import Journal
-from bigfair.train.prefetch import prefetched
-from bigfair.train.ranks import Ranks
+from bigfair.train.data.batches import Window
+from bigfair.train.data.prefetch import prefetched
+from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.schedule import Schedule
-from bigfair.train.scoring import NonFiniteScores, SplitScorer
+from bigfair.train.scoring.split_scorer import NonFiniteScores, SplitScorer
 from bigfair.train.settings import TrainSettings
-from bigfair.train.states import Progress, States
-from bigfair.train.stepping import StepResult
-from bigfair.train.updates import Updates
+from bigfair.train.state.metrics_log import MetricsLogger
+from bigfair.train.state.states import Progress, States
+from bigfair.train.step.frozen_cache import FrozenCache
+from bigfair.train.step.learner import Updates
+from bigfair.train.step.windows import StepResult
 
 MOST_SKIPPED_IN_A_ROW = 40  # enough for a loss scale of 2³² to come down to 1
 
@@ -54,7 +54,7 @@ class Trainer:
     cache: FrozenCache | None
     inference_dtype: torch.dtype
     progress: Progress
-    journal: Journal | None  # the leader's
+    journal: MetricsLogger | None  # the leader's
     claim: Claim | None  # the leader's
     _clock: _Clock = field(default_factory=_Clock)
 

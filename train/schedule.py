@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from bigfair.train.samples import Samples
+from bigfair.train.data.samples import Samples
 from bigfair.train.settings import TrainSettings
 
 MOST_STEPS_BETWEEN_VALIDATIONS = 30_000

@@ -12,7 +12,7 @@ from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.model.registry import find_loss, find_model
 from bigfair.store.run import Run
-from bigfair.train.costs import ACTIVATION_GB
+from bigfair.train.step.memory_plan import ACTIVATION_GB
 
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from bigfair.model.attention import SelfAttention
-from bigfair.model.dropout import dropout
+from bigfair.model.kernels.dropout import dropout
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.2, 0.9])

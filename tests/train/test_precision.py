@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 from bigfair.core.errors import InputError
 from bigfair.store import Dataset
 from bigfair.store.location import Location
-from bigfair.train.deepspeed_config import deepspeed_config
-from bigfair.train.devices import refuse_undrivable
+from bigfair.train.distributed.deepspeed_config import deepspeed_config
+from bigfair.train.distributed.devices import refuse_undrivable
 from bigfair.train.settings import TrainSettings
-from bigfair.train.states import States
+from bigfair.train.state.states import States
 from support import assert_same_run, bigfair, losses_of, refused
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]

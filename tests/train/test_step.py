@@ -11,14 +11,14 @@ from bigfair.model.network import Network
 from bigfair.model.registry import build_network
 from bigfair.model.titles import Titles
 from bigfair.model.transformer import TransformerShape
-from bigfair.train.batch import Window
-from bigfair.train.costs import plan_memory
-from bigfair.train.frozen_cache import FrozenCache
-from bigfair.train.ranks import Ranks
-from bigfair.train.samples import Samples, Thinning
+from bigfair.train.data.batches import Window
+from bigfair.train.data.samples import HistoryDropout, Samples
+from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.settings import TrainSettings
-from bigfair.train.start import from_backbone
-from bigfair.train.step import ExactStep, Head, MemoryPlan, TitlePass
+from bigfair.train.state.start import from_backbone
+from bigfair.train.step.forward import ExactStep, Head, MemoryPlan, TitlePass
+from bigfair.train.step.frozen_cache import FrozenCache
+from bigfair.train.step.memory_plan import plan_memory
 
 ALONE = Ranks(0, 1, torch.device("cpu"), None)
 ROOMY, TIGHT = MemoryPlan(10**6, 10**6), MemoryPlan(128, 256)
@@ -59,7 +59,7 @@ def case():
     lengths = rng.permutation(np.tile(np.arange(2, 31), 2))
     tokens = Ragged(rng.integers(5, 200, lengths.sum()), lengths)
     seen = np.arange(50) < np.array([0, 1, 2, 7, 50, 13])[:, None]
-    kept = Thinning(0.5).apply(seen, np.arange(6))
+    kept = HistoryDropout(0.5).apply(seen, np.arange(6))
     history, candidates = rng.integers(58, size=(6, 50)) * seen, rng.integers(58, size=(6, 5))
     return tokens, Samples(
         np.arange(6),

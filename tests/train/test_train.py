@@ -12,9 +12,9 @@ from bigfair.model.registry import build_network
 from bigfair.model.transformer import TransformerShape
 from bigfair.store import Dataset
 from bigfair.store.run import Run
-from bigfair.train.runs import titles_for
 from bigfair.train.schedule import Schedule
 from bigfair.train.settings import TrainSettings, resolve_settings
+from bigfair.train.state.runs import titles_for
 from support import bigfair, config_file, losses_of, refused
 
 

@@ -10,15 +10,15 @@ from safetensors.torch import load_file
 from bigfair.model.registry import build_network
 from bigfair.store import Dataset
 from bigfair.store.run import Run
-from bigfair.train.batch import Window
-from bigfair.train.ranks import Ranks
-from bigfair.train.runs import settings_of, titles_for
-from bigfair.train.samples import Thinning
+from bigfair.train.data.batches import Window
+from bigfair.train.data.samples import HistoryDropout
+from bigfair.train.data.stream import SampleStream
+from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.schedule import Schedule
 from bigfair.train.settings import TrainSettings
-from bigfair.train.start import from_backbone
-from bigfair.train.step import ExactStep, Head, MemoryPlan, TitlePass
-from bigfair.train.stream import SampleStream
+from bigfair.train.state.runs import settings_of, titles_for
+from bigfair.train.state.start import from_backbone
+from bigfair.train.step.forward import ExactStep, Head, MemoryPlan, TitlePass
 from support import assert_same_run, bigfair, finish, logged_steps, losses_of, start, wait_for
 
 SGD = {"optimizer": "sgd", "lr": 0.05, "clip_norm": 0.0, "dropout": 0.0, "projection_size": 8}
@@ -50,7 +50,7 @@ def test_a_window_equals_whole_backward_passes_with_the_encoder_held(dataset, ti
     network.load_state_dict(begun.weights)
     alone, roomy = Ranks(0, 1, torch.device("cpu"), None), MemoryPlan(10**6, 10**6)
     model = ExactStep(TitlePass(network.news, None, alone, roomy, 0), Head(network.user, 0))
-    stream = SampleStream(opened, titles.has_article, 8, Thinning(0.5), 0, group_by_user=True)
+    stream = SampleStream(opened, titles.has_article, 8, HistoryDropout(0.5), 0, group_by_user=True)
     for step, samples in enumerate(stream.batches(0, 7), 1):
         model(Window.of([samples], titles, True, 1), step).sum().backward()
         for name, weight in network.named_parameters():
@@ -111,7 +111,7 @@ def test_grouping_keeps_a_users_clicks_together_and_loses_no_sample(dataset):
 
     def epoch(grouped):
         stream = SampleStream(
-            opened, np.ones(600, bool), 50, Thinning(0.5), 0, group_by_user=grouped
+            opened, np.ones(600, bool), 50, HistoryDropout(0.5), 0, group_by_user=grouped
         )
         return np.concatenate([each.numbers for each in stream.batches(0, stream.steps_per_epoch)])
 

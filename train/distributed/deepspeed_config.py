@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from bigfair.core.errors import InputError
-from bigfair.train.devices import resolve_precision
+from bigfair.train.distributed.devices import resolve_precision
 from bigfair.train.settings import TrainSettings
 
 # What a file may not change, and what to set instead.

@@ -7,7 +7,7 @@ import torch
 from bigfair.model.architecture import Architecture
 from bigfair.model.linear import linear
 from bigfair.model.packing import ROW_TOKENS
-from bigfair.train.step import MemoryPlan
+from bigfair.train.step.forward import MemoryPlan
 
 ACTIVATION_GB = 10.0
 # A CPU is fastest when a micro-batch fits its caches, and a GPU when it gets few, large kernels.

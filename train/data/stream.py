@@ -14,9 +14,9 @@ from bigfair.core.hashing import mix
 from bigfair.core.ragged import Array, ranges
 from bigfair.store import Dataset
 from bigfair.store.id_maps import IdMap
-from bigfair.train.petastorm_adapter import RowGroup, read_row_groups
-from bigfair.train.prefetch import prefetched
-from bigfair.train.samples import Samples, Thinning, draw_order, draw_samples
+from bigfair.train.data.petastorm_adapter import RowGroup, read_row_groups
+from bigfair.train.data.prefetch import prefetched
+from bigfair.train.data.samples import HistoryDropout, Samples, draw_order, draw_samples
 
 POOL_GROUPS = 64
 _DRAWN_AT_ONCE = 4096  # few enough to stay in the processor's cache
@@ -36,14 +36,14 @@ class SampleStream:
         dataset: Dataset,
         has_article: Array,
         batch_size: int,
-        thinning: Thinning,
+        history_dropout: HistoryDropout,
         seed: int,
         users: IdMap | None = None,
         group_by_user: bool = False,
         with_signals: bool = False,
     ) -> None:
         self._root, self._has_article, self._users = dataset.location, has_article, users
-        self._batch_size, self._thinning, self._seed = batch_size, thinning, seed
+        self._batch_size, self._history_dropout, self._seed = batch_size, history_dropout, seed
         self._group_by_user = group_by_user
         self._groups = [
             RowGroup(part.samples, number, rows, part.sample_signals if with_signals else None)
@@ -82,7 +82,7 @@ class SampleStream:
                     pool.numbers[rows],
                     keys[rows],
                     self._has_article,
-                    self._thinning,
+                    self._history_dropout,
                     self._users,
                 )
 

@@ -24,9 +24,9 @@ from bigfair.store.id_maps import write_map
 from bigfair.store.location import Location
 from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE, DatasetVersion, Run, RunRecord
 from bigfair.store.tables import DataFile
-from bigfair.train.glove import read_glove
-from bigfair.train.runs import architecture_of, settings_of
 from bigfair.train.settings import ARCHITECTURAL, TrainSettings, unused_by
+from bigfair.train.state.glove import read_glove
+from bigfair.train.state.runs import architecture_of, settings_of
 
 _LIBRARIES = ("torch", "deepspeed", "transformers", "petastorm", "pyarrow", "numpy")
 

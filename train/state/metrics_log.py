@@ -13,7 +13,7 @@ METRICS_FILE = "metrics.jsonl"
 EVENTS_FOLDER = "tensorboard"
 
 
-class Journal:
+class MetricsLogger:
     """Starts from what the resumed state had logged, so that no step is logged twice."""
 
     def __init__(self, run: Location, kept_bytes: int) -> None:

@@ -11,7 +11,7 @@ from bigfair.core.ragged import Array
 from bigfair.model.network import Histories
 from bigfair.model.packing import PackedTitles
 from bigfair.model.titles import Titles
-from bigfair.train.samples import Samples
+from bigfair.train.data.samples import Samples
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def draw_samples(
     numbers: Array,
     keys: Array,
     has_article: Array,
-    thinning: "Thinning",
+    history_dropout: "HistoryDropout",
     users: "IdMap | None" = None,
 ) -> Samples:
     """`keys` holds a hash of (seed, epoch, sample), the only source of chance here."""
@@ -81,7 +81,7 @@ def draw_samples(
         numbers=numbers,
         history=history,
         seen_by_teacher=seen,
-        seen_by_student=thinning.apply(seen, keys),
+        seen_by_student=history_dropout.apply(seen, keys),
         candidates=np.column_stack([table["click"].to_numpy(), drawn]),
         users=user_numbers(table, users),
         chance=uniform(keys, _MODEL_DRAWS).astype(np.float32),
@@ -103,7 +103,7 @@ def _draw_places(available: Array, keys: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Thinning:
+class HistoryDropout:
     """Which clicks the student sees. Those that go are chosen uniformly at random."""
 
     drop_ratio: float  # BigFair's P: floor(P·n) of n clicks go

@@ -12,9 +12,9 @@ from bigfair.model.losses import Objective, Prediction
 from bigfair.model.network import NewsEncoder, UserEncoder, click_scores
 from bigfair.model.packing import ROW_TOKENS, PackedTitles
 from bigfair.model.popularity import PopularityMix
-from bigfair.train.batch import Batch, Window
-from bigfair.train.frozen_cache import FrozenCache
-from bigfair.train.ranks import Ranks
+from bigfair.train.data.batches import Batch, Window
+from bigfair.train.distributed.ranks import Ranks
+from bigfair.train.step.frozen_cache import FrozenCache
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,9 @@ def build_optimizer(
     return torch.optim.Adam(groups, fused=True)
 
 
-def stand_for(steps: int, optimizer: torch.optim.Optimizer, settings: TrainSettings) -> None:
+def set_encoder_lr_for_window(
+    steps: int, optimizer: torch.optim.Optimizer, settings: TrainSettings
+) -> None:
     """Set the encoder's rate for an update from the mean gradient of `steps` steps."""
     whole = settings.window_steps
     # For Adam, theory suggests the square root. That overshot on the data that we could try.

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from bigfair.train.batch import Window
+from bigfair.train.data.batches import Window
 
 _MOST_TRIES = 16  # Each but the first halves the loss scale.
 

@@ -7,14 +7,14 @@ from torch import nn
 from bigfair.model.losses import Objective
 from bigfair.model.network import Network, Weights
 from bigfair.model.registry import find_loss
-from bigfair.train.batch import Window
-from bigfair.train.engine import Counters, Engine, EngineState
-from bigfair.train.frozen_cache import FrozenCache
-from bigfair.train.optimizer import build_optimizer, stand_for
-from bigfair.train.ranks import Ranks
+from bigfair.train.data.batches import Window
+from bigfair.train.distributed.engine import Counters, Engine, EngineState
+from bigfair.train.distributed.optimizer import build_optimizer, set_encoder_lr_for_window
+from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.settings import TrainSettings
-from bigfair.train.step import ExactStep, Head, MemoryPlan, TitlePass
-from bigfair.train.stepping import StepResult, take_step, take_window
+from bigfair.train.step.forward import ExactStep, Head, MemoryPlan, TitlePass
+from bigfair.train.step.frozen_cache import FrozenCache
+from bigfair.train.step.windows import StepResult, take_step, take_window
 
 
 class Updates:
@@ -56,7 +56,7 @@ class Updates:
 
     def take(self, window: Window, first_step: int) -> list[StepResult]:
         if self._encoder:
-            stand_for(len(window.batches), self._encoder.optimizer, self._settings)
+            set_encoder_lr_for_window(len(window.batches), self._encoder.optimizer, self._settings)
             return take_window(self._encoder, self._stepwise, window, first_step)
         return [take_step(self._stepwise, window, first_step)]
 

@@ -23,10 +23,10 @@ from bigfair.store.id_maps import IdMap
 from bigfair.store.manifest import Part
 from bigfair.store.run import Checkpoint, Run
 from bigfair.store.scores import ScoreTable
-from bigfair.train.frozen_cache import FrozenCache
-from bigfair.train.ranks import Ranks
-from bigfair.train.runs import architecture_of
-from bigfair.train.vector_scorer import VectorScorer
+from bigfair.train.distributed.ranks import Ranks
+from bigfair.train.scoring.vector_scorer import VectorScorer
+from bigfair.train.state.runs import architecture_of
+from bigfair.train.step.frozen_cache import FrozenCache
 
 _WHAT_IF_IMPRESSIONS = 100_000  # of a larger split; they give the curve to a fifth of a point
 

@@ -8,11 +8,11 @@ from bigfair.model.stored import read_weights
 from bigfair.store import Dataset
 from bigfair.store.location import Place
 from bigfair.store.run import Run
-from bigfair.train.devices import inference_dtype
-from bigfair.train.frozen_cache import FrozenCache
-from bigfair.train.ranks import cluster_failures, join_ranks
-from bigfair.train.runs import load_frozen, settings_of, titles_for
-from bigfair.train.scoring import SplitScorer
+from bigfair.train.distributed.devices import inference_dtype
+from bigfair.train.distributed.ranks import cluster_failures, join_ranks
+from bigfair.train.scoring.split_scorer import SplitScorer
+from bigfair.train.state.runs import load_frozen, settings_of, titles_for
+from bigfair.train.step.frozen_cache import FrozenCache
 
 
 def score_run(

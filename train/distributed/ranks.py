@@ -17,7 +17,7 @@ from torch import Tensor
 
 from bigfair.core.console import log_file
 from bigfair.core.errors import BigfairError
-from bigfair.train.devices import choose_device
+from bigfair.train.distributed.devices import choose_device
 
 Result = TypeVar("Result")
 

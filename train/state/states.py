@@ -11,7 +11,7 @@ from bigfair.core.errors import InputError
 from bigfair.store.location import Location
 from bigfair.store.records import Document, Record
 from bigfair.store.run import Checkpoint
-from bigfair.train.engine import Counters, EngineState
+from bigfair.train.distributed.engine import Counters, EngineState
 
 STATES = "states"
 KEPT_STATES = 2

@@ -13,7 +13,7 @@ from bigfair.core.popularity import unpack_signals
 from bigfair.core.ragged import Array, Ragged
 from bigfair.model.network import Histories, Network
 from bigfair.store.id_maps import IdMap
-from bigfair.train.samples import user_numbers
+from bigfair.train.data.samples import user_numbers
 
 _IMPRESSIONS_AT_ONCE = 512
 

@@ -1,0 +1,1 @@
+"""Ranks, their devices, and the DeepSpeed engine that updates the weights."""

@@ -1,0 +1,1 @@
+"""Scoring a split with a run's checkpoints."""

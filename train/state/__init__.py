@@ -1,0 +1,1 @@
+"""Starting a run, saving it and resuming it."""

@@ -1,0 +1,1 @@
+"""What one step, or one window of steps, computes."""
