@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from bigfair import __version__
+from bigfair.core.cpus import let_idle_threads_sleep
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.etl.commands import etl, simulate, stats
 from bigfair.evaluate.commands import audit, evaluate
@@ -66,6 +67,7 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    let_idle_threads_sleep()
     if "--json" in sys.argv and "PYSPARK_GATEWAY_PORT" in os.environ:
         from bigfair.core.console import hush
 

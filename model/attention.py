@@ -1,14 +1,10 @@
 """The two attention blocks that news and user encoders are built from."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from bigfair.core.errors import InputError
-from bigfair.model.kernels.dropout import dropout
-from bigfair.model.linear import Linear
 
 POOLING_UNITS = 200
 
@@ -23,7 +19,7 @@ class AdditivePooling(nn.Module):
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.hidden = Linear(size, POOLING_UNITS)
+        self.hidden = nn.Linear(size, POOLING_UNITS)
         self.query = nn.Linear(POOLING_UNITS, 1, bias=False)
 
     def logits(self, states: Tensor) -> Tensor:
@@ -46,8 +42,9 @@ class SelfAttention(nn.Module):
                 f"attention_heads is {heads}, which does not divide the model's width ({size}). "
                 "Set it to a divisor in --config."
             )
-        self.query_key_value = Linear(input_size, 3 * size)
-        self.heads, self.dropout = heads, dropout
+        self.query_key_value = nn.Linear(input_size, 3 * size)
+        self.heads = heads
+        self.dropout = dropout
 
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         """`mask` is [rows, 1 or heads, items, items]: what may be seen, or a bias on the scores."""
@@ -56,16 +53,9 @@ class SelfAttention(nn.Module):
     def attend(self, projected: Tensor, mask: Tensor) -> Tensor:
         parts = projected.unflatten(-1, (3, self.heads, -1)).unbind(2)
         query, key, value = (part.transpose(1, 2) for part in parts)
+        return self.weigh_values(query, key, value, mask).transpose(1, 2).flatten(2)
+
+    def weigh_values(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        """All are [rows, heads, items, ...]."""
         rate = self.dropout if self.training else 0.0
-        if rate and query.device.type == "cpu":  # which has no fused kernel with dropout
-            attended = dropout(_attention_weights(query, key, mask), rate) @ value
-        else:
-            attended = F.scaled_dot_product_attention(query, key, value, mask, rate)
-        joined: Tensor = attended.transpose(1, 2).flatten(2)
-        return joined
-
-
-def _attention_weights(query: Tensor, key: Tensor, mask: Tensor) -> Tensor:
-    bias = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
-    scores = torch.add(bias, query @ key.mT, alpha=query.shape[-1] ** -0.5)
-    return scores.softmax(-1).to(query.dtype)
+        return F.scaled_dot_product_attention(query, key, value, mask, rate)

@@ -53,8 +53,7 @@ class Objective:
     def terms(self, prediction: Prediction, cold: Tensor) -> Tensor:
         """In the order of `names`. `cold` marks the samples of cold users."""
         teacher, student = prediction.teacher, prediction.student
-        weights = torch.where(cold, self.cold_weight, 1.0)
-        weights /= weights.mean()
+        weights = self._weights(cold)
         if student is None:
             thinned = teacher.new_zeros(())
         elif self.student_loss == "distillation":
@@ -63,3 +62,10 @@ class Objective:
             thinned = click_loss(student, weights)
         added = [weight * term(prediction).float() for term, weight in self.added.values()]
         return torch.stack([click_loss(teacher, weights), thinned, *added])
+
+    def _weights(self, cold: Tensor) -> Tensor | float:
+        """Each sample's, with a mean of 1."""
+        if self.cold_weight == 1:
+            return 1.0
+        weights = torch.where(cold, self.cold_weight, 1.0)
+        return weights / weights.mean()

@@ -30,9 +30,19 @@ class GruUserEncoder(UserEncoder):
         if self.training:
             known = known & (histories.chance >= FORGETS_USER)
         start = F.embedding(histories.users, self.long_term) * known[:, None]
+        read = self._read_every_place if self.training else self._read_clicks_only
+        return read(start, per_news, histories)
 
-        # Longest first and with dropped clicks closed up, each turn works on a shrinking prefix.
-        # An empty history takes one idle turn, so that the GRU takes part in every step.
+    def _read_every_place(self, state: Tensor, per_news: Tensor, histories: Histories) -> Tensor:
+        """The same calls and shapes whatever the histories hold, as a training step needs."""
+        places = F.embedding(histories.clicks.T, per_news).unbind()
+        for inputs, clicked in zip(places, histories.mask.T[..., None].unbind(), strict=True):
+            state = torch.where(clicked, self._turn(inputs, state), state)
+        return state
+
+    def _read_clicks_only(self, start: Tensor, per_news: Tensor, histories: Histories) -> Tensor:
+        """Half the work or less, but it reads the histories' lengths from the device."""
+        # Longest first and with gaps closed up, each turn works on a shrinking prefix.
         lengths, order = histories.mask.sum(1).clamp(min=1).sort(descending=True, stable=True)
         clicks = histories.clicks.gather(1, (~histories.mask).byte().argsort(dim=1, stable=True))
         going = torch.arange(int(lengths[0]), device=lengths.device)[:, None] < lengths

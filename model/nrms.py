@@ -1,12 +1,11 @@
 """NRMS (Wu et al., 2019): self-attention over a title's words, and again over a user's clicks."""
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from bigfair.core.errors import InputError
 from bigfair.model.architecture import Architecture, Model
 from bigfair.model.attention import AdditivePooling, SelfAttention
-from bigfair.model.kernels.dropout import Dropout
 from bigfair.model.network import Histories, NewsEncoder, UserEncoder
 from bigfair.model.packing import PackedTitles
 from bigfair.model.words import WordEmbeddings
@@ -25,7 +24,7 @@ class AttentionTitleEncoder(NewsEncoder):
         self.attention = _attention(
             architecture.embedding_size, self.size, architecture.attention_heads
         )
-        self.dropout = Dropout(dropout)
+        self.dropout = nn.Dropout(dropout)
         self.pooling = AdditivePooling(self.size)
 
     def forward(self, titles: PackedTitles, states: Tensor | None) -> Tensor:

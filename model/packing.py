@@ -1,5 +1,6 @@
 """Several titles in each row of tokens, so that the encoder spends next to nothing on padding."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -46,18 +47,40 @@ class PackedTitles:
         return self.slots[:, None, :] == slots[:, None]
 
 
+@dataclass(frozen=True)
+class Layout:
+    """Where each of some titles lies."""
+
+    row: Array
+    slot: Array
+    first_token: Array
+
+    @property
+    def rows(self) -> int:
+        return int(self.row.max(initial=0)) + 1
+
+    @property
+    def slots(self) -> int:
+        return int(self.slot.max(initial=0)) + 1
+
+
 def pack(
-    tokens: Ragged, news: Array, row_multiple: int = 1, categories: Array | None = None
+    tokens: Ragged,
+    news: Array,
+    categories: Array | None = None,
+    slots_per_row: int | None = None,
+    padded_rows: Callable[[int], int] | None = None,
 ) -> tuple[PackedTitles, Tensor]:
     """Pack the titles of `news`, and say where each went among the flattened [rows, slots].
 
-    Empty rows are added up to a multiple of `row_multiple`, so that ranks get equal shares.
+    The last two arguments fix the result's shape. `padded_rows` is given the rows that the titles
+    fill, and says how many there shall be.
     """
     titles = tokens.take(news)
-    row, slot, offset = _best_fit(titles.lengths)
-    rows = -(-(int(row.max(initial=0)) + 1) // row_multiple) * row_multiple
-    slots_per_row = int(slot.max(initial=0)) + 1
-    cells = ranges(row * ROW_TOKENS + offset, titles.lengths)
+    layout = lay_out(titles.lengths, slots_per_row or ROW_TOKENS)
+    rows = padded_rows(layout.rows) if padded_rows else layout.rows
+    slots_per_row = slots_per_row or layout.slots
+    cells = ranges(layout.row * ROW_TOKENS + layout.first_token, titles.lengths)
 
     def spread(values: Array, filler: int) -> Tensor:
         grid = np.full(rows * ROW_TOKENS, filler, np.int64)
@@ -65,42 +88,62 @@ def pack(
         return torch.from_numpy(grid.reshape(rows, ROW_TOKENS))
 
     news_in_slots = np.zeros((rows, slots_per_row), np.int64)
-    news_in_slots[row, slot] = news
+    news_in_slots[layout.row, layout.slot] = news
     packed = PackedTitles(
         token_ids=spread(titles.values, 0),
         positions=spread(titles.places, 0),
-        slots=spread(slot[titles.rows], -1),
+        slots=spread(layout.slot[titles.rows], -1),
         news=torch.from_numpy(news_in_slots),
         categories=torch.from_numpy(
-            0 * news_in_slots if categories is None else categories[news_in_slots]
+            np.zeros_like(news_in_slots) if categories is None else categories[news_in_slots]
         ),
     )
-    return packed, torch.from_numpy(row * slots_per_row + slot)
+    return packed, torch.from_numpy(layout.row * slots_per_row + layout.slot)
 
 
-def _best_fit(lengths: Array) -> tuple[Array, Array, Array]:
-    """Each title's row, slot and first token. A row takes the longest title left, then fills up."""
-    waiting: list[list[int]] = [[] for _ in range(ROW_TOKENS + 1)]
-    for title, length in enumerate(lengths.tolist()):
-        waiting[length].append(title)
-    placed = np.zeros((3, len(lengths)), np.int64)
-    row = 0
-    for longest in range(ROW_TOKENS, -1, -1):
-        while waiting[longest]:
-            placed[:, waiting[longest].pop()] = row, 0, 0
-            used, slot = longest, 1
-            while (length := _next_length(waiting, ROW_TOKENS - used)) is not None:
-                placed[:, waiting[length].pop()] = row, slot, used
-                used, slot = used + length, slot + 1
-            row += 1
-    return placed[0], placed[1], placed[2]
+def lay_out(lengths: Array, most_slots: int) -> Layout:
+    """A row takes the longest title that is left, and then fills up.
+
+    Titles of one length are interchangeable, so a row's pattern is repeated while they last. That
+    keeps Python's share small, which a GPU's training thread would have to wait for.
+    """
+    by_length = np.argsort(lengths, kind="stable")
+    counts = np.bincount(lengths, minlength=ROW_TOKENS + 1)
+    ends, left = np.cumsum(counts).tolist(), counts.tolist()
+    layout, rows = Layout(*np.zeros((3, len(lengths)), np.int64)), 0
+    while any(left):
+        pattern = _next_pattern(left, most_slots)
+        repeats = min(left[length] // pattern.count(length) for length in pattern)
+        for slot, length in enumerate(pattern):
+            first = ends[length] - left[length]
+            titles = by_length[first : first + repeats]
+            left[length] -= repeats
+            layout.row[titles] = np.arange(rows, rows + repeats)
+            layout.slot[titles] = slot
+            layout.first_token[titles] = sum(pattern[:slot])
+        rows += repeats
+    return layout
 
 
-def _next_length(waiting: list[list[int]], room: int) -> int | None:
+def _next_pattern(left: list[int], most_slots: int) -> list[int]:
+    """The lengths of one row's titles. `left` counts the titles of each length."""
+    left = left.copy()
+    pattern: list[int] = []
+    length: int | None = max(length for length, count in enumerate(left) if count)
+    while length is not None and len(pattern) < most_slots:
+        pattern.append(length)
+        left[length] -= 1
+        length = _next_length(left, ROW_TOKENS - sum(pattern))
+    return pattern
+
+
+def _next_length(left: list[int], room: int) -> int | None:
     """A title that fills the room alone, or with one more, or else the longest that fits."""
-    if waiting[room]:
+    if left[room]:
         return room
     for length in range(room // 2, 0, -1):
-        if waiting[length] and len(waiting[room - length]) > (2 * length == room):
+        partner = room - length
+        needed = 2 if partner == length else 1
+        if left[length] and left[partner] >= needed:
             return length
-    return next((length for length in range(room, 0, -1) if waiting[length]), None)
+    return next((length for length in range(room, 0, -1) if left[length]), None)

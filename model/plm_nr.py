@@ -4,7 +4,6 @@ from torch import Tensor, nn
 
 from bigfair.model.architecture import Architecture, Model
 from bigfair.model.attention import AdditivePooling, SelfAttention
-from bigfair.model.kernels.dropout import Dropout
 from bigfair.model.network import NewsEncoder, PoolingUserEncoder
 from bigfair.model.packing import PackedTitles
 
@@ -16,7 +15,7 @@ class TitleEncoder(NewsEncoder):
         super().__init__(architecture.projection_size or width)
         self.transformer = architecture.tuned(dropout)
         self.attention = SelfAttention(width, width, heads) if heads else None
-        self.dropout = Dropout(dropout)
+        self.dropout = nn.Dropout(dropout)
         self.pooling = AdditivePooling(width)
         self.projection = nn.Linear(width, self.size) if architecture.projection_size else None
         if self.projection:

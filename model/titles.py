@@ -26,8 +26,8 @@ class Titles:
         has_article = token_table["has_article"].to_numpy()
         return cls(Ragged(filled, tokens.lengths.clip(1)), has_article, categories)
 
-    def pack(self, news: Array, row_multiple: int = 1) -> tuple[PackedTitles, Tensor]:
-        return pack(self.tokens, news, row_multiple, self.categories)
+    def pack(self, news: Array) -> tuple[PackedTitles, Tensor]:
+        return pack(self.tokens, news, self.categories)
 
     def __len__(self) -> int:
         return len(self.tokens)

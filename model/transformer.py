@@ -14,9 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from bigfair.model.activated_linear import ActivatedLinear
 from bigfair.model.attention import SelfAttention
-from bigfair.model.kernels.dropout import Dropout
-from bigfair.model.linear import ActivatedLinear, Linear
 from bigfair.model.packing import PackedTitles
 
 Activation = Literal["gelu", "gelu_tanh", "relu"]
@@ -56,7 +55,7 @@ class Embeddings(nn.Module):
         self.positions = nn.Embedding(shape.positions, shape.size)
         self.segment = nn.Parameter(torch.zeros(shape.size))  # Every title is the first segment.
         self.norm = nn.LayerNorm(shape.size, shape.epsilon)
-        self.dropout = Dropout(dropout)
+        self.dropout = nn.Dropout(dropout)
 
     def forward(self, titles: PackedTitles) -> Tensor:
         summed = self.words(titles.token_ids) + self.segment + self.positions(titles.positions)
@@ -68,15 +67,15 @@ class Layer(nn.Module):
     def __init__(self, shape: TransformerShape, dropout: float) -> None:
         super().__init__()
         self.attention = SelfAttention(shape.size, shape.size, shape.heads, dropout)
-        self.attention_output = Linear(shape.size, shape.size)
+        self.attention_output = nn.Linear(shape.size, shape.size)
         self.attention_norm = nn.LayerNorm(shape.size, shape.epsilon)
-        self.inner = Linear(shape.size, shape.inner_size)
+        self.inner = nn.Linear(shape.size, shape.inner_size)
         self.output = ActivatedLinear(_FUNCTIONS[shape.activation], shape.inner_size, shape.size)
         self.output_norm = nn.LayerNorm(shape.size, shape.epsilon)
-        self.dropout = Dropout(dropout)
+        self.dropout = nn.Dropout(dropout)
 
-    def forward(self, states: Tensor, mask: Tensor) -> Tensor:
-        attended = self.attention_output(self.attention(states, mask))
+    def forward(self, states: Tensor, bias: Tensor) -> Tensor:
+        attended = self.attention_output(self.attention(states, bias))
         states = self.attention_norm(states + self.dropout(attended))
         transformed = self.output(self.inner(states))
         output: Tensor = self.output_norm(states + self.dropout(transformed))
@@ -92,10 +91,11 @@ class DistanceBias(nn.Module):
         self.shape = shape
 
     def forward(self, titles: PackedTitles) -> Tensor:
+        """[heads, tokens, tokens]"""
         places = torch.arange(titles.slots.shape[1], device=titles.slots.device)
         # Inside a title, distances in the row are distances in the title.
         bias = F.embedding(self._buckets(places[None, :] - places[:, None]), self.table)
-        return torch.where(titles.attention_mask, bias.permute(2, 0, 1), -math.inf)
+        return bias.permute(2, 0, 1)
 
     def _buckets(self, offset: Tensor) -> Tensor:
         """T5's buckets: half for each direction, exact when near and logarithmic when far."""
@@ -125,7 +125,11 @@ class Transformer(nn.Module):
         if self.embeddings:
             states = self.embeddings(titles)
         assert states is not None
-        mask = self.distance_bias(titles) if self.distance_bias else titles.attention_mask
+        if not self.layers:
+            return states
+        # As a bias on the scores, which attention would otherwise make anew in every layer.
+        within_title = self.distance_bias(titles) if self.distance_bias else states.new_zeros(())
+        bias = torch.where(titles.attention_mask, within_title, -math.inf)
         for layer in self.layers.values():
-            states = layer(states, mask)
+            states = layer(states, bias)
         return states

@@ -6,8 +6,6 @@ from torch.nn import functional as F
 
 from bigfair.model.architecture import Architecture
 from bigfair.model.attention import AdditivePooling
-from bigfair.model.kernels.dropout import Dropout
-from bigfair.model.linear import Linear
 from bigfair.model.network import NewsEncoder
 from bigfair.model.packing import PackedTitles
 
@@ -20,7 +18,7 @@ class WordEmbeddings(nn.Module):
         self.table = nn.Parameter(
             0.1 * torch.randn(architecture.words, architecture.embedding_size)
         )
-        self.dropout = Dropout(dropout)
+        self.dropout = nn.Dropout(dropout)
 
     def forward(self, titles: PackedTitles) -> Tensor:
         """[rows, tokens, embedding size]"""
@@ -34,8 +32,8 @@ class CnnTitleEncoder(NewsEncoder):
     def __init__(self, architecture: Architecture, dropout: float) -> None:
         super().__init__(architecture.hidden_size)
         self.words = WordEmbeddings(architecture, dropout)
-        self.filters = Linear(3 * architecture.embedding_size, self.size)
-        self.dropout = Dropout(dropout)
+        self.filters = nn.Linear(3 * architecture.embedding_size, self.size)
+        self.dropout = nn.Dropout(dropout)
         self.pooling = AdditivePooling(self.size)
 
     def forward(self, titles: PackedTitles, states: Tensor | None) -> Tensor:

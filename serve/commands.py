@@ -42,6 +42,7 @@ def export(
 
     opened = Run.open(run)
     step, news = opened.chosen_step(checkpoint, max_heavy_loss), opened.dataset(dataset)
+    _limit_threads()
     from bigfair.model.registry import load_plugins
     from bigfair.serve.export import export_model
     from bigfair.serve.folder import CARD_FILE
@@ -78,6 +79,7 @@ def embed(
         raise InputError(
             f"--out is {out}, which is input or in the model's folder. Choose another."
         )
+    _limit_threads()
     from bigfair.serve import bulk
     from bigfair.serve.encoders import fastest_device
     from bigfair.serve.recommender import Recommender
@@ -110,6 +112,7 @@ def recommend(
     from bigfair.serve.folder import ModelFolder
 
     folder = ModelFolder.open(model)
+    _limit_threads()
     from bigfair.serve.bulk import NEWS_ROLES, read_articles, split_ids
     from bigfair.serve.counts import COUNT_ROLES, read_counts
     from bigfair.serve.recommender import Recommender
@@ -144,3 +147,9 @@ def _print_ranking(best: "list[Recommendation]", as_json: bool) -> None:
     for rank, (news_id, score, title) in enumerate(best, 1):
         line = f"{rank:>3}  {news_id:<{width}}  {score:8.3f}  {title or ''}"
         print("".join(sign if sign.isprintable() else " " for sign in line).rstrip())
+
+
+def _limit_threads() -> None:
+    from bigfair.model.kernels.threads import limit_threads
+
+    limit_threads()

@@ -12,6 +12,7 @@ from bigfair.core.errors import unreadable
 from bigfair.core.histories import HISTORY_LIMIT
 from bigfair.core.ragged import Ragged
 from bigfair.core.tokenizer import even_spaces, title_ids
+from bigfair.model.kernels.selection import use_kernels_for
 from bigfair.model.network import Histories
 from bigfair.model.stored import frozen_layers, read_weights, stored_architecture, trained_network
 from bigfair.model.titles import Titles, blocks_of
@@ -33,6 +34,9 @@ class Encoders:
         frozen = frozen_layers(architecture, location / FROZEN_FILE)
         self._device = torch.device(device)
         self._frozen, self._news = frozen and frozen.to(device), network.news.to(device)
+        for encoder in filter(None, (self._frozen, self._news)):
+            use_kernels_for(self._device, encoder)
+        use_kernels_for(torch.device("cpu"), network.user)
         self._user, self.popularity, self.size = network.user, network.popularity, network.news.size
         self._tokenizer = _read_tokenizer(location / TOKENIZER_FILE)
         self._categories, self._users = (

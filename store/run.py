@@ -48,6 +48,7 @@ class RunRecord(Document):
     tokenizer_fingerprint: str
     dataset: DatasetVersion
     versions: dict[str, str]
+    precision: str | None = None  # that it last trained in, where the settings may say `auto`
     maps: dict[str, DataFile] = {}  # the users and categories that have embeddings, in order
     notes: list[str] = []  # what a reader of its results must be told
     checkpoints: list[Checkpoint] = []
@@ -77,9 +78,9 @@ class Run:
         self.record = self.record.model_copy(update=changes)
         self.record.write(self.location / RUN_FILE)
 
-    def rewind(self, checkpoints: list[Checkpoint]) -> None:
-        """Forget what was done after these checkpoints, because a resume will do it again."""
-        self.update(checkpoints=list(checkpoints))
+    def rewind(self, checkpoints: list[Checkpoint], precision: str) -> None:
+        """Forget what was done after these checkpoints. A resume does it again, in `precision`."""
+        self.update(checkpoints=list(checkpoints), precision=precision)
         kept = {f"step-{checkpoint.step}" for checkpoint in checkpoints}
         for folder in (self.location / "checkpoints", self.location / "scores"):
             for name in folder.names():

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bigfair.core.console import duration, note, warn
+from bigfair.core.cpus import usable_cpus
 from bigfair.core.errors import BigfairError, InputError, refuse_changes
 from bigfair.core.signals import noting_termination
 from bigfair.core.tokenizer import fingerprint, load_tokenizer
@@ -64,7 +65,9 @@ class Runner:
             missing += [] if vocabulary in present else [backbone]
             present.add(vocabulary)
         lacks_words = all(table.name != WORDS for table in tables)
-        return missing + [WORDS] * (lacks_words and not all(cell.is_big for cell in cells))
+        if lacks_words and not all(cell.is_big for cell in cells):
+            missing.append(WORDS)
+        return missing
 
     def add_token_tables(self, tokenizers: Sequence[str]) -> None:
         flags = [f"--tokenizer={name}" for name in tokenizers]
@@ -106,9 +109,7 @@ class Runner:
         }
         plugins = [f"--plugin={file.absolute()}" for file in self.plugins]
         commands = [[*self.launcher, *arguments[step], *plugins] for step in self.work_left(cell)]
-        threads = (
-            {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // jobs))} if jobs > 1 else {}
-        )
+        threads = {"OMP_NUM_THREADS": str(max(1, usable_cpus() // jobs))} if jobs > 1 else {}
         return _Attempt(cell.name, commands, threads | dict(os.environ), config.with_suffix(".log"))
 
 

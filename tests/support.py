@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -95,7 +96,8 @@ def start(*command, **environment):
     """A real process, which inherits nothing of this one's process group."""
     inherited = {name: value for name, value in os.environ.items() if "RANK" not in name}
     inherited.pop("WORLD_SIZE", None)
-    loopback = {"GLOO_SOCKET_IFNAME": "lo", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    inherited["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
     # Files, since a pipe that nobody reads while a test waits would fill up and stop the process.
     out, err = (tempfile.TemporaryFile("w+") for _ in range(2))  # noqa: SIM115
     process = subprocess.Popen(
@@ -138,6 +140,25 @@ def losses_of(run):
     lines = (Path(run) / "metrics.jsonl").read_text().splitlines()
     timed = ("samples_per_second", "data_wait_seconds")
     return [{k: v for k, v in json.loads(line).items() if k not in timed} for line in lines]
+
+
+def logged(run, name):
+    return [record[name] for record in losses_of(run) if name in record]
+
+
+def stored_training(folder):
+    """A copy of a dataset, a backbone, settings and runs, to be used as the working directory."""
+    return shutil.copytree(ROOT / "tests/stored/1-unfinished", folder / "stored")
+
+
+def stored_command(case, out):
+    return ["train", "dataset", "--config", f"settings/{case}.toml", "--out", out]
+
+
+def assert_losses_as_stored(run, case, tolerance):
+    for name in ("click_loss", "distillation_loss"):
+        expected = logged(f"unbroken/{case}", name)
+        assert expected and logged(run, name) == pytest.approx(expected, abs=tolerance, rel=0)
 
 
 def wait_for(condition, seconds=180):

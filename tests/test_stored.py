@@ -8,7 +8,17 @@ import pytest
 
 from bigfair.store import Dataset
 from bigfair.store.run import Run
-from support import ROOT, bigfair, config_file, impressions_of, refused
+from support import (
+    ROOT,
+    assert_losses_as_stored,
+    bigfair,
+    config_file,
+    impressions_of,
+    logged_steps,
+    refused,
+    stored_command,
+    stored_training,
+)
 
 
 @pytest.fixture(params=[1])
@@ -35,6 +45,18 @@ def test_a_stored_state_resumes(stored):
     outcome = bigfair("train", stored / "dataset", "--out", run.location, "--config", config)
     assert "from step 1" in outcome.err
     assert "finished at step 1" in outcome.out
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("case", ["plm-nr", "fast", "fast-fp16", "lstur"])
+def test_an_unfinished_run_goes_on_as_its_own_release_did(tmp_path, monkeypatch, case, stage):
+    monkeypatch.chdir(stored_training(tmp_path))
+    run = f"runs/{case}"
+    before = logged_steps(run)
+    outcome = bigfair(*stored_command(case, run), "--zero-stage", stage)
+    assert "from step 8" in outcome.err and "finished at step 20" in outcome.out
+    assert 0 < before < logged_steps(run)
+    assert_losses_as_stored(run, case, 0.01 if "fp16" in case else 2e-5)
 
 
 def test_a_stored_dataset_takes_another_day(stored):

@@ -18,8 +18,16 @@ from bigfair.core.options import (
     option,
 )
 
+Precision = Annotated[
+    str | None, option("By default the run's on a GPU, and fp32 on a CPU.", "fp32|fp16|bf16")
+]
+ScoreConfig = Annotated[
+    Path | None, option("cache_gb, micro_batch_tokens and the like, as for train.", "FILE.toml")
+]
+
 
 def train(
+    context: typer.Context,
     dataset: DatasetArgument,
     out: Annotated[str, option("The run's folder or URI. An unfinished run resumes.", "RUN")],
     preset: Annotated[str | None, option("By default paper.", "paper|fast|laptop")] = None,
@@ -68,6 +76,9 @@ def train(
     deepspeed_config: Annotated[
         str | None, option("More for DeepSpeed, such as offload.", "FILE")
     ] = None,
+    compile: Annotated[
+        bool | None, option("Compile the layers and the head, with CUDA graphs on a GPU.")
+    ] = None,
     init_from: Annotated[
         str | None, option("Start from this run's weights and settings.", "RUN")
     ] = None,
@@ -75,7 +86,6 @@ def train(
     local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = -1,
 ) -> None:
     """Train a recommender with BigFair, alone or under deepspeed or torchrun."""
-    flags = dict(locals())
     from bigfair.core.console import chatter_to_log
     from bigfair.store import Dataset
 
@@ -83,8 +93,8 @@ def train(
     _load(plugin)
     from bigfair.train.settings import TrainSettings, resolve_settings
 
-    given = {name: value for name, value in flags.items() if name in TrainSettings.model_fields}
-    settings = resolve_settings(preset, config, given)
+    flags = {name: context.params.get(name) for name in TrainSettings.model_fields}
+    settings = resolve_settings(preset, config, flags)
     with chatter_to_log():
         from bigfair.train.job import describe_ending, train_run
 
@@ -92,7 +102,12 @@ def train(
 
 
 def score(
-    run: RunArgument, dataset: OtherDataset = None, split: Split = "test", plugin: Plugins = None
+    run: RunArgument,
+    dataset: OtherDataset = None,
+    split: Split = "test",
+    precision: Precision = None,
+    config: ScoreConfig = None,
+    plugin: Plugins = None,
 ) -> None:
     """Score a split with every checkpoint of a run, alone or under deepspeed or torchrun."""
     from bigfair.store.run import Run
@@ -100,8 +115,10 @@ def score(
     opened = Run.open(run)
     _load(plugin)
     from bigfair.train.scoring.job import score_run
+    from bigfair.train.scoring.settings import resolve_score_settings
 
-    score_run(opened, dataset, split, opened.steps(), what_if=True)
+    settings = resolve_score_settings(opened, config, precision)
+    score_run(opened, dataset, split, opened.steps(), settings, what_if=True)
     _print_once(
         f"All {len(opened.steps())} checkpoints of {opened.location} are scored on {split}."
     )
@@ -114,6 +131,8 @@ def predict(
     checkpoint: CheckpointStep = None,
     max_heavy_loss: MaxHeavyLoss = None,
     split: Split = "test",
+    precision: Precision = None,
+    config: ScoreConfig = None,
     plugin: Plugins = None,
 ) -> None:
     """Write MIND's leaderboard file for a split, with or without labels."""
@@ -127,8 +146,10 @@ def predict(
         raise InputError(f"--out is {out}. Give the name of a file that ends in .zip.")
     _load(plugin)
     from bigfair.train.scoring.job import score_run
+    from bigfair.train.scoring.settings import resolve_score_settings
 
-    scored = score_run(opened, dataset, split, [step])
+    settings = resolve_score_settings(opened, config, precision)
+    scored = score_run(opened, dataset, split, [step], settings)
     if _leads():
         lines = write_leaderboard(opened.scores(scored.identity(split), step), file)
         print(f"{file} ranks {lines:,} impressions by step {step:,} of {opened.location}.")

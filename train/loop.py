@@ -3,11 +3,9 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
-import torch
 from safetensors.torch import save
 
 from bigfair.core.console import Meter, note, points, warn
@@ -16,16 +14,14 @@ from bigfair.core.signals import noting_termination
 from bigfair.store.lock import Claim
 from bigfair.store.run import Run, best_checkpoint
 from bigfair.train.data.batches import Window
-from bigfair.train.data.prefetch import prefetched
+from bigfair.train.data.parcel import Parcel
 from bigfair.train.distributed.ranks import Ranks
-from bigfair.train.schedule import Schedule
-from bigfair.train.scoring.split_scorer import NonFiniteScores, SplitScorer
-from bigfair.train.settings import TrainSettings
+from bigfair.train.schedule import Schedule, ScheduleSettings
+from bigfair.train.scoring.split_scorer import NonFiniteScores, SplitScorer, TitleEncoding
 from bigfair.train.state.metrics_log import MetricsLogger
 from bigfair.train.state.states import Progress, States
-from bigfair.train.step.frozen_cache import FrozenCache
-from bigfair.train.step.learner import Updates
-from bigfair.train.step.windows import StepResult
+from bigfair.train.step.learner import Learner
+from bigfair.train.step.windows import Outcome
 
 MOST_SKIPPED_IN_A_ROW = 40  # enough for a loss scale of 2³² to come down to 1
 
@@ -43,29 +39,31 @@ class _Clock:
         return self.samples / (self.working + self.waiting)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Trainer:
     run: Run
-    settings: TrainSettings
+    settings: ScheduleSettings
     schedule: Schedule
     ranks: Ranks
-    updates: Updates
+    learner: Learner
+    parcels: Iterator[Parcel[Window]]
     validator: SplitScorer
-    cache: FrozenCache | None
-    inference_dtype: torch.dtype
+    encoding: TitleEncoding
     progress: Progress
-    journal: MetricsLogger | None  # the leader's
+    metrics: MetricsLogger | None  # the leader's
     claim: Claim | None  # the leader's
-    _clock: _Clock = field(default_factory=_Clock)
 
     def __post_init__(self) -> None:
-        self._saved_step, self._saved_at = self.progress.step, time.monotonic()
+        self._saved_step = self.progress.step
+        self._saved_at = time.monotonic()
+        self._clock = _Clock()
+        self._unread: list[Outcome] = []
+        self._logged_summary = ""
 
-    def train(self, windows: Iterator[Window]) -> None:
+    def train(self) -> None:
         progress = self.progress
         with (
             noting_termination() as terminated,
-            closing(prefetched(windows)) as ready,
             Meter("Step", self.schedule.steps, progress.step) as meter,
         ):
             while True:
@@ -75,59 +73,71 @@ class Trainer:
                 if progress.step == self.schedule.steps or self._has_stalled():
                     break
                 self._save_or_stop(terminated.is_set())
-                summary = self._take(ready)
-                meter.update(progress.step, summary)
+                self.take_window()
+                meter.update(progress.step, self._summary())
         self.ranks.by_leader(self._finish)
 
-    def _take(self, windows: Iterator[Window]) -> str:
-        """One window's steps. Returns a line for the progress meter."""
-        progress, clock, before = self.progress, self._clock, self.progress.step
+    def take_window(self) -> Window:
+        """One window's steps. Unless it is time to log, the device may still be working on them."""
+        before = self.progress.step
         asked = time.perf_counter()
-        window = next(windows)
+        parcel = next(self.parcels)
         received = time.perf_counter()
-        try:
-            results = self.updates.take(window, before + 1)
-        except FloatingPointError:
-            raise self._diverged("in the news encoder") from None
-        clock.samples += sum(map(len, window.batches))
-        clock.waiting += received - asked
-        clock.working += time.perf_counter() - received
-        for result in results:
-            self._count(result)
-        every = self.settings.log_every
-        if progress.step // every > before // every or self.schedule.validates_at(progress.step):
+        window = parcel.deliver(self.ranks.device)
+        self._unread.append(self.learner.take(window, before + 1))
+        self.progress.step += len(window.batches)
+        self._clock.samples += sum(map(len, window.batches))
+        self._clock.waiting += received - asked
+        self._clock.working += time.perf_counter() - received
+        step, every = self.progress.step, self.settings.log_every
+        if step // every > before // every or self.schedule.validates_at(step):
             self._log()
-        summary = f"loss {np.mean([sum(result.losses) for result in results]):.3f}"
-        summary += f"  {clock.rate:,.{2 if clock.rate < 10 else 0}f} samples/s"
-        if progress.checkpoints:
-            latest = progress.checkpoints[-1]
-            summary += f"  AUC cold {points(latest.cold)} heavy {points(latest.heavy)}"
-        return summary + (f"  {progress.skipped_steps} overflows" if progress.skipped_steps else "")
+        return window
 
-    def _count(self, result: StepResult) -> None:
+    def _read_outcomes(self) -> None:
+        """The one place where the loop waits for the device."""
+        started = time.perf_counter()
         progress = self.progress
-        progress.step += 1
-        progress.skipped_steps += not result.applied
-        progress.skipped_in_a_row = 0 if result.applied else progress.skipped_in_a_row + 1
-        if math.isfinite(sum(result.losses)):
-            progress.unlogged_losses.append(result.losses)
+        for outcome in self._unread:
+            progress.skipped_steps += outcome.retries
+            for losses, applied in outcome.read():
+                progress.skipped_steps += not applied
+                progress.skipped_in_a_row = 0 if applied else progress.skipped_in_a_row + 1
+                if math.isfinite(sum(losses)):
+                    progress.unlogged_losses.append(losses)
+        self._unread.clear()
+        self._clock.working += time.perf_counter() - started
         if progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
             raise self._diverged(f"for {progress.skipped_in_a_row} steps")
 
     def _log(self) -> None:
-        losses, names = self.progress.unlogged_losses, self.updates.loss_names
+        self._read_outcomes()
+        losses, names = self.progress.unlogged_losses, self.learner.loss_names
         means = np.mean(losses, axis=0).tolist() if losses else [None] * len(names)
-        if self.journal:
-            self.journal.log(
+        rate = self._clock.rate
+        if self.metrics:
+            self.metrics.log(
                 self.progress.step,
                 **{f"{name}_loss": mean for name, mean in zip(names, means, strict=True)},
-                loss_scale=self.updates.loss_scale,
+                loss_scale=self.learner.loss_scale,
                 overflows=self.progress.skipped_steps,
-                samples_per_second=self._clock.rate,
+                samples_per_second=rate,
                 data_wait_seconds=self._clock.waiting,
             )
+        loss = np.mean(losses, axis=0).sum() if losses else math.nan
+        self._logged_summary = f"loss {loss:.3f}  {rate:,.{2 if rate < 10 else 0}f} samples/s"
         losses.clear()
         self._clock = _Clock()
+
+    def _summary(self) -> str:
+        """For the progress meter."""
+        progress, parts = self.progress, [self._logged_summary]
+        if progress.checkpoints:
+            latest = progress.checkpoints[-1]
+            parts.append(f"AUC cold {points(latest.cold)} heavy {points(latest.heavy)}")
+        if progress.skipped_steps:
+            parts.append(f"{progress.skipped_steps} overflows")
+        return "  ".join(filter(None, parts))
 
     def _validation_is_due(self) -> bool:
         step, done = self.progress.step, self.progress.checkpoints
@@ -136,21 +146,21 @@ class Trainer:
     def _validate(self) -> None:
         # Validation can outlast the notice that a scheduler gives, so the state is saved first.
         self._save()
-        step, weights = self.progress.step, self.updates.weights()
+        step, weights = self.progress.step, self.learner.weights()
         try:
-            scorer = self.validator.prepare(weights, self.cache, self.inference_dtype)
+            scorer = self.validator.prepare(weights, self.encoding)
             checkpoint = self.validator.score(step, scorer)
         except NonFiniteScores:
             raise self._diverged("in validation") from None
         self.progress.checkpoints.append(checkpoint)
 
         def keep() -> None:
-            assert self.journal and self.claim
+            assert self.metrics and self.claim
             self.claim.confirm()
             self.run.weights(step).write(save(weights))
             self.run.update(checkpoints=list(self.progress.checkpoints))
             aucs = checkpoint.model_dump(exclude={"step"})
-            self.journal.log(step, **{f"{bucket}_auc": auc for bucket, auc in aucs.items()})
+            self.metrics.log(step, **{f"{bucket}_auc": auc for bucket, auc in aucs.items()})
 
         self.ranks.by_leader(keep)
         note(
@@ -177,17 +187,18 @@ class Trainer:
     def _save(self) -> None:
         """A state that is not sound, or cannot be written, leaves the earlier ones in place."""
         self._saved_at = time.monotonic()
+        self._read_outcomes()
         if self.progress.step == self._saved_step or self.progress.skipped_in_a_row:
             return
-        state = self.updates.state()
+        state = self.learner.state()
 
         def write() -> bool:
-            assert self.journal and self.claim
+            assert self.metrics and self.claim
             if not all(tensor.isfinite().all() for tensor in state.weights.values()):
                 return False
             self.claim.confirm()
             try:
-                self.progress.journal_bytes = self.journal.sync()
+                self.progress.metrics_bytes = self.metrics.sync()
                 States(self.run.location).save(self.progress, state)
             except OSError as error:
                 warn(
@@ -208,9 +219,9 @@ class Trainer:
         )
 
     def _finish(self) -> None:
-        assert self.journal and self.claim
+        assert self.metrics and self.claim
         self.claim.confirm()
-        self.journal.sync()
+        self.metrics.sync()
         ended = "finished" if self.progress.step == self.schedule.steps else "stopped early"
         self.run.update(status=ended)
         States(self.run.location).remove()

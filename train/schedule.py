@@ -5,10 +5,21 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from pydantic import Field
+
+from bigfair.core.settings import Settings
 from bigfair.train.data.samples import Samples
-from bigfair.train.settings import TrainSettings
 
 MOST_STEPS_BETWEEN_VALIDATIONS = 30_000
+
+
+class ScheduleSettings(Settings, frozen=True):
+    epochs: int = Field(default=2, ge=1)
+    max_steps: int | None = Field(default=None, ge=1)
+    eval_every: int | None = Field(default=None, ge=1)
+    patience: int = Field(default=3, ge=0)
+    save_minutes: float = Field(default=15.0, ge=0)
+    log_every: int = Field(default=10, ge=1)
 
 
 @dataclass(frozen=True)
@@ -18,14 +29,19 @@ class Schedule:
     window_steps: int = 1
 
     @classmethod
-    def of(cls, settings: TrainSettings, steps_per_epoch: int) -> "Schedule":
-        steps, window = settings.epochs * steps_per_epoch, settings.window_steps
+    def of(cls, settings: ScheduleSettings, steps_per_epoch: int, window: int = 1) -> "Schedule":
+        """`window` is in steps."""
+        steps = settings.epochs * steps_per_epoch
         # In whole windows, since a validation cuts one short.
         windows = min(
             math.ceil(steps_per_epoch / 5 / window), MOST_STEPS_BETWEEN_VALIDATIONS // window
         )
         every = settings.eval_every or max(windows, 1) * window
         return cls(min(steps, settings.max_steps or steps), every, window)
+
+    @property
+    def longest_window(self) -> int:
+        return min(self.window_steps, self.validate_every)
 
     def validates_at(self, step: int) -> bool:
         return step > 0 and (step % self.validate_every == 0 or step == self.steps)

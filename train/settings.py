@@ -4,83 +4,52 @@ import difflib
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import ValidationError
 
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.model.registry import find_loss, find_model
 from bigfair.store.run import Run
-from bigfair.train.step.memory_plan import ACTIVATION_GB
+from bigfair.train.data.settings import StreamSettings
+from bigfair.train.distributed.settings import EngineSettings
+from bigfair.train.schedule import ScheduleSettings
+from bigfair.train.state.settings import ModelSettings
+from bigfair.train.step.settings import CompileSettings, LossSettings, MemorySettings
 
-Precision = Literal["auto", "fp32", "fp16", "bf16"]
 
+class TrainSettings(
+    CompileSettings,
+    MemorySettings,
+    ScheduleSettings,
+    EngineSettings,
+    LossSettings,
+    StreamSettings,
+    ModelSettings,
+    frozen=True,
+):
+    """Each group lies beside the code that uses it, and users see one flat list.
 
-class TrainSettings(BaseModel, frozen=True, extra="forbid", strict=True, allow_inf_nan=False):
-    """The defaults are the paper's Table 3. docs/training.md explains each setting."""
-
-    model: str = "plm-nr"
-    backbone: str = "google-bert/bert-base-uncased"
-    trainable_layers: int | None = Field(default=None, ge=0)
-    attention_heads: int = Field(default=16, ge=0)
-    projection_size: int = Field(default=0, ge=0)
-    embedding_size: int = Field(default=300, ge=1)
-    hidden_size: int = Field(default=400, ge=1)
-    glove: str | None = None
-    init_from: str | None = None
-
-    drop_ratio: float = Field(default=0.5, ge=0, lt=1)
-    drop_to_cold: bool = False
-    student_loss: Literal["distillation", "click"] = "distillation"
-    cold_weight: float = Field(default=1.0, gt=0, le=1_000)
-    popularity: bool = False
-    popularity_lr: float = Field(default=3e-3, gt=0)
-    loss_terms: dict[str, float] = {}
-    dropout: float = Field(default=0.2, ge=0, lt=1)
-    optimizer: Literal["adam", "sgd"] = "adam"
-    lr: float = Field(default=3e-6, gt=0)
-    clip_norm: float = Field(default=1.0, ge=0)
-    batch_size: int = Field(default=32, ge=1, le=65_536)
-    epochs: int = Field(default=2, ge=1)
-    max_steps: int | None = Field(default=None, ge=1)
-    eval_every: int | None = Field(default=None, ge=1)
-    patience: int = Field(default=3, ge=0)
-    seed: int = Field(default=0, ge=0, lt=2**63)
-    precision: Precision = "auto"
-
-    group_by_user: bool = False
-    window: int = Field(default=0, ge=0, le=65_536)
-    encoder_lr: float | None = Field(default=None, gt=0)
-
-    zero_stage: int | None = Field(default=None, ge=0, le=3)
-    deepspeed_config: str | None = None
-    micro_batch_tokens: int | None = Field(default=None, ge=32)
-    activation_gb: float = Field(default=ACTIVATION_GB, ge=0)
-    cache_gb: float = Field(default=4.0, ge=0)
-    cache_folder: str | None = None
-    save_minutes: float = Field(default=15.0, ge=0)
-    timeout_minutes: float = Field(default=15.0, gt=0)
-    log_every: int = Field(default=10, ge=1)
-
-    @property
-    def window_steps(self) -> int:
-        return max(1, self.window // self.batch_size)
+    The defaults are the paper's Table 3. docs/training.md explains each setting.
+    """
 
     def defining(self) -> dict[str, Any]:
         """The settings that make a run what it is. A resume may change only the others."""
         return self.model_dump(exclude=set(OPERATIONAL))
 
+    def recorded(self) -> dict[str, Any]:
+        """What a run's record keeps of them."""
+        return self.model_dump(exclude={*unused_by(self.model), *CompileSettings.model_fields})
+
 
 OPERATIONAL = (
+    *MemorySettings.model_fields,
+    *CompileSettings.model_fields,
     "zero_stage",
     "deepspeed_config",
-    "micro_batch_tokens",
-    "activation_gb",
-    "cache_gb",
-    "cache_folder",
-    "save_minutes",
     "timeout_minutes",
+    "save_minutes",
     "log_every",
 )
 _ONLY_FOR = {
@@ -121,11 +90,17 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
 def resolve_settings(
     preset: str | None, config: Path | None, flags: Mapping[str, Any]
 ) -> TrainSettings:
-    from_file = read_toml(config) if config else {}
-    file_preset = from_file.pop("preset", None)
-    checked_settings(from_file, str(config))
+    file_preset, from_file = read_config(config)
     chosen = from_file | {name: value for name, value in flags.items() if value is not None}
     return with_preset(preset or file_preset, chosen)
+
+
+def read_config(config: Path | None) -> tuple[object, dict[str, Any]]:
+    """The preset that a --config file names, if any, and its settings."""
+    values = read_toml(config) if config else {}
+    preset = values.pop("preset", None)
+    checked_settings(values, str(config))
+    return preset, values
 
 
 def with_preset(preset: object, chosen: Mapping[str, Any]) -> TrainSettings:

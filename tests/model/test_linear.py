@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from bigfair.model.linear import ActivatedLinear, OneDnnLinear
+from bigfair.model.activated_linear import ActivatedLinear
+from bigfair.model.kernels.linear import OneDnnLinear
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")

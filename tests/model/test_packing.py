@@ -11,10 +11,10 @@ def titles_of(lengths):
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=40), st.integers(1, 8))
-def test_every_title_lies_whole_at_its_place(lengths, ranks):
+def test_every_title_lies_whole_at_its_place(lengths, slots):
     titles, news = titles_of(lengths), np.arange(len(lengths))[::-1].copy()
-    packed, places = pack(titles, news, ranks)
-    assert len(packed) % ranks == 0
+    packed, places = pack(titles, news, slots_per_row=slots, padded_rows=lambda _: 41)
+    assert packed.news.shape == (41, slots)
     assert (packed.slots >= 0).sum() == sum(lengths)
     for index, place in zip(news, places.tolist(), strict=True):
         row, slot = divmod(place, packed.news.shape[1])

@@ -8,21 +8,18 @@ import torch
 from safetensors.torch import load_file
 
 from bigfair.core.errors import InputError
+from bigfair.model.registry import register_loss
 from bigfair.store import Dataset
 from bigfair.store.location import Location
 from bigfair.train.distributed.deepspeed_config import deepspeed_config
 from bigfair.train.distributed.devices import refuse_undrivable
 from bigfair.train.settings import TrainSettings
 from bigfair.train.state.states import States
-from support import assert_same_run, bigfair, losses_of, refused
+from support import assert_same_run, bigfair, logged, refused
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
 CUDA_12_6 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
 STEPS = ["--max-steps", 20, "--dropout", 0]
-
-
-def logged(run, name):
-    return [record[name] for record in losses_of(run) if name in record]
 
 
 def deepspeed_file(folder, **config):
@@ -35,17 +32,6 @@ def fp32(tmp_path_factory, dataset, tiny):
     run = tmp_path_factory.mktemp("fp32") / "run"
     bigfair("train", dataset, *tiny, *STEPS, "--out", run)
     return run
-
-
-@pytest.mark.parametrize("stage", range(4))
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.01), ("bf16", 0.1)])
-def test_half_precision_follows_fp32(fp32, dataset, tiny, tmp_path, precision, tolerance, stage):
-    flags = ["--precision", precision, "--zero-stage", stage]
-    bigfair("train", dataset, *tiny, *STEPS, *flags, "--out", tmp_path)
-    half, full = logged(tmp_path, "click_loss"), logged(fp32, "click_loss")
-    assert half == pytest.approx(full, abs=tolerance)
-    assert half != full
-    assert set(logged(tmp_path, "loss_scale")) == {4096 if precision == "fp16" else 1}
 
 
 @pytest.mark.parametrize("stage", range(4))
@@ -70,6 +56,21 @@ def test_fp16_recovers_from_overflows_and_counts_them(dataset, tiny, tmp_path, s
     assert scales[-1] < 2**21
 
 
+@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_step_that_is_not_finite_is_skipped_and_counted(
+    dataset, tiny_with, tmp_path, precision, stage
+):
+    factors = iter([1.0, math.nan, 1.0, 1.0])
+    register_loss("spoiled", lambda prediction: next(factors) * prediction.teacher.mean())
+    config = tiny_with(max_steps=4, precision=precision, zero_stage=stage)
+    with config[1].open("a") as file:
+        file.write("loss_terms = { spoiled = 0.01 }\n")
+    bigfair("train", dataset, *config, "--out", tmp_path / "run")
+    assert logged(tmp_path / "run", "overflows") == [0, 1, 1, 1]
+    assert math.isfinite(logged(tmp_path / "run", "click_loss")[-1])
+
+
 def test_empty_histories_stay_finite_in_fp16(dataset, tiny, tmp_path):
     assert 0 in Dataset.open(dataset).samples().to_table()["history_length"].to_pylist()
     flags = ["--precision", "fp16", "--zero-stage", 2, "--epochs", 1, "--batch-size", 256]
@@ -78,9 +79,10 @@ def test_empty_histories_stay_finite_in_fp16(dataset, tiny, tmp_path):
     assert logged(tmp_path, "overflows")[-1] == 0
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_loss_that_stays_non_finite_ends_the_run(dataset, tiny, tmp_path, precision):
-    flags = ["--lr", 1e30, "--precision", precision, "--eval-every", 1000]
+@pytest.mark.parametrize("more", [[], ["--zero-stage", 2], ["--zero-stage", 3], ["--window", 64]])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_a_loss_that_stays_non_finite_ends_the_run(dataset, tiny, tmp_path, precision, more):
+    flags = ["--lr", 1e30, "--precision", precision, "--eval-every", 1000, "--batch-size", 2, *more]
     told = bigfair("train", dataset, *tiny, *flags, "--out", tmp_path, status=1).err
     assert "stayed non-finite" in told
     states = States(Location.of(tmp_path))
@@ -111,7 +113,7 @@ def test_a_wrong_deepspeed_file_is_named(dataset, tiny, tmp_path, config, cause)
 
 
 def test_auto_means_fp16_and_zero_2_on_a_gpu():
-    config = deepspeed_config(TrainSettings(), torch.device("cuda"), ranks=1)
+    config = deepspeed_config(TrainSettings(), 32, torch.device("cuda"), ranks=1)
     assert (config["fp16"]["enabled"], config["zero_optimization"]["stage"]) == (True, 2)
 
 

@@ -7,18 +7,21 @@ from padded import PaddedRecommender, padded_titles
 
 from bigfair.core.ragged import Ragged
 from bigfair.model.architecture import Architecture
+from bigfair.model.kernels.selection import use_kernels_for
 from bigfair.model.network import Network
 from bigfair.model.registry import build_network
 from bigfair.model.titles import Titles
 from bigfair.model.transformer import TransformerShape
-from bigfair.train.data.batches import Window
+from bigfair.train.data.batches import Batcher
 from bigfair.train.data.samples import HistoryDropout, Samples
+from bigfair.train.data.shapes import fit_shapes
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.settings import TrainSettings
 from bigfair.train.state.start import from_backbone
-from bigfair.train.step.forward import ExactStep, Head, MemoryPlan, TitlePass
+from bigfair.train.step.forward import ExactStep, Head, TitlePass
 from bigfair.train.step.frozen_cache import FrozenCache
-from bigfair.train.step.memory_plan import plan_memory
+from bigfair.train.step.memory_plan import MemoryPlan, plan_memory
+from bigfair.train.step.settings import MemorySettings
 
 ALONE = Ranks(0, 1, torch.device("cpu"), None)
 ROOMY, TIGHT = MemoryPlan(10**6, 10**6), MemoryPlan(128, 256)
@@ -74,7 +77,17 @@ def case():
     )
 
 
-def our_step(backbone, tokens, layers, memory, cache_gb, dropout=0.0):
+def window_of(case, memory, has_student=True, cache=None):
+    """Fitted to a batch that is a little larger, so that rows and titles are both padded."""
+    tokens, samples = case
+    shapes = fit_shapes([[samples]], tokens.lengths + 2, 1, memory.micro_batch_tokens)
+    window = Batcher(Titles(tokens, None), shapes, has_student, cache=cache).window([samples])
+    assert (window.micro_batches[-1].titles.slots[-1] < 0).all()
+    return window
+
+
+def our_step(backbone, case, layers, memory, cache_gb, dropout=0.0, has_student=True):
+    tokens, _ = case
     settings = TrainSettings(backbone=str(backbone), trainable_layers=layers, attention_heads=4)
     start = from_backbone(settings)
     network, cache = build_network(start.architecture, dropout), None
@@ -82,7 +95,8 @@ def our_step(backbone, tokens, layers, memory, cache_gb, dropout=0.0):
     if frozen := start.architecture.frozen():
         frozen.load_state_dict(start.frozen)
         cache = FrozenCache(frozen, tokens, np.ones(len(tokens), int), cache_gb)
-    return ExactStep(TitlePass(network.news, cache, ALONE, memory, 0), Head(network.user, 0))
+    titles = TitlePass(network.news, cache, ALONE, memory.kept_tokens, 0)
+    return ExactStep(titles, Head(network.user, 0)), window_of(case, memory, has_student, cache)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +114,7 @@ def test_loss_and_every_gradient_equal_the_padded_oracles(
     backbone, case, layers, memory, cache_gb, distils
 ):
     tokens, samples = case
-    step = our_step(backbone, tokens, layers, memory, cache_gb)
+    step, window = our_step(backbone, case, layers, memory, cache_gb, has_student=distils)
     oracle = PaddedRecommender(str(backbone), heads=4, dropout=0.0)
     ours = Network(step.titles.news, step.head.user)
     theirs = dict(oracle.named_parameters())
@@ -110,7 +124,7 @@ def test_loss_and_every_gradient_equal_the_padded_oracles(
             parameter.data *= 4
             counterpart(name, theirs).data.copy_(parameter)
 
-    losses = step(Window.of([samples], Titles(tokens, None), distils, 1), 1)
+    losses = step(window, 1)
     expected = torch.stack(oracle(*padded_titles(tokens, 0), samples, distils)) / len(samples)
     losses.sum().backward()
     expected.sum().backward()
@@ -125,23 +139,20 @@ def test_loss_and_every_gradient_equal_the_padded_oracles(
 
 
 def test_recomputed_micro_batches_replay_their_dropout(backbone, case):
-    tokens, samples = case
     gradients = []
     for kept_tokens in (10**6, 0):
-        step = our_step(backbone, tokens, None, MemoryPlan(128, kept_tokens), 0, dropout=0.3)
-        step(Window.of([samples], Titles(tokens, None), True, 1), 1).sum().backward()
+        step, window = our_step(backbone, case, None, MemoryPlan(128, kept_tokens), 0, dropout=0.3)
+        step(window, 1).sum().backward()
         gradients.append([parameter.grad for parameter in step.parameters()])
     torch.testing.assert_close(*gradients)
 
 
 def test_activations_beyond_the_budget_are_not_kept(backbone, case):
-    tokens, samples = case
-
     def kept_bytes(memory):
         sizes = []
-        step = our_step(backbone, tokens, None, memory, 0)
+        step, window = our_step(backbone, case, None, memory, 0)
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), id):
-            step(Window.of([samples], Titles(tokens, None), True, 1), 1)
+            step(window, 1)
         return sum(sizes)
 
     assert kept_bytes(MemoryPlan(128, 0)) < kept_bytes(ROOMY) / 3
@@ -155,7 +166,8 @@ def test_the_plan_knows_what_a_token_keeps(case, layers):
     )  # fmt: skip
     model = Architecture(model="plm-nr", attention_heads=4, backbone=shape, trainable_layers=layers)
     encoder, kept = build_network(model, dropout=0.2).news, {}
-    titles = Window.of([case[1]], Titles(case[0], None), True, 1).titles
+    use_kernels_for(ALONE.device, encoder)
+    titles = window_of(case, ROOMY).micro_batches[0].titles
 
     def record(tensor):
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -165,15 +177,12 @@ def test_the_plan_knows_what_a_token_keeps(case, layers):
         encoder(titles, None)
     for weight in encoder.parameters():
         kept.pop(weight.data_ptr(), None)
-    plan = plan_memory(model, ALONE.device, torch.float32, sum(kept.values()) / 2**30)
+    settings = MemorySettings(activation_gb=sum(kept.values()) / 2**30)
+    plan = plan_memory(model, ALONE.device, torch.float32, settings)
     assert 0.9 < plan.kept_tokens / titles.token_ids.numel() <= 1
 
 
 def test_dropout_depends_on_the_step_alone(backbone, case):
-    tokens, samples = case
-    step, batch = (
-        our_step(backbone, tokens, None, ROOMY, 0, 0.3),
-        Window.of([samples], Titles(tokens, None), True, 1),
-    )
+    step, batch = our_step(backbone, case, None, ROOMY, 0, 0.3)
     first, second, first_again = (step(batch, number).tolist() for number in (1, 2, 1))
     assert first == first_again != second

@@ -10,15 +10,16 @@ from safetensors.torch import load_file
 from bigfair.model.registry import build_network
 from bigfair.store import Dataset
 from bigfair.store.run import Run
-from bigfair.train.data.batches import Window
+from bigfair.train.data.batches import Batcher
 from bigfair.train.data.samples import HistoryDropout
+from bigfair.train.data.shapes import fit_shapes
 from bigfair.train.data.stream import SampleStream
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.schedule import Schedule
 from bigfair.train.settings import TrainSettings
 from bigfair.train.state.runs import settings_of, titles_for
 from bigfair.train.state.start import from_backbone
-from bigfair.train.step.forward import ExactStep, Head, MemoryPlan, TitlePass
+from bigfair.train.step.forward import ExactStep, Head, TitlePass
 from support import assert_same_run, bigfair, finish, logged_steps, losses_of, start, wait_for
 
 SGD = {"optimizer": "sgd", "lr": 0.05, "clip_norm": 0.0, "dropout": 0.0, "projection_size": 8}
@@ -48,11 +49,12 @@ def test_a_window_equals_whole_backward_passes_with_the_encoder_held(dataset, ti
     titles, begun = titles_for(run, opened), from_backbone(settings_of(run))
     network = build_network(begun.architecture, 0.0)
     network.load_state_dict(begun.weights)
-    alone, roomy = Ranks(0, 1, torch.device("cpu"), None), MemoryPlan(10**6, 10**6)
+    alone, roomy = Ranks(0, 1, torch.device("cpu"), None), 10**6
     model = ExactStep(TitlePass(network.news, None, alone, roomy, 0), Head(network.user, 0))
     stream = SampleStream(opened, titles.has_article, 8, HistoryDropout(0.5), 0, group_by_user=True)
     for step, samples in enumerate(stream.batches(0, 7), 1):
-        model(Window.of([samples], titles, True, 1), step).sum().backward()
+        shapes = fit_shapes([[samples]], titles.tokens.lengths, 1, roomy)
+        model(Batcher(titles, shapes, True).window([samples]), step).sum().backward()
         for name, weight in network.named_parameters():
             stepwise = name.startswith(("user.", "news.projection."))
             if stepwise or step in (3, 6, 7):
@@ -99,10 +101,10 @@ def test_the_fast_preset_resumes_exactly(dataset, tiny_with, tmp_path, precision
 
 def test_windows_end_at_each_validation_whatever_the_step_they_start_from():
     settings = TrainSettings(batch_size=10, window=45, eval_every=10, max_steps=25)
-    schedule = Schedule.of(settings, 100)
+    schedule = Schedule.of(settings, 100, settings.window_steps)
     assert list(map(len, schedule.windows(iter(range(25)), 0))) == [4, 4, 2, 4, 4, 2, 4, 1]
     assert list(map(len, schedule.windows(iter(range(11)), 14))) == [4, 2, 4, 1]
-    assert Schedule.of(TrainSettings(window=2_048), 700).validate_every == 192
+    assert Schedule.of(TrainSettings(), 700, window=64).validate_every == 192
 
 
 def test_grouping_keeps_a_users_clicks_together_and_loses_no_sample(dataset):

@@ -9,70 +9,91 @@ from torch import Tensor
 
 from bigfair.core.ragged import Array
 from bigfair.model.network import Histories
-from bigfair.model.packing import PackedTitles
+from bigfair.model.packing import PackedTitles, pack
 from bigfair.model.titles import Titles
-from bigfair.train.data.samples import Samples
+from bigfair.train.data.samples import Samples, distinct_news
+from bigfair.train.data.shapes import Shapes
+from bigfair.train.step.frozen_cache import FrozenCache, Lookup
 
 
 @dataclass(frozen=True)
 class Batch:
     """One step's global batch. Histories and candidates refer to its distinct titles."""
 
-    titles: Tensor  # [titles], where each lies among those of the window
+    places: Tensor  # [titles], where each lies among its window's slots; padded with zeros
     histories: Histories  # the teacher's, then the student's if there is one
     candidates: Tensor  # [samples, 5]
     signals: Tensor  # [samples, 5, 3]
     cold: Tensor  # [samples]
-
-    @classmethod
-    def of(cls, samples: Samples, news_of_window: Array, has_student: bool) -> "Batch":
-        news = np.unique(samples.news())
-        masks = [samples.seen_by_teacher, samples.seen_by_student][: 1 + has_student]
-
-        def for_each_view(values: Array) -> Tensor:
-            return torch.from_numpy(np.concatenate([values] * len(masks)))
-
-        return cls(
-            titles=torch.from_numpy(np.searchsorted(news_of_window, news)),
-            histories=Histories(
-                clicks=for_each_view(np.searchsorted(news, samples.history)),
-                mask=torch.from_numpy(np.concatenate(masks)),
-                users=for_each_view(samples.users),
-                chance=for_each_view(samples.chance),
-            ),
-            candidates=torch.from_numpy(np.searchsorted(news, samples.candidates)),
-            signals=torch.from_numpy(samples.signals),
-            cold=torch.from_numpy(samples.cold),
-        )
-
-    def to(self, device: torch.device) -> "Batch":
-        moved = (
-            each.to(device, non_blocking=True)
-            for each in (self.candidates, self.signals, self.cold)
-        )
-        return Batch(self.titles, self.histories.to(device), *moved)
 
     def __len__(self) -> int:
         return len(self.candidates)
 
 
 @dataclass(frozen=True)
+class MicroBatch:
+    """The titles that go through the news encoder at a time."""
+
+    titles: PackedTitles
+    lookup: Lookup | None  # of what the frozen layers make of them, if there are any
+
+
+@dataclass(frozen=True)
 class Window:
     """The batches that share one pass of the news encoder. On the exact path there is one."""
 
-    titles: PackedTitles
-    places: Tensor  # [titles], where each lies among the packed slots
+    micro_batches: list[MicroBatch]  # this rank's share
     batches: list[Batch]
 
-    @classmethod
-    def of(
-        cls, batches: Sequence[Samples], titles: Titles, has_student: bool, ranks: int
-    ) -> "Window":
-        news = np.unique(np.concatenate([samples.news() for samples in batches]))
-        packed, places = titles.pack(news, row_multiple=ranks)
-        return cls(packed, places, [Batch.of(each, news, has_student) for each in batches])
 
-    def share(self, rank: int, ranks: int) -> PackedTitles:
-        """A rank's titles. Rows are full, so equally many rows are equally many tokens."""
-        rows = len(self.titles) // ranks
-        return self.titles[rank * rows : (rank + 1) * rows]
+def micro_batches_of(
+    titles: PackedTitles, rows: int, cache: FrozenCache | None
+) -> list[MicroBatch]:
+    pieces = [titles[first : first + rows] for first in range(0, len(titles), rows)]
+    return [MicroBatch(piece, cache.look_up(piece) if cache else None) for piece in pieces]
+
+
+@dataclass(frozen=True)
+class Batcher:
+    titles: Titles
+    shapes: Shapes
+    has_student: bool
+    rank: int = 0
+    cache: FrozenCache | None = None
+
+    def window(self, batches: Sequence[Samples]) -> Window:
+        titles, shapes = self.titles, self.shapes
+        news = distinct_news(batches)
+        packed, places = pack(
+            titles.tokens, news, titles.categories, shapes.slots_per_row, shapes.padded_rows
+        )
+        rows = len(packed) // shapes.ranks
+        share = packed[self.rank * rows : (self.rank + 1) * rows]
+        return Window(
+            micro_batches_of(share, shapes.micro_batch_rows(rows), self.cache),
+            [self._batch(samples, news, places.numpy()) for samples in batches],
+        )
+
+    def _batch(self, samples: Samples, news_of_window: Array, places_in_window: Array) -> Batch:
+        news = distinct_news([samples])
+        places = places_in_window[np.searchsorted(news_of_window, news)]
+        padding = self.shapes.padded_titles(len(news)) - len(news)
+        masks = [samples.seen_by_teacher]
+        if self.has_student:
+            masks.append(samples.seen_by_student)
+
+        def for_each_view(values: Array) -> Tensor:
+            return torch.from_numpy(np.concatenate([values] * len(masks)))
+
+        return Batch(
+            places=torch.from_numpy(np.pad(places, (0, padding))),
+            histories=Histories(
+                clicks=for_each_view(np.searchsorted(news, samples.history)),
+                mask=torch.from_numpy(np.concatenate(masks)),
+                users=for_each_view(samples.users),
+                chance=for_each_view(samples.uniform_draw),
+            ),
+            candidates=torch.from_numpy(np.searchsorted(news, samples.candidates)),
+            signals=torch.from_numpy(samples.signals),
+            cold=torch.from_numpy(samples.cold),
+        )

@@ -1,5 +1,6 @@
 """What is drawn afresh for each sample in each epoch: its turn, its non-clicks and BigFair's drops."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
 
@@ -28,7 +29,7 @@ class Samples:
     seen_by_student: Array  # [samples, 50]
     candidates: Array  # [samples, 5], the click first
     users: Array  # [samples], numbers in the run's map of users
-    chance: Array  # [samples], in [0, 1), for the model's own use
+    uniform_draw: Array  # [samples], in [0, 1), for the model's own use
     cold: Array  # [samples]
     signals: Array  # [samples, 5, 3], the candidates' popularity; zeros if the run uses none
 
@@ -45,6 +46,10 @@ class Samples:
     def news(self) -> Array:
         """Every use of a title, repeats included."""
         return np.concatenate([self.history[self.seen_by_teacher], self.candidates.ravel()])
+
+
+def distinct_news(batches: Iterable[Samples]) -> Array:
+    return np.unique(np.concatenate([samples.news() for samples in batches]))
 
 
 def user_numbers(table: pa.Table, users: "IdMap | None") -> Array:
@@ -68,7 +73,7 @@ def draw_samples(
     history_dropout: "HistoryDropout",
     users: "IdMap | None" = None,
 ) -> Samples:
-    """`keys` holds a hash of (seed, epoch, sample), the only source of chance here."""
+    """`keys` holds a hash of (seed, epoch, sample), the only source of randomness here."""
     history, seen = fed_history(table, has_article)
     non_clicks = Ragged.from_arrow(table["non_clicks"])
     places = _draw_places(non_clicks.lengths, keys)
@@ -84,7 +89,7 @@ def draw_samples(
         seen_by_student=history_dropout.apply(seen, keys),
         candidates=np.column_stack([table["click"].to_numpy(), drawn]),
         users=user_numbers(table, users),
-        chance=uniform(keys, _MODEL_DRAWS).astype(np.float32),
+        uniform_draw=uniform(keys, _MODEL_DRAWS).astype(np.float32),
         cold=table["cold"].to_numpy(),
         signals=signals,
     )
@@ -92,13 +97,13 @@ def draw_samples(
 
 def _draw_places(available: Array, keys: Array) -> Array:
     """Four places below `available`, distinct if there are that many (Floyd's algorithm)."""
-    chance = uniform(keys[:, None], _NON_CLICK_DRAWS, np.arange(NON_CLICKS))
-    distinct = np.zeros(chance.shape, np.int64)
+    draws = uniform(keys[:, None], _NON_CLICK_DRAWS, np.arange(NON_CLICKS))
+    distinct = np.zeros(draws.shape, np.int64)
     for draw in range(NON_CLICKS):
         top = available - NON_CLICKS + draw
-        place = (chance[:, draw] * (top + 1)).astype(np.int64)
+        place = (draws[:, draw] * (top + 1)).astype(np.int64)
         distinct[:, draw] = np.where((distinct[:, :draw] == place[:, None]).any(1), top, place)
-    with_replacement = (chance * available[:, None]).astype(np.int64)
+    with_replacement = (draws * available[:, None]).astype(np.int64)
     return np.where(available[:, None] >= NON_CLICKS, distinct, with_replacement)
 
 

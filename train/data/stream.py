@@ -42,8 +42,12 @@ class SampleStream:
         group_by_user: bool = False,
         with_signals: bool = False,
     ) -> None:
-        self._root, self._has_article, self._users = dataset.location, has_article, users
-        self._batch_size, self._history_dropout, self._seed = batch_size, history_dropout, seed
+        self.batch_size = batch_size
+        self._root = dataset.location
+        self._has_article = has_article
+        self._history_dropout = history_dropout
+        self._seed = seed
+        self._users = users
         self._group_by_user = group_by_user
         self._groups = [
             RowGroup(part.samples, number, rows, part.sample_signals if with_signals else None)
@@ -68,8 +72,8 @@ class SampleStream:
                 return
 
     def _size_of_batch(self, steps_done: int) -> int:
-        before = steps_done % self.steps_per_epoch * self._batch_size
-        return min(self._batch_size, self.samples - before)
+        before = steps_done % self.steps_per_epoch * self.batch_size
+        return min(self.batch_size, self.samples - before)
 
     def _drawn(self, start: int, stop: int) -> Iterator[Samples]:
         for pool in prefetched(self._pools(start, stop)):
@@ -88,7 +92,7 @@ class SampleStream:
 
     def _pools(self, start: int, stop: int) -> Iterator[_Pool]:
         first_epoch, steps = divmod(start, self.steps_per_epoch)
-        skip = steps * self._batch_size
+        skip = steps * self.batch_size
         for epoch in range(first_epoch, -(-stop // self.steps_per_epoch)):
             order = np.argsort(mix(epoch, self._seed, np.arange(len(self._groups)), 0))
             # Equal pools: a small last one would end each epoch on a few days and users.

@@ -9,7 +9,7 @@ import torch
 
 from bigfair.core.errors import InputError
 from bigfair.train.distributed.devices import resolve_precision
-from bigfair.train.settings import TrainSettings
+from bigfair.train.distributed.settings import EngineSettings
 
 # What a file may not change, and what to set instead.
 _OURS = {
@@ -21,11 +21,16 @@ _OURS = {
     "scheduler": "--lr",
 }
 _SECTIONS = ("zero_optimization", "fp16", "bf16")
+_NO_TIMERS = {"throughput": {"enabled": False}}  # This one waits for the device twice a step.
+# The batch is global and split by title, so DeepSpeed sees one item on each rank.
+_ONE_ITEM = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
 
 
-def deepspeed_config(settings: TrainSettings, device: torch.device, ranks: int) -> dict[str, Any]:
+def deepspeed_config(
+    settings: EngineSettings, batch_size: int, device: torch.device, ranks: int
+) -> dict[str, Any]:
     """The user's file decides precision and ZeRO stage only where no flag does."""
-    theirs = _read(settings) if settings.deepspeed_config else {}
+    theirs = _read(settings, batch_size) if settings.deepspeed_config else {}
     zero, fp16, bf16 = (theirs.get(section, {}) for section in _SECTIONS)
     precision: str = settings.precision
     if precision == "auto":
@@ -39,11 +44,10 @@ def deepspeed_config(settings: TrainSettings, device: torch.device, ranks: int) 
     buckets = {"reduce_bucket_size": 2**24, "allgather_bucket_size": 2**24}
     return {
         "zero_allow_untested_optimizer": True,
+        "timers": _NO_TIMERS,
         "zero_force_ds_cpu_optimizer": False,
         **theirs,
-        # The batch is global and split by title, so DeepSpeed sees one item on each rank.
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": 1,
+        **_ONE_ITEM,
         "gradient_clipping": settings.clip_norm,
         "zero_optimization": buckets | zero | {"stage": stage},
         "fp16": {"initial_scale_power": 12} | fp16 | {"enabled": precision == "fp16"},
@@ -51,11 +55,28 @@ def deepspeed_config(settings: TrainSettings, device: torch.device, ranks: int) 
     }
 
 
+def unsharded_in_fp32(config: dict[str, Any]) -> dict[str, Any]:
+    """For a window's head, which is too small to gain from ZeRO, offload or half precision."""
+    return {
+        **_ONE_ITEM,
+        "timers": _NO_TIMERS,
+        "gradient_clipping": config["gradient_clipping"],
+        "zero_optimization": {"stage": 0},
+        "fp16": {"enabled": False},
+        "bf16": {"enabled": False},
+    }
+
+
+def stage_of(config: dict[str, Any]) -> int:
+    stage: int = config["zero_optimization"]["stage"]
+    return stage
+
+
 def precision_of(config: dict[str, Any]) -> str:
     return next((name for name in ("fp16", "bf16") if config[name]["enabled"]), "fp32")
 
 
-def _read(settings: TrainSettings) -> dict[str, Any]:
+def _read(settings: EngineSettings, batch_size: int) -> dict[str, Any]:
     path = Path(str(settings.deepspeed_config))
     try:
         # Files written for Hugging Face's trainer say "auto" for what the trainer should decide.
@@ -70,7 +91,7 @@ def _read(settings: TrainSettings) -> dict[str, Any]:
     except ValueError as error:
         raise InputError(f"{path} is not a DeepSpeed configuration in JSON: {error}.") from error
     agreeing = {
-        "train_batch_size": settings.batch_size,
+        "train_batch_size": batch_size,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": settings.clip_norm,
     }

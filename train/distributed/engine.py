@@ -5,9 +5,9 @@ load under any ZeRO stage and world size, and can be stored as safetensors.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import deepspeed
 import torch
@@ -18,6 +18,10 @@ from torch import Tensor, nn
 from bigfair.core.errors import InputError
 from bigfair.model.network import Weights
 from bigfair.store.records import Record
+from bigfair.train.distributed.deepspeed_config import precision_of, stage_of
+from bigfair.train.distributed.flat_weights import FlatWeights
+from bigfair.train.distributed.optimizer import build_optimizer, clip_or_skip_next_step
+from bigfair.train.distributed.settings import EngineSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -39,32 +43,45 @@ class EngineState:
 class Engine:
     def __init__(
         self,
-        module: nn.Module,
-        parameters: Mapping[str, Any],
-        optimizer: torch.optim.Optimizer,
+        module: FlatWeights,
+        settings: EngineSettings,
         config: dict[str, Any],
-        config_file: str | None,
+        averages_ranks: bool = True,
     ) -> None:
-        """`parameters` are the module's by their stored names, in the optimizer's order."""
-        self._parameters, self.optimizer = parameters, optimizer
-        self._engine = _initialize(module, optimizer, config, config_file)
-        self._stage = self._engine.zero_optimization_stage()
-        self._updates = 0
+        self.optimizer = build_optimizer(module, settings)
+        self.scales_loss = precision_of(config) == "fp16"
+        self._module = module
+        self._stage = stage_of(config)
+        self._clip_norm = settings.clip_norm
+        self._updates: Tensor | int = 0
+        # ZeRO and half precision skip a gradient that is not finite. With neither, DeepSpeed would
+        # apply it, and its clipping would wait for the device.
+        autocasts = config.get("torch_autocast", {}).get("enabled")
+        self._guards_itself = not (self._stage or autocasts) and precision_of(config) == "fp32"
+        if self._guards_itself:
+            config = config | {"gradient_clipping": 0.0}
+        self._engine = _initialize(module, self.optimizer, config, settings.deepspeed_config)
+        self._engine.enable_backward_allreduce = averages_ranks
 
     def __call__(self, *inputs: object) -> Tensor:
         output: Tensor = self._engine(*inputs)
         return output
 
-    def update(self, loss: Tensor) -> bool:
-        """False if it was skipped, because the loss or an fp16 gradient was not finite."""
-        # In fp16 the loss scaler must see such a step, and skips it. Elsewhere nothing would.
-        if not (self._engine.fp16_enabled() or loss.isfinite()):
-            return False
-        # Without ZeRO, DeepSpeed divides gradients by the loss scale but never applies it.
-        self._engine.backward(loss * (1.0 if self._stage else self.loss_scale))
-        self._engine.step()
-        applied: bool = self._engine.was_step_applied()
-        self._updates += applied
+    def update(self, loss: Tensor) -> Tensor | bool:
+        """False if it was skipped, because the gradient was not finite."""
+        if self.scales_loss and not self._stage:
+            # Without ZeRO, DeepSpeed divides gradients by the loss scale but never applies it.
+            loss = loss * self.loss_scale
+        self._engine.backward(loss, scale_wrt_gas=False)
+        self._module.take_back()
+        applied: Tensor | bool
+        if self._guards_itself:
+            applied = clip_or_skip_next_step(self.optimizer, self._clip_norm)
+            self._engine.step()
+        else:
+            self._engine.step()
+            applied = self._engine.was_step_applied()
+        self._updates = self._updates + applied
         return applied
 
     @property
@@ -73,11 +90,11 @@ class Engine:
 
     def weights(self) -> Weights:
         """The fp32 master weights. All ranks must call this together."""
-        return self._gather(None)
+        return self._gather(None) | self._module.untuned
 
     def moments(self) -> dict[str, Weights]:
         """All ranks must call this together."""
-        has_moments = self._updates and isinstance(self.optimizer, torch.optim.Adam)
+        has_moments = int(self._updates) and isinstance(self.optimizer, torch.optim.Adam)
         if not has_moments:
             return {}
         self._link_moments()
@@ -86,20 +103,20 @@ class Engine:
     def counters(self) -> Counters:
         names = [name for name in _SCALER_FIELDS if hasattr(self._scaler, name)]
         scaler = {name: getattr(self._scaler, name) for name in names}
-        return Counters(updates=self._updates, scaler=scaler)
+        return Counters(updates=int(self._updates), scaler=scaler)
 
     def close(self) -> None:
         self._engine.destroy()
 
     @property
     def _scaler(self) -> Any:
-        if not self._engine.fp16_enabled():
+        if not self.scales_loss:
             return None
         wrapper = self._engine.optimizer
         return wrapper.loss_scaler if self._stage else wrapper.loss_scale_config
 
     def _masters(self) -> list[Tensor]:
-        """What the optimizer updates: one tensor a parameter, or ZeRO's flat partitions."""
+        """What the optimizer updates: one tensor a buffer, or ZeRO's flat partitions."""
         if self._stage == 3:
             return list(self._engine.optimizer.fp32_partitioned_groups_flat)
         return [tensor for group in self.optimizer.param_groups for tensor in group["params"]]
@@ -115,15 +132,17 @@ class Engine:
             yield self.optimizer.state[master][moment] if moment else master.data
 
     def _gather(self, moment: str | None) -> Weights:
-        parameters = self._parameters.values()
+        buffers = self._module.flat_buffers
         if not self._stage:
             tensors = self._unsharded(moment)
         elif moment:
-            tensors = (sharded.safe_get_full_optimizer_state(p, moment) for p in parameters)
+            tensors = (sharded.safe_get_full_optimizer_state(b.values, moment) for b in buffers)
         else:
-            tensors = (sharded.safe_get_full_fp32_param(p) for p in parameters)
-        pairs = zip(self._parameters, tensors, strict=True)
-        return {name: tensor.detach().to("cpu", copy=True) for name, tensor in pairs}
+            tensors = (sharded.safe_get_full_fp32_param(b.values) for b in buffers)
+        named: Weights = {}
+        for buffer, flat in zip(buffers, tensors, strict=True):
+            named |= buffer.named(flat)
+        return named
 
     def restore(self, state: EngineState, counters: Counters) -> None:
         self._updates = counters.updates
@@ -143,18 +162,18 @@ class Engine:
         if self._scaler:
             vars(self._scaler).update(counters.scaler, raise_error_at_min_scale=False)
 
-    def _scatter(self, values: Weights, moment: str | None) -> None:
+    def _scatter(self, named: Weights, moment: str | None) -> None:
+        buffers = self._module.flat_buffers
         if not self._stage:
-            for name, target in zip(self._parameters, self._unsharded(moment), strict=True):
-                target.copy_(values[name])
+            for buffer, target in zip(buffers, self._unsharded(moment), strict=True):
+                target.copy_(buffer.flattened(named))
             return
-        for name, parameter in self._parameters.items():
+        for buffer in buffers:
+            flat, parameter = buffer.flattened(named), cast(Any, buffer.values)
             if self._stage < 3:
-                parameter.set_full_hp_param(values[name], moment)
+                parameter.set_full_hp_param(flat, moment)
             else:
-                self._engine.optimizer.set_local_hp_param(
-                    _own_part(values[name]), parameter, moment
-                )
+                self._engine.optimizer.set_local_hp_param(_own_part(flat), parameter, moment)
 
 
 def _own_part(whole: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from bigfair.core.console import log_file
 from bigfair.core.errors import BigfairError
+from bigfair.model.kernels.threads import limit_threads
 from bigfair.train.distributed.devices import choose_device
 
 Result = TypeVar("Result")
@@ -59,10 +60,15 @@ class Ranks:
 
     def any_of(self, *flags: bool) -> list[bool]:
         """For each flag, whether some rank has raised it."""
-        raised = torch.tensor(flags, dtype=torch.int32)
+        if self.count == 1:
+            return list(flags)
+        raised = torch.tensor(flags, dtype=torch.int32)  # on the host
+        dist.all_reduce(raised, group=self.control)
+        return [count > 0 for count in raised.tolist()]
+
+    def copy_from_leader(self, tensor: Tensor) -> None:
         if self.count > 1:
-            dist.all_reduce(raised, group=self.control)
-        return [bool(flag) for flag in raised]
+            dist.broadcast(tensor, src=0)
 
     def exchange(self, share: Tensor) -> Tensor:
         """All ranks' equally long shares end to end, differentiably."""
@@ -88,15 +94,12 @@ class _Exchange(torch.autograd.Function):
 
 
 @contextmanager
-def cluster_failures() -> Iterator[None]:
+def cluster_failures(if_out_of_memory: str) -> Iterator[None]:
     """Turn a lost rank or a full GPU into one message."""
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise BigfairError(
-            "the GPU is out of memory. Lower activation_gb, cache_gb or micro_batch_tokens in "
-            "--config, and repeat the command."
-        ) from error
+        raise BigfairError(f"the GPU is out of memory. {if_out_of_memory}") from error
     except RuntimeError as error:
         if not (isinstance(error, dist.DistError) or re.search("gloo|nccl", str(error), re.I)):
             raise
@@ -122,13 +125,11 @@ def _start_group(timeout: timedelta) -> None:
     on_one_machine = count == 1 or os.environ["MASTER_ADDR"] in ("127.0.0.1", "localhost")
     if on_one_machine:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    limit_threads(int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1")))
     if count == 1:
         store = dist.HashStore()  # type: ignore[attr-defined]  # It opens no port.
         dist.init_process_group(backend, store=store, rank=0, world_size=1)
         return
-    if device.type == "cpu" and "OMP_NUM_THREADS" not in os.environ:
-        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1"))
-        torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
     rank = int(os.environ["RANK"])
     private = on_one_machine and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     meeting = _loopback_store(rank, count, timeout) if private else None

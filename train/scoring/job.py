@@ -1,6 +1,6 @@
 """`score` and `predict`: fill in the scores that a run lacks."""
 
-from pathlib import Path
+import torch
 
 from bigfair.core.console import chatter_to_log, note
 from bigfair.model.registry import find_model
@@ -8,23 +8,32 @@ from bigfair.model.stored import read_weights
 from bigfair.store import Dataset
 from bigfair.store.location import Place
 from bigfair.store.run import Run
-from bigfair.train.distributed.devices import inference_dtype
+from bigfair.train.distributed.devices import DTYPES, resolve_precision
 from bigfair.train.distributed.ranks import cluster_failures, join_ranks
-from bigfair.train.scoring.split_scorer import SplitScorer
-from bigfair.train.state.runs import load_frozen, settings_of, titles_for
+from bigfair.train.scoring.settings import ScoreSettings
+from bigfair.train.scoring.split_scorer import SplitScorer, TitleEncoding
+from bigfair.train.state.runs import architecture_of, load_frozen, settings_of, titles_for
 from bigfair.train.step.frozen_cache import FrozenCache
+from bigfair.train.step.memory_plan import plan_memory
+
+_IF_OUT_OF_MEMORY = "Run bigfair score with a lower cache_gb or micro_batch_tokens in its --config."
 
 
 def score_run(
-    run: Run, dataset_place: Place | None, split: str, wanted: list[int], what_if: bool = False
+    run: Run,
+    dataset_place: Place | None,
+    split: str,
+    wanted: list[int],
+    settings: ScoreSettings,
+    what_if: bool = False,
 ) -> Dataset:
     """Score the wanted steps, and the selected one's what-if curve. Returns the dataset used."""
-    with chatter_to_log(), cluster_failures():
-        settings = settings_of(run)
+    with chatter_to_log(), cluster_failures(_IF_OUT_OF_MEMORY):
+        architecture = architecture_of(run)
         ranks = join_ranks(settings.timeout_minutes)
         dataset = ranks.by_leader(lambda: run.dataset(dataset_place))
         dataset.require_impressions(split)
-        if settings.popularity:
+        if architecture.popularity:
             note(dataset.popularity_caveat(split))
         identity, selected = dataset.identity(split), run.selected_step()
         unscored, has_curve = ranks.by_leader(
@@ -35,21 +44,32 @@ def score_run(
         if not (steps := sorted(whole | curve)):
             return dataset
 
-        note(f"Scoring {len(steps)} checkpoints of {run.location} on {split}")
-        find_model(settings.model)  # A missing plugin should not wait for the cache to fill.
+        precision = scoring_precision(run, settings, ranks.device)
+        note(f"Scoring {len(steps)} checkpoints of {run.location} on {split}, in {precision}")
+        find_model(architecture.model)  # A missing plugin should not wait for the cache to fill.
         titles = titles_for(run, dataset)
         scorer = SplitScorer(run, dataset, split, titles, ranks)
-        dtype, cache = inference_dtype(settings.precision, ranks.device), None
+        dtype, cache = DTYPES[precision], None
         if frozen := load_frozen(run, ranks.device, dtype):
             # One checkpoint uses each title once, so a cache would gain nothing.
-            uses, room = scorer.in_use.astype(int), settings.cache_gb if len(steps) > 1 else 0
-            # The folder is the training job's, which may have run on another machine.
-            folder = settings.cache_folder if Path(settings.cache_folder or "").is_dir() else None
-            cache = FrozenCache(frozen, titles.tokens, uses, room, folder)
+            room = settings.cache_gb if len(steps) > 1 else 0
+            uses = scorer.in_use.astype(int)
+            cache = FrozenCache(frozen, titles.tokens, uses, room, settings.cache_folder)
+        memory = plan_memory(architecture, ranks.device, dtype, settings)
+        encoding = TitleEncoding(cache, dtype, memory.micro_batch_tokens)
         for step in steps:
-            ready = scorer.prepare(read_weights(run.weights(step)), cache, dtype)
+            ready = scorer.prepare(read_weights(run.weights(step)), encoding)
             if step in curve:
                 scorer.score_what_if(step, ready)
             if step in whole:
                 scorer.score(step, ready)
     return dataset
+
+
+def scoring_precision(run: Run, settings: ScoreSettings, device: torch.device) -> str:
+    """The one that was asked for, or else the one that the run was validated in on such a device."""
+    if settings.precision != "auto":
+        return resolve_precision(settings.precision, device)
+    if device.type == "cpu":
+        return "fp32"  # Half precision would only slow it down.
+    return resolve_precision(run.record.precision or settings_of(run).precision, device)

@@ -1,6 +1,7 @@
 """Scoring a split: each article is encoded once for each checkpoint, and ranks share the work."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -15,7 +16,9 @@ from bigfair.core.hashing import mix
 from bigfair.core.histories import latest
 from bigfair.core.metrics import METRICS, impression_metrics, mean_of, metric_sums
 from bigfair.core.ragged import Array, Ragged
-from bigfair.model.network import Network, Weights
+from bigfair.model.kernels.selection import use_kernels_for
+from bigfair.model.network import Network, NewsEncoder, Weights
+from bigfair.model.packing import ROW_TOKENS, PackedTitles
 from bigfair.model.stored import trained_network
 from bigfair.model.titles import Titles, blocks_of
 from bigfair.store import Dataset, tables
@@ -23,6 +26,8 @@ from bigfair.store.id_maps import IdMap
 from bigfair.store.manifest import Part
 from bigfair.store.run import Checkpoint, Run
 from bigfair.store.scores import ScoreTable
+from bigfair.train.data.batches import micro_batches_of
+from bigfair.train.data.parcel import Parcel
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.scoring.vector_scorer import VectorScorer
 from bigfair.train.state.runs import architecture_of
@@ -35,6 +40,24 @@ _Group = tuple[Part, int]
 
 class NonFiniteScores(BigfairError):
     pass
+
+
+@dataclass(frozen=True)
+class TitleEncoding:
+    """How titles go through a checkpoint's news encoder."""
+
+    cache: FrozenCache | None
+    dtype: torch.dtype
+    micro_batch_tokens: int
+
+    def apply(self, encoder: NewsEncoder, titles: PackedTitles, device: torch.device) -> Tensor:
+        """[rows, slots, size]"""
+        pieces = micro_batches_of(titles, self.micro_batch_tokens // ROW_TOKENS, self.cache)
+        vectors = []
+        for piece in Parcel.of(pieces, device).deliver(device):
+            states = self.cache.states(piece.lookup) if self.cache and piece.lookup else None
+            vectors.append(encoder(piece.titles, states))
+        return torch.cat(vectors)
 
 
 class SplitScorer:
@@ -58,13 +81,12 @@ class SplitScorer:
                 used[Ragged.from_arrow(lists).values] = True
         return np.logical_or.reduce(self._ranks.gather(used))  # type: ignore[no-any-return]
 
-    def prepare(
-        self, weights: Weights, cache: FrozenCache | None, dtype: torch.dtype
-    ) -> VectorScorer:
+    def prepare(self, weights: Weights, encoding: TitleEncoding) -> VectorScorer:
         """Encode the titles in use."""
         network = trained_network(architecture_of(self._run), weights)
-        network.to(self._ranks.device).news.to(dtype)
-        return self.with_vectors(network, self._encode(network, cache))
+        network.to(self._ranks.device).news.to(encoding.dtype)
+        use_kernels_for(self._ranks.device, network)
+        return self.with_vectors(network, self._encode(network, encoding))
 
     def with_vectors(self, network: Network, vectors: Tensor) -> VectorScorer:
         rows = np.cumsum(self.in_use) - 1
@@ -89,7 +111,7 @@ class SplitScorer:
     def _own(self, items: Sequence[_Group]) -> Sequence[_Group]:
         return items[self._ranks.rank :: self._ranks.count]
 
-    def _encode(self, network: Network, cache: FrozenCache | None) -> Tensor:
+    def _encode(self, network: Network, encoding: TitleEncoding) -> Tensor:
         """[titles in use, size]. The blocks are the same for any number of ranks."""
         ranks, news = self._ranks, np.flatnonzero(self.in_use)
         vectors = network.user.newcomer.new_zeros((len(news), len(network.user.newcomer)))
@@ -97,9 +119,7 @@ class SplitScorer:
         with Meter(f"Encoding {self._split} titles, block", len(blocks)) as meter:
             for done, block in enumerate(blocks, 1):
                 packed, places = self._titles.pack(news[block])
-                slots = network.news(
-                    packed.to(ranks.device), cache.states(packed) if cache else None
-                )
+                slots = encoding.apply(network.news, packed, ranks.device)
                 vectors[block[0] : block[-1] + 1] = slots.flatten(0, 1)[places]
                 meter.update(done)
         if ranks.count > 1:

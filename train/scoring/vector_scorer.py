@@ -1,8 +1,5 @@
 """Scoring impressions from ready news vectors."""
 
-import warnings
-
-import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
@@ -11,6 +8,7 @@ from torch.nn import functional as F
 from bigfair.core.histories import fed_history
 from bigfair.core.popularity import unpack_signals
 from bigfair.core.ragged import Array, Ragged
+from bigfair.model.kernels.dot_products import sampled_dot_products
 from bigfair.model.network import Histories, Network
 from bigfair.store.id_maps import IdMap
 from bigfair.train.data.samples import user_numbers
@@ -60,18 +58,7 @@ class VectorScorer:
 
 def _dot_products(users: Tensor, vectors: Tensor, shown: Ragged) -> Tensor:
     """Of each user with the vectors that their row of `shown` names, end to end."""
-    if users.device.type != "cpu":
-        owners, rows = (torch.from_numpy(a).to(users.device) for a in (shown.rows, shown.values))
-        return F.embedding(rows, vectors).mul_(F.embedding(owners, users)).sum(1)
-    # A CPU is bound by its memory, and a sampled product reads each vector where it lies.
-    pairs, which = np.unique(shown.rows * len(vectors) + shown.values, return_inverse=True)
-    starts = np.searchsorted(pairs, np.arange(len(users) + 1) * len(vectors))
-    with warnings.catch_warnings(action="ignore"):  # torch calls its sparse tensors beta.
-        wanted = torch.sparse_csr_tensor(
-            torch.from_numpy(starts),
-            torch.from_numpy(pairs % len(vectors)),
-            torch.zeros(len(pairs)),
-            (len(users), len(vectors)),
-        )
-    products: Tensor = torch.sparse.sampled_addmm(wanted, users, vectors.T, beta=0).values()
-    return products[torch.from_numpy(which)]
+    if users.is_cpu:
+        return sampled_dot_products(users, vectors, shown)
+    owners, rows = (torch.from_numpy(a).to(users.device) for a in (shown.rows, shown.values))
+    return F.embedding(rows, vectors).mul_(F.embedding(owners, users)).sum(1)

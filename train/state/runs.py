@@ -5,6 +5,7 @@ import torch
 from bigfair.core.console import note
 from bigfair.core.errors import refuse_changes
 from bigfair.model.architecture import Architecture
+from bigfair.model.kernels.selection import use_kernels_for
 from bigfair.model.stored import frozen_layers, stored_architecture
 from bigfair.model.titles import Titles
 from bigfair.model.transformer import Transformer
@@ -25,7 +26,9 @@ def settings_of(run: Run) -> TrainSettings:
 
 def load_frozen(run: Run, device: torch.device, dtype: torch.dtype) -> Transformer | None:
     frozen = frozen_layers(architecture_of(run), run.location / FROZEN_FILE)
-    return frozen and frozen.to(device, dtype)
+    if frozen:
+        use_kernels_for(device, frozen.to(device, dtype))
+    return frozen
 
 
 def titles_for(run: Run, dataset: Dataset) -> Titles:

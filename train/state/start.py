@@ -24,7 +24,7 @@ from bigfair.store.id_maps import write_map
 from bigfair.store.location import Location
 from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE, DatasetVersion, Run, RunRecord
 from bigfair.store.tables import DataFile
-from bigfair.train.settings import ARCHITECTURAL, TrainSettings, unused_by
+from bigfair.train.settings import ARCHITECTURAL, TrainSettings
 from bigfair.train.state.glove import read_glove
 from bigfair.train.state.runs import architecture_of, settings_of
 
@@ -59,7 +59,7 @@ def start_run(
         note(text)
     versions = {"bigfair": __version__, "python": platform.python_version()}
     record = RunRecord(
-        settings=settings.model_dump(exclude=set(unused_by(settings.model))),
+        settings=settings.recorded(),
         architecture=asdict(start.architecture),
         tokenizer_fingerprint=fingerprint(tokenizer),
         dataset=DatasetVersion.of(dataset),

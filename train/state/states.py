@@ -4,6 +4,7 @@ import zlib
 from contextlib import suppress
 from typing import Any
 
+from pydantic import Field
 from safetensors.torch import load, save
 
 from bigfair.core.console import warn
@@ -18,7 +19,7 @@ KEPT_STATES = 2
 _INDEX = "state.json"
 
 
-class Progress(Record, frozen=False):
+class Progress(Record, frozen=False, serialize_by_alias=True):
     """All that the loop knows. The stream's position follows from the step."""
 
     step: int = 0
@@ -26,7 +27,7 @@ class Progress(Record, frozen=False):
     skipped_in_a_row: int = 0
     checkpoints: list[Checkpoint] = []
     unlogged_losses: list[list[float]] = []
-    journal_bytes: int = 0
+    metrics_bytes: int = Field(default=0, alias="journal_bytes")  # its name in format 1
 
 
 class StateIndex(Document):

@@ -1,6 +1,7 @@
-"""A step's forward pass: encode each distinct title once, then score and compare."""
+"""A step's forward pass: encode each distinct title once, then score and compare.
 
-from dataclasses import dataclass
+Nothing here reads from the device, and no shape depends on a tensor's values.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -10,17 +11,10 @@ from torch.utils.checkpoint import checkpoint
 from bigfair.core.hashing import mix
 from bigfair.model.losses import Objective, Prediction
 from bigfair.model.network import NewsEncoder, UserEncoder, click_scores
-from bigfair.model.packing import ROW_TOKENS, PackedTitles
 from bigfair.model.popularity import PopularityMix
-from bigfair.train.data.batches import Batch, Window
+from bigfair.train.data.batches import Batch, MicroBatch, Window
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.step.frozen_cache import FrozenCache
-
-
-@dataclass(frozen=True)
-class MemoryPlan:
-    micro_batch_tokens: int
-    kept_tokens: int  # whose activations stay until the backward pass; the rest are recomputed
 
 
 class TitlePass(nn.Module):
@@ -31,41 +25,38 @@ class TitlePass(nn.Module):
         news: NewsEncoder,
         cache: FrozenCache | None,
         ranks: Ranks,
-        memory: MemoryPlan,
+        kept_tokens: int,
         seed: int,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
+        """The activations of `kept_tokens` stay until the backward pass. The rest are recomputed."""
         super().__init__()
         self.news = news
-        self._cache, self._ranks, self._memory, self._seed = cache, ranks, memory, seed
+        self._cache = cache
+        self._ranks = ranks
+        self._kept_tokens = kept_tokens
+        self._seed = seed
+        self._dtype = dtype
 
     def forward(self, window: Window, step: int) -> Tensor:
-        """[titles, size]"""
-        ranks = self._ranks
-        slots = ranks.exchange(self._encode(window.share(ranks.rank, ranks.count), step))
-        return F.embedding(window.places.to(ranks.device, non_blocking=True), slots.flatten(0, 1))
+        """[slots of all ranks, size]"""
+        pieces = window.micro_batches
+        # The backward pass frees the last ones first, which makes room to recompute the rest.
+        kept = max(1, self._kept_tokens // pieces[0].titles.token_ids.numel())
+        vectors = [
+            self._encode(piece, step, number)
+            if number >= len(pieces) - kept
+            else checkpoint(self._encode, piece, step, number, use_reentrant=False)
+            for number, piece in enumerate(pieces)
+        ]
+        return self._ranks.exchange(torch.cat(vectors)).flatten(0, 1)
 
-    def _encode(self, titles: PackedTitles, step: int) -> Tensor:
-        """In micro-batches. All ranks have equally many rows, as ZeRO 3 needs."""
-        pieces = -(-len(titles) * ROW_TOKENS // self._memory.micro_batch_tokens)
-        rows = -(-len(titles) // pieces)
-        vectors = []
-        for first in range(0, len(titles), rows):
-            arguments = (titles[first : first + rows], step, first)
-            # The backward pass frees the last ones first, which makes room to recompute the rest.
-            last = first + rows >= len(titles)
-            if last or (len(titles) - first) * ROW_TOKENS <= self._memory.kept_tokens:
-                vectors.append(self._encode_piece(*arguments))
-            else:
-                vectors.append(checkpoint(self._encode_piece, *arguments, use_reentrant=False))
-        return torch.cat(vectors)
-
-    def _encode_piece(self, titles: PackedTitles, step: int, piece: int) -> Tensor:
-        device = self._ranks.device
-        states = self._cache.states(titles) if self._cache else None
-        if states is not None:
-            states = states.to(next(self.parameters()).dtype)
-        _seed_dropout(device, self._seed, step, self._ranks.rank, piece)
-        vectors: Tensor = self.news(titles.to(device), states)
+    def _encode(self, piece: MicroBatch, step: int, number: int) -> Tensor:
+        states = None
+        if self._cache and piece.lookup:
+            states = self._cache.states(piece.lookup).to(self._dtype)
+        _seed_dropout(self._ranks.device, self._seed, step, self._ranks.rank, number)
+        vectors: Tensor = self.news(piece.titles, states)
         return vectors
 
 
@@ -81,33 +72,41 @@ class Head(nn.Module):
     ) -> None:
         super().__init__()
         self.projection: nn.Module = nn.Identity()
-        self.user, self.popularity = user, popularity
-        self._seed, self.objective = seed, objective or Objective()
+        self.user = user
+        self.popularity = popularity
+        self.objective = objective or Objective()
+        self._seed = seed
 
     def forward(self, vectors: Tensor, batch: Batch, step: int) -> Tensor:
-        """The objective's terms."""
-        user, batch = self.user, batch.to(vectors.device)
         _seed_dropout(vectors.device, self._seed, step)
-        vectors = self.projection(vectors.to(user.newcomer.dtype))
+        return self.losses(vectors, batch)
+
+    def losses(self, vectors: Tensor, batch: Batch) -> Tensor:
+        """The objective's terms, from the [titles, size] vectors of the batch's titles."""
+        vectors = self.projection(vectors)
         views = (-1, len(batch))  # the teacher's, and perhaps the student's
-        users = user(vectors, user.per_news(vectors), batch.histories).unflatten(0, views)
+        users = self.user(vectors, self.user.per_news(vectors), batch.histories).unflatten(0, views)
         candidates = F.embedding(batch.candidates, vectors)
-        scores, clicks = click_scores(users, candidates), batch.histories.mask.sum(1).view(views)
+        scores = click_scores(users, candidates)
+        clicks = batch.histories.mask.sum(1).view(views)
         if self.popularity:
             scores = self.popularity(scores, batch.signals, clicks[..., None])
-        student = scores[1] if len(scores) > 1 else None
-        prediction = Prediction(scores[0], student, users[0], candidates, clicks[0])
+        teacher, *students = scores.unbind()
+        student = students[0] if students else None
+        prediction = Prediction(teacher, student, users[0], candidates, clicks[0])
         return self.objective.terms(prediction, batch.cold)
 
 
 class ExactStep(nn.Module):
     def __init__(self, titles: TitlePass, head: Head) -> None:
         super().__init__()
-        self.titles, self.head = titles, head
+        self.titles = titles
+        self.head = head
 
     def forward(self, window: Window, step: int) -> Tensor:
         [batch] = window.batches
-        losses: Tensor = self.head(self.titles(window, step), batch, step)
+        vectors = F.embedding(batch.places, self.titles(window, step))
+        losses: Tensor = self.head(vectors, batch, step)
         return losses
 
 

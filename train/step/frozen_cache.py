@@ -2,6 +2,7 @@
 
 import hashlib
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from uuid import uuid4
 
@@ -12,10 +13,25 @@ from safetensors.torch import load_file, save, save_file
 from torch import Tensor
 
 from bigfair.core.console import Meter, warn
-from bigfair.core.ragged import Array, Ragged
-from bigfair.model.packing import PackedTitles, pack
+from bigfair.core.ragged import Array, Ragged, ranges
+from bigfair.model.packing import ROW_TOKENS, PackedTitles, pack
 from bigfair.model.titles import TITLES_PER_BLOCK, blocks_of
 from bigfair.model.transformer import Transformer
+
+
+@dataclass(frozen=True)
+class Misses:
+    """Titles that the cache has no room for, which go through the frozen layers in the step."""
+
+    titles: PackedTitles
+    sources: Tensor  # [their tokens], among the flattened [rows, tokens] of `titles`
+    targets: Tensor  # [their tokens], among those that were looked up
+
+
+@dataclass(frozen=True)
+class Lookup:
+    rows: Tensor  # [rows, tokens], each token's row of the cache; 0 if it has none
+    misses: Misses | None
 
 
 class FrozenCache:
@@ -45,6 +61,8 @@ class FrozenCache:
         self._starts = np.full(len(tokens), -1)
         self._starts[kept] = 1 + np.cumsum(lengths) - lengths  # Row 0 is for filler tokens.
         self._states = self._shared(kept, Path(folder)) if folder else self._filled(kept)
+        # A layer norm's gradient is not finite in fp16 where all of a token's values are equal.
+        self._states[0] = torch.linspace(-1, 1, size)
 
     def _filled(self, kept: Array) -> Tensor:
         tokens = int(self._tokens.lengths[kept].sum())
@@ -78,29 +96,40 @@ class FrozenCache:
                 partial.unlink()
         return filled
 
-    def states(self, titles: PackedTitles) -> Tensor:
-        """[rows, tokens, size] on the device, for titles that are still on the host."""
-        real = titles.slots.numpy() >= 0
-        owners = titles.news.gather(1, titles.slots.clamp(min=0)).numpy()
-        positions = titles.positions.numpy()
+    def look_up(self, titles: PackedTitles) -> Lookup:
+        """On the host, so that a step has nothing to find out."""
+        slots, positions = titles.slots.numpy(), titles.positions.numpy()
+        owners = np.take_along_axis(titles.news.numpy(), slots.clip(0), axis=1)
+        real = slots >= 0
         cached = real & (self._starts[owners] >= 0)
-        rows = np.where(cached, self._starts[owners] + positions, 0)
-        states = torch.nn.functional.embedding(self._index(rows), self._states)
-        if (missing := real & ~cached).any():
-            news, which = np.unique(owners[missing], return_inverse=True)
-            lengths = self._tokens.lengths[news]
-            rows = (np.cumsum(lengths) - lengths)[which] + positions[missing]
-            states[self._index(missing)] = self._compute(news)[self._index(rows)]
+        rows = torch.from_numpy(np.where(cached, self._starts[owners] + positions, 0))
+        missing = real & ~cached
+        if not missing.any():
+            return Lookup(rows, None)
+        news, which = np.unique(owners[missing], return_inverse=True)
+        packed, first_cells = self._pack(news)
+        sources = torch.from_numpy(first_cells[which] + positions[missing])
+        return Lookup(rows, Misses(packed, sources, torch.from_numpy(np.flatnonzero(missing))))
+
+    @torch.no_grad()
+    def states(self, lookup: Lookup) -> Tensor:
+        """[rows, tokens, size], for a lookup that is on the device."""
+        states = torch.nn.functional.embedding(lookup.rows, self._states)
+        if misses := lookup.misses:
+            computed = self._frozen(misses.titles).flatten(0, 1).index_select(0, misses.sources)
+            states.flatten(0, 1).index_copy_(0, misses.targets, computed)
         return states
 
     @torch.no_grad()
     def _compute(self, news: Array) -> Tensor:
         """The states of these titles' tokens, end to end, as [tokens, size]."""
-        packed, places = pack(self._tokens, news)
+        packed, first_cells = self._pack(news)
         states: Tensor = self._frozen(packed.to(self._like.device))
-        tokens_of_titles = packed.slot_mask.flatten(0, 1)[places]
-        title, column = tokens_of_titles.nonzero(as_tuple=True)
-        return states[(places // packed.news.shape[1])[title], column]
+        return states.flatten(0, 1)[ranges(first_cells, self._tokens.lengths[news])]
 
-    def _index(self, array: Array) -> Tensor:
-        return torch.from_numpy(array).to(self._like.device, non_blocking=True)
+    def _pack(self, news: Array) -> tuple[PackedTitles, Array]:
+        """Also says where each title begins among the flattened [rows, tokens]."""
+        packed, places = pack(self._tokens, news)
+        row, slot = np.divmod(places.numpy(), packed.news.shape[1])
+        first_token = (packed.slots.numpy()[row] == slot[:, None]).argmax(1)
+        return packed, row * ROW_TOKENS + first_token

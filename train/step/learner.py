@@ -2,67 +2,67 @@
 
 from typing import Any
 
-from torch import nn
-
-from bigfair.model.losses import Objective
-from bigfair.model.network import Network, Weights
-from bigfair.model.registry import find_loss
+from bigfair.model.network import Weights
 from bigfair.train.data.batches import Window
+from bigfair.train.distributed.deepspeed_config import unsharded_in_fp32
 from bigfair.train.distributed.engine import Counters, Engine, EngineState
-from bigfair.train.distributed.optimizer import build_optimizer, set_encoder_lr_for_window
+from bigfair.train.distributed.optimizer import set_encoder_lr_for_window
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.settings import TrainSettings
-from bigfair.train.step.forward import ExactStep, Head, MemoryPlan, TitlePass
-from bigfair.train.step.frozen_cache import FrozenCache
-from bigfair.train.step.windows import StepResult, take_step, take_window
+from bigfair.train.step.modules import StepModules
+from bigfair.train.step.windows import Outcome, take_exact_step, take_window
 
 
-class Updates:
+class Learner:
     """All ranks call each method together."""
 
     def __init__(
         self,
-        network: Network,
-        cache: FrozenCache | None,
+        modules: StepModules,
         ranks: Ranks,
-        memory: MemoryPlan,
         settings: TrainSettings,
         config: dict[str, Any],
         state: EngineState,
     ) -> None:
-        network.load_state_dict(state.weights)
-        named = dict(network.named_parameters())
-        titles = TitlePass(network.news, cache, ranks, memory, settings.seed)
-        added = {name: (find_loss(name), weight) for name, weight in settings.loss_terms.items()}
-        objective = Objective(settings.student_loss, settings.cold_weight, added)
-        head = Head(network.user, settings.seed, objective, network.popularity)
-        self.loss_names, self._settings = objective.names, settings
-
-        def engine(module: nn.Module, counters: Counters) -> Engine:
-            own = {id(parameter) for parameter in module.parameters()}
-            parameters = {name: each for name, each in named.items() if id(each) in own}
-            optimizer = build_optimizer(parameters, settings)
-            started = Engine(module, parameters, optimizer, config, settings.deepspeed_config)
-            started.restore(state, counters)
-            return started
-
-        # With one engine, Adam's momentum would move the encoder between its updates.
+        self.modules = modules
+        self._ranks = ranks
+        self._settings = settings
         self._encoder: Engine | None = None
-        if settings.window:
-            head.projection = network.news.give_up_projection()
-            self._encoder = engine(titles, state.encoder_counters)
-        self._stepwise = engine(head if self._encoder else ExactStep(titles, head), state.counters)
+        if modules.encoder:
+            # With one engine, Adam's momentum would move the encoder between its updates.
+            self._encoder = Engine(modules.encoder, settings, config)
+            self._encoder.restore(state, state.encoder_counters)
+            # Every rank computes the head's whole gradient, so its steps need no message.
+            self._stepwise = Engine(
+                modules.stepwise, settings, unsharded_in_fp32(config), averages_ranks=False
+            )
+        else:
+            self._stepwise = Engine(modules.stepwise, settings, config)
+        self._stepwise.restore(state, state.counters)
         self._engines = [each for each in (self._encoder, self._stepwise) if each]
 
-    def take(self, window: Window, first_step: int) -> list[StepResult]:
-        if self._encoder:
-            set_encoder_lr_for_window(len(window.batches), self._encoder.optimizer, self._settings)
-            return take_window(self._encoder, self._stepwise, window, first_step)
-        return [take_step(self._stepwise, window, first_step)]
+    def take(self, window: Window, first_step: int) -> Outcome:
+        if not self._encoder:
+            return take_exact_step(self._stepwise, window, first_step)
+        set_encoder_lr_for_window(
+            self._encoder.optimizer,
+            self._settings,
+            len(window.batches),
+            self._settings.window_steps,
+        )
+        outcome = take_window(self._encoder, self._stepwise, window, first_step)
+        # GPUs may round the same sum differently, and the ranks' heads must not drift apart.
+        for buffer in self.modules.stepwise.parameters():
+            self._ranks.copy_from_leader(buffer.data)
+        return outcome
+
+    @property
+    def loss_names(self) -> list[str]:
+        return self.modules.head.objective.names
 
     @property
     def loss_scale(self) -> float:
-        return self._stepwise.loss_scale
+        return (self._encoder or self._stepwise).loss_scale
 
     def weights(self) -> Weights:
         """The fp32 master weights."""

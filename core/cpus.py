@@ -1,0 +1,50 @@
+"""How much of the machine's processors a job may use, and how it shares them."""
+
+import math
+import os
+from pathlib import Path
+
+# About 0.1 ms, which bridges the gap between two operators. OpenMP's default spins for several
+# milliseconds, on a core that the thread it waits for may need.
+_SPINS_BEFORE_SLEEP = "2000"
+
+
+def let_idle_threads_sleep() -> None:
+    """OpenMP reads this once, so call it before torch is imported. The user's own choice stands."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", _SPINS_BEFORE_SLEEP)
+        os.environ.setdefault("KMP_BLOCKTIME", "0")
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    """Those that this process may run on, or its container's limit if that is lower."""
+    on_linux = hasattr(os, "sched_getaffinity")
+    cpus = len(os.sched_getaffinity(0)) if on_linux else os.cpu_count() or 1
+    limits = [_limit_of(group) for group in _control_groups(root)]
+    return max(1, math.floor(min([cpus, *limits])))
+
+
+def _control_groups(root: Path) -> list[Path]:
+    """The folders of this process's control group and of those around it, in version 1 or 2."""
+    memberships = root / "proc/self/cgroup"
+    if not memberships.is_file():
+        return []
+    folders = []
+    for line in memberships.read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+            own = Path(path.lstrip("/"))
+            folders += [mount / group for group in (own, *own.parents)]
+    return folders
+
+
+def _limit_of(group: Path) -> float:
+    if (group / "cpu.max").is_file():
+        quota, period = (group / "cpu.max").read_text().split()
+    elif (group / "cpu.cfs_quota_us").is_file():
+        quota = (group / "cpu.cfs_quota_us").read_text().strip()
+        period = (group / "cpu.cfs_period_us").read_text()
+    else:
+        return math.inf
+    return math.inf if quota in ("max", "-1") else int(quota) / int(period)

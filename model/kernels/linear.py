@@ -1,0 +1,52 @@
+"""Linear maps through oneDNN, on the processors where that beats torch's default."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from bigfair.model.activated_linear import ActivatedLinear, linear_gradients
+
+# torch multiplies fp32 with MKL, which reaches half of oneDNN's speed on an AMD with AVX-512.
+_ONEDNN_IS_FASTER = (
+    "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and torch.backends.mkldnn.is_available()
+)
+_WORTHWHILE_PRODUCTS = 2**24  # oneDNN spends a millisecond on each new shape.
+
+
+class OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(inputs, weight)
+        output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+        return output
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = context.saved_tensors
+        return linear_gradients(gradient, inputs, weight, context.needs_input_grad, linear)
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if (
+        _ONEDNN_IS_FASTER
+        and inputs.is_cpu
+        and inputs.dtype == torch.float32
+        and inputs.numel() * len(weight) >= _WORTHWHILE_PRODUCTS
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        output: Tensor = OneDnnLinear.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
+        return output
+    return F.linear(inputs, weight, bias)
+
+
+class CpuLinear(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return linear(inputs, self.weight, self.bias)
+
+
+class CpuActivatedLinear(ActivatedLinear):
+    multiply = staticmethod(linear)

@@ -1,0 +1,133 @@
+"""A module's weights in a few flat buffers.
+
+DeepSpeed checks, measures and copies each parameter's gradient by itself, which for BERT's 150
+parameters is most of a step's calls. So it is shown one buffer for each transformer layer and a
+few for the rest, and the module computes with views of them. Stored weights keep their names.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from bigfair.model.network import Weights
+from bigfair.model.transformer import Layer
+
+POPULARITY = "popularity"  # It has a learning rate, and so a buffer, of its own.
+_LARGE = 2**22  # A table of embeddings lies alone, which spares its gradient a copy.
+
+
+@dataclass(frozen=True)
+class _Weight:
+    stored_name: str
+    owner: nn.Module
+    attribute: str
+    shape: torch.Size
+
+    def point_to(self, view: Tensor | None) -> None:
+        # As torch.func.functional_call does, but until the backward pass has recomputed.
+        self.owner._parameters[self.attribute] = view  # type: ignore[assignment]
+
+
+class FlatBuffer(nn.Module):
+    def __init__(self, name: str, weights: list[_Weight]) -> None:
+        super().__init__()
+        self.name = name
+        self._weights = weights
+        self._sizes = [weight.shape.numel() for weight in weights]
+        self._is_lent = False
+        tensors = [getattr(weight.owner, weight.attribute).detach() for weight in weights]
+        self.values = nn.Parameter(torch.cat([tensor.flatten() for tensor in tensors]))
+
+    def forward(self) -> Tensor:
+        """ZeRO 3 gathers a parameter when the module that holds it is called."""
+        return self.values.view(-1)
+
+    def lend(self, *_: object) -> None:
+        """Give the weights' owners their views, if they have none."""
+        if not self._is_lent:
+            for weight, view in zip(self._weights, self._views(self()), strict=True):
+                weight.point_to(view)
+            self._is_lent = True
+
+    def take_back(self) -> None:
+        for weight in self._weights:
+            weight.point_to(None)
+        self._is_lent = False
+
+    def named(self, flat: Tensor) -> Weights:
+        """A tensor of this buffer's size, as copies under the stored names."""
+        pairs = zip(self._weights, self._views(flat.detach().cpu()), strict=True)
+        return {weight.stored_name: view.clone() for weight, view in pairs}
+
+    def flattened(self, named: Weights) -> Tensor:
+        return torch.cat([named[weight.stored_name].flatten() for weight in self._weights])
+
+    def _views(self, flat: Tensor) -> list[Tensor]:
+        # One split, whose backward pass joins all the gradients in one call.
+        pieces = flat.split(self._sizes) if len(self._sizes) > 1 else [flat]
+        return [piece.view(each.shape) for piece, each in zip(pieces, self._weights, strict=True)]
+
+
+class FlatWeights(nn.Module):
+    """It computes what `module` does, but its only parameters are the buffers."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        stored_names: Mapping[Tensor, str],
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__()
+        self.untuned = {
+            stored_names[weight]: weight.detach().clone()
+            for weight in module.parameters()
+            if not weight.requires_grad
+        }
+        layers = {name: each for name, each in module.named_modules() if isinstance(each, Layer)}
+        groups = _grouped(module, stored_names, layers)
+        module.to(device, dtype)
+        self.flat_buffers = [FlatBuffer(name, weights) for name, weights in groups.items()]
+        self.registered = nn.ModuleList(self.flat_buffers)
+        self._compute = module.__call__  # A method is no child, so DeepSpeed does not look inside.
+        self._outside_layers = [each for each in self.flat_buffers if each.name not in layers]
+        # Autograd runs what was recorded last first. A layer's views are made just before it runs,
+        # so its gradient is whole, and on its way to other ranks, while lower layers are at work.
+        for buffer in self.flat_buffers:
+            if buffer.name in layers:
+                layers[buffer.name].register_forward_pre_hook(buffer.lend)
+
+    def forward(self, *inputs: object) -> Tensor:
+        self.take_back()
+        for buffer in self._outside_layers:
+            buffer.lend()
+        output: Tensor = self._compute(*inputs)
+        return output
+
+    def take_back(self) -> None:
+        """After the backward pass. Views would keep alive what ZeRO 3 has gathered."""
+        for buffer in self.flat_buffers:
+            buffer.take_back()
+
+
+def _grouped(
+    module: nn.Module, stored_names: Mapping[Tensor, str], layers: Iterable[str]
+) -> dict[str, list[_Weight]]:
+    """The tuned weights by the name of their buffer, with popularity's last."""
+    groups = defaultdict(list)
+    for path, parameter in module.named_parameters():
+        if not parameter.requires_grad:
+            continue
+        name = stored_names[parameter]
+        if layer := next((each for each in layers if path.startswith(f"{each}.")), None):
+            group = layer
+        elif name.startswith(f"{POPULARITY}."):
+            group = POPULARITY
+        else:
+            group = name if parameter.numel() >= _LARGE else "rest"
+        owner, _, attribute = path.rpartition(".")
+        groups[group].append(_Weight(name, module.get_submodule(owner), attribute, parameter.shape))
+    return {name: groups[name] for name in sorted(groups, key=lambda name: name == POPULARITY)}
