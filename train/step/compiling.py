@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch._functorch.config
 from torch import Tensor
 
 from bigfair.core.console import log_file, note
@@ -31,6 +32,9 @@ def compile_step(
     device = expected["losses"].device
     generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else None
     torch.compiler.reset()
+    # Inductor would overwrite a saved tensor whose views are saved too, and so get the gradient
+    # through popularity's weights wrong.
+    torch._functorch.config.donated_buffer = False
     _compile_layers(modules, compiler_options(generation, replays_layers))
     _compile_head(modules.head, compiler_options(generation, replays=True))
     try:
