@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint test-slow
+.PHONY: install demo test lint test-slow test-gpu
 
 install: $(INSTALLED)
 
@@ -31,3 +31,10 @@ test: lint
 # Fault and scale checks with real processes and servers. See docs/development.md.
 test-slow: install
 	$(BIN)/pytest -m slow
+
+# The trainer's tests on CUDA. It installs nothing, so that it works on a node with no network.
+GPU_PYTHON := $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
+test-gpu:
+	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || \
+		{ echo "error: no torch that sees a GPU here. make test runs these tests on the CPU."; exit 2; }
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest tests/device

@@ -10,16 +10,20 @@ import numpy as np
 from bigfair.core.console import print_table
 from bigfair.model.titles import Titles
 from bigfair.store import Dataset
-from bigfair.train.data.batches import Window
-from bigfair.train.data.samples import HistoryDropout, Samples
+from bigfair.train.data.batches import Batcher
+from bigfair.train.data.samples import HistoryDropout, Samples, distinct_news
+from bigfair.train.data.shapes import Shapes, fit_shapes, survey
 from bigfair.train.data.stream import SampleStream
 
-RANKS, MOST_STEPS = 8, 200
+RANKS = 8
+MOST_STEPS = 200
+MICRO_BATCH_TOKENS = 16_384
 
 
-def by_title(samples: Samples, titles: Titles) -> list[int]:
-    window = Window.of([samples], titles, True, RANKS)
-    return [int((window.share(rank, RANKS).slots >= 0).sum()) for rank in range(RANKS)]
+def by_title(samples: Samples, titles: Titles, shapes: Shapes) -> list[int]:
+    """With the padding to a fixed shape, which every rank computes alike."""
+    window = Batcher(titles, shapes, has_student=True).window([samples])
+    return [sum(piece.titles.token_ids.numel() for piece in window.micro_batches)] * RANKS
 
 
 def by_sample(samples: Samples, titles: Titles) -> list[int]:
@@ -35,13 +39,14 @@ def main(place: str) -> None:
     for size in (32, 128):
         stream = SampleStream(dataset, titles.has_article, size, HistoryDropout(0.5), 0)
         batches = list(stream.batches(0, min(MOST_STEPS, stream.samples // size)))
-        for name, split in (("by title (ours)", by_title), ("by sample", by_sample)):
-            tokens = np.array([split(samples, titles) for samples in batches])
-            excess = tokens.max(1) / tokens.mean(1) - 1
-            figures = [f"{tokens.mean():,.0f}", f"{tokens.max(1).mean():,.0f}"]
-            rows.append([name, str(size), *figures, f"{excess.mean():.1%}", f"{excess.max():.1%}"])
-    header = ["Split", "Batch", "Mean rank", "Busiest rank", "Above the mean", "At worst"]
-    print_table(f"Tokens a step on {RANKS} ranks", header, rows)
+        shapes = fit_shapes(survey(stream, 1), titles.tokens.lengths, RANKS, MICRO_BATCH_TOKENS)
+        ours = np.array([by_title(samples, titles, shapes) for samples in batches])
+        theirs = np.array([by_sample(samples, titles) for samples in batches])
+        distinct = np.mean([titles.tokens.lengths[distinct_news([b])].sum() for b in batches])
+        busiest = (f"{tokens.max(1).mean():,.0f}" for tokens in (ours, theirs))
+        rows.append([str(size), f"{distinct / RANKS:,.0f}", *busiest])
+    header = ["Batch", "An even share", "By title (ours)", "By sample"]
+    print_table(f"Tokens a step on the busiest of {RANKS} ranks", header, rows)
 
 
 if __name__ == "__main__":

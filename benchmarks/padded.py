@@ -64,10 +64,11 @@ class PaddedRecommender(nn.Module):
         )
         return torch.einsum("bd,bcd->bc", user.float(), candidates.float())
 
-    def forward(self, ids, mask, samples, second_pass: bool, distinct: int = 0):
+    def forward(self, ids, mask, samples, second_pass: bool, distinct=0, pads_histories=True):
         """The summed click and distillation losses. `ids` and `mask` are [all titles, 30].
 
         With `distinct`, each title is encoded once, that many at a time, as SpeedyFeed does.
+        Without `pads_histories`, only real clicks are encoded, as in newsreclib.
         """
         history, seen, kept, candidates = (
             torch.from_numpy(array).to(ids.device)
@@ -83,8 +84,12 @@ class PaddedRecommender(nn.Module):
             titles, places = slots.unique(return_inverse=True)
             pieces = [self.news(ids[some], mask[some]) for some in titles.split(distinct)]
             vectors = nn.functional.embedding(places, torch.cat(pieces))
-        else:
+        elif pads_histories:
             vectors = self.news(ids[slots], mask[slots])
+        else:
+            real = torch.cat([seen, torch.ones_like(candidates, dtype=torch.bool)], 1)
+            encoded = self.news(ids[slots[real]], mask[slots[real]])
+            vectors = encoded.new_zeros(*slots.shape, encoded.shape[1]).index_put((real,), encoded)
         clicked, shown = vectors.split([history.shape[1], candidates.shape[1]], 1)
         teacher = self.scores(clicked, seen, shown)
         click = nn.functional.cross_entropy(teacher, slots.new_zeros(len(slots)), reduction="sum")

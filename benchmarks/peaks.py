@@ -1,24 +1,10 @@
-"""What a device can do at best, and the most memory that some work takes on it."""
+"""The most memory that some work takes on a device."""
 
 import ctypes
 import threading
 from collections.abc import Callable
 
 import torch
-
-from bigfair.model.linear import linear
-
-
-def matmul_peak(setup) -> float:
-    """Operations a second, on the size of square matrix that suits the device best."""
-    dtype, best = torch.float16 if setup.half else torch.float32, 0.0
-    sizes = (4096, 8192) if setup.device.type == "cuda" else (256,) if setup.half else (1024, 2048)
-    for size in sizes * 5:
-        square = torch.randn(size, size, device=setup.device).to(dtype)
-        started = setup.now()
-        linear(square, square)
-        best = max(best, 2 * size**3 / (setup.now() - started))
-    return best
 
 
 class _Heap(ctypes.Structure):

@@ -13,6 +13,7 @@ from evaluation import IMPRESSIONS, stand_in_dataset, stand_in_run
 
 from bigfair.core.ragged import Ragged
 from bigfair.etl.parts import impression_table
+from bigfair.model.kernels.selection import use_kernels_for
 from bigfair.model.network import Network, NewsEncoder, PoolingUserEncoder
 from bigfair.model.titles import Titles
 from bigfair.store import tables
@@ -41,6 +42,7 @@ def main(folder: Location, impressions: int) -> None:
     dataset = stand_in_dataset(folder / "dataset", files)
     titles = Titles(Ragged(np.zeros(ARTICLES), np.ones(ARTICLES, int)), np.ones(ARTICLES, bool))
     network = Network(NewsEncoder(SIZE), PoolingUserEncoder(SIZE)).to(device)
+    use_kernels_for(device, network)
     network.eval().requires_grad_(False)
     vectors = torch.randn(ARTICLES, SIZE, device=device)
 

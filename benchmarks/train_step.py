@@ -1,138 +1,158 @@
-"""Times ways to train PLM-NR, interleaved, on real MIND batches. On a GPU it runs in fp16.
+"""Times the real trainer against three baselines, interleaved, on a dataset's batches.
 
-It needs only torch, transformers and pyarrow: no Spark, no DeepSpeed, and no install.
+On a GPU it runs in fp16. It needs no Spark.
 """
 
+# ruff: noqa: E402
 import argparse
-import sys
+import tempfile
 from collections import defaultdict
-from dataclasses import replace
+from contextlib import ExitStack
 from functools import partial
-from importlib.util import find_spec
-from pathlib import Path
 from statistics import median
-from types import ModuleType
 
-if not find_spec("bigfair"):  # Then it is the clone that this file lies in, under any name.
-    sys.modules["bigfair"] = package = ModuleType("bigfair")
-    package.__path__ = [str(Path(__file__).resolve().parents[1])]
+from bigfair.core.cpus import let_idle_threads_sleep
+
+let_idle_threads_sleep()  # as the command does, before torch loads
 
 import torch
-from mind_batches import MindBatches
-from peaks import matmul_peak, with_peak
-from ways import Ours, Padded, Setup, Work
+from peaks import with_peak
+from ways import Baselines, Ours, Work
 
-from bigfair.core.console import note, print_table
-from bigfair.train.distributed.devices import choose_device
+from bigfair.core.console import chatter_to_log, note, print_table
+from bigfair.store.location import Location
+from bigfair.train.data.samples import HistoryDropout
+from bigfair.train.data.stream import SampleStream
+from bigfair.train.job import open_trainer
+from bigfair.train.settings import resolve_settings
+from bigfair.train.state.runs import titles_for
 
-PADDED, DISTINCT, EXACT, FAST = "Padded", "SpeedyFeed-style", "Ours, exact", "Ours, fast"
-# A GPU gains nothing from these, so the baselines that have them tell more about one.
-KERNELS = " + our CPU kernels"
+PADDED, LONGEST, DISTINCT = "Padded", "Padded to the longest", "SpeedyFeed-style"
+EXACT, FAST = "Ours, exact", "Ours, fast"
+ON_GPU = torch.cuda.is_available()
+# A GPU's step is too short to time alone, and its first ones fill the allocator's cache.
+EXACT_STEPS_A_ROUND = 30 if ON_GPU else 1
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("mind", type=Path, help="a folder with MIND's behaviors.tsv and news.tsv")
+    add("dataset", help="what `bigfair etl` wrote, with the backbone's tokens")
     add("--backbone", default="google-bert/bert-base-uncased")
     add("--trainable-layers", type=int, help="tune only the top N layers")
     add("--batch-size", type=int, default=32)
     add("--window", type=int, default=1_024, help="samples for each update of the fast encoder")
     add("--rounds", type=int, default=3)
-    add("--fp16", action="store_true", help="on a CPU too, which only checks that it runs")
+    add("--compile", action="store_true")
     return parser.parse_args()
 
 
-def tuned_baselines(padded: Padded, samples, on_gpu: bool, suffix: str = "") -> dict:
-    """Each baseline gets the size of piece that is fastest for it here."""
-    timed = len(samples) if on_gpu else min(8, len(samples))
-    trial = samples[: timed if on_gpu else 2]
+def trainer_for(options, cleanup: ExitStack, preset: str, steps: int, **flags):
+    names = ("backbone", "trainable_layers", "batch_size", "compile")
+    flags |= {name: getattr(options, name) for name in names}
+    flags |= {"max_steps": steps, "eval_every": steps, "epochs": steps}
+    run = Location.of(cleanup.enter_context(tempfile.TemporaryDirectory()))
+    settings = resolve_settings(preset, None, flags)
+    return cleanup.enter_context(open_trainer(options.dataset, run, settings))
 
-    def best(way, sizes) -> int:
-        way(sizes[-1])  # to warm up
-        return min(sizes, key=lambda size: way(size).seconds)
 
-    at_once = best(partial(padded.every_slot, trial, len(trial)), (8, 16) if on_gpu else (1, 2))
-    titles = best(partial(padded.distinct_titles, trial), (512, 4096) if on_gpu else (32, 64, 128))
-    note(f"{PADDED}{suffix} takes {at_once} samples at a time, and {DISTINCT} {titles} titles")
-    return {
-        PADDED + suffix: partial(padded.every_slot, timed=timed, at_once=at_once),
-        DISTINCT + suffix: partial(padded.distinct_titles, at_once=titles),
+def at_their_best(baselines: Baselines, samples) -> dict:
+    """Each baseline takes as many samples or titles at a time as is fastest for it here."""
+    samples_at_once = (8, 16) if ON_GPU else (1, 2)
+    choices = {
+        PADDED: (baselines.every_slot, samples_at_once),
+        LONGEST: (baselines.to_longest, samples_at_once),
+        DISTINCT: (baselines.distinct_titles, (512, 4096) if ON_GPU else (32, 64)),
     }
+    timed = len(samples) if ON_GPU else min(8, len(samples))
+    trial = samples if ON_GPU else samples[:2]
+    ways = {}
+    for name, (way, sizes) in choices.items():
+        way(trial, sizes[-1], len(trial))  # to warm up
+        seconds = {size: way(trial, size, len(trial)).seconds for size in sizes}
+        ways[name] = partial(way, at_once=min(seconds, key=seconds.get), timed=timed)
+    return ways
 
 
-def report(title: str, rounds: dict[str, list[Work]], memory: dict[str, int], peak: float) -> None:
-    def rates(name: str) -> list[float]:
-        return [work.samples / work.seconds for work in rounds[name]]
+def total_work(way, batches) -> Work:
+    works = [way(samples) for samples in batches]
+    return Work(
+        samples=sum(work.samples for work in works),
+        seconds=sum(work.seconds for work in works),
+        tokens=sum(work.tokens for work in works),
+    )
 
+
+def measure(options, cleanup: ExitStack):
+    """Each way's work in each round, its peak memory, and how busy ours keep a GPU."""
+    # A turn warms up, and on a GPU another is profiled.
+    steps, window_steps = EXACT_STEPS_A_ROUND, max(1, options.window // options.batch_size)
+    exact_steps = steps * (options.rounds + 2)
+    fast_steps = window_steps * (options.rounds + (2 if ON_GPU else 0))
+    trainer = trainer_for(options, cleanup, "paper", exact_steps)
+    exact, device = Ours(trainer), trainer.ranks.device
+    fast = Ours(trainer_for(options, cleanup, "fast", fast_steps, window=options.window))
+
+    dataset = trainer.run.dataset()
+    titles = titles_for(trainer.run, dataset)
+    stream = SampleStream(dataset, titles.has_article, options.batch_size, HistoryDropout(0), 0)
+    batches = list(stream.batches(0, exact_steps))  # those that the exact trainer gets
+    baselines = Baselines(options.backbone, options.trainable_layers, titles, device, ON_GPU)
+    ways = at_their_best(baselines, batches[0])
+    exact.take(steps)
+    if ON_GPU:
+        fast.take(1)
+
+    rounds, memory = defaultdict(list), defaultdict(int)
+    for number in range(1, options.rounds + 1):
+        same = batches[number * steps : (number + 1) * steps]
+        turns = {name: partial(total_work, way, same) for name, way in ways.items()}
+        turns |= {EXACT: partial(exact.take, steps), FAST: partial(fast.take, 1)}
+        for name, turn in turns.items():
+            work, held = with_peak(device, turn)
+            rounds[name].append(work)
+            memory[name] = max(memory[name], held)
+            note(f"Round {number}, {name}: {work.rate:,.2f} samples/s")
+    busy = {EXACT: exact.gpu_busy_share(steps), FAST: fast.gpu_busy_share(1)} if ON_GPU else {}
+    return rounds, memory, busy
+
+
+def report(title: str, rounds: dict[str, list[Work]], memory: dict[str, int]) -> None:
     def over(name: str, baseline: str) -> str:
-        ratios = [a / b for a, b in zip(rates(name), rates(baseline), strict=True)]
+        pairs = zip(rounds[name], rounds[baseline], strict=True)
+        ratios = [ours.rate / theirs.rate for ours, theirs in pairs]
         return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
+    baselines = (PADDED, LONGEST, DISTINCT)
     rows = [
         [
             name,
-            f"{median(rates(name)):,.2f}",
+            f"{median(work.rate for work in works):,.2f}",
             f"{median(work.tokens / work.samples for work in works):,.0f}",
             f"{memory[name] / 1e9:.1f}",
-            f"{median(work.operations / work.seconds for work in works) / peak:.0%}",
-            over(name, PADDED),
-            over(name, DISTINCT),
+            *(over(name, baseline) for baseline in baselines),
         ]
         for name, works in rounds.items()
     ]
-    header = ["Way", "Samples/s", "Tokens a sample", "Peak GB", "Of matmul peak"]
-    print_table(title, [*header, f"Over {PADDED}", f"Over {DISTINCT}"], rows)
+    header = ["Way", "Samples/s", "Tokens a sample", "Peak GB"]
+    print_table(title, [*header, *(f"Over {baseline}" for baseline in baselines)], rows)
     print("Peak GB is on top of the weights, the optimizer's state and the cache.")
-    for baseline in (name for name in rounds if name.endswith(KERNELS)):
-        print(f"Over {baseline}: exact {over(EXACT, baseline)}, fast {over(FAST, baseline)}")
 
 
 def main() -> None:
-    options, device = parse(), choose_device(0)
-    on_gpu, size = device.type == "cuda", options.batch_size
-    setup = Setup(options.backbone, options.trainable_layers, device, on_gpu or options.fp16)
-    log = MindBatches(options.mind, options.backbone)
-    batches = log.typical(options.rounds, size)
-    window = log.first(max(1, options.window // size), size, group_by_user=True)
-
-    ours = Ours(setup, log.titles, batches + window)
-    started = setup.now()
-    ours.exact(batches[0]), ours.fast(window if on_gpu else [window[0][:2]])
-    warming = setup.now() - started
-    ways = tuned_baselines(Padded(setup, log.titles), batches[0], on_gpu)
-    if not on_gpu:
-        helped = Padded(setup, log.titles, our_kernels=True)
-        ways |= tuned_baselines(helped, batches[0], on_gpu, KERNELS)
-    ways |= {EXACT: ours.exact, FAST: lambda _: ours.fast(window)}
-
-    rounds, memory, outside, peak = defaultdict(list), defaultdict(int), [], 0.0
-    for number, samples in enumerate(batches, 1):
-        peak = max(peak, matmul_peak(setup))
-        # The short exact step runs on both sides of the baselines, so that a drift cancels.
-        first = ours.exact(samples)
-        for name, way in ways.items():
-            work, held = with_peak(device, partial(way, samples))
-            if name == EXACT:
-                work = replace(work, seconds=(first.seconds + work.seconds) / 2)
-                outside.append(ours.seconds_outside_encoder(samples) / work.seconds)
-            rounds[name].append(work)
-            memory[name] = max(memory[name], held)
-            note(f"Round {number}, {name}: {work.samples / work.seconds:,.2f} samples/s")
-
-    hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
+    options = parse()
+    with chatter_to_log(), ExitStack() as cleanup:
+        rounds, memory, busy = measure(options, cleanup)
+    cpu = f"{torch.get_num_threads()} CPU threads, fp32"
+    hardware = f"{torch.cuda.get_device_name()}, fp16" if ON_GPU else cpu
     report(
-        f"{options.backbone}, {options.trainable_layers or 'all'} layers tuned, batch {size}, "
-        f"{hardware}, {'fp16' if setup.half else 'fp32'}: medians of {options.rounds} rounds",
+        f"{options.backbone}, {options.trainable_layers or 'all'} layers tuned, batch "
+        f"{options.batch_size}, {hardware}: medians of {options.rounds} rounds",
         rounds,
         memory,
-        peak,
     )
-    print(f"The matrix-multiply peak is {peak / 1e9:,.0f} GFLOP/s.")
-    print(f"The encoder and optimizer take {1 - median(outside):.1%} of an exact step.")
-    print(f"Not counted: {warming:.0f} s for our first steps.")
-    if ours.cache_seconds:
-        print(f"Not counted: {ours.cache_seconds:.0f} s to cache {ours.cached_titles:,} titles.")
+    for name, share in busy.items():
+        print(f"{name}: the GPU is busy for {share:.0%} of the time.")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,18 @@
+"""That the step's benchmark runs, and counts what it says. Its times are not tested."""
+
+import re
+import sys
+
+from support import ROOT, finish, start
+
+
+def test_each_way_encodes_fewer_tokens_than_the_one_before():
+    sizes = ["--batch-size", 8, "--window", 64, "--rounds", 1, "--trainable-layers", 1]
+    script = ROOT / "benchmarks/train_step.py"
+    printed = finish(start(sys.executable, script, "dataset", "--backbone", "bert", *sizes)).out
+    found = re.findall(
+        r"^ ?(Padded|Padded to.*?|Speedy\S+|Ours, \w+) +[\d.,]+ +([\d,]+) ", printed, re.M
+    )
+    padded, longest, distinct, exact, fast = (int(tokens.replace(",", "")) for _, tokens in found)
+    assert 55 * 30 == padded > max(longest, distinct)
+    assert min(longest, distinct) > exact > fast
