@@ -30,7 +30,7 @@ from bigfair.train.state.runs import titles_for
 PADDED, LONGEST, DISTINCT = "Padded", "Padded to the longest", "SpeedyFeed-style"
 EXACT, FAST = "Ours, exact", "Ours, fast"
 ON_GPU = torch.cuda.is_available()
-# A GPU's step is too short to time alone, and its first ones fill the allocator's cache.
+# A GPU's step is too short to time alone.
 EXACT_STEPS_A_ROUND = 30 if ON_GPU else 1
 
 
@@ -85,8 +85,9 @@ def total_work(way, batches) -> Work:
 
 def measure(options, cleanup: ExitStack):
     """Each way's work in each round, its peak memory, and how busy ours keep a GPU."""
-    # A turn warms up, and on a GPU another is profiled.
-    steps, window_steps = EXACT_STEPS_A_ROUND, max(1, options.window // options.batch_size)
+    steps = EXACT_STEPS_A_ROUND
+    window_steps = max(1, options.window // options.batch_size)
+    # One more turn warms up, and on a GPU another is profiled.
     exact_steps = steps * (options.rounds + 2)
     fast_steps = window_steps * (options.rounds + (2 if ON_GPU else 0))
     trainer = trainer_for(options, cleanup, "paper", exact_steps)
