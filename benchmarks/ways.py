@@ -55,7 +55,7 @@ class Baselines:
     def every_slot(self, samples, at_once: int, timed: int) -> Work:
         """Its cost is linear in samples, so the first `timed` stand for the batch."""
         pieces = _pieces(samples[:timed], at_once)
-        return self._step(samples, pieces, share=timed / len(samples))
+        return self._step(samples, pieces, share=len(samples[:timed]) / len(samples))
 
     def to_longest(self, samples, at_once: int, timed: int) -> Work:
         """Its cost is linear in titles, so those of the first `timed` samples stand for all."""

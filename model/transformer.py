@@ -95,7 +95,7 @@ class DistanceBias(nn.Module):
         places = torch.arange(titles.slots.shape[1], device=titles.slots.device)
         # Inside a title, distances in the row are distances in the title.
         bias = F.embedding(self._buckets(places[None, :] - places[:, None]), self.table)
-        return bias.permute(2, 0, 1)
+        return bias.permute(2, 0, 1).contiguous()  # or a GPU would not use its fused attention
 
     def _buckets(self, offset: Tensor) -> Tensor:
         """T5's buckets: half for each direction, exact when near and logarithmic when far."""

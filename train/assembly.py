@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from bigfair.train.data.batches import Batcher
 from bigfair.train.data.parcel import Parcel
 from bigfair.train.data.prefetch import prefetched
 from bigfair.train.data.samples import NON_CLICKS, HistoryDropout
-from bigfair.train.data.shapes import Shapes, fit_shapes, survey
+from bigfair.train.data.shapes import fit_shapes, survey
 from bigfair.train.data.stream import SampleStream
 from bigfair.train.distributed.deepspeed_config import deepspeed_config, precision_of, stage_of
 from bigfair.train.distributed.devices import DTYPES, inference_dtype
@@ -31,11 +30,11 @@ from bigfair.train.settings import TrainSettings
 from bigfair.train.state.metrics_log import MetricsLogger
 from bigfair.train.state.runs import architecture_of, load_frozen, titles_for
 from bigfair.train.state.states import States
-from bigfair.train.step.compiling import compile_step
+from bigfair.train.step.compiling import Replays, compile_step
 from bigfair.train.step.cpu_time import warn_if_slow
 from bigfair.train.step.frozen_cache import FrozenCache
 from bigfair.train.step.learner import Learner
-from bigfair.train.step.memory_plan import MemoryPlan, plan_memory
+from bigfair.train.step.memory_plan import plan_memory
 from bigfair.train.step.modules import StepModules
 
 _MOST_STEPS_COUNTED = 10_000
@@ -88,8 +87,9 @@ def assemble_trainer(
     modules = StepModules.of(network, cache, ranks, memory.kept_tokens, DTYPES[precision], settings)
     if settings.compile:
         trial = Parcel.of(batcher.window(surveyed[0][:1]), device).deliver(device)
-        replays_layers = _can_replay_layers(settings, config, shapes, memory)
-        compile_step(modules, trial, DTYPES[precision], replays_layers)
+        recomputes = shapes.row_counts[-1] * ROW_TOKENS > memory.kept_tokens
+        replays = Replays.possible(settings.window > 0, recomputes, stage_of(config))
+        compile_step(modules, trial, DTYPES[precision], replays)
 
     windows = schedule.windows(stream.batches(step, schedule.steps), step)
     parcels = (Parcel.of(batcher.window(batches), device) for batches in windows)
@@ -129,14 +129,6 @@ def _stream(
         settings.group_by_user,
         settings.popularity,
     )
-
-
-def _can_replay_layers(
-    settings: TrainSettings, config: dict[str, Any], shapes: Shapes, memory: MemoryPlan
-) -> bool:
-    """A CUDA graph needs its weights to stay in place, and its backward pass to come next."""
-    recomputes = shapes.row_counts[-1] * ROW_TOKENS > memory.kept_tokens
-    return not (settings.window or recomputes or stage_of(config) == 3)
 
 
 def _title_uses(dataset: Dataset, stream: SampleStream, titles: int, schedule: Schedule) -> Array:

@@ -1,9 +1,11 @@
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
+from bigfair.train.step import compiling
 from support import (
     assert_losses_as_stored,
     assert_same_run,
@@ -20,6 +22,7 @@ from support import (
 ON_GPU = torch.cuda.is_available()
 # Over twenty steps of Adam at a high rate. A GPU adds up in another order than a CPU.
 TOLERANCES = {"fp32": 1e-3 if ON_GPU else 2e-5, "fp16": 0.03, "bf16": 0.2}
+V100_OPTIONS = partial(compiling.compiler_options, 7)
 MODELS = ["plm-nr", "naml", "lstur", "nrms"]
 
 
@@ -82,13 +85,21 @@ def test_a_compiled_run_gives_the_stored_losses_from_few_graphs(case):
     counters.clear()
     bigfair(*stored_command(case, "run"), "--compile", "--precision", "fp32")
     assert_losses_as_stored("run", case, 1e-3)
-    # One for all layers and counts of rows, and the head's for full batches and for the short last.
-    assert counters["stats"]["unique_graphs"] == 3
+    # One for all layers and counts of rows, and one for the head.
+    assert counters["stats"]["unique_graphs"] == 2
 
 
-@pytest.mark.skipif(not ON_GPU, reason="CUDA graphs need a GPU")
-@pytest.mark.parametrize("case", ["plm-nr", "fast"])
-def test_the_compiler_that_a_v100_gets_gives_the_stored_losses(case, monkeypatch):
-    monkeypatch.setattr("bigfair.train.step.compiling._FIRST_GENERATION_WITH_TRITON", 1_000)
-    bigfair(*stored_command(case, "run"), "--compile", "--precision", "fp16")
-    assert_losses_as_stored("run", case, TOLERANCES["fp16"])
+@pytest.mark.parametrize("like_a_v100", [False, True])
+def test_compiling_changes_no_draw_of_dropout_in_any_shape(monkeypatch, like_a_v100):
+    """An epoch's last batch here has one sample fewer than the rest, and a usual count of rows."""
+    if like_a_v100:
+        monkeypatch.setattr(compiling, "compiler_options", lambda _, replays: V100_OPTIONS(replays))
+    elif not ON_GPU:
+        pytest.skip("Inductor is slow on a CPU, where the test above runs it")
+    # A CPU's own dropout draws otherwise than torch's, which the compiler takes.
+    monkeypatch.setattr("bigfair.train.step.modules.use_kernels_for", lambda *_: None)
+    flags = ["--dropout", 0.2, "--batch-size", 23, "--epochs", 4, "--precision", "fp16"]
+    for name, more in (("plain", []), ("compiled", ["--compile"])):
+        bigfair(*stored_command("plm-nr", name), *flags, *more)
+    expected = logged("plain", "click_loss")
+    assert logged("compiled", "click_loss") == pytest.approx(expected, abs=TOLERANCES["fp16"])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bigfair.train.step import compiling
-from bigfair.train.step.compiling import compiler_options
+from bigfair.train.step.compiling import Replays, compiler_options
 from support import assert_losses_as_stored, bigfair, stored_command, stored_training
 
 V100 = 7
@@ -23,6 +23,13 @@ def test_a_v100_gets_cuda_graphs_without_triton():
     assert compiler_options(V100, replays=True) == {"backend": "cudagraphs"}
     assert compiler_options(9, replays=True)["options"]["triton.cudagraphs"]
     assert not compiler_options(None, replays=True)["options"]["triton.cudagraphs"]
+
+
+def test_nothing_is_replayed_whose_weights_move_or_whose_backward_pass_is_put_off():
+    assert Replays.possible(False, False, zero_stage=2) == Replays(layers=True, head=True)
+    assert Replays.possible(False, True, zero_stage=2) == Replays(layers=False, head=True)
+    assert Replays.possible(False, False, zero_stage=3) == Replays(layers=False, head=False)
+    assert Replays.possible(True, False, zero_stage=3) == Replays(layers=False, head=True)
 
 
 @pytest.mark.parametrize(

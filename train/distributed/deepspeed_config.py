@@ -42,6 +42,8 @@ def deepspeed_config(
         stage = zero.get("stage", 2 if sharded else 0)
     # DeepSpeed's default buckets would take 2 GB each, far more than these models' gradients.
     buckets = {"reduce_bucket_size": 2**24, "allgather_bucket_size": 2**24}
+    # A compiled kernel takes for granted that each buffer begins where a tensor of its own would.
+    fixed = {"stage": stage, "parameter_alignment": True}
     return {
         "zero_allow_untested_optimizer": True,
         "timers": _NO_TIMERS,
@@ -49,7 +51,7 @@ def deepspeed_config(
         **theirs,
         **_ONE_ITEM,
         "gradient_clipping": settings.clip_norm,
-        "zero_optimization": buckets | zero | {"stage": stage},
+        "zero_optimization": buckets | zero | fixed,
         "fp16": {"initial_scale_power": 12} | fp16 | {"enabled": precision == "fp16"},
         "bf16": bf16 | {"enabled": precision == "bf16"},
     }

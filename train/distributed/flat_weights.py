@@ -90,6 +90,9 @@ class FlatWeights(nn.Module):
         layers = {name: each for name, each in module.named_modules() if isinstance(each, Layer)}
         groups = _grouped(module, stored_names, layers)
         module.to(device, dtype)
+        for recurrent in (each for each in module.modules() if isinstance(each, nn.RNNBase)):
+            # On a GPU, a plugin's GRU or LSTM would move its weights to a buffer of its own.
+            recurrent.flatten_parameters = lambda: None  # type: ignore[method-assign]
         self.flat_buffers = [FlatBuffer(name, weights) for name, weights in groups.items()]
         self.registered = nn.ModuleList(self.flat_buffers)
         self._compute = module.__call__  # A method is no child, so DeepSpeed does not look inside.

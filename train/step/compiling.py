@@ -1,6 +1,8 @@
 """`--compile`: the transformer's layers and the head as one graph each, checked before use."""
 
+import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,17 +18,30 @@ from bigfair.train.step.forward import Head
 from bigfair.train.step.modules import StepModules
 
 _TRIALS = 3  # A CUDA graph is warmed up, then recorded, and only then replayed.
-_MOST_SHAPES = 64
 _LOSS_SCALE = 256.0  # or small fp16 gradients would be mostly rounding
 # The distance from the plain result that rounding may cause, relative to its norm.
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}
 _FIRST_GENERATION_WITH_TRITON = 8  # Ampere. A V100 is of generation 7.
 
 
-def compile_step(
-    modules: StepModules, trial: Window, dtype: torch.dtype, replays_layers: bool
-) -> None:
-    """In place. `replays_layers` says that they, like the head, may run as CUDA graphs."""
+@dataclass(frozen=True)
+class Replays:
+    """What may run as CUDA graphs."""
+
+    layers: bool
+    head: bool
+
+    @classmethod
+    def possible(cls, has_windows: bool, recomputes: bool, zero_stage: int) -> "Replays":
+        """A graph needs its weights to stay in place, and its backward pass to come next."""
+        if has_windows:
+            return cls(layers=False, head=True)
+        weights_stay = zero_stage < 3
+        return cls(layers=weights_stay and not recomputes, head=weights_stay)
+
+
+def compile_step(modules: StepModules, trial: Window, dtype: torch.dtype, replays: Replays) -> None:
+    """In place. The trial's one batch has the shape that nearly all of the run's have."""
     note("Compiling the step, and checking it against the plain one")
     expected = _losses_and_gradients(modules, trial)
     device = expected["losses"].device
@@ -35,8 +50,11 @@ def compile_step(
     # Inductor would overwrite a saved tensor whose views are saved too, and so get the gradient
     # through popularity's weights wrong.
     torch._functorch.config.donated_buffer = False
-    _compile_layers(modules, compiler_options(generation, replays_layers))
-    _compile_head(modules.head, compiler_options(generation, replays=True))
+    _compile_layers(modules, compiler_options(generation, replays.layers))
+    _compile_head(modules.head, trial.batches[0], compiler_options(generation, replays.head))
+    if replays.layers:
+        # Even of a batch beyond those surveyed: recomputing would overwrite the graphs' gradients.
+        modules.titles.kept_tokens = sys.maxsize
     try:
         for _ in range(_TRIALS):
             _require_close(_losses_and_gradients(modules, trial), expected, _TOLERANCES[dtype])
@@ -61,9 +79,7 @@ def compiler_options(gpu_generation: int | None, replays: bool) -> dict[str, Any
 
 
 def _whole_graph(function: Callable[..., Tensor], options: dict[str, Any]) -> Callable[..., Tensor]:
-    options = options | {"fullgraph": True, "dynamic": False, "recompile_limit": _MOST_SHAPES}
-    compiled: Callable[..., Tensor] = torch.compile(function, **options)
-    return compiled
+    return torch.compile(function, fullgraph=True, dynamic=False, **options)
 
 
 def _compile_layers(modules: StepModules, options: dict[str, Any]) -> None:
@@ -80,10 +96,14 @@ def _compile_layers(modules: StepModules, options: dict[str, Any]) -> None:
             module.forward = partial(forward, module)  # type: ignore[method-assign]
 
 
-def _compile_head(head: Head, options: dict[str, Any]) -> None:
-    compiled = _whole_graph(head.losses, options)
+def _compile_head(head: Head, usual: Batch, options: dict[str, Any]) -> None:
+    plain, compiled = head.losses, _whole_graph(head.losses, options)
 
     def losses(vectors: Tensor, batch: Batch) -> Tensor:
+        # A rare shape is not worth a graph. To warm one up between the layers' replayed forward
+        # and their backward would also part attention's dropout from its seed.
+        if (len(batch), len(vectors)) != (len(usual), len(usual.places)):
+            return plain(vectors, batch)
         # The loop keeps losses until it logs them, and a graph's next replay overwrites its output.
         return compiled(vectors, batch).clone()
 

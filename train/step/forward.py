@@ -34,7 +34,7 @@ class TitlePass(nn.Module):
         self.news = news
         self._cache = cache
         self._ranks = ranks
-        self._kept_tokens = kept_tokens
+        self.kept_tokens = kept_tokens
         self._seed = seed
         self._dtype = dtype
 
@@ -42,7 +42,7 @@ class TitlePass(nn.Module):
         """[slots of all ranks, size]"""
         pieces = window.micro_batches
         # The backward pass frees the last ones first, which makes room to recompute the rest.
-        kept = max(1, self._kept_tokens // pieces[0].titles.token_ids.numel())
+        kept = max(1, self.kept_tokens // pieces[0].titles.token_ids.numel())
         vectors = [
             self._encode(piece, step, number)
             if number >= len(pieces) - kept
