@@ -4,9 +4,9 @@ import math
 import os
 from pathlib import Path
 
-# About 0.1 ms, which bridges the gap between two operators. OpenMP's default spins for several
-# milliseconds, on a core that the thread it waits for may need.
-_SPINS_BEFORE_SLEEP = "2000"
+# Under a millisecond, which bridges the gap between two operators. OpenMP's default spins thirty
+# times as long, on a core that the thread it waits for may need. A fifth of this costs 5% when idle.
+_SPINS_BEFORE_SLEEP = "10000"
 
 
 def let_idle_threads_sleep() -> None:

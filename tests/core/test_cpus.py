@@ -37,4 +37,4 @@ def test_a_commands_openmp_spins_only_briefly(tmp_path):
     dataset = ROOT / "tests/stored/1/dataset"
     command = ["bigfair", "train", dataset, "--out", tmp_path, "--lr", "-1"]
     told = finish(start(*command, OMP_DISPLAY_ENV="verbose"), status=2).err
-    assert "GOMP_SPINCOUNT = '2000'" in told
+    assert "GOMP_SPINCOUNT = '10000'" in told
