@@ -22,7 +22,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	MYPYPATH=.venv/typing $(BIN)/mypy -m bigfair.cli \
-		$(addprefix -p bigfair.,core store etl model train evaluate study serve)
+		$(addprefix -p bigfair.,core store inputs etl model train evaluate study serve)
 	$(BIN)/lint-imports --no-logo
 
 test: lint

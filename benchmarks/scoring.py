@@ -12,7 +12,7 @@ import torch
 from evaluation import IMPRESSIONS, stand_in_dataset, stand_in_run
 
 from bigfair.core.ragged import Ragged
-from bigfair.etl.parts import impression_table
+from bigfair.etl.writing.parts import impression_table
 from bigfair.model.kernels.selection import use_kernels_for
 from bigfair.model.network import Network, NewsEncoder, PoolingUserEncoder
 from bigfair.model.titles import Titles

@@ -60,7 +60,7 @@ def mind(
     master: Master = None,
 ) -> None:
     """Read MIND's folders or zips, each with behaviors.tsv and news.tsv."""
-    from bigfair.etl.mind import build_mind
+    from bigfair.etl.sources.mind import build_mind
 
     settings = EtlSettings(
         tokenizer or [DEFAULT_TOKENIZER], cold_threshold, max_rejected, master, popularity_delay
@@ -86,7 +86,7 @@ def ebnerd(
     master: Master = None,
 ) -> None:
     """Read EB-NeRD's folders or zips, each with behaviors.parquet and history.parquet."""
-    from bigfair.etl.ebnerd import build_ebnerd
+    from bigfair.etl.sources.ebnerd import build_ebnerd
 
     names = tokenizer or [MULTILINGUAL_TOKENIZER, DEFAULT_TOKENIZER]
     settings = EtlSettings(names, cold_threshold, max_rejected, master, popularity_delay)
@@ -133,7 +133,7 @@ def events(
     Each PATH is a file, a folder or a quoted glob, in Parquet, CSV, TSV or JSON Lines.
     """
     from bigfair.etl.events import build_events
-    from bigfair.store.inputs.roles import parse_columns
+    from bigfair.inputs.roles import parse_columns
 
     dataset = build_events(
         events,

@@ -11,13 +11,13 @@ from pyspark.sql import SparkSession
 
 from bigfair.core.errors import refuse_changes
 from bigfair.core.spark import spark_session, spark_work
-from bigfair.etl.catalogue import write_news
-from bigfair.etl.parts import count_users
-from bigfair.etl.popularity.job import add_popularity
-from bigfair.etl.rejects import Ledger
 from bigfair.etl.settings import EtlSettings
-from bigfair.etl.token_tables import Vocabulary, add_token_tables, tokenize_news
-from bigfair.etl.vocabulary import build_word_tokenizer
+from bigfair.etl.writing.catalogue import write_news
+from bigfair.etl.writing.parts import count_users
+from bigfair.etl.writing.popularity.job import add_popularity
+from bigfair.etl.writing.rejects import Ledger
+from bigfair.etl.writing.token_tables import Vocabulary, add_token_tables, tokenize_news
+from bigfair.etl.writing.vocabulary import build_word_tokenizer
 from bigfair.store.dataset import DATA_FOLDERS, MANIFEST, VERSIONS, Dataset, publish
 from bigfair.store.location import Location, Place
 from bigfair.store.lock import Claim, claim, refuse_foreign

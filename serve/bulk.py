@@ -12,11 +12,11 @@ import pyarrow.parquet as pq
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.histories import HISTORY_LIMIT
+from bigfair.inputs.roles import ColumnNames, Roles
+from bigfair.inputs.rows import Rows, read_table_rows
+from bigfair.inputs.values import ids_of, text_of
 from bigfair.serve.folder import vector_column
 from bigfair.serve.recommender import Recommender
-from bigfair.store.inputs.roles import ColumnNames, Roles
-from bigfair.store.inputs.rows import Rows, read_table_rows
-from bigfair.store.inputs.values import ids_of, text_of
 from bigfair.store.location import Location, Place
 
 NEWS_ROLES, HISTORY_ROLES = ("news_id", "title", "category"), ("user_id", "history")

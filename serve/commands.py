@@ -65,9 +65,9 @@ def embed(
     plugin: Plugins = None,
 ) -> None:
     """Write the vectors of articles, or of users' histories."""
+    from bigfair.inputs.files import list_files
+    from bigfair.inputs.roles import parse_columns
     from bigfair.serve.folder import ModelFolder
-    from bigfair.store.inputs.files import list_files
-    from bigfair.store.inputs.roles import parse_columns
     from bigfair.store.location import Location
 
     if not (source := news or histories) or (news and histories):
@@ -113,10 +113,10 @@ def recommend(
 
     folder = ModelFolder.open(model)
     _limit_threads()
+    from bigfair.inputs.roles import parse_columns
     from bigfair.serve.bulk import NEWS_ROLES, read_articles, split_ids
     from bigfair.serve.counts import COUNT_ROLES, read_counts
     from bigfair.serve.recommender import Recommender
-    from bigfair.store.inputs.roles import parse_columns
 
     names = parse_columns(column or [], [*NEWS_ROLES, *COUNT_ROLES[1:]])
     recommender = Recommender.load(folder.location, plugins=plugin or [])

@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from bigfair.core.errors import InputError
 from bigfair.core.popularity import HALF_LIFE_HOURS, signals_of
 from bigfair.core.ragged import Array
-from bigfair.store.inputs.roles import ColumnNames, Roles
-from bigfair.store.inputs.rows import read_table_rows
-from bigfair.store.inputs.values import ids_of, numbers_of
+from bigfair.inputs.roles import ColumnNames, Roles
+from bigfair.inputs.rows import read_table_rows
+from bigfair.inputs.values import ids_of, numbers_of
 from bigfair.store.location import Place
 
 COUNT_ROLES = ("news_id", "clicks", "views", "age_hours")

@@ -19,10 +19,10 @@ from bigfair.evaluate.buckets import Buckets
 from bigfair.evaluate.job import TALLIES, add_up, tally
 from bigfair.evaluate.results import Evaluation
 from bigfair.evaluate.summary import Scored, summarize
+from bigfair.inputs.files import NamedFile, list_files
+from bigfair.inputs.roles import Roles, parse_columns
+from bigfair.inputs.rows import pieces_of
 from bigfair.store import Dataset, tables
-from bigfair.store.inputs.files import NamedFile, list_files
-from bigfair.store.inputs.roles import Roles, parse_columns
-from bigfair.store.inputs.rows import pieces_of
 from bigfair.store.location import Location
 
 _KEYS = [tables.IMPRESSIONS.field(name) for name in ("impression_id", "user_id", "history_length")]

@@ -12,11 +12,11 @@ from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
 from bigfair.core.ragged import Ragged, starts_of_runs
 from bigfair.evaluate.audit.checks import are_ranks, refuse_malformed, scores_of
-from bigfair.store.inputs.archives import zipped_lines
-from bigfair.store.inputs.files import NamedFile
-from bigfair.store.inputs.roles import Roles
-from bigfair.store.inputs.rows import Rows, read_rows
-from bigfair.store.inputs.values import ids_of
+from bigfair.inputs.archives import zipped_lines
+from bigfair.inputs.files import NamedFile
+from bigfair.inputs.roles import Roles
+from bigfair.inputs.rows import Rows, read_rows
+from bigfair.inputs.values import ids_of
 
 ROLES = ("impression_id", "news_id", "score")
 

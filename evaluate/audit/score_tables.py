@@ -14,10 +14,10 @@ from bigfair.evaluate.buckets import COLD_THRESHOLD, Buckets
 from bigfair.evaluate.results import Evaluation
 from bigfair.evaluate.summary import Scored, summarize
 from bigfair.evaluate.totals import Audience, Tally, Totals, user_keys
-from bigfair.store.inputs.files import list_files
-from bigfair.store.inputs.roles import Roles, parse_columns
-from bigfair.store.inputs.rows import Rows, read_rows
-from bigfair.store.inputs.values import flags_of, ids_of, numbers_of
+from bigfair.inputs.files import list_files
+from bigfair.inputs.roles import Roles, parse_columns
+from bigfair.inputs.rows import Rows, read_rows
+from bigfair.inputs.values import flags_of, ids_of, numbers_of
 from bigfair.store.location import Location
 
 MAX_ROWS = 150_000_000

@@ -6,10 +6,10 @@ import io
 import pytest
 
 from bigfair.core.errors import InputError
-from bigfair.etl.mind_format import Layout, read_behaviors, read_news
-from bigfair.etl.rejects import Ledger
-from bigfair.store.inputs import text
-from bigfair.store.inputs.files import list_files
+from bigfair.etl.sources.mind_format import Layout, read_behaviors, read_news
+from bigfair.etl.writing.rejects import Ledger
+from bigfair.inputs import text
+from bigfair.inputs.files import list_files
 from bigfair.store.location import Location
 from support import BEHAVIORS, NEWS, tsv
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array
-from bigfair.store.inputs.archives import zipped_lines
-from bigfair.store.inputs.files import list_files
+from bigfair.inputs.archives import zipped_lines
+from bigfair.inputs.files import list_files
 
 
 def read_glove(path: str, vocabulary: Mapping[str, int], size: int) -> dict[int, Array]:

@@ -1,0 +1,1 @@
+"""Each kind of log, turned into impressions."""

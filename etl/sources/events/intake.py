@@ -1,0 +1,102 @@
+"""Reading what is new in the logs, and accounting for every row of it."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import reduce
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from bigfair.core.console import note, warn
+from bigfair.core.errors import InputError
+from bigfair.core.spark import keeping
+from bigfair.etl.job import Job
+from bigfair.etl.sources.events.fragments import FRAGMENTS, Reader
+from bigfair.etl.sources.events.sources import Source
+from bigfair.etl.writing.rejects import reasons_of
+from bigfair.etl.writing.stored_frames import read_frame
+from bigfair.store.manifest import Account, EventSource, Ingestion
+
+Log = tuple[Source, Reader]
+
+_ROWS_THAT_TELL = 100
+
+
+@dataclass(frozen=True)
+class Intake:
+    fresh: DataFrame  # the fragments of the files that were read
+    fragments: DataFrame  # and with them those that the last run left open
+    sources: dict[str, EventSource]
+    late_rows: int
+
+    def rows_by_day(self) -> Counter[int]:
+        return sum((Counter(source.rows_by_day) for source in self.sources.values()), Counter())
+
+
+def files_to_read(logs: Sequence[Log], before: Ingestion) -> dict[str, str]:
+    """The stamps of files that are new or changed, or that hold days which were not yet due."""
+    return {
+        key: stamp
+        for source, reader in logs
+        for key, stamp in source.stamps().items()
+        if (known := before.sources.get(key)) is None
+        or known.stamp != stamp
+        or any(before.end <= day < (reader.end_day or day + 1) for day in known.rows_by_day)
+    }
+
+
+def refuse_if_hopeless(job: Job, source: Source, reader: Reader) -> None:
+    """A wrong time format should not have to wait for a pass over the whole log."""
+    rows, sound, _ = reader.checked(source.head)
+    if len(rows) >= _ROWS_THAT_TELL and not len(sound):
+        rejected = rows.rejected()
+        first = rejected.slice(0, 1).to_pylist()[0]
+        job.ledger.check(f"the start of {rows.file}", reasons_of(rejected), len(rows), first)
+
+
+def take_in(
+    job: Job, logs: Sequence[Log], stamps: Mapping[str, str], before: Ingestion, cleanup: ExitStack
+) -> Intake:
+    keys = list({**before.sources, **stamps})
+    wanted = {key: number for number, key in enumerate(keys) if key in stamps}
+    note(f"Reading {len(wanted):,} new or changed files")
+    frames = [source.fragments(job.spark, wanted, reader) for source, reader in logs]
+    read = keeping(cleanup, reduce(DataFrame.union, frames))
+
+    found = {key: EventSource(stamp=stamp) for key, stamp in stamps.items()}
+    for number, report in read.select("source", "report").dropna().collect():
+        piece, file = EventSource.model_validate_json(report), found[keys[number]]
+        days = Counter(file.rows_by_day) + Counter(piece.rows_by_day)
+        found[keys[number]] = file.model_copy(
+            update={"rows_by_day": dict(days), "account": file.account + piece.account}
+        )
+    for source, _ in logs:
+        _check(job, source.name, [found[key] for key in source.stamps() if key in found])
+
+    fresh = read.where(F.col("report").isNull()).drop("report")
+    left_open = read_frame(job.spark, job.location, before.open_events, FRAGMENTS)
+    fragments = fresh.withColumn("superseded", F.lit(False)).union(
+        left_open.withColumn("superseded", F.col("source").isin(list(wanted.values())))
+    )
+    late = sum(_late_rows(file, before.sources.get(key), before) for key, file in found.items())
+    if late:
+        warn(
+            f"{late:,} rows came after their day was settled, and are not taken in. "
+            "To have them, build the dataset anew. For next time, raise --late-days."
+        )
+    return Intake(fresh, fragments, before.sources | found, before.late_rows + late)
+
+
+def _check(job: Job, name: str, files: Sequence[EventSource]) -> None:
+    account = sum((file.account for file in files), Account())
+    sound = sum(sum(file.rows_by_day.values()) for file in files)
+    job.ledger.check_stored(name, account, sound + sum(account.rejected.values()))
+    if not sound and not job.previous:
+        raise InputError(f"{name} holds no sound row. Check that it is the log.")
+
+
+def _late_rows(file: EventSource, known: EventSource | None, before: Ingestion) -> int:
+    added = Counter(file.rows_by_day) - Counter(known.rows_by_day if known else {})
+    return sum(rows for day, rows in added.items() if day < before.settled)

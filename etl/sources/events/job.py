@@ -1,0 +1,222 @@
+"""`etl events`: read what is new, assemble impressions, add histories, and roll the splits."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from datetime import date
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from bigfair.core.console import note
+from bigfair.core.ragged import Ragged
+from bigfair.core.spark import keeping
+from bigfair.etl.job import Job, etl_job
+from bigfair.etl.settings import DEFAULT_TOKENIZER, EtlSettings, EventDefaults
+from bigfair.etl.simulator.writing import caveats_for
+from bigfair.etl.sources.events import non_clicks
+from bigfair.etl.sources.events.assembly import Assembler, attribute_clicks
+from bigfair.etl.sources.events.calendar import Calendar
+from bigfair.etl.sources.events.fragments import FRAGMENTS, PATIENCE, news_ids_in
+from bigfair.etl.sources.events.histories import (
+    CLICK,
+    HISTORIES,
+    IMPRESSION,
+    SNAPSHOT,
+    with_histories,
+)
+from bigfair.etl.sources.events.intake import Intake, files_to_read, take_in
+from bigfair.etl.sources.events.logs import Logs
+from bigfair.etl.sources.events.sources import Table
+from bigfair.etl.writing.catalogue import ARTICLES, NewsFile, index_news, read_articles, unknown_ids
+from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY, impression_table, write_parts
+from bigfair.etl.writing.stored_frames import read_frame, write_frame
+from bigfair.store import Dataset
+from bigfair.store.location import Place
+from bigfair.store.manifest import Account, Ingestion, Part
+from bigfair.store.tables import DataFile
+
+_NOTHING_YET = Ingestion(
+    end=0,
+    settled=0,
+    sources={},
+    days={},
+    late_rows=0,
+    histories=[],
+    open_events=[],
+    current_news={},
+)
+
+
+def build_events(
+    events: Table,
+    news: Table,
+    out: Place,
+    *,
+    clicks: Table | None = None,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
+    test_days: int = EventDefaults.test_days,
+    valid_days: int = EventDefaults.valid_days,
+    late_days: int = EventDefaults.late_days,
+    since: date | str | None = None,
+    until: date | str | None = None,
+    anonymous: str | Sequence[str] = (),
+    time_format: str | None = None,
+    seed: int = 0,
+    tokenizers: Sequence[str] = (DEFAULT_TOKENIZER,),
+    cold_threshold: int = EtlSettings.cold_threshold,
+    max_rejected: float = EtlSettings.max_rejected,
+    popularity_delay: str | None = None,
+    master: str | None = None,
+) -> Dataset:
+    """Build the dataset at `out`, or bring it up to date.
+
+    Each table is a Spark DataFrame or a path. The other arguments are the options of
+    `bigfair etl events`, which docs/events.md explains.
+    """
+    calendar = Calendar.of(since, until, test_days, valid_days, late_days)
+    settings = EtlSettings(tokenizers, cold_threshold, max_rejected, master, popularity_delay)
+    with etl_job(out, settings) as job:
+        before = (job.previous and job.previous.manifest.ingestion) or _NOTHING_YET
+        logs = Logs.of(events, clicks, news, columns or {}, anonymous, time_format)
+        inputs = {"source": "events", **calendar.settings(), **logs.settings(), "seed": seed}
+        job.refuse_other_settings(inputs)
+        calendar.refuse_going_back(job.location, before.end)
+
+        articles = read_articles(logs.news.name, logs.news.batches(), job.ledger)
+        known = job.previous.news().to_table() if job.previous else None
+        readers = logs.readers(job, calendar, before.settled)
+        stamps = files_to_read(readers, before)
+        if job.previous and not stamps and index_news(articles.articles, [], known).equals(known):
+            return job.keep(job.previous)
+        with ExitStack() as cleanup:
+            intake = take_in(job, readers, stamps, before, cleanup)
+            catalogue = _catalogue(job, logs, intake, articles, known)
+            run = _Run(job, logs, calendar, before, seed, cleanup)
+            parts, after = run.process(intake, catalogue["news_id"].combine_chunks())
+        job.ledger.caveats += [non_clicks.CAVEAT] if logs.clicks_only else []
+        job.ledger.caveats += [] if isinstance(events, DataFrame) else caveats_for(events)
+        return job.publish(inputs, catalogue, parts, after)
+
+
+def _catalogue(
+    job: Job, logs: Logs, intake: Intake, articles: NewsFile, known: pa.Table | None
+) -> pa.Table:
+    titled = index_news(articles.articles, [], known).select(ARTICLES.names)
+    ever_seen = replace(articles, articles=titled.filter(titled["title"].is_valid()))
+    # On a later night the table is known to be the right one, and may only be behind.
+    fresh = intake.fresh.select("news_ids")
+    unknown = unknown_ids(logs.events.name, fresh, news_ids_in, ever_seen, strict=known is None)
+    catalogue = index_news(articles.articles, unknown, known)
+    job.ledger.noted["news ids with no article"] = catalogue["title"].null_count
+    return catalogue
+
+
+class _Run:
+    """Works through the days from the last run's first unsettled one."""
+
+    def __init__(
+        self,
+        job: Job,
+        logs: Logs,
+        calendar: Calendar,
+        before: Ingestion,
+        seed: int,
+        cleanup: ExitStack,
+    ) -> None:
+        self._job, self._logs, self._calendar = job, logs, calendar
+        self._before, self._seed, self._cleanup = before, seed, cleanup
+
+    def process(self, intake: Intake, news_ids: pa.Array) -> tuple[list[Part], Ingestion]:
+        job, before, kind = self._job, self._before, F.col("kind")
+        end = self._calendar.end(intake.rows_by_day(), before.end)
+        settled = max(end - self._calendar.late_days, before.settled)
+
+        note("Assembling impressions")
+        timeline = keeping(self._cleanup, self._timeline(intake.fragments, news_ids))
+        days = self._accounts(timeline)
+        current = self._current_news(timeline.where(kind == CLICK))
+
+        note("Following histories")
+        earlier = read_frame(job.spark, job.location, before.histories, HISTORIES)
+        snapshot_time = settled * MICROSECONDS_PER_DAY
+        followed = keeping(self._cleanup, with_histories(timeline, earlier, snapshot_time))
+        snapshot = followed.where(kind == SNAPSHOT)
+        histories = write_frame(snapshot, job.location, "ingestion/histories", HISTORIES)
+
+        note("Writing impressions and samples")
+        parts = self._parts(followed.where(kind == IMPRESSION), current)
+        still_open = intake.fragments.where(F.col("time") >= snapshot_time - PATIENCE)
+        after = Ingestion(
+            end=end,
+            settled=settled,
+            sources=intake.sources,
+            days=days,
+            late_rows=intake.late_rows,
+            histories=histories,
+            open_events=self._keep_open(still_open),
+            current_news={
+                d: f for d, f in current.items() if d >= settled - non_clicks.CURRENT_DAYS
+            },
+        )
+        self._calendar.account(job.ledger, after, intake.rows_by_day())
+        return self._calendar.assign_splits(parts, end), after
+
+    def _timeline(self, fragments: DataFrame, news_ids: pa.Array) -> DataFrame:
+        assembler = Assembler(
+            location=self._job.location,
+            log_name=self._logs.events.name,
+            patience=0 if self._logs.clicks_only else PATIENCE,
+            first_day=self._before.settled,
+            since=self._calendar.since or 0,
+        )
+        named = attribute_clicks(fragments) if self._logs.clicks else fragments
+        return assembler.timeline(named, news_ids)
+
+    def _accounts(self, timeline: DataFrame) -> dict[int, Account]:
+        fresh: dict[int, Account] = {}
+        for time, report in sorted(timeline.select("time", "report").dropna().collect()):
+            day = time // MICROSECONDS_PER_DAY
+            fresh[day] = fresh.get(day, Account()) + Account.model_validate_json(report)
+        if (account := sum(fresh.values(), Account())).rejected:
+            impressions = timeline.where(F.col("kind") == IMPRESSION).count()
+            total = impressions + sum(account.rejected.values())
+            self._job.ledger.check_stored(self._logs.events.name, account, total)
+        return {d: a for d, a in self._before.days.items() if d < self._before.settled} | fresh
+
+    def _current_news(self, clicks: DataFrame) -> dict[int, DataFile]:
+        if not self._logs.clicks_only:
+            return {}
+        return self._before.current_news | non_clicks.write_current_news(clicks, self._job.location)
+
+    def _parts(self, impressions: DataFrame, current: Mapping[int, DataFile]) -> list[Part]:
+        job, threshold = self._job, self._job.settings.cold_threshold
+
+        def as_logged(rows: pa.Table) -> pa.Table:
+            history, shown = (
+                Ragged.from_bytes(rows[n], np.int32) for n in ("history", "candidates")
+            )
+            labels = Ragged.from_bytes(rows["labels"], np.int8).to_arrow()
+            lengths = rows["history_length"].to_numpy()
+            table = impression_table(rows, history, lengths, shown, labels, threshold)
+            return table.append_column("waits", rows["waits"])
+
+        sampler = non_clicks.NonClickSampler(job.location, current, threshold, self._seed)
+        # Every day gets samples, since today's test day is a training day next week.
+        rows = impressions.withColumns({"split": F.lit("train"), "source_row": F.col("time")})
+        finish = sampler.impressions if self._logs.clicks_only else as_logged
+        earlier = job.previous.manifest.parts if job.previous else []
+        settled = [part for part in earlier if part.day_number < self._before.settled]
+        return settled + write_parts(rows, finish, job.location, ("train",))
+
+    def _keep_open(self, fragments: DataFrame) -> list[DataFile]:
+        """So that the next run does not depend on today's files still being there."""
+        content = [name for name in FRAGMENTS.names if name != "line"]
+        # A fragment of a file that was read again must not pile up night after night.
+        again = fragments.where("superseded").alias("old")
+        fresh = fragments.where("not superseded")
+        same = [F.col(f"old.{name}").eqNullSafe(F.col(f"new.{name}")) for name in content]
+        kept = fresh.union(again.join(fresh.alias("new"), same, "anti"))
+        return write_frame(kept, self._job.location, "ingestion/events", FRAGMENTS)

@@ -1,0 +1,1 @@
+"""What all sources share: parts, the catalogue, tokens, popularity and health checks."""

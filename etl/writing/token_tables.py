@@ -1,0 +1,126 @@
+"""Tokenizing each title once for each vocabulary."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import SparkSession
+from tokenizers import Tokenizer
+
+from bigfair.core.console import note
+from bigfair.core.spark import scatter, spark_session
+from bigfair.core.tokenizer import TITLE_TOKENS, fingerprint, load_tokenizer, title_ids
+from bigfair.etl.writing.rejects import RECORDS
+from bigfair.store import tables
+from bigfair.store.dataset import Dataset, publish
+from bigfair.store.location import Location
+from bigfair.store.lock import Claim
+from bigfair.store.manifest import TokenFile, TokenTable
+from bigfair.store.run import RUN_FILE, TOKENIZER_FILE
+
+_UNKNOWN_TOKENS = ("[UNK]", "<unk>")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A tokenizer as text, so that executors need no model hub."""
+
+    name: str
+    fingerprint: str
+    json: str
+
+    @classmethod
+    def load(cls, name: str) -> "Vocabulary":
+        """From a Hugging Face name, a model folder or a run."""
+        folder = Location.of(name)
+        if (folder / RUN_FILE).is_file():
+            tokenizer = Tokenizer.from_buffer((folder / TOKENIZER_FILE).read())
+        else:
+            tokenizer = load_tokenizer(name)
+        return cls.of(name, tokenizer)
+
+    @classmethod
+    def of(cls, name: str, tokenizer: Tokenizer) -> "Vocabulary":
+        return cls(name, fingerprint(tokenizer), tokenizer.to_str())
+
+
+def add_token_tables(
+    dataset: Dataset, vocabularies: Sequence[Vocabulary], claim: Claim, master: str | None
+) -> Dataset:
+    """Publish a version that also has these vocabularies, unless the dataset has them all."""
+    manifest = dataset.manifest
+    present = {table.fingerprint for table in manifest.token_tables}
+    if all(vocabulary.fingerprint in present for vocabulary in vocabularies):
+        note(f"{dataset.location} is up to date: nothing to do.")
+        return dataset
+    token_tables = tokenize_news(
+        spark_session(master), dataset.location, manifest.news, vocabularies, manifest.token_tables
+    )
+    claim.confirm()
+    changes = {"version": manifest.version + 1, "token_tables": token_tables}
+    return publish(dataset.location, manifest.model_copy(update=changes))
+
+
+def tokenize_news(
+    spark: SparkSession,
+    location: Location,
+    news: list[tables.DataFile],
+    vocabularies: Sequence[Vocabulary],
+    existing: Sequence[TokenTable],
+) -> list[TokenTable]:
+    """Tables for old and new vocabularies. A news file that has its tokens is not done again."""
+    wanted = {table.fingerprint: table for table in existing}
+    for vocabulary in vocabularies:
+        if vocabulary.fingerprint not in wanted:
+            path = f"tokens/{vocabulary.fingerprint}/tokenizer.json"
+            (location / path).write(vocabulary.json.encode())
+            wanted[vocabulary.fingerprint] = TokenTable(
+                name=vocabulary.name,
+                fingerprint=vocabulary.fingerprint,
+                tokenizer_path=path,
+                files=[],
+            )
+    return [_complete(spark, location, table, news) for table in wanted.values()]
+
+
+def _complete(
+    spark: SparkSession, location: Location, table: TokenTable, news: list[tables.DataFile]
+) -> TokenTable:
+    def tokenize(files: Iterator[tables.DataFile]) -> Iterator[pa.Table]:
+        tokenizer = Tokenizer.from_buffer((location / table.tokenizer_path).read())
+        for file in files:
+            entry = _tokenize_file(location, file, tokenizer, f"tokens/{table.fingerprint}")
+            yield pa.table({"json": [entry.model_dump_json()]})
+
+    done = {entry.news_path: entry for entry in table.files}
+    if missing := [file for file in news if file.path not in done]:
+        note(f"Tokenizing titles for {table.name}")
+        for row in scatter(spark, missing, tokenize, RECORDS).collect():
+            entry = TokenFile.model_validate_json(row["json"])
+            done[entry.news_path] = entry
+    return table.model_copy(update={"files": [done[file.path] for file in news]})
+
+
+def _tokenize_file(
+    location: Location, file: tables.DataFile, tokenizer: Tokenizer, folder: str
+) -> TokenFile:
+    news = tables.read_table(location, file, ["news_index", "title"])
+    titles = news["title"].fill_null("").to_pylist()
+    room = TITLE_TOKENS - tokenizer.num_special_tokens_to_add(False)
+    unknown = {tokenizer.token_to_id(token) for token in _UNKNOWN_TOKENS}
+    token_ids, tokens, unknown_tokens, truncated = [], 0, 0, 0
+    for encoding in tokenizer.encode_batch_fast(titles, add_special_tokens=False):
+        tokens += len(encoding)
+        unknown_tokens += sum(token in unknown for token in encoding.ids)
+        truncated += len(encoding) > room
+        token_ids.append(title_ids(tokenizer, encoding))
+    table = pa.table([news["news_index"], token_ids, pc.is_valid(news["title"])], tables.TOKENS)
+    return TokenFile(
+        news_path=file.path,
+        file=tables.write_table(location, folder, table),
+        words=sum(len(title.split()) for title in titles),
+        tokens=tokens,
+        unknown_tokens=unknown_tokens,
+        truncated_titles=truncated,
+    )

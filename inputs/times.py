@@ -1,0 +1,93 @@
+"""Times as UTC microseconds. The machine's time zone plays no part, and nothing is guessed."""
+
+import re
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bigfair.core.errors import InputError
+from bigfair.inputs.rows import Rows
+from bigfair.inputs.values import each_distinct, text_of
+from bigfair.store.manifest import EPOCH
+
+UNREADABLE_TIME = (
+    "a time that is missing, or neither ISO nor epoch seconds or milliseconds "
+    "(name its spelling with --time-format, as in '%d/%m/%Y %H:%M')"
+)
+
+_MICROSECONDS = {"s": Decimal(10**6), "ms": Decimal(1000), "us": Decimal(1), "ns": Decimal("0.001")}
+# From 1973 to 2100, a number is a time in one unit only. Dates such as 20191109 or
+# 20191109184251, and a spreadsheet's day numbers, are times in none.
+_FIRST, _LAST = 10**14, 4_102_444_800 * 10**6
+# No exponent: a spreadsheet that writes 1.57E+09 has lost the time.
+_NUMBER = re.compile(r"\d{1,19}(\.\d*)?", re.A)
+_YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[ T]+(\d\d?)(:.*?))? ?(?:UTC|GMT)?")
+_ORIGIN = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def times_of(rows: Rows, time_format: str | None) -> pa.Array:
+    """Null where a cell cannot be read."""
+    column = rows["time"]
+    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+        zone = getattr(column.type, "tz", None)
+        times = column.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64())
+    elif pa.types.is_floating(column.type):
+        times = each_distinct(column, lambda x: parse_time(f"{x:f}", time_format), pa.int64())
+    else:
+        texts = text_of(rows, "time")
+        times = each_distinct(texts, lambda text: parse_time(text, time_format), pa.int64())
+    return pc.if_else(pc.and_(pc.greater_equal(times, 0), pc.less(times, _LAST)), times, None)
+
+
+def parse_time(text: str, time_format: str | None = None) -> int | None:
+    """`time_format` is an epoch unit or a strptime pattern. ISO is understood with any."""
+    if time_format and time_format not in _MICROSECONDS:
+        try:
+            return _since_1970(datetime.strptime(text, time_format))
+        except ValueError:
+            pass
+    if _NUMBER.fullmatch(text):
+        if time_format in _MICROSECONDS:
+            return min(int(Decimal(text) * _MICROSECONDS[time_format]), _LAST)
+        times = (int(Decimal(text) * unit) for unit in _MICROSECONDS.values())
+        return next((time for time in times if _FIRST <= time < _LAST), None)
+    if parts := _YEAR_FIRST.fullmatch(text.upper()):
+        year, month, day, hour, rest = parts.groups()
+        text = f"{year}-{month:0>2}-{day:0>2}" + (f"T{hour:0>2}{rest}" if hour else "")
+    try:
+        return _since_1970(datetime.fromisoformat(text))
+    except ValueError:
+        return None
+
+
+def _since_1970(time: datetime) -> int:
+    return (time.replace(tzinfo=time.tzinfo or UTC) - _ORIGIN) // timedelta(microseconds=1)
+
+
+def check_time_format(time_format: str | None) -> None:
+    if time_format is None or time_format in _MICROSECONDS:
+        return
+    try:
+        example = datetime(2019, 11, 23, tzinfo=UTC)
+        sound = (
+            datetime.strptime(example.strftime(time_format), time_format).date() == example.date()
+        )
+    except (ValueError, re.error):
+        sound = False
+    if not sound:
+        raise InputError(
+            f"--time-format {time_format!r} does not spell a date. Give s, ms, us or ns, "
+            "or a strptime pattern such as '%d/%m/%Y %H:%M:%S'."
+        )
+
+
+def day_number(day: date | str | None, option: str) -> int | None:
+    """Days since 1970."""
+    if day is None:
+        return None
+    try:
+        return (date.fromisoformat(str(day).replace("/", "-")) - EPOCH).days
+    except ValueError:
+        raise InputError(f"{option} is {day!r}. Give a UTC day, as in 2024-03-31.") from None
