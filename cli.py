@@ -2,12 +2,12 @@
 
 import os
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from bigfair import __version__
+from bigfair.core.console import hush, say_error
 from bigfair.core.cpus import let_idle_threads_sleep
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.etl.commands import etl, simulate, stats
@@ -27,7 +27,7 @@ app = typer.Typer(
 
 @app.command()
 def demo(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where its files go.")] = Path("demo"),
+    out: Annotated[str, typer.Option(metavar="DIR", help="Where its files go.")] = "demo",
 ) -> None:
     """Go from simulated logs to a report, with and without BigFair."""
     from bigfair.study.demo import run_demo
@@ -69,20 +69,18 @@ def _options(
 def main(arguments: list[str] | None = None) -> None:
     let_idle_threads_sleep()
     if "--json" in sys.argv and "PYSPARK_GATEWAY_PORT" in os.environ:
-        from bigfair.core.console import hush
-
         hush()  # spark-submit joins standard error to standard output.
     try:
         app(arguments, prog_name="bigfair")
     except ModuleNotFoundError as error:
         remedy = "docs/environments.md says what each command needs."
-        print(f"error: {error.name} is not installed here. {remedy}", file=sys.stderr)
+        say_error(f"{error.name} is not installed here. {remedy}")
         sys.exit(InputError.exit_status)
     except (BigfairError, OSError) as error:
         # Ranks other than the first usually fail for the same reason, so they keep it short.
         rank = os.environ.get("RANK", "0")
         message = str(error) if rank == "0" else f"rank {rank}: {str(error).splitlines()[0]}"
-        print(f"error: {message}", file=sys.stderr)
+        say_error(message)
         sys.exit(error.exit_status if isinstance(error, BigfairError) else 1)
 
 

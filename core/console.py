@@ -1,6 +1,7 @@
 """Results go to standard output, progress to standard error, and libraries' chatter to a file."""
 
 import os
+import re
 import sys
 import tempfile
 import time
@@ -18,6 +19,9 @@ from rich.table import Table
 from rich.text import Text
 
 SECONDS_BETWEEN_LOG_LINES = 10
+
+# Control codes, overrides of the writing direction, and the bytes of a name that is not UTF-8.
+_NOT_TEXT = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 # While chatter is diverted, this holds the standard error that the user really sees.
 _visible: list[TextIO] = []
@@ -41,10 +45,32 @@ def _speaks() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def printable(text: str) -> str:
+    """A user's text must not command the terminal, so such codes are spelled out."""
+    return _NOT_TEXT.sub(lambda code: code[0].encode("unicode_escape").decode(), text)
+
+
+def _write(text: str, stream: TextIO) -> None:
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:
+        # A reader such as `head` has had enough. The command still owes its files and its status.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def say(result: str = "") -> None:
+    _write(printable(result), sys.stdout)
+
+
+def say_error(message: str) -> None:
+    _write(printable(f"error: {message}"), sys.stderr)
+
+
 def note(message: str) -> None:
     """Tell the user what is going on. Under a launcher, only the first rank speaks."""
     if _speaks():
-        print(message, file=_screen(), flush=True)
+        _write(printable(message), _screen())
 
 
 def warn(message: str) -> None:
@@ -67,12 +93,18 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     """Print a result table. Cells stay plain text, and no figure is cut to fit a window."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for position, name in enumerate(header):
-        table.add_column(Text(name), justify="right" if position else "left")
+        table.add_column(_cell(name), justify="right" if position else "left")
     for row in rows:
-        table.add_row(*map(Text, row))
-    print(title)
-    Console(width=10_000).print(table)
-    print()
+        table.add_row(*map(_cell, row))
+    console = Console(width=10_000)
+    with console.capture() as drawn:
+        console.print(table)
+    say(title)
+    _write(drawn.get(), sys.stdout)
+
+
+def _cell(text: str) -> Text:
+    return Text(printable(text).replace("\n", "\\n"))
 
 
 class Meter:
@@ -112,7 +144,7 @@ class Meter:
         left = (now - self._started) / max(done - self._first, 1) * (self._total - done)
         parts = (f"{self._label} {done:,}/{self._total:,}", detail, f"{duration(left)} left")
         line = "  ".join(filter(None, parts))
-        self._bar.update(self._task, completed=done, description=line)
+        self._bar.update(self._task, completed=done, description=printable(line))
         if self._bar.disable and now - self._last_line >= SECONDS_BETWEEN_LOG_LINES:
             self._last_line = now
             note(line)

@@ -25,6 +25,13 @@ def unreadable(file: object, cause: object) -> InputError:
     return InputError(f"{file} is missing or damaged ({cause}).\nCopy it again, or rebuild it.")
 
 
+def utf8_path(path: str) -> str:
+    """Arrow, JSON and the tokenizers take no other."""
+    if any("\ud800" <= character <= "\udfff" for character in path):
+        raise InputError(f"{path}: this name is not UTF-8. Rename it.")
+    return path
+
+
 def refuse_changes(
     output: object, stored: Mapping[str, object], given: Mapping[str, object]
 ) -> None:

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from bigfair.core.errors import InputError
+from bigfair.core.errors import InputError, utf8_path
 
 
 def pretrained_file(model: str, filename: str) -> Path | None:
     """The file's local path, or None if the model has no such file. A folder needs no network."""
-    folder = Path(model).expanduser()
+    folder = Path(utf8_path(model)).expanduser()
     if folder.is_dir():
         return folder / filename if (folder / filename).is_file() else None
     if model.startswith(("/", ".", "~")) or model.count("/") > 1:

@@ -2,25 +2,35 @@
 
 import hashlib
 import json
+from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from tokenizers import Encoding, Tokenizer
+from tokenizers import AddedToken, Encoding, Tokenizer
 from tokenizers.implementations import BertWordPieceTokenizer
 
 from bigfair.core.errors import InputError
 from bigfair.core.pretrained import pretrained_file
 
 TITLE_TOKENS = 30  # special tokens included
+BERT = "google-bert/bert-base-uncased"
+
+# These have a vocab.txt too, but split words in ways of their own.
+_UNLIKE_BERTS = ("BertJapanese", "Phobert", "Bertweet", "RoFormer")
+_SPECIAL_TOKENS = ("unk_token", "sep_token", "cls_token", "pad_token", "mask_token")
 
 # Two tokenizers can share a vocabulary yet differ in case, accents, spacing or special tokens.
 _PROBE = "The Café's 3,000 NAÏVE re-runs: über 中文 news?"
 
 
-def load_tokenizer(model: str) -> Tokenizer:
-    """The tokenizer of a model's name or folder, with no padding and no truncation."""
+def load_tokenizer(model: str, berts: bytes | None = None) -> Tokenizer:
+    """The tokenizer of a model's name or folder, with no padding and no truncation.
+
+    UniLMv2 is published without its tokenizer, which is BERT's. `berts` spares fetching that.
+    """
     try:
-        tokenizer = _read(model)
+        tokenizer = _read(model, berts)
     except InputError:
         raise
     except Exception as error:  # tokenizers raises plain Exception.
@@ -30,19 +40,55 @@ def load_tokenizer(model: str) -> Tokenizer:
     return tokenizer
 
 
-def _read(model: str) -> Tokenizer:
+def _read(model: str, berts: bytes | None) -> Tokenizer:
     if path := pretrained_file(model, "tokenizer.json"):
         return Tokenizer.from_file(str(path))
     if path := pretrained_file(model, "vocab.txt"):
-        config = pretrained_file(model, "tokenizer_config.json")
-        lowercase = json.loads(config.read_bytes()).get("do_lower_case", True) if config else True
-        return Tokenizer.from_str(BertWordPieceTokenizer(str(path), lowercase=lowercase).to_str())
-    if (config := pretrained_file(model, "config.json")) and b"rel_pos_bins" in config.read_bytes():
-        return _read("google-bert/bert-base-uncased")  # UniLMv2 is published without its tokenizer.
-    raise InputError(
-        f"{model} has no tokenizer.json or vocab.txt.\n"
-        "Add one with transformers: AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)."
+        return _word_pieces(model, path)
+    if "rel_pos_bins" not in _settings(model, "config.json"):
+        raise InputError(
+            f"{model} has no tokenizer.json or vocab.txt.\n"
+            "Add one with transformers: AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)."
+        )
+    try:
+        return Tokenizer.from_buffer(berts) if berts else _read(BERT, None)
+    except InputError as error:
+        raise InputError(
+            f"{model} has no tokenizer, and that of {BERT}, which it uses, cannot be fetched.\n"
+            "Put that model's vocab.txt into the folder."
+        ) from error
+
+
+def _word_pieces(model: str, vocabulary: Path) -> Tokenizer:
+    """As transformers builds BERT's, which the Spark side cannot import."""
+    config = _settings(model, "tokenizer_config.json")
+    if (kind := config.get("tokenizer_class") or "").startswith(_UNLIKE_BERTS):
+        raise InputError(
+            f"{model} needs {kind}, which has no tokenizer.json. Choose another backbone."
+        )
+    added = config.get("added_tokens_decoder", {})
+    if not added:
+        config |= _settings(model, "special_tokens_map.json")
+        listed = _settings(model, "added_tokens.json")
+        added = {number: {"content": text} for text, number in listed.items()}
+    special = {name: config[name] for name in _SPECIAL_TOKENS if config.get(name)}
+    built = BertWordPieceTokenizer(
+        str(vocabulary),
+        lowercase=config.get("do_lower_case", True),
+        strip_accents=config.get("strip_accents"),
+        handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+        **{
+            name: each if isinstance(each, str) else each["content"]
+            for name, each in special.items()
+        },
     )
+    built.add_tokens([AddedToken(**added[number]) for number in sorted(added, key=int)])
+    return Tokenizer.from_str(built.to_str())
+
+
+def _settings(model: str, filename: str) -> dict[str, Any]:
+    path = pretrained_file(model, filename)
+    return dict(json.loads(path.read_bytes())) if path else {}
 
 
 def fingerprint(tokenizer: Tokenizer) -> str:

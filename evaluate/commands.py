@@ -1,6 +1,6 @@
 """The commands that measure."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -15,9 +15,6 @@ from bigfair.core.options import (
     Split,
     option,
 )
-
-if TYPE_CHECKING:
-    from bigfair.store.location import Location
 
 Report = Annotated[str | None, option("Also write a report there.", "REPORT_DIR")]
 ColdThreshold = Annotated[
@@ -58,9 +55,11 @@ def evaluate(
     """Measure AUC, MRR and nDCG for cold and heavy users, and their unfairness."""
     from bigfair.evaluate.gates import Gates
     from bigfair.evaluate.printing import deliver
+    from bigfair.evaluate.report.folder import folder_for_report
     from bigfair.evaluate.runs import total_runs
 
-    gates, report = Gates(max_unfairness, min_cold_auc, max_auc_drop), _report_folder(out)
+    gates = Gates(max_unfairness, min_cold_auc, max_auc_drop)
+    report = None if out is None else folder_for_report(out, inputs=())
     totalled = total_runs(
         runs, dataset, split, cold_threshold, history_buckets, master, plugin or [], max_heavy_loss
     )
@@ -97,8 +96,13 @@ def audit(
     """Evaluate any recommender's predictions, with no torch and no training."""
     from bigfair.evaluate.gates import Gates
     from bigfair.evaluate.printing import deliver
+    from bigfair.evaluate.report.folder import folder_for_report
+    from bigfair.inputs.files import list_files
 
-    gates, report = Gates(max_unfairness, min_cold_auc), _report_folder(out)
+    gates = Gates(max_unfairness, min_cold_auc)
+    tables = [*(scores or []), *(inputs or [])[1:]]
+    read = (file.location for table in tables for file in list_files(table))
+    report = None if out is None else folder_for_report(out, read)
     if scores and not inputs:
         from bigfair.evaluate.audit.score_tables import audit_scores
 
@@ -113,11 +117,3 @@ def audit(
     else:
         raise InputError("give either DATASET PREDICTIONS..., or --scores TABLE alone.")
     deliver(evaluation, gates, report, as_json)
-
-
-def _report_folder(out: str | None) -> "Location | None":
-    from bigfair.store.location import Location
-
-    if out is not None and Location.of(out).is_file():
-        raise InputError(f"{out} is a file. Give --out a folder for the report's files.")
-    return None if out is None else Location.of(out)

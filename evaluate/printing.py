@@ -2,7 +2,7 @@
 
 import textwrap
 
-from bigfair.core.console import note, print_table
+from bigfair.core.console import note, print_table, say
 from bigfair.evaluate.gates import Gates, enforce
 from bigfair.evaluate.results import Evaluation
 from bigfair.evaluate.tables import (
@@ -19,29 +19,29 @@ from bigfair.store.location import Location
 def deliver(evaluation: Evaluation, gates: Gates, out: Location | None, as_json: bool) -> None:
     evaluation = evaluation.model_copy(update={"gates": list(gates.check(evaluation))})
     if as_json:
-        print(evaluation.model_dump_json(indent=1))
+        say(evaluation.model_dump_json(indent=1, ensure_ascii=True))
     else:
         print_evaluation(evaluation)
     if out:
         from bigfair.evaluate.report.page import write_report
 
-        (note if as_json else print)(f"The report is {write_report(evaluation, out)}")
+        (note if as_json else say)(f"The report is {write_report(evaluation, out)}")
     enforce(evaluation.gates)
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
-    print(f"{evaluation.place}. Cold users have at most {evaluation.cold_threshold} past clicks.")
+    say(f"{evaluation.place}. Cold users have at most {evaluation.cold_threshold} past clicks.")
     if skipped := evaluation.runs[0].selected.skipped_impressions:
-        print(f"Impressions skipped for having no click or no non-click: {skipped:,}.")
+        say(f"Impressions skipped for having no click or no non-click: {skipped:,}.")
     for run in evaluation.runs:
-        print(f"\n{run.label}")
+        say(f"\n{run.label}")
         for verdict in evaluation.verdicts_on(run):
-            print(textwrap.fill(verdict.sentence, 100, initial_indent="- ", subsequent_indent="  "))
+            say(textwrap.fill(verdict.sentence, 100, initial_indent="- ", subsequent_indent="  "))
     for caveat in [*evaluation.caveats, *([ONE_SEED] if evaluation.comparisons else [])]:
-        print(f"\n{textwrap.fill(caveat, 100)}")
-    print()
+        say(f"\n{textwrap.fill(caveat, 100)}")
+    say()
     for build in (selected_table, history_table, what_if_table, unfairness_table, paper_table):
         if (table := build(evaluation)).rows:
             print_table(table.title, table.header, table.rows)
     for gate in evaluation.gates:
-        print(gate.sentence)
+        say(gate.sentence)

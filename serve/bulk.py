@@ -1,46 +1,50 @@
 """`embed`: users' tables of articles or histories, to a table of vectors with a row for each row."""
 
-import re
 import shutil
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.histories import HISTORY_LIMIT
+from bigfair.inputs.files import list_files
+from bigfair.inputs.mind import behavior_columns, whole_news_columns
 from bigfair.inputs.roles import ColumnNames, Roles
-from bigfair.inputs.rows import Rows, read_table_rows
-from bigfair.inputs.values import ids_of, text_of
-from bigfair.serve.folder import vector_column
+from bigfair.inputs.rows import Rows
+from bigfair.inputs.tables import read_table_rows
+from bigfair.inputs.values import ids_of, names_of, split_ids, text_of
+from bigfair.serve.folder import MODEL, vector_column
 from bigfair.serve.recommender import Recommender
 from bigfair.store.location import Location, Place
+from bigfair.store.ownership import replaceable_file
 
 NEWS_ROLES, HISTORY_ROLES = ("news_id", "title", "category"), ("user_id", "history")
 
-_MIND_NEWS = ("news_id", "category", "subcategory", "title", "abstract", "url")
-_MIND_NEWS_LAYOUTS = _MIND_NEWS[:4], (*_MIND_NEWS, "entities", "abstract entities")
-_MIND_BEHAVIORS = ("impression_id", "user_id", "time", "history", "impressions")
 _ROWS_AT_ONCE = 4_096
+_MARK = {b"made_by": b"bigfair embed"}
 
 
-def split_ids(text: str) -> list[str]:
-    """Between spaces or separators, also as Python or JSON prints a list."""
-    return re.findall(r"""[^\s,;|\[\]"']+""", text)
+def news_roles(names: ColumnNames) -> Roles:
+    return Roles(NEWS_ROLES[:2], NEWS_ROLES[2:], names, by_position=whole_news_columns)
+
+
+def history_roles(names: ColumnNames) -> Roles:
+    return Roles(HISTORY_ROLES, (), names, by_position=behavior_columns)
 
 
 def read_articles(place: Place, names: ColumnNames) -> Iterator[pa.Table]:
-    roles = Roles(NEWS_ROLES[:2], NEWS_ROLES[2:], names, _MIND_NEWS_LAYOUTS)
     articles = untitled = 0
-    for rows in read_table_rows(place, roles):
+    for rows in read_table_rows(place, news_roles(names)):
         ids = ids_of(rows, "news_id")
         rows.reject(ids.is_null(), "an article without an id").insist()
         titles = text_of(rows, "title").fill_null("")
         articles, untitled = articles + len(ids), untitled + titles.to_pylist().count("")
-        yield from _pieces(pa.table([ids, titles, ids_of(rows, "category")], list(NEWS_ROLES)))
+        yield from _pieces(pa.table([ids, titles, names_of(rows, "category")], list(NEWS_ROLES)))
     if untitled:
         warn(f"{untitled:,} of {articles:,} articles have no title, so their vectors say nothing.")
 
@@ -53,7 +57,7 @@ def news_vectors(recommender: Recommender, place: Place, names: ColumnNames) -> 
 
 def user_vectors(recommender: Recommender, place: Place, names: ColumnNames) -> Iterator[pa.Table]:
     clicks = unknown = 0
-    for rows in read_table_rows(place, Roles(HISTORY_ROLES, (), names, (_MIND_BEHAVIORS,))):
+    for rows in read_table_rows(place, history_roles(names)):
         rows.insist()
         table = pa.table([ids_of(rows, "user_id"), _histories(rows)], list(HISTORY_ROLES))
         for some in _pieces(table):
@@ -70,13 +74,40 @@ def user_vectors(recommender: Recommender, place: Place, names: ColumnNames) -> 
         warn(f"{finding}, and are left out.")
 
 
+def file_for_vectors(out: Place, source: Place) -> Location:
+    asked = Location.of(out)
+    if asked.is_folder() or not asked.name.lower().endswith(".parquet"):
+        raise InputError(f"--out is {out}. Give the name of a file that ends in .parquet.")
+    if MODEL.is_one(asked.resolved().parent):
+        raise InputError(f"--out is {out}, which is in a model's folder. Choose another.")
+    inputs = [file.location for file in list_files(source)]
+    return replaceable_file(asked, "`embed`", _holds_vectors, inputs)
+
+
+def _holds_vectors(file: Location) -> bool:
+    with file.open() as source:
+        parquet = pq.ParquetFile(source)
+        schema = parquet.schema_arrow
+        if schema.names not in ([*NEWS_ROLES, "vector"], ["user_id", "vector"]):
+            return False
+        if schema.metadata:
+            return bool(schema.metadata == _MARK)
+        # The first release left no mark. Other writers use a dictionary unless they are told not to.
+        return (
+            pa.types.is_fixed_size_list(schema.field("vector").type)
+            and not parquet.metadata.row_group(0).column(0).has_dictionary_page
+        )
+
+
 def write_vectors(batches: Iterable[pa.Table], out: Location) -> int:
     """Returns how many. The file appears only once all the input has proved sound."""
     rows, writer = 0, None
     with tempfile.TemporaryFile() as whole:
         try:
             for batch in batches:
-                writer = writer or pq.ParquetWriter(whole, batch.schema, use_dictionary=False)
+                writer = writer or pq.ParquetWriter(
+                    whole, batch.schema.with_metadata(_MARK), use_dictionary=False
+                )
                 writer.write_table(batch)
                 rows += batch.num_rows
                 if batch.num_rows == _ROWS_AT_ONCE:
@@ -98,5 +129,9 @@ def _histories(rows: Rows) -> pa.Array:
     lists, column = pa.list_(pa.string()), rows["history"]
     is_list = isinstance(column.type, pa.ListType | pa.LargeListType)
     if is_list and not pa.types.is_nested(column.type.value_type):
-        return column.cast(lists)
-    return pa.array([split_ids(text or "") for text in ids_of(rows, "history").to_pylist()], lists)
+        clicks = Rows.of(rows.file, [], pa.table({"history": column.flatten()}), 1)
+        offsets = np.append(0, np.cumsum(column.value_lengths().fill_null(0)))
+        return pa.ListArray.from_arrays(offsets, ids_of(clicks, "history"))
+    return pa.array(
+        [split_ids(text or "") for text in names_of(rows, "history").to_pylist()], lists
+    )

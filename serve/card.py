@@ -1,5 +1,6 @@
 """An exported model's card: what it computes, and how well it served cold and heavy users."""
 
+import hashlib
 import json
 from importlib.resources import files
 
@@ -8,12 +9,13 @@ import torch
 from jinja2 import Environment, StrictUndefined
 
 from bigfair.core import popularity
-from bigfair.core.console import duration, points
+from bigfair.core.console import duration, note, points
 from bigfair.core.metrics import METRICS, impression_metrics, mean_of, metric_sums
 from bigfair.core.ragged import Ragged
 from bigfair.model.stored import read_weights, stored_architecture, trained_network
 from bigfair.serve.folder import ModelRecord
 from bigfair.store import Dataset
+from bigfair.store.location import Location
 from bigfair.store.run import Run
 from bigfair.store.scores import ScoreTable
 
@@ -51,6 +53,19 @@ def model_card(record: ModelRecord, run: Run, step: int, dataset: Dataset) -> st
         formula=popularity,
         settings=json.dumps(settings, indent=1).splitlines(),
     )
+
+
+def write_card(file: Location, card: str) -> None:
+    """People add to a model's card. One that does not match its last line is theirs, and stays."""
+    stored = file.read().decode(errors="replace") if file.is_file() else ""
+    if stored in ("", card) or stored == _sealed(stored.rpartition("\n<!--")[0]):
+        file.write(_sealed(card).encode())
+    else:
+        note(f"{file} may have been edited, so it stays. Remove it to get a fresh card.")
+
+
+def _sealed(card: str) -> str:
+    return f"{card}\n<!-- as exported: {hashlib.sha256(card.encode()).hexdigest()[:16]} -->\n"
 
 
 def _aucs(scores: ScoreTable, cold_threshold: int) -> list[float | None]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from bigfair.core.console import say
 from bigfair.core.errors import InputError
 from bigfair.core.options import (
     AsJson,
@@ -49,7 +50,7 @@ def export(
 
     load_plugins(plugin or [])
     model = export_model(opened, step, news, Location.of(out)).location
-    print(f"{model} holds step {step:,} of {opened.location}. Its card is {model / CARD_FILE}")
+    say(f"{model} holds step {step:,} of {opened.location}. Its card is {model / CARD_FILE}")
 
 
 def embed(
@@ -65,30 +66,27 @@ def embed(
     plugin: Plugins = None,
 ) -> None:
     """Write the vectors of articles, or of users' histories."""
-    from bigfair.inputs.files import list_files
     from bigfair.inputs.roles import parse_columns
+    from bigfair.inputs.tables import refuse_unused_columns
     from bigfair.serve.folder import ModelFolder
-    from bigfair.store.location import Location
 
     if not (source := news or histories) or (news and histories):
         raise InputError("give either --news or --histories.")
-    file, folder = Location.of(out), ModelFolder.open(model).location
-    if file.is_folder() or not file.name.lower().endswith(".parquet"):
-        raise InputError(f"--out is {out}. Give the name of a file that ends in .parquet.")
-    if file.parent.uri == folder.uri or file.uri in [f.location.uri for f in list_files(source)]:
-        raise InputError(
-            f"--out is {out}, which is input or in the model's folder. Choose another."
-        )
+    folder = ModelFolder.open(model).location
     _limit_threads()
     from bigfair.serve import bulk
     from bigfair.serve.encoders import fastest_device
     from bigfair.serve.recommender import Recommender
 
+    file = bulk.file_for_vectors(out, source)
     names = parse_columns(column or [], bulk.NEWS_ROLES if news else bulk.HISTORY_ROLES)
+    refuse_unused_columns(
+        names, [(source, bulk.news_roles(names) if news else bulk.history_roles(names))]
+    )
     recommender = Recommender.load(folder, plugins=plugin or [], device=fastest_device())
     vectors = (bulk.news_vectors if news else bulk.user_vectors)(recommender, source, names)
     rows = bulk.write_vectors(vectors, file)
-    print(f"{file} has the vectors of {rows:,} {'articles' if news else 'histories'}.")
+    say(f"{file} has the vectors of {rows:,} {'articles' if news else 'histories'}.")
 
 
 def recommend(
@@ -114,11 +112,14 @@ def recommend(
     folder = ModelFolder.open(model)
     _limit_threads()
     from bigfair.inputs.roles import parse_columns
-    from bigfair.serve.bulk import NEWS_ROLES, read_articles, split_ids
-    from bigfair.serve.counts import COUNT_ROLES, read_counts
+    from bigfair.inputs.tables import refuse_unused_columns
+    from bigfair.inputs.values import split_ids
+    from bigfair.serve.bulk import NEWS_ROLES, news_roles, read_articles
+    from bigfair.serve.counts import COUNT_ROLES, count_roles, read_counts
     from bigfair.serve.recommender import Recommender
 
     names = parse_columns(column or [], [*NEWS_ROLES, *COUNT_ROLES[1:]])
+    refuse_unused_columns(names, [(news, news_roles(names)), (popularity, count_roles(names))])
     recommender = Recommender.load(folder.location, plugins=plugin or [])
     for table in read_articles(news, names) if news else ():
         ids, *texts = table.to_pydict().values()
@@ -141,12 +142,12 @@ def recommend(
 
 def _print_ranking(best: "list[Recommendation]", as_json: bool) -> None:
     if as_json:
-        print(json.dumps({"recommendations": [each._asdict() for each in best]}, indent=1))
+        say(json.dumps({"recommendations": [each._asdict() for each in best]}, indent=1))
         return
     width = max((len(each.news_id) for each in best), default=0)
     for rank, (news_id, score, title) in enumerate(best, 1):
         line = f"{rank:>3}  {news_id:<{width}}  {score:8.3f}  {title or ''}"
-        print("".join(sign if sign.isprintable() else " " for sign in line).rstrip())
+        say("".join(sign if sign.isprintable() else " " for sign in line).rstrip())
 
 
 def _limit_threads() -> None:

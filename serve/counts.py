@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 from bigfair.core.errors import InputError
 from bigfair.core.popularity import HALF_LIFE_HOURS, signals_of
 from bigfair.core.ragged import Array
+from bigfair.inputs.numbers import numbers_of
 from bigfair.inputs.roles import ColumnNames, Roles
-from bigfair.inputs.rows import read_table_rows
-from bigfair.inputs.values import ids_of, numbers_of
+from bigfair.inputs.tables import read_table_rows
+from bigfair.inputs.values import ids_of
 from bigfair.store.location import Place
 
 COUNT_ROLES = ("news_id", "clicks", "views", "age_hours")
@@ -45,9 +46,13 @@ def counts_in(table: pa.Table) -> Counts:
     return dict(zip(ids, zip(*figures, strict=True), strict=True))
 
 
+def count_roles(names: ColumnNames) -> Roles:
+    return Roles(COUNT_ROLES[:3], COUNT_ROLES[3:], names, numeric=COUNT_ROLES[1:])
+
+
 def read_counts(place: Place, names: ColumnNames) -> Counts:
     counts: dict[str, Sequence[float]] = {}
-    for rows in read_table_rows(place, Roles(COUNT_ROLES[:3], COUNT_ROLES[3:], names)):
+    for rows in read_table_rows(place, count_roles(names)):
         columns = {"news_id": ids_of(rows, "news_id")}
         rows = rows.reject(columns["news_id"].is_null(), "no news id")
         for role in COUNT_ROLES[1:]:

@@ -38,7 +38,7 @@ class Encoders:
             use_kernels_for(self._device, encoder)
         use_kernels_for(torch.device("cpu"), network.user)
         self._user, self.popularity, self.size = network.user, network.popularity, network.news.size
-        self._tokenizer = _read_tokenizer(location / TOKENIZER_FILE)
+        self._tokenizer = read_tokenizer(location / TOKENIZER_FILE)
         self._categories, self._users = (
             IdMap.read(location, record.maps.get(name)) for name in ("categories", "users")
         )
@@ -82,7 +82,7 @@ def _column(texts: Texts) -> pa.Array:
     return pa.array([text if text is None else str(text) for text in texts], pa.string())
 
 
-def _read_tokenizer(file: Location) -> Tokenizer:
+def read_tokenizer(file: Location) -> Tokenizer:
     try:
         return Tokenizer.from_buffer(file.read())
     except (FileNotFoundError, ValueError) as error:

@@ -11,14 +11,15 @@ from bigfair.core.console import Meter, note
 from bigfair.core.errors import refuse_changes, unreadable
 from bigfair.core.popularity import CLICK, VIEW
 from bigfair.model.registry import find_model
-from bigfair.serve.card import model_card
+from bigfair.model.stored import read_weights, stored_architecture
+from bigfair.serve.card import model_card, write_card
 from bigfair.serve.counts import COUNT_ROLES
-from bigfair.serve.encoders import Encoders, fastest_device
+from bigfair.serve.encoders import Encoders, fastest_device, read_tokenizer
 from bigfair.serve.folder import (
     CARD_FILE,
+    MODEL,
     MODEL_FILE,
     NEWS_FILE,
-    OWN_NAMES,
     POPULARITY_FILE,
     UNTITLED_FILE,
     WEIGHTS_FILE,
@@ -27,8 +28,8 @@ from bigfair.serve.folder import (
     vector_column,
 )
 from bigfair.store import Dataset
+from bigfair.store.id_maps import IdMap
 from bigfair.store.location import Location
-from bigfair.store.lock import claim, refuse_foreign
 from bigfair.store.manifest import EPOCH, SPLITS
 from bigfair.store.popularity import at_midnight, recent_totals
 from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE, Run
@@ -38,21 +39,34 @@ _PATHS = ("glove", "init_from", "deepspeed_config", "cache_folder")  # of the ma
 
 
 def export_model(run: Run, step: int, dataset: Dataset, out: Location) -> ModelFolder:
+    """Exporting again keeps what is sound, mends what is not, and brings the card up to date."""
     find_model(run.record.settings["model"])
     folder = ModelFolder(out, _record(run, step, dataset))
-    if not (exists := out.is_folder() and (out / MODEL_FILE).is_file()):
-        refuse_foreign(out, OWN_NAMES, "model")
-    with claim(out) as held:
-        if exists:
-            refuse_changes(out, ModelFolder.open(out).record.source, folder.record.source)
-            note(f"{out} is exported already. Only its card is brought up to date.")
+    with MODEL.claim(out, [run.location, dataset.location]) as held:
+        copies, card = _copies(run, step), model_card(folder.record, run, step, dataset)
+        if earlier := ModelRecord.read_if_whole(out / MODEL_FILE):
+            refuse_changes(out, earlier.source, folder.record.source)
+            wanted = _damaged(folder, copies)
+            note(
+                f"Writing again what is missing or damaged in {out}: {', '.join(wanted)}"
+                if wanted
+                else f"{out} is exported already. Only its card is brought up to date."
+            )
         else:
-            out.remove_partial_files()
-            _copy_model(run, step, out)
-            _write_news(folder, dataset)
-        (out / CARD_FILE).write(model_card(folder.record, run, step, dataset).encode())
+            wanted = [*copies, *_table_names(folder)]
+        news = dataset.read_news(["news_id", "title", "category"]) if wanted else None
+
+        MODEL.clear_partial_files(out)
+        for path in copies.keys() & wanted:
+            (out / path).write(copies[path])
+        if news is not None and set(wanted) - copies.keys():
+            for name, table in _tables(folder, dataset, news).items():
+                if name in wanted:
+                    folder.write(name, table)
+        write_card(out / CARD_FILE, card)
         held.confirm()
-        folder.record.write(out / MODEL_FILE)
+        if not earlier:
+            folder.record.write(out / MODEL_FILE)
     return folder
 
 
@@ -82,15 +96,34 @@ def _content(file: Location) -> bytes:
         raise unreadable(file, error) from error
 
 
-def _copy_model(run: Run, step: int, out: Location) -> None:
-    (out / WEIGHTS_FILE).write(_content(run.weights(step)))
-    frozen = [FROZEN_FILE] if (run.location / FROZEN_FILE).is_file() else []
-    for path in (TOKENIZER_FILE, *frozen, *(file.path for file in run.record.maps.values())):
-        (out / path).write(_content(run.location / path))
+def _copies(run: Run, step: int) -> dict[str, bytes]:
+    """The files that a model takes from its run, which must not pass damage on."""
+    sources = {WEIGHTS_FILE: run.weights(step), TOKENIZER_FILE: run.location / TOKENIZER_FILE}
+    read_weights(run.weights(step))
+    read_tokenizer(run.location / TOKENIZER_FILE)
+    if stored_architecture(run.record.architecture).frozen():
+        sources[FROZEN_FILE] = run.location / FROZEN_FILE
+        read_weights(run.location / FROZEN_FILE)
+    for file in run.record.maps.values():
+        sources[file.path] = run.location / file.path
+        IdMap.read(run.location, file)
+    return {path: file.read() for path, file in sources.items()}
 
 
-def _write_news(folder: ModelFolder, dataset: Dataset) -> None:
-    news = dataset.news().to_table(["news_id", "title", "category"])
+def _table_names(folder: ModelFolder) -> list[str]:
+    return [NEWS_FILE, UNTITLED_FILE, *([POPULARITY_FILE] if folder.record.popularity_day else [])]
+
+
+def _damaged(folder: ModelFolder, copies: dict[str, bytes]) -> list[str]:
+    def is_sound(path: str) -> bool:
+        file = folder.location / path
+        return file.is_file() and file.read() == copies[path]
+
+    unreadable_tables = [name for name in _table_names(folder) if not folder.can_read(name)]
+    return [path for path in copies if not is_sound(path)] + unreadable_tables
+
+
+def _tables(folder: ModelFolder, dataset: Dataset, news: pa.Table) -> dict[str, pa.Table]:
     encoders, vectors = Encoders(folder, fastest_device()), []
     with Meter("Encoding titles", news.num_rows) as meter:
         for first in range(0, news.num_rows, _TITLES_AT_ONCE):
@@ -98,10 +131,13 @@ def _write_news(folder: ModelFolder, dataset: Dataset) -> None:
             vectors.append(vector_column(encoders.news(some["title"], some["category"]).numpy()))
             meter.update(first + len(vectors[-1]))
     news = news.append_column("vector", pa.chunked_array(vectors))
-    folder.write(NEWS_FILE, news.filter(pc.is_valid(news["title"])))
-    folder.write(UNTITLED_FILE, news.filter(pc.is_null(news["title"])))
+    tables = {
+        NEWS_FILE: news.filter(pc.is_valid(news["title"])),
+        UNTITLED_FILE: news.filter(pc.is_null(news["title"])),
+    }
     if folder.record.popularity_day:
-        folder.write(POPULARITY_FILE, _latest_counts(dataset, news["news_id"]))
+        tables[POPULARITY_FILE] = _latest_counts(dataset, news["news_id"])
+    return tables
 
 
 def _latest_counts(dataset: Dataset, ids: pa.ChunkedArray) -> pa.Table:

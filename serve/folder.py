@@ -10,9 +10,10 @@ import pyarrow.parquet as pq
 from bigfair.core.errors import InputError, unreadable
 from bigfair.core.ragged import Array
 from bigfair.store.location import Location, Place
+from bigfair.store.ownership import FolderKind
 from bigfair.store.records import Document
-from bigfair.store.run import FROZEN_FILE, RUN_FILE, TOKENIZER_FILE
-from bigfair.store.tables import DataFile
+from bigfair.store.run import RUN_FILE
+from bigfair.store.tables import TABLE_NAME, DataFile
 
 MODEL_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
@@ -20,10 +21,6 @@ NEWS_FILE = "news.parquet"
 UNTITLED_FILE = "untitled.parquet"  # apart, since no index should hold ids that have no article
 POPULARITY_FILE = "popularity.parquet"
 CARD_FILE = "README.md"
-OWN_NAMES = (
-    *(WEIGHTS_FILE, FROZEN_FILE, TOKENIZER_FILE, "maps"),
-    *(NEWS_FILE, UNTITLED_FILE, POPULARITY_FILE, CARD_FILE),
-)
 
 
 class ModelRecord(Document):
@@ -34,6 +31,18 @@ class ModelRecord(Document):
     popularity_day: date | None  # the counts are those at the start of this UTC day
 
 
+MODEL = FolderKind(
+    name="model",
+    paths=(
+        r"model\.json|tokenizer\.json|README\.md",
+        r"(weights|frozen)\.safetensors",
+        r"(news|untitled|popularity)\.parquet",
+        rf"maps/{TABLE_NAME}",
+    ),
+    is_one=lambda location: ModelRecord.read_if_whole(location / MODEL_FILE) is not None,
+)
+
+
 @dataclass(frozen=True)
 class ModelFolder:
     location: Location
@@ -42,7 +51,7 @@ class ModelFolder:
     @classmethod
     def open(cls, place: Place) -> "ModelFolder":
         location = Location.of(place)
-        if location.is_folder() and (location / MODEL_FILE).is_file():
+        if location.is_folder() and (location / MODEL_FILE).has_content():
             return cls(location, ModelRecord.read(location / MODEL_FILE))
         is_run = location.is_folder() and (location / RUN_FILE).is_file()
         raise InputError(
@@ -56,8 +65,15 @@ class ModelFolder:
         try:
             with (self.location / name).open() as file:
                 return pq.ParquetFile(file, page_checksum_verification=True).read()
-        except (OSError, pa.ArrowInvalid) as error:
+        except (OSError, pa.ArrowException) as error:
             raise unreadable(self.location / name, error) from error
+
+    def can_read(self, name: str) -> bool:
+        try:
+            self.read(name)
+        except InputError:
+            return False
+        return True
 
     def write(self, name: str, table: pa.Table) -> None:
         with (self.location / name).writer() as file:

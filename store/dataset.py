@@ -1,21 +1,48 @@
 """Reading a dataset, and publishing a new version of one."""
 
 import hashlib
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.dataset as ds
 
 from bigfair.core.console import duration
-from bigfair.core.errors import InputError
+from bigfair.core.errors import BigfairError, InputError
 from bigfair.store import tables
 from bigfair.store.location import Location, Place
 from bigfair.store.manifest import SPLITS, WORDS, Manifest, Part, Popularity, TokenTable
+from bigfair.store.ownership import FolderKind
+from bigfair.store.versions import VERSION_PATH, Versions
 
 MANIFEST = "manifest.json"
-VERSIONS = "versions"
+STAGING = ".bigfair-staging"
 DATA_FOLDERS = ("news", "tokens", "impressions", "samples", "popularity", "ingestion", "rejected")
+
+_DAY = r"\d{4}-\d\d-\d\d"
+_FILES_CHECKED_AT_ONCE = 4
+
+
+def manifests_in(location: Location) -> Versions[Manifest]:
+    return Versions(location, MANIFEST, Manifest)
+
+
+DATASET = FolderKind(
+    name="dataset",
+    paths=(
+        r"manifest\.json",
+        VERSION_PATH,
+        rf"(news|rejected|ingestion/[a-z_]+|popularity/totals)/{tables.TABLE_NAME}",
+        rf"(impressions|samples|popularity)/{_DAY}/{tables.TABLE_NAME}",
+        rf"tokens/[0-9a-f]{{16}}/(tokenizer\.json|{tables.TABLE_NAME})",
+        # A job of the first release that was killed may have left its `staging`.
+        rf"(\.bigfair-)?staging/reports/{tables.TABLE_NAME}",
+        r"(\.bigfair-)?staging/(train|valid|test)/(behaviors|news|history|articles)\.(tsv|parquet)",
+    ),
+    is_one=lambda location: manifests_in(location).current() is not None,
+)
 
 
 @dataclass(frozen=True)
@@ -29,15 +56,21 @@ class Dataset:
     def open(cls, path_or_uri: Place, version: int | None = None) -> "Dataset":
         """Open the current version, or an earlier one that has not been pruned."""
         location = Location.of(path_or_uri)
-        if not location.is_folder() or not (location / MANIFEST).is_file():
-            cause = f"has no {MANIFEST}" if location.is_folder() else "is not a folder that exists"
+        manifests = manifests_in(location)
+        if not location.is_folder() or not (manifest := manifests.current()):
+            cause = "is not a folder that exists"
+            if location.is_folder():
+                cause = (
+                    f"has a damaged {MANIFEST}"
+                    if (location / MANIFEST).exists()
+                    else f"has no {MANIFEST}"
+                )
             raise InputError(
                 f"{location} {cause}, so it is no finished dataset.\n"
                 "Check the path, or build the dataset with `bigfair etl`."
             )
-        manifest = Manifest.read(location / MANIFEST)
-        if version not in (None, manifest.version):
-            file = location / VERSIONS / f"{version}.json"
+        if version is not None and version != manifest.version:
+            file = manifests.file(version)
             if not file.is_file():
                 raise InputError(
                     f"{location} no longer has version {version}; it is at {manifest.version}.\n"
@@ -49,6 +82,11 @@ class Dataset:
     def news(self) -> ds.Dataset:
         """news_index, news_id, title, category. The title is null for an id with no article."""
         return self._arrow(self.manifest.news, tables.NEWS)
+
+    def read_news(self, columns: Sequence[str] | None = None) -> pa.Table:
+        """All of `news()`, with a damaged file named."""
+        files = self.manifest.news
+        return pa.concat_tables(tables.read_table(self.location, file, columns) for file in files)
 
     def impressions(self, split: str) -> ds.Dataset:
         """impression_id, user_id, time, history, history_length, cold, candidates, labels."""
@@ -69,6 +107,18 @@ class Dataset:
 
     def sample_files(self) -> list[tables.DataFile]:
         return [part.samples for part in self.parts("train") if part.samples]
+
+    def require_intact(self) -> None:
+        """Reads every file of this version."""
+        files = [self.location / path for path in sorted(self.manifest.paths())]
+        with ThreadPoolExecutor(_FILES_CHECKED_AT_ONCE) as threads:
+            intact = list(threads.map(_is_intact, files))
+        if not all(intact):
+            raise InputError(
+                f"{files[intact.index(False)]} is missing or damaged ({intact.count(False):,} of "
+                f"the dataset's {len(files):,} files are).\nRestore from a copy, or build the "
+                "dataset anew with another --out."
+            )
 
     def require_samples(self) -> None:
         if not self.sample_files():
@@ -141,6 +191,10 @@ class Dataset:
             f"Add one: bigfair etl tokenize {self.location} --tokenizer {WORDS}"
         )
 
+    def stored_tokenizer(self, name: str) -> bytes | None:
+        paths = [table.tokenizer_path for table in self.manifest.token_tables if table.name == name]
+        return (self.location / paths[-1]).read() if paths else None
+
     def tokens(self, table: TokenTable) -> pa.Table:
         """A token table whole. Its row numbers are the news indexes."""
         return pa.concat_tables(tables.read_table(self.location, each.file) for each in table.files)
@@ -150,8 +204,30 @@ class Dataset:
         return ds.dataset(paths, schema, "parquet", self.location.filesystem)
 
 
+def _is_intact(file: Location) -> bool:
+    if not file.name.endswith(".json"):
+        return tables.is_intact(file)
+    try:
+        return bool(json.loads(file.read()))
+    except (FileNotFoundError, ValueError):
+        return False
+
+
 def publish(location: Location, manifest: Manifest) -> Dataset:
-    """Make files that are already written the current version, in one atomic write."""
-    manifest.write(location / VERSIONS / f"{manifest.version}.json")
-    manifest.write(location / MANIFEST)
+    """Make files that are already written the current version."""
+    # On Azure, a task that is killed as it begins can empty the file that its twin has finished.
+    written = {
+        f"{folder}/{path}"
+        for folder in DATA_FOLDERS
+        for path, info in (location / folder).listing(recursive=True).items()
+        if info.size
+    }
+    if lost := manifest.paths() - written:
+        raise BigfairError(
+            f"{location / min(lost)} was written, but is now missing or empty, so nothing is "
+            "published. Repeat the command."
+        )
+    manifests = manifests_in(location)
+    manifest = manifest.model_copy(update={"version": manifests.free_number(manifest.version)})
+    manifests.publish(manifest, manifest.version)
     return Dataset(location, manifest)

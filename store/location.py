@@ -1,6 +1,7 @@
-"""A file or folder on a local disk or at a URI, with writes that readers see whole or not at all."""
+"""A file or folder on a local disk or at a URI."""
 
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,11 +14,16 @@ from urllib.parse import unquote, urlsplit
 import pyarrow as pa
 from pyarrow import fs
 
-from bigfair.core.errors import InputError
+from bigfair.core.errors import InputError, utf8_path
 
-# An upload to these appears whole when it ends. Other filesystems need a rename for that.
+# The content of an upload to these appears whole when it ends. Others need a rename for that.
 _OBJECT_STORES = {"s3", "gcs", "abfs"}
-_PARTIAL = ".partial"
+PARTIAL_ENDING = r"\.(?:[0-9a-f]{8}|[0-9a-f]{32})\.partial"
+
+_FULL_FORMS = {
+    "dbfs": "Give its path under /dbfs or /Volumes, or the URI of the store behind it.",
+    "hdfs": "Write it as hdfs://NAMENODE:PORT/PATH.",
+}
 
 
 @cache
@@ -29,6 +35,22 @@ def _connect(root: str) -> tuple[fs.FileSystem, str]:
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"{root}: {error}\nCheck the URI and your credentials.") from error
     return filesystem, path.rstrip("/")
+
+
+def _refuse_short_uri(text: str) -> None:
+    """Hadoop's tools take `hdfs:/x`, which to all others is a local folder called `hdfs:`."""
+    found = re.match(r"([a-z][a-z0-9+.-]+):/(/?)", text, re.IGNORECASE)
+    if not found or (scheme := found[1].lower()) == "file":
+        return
+    if not found[2] or scheme == "dbfs":
+        remedy = _FULL_FORMS.get(scheme, f"Write it as {scheme}://BUCKET/PATH.")
+        raise InputError(f"{text} is neither a local path nor a URI that can be opened. {remedy}")
+
+
+def local_folder(place: "Place", use: str) -> Path:
+    if not (folder := Location.of(place).local):
+        raise InputError(f"{place} is a URI, and {use} must be a folder on a disk.")
+    return folder
 
 
 @dataclass(frozen=True)
@@ -43,15 +65,16 @@ class Location:
         if isinstance(place, Location):
             return place
         text = os.fspath(place)
-        if "://" not in text:
-            return cls(os.path.abspath(os.path.expanduser(text)))
+        _refuse_short_uri(text)
+        if "://" not in text and not text.startswith("file:/"):
+            return cls(utf8_path(os.path.abspath(os.path.expanduser(text))))
         uri = urlsplit(text)
         if uri.password:
             # Runs record their dataset's URI, and messages print it.
             raise InputError("a URI holds a password. Put credentials in the environment instead.")
         if uri.scheme == "file":
             return cls(os.path.abspath(unquote(uri.path)))
-        return cls(text.replace("s3a://", "s3://", 1))
+        return cls(utf8_path(text.replace("s3a://", "s3://", 1)))
 
     def __truediv__(self, name: str) -> "Location":
         return Location(self.root, (*self.parts, name))
@@ -88,6 +111,18 @@ class Location:
         path, mark, query = (self.uri, "", "") if self.local else self.uri.partition("?")
         return Location((path.rpartition("/")[0] or "/") + mark + query)
 
+    def resolved(self) -> "Location":
+        """With no link in its path. Two that name one place are then equal."""
+        if self.local:
+            return Location(os.path.realpath(self.local))
+        return Location(self.uri)
+
+    def below(self, folder: "Location") -> str | None:
+        """Its path from that folder, if it lies there."""
+        if bool(self.local) != bool(folder.local) or not self.path.startswith(f"{folder.path}/"):
+            return None
+        return self.path[len(folder.path) + 1 :]
+
     def _info(self) -> fs.FileInfo:
         return self.filesystem.get_file_info(self.path)
 
@@ -97,19 +132,37 @@ class Location:
     def is_folder(self) -> bool:
         return bool(self._info().type == fs.FileType.Directory)
 
+    def is_link(self) -> bool:
+        return bool(self.local and self.local.is_symlink())
+
+    def exists(self) -> bool:
+        return self.is_link() or self._info().type != fs.FileType.NotFound
+
+    def has_content(self) -> bool:
+        """On Azure, a file is there, and empty, from the moment that its upload begins."""
+        info = self._info()
+        return bool(info.is_file and info.size)
+
     def size(self) -> int:
         return int(self._info().size)
 
     def names(self) -> list[str]:
         """What the folder holds directly. Nothing, if it does not exist."""
-        selector = fs.FileSelector(self.path, allow_not_found=True)
-        return sorted(info.base_name for info in self.filesystem.get_file_info(selector))
+        return sorted(self.listing(recursive=False))
 
     def files(self) -> list[str]:
         """Relative paths of all files below the folder."""
-        selector = fs.FileSelector(self.path, allow_not_found=True, recursive=True)
+        return sorted(path for path, info in self.listing(recursive=True).items() if info.is_file)
+
+    def listing(self, recursive: bool) -> dict[str, fs.FileInfo]:
+        """By relative path."""
+        selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
         found = self.filesystem.get_file_info(selector)
-        return sorted(info.path[len(self.path) + 1 :] for info in found if info.is_file)
+        try:
+            return {info.path[len(self.path) :].strip("/"): info for info in found}
+        except UnicodeDecodeError as error:
+            name = os.fsdecode(error.object)
+            raise InputError(f"{name}: this name is not UTF-8. Rename it.") from error
 
     def open(self) -> pa.NativeFile:
         return self.filesystem.open_input_file(self.path)
@@ -119,17 +172,29 @@ class Location:
             return bytes(file.read())
 
     def write(self, content: bytes | pa.Buffer) -> None:
+        """A file that has this content already is left alone, since readers may depend on it."""
+        if self._info().size == len(content) and pa.py_buffer(content).equals(
+            pa.py_buffer(self.read())
+        ):
+            return
         with self.writer() as file:
             file.write(content)
 
     @contextmanager
     def writer(self) -> Iterator[pa.NativeFile]:
         if self.filesystem.type_name in _OBJECT_STORES:
-            with self.filesystem.open_output_stream(self.path, compression=None) as file:
-                yield file
+            upload = self.filesystem.open_output_stream(self.path, compression=None)
+            try:
+                yield upload
+            except BaseException:
+                with suppress(OSError):
+                    upload.close()  # which stores the part that was written
+                    self.filesystem.delete_file(self.path)
+                raise
+            upload.close()
             return
         self.filesystem.create_dir(self.path.rpartition("/")[0])
-        partial = f"{self.path}.{uuid.uuid4().hex[:8]}{_PARTIAL}"
+        partial = f"{self.path}.{uuid.uuid4().hex[:8]}.partial"
         try:
             with self.filesystem.open_output_stream(partial, compression=None) as file:
                 yield file
@@ -143,16 +208,18 @@ class Location:
             raise
 
     def remove(self) -> None:
+        """`ownership.py` says what may be removed."""
         if self.is_folder():
             self.filesystem.delete_dir(self.path)
         elif self.is_file():
             self.filesystem.delete_file(self.path)
 
-    def remove_partial_files(self) -> None:
-        """Clear away what a killed writer left. Only the holder of the folder's lock may."""
-        for name in self.files():
-            if name.endswith(_PARTIAL):
-                (self / name).remove()
+    def remove_if_empty(self) -> None:
+        with suppress(OSError):
+            if self.local:
+                self.local.rmdir()
+            elif not self.filesystem.get_file_info(fs.FileSelector(self.path)):
+                self.filesystem.delete_dir(self.path)
 
 
 Place: TypeAlias = str | os.PathLike[str] | Location

@@ -1,13 +1,14 @@
 """One writer per dataset or run, with nothing to clean up after a killed one."""
 
 import fcntl
+import os
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from bigfair.core.errors import BigfairError, InputError
+from bigfair.core.errors import BigfairError, GateError, InputError
 from bigfair.store.location import Location
 
 LOCK_FILE = ".bigfair.lock"
@@ -29,21 +30,31 @@ class Claim:
 
 
 @contextmanager
-def claim(folder: Location) -> Iterator[Claim]:
-    held = Claim(folder, uuid.uuid4().hex.encode())
+def locked(folder: Location, kind: str) -> Iterator[Claim]:
+    """The lock's file stays, and says what kind of folder was begun."""
+    held = Claim(folder, f"{uuid.uuid4().hex} {kind}".encode())
     if folder.local:
-        with _locked(folder.local):
+        with _locked_on_disk(folder.local, kind):
             yield held
     else:
         (folder / LOCK_FILE).write(held.token)
         yield held
 
 
+def was_begun_as(folder: Location, kind: str) -> bool:
+    """The first release's locks name no kind, and pass for any."""
+    file = folder / LOCK_FILE
+    return file.is_file() and file.read().partition(b" ")[2] in (b"", kind.encode())
+
+
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _locked_on_disk(folder: Path, kind: str) -> Iterator[None]:
+    is_new = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        file = (folder / LOCK_FILE).open("a")
+        file = os.fdopen(
+            os.open(folder / LOCK_FILE, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "w"
+        )
     except OSError as error:
         raise InputError(
             f"cannot write {folder}: {error.strerror}. Choose another --out."
@@ -56,24 +67,14 @@ def _locked(folder: Path) -> Iterator[None]:
             raise InputError(
                 f"another job is writing {folder}. Wait for it, or choose another --out."
             ) from None
+        file.write(f"local {kind}")
+        file.truncate()
         try:
             yield
-        except InputError:
+        except (InputError, GateError):
             # A refused job leaves nothing behind.
             if [path.name for path in folder.iterdir()] == [LOCK_FILE]:
                 (folder / LOCK_FILE).unlink()
-                folder.rmdir()
+                if is_new:
+                    folder.rmdir()
             raise
-
-
-def refuse_foreign(folder: Location, own_names: Collection[str], kind: str) -> None:
-    """Jobs replace and prune what is in their folder, so it must not hold anything else."""
-    if folder.is_file():
-        raise InputError(f"{folder} is a file. Give --out a new or empty folder.")
-    names = [name for name in folder.names() if not name.endswith(".partial")]
-    ours = own_names if LOCK_FILE in names else ()
-    if foreign := [name for name in names if name not in ours and not name.startswith(".")]:
-        raise InputError(
-            f"{folder} is not a {kind}, and holds other files (such as {foreign[0]}).\n"
-            "Give --out a new or empty folder."
-        )

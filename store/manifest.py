@@ -1,7 +1,7 @@
 """What one version of a dataset consists of."""
 
 from collections import Counter
-from datetime import date
+from datetime import date, timedelta
 from typing import Any
 
 from bigfair.store.records import Document, Record
@@ -10,6 +10,22 @@ from bigfair.store.tables import DataFile
 EPOCH = date(1970, 1, 1)
 SPLITS = ("train", "valid", "test")
 WORDS = "words"  # the name of the token table that the small models read
+
+
+def day_text(number: int) -> str:
+    return str(EPOCH + timedelta(number))
+
+
+class HealthCounts(Record):
+    """An id is untitled if it had no article when its part was written."""
+
+    candidates: int
+    untitled_candidates: int
+    history_ids: int
+    untitled_history_ids: int
+    clicks_in_history: int
+    controls: int  # each impression's first non-click
+    controls_in_history: int
 
 
 class Part(Record):
@@ -29,6 +45,8 @@ class Part(Record):
     sample_signals: DataFile | None = None
     waits: DataFile | None = None  # if some views or clicks came after their impression began
     longest_wait_seconds: int = 0
+    shown: bool = True  # A benchmark may ask for rankings that nobody saw.
+    health: HealthCounts | None = None
 
     @property
     def day_number(self) -> int:
@@ -94,6 +112,7 @@ class Ingestion(Record):
     """Where `etl events` left off. Days are counted from 1970, in UTC."""
 
     end: int  # the day after the last one taken in
+    due: int | None = None  # the day after the last that should be whole; None in the first release
     settled: int  # the first day that a late event can still change
     sources: dict[str, EventSource]  # by table and URI, in the order first seen
     days: dict[int, Account]
@@ -104,6 +123,11 @@ class Ingestion(Record):
 
     def files(self) -> list[DataFile]:
         return [*self.histories, *self.open_events, *self.current_news.values()]
+
+
+class SourceLog(Record):
+    name: str
+    rows: int
 
 
 class Manifest(Document):
@@ -119,6 +143,7 @@ class Manifest(Document):
     rejected_files: list[DataFile]
     noted: dict[str, int]  # oddities that are counted but are no fault, such as duplicates
     caveats: list[str] = []  # what a reader of any result on this data must be told
+    logs: dict[str, SourceLog] = {}  # for each split that is the whole of one log
     ingestion: Ingestion | None = None
     popularity: Popularity | None = None
 

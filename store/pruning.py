@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from bigfair.store.dataset import DATA_FOLDERS, VERSIONS, Dataset
+from bigfair.store.dataset import DATA_FOLDERS, DATASET, Dataset, manifests_in
 from bigfair.store.location import Place
-from bigfair.store.lock import claim
 from bigfair.store.manifest import Manifest
 
 
@@ -16,25 +15,27 @@ class Pruned:
 
 
 def prune(place: Place, keep: int) -> Pruned:
-    """Keep the newest `keep` versions. What killed jobs left behind goes too."""
+    """Keep the newest `keep` versions. What killed and refused jobs left behind goes too."""
     location = Dataset.open(place).location
-    with claim(location) as held:
+    with DATASET.claim(location) as held:
         current = Dataset.open(location).manifest
-        needed, versions = current.paths(), 0
+        manifests = manifests_in(location)
+        manifests.mend_copy(current)
+        Dataset(location, current).require_intact()  # or an older one may be the last that is
+        kept = [number for number in manifests.numbers() if number <= current.version][:keep]
+        needed = current.paths()
+        for number in kept:
+            needed |= Manifest.read(manifests.file(number)).paths()
+
         # Manifests go first, so that no version is ever left with part of its files.
-        for name in (location / VERSIONS).names():
-            number, file = name.removesuffix(".json"), location / VERSIONS / name
-            if number.isdecimal() and 0 <= current.version - int(number) < keep:
-                needed |= Manifest.read(file).paths()
-            else:
-                file.remove()
-                versions += 1
-        stored = [
-            f"{folder}/{name}" for folder in DATA_FOLDERS for name in (location / folder).files()
-        ]
-        unused = [location / path for path in stored if path not in needed]
-        size = sum(file.size() for file in unused)
-        for file in unused:
+        old = [number for number in manifests.numbers() if number not in kept]
+        for number in old:
             held.confirm()
-            file.remove()
-    return Pruned(versions, len(unused), size)
+            manifests.file(number).remove()
+        stored = [path for folder in DATA_FOLDERS for path in DATASET.own_files(location, folder)]
+        unused = [path for path in stored if path not in needed]
+        size = sum((location / path).size() for path in unused)
+        for path in unused:
+            held.confirm()
+            DATASET.remove(location, [path])
+    return Pruned(len(old), len(unused), size)

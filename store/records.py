@@ -20,6 +20,16 @@ class Document(Record):
 
     @classmethod
     def read(cls, file: Location) -> Self:
+        if document := cls.read_if_whole(file):
+            return document
+        raise InputError(
+            f"{file} is missing or damaged, or was not written by bigfair. Restore it from a copy."
+        )
+
+    @classmethod
+    def read_if_whole(cls, file: Location) -> Self | None:
+        if not file.has_content():
+            return None
         try:
             fields = json.loads(file.read())
             if fields["format_version"] > cls.NEWEST_FORMAT:
@@ -28,10 +38,8 @@ class Document(Record):
                     f"up to {cls.NEWEST_FORMAT}. Upgrade bigfair."
                 )
             return cls.model_validate(fields)
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"{file} is damaged, or was not written by bigfair. Restore it from a copy."
-            ) from error
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return None
 
     def write(self, file: Location) -> None:
         file.write(self.model_dump_json(indent=1).encode())

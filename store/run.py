@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from bigfair.core.errors import InputError
+from bigfair.core.errors import InputError, unreadable
 from bigfair.store.dataset import Dataset
 from bigfair.store.location import Location, Place
 from bigfair.store.manifest import SPLITS
+from bigfair.store.ownership import FolderKind
 from bigfair.store.records import Document, Record
 from bigfair.store.scores import ScoreTable
-from bigfair.store.tables import DataFile
+from bigfair.store.tables import TABLE_NAME, DataFile
+from bigfair.store.versions import VERSION_PATH, Versions
 
 RUN_FILE = "run.json"
 TOKENIZER_FILE = "tokenizer.json"
@@ -55,6 +57,26 @@ class RunRecord(Document):
     status: Literal["unfinished", "finished", "stopped early"] = "unfinished"
 
 
+def records_in(location: Location) -> Versions[RunRecord]:
+    return Versions(location, RUN_FILE, RunRecord)
+
+
+RUN = FolderKind(
+    name="run",
+    paths=(
+        r"run\.json|tokenizer\.json|frozen\.safetensors",
+        r"(versions/)?metrics\.jsonl",
+        VERSION_PATH,
+        rf"maps/{TABLE_NAME}",
+        r"checkpoints/step-\d+\.safetensors",
+        rf"scores/step-\d+/[0-9a-f]{{16}}(-latest-\d+)?/(scores\.json|parts/{TABLE_NAME})",
+        r"states/step-\d+/(state\.json|\w+\.safetensors)",
+        r"tensorboard/events\.out\.tfevents\.[^/]+",
+    ),
+    is_one=lambda location: records_in(location).current() is not None,
+)
+
+
 @dataclass
 class Run:
     location: Location
@@ -63,12 +85,14 @@ class Run:
     @classmethod
     def open(cls, path_or_uri: Place) -> "Run":
         location = Location.of(path_or_uri)
-        if not location.is_folder() or not (location / RUN_FILE).is_file():
-            raise InputError(
-                f"{location} is not a run: there is no {RUN_FILE} in it.\n"
-                "Give the folder that `bigfair train --out` wrote."
-            )
-        return cls(location, RunRecord.read(location / RUN_FILE))
+        if location.is_folder() and (record := records_in(location).current()):
+            return cls(location, record)
+        if location.is_folder() and (location / RUN_FILE).exists():
+            raise unreadable(location / RUN_FILE, "it is not a run's record")
+        raise InputError(
+            f"{location} is not a run: there is no {RUN_FILE} in it.\n"
+            "Give the folder that `bigfair train --out` wrote."
+        )
 
     @property
     def uses_popularity(self) -> bool:
@@ -76,16 +100,16 @@ class Run:
 
     def update(self, **changes: object) -> None:
         self.record = self.record.model_copy(update=changes)
-        self.record.write(self.location / RUN_FILE)
+        records_in(self.location).publish_and_forget(self.record)
 
     def rewind(self, checkpoints: list[Checkpoint], precision: str) -> None:
         """Forget what was done after these checkpoints. A resume does it again, in `precision`."""
         self.update(checkpoints=list(checkpoints), precision=precision)
         kept = {f"step-{checkpoint.step}" for checkpoint in checkpoints}
-        for folder in (self.location / "checkpoints", self.location / "scores"):
-            for name in folder.names():
-                if name.removesuffix(".safetensors") not in kept:
-                    (folder / name).remove()
+        for folder in ("checkpoints", "scores"):
+            paths = RUN.own_files(self.location, folder)
+            later = [p for p in paths if p.split("/")[1].removesuffix(".safetensors") not in kept]
+            RUN.remove(self.location, later)
 
     def steps(self) -> list[int]:
         if not self.record.checkpoints:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from bigfair.core.console import warn
 from bigfair.core.errors import BigfairError
 from bigfair.store import tables
 from bigfair.store.location import Location
@@ -21,7 +22,16 @@ class ScoreTable:
     location: Location
 
     def is_complete(self) -> bool:
-        return (self.location / _INDEX).is_file()
+        return (self.location / _INDEX).has_content()
+
+    def forget_if_damaged(self) -> None:
+        """So that it is scored again."""
+        if not self.is_complete():
+            return
+        index = ScoreIndex.read_if_whole(self.location / _INDEX)
+        if not index or not all(tables.is_intact(self.location / f.path) for f in index.files):
+            warn(f"{self.location} is damaged, so it is scored again.")
+            (self.location / _INDEX).remove()
 
     def files(self) -> list[tables.DataFile]:
         return ScoreIndex.read(self.location / _INDEX).files

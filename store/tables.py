@@ -13,6 +13,7 @@ from bigfair.store.records import Record
 
 SAMPLES_PER_ROW_GROUP = 1024
 ROWS_PER_ROW_GROUP = 8192
+TABLE_NAME = r"[0-9a-f]{20}\.parquet"
 
 _INDEXES = pa.list_(pa.int32())
 TIME = pa.timestamp("us", "UTC")
@@ -71,7 +72,7 @@ class DataFile(Record):
 def write_table(
     root: Location, folder: str, table: pa.Table, group_rows: int = ROWS_PER_ROW_GROUP
 ) -> DataFile:
-    """Write a file named after its content: a retried task or job then rewrites the same file."""
+    """Write a file named after its content: a retried task or job then finds it there."""
     sink = pa.BufferOutputStream()
     pq.write_table(
         table.combine_chunks(),
@@ -83,9 +84,18 @@ def write_table(
         write_page_checksum=True,
     )
     content = sink.getvalue()
-    path = f"{folder}/{hashlib.sha256(content).hexdigest()[:20]}.parquet"
+    path = f"{folder}/{_name_for(content)}"
     (root / path).write(content)
     return DataFile(path=path, rows=table.num_rows, group_rows=group_rows)
+
+
+def _name_for(content: bytes | pa.Buffer) -> str:
+    return f"{hashlib.sha256(content).hexdigest()[:20]}.parquet"
+
+
+def is_intact(file: Location) -> bool:
+    """Whether a file that `write_table` wrote still has the content that it is named after."""
+    return file.is_file() and _name_for(file.read()) == file.name
 
 
 @contextmanager

@@ -4,7 +4,9 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
+from bigfair.core.console import say
 from bigfair.core.spark import require_java
+from bigfair.store.location import local_folder
 
 USERS, ARTICLES = 3_000, 1_500
 
@@ -24,10 +26,11 @@ def demo_commands(out: Path) -> list[list[str]]:
     ]
 
 
-def run_demo(out: Path, run_command: Callable[[list[str]], object]) -> None:
+def run_demo(out: str, run_command: Callable[[list[str]], object]) -> None:
+    local_folder(out, "the demo's output")
     require_java()
-    print("This demo runs on SIMULATED logs. It shows the pipeline, and is no evidence on BigFair.")
-    print("Repeat the commands marked $ on your own logs.")
-    for arguments in demo_commands(out):
-        print(f"\n$ bigfair {shlex.join(arguments)}", flush=True)
+    say("This demo runs on SIMULATED logs. It shows the pipeline, and is no evidence on BigFair.")
+    say("Repeat the commands marked $ on your own logs.")
+    for arguments in demo_commands(Path(out)):
+        say(f"\n$ bigfair {shlex.join(arguments)}")
         run_command(arguments)

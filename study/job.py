@@ -5,19 +5,27 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from bigfair.core.console import note, print_table, warn
+from bigfair.core.console import note, print_table, say, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.spark import require_java
 from bigfair.evaluate.runs import total_runs
 from bigfair.model.registry import load_plugins
 from bigfair.store import Dataset
-from bigfair.store.location import Location
-from bigfair.store.lock import LOCK_FILE, claim, refuse_foreign
+from bigfair.store.location import Location, local_folder
+from bigfair.store.lock import LOCK_FILE
+from bigfair.store.ownership import FolderKind
 from bigfair.study.plan import Cell, StudyFile, read_study
 from bigfair.study.report import verdicts_of, write_study_report
 from bigfair.study.results import findings_of
 from bigfair.study.runner import BIGFAIR, Runner
 from bigfair.study.tables import tables_of
+
+# Each run is a folder of its own kind, and the report keeps its own list.
+_STUDY = FolderKind(
+    name="study",
+    paths=(r"cells/[^/]+\.(toml|log)", r"cache/frozen-\d+-[0-9a-f]{20}(\.safetensors)?"),
+    is_one=lambda folder: (folder / LOCK_FILE).is_file() and (folder / "cells").is_folder(),
+)
 
 
 def run_study(
@@ -33,8 +41,7 @@ def run_study(
     study, cells = read_study(file)
     if not (place := dataset or study.dataset):
         raise InputError(f'{file} names no dataset. Add dataset = "PATH", or give --dataset.')
-    if not (folder := Location.of(out).local):
-        raise InputError(f"{out} is a URI. A study needs a folder that its launcher's nodes share.")
+    folder = local_folder(out, "a study, which its launcher's nodes share,")
     runner = Runner(Dataset.open(place), folder, _launcher(launcher or study.launcher), plugins)
     runner.dataset.require_labels("test")
     if any(cell.settings.popularity for cell in cells):
@@ -45,14 +52,12 @@ def run_study(
         return _list_work(runner, cells, tokenizers)
 
     require_java()
-    if not ((folder / LOCK_FILE).exists() and (folder / "cells").is_dir()):
-        refuse_foreign(Location.of(folder), (), "study")
-    with claim(Location.of(folder)):
+    with _STUDY.claim(Location.of(folder), [file, *plugins]):
         note(f"{len(cells) - len(left)} of {len(cells)} cells are done already.")
         runner.add_token_tables(tokenizers)
         failed = runner.run(left, jobs)
         if not failed:
-            shutil.rmtree(runner.cache_folder, ignore_errors=True)
+            _STUDY.clear(Location.of(folder), runner.cache_folder.name)
         if done := [cell for cell in cells if cell.name not in failed]:
             _report(runner, done, failed, study)
     if failed:
@@ -84,8 +89,8 @@ def _list_work(runner: Runner, cells: Sequence[Cell], tokenizers: Sequence[str])
     rows = [[cell.name, ", ".join(runner.work_left(cell)) or "done"] for cell in cells]
     print_table(f"{len(cells)} cells on {runner.dataset.location}", ["Cell", "Work left"], rows)
     for name in tokenizers:
-        print(f"A token table will be added for {name}.")
-    print(f"Each step starts with: {shlex.join(runner.launcher)}")
+        say(f"A token table will be added for {name}.")
+    say(f"Each step starts with: {shlex.join(runner.launcher)}")
 
 
 def _report(
@@ -102,5 +107,5 @@ def _report(
     for table in tables.values():
         print_table(table.title, table.header, table.rows)
     for sentence in (*(verdict.sentence for verdict in verdicts_of(findings)), *findings.caveats):
-        print(sentence)
-    print(f"The report is {page}")
+        say(sentence)
+    say(f"The report is {page}")

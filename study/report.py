@@ -6,7 +6,8 @@ from pathlib import Path
 from jinja2 import ChoiceLoader, PackageLoader
 
 from bigfair import __version__
-from bigfair.evaluate.report.page import TEMPLATES, publish_page
+from bigfair.evaluate.report.folder import publish_page
+from bigfair.evaluate.report.page import TEMPLATES
 from bigfair.evaluate.report.sheets import as_csv
 from bigfair.evaluate.results import Difference, Verdict
 from bigfair.evaluate.tables import Table
@@ -63,8 +64,4 @@ def write_study_report(
         files=[*files, "and each figure as SVG"],
         version=__version__,
     )
-    # An earlier grid's figures and tables would pass for this one's.
-    for pattern in ("*.svg", "*.csv", "*.tex"):
-        for file in out.glob(pattern):
-            file.unlink()
     return publish_page(Location.of(out), text, files | drawn)

@@ -15,10 +15,11 @@ from bigfair.core.console import duration, note, warn
 from bigfair.core.cpus import usable_cpus
 from bigfair.core.errors import BigfairError, InputError, refuse_changes
 from bigfair.core.signals import noting_termination
-from bigfair.core.tokenizer import fingerprint, load_tokenizer
+from bigfair.core.tokenizer import BERT, fingerprint, load_tokenizer
 from bigfair.store import Dataset
+from bigfair.store.location import Location
 from bigfair.store.manifest import SPLITS, WORDS
-from bigfair.store.run import RUN_FILE, Run
+from bigfair.store.run import RUN, Run
 from bigfair.study.plan import Cell
 from bigfair.train.settings import TrainSettings, unused_by
 from bigfair.train.state.runs import settings_of
@@ -43,7 +44,7 @@ class Runner:
 
     def work_left(self, cell: Cell) -> list[str]:
         """Of train and score. A cell that was begun with other settings is refused."""
-        if not (self.run_of(cell) / RUN_FILE).is_file():
+        if not RUN.is_one(Location.of(self.run_of(cell))):
             return ["train", "score"]
         run = Run.open(self.run_of(cell))
         began = settings_of(run).defining() | {"dataset": run.record.dataset.identity}
@@ -58,7 +59,9 @@ class Runner:
         present, missing = {table.fingerprint for table in tables}, []
         for backbone in dict.fromkeys(cell.settings.backbone for cell in cells if cell.is_big):
             try:
-                vocabulary = fingerprint(load_tokenizer(backbone))
+                vocabulary = fingerprint(
+                    load_tokenizer(backbone, self.dataset.stored_tokenizer(BERT))
+                )
             except InputError as error:
                 warn(f"the cells of {backbone} will fail: {error}")
                 continue
@@ -100,8 +103,7 @@ class Runner:
         config, run = self.out / "cells" / f"{cell.name}.toml", str(self.run_of(cell))
         folder = cell.settings.cache_folder or str(self.cache_folder)
         settings = cell.settings.model_copy(update={"cache_folder": folder})
-        config.parent.mkdir(exist_ok=True)
-        config.write_text("".join(_as_toml(settings)), "utf-8")
+        Location.of(config).write("".join(_as_toml(settings)).encode())
         dataset = self.dataset.location.uri
         arguments = {
             "train": ["train", dataset, "--out", run, "--config", str(config)],

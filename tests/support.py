@@ -124,6 +124,11 @@ def finish(process, status=0, timeout=900):
     return Outcome(process.returncode, out, err)
 
 
+def files_below(folder):
+    files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from bigfair.core.errors import InputError
+from bigfair.core.console import say
 from bigfair.core.options import (
     CheckpointStep,
     DatasetArgument,
@@ -135,15 +135,13 @@ def predict(
     config: ScoreConfig = None,
     plugin: Plugins = None,
 ) -> None:
-    """Write MIND's leaderboard file for a split, with or without labels."""
-    from bigfair.store.leaderboard import write_leaderboard
-    from bigfair.store.location import Location
+    """Write MIND's or EB-NeRD's leaderboard file for a split, with or without labels."""
+    from bigfair.store.leaderboard import file_for_leaderboard, require_every_row, write_leaderboard
     from bigfair.store.run import Run
 
-    opened, file = Run.open(run), Location.of(out)
+    opened, file = Run.open(run), file_for_leaderboard(out)
     step = opened.chosen_step(checkpoint, max_heavy_loss)
-    if file.is_folder() or not file.name.lower().endswith(".zip"):
-        raise InputError(f"--out is {out}. Give the name of a file that ends in .zip.")
+    require_every_row(opened.dataset(dataset), split)
     _load(plugin)
     from bigfair.train.scoring.job import score_run
     from bigfair.train.scoring.settings import resolve_score_settings
@@ -151,8 +149,8 @@ def predict(
     settings = resolve_score_settings(opened, config, precision)
     scored = score_run(opened, dataset, split, [step], settings)
     if _leads():
-        lines = write_leaderboard(opened.scores(scored.identity(split), step), file)
-        print(f"{file} ranks {lines:,} impressions by step {step:,} of {opened.location}.")
+        lines = write_leaderboard(opened.scores(scored.identity(split), step), scored, file)
+        say(f"{file} ranks {lines:,} impressions by step {step:,} of {opened.location}.")
 
 
 def _load(plugins: list[Path] | None) -> None:
@@ -167,4 +165,4 @@ def _leads() -> bool:
 
 def _print_once(result: str) -> None:
     if _leads():
-        print(result)
+        say(result)

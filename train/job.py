@@ -5,10 +5,11 @@ from contextlib import ExitStack, contextmanager
 
 from bigfair.core.console import chatter_to_log, note, points, warn
 from bigfair.core.errors import BigfairError, InputError
+from bigfair.model.stored import read_weights
 from bigfair.store import Dataset
 from bigfair.store.location import Location, Place
-from bigfair.store.lock import Claim, claim, refuse_foreign
-from bigfair.store.run import FROZEN_FILE, RUN_FILE, TOKENIZER_FILE, Run, best_checkpoint
+from bigfair.store.lock import Claim
+from bigfair.store.run import RUN, Run, best_checkpoint, records_in
 from bigfair.train.assembly import assemble_trainer
 from bigfair.train.distributed.deepspeed_config import deepspeed_config
 from bigfair.train.distributed.engine import EngineState
@@ -17,7 +18,7 @@ from bigfair.train.loop import Trainer
 from bigfair.train.settings import TrainSettings
 from bigfair.train.state.runs import reopen_run
 from bigfair.train.state.start import start_run
-from bigfair.train.state.states import STATES, Progress, States
+from bigfair.train.state.states import Progress, States
 
 _IF_OUT_OF_MEMORY = (
     "Lower activation_gb, cache_gb or micro_batch_tokens in --config, and repeat the command."
@@ -54,9 +55,7 @@ def open_trainer(
         def prepare() -> int | None:
             nonlocal held
             dataset = Dataset.open(dataset_place)
-            if not (location / RUN_FILE).is_file():
-                refuse_foreign(location, (TOKENIZER_FILE, FROZEN_FILE, STATES, "maps"), "run")
-            held = cleanup.enter_context(claim(location))
+            held = cleanup.enter_context(RUN.claim(location, [settings.init_from]))
             return _step_to_resume(location, dataset, settings)
 
         step = ranks.by_leader(prepare)
@@ -71,33 +70,40 @@ def open_trainer(
 def _step_to_resume(location: Location, dataset: Dataset, settings: TrainSettings) -> int | None:
     """A new run is given a state at step 0, so that starting is just one more way to resume."""
     states = States(location)
-    if (location / RUN_FILE).is_file():
+    if record := records_in(location).current():
+        records_in(location).mend_copy(record)
         run = reopen_run(location, dataset, settings)
         if run.record.status != "unfinished":
+            read_weights(run.weights(run.selected_step()))  # Damage must not pass for success.
             note(f"{location} has ended already: nothing to do.")
             states.remove()
             return None
-        location.remove_partial_files()
+        RUN.clear_partial_files(location)
         if (step := states.newest_sound_step()) is not None:
             note(f"Resuming {location} from step {step:,}")
             return step
         warn(f"{location} has no sound state, so it starts again.")
         dataset = run.dataset()
+    elif (location / "checkpoints").names():
+        raise InputError(
+            f"{location} has checkpoints, but its run.json is missing or damaged.\n"
+            "Restore that from a copy, or choose another --out."
+        )
     dataset.require_samples()
     if settings.popularity:
         dataset.require_popularity()
     try:
         record, weights = start_run(location, dataset, settings)
     except InputError:
-        (location / "maps").remove()
+        RUN.clear(location, "maps")
         raise
     states.save(Progress(), EngineState(weights))
-    record.write(location / RUN_FILE)
+    records_in(location).publish_and_forget(record)
     return 0
 
 
 def _require_shared(location: Location) -> None:
-    if not (location / RUN_FILE).is_file():
+    if not RUN.is_one(location):
         raise InputError(
             f"not every node can see {location}. Put --out on a shared disk or at a URI."
         )

@@ -1,7 +1,5 @@
 """Writing a simulated world as MIND's files or as a publisher's event table."""
 
-import json
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,38 +13,60 @@ from bigfair.core.errors import InputError, refuse_changes
 from bigfair.core.ragged import Array, Ragged
 from bigfair.etl.simulator.titles import TOPICS
 from bigfair.etl.simulator.world import DAY, START, Block, World
-from bigfair.store.location import Location, Place
-from bigfair.store.lock import claim, refuse_foreign
+from bigfair.store.location import Location, Place, local_folder
+from bigfair.store.ownership import FolderKind
+from bigfair.store.records import Document
 
 _MARKER = "simulation.json"
-_OUTPUTS = ("train", "dev", "events", "news.parquet")
 _ARTICLES_PER_USER = 0.161013
 _FEWEST_ARTICLES = 4_000  # enough that a day's articles can fill the larger impressions
 
 
+class _Simulation(Document):
+    format: str
+    users: int
+    articles: int
+    days: int
+    seed: int
+    sizes: dict[str, int] = {}  # of its files
+
+
+_FOLDER = FolderKind(
+    name="simulation",
+    paths=(
+        r"simulation\.json|news\.parquet",
+        r"(train|dev)/(news|behaviors)\.tsv",
+        r"events/(before|\d{4}-\d\d-\d\d)\.parquet",
+    ),
+    is_one=lambda folder: _Simulation.read_if_whole(folder / _MARKER) is not None,
+)
+
+
 def write_simulation(
-    out: Path, log_format: str, users: int, articles: int | None, days: int, seed: int
+    out: Place, log_format: str, users: int, articles: int | None, days: int, seed: int
 ) -> str:
     """Write the logs, unless they are there already, and say what they are."""
     if log_format not in _WRITERS:
         raise InputError(f"there is no format {log_format!r}. Choose mind or events.")
     articles = articles or max(_FEWEST_ARTICLES, round(_ARTICLES_PER_USER * users))
-    settings = {
-        "format_version": 1,
-        "format": log_format,
-        "users": users,
-        "articles": articles,
-        "days": days,
-        "seed": seed,
-    }
-    location = Location.of(out)
-    if (location / _MARKER).is_file():
-        refuse_changes(location, json.loads((location / _MARKER).read()), settings)
+    asked = _Simulation(format=log_format, users=users, articles=articles, days=days, seed=seed)
+    folder = local_folder(out, "the simulator's output")
+    location = Location.of(folder)
+    if stored := _Simulation.read_if_whole(location / _MARKER):
+        refuse_changes(
+            location, stored.model_dump(exclude={"sizes"}), asked.model_dump(exclude={"sizes"})
+        )
+        for path, size in stored.sizes.items():
+            if not (location / path).is_file() or (location / path).size() != size:
+                raise InputError(
+                    f"{location / path} is missing or has been changed. Choose another --out."
+                )
     else:
-        refuse_foreign(location, _OUTPUTS, "simulation")
-        with claim(location):
-            _WRITERS[log_format](World(users, articles, days, seed), Path(location.path))
-            (location / _MARKER).write(json.dumps(settings, indent=1).encode())
+        with _FOLDER.claim(location):
+            _FOLDER.clear(location)
+            _WRITERS[log_format](World(users, articles, days, seed), folder)
+            sizes = {path: (location / path).size() for path in _FOLDER.own_files(location)}
+            asked.model_copy(update={"sizes": sizes}).write(location / _MARKER)
     return f"Simulated logs of {users:,} users and {articles:,} articles are in {location}"
 
 
@@ -113,8 +133,7 @@ def _write_events(world: World, out: Path) -> None:
     ids = _ids("N", np.arange(len(world.titles)))
     news = pa.table({"news_id": ids, "title": world.titles, "category": categories})
     pq.write_table(news, out / "news.parquet")
-    shutil.rmtree(out / "events", ignore_errors=True)
-    (out / "events").mkdir()
+    (out / "events").mkdir(exist_ok=True)
     writers: dict[str, pq.ParquetWriter] = {}
     impressions = 0
     for block in world.blocks():

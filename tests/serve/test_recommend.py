@@ -88,7 +88,7 @@ def test_the_command_ranks_as_the_api_does(model, recommender, news, tmp_path):
     ("rows", "cause"),
     [
         ("N1,-1,5", "line 2: clicks is not 0 or more"),
-        ('N1,1,"2,100.7"', "as plainly as 1234.5"),
+        ('N1,1,"2,100"', "as plainly as 1234.5"),
         ("N1,1,5\nN1,2,5", "line 3: other"),
         ("", "has no rows"),
     ],

@@ -36,9 +36,7 @@ def score_run(
         if architecture.popularity:
             note(dataset.popularity_caveat(split))
         identity, selected = dataset.identity(split), run.selected_step()
-        unscored, has_curve = ranks.by_leader(
-            lambda: (run.unscored_steps(identity), run.has_what_if(identity))
-        )
+        unscored, has_curve = ranks.by_leader(lambda: _stored_so_far(run, identity, wanted))
         whole = {step for step in unscored if step in wanted}
         curve = {selected} if what_if and dataset.has_labels(split) and not has_curve else set()
         if not (steps := sorted(whole | curve)):
@@ -64,6 +62,14 @@ def score_run(
             if step in whole:
                 scorer.score(step, ready)
     return dataset
+
+
+def _stored_so_far(run: Run, identity: str, wanted: list[int]) -> tuple[list[int], bool]:
+    """The steps that lack sound scores, and whether there is a sound what-if curve."""
+    curve = run.what_if(identity, run.selected_step()).values()
+    for table in (*(run.scores(identity, step) for step in wanted), *curve):
+        table.forget_if_damaged()
+    return run.unscored_steps(identity), run.has_what_if(identity)
 
 
 def scoring_precision(run: Run, settings: ScoreSettings, device: torch.device) -> str:

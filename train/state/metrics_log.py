@@ -8,6 +8,8 @@ from pathlib import Path
 from torch.utils.tensorboard import SummaryWriter
 
 from bigfair.store.location import Location
+from bigfair.store.run import RUN
+from bigfair.store.versions import VERSIONS
 
 METRICS_FILE = "metrics.jsonl"
 EVENTS_FOLDER = "tensorboard"
@@ -20,11 +22,15 @@ class MetricsLogger:
         self._run = run
         # Object stores cannot append, so there we write locally and upload with each state.
         self._folder = run.local or Path(tempfile.mkdtemp(prefix="bigfair-"))
+        # A killed upload can empty or delete its target, so a spare is uploaded first.
+        self._spare = run / VERSIONS / METRICS_FILE
         stored = run / METRICS_FILE
+        if self._spare.has_content() and not stored.has_content():
+            stored.write(self._spare.read())
         kept = stored.read()[:kept_bytes] if stored.is_file() else b""
         kept = kept[: kept.rfind(b"\n") + 1]
         Location.of(self._folder / METRICS_FILE).write(kept)
-        (run / EVENTS_FOLDER).remove()
+        RUN.clear(run, EVENTS_FOLDER)
         self._lines = (self._folder / METRICS_FILE).open("ab", buffering=0)
         self._events = SummaryWriter(str(self._folder / EVENTS_FOLDER), flush_secs=30)
         for line in kept.splitlines():
@@ -39,6 +45,7 @@ class MetricsLogger:
         """Make the log last, and return its length in bytes."""
         self._events.flush()
         if not self._run.local:
+            self._spare.write((self._folder / METRICS_FILE).read_bytes())
             for name in Location.of(self._folder).files():
                 (self._run / name).write((self._folder / name).read_bytes())
         return self._lines.tell()

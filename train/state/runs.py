@@ -35,7 +35,7 @@ def titles_for(run: Run, dataset: Dataset) -> Titles:
     table = dataset.tokens(dataset.token_table(run.record.tokenizer_fingerprint, str(run.location)))
     numbers = None
     if categories := IdMap.of(run, "categories"):
-        numbers = categories.numbers(dataset.news().to_table(["category"])["category"])
+        numbers = categories.numbers(dataset.read_news(["category"])["category"])
     return Titles.of(table, numbers)
 
 

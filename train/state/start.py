@@ -4,6 +4,7 @@ import platform
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 
+import pyarrow.dataset as ds
 import torch
 from safetensors.torch import save
 from tokenizers import Tokenizer
@@ -11,7 +12,7 @@ from tokenizers import Tokenizer
 from bigfair import __version__
 from bigfair.core.console import note
 from bigfair.core.errors import InputError
-from bigfair.core.tokenizer import fingerprint, load_tokenizer
+from bigfair.core.tokenizer import BERT, fingerprint, load_tokenizer
 from bigfair.model.architecture import Architecture
 from bigfair.model.network import Network, Weights
 from bigfair.model.pretrained import load_backbone
@@ -74,7 +75,7 @@ def _tokenizer(dataset: Dataset, settings: TrainSettings, source: Run | None) ->
     if source:
         return Tokenizer.from_buffer((source.location / TOKENIZER_FILE).read())
     if find_model(settings.model).reads == "backbone":
-        return load_tokenizer(settings.backbone)
+        return load_tokenizer(settings.backbone, dataset.stored_tokenizer(BERT))
     return Tokenizer.from_buffer((dataset.location / dataset.word_table().tokenizer_path).read())
 
 
@@ -83,7 +84,9 @@ def _fresh(
 ) -> Start:
     model, maps = find_model(settings.model), {}
     if model.uses_categories:
-        maps["categories"] = write_map(location, dataset.news(), "category")
+        maps["categories"] = write_map(
+            location, ds.dataset(dataset.read_news(["category"])), "category"
+        )
     if model.uses_user_ids:
         maps["users"] = write_map(location, dataset.samples(), "user_id")
     counts = {name: file.rows for name, file in maps.items()}

@@ -11,7 +11,7 @@ from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.store.location import Location
 from bigfair.store.records import Document, Record
-from bigfair.store.run import Checkpoint
+from bigfair.store.run import RUN, Checkpoint
 from bigfair.train.distributed.engine import Counters, EngineState
 
 STATES = "states"
@@ -40,6 +40,7 @@ class StateIndex(Document):
 
 class States:
     def __init__(self, run: Location) -> None:
+        self._run = run
         self._folder = run / STATES
 
     def save(self, progress: Progress, state: EngineState) -> None:
@@ -58,10 +59,10 @@ class States:
             index.write(folder / _INDEX)
         except OSError:
             with suppress(OSError):
-                folder.remove()
+                self._remove(progress.step)
             raise
         for step in self._steps()[KEPT_STATES:]:
-            self._of(step).remove()
+            self._remove(step)
 
     def load(self, step: int) -> tuple[Progress, EngineState]:
         index = StateIndex.read(self._of(step) / _INDEX)
@@ -82,11 +83,14 @@ class States:
                 warn(
                     f"{self._of(step)} is unfinished or damaged. Falling back to the state before."
                 )
-                self._of(step).remove()
+                self._remove(step)
         return None
 
     def remove(self) -> None:
-        self._folder.remove()
+        RUN.clear(self._run, STATES)
+
+    def _remove(self, step: int) -> None:
+        RUN.clear(self._run, f"{STATES}/step-{step}")
 
     def _checked(self, step: int, name: str, index: StateIndex) -> bytes:
         file = self._of(step) / f"{name}.safetensors"

@@ -17,6 +17,7 @@ from bigfair.core.ragged import Array, Ragged, ranges
 from bigfair.model.packing import ROW_TOKENS, PackedTitles, pack
 from bigfair.model.titles import TITLES_PER_BLOCK, blocks_of
 from bigfair.model.transformer import Transformer
+from bigfair.store.location import local_folder
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,11 @@ class FrozenCache:
         lengths = tokens.lengths[kept]
         self._starts = np.full(len(tokens), -1)
         self._starts[kept] = 1 + np.cumsum(lengths) - lengths  # Row 0 is for filler tokens.
-        self._states = self._shared(kept, Path(folder)) if folder else self._filled(kept)
+        self._states = (
+            self._shared(kept, local_folder(folder, "cache_folder"))
+            if folder
+            else self._filled(kept)
+        )
         # A layer norm's gradient is not finite in fp16 where all of a token's values are equal.
         self._states[0] = torch.linspace(-1, 1, size)
 

@@ -1,0 +1,205 @@
+"""The rule for every write.
+
+A command replaces or deletes only what bigfair wrote for that purpose, and never its own input,
+also through a link. Each of the three kinds of output shows in its own way what is bigfair's:
+
+- in a folder of one kind, such as a dataset, by the paths that such a folder has;
+- among a user's files, as a report lies, by a list of digests;
+- a single file, by what it holds.
+"""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from bigfair.core.console import warn
+from bigfair.core.errors import InputError
+from bigfair.store.location import PARTIAL_ENDING, Location, Place
+from bigfair.store.lock import Claim, locked, was_begun_as
+from bigfair.store.records import Document
+from bigfair.store.versions import Versions
+
+Inputs = Iterable[Place | None]
+
+
+@dataclass(frozen=True)
+class FolderKind:
+    """A kind of folder that one command fills. Users may keep files of other names in it."""
+
+    name: str
+    paths: tuple[str, ...]  # a regular expression for each kind of file that bigfair puts there
+    is_one: Callable[[Location], bool]
+
+    def wrote(self, path: str) -> bool:
+        return any(re.fullmatch(f"({each})({PARTIAL_ENDING})?", path) for each in self.paths)
+
+    def holds(self, root: Location, file: Location) -> bool:
+        path = file.resolved().below(root.resolved())
+        return path is not None and self.wrote(path)
+
+    @contextmanager
+    def claim(self, root: Location, inputs: Inputs = ()) -> Iterator[Claim]:
+        """The right to write a folder that is new, empty, of this kind, or begun as one."""
+        if root.is_file():
+            raise InputError(f"{root} is a file. Give --out a new or empty folder.")
+        if not self.is_one(root) and (foreign := self._first_foreign(root)):
+            raise InputError(
+                f"{root} is not a {self.name}, and holds other files (such as {foreign}).\n"
+                "Give --out a new or empty folder."
+            )
+        for given in _resolved(inputs):
+            if given == root.resolved() or self.holds(root, given):
+                raise _is_input(given)
+        with locked(root, self.name) as held:
+            yield held
+
+    def own_files(self, root: Location, folder: str = "") -> list[str]:
+        """Paths from `root`. What lies behind a link may be another folder's, so it is left out."""
+        links = [path for path in _folders_down_to(folder) if (root / path).is_link()]
+        if links:
+            warn(f"{root / links[0]} is a link, so nothing behind it is removed.")
+            return []
+        paths = _files_in(root, folder)
+        return [path for path in paths if self.wrote(path) and not (root / path).is_link()]
+
+    def remove(self, root: Location, paths: Iterable[str]) -> None:
+        """Remove these of `own_files`, and the folders that are then empty."""
+        folders: set[str] = set()
+        for path in paths:
+            (root / path).remove()
+            folders.update(_folders_down_to(path)[:-1])
+        for folder in sorted(folders, reverse=True):
+            (root / folder).remove_if_empty()
+
+    def clear(self, root: Location, folder: str = "") -> None:
+        self.remove(root, self.own_files(root, folder))
+        if folder:
+            (root / folder).remove_if_empty()
+
+    def clear_partial_files(self, root: Location) -> None:
+        """What a killed writer left. Only the holder of the folder's claim may."""
+        partial = re.compile(f"{PARTIAL_ENDING}$")
+        self.remove(root, filter(partial.search, self.own_files(root)))
+
+    def _first_foreign(self, root: Location) -> str | None:
+        if not was_begun_as(root, self.name):
+            return next((name for name in root.names() if not _is_hidden(name)), None)
+        own = set(self.own_files(root))
+        others = (path for path in _files_in(root, "") if path not in own)
+        return next((path for path in others if not _is_hidden(path)), None)
+
+
+def _files_in(root: Location, folder: str) -> list[str]:
+    """Paths from `root`. A link counts as a file, and is not followed."""
+    if not (top := root.local):
+        files = (root / folder if folder else root).files()
+        return [str(PurePosixPath(folder, path)) for path in files]
+    found = []
+    for place, folders, files in os.walk(top / folder):
+        links = [name for name in folders if Path(place, name).is_symlink()]
+        found += [Path(place, name).relative_to(top).as_posix() for name in files + links]
+    return sorted(found)
+
+
+def _folders_down_to(path: str) -> list[str]:
+    parts = PurePosixPath(path).parts
+    return ["/".join(parts[:depth]) for depth in range(1, len(parts) + 1)]
+
+
+def _is_hidden(path: str) -> bool:
+    return any(part.startswith(".") for part in path.split("/"))
+
+
+class _Digests(Document):
+    files: dict[str, list[str]]  # While a file is being replaced, it may have either of two.
+
+
+@dataclass(frozen=True)
+class SharedFolder:
+    """Where bigfair's files lie among a user's, under names that anyone might choose."""
+
+    root: Location
+    purpose: str
+    unlisted: Callable[[Location], Collection[str]]  # what releases that kept no list wrote there
+
+    def refuse_taken(self, names: Iterable[str], inputs: Inputs = ()) -> None:
+        if self.root.is_file():
+            raise InputError(f"{self.root} is a file. Give --out a folder for the {self.purpose}.")
+        own, given = self._own(), _resolved(inputs)
+        for name in names:
+            _refuse_inputs(self.root / name, given)
+            if name not in own and (self.root / name).exists():
+                raise _is_foreign(self.root / name, f"a {self.purpose}")
+
+    def replace(self, files: Mapping[str, bytes]) -> None:
+        """Put these in the place of all earlier ones. A folder that has the last has them all."""
+        self.refuse_taken(files)
+        earlier = self._own()
+        fresh = {name: [_digest(content)] for name, content in files.items()}
+        either = {name: earlier.get(name, []) + fresh.get(name, []) for name in earlier | fresh}
+        self._list.publish_and_forget(_Digests(files=either))
+        for name in earlier:
+            if name not in files or name == list(files)[-1]:
+                (self.root / name).remove()
+        for name, content in files.items():
+            (self.root / name).write(content)
+        self._list.publish_and_forget(_Digests(files=fresh))
+
+    @property
+    def _list(self) -> Versions[_Digests]:
+        return Versions(self.root / f".bigfair-{self.purpose}", "files.json", _Digests)
+
+    def _own(self) -> dict[str, list[str]]:
+        """The files that are still as bigfair wrote them, or as a killed upload leaves one."""
+        listed, own = self._list.current(), {}
+        for name in listed.files if listed else self.unlisted(self.root):
+            file = self.root / name
+            if "/" not in name and file.is_file() and not file.is_link():
+                digest = _digest(file.read())
+                if not listed or digest in listed.files[name] or not file.size():
+                    own[name] = [digest]
+        return own
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def replaceable_file(
+    out: Place, purpose: str, is_own: Callable[[Location], bool], inputs: Inputs = ()
+) -> Location:
+    """Where to write a single file: through `out`, if that is a link."""
+    file = Location.of(out)
+    _refuse_inputs(file, _resolved(inputs))
+    file = file.resolved() if file.is_link() else file
+    is_cut_off = not file.local and file.is_file() and not file.size()  # as Azure leaves an upload
+    if file.exists() and not is_cut_off:
+        with suppress(Exception):  # Whatever fails to be read as ours is not ours.
+            if is_own(file):
+                return file
+        raise _is_foreign(file, purpose)
+    return file
+
+
+def _resolved(inputs: Inputs) -> set[Location]:
+    return {Location.of(each).resolved() for each in inputs if each}
+
+
+def _refuse_inputs(file: Location, inputs: set[Location]) -> None:
+    if file.resolved() in inputs:
+        raise _is_input(file)
+
+
+def _is_input(place: Location) -> InputError:
+    return InputError(f"{place} is this command's input, and its output too. Choose another --out.")
+
+
+def _is_foreign(file: Location, purpose: str) -> InputError:
+    return InputError(
+        f"{file} would be replaced, but is not as bigfair wrote it for {purpose}.\n"
+        "Choose another --out, or move that file away."
+    )

@@ -1,0 +1,84 @@
+"""A document that changes, such as a manifest, kept so that a reader always finds a whole one.
+
+Not every store can replace a file in one step: Azure empties it as the upload begins, and HDFS
+deletes it before the rename. So each version is first written under a new name. The file with
+the fixed name is then a copy, which spares readers a listing and which they can do without.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from bigfair.core.console import warn
+from bigfair.core.errors import InputError
+from bigfair.store.location import Location
+from bigfair.store.records import Document
+
+VERSIONS = "versions"
+VERSION_PATH = rf"{VERSIONS}/\d+\.json"
+
+_FIRST_BYTES = b'{\n "format_version"'
+_KEPT_FOR_SLOW_READERS = 2
+
+Kind = TypeVar("Kind", bound=Document)
+
+
+@dataclass(frozen=True)
+class Versions(Generic[Kind]):
+    root: Location
+    copy_name: str
+    kind: type[Kind]
+
+    def file(self, number: int) -> Location:
+        return self.root / VERSIONS / f"{number}.json"
+
+    def numbers(self) -> list[int]:
+        """The newest first. A killed writer may have left one that is not whole."""
+        if not (folder := self.root / VERSIONS).is_folder():
+            return []
+        names = [name for name in folder.names() if re.fullmatch(r"(0|[1-9][0-9]*)\.json", name)]
+        return sorted((int(name.removesuffix(".json")) for name in names), reverse=True)
+
+    def current(self) -> Kind | None:
+        if document := self._copy():
+            return document
+        for number in self.numbers():
+            if document := self.kind.read_if_whole(self.file(number)):
+                return document
+        return self._copy()  # A writer may have finished meanwhile.
+
+    def free_number(self, lowest: int) -> int:
+        """A whole version never changes, even if its writer was killed before the copy."""
+        while self.kind.read_if_whole(self.file(lowest)):
+            lowest += 1
+        return lowest
+
+    def publish(self, document: Kind, number: int) -> None:
+        document.write(self.file(number))
+        document.write(self.root / self.copy_name)
+
+    def publish_and_forget(self, document: Kind) -> None:
+        """For a document whose earlier versions are of no use."""
+        earlier = self.numbers()
+        self.publish(document, max(earlier, default=0) + 1)
+        for number in earlier[_KEPT_FOR_SLOW_READERS - 1 :]:
+            self.file(number).remove()
+
+    def mend_copy(self, current: Kind) -> None:
+        copy = self.root / self.copy_name
+        if self.kind.read_if_whole(copy):
+            return
+        start = copy.read()[: len(_FIRST_BYTES)].rstrip(b"\0") if copy.is_file() else b""
+        if not _FIRST_BYTES.startswith(start):
+            raise InputError(
+                f"{copy} was not written by bigfair, which needs that name.\n"
+                f"Move it away and repeat the command, which restores its own from {VERSIONS}/."
+            )
+        warn(f"{copy} was missing or cut short, and is restored from {VERSIONS}/.")
+        current.write(copy)
+
+    def _copy(self) -> Kind | None:
+        try:
+            return self.kind.read_if_whole(self.root / self.copy_name)
+        except OSError:  # A download fails if the file is replaced under it.
+            return None
