@@ -4,19 +4,22 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
 
 from bigfair.core.errors import InputError
+from bigfair.inputs.files import NamedFile
+from bigfair.inputs.layout import find_layout
+from bigfair.inputs.roles import Roles
+from bigfair.inputs.rows import ROWS_AT_ONCE, Rows
 from bigfair.inputs.text import MAX_LINE_BYTES, SEPARATORS, is_blank
 
 HEAD_LINES = 50
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-
-
-def plain_name(cell: str) -> str:
-    """A column's name with its spelling evened out: `User ID` and `user_id` are the same."""
-    return re.sub(r"[\W_]", "", cell).casefold()
 
 
 def split_line(line: str, separator: str) -> list[str]:
@@ -38,15 +41,49 @@ def find_separator(lines: Sequence[str]) -> str:
     return max(SEPARATORS, key=regularity)
 
 
-def delimited_rows(
-    lines: Callable[[], Iterator[str]], name: str
-) -> Iterator[tuple[int, list[str]]]:
+def text_rows(file: NamedFile, roles: Roles) -> Iterator[Rows]:
+    separator = separator_of(file)
+    rows = cells_by_line(file, separator)
+    if not (head := list(itertools.islice(rows, HEAD_LINES))):
+        return
+    layout = find_layout([cells for _, cells in head], roles)
+    names, headings = layout.names, layout.headings
+    places = roles.find(names, file.name)
+    rows = itertools.chain(head[headings:], rows)
+    while batch := list(itertools.islice(rows, ROWS_AT_ONCE)):
+        # Files that were joined end to end repeat their header.
+        body = [row for row in batch if row[1] != names]
+        headings += len(batch) - len(body)
+        yield replace(
+            _from_cells(file.name, names, places, body), headings=headings, separator=separator
+        )
+        headings = 0
+
+
+def _from_cells(
+    file: str, names: list[str], places: dict[str, int], rows: list[tuple[int, list[str]]]
+) -> Rows:
+    width = len(names)
+    while not names[width - 1]:
+        width -= 1
+    blank, reason = [""] * width, f"not {width} columns"
+    sound = [c if len(c) >= width and not any(c[width:]) else blank for _, c in rows]
+    columns = {role: pa.array([c[i] for c in sound], pa.string()) for role, i in places.items()}
+    reasons = pa.array([reason if cells is blank else None for cells in sound], pa.string())
+    lines = np.array([line for line, _ in rows], np.int64)
+    return Rows(file, names, pa.table(columns), lines, reasons, lambda i: "\t".join(rows[i][1]))
+
+
+def separator_of(file: NamedFile) -> str:
+    filled = (line.rstrip("\r\n") for line in file.lines() if not is_blank(line.encode()))
+    return find_separator(list(itertools.islice(filled, HEAD_LINES)))
+
+
+def cells_by_line(file: NamedFile, separator: str) -> Iterator[tuple[int, list[str]]]:
     """The line number and trimmed cells of each row that is not blank."""
-    filled = (line.rstrip("\r\n") for line in lines() if not is_blank(line.encode()))
-    separator = find_separator(list(itertools.islice(filled, HEAD_LINES)))
-    plain = separator == "\t" and not _is_quoted(lines())
+    plain = separator == "\t" and not _is_quoted(file.lines())
     reader = csv.reader(
-        lines(),
+        file.lines(),
         delimiter=separator,
         quoting=csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL,
         skipinitialspace=separator != "\t",
@@ -60,7 +97,7 @@ def delimited_rows(
             number = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
-            f"{name}, line {number}: a quote is out of place ({error}).\n"
+            f"{file.name}, line {number}: a quote is out of place ({error}).\n"
             'A cell that starts with a quote must end with one, and double those inside: "a ""b""".'
         ) from error
 

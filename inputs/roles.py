@@ -1,12 +1,23 @@
 """Which of a table's columns plays which role."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import difflib
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from bigfair.core.errors import InputError
-from bigfair.inputs.delimited import plain_name
 
-ColumnNames = Mapping[str, Sequence[str]]  # the names that the user has given each role
+ColumnNames = Mapping[str, Sequence[str]]  # for each role
+
+
+def plain_name(cell: str) -> str:
+    """A column's name with its spelling evened out: `User ID` and `user_id` are the same."""
+    return re.sub(r"[\W_]", "", cell).casefold()
+
+
+def words_of(name: str) -> list[str]:
+    """`isClick`, `IS_CLICK` and `is click` have the same."""
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
 
 
 def parse_columns(pairs: Sequence[str], roles: Sequence[str]) -> ColumnNames:
@@ -23,33 +34,40 @@ def parse_columns(pairs: Sequence[str], roles: Sequence[str]) -> ColumnNames:
     return names
 
 
+def other_column(name: str) -> str:
+    """What a column that plays no role is called among those that do, in a way that Spark takes."""
+    return "column_" + re.sub(r"\W", "_", name)
+
+
 @dataclass(frozen=True)
 class Roles:
     required: Sequence[str]
     optional: Sequence[str] = ()
-    given: ColumnNames = field(default_factory=dict)
-    layouts: Sequence[Sequence[str]] = ()  # the columns of known files that come with no header
+    given: ColumnNames = field(default_factory=dict)  # the user's names, which come first
+    aliases: ColumnNames = field(default_factory=dict)  # usual names, which come last
+    numeric: Sequence[str] = ()  # the roles whose text may have a decimal mark
+    also_reads: Callable[[str], bool] | None = None  # by name, columns that play no role
+    # For a kind of file that comes with no header: its columns' names, from its first rows.
+    by_position: Callable[[Sequence[list[str]]], list[str] | None] | None = None
 
-    def layout_of(self, cells: Sequence[str]) -> list[str] | None:
-        """For a file's first full row. A header's first name has no digit, unlike an id."""
-        fitting = [list(layout) for layout in self.layouts if len(layout) == len(cells)]
-        return fitting[0] if fitting and any(sign.isdigit() for sign in cells[0]) else None
+    def __contains__(self, role: str) -> bool:
+        return role in self.required or role in self.optional
+
+    def making_optional(self, roles: Sequence[str]) -> "Roles":
+        required = [role for role in self.required if role not in roles]
+        return replace(self, required=required, optional=[*self.optional, *roles])
 
     def matches(self, role: str, names: Sequence[str]) -> list[int]:
-        """The columns with a name given for the role, or else with the role's own."""
-        for wanted in (*self.given.get(role, ()), role):
-            exact = [place for place, name in enumerate(names) if name == wanted]
-            alike = [place for place, name in enumerate(names) if _is_spelling(name, wanted)]
-            if exact or alike:
-                return exact or alike
+        for wanted in (*self.given.get(role, ()), role, *self.aliases.get(role, ())):
+            if places := places_of(wanted, names):
+                return places
         return []
 
-    def likeness_to_header(self, cells: Sequence[str]) -> tuple[int, bool]:
-        named = sum(bool(self.matches(role, cells)) for role in self.required)
-        return named, sum(map(bool, cells)) > 1
+    def count_required_in(self, names: Sequence[str]) -> int:
+        return sum(bool(self.matches(role, names)) for role in self.required)
 
     def find(self, names: Sequence[str], table: str) -> dict[str, int]:
-        """The place of each role that the table has."""
+        """The place of each role, and of each other column, that the table has."""
         places = {}
         for role in (*self.required, *self.optional):
             found = self.matches(role, names)
@@ -61,17 +79,66 @@ class Roles:
             if found:
                 places[role] = found[0]
             elif role in self.required:
-                raise self.lacks(role, names, table)
-        return places
+                raise self._lacks(role, names, table)
+        if not self.also_reads:
+            return places
+        others = [place for place in range(len(names)) if place not in places.values()]
+        return places | {other_column(names[n]): n for n in others if self.also_reads(names[n])}
 
-    def lacks(self, role: str, names: Sequence[str], table: str) -> InputError:
-        wanted = " or ".join([*self.given.get(role, ()), role])
+    def _lacks(self, role: str, names: Sequence[str], table: str) -> InputError:
+        wanted = [*self.given.get(role, ()), role]
         return InputError(
-            f"{table} has no column {wanted}. Its columns are: {', '.join(names)[:300]}\n"
+            f"{table} has no column {' or '.join(wanted)}.{_suggestion(wanted[0], names)} "
+            f"Its columns are: {', '.join(names)[:300]}\n"
             f"Name the right one with --column {role}=NAME. A text file needs a header row."
         )
+
+
+def places_of(wanted: str, names: Sequence[str]) -> list[int]:
+    """Those with that very name, or else another spelling of it, the outermost first."""
+    exact = [place for place, name in enumerate(names) if name == wanted]
+    alike = [place for place, name in enumerate(names) if _is_spelling(name, wanted)]
+    return exact or [place for place in alike if "." not in names[place]] or alike
 
 
 def _is_spelling(name: str, wanted: str) -> bool:
     """A type may follow a colon, as in RecBole's `user_id:token`."""
     return plain_name(wanted) in (plain_name(name), plain_name(name.partition(":")[0]))
+
+
+@dataclass(frozen=True)
+class Header:
+    roles: Roles
+    names: Sequence[str]
+
+
+def refuse_unmatched(given: ColumnNames, headers: Iterable[Header]) -> None:
+    """A mistyped name would otherwise give way to the role's own, or pass for the role's absence.
+
+    It takes only as many headers as it needs.
+    """
+    left = [(role, name) for role, names in given.items() for name in names]
+    seen: list[Header] = []
+    for header in headers if left else ():
+        seen.append(header)
+        left = [(r, name) for r, name in left if not is_matched(r, name, header)]
+        if not left:
+            return
+    for role, name in left:
+        names = [*dict.fromkeys(n for header in seen if role in header.roles for n in header.names)]
+        listed = f"The columns are: {', '.join(names)[:300]}" if names else "Leave that option out."
+        raise InputError(
+            f"--column {role}={name}: no table with that role has a column {name}."
+            f"{_suggestion(name, names)}\n{listed}"
+        )
+
+
+def is_matched(role: str, name: str, header: Header) -> bool:
+    return role in header.roles and bool(places_of(name, header.names))
+
+
+def _suggestion(wanted: str, names: Sequence[str]) -> str:
+    """The order of a name's words does not count."""
+    by_words = {" ".join(sorted(words_of(name))): name for name in names}
+    close = difflib.get_close_matches(" ".join(sorted(words_of(wanted))), by_words, 1, 0.75)
+    return f" Did you mean {by_words[close[0]]}?" if close else ""

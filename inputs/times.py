@@ -24,6 +24,9 @@ _FIRST, _LAST = 10**14, 4_102_444_800 * 10**6
 # No exponent: a spreadsheet that writes 1.57E+09 has lost the time.
 _NUMBER = re.compile(r"\d{1,19}(\.\d*)?", re.A)
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[ T]+(\d\d?)(:.*?))? ?(?:UTC|GMT)?")
+_MONTH_FIRST = re.compile(
+    r"(\d\d?)/(\d\d?)/(\d{4}|\d\d),? +(\d\d?):(\d\d)(?::(\d\d))?\s*(?:([AP])M)?", re.A
+)
 _ORIGIN = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -41,8 +44,13 @@ def times_of(rows: Rows, time_format: str | None) -> pa.Array:
     return pc.if_else(pc.and_(pc.greater_equal(times, 0), pc.less(times, _LAST)), times, None)
 
 
-def parse_time(text: str, time_format: str | None = None) -> int | None:
-    """`time_format` is an epoch unit or a strptime pattern. ISO is understood with any."""
+def parse_time(text: str, time_format: str | None = None, month_first: bool = False) -> int | None:
+    """`time_format` is an epoch unit or a strptime pattern. ISO is understood with any.
+
+    `month_first` is for a log that is known to write times as MIND does: 11/15/2019 6:42:51 PM.
+    """
+    if month_first and (american := _MONTH_FIRST.fullmatch(text.upper())):
+        return _month_first(american)
     if time_format and time_format not in _MICROSECONDS:
         try:
             return _since_1970(datetime.strptime(text, time_format))
@@ -57,7 +65,21 @@ def parse_time(text: str, time_format: str | None = None) -> int | None:
         year, month, day, hour, rest = parts.groups()
         text = f"{year}-{month:0>2}-{day:0>2}" + (f"T{hour:0>2}{rest}" if hour else "")
     try:
-        return _since_1970(datetime.fromisoformat(text))
+        return _since_1970(datetime.fromisoformat(text.upper()))
+    except ValueError:
+        return None
+
+
+def _month_first(parts: re.Match[str]) -> int | None:
+    month, day, year, hour, minute, second = (int(number or 0) for number in parts.groups()[:6])
+    if half := parts[7]:
+        if hour > 12:
+            return None
+        hour = hour % 12 + (12 if half == "P" else 0)
+    try:
+        return _since_1970(
+            datetime(year if year > 99 else 2000 + year, month, day, hour, minute, second)
+        )
     except ValueError:
         return None
 

@@ -1,7 +1,10 @@
-"""Cells as ids and flags, whether their column holds text or typed values."""
+"""Cells as text, ids and flags, whether their column holds text or typed values."""
 
+import re
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,44 +13,91 @@ from bigfair.core.errors import InputError
 from bigfair.inputs.rows import Rows
 
 # How exports spell a missing value. As a user id, any of them would be one very heavy user.
-_NULLS = pa.array(["", "\\N", "null", "NULL", "Null", "None", "nan", "NaN", "<NA>", "NA", "N/A"])
-_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+NULLS = ("", "\\N", "null", "NULL", "Null", "None", "nan", "NaN", "<NA>", "NA", "N/A")
+# pandas turns whole numbers into floats once one of them is missing, and saves 7 as 7.0.
+WHOLE_AS_FLOAT = r"^(0|-?[1-9][0-9]*)[.,]0+$"
+
+_NULLS = pa.array(NULLS)
+_ROUNDED_BY_A_SPREADSHEET = r"^[1-9]([.,]\d{1,5})?E\+\d\d$"
+_SPARKS_DOUBLE = r"^[1-9]\.[0-9]+E([7-9]|1[0-5])$"  # from ten million on, as in 1.2345678E7
+_COUNT = re.compile(r"\d+([.,]\d*)?(e[+-]?\d\d?)?", re.IGNORECASE)
 _FLAGS = dict.fromkeys(["true", "t", "yes", "y"], True)
 _FLAGS |= dict.fromkeys(["false", "f", "no", "n"], False)
+_UUID = pa.binary(16)
 
 
 def text_of(rows: Rows, role: str) -> pa.Array:
+    column = rows[role]
+    if pa.types.is_decimal(column.type):
+        return each_distinct(column, _without_trailing_zeros, pa.string())
     try:
-        return rows[role].cast(pa.string())
+        if column.type != pa.uuid():
+            return column.cast(pa.string())
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+        pass  # Warehouses with no type for a UUID export its 16 bytes.
+    try:
+        return each_distinct(column.cast(_UUID), lambda raw: str(UUID(bytes=raw)), pa.string())
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
         raise InputError(
-            f"{rows.file}: {role} holds {rows[role].type}, which is neither text nor a number.\n"
-            "Give each row one plain value."
+            f"{rows.file}: {role} holds {column.type}, which is neither text nor a number.\n"
+            "Give each row one plain value. Name a nested field as in --column news_id=page.id."
         ) from error
 
 
-def ids_of(rows: Rows, role: str) -> pa.Array:
+def _without_trailing_zeros(number: Decimal) -> str:
+    whole, _, fraction = f"{number:f}".partition(".")
+    return f"{whole}.{fraction}".rstrip("0").removesuffix(".")
+
+
+def names_of(rows: Rows, role: str) -> pa.Array:
     """Strings, kept as written, and null where there is none."""
     if pa.types.is_floating((column := rows[role]).type):
-        # pandas turns whole numbers into floats once one of them is missing.
         return each_distinct(column, lambda x: f"{x:.0f}" if x % 1 == 0 else str(x), pa.string())
     return without_nulls(text_of(rows, role))
+
+
+def ids_of(rows: Rows, role: str) -> pa.Array:
+    """Like `names_of`, but a whole number is one id, however it was saved."""
+    ids = names_of(rows, role)
+    characters = bytes(ids.buffers()[2] or b"")  # which are searched far faster than the cells
+    if b"E+" in characters:
+        for rounded in ids.filter(pc.match_substring_regex(ids, _ROUNDED_BY_A_SPREADSHEET)):
+            raise InputError(
+                f"{rows.file}: {role} holds {rounded}, a long id that a spreadsheet has rounded.\n"
+                "Export the table again with its ids as text."
+            )
+    if b"E" in characters and pc.any(pc.match_substring_regex(ids, _SPARKS_DOUBLE)).as_py():
+        ids = each_distinct(ids, _without_exponent, pa.string())
+    if b".0" in characters or b",0" in characters:
+        return pc.replace_substring_regex(ids, WHOLE_AS_FLOAT, r"\1")
+    return ids
+
+
+def _without_exponent(text: str) -> str:
+    return f"{Decimal(text):f}" if re.match(_SPARKS_DOUBLE, text) else text
 
 
 def without_nulls(texts: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(texts, _NULLS), None, texts)
 
 
+def split_ids(text: str, separators: str = ",;|") -> list[str]:
+    """Between spaces or separators, also as Python or JSON prints a list."""
+    return re.findall(rf"""[^\s{separators}\[\]"']+""", text)
+
+
 def flags_of(rows: Rows, role: str) -> pa.Array:
     """True or false, and null where a cell is neither. A count above zero is true."""
-
-    def flag(text: str) -> bool | None:
-        count = text.removesuffix(".0").removesuffix(".00")
-        return bool(count.strip("0")) if count.isdecimal() else _FLAGS.get(text.lower())
-
     if pa.types.is_boolean((column := rows[role]).type):
         return column
-    return each_distinct(text_of(rows, role), flag, pa.bool_())
+    return each_distinct(text_of(rows, role), flag_of, pa.bool_())
+
+
+def flag_of(text: str) -> bool | None:
+    if not _COUNT.fullmatch(text):
+        return _FLAGS.get(text.lower())
+    count = Decimal(text.replace(",", "."))
+    return bool(count) if count == count.to_integral_value() else None
 
 
 def each_distinct(column: pa.Array, convert: Callable[[Any], object], to: pa.DataType) -> pa.Array:
@@ -57,18 +107,3 @@ def each_distinct(column: pa.Array, convert: Callable[[Any], object], to: pa.Dat
         convert(value) if value == value else None for value in encoded.dictionary.to_pylist()
     ]
     return pa.array(values, to).take(encoded.indices)
-
-
-def numbers_of(rows: Rows, role: str) -> pa.Array:
-    """Doubles, and null where a cell is no number."""
-    if pa.types.is_floating(rows[role].type):
-        return rows[role].cast(pa.float64())
-    texts = without_nulls(text_of(rows, role))
-
-    def found(pattern: str) -> bool:
-        return bool(pc.any(pc.match_substring_regex(texts, pattern)).as_py())
-
-    # 1,234 alone could be a thousand. With 0,5 beside it and no point anywhere, it is not.
-    if found(r"^[+-]?0,|,(\d\d?|\d{4,})$") and not found(r"\."):
-        texts = pc.replace_substring(texts, ",", ".")
-    return pc.if_else(pc.match_substring_regex(texts, _NUMBER), texts, None).cast(pa.float64())

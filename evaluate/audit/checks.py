@@ -5,9 +5,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
-from bigfair.core.ragged import Array, Ragged
+from bigfair.core.ragged import Array, Ragged, starts_of_runs
+from bigfair.inputs.numbers import numbers_of
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.values import numbers_of
 
 
 def scores_of(rows: Rows) -> tuple[Rows, pa.Array]:
@@ -25,24 +25,41 @@ def refuse_malformed(rows: Rows) -> None:
         )
 
 
-def are_ranks(scores: Ragged, best: int = 1) -> Array:
-    """Whether each row holds just the whole numbers from `best` up, once each."""
+def are_ranks(scores: Ragged) -> Array:
+    """Whether each row holds just the whole numbers from 1 up, once each."""
     ordered = scores.values[np.lexsort((scores.values, scores.rows))]
-    ranks: Array = scores.where(ordered != scores.places + best).lengths == 0
+    ranks: Array = scores.where(ordered != scores.places + 1).lengths == 0
     return ranks
 
 
 def rank_likeness(scores: Ragged) -> Array:
     """For each row: 1 if it looks like ranks, -1 if it does not, 0 if it is too short to tell."""
-    if (np.floor(scores.values) != scores.values).any():
-        return np.full(len(scores), -1)
-    return np.where(are_ranks(scores) | are_ranks(scores, 0), scores.lengths > 2, -1)
+    long_enough = scores.lengths > 2
+    halves = 2 * scores.values
+    if 2 * np.count_nonzero(np.floor(halves) != halves) > len(halves):
+        return np.where(long_enough, -1, 0)
+    ordered = scores.values[np.lexsort((scores.values, scores.rows))]
+    begins_tie = starts_of_runs(pa.array(ordered), pa.array(scores.rows))
+    tie = np.cumsum(begins_tie) - 1
+    first = scores.places[begins_tie][tie]
+    last = first + np.bincount(tie)[tie] - 1
+    distinct = scores.where(begins_tie).lengths
+
+    def counts_like(places: Array) -> Array:
+        from_0, from_1 = (scores.where(ordered != places + best).lengths == 0 for best in (0, 1))
+        either: Array = from_0 | from_1
+        return either
+
+    # Tied ranks share their lowest, highest or mean place, or leave no gap, as ratings do too.
+    shared = counts_like(first) | counts_like(last) | counts_like((first + last) / 2)
+    dense = counts_like(tie - tie[scores.starts[scores.rows]]) & (4 * distinct > 3 * scores.lengths)
+    return np.where(long_enough, np.where((shared | dense) & (distinct > 2), 1, -1), 0)
 
 
-def refuse_ranks(table: str, lowest_likeness: int, highest_likeness: int) -> None:
-    if lowest_likeness >= 0 and highest_likeness > 0:
+def refuse_ranks(table: str, total_likeness: int) -> None:
+    if total_likeness > 0:
         raise InputError(
-            f"{table}: in every impression the scores are 1, 2, 3…, so they look like ranks.\n"
+            f"{table}: in most impressions the scores are 1, 2, 3…, so they look like ranks.\n"
             "The highest score counts as the best. If these are ranks, negate them. "
-            "If higher is better already, add 0.5."
+            "If higher is better already, add 0.25."
         )

@@ -14,14 +14,14 @@ from bigfair.core.hashing import hash_text
 from bigfair.core.ragged import Array, Ragged
 from bigfair.core.spark import keeping, map_tables, scatter, spark_session, spark_work
 from bigfair.evaluate.audit.checks import rank_likeness, refuse_ranks
-from bigfair.evaluate.audit.predictions import PREDICTED, ROLES, read_predictions
+from bigfair.evaluate.audit.predictions import PREDICTED, ROLES, is_leaderboard, read_predictions
 from bigfair.evaluate.buckets import Buckets
 from bigfair.evaluate.job import TALLIES, add_up, tally
 from bigfair.evaluate.results import Evaluation
 from bigfair.evaluate.summary import Scored, summarize
 from bigfair.inputs.files import NamedFile, list_files
-from bigfair.inputs.roles import Roles, parse_columns
-from bigfair.inputs.rows import pieces_of
+from bigfair.inputs.roles import Roles, parse_columns, refuse_unmatched
+from bigfair.inputs.tables import headers_of, pieces_of
 from bigfair.store import Dataset, tables
 from bigfair.store.location import Location
 
@@ -50,13 +50,13 @@ def audit_predictions(
     dataset = Dataset.open(dataset_place)
     dataset.require_labels(split)
     threshold = dataset.manifest.cold_threshold if cold_threshold is None else cold_threshold
-    buckets, roles = (
-        Buckets.parse(threshold, edges),
-        Roles(ROLES, (), parse_columns(columns, ROLES)),
-    )
+    buckets = Buckets.parse(threshold, edges)
+    roles = Roles(ROLES, (), parse_columns(columns, ROLES), numeric=["score"])
     files = [list_files(place) for place in places]
     for some in files:
         next(read_predictions(some[0], roles, None), None)  # A wrong file need not wait for Spark.
+    with_columns = (file for some in files for file in some if not is_leaderboard(file))
+    refuse_unmatched(roles.given, headers_of(with_columns, roles))
 
     with spark_work(), ExitStack() as cleanup:
         spark = spark_session(master)
@@ -74,9 +74,7 @@ def audit_predictions(
 
 def _shown(spark: SparkSession, dataset: Dataset, split: str) -> DataFrame:
     root = dataset.location
-    hashes = spark.sparkContext.broadcast(
-        hash_text(dataset.news().to_table(["news_id"])["news_id"])
-    )
+    hashes = spark.sparkContext.broadcast(hash_text(dataset.read_news(["news_id"])["news_id"]))
 
     def read(files: Iterator[tables.DataFile]) -> Iterator[pa.Table]:
         for file in files:
@@ -151,7 +149,7 @@ def _by_news(lists: Ragged, wanted_rows: Array) -> Array:
 
 
 def _refuse_faults(place: str, split: str, matched: DataFrame) -> None:
-    figures = [F.count("*"), F.min("impression_id"), F.min("ranks"), F.max("ranks")]
+    figures = [F.count("*"), F.min("impression_id"), F.sum("ranks")]
     found = {fault: rest for fault, *rest in matched.groupBy("fault").agg(*figures).collect()}
     sound = found.pop("", None)
     if found or not sound:
@@ -163,7 +161,7 @@ def _refuse_faults(place: str, split: str, matched: DataFrame) -> None:
             f"{place} does not match {split}:\n{listed}"
             "Predict every candidate of every impression once, and check --split."
         )
-    refuse_ranks(place, *sound[2:])
+    refuse_ranks(place, sound[2])
 
 
 def _tally(number: int, buckets: Buckets, batches: Iterator[pa.Table]) -> Iterator[pa.Table]:

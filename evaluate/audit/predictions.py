@@ -13,9 +13,10 @@ from bigfair.core.hashing import hash_text
 from bigfair.core.ragged import Ragged, starts_of_runs
 from bigfair.evaluate.audit.checks import are_ranks, refuse_malformed, scores_of
 from bigfair.inputs.archives import zipped_lines
-from bigfair.inputs.files import NamedFile
+from bigfair.inputs.files import TEXT, NamedFile
 from bigfair.inputs.roles import Roles
-from bigfair.inputs.rows import Rows, read_rows
+from bigfair.inputs.rows import Rows
+from bigfair.inputs.tables import read_rows
 from bigfair.inputs.values import ids_of
 
 ROLES = ("impression_id", "news_id", "score")
@@ -29,7 +30,7 @@ _LINES_AT_ONCE = 10_000
 
 
 def is_leaderboard(file: NamedFile) -> bool:
-    if file.suffix not in (".txt", ""):
+    if file.suffix not in (".txt", "") or file.format != TEXT:
         return file.suffix == ".zip"
     return any(re.match(_LINE, line) for line in itertools.islice(file.lines(), 20))
 

@@ -14,10 +14,11 @@ from bigfair.evaluate.buckets import COLD_THRESHOLD, Buckets
 from bigfair.evaluate.results import Evaluation
 from bigfair.evaluate.summary import Scored, summarize
 from bigfair.evaluate.totals import Audience, Tally, Totals, user_keys
-from bigfair.inputs.files import list_files
+from bigfair.inputs.numbers import numbers_of
 from bigfair.inputs.roles import Roles, parse_columns
-from bigfair.inputs.rows import Rows, read_rows
-from bigfair.inputs.values import flags_of, ids_of, numbers_of
+from bigfair.inputs.rows import Rows
+from bigfair.inputs.tables import read_table_rows, refuse_unused_columns, rows_in_footers
+from bigfair.inputs.values import flags_of, ids_of
 from bigfair.store.location import Location
 
 MAX_ROWS = 150_000_000
@@ -30,7 +31,11 @@ Columns = dict[str, Array]
 def audit_scores(
     places: Sequence[str], columns: Sequence[str], cold_threshold: int | None, edges: str | None
 ) -> Evaluation:
-    roles = Roles(_REQUIRED, ("news_id",), parse_columns(columns, (*_REQUIRED, "news_id")))
+    given = parse_columns(columns, (*_REQUIRED, "news_id"))
+    roles = Roles(_REQUIRED, ("news_id",), given, numeric=["score", "history_length"])
+    for place in places:
+        _refuse_too_many(place, rows_in_footers(place))
+    refuse_unused_columns(given, [(place, roles) for place in places])
     buckets = Buckets.parse(COLD_THRESHOLD if cold_threshold is None else cold_threshold, edges)
     totals, audiences, identities = zip(*(_total(p, roles, buckets) for p in places), strict=True)
     for place, identity in zip(places, identities, strict=True):
@@ -46,7 +51,8 @@ def audit_scores(
 def _total(place: str, roles: Roles, buckets: Buckets) -> tuple[Totals, Audience, int]:
     """The table's totals, its users, and a number that is equal for tables of the same data."""
     table = _read(place, roles)
-    tallies, likeness, sums, impressions = [], set[int](), np.zeros(1, np.int64), 0
+    tallies, sums = [], np.zeros(1, np.int64)
+    likeness = impressions = 0
     for rows, sizes in _impressions(table):
         scores = Ragged(rows["score"], sizes)
         _refuse_mixed(place, roles, rows, scores)
@@ -54,8 +60,8 @@ def _total(place: str, roles: Roles, buckets: Buckets) -> tuple[Totals, Audience
         tally = Tally.of(users, lengths, Ragged(rows["clicked"], sizes), scores.values, buckets)
         sums, impressions = sums + tally.sums, impressions + len(sizes)
         tallies.append((tally.users, tally.cells))
-        likeness |= set(rank_likeness(scores).tolist())
-    refuse_ranks(place, min(likeness), max(likeness))
+        likeness += int(rank_likeness(scores).sum())
+    refuse_ranks(place, likeness)
 
     users, cells = map(np.concatenate, zip(*tallies, strict=True))
     distinct, which = np.unique(users, return_inverse=True)
@@ -71,17 +77,19 @@ def _total(place: str, roles: Roles, buckets: Buckets) -> tuple[Totals, Audience
 def _read(place: str, roles: Roles) -> Columns:
     """Ids are kept as hashes, which brings a row down to some 40 bytes."""
     batches, count = [], 0
-    for file in list_files(place):
-        for rows in read_rows(file, roles):
-            batches.append(_checked(rows))
-            if (count := count + len(rows)) > MAX_ROWS:
-                raise InputError(
-                    f"{place} has more than the limit of {MAX_ROWS:,} rows.\n"
-                    "Take a sample of its users, or use `bigfair audit DATASET PREDICTIONS`."
-                )
-    if not count:
-        raise InputError(f"{place} holds no rows. Check that it is the right table.")
+    for rows in read_table_rows(place, roles):
+        count += len(rows)
+        _refuse_too_many(place, count)
+        batches.append(_checked(rows))
     return {name: np.concatenate([batch.pop(name) for batch in batches]) for name in [*batches[0]]}
+
+
+def _refuse_too_many(place: str, rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise InputError(
+            f"{place} has more than the limit of {MAX_ROWS:,} rows.\n"
+            "Take a sample of its users, or use `bigfair audit DATASET PREDICTIONS`."
+        )
 
 
 def _checked(rows: Rows) -> Columns:
@@ -135,6 +143,5 @@ def _refuse_mixed(place: str, roles: Roles, rows: Columns, impressions: Ragged) 
 
 
 def _id_of(place: str, roles: Roles, key: int) -> str:
-    batches = (rows for file in list_files(place) for rows in read_rows(file, roles))
-    ids = (ids_of(rows, "impression_id") for rows in batches)
+    ids = (ids_of(rows, "impression_id") for rows in read_table_rows(place, roles))
     return next(str(found) for some in ids for found in some.filter(hash_text(some) == key))

@@ -156,7 +156,7 @@ def test_a_wrong_table_of_predictions_is_named(dataset, table, tmp_path, change,
         (lambda table: table.assign(news_id=1), "repeats an article"),
         (lambda table: table.drop(columns="clicked"), "--column clicked=NAME"),
         (lambda table: table[table.clicked == 1], "nothing to measure"),
-        (lambda table: table[:0], "holds no rows"),
+        (lambda table: table[:0], "has no rows"),
         (as_ranks, "look like ranks"),
     ],
 )

@@ -11,7 +11,8 @@ import pytest
 from bigfair.core.errors import InputError
 from bigfair.inputs.files import list_files
 from bigfair.inputs.roles import Roles
-from bigfair.inputs.rows import Rows, read_rows
+from bigfair.inputs.rows import Rows
+from bigfair.inputs.tables import read_rows
 from bigfair.inputs.times import parse_time, times_of
 from bigfair.inputs.values import flags_of, ids_of
 
