@@ -15,7 +15,7 @@ set -euo pipefail
 # How each cluster starts bigfair, and more flags for each step. They are split at spaces.
 read -ra on_spark <<<"${ON_SPARK:-bigfair}" # spark-submit --master yarn cli.py
 read -ra on_gpus <<<"${ON_GPUS:-bigfair}"   # deepspeed --module bigfair.cli
-read -ra etl_flags <<<"${ETL_FLAGS:-}"      # --column user_id=uid --since 2024-01-01
+read -ra etl_flags <<<"${ETL_FLAGS:-}"      # --check --column user_id=uid --since 2024-01-01
 read -ra train_flags <<<"${TRAIN_FLAGS:-}"  # --batch-size 128 --epochs 1
 
 day=${1:-$(date -u +%F)}

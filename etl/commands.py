@@ -1,11 +1,11 @@
 """The commands that make and describe datasets."""
 
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from bigfair.core.console import say
 from bigfair.core.options import AsJson, Columns, DatasetArgument, Master, option
 from bigfair.etl.settings import (
     DEFAULT_TOKENIZER,
@@ -45,6 +45,9 @@ PopularityDelay = Annotated[
         f"How long a view or click takes to reach the counts. By default {USUAL_DELAY}.", "TIME"
     ),
 ]
+Check = Annotated[
+    bool, typer.Option("--check", help="Exit 3 and publish nothing if a health check fails.")
+]
 
 
 @etl.command()
@@ -57,13 +60,19 @@ def mind(
     cold_threshold: ColdThreshold = EtlSettings.cold_threshold,
     max_rejected: MaxRejected = EtlSettings.max_rejected,
     popularity_delay: PopularityDelay = None,
+    check: Check = False,
     master: Master = None,
 ) -> None:
     """Read MIND's folders or zips, each with behaviors.tsv and news.tsv."""
     from bigfair.etl.sources.mind import build_mind
 
     settings = EtlSettings(
-        tokenizer or [DEFAULT_TOKENIZER], cold_threshold, max_rejected, master, popularity_delay
+        tokenizer or [DEFAULT_TOKENIZER],
+        cold_threshold,
+        max_rejected,
+        master,
+        popularity_delay,
+        check,
     )
     _describe(build_mind(train, valid, test, out, settings))
 
@@ -83,25 +92,33 @@ def ebnerd(
     cold_threshold: ColdThreshold = EtlSettings.cold_threshold,
     max_rejected: MaxRejected = EtlSettings.max_rejected,
     popularity_delay: PopularityDelay = None,
+    check: Check = False,
     master: Master = None,
 ) -> None:
     """Read EB-NeRD's folders or zips, each with behaviors.parquet and history.parquet."""
     from bigfair.etl.sources.ebnerd import build_ebnerd
 
     names = tokenizer or [MULTILINGUAL_TOKENIZER, DEFAULT_TOKENIZER]
-    settings = EtlSettings(names, cold_threshold, max_rejected, master, popularity_delay)
+    settings = EtlSettings(names, cold_threshold, max_rejected, master, popularity_delay, check)
     _describe(build_ebnerd(train, valid, test, articles, out, settings))
 
 
 @etl.command()
 def events(
     events: Annotated[
-        str, option("user_id, news_id, time, and optionally impression_id and clicked.", "PATH")
+        str,
+        option("user_id, news_id, time, and optionally impression_id, clicked and event.", "PATH"),
     ],
     news: Annotated[str, option("news_id, title, and optionally category.", "PATH")],
     out: Out,
     clicks: Annotated[str | None, option("Clicks, if they are a log of their own.", "PATH")] = None,
     column: Columns = None,
+    view_event: Annotated[
+        list[str] | None, option("A value of the role event that means a view.", "VALUE")
+    ] = None,
+    click_event: Annotated[
+        list[str] | None, option("A value of the role event that means a click.", "VALUE")
+    ] = None,
     test_days: Annotated[
         int, typer.Option(min=0, help="The last UTC days are the test split.")
     ] = EventDefaults.test_days,
@@ -126,6 +143,7 @@ def events(
     cold_threshold: ColdThreshold = EtlSettings.cold_threshold,
     max_rejected: MaxRejected = EtlSettings.max_rejected,
     popularity_delay: PopularityDelay = None,
+    check: Check = False,
     master: Master = None,
 ) -> None:
     """Read raw events, one row for each shown article. Run it again to add new days.
@@ -141,6 +159,8 @@ def events(
         out,
         clicks=clicks,
         columns=parse_columns(column or [], EVENT_ROLES),
+        view_events=view_event or [],
+        click_events=click_event or [],
         test_days=test_days,
         valid_days=valid_days,
         late_days=late_days,
@@ -154,6 +174,7 @@ def events(
         max_rejected=max_rejected,
         popularity_delay=popularity_delay,
         master=master,
+        check=check,
     )
     _describe(dataset)
 
@@ -167,7 +188,7 @@ def prune(
     from bigfair.store.pruning import prune
 
     gone = prune(dataset, keep)
-    print(f"Removed {gone.versions} versions and {gone.files:,} files ({gone.size / 1e6:,.1f} MB).")
+    say(f"Removed {gone.versions} versions and {gone.files:,} files ({gone.size / 1e6:,.1f} MB).")
 
 
 @etl.command()
@@ -209,15 +230,23 @@ def popularity(
     _describe(renewed)
 
 
-def stats(dataset: DatasetArgument, as_json: AsJson = False) -> None:
-    """Print a dataset's counts, and how well its tokenizers suit the titles."""
+def stats(
+    dataset: DatasetArgument,
+    as_json: AsJson = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit 3 if a health check fails.")] = False,
+) -> None:
+    """Print a dataset's counts, its health by day, and how well its tokenizers suit the titles."""
+    from bigfair.etl.writing.health.alarm import sound_alarm
+    from bigfair.etl.writing.health.checks import findings_in
     from bigfair.store import Dataset
 
-    _describe(Dataset.open(dataset), details=True, as_json=as_json)
+    opened = Dataset.open(dataset)
+    _describe(opened, details=True, as_json=as_json)
+    sound_alarm(findings_in(opened.manifest.parts, opened.manifest.ingestion), check)
 
 
 def simulate(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")],
     users: Annotated[int, typer.Option(min=10, max=20_000_000, help="How many users there are.")],
     log_format: Annotated[
         str, typer.Option("--format", metavar="mind|events", help="The logs' layout.")
@@ -231,7 +260,7 @@ def simulate(
     """Write simulated logs with MIND's shape."""
     from bigfair.etl.simulator.writing import write_simulation
 
-    print(write_simulation(out, log_format, users, articles, days, seed))
+    say(write_simulation(out, log_format, users, articles, days, seed))
 
 
 def _describe(dataset: "Dataset", details: bool = False, as_json: bool = False) -> None:
@@ -239,7 +268,7 @@ def _describe(dataset: "Dataset", details: bool = False, as_json: bool = False) 
 
     figures = dataset_stats(dataset)
     if as_json:
-        print(json.dumps(figures, indent=1))
+        say(json.dumps(figures, indent=1))
     else:
         print_stats(figures, dataset)
         if details:

@@ -13,18 +13,19 @@ from bigfair.core.errors import refuse_changes
 from bigfair.core.spark import spark_session, spark_work
 from bigfair.etl.settings import EtlSettings
 from bigfair.etl.writing.catalogue import write_news
+from bigfair.etl.writing.health.alarm import leak_caveats, sound_alarm
+from bigfair.etl.writing.health.checks import Finding, findings_in
 from bigfair.etl.writing.parts import count_users
 from bigfair.etl.writing.popularity.job import add_popularity
 from bigfair.etl.writing.rejects import Ledger
 from bigfair.etl.writing.token_tables import Vocabulary, add_token_tables, tokenize_news
 from bigfair.etl.writing.vocabulary import build_word_tokenizer
-from bigfair.store.dataset import DATA_FOLDERS, MANIFEST, VERSIONS, Dataset, publish
+from bigfair.store.dataset import DATASET, STAGING, Dataset, manifests_in, publish
 from bigfair.store.location import Location, Place
-from bigfair.store.lock import Claim, claim, refuse_foreign
-from bigfair.store.manifest import WORDS, Ingestion, Manifest, Part, Popularity
+from bigfair.store.lock import Claim
+from bigfair.store.manifest import WORDS, Ingestion, Manifest, Part, Popularity, SourceLog
+from bigfair.store.ownership import Inputs
 from bigfair.store.tables import DataFile
-
-_STAGING = "staging"
 
 
 @dataclass
@@ -47,14 +48,17 @@ class Job:
     @property
     def staging(self) -> Location:
         """For unpacked files. It lies in the dataset because executors can reach that."""
-        return self.location / _STAGING
+        return self.location / STAGING
 
-    def refuse_other_settings(self, inputs: Mapping[str, object]) -> None:
+    def refuse_other_settings(
+        self, inputs: Mapping[str, object], in_effect: Mapping[str, object] | None = None
+    ) -> None:
+        """`in_effect` stands in for stored settings of which a part did nothing."""
         if self.previous:
             stored, delay = self.previous.manifest.settings, "popularity delay in seconds"
             earlier = self._popularity.delay_seconds if self._popularity else self._delay
             given = self._recorded(inputs) | {delay: self._delay}
-            refuse_changes(self.location, stored | {delay: earlier}, given)
+            refuse_changes(self.location, {**stored, **(in_effect or {}), delay: earlier}, given)
 
     @property
     def _popularity(self) -> Popularity | None:
@@ -81,6 +85,18 @@ class Job:
         self.claim.confirm()
         return publish(self.location, manifest.model_copy(update=changes))
 
+    def check_health(self, parts: list[Part], ingestion: Ingestion | None) -> list[Finding]:
+        findings = pressing = findings_in(parts, ingestion)
+        if ingestion and self.previous:
+            # One bad day that was published must not fail all later nights.
+            earlier = findings_in(self.previous.manifest.parts, self.previous.manifest.ingestion)
+            known = {(each.day, each.check) for each in earlier}
+            last = (ingestion.due or ingestion.end) - 1
+            pressing = [f for f in findings if f.day >= last or (f.day, f.check) not in known]
+        remedy = "Nothing is published. Mend the logs, or publish them as they are without --check."
+        sound_alarm(pressing, self.settings.check, remedy)
+        return findings
+
     def keep(self, dataset: Dataset) -> Dataset:
         """End a job whose data is there already. It may still ask for a new tokenizer."""
         vocabularies = self._with_words(dataset.manifest.news, WORDS in self.settings.tokenizers)
@@ -98,7 +114,9 @@ class Job:
         news: pa.Table,
         parts: list[Part],
         ingestion: Ingestion | None = None,
+        logs: Mapping[str, SourceLog] | None = None,
     ) -> Dataset:
+        findings = self.check_health(parts, ingestion)
         news_files = write_news(self.location, news)
         earlier = self.previous.manifest if self.previous else None
         token_tables = earlier.token_tables if earlier else []
@@ -119,7 +137,8 @@ class Job:
             rejected=dict(sorted(self.ledger.rejected.items())),
             rejected_files=self.ledger.files,
             noted=dict(sorted((+self.ledger.noted).items())),
-            caveats=self.ledger.caveats,
+            caveats=self.ledger.caveats + leak_caveats(findings),
+            logs=dict(logs or {}),
             ingestion=ingestion,
             popularity=popularity,
         )
@@ -131,20 +150,23 @@ class Job:
 
 
 @contextmanager
-def etl_job(out: Place, settings: EtlSettings) -> Iterator[Job]:
+def etl_job(out: Place, settings: EtlSettings, inputs: Inputs = ()) -> Iterator[Job]:
     location = Location.of(out)
     settings.delay_seconds(None)  # A mistyped one should fail before the long work.
-    if not (location / MANIFEST).is_file():
-        refuse_foreign(location, (*DATA_FOLDERS, VERSIONS, _STAGING), "dataset")
-    with claim(location) as held:
-        previous = Dataset.open(location) if (location / MANIFEST).is_file() else None
+    manifests = manifests_in(location)
+    with DATASET.claim(location, inputs) as held:
+        previous = None
+        if manifest := manifests.current():
+            manifests.mend_copy(manifest)
+            previous = Dataset(location, manifest)
+            previous.require_intact()
+        was_empty = not previous and not DATASET.own_files(location)
         job = Job(location, settings, previous, held, Ledger(location, settings.max_rejected))
         try:
             with spark_work():
                 yield job
         finally:
             held.confirm()
-            job.staging.remove()
-            if not (location / MANIFEST).is_file():
-                for name in (*DATA_FOLDERS, VERSIONS):
-                    (location / name).remove()
+            DATASET.clear(location, STAGING)
+            if was_empty and not manifests.numbers():  # A first build that fails leaves nothing.
+                DATASET.clear(location)

@@ -9,7 +9,16 @@ from bigfair.core.errors import InputError
 
 DEFAULT_TOKENIZER = "google-bert/bert-base-uncased"
 MULTILINGUAL_TOKENIZER = "FacebookAI/xlm-roberta-base"
-EVENT_ROLES = ("user_id", "news_id", "time", "impression_id", "clicked", "title", "category")
+EVENT_ROLES = (
+    "user_id",
+    "news_id",
+    "time",
+    "impression_id",
+    "clicked",
+    "event",
+    "title",
+    "category",
+)
 USUAL_DELAY, LONGEST_DELAY_DAYS = "10m", 7
 
 _UNITS = {
@@ -26,6 +35,7 @@ class EtlSettings:
     max_rejected: float = 0.01
     master: str | None = None
     popularity_delay: str | None = None  # None is the dataset's own, or else the usual one
+    check: bool = False  # whether a failed health check stops the job
 
     def delay_seconds(self, so_far: int | None) -> int:
         if self.popularity_delay is None and so_far is not None:

@@ -1,13 +1,15 @@
 """`stats`: the paper's Table 1 for a dataset, from the counts that Spark left in its manifest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from bigfair.core.console import print_table, warn
+from bigfair.core.console import print_table, say, warn
 from bigfair.core.tokenizer import TITLE_TOKENS
 from bigfair.etl.settings import MULTILINGUAL_TOKENIZER
+from bigfair.etl.writing.health.checks import Finding, findings_in
+from bigfair.etl.writing.health.days import SHARES, days_of
 from bigfair.store.dataset import Dataset
-from bigfair.store.manifest import SPLITS, WORDS, Part, TokenTable
+from bigfair.store.manifest import SPLITS, WORDS, Part, TokenTable, day_text
 
 # English titles with BERT's tokenizer lie well below each of these.
 MAX_UNKNOWN_SHARE = 0.01
@@ -17,16 +19,17 @@ MAX_TRUNCATED_SHARE = 0.10
 
 def dataset_stats(dataset: Dataset) -> dict[str, Any]:
     manifest = dataset.manifest
-    days = sorted({part.day for part in manifest.parts})
+    findings = findings_in(manifest.parts, manifest.ingestion)
     return {
         "version": manifest.version,
         "news": manifest.articles,
         "cold_threshold": manifest.cold_threshold,
         "splits": {name: _counts(dataset.parts(name), manifest.users[name]) for name in SPLITS},
         "all": _counts(manifest.parts, manifest.users["all"]),
-        "days": [
-            {"day": str(day), **_totals([part for part in manifest.parts if part.day == day])}
-            for day in days
+        "days": list(_by_day(manifest.parts, findings)),
+        "health": [
+            {"day": day_text(each.day), "check": each.check, "message": each.sentence}
+            for each in findings
         ],
         "tokenizers": [_fit(table, manifest.articles) for table in manifest.token_tables],
         "popularity_delay_seconds": manifest.popularity and manifest.popularity.delay_seconds,
@@ -34,6 +37,17 @@ def dataset_stats(dataset: Dataset) -> dict[str, Any]:
         "noted": manifest.noted,
         "caveats": manifest.caveats,
     }
+
+
+def _by_day(parts: Sequence[Part], findings: Sequence[Finding]) -> Iterator[dict[str, Any]]:
+    shares = {day.number: {name: day.share(name) for name in SHARES} for day in days_of(parts)}
+    for number in sorted({part.day_number for part in parts}):
+        yield {
+            "day": day_text(number),
+            **shares.get(number, dict.fromkeys(SHARES)),
+            **_totals([part for part in parts if part.day_number == number]),
+            "failed_checks": [each.check for each in findings if each.day == number],
+        }
 
 
 def _totals(parts: Sequence[Part]) -> dict[str, Any]:
@@ -122,27 +136,38 @@ def print_stats(stats: dict[str, Any], dataset: Dataset) -> None:
         rows.append(row("Logged-out impressions", "anonymous_impressions"))
     print_table(f"{dataset.location}, version {stats['version']}", ["", *SPLITS, "all"], rows)
     for reason, count in stats["rejected"].items():
-        print(f"Rejected: {count:,} × {reason}")
+        say(f"Rejected: {count:,} × {reason}")
     for oddity, count in stats["noted"].items():
-        print(f"Noted: {count:,} × {oddity}")
+        say(f"Noted: {count:,} × {oddity}")
     for caveat in stats["caveats"]:
-        print(caveat)
+        say(caveat)
 
 
 def print_details(stats: dict[str, Any]) -> None:
+    shares = {
+        "Cold share": "cold_share",
+        "Click rate": "click_rate",
+        "No article: candidates": "untitled_candidate_share",
+        "in histories": "untitled_history_share",
+        "Clicks in own history": "clicks_in_history_share",
+    }
     print_table(
         "By day (UTC)",
-        ["Day", "Impressions", "Clicks", "Cold share"],
+        ["Day", "Impressions", "Clicks", *shares],
         [
             [
                 day["day"],
                 f"{day['impressions']:,}",
                 f"{day['clicks']:,}",
-                f"{day['cold_share']:.1%}",
+                *("-" if day[key] is None else f"{day[key]:.1%}" for key in shares.values()),
             ]
             for day in stats["days"]
         ],
     )
+    say("Health checks" if stats["health"] else "All health checks pass.")
+    for finding in stats["health"]:
+        say(f"  {finding['message']}")
+    say()
     print_table(
         "Token tables",
         ["Tokenizer", "Tokens per title", "Pieces per word", "Unknown", "Truncated"],

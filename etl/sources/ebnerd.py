@@ -21,9 +21,10 @@ from bigfair.etl.writing.rejects import MAX_CANDIDATES, TOO_MANY_CANDIDATES
 from bigfair.inputs.archives import find_files
 from bigfair.inputs.files import NamedFile, list_files
 from bigfair.inputs.roles import Roles
-from bigfair.inputs.rows import Rows, pieces_of, read_rows
+from bigfair.inputs.rows import Rows
+from bigfair.inputs.tables import pieces_of, read_rows
 from bigfair.inputs.times import times_of
-from bigfair.inputs.values import ids_of
+from bigfair.inputs.values import flags_of, ids_of
 from bigfair.store import Dataset
 from bigfair.store.location import Location, Place
 
@@ -32,7 +33,7 @@ _ARTICLES = Roles(
 )
 _BEHAVIORS = Roles(
     ("impression_id", "user_id", "time", "article_ids_inview"),
-    ("article_ids_clicked",),
+    ("article_ids_clicked", "is_beyond_accuracy"),
     {"time": ["impression_time"]},
 )
 _HISTORY = Roles(("user_id", "article_id_fixed"))
@@ -51,7 +52,7 @@ def build_ebnerd(
     settings: EtlSettings,
 ) -> Dataset:
     sources = {"train": train, "valid": valid, "test": test}
-    with etl_job(out, settings) as job:
+    with etl_job(out, settings, [*sources.values(), articles]) as job:
         logs: dict[str, Log] = {}
         files: dict[str, list[NamedFile]] = {}
         news: dict[str, NewsFile] = {}
@@ -72,6 +73,7 @@ def build_ebnerd(
         inputs = {"source": "ebnerd"} | {split: log.identity() for split, log in logs.items()}
         job.refuse_other_settings(inputs)
         if job.previous:
+            job.check_health(job.previous.manifest.parts, None)
             return job.keep(job.previous)
         frames = [_log_rows(job.spark, split, *pair) for split, pair in files.items()]
         return build_from_logs(job, inputs, logs, reduce(DataFrame.unionByName, frames))
@@ -164,6 +166,7 @@ def _impressions(split: str, rows: Rows) -> pa.Table:
         time=times,
         candidates=_spaced(words, shown),
         labelled=pa.repeat(labelled, len(rows)),
+        shown=pc.invert(flags_of(rows, "is_beyond_accuracy").fill_null(False)),
         reason=rows.reasons,
         content=rejected["content"].take(places),
     )

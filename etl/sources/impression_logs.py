@@ -19,6 +19,7 @@ from bigfair.etl.writing.catalogue import NewsFile, index_news, merge_news, unkn
 from bigfair.etl.writing.parts import impression_table, write_parts
 from bigfair.etl.writing.rejects import DUPLICATES
 from bigfair.store.dataset import Dataset
+from bigfair.store.manifest import SourceLog
 
 # What a reader makes of each row. Ids stay joined by spaces (`N1 N2`, or `N1-0 N2-1` with labels)
 # until they are written, since Spark moves one string far faster than a list of forty.
@@ -35,10 +36,13 @@ LOG_ROWS = pa.schema(
         "candidates": pa.string(),
         "earlier_clicks": pa.int32(),  # those that `history` has been cut by already
         "labelled": pa.bool_(),
+        "shown": pa.bool_(),
         "reason": pa.string(),
         "content": pa.string(),
     }
 )
+
+NEVER_SHOWN = "impressions that nobody was shown, which count as no views"
 
 _MICROSECONDS_PER_HOUR = 3_600 * 10**6
 
@@ -81,12 +85,13 @@ def build_from_logs(
     note("Reading the logs")
     rows = _mark_duplicates(rows).persist(StorageLevel.DISK_ONLY)
     try:
-        _account(job, logs, rows)
+        whole = _account(job, logs, rows)
         sound = rows.where(F.col("reason").isNull() & ~F.col("duplicate"))
         news = index_news(articles, _ids_outside_news_files(logs, sound))
         job.ledger.noted["news ids with no article"] = news["title"].null_count
         if "valid" not in logs:
             sound = _hold_out_latest_tenth(sound)
+            del whole["train"]
         note("Writing impressions and samples")
         ids = job.spark.sparkContext.broadcast(news["news_id"].combine_chunks())
         threshold = job.settings.cold_threshold
@@ -95,27 +100,32 @@ def build_from_logs(
             lambda batch: _indexed(batch, ids.value, threshold),
             job.location,
             splits_with_samples=("train",),
+            news=news,
         )
     finally:
         rows.unpersist()
-    return job.publish(inputs, news, parts)
+    job.ledger.noted[NEVER_SHOWN] = sum(part.impressions.rows for part in parts if not part.shown)
+    return job.publish(inputs, news, parts, logs=whole)
 
 
 def _mark_duplicates(rows: DataFrame) -> DataFrame:
     content = F.xxhash64("history", "candidates")
     copies = Window.partitionBy("split", "user_id", "time", "impression_id", content)
     repeated = F.row_number().over(copies.orderBy("source_row")) > 1
-    return rows.withColumn("duplicate", repeated & F.col("reason").isNull()).withColumn(
+    # A log without labels is a leaderboard's, which wants every row back.
+    repeated &= F.col("reason").isNull() & F.col("labelled")
+    return rows.withColumn("duplicate", repeated).withColumn(
         "impression_id", F.coalesce("impression_id", F.col("source_row").cast("string"))
     )
 
 
-def _account(job: Job, logs: Mapping[str, Log], rows: DataFrame) -> None:
+def _account(job: Job, logs: Mapping[str, Log], rows: DataFrame) -> dict[str, SourceLog]:
     totals: Counter[str] = Counter()
+    last_rows: Counter[str] = Counter()
     reasons: dict[str, Counter[str]] = defaultdict(Counter)
-    for split, reason, duplicate, count in (
-        rows.groupBy("split", "reason", "duplicate").count().collect()
-    ):
+    groups = rows.groupBy("split", "reason", "duplicate").agg(F.count("*"), F.max("source_row"))
+    for split, reason, duplicate, count, last_row in groups.collect():
+        last_rows[split] = max(last_rows[split], last_row)
         totals[split] += count
         if reason:
             reasons[split][reason] += count
@@ -126,6 +136,7 @@ def _account(job: Job, logs: Mapping[str, Log], rows: DataFrame) -> None:
         job.ledger.set_aside(log.name, own_rows, reasons[split], totals[split])
         if reasons[split].total() == totals[split]:
             raise InputError(f"{log.name} holds no sound impression. Check that it is the log.")
+    return {split: SourceLog(name=log.name, rows=last_rows[split]) for split, log in logs.items()}
 
 
 def _ids_outside_news_files(logs: Mapping[str, Log], rows: DataFrame) -> list[str]:

@@ -9,21 +9,21 @@ from bigfair.etl.job import etl_job
 from bigfair.etl.settings import EtlSettings
 from bigfair.etl.simulator.writing import caveats_for
 from bigfair.etl.sources.impression_logs import LOG_ROWS, Log, build_from_logs, check_logs
-from bigfair.etl.sources.mind_format import Layout, read_behaviors, read_news
+from bigfair.etl.sources.mind_format import BehaviorsFormat, read_behaviors, read_news
 from bigfair.etl.writing.rejects import PREAMBLE
 from bigfair.inputs.archives import find_files
 from bigfair.inputs.text import Chunk, cut_into_chunks
 from bigfair.store.dataset import Dataset
 from bigfair.store.location import Location, Place
 
-_Work = tuple[str, str, Layout, Chunk]
+_Work = tuple[str, str, BehaviorsFormat, Chunk]
 
 
 def build_mind(
     train: Place, valid: Place | None, test: Place, out: Place, settings: EtlSettings
 ) -> Dataset:
     sources = {"train": train, "valid": valid, "test": test}
-    with etl_job(out, settings) as job:
+    with etl_job(out, settings, sources.values()) as job:
         logs: dict[str, Log] = {}
         work: list[_Work] = []
         for split, source in sources.items():
@@ -32,9 +32,10 @@ def build_mind(
             wanted = ("behaviors.tsv", "news.tsv")
             behaviors, news = find_files(Location.of(source), wanted, job.staging / split)
             chunks, digest = cut_into_chunks(behaviors.location, behaviors.name)
-            layout = Layout.of(chunks, behaviors.name)
+            articles = read_news(news, job.ledger)
+            layout = BehaviorsFormat.of(chunks, behaviors.name, articles.ids.to_pylist())
             job.ledger.noted[PREAMBLE] += layout.headings
-            logs[split] = Log(behaviors.name, digest, layout.labelled, read_news(news, job.ledger))
+            logs[split] = Log(behaviors.name, digest, layout.labelled, articles)
             work += [(split, behaviors.name, layout, chunk) for chunk in chunks]
         check_logs(logs)
         job.ledger.caveats += caveats_for(train)
@@ -42,6 +43,7 @@ def build_mind(
         inputs = {"source": "mind"} | {split: log.identity() for split, log in logs.items()}
         job.refuse_other_settings(inputs)
         if job.previous:
+            job.check_health(job.previous.manifest.parts, None)
             return job.keep(job.previous)
         return build_from_logs(job, inputs, logs, scatter(job.spark, work, _read, LOG_ROWS))
 

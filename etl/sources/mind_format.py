@@ -4,7 +4,6 @@ import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
 
 import pyarrow as pa
 
@@ -14,111 +13,68 @@ from bigfair.etl.writing.catalogue import ARTICLES, NewsFile
 from bigfair.etl.writing.rejects import MAX_CANDIDATES, PREAMBLE, TOO_MANY_CANDIDATES, Ledger
 from bigfair.inputs.delimited import (
     HEAD_LINES,
-    delimited_rows,
+    cells_by_line,
     find_separator,
-    plain_name,
+    separator_of,
     split_line,
 )
 from bigfair.inputs.files import NamedFile
+from bigfair.inputs.layout import find_layout
+from bigfair.inputs.mind import BEHAVIORS, NEWS
 from bigfair.inputs.text import Chunk, decode
+from bigfair.inputs.times import parse_time
+from bigfair.inputs.values import NULLS, split_ids
 from bigfair.store import tables
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MIND_TIME = re.compile(
-    r"(\d\d?)/(\d\d?)/(\d{4}|\d\d),? +(\d\d?):(\d\d)(?::(\d\d))?\s*(?:([ap])m)?", re.I | re.A
-)
 _LABEL = re.compile(r"-[01]\b")
 _BAD_TIME = "a time that is neither month first, as in 11/15/2019 6:42:51 PM, nor ISO"
-
-# Names that people give the columns when they add a header, in MIND's order.
-_BEHAVIOR_NAMES = (
-    {"impressionid", "id"},
-    {"userid", "user"},
-    {"time", "timestamp"},
-    {"history", "clickhistory"},
-    {"impressions", "candidates"},
-)
-_NEWS_NAMES = ({"newsid", "id", "nid"}, {"title"}, {"category"})
-_NEWS_COLUMNS = (0, 3, 1)
+_ROLES = ("impression_id", "user_id", "time", "history", "candidates")
 
 
 class Malformed(Exception):
     """A row cannot be used. The message is the reason that it is counted under."""
 
 
-def parse_time(text: str) -> int:
-    """UTC microseconds. MIND names no time zone, so a time without one is taken as UTC."""
-    try:
-        if match := _MIND_TIME.fullmatch(text):
-            month, day, year, hour, minute, second = (int(n or 0) for n in match.groups()[:6])
-            if half := match[7]:
-                if hour > 12:
-                    raise Malformed(_BAD_TIME)
-                hour = hour % 12 + 12 * (half in "pP")
-            time = datetime(year if year > 99 else 2000 + year, month, day, hour, minute, second)
-        else:
-            time = datetime.fromisoformat(text.upper().replace("/", "-") if ":" in text else "")
-    except ValueError:
-        raise Malformed(_BAD_TIME) from None
-    return (time.replace(tzinfo=time.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
-
-
-def _is_time(text: str) -> bool:
-    try:
-        parse_time(text)
-    except Malformed:
-        return False
-    return True
-
-
-def _named_columns(cells: Sequence[str], names: Sequence[set[str]]) -> list[int | None]:
-    plain = [plain_name(cell) for cell in cells]
-    return [next((i for i, name in enumerate(plain) if name in each), None) for each in names]
-
-
-def _is_heading(cells: Sequence[str]) -> bool:
-    """A title stands alone in its row, and a header's names hold no digits, unlike ids and times."""
-    filled = [cell for cell in cells if cell]
-    return len(filled) == 1 or not any(character.isdigit() for character in "".join(filled))
-
-
 @dataclass(frozen=True)
-class Layout:
-    """How one behaviors file is arranged."""
+class BehaviorsFormat:
+    """How one behaviors file is written."""
 
     separator: str
     headings: int
-    columns: Sequence[int | None]  # impression id, user id, time, history, candidates
+    columns: Sequence[int | None]  # in the order of _ROLES
     width: int
     labelled: bool
+    id_separators: str  # what may stand between two ids, besides spaces
 
     @classmethod
-    def of(cls, chunks: Sequence[Chunk], name: str) -> "Layout":
-        head = itertools.islice(chunks[0].rows(), HEAD_LINES) if chunks else ()
+    def of(
+        cls, chunks: Sequence[Chunk], name: str, news_ids: Sequence[str] = ()
+    ) -> "BehaviorsFormat":
+        head = list(itertools.islice(chunks[0].rows(), HEAD_LINES)) if chunks else []
         lines = [line.decode(errors="replace") for _, _, line in head]
         if not lines:
             raise InputError(f"{name} is empty. Check that the download is whole.")
         separator = find_separator(lines)
         rows = [split_line(line, separator) for line in lines]
-        time = next((i for cells in rows for i, cell in enumerate(cells) if _is_time(cell)), None)
-        if time is None:
-            decode(next(chunks[0].rows())[2], name)
-        headings = list(itertools.takewhile(_is_heading, rows))
-        header = headings[-1] if headings else []
-        columns = _named_columns(header, _BEHAVIOR_NAMES)
-        if None in columns[1:]:
-            if not time:
-                raise InputError(
-                    f"{name} does not look like MIND's behaviors.tsv. It starts: {lines[0][:80]!r}\n"
-                    "A row is an impression id, a user id, a time (11/15/2019 6:42:51 PM, or ISO), "
-                    "a history and candidates."
-                )
-            # An early release has no impression ids.
-            columns = [time - 2 if time > 1 else None, time - 1, time, time + 1, time + 2]
-        width = max(len(header), *(column + 1 for column in columns if column is not None))
-        shown = [cells[columns[4] or 0] for cells in rows[len(headings) :] if len(cells) >= width]
-        labelled = 2 * sum(bool(_LABEL.search(text)) for text in shown) >= len(shown)
-        return cls(separator, len(headings), columns, width, labelled)
+        layout = find_layout(rows, BEHAVIORS)
+        if BEHAVIORS.count_required_in(layout.names) < len(BEHAVIORS.required):
+            decode(head[0][2], name)
+            raise InputError(
+                f"{name} does not look like MIND's behaviors.tsv. It starts: {lines[0][:80]!r}\n"
+                "A row is an impression id, a user id, a time (11/15/2019 6:42:51 PM, or ISO), "
+                "a history and candidates."
+            )
+        places, width = BEHAVIORS.find(layout.names, name), len(layout.names)
+        shown = [row[places["candidates"]] for row in rows[layout.headings :] if len(row) >= width]
+        in_ids = "".join(news_ids)
+        return cls(
+            separator=separator,
+            headings=layout.headings,
+            columns=[places.get(role) for role in _ROLES],
+            width=width,
+            labelled=2 * sum(bool(_LABEL.search(text)) for text in shown) >= len(shown),
+            id_separators="".join(sign for sign in ",;|{}()" if sign not in in_ids),
+        )
 
     def parse(self, line: bytes) -> tuple[str | None, str | None, int, str, str]:
         try:
@@ -132,10 +88,24 @@ class Layout:
         )
         if not user or (not impression and self.columns[0] is not None):
             raise Malformed("no user id or impression id")
-        if "  " in history or "  " in shown:
-            history, shown = " ".join(history.split()), " ".join(shown.split())
+        history, shown = self._spaced(history), self._spaced(shown)
         self._check_candidates(shown)
-        return impression or None, user, parse_time(time), history, shown
+        if (parsed := parse_time(time, month_first=True)) is None:
+            raise Malformed(_BAD_TIME)
+        return impression or None, user, parsed, history, shown
+
+    def _spaced(self, ids: str) -> str:
+        """With one space between ids, also if pandas or a warehouse saved them as a list."""
+        if ids in NULLS:
+            return ""
+        # A list shows itself within its first id, which spares the usual row a search.
+        first = ids.partition(" ")[0]
+        if not first.isalnum() and (first[0] == "[" or any(s in first for s in self.id_separators)):
+            listed = split_ids(ids, self.id_separators)
+            if "..." in listed:
+                raise Malformed("a list of ids that was cut short with ...")
+            return " ".join(listed)
+        return " ".join(ids.split()) if "  " in ids else ids
 
     def _check_candidates(self, shown: str) -> None:
         if not shown:
@@ -151,7 +121,7 @@ class Layout:
             raise Malformed("labels in a file that starts without any")
 
 
-def read_behaviors(split: str, name: str, layout: Layout, chunk: Chunk) -> pa.Table:
+def read_behaviors(split: str, name: str, layout: BehaviorsFormat, chunk: Chunk) -> pa.Table:
     """One chunk as `LOG_ROWS`."""
     rows: list[tuple[object, ...]] = []
     for line, row, text in chunk.rows():
@@ -159,10 +129,10 @@ def read_behaviors(split: str, name: str, layout: Layout, chunk: Chunk) -> pa.Ta
             continue
         place = (split, name, line, row - layout.headings)
         try:
-            rows.append((*place, *layout.parse(text), 0, layout.labelled, None, None))
+            rows.append((*place, *layout.parse(text), 0, layout.labelled, True, None, None))
         except Malformed as reason:
             content = text.decode(errors="backslashreplace")
-            rows.append((*place, *[None] * 7, str(reason), content))
+            rows.append((*place, *[None] * 8, str(reason), content))
     return log_rows(rows)
 
 
@@ -172,23 +142,23 @@ def _lacks_a_column(cells: Sequence[str]) -> bool:
 
 
 def read_news(file: NamedFile, ledger: Ledger) -> NewsFile:
-    columns: Sequence[int | None] = _NEWS_COLUMNS
+    rows = cells_by_line(file, separator_of(file))
+    head = list(itertools.islice(rows, HEAD_LINES))
+    layout = find_layout([cells for _, cells in head], NEWS) if head else None
+    if not layout or NEWS.count_required_in(layout.names) < len(NEWS.required):
+        raise InputError(f"{file.name} holds no articles. Check that it is the news file.")
+    ledger.noted[PREAMBLE] += layout.headings
+    places = NEWS.find(layout.names, file.name)
+    columns = [places.get(role) for role in ARTICLES.names]
     articles: list[list[str | None]] = []
     rejected: list[dict[str, object]] = []
-    for line, cells in delimited_rows(file.lines, file.name):
-        if not articles and not rejected:
-            named = _named_columns(cells, _NEWS_NAMES)
-            is_header = named[1] is not None and not re.search(r"\d", cells[0])
-            if is_header or sum(map(bool, cells)) == 1:
-                columns = columns if None in named[:2] else named
-                ledger.noted[PREAMBLE] += 1
-                continue
+    for line, cells in itertools.chain(head[layout.headings :], rows):
         news_id, title, category = (
             cells[i] if i is not None and i < len(cells) else None for i in columns
         )
         if not news_id or title is None or " " in news_id:
             reason = "an article without its id or title column"
-        elif columns is _NEWS_COLUMNS and _lacks_a_column(cells):
+        elif layout.by_position and _lacks_a_column(cells):
             reason = "a URL before the sixth column, so another is missing (add a header row)"
         else:
             articles.append([news_id, title, category or None])

@@ -18,11 +18,12 @@ from bigfair.core.spark import map_tables
 from bigfair.core.tokenizer import even_spaces
 from bigfair.etl.writing.rejects import PREAMBLE, Ledger
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.values import ids_of, text_of
+from bigfair.inputs.values import ids_of, names_of, text_of
 from bigfair.store import tables
 from bigfair.store.location import Location
 
 NEWS_PER_FILE = 32_768
+NOT_ARTICLES = "rows of the news table with neither id nor title"
 
 ARTICLES = pa.schema({"news_id": pa.string(), "title": pa.string(), "category": pa.string()})
 
@@ -60,14 +61,26 @@ def read_articles(name: str, batches: Iterable[Rows], ledger: Ledger) -> NewsFil
     articles, rejected, total = [ARTICLES.empty_table()], [tables.REJECTED.empty_table()], 0
     for rows in batches:
         ids = ids_of(rows, "news_id")
-        rows = rows.reject(ids.is_null(), "an article without an id")
-        columns = [ids, text_of(rows, "title"), ids_of(rows, "category")]
-        articles.append(pa.table(columns, ARTICLES).filter(rows.reasons.is_null()))
+        titles = text_of(rows, "title")
+        has_title = pc.not_equal(titles, "").fill_null(False)
+        rows = rows.reject(pc.and_(ids.is_null(), has_title), "an article without an id")
+        # A log may serve as the news table, with its events on other pages.
+        is_article = pc.and_(rows.reasons.is_null(), ids.is_valid())
+        ledger.noted[NOT_ARTICLES] += rows.reasons.null_count - is_article.true_count
+        columns = [ids, titles, names_of(rows, "category")]
+        articles.append(pa.table(columns, ARTICLES).filter(is_article))
         rejected.append(rows.rejected())
         ledger.noted[PREAMBLE] += max(rows.headings - 1, 0)
         total += len(rows)
     ledger.set_aside_rows(name, pa.concat_tables(rejected), total)
-    return NewsFile.of(name, pa.concat_tables(articles), ledger)
+    table = pa.concat_tables(articles)
+    titled = pc.not_equal(table["title"], "").fill_null(False)
+    only_untitled = pc.invert(
+        pc.is_in(table["news_id"], table["news_id"].filter(titled).combine_chunks())
+    )
+    kept = table.filter(pc.or_(titled, only_untitled))
+    ledger.noted["rows with no title, of an article that has one"] += len(table) - len(kept)
+    return NewsFile.of(name, kept, ledger)
 
 
 def unknown_ids(

@@ -13,6 +13,7 @@ from pyspark.sql import functions as F
 from bigfair.core.histories import latest
 from bigfair.core.ragged import Array, Ragged, ranges, starts_of_runs
 from bigfair.core.spark import map_tables, scatter
+from bigfair.etl.writing.health.counts import count_for_health
 from bigfair.etl.writing.rejects import RECORDS
 from bigfair.store import tables
 from bigfair.store.location import Location
@@ -21,7 +22,7 @@ from bigfair.store.manifest import EPOCH, SPLITS, Part
 IMPRESSIONS_PER_PART = 50_000
 MICROSECONDS_PER_DAY = 86_400 * 10**6
 
-_PART_KEY = ["split", "day", "bucket"]
+_PART_KEY = ["split", "day", "shown", "bucket"]
 
 
 def day_of(time: str) -> Column:
@@ -34,6 +35,7 @@ def write_parts(
     finish: Callable[[pa.Table], pa.Table],
     location: Location,
     splits_with_samples: tuple[str, ...],
+    news: pa.Table,
 ) -> list[Part]:
     """Sort rows into parts and write them. `finish` gives rows their stored columns.
 
@@ -52,24 +54,29 @@ def write_parts(
         .sortWithinPartitions(*_PART_KEY, "user_id", "time", "source_row", "impression_id")
     )
 
+    has_article = news["title"].is_valid().to_numpy()
+
     def write(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
-        for (split, day, _), runs in itertools.groupby(_runs(batches), key=lambda run: run[0]):
+        for (split, day, shown, _), runs in itertools.groupby(
+            _runs(batches), key=lambda run: run[0]
+        ):
             for table in _at_most(2 * IMPRESSIONS_PER_PART, (finish(rows) for _, rows in runs)):
                 part = _write_part(location, table, split, day, split in splits_with_samples)
-                yield pa.table({"json": [part.model_dump_json()]})
+                more = {"shown": shown, "health": count_for_health(table, has_article)}
+                yield pa.table({"json": [part.model_copy(update=more).model_dump_json()]})
 
     written = map_tables(arranged, write, RECORDS).collect()
     parts = [Part.model_validate_json(row["json"]) for row in written]
     return sorted(parts, key=lambda part: (part.day, part.impressions.path))
 
 
-def _runs(batches: Iterator[pa.Table]) -> Iterator[tuple[tuple[str, int, int], pa.Table]]:
+def _runs(batches: Iterator[pa.Table]) -> Iterator[tuple[tuple[str, int, bool, int], pa.Table]]:
     """Cut sorted batches wherever the part changes."""
     for batch in batches:
         keys = batch.select(_PART_KEY).columns
         for start, end in itertools.pairwise([*np.flatnonzero(starts_of_runs(*keys)), len(batch)]):
-            split, day, bucket = (key[start].as_py() for key in keys)
-            yield (split, day, bucket), batch.slice(start, end - start)
+            split, day, shown, bucket = (key[start].as_py() for key in keys)
+            yield (split, day, shown, bucket), batch.slice(start, end - start)
 
 
 def _at_most(rows: int, pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:

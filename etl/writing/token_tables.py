@@ -17,7 +17,7 @@ from bigfair.store.dataset import Dataset, publish
 from bigfair.store.location import Location
 from bigfair.store.lock import Claim
 from bigfair.store.manifest import TokenFile, TokenTable
-from bigfair.store.run import RUN_FILE, TOKENIZER_FILE
+from bigfair.store.run import RUN, TOKENIZER_FILE
 
 _UNKNOWN_TOKENS = ("[UNK]", "<unk>")
 
@@ -34,7 +34,7 @@ class Vocabulary:
     def load(cls, name: str) -> "Vocabulary":
         """From a Hugging Face name, a model folder or a run."""
         folder = Location.of(name)
-        if (folder / RUN_FILE).is_file():
+        if RUN.is_one(folder):
             tokenizer = Tokenizer.from_buffer((folder / TOKENIZER_FILE).read())
         else:
             tokenizer = load_tokenizer(name)

@@ -1,5 +1,6 @@
 import shutil
-from datetime import UTC, datetime
+import zipfile
+from datetime import UTC, datetime, timedelta
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,7 +12,7 @@ from support import bigfair, impressions_of, real_data
 NOON = datetime(2023, 5, 18, 12)
 
 
-def test_a_download_is_read_as_its_zip(tmp_path, backbone):
+def test_a_download_is_read_as_its_zip(tmp_path, backbone, tiny):
     def write(name, **columns):
         (tmp_path / "demo" / name).parent.mkdir(parents=True, exist_ok=True)
         pq.write_table(pa.table(columns), tmp_path / "demo" / name)
@@ -25,7 +26,13 @@ def test_a_download_is_read_as_its_zip(tmp_path, backbone):
     shown = {"impression_id": [1, 2, 3], "user_id": [10, 11, 10], "impression_time": [NOON] * 3}
     shown["article_ids_inview"] = [[1, 2, 3], [4, 99], [5, 6]]
     write("train/behaviors.parquet", **shown, article_ids_clicked=[[3, 3], [4], [7]])
-    write("test/behaviors.parquet", **shown)
+    # Of the last test row's articles, one was shown before and one was only ranked.
+    tested = {"impression_time": [NOON + timedelta(1, hours=n) for n in range(3)]}
+    tested |= {
+        "article_ids_inview": [[60, 61], [60, 62], [61, 62]],
+        "is_beyond_accuracy": [False, True, False],
+    }
+    write("test/behaviors.parquet", **shown | tested)
     for split in ("train", "test"):
         write(f"{split}/history.parquet", user_id=[10], article_id_fixed=[list(range(60))])
     archive = shutil.make_archive(tmp_path / "download", "zip", tmp_path / "demo")
@@ -45,12 +52,19 @@ def test_a_download_is_read_as_its_zip(tmp_path, backbone):
     assert dataset.manifest.rejected == {"a click on an article that was not in view": 1}
     assert dataset.news().head(1).to_pylist()[0]["title"] == "Two lines"
 
+    seen_before, never_seen = impressions_of(dataset, "test")["3"]["signals"]
+    assert seen_before != never_seen == impressions_of(dataset, "test")["1"]["signals"][0]
+    bigfair("train", tmp_path / "out", "--out", tmp_path / "run", *tiny, "--max-steps", 1)
+    bigfair("predict", tmp_path / "run", "--out", tmp_path / "p.zip")
+    lines = zipfile.ZipFile(tmp_path / "p.zip").read("predictions.txt").decode().splitlines()
+    assert [line.split()[0] for line in lines] == ["1", "2", "3"]
+
 
 @pytest.mark.slow
 def test_the_real_demo_equals_a_plain_reading(tmp_path, backbone):
     demo = real_data("ebnerd-demo")
     splits = ["--train", demo / "train", "--test", demo / "validation", "--tokenizer", backbone]
-    bigfair("etl", "ebnerd", *splits, "--out", tmp_path / "out")
+    bigfair("etl", "ebnerd", *splits, "--out", tmp_path / "out", "--check")
     stored = impressions_of(Dataset.open(tmp_path / "out"), "test")
     histories = pq.read_table(demo / "validation/history.parquet").to_pylist()
     past = {row["user_id"]: row["article_id_fixed"] for row in histories}

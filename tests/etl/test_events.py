@@ -198,6 +198,27 @@ def test_dataframes_with_a_click_log_and_no_impression_ids(build, tmp_path):
     )
 
 
+def test_one_typed_log_equals_a_log_of_views_and_one_of_clicks(build, tmp_path):
+    """It is a DataFrame with a nested field, and has other events, some about no article."""
+    views = [e._replace(impression_id="") for e in dict.fromkeys(generated(5)) if user_of(e)]
+    clicks = [e._replace(time=e.time + timedelta(minutes=1)) for e in views if e.clicked]
+    others = [e._replace(news_id=None) for e in views[:7]]
+    typed = {"Shown": views + others, "tap": clicks, "scroll": views[:9]}
+    rows = [(e.user_id, e.time, (e.news_id,), kind) for kind, some in typed.items() for e in some]
+    schema = "user_id string, time timestamp, page struct<id: string>, event string"
+    frame = spark_session().createDataFrame(sorted(rows, key=lambda row: row[:2]), schema)
+    meaning = {"view_events": "shown", "click_events": "TAP", "columns": {"news_id": "page.id"}}
+    one = build(frame, tmp_path / "one", **meaning)
+
+    columns = ["user_id", "news_id", "time"]
+    logs = [write(tmp_path / name, some, columns) for name, some in (("v", views), ("c", clicks))]
+    assert stored_impressions(one) == stored_impressions(
+        build(logs[0], tmp_path / "two", clicks=logs[1])
+    )
+    assert one.manifest.noted["events of another type (scroll), left out"] == 9
+    assert one.manifest.noted["events about no article, left out"] == 7
+
+
 def test_a_click_never_enters_its_own_impression_whatever_the_clocks_say(build, tmp_path):
     days = [START + timedelta(day, seconds=-1) for day in range(3)]
     views = [Event("U", "same-id", time, news, 0) for time in days for news in ("N1", "N2")]
@@ -247,12 +268,20 @@ def test_malformed_rows_and_oversized_impressions_are_kept_with_their_reasons(bu
     huge = [Event("bot", "huge", START, f"X{number}", 0) for number in range(5_001)]
     log = write(tmp_path / "log.csv", generated(0) * 5 + huge)
     with log.open("a") as text:
-        text.write("U1,I1,soon,N1,1\nU1,I1,2024-03-01,,1\nU1,I1,2024-03-01,N1,maybe\nU1,I1\n")
+        text.write(
+            'U1,I1,soon,N1,1\nU1,I1,2024-03-01,"N1\nN2",1\nU1,I1,2024-03-01,N1,maybe\nU1,I1\n'
+        )
     rejected = build(log, tmp_path / "out").rejected().to_table().to_pydict()
     last = len(log.read_text().splitlines())
-    assert rejected["line"] == [*range(last - 3, last + 1), None]
+    assert rejected["line"] == [last - 4, last - 3, last - 1, last, None]
     assert rejected["content"][0] == "U1\tI1\tsoon\tN1\t1"
-    causes = ["a time that", "no news id", "a clicked that", "not 5 columns", "5,000 candidates"]
+    causes = [
+        "a time that",
+        "several news ids",
+        "a clicked that",
+        "not 5 columns",
+        "5,000 candidates",
+    ]
     assert all(cause in reason for cause, reason in zip(causes, rejected["reason"], strict=True))
 
 
@@ -265,7 +294,7 @@ def test_malformed_rows_and_oversized_impressions_are_kept_with_their_reasons(bu
             "user_id,news_id,time,y",
             "2024-03-01",
             ["--column", "clicked=z"],
-            "no column z or clicked",
+            "has a column z",
         ),
         ("user_id,news_id,time,clicked", "01/03/2024 10:00", [], "--time-format"),
         ("user_id,news_id,time,clicked", "2024-03-01", ["--column", "user=x"], "The roles are"),

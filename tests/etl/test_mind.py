@@ -177,4 +177,4 @@ def test_the_real_sample_has_its_documented_counts(tmp_path, backbone):
     keys = ("impressions", "clicks", "users", "cold_impressions")
     assert [stats["splits"]["train"][key] for key in keys] == [5630, 8426, 5126, 952]
     assert [stats["splits"]["test"][key] for key in keys] == [1306, 1977, 1278, 238]
-    assert (stats["news"], stats["rejected"]) == (51_282, {})
+    assert (stats["news"], stats["rejected"], stats["health"]) == (51_282, {}, [])

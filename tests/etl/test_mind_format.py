@@ -2,11 +2,12 @@
 
 import csv
 import io
+import json
 
 import pytest
 
 from bigfair.core.errors import InputError
-from bigfair.etl.sources.mind_format import Layout, read_behaviors, read_news
+from bigfair.etl.sources.mind_format import BehaviorsFormat, read_behaviors, read_news
 from bigfair.etl.writing.rejects import Ledger
 from bigfair.inputs import text
 from bigfair.inputs.files import list_files
@@ -33,7 +34,7 @@ def saved_forms(rows, header):
 def behaviors(folder, content):
     (folder / "behaviors.tsv").write_bytes(content.encode())
     chunks, _ = text.cut_into_chunks(Location.of(folder / "behaviors.tsv"), "")
-    layout = Layout.of(chunks, "")
+    layout = BehaviorsFormat.of(chunks, "")
     tables = [read_behaviors("train", "", layout, chunk).drop_columns("line") for chunk in chunks]
     return [row for table in tables for row in table.to_pylist()]
 
@@ -43,6 +44,11 @@ def behaviors(folder, content):
     [
         *saved_forms(BEHAVIORS, ["Impression ID", "User ID", "Time", "History", "Impressions"]),
         tsv(BEHAVIORS).replace("11/9/2019 6:42:51 PM", "2019-11-09T18:42:51").replace("AM", "am"),
+        *(
+            tsv([[*row[:3], *(save(ids.split()) for ids in row[3:])] for row in BEHAVIORS])
+            for save in (str, json.dumps, ",".join, lambda ids: "{" + ",".join(ids) + "}")
+        ),
+        tsv([[*row[:3], row[3] or "nan", row[4]] for row in BEHAVIORS]),
     ],
 )
 def test_behaviors_read_the_same(tmp_path, content):

@@ -2,14 +2,17 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from datetime import date, timedelta
+from datetime import UTC, date, datetime
 
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
+from bigfair.etl.sources.events.strays import end_without_strays
 from bigfair.etl.writing.rejects import Ledger
 from bigfair.inputs.times import day_number
 from bigfair.store.location import Location
-from bigfair.store.manifest import EPOCH, Ingestion, Part
+from bigfair.store.manifest import EPOCH, Ingestion, Part, day_text
+
+STRAYS = "rows dated long after the rest, left for a later run"
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Calendar:
     test_days: int
     valid_days: int
     late_days: int
+    today: int
 
     @classmethod
     def of(
@@ -28,28 +32,46 @@ class Calendar:
     ) -> "Calendar":
         if min(test, valid, late - 1) < 0:
             raise InputError("--test-days and --valid-days start at 0, and --late-days at 1.")
-        return cls(day_number(since, "--since"), day_number(until, "--until"), test, valid, late)
+        today = (datetime.now(UTC).date() - EPOCH).days
+        return cls(
+            day_number(since, "--since"), day_number(until, "--until"), test, valid, late, today
+        )
 
     def settings(self) -> dict[str, object]:
-        since = None if self.since is None else _shown(self.since)
+        since = None if self.since is None else day_text(self.since)
         return {"since": since, "test_days": self.test_days, "valid_days": self.valid_days}
 
     def refuse_going_back(self, dataset: Location, end: int) -> None:
         if self.until is not None and self.until < end:
             raise InputError(
-                f"{dataset} already holds events of {_shown(end - 1)}, which --until "
-                f"{_shown(self.until)} leaves out.\nGive a later --until, or choose another --out."
+                f"{dataset} already holds events of {day_text(end - 1)}, which --until "
+                f"{day_text(self.until)} leaves out.\nGive a later --until, or choose another --out."
             )
 
     def end(self, rows_by_day: Counter[int], earlier_end: int) -> int:
-        """The day after the last event. A night on which no log came moves no split."""
-        due = [day + 1 for day in rows_by_day if self.until is None or day < self.until]
-        if (end := max([earlier_end, *due])) <= (self.since or 0):
+        """The day after the last event that is no stray. A night with no log moves no split."""
+        wanted = {
+            day: rows
+            for day, rows in rows_by_day.items()
+            if day >= (self.since or 0) and not self._leaves_out(day)
+        }
+        end = max(earlier_end, end_without_strays(wanted, earlier_end, self.today))
+        if self.until is not None and self.until <= self.today and self.until - 1 in wanted:
+            end = self.until  # The user has named that day as the last.
+        if end <= (self.since or 0):
             raise InputError(
                 f"no event lies between --since and --until. The log runs from "
-                f"{_shown(min(rows_by_day))} to {_shown(max(rows_by_day))}."
+                f"{day_text(min(rows_by_day))} to {day_text(max(rows_by_day))}."
             )
         return end
+
+    def due(self, end: int) -> int:
+        """The day after the last one that should be whole by now."""
+        is_in_the_future = end > self.today + 1  # as a simulated log may be
+        return min(self.until or end, end if is_in_the_future else self.today)
+
+    def _leaves_out(self, day: int) -> bool:
+        return self.until is not None and day >= self.until
 
     def assign_splits(self, parts: list[Part], end: int) -> list[Part]:
         test = end - self.test_days
@@ -62,7 +84,8 @@ class Calendar:
         if not any(part.samples for part in parts):
             raise InputError(
                 "no impression has both a click and a non-click. Check the roles clicked and "
-                "impression_id.\nA log of clicks only must come without a column for clicked."
+                "impression_id, and any --click-event.\n"
+                "A log of clicks only must come without a column for clicked."
             )
         if not any(part.split == "train" for part in parts):
             raise InputError(
@@ -72,8 +95,8 @@ class Calendar:
             )
         if self.valid_days and not any(part.split == "valid" for part in parts):
             warn(
-                f"no impression falls in the validation days from {_shown(valid)}. If the log's "
-                f"last day, {_shown(end - 1)}, is a stray, leave it out with --until."
+                f"no impression falls in the validation days from {day_text(valid)}. If the log's "
+                f"last day, {day_text(end - 1)}, is a stray, leave it out with --until."
             )
         return parts
 
@@ -86,10 +109,13 @@ class Calendar:
         for day, rows in rows_by_day.items():
             if day < (self.since or 0):
                 ledger.noted["rows before --since, which feed histories only"] += rows
-            elif day >= ingestion.end:
+            elif self._leaves_out(day):
                 ledger.noted["rows from --until on, left for a later run"] += rows
+            elif day >= ingestion.end:
+                ledger.noted[STRAYS] += rows
+        if strays := ledger.noted[STRAYS]:
+            warn(
+                f"{strays:,} rows are dated long after the rest, which end on "
+                f"{day_text(ingestion.end - 1)}. They move no split."
+            )
         ledger.noted["rows that came after their day was settled, left out"] = ingestion.late_rows
-
-
-def _shown(day: int) -> str:
-    return str(EPOCH + timedelta(day))

@@ -15,6 +15,8 @@ import pyarrow.compute as pc
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged, starts_of_runs
 from bigfair.core.spark import table_of
+from bigfair.etl.sources.events.event_types import EventTypes
+from bigfair.etl.sources.events.hidden_labels import LabelWatch
 from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY
 from bigfair.etl.writing.rejects import PREAMBLE, account_of
 from bigfair.inputs.rows import Rows
@@ -26,6 +28,8 @@ from bigfair.store.manifest import Account, EventSource
 # Rows with one impression id belong together, and a click belongs to a view, within this time.
 PATIENCE = 6 * 3_600 * 10**6
 ID_SEPARATOR = "\n"
+NO_ARTICLE = "events about no article, left out"
+NO_CLICKS = "rows of the click log that are no clicks"
 
 FRAGMENTS = pa.schema(
     {
@@ -34,7 +38,7 @@ FRAGMENTS = pa.schema(
         "time": pa.int64(),
         "source": pa.int32(),
         "line": pa.int64(),
-        "from_click_log": pa.bool_(),
+        "from_click_log": pa.bool_(),  # or a click that has a row of its own among the events
         "news_ids": pa.string(),
         "clicked": pa.binary(),
     }
@@ -53,6 +57,8 @@ class Reader:
     is_click_log: bool
     all_clicks: bool  # every row is a click
     has_labels: bool
+    types: EventTypes
+    watch: LabelWatch | None  # where every row is taken for a click
     keeps_ids: bool  # a click log's impression ids mean nothing if the events have none
     first_day: int  # earlier rows are counted only
     views_from: int  # and up to this day, only clicks matter
@@ -60,34 +66,56 @@ class Reader:
 
     def checked(self, rows: Rows) -> tuple[Rows, pa.Table, Counter[str]]:
         """The rows with their faults marked, the sound ones in plain types, and oddities."""
-        if not self.is_click_log and self.has_labels != ("clicked" in rows.table.column_names):
+        found = rows.table.column_names
+        if not self.is_click_log and "news_id" in found and self.has_labels != ("clicked" in found):
             raise InputError(
                 f"{rows.file} {'lacks' if self.has_labels else 'has'} the column of clicks, "
                 "unlike the first file of events.\nGive all these files the same columns."
             )
-        news, times = ids_of(rows, "news_id"), times_of(rows, self.time_format)
-        broken = pc.match_substring(news, ID_SEPARATOR).fill_null(True)
-        rows = rows.reject(broken, "no news id, or several").reject(
-            times.is_null(), UNREADABLE_TIME
-        )
+        if self.watch:
+            self.watch.check(rows)
         noted = Counter({PREAMBLE: max(rows.headings - 1, 0)})
+        matters, own_click = self._by_type(rows, noted)
+        news, times = ids_of(rows, "news_id"), times_of(rows, self.time_format)
+        noted[NO_ARTICLE] = pc.and_(matters, news.is_null()).true_count
+        matters = pc.and_(matters, news.is_valid())
+
+        several = pc.match_substring(news, ID_SEPARATOR).fill_null(False)
+        rows = rows.reject(pc.and_(matters, several), "several news ids")
+        rows = rows.reject(pc.and_(matters, times.is_null()), UNREADABLE_TIME)
         clicked = pa.repeat(self.all_clicks, len(rows))
         if "clicked" in rows.table.column_names:
             clicked = flags_of(rows, "clicked")
             if clicked.null_count:
-                empty = ids_of(rows, "clicked").is_null()
-                unknown = pc.and_not(clicked.is_null(), empty)
+                empty = pc.and_(matters, ids_of(rows, "clicked").is_null())
+                unknown = pc.and_not(pc.and_(matters, clicked.is_null()), empty)
                 rows = rows.reject(unknown, "a clicked that is not 0, 1, true or false")
                 noted["rows with an empty clicked, taken as non-clicks"] = empty.true_count
+        clicked = clicked.fill_null(False)
+        if not self.is_click_log:
+            clicked = pc.or_(clicked, own_click)
+
         users = ids_of(rows, "user_id")
         users = pc.if_else(pc.is_in(users, pa.array(self.anonymous, pa.string())), None, users)
         named = (
             ids_of(rows, "impression_id") if self.keeps_ids else pa.nulls(len(rows), pa.string())
         )
         columns = {"user_id": users, "impression_id": named, "time": times, "line": rows.lines}
-        events = pa.table(columns | {"news_id": news, "clicked": clicked.fill_null(False)})
-        sound = rows.reasons.is_null()
+        columns |= {"news_id": news, "clicked": clicked, "from_click_log": own_click}
+        events, sound = pa.table(columns), pc.and_(matters, rows.reasons.is_null())
         return rows, events if not sound.false_count else events.filter(sound), noted
+
+    def _by_type(self, rows: Rows, noted: Counter[str]) -> tuple[pa.Array, pa.Array]:
+        """Whether each row is a view or a click at all, and whether it is a click apart from its view."""
+        sound, own_click = rows.reasons.is_null(), pa.repeat(self.is_click_log, len(rows))
+        if "event" not in rows.table.column_names:
+            return sound, own_click
+        is_view, is_click, others = self.types.sort(rows)
+        noted.update(others)
+        if self.is_click_log:
+            noted[NO_CLICKS] += is_view.true_count
+            return is_click, own_click
+        return pc.or_(is_view, is_click), own_click if self.all_clicks else is_click
 
     def read(self, source: int, batches: Iterable[Rows]) -> Iterator[pa.Table]:
         """`READ` rows."""
@@ -99,7 +127,7 @@ class Reader:
             views_from = self.views_from * MICROSECONDS_PER_DAY - PATIENCE
             wanted = events["clicked"].to_numpy()
             if self.is_click_log:
-                noted["rows of the click log that are no clicks"] = int((~wanted).sum())
+                noted[NO_CLICKS] += int((~wanted).sum())
             else:
                 wanted = wanted | (events["time"].to_numpy() >= views_from)
             wanted = wanted & (days >= self.first_day) & (days < (self.end_day or np.inf))
@@ -110,23 +138,23 @@ class Reader:
         yield table_of(READ, source=[source], report=[report.model_dump_json()])
 
     def _joined(self, events: pa.Table, source: int) -> pa.Table:
-        keys = events.select(["user_id", "impression_id", "time"]).columns
-        starts = np.flatnonzero(starts_of_runs(*keys) | self.is_click_log)
+        keys = events.select(["user_id", "impression_id", "time", "from_click_log"]).columns
+        starts = np.flatnonzero(starts_of_runs(*keys) | events["from_click_log"].to_numpy())
         offsets = np.append(starts, len(events)).astype(np.int32)
         news = pa.ListArray.from_arrays(offsets, events["news_id"].combine_chunks())
         first = events.take(starts)
-        named = first["impression_id"]
-        if not self.is_click_log:
-            instant = [first["user_id"].fill_null(""), first["time"].cast(pa.string())]
-            named = pc.coalesce(named, pc.binary_join_element_wise(*instant, "@"))
+        instant = [first["user_id"].fill_null(""), first["time"].cast(pa.string())]
+        unnamed = pc.if_else(
+            first["from_click_log"], None, pc.binary_join_element_wise(*instant, "@")
+        )
         return table_of(
             READ,
             user_id=first["user_id"],
-            impression_id=named,
+            impression_id=pc.coalesce(first["impression_id"], unnamed),
             time=first["time"],
             source=np.full(len(starts), source),
             line=first["line"],
-            from_click_log=np.full(len(starts), self.is_click_log),
+            from_click_log=first["from_click_log"],
             news_ids=pc.binary_join(news, ID_SEPARATOR),
             clicked=Ragged(events["clicked"].to_numpy(), np.diff(offsets)).to_bytes(np.int8),
         )

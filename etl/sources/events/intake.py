@@ -13,10 +13,12 @@ from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.spark import keeping
 from bigfair.etl.job import Job
+from bigfair.etl.sources.events.calendar import Calendar
+from bigfair.etl.sources.events.event_types import OTHER_TYPE
 from bigfair.etl.sources.events.fragments import FRAGMENTS, Reader
+from bigfair.etl.sources.events.left_off import read_stored
 from bigfair.etl.sources.events.sources import Source
 from bigfair.etl.writing.rejects import reasons_of
-from bigfair.etl.writing.stored_frames import read_frame
 from bigfair.store.manifest import Account, EventSource, Ingestion
 
 Log = tuple[Source, Reader]
@@ -31,27 +33,35 @@ class Intake:
     sources: dict[str, EventSource]
     late_rows: int
 
-    def rows_by_day(self) -> Counter[int]:
-        return sum((Counter(source.rows_by_day) for source in self.sources.values()), Counter())
+
+def rows_by_day(sources: Mapping[str, EventSource]) -> Counter[int]:
+    total: Counter[int] = Counter()
+    for source in sources.values():
+        total.update(source.rows_by_day)
+    return total
 
 
-def files_to_read(logs: Sequence[Log], before: Ingestion) -> dict[str, str]:
+def files_to_read(logs: Sequence[Log], before: Ingestion, calendar: Calendar) -> dict[str, str]:
     """The stamps of files that are new or changed, or that hold days which were not yet due."""
-    return {
-        key: stamp
-        for source, reader in logs
-        for key, stamp in source.stamps().items()
-        if (known := before.sources.get(key)) is None
-        or known.stamp != stamp
-        or any(before.end <= day < (reader.end_day or day + 1) for day in known.rows_by_day)
+    stamps = {key: stamp for source, _ in logs for key, stamp in source.stamps().items()}
+    known = {key: before.sources[key] for key in stamps if key in before.sources}
+    changed = {
+        key for key, stamp in stamps.items() if key not in known or known[key].stamp != stamp
     }
+    if not changed and calendar.end(rows_by_day(before.sources), before.end) == before.end:
+        return {}
+    waiting = {
+        key
+        for key, source in known.items()
+        if any(before.end <= day < (calendar.until or day + 1) for day in source.rows_by_day)
+    }
+    return {key: stamp for key, stamp in stamps.items() if key in changed | waiting}
 
 
 def refuse_if_hopeless(job: Job, source: Source, reader: Reader) -> None:
     """A wrong time format should not have to wait for a pass over the whole log."""
     rows, sound, _ = reader.checked(source.head)
-    if len(rows) >= _ROWS_THAT_TELL and not len(sound):
-        rejected = rows.rejected()
+    if len(rows) >= _ROWS_THAT_TELL and not len(sound) and (rejected := rows.rejected()):
         first = rejected.slice(0, 1).to_pylist()[0]
         job.ledger.check(f"the start of {rows.file}", reasons_of(rejected), len(rows), first)
 
@@ -76,7 +86,7 @@ def take_in(
         _check(job, source.name, [found[key] for key in source.stamps() if key in found])
 
     fresh = read.where(F.col("report").isNull()).drop("report")
-    left_open = read_frame(job.spark, job.location, before.open_events, FRAGMENTS)
+    left_open = read_stored(job, before.open_events, FRAGMENTS)
     fragments = fresh.withColumn("superseded", F.lit(False)).union(
         left_open.withColumn("superseded", F.col("source").isin(list(wanted.values())))
     )
@@ -93,8 +103,13 @@ def _check(job: Job, name: str, files: Sequence[EventSource]) -> None:
     account = sum((file.account for file in files), Account())
     sound = sum(sum(file.rows_by_day.values()) for file in files)
     job.ledger.check_stored(name, account, sound + sum(account.rejected.values()))
-    if not sound and not job.previous:
-        raise InputError(f"{name} holds no sound row. Check that it is the log.")
+    if job.previous:
+        return
+    for oddity, count in account.noted.items():
+        if oddity.startswith(OTHER_TYPE) or (count and not sound):
+            note(f"{name}: {count:,} × {oddity}")  # now, since a mistyped type may fail the job
+    if not sound:
+        raise InputError(f"{name} holds no sound row about an article. Check that it is the log.")
 
 
 def _late_rows(file: EventSource, known: EventSource | None, before: Ingestion) -> int:

@@ -19,6 +19,7 @@ from bigfair.etl.simulator.writing import caveats_for
 from bigfair.etl.sources.events import non_clicks
 from bigfair.etl.sources.events.assembly import Assembler, attribute_clicks
 from bigfair.etl.sources.events.calendar import Calendar
+from bigfair.etl.sources.events.event_types import EventTypes
 from bigfair.etl.sources.events.fragments import FRAGMENTS, PATIENCE, news_ids_in
 from bigfair.etl.sources.events.histories import (
     CLICK,
@@ -27,12 +28,18 @@ from bigfair.etl.sources.events.histories import (
     SNAPSHOT,
     with_histories,
 )
-from bigfair.etl.sources.events.intake import Intake, files_to_read, take_in
-from bigfair.etl.sources.events.logs import Logs
+from bigfair.etl.sources.events.intake import (
+    Intake,
+    files_to_read,
+    rows_by_day,
+    take_in,
+)
+from bigfair.etl.sources.events.left_off import before_strays, read_stored, stored_news
+from bigfair.etl.sources.events.logs import Logs, listed
 from bigfair.etl.sources.events.sources import Table
 from bigfair.etl.writing.catalogue import ARTICLES, NewsFile, index_news, read_articles, unknown_ids
 from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY, impression_table, write_parts
-from bigfair.etl.writing.stored_frames import read_frame, write_frame
+from bigfair.etl.writing.stored_frames import write_frame
 from bigfair.store import Dataset
 from bigfair.store.location import Place
 from bigfair.store.manifest import Account, Ingestion, Part
@@ -57,6 +64,8 @@ def build_events(
     *,
     clicks: Table | None = None,
     columns: Mapping[str, str | Sequence[str]] | None = None,
+    view_events: str | Sequence[str] = (),
+    click_events: str | Sequence[str] = (),
     test_days: int = EventDefaults.test_days,
     valid_days: int = EventDefaults.valid_days,
     late_days: int = EventDefaults.late_days,
@@ -70,35 +79,54 @@ def build_events(
     max_rejected: float = EtlSettings.max_rejected,
     popularity_delay: str | None = None,
     master: str | None = None,
+    check: bool = False,
 ) -> Dataset:
     """Build the dataset at `out`, or bring it up to date.
 
     Each table is a Spark DataFrame or a path. The other arguments are the options of
-    `bigfair etl events`, which docs/events.md explains.
+    `bigfair etl events`, which docs/events.md explains. With `check`, a failed health check raises
+    a `BigfairError`, and nothing is published.
     """
     calendar = Calendar.of(since, until, test_days, valid_days, late_days)
-    settings = EtlSettings(tokenizers, cold_threshold, max_rejected, master, popularity_delay)
-    with etl_job(out, settings) as job:
-        before = (job.previous and job.previous.manifest.ingestion) or _NOTHING_YET
-        logs = Logs.of(events, clicks, news, columns or {}, anonymous, time_format)
+    settings = EtlSettings(
+        tokenizers, cold_threshold, max_rejected, master, popularity_delay, check
+    )
+    types = EventTypes.of(listed(view_events), listed(click_events))
+    tables = events, clicks, news
+    paths = [each for each in tables if not isinstance(each, DataFrame)]
+    with etl_job(out, settings, paths) as job:
+        logs = Logs.of(tables, job.location, columns or {}, types, anonymous, time_format)
         inputs = {"source": "events", **calendar.settings(), **logs.settings(), "seed": seed}
-        job.refuse_other_settings(inputs)
+        if job.previous:
+            job.refuse_other_settings(inputs, logs.in_effect(job.previous.manifest.settings))
+        left_off = (job.previous and job.previous.manifest.ingestion) or _NOTHING_YET
+        before = _mended(left_off, job, logs, calendar)
         calendar.refuse_going_back(job.location, before.end)
 
         articles = read_articles(logs.news.name, logs.news.batches(), job.ledger)
-        known = job.previous.news().to_table() if job.previous else None
+        known = stored_news(job)
         readers = logs.readers(job, calendar, before.settled)
-        stamps = files_to_read(readers, before)
-        if job.previous and not stamps and index_news(articles.articles, [], known).equals(known):
+        stamps = files_to_read(readers, before, calendar)
+        is_unchanged = not stamps and before is left_off
+        if job.previous and is_unchanged and index_news(articles.articles, [], known).equals(known):
+            tonight = before.model_copy(update={"due": calendar.due(before.end)})
+            job.check_health(job.previous.manifest.parts, tonight)
             return job.keep(job.previous)
         with ExitStack() as cleanup:
             intake = take_in(job, readers, stamps, before, cleanup)
             catalogue = _catalogue(job, logs, intake, articles, known)
             run = _Run(job, logs, calendar, before, seed, cleanup)
-            parts, after = run.process(intake, catalogue["news_id"].combine_chunks())
+            parts, after = run.process(intake, catalogue)
         job.ledger.caveats += [non_clicks.CAVEAT] if logs.clicks_only else []
         job.ledger.caveats += [] if isinstance(events, DataFrame) else caveats_for(events)
         return job.publish(inputs, catalogue, parts, after)
+
+
+def _mended(left_off: Ingestion, job: Job, logs: Logs, calendar: Calendar) -> Ingestion:
+    if not job.previous:
+        return left_off
+    present = [key for log in (logs.events, logs.clicks) if log for key in log.stamps()]
+    return before_strays(left_off, job.previous.manifest.parts, present, calendar.today)
 
 
 def _catalogue(
@@ -129,28 +157,33 @@ class _Run:
         self._job, self._logs, self._calendar = job, logs, calendar
         self._before, self._seed, self._cleanup = before, seed, cleanup
 
-    def process(self, intake: Intake, news_ids: pa.Array) -> tuple[list[Part], Ingestion]:
+    def process(self, intake: Intake, news: pa.Table) -> tuple[list[Part], Ingestion]:
         job, before, kind = self._job, self._before, F.col("kind")
-        end = self._calendar.end(intake.rows_by_day(), before.end)
+        volumes = rows_by_day(intake.sources)
+        end = self._calendar.end(volumes, before.end)
+        fragments = intake.fragments.where(F.col("time") < end * MICROSECONDS_PER_DAY)
         settled = max(end - self._calendar.late_days, before.settled)
 
         note("Assembling impressions")
-        timeline = keeping(self._cleanup, self._timeline(intake.fragments, news_ids))
+        timeline = keeping(
+            self._cleanup, self._timeline(fragments, news["news_id"].combine_chunks())
+        )
         days = self._accounts(timeline)
         current = self._current_news(timeline.where(kind == CLICK))
 
         note("Following histories")
-        earlier = read_frame(job.spark, job.location, before.histories, HISTORIES)
+        earlier = read_stored(job, before.histories, HISTORIES)
         snapshot_time = settled * MICROSECONDS_PER_DAY
         followed = keeping(self._cleanup, with_histories(timeline, earlier, snapshot_time))
         snapshot = followed.where(kind == SNAPSHOT)
         histories = write_frame(snapshot, job.location, "ingestion/histories", HISTORIES)
 
         note("Writing impressions and samples")
-        parts = self._parts(followed.where(kind == IMPRESSION), current)
-        still_open = intake.fragments.where(F.col("time") >= snapshot_time - PATIENCE)
+        parts = self._parts(followed.where(kind == IMPRESSION), current, news)
+        still_open = fragments.where(F.col("time") >= snapshot_time - PATIENCE)
         after = Ingestion(
             end=end,
+            due=self._calendar.due(end),
             settled=settled,
             sources=intake.sources,
             days=days,
@@ -161,7 +194,7 @@ class _Run:
                 d: f for d, f in current.items() if d >= settled - non_clicks.CURRENT_DAYS
             },
         )
-        self._calendar.account(job.ledger, after, intake.rows_by_day())
+        self._calendar.account(job.ledger, after, volumes)
         return self._calendar.assign_splits(parts, end), after
 
     def _timeline(self, fragments: DataFrame, news_ids: pa.Array) -> DataFrame:
@@ -172,7 +205,7 @@ class _Run:
             first_day=self._before.settled,
             since=self._calendar.since or 0,
         )
-        named = attribute_clicks(fragments) if self._logs.clicks else fragments
+        named = attribute_clicks(fragments) if self._logs.has_own_clicks else fragments
         return assembler.timeline(named, news_ids)
 
     def _accounts(self, timeline: DataFrame) -> dict[int, Account]:
@@ -191,7 +224,9 @@ class _Run:
             return {}
         return self._before.current_news | non_clicks.write_current_news(clicks, self._job.location)
 
-    def _parts(self, impressions: DataFrame, current: Mapping[int, DataFile]) -> list[Part]:
+    def _parts(
+        self, impressions: DataFrame, current: Mapping[int, DataFile], news: pa.Table
+    ) -> list[Part]:
         job, threshold = self._job, self._job.settings.cold_threshold
 
         def as_logged(rows: pa.Table) -> pa.Table:
@@ -205,11 +240,13 @@ class _Run:
 
         sampler = non_clicks.NonClickSampler(job.location, current, threshold, self._seed)
         # Every day gets samples, since today's test day is a training day next week.
-        rows = impressions.withColumns({"split": F.lit("train"), "source_row": F.col("time")})
+        rows = impressions.withColumns(
+            {"split": F.lit("train"), "shown": F.lit(True), "source_row": F.col("time")}
+        )
         finish = sampler.impressions if self._logs.clicks_only else as_logged
         earlier = job.previous.manifest.parts if job.previous else []
         settled = [part for part in earlier if part.day_number < self._before.settled]
-        return settled + write_parts(rows, finish, job.location, ("train",))
+        return settled + write_parts(rows, finish, job.location, ("train",), news)
 
     def _keep_open(self, fragments: DataFrame) -> list[DataFile]:
         """So that the next run does not depend on today's files still being there."""

@@ -1,21 +1,34 @@
 """A publisher's tables, and what their columns say about the kind of log that they are."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from bigfair.core.console import note
+import pyarrow.compute as pc
+
+from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.etl.job import Job
 from bigfair.etl.settings import EVENT_ROLES
 from bigfair.etl.sources.events.calendar import Calendar
+from bigfair.etl.sources.events.event_types import EventTypes, types_of
 from bigfair.etl.sources.events.fragments import Reader
+from bigfair.etl.sources.events.hidden_labels import LabelWatch
 from bigfair.etl.sources.events.intake import Log, refuse_if_hopeless
-from bigfair.etl.sources.events.sources import Source, Table, refuse_unused_columns, source_of
-from bigfair.inputs.delimited import plain_name
-from bigfair.inputs.roles import Roles, parse_columns
+from bigfair.etl.sources.events.sources import Source, Table, source_of
+from bigfair.inputs.roles import (
+    Header,
+    Roles,
+    is_matched,
+    parse_columns,
+    refuse_unmatched,
+)
 from bigfair.inputs.times import check_time_format
+from bigfair.inputs.values import WHOLE_AS_FLOAT
+from bigfair.store.location import Location
 
-_NAMES_FOR_CLICKED = {"click", "clicks", "isclick", "isclicked", "wasclicked", "label"}
+_REQUIRED, _OPTIONAL = ("user_id", "news_id", "time"), ("impression_id", "clicked")
 
 
 @dataclass(frozen=True)
@@ -23,81 +36,157 @@ class Logs:
     events: Source
     clicks: Source | None
     news: Source
+    types: EventTypes
     anonymous: Sequence[str]
     time_format: str | None
+    watch: LabelWatch | None = None  # over the table whose every row is taken for a click
 
     @classmethod
     def of(
         cls,
-        events: Table,
-        clicks: Table | None,
-        news: Table,
+        tables: tuple[Table, Table | None, Table],
+        out: Location,
         columns: Mapping[str, str | Sequence[str]],
+        types: EventTypes,
         anonymous: str | Sequence[str],
         time_format: str | None,
     ) -> "Logs":
+        """`tables` are the events, the clicks and the news."""
         check_time_format(time_format)
-        pairs = [f"{role}={name}" for role, names in columns.items() for name in _listed(names)]
+        pairs = [f"{role}={name}" for role, names in columns.items() for name in listed(names)]
         given = parse_columns(pairs, EVENT_ROLES)
-        roles = Roles(("user_id", "news_id", "time"), ("impression_id", "clicked"), given)
+        events, clicks, news = tables
+        log = Roles(_REQUIRED, _OPTIONAL, given)
+        if types or "event" in given:
+            log = replace(log, optional=[*_OPTIONAL, "event"])
+        event_roles = log
+        if types.views or (types and clicks is None):
+            event_roles = Roles([*_REQUIRED, "event"], _OPTIONAL, given)
         logs = cls(
-            source_of(events, "events", roles),
-            None if clicks is None else source_of(clicks, "clicks", roles),
-            source_of(news, "news", Roles(("news_id", "title"), ("category",), given)),
-            sorted(_listed(anonymous)),
+            source_of(events, "events", event_roles, out),
+            None if clicks is None else source_of(clicks, "clicks", log, out),
+            source_of(news, "news", Roles(("news_id", "title"), ("category",), given), out),
+            types,
+            sorted(listed(anonymous)),
             time_format,
         )
-        refuse_unused_columns([each for each in (logs.events, logs.clicks, logs.news) if each])
-        if logs.clicks_only:
-            logs._refuse_unmapped_labels()
-            note(f"{logs.events.name} has no column `clicked`, so each of its rows is a click.")
-        return logs
+        for source in logs._sources():
+            _ = source.head  # A missing role is named before a name that matches nothing.
+        refuse_unmatched(given, logs._headers())
+        logs._require_meaning_of_types()
+        return logs._watching_for_labels()
 
-    def _has(self, role: str) -> bool:
-        return role in self.events.head.table.column_names
+    def _sources(self) -> list[Source]:
+        return [each for each in (self.events, self.clicks, self.news) if each]
+
+    def _headers(self) -> Iterator[Header]:
+        """Each table's first, and only then those of their other files."""
+        tables = [each.headers() for each in self._sources()]
+        yield from map(next, tables)
+        for headers in tables:
+            yield from headers
 
     @property
     def clicks_only(self) -> bool:
-        return not self._has("clicked") and not self.clicks
+        return not (_has(self.events, "clicked") or self.clicks or self.types.views)
 
-    def _refuse_unmapped_labels(self) -> None:
-        for name in self.events.head.names:
-            if plain_name(name) in _NAMES_FOR_CLICKED:
-                raise InputError(
-                    f"{self.events.name} has a column {name}, but none for the role clicked, so "
-                    f"every row would count as a click.\nAdd --column clicked={name}, "
-                    "or drop that column if all rows are clicks."
-                )
+    @property
+    def has_own_clicks(self) -> bool:
+        """Whether a click is a row apart from its view's."""
+        return bool(self.clicks or (self.types.views and self.types.clicks))
+
+    def _require_meaning_of_types(self) -> None:
+        if _has(self.events, "event"):
+            has_labels = _has(self.events, "clicked") or self.clicks
+            if has_labels and not self.types.views:
+                raise _types_unclear(self.events, "views, with --view-event VALUE")
+            if not has_labels and not self.types.clicks:
+                both = "clicks, with --click-event VALUE, and which are views, with --view-event"
+                raise _types_unclear(self.events, both)
+        if self.clicks and _has(self.clicks, "event") and not self.types.clicks:
+            raise _types_unclear(self.clicks, "clicks, with --click-event VALUE")
+
+    def _watching_for_labels(self) -> "Logs":
+        table = self.clicks or self.events
+        if not (self.clicks or self.clicks_only) or _has(table, "clicked") or _has(table, "event"):
+            return self
+
+        def reading(also: Callable[[str], bool]) -> Source:
+            return replace(table, roles=replace(table.roles, also_reads=also))
+
+        watch = LabelWatch.of(reading(lambda name: True).head)
+        if self.clicks:
+            return replace(self, clicks=reading(watch.watches), watch=watch)
+        note(f"{table.name} has no column `clicked`, so each of its rows is a click.")
+        return replace(self, events=reading(watch.watches), watch=watch)
 
     def settings(self) -> dict[str, object]:
         """What must stay the same from night to night."""
         return {
             "columns": {role: list(names) for role, names in self.events.roles.given.items()},
             "clicks_only": self.clicks_only,
+            "view_events": list(self.types.views) or None,
+            "click_events": list(self.types.clicks) or None,
             "anonymous": list(self.anonymous),
             "time_format": self.time_format,
         }
+
+    def in_effect(self, stored: Mapping[str, Any]) -> dict[str, object]:
+        """Stored settings, as they must be given now that the first release's are refused."""
+
+        def counts(role: str, name: str) -> bool:
+            is_given = name in self.events.roles.given.get(role, ())
+            return is_given or any(is_matched(role, name, header) for header in self._headers())
+
+        columns = {
+            role: kept
+            for role, names in stored.get("columns", {}).items()
+            if (kept := [name for name in names if counts(role, name)])
+        }
+        if "click_events" in stored or not self.types.clicks or self.types.views:
+            return {"columns": columns}
+        warn(
+            "on earlier nights every row counted as a click. If some were none, build the dataset anew."
+        )
+        if named := self.events.roles.given.get("event"):
+            columns["event"] = list(named)
+        return {"columns": columns, "click_events": list(self.types.clicks)}
 
     def readers(self, job: Job, calendar: Calendar, first_day: int) -> list[Log]:
         reader = Reader(
             location=job.location,
             time_format=self.time_format,
-            anonymous=self.anonymous,
+            anonymous=[re.sub(WHOLE_AS_FLOAT, r"\1", user) for user in self.anonymous],
             is_click_log=False,
             all_clicks=self.clicks_only,
-            has_labels=self._has("clicked"),
-            keeps_ids=self._has("impression_id"),
+            has_labels=_has(self.events, "clicked"),
+            types=self.types,
+            watch=None if self.clicks else self.watch,
+            keeps_ids=_has(self.events, "impression_id"),
             first_day=first_day,
             views_from=calendar.since or 0,
             end_day=calendar.until,
         )
         logs = [(self.events, reader)]
         if self.clicks:
-            logs.append((self.clicks, replace(reader, is_click_log=True, all_clicks=True)))
+            logs.append(
+                (self.clicks, replace(reader, is_click_log=True, all_clicks=True, watch=self.watch))
+            )
         for log in logs:
             refuse_if_hopeless(job, *log)
         return logs
 
 
-def _listed(values: str | Sequence[str]) -> Sequence[str]:
+def _has(source: Source, role: str) -> bool:
+    return role in source.head.table.column_names
+
+
+def _types_unclear(source: Source, wanted: str) -> InputError:
+    seen = ", ".join(sorted(pc.unique(types_of(source.head).drop_null()).to_pylist()))
+    return InputError(
+        f"{source.name} has events of the types {seen[:200]}.\nSay which are {wanted}."
+    )
+
+
+def listed(values: str | Sequence[str]) -> Sequence[str]:
     return [values] if isinstance(values, str) else values

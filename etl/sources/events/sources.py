@@ -1,24 +1,30 @@
 """Tables that are files or Spark DataFrames, and which of their files a run has to read."""
 
+import itertools
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
 import pyarrow as pa
 from pyspark import TaskContext
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql.types import AtomicType, DataType, StructType
 
 from bigfair.core.errors import InputError
 from bigfair.core.spark import map_tables, scatter
 from bigfair.etl.sources.events.fragments import READ, Reader
-from bigfair.inputs.files import NamedFile, list_files
-from bigfair.inputs.roles import Roles
-from bigfair.inputs.rows import Rows, pieces_of, read_rows
+from bigfair.inputs.files import JSON_LINES, NamedFile, list_files
+from bigfair.inputs.roles import Header, Roles
+from bigfair.inputs.rows import Rows
+from bigfair.inputs.tables import pieces_of, read_rows
+from bigfair.store.dataset import DATASET
 from bigfair.store.location import Location, Place
 
 Table: TypeAlias = DataFrame | Place
+
+_FILES_TRIED = 10
 
 
 @dataclass(frozen=True)
@@ -33,13 +39,28 @@ class FileSource:
 
     def batches(self) -> Iterator[Rows]:
         """The whole table, on the driver."""
-        return (rows for file in self.files.values() for rows in read_rows(file, self.roles))
+        return (rows for file in self.files.values() for rows in _read(file, self.roles))
+
+    def headers(self) -> Iterator[Header]:
+        yield Header(self.roles, self.head.names)
+        yield from (Header(self.roles, rows.names) for rows in self._starts(self.files.values()))
+
+    def _starts(self, files: Iterable[NamedFile]) -> Iterator[Rows]:
+        return (rows for file in files for rows in itertools.islice(_read(file, self.roles), 1))
 
     @cached_property
     def head(self) -> Rows:
-        if (rows := next(self.batches(), None)) is None:
-            raise InputError(f"{self.name} holds no rows. Check that it is the right table.")
-        return rows
+        """The first rows of the first file that has all the required roles."""
+        files = list(self.files.values())
+        some = files[:_FILES_TRIED] + files[_FILES_TRIED :: len(files) // _FILES_TRIED + 1]
+        first = None
+        for rows in self._starts(some):
+            if set(self.roles.required) <= set(rows.table.column_names):
+                return rows
+            first = rows if first is None else first
+        if first is not None:
+            self.roles.find(first.names, first.file)  # which names what is lacking
+        raise InputError(f"{self.name} holds no rows. Check that it is the right table.")
 
     def fragments(
         self, spark: SparkSession, wanted: Mapping[str, int], reader: Reader
@@ -49,11 +70,18 @@ class FileSource:
 
         def read(work: Iterator[tuple[int, NamedFile, range | None]]) -> Iterator[pa.Table]:
             for number, file, piece in work:
-                yield from reader.read(number, read_rows(file, roles, piece))
+                yield from reader.read(number, _read(file, roles, piece))
 
         files = [(wanted[key], file) for key, file in self.files.items() if key in wanted]
         work = [(number, file, piece) for number, file in files for piece in pieces_of(file)]
         return scatter(spark, work, read, READ)
+
+
+def _read(file: NamedFile, roles: Roles, piece: range | None = None) -> Iterator[Rows]:
+    """JSON leaves out a null, so a file of events about no article may never name one."""
+    if file.format == JSON_LINES:
+        roles = roles.making_optional([role for role in ("news_id", "title") if role in roles])
+    return read_rows(file, roles, piece)
 
 
 @dataclass(frozen=True)
@@ -67,16 +95,19 @@ class FrameSource:
         return {self.name: uuid.uuid4().hex}
 
     def batches(self) -> Iterator[Rows]:
-        yield Rows.of(self.name, self.frame.columns, self._by_role().toArrow(), 1)
+        yield Rows.of(self.name, self._names, self._by_role().toArrow(), 1)
+
+    def headers(self) -> Iterator[Header]:
+        yield Header(self.roles, self._names)
 
     @cached_property
     def head(self) -> Rows:
-        return Rows.of(self.name, self.frame.columns, self._by_role().limit(100).toArrow(), 1)
+        return Rows.of(self.name, self._names, self._by_role().limit(100).toArrow(), 1)
 
     def fragments(
         self, spark: SparkSession, wanted: Mapping[str, int], reader: Reader
     ) -> DataFrame:
-        name, names, number = self.name, self.frame.columns, wanted[self.name]
+        name, names, number = self.name, self._names, wanted[self.name]
 
         def numbered(batches: Iterator[pa.Table]) -> Iterator[Rows]:
             task = TaskContext.get()
@@ -87,25 +118,45 @@ class FrameSource:
 
         return map_tables(self._by_role(), lambda rows: reader.read(number, numbered(rows)), READ)
 
-    def _by_role(self) -> DataFrame:
-        places = self.roles.find(self.frame.columns, self.name)
+    @property
+    def _names(self) -> list[str]:
+        return [name for name, _, _ in self._fields[1]]
+
+    @cached_property
+    def _fields(self) -> tuple[DataFrame, list[tuple[str, Column, DataType]]]:
+        """The frame under names that need no quoting, and its columns with their nested fields."""
         plain = self.frame.toDF(*(f"c{place}" for place in range(len(self.frame.columns))))
-        return plain.select(*(plain[place].alias(role) for role, place in places.items()))
+        tops = enumerate(self.frame.schema.fields)
+        return plain, [
+            each for n, top in tops for each in _nested(top.name, plain[n], top.dataType)
+        ]
+
+    def _by_role(self) -> DataFrame:
+        plain, fields = self._fields
+        chosen = [
+            fields[place][1].alias(role)
+            for role, place in self.roles.find(self._names, self.name).items()
+            if role in self.roles or isinstance(fields[place][2], AtomicType)
+        ]
+        return plain.select(*chosen)
+
+
+def _nested(name: str, column: Column, kind: DataType) -> Iterator[tuple[str, Column, DataType]]:
+    yield name, column, kind
+    for field in kind.fields if isinstance(kind, StructType) else ():
+        yield from _nested(f"{name}.{field.name}", column.getField(field.name), field.dataType)
 
 
 Source: TypeAlias = FileSource | FrameSource
 
 
-def source_of(table: Table, kind: str, roles: Roles) -> Source:
+def source_of(table: Table, kind: str, roles: Roles, out: Location) -> Source:
+    """The dataset may lie inside a table's folder, and is no part of the table."""
     if isinstance(table, DataFrame):
         return FrameSource(f"the DataFrame of {kind}", roles, table)
-    files = {f"{kind} {file.location.uri}": file for file in list_files(table)}
-    return FileSource(str(Location.of(table)), roles, files)
-
-
-def refuse_unused_columns(sources: Sequence[Source]) -> None:
-    """A mistyped name of an optional role would otherwise pass for the role's absence."""
-    for role in sources[0].roles.given:
-        able = [source for source in sources if role in source.roles.optional]
-        if able and not any(role in source.head.table.column_names for source in able):
-            raise able[0].roles.lacks(role, able[0].head.names, able[0].name)
+    files = list_files(table)
+    if out.resolved().below(Location.of(table).resolved()):
+        files = [file for file in files if not DATASET.holds(out, file.location)]
+    return FileSource(
+        str(Location.of(table)), roles, {f"{kind} {file.location.uri}": file for file in files}
+    )

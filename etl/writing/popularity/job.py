@@ -77,11 +77,13 @@ def add_popularity(
 
 def _sources(parts: Sequence[Part], delay: int) -> dict[int, list[Part]]:
     """For each day, its own parts and the earlier ones whose events may be reported on it."""
-    sources, last = defaultdict(list), max(part.day_number for part in parts)
+    sources: dict[int, list[Part]] = defaultdict(list)
+    last = max(part.day_number for part in parts)
     for part in parts:
         reach = -(-(delay + part.longest_wait_seconds) // _SECONDS_PER_DAY)
         for day in range(part.day_number, min(part.day_number + reach, last) + 1):
-            sources[day].append(part)
+            # Impressions that nobody saw need their day's signals, but add no views to them.
+            sources[day] += [part] if part.shown else []
     return sources
 
 

@@ -1,0 +1,1 @@
+"""Health checks: whether each day of a dataset looks like the days before it."""

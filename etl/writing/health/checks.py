@@ -1,0 +1,181 @@
+"""The checks. docs/data.md states their limits."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from bigfair.etl.writing.health.days import Day, days_of
+from bigfair.store.manifest import SPLITS, Ingestion, Part, day_text
+
+LEAK = "clicks in their own history"
+
+_DAYS_COMPARED = 28
+_FEWEST_DAYS = 2
+_FACTOR, _FACTOR_WITHOUT_WEEKDAYS = 2.0, 3.0
+_SPREADS = 4  # how many standard deviations are far
+_IRREGULAR_SPREAD = 0.3  # of the logarithm of a day's volume
+_QUIET_DAY = 100  # impressions
+_FEWEST_EXPECTED = 5  # for none at all to be a surprise
+_JUMP = 0.1
+# Readers do come back to an article, and an event log's histories rightly hold that earlier click.
+_LEAK_IN_GIVEN_HISTORIES, _LEAK_IN_EVENTS = 0.1, 0.4
+
+_JUMPING = {
+    "cold_share": "of the impressions are cold users'",
+    "untitled_candidate_share": "of the candidates have no article",
+    "untitled_history_share": "of the ids in histories have no article",
+}
+
+
+@dataclass(frozen=True, order=True)
+class Finding:
+    day: int
+    check: str
+    sentence: str
+
+
+def findings_in(parts: Sequence[Part], ingestion: Ingestion | None) -> list[Finding]:
+    days = days_of(parts)
+    if ingestion:
+        # A log may begin with earlier clicks alone, for the histories.
+        days = list(itertools.dropwhile(lambda day: day.clicks and not day.has_samples, days))
+        due = ingestion.due or ingestion.end
+        found = [*gaps(days, due), *volumes([day for day in days if day.number < due])]
+    else:
+        # Each split may be another sample, which begins and ends at any hour.
+        found = []
+        for own in (days_of(part for part in parts if part.split == split) for split in SPLITS):
+            found += [*gaps(own, due=0), *volumes(own[1:-1])]
+    leak_limit = _LEAK_IN_EVENTS if ingestion else _LEAK_IN_GIVEN_HISTORIES
+    return sorted([*found, *click_rates(days), *jumps(days), *leaks(days, leak_limit)])
+
+
+def gaps(days: Sequence[Day], due: int) -> Iterator[Finding]:
+    """`due` is the day after the last that must be there. A finding bears a gap's last day."""
+    volume = {day.number: float(day.impressions) for day in days}
+    for before, after in itertools.pairwise([*volume, due]):
+        first, last = before + 1, after - 1
+        if first > last:
+            continue
+        earlier = _before(first, volume)
+        if first == last and after in volume and _has_idle_days(earlier):
+            continue
+        span = day_text(last) if first == last else f"{day_text(first)} to {day_text(last)}"
+        yield Finding(last, "no events", f"{span}: no events, though they are due.")
+
+
+def volumes(days: Sequence[Day]) -> Iterator[Finding]:
+    volume = {day.number: float(day.impressions) for day in days}
+    for number, usual in _far_from_usual(volume, dict.fromkeys(volume, 1)):
+        if volume[number] > usual or not _has_idle_days(_before(number, volume)):
+            found = f"{volume[number]:,.0f} impressions, where about {usual:,.0f} are usual"
+            yield Finding(number, "volume", f"{day_text(number)}: {found}.")
+
+
+def click_rates(days: Sequence[Day]) -> Iterator[Finding]:
+    days = [day for day in days if day.labelled]
+    counted = all(day.counts for day in days)
+    shown = {d.number: d.counts.candidates if counted and d.counts else d.labelled for d in days}
+    rates = {day.number: day.clicks / shown[day.number] for day in days if day.clicks}
+    for day in days:
+        known = _before(day.number, rates) or rates
+        expected = shown[day.number] * median(known.values()) if known else math.inf
+        if not day.clicks and expected >= _FEWEST_EXPECTED:
+            found = f"no clicks in {day.labelled:,} impressions"
+            yield Finding(day.number, "no clicks", f"{day_text(day.number)}: {found}.")
+    unit = "candidates" if counted else "impressions"
+    for number, usual in _far_from_usual(rates, shown):
+        found = f"{100 * rates[number]:.3g} clicks in 100 {unit}, where about {100 * usual:.3g} are usual"
+        yield Finding(number, "click rate", f"{day_text(number)}: {found}.")
+
+
+def jumps(days: Sequence[Day]) -> Iterator[Finding]:
+    sizes = {day.number: day.impressions for day in days}
+    for name, what in _JUMPING.items():
+        shares = {day.number: share for day in days if (share := day.share(name)) is not None}
+        for number, share in shares.items():
+            if earlier := list(_before(number, shares).values())[-7:]:
+                usual = max(median(earlier), earlier[-1])
+                is_odd = share - usual > _JUMP + _chance(sizes[number])
+                found = f"{share:.0%} {what}, up from {usual:.0%}"
+            else:  # A log's first users are all cold, but its ids should be known from the start.
+                is_odd = name != "cold_share" and share > 0.5 + _chance(sizes[number])
+                found = f"{share:.0%} {what}"
+            if is_odd:
+                yield Finding(number, name.replace("_", " "), f"{day_text(number)}: {found}.")
+
+
+def leaks(days: Sequence[Day], limit: float) -> Iterator[Finding]:
+    """With few articles any candidate may be in a history, so non-clicks serve as the control."""
+    for day in days:
+        if not day.counts or (share := day.share("clicks_in_history_share")) is None:
+            continue
+        control = day.counts.controls_in_history / max(day.counts.controls, 1)
+        if share - control > limit + _chance(day.clicks):
+            found = (
+                f"{share:.0%} of the clicks are already in their own history, and {control:.0%} "
+                "of the non-clicks. That leaks the answer: end each history before its impression"
+            )
+            yield Finding(day.number, LEAK, f"{day_text(day.number)}: {found}.")
+
+
+def _far_from_usual(
+    values: Mapping[int, float], sizes: Mapping[int, int]
+) -> Iterator[tuple[int, float]]:
+    """Days, and what would be usual on them. A value times its day's size is a count."""
+    ordinary: dict[int, float] = {}  # An odd day must not set what is usual a week later.
+    odd_ratio = None  # the day before's, so that a lasting change is reported once
+    for day, value in values.items():
+        ordinary[day] = value
+        if len(earlier := _before(day, ordinary)) < _FEWEST_DAYS:
+            continue
+        same_weekday = [each for number, each in earlier.items() if (day - number) % 7 == 0]
+        if len(same_weekday) >= _FEWEST_DAYS:
+            usual, factor = median(same_weekday), _FACTOR
+        else:
+            usual, factor = median(earlier.values()), _FACTOR_WITHOUT_WEEKDAYS
+        size = sizes[day]
+        limit = max(math.log(factor), _SPREADS * _spread(earlier, size))
+        last_week = values.get(day - 7, usual)
+        if not (_is_far(value, usual, size, limit) and _is_far(value, last_week, size, limit)):
+            odd_ratio = None
+            continue
+        if odd_ratio is None or _is_far(value, usual * odd_ratio, size, limit):
+            yield day, usual
+        ordinary[day], odd_ratio = usual, value / usual
+
+
+def _is_far(value: float, usual: float, size: int, limit: float) -> bool:
+    # The root of a count that varies by chance alone has a standard deviation of one half.
+    by_chance = abs(math.sqrt(value * size) - math.sqrt(usual * size)) <= _SPREADS / 2
+    return abs(math.log(value / usual)) > limit and not by_chance
+
+
+def _spread(values: Mapping[int, float], size: int = 1) -> float:
+    """The standard deviation of the logarithms beyond chance, unmoved by a few odd days."""
+    logs = {day: math.log(value) for day, value in values.items()}
+    centre = median(logs.values())
+    deviations = [abs(each - centre) for each in logs.values()]
+    weekly = [
+        abs(each - logs[day - 7]) / math.sqrt(2) for day, each in logs.items() if day - 7 in logs
+    ]
+    spread = 1.48 * median(weekly if len(weekly) >= 7 else deviations)
+    return math.sqrt(max(spread**2 - 1 / (math.exp(centre) * size), 0))
+
+
+def _has_idle_days(volume: Mapping[int, float]) -> bool:
+    """A log of a few readers, who come in bursts. There an empty day is no sign of a fault."""
+    if not volume or median(volume.values()) < _FEWEST_EXPECTED:
+        return True
+    return min(volume.values()) < _QUIET_DAY and _spread(volume) > _IRREGULAR_SPREAD
+
+
+def _before(day: int, values: Mapping[int, float]) -> dict[int, float]:
+    return {each: values[each] for each in range(day - _DAYS_COMPARED, day) if each in values}
+
+
+def _chance(count: int) -> float:
+    """Three standard deviations of a share among so many, at the most."""
+    return 1.5 / math.sqrt(count)
