@@ -7,39 +7,24 @@ import sys
 import time
 
 import numpy as np
-import pyarrow as pa
 import torch
-from evaluation import IMPRESSIONS, stand_in_dataset, stand_in_run
+from evaluation import ARTICLES, IMPRESSIONS, stand_in_dataset, stand_in_run
 
 from bigfair.core.ragged import Ragged
-from bigfair.etl.writing.parts import impression_table
 from bigfair.model.kernels.selection import use_kernels_for
 from bigfair.model.network import Network, NewsEncoder, PoolingUserEncoder
 from bigfair.model.titles import Titles
-from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.train.distributed.devices import choose_device
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.scoring.split_scorer import SplitScorer
 
-ARTICLES, SIZE, PER_FILE = 161_013, 768, 50_000
-
-
-def simulated(first: int) -> pa.Table:
-    """MIND's lengths. Articles are drawn evenly, the worst case for the processor's cache."""
-    rng, rows = np.random.default_rng(first), np.arange(first, first + PER_FILE)
-    past = rng.lognormal(np.log(22), 1.03, PER_FILE).astype(int).clip(max=50)
-    shown = rng.lognormal(np.log(26), 0.9, PER_FILE).astype(int).clip(2, 300)
-    history, candidates = (Ragged(rng.integers(ARTICLES, size=n.sum()), n) for n in (past, shown))
-    labels = Ragged((candidates.places == 0).astype(np.int8), shown).to_arrow()
-    ids = pa.table(dict.fromkeys(["impression_id", "user_id", "time", "source_row"], rows))
-    return impression_table(ids, history, past, candidates, labels, 5)
+SIZE = 768
 
 
 def main(folder: Location, impressions: int) -> None:
-    firsts, device = range(0, impressions, PER_FILE), choose_device(0)
-    files = [tables.write_table(folder / "dataset", "impressions", simulated(n)) for n in firsts]
-    dataset = stand_in_dataset(folder / "dataset", files)
+    # Its articles are drawn evenly, the worst case for the processor's cache.
+    dataset, device = stand_in_dataset(folder / "dataset", impressions), choose_device(0)
     titles = Titles(Ragged(np.zeros(ARTICLES), np.ones(ARTICLES, int)), np.ones(ARTICLES, bool))
     network = Network(NewsEncoder(SIZE), PoolingUserEncoder(SIZE)).to(device)
     use_kernels_for(device, network)

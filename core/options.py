@@ -31,6 +31,12 @@ Master = Annotated[
     typer.Option(metavar="URL", help="Spark's master. By default spark-submit's, or this machine."),
 ]
 CheckpointStep = Annotated[int | None, option("By default the selected one.", "STEP")]
+ColdThreshold = Annotated[
+    int | None,
+    typer.Option(
+        min=0, max=10**9, help="A cold user's most clicks. By default the dataset's, or 5."
+    ),
+]
 MaxHeavyLoss = Annotated[
     float | None,
     option(

@@ -45,6 +45,10 @@ PopularityDelay = Annotated[
         f"How long a view or click takes to reach the counts. By default {USUAL_DELAY}.", "TIME"
     ),
 ]
+Segments = Annotated[
+    list[str] | None,
+    option("Keep this column of the log, for evaluate --by. Repeat for several.", "COLUMN"),
+]
 Check = Annotated[
     bool, typer.Option("--check", help="Exit 3 and publish nothing if a health check fails.")
 ]
@@ -86,6 +90,7 @@ def ebnerd(
     articles: Annotated[
         str | None, option("By default the articles.parquet beside the splits.", "PATH")
     ] = None,
+    segment: Segments = None,
     tokenizer: Annotated[
         list[str] | None, option(f"By default {MULTILINGUAL_TOKENIZER}, and BERT's too.", "NAME")
     ] = None,
@@ -99,7 +104,9 @@ def ebnerd(
     from bigfair.etl.sources.ebnerd import build_ebnerd
 
     names = tokenizer or [MULTILINGUAL_TOKENIZER, DEFAULT_TOKENIZER]
-    settings = EtlSettings(names, cold_threshold, max_rejected, master, popularity_delay, check)
+    settings = EtlSettings(
+        names, cold_threshold, max_rejected, master, popularity_delay, check, segment or []
+    )
     _describe(build_ebnerd(train, valid, test, articles, out, settings))
 
 
@@ -109,10 +116,11 @@ def events(
         str,
         option("user_id, news_id, time, and optionally impression_id, clicked and event.", "PATH"),
     ],
-    news: Annotated[str, option("news_id, title, and optionally category.", "PATH")],
+    news: Annotated[str, option("news_id, title, and optionally category and published.", "PATH")],
     out: Out,
     clicks: Annotated[str | None, option("Clicks, if they are a log of their own.", "PATH")] = None,
     column: Columns = None,
+    segment: Segments = None,
     view_event: Annotated[
         list[str] | None, option("A value of the role event that means a view.", "VALUE")
     ] = None,
@@ -161,6 +169,7 @@ def events(
         columns=parse_columns(column or [], EVENT_ROLES),
         view_events=view_event or [],
         click_events=click_event or [],
+        segments=segment or [],
         test_days=test_days,
         valid_days=valid_days,
         late_days=late_days,

@@ -18,6 +18,7 @@ from bigfair.etl.writing.health.checks import Finding, findings_in
 from bigfair.etl.writing.parts import count_users
 from bigfair.etl.writing.popularity.job import add_popularity
 from bigfair.etl.writing.rejects import Ledger
+from bigfair.etl.writing.segments import with_added
 from bigfair.etl.writing.token_tables import Vocabulary, add_token_tables, tokenize_news
 from bigfair.etl.writing.vocabulary import build_word_tokenizer
 from bigfair.store.dataset import DATASET, STAGING, Dataset, manifests_in, publish
@@ -44,6 +45,15 @@ class Job:
     def spark(self) -> SparkSession:
         _ = self.vocabularies  # A mistyped tokenizer should fail before the long work, not after.
         return spark_session(self.settings.master)
+
+    @cached_property
+    def segments(self) -> list[str]:
+        stored = self.previous.manifest.segments if self.previous else []
+        return with_added(stored, self.settings.segments)
+
+    @property
+    def adds_segments(self) -> bool:
+        return self.previous is not None and self.segments != self.previous.manifest.segments
 
     @property
     def staging(self) -> Location:
@@ -139,6 +149,7 @@ class Job:
             noted=dict(sorted((+self.ledger.noted).items())),
             caveats=self.ledger.caveats + leak_caveats(findings),
             logs=dict(logs or {}),
+            segments=self.segments,
             ingestion=ingestion,
             popularity=popularity,
         )

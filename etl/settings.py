@@ -18,6 +18,7 @@ EVENT_ROLES = (
     "event",
     "title",
     "category",
+    "published",
 )
 USUAL_DELAY, LONGEST_DELAY_DAYS = "10m", 7
 
@@ -36,6 +37,7 @@ class EtlSettings:
     master: str | None = None
     popularity_delay: str | None = None  # None is the dataset's own, or else the usual one
     check: bool = False  # whether a failed health check stops the job
+    segments: Sequence[str] = ()  # the log's columns to keep
 
     def delay_seconds(self, so_far: int | None) -> int:
         if self.popularity_delay is None and so_far is not None:

@@ -33,6 +33,7 @@ def dataset_stats(dataset: Dataset) -> dict[str, Any]:
         ],
         "tokenizers": [_fit(table, manifest.articles) for table in manifest.token_tables],
         "popularity_delay_seconds": manifest.popularity and manifest.popularity.delay_seconds,
+        "segments": manifest.segments,
         "rejected": manifest.rejected,
         "noted": manifest.noted,
         "caveats": manifest.caveats,
@@ -135,6 +136,8 @@ def print_stats(stats: dict[str, Any], dataset: Dataset) -> None:
     if stats["all"]["anonymous_impressions"]:
         rows.append(row("Logged-out impressions", "anonymous_impressions"))
     print_table(f"{dataset.location}, version {stats['version']}", ["", *SPLITS, "all"], rows)
+    if stats["segments"]:
+        say(f"Segments: {', '.join(stats['segments'])}")
     for reason, count in stats["rejected"].items():
         say(f"Rejected: {count:,} × {reason}")
     for oddity, count in stats["noted"].items():

@@ -1,1 +1,1 @@
-"""Scores to metrics, with Spark."""
+"""Scores to metrics, and metrics to a verdict."""

@@ -1,4 +1,4 @@
-"""Buckets of impressions by history length: cold, heavy, and finer ranges."""
+"""The segment that every evaluation has: history length, as cold, heavy, and finer ranges."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ import numpy as np
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array
 
-COLD_THRESHOLD = 5
 HISTORY_EDGES = (0, 5, 10, 20, 50)
 _MOST_EDGES = 30
 

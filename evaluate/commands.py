@@ -7,6 +7,8 @@ import typer
 from bigfair.core.errors import InputError
 from bigfair.core.options import (
     AsJson,
+    CheckpointStep,
+    ColdThreshold,
     Columns,
     Master,
     MaxHeavyLoss,
@@ -17,12 +19,6 @@ from bigfair.core.options import (
 )
 
 Report = Annotated[str | None, option("Also write a report there.", "REPORT_DIR")]
-ColdThreshold = Annotated[
-    int | None,
-    typer.Option(
-        min=0, max=10**9, help="A cold user's most clicks. By default the dataset's, or 5."
-    ),
-]
 HistoryBuckets = Annotated[
     str | None, option("Each bucket's longest history. By default 0,5,10,20,50.", "N,N")
 ]
@@ -30,6 +26,15 @@ MaxUnfairness = Annotated[
     float | None, option("Exit 3 above this, held-out if possible. A fraction: 0.003.", "X")
 ]
 MinColdAuc = Annotated[float | None, option("Exit 3 below this. A fraction: 0.6.", "X")]
+MaxAucDrop = Annotated[
+    float | None, option("Exit 3 if a bucket's AUC is this far below the baseline's.", "X")
+]
+MaxSegmentDrop = Annotated[
+    float | None, option("Exit 3 if a segment's value is this far below the baseline's.", "X")
+]
+MaxConcentration = Annotated[
+    float | None, option("Exit 3 if ten articles take more of the top-3 places. As in 0.4.", "X")
+]
 
 
 def evaluate(
@@ -39,30 +44,44 @@ def evaluate(
     ],
     dataset: OtherDataset = None,
     split: Split = "test",
+    by: Annotated[
+        list[str] | None,
+        option("day, logged_out, or a column that the ETL kept. Repeat for several.", "SEGMENT"),
+    ] = None,
+    baseline: Annotated[
+        str | None,
+        option("Compare with a leaderboard file, or impression_id, news_id, score.", "PREDICTIONS"),
+    ] = None,
+    column: Columns = None,
     out: Report = None,
     as_json: AsJson = False,
     cold_threshold: ColdThreshold = None,
     history_buckets: HistoryBuckets = None,
     max_unfairness: MaxUnfairness = None,
     min_cold_auc: MinColdAuc = None,
-    max_auc_drop: Annotated[
-        float | None, option("Exit 3 if a bucket is this far below the baseline's.", "X")
-    ] = None,
+    max_auc_drop: MaxAucDrop = None,
+    max_segment_drop: MaxSegmentDrop = None,
+    max_concentration: MaxConcentration = None,
+    checkpoint: CheckpointStep = None,
     max_heavy_loss: MaxHeavyLoss = None,
     plugin: Plugins = None,
     master: Master = None,
 ) -> None:
-    """Measure AUC, MRR and nDCG for cold and heavy users, and their unfairness."""
+    """Say ship or hold, from AUC for cold and heavy users and any segment, and what gets shown."""
     from bigfair.evaluate.gates import Gates
     from bigfair.evaluate.printing import deliver
+    from bigfair.evaluate.question import Question
     from bigfair.evaluate.report.folder import folder_for_report
     from bigfair.evaluate.runs import total_runs
+    from bigfair.store.selection import Selection
 
-    gates = Gates(max_unfairness, min_cold_auc, max_auc_drop)
-    report = None if out is None else folder_for_report(out, inputs=())
-    totalled = total_runs(
-        runs, dataset, split, cold_threshold, history_buckets, master, plugin or [], max_heavy_loss
+    gates = Gates(max_unfairness, min_cold_auc, max_auc_drop, max_segment_drop, max_concentration)
+    question = Question(
+        split, cold_threshold, history_buckets, by or [], baseline, column or [], master
     )
+    selection = Selection(checkpoint, max_heavy_loss, cold_threshold)
+    report = None if out is None else folder_for_report(out, [baseline])
+    totalled = total_runs(runs, dataset, question, selection, plugin or [])
     deliver(totalled.evaluation(), gates, report, as_json)
 
 
@@ -83,6 +102,12 @@ def audit(
             "TABLE",
         ),
     ] = None,
+    by: Annotated[
+        list[str] | None, option("A column, day or logged_out. Repeat for several.", "COLUMN")
+    ] = None,
+    baseline: Annotated[
+        str | None, option("Another recommender's scores for the same impressions.", "TABLE")
+    ] = None,
     column: Columns = None,
     split: Split = "test",
     out: Report = None,
@@ -91,29 +116,28 @@ def audit(
     history_buckets: HistoryBuckets = None,
     max_unfairness: MaxUnfairness = None,
     min_cold_auc: MinColdAuc = None,
+    max_auc_drop: MaxAucDrop = None,
+    max_segment_drop: MaxSegmentDrop = None,
+    max_concentration: MaxConcentration = None,
     master: Master = None,
 ) -> None:
     """Evaluate any recommender's predictions, with no torch and no training."""
+    from bigfair.evaluate.audit import audit_predictions, audit_scores
     from bigfair.evaluate.gates import Gates
     from bigfair.evaluate.printing import deliver
+    from bigfair.evaluate.question import Question
     from bigfair.evaluate.report.folder import folder_for_report
-    from bigfair.inputs.files import list_files
 
-    gates = Gates(max_unfairness, min_cold_auc)
-    tables = [*(scores or []), *(inputs or [])[1:]]
-    read = (file.location for table in tables for file in list_files(table))
-    report = None if out is None else folder_for_report(out, read)
+    gates = Gates(max_unfairness, min_cold_auc, max_auc_drop, max_segment_drop, max_concentration)
+    question = Question(
+        split, cold_threshold, history_buckets, by or [], baseline, column or [], master
+    )
+    tables = [*(scores or []), *(inputs or [])[1:], baseline]
+    report = None if out is None else folder_for_report(out, tables)
     if scores and not inputs:
-        from bigfair.evaluate.audit.score_tables import audit_scores
-
-        evaluation = audit_scores(scores, column or [], cold_threshold, history_buckets)
+        evaluation = audit_scores(scores, question)
     elif inputs and len(inputs) > 1 and not scores:
-        from bigfair.evaluate.audit.job import audit_predictions
-
-        dataset, *files = inputs
-        evaluation = audit_predictions(
-            dataset, files, split, column or [], cold_threshold, history_buckets, master
-        )
+        evaluation = audit_predictions(inputs[0], inputs[1:], question)
     else:
         raise InputError("give either DATASET PREDICTIONS..., or --scores TABLE alone.")
     deliver(evaluation, gates, report, as_json)

@@ -1,6 +1,7 @@
 """What an evaluation finds. These classes are the layout of its JSON."""
 
-from typing import Any
+from datetime import date
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -18,6 +19,7 @@ class BucketResult(BaseModel):
     ndcg10_interval: Interval | None
     impressions: int
     users: int
+    logged_out_impressions: int  # among the impressions, and no users
 
 
 class HistoryResult(BucketResult):
@@ -48,8 +50,86 @@ class Difference(BaseModel):
     difference: float | None = None
     interval: Interval | None = None
 
+    def negated(self) -> "Difference":
+        if self.difference is None or self.interval is None:
+            return Difference()
+        low, high = self.interval
+        return Difference(difference=-self.difference, interval=(-high, -low))
+
+
+class JudgedDifference(Difference):
+    outcome: str  # worse, better, none or unknown
+
+
+class SegmentValue(BaseModel):
+    """The intervals of its differences hold for all of a run's values at once."""
+
+    value: str
+    auc: float | None
+    auc_interval: Interval | None
+    impressions: int
+    users: int
+    logged_out_impressions: int
+    cold_share: float | None  # of its users
+    rest_cold_share: float | None
+    pooled_values: int  # how many rare ones it stands for
+    against_rest: JudgedDifference
+    like_for_like: JudgedDifference  # against a rest with the same share of cold impressions
+    against_baseline: JudgedDifference | None
+
+    @property
+    def label(self) -> str:
+        return f"({self.pooled_values:,} others)" if self.pooled_values else self.value
+
+
+class Spread(BaseModel):
+    articles: int  # that were candidates
+    coverage: float
+    concentration: float
+    median_age_hours: float | None
+
+
+class FrequentNews(BaseModel):
+    news_id: str
+    title: str
+    share: float
+
+
+class Variety(Spread):
+    """Of each impression's `top` best-scored candidates."""
+
+    top: int
+    heavy: Spread | None
+    cold: Spread | None
+    most_frequent: list[FrequentNews]
+
+    @property
+    def buckets(self) -> dict[str, Spread | None]:
+        return {"overall": self, "heavy": self.heavy, "cold": self.cold}
+
+
+class RankedNews(BaseModel):
+    title: str
+    rank: int
+    clicked: bool
+
+
+class ExampleRanking(BaseModel):
+    run: str
+    news: list[RankedNews]  # the first few, and the clicked
+
+
+class Example(BaseModel):
+    bucket: str
+    history_length: int
+    latest_clicks: list[str]
+    candidates: int
+    rankings: list[ExampleRanking]
+
 
 class HeldOut(BaseModel):
+    """Unfairness here is what cold users lose by the selected checkpoint, against their best."""
+
     best_overall_step: int
     best_cold_step: int | None
     unfairness: float | None
@@ -63,26 +143,40 @@ class WhatIfPoint(BaseModel):
     loss: Difference  # the whole history's AUC less this one
 
 
+class Harm(BaseModel):
+    clicks: int
+    fewer_clicks: int
+    loss: Difference  # the AUC with fewer minus that with more
+
+
 class WhatIf(BaseModel):
     """Heavy users, left with only their latest clicks."""
 
     step: int
     impressions: int
     curve: list[WhatIfPoint]
+    harm: Harm | None  # the largest clear one
 
 
 class RunResult(BaseModel):
     name: str
     settings: dict[str, Any]
     checkpoints: list[CheckpointResult]
+    files: list[str]  # one for each checkpoint, if it came as a file
     best_overall_step: int
     best_cold_step: int | None
     unfairness: float | None
     unfairness_interval: Interval | None
     selected_step: int
+    selected_because: str
     gap: Difference
     held_out: HeldOut | None
-    what_if: WhatIf | None = None
+    what_if: WhatIf | None
+    against_popularity: dict[str, Difference] | None  # by bucket, if a run uses it
+    # These are at the selected checkpoint.
+    segments: dict[str, list[SegmentValue]]
+    logged_out: SegmentValue | None
+    variety: Variety | None
 
     @property
     def label(self) -> str:
@@ -97,6 +191,10 @@ class RunResult(BaseModel):
         return (
             f"{self.name} ({thinning}{', popularity' if self.settings.get('popularity') else ''})"
         )
+
+    @property
+    def selection(self) -> str:
+        return f"{self.name if self.files else f'step {self.selected_step:,}'}, {self.selected_because}"
 
     def at(self, step: int) -> CheckpointResult:
         return next(checkpoint for checkpoint in self.checkpoints if checkpoint.step == step)
@@ -123,6 +221,7 @@ class Verdict(BaseModel):
     topic: str
     outcome: str  # worse, better, none or unknown
     sentence: str
+    question: str | None = None  # what cannot be told, in short
 
 
 class GateResult(BaseModel):
@@ -130,13 +229,18 @@ class GateResult(BaseModel):
     limit: float
     value: float | None
     passed: bool
+    finding: str
     sentence: str
 
 
 class Evaluation(BaseModel):
     format_version: int = 1
+    decision: Literal["ship", "hold"] | None = None  # None with no gate
+    reason: str = ""
     data: str
     split: str | None
+    first_day: date | None
+    last_day: date | None
     cold_threshold: int
     caveats: list[str]
     runs: list[RunResult]
@@ -144,10 +248,28 @@ class Evaluation(BaseModel):
     popularity_alone: dict[str, BucketResult] | None = None  # by bucket, if a run uses it
     verdicts: list[Verdict]
     gates: list[GateResult] = []
+    examples: list[Example]
+
+    @property
+    def candidate(self) -> RunResult:
+        """The run that is judged."""
+        return self.runs[-1]
+
+    @property
+    def headline(self) -> str:
+        return f"{(self.decision or 'no decision on').capitalize()} {self.candidate.name}"
 
     @property
     def place(self) -> str:
-        return f"{self.data}, {self.split} split" if self.split else self.data
+        days = " to ".join(
+            str(day) for day in dict.fromkeys([self.first_day, self.last_day]) if day
+        )
+        return ", ".join(filter(None, [self.data, self.split and f"{self.split} split", days]))
 
     def verdicts_on(self, run: RunResult) -> list[Verdict]:
         return [verdict for verdict in self.verdicts if verdict.run == run.name]
+
+    def findings_on(self, run: RunResult) -> list[Verdict]:
+        """What could be told, the bad news first."""
+        told = [verdict for verdict in self.verdicts_on(run) if verdict.outcome != "unknown"]
+        return sorted(told, key=lambda verdict: verdict.outcome != "worse")

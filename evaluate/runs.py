@@ -1,134 +1,172 @@
-"""`evaluate`: find or make the runs' scores, and have Spark total them."""
+"""`evaluate`: find or make the runs' scores, and have them added up."""
 
 import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from bigfair.core.console import note, points, screen_descriptor, warn
+from bigfair.core.console import note, screen_descriptor, warn
 from bigfair.core.errors import InputError
-from bigfair.core.spark import require_java, spark_session, spark_work
-from bigfair.evaluate.buckets import Buckets
-from bigfair.evaluate.job import Scores, total_scores
-from bigfair.evaluate.popularity import PopularityScores
+from bigfair.evaluate.counting.counted import Counted
+from bigfair.evaluate.counting.workers import Scores, needs_spark, workers_for
+from bigfair.evaluate.question import Question
 from bigfair.evaluate.results import Evaluation
-from bigfair.evaluate.summary import Scored, summarize
-from bigfair.evaluate.totals import Audience, Totals
+from bigfair.evaluate.scope import Scope
+from bigfair.evaluate.scored import Scored, short_names
+from bigfair.evaluate.sources.matching import Predictions
+from bigfair.evaluate.sources.predictions import open_predictions
+from bigfair.evaluate.sources.split import SplitReader
+from bigfair.evaluate.sources.stored import DetailedScores, PopularityScores, StoredScores
+from bigfair.evaluate.sources.survey import Survey
+from bigfair.evaluate.summary import summarize
+from bigfair.evaluate.totals import Totals
 from bigfair.store import Dataset
 from bigfair.store.location import Place
-from bigfair.store.run import Run, best_checkpoint
-from bigfair.store.scores import ScoreTable
+from bigfair.store.row_groups import RowGroupIndex
+from bigfair.store.run import WHAT_IF_CLICKS, WHAT_IF_IMPRESSIONS, Run
+from bigfair.store.selection import Selection, best_checkpoint, default_step
 
-_POPULARITY = (-1, "popularity", 0)
+_EVALUATED, _VALIDATION, _WHAT_IF = "evaluated", "validation", "what if"
 _SEEN_BEFORE = "This is not the test split. Training or the choice of checkpoint may have seen it."
+
+_Table = tuple[int, str, int]  # a run's place, a kind, and a step or for what-if a number of clicks
+_POPULARITY: _Table = (-1, "popularity", 0)
 
 
 @dataclass(frozen=True)
 class TotalledRuns:
-    models: list[Scored]
-    buckets: Buckets
-    audience: Audience
     dataset: Dataset
-    split: str
-    caveats: list[str]
+    scope: Scope
+    first: Counted  # which has the users
+    models: list[Scored]
     popularity: Totals | None  # alone, if a run uses it
 
     def evaluation(self) -> Evaluation:
-        data = str(self.dataset.location)
-        return summarize(
-            self.models,
-            self.buckets,
-            self.audience,
-            data,
-            self.split,
-            self.caveats,
-            self.popularity,
-        )
+        return summarize(self.scope, self.first, self.models, self.popularity)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    run: Run
+    step: int
+    because: str
 
 
 def total_runs(
     places: Sequence[Place],
-    dataset_place: Place | None = None,
-    split: str = "test",
-    cold_threshold: int | None = None,
-    history_buckets: str | None = None,
-    master: str | None = None,
+    dataset_place: Place | None,
+    question: Question,
+    selection: Selection,
     plugins: Sequence[Path] = (),
-    max_heavy_loss: float | None = None,
 ) -> TotalledRuns:
-    runs = [Run.open(place) for place in places]
+    runs, split = [Run.open(place) for place in places], question.split
     dataset = _common_dataset(runs, dataset_place, split)
-    dataset.require_labels(split)
-    threshold = dataset.manifest.cold_threshold if cold_threshold is None else cold_threshold
-    buckets, identity = Buckets.parse(threshold, history_buckets), dataset.identity(split)
-    chosen = [
-        None if max_heavy_loss is None else run.chosen_step(None, max_heavy_loss) for run in runs
-    ]
-    caveats = _caveats(runs, dataset, split, max_heavy_loss)
-    require_java()
+    buckets = question.buckets(dataset.manifest.cold_threshold)
+    survey = Survey.of(dataset, split, buckets, question.segments)
+    baselines = open_predictions([question.baseline] if question.baseline else [], question.columns)
+    entries = _selected(runs, selection)
+    caveats = _caveats(runs, dataset, split)
+    if selection.max_heavy_loss is not None:
+        caveats.append(f"The selected checkpoint is {entries[-1].because}.")
+    rows = sum(part.impressions.rows for part in dataset.parts(split))
+    work = survey.impressions + _scored_impressions(runs, dataset, rows)
+    work += sum(files.cost(rows) for files in baselines)
+    if needs_spark(question.master, work):
+        from bigfair.core.spark import require_java
+
+        require_java()  # before the scoring, which may take long
     for run in runs:
         if run.record.status == "unfinished":
             warn(f"{run.location} is unfinished, so only its checkpoints so far are evaluated.")
-        if run.unscored_steps(identity):
+        if run.unscored_steps(dataset.identity(split)):
             _score(run, dataset_place, split, plugins)
 
-    sources: dict[tuple[int, str, int], Scores] = {
-        (number, kind, key): table
-        for number, run in enumerate(runs)
-        for kind, tables in _tables_of(run, identity).items()
-        for key, table in tables.items()
-    }
-    if any(run.uses_popularity for run in runs):
-        sources[_POPULARITY] = PopularityScores(dataset, split)
-    with spark_work():
-        totals, audience = total_scores(spark_session(master), list(sources.values()), buckets)
-    found = dict(zip(sources, totals, strict=True))
+    with workers_for(question.master, work) as workers:
+        scope, reader = survey.run(workers)
+        sources = _sources(entries, dataset.identity(split), reader)
+        predictions = {len(sources): Predictions(files, reader) for files in baselines}
+        sums = workers.add_up(scope.plan, dict(enumerate(sources.values())), predictions)
+    counted = {table: Counted.of(scope.plan, sums, number) for number, table in enumerate(sources)}
 
-    def of(number: int, kind: str) -> dict[int, Totals]:
-        return {key[2]: each for key, each in found.items() if key[:2] == (number, kind)}
+    names = short_names([*(run.location for run in runs), *(files.place for files in baselines)])
+    models = [Scored.of_files(names[-1:], [Counted.of(scope.plan, sums, n)]) for n in predictions]
+    models += [_model(names[place], place, entry, counted) for place, entry in enumerate(entries)]
+    return TotalledRuns(
+        dataset=dataset,
+        scope=replace(scope, caveats=[*scope.caveats, *caveats]),
+        first=next(iter(counted.values())),
+        models=models,
+        popularity=counted[_POPULARITY].totals() if _POPULARITY in counted else None,
+    )
 
-    models = [
-        Scored(
-            name=name,
-            totals=of(number, "evaluated"),
-            validation=of(number, "validation"),
-            settings=run.record.settings,
-            chosen_step=chosen[number],
-            what_if=of(number, "what if"),
-            what_if_step=run.selected_step(),
-        )
-        for number, (run, name) in enumerate(zip(runs, _names(runs), strict=True))
+
+def _selected(runs: Sequence[Run], selection: Selection) -> list[_Entry]:
+    """A step that is named is the last run's, since the others' steps mean something else."""
+    selections = [*[replace(selection, checkpoint=None)] * (len(runs) - 1), selection]
+    return [
+        _Entry(run, each.step_of(run), each.rule_for(run))
+        for run, each in zip(runs, selections, strict=True)
     ]
-    return TotalledRuns(models, buckets, audience, dataset, split, caveats, found.get(_POPULARITY))
 
 
-def _tables_of(run: Run, identity: str) -> dict[str, dict[int, ScoreTable]]:
-    """By step, and for the what-if curve by clicks."""
-    tables = {"evaluated": {step: run.scores(identity, step) for step in run.steps()}}
-    valid = run.record.dataset.valid_identity
-    if valid != identity and best_checkpoint(run.record.checkpoints):
-        tables["validation"] = {step: run.scores(valid, step) for step in run.steps()}
-    if run.has_what_if(identity):
-        tables["what if"] = run.what_if(identity, run.selected_step())
-    else:
-        note(f"{run.location} has no what-if curve on this split. `bigfair score` adds it.")
-    return tables
+def _scored_impressions(runs: Sequence[Run], dataset: Dataset, rows: int) -> int:
+    validated = sum(part.impressions.rows for part in dataset.parts("valid"))
+    what_if = len(WHAT_IF_CLICKS) * min(rows, WHAT_IF_IMPRESSIONS)
+    return sum(len(run.steps()) * (rows + validated) + what_if for run in runs)
 
 
-def _caveats(
-    runs: Sequence[Run], dataset: Dataset, split: str, max_heavy_loss: float | None
-) -> list[str]:
-    caveats = [*dataset.manifest.caveats, *([_SEEN_BEFORE] if split != "test" else [])]
+def _sources(entries: Sequence[_Entry], identity: str, reader: SplitReader) -> dict[_Table, Scores]:
+    """The selected checkpoints come first."""
+    index = RowGroupIndex(reader.groups)
+    sources: dict[_Table, Scores] = {
+        (place, _EVALUATED, each.step): DetailedScores(
+            each.run.scores(identity, each.step), reader, index
+        )
+        for place, each in enumerate(entries)
+    }
+    for place, run in enumerate(entry.run for entry in entries):
+        identities = {_EVALUATED: identity}
+        valid = run.record.dataset.valid_identity
+        if valid != identity and best_checkpoint(run.record.checkpoints):
+            identities[_VALIDATION] = valid
+        for kind, own in identities.items():
+            for step in run.steps():
+                sources.setdefault((place, kind, step), StoredScores(run.scores(own, step)))
+        if run.has_what_if(identity, default_step(run)):
+            for clicks, table in run.what_if(identity, default_step(run)).items():
+                sources[place, _WHAT_IF, clicks] = StoredScores(table)
+        else:
+            note(f"{run.location} has no what-if curve on this split. `bigfair score` adds it.")
+    if any(entry.run.uses_popularity for entry in entries):
+        sources[_POPULARITY] = PopularityScores(reader.groups)
+    return sources
+
+
+def _model(name: str, place: int, entry: _Entry, counted: dict[_Table, Counted]) -> Scored:
+    def totals(kind: str) -> dict[int, Totals]:
+        own = sorted(table for table in counted if table[:2] == (place, kind))
+        return {table[2]: counted[table].totals() for table in own}
+
+    return Scored(
+        name=name,
+        totals=totals(_EVALUATED),
+        selected_step=entry.step,
+        selected_because=entry.because,
+        selected=counted[place, _EVALUATED, entry.step],
+        validation=totals(_VALIDATION),
+        settings=entry.run.record.settings,
+        what_if=totals(_WHAT_IF),
+        what_if_step=default_step(entry.run),
+    )
+
+
+def _caveats(runs: Sequence[Run], dataset: Dataset, split: str) -> list[str]:
+    caveats = [_SEEN_BEFORE] if split != "test" else []
     if any(run.uses_popularity for run in runs):
         caveats.append(dataset.popularity_caveat(split))
-    if max_heavy_loss is not None:
-        caveats.append(
-            "The selected checkpoint is the one best for cold users on validation, of those that "
-            f"cost heavy users at most {points(max_heavy_loss)} points there."
-        )
     notes = (f"{run.record.settings['model']}: {text}" for run in runs for text in run.record.notes)
     return [*caveats, *dict.fromkeys(notes)]
 
@@ -142,13 +180,6 @@ def _common_dataset(runs: Sequence[Run], place: Place | None, split: str) -> Dat
                 "cannot be compared.\nEvaluate both on one dataset with --dataset."
             )
     return first
-
-
-def _names(runs: Sequence[Run]) -> list[str]:
-    """Folder names, or whole paths where those would be ambiguous."""
-    names = [run.location.name for run in runs]
-    names = names if len(set(names)) == len(names) else [str(run.location) for run in runs]
-    return [name + " (again)" * names[:place].count(name) for place, name in enumerate(names)]
 
 
 def _score(run: Run, dataset: Place | None, split: str, plugins: Sequence[Path]) -> None:

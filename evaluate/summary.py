@@ -1,81 +1,78 @@
 """From totals to results: metrics by bucket, the chosen checkpoints, unfairness and differences."""
 
+import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from bigfair.core.errors import InputError
 from bigfair.core.metrics import METRICS
 from bigfair.evaluate.buckets import Buckets
+from bigfair.evaluate.counting.counted import Counted
+from bigfair.evaluate.examples import example_of
+from bigfair.evaluate.outcomes import FEWEST_USERS
 from bigfair.evaluate.results import (
     BucketResult,
     CheckpointResult,
     Comparison,
     Difference,
     Evaluation,
+    Example,
+    Harm,
     HeldOut,
     HistoryResult,
     RunResult,
+    SegmentValue,
     WhatIf,
     WhatIfPoint,
 )
-from bigfair.evaluate.totals import Audience, Estimate, Totals
+from bigfair.evaluate.scope import Scope
+from bigfair.evaluate.scored import Scored, auc_by_step
+from bigfair.evaluate.segment_results import SegmentTotals, segment_results
+from bigfair.evaluate.totals import Audience, Estimate, Totals, errors_for_all
 from bigfair.evaluate.unfairness import best_step, unfairness
+from bigfair.evaluate.variety import variety_of
 from bigfair.evaluate.verdicts import judge
 
 
-@dataclass(frozen=True)
-class Scored:
-    """A model's totals by step, on the evaluated split and, if there is one, on validation."""
-
-    name: str
-    totals: Mapping[int, Totals]
-    validation: Mapping[int, Totals] = field(default_factory=dict)
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    chosen_step: int | None = None  # to be selected, in the place of the best overall
-    what_if: Mapping[int, Totals] = field(default_factory=dict)  # by the clicks that were left
-    what_if_step: int = 0
-
-
 def summarize(
-    models: Sequence[Scored],
-    buckets: Buckets,
-    audience: Audience,
-    data: str,
-    split: str | None = None,
-    caveats: Sequence[str] = (),
-    popularity: Totals | None = None,
+    scope: Scope, first: Counted, models: Sequence[Scored], popularity: Totals | None = None
 ) -> Evaluation:
-    """Each model's results, and how each later one differs from the first."""
-    runs = [_run_result(model, buckets, audience) for model in models]
-    baseline, *others = (m.totals[run.selected_step] for m, run in zip(models, runs, strict=True))
+    """Each model's results, and how each later one differs from the first. `first` has the users."""
+    buckets, (baseline, *others) = scope.plan.buckets, models
+    runs = [
+        _run_result(model, None if model is baseline else baseline, scope, first, popularity)
+        for model in models
+    ]
     comparisons = [
         Comparison(
-            run=run.name,
-            baseline=runs[0].name,
-            **{
-                name: difference(totals.estimate(cells), baseline.estimate(cells))
-                for name, cells in buckets.named.items()
-            },
+            run=model.name,
+            baseline=baseline.name,
+            **_differences(
+                model.totals[model.selected_step], baseline.totals[baseline.selected_step], buckets
+            ),
         )
-        for run, totals in zip(runs[1:], others, strict=True)
+        for model in others
     ]
     alone = None
     if popularity:
         alone = {
-            name: BucketResult(**_measured(popularity, cells, audience))
+            name: BucketResult(**_measured(popularity, cells, first.audience()))
             for name, cells in buckets.named.items()
         }
+    first_day, last_day = scope.days or (None, None)
     return Evaluation(
-        data=data,
-        split=split,
+        data=scope.data,
+        split=scope.split,
+        first_day=first_day,
+        last_day=last_day,
         cold_threshold=buckets.cold_threshold,
-        caveats=list(caveats),
+        caveats=list(scope.caveats),
         runs=runs,
         comparisons=comparisons,
         popularity_alone=alone,
         verdicts=judge(runs, comparisons),
+        examples=_examples(scope, [models[-1], baseline]),
     )
 
 
@@ -85,21 +82,26 @@ def difference(first: Estimate | None, second: Estimate | None) -> Difference:
     return Difference(difference=(first - second).value, interval=(first - second).interval)
 
 
-def _auc_by_step(totals: Mapping[int, Totals], cells: slice) -> dict[int, Estimate]:
-    return {step: auc for step, each in totals.items() if (auc := each.estimate(cells))}
+def _differences(first: Totals, second: Totals, buckets: Buckets) -> dict[str, Difference]:
+    return {
+        name: difference(first.estimate(cells), second.estimate(cells))
+        for name, cells in buckets.named.items()
+    }
 
 
-def _run_result(model: Scored, buckets: Buckets, audience: Audience) -> RunResult:
-    overall, heavy, cold = (_auc_by_step(model.totals, cells) for cells in buckets.named.values())
+def _run_result(
+    model: Scored, baseline: Scored | None, scope: Scope, first: Counted, popularity: Totals | None
+) -> RunResult:
+    buckets, audience, selected = scope.plan.buckets, first.audience(), model.selected_step
+    overall, heavy, cold = (auc_by_step(model.totals, cells) for cells in buckets.named.values())
     best_overall = best_step(overall)
     if best_overall is None:
         raise InputError(
             f"{model.name}: no impression has both a click and a non-click, so there is nothing to "
             "measure.\nEvaluate data that holds all that was shown, not only what was clicked."
         )
-    held_out = _held_out(model.validation, cold, buckets)
-    selected = model.chosen_step or (held_out.best_overall_step if held_out else best_overall)
-    papers = unfairness(overall, cold)
+    papers, exposure = unfairness(overall, cold), model.selected.exposure()
+    segments, logged_out = _segments(model, baseline, scope, first)
     return RunResult(
         name=model.name,
         settings=dict(model.settings),
@@ -107,25 +109,66 @@ def _run_result(model: Scored, buckets: Buckets, audience: Audience) -> RunResul
             _checkpoint_result(step, totals, buckets, audience)
             for step, totals in sorted(model.totals.items())
         ],
+        files=list(model.files),
         best_overall_step=best_overall,
         best_cold_step=best_step(cold),
         unfairness=papers.value if papers else None,
         unfairness_interval=papers.interval if papers else None,
         selected_step=selected,
+        selected_because=model.selected_because,
         gap=difference(heavy.get(selected), cold.get(selected)),
-        held_out=held_out,
-        what_if=_what_if(model, buckets),
+        held_out=_held_out(model, cold, buckets),
+        what_if=_what_if(model, buckets, audience),
+        against_popularity=_differences(model.totals[selected], popularity, buckets)
+        if popularity
+        else None,
+        segments=segments,
+        logged_out=logged_out,
+        variety=variety_of(exposure, scope) if exposure else None,
     )
 
 
-def _what_if(model: Scored, buckets: Buckets) -> WhatIf | None:
-    heavy = _auc_by_step(model.what_if, buckets.named["heavy"])
+def _segments(
+    model: Scored, baseline: Scored | None, scope: Scope, first: Counted
+) -> tuple[dict[str, list[SegmentValue]], SegmentValue | None]:
+    """Those that were asked for, and the logged-out impressions."""
+    totals = [
+        SegmentTotals(
+            segment,
+            first.audience(number),
+            model.selected.totals(number),
+            baseline.selected.totals(number) if baseline else None,
+        )
+        for number, segment in enumerate(scope.plan.segments, 1)
+    ]
+    if not scope.has_logged_out:
+        return segment_results(totals), None
+    [apart] = segment_results(totals[-1:]).values()
+    return segment_results(totals[:-1]), next(value for value in apart if value.value == "true")
+
+
+def _examples(scope: Scope, models: Sequence[Scored]) -> list[Example]:
+    examples = [
+        example_of(
+            reader,
+            scope.plan.buckets.cold_threshold,
+            {model.name: model.selected.example(number) for model in models},
+            scope.titles,
+        )
+        for number, reader in enumerate(scope.readers)
+    ]
+    return sorted(examples, key=lambda example: example.history_length)
+
+
+def _what_if(model: Scored, buckets: Buckets, audience: Audience) -> WhatIf | None:
+    cells = buckets.named["heavy"]
+    heavy = auc_by_step(model.what_if, cells)
     if not heavy:
         return None
     whole = max(heavy)
     return WhatIf(
         step=model.what_if_step,
-        impressions=model.what_if[whole].impressions(buckets.named["heavy"]),
+        impressions=model.what_if[whole].impressions(cells),
         curve=[
             WhatIfPoint(
                 clicks=clicks,
@@ -135,20 +178,37 @@ def _what_if(model: Scored, buckets: Buckets) -> WhatIf | None:
             )
             for clicks, auc in heavy.items()
         ],
+        harm=_harm(heavy) if audience.users(cells) >= FEWEST_USERS else None,
     )
 
 
-def _held_out(
-    validation: Mapping[int, Totals], cold: Mapping[int, Estimate], buckets: Buckets
-) -> HeldOut | None:
-    """Choose both checkpoints on validation, and measure them on the evaluated split."""
-    for_all = best_step(_auc_by_step(validation, buckets.named["overall"]))
-    for_cold = best_step(_auc_by_step(validation, buckets.named["cold"]))
+def _harm(auc_by_clicks: Mapping[int, Estimate]) -> Harm | None:
+    """Every pair of the curve's points is tried, so the intervals must hold for all at once."""
+    losses = {
+        (fewer, more): auc_by_clicks[fewer] - auc_by_clicks[more]
+        for fewer, more in itertools.combinations(sorted(auc_by_clicks), 2)
+    }
+    errors = errors_for_all(list(losses.values()))
+    clear = [pair for pair, loss in losses.items() if loss.within(errors)[0] > 0]
+    if not clear:
+        return None
+    fewer, more = max(clear, key=lambda pair: losses[pair].value)
+    loss = losses[fewer, more]
+    interval = loss.within(errors)
+    return Harm(
+        clicks=more, fewer_clicks=fewer, loss=Difference(difference=loss.value, interval=interval)
+    )
+
+
+def _held_out(model: Scored, cold: Mapping[int, Estimate], buckets: Buckets) -> HeldOut | None:
+    """Both checkpoints are chosen on validation, and measured on the evaluated split."""
+    for_all = best_step(auc_by_step(model.validation, buckets.named["overall"]))
+    for_cold = best_step(auc_by_step(model.validation, buckets.named["cold"]))
     if for_all is None:
         return None
     loss = Difference()
     if for_cold is not None and len(cold) > 1:
-        loss = difference(cold[for_cold], cold[for_all])
+        loss = difference(cold[for_cold], cold[model.selected_step])
     return HeldOut(
         best_overall_step=for_all,
         best_cold_step=for_cold,
@@ -161,6 +221,7 @@ def _measured(totals: Totals, cells: slice, audience: Audience) -> dict[str, Any
     fields: dict[str, Any] = {
         "impressions": totals.impressions(cells),
         "users": audience.users(cells),
+        "logged_out_impressions": audience.logged_out(cells),
     }
     for metric in METRICS:
         estimate = totals.estimate(cells, metric)

@@ -2,11 +2,19 @@
 
 from dataclasses import dataclass
 
-from bigfair.core.console import points
+from bigfair.core.console import duration, points
 from bigfair.core.metrics import METRICS
-from bigfair.evaluate import popularity
-from bigfair.evaluate.results import BucketResult, Evaluation, RunResult
+from bigfair.evaluate.results import (
+    BucketResult,
+    Evaluation,
+    JudgedDifference,
+    RunResult,
+    SegmentValue,
+    Spread,
+)
 from bigfair.evaluate.totals import Interval
+
+POPULARITY_ALONE = "Popularity alone"
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,100 @@ def with_interval(value: float | None, interval: Interval | None, signed: bool =
     sign = "+" if signed else ""
     shown, low, high = (f"{100 * number:{sign}z.2f}" for number in (value, *interval))
     return f"{shown} [{low}, {high}]"
+
+
+def audience_of(evaluation: Evaluation) -> str:
+    selected = evaluation.candidate.selected
+    overall = selected.overall
+    told = (
+        f"{overall.impressions - overall.logged_out_impressions:,} impressions of {overall.users:,} "
+        f"users, {selected.cold.users:,} of them cold, with at most {evaluation.cold_threshold} past clicks."
+    )
+    if logged_out := overall.logged_out_impressions:
+        told += f" Another {logged_out:,} are of logged-out readers, who are not counted as users."
+    if skipped := selected.skipped_impressions:
+        told += f" Impressions skipped for having no click or no non-click: {skipped:,}."
+    return told
+
+
+def concentration_of(evaluation: Evaluation) -> str:
+    run, baseline = evaluation.candidate, evaluation.runs[0]
+    if not (variety := run.variety):
+        return ""
+    told = (
+        f"Ten articles take {variety.concentration:.0%} of {run.name}'s top-{variety.top} places, and "
+        f"{variety.coverage:.0%} of the {variety.articles:,} that were shown get there at all."
+    )
+    if baseline is not run and (other := baseline.variety):
+        told += f" For {baseline.name} it is {other.concentration:.0%} and {other.coverage:.0%}."
+    return told
+
+
+def answer_table(evaluation: Evaluation) -> Table:
+    """The run that is judged, beside the baseline."""
+    run, baseline = evaluation.candidate, evaluation.runs[0]
+    comparison = evaluation.comparisons[-1] if evaluation.comparisons else None
+    rows = []
+    for name, bucket in run.selected.buckets.items():
+        rows.append([name.capitalize(), with_interval(bucket.auc, bucket.auc_interval)])
+        if comparison:
+            change = comparison.buckets[name]
+            rows[-1] += [points(baseline.selected.buckets[name].auc)]
+            rows[-1] += [with_interval(change.difference, change.interval, signed=True)]
+    if apart := run.logged_out:
+        rows.append(["Logged out", with_interval(apart.auc, apart.auc_interval)])
+        if baseline.logged_out and apart.against_baseline:
+            rows[-1] += [points(baseline.logged_out.auc), _judged(apart.against_baseline)]
+    return Table(
+        "AUC", ["AUC", run.name, *([baseline.name, "Difference"] if comparison else [])], rows
+    )
+
+
+def segment_tables(evaluation: Evaluation) -> list[Table]:
+    """Of the run that is judged."""
+    header = ["Impressions", "Users", "Cold users", "AUC", "Against the rest", "Like for like"]
+    if evaluation.comparisons:
+        header.append(f"Against {evaluation.runs[0].name}")
+    return [
+        Table(
+            f"{evaluation.candidate.name} by {name}", [name, *header], list(map(_value_row, values))
+        )
+        for name, values in evaluation.candidate.segments.items()
+    ]
+
+
+def _value_row(value: SegmentValue) -> list[str]:
+    differences = [value.against_rest, value.like_for_like, value.against_baseline]
+    return [
+        value.label,
+        f"{value.impressions:,}",
+        f"{value.users:,}",
+        "-" if value.cold_share is None else f"{value.cold_share:.0%}",
+        with_interval(value.auc, value.auc_interval),
+        *(_judged(each) for each in differences if each),
+    ]
+
+
+def _judged(change: JudgedDifference) -> str:
+    return with_interval(change.difference, change.interval, signed=True)
+
+
+def variety_table(evaluation: Evaluation) -> Table:
+    def figures(spread: Spread) -> list[str]:
+        hours = spread.median_age_hours
+        age = "-" if hours is None else duration(3_600 * hours)
+        return [f"{spread.coverage:.1%}", f"{spread.concentration:.1%}", age]
+
+    return Table(
+        "What gets into the top three",
+        ["Run", "Users", "Coverage", "Top ten's\nshare", "Median\nage"],
+        [
+            [run.name, bucket, *figures(spread)]
+            for bucket in evaluation.candidate.selected.buckets
+            for run in reversed(evaluation.runs)
+            if run.variety and (spread := run.variety.buckets[bucket])
+        ],
+    )
 
 
 def paper_table(evaluation: Evaluation) -> Table:
@@ -64,22 +166,28 @@ def selected_table(evaluation: Evaluation, all_intervals: bool = False) -> Table
         (run.label, f"{run.selected_step:,}", run.selected.buckets) for run in evaluation.runs
     ]
     if evaluation.popularity_alone:
-        entries.append((popularity.NAME, "-", evaluation.popularity_alone))
+        entries.append((POPULARITY_ALONE, "-", evaluation.popularity_alone))
+    rows = [
+        [
+            label,
+            step,
+            name,
+            f"{bucket.impressions:,}",
+            f"{bucket.users:,}",
+            *(shown(bucket, metric) for metric in METRICS),
+        ]
+        for label, step, buckets in entries
+        for name, bucket in buckets.items()
+    ]
+    for run in evaluation.runs:
+        if apart := run.logged_out:
+            auc = with_interval(apart.auc, apart.auc_interval)
+            step, impressions = f"{run.selected_step:,}", f"{apart.impressions:,}"
+            rows.append([run.label, step, "logged out", impressions, "-", auc, "-", "-", "-"])
     return Table(
         "The selected checkpoint, with 95% intervals over users",
         ["Run", "Step", "Bucket", "Impressions", "Users", "AUC", "MRR", "nDCG@5", "nDCG@10"],
-        [
-            [
-                label,
-                step,
-                name,
-                f"{bucket.impressions:,}",
-                f"{bucket.users:,}",
-                *(shown(bucket, metric) for metric in METRICS),
-            ]
-            for label, step, buckets in entries
-            for name, bucket in buckets.items()
-        ],
+        rows,
     )
 
 
@@ -121,7 +229,7 @@ def history_table(evaluation: Evaluation) -> Table:
 def unfairness_table(evaluation: Evaluation) -> Table:
     return Table(
         "Unfairness and the gap, with 95% intervals",
-        ["Run", "The paper's unfairness", "Held-out unfairness", "Heavy less cold"],
+        ["Run", "The paper's unfairness", "Held-out unfairness", "Heavy minus cold"],
         [
             [
                 run.label,
@@ -151,7 +259,7 @@ def comparison_table(evaluation: Evaluation) -> Table:
 
 
 def settings_table(evaluation: Evaluation) -> Table:
-    runs = evaluation.runs
+    runs = [run for run in evaluation.runs if run.settings]
     names = {
         name: None for run in runs for name, value in run.settings.items() if value is not None
     }

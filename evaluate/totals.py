@@ -4,64 +4,39 @@ A user's impressions resemble each other, so intervals must resample users. Hash
 groups makes that cheap: whatever the data's size, the bootstrap sees a thousand rows.
 """
 
-from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from bigfair.core.hashing import hash_text, uniform
-from bigfair.core.metrics import METRICS, UNIT, impression_metrics, metric_sums
-from bigfair.core.ragged import Array, Ragged
-from bigfair.evaluate.buckets import Buckets
+from bigfair.core.hashing import uniform
+from bigfair.core.metrics import METRICS, UNIT
+from bigfair.core.ragged import Array
 
 GROUPS = 1024
 DRAWS = 2000
 
 Interval = tuple[float, float]
+Cells = slice | Array  # some of a segment's
 
-
-def user_keys(users: pa.Array, impressions: pa.Array) -> Array:
-    """Logged-out readers cannot be told apart, so each of their impressions stands alone."""
-    return hash_text(pc.coalesce(users, pc.binary_join_element_wise("\n", impressions, "")))
-
-
-@dataclass(frozen=True)
-class Tally:
-    """What one batch of scored impressions adds."""
-
-    sums: Array  # [groups, cells, 5]
-    users: Array  # the hash of each measured impression's user
-    cells: Array  # and its cell
-
-    @classmethod
-    def of_table(cls, scored: pa.Table, buckets: Buckets) -> "Tally":
-        labels, scores = (Ragged.from_arrow(scored[name]) for name in ("labels", "scores"))
-        users = user_keys(scored["user_id"], scored["impression_id"])
-        return cls.of(users, scored["history_length"].to_numpy(), labels, scores.values, buckets)
-
-    @classmethod
-    def of(
-        cls, users: Array, history_lengths: Array, labels: Ragged, scores: Array, buckets: Buckets
-    ) -> "Tally":
-        metrics, cells = impression_metrics(labels, scores), buckets.cell_of(history_lengths)
-        places = (users % GROUPS).astype(np.int64) * buckets.cells + cells
-        sums = metric_sums(metrics, places, GROUPS * buckets.cells)
-        measured = ~np.isnan(metrics[:, 0])
-        return cls(sums.reshape(GROUPS, buckets.cells, -1), users[measured], cells[measured])
+_ERRORS_FOR_ONE = 1.96
 
 
 @dataclass(frozen=True)
 class Audience:
-    """How many users were seen in each set of cells, the set written as bits."""
+    """Who was seen in a segment's cells. Logged-out readers cannot be told apart, so are no users."""
 
-    users_by_cells: Counter[int]
+    seen_in: Array  # sets of cells, written as bits
+    users_of_each: Array
+    logged_out_by_cell: Array  # impressions
 
-    def users(self, cells: slice) -> int:
-        wanted = (1 << cells.stop) - (1 << cells.start)
-        return sum(users for seen, users in self.users_by_cells.items() if seen & wanted)
+    def users(self, cells: Cells) -> int:
+        wanted = np.sum(1 << np.arange(len(self.logged_out_by_cell))[cells])
+        return int(self.users_of_each[self.seen_in & wanted != 0].sum())
+
+    def logged_out(self, cells: Cells) -> int:
+        return int(self.logged_out_by_cell[cells].sum())
 
 
 @dataclass(frozen=True)
@@ -78,26 +53,54 @@ class Estimate:
         low, high = np.nanquantile(self.draws, [0.025, 0.975])
         return float(low), float(high)
 
+    @property
+    def standard_error(self) -> float:
+        return float(np.nanstd(self.draws))
+
+    def within(self, errors: float) -> Interval:
+        return self.value - errors * self.standard_error, self.value + errors * self.standard_error
+
+
+def errors_for_all(estimates: Sequence[Estimate]) -> float:
+    """How many standard errors each interval must reach for all to hold at once, 95 times in 100.
+
+    It is the 95th percentile of the largest deviation in a resample (max-t). Unlike Bonferroni's
+    rule, it charges nothing for estimates that say the same, as two values of one segment do.
+    """
+    deviations = [
+        np.nan_to_num(np.abs(each.draws - each.value)) / each.standard_error
+        for each in estimates
+        if each.standard_error > 0
+    ]
+    largest = np.max([np.zeros(DRAWS), *deviations], axis=0)
+    return max(_ERRORS_FOR_ONE, float(np.quantile(largest, 0.95)))
+
 
 @dataclass(frozen=True)
 class Totals:
-    """One checkpoint on one split."""
+    """One checkpoint on one split, by one segment."""
 
     sums: Array  # [groups, cells, 5]
     rows: int  # all impressions, also those that could not be measured
 
-    def impressions(self, cells: slice) -> int:
+    def impressions(self, cells: Cells) -> int:
         return int(self.sums[:, cells, 0].sum())
 
-    def estimate(self, cells: slice, metric: str = "auc") -> Estimate | None:
+    def estimate(self, cells: Cells, metric: str = "auc") -> Estimate | None:
         """None for an empty bucket."""
-        counts = self.sums[:, cells, 0].sum(1)
-        units = self.sums[:, cells, 1 + METRICS.index(metric)].sum(1)
-        if not counts.any():
+        column, count = 1 + METRICS.index(metric), self.impressions(cells)
+        if not count:
             return None
+        resampled = self._resampled[cells].sum(0)
         with np.errstate(invalid="ignore"):
-            draws = _resamples() @ (units / UNIT) / (_resamples() @ counts.astype(float))
-        return Estimate(int(units.sum()) / (int(counts.sum()) * UNIT), draws)
+            draws = resampled[column] / UNIT / resampled[0]
+        return Estimate(int(self.sums[:, cells, column].sum()) / (count * UNIT), draws)
+
+    @cached_property
+    def _resampled(self) -> Array:
+        """[cells, 5, draws]"""
+        resampled: Array = np.tensordot(self.sums.astype(float), _resamples(), axes=(0, 1))
+        return resampled
 
 
 @cache

@@ -1,134 +1,214 @@
-"""What the figures mean, each in one plain sentence."""
+"""What the figures mean, each in one plain sentence that says who is ahead."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from bigfair.core.console import points
-from bigfair.evaluate.results import Comparison, Difference, RunResult, Verdict
-from bigfair.evaluate.totals import Interval
-
-# An interval around zero means "no effect" only if it is narrow enough to rule these out.
-SMALLEST_GAP = 0.01
-SMALLEST_CHANGE = 0.0035  # the unfairness that the paper reports
-
-FEWEST_USERS = 30  # Resampling fewer says little about the spread, however narrow it comes out.
-_SPREAD_OF_ONE_AUC = 0.29  # that of a click at a uniformly random rank
+from bigfair.evaluate.outcomes import (
+    FEWEST_USERS,
+    SMALLEST_CHANGE,
+    SMALLEST_GAP,
+    outcome_of,
+    users_needed,
+)
+from bigfair.evaluate.results import Comparison, Difference, RunResult, SegmentValue, Verdict
 
 ONE_SEED = (
     "One run on each side compares two trained models, never two methods: "
     "another seed alone can move AUC by as much as the paper's effect."
 )
+_READERS = {"overall": "all users", "heavy": "heavy users", "cold": "cold users"}
 
 
-def judge(runs: list[RunResult], comparisons: list[Comparison]) -> list[Verdict]:
+def judge(runs: Sequence[RunResult], comparisons: Sequence[Comparison]) -> list[Verdict]:
     verdicts = [verdict for run in runs for verdict in (_gap(run), _unfairness(run))]
     for run, comparison in zip(runs[1:], comparisons, strict=True):
-        verdicts += [_change(run, comparison, bucket) for bucket in ("cold", "heavy")]
+        verdicts += [
+            _change(
+                run, comparison.baseline, bucket, comparison.buckets[bucket], f"{bucket} change"
+            )
+            for bucket in ("cold", "heavy", "overall")
+        ]
+    for run in runs:
+        for bucket, change in (run.against_popularity or {}).items():
+            if bucket != "heavy":
+                verdicts.append(
+                    _change(run, "popularity alone", bucket, change, f"{bucket} popularity")
+                )
+        verdicts += _harm(run)
+        for name, values in run.segments.items():
+            verdicts += _segment(run, name, values, runs[0].name)
     return verdicts
 
 
-def _gap(run: RunResult) -> Verdict:
-    cold, heavy = run.selected.cold, run.selected.heavy
-    bucket, users = ("cold", cold.users) if cold.users <= heavy.users else ("heavy", heavy.users)
-    outcome = outcome_of(run.gap, users, SMALLEST_GAP, is_loss=True)
-    figures = (
-        f"AUC is {points(cold.auc)} for cold users and {points(heavy.auc)} for heavy ones, "
-        f"a gap of {amount(run.gap)}"
-    )
-    sentence = {
-        "worse": f"Cold users are worse off than heavy users: {figures}.",
-        "better": f"Cold users are better off than heavy users: {figures}.",
-        "none": f"Cold and heavy users fare alike: {figures}.",
-        "unknown": _too_few(
-            bucket, "whether cold users are worse off", run.gap, users, SMALLEST_GAP
-        ),
-    }[outcome]
-    return Verdict(run=run.name, topic="gap", outcome=outcome, sentence=sentence)
-
-
-def _unfairness(run: RunResult) -> Verdict:
-    outcome, sentence = _cost_of_choosing(run)
-    return Verdict(run=run.name, topic="unfairness", outcome=outcome, sentence=sentence)
-
-
-def _cost_of_choosing(run: RunResult) -> tuple[str, str]:
-    held_out, users = run.held_out, run.selected.cold.users
-    question = "whether the choice of checkpoint costs them anything"
-    if len(run.checkpoints) < 2:
-        return "unknown", "Unfairness is not measured: it takes two checkpoints or more."
-    if not users:
-        return "unknown", _too_few("cold", question, Difference(), 0, SMALLEST_CHANGE)
-    if not held_out or held_out.unfairness is None:
-        return "unknown", (
-            f"The paper's unfairness is {points(run.unfairness)} points, but noise alone makes it "
-            "positive, and there are no validation scores of cold users to check it with."
-        )
-    cost = Difference(difference=held_out.unfairness, interval=held_out.interval)
-    if held_out.best_cold_step == held_out.best_overall_step:
-        return _same_choice(run, question)
-    outcome = outcome_of(cost, users, SMALLEST_CHANGE, is_loss=True)
-    figure = f"held-out unfairness is {amount(cost)}"
-    sentence = {
-        "worse": f"Choosing the checkpoint for all users is unfair to cold users: {figure}.",
-        "better": f"Cold users gain from choosing the checkpoint for all users: {figure}.",
-        "none": f"The choice of checkpoint has no detectable effect on cold users: {figure}.",
-        "unknown": _too_few("cold", question, cost, users, SMALLEST_CHANGE),
-    }[outcome]
-    return outcome, sentence
-
-
-def _same_choice(run: RunResult, question: str) -> tuple[str, str]:
-    """Held-out unfairness is then zero by construction. The paper's tells what may be missed."""
-    users, possible = run.selected.cold.users, run.unfairness_interval
-    same = f"validation chose step {run.selected_step:,} for them and for all users alike"
-    if users >= FEWEST_USERS and possible and possible[1] <= 2 * SMALLEST_CHANGE:
-        return "none", f"The choice of checkpoint has no detectable effect on cold users: {same}."
-    return "unknown", (
-        f"There are too few cold users to tell {question}: {same}, but it would take about "
-        f"{users_needed(possible, users, SMALLEST_CHANGE):,} rather than {users:,} to rule out a better one."
-    )
-
-
-def _change(run: RunResult, comparison: Comparison, bucket: str) -> Verdict:
-    change, users = comparison.buckets[bucket], run.selected.buckets[bucket].users
-    outcome, other = outcome_of(change, users, SMALLEST_CHANGE), comparison.baseline
-    figure = f"AUC differs by {amount(change)}"
-    sentence = {
-        "better": f"It serves {bucket} users better than {other} does: {figure}.",
-        "worse": f"It serves {bucket} users worse than {other} does: {figure}.",
-        "none": f"For {bucket} users it has no detectable effect against {other}: {figure}.",
-        "unknown": _too_few(
-            bucket, f"whether it serves them better than {other}", change, users, SMALLEST_CHANGE
-        ),
-    }[outcome]
-    return Verdict(run=run.name, topic=f"{bucket} change", outcome=outcome, sentence=sentence)
-
-
-def outcome_of(effect: Difference, users: int, smallest: float, is_loss: bool = False) -> str:
-    """Worse, better, none or unknown. A positive effect is better, unless it is a loss."""
-    if effect.interval is None or users < FEWEST_USERS:
-        return "unknown"
-    low, high = effect.interval
-    if low > 0 or high < 0:
-        return "worse" if (low > 0) == is_loss else "better"
-    return "none" if (high - low) / 2 <= smallest else "unknown"
-
-
-def users_needed(interval: Interval | None, users: int, smallest: float) -> int:
-    """For an interval of ± `smallest`. Its width falls with the square root of the users."""
-    if interval is None or users < FEWEST_USERS:
-        needed = (1.96 * _SPREAD_OF_ONE_AUC / smallest) ** 2
-    else:
-        needed = users * ((interval[1] - interval[0]) / 2 / smallest) ** 2
-    return max(int(float(f"{needed:.2g}")), users + 1)
-
-
-def _too_few(bucket: str, question: str, effect: Difference, users: int, smallest: float) -> str:
-    seen = f"with {users:,} the difference is {amount(effect)}"
-    return (
-        f"There are too few {bucket} users to tell {question}: "
-        f"{seen if users >= FEWEST_USERS else f'the data has {users}'}, and it would take about "
-        f"{users_needed(effect.interval, users, smallest):,} to know it within ±{points(smallest)} points."
-    )
+def lead(first: str, second: str, effect: Difference) -> str:
+    """`effect` is the first's AUC minus the second's."""
+    if effect.difference is not None and effect.difference < 0:
+        return lead(second, first, effect.negated())
+    leader = "neither side" if points(effect.difference) == points(0) else first
+    return f"{leader} ahead by {amount(effect)}"
 
 
 def amount(effect: Difference) -> str:
     low, high = effect.interval or (None, None)
     return f"{points(effect.difference)} points (95% interval {points(low)} to {points(high)})"
+
+
+@dataclass(frozen=True)
+class _Question:
+    run: RunResult
+    topic: str
+    whether: str
+    effect: Difference  # positive is better
+    margin: float
+    bucket: str  # whose users are the fewest
+    figures: str
+
+    def verdict(self, claims: Mapping[str, str], outcome: str | None = None) -> Verdict:
+        """`claims` has the start of a sentence for each outcome but unknown."""
+        users = self.run.selected.buckets[self.bucket].users
+        outcome = outcome or outcome_of(self.effect, users, self.margin)
+        said = {"run": self.run.name, "topic": self.topic, "outcome": outcome}
+        if outcome != "unknown":
+            return Verdict(**said, sentence=f"{claims[outcome]}: {self.figures}.")
+        kind = "users" if self.bucket == "overall" else f"{self.bucket} users"
+        needed = users_needed(self.effect, users, self.margin)
+        seen = (
+            f"with {users:,}, {self.figures}" if users >= FEWEST_USERS else f"the data has {users}"
+        )
+        return Verdict(
+            **said,
+            sentence=f"There are too few {kind} to tell {self.whether}: {seen}. "
+            f"It would take about {needed:,}.",
+            question=f"{self.whether} (about {needed:,} {kind} would tell, and there are {users:,})",
+        )
+
+
+def _gap(run: RunResult) -> Verdict:
+    cold, heavy = run.selected.cold, run.selected.heavy
+    figures = (
+        f"AUC is {points(cold.auc)} for cold users and {points(heavy.auc)} for heavy ones, "
+        f"which puts {lead('heavy users', 'cold users', run.gap)}"
+    )
+    if cold.logged_out_impressions:
+        figures += (
+            f". Of the {cold.impressions:,} cold impressions, "
+            f"{cold.logged_out_impressions:,} are logged-out ones"
+        )
+    bucket = "cold" if cold.users <= heavy.users else "heavy"
+    whether = "whether cold users are worse off"
+    return _Question(run, "gap", whether, run.gap.negated(), SMALLEST_GAP, bucket, figures).verdict(
+        {
+            "worse": "Cold users are worse off than heavy users",
+            "better": "Cold users are better off than heavy users",
+            "none": "Cold and heavy users fare alike",
+        }
+    )
+
+
+def _unfairness(run: RunResult) -> Verdict:
+    whether, held_out = "whether the choice of checkpoint costs cold users anything", run.held_out
+    unmeasured = {"run": run.name, "topic": "unfairness", "outcome": "unknown"}
+    if len(run.checkpoints) < 2:
+        sentence = "Unfairness is not measured: it takes two checkpoints or more."
+        return Verdict(**unmeasured, sentence=sentence)
+    if run.selected.cold.impressions and (not held_out or held_out.unfairness is None):
+        return Verdict(
+            **unmeasured,
+            sentence=f"The paper's unfairness is {points(run.unfairness)} points, but noise alone "
+            "makes it positive, and there are no validation scores of cold users to check it with.",
+            question=f"{whether} (that takes validation scores of cold users)",
+        )
+    claims = {
+        "worse": "The choice of checkpoint is unfair to cold users",
+        "better": "The choice of checkpoint serves cold users well",
+        "none": "The choice of checkpoint has no detectable effect on cold users",
+    }
+    if held_out and held_out.best_cold_step == run.selected_step:
+        # Held-out unfairness is then zero by construction. The paper's tells what may be missed.
+        possible = Difference(difference=0, interval=run.unfairness_interval)
+        figures = f"validation chose the selected step, {run.selected_step:,}, for them too"
+        question = _Question(run, "unfairness", whether, possible, SMALLEST_CHANGE, "cold", figures)
+        has_enough = run.selected.cold.users >= FEWEST_USERS
+        is_ruled_out = possible.interval is not None and possible.interval[1] <= 2 * SMALLEST_CHANGE
+        return question.verdict(claims, "none" if has_enough and is_ruled_out else "unknown")
+    gain, other = Difference(), None
+    if held_out:
+        gain = Difference(difference=held_out.unfairness, interval=held_out.interval).negated()
+        other = held_out.best_cold_step
+    steps = (
+        f"the selected step {run.selected_step:,}",
+        f"their best on validation, step {other or 0:,},",
+    )
+    figures = f"their AUC puts {lead(*steps, gain)}"
+    return _Question(run, "unfairness", whether, gain, SMALLEST_CHANGE, "cold", figures).verdict(
+        claims
+    )
+
+
+def _change(run: RunResult, other: str, bucket: str, change: Difference, topic: str) -> Verdict:
+    readers, figures = _READERS[bucket], f"AUC puts {lead(run.name, other, change)}"
+    whether = f"whether it serves {readers} better than {other} does"
+    return _Question(run, topic, whether, change, SMALLEST_CHANGE, bucket, figures).verdict(
+        {
+            "better": f"It serves {readers} better than {other} does",
+            "worse": f"It serves {readers} worse than {other} does",
+            "none": f"It serves {readers} as well as {other} does",
+        }
+    )
+
+
+def _harm(run: RunResult) -> Iterator[Verdict]:
+    if not (run.what_if and (harm := run.what_if.harm)):
+        return
+    auc = {point.clicks: points(point.auc) for point in run.what_if.curve}
+    sentence = (
+        f"A click does harm: heavy users cut to their latest {harm.clicks} get AUC {auc[harm.clicks]}, "
+        f"and cut to {harm.fewer_clicks} they get {auc[harm.fewer_clicks]}, which puts "
+        f"the shorter history ahead by {amount(harm.loss)}."
+    )
+    yield Verdict(run=run.name, topic="what if", outcome="worse", sentence=sentence)
+
+
+def _segment(
+    run: RunResult, name: str, values: Sequence[SegmentValue], baseline: str
+) -> Iterator[Verdict]:
+    said = {"run": run.name, "topic": f"segment {name}"}
+    behind = [value for value in values if value.against_rest.outcome == "worse"]
+    for value in behind:
+        sentence = (
+            f"Readers with {name} {value.value} are worse off: their AUC is {points(value.auc)}, "
+            f"which puts {lead('them', 'the rest', value.against_rest)}.{_coldness(value)}"
+        )
+        yield Verdict(**said, outcome="worse", sentence=sentence)
+    for value in values:
+        if value.against_baseline and value.against_baseline.outcome == "worse":
+            sentence = (
+                f"It serves readers with {name} {value.value} worse than {baseline} does: "
+                f"AUC puts {lead(run.name, baseline, value.against_baseline)}."
+            )
+            yield Verdict(**said, outcome="worse", sentence=sentence)
+    if behind or len(values) < 2:
+        return
+    if all(value.against_rest.outcome == "none" for value in values):
+        sentence = f"All values of {name} fare alike, within {points(SMALLEST_GAP)} points."
+        yield Verdict(**said, outcome="none", sentence=sentence)
+    else:
+        whether = f"whether any value of {name} is worse off"
+        sentence = f"There are too few users to tell {whether}: none is clearly behind the rest."
+        yield Verdict(**said, outcome="unknown", sentence=sentence, question=whether)
+
+
+def _coldness(value: SegmentValue) -> str:
+    """Whether "worse" is only "colder"."""
+    gap, like = value.against_rest.difference or 0, value.like_for_like
+    if like.difference is None:
+        return ""
+    if like.outcome != "worse" and like.difference > gap / 2:
+        finding = "Being colder explains most of that"
+    elif like.outcome == "worse" and like.difference <= gap / 2:
+        finding = "Being colder does not explain that"
+    else:
+        finding = "Being colder may be part of that"
+    compared = lead("them", "the rest", like)
+    return f" {finding}: comparing cold with cold and heavy with heavy puts {compared}."

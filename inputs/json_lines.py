@@ -39,7 +39,7 @@ def _rows(
     if not known:
         raise InputError(f"{file} is not JSON Lines. Write one object on each line.")
     # Looking into every object takes long, and is worth it only for a field that was asked for.
-    asked = [name for names in roles.given.values() for name in names if "." in name]
+    asked = [name for name in roles.asked_names if "." in name]
     looked_into = objects if set(asked) - known.keys() else objects[:_OBJECTS_LOOKED_INTO]
     for path in dict.fromkeys(path for each in looked_into for path in _paths(each)):
         known.setdefault(".".join(path), path)

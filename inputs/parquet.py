@@ -21,8 +21,7 @@ def footer_of(file: NamedFile) -> pq.FileMetaData:
 def parquet_rows(file: NamedFile, roles: Roles, groups: range | None) -> Iterator[Rows]:
     with file.reading(), file.location.open() as source:
         parquet = pq.ParquetFile(source, coerce_int96_timestamp_unit="us")
-        given = [name for names in roles.given.values() for name in names]
-        paths = list(_paths(parquet.schema_arrow, given))
+        paths = list(_paths(parquet.schema_arrow, roles.asked_names))
         names = [".".join(path) for path in paths]
         wanted = {role: paths[place] for role, place in roles.find(names, file.name).items()}
         earlier = range(groups.start if groups else 0)

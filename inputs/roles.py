@@ -39,6 +39,10 @@ def other_column(name: str) -> str:
     return "column_" + re.sub(r"\W", "_", name)
 
 
+def segment_role(name: str) -> str:
+    return "segment_" + plain_name(name)
+
+
 @dataclass(frozen=True)
 class Roles:
     required: Sequence[str]
@@ -46,12 +50,18 @@ class Roles:
     given: ColumnNames = field(default_factory=dict)  # the user's names, which come first
     aliases: ColumnNames = field(default_factory=dict)  # usual names, which come last
     numeric: Sequence[str] = ()  # the roles whose text may have a decimal mark
+    segments: Sequence[str] = ()  # columns that are read, if they are there, under `segment_role`
     also_reads: Callable[[str], bool] | None = None  # by name, columns that play no role
     # For a kind of file that comes with no header: its columns' names, from its first rows.
     by_position: Callable[[Sequence[list[str]]], list[str] | None] | None = None
 
     def __contains__(self, role: str) -> bool:
         return role in self.required or role in self.optional
+
+    @property
+    def asked_names(self) -> list[str]:
+        """All that the user named."""
+        return [*(name for names in self.given.values() for name in names), *self.segments]
 
     def making_optional(self, roles: Sequence[str]) -> "Roles":
         required = [role for role in self.required if role not in roles]
@@ -68,9 +78,10 @@ class Roles:
 
     def find(self, names: Sequence[str], table: str) -> dict[str, int]:
         """The place of each role, and of each other column, that the table has."""
+        matches = {role: self.matches(role, names) for role in (*self.required, *self.optional)}
+        matches |= {segment_role(name): places_of(name, names) for name in self.segments}
         places = {}
-        for role in (*self.required, *self.optional):
-            found = self.matches(role, names)
+        for role, found in matches.items():
             if len(found) > 1:
                 raise InputError(
                     f"{table} has {len(found)} columns that could be {role} "
@@ -82,13 +93,14 @@ class Roles:
                 raise self._lacks(role, names, table)
         if not self.also_reads:
             return places
-        others = [place for place in range(len(names)) if place not in places.values()]
+        taken = {place for role, place in places.items() if role in self}
+        others = [place for place in range(len(names)) if place not in taken]
         return places | {other_column(names[n]): n for n in others if self.also_reads(names[n])}
 
     def _lacks(self, role: str, names: Sequence[str], table: str) -> InputError:
         wanted = [*self.given.get(role, ()), role]
         return InputError(
-            f"{table} has no column {' or '.join(wanted)}.{_suggestion(wanted[0], names)} "
+            f"{table} has no column {' or '.join(wanted)}.{suggestion(wanted[0], names)} "
             f"Its columns are: {', '.join(names)[:300]}\n"
             f"Name the right one with --column {role}=NAME. A text file needs a header row."
         )
@@ -129,7 +141,7 @@ def refuse_unmatched(given: ColumnNames, headers: Iterable[Header]) -> None:
         listed = f"The columns are: {', '.join(names)[:300]}" if names else "Leave that option out."
         raise InputError(
             f"--column {role}={name}: no table with that role has a column {name}."
-            f"{_suggestion(name, names)}\n{listed}"
+            f"{suggestion(name, names)}\n{listed}"
         )
 
 
@@ -137,7 +149,7 @@ def is_matched(role: str, name: str, header: Header) -> bool:
     return role in header.roles and bool(places_of(name, header.names))
 
 
-def _suggestion(wanted: str, names: Sequence[str]) -> str:
+def suggestion(wanted: str, names: Sequence[str]) -> str:
     """The order of a name's words does not count."""
     by_words = {" ".join(sorted(words_of(name))): name for name in names}
     close = difflib.get_close_matches(" ".join(sorted(words_of(wanted))), by_words, 1, 0.75)

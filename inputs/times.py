@@ -30,18 +30,28 @@ _MONTH_FIRST = re.compile(
 _ORIGIN = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-def times_of(rows: Rows, time_format: str | None) -> pa.Array:
+def times_of(rows: Rows, time_format: str | None, role: str = "time") -> pa.Array:
     """Null where a cell cannot be read."""
-    column = rows["time"]
+    column = rows[role]
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         zone = getattr(column.type, "tz", None)
         times = column.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64())
     elif pa.types.is_floating(column.type):
         times = each_distinct(column, lambda x: parse_time(f"{x:f}", time_format), pa.int64())
     else:
-        texts = text_of(rows, "time")
+        texts = text_of(rows, role)
         times = each_distinct(texts, lambda text: parse_time(text, time_format), pa.int64())
     return pc.if_else(pc.and_(pc.greater_equal(times, 0), pc.less(times, _LAST)), times, None)
+
+
+def times_if_any(rows: Rows, role: str, time_format: str | None = None) -> pa.Array:
+    """For a column that nothing depends on, which may hold anything and be spelled in its own way."""
+    try:
+        return pc.coalesce(
+            *(times_of(rows, each, role) for each in dict.fromkeys([None, time_format]))
+        )
+    except InputError:
+        return pa.nulls(len(rows), pa.int64())
 
 
 def parse_time(text: str, time_format: str | None = None, month_first: bool = False) -> int | None:

@@ -4,33 +4,33 @@ import hashlib
 import json
 from importlib.resources import files
 
-import numpy as np
 import torch
 from jinja2 import Environment, StrictUndefined
 
 from bigfair.core import popularity
 from bigfair.core.console import duration, note, points
-from bigfair.core.metrics import METRICS, impression_metrics, mean_of, metric_sums
-from bigfair.core.ragged import Ragged
 from bigfair.model.stored import read_weights, stored_architecture, trained_network
 from bigfair.serve.folder import ModelRecord
 from bigfair.store import Dataset
 from bigfair.store.location import Location
 from bigfair.store.run import Run
-from bigfair.store.scores import ScoreTable
+from bigfair.store.selection import Selection
 
 _HISTORIES = (0, 1, 3, 5, 10, 20, 50)
 
 
-def model_card(record: ModelRecord, run: Run, step: int, dataset: Dataset) -> str:
+def model_card(
+    record: ModelRecord, run: Run, step: int, dataset: Dataset, cold_threshold: int | None
+) -> str:
     network = trained_network(
         stored_architecture(record.architecture), read_weights(run.weights(step))
     )
-    threshold, validated = dataset.manifest.cold_threshold, run.checkpoint(step)
+    threshold = dataset.manifest.cold_threshold if cold_threshold is None else cold_threshold
+    validated = Selection(cold_threshold=cold_threshold).validated(run, step)
     results = {"Validation": [validated.overall, validated.heavy, validated.cold]}
     tested = run.scores(dataset.identity("test"), step)
     if dataset.has_labels("test") and tested.is_complete():
-        results["Test"] = _aucs(tested, threshold)
+        results["Test"] = list(tested.aucs(threshold).values())
     caveats, mixing, delay = [*dataset.manifest.caveats, *run.record.notes], {}, None
     if network.popularity:
         caveats.append(dataset.popularity_caveat("test" if "Test" in results else "valid"))
@@ -66,13 +66,3 @@ def write_card(file: Location, card: str) -> None:
 
 def _sealed(card: str) -> str:
     return f"{card}\n<!-- as exported: {hashlib.sha256(card.encode()).hexdigest()[:16]} -->\n"
-
-
-def _aucs(scores: ScoreTable, cold_threshold: int) -> list[float | None]:
-    """Overall, heavy and cold."""
-    sums = np.zeros((2, 1 + len(METRICS)), np.int64)
-    for table in map(scores.read_file, scores.files()):
-        labels, given = (Ragged.from_arrow(table[name]) for name in ("labels", "scores"))
-        cold = table["history_length"].to_numpy() <= cold_threshold
-        sums += metric_sums(impression_metrics(labels, given.values), cold.astype(int), 2)
-    return [mean_of(each) for each in (sums.sum(0), *sums)]

@@ -11,6 +11,7 @@ from bigfair.core.errors import InputError
 from bigfair.core.options import (
     AsJson,
     CheckpointStep,
+    ColdThreshold,
     Columns,
     MaxHeavyLoss,
     Plugins,
@@ -31,6 +32,7 @@ def export(
     out: Annotated[str, option("The model's folder or URI.", "MODEL")],
     checkpoint: CheckpointStep = None,
     max_heavy_loss: MaxHeavyLoss = None,
+    cold_threshold: ColdThreshold = None,
     dataset: Annotated[
         str | None,
         typer.Option("--dataset", metavar="DATASET", help="Take the news from this one."),
@@ -40,17 +42,19 @@ def export(
     """Write a checkpoint and its news vectors as a folder that recommends on its own."""
     from bigfair.store.location import Location
     from bigfair.store.run import Run
+    from bigfair.store.selection import Selection
 
-    opened = Run.open(run)
-    step, news = opened.chosen_step(checkpoint, max_heavy_loss), opened.dataset(dataset)
+    opened, selection = Run.open(run), Selection(checkpoint, max_heavy_loss, cold_threshold)
+    step, news = selection.step_of(opened), opened.dataset(dataset)
     _limit_threads()
     from bigfair.model.registry import load_plugins
     from bigfair.serve.export import export_model
     from bigfair.serve.folder import CARD_FILE
 
     load_plugins(plugin or [])
-    model = export_model(opened, step, news, Location.of(out)).location
-    say(f"{model} holds step {step:,} of {opened.location}. Its card is {model / CARD_FILE}")
+    model = export_model(opened, step, news, Location.of(out), cold_threshold).location
+    say(f"{model} holds step {step:,} of {opened.location}: {selection.rule_for(opened)}.")
+    say(f"Its card is {model / CARD_FILE}")
 
 
 def embed(

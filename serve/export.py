@@ -38,12 +38,17 @@ _TITLES_AT_ONCE = 1_024
 _PATHS = ("glove", "init_from", "deepspeed_config", "cache_folder")  # of the machine that trained
 
 
-def export_model(run: Run, step: int, dataset: Dataset, out: Location) -> ModelFolder:
+def export_model(
+    run: Run, step: int, dataset: Dataset, out: Location, cold_threshold: int | None
+) -> ModelFolder:
     """Exporting again keeps what is sound, mends what is not, and brings the card up to date."""
     find_model(run.record.settings["model"])
     folder = ModelFolder(out, _record(run, step, dataset))
     with MODEL.claim(out, [run.location, dataset.location]) as held:
-        copies, card = _copies(run, step), model_card(folder.record, run, step, dataset)
+        copies, card = (
+            _copies(run, step),
+            model_card(folder.record, run, step, dataset, cold_threshold),
+        )
         if earlier := ModelRecord.read_if_whole(out / MODEL_FILE):
             refuse_changes(out, earlier.source, folder.record.source)
             wanted = _damaged(folder, copies)

@@ -19,7 +19,16 @@ from bigfair.store.versions import VERSION_PATH, Versions
 
 MANIFEST = "manifest.json"
 STAGING = ".bigfair-staging"
-DATA_FOLDERS = ("news", "tokens", "impressions", "samples", "popularity", "ingestion", "rejected")
+DATA_FOLDERS = (
+    "news",
+    "tokens",
+    "impressions",
+    "samples",
+    "segments",
+    "popularity",
+    "ingestion",
+    "rejected",
+)
 
 _DAY = r"\d{4}-\d\d-\d\d"
 _FILES_CHECKED_AT_ONCE = 4
@@ -35,7 +44,7 @@ DATASET = FolderKind(
         r"manifest\.json",
         VERSION_PATH,
         rf"(news|rejected|ingestion/[a-z_]+|popularity/totals)/{tables.TABLE_NAME}",
-        rf"(impressions|samples|popularity)/{_DAY}/{tables.TABLE_NAME}",
+        rf"(impressions|samples|segments|popularity)/{_DAY}/{tables.TABLE_NAME}",
         rf"tokens/[0-9a-f]{{16}}/(tokenizer\.json|{tables.TABLE_NAME})",
         # A job of the first release that was killed may have left its `staging`.
         rf"(\.bigfair-)?staging/reports/{tables.TABLE_NAME}",
@@ -84,9 +93,10 @@ class Dataset:
         return self._arrow(self.manifest.news, tables.NEWS)
 
     def read_news(self, columns: Sequence[str] | None = None) -> pa.Table:
-        """All of `news()`, with a damaged file named."""
-        files = self.manifest.news
-        return pa.concat_tables(tables.read_table(self.location, file, columns) for file in files)
+        """All of `news()` and its details, with a damaged file named."""
+        schema = pa.schema(map(tables.WHOLE_NEWS.field, columns or tables.WHOLE_NEWS.names))
+        files = (tables.read_table(self.location, file, columns) for file in self.manifest.news)
+        return pa.concat_tables(tables.conformed(file, schema) for file in files)
 
     def impressions(self, split: str) -> ds.Dataset:
         """impression_id, user_id, time, history, history_length, cold, candidates, labels."""

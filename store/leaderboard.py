@@ -20,10 +20,7 @@ _MARK = b"bigfair predict"
 
 
 def file_for_leaderboard(out: Place) -> Location:
-    asked = Location.of(out)
-    if asked.is_folder() or not asked.name.lower().endswith(".zip"):
-        raise InputError(f"--out is {out}. Give the name of a file that ends in .zip.")
-    return replaceable_file(asked, "`predict`", _is_as_written)
+    return replaceable_file(out, "`predict`", _is_as_written)
 
 
 def _is_as_written(file: Location) -> bool:

@@ -43,6 +43,7 @@ class Part(Record):
     # Each of these has a row for each of those in `impressions`, or in `samples`.
     signals: DataFile | None = None
     sample_signals: DataFile | None = None
+    segments: DataFile | None = None
     waits: DataFile | None = None  # if some views or clicks came after their impression began
     longest_wait_seconds: int = 0
     shown: bool = True  # A benchmark may ask for rankings that nobody saw.
@@ -53,8 +54,8 @@ class Part(Record):
         return (self.day - EPOCH).days
 
     def files(self) -> list[DataFile]:
-        files = (self.impressions, self.samples, self.signals, self.sample_signals, self.waits)
-        return [file for file in files if file]
+        beside = (self.signals, self.sample_signals, self.segments, self.waits)
+        return [file for file in (self.impressions, self.samples, *beside) if file]
 
 
 class PopularityDay(Record):
@@ -144,6 +145,7 @@ class Manifest(Document):
     noted: dict[str, int]  # oddities that are counted but are no fault, such as duplicates
     caveats: list[str] = []  # what a reader of any result on this data must be told
     logs: dict[str, SourceLog] = {}  # for each split that is the whole of one log
+    segments: list[str] = []  # the columns that were kept; a day from before one was added lacks it
     ingestion: Ingestion | None = None
     popularity: Popularity | None = None
 

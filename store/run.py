@@ -17,6 +17,7 @@ RUN_FILE = "run.json"
 TOKENIZER_FILE = "tokenizer.json"
 FROZEN_FILE = "frozen.safetensors"
 WHAT_IF_CLICKS = (0, 1, 3, 5, 10, 20, 50)
+WHAT_IF_IMPRESSIONS = 100_000  # of a larger split; they give the curve to a fifth of a point
 
 
 class DatasetVersion(Record):
@@ -118,43 +119,6 @@ class Run:
             )
         return [checkpoint.step for checkpoint in self.record.checkpoints]
 
-    def selected_step(self) -> int:
-        """The checkpoint that is best overall on validation, or the last if none was measured."""
-        best = best_checkpoint(self.record.checkpoints)
-        return best.step if best else self.steps()[-1]
-
-    def chosen_step(self, asked: int | None, max_heavy_loss: float | None = None) -> int:
-        if asked is None:
-            return (
-                self.selected_step() if max_heavy_loss is None else self._for_cold(max_heavy_loss)
-            )
-        if max_heavy_loss is not None:
-            raise InputError("--checkpoint and --max-heavy-loss both choose a step. Give one.")
-        if asked not in self.steps():
-            steps = ", ".join(map(str, self.steps()))
-            raise InputError(f"{self.location} has no checkpoint at step {asked}. It has: {steps}.")
-        return asked
-
-    def checkpoint(self, step: int) -> Checkpoint:
-        return self.record.checkpoints[self.steps().index(step)]
-
-    def _for_cold(self, max_heavy_loss: float) -> int:
-        """Best for cold users on validation, of those that cost heavy ones at most this much."""
-        if not 0 <= max_heavy_loss < 0.5:
-            raise InputError(
-                f"--max-heavy-loss is {max_heavy_loss:g}. Give a fraction below 0.5, not points: "
-                "0.003 is 0.3 points."
-            )
-        usual = self.checkpoint(self.selected_step())
-        if usual.cold is None or usual.heavy is None:
-            raise InputError(
-                f"{self.location} was not validated on both cold and heavy users, so "
-                "--max-heavy-loss has nothing to choose by. Leave it out."
-            )
-        lowest = usual.heavy - max_heavy_loss
-        allowed = [each for each in self.record.checkpoints if (each.heavy or 0.0) >= lowest]
-        return max(allowed, key=lambda checkpoint: checkpoint.cold or 0.0).step
-
     def dataset(self, other: Place | None = None) -> Dataset:
         """The current version of `other`, or else the very version that the run began with."""
         if other is not None:
@@ -178,17 +142,10 @@ class Run:
         """Heavy users' scores, by the number of latest clicks that they were left with."""
         return {n: self.scores(f"{split_identity}-latest-{n}", step) for n in WHAT_IF_CLICKS}
 
-    def has_what_if(self, split_identity: str) -> bool:
-        tables = self.what_if(split_identity, self.selected_step()).values()
-        return all(table.is_complete() for table in tables)
+    def has_what_if(self, split_identity: str, step: int) -> bool:
+        return all(table.is_complete() for table in self.what_if(split_identity, step).values())
 
     def unscored_steps(self, split_identity: str) -> list[int]:
         return [
             step for step in self.steps() if not self.scores(split_identity, step).is_complete()
         ]
-
-
-def best_checkpoint(checkpoints: list[Checkpoint]) -> Checkpoint | None:
-    """Best overall on validation. The earlier step wins a tie."""
-    measured = [checkpoint for checkpoint in checkpoints if checkpoint.overall is not None]
-    return max(measured, key=lambda checkpoint: checkpoint.overall or 0.0, default=None)

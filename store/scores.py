@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 
 from bigfair.core.console import warn
 from bigfair.core.errors import BigfairError
+from bigfair.core.warmth import aucs_by_warmth, sums_by_warmth
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.records import Document
@@ -54,3 +56,8 @@ class ScoreTable:
 
     def read(self) -> pa.Table:
         return pa.concat_tables(map(self.read_file, self.files()))
+
+    def aucs(self, cold_threshold: int) -> dict[str, float | None]:
+        """Overall, heavy and cold, with no intervals."""
+        scored = map(self.read_file, self.files())
+        return aucs_by_warmth(np.sum([sums_by_warmth(each, cold_threshold) for each in scored], 0))

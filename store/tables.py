@@ -26,6 +26,9 @@ NEWS = pa.schema(
         "category": pa.string(),
     }
 )
+# A file of news has each of these only if some article of it does.
+NEWS_DETAILS = pa.schema({"published": TIME})
+WHOLE_NEWS = pa.schema([*NEWS, *NEWS_DETAILS])
 TOKENS = pa.schema({"news_index": pa.int32(), "token_ids": _INDEXES, "has_article": pa.bool_()})
 IMPRESSIONS = pa.schema(
     {
@@ -110,6 +113,15 @@ def open_table(root: Location, file: DataFile) -> Iterator[pq.ParquetFile]:
 def read_table(root: Location, file: DataFile, columns: Sequence[str] | None = None) -> pa.Table:
     with open_table(root, file) as parquet:
         return parquet.read(columns, use_threads=False)
+
+
+def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """The schema's columns, with nulls for those that an older file lacks."""
+    columns = [
+        table[field.name] if field.name in table.column_names else pa.nulls(len(table), field.type)
+        for field in schema
+    ]
+    return pa.table(columns, schema.names).cast(schema)
 
 
 def read_beside(root: Location, file: DataFile, signals: DataFile | None, group: int) -> pa.Table:

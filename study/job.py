@@ -8,12 +8,14 @@ from pathlib import Path
 from bigfair.core.console import note, print_table, say, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.spark import require_java
+from bigfair.evaluate.question import Question
 from bigfair.evaluate.runs import total_runs
 from bigfair.model.registry import load_plugins
 from bigfair.store import Dataset
 from bigfair.store.location import Location, local_folder
 from bigfair.store.lock import LOCK_FILE
 from bigfair.store.ownership import FolderKind
+from bigfair.store.selection import Selection
 from bigfair.study.plan import Cell, StudyFile, read_study
 from bigfair.study.report import verdicts_of, write_study_report
 from bigfair.study.results import findings_of
@@ -97,7 +99,8 @@ def _report(
     runner: Runner, cells: Sequence[Cell], failed: dict[str, str], study: StudyFile
 ) -> None:
     runs = [runner.run_of(cell) for cell in cells]
-    totalled = total_runs(runs, runner.dataset.location, max_heavy_loss=study.max_heavy_loss)
+    selection = Selection(max_heavy_loss=study.max_heavy_loss)
+    totalled = total_runs(runs, runner.dataset.location, Question(), selection)
     findings = findings_of(cells, totalled, failed, study.baseline_drop_ratio)
     published = study.published and not totalled.popularity
     if published != study.published:

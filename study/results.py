@@ -84,7 +84,10 @@ def findings_of(
     variants = list(dict.fromkeys(variant for variant, _ in arms))
     keys = sorted(arms, key=lambda key: (variants.index(key[0]), key[1]))
     first = next((key for key in keys if key == (variants[0], baseline_drop_ratio)), keys[0])
-    built = [_arm(arms[key], arms.get((key[0], 0)), arms[first], totalled.buckets) for key in keys]
+    built = [
+        _arm(arms[key], arms.get((key[0], 0)), arms[first], totalled.scope.plan.buckets)
+        for key in keys
+    ]
     return Findings(
         data=evaluation.data,
         dataset=dataset_stats(totalled.dataset),
@@ -126,7 +129,7 @@ def _arm(
     def held_out(run: _Run) -> Estimate | None:
         chosen = run.result.held_out
         return (
-            run.cold_loss(chosen.best_cold_step, chosen.best_overall_step, cold) if chosen else None
+            run.cold_loss(chosen.best_cold_step, run.result.selected_step, cold) if chosen else None
         )
 
     lengths = {b.label: buckets.between(b.min, b.max) for b in one.result.selected.by_history}

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from bigfair.core.console import points
-from bigfair.evaluate import popularity
-from bigfair.evaluate.tables import Table, with_interval
+from bigfair.evaluate.tables import POPULARITY_ALONE, Table, with_interval
 from bigfair.study.published import TABLE_1, published_row
 from bigfair.study.results import Arm, ByBucket, Findings
 from bigfair.study.seeds import OverSeeds
@@ -35,15 +34,15 @@ def tables_of(findings: Findings, published: bool) -> dict[str, Table]:
             [*_BUCKETS, "Held-out unfairness"],
         ),
         "bigfair": _intervals(
-            "With BigFair less without", arms, lambda arm: arm.bigfair_effect, signed=True
+            "With BigFair minus without", arms, lambda arm: arm.bigfair_effect, signed=True
         ),
         "differences": _intervals(
-            f"Each arm less {findings.baseline}", arms, lambda arm: arm.against_first, signed=True
+            f"Each arm minus {findings.baseline}", arms, lambda arm: arm.against_first, signed=True
         ),
     }
     if alone := findings.popularity_alone:
         figures = (with_interval(each.auc, each.auc_interval) for each in alone.values())
-        tables["selected"].rows.append([popularity.NAME, "-", *figures, "-"])
+        tables["selected"].rows.append([POPULARITY_ALONE, "-", *figures, "-"])
     return {name: table for name, table in tables.items() if table.rows}
 
 

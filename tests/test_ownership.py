@@ -10,6 +10,7 @@ import pytest
 
 from bigfair.store import Dataset
 from bigfair.store.run import Run
+from bigfair.store.selection import default_step
 from support import (
     BIN,
     ROOT,
@@ -80,7 +81,8 @@ def test_no_command_writes_over_strangers_its_input_or_a_link_to_either(stored, 
         (["evaluate", *run], ["theirs"]),
         (["audit", "--scores", "tables/history.csv"], ["theirs", "tables", "tables/history.csv"]),
         (["audit", "dataset", "tables/history.csv"], ["theirs", "tables"]),
-        (["predict", *run], ["theirs/prediction.zip"]),
+        (["predict", *run], ["theirs/prediction.zip", "theirs/vectors.parquet"]),
+        (["evaluate", *run, "--baseline", "tables/history.csv"], ["tables"]),
         (
             ["embed", "model", "--news", "tables"],
             ["theirs/vectors.parquet", "tables/news.parquet", "model/news.parquet"],
@@ -131,7 +133,7 @@ def test_a_resume_leaves_what_others_put_into_the_run(tmp_path, monkeypatch):
     (run / "run.json").write_bytes(b"")
     assert Run.open(run).record.status == "finished"
     assert "restored" in bigfair(*stored_command("plm-nr", run)).err
-    Run.open(run).weights(Run.open(run).selected_step()).write(b"cut")
+    Run.open(run).weights(default_step(Run.open(run))).write(b"cut")
     assert "damaged" in refused(*stored_command("plm-nr", run))
 
 

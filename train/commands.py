@@ -7,8 +7,10 @@ from typing import Annotated
 import typer
 
 from bigfair.core.console import say
+from bigfair.core.errors import InputError
 from bigfair.core.options import (
     CheckpointStep,
+    ColdThreshold,
     DatasetArgument,
     MaxHeavyLoss,
     OtherDataset,
@@ -126,31 +128,51 @@ def score(
 
 def predict(
     run: RunArgument,
-    out: Annotated[str, option("The zip to write.", "prediction.zip")],
+    out: Annotated[
+        str, option("A leaderboard's .zip, or a .parquet with a row for each candidate.", "FILE")
+    ],
     dataset: OtherDataset = None,
     checkpoint: CheckpointStep = None,
     max_heavy_loss: MaxHeavyLoss = None,
+    cold_threshold: ColdThreshold = None,
     split: Split = "test",
     precision: Precision = None,
     config: ScoreConfig = None,
     plugin: Plugins = None,
 ) -> None:
-    """Write MIND's or EB-NeRD's leaderboard file for a split, with or without labels."""
+    """Write a split's scores, or MIND's or EB-NeRD's leaderboard file, with or without labels."""
+    from bigfair.store.flat_scores import file_for_flat_scores, write_flat_scores
     from bigfair.store.leaderboard import file_for_leaderboard, require_every_row, write_leaderboard
+    from bigfair.store.location import Location
     from bigfair.store.run import Run
+    from bigfair.store.selection import Selection
 
-    opened, file = Run.open(run), file_for_leaderboard(out)
-    step = opened.chosen_step(checkpoint, max_heavy_loss)
-    require_every_row(opened.dataset(dataset), split)
+    opened, asked = Run.open(run), Location.of(out)
+    is_flat = asked.name.lower().endswith(".parquet")
+    if asked.is_folder() or not (is_flat or asked.name.lower().endswith(".zip")):
+        raise InputError(f"--out is {out}. Give the name of a file that ends in .zip or .parquet.")
+    file = file_for_flat_scores(asked) if is_flat else file_for_leaderboard(asked)
+    step = Selection(checkpoint, max_heavy_loss, cold_threshold).step_of(opened)
+    if not is_flat:
+        require_every_row(opened.dataset(dataset), split)
     _load(plugin)
     from bigfair.train.scoring.job import score_run
     from bigfair.train.scoring.settings import resolve_score_settings
 
     settings = resolve_score_settings(opened, config, precision)
     scored = score_run(opened, dataset, split, [step], settings)
-    if _leads():
-        lines = write_leaderboard(opened.scores(scored.identity(split), step), scored, file)
-        say(f"{file} ranks {lines:,} impressions by step {step:,} of {opened.location}.")
+    if not _leads():
+        return
+    scores, source = (
+        opened.scores(scored.identity(split), step),
+        f"step {step:,} of {opened.location}",
+    )
+    if is_flat:
+        say(
+            f"{file} scores {write_flat_scores(scores, scored, split, file):,} candidates by {source}."
+        )
+    else:
+        say(f"{file} ranks {write_leaderboard(scores, scored, file):,} impressions by {source}.")
 
 
 def _load(plugins: list[Path] | None) -> None:

@@ -9,7 +9,8 @@ from bigfair.model.stored import read_weights
 from bigfair.store import Dataset
 from bigfair.store.location import Location, Place
 from bigfair.store.lock import Claim
-from bigfair.store.run import RUN, Run, best_checkpoint, records_in
+from bigfair.store.run import RUN, Run, records_in
+from bigfair.store.selection import best_checkpoint, default_step
 from bigfair.train.assembly import assemble_trainer
 from bigfair.train.distributed.deepspeed_config import deepspeed_config
 from bigfair.train.distributed.engine import EngineState
@@ -74,7 +75,7 @@ def _step_to_resume(location: Location, dataset: Dataset, settings: TrainSetting
         records_in(location).mend_copy(record)
         run = reopen_run(location, dataset, settings)
         if run.record.status != "unfinished":
-            read_weights(run.weights(run.selected_step()))  # Damage must not pass for success.
+            read_weights(run.weights(default_step(run)))  # Damage must not pass for success.
             note(f"{location} has ended already: nothing to do.")
             states.remove()
             return None

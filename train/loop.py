@@ -12,7 +12,8 @@ from bigfair.core.console import Meter, note, points, warn
 from bigfair.core.errors import BigfairError
 from bigfair.core.signals import noting_termination
 from bigfair.store.lock import Claim
-from bigfair.store.run import Run, best_checkpoint
+from bigfair.store.run import Run
+from bigfair.store.selection import best_checkpoint
 from bigfair.train.data.batches import Window
 from bigfair.train.data.parcel import Parcel
 from bigfair.train.distributed.ranks import Ranks

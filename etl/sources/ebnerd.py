@@ -1,7 +1,8 @@
 """`etl ebnerd`: EB-NeRD's folders or zips to a dataset."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -18,18 +19,22 @@ from bigfair.etl.settings import EtlSettings
 from bigfair.etl.sources.impression_logs import LOG_ROWS, Log, build_from_logs, check_logs
 from bigfair.etl.writing.catalogue import NewsFile, read_articles
 from bigfair.etl.writing.rejects import MAX_CANDIDATES, TOO_MANY_CANDIDATES
+from bigfair.etl.writing.segments import packed_segments
 from bigfair.inputs.archives import find_files
 from bigfair.inputs.files import NamedFile, list_files
 from bigfair.inputs.roles import Roles
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.tables import pieces_of, read_rows
+from bigfair.inputs.segments import refuse_absent
+from bigfair.inputs.tables import headers_of, pieces_of, read_rows
 from bigfair.inputs.times import times_of
 from bigfair.inputs.values import flags_of, ids_of
 from bigfair.store import Dataset
 from bigfair.store.location import Location, Place
 
 _ARTICLES = Roles(
-    ("news_id", "title"), ("category",), {"news_id": ["article_id"], "category": ["category_str"]}
+    ("news_id", "title"),
+    ("category", "published"),
+    {"news_id": ["article_id"], "category": ["category_str"], "published": ["published_time"]},
 )
 _BEHAVIORS = Roles(
     ("impression_id", "user_id", "time", "article_ids_inview"),
@@ -69,13 +74,15 @@ def build_ebnerd(
                 behaviors.name, _digest(files[split]), _is_labelled(behaviors), news[file.name]
             )
         check_logs(logs)
+        roles = replace(_BEHAVIORS, segments=job.segments)
+        refuse_absent(job.segments, headers_of((f for f, _ in files.values()), roles), "--segment")
 
         inputs = {"source": "ebnerd"} | {split: log.identity() for split, log in logs.items()}
         job.refuse_other_settings(inputs)
-        if job.previous:
+        if job.previous and not job.adds_segments:
             job.check_health(job.previous.manifest.parts, None)
             return job.keep(job.previous)
-        frames = [_log_rows(job.spark, split, *pair) for split, pair in files.items()]
+        frames = [_log_rows(job.spark, split, roles, *pair) for split, pair in files.items()]
         return build_from_logs(job, inputs, logs, reduce(DataFrame.unionByName, frames))
 
 
@@ -104,11 +111,12 @@ def _is_labelled(behaviors: NamedFile) -> bool:
 
 
 def _log_rows(
-    spark: SparkSession, split: str, behaviors: NamedFile, history: NamedFile
+    spark: SparkSession, split: str, roles: Roles, behaviors: NamedFile, history: NamedFile
 ) -> DataFrame:
     def read_behaviors(pieces: Iterator[range | None]) -> Iterator[pa.Table]:
         for piece in pieces:
-            yield from (_impressions(split, r) for r in read_rows(behaviors, _BEHAVIORS, piece))
+            for rows in read_rows(behaviors, roles, piece):
+                yield _impressions(split, rows, roles.segments)
 
     def read_histories(pieces: Iterator[range | None]) -> Iterator[pa.Table]:
         for piece in pieces:
@@ -140,7 +148,7 @@ def _histories(rows: Rows) -> pa.Table:
     )
 
 
-def _impressions(split: str, rows: Rows) -> pa.Table:
+def _impressions(split: str, rows: Rows, segments: Sequence[str]) -> pa.Table:
     shown, times = _lists(rows, "article_ids_inview"), times_of(rows, None)
     words = pa.array(shown.values).cast(pa.string())
     if labelled := "article_ids_clicked" in rows.table.column_names:
@@ -169,4 +177,5 @@ def _impressions(split: str, rows: Rows) -> pa.Table:
         shown=pc.invert(flags_of(rows, "is_beyond_accuracy").fill_null(False)),
         reason=rows.reasons,
         content=rejected["content"].take(places),
+        segments=packed_segments(rows, segments),
     )

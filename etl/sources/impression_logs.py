@@ -39,6 +39,7 @@ LOG_ROWS = pa.schema(
         "shown": pa.bool_(),
         "reason": pa.string(),
         "content": pa.string(),
+        "segments": pa.string(),
     }
 )
 
@@ -48,8 +49,9 @@ _MICROSECONDS_PER_HOUR = 3_600 * 10**6
 
 
 def log_rows(rows: Sequence[tuple[object, ...]]) -> pa.Table:
+    """Of a log with no segments."""
     columns = [list(column) for column in zip(*rows, strict=True)]
-    return pa.table(columns, LOG_ROWS) if rows else LOG_ROWS.empty_table()
+    return pa.table([*columns, [None] * len(rows)], LOG_ROWS) if rows else LOG_ROWS.empty_table()
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,7 @@ def build_from_logs(
             job.location,
             splits_with_samples=("train",),
             news=news,
+            segments=job.segments,
         )
     finally:
         rows.unpersist()

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from bigfair.core.errors import InputError
 from bigfair.etl.sources.impression_logs import log_rows
-from bigfair.etl.writing.catalogue import ARTICLES, NewsFile
+from bigfair.etl.writing.catalogue import NewsFile
 from bigfair.etl.writing.rejects import MAX_CANDIDATES, PREAMBLE, TOO_MANY_CANDIDATES, Ledger
 from bigfair.inputs.delimited import (
     HEAD_LINES,
@@ -29,6 +29,7 @@ from bigfair.store import tables
 _LABEL = re.compile(r"-[01]\b")
 _BAD_TIME = "a time that is neither month first, as in 11/15/2019 6:42:51 PM, nor ISO"
 _ROLES = ("impression_id", "user_id", "time", "history", "candidates")
+_ARTICLES = pa.schema(dict.fromkeys(["news_id", "title", "category"], pa.string()))
 
 
 class Malformed(Exception):
@@ -149,7 +150,7 @@ def read_news(file: NamedFile, ledger: Ledger) -> NewsFile:
         raise InputError(f"{file.name} holds no articles. Check that it is the news file.")
     ledger.noted[PREAMBLE] += layout.headings
     places = NEWS.find(layout.names, file.name)
-    columns = [places.get(role) for role in ARTICLES.names]
+    columns = [places.get(role) for role in _ARTICLES.names]
     articles: list[list[str | None]] = []
     rejected: list[dict[str, object]] = []
     for line, cells in itertools.chain(head[layout.headings :], rows):
@@ -167,5 +168,5 @@ def read_news(file: NamedFile, ledger: Ledger) -> NewsFile:
         rejected.append({"file": file.name, "line": line, "reason": reason, "content": content})
     total = len(articles) + len(rejected)
     ledger.set_aside_rows(file.name, pa.Table.from_pylist(rejected, tables.REJECTED), total)
-    table = pa.table([[article[i] for article in articles] for i in range(3)], ARTICLES)
+    table = pa.table([[article[i] for article in articles] for i in range(3)], _ARTICLES)
     return NewsFile.of(file.name, table, ledger)

@@ -18,14 +18,18 @@ from bigfair.core.spark import map_tables
 from bigfair.core.tokenizer import even_spaces
 from bigfair.etl.writing.rejects import PREAMBLE, Ledger
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.values import ids_of, names_of, text_of
+from bigfair.inputs.times import times_if_any
+from bigfair.inputs.values import ids_of, names_of, text_of, without_nulls
 from bigfair.store import tables
 from bigfair.store.location import Location
 
 NEWS_PER_FILE = 32_768
 NOT_ARTICLES = "rows of the news table with neither id nor title"
 
-ARTICLES = pa.schema({"news_id": pa.string(), "title": pa.string(), "category": pa.string()})
+UNREADABLE_PUBLISHED = "articles whose published is no time, aged from their first view"
+
+ARTICLES = tables.WHOLE_NEWS.remove(0)
+_IDENTIFYING = ["news_id", "title", "category"]
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class NewsFile:
         """Keep the first row of each id, with its title's white space evened out."""
         if not articles.num_rows:
             raise InputError(f"{name} holds no articles. Check that it is the news file.")
+        articles = tables.conformed(articles, ARTICLES)
         articles = articles.set_column(1, "title", even_spaces(articles["title"]))
         distinct = _first_of_each_id(articles)
         variants = articles.group_by(["news_id", "title"]).aggregate([]).num_rows
@@ -52,12 +57,15 @@ class NewsFile:
         return self.articles["news_id"].combine_chunks()
 
     def digest(self) -> str:
-        rows = pc.binary_join_element_wise(*self.articles.columns, "\t", null_handling="replace")
+        columns = self.articles.select(_IDENTIFYING).columns
+        rows = pc.binary_join_element_wise(*columns, "\t", null_handling="replace")
         return f"{int(hash_text(rows).sum()):016x}"[:12]
 
 
-def read_articles(name: str, batches: Iterable[Rows], ledger: Ledger) -> NewsFile:
-    """From a table with the roles news_id, title and, if it has one, category."""
+def read_articles(
+    name: str, batches: Iterable[Rows], ledger: Ledger, time_format: str | None = None
+) -> NewsFile:
+    """From a table with the roles news_id and title, and any of `ARTICLES`' others."""
     articles, rejected, total = [ARTICLES.empty_table()], [tables.REJECTED.empty_table()], 0
     for rows in batches:
         ids = ids_of(rows, "news_id")
@@ -67,7 +75,8 @@ def read_articles(name: str, batches: Iterable[Rows], ledger: Ledger) -> NewsFil
         # A log may serve as the news table, with its events on other pages.
         is_article = pc.and_(rows.reasons.is_null(), ids.is_valid())
         ledger.noted[NOT_ARTICLES] += rows.reasons.null_count - is_article.true_count
-        columns = [ids, titles, names_of(rows, "category")]
+        published = _published(rows, time_format, ledger)
+        columns = [ids, titles, names_of(rows, "category"), published]
         articles.append(pa.table(columns, ARTICLES).filter(is_article))
         rejected.append(rows.rejected())
         ledger.noted[PREAMBLE] += max(rows.headings - 1, 0)
@@ -81,6 +90,15 @@ def read_articles(name: str, batches: Iterable[Rows], ledger: Ledger) -> NewsFil
     kept = table.filter(pc.or_(titled, only_untitled))
     ledger.noted["rows with no title, of an article that has one"] += len(table) - len(kept)
     return NewsFile.of(name, kept, ledger)
+
+
+def _published(rows: Rows, time_format: str | None, ledger: Ledger) -> pa.Array:
+    times = times_if_any(rows, "published", time_format)
+    given = rows["published"]
+    if pa.types.is_string(given.type):
+        given = without_nulls(given)
+    ledger.noted[UNREADABLE_PUBLISHED] += times.null_count - given.null_count
+    return times.cast(tables.TIME)
 
 
 def unknown_ids(
@@ -147,7 +165,7 @@ def index_news(
     articles: pa.Table, ids_in_logs: Iterable[str], previous: pa.Table | None = None
 ) -> pa.Table:
     """The news table. Ids of `previous` keep their index, and new ones follow in sorted order."""
-    previous = tables.NEWS.empty_table() if previous is None else previous
+    previous = tables.WHOLE_NEWS.empty_table() if previous is None else previous
     known = previous["news_id"].combine_chunks()
     seen = [articles["news_id"].combine_chunks(), pa.array(ids_in_logs, pa.string())]
     fresh = pc.unique(pa.concat_arrays(seen))
@@ -155,12 +173,14 @@ def index_news(
     # An article that has left the publisher's table is still in old histories, so it stays.
     newest_first = pa.concat_tables([articles, previous.select(ARTICLES.names)])
     found = newest_first.take(pc.index_in(ids, newest_first["news_id"]))
-    columns = [pa.array(range(len(ids)), pa.int32()), ids, found["title"], found["category"]]
-    return pa.table(columns, tables.NEWS)
+    columns = [pa.array(range(len(ids)), pa.int32()), ids, *found.columns[1:]]
+    return pa.table(columns, tables.WHOLE_NEWS)
 
 
 def write_news(location: Location, news: pa.Table) -> list[tables.DataFile]:
-    return [
-        tables.write_table(location, "news", news.slice(start, NEWS_PER_FILE))
-        for start in range(0, news.num_rows, NEWS_PER_FILE)
-    ]
+    files = []
+    for start in range(0, news.num_rows, NEWS_PER_FILE):
+        some = news.slice(start, NEWS_PER_FILE)
+        empty = [name for name in tables.NEWS_DETAILS.names if not pc.count(some[name]).as_py()]
+        files.append(tables.write_table(location, "news", some.drop_columns(empty)))
+    return files

@@ -1,7 +1,7 @@
 """Writing impressions and their training samples as one set of files for each day."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 
 import numpy as np
@@ -13,8 +13,10 @@ from pyspark.sql import functions as F
 from bigfair.core.histories import latest
 from bigfair.core.ragged import Array, Ragged, ranges, starts_of_runs
 from bigfair.core.spark import map_tables, scatter
+from bigfair.core.warmth import is_cold
 from bigfair.etl.writing.health.counts import count_for_health
 from bigfair.etl.writing.rejects import RECORDS
+from bigfair.etl.writing.segments import unpacked_segments
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import EPOCH, SPLITS, Part
@@ -36,6 +38,7 @@ def write_parts(
     location: Location,
     splits_with_samples: tuple[str, ...],
     news: pa.Table,
+    segments: Sequence[str],
 ) -> list[Part]:
     """Sort rows into parts and write them. `finish` gives rows their stored columns.
 
@@ -63,6 +66,9 @@ def write_parts(
             for table in _at_most(2 * IMPRESSIONS_PER_PART, (finish(rows) for _, rows in runs)):
                 part = _write_part(location, table, split, day, split in splits_with_samples)
                 more = {"shown": shown, "health": count_for_health(table, has_article)}
+                if segments:
+                    values = unpacked_segments(table["segments"], segments)
+                    more["segments"] = tables.write_table(location, f"segments/{part.day}", values)
                 yield pa.table({"json": [part.model_copy(update=more).model_dump_json()]})
 
     written = map_tables(arranged, write, RECORDS).collect()
@@ -98,19 +104,22 @@ def impression_table(
     labels: pa.Array,
     cold_threshold: int,
 ) -> pa.Table:
-    """The stored form of impressions. They are tagged by their history's length before its cut."""
+    """Impressions as they are stored, and their packed segments.
+
+    They are tagged by their history's length before its cut.
+    """
     columns = {
         "impression_id": rows["impression_id"],
         "user_id": rows["user_id"],
         "time": rows["time"],
         "history": latest(history).to_arrow(),
         "history_length": history_length,
-        "cold": history_length <= cold_threshold,
+        "cold": is_cold(history_length, cold_threshold),
         "candidates": candidates.to_arrow(),
         "labels": labels,
         "source_row": rows["source_row"],
     }
-    return pa.table(columns).cast(tables.IMPRESSIONS)
+    return pa.table(columns).cast(tables.IMPRESSIONS).append_column("segments", rows["segments"])
 
 
 def sample_places(impressions: pa.Table) -> tuple[Array, Array, Ragged]:
@@ -143,10 +152,10 @@ def _write_part(location: Location, table: pa.Table, split: str, days: int, trai
     day = EPOCH + timedelta(days)
     sample_file, wait_file, longest_wait = None, None, 0
     if "waits" in table.column_names:
-        if longest_wait := int(Ragged.from_bytes(table["waits"], np.int64).values.max(initial=0)):
-            waits = _for_every_candidate(table)
-            wait_file = tables.write_table(location, f"popularity/{day}", waits)
-        table = table.drop_columns("waits")
+        longest_wait = int(Ragged.from_bytes(table["waits"], np.int64).values.max(initial=0))
+    if longest_wait:
+        wait_file = tables.write_table(location, f"popularity/{day}", _for_every_candidate(table))
+    table = table.select(tables.IMPRESSIONS.names)
     if train and (samples := samples_of(table)).num_rows:
         group_rows = tables.SAMPLES_PER_ROW_GROUP
         sample_file = tables.write_table(location, f"samples/{day}", samples, group_rows)

@@ -30,7 +30,7 @@ def read_frame(
     spark: SparkSession, location: Location, files: Sequence[DataFile], schema: pa.Schema
 ) -> DataFrame:
     def read(some: Iterator[DataFile]) -> Iterator[pa.Table]:
-        return (tables.read_table(location, file) for file in some)
+        return (tables.conformed(tables.read_table(location, file), schema) for file in some)
 
     return scatter(spark, files, read, schema)
 

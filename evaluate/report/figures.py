@@ -13,7 +13,7 @@ def figures_of(evaluation: Evaluation) -> dict[str, str]:
     selected = [Series(run.label, _aucs(enumerate(run.selected.buckets.values()))) for run in runs]
     by_history = [Series(run.label, _aucs(enumerate(run.selected.by_history))) for run in runs]
     lengths = [bucket.label for bucket in runs[0].selected.by_history]
-    x_label = "Training step" if runs[0].settings else "Checkpoint"
+    x_label = "Training step" if runs[-1].settings else "Checkpoint"
     figures = {
         "cold": line_chart("Cold users", x_label, [_curve(run, "cold") for run in runs]),
         "heavy": line_chart("Heavy users", x_label, [_curve(run, "heavy") for run in runs]),

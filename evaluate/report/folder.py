@@ -1,23 +1,34 @@
 """A report's files, in a folder that may hold a user's too."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from bigfair.inputs.files import list_files
 from bigfair.store.location import Location, Place
-from bigfair.store.ownership import Inputs, SharedFolder
+from bigfair.store.ownership import SharedFolder
 
 PAGE = "report.html"
 
-_SHEETS = ("unfairness", "checkpoints", "history", "what-if", "popularity", "comparisons")
+_SHEETS = (
+    "unfairness",
+    "checkpoints",
+    "history",
+    "what-if",
+    "popularity",
+    "comparisons",
+    "segments",
+    "variety",
+)
 _FIGURES = ("cold", "heavy", "runs", "history", "differences", "what-if")
 _FOOTER = re.compile(r'<p class="aside">Made by bigfair \S+ Beside this page: ([^<]*)\.</p>')
 
 
-def folder_for_report(out: Place, inputs: Inputs) -> Location:
+def folder_for_report(out: Place, tables: Sequence[str | None]) -> Location:
     """Refuses, before any work, a folder where an evaluation's files would not be safe to write."""
     names = [PAGE, "metrics.json"]
     names += [f"{name}.csv" for name in _SHEETS] + [f"{name}.svg" for name in _FIGURES]
     folder = Location.of(out)
+    inputs = [file.location for table in tables if table for file in list_files(table)]
     _shared(folder).refuse_taken(names, inputs)
     return folder
 

@@ -4,6 +4,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bigfair import __version__
 from bigfair.evaluate import tables
+from bigfair.evaluate.decision import what_cannot_be_told
 from bigfair.evaluate.report.figures import figures_of
 from bigfair.evaluate.report.folder import publish_page
 from bigfair.evaluate.report.sheets import sheets_of
@@ -31,6 +32,7 @@ def write_report(evaluation: Evaluation, folder: Location) -> Location:
         figures=figures,
         tables=tables,
         files=files,
+        cannot_be_told=what_cannot_be_told(evaluation),
         one_seed=ONE_SEED,
         groups=GROUPS,
         draws=DRAWS,

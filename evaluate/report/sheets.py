@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from bigfair.evaluate.results import Evaluation, RunResult
+from bigfair.evaluate.results import Evaluation, JudgedDifference, RunResult, SegmentValue, Spread
 
 Row = dict[str, Any]
 
@@ -50,8 +50,29 @@ def sheets_of(evaluation: Evaluation) -> dict[str, str]:
             for each in evaluation.comparisons
             for name, change in each.buckets.items()
         ],
+        "segments": [
+            {"run": run.name, "segment": name, **_flat(value)}
+            for run in runs
+            for name, values in run.segments.items()
+            for value in values
+        ],
+        "variety": [
+            {"run": run.name, "bucket": name, **spread.model_dump(include=set(Spread.model_fields))}
+            for run in runs
+            if run.variety
+            for name, spread in run.variety.buckets.items()
+            if spread
+        ],
     }
     return {name: as_csv(rows) for name, rows in sheets.items() if rows}
+
+
+def _flat(value: SegmentValue) -> Row:
+    row = value.model_dump()
+    for name in ("against_rest", "like_for_like", "against_baseline"):
+        change = row.pop(name) or dict.fromkeys(JudgedDifference.model_fields)
+        row |= {f"{name}_{field}": figure for field, figure in change.items()}
+    return row
 
 
 def _summary(run: RunResult) -> Row:

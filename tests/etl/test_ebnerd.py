@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from bigfair.store import Dataset
+from bigfair.store.manifest import SPLITS
 from support import bigfair, impressions_of, real_data
 
 NOON = datetime(2023, 5, 18, 12)
@@ -22,14 +23,17 @@ def test_a_download_is_read_as_its_zip(tmp_path, backbone, tiny):
         article_id=range(70),
         title=["Two\nlines"] * 70,
         category_str=["nyt"] * 70,
+        published_time=[NOON] * 70,
     )
     shown = {"impression_id": [1, 2, 3], "user_id": [10, 11, 10], "impression_time": [NOON] * 3}
     shown["article_ids_inview"] = [[1, 2, 3], [4, 99], [5, 6]]
+    shown["device_type"] = [2, 1, None]
     write("train/behaviors.parquet", **shown, article_ids_clicked=[[3, 3], [4], [7]])
     # Of the last test row's articles, one was shown before and one was only ranked.
     tested = {"impression_time": [NOON + timedelta(1, hours=n) for n in range(3)]}
     tested |= {
-        "article_ids_inview": [[60, 61], [60, 62], [61, 62]],
+        "impression_id": [1, 1, 3],
+        "article_ids_inview": [[60, 61], [62, 62], [61, 62]],
         "is_beyond_accuracy": [False, True, False],
     }
     write("test/behaviors.parquet", **shown | tested)
@@ -48,16 +52,30 @@ def test_a_download_is_read_as_its_zip(tmp_path, backbone, tiny):
         True,
         ["4", "99"],
     )
-    assert [row["labels"] for row in impressions_of(dataset, "test").values()] == [None] * 3
+    assert dataset.impressions("test").to_table()["labels"].to_pylist() == [None] * 3
+    assert dataset.read_news(["published"])[0][0].as_py() == NOON.replace(tzinfo=UTC)
     assert dataset.manifest.rejected == {"a click on an article that was not in view": 1}
     assert dataset.news().head(1).to_pylist()[0]["title"] == "Two lines"
 
     seen_before, never_seen = impressions_of(dataset, "test")["3"]["signals"]
-    assert seen_before != never_seen == impressions_of(dataset, "test")["1"]["signals"][0]
+    assert seen_before != never_seen == [0, 0, 0]
     bigfair("train", tmp_path / "out", "--out", tmp_path / "run", *tiny, "--max-steps", 1)
     bigfair("predict", tmp_path / "run", "--out", tmp_path / "p.zip")
     lines = zipfile.ZipFile(tmp_path / "p.zip").read("predictions.txt").decode().splitlines()
-    assert [line.split()[0] for line in lines] == ["1", "2", "3"]
+    assert [line.split()[0] for line in lines] == ["1", "1", "3"]
+
+    # A segment that is added later leaves the impressions, and so a run's scores, as they are.
+    bigfair(
+        "etl", "ebnerd", "--train", archive, "--test", archive, *flags, "--segment", "device_type"
+    )
+    assert Dataset.open(tmp_path / "out").identity(*SPLITS) == dataset.identity(*SPLITS)
+    bigfair(
+        "predict", tmp_path / "run", "--dataset", tmp_path / "out", "--out", tmp_path / "p.parquet"
+    )
+    flat = pq.read_table(tmp_path / "p.parquet").sort_by("time").to_pydict()
+    assert (flat["device_type"], flat["clicked"]) == (["2", "2", "1", "1", None, None], [None] * 6)
+    assert set(flat["impression_id"]) == {"1#1", "1#2", "3"}
+    assert flat["position"] == [1, 2] * 3
 
 
 @pytest.mark.slow

@@ -69,8 +69,13 @@ def test_the_leaderboard_file_follows_the_source_and_a_plain_scorer_agrees(lines
     assert np.mean(aucs) == pytest.approx(expected["overall"]["auc"], abs=1e-6)
 
 
+@pytest.fixture(params=[[], ["--master", "local[2]"]], ids=["in process", "on Spark"])
+def master(request):
+    return request.param
+
+
 def test_every_form_of_predictions_gives_what_evaluate_gives(
-    dataset, leaderboard, lines, table, expected, tmp_path
+    dataset, leaderboard, lines, table, expected, tmp_path, master
 ):
     (tmp_path / "a.txt").write_text("\ufeff" + "\r\n\r\n".join(lines[::-1]).replace(",", ", "))
     table.to_parquet(tmp_path / "b.parquet")
@@ -78,7 +83,8 @@ def test_every_form_of_predictions_gives_what_evaluate_gives(
     files = [leaderboard, *sorted(tmp_path.iterdir())]
     spark_session().conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", 13)
     try:
-        [run] = bigfair("audit", dataset, *files, "--column", "score=p", "--json").json()["runs"]
+        flags = ["--column", "score=p", "--json", *master]
+        [run] = bigfair("audit", dataset, *files, *flags).json()["runs"]
     finally:
         spark_session().conf.unset("spark.sql.execution.arrow.maxRecordsPerBatch")
     assert run["checkpoints"] == [expected | {"step": step} for step in (1, 2, 3, 4)]
@@ -87,10 +93,10 @@ def test_every_form_of_predictions_gives_what_evaluate_gives(
     assert (alone["checkpoints"], alone["unfairness"]) == ([expected], None)
 
 
-def test_what_does_not_match_in_a_leaderboard_file_is_named(dataset, lines, tmp_path):
+def test_what_does_not_match_in_a_leaderboard_file_is_named(dataset, lines, tmp_path, master):
     wrong = [*lines[2:], lines[5], "2 [1]", "nine [1,2]"]
     (tmp_path / "prediction.txt").write_text("\n".join(wrong))
-    message = refused("audit", dataset, tmp_path / "prediction.txt")
+    message = refused("audit", dataset, tmp_path / "prediction.txt", *master)
     for fault in (
         "missing, such as 1",
         "repeated, such as 6",

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import ndcg_score, roc_auc_score
 
+from bigfair.evaluate.counting import workers
 from bigfair.store import Dataset
 from bigfair.store.run import Run
 from support import bigfair, refused
@@ -68,6 +69,19 @@ def test_tables_show_points_and_the_drop_ratio(evaluation, runs):
         line.startswith("fair (P = 0.5)") and f"{100 * best:.2f}" in line
         for line in text.splitlines()
     )
+
+
+def test_spark_gives_the_very_figures_of_this_process(runs):
+    command = ["evaluate", *runs, "--by", "day", "--by", "logged-out", "--json"]
+    assert bigfair(*command, "--master", "local[2]").json() == bigfair(*command).json()
+
+
+def test_little_data_needs_no_java_and_more_does(runs, monkeypatch):
+    monkeypatch.setenv("JAVA_HOME", "/nowhere")
+    bigfair("evaluate", *runs)
+    assert "needs Java" in refused("evaluate", *runs, "--master", "local[2]")
+    monkeypatch.setattr(workers, "MOST_IMPRESSIONS_IN_PROCESS", 1000)
+    assert "needs Java" in refused("evaluate", *runs)
 
 
 def test_missing_scores_are_made_first(evaluation, runs, dataset, tmp_path):

@@ -49,5 +49,29 @@ def test_gates_judge_the_last_run_by_its_held_out_figure_and_its_worst_bucket(ru
     bigfair("evaluate", *runs, f"--max-auc-drop={worst}", f"--max-unfairness={held_out}")
     tighter = [f"--max-auc-drop={worst - 1e-9}", f"--max-unfairness={held_out - 1e-9}"]
     told = bigfair("evaluate", *runs, *tighter, status=3).err
-    assert "AUC from plain" in told
+    assert "than plain's" in told
     assert "fair's held-out unfairness" in told
+
+
+def test_a_gate_names_the_file_whose_figure_it_gives(tables):
+    best_first = [*tables[2:], *tables[:2]]
+    [alone] = bigfair("audit", *tables[2:], "--json").json()["runs"]
+    auc = alone["checkpoints"][0]["cold"]["auc"]
+    told = bigfair("audit", *best_first, "--min-cold-auc", 0.99, status=3).err
+    assert f"2.csv's cold AUC is {100 * auc:.2f}, and must be at least 99.00 " in told
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "decision", "first_line"),
+    [
+        ([], 0, None, "No decision on 2.csv: no gate was set, and its AUC is"),
+        (["--min-cold-auc", 0.5], 0, "ship", "Ship 2.csv: it passes its gate"),
+        (["--min-cold-auc", 0.9], 3, "hold", "Hold 2.csv: 2.csv's cold AUC is"),
+        (["--max-auc-drop", 0.1], 2, "hold", "Hold 2.csv: --max-auc-drop cannot be judged"),
+        (["--max-concentration", 0.5], 2, "hold", "Hold 2.csv: --max-concentration cannot be"),
+        (["--max-segment-drop", 0.5], 2, "hold", "Hold 2.csv: --max-segment-drop cannot be"),
+    ],
+)
+def test_the_first_line_says_ship_or_hold_and_why(tables, flags, status, decision, first_line):
+    assert bigfair("audit", *tables, *flags, status=status).out.startswith(first_line)
+    assert bigfair("audit", *tables, *flags, "--json", status=status).json()["decision"] == decision

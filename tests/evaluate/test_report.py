@@ -16,7 +16,8 @@ FIGURES = ("cold", "heavy", "runs", "differences", "history", "what-if")
 def report(tmp_path_factory, runs):
     folder = tmp_path_factory.mktemp("report")
     copies = [shutil.copytree(run, folder / name) for run, name in zip(runs, NAMES, strict=True)]
-    printed = bigfair("evaluate", *copies, "--out", folder / "out", "--json").json()
+    flags = ["--by", "day", "--min-cold-auc", 0.99, "--out", folder / "out", "--json"]
+    printed = bigfair("evaluate", *copies, *flags, status=3).json()
     return folder / "out", printed
 
 
@@ -35,7 +36,7 @@ def test_the_files_beside_the_page_hold_the_printed_figures(report):
         assert "=1+1" in "".join(ElementTree.parse(folder / f"{name}.svg").getroot().itertext())
 
 
-@pytest.mark.parametrize("width", [1200, 360])
+@pytest.mark.parametrize("width", [1280, 390])
 def test_the_page_stands_alone_in_a_browser_and_names_stay_text(report, width):
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("needs Chromium or Chrome on the PATH")
@@ -49,7 +50,9 @@ def test_the_page_stands_alone_in_a_browser_and_names_stay_text(report, width):
         page.goto(address)
         assert (requests, complaints) == ([address], [])
         assert page.locator("script, img").count() == 0
-        assert page.locator("h2").first.inner_text() == "Verdict"
+        assert page.locator("h1").inner_text() == f"Hold {NAMES[1]}"
         assert all(name in page.locator("main").inner_text() for name in NAMES)
         assert page.locator("figure svg").count() == len(FIGURES)
+        fitting = "tables => tables.every(t => t.offsetWidth <= t.parentElement.clientWidth)"
+        assert page.locator("table.narrow").evaluate_all(fitting)
         assert page.evaluate("document.documentElement.scrollWidth") <= width

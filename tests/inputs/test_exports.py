@@ -15,8 +15,8 @@ from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged
 from bigfair.etl.sources.events.hidden_labels import LabelWatch
 from bigfair.etl.sources.events.sources import source_of
-from bigfair.evaluate.audit import score_tables
-from bigfair.evaluate.audit.checks import rank_likeness
+from bigfair.evaluate.sources import score_table
+from bigfair.evaluate.sources.checks import rank_likeness
 from bigfair.inputs import delimited
 from bigfair.inputs.numbers import numbers_of
 from bigfair.inputs.roles import Roles
@@ -207,7 +207,7 @@ def test_flags_ratings_and_counts_are_not_taken_for_ranks(low, high, shown):
 
 def test_too_many_rows_are_refused_before_any_is_read(tmp_path):
     """These files have none of the columns, so reading would end in another message."""
-    rows = pa.table({"x": pa.nulls(score_tables.MAX_ROWS // 100 + 1)})
+    rows = pa.table({"x": pa.nulls(score_table.MAX_ROWS // 100 + 1)})
     pq.write_table(rows, tmp_path / "0.parquet")
     for number in range(1, 100):
         (tmp_path / f"{number}.parquet").hardlink_to(tmp_path / "0.parquet")

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 from bigfair import Recommender
 from bigfair.store import Dataset
 from bigfair.store.run import Run
+from bigfair.store.selection import default_step
 from popularity_oracle import counts_at, views_of
 from support import ROOT, bigfair, finish, impressions_of, mind_folder, refused, start
 
@@ -30,7 +31,7 @@ print(*{"pyspark", "py4j", "petastorm", "deepspeed", "transformers"} & set(sys.m
 def scored(run, dataset, table=None):
     """The test impressions that the table holds, each with its scores."""
     run, dataset = Run.open(run), Dataset.open(dataset)
-    table = table or run.scores(dataset.identity("test"), run.selected_step())
+    table = table or run.scores(dataset.identity("test"), default_step(run))
     rows = impressions_of(dataset, "test")
     return [rows[row["impression_id"]] | row for row in table.read().to_pylist()]
 
@@ -82,7 +83,7 @@ def test_every_model_gives_the_scores_of_its_run(name, tmp_path):
 
 def test_with_the_counts_of_the_moment_it_gives_scores_and_the_what_if_curve(model, dataset):
     run, views = Run.open(model.parent / "run"), all_views(dataset)
-    curve = run.what_if(Dataset.open(dataset).identity("test"), run.selected_step())
+    curve = run.what_if(Dataset.open(dataset).identity("test"), default_step(run))
     recommender = Recommender.load(model)
     for clicks, table in [(50, None), (0, curve[0]), (3, curve[3])]:
         for row in scored(run.location, dataset, table)[::20]:
@@ -135,7 +136,7 @@ def test_the_card_has_the_results_that_evaluate_gives(model):
 def test_exporting_again_keeps_the_model_and_refuses_another(model, tmp_path):
     run = Run.open(model.parent / "run")
     assert "exported already" in bigfair("export", run.location, "--out", model).err
-    other = next(step for step in run.steps() if step != run.selected_step())
+    other = next(step for step in run.steps() if step != default_step(run))
     assert "checkpoint: was" in refused(
         "export", run.location, "--out", model, "--checkpoint", other
     )

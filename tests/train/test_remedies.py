@@ -9,12 +9,11 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from bigfair.core.errors import InputError
 from bigfair.core.hashing import mix
 from bigfair.model.losses import Objective, Prediction
 from bigfair.model.registry import BUILT_IN
 from bigfair.store import Dataset
-from bigfair.store.run import Checkpoint, Run
+from bigfair.store.run import Run
 from bigfair.train.data.samples import HistoryDropout
 from bigfair.train.data.stream import SampleStream
 from support import bigfair, config_file, impressions_of, mind_folder
@@ -120,15 +119,3 @@ def test_each_rival_trains_to_other_weights(dataset, tiny, tmp_path):
         run = ["--out", tmp_path / str(number), "--max-steps", 2, "--batch-size", 32]
         bigfair("train", dataset, *tiny, *run, *flags)
     assert len({Run.open(tmp_path / str(n)).weights(2).read() for n in range(4)}) == 4
-
-
-def test_a_checkpoint_is_chosen_for_cold_users_within_a_loss_for_heavy_ones(runs):
-    run, aucs = Run.open(runs[0]), [(0.60, 0.59), (0.655, 0.57), (0.66, 0.55)]
-    checkpoints = [
-        Checkpoint(step=step, overall=0.9 * heavy + 0.1 * cold, heavy=heavy, cold=cold)
-        for step, (heavy, cold) in enumerate(aucs, 1)
-    ]
-    run.record = run.record.model_copy(update={"checkpoints": checkpoints})
-    assert [run.chosen_step(None, loss) for loss in (None, 0, 0.01, 0.1)] == [3, 3, 2, 1]
-    with pytest.raises(InputError, match="not points"):
-        run.chosen_step(None, 1.0)

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from bigfair import cli
 from bigfair.store import Dataset
 from bigfair.store.run import Run
+from bigfair.store.selection import default_step
 from support import (
     assert_same_run,
     bigfair,
@@ -101,7 +102,7 @@ def test_a_warm_start_begins_at_the_selected_checkpoint(unbroken, dataset, tmp_p
     flags = ["--init-from", unbroken, "--lr", 1e-30, "--max-steps", 1]
     bigfair("train", dataset, "--out", tmp_path / "warm", *flags)
     source, warm = Run.open(unbroken), Run.open(tmp_path / "warm")
-    expected = load_file(source.weights(source.selected_step()).path)
+    expected = load_file(source.weights(default_step(source)).path)
     torch.testing.assert_close(load_file(warm.weights(1).path), expected, rtol=0, atol=1e-20)
     other = ["--out", tmp_path / "other", "--trainable-layers", 1]
     assert "has trainable_layers None" in refused("train", dataset, *flags, *other)

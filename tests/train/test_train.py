@@ -12,6 +12,7 @@ from bigfair.model.registry import build_network
 from bigfair.model.transformer import TransformerShape
 from bigfair.store import Dataset
 from bigfair.store.run import Run
+from bigfair.store.selection import default_step
 from bigfair.train.schedule import Schedule
 from bigfair.train.settings import TrainSettings, resolve_settings
 from bigfair.train.state.runs import titles_for
@@ -110,7 +111,7 @@ def test_training_stops_when_validation_stalls(dataset, tiny, tmp_path):
     flags = ["--lr", 1e-30, "--eval-every", 1, "--patience", 2]
     bigfair("train", dataset, "--out", tmp_path / "run", *tiny, *flags)
     run = Run.open(tmp_path / "run")
-    assert (run.record.status, run.steps(), run.selected_step()) == ("stopped early", [1, 2, 3], 1)
+    assert (run.record.status, run.steps(), default_step(run)) == ("stopped early", [1, 2, 3], 1)
 
 
 def test_training_never_reads_the_test_split(dataset, tiny, tmp_path):

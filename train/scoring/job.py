@@ -8,6 +8,7 @@ from bigfair.model.stored import read_weights
 from bigfair.store import Dataset
 from bigfair.store.location import Place
 from bigfair.store.run import Run
+from bigfair.store.selection import default_step
 from bigfair.train.distributed.devices import DTYPES, resolve_precision
 from bigfair.train.distributed.ranks import cluster_failures, join_ranks
 from bigfair.train.scoring.settings import ScoreSettings
@@ -35,7 +36,7 @@ def score_run(
         dataset.require_impressions(split)
         if architecture.popularity:
             note(dataset.popularity_caveat(split))
-        identity, selected = dataset.identity(split), run.selected_step()
+        identity, selected = dataset.identity(split), default_step(run)
         unscored, has_curve = ranks.by_leader(lambda: _stored_so_far(run, identity, wanted))
         whole = {step for step in unscored if step in wanted}
         curve = {selected} if what_if and dataset.has_labels(split) and not has_curve else set()
@@ -66,10 +67,11 @@ def score_run(
 
 def _stored_so_far(run: Run, identity: str, wanted: list[int]) -> tuple[list[int], bool]:
     """The steps that lack sound scores, and whether there is a sound what-if curve."""
-    curve = run.what_if(identity, run.selected_step()).values()
+    selected = default_step(run)
+    curve = run.what_if(identity, selected).values()
     for table in (*(run.scores(identity, step) for step in wanted), *curve):
         table.forget_if_damaged()
-    return run.unscored_steps(identity), run.has_what_if(identity)
+    return run.unscored_steps(identity), run.has_what_if(identity, selected)
 
 
 def scoring_precision(run: Run, settings: ScoreSettings, device: torch.device) -> str:

@@ -14,8 +14,9 @@ from bigfair.core.console import Meter
 from bigfair.core.errors import BigfairError
 from bigfair.core.hashing import mix
 from bigfair.core.histories import latest
-from bigfair.core.metrics import METRICS, impression_metrics, mean_of, metric_sums
+from bigfair.core.metrics import METRICS
 from bigfair.core.ragged import Array, Ragged
+from bigfair.core.warmth import aucs_by_warmth, sums_by_warmth
 from bigfair.model.kernels.selection import use_kernels_for
 from bigfair.model.network import Network, NewsEncoder, Weights
 from bigfair.model.packing import ROW_TOKENS, PackedTitles
@@ -23,8 +24,8 @@ from bigfair.model.stored import trained_network
 from bigfair.model.titles import Titles, blocks_of
 from bigfair.store import Dataset, tables
 from bigfair.store.id_maps import IdMap
-from bigfair.store.manifest import Part
-from bigfair.store.run import Checkpoint, Run
+from bigfair.store.row_groups import RowGroup, row_groups
+from bigfair.store.run import WHAT_IF_IMPRESSIONS, Checkpoint, Run
 from bigfair.store.scores import ScoreTable
 from bigfair.train.data.batches import micro_batches_of
 from bigfair.train.data.parcel import Parcel
@@ -32,10 +33,6 @@ from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.scoring.vector_scorer import VectorScorer
 from bigfair.train.state.runs import architecture_of
 from bigfair.train.step.frozen_cache import FrozenCache
-
-_WHAT_IF_IMPRESSIONS = 100_000  # of a larger split; they give the curve to a fifth of a point
-
-_Group = tuple[Part, int]
 
 
 class NonFiniteScores(BigfairError):
@@ -68,16 +65,17 @@ class SplitScorer:
     ) -> None:
         self._run, self._root, self._titles, self._ranks = run, dataset.location, titles, ranks
         self._split, self._identity = split, dataset.identity(split)
-        self._users, parts = IdMap.of(run, "users"), dataset.parts(split)
-        self._groups = [(p, n) for p in parts for n in range(len(p.impressions.group_sizes()))]
-        self.impressions = sum(part.impressions.rows for part in parts)
+        self._cold_threshold = dataset.manifest.cold_threshold
+        self._users = IdMap.of(run, "users")
+        self._groups = row_groups(dataset.location, dataset.parts(split))
+        self.impressions = sum(group.rows for group in self._groups)
 
     @cached_property
     def in_use(self) -> Array:
         """Whether the split names each title."""
         used, columns = np.zeros(len(self._titles), bool), ["history", "candidates"]
-        for part, group in self._own(self._groups):
-            for lists in tables.read_group(self._root, part.impressions, group, columns):
+        for group in self._own(self._groups):
+            for lists in group.read(columns):
                 used[Ragged.from_arrow(lists).values] = True
         return np.logical_or.reduce(self._ranks.gather(used))  # type: ignore[no-any-return]
 
@@ -95,20 +93,17 @@ class SplitScorer:
     def score(self, step: int, scorer: VectorScorer) -> Checkpoint:
         """Store a checkpoint's scores, and return its AUC on this split."""
         table = self._run.scores(self._identity, step)
-        heavy, cold = self._fill(table, scorer, self._groups)
-        return Checkpoint(
-            step=step, overall=mean_of(heavy + cold), heavy=mean_of(heavy), cold=mean_of(cold)
-        )
+        return Checkpoint(step=step, **aucs_by_warmth(self._fill(table, scorer, self._groups)))
 
     def score_what_if(self, step: int, scorer: VectorScorer) -> None:
         """Store the scores of heavy users who are left with only their latest few clicks."""
         drawn = [self._groups[n] for n in np.argsort(mix(np.arange(len(self._groups))))]
-        rows = np.array([part.impressions.group_sizes()[group] for part, group in drawn])
-        groups = drawn[: 1 + np.searchsorted(np.cumsum(rows), _WHAT_IF_IMPRESSIONS)]
+        rows = np.array([group.rows for group in drawn])
+        groups = drawn[: 1 + np.searchsorted(np.cumsum(rows), WHAT_IF_IMPRESSIONS)]
         for clicks, table in self._run.what_if(self._identity, step).items():
             self._fill(table, scorer, groups, clicks)
 
-    def _own(self, items: Sequence[_Group]) -> Sequence[_Group]:
+    def _own(self, items: Sequence[RowGroup]) -> Sequence[RowGroup]:
         return items[self._ranks.rank :: self._ranks.count]
 
     def _encode(self, network: Network, encoding: TitleEncoding) -> Tensor:
@@ -130,7 +125,7 @@ class SplitScorer:
         self,
         table: ScoreTable,
         scorer: VectorScorer,
-        groups: Sequence[_Group],
+        groups: Sequence[RowGroup],
         latest_clicks: int | None = None,
     ) -> Array:
         """Returns the metrics' sums for heavy and for cold users."""
@@ -138,16 +133,18 @@ class SplitScorer:
         def own_share() -> tuple[list[tables.DataFile], Array]:
             files, sums = [], np.zeros((2, 1 + len(METRICS)), np.int64)
             with Meter(f"Scoring {self._split}, row group", len(self._own(groups))) as meter:
-                for done, (part, group) in enumerate(self._own(groups), 1):
-                    signals = part.signals if scorer.takes_signals else None
-                    shown = tables.read_beside(self._root, part.impressions, signals, group)
+                for done, group in enumerate(self._own(groups), 1):
+                    signals = group.part.signals if scorer.takes_signals else None
+                    file = group.part.impressions
+                    shown = tables.read_beside(self._root, file, signals, group.number)
                     if latest_clicks is not None:
                         shown = _heavy_with_latest(latest_clicks, shown)
                     if shown.num_rows:
                         scores = _finite(scorer.scores(shown), table)
                         keys = shown.select(tables.SCORE_KEYS)
-                        files.append(table.add(keys.append_column("scores", scores.to_arrow())))
-                        sums += _sums(shown, scores)
+                        scored = keys.append_column("scores", scores.to_arrow())
+                        files.append(table.add(scored))
+                        sums += sums_by_warmth(scored, self._cold_threshold)
                     meter.update(done)
             return files, sums
 
@@ -169,10 +166,3 @@ def _finite(scores: Ragged, table: ScoreTable) -> Ragged:
     if not np.isfinite(scores.values).all():
         raise NonFiniteScores(f"{table.location}: the checkpoint's weights give non-finite scores.")
     return scores
-
-
-def _sums(impressions: pa.Table, scores: Ragged) -> Array | int:
-    if impressions["labels"].null_count:
-        return 0
-    metrics = impression_metrics(Ragged.from_arrow(impressions["labels"]), scores.values)
-    return metric_sums(metrics, impressions["cold"].to_numpy().astype(int), 2)

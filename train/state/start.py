@@ -24,6 +24,7 @@ from bigfair.store import Dataset
 from bigfair.store.id_maps import write_map
 from bigfair.store.location import Location
 from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE, DatasetVersion, Run, RunRecord
+from bigfair.store.selection import default_step
 from bigfair.store.tables import DataFile
 from bigfair.train.settings import ARCHITECTURAL, TrainSettings
 from bigfair.train.state.glove import read_glove
@@ -160,9 +161,9 @@ def _warm(location: Location, source: Run, settings: TrainSettings) -> Start:
     frozen = read_weights(source.location / FROZEN_FILE) if architecture.frozen_layers else {}
     # Popularity can be added to a trained model, or taken from it.
     fresh = _seeded_network(architecture, settings).state_dict()
-    trained = read_weights(source.weights(source.selected_step()))
+    trained = read_weights(source.weights(default_step(source)))
     weights = {name: trained.get(name, fresh[name]) for name in fresh}
     for file in record.maps.values():
         (location / file.path).write((source.location / file.path).read())
-    note(f"Starting from step {source.selected_step():,} of {source.location}")
+    note(f"Starting from step {default_step(source):,} of {source.location}")
     return Start(architecture, weights, frozen, record.maps, record.notes)

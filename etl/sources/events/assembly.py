@@ -119,6 +119,7 @@ class Assembler:
             candidates=candidates.to_bytes(np.int32),
             labels=labelled.to_bytes(np.int8),
             waits=rows.waits(Ragged(shown, sizes), clicks, times).to_bytes(np.int64),
+            segments=heads["segments"],
         ).filter(wanted & ~oversized)
 
         for place in np.flatnonzero(wanted & oversized):

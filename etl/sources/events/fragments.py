@@ -19,6 +19,7 @@ from bigfair.etl.sources.events.event_types import EventTypes
 from bigfair.etl.sources.events.hidden_labels import LabelWatch
 from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY
 from bigfair.etl.writing.rejects import PREAMBLE, account_of
+from bigfair.etl.writing.segments import packed_segments
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.times import UNREADABLE_TIME, times_of
 from bigfair.inputs.values import flags_of, ids_of
@@ -41,6 +42,7 @@ FRAGMENTS = pa.schema(
         "from_click_log": pa.bool_(),  # or a click that has a row of its own among the events
         "news_ids": pa.string(),
         "clicked": pa.binary(),
+        "segments": pa.string(),
     }
 )
 # A reader ends with one row that holds what it counted.
@@ -63,6 +65,7 @@ class Reader:
     first_day: int  # earlier rows are counted only
     views_from: int  # and up to this day, only clicks matter
     end_day: int | None
+    segments: Sequence[str]
 
     def checked(self, rows: Rows) -> tuple[Rows, pa.Table, Counter[str]]:
         """The rows with their faults marked, the sound ones in plain types, and oddities."""
@@ -102,6 +105,7 @@ class Reader:
         )
         columns = {"user_id": users, "impression_id": named, "time": times, "line": rows.lines}
         columns |= {"news_id": news, "clicked": clicked, "from_click_log": own_click}
+        columns["segments"] = packed_segments(rows, self.segments)
         events, sound = pa.table(columns), pc.and_(matters, rows.reasons.is_null())
         return rows, events if not sound.false_count else events.filter(sound), noted
 
@@ -157,6 +161,7 @@ class Reader:
             from_click_log=first["from_click_log"],
             news_ids=pc.binary_join(news, ID_SEPARATOR),
             clicked=Ragged(events["clicked"].to_numpy(), np.diff(offsets)).to_bytes(np.int8),
+            segments=first["segments"],
         )
 
 

@@ -31,6 +31,7 @@ TIMELINE = pa.schema(
         "candidates": pa.binary(),
         "labels": pa.binary(),
         "waits": pa.binary(),
+        "segments": pa.string(),
         "report": pa.string(),
     }
 )

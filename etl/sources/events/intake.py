@@ -58,6 +58,16 @@ def files_to_read(logs: Sequence[Log], before: Ingestion, calendar: Calendar) ->
     return {key: stamp for key, stamp in stamps.items() if key in changed | waiting}
 
 
+def files_of_open_days(source: Source, before: Ingestion) -> dict[str, str]:
+    """The stamps of files that were read already, and hold days that can still change."""
+    known = before.sources
+    return {
+        key: stamp
+        for key, stamp in source.stamps().items()
+        if key in known and any(day >= before.settled for day in known[key].rows_by_day)
+    }
+
+
 def refuse_if_hopeless(job: Job, source: Source, reader: Reader) -> None:
     """A wrong time format should not have to wait for a pass over the whole log."""
     rows, sound, _ = reader.checked(source.head)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from bigfair.core.console import note
+from bigfair.core.console import note, warn
 from bigfair.core.ragged import Ragged
 from bigfair.core.spark import keeping
 from bigfair.etl.job import Job, etl_job
@@ -30,6 +30,7 @@ from bigfair.etl.sources.events.histories import (
 )
 from bigfair.etl.sources.events.intake import (
     Intake,
+    files_of_open_days,
     files_to_read,
     rows_by_day,
     take_in,
@@ -40,9 +41,10 @@ from bigfair.etl.sources.events.sources import Table
 from bigfair.etl.writing.catalogue import ARTICLES, NewsFile, index_news, read_articles, unknown_ids
 from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY, impression_table, write_parts
 from bigfair.etl.writing.stored_frames import write_frame
+from bigfair.inputs.segments import refuse_absent
 from bigfair.store import Dataset
 from bigfair.store.location import Place
-from bigfair.store.manifest import Account, Ingestion, Part
+from bigfair.store.manifest import Account, Ingestion, Part, day_text
 from bigfair.store.tables import DataFile
 
 _NOTHING_YET = Ingestion(
@@ -66,6 +68,7 @@ def build_events(
     columns: Mapping[str, str | Sequence[str]] | None = None,
     view_events: str | Sequence[str] = (),
     click_events: str | Sequence[str] = (),
+    segments: str | Sequence[str] = (),
     test_days: int = EventDefaults.test_days,
     valid_days: int = EventDefaults.valid_days,
     late_days: int = EventDefaults.late_days,
@@ -89,13 +92,16 @@ def build_events(
     """
     calendar = Calendar.of(since, until, test_days, valid_days, late_days)
     settings = EtlSettings(
-        tokenizers, cold_threshold, max_rejected, master, popularity_delay, check
+        tokenizers, cold_threshold, max_rejected, master, popularity_delay, check, listed(segments)
     )
     types = EventTypes.of(listed(view_events), listed(click_events))
     tables = events, clicks, news
     paths = [each for each in tables if not isinstance(each, DataFrame)]
     with etl_job(out, settings, paths) as job:
-        logs = Logs.of(tables, job.location, columns or {}, types, anonymous, time_format)
+        logs = Logs.of(
+            tables, job.location, columns or {}, types, anonymous, time_format, job.segments
+        )
+        refuse_absent(settings.segments, logs.events.headers(), "--segment")
         inputs = {"source": "events", **calendar.settings(), **logs.settings(), "seed": seed}
         if job.previous:
             job.refuse_other_settings(inputs, logs.in_effect(job.previous.manifest.settings))
@@ -103,11 +109,17 @@ def build_events(
         before = _mended(left_off, job, logs, calendar)
         calendar.refuse_going_back(job.location, before.end)
 
-        articles = read_articles(logs.news.name, logs.news.batches(), job.ledger)
+        articles = read_articles(logs.news.name, logs.news.batches(), job.ledger, time_format)
         known = stored_news(job)
         readers = logs.readers(job, calendar, before.settled)
         stamps = files_to_read(readers, before, calendar)
-        is_unchanged = not stamps and before is left_off
+        if job.adds_segments:
+            stamps |= files_of_open_days(logs.events, before)
+            warn(
+                f"days before {day_text(before.settled)} are settled, and get no value for a new "
+                "segment. To give them one, build the dataset anew."
+            )
+        is_unchanged = not stamps and before is left_off and not job.adds_segments
         if job.previous and is_unchanged and index_news(articles.articles, [], known).equals(known):
             tonight = before.model_copy(update={"due": calendar.due(before.end)})
             job.check_health(job.previous.manifest.parts, tonight)
@@ -246,11 +258,11 @@ class _Run:
         finish = sampler.impressions if self._logs.clicks_only else as_logged
         earlier = job.previous.manifest.parts if job.previous else []
         settled = [part for part in earlier if part.day_number < self._before.settled]
-        return settled + write_parts(rows, finish, job.location, ("train",), news)
+        return settled + write_parts(rows, finish, job.location, ("train",), news, job.segments)
 
     def _keep_open(self, fragments: DataFrame) -> list[DataFile]:
         """So that the next run does not depend on today's files still being there."""
-        content = [name for name in FRAGMENTS.names if name != "line"]
+        content = [name for name in FRAGMENTS.names if name not in ("line", "segments")]
         # A fragment of a file that was read again must not pile up night after night.
         again = fragments.where("superseded").alias("old")
         fresh = fragments.where("not superseded")

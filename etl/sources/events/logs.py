@@ -29,6 +29,11 @@ from bigfair.inputs.values import WHOLE_AS_FLOAT
 from bigfair.store.location import Location
 
 _REQUIRED, _OPTIONAL = ("user_id", "news_id", "time"), ("impression_id", "clicked")
+_NEWS = Roles(
+    ("news_id", "title"),
+    ("category", "published"),
+    aliases={"published": ["published_at", "published_time"]},
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class Logs:
         types: EventTypes,
         anonymous: str | Sequence[str],
         time_format: str | None,
+        segments: Sequence[str],
     ) -> "Logs":
         """`tables` are the events, the clicks and the news."""
         check_time_format(time_format)
@@ -63,9 +69,9 @@ class Logs:
         if types.views or (types and clicks is None):
             event_roles = Roles([*_REQUIRED, "event"], _OPTIONAL, given)
         logs = cls(
-            source_of(events, "events", event_roles, out),
+            source_of(events, "events", replace(event_roles, segments=segments), out),
             None if clicks is None else source_of(clicks, "clicks", log, out),
-            source_of(news, "news", Roles(("news_id", "title"), ("category",), given), out),
+            source_of(news, "news", replace(_NEWS, given=given), out),
             types,
             sorted(listed(anonymous)),
             time_format,
@@ -166,6 +172,7 @@ class Logs:
             first_day=first_day,
             views_from=calendar.since or 0,
             end_day=calendar.until,
+            segments=self.events.roles.segments,
         )
         logs = [(self.events, reader)]
         if self.clicks:

@@ -16,7 +16,7 @@ from bigfair.core.errors import InputError
 from bigfair.core.spark import map_tables, scatter
 from bigfair.etl.sources.events.fragments import READ, Reader
 from bigfair.inputs.files import JSON_LINES, NamedFile, list_files
-from bigfair.inputs.roles import Header, Roles
+from bigfair.inputs.roles import Header, Roles, segment_role
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.tables import pieces_of, read_rows
 from bigfair.store.dataset import DATASET
@@ -133,10 +133,11 @@ class FrameSource:
 
     def _by_role(self) -> DataFrame:
         plain, fields = self._fields
+        segments = set(map(segment_role, self.roles.segments))
         chosen = [
             fields[place][1].alias(role)
             for role, place in self.roles.find(self._names, self.name).items()
-            if role in self.roles or isinstance(fields[place][2], AtomicType)
+            if role in self.roles or role in segments or isinstance(fields[place][2], AtomicType)
         ]
         return plain.select(*chosen)
 

@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -11,22 +12,57 @@ import pyarrow.compute as pc
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
 from bigfair.core.ragged import Ragged, starts_of_runs
-from bigfair.evaluate.audit.checks import are_ranks, refuse_malformed, scores_of
+from bigfair.evaluate.sources.checks import are_ranks, refuse_malformed, scores_of
 from bigfair.inputs.archives import zipped_lines
-from bigfair.inputs.files import TEXT, NamedFile
-from bigfair.inputs.roles import Roles
+from bigfair.inputs.files import TEXT, NamedFile, list_files
+from bigfair.inputs.roles import Roles, parse_columns, refuse_unmatched
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.tables import read_rows
+from bigfair.inputs.tables import headers_of, pieces_of, read_rows
 from bigfair.inputs.values import ids_of
 
 ROLES = ("impression_id", "news_id", "score")
 
 # Neighbouring rows of one impression, with hashed news ids. A leaderboard's line has no news ids.
-PREDICTED = pa.schema({"impression_id": pa.string(), "news": pa.binary(), "scores": pa.binary()})
+PREDICTED = pa.schema(
+    {"impression_id": pa.string(), "predicted_news": pa.binary(), "scores": pa.binary()}
+)
 
 _LINE = r"^\s*(?P<id>\S.*?)\s*\[(?P<ranks>[^\[\]]*)\]\s*$"
 _RANKS = r"^\d{1,9}(,\d{1,9})*$"
 _LINES_AT_ONCE = 10_000
+_BYTES_OF_AN_IMPRESSION = 2_000  # generously, as text with a row for each candidate
+
+
+@dataclass(frozen=True)
+class PredictionFiles:
+    """One checkpoint's."""
+
+    place: str
+    files: Sequence[NamedFile]
+    roles: Roles
+
+    def pieces(self) -> Sequence[tuple[NamedFile, range | None]]:
+        return [(file, piece) for file in self.files for piece in pieces_of(file)]
+
+    def read(self, file: NamedFile, piece: range | None) -> Iterator[pa.Table]:
+        return read_predictions(file, self.roles, piece)
+
+    def cost(self, impressions: int) -> int:
+        """In stored scores' impressions. Matching holds them all in memory, so it weighs more."""
+        return 4 * max(
+            impressions, sum(file.size for file in self.files) // _BYTES_OF_AN_IMPRESSION
+        )
+
+
+def open_predictions(places: Sequence[str], columns: Sequence[str]) -> list[PredictionFiles]:
+    """Looks at the start of each, so that a wrong file need not wait for Spark."""
+    roles = Roles(ROLES, (), parse_columns(columns, ROLES), numeric=["score"])
+    opened = [PredictionFiles(place, list_files(place), roles) for place in places]
+    for each in opened:
+        next(each.read(each.files[0], None), None)
+    with_columns = (file for each in opened for file in each.files if not is_leaderboard(file))
+    refuse_unmatched(roles.given, headers_of(with_columns, roles))
+    return opened
 
 
 def is_leaderboard(file: NamedFile) -> bool:

@@ -1,0 +1,32 @@
+"""An impression's segments travel through a job as one text, which Spark moves cheaply."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bigfair.inputs.rows import Rows
+from bigfair.inputs.segments import segment_names, segment_values
+
+_SEPARATOR = "\x1f"
+
+
+def with_added(stored: Sequence[str], asked: Sequence[str]) -> list[str]:
+    """A dataset keeps the segments that it has, in their order, and new ones follow."""
+    return segment_names([*stored, *asked], "--segment")
+
+
+def packed_segments(rows: Rows, segments: Sequence[str]) -> pa.Array:
+    if not segments:
+        return pa.nulls(len(rows), pa.string())
+    values = (segment_values(rows, name).fill_null("") for name in segments)
+    cleaned = (pc.replace_substring(each, _SEPARATOR, " ") for each in values)
+    return pc.binary_join_element_wise(*cleaned, _SEPARATOR)
+
+
+def unpacked_segments(packed: pa.ChunkedArray, segments: Sequence[str]) -> pa.Table:
+    """A text from a night before a segment was added has no value for it."""
+    filled = pc.binary_join_element_wise(packed.fill_null(""), _SEPARATOR * len(segments), "")
+    lists = pc.split_pattern(filled, _SEPARATOR)
+    values = (pc.list_element(lists, place) for place in range(len(segments)))
+    return pa.table([pc.if_else(pc.equal(each, ""), None, each) for each in values], segments)

@@ -1,0 +1,97 @@
+"""`audit`: anyone's scores, beside a dataset or as one flat table."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from bigfair.core.warmth import COLD_THRESHOLD
+from bigfair.evaluate.counting.counted import Counted
+from bigfair.evaluate.counting.in_process import added_up
+from bigfair.evaluate.counting.kernel import tally
+from bigfair.evaluate.counting.shown import Batch
+from bigfair.evaluate.counting.workers import workers_for
+from bigfair.evaluate.question import Question
+from bigfair.evaluate.results import Evaluation
+from bigfair.evaluate.scope import Scope
+from bigfair.evaluate.scored import Scored, short_names
+from bigfair.evaluate.segments import BUILT_IN
+from bigfair.evaluate.sources import score_table
+from bigfair.evaluate.sources.flat import FlatImpressions
+from bigfair.evaluate.sources.matching import Predictions
+from bigfair.evaluate.sources.predictions import open_predictions
+from bigfair.evaluate.sources.score_table import Numbering, ScoreTable
+from bigfair.evaluate.sources.survey import Survey
+from bigfair.evaluate.summary import summarize
+from bigfair.inputs.files import list_files
+from bigfair.inputs.roles import Roles, parse_columns, places_of
+from bigfair.inputs.segments import refuse_absent
+from bigfair.inputs.tables import headers_of, refuse_unused_columns
+from bigfair.store import Dataset
+
+
+def audit_predictions(dataset_place: str, places: Sequence[str], question: Question) -> Evaluation:
+    dataset = Dataset.open(dataset_place)
+    buckets = question.buckets(dataset.manifest.cold_threshold)
+    survey = Survey.of(dataset, question.split, buckets, question.segments)
+    files = open_predictions(_with_baseline(places, question), question.columns)
+    rows = sum(part.impressions.rows for part in dataset.parts(question.split))
+    work = survey.impressions + sum(each.cost(rows) for each in files)
+    with workers_for(question.master, work) as workers:
+        scope, split = survey.run(workers)
+        predictions = {number: Predictions(each, split) for number, each in enumerate(files)}
+        sums = workers.add_up(scope.plan, {}, predictions)
+    counted = [Counted.of(scope.plan, sums, number) for number in predictions]
+    return _summarized(scope, counted, places, question)
+
+
+def audit_scores(places: Sequence[str], question: Question) -> Evaluation:
+    """The first table gives the impressions and their segments, and the others only their scores."""
+    buckets, everything = question.buckets(COLD_THRESHOLD), _with_baseline(places, question)
+    given = parse_columns(question.columns, [*score_table.REQUIRED, *score_table.OPTIONAL])
+    whole = Roles(
+        score_table.REQUIRED, score_table.OPTIONAL, given, numeric=["score", "history_length"]
+    )
+    roles = [whole] * len(places)
+    if question.baseline:
+        roles.append(whole.making_optional(["user_id", "clicked", "history_length"]))
+    for place in everything:
+        score_table.refuse_known_excess(place)
+    refuse_unused_columns(given, zip(everything, roles, strict=True))
+
+    news, columns = Numbering(), _segment_columns(places[0], whole, question.segments)
+    first = ScoreTable.read(places[0], replace(whole, segments=columns), news)
+    first.refuse_mixed()
+    flat = FlatImpressions.of(first, news, buckets, question.segments, ", ".join(places))
+
+    def batches() -> Iterator[Batch]:
+        yield from flat.batches(0, first.place, first.columns["score"], first.has_news)
+        for number, place in enumerate(everything[1:], 1):
+            other = ScoreTable.read(place, roles[number], news)
+            has_news = first.has_news and other.has_news
+            yield from flat.batches(number, place, first.scores_from(other), has_news)
+
+    sums = added_up(tally(batches(), flat.scope.plan))
+    counted = [Counted.of(flat.scope.plan, sums, number) for number in range(len(everything))]
+    return _summarized(flat.scope, counted, places, question)
+
+
+def _segment_columns(place: str, roles: Roles, asked: Sequence[str]) -> list[str]:
+    """Those that are read from the table. Its own column takes the place of a built-in segment."""
+    files = list_files(place)
+    names = next((header.names for header in headers_of(files, roles)), ()) if asked else ()
+    columns = [name for name in asked if places_of(name, names) or not places_of(name, BUILT_IN)]
+    refuse_absent(columns, headers_of(files, roles), "--by")
+    return columns
+
+
+def _with_baseline(places: Sequence[str], question: Question) -> list[str]:
+    return [*places, question.baseline] if question.baseline else list(places)
+
+
+def _summarized(
+    scope: Scope, counted: Sequence[Counted], places: Sequence[str], question: Question
+) -> Evaluation:
+    names = short_names(_with_baseline(places, question))
+    models = [Scored.of_files(names[: len(places)], counted[: len(places)])]
+    if question.baseline:
+        models.insert(0, Scored.of_files(names[-1:], counted[-1:]))
+    return summarize(scope, counted[0], models)

@@ -1,1 +1,0 @@
-"""Other recommenders' predictions. What is wrong with them is named, never scored."""

@@ -1,0 +1,76 @@
+"""The tallies of all tasks, added up, as the objects that results are made from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bigfair.core.ragged import Array
+from bigfair.core.warmth import WARMTHS
+from bigfair.evaluate.counting.kernel import SUMS, Kind
+from bigfair.evaluate.counting.shown import Plan
+from bigfair.evaluate.counting.top import AGE_BINS
+from bigfair.evaluate.examples import Placed
+from bigfair.evaluate.totals import GROUPS, Audience, Totals
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """Each array has a column for each of `WARMTHS`."""
+
+    shown: Array  # by article
+    on_top: Array
+    ages: Array  # by bin
+
+
+@dataclass(frozen=True)
+class Counted:
+    """One table of scores. Once added up, a row of kind `USER` counts the users with those bits."""
+
+    plan: Plan
+    tallies: pa.Table
+
+    @classmethod
+    def of(cls, plan: Plan, added_up: pa.Table, source: int) -> "Counted":
+        return cls(plan, added_up.filter(pc.field("source") == source))
+
+    def totals(self, segment: int = 0) -> Totals:
+        """By history length, or for the plan's segments from 1."""
+        cells = self._cells(segment)
+        sums = self._grid(Kind.METRICS, segment, GROUPS * cells).reshape(GROUPS, cells, -1)
+        return Totals(sums, rows=int(self._grid(Kind.IMPRESSIONS, 0, 1)[0, 0]))
+
+    def audience(self, segment: int = 0) -> Audience:
+        """Only the first source has one."""
+        bits, sums = self._rows(Kind.USER, segment)
+        logged_out = self._grid(Kind.LOGGED_OUT, segment, self._cells(segment))
+        return Audience(bits, sums[:, 0], logged_out[:, 0])
+
+    def exposure(self) -> Exposure | None:
+        """None without news ids."""
+        articles = len(self.plan.born)
+        sizes = {Kind.SHOWN: articles, Kind.ON_TOP: articles, Kind.AGES: AGE_BINS}
+        grids = [self._grid(kind, 0, size)[:, : len(WARMTHS)] for kind, size in sizes.items()]
+        return Exposure(*grids) if grids[0].any() else None
+
+    def example(self, number: int) -> list[Placed]:
+        """Its first candidates and its clicks, best first."""
+        news, sums = self._rows(Kind.EXAMPLE, number)
+        return [
+            Placed(int(news[row]), int(sums[row, 1]), bool(sums[row, 2]))
+            for row in np.argsort(sums[:, 1])
+        ]
+
+    def _cells(self, segment: int) -> int:
+        return self.plan.segments[segment - 1].cells if segment else self.plan.buckets.cells
+
+    def _rows(self, kind: Kind, number: int) -> tuple[Array, Array]:
+        rows = self.tallies.filter((pc.field("kind") == int(kind)) & (pc.field("number") == number))
+        return rows["key"].to_numpy(), np.column_stack([rows[name].to_numpy() for name in SUMS])
+
+    def _grid(self, kind: Kind, number: int, size: int) -> Array:
+        keys, sums = self._rows(kind, number)
+        grid = np.zeros((size, len(SUMS)), np.int64)
+        grid[keys] = sums
+        return grid

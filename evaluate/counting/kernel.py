@@ -1,0 +1,127 @@
+"""The kernel of every evaluation: from scored impressions to rows of whole numbers that add up."""
+
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+
+import numpy as np
+import pyarrow as pa
+
+from bigfair.core.metrics import METRICS, impression_metrics, metric_sums
+from bigfair.core.ragged import Array, Ragged
+from bigfair.core.warmth import is_cold
+from bigfair.evaluate.counting.shown import Batch, Plan
+from bigfair.evaluate.counting.top import AGE_BINS, TOP, Ranking, age_bins
+from bigfair.evaluate.totals import GROUPS
+
+
+class Kind(IntEnum):
+    """What a row of `TALLIES` counts. Where a segment is meant, `number` 0 is history length."""
+
+    IMPRESSIONS = 0  # all of them, also those that cannot be measured
+    METRICS = 1  # for a segment's group of users and cell: `metric_sums`
+    USER = 2  # for a user: the cells of a segment that they were seen in, as bits
+    LOGGED_OUT = 3  # for a segment's cell: its logged-out impressions
+    SHOWN = 4  # for an article: how often it was a candidate, for heavy and for cold users
+    ON_TOP = 5  # and how often it came among the first
+    AGES = 6  # for a bin: the first places that went to articles of that age, likewise
+    EXAMPLE = 7  # for an example's article: 1, its rank, and whether it was clicked
+
+
+KEYS = ("source", "kind", "number", "key")
+SUMS = tuple(f"sum_{place}" for place in range(1 + len(METRICS)))
+TALLIES = pa.schema(
+    dict.fromkeys(KEYS[:-1], pa.int32()) | dict.fromkeys([KEYS[-1], *SUMS], pa.int64())
+)
+
+
+def tally(batches: Iterable[Batch], plan: Plan) -> Iterator[pa.Table]:
+    """One task's `TALLIES`. Rows with equal `KEYS` add up, but those of a user combine their bits."""
+    tallies = _Tallies(plan)
+    for batch in batches:
+        yield from tallies.add(batch)
+    yield from tallies.rest()
+
+
+class _Tallies:
+    """Rows that would recur with every batch are summed here, and leave only at the end."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._grids: dict[tuple[int, Kind, int], Array] = {}
+
+    def add(self, batch: Batch) -> Iterator[pa.Table]:
+        source, shown = batch.source, batch.shown
+        labels = Ragged.from_bytes(shown["labels"], np.int8)
+        metrics = impression_metrics(labels, batch.scores)
+        users, logged_out = shown["user"].to_numpy(), shown["logged_out"].to_numpy()
+        groups = (users.view(np.uint64) % GROUPS).astype(np.int64)
+        measured = ~np.isnan(metrics[:, 0])
+        self._add(source, Kind.IMPRESSIONS, 0, np.array([[len(shown)]]))
+        for number, (size, cells) in enumerate(self._cells(shown)):
+            sums = metric_sums(metrics, groups * size + cells, GROUPS * size)
+            self._add(source, Kind.METRICS, number, sums)
+            if source == 0:
+                strangers = np.bincount(cells[measured & logged_out], minlength=size)
+                self._add(source, Kind.LOGGED_OUT, number, strangers[:, None])
+                people = measured & ~logged_out
+                yield _rows(source, Kind.USER, number, *_cells_seen(users[people], cells[people]))
+        if "news" in shown.column_names:
+            yield from self._add_rankings(batch, labels)
+
+    def rest(self) -> Iterator[pa.Table]:
+        for (source, kind, number), grid in self._grids.items():
+            keys = np.flatnonzero(grid.any(1))
+            yield _rows(source, kind, number, keys, grid[keys])
+
+    def _cold(self, shown: pa.Table) -> Array:
+        return is_cold(shown["history_length"].to_numpy(), self._plan.buckets.cold_threshold)
+
+    def _cells(self, shown: pa.Table) -> Iterator[tuple[int, Array]]:
+        """For each segment: how many cells it has, and each impression's."""
+        buckets, segments = self._plan.buckets, self._plan.segments
+        yield buckets.cells, buckets.cell_of(shown["history_length"].to_numpy())
+        if segments and "values" in shown.column_names:
+            values = Ragged.from_bytes(shown["values"], np.int8).values.reshape(len(shown), -1)
+            for segment, numbers in zip(segments, values.T, strict=True):
+                yield segment.cells, segment.cell_of(numbers, self._cold(shown))
+
+    def _add_rankings(self, batch: Batch, labels: Ragged) -> Iterator[pa.Table]:
+        plan, source, shown = self._plan, batch.source, batch.shown
+        news = Ragged.from_bytes(shown["news"], np.int32).values
+        scores = Ragged(batch.scores, labels.lengths)
+        ranking = Ranking(scores, shown["impression"].to_numpy(), news, plan.news_hashes)
+        top, cold = ranking.top(), self._cold(shown)[labels.rows]
+        self._add(source, Kind.SHOWN, 0, _by_warmth(news, cold, len(plan.born)))
+        self._add(source, Kind.ON_TOP, 0, _by_warmth(news[top], cold[top], len(plan.born)))
+        if "time" in shown.column_names:
+            ages = age_bins(shown["time"].to_numpy()[labels.rows[top]] - plan.born[news[top]])
+            self._add(source, Kind.AGES, 0, _by_warmth(ages, cold[top], AGE_BINS))
+
+        examples = shown["example"].to_numpy()
+        for row in np.flatnonzero(examples >= 0).tolist():
+            places = ranking.in_order(row)
+            ranks, clicked = np.arange(1, len(places) + 1), labels.values[places]
+            first_showings = np.unique(news[places], return_index=True)[1]
+            told = first_showings[(ranks <= TOP)[first_showings] | (clicked[first_showings] > 0)]
+            sums = np.column_stack([np.ones_like(ranks), ranks, clicked])
+            yield _rows(source, Kind.EXAMPLE, examples[row], news[places[told]], sums[told])
+
+    def _add(self, source: int, kind: Kind, number: int, grid: Array) -> None:
+        self._grids[source, kind, number] = self._grids.get((source, kind, number), 0) + grid
+
+
+def _cells_seen(users: Array, cells: Array) -> tuple[Array, Array]:
+    distinct, which = np.unique(users, return_inverse=True)
+    bits = np.zeros(len(distinct), np.int64)
+    np.bitwise_or.at(bits, which, 1 << cells)
+    return distinct, bits[:, None]
+
+
+def _by_warmth(keys: Array, cold: Array, size: int) -> Array:
+    return np.bincount(2 * keys + cold, minlength=2 * size).reshape(size, 2)
+
+
+def _rows(source: int, kind: Kind, number: int, keys: Array, sums: Array) -> pa.Table:
+    fixed = [np.full(len(keys), each, np.int32) for each in (source, kind, number)]
+    unused = [np.zeros(len(keys), np.int64)] * (len(SUMS) - sums.shape[1])
+    return pa.table([*fixed, keys, *sums.T, *unused], TALLIES.names).cast(TALLIES)

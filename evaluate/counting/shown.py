@@ -1,0 +1,73 @@
+"""Impressions as the kernel takes them, and what it must know beside them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bigfair.core.hashing import hash_text
+from bigfair.core.ragged import Array, Ragged
+from bigfair.evaluate.buckets import Buckets
+from bigfair.evaluate.segments import Segment
+
+# Lists travel as bytes, which Spark moves far faster.
+BASICS = pa.schema(
+    {
+        "user": pa.int64(),  # a hash, by which intervals resample
+        "logged_out": pa.bool_(),
+        "history_length": pa.int32(),
+        "labels": pa.binary(),  # int8
+    }
+)
+# A selected checkpoint's impressions have these too. A table may lack the last two.
+DETAILS = pa.schema(
+    {
+        "impression": pa.int64(),  # a hash
+        "values": pa.binary(),  # int8: the number of its value in each of the plan's segments
+        "example": pa.int8(),  # its number among the examples, or -1
+        "news": pa.binary(),  # int32: each candidate's place in the plan's news
+        "time": pa.int64(),
+    }
+)
+SHOWN = pa.schema([*BASICS, *DETAILS])
+
+NEVER = np.iinfo(np.int64).max
+
+
+@dataclass(frozen=True)
+class Plan:
+    buckets: Buckets
+    segments: Sequence[Segment]
+    news_hashes: Array
+    born: Array  # when each article was published or first seen, in microseconds
+
+
+@dataclass(frozen=True)
+class Batch:
+    source: int  # which table of scores; the first has details, and its users are counted
+    shown: pa.Table
+    scores: Array  # of all candidates, end to end
+
+
+def user_keys(users: pa.Array, impressions: pa.Array) -> Array:
+    """Logged-out readers cannot be told apart, so each of their impressions is resampled alone."""
+    return hash_text(pc.coalesce(users, pc.binary_join_element_wise("\n", impressions, "")))
+
+
+def basics_of(impressions: pa.Table) -> dict[str, object]:
+    """`BASICS` of stored impressions or scores."""
+    users = user_keys(impressions["user_id"], impressions["impression_id"])
+    return {
+        "user": users.view(np.int64),
+        "logged_out": impressions["user_id"].is_null(),
+        "history_length": impressions["history_length"],
+        "labels": Ragged.from_arrow(impressions["labels"]).to_bytes(np.int8),
+    }
+
+
+def packed_values(numbers: Sequence[Array], impressions: int) -> pa.Array:
+    """`values`, from an array for each segment."""
+    flat = np.array(numbers, np.int8).T.ravel()
+    return Ragged(flat, np.full(impressions, len(numbers))).to_bytes(np.int8)

@@ -1,0 +1,125 @@
+"""Each value of a segment against the rest and against the baseline.
+
+Among many values, some would stand out by chance. So the intervals of these differences are widened
+until all of a run's hold at once, 95 times in 100.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bigfair.core.ragged import Array
+from bigfair.core.warmth import WARMTHS
+from bigfair.evaluate.outcomes import FEWEST_USERS, SMALLEST_CHANGE, SMALLEST_GAP, outcome_of
+from bigfair.evaluate.results import Difference, JudgedDifference, SegmentValue
+from bigfair.evaluate.segments import Segment
+from bigfair.evaluate.totals import Audience, Estimate, Totals, errors_for_all
+
+_COLD = WARMTHS.index("cold")
+
+
+@dataclass(frozen=True)
+class SegmentTotals:
+    segment: Segment
+    audience: Audience
+    own: Totals
+    baseline: Totals | None
+
+
+@dataclass(frozen=True)
+class _Contrast:
+    difference: Estimate | None
+    readers: int  # on its smaller side, with each logged-out impression as one
+
+    def judged(self, errors: float, margin: float) -> JudgedDifference:
+        if self.difference is None:
+            return JudgedDifference(outcome="unknown")
+        value, interval = self.difference.value, self.difference.within(errors)
+        outcome = outcome_of(Difference(difference=value, interval=interval), self.readers, margin)
+        return JudgedDifference(difference=value, interval=interval, outcome=outcome)
+
+
+@dataclass(frozen=True)
+class _Value:
+    totals: SegmentTotals
+    number: int
+    against_rest: _Contrast
+    like_for_like: _Contrast
+    against_baseline: _Contrast | None
+
+
+def segment_results(segments: Sequence[SegmentTotals]) -> dict[str, list[SegmentValue]]:
+    values = [_value(each, n) for each in segments for n in range(len(each.segment.values))]
+    for_rest = _errors([value.against_rest for value in values])
+    for_baseline = _errors([value.against_baseline for value in values])
+    return {
+        each.segment.name: [_result(v, for_rest, for_baseline) for v in values if v.totals is each]
+        for each in segments
+    }
+
+
+def _errors(contrasts: Sequence[_Contrast | None]) -> float:
+    judged = [each for each in contrasts if each and each.readers >= FEWEST_USERS]
+    return errors_for_all([each.difference for each in judged if each.difference])
+
+
+def _value(totals: SegmentTotals, number: int) -> _Value:
+    own, rest = totals.segment.cells_of(number)
+    auc = totals.own.estimate(own.ravel())
+    audience, baseline = totals.audience, totals.baseline
+    readers, others = (audience.users(c) + audience.logged_out(c) for c in (own, rest))
+
+    def minus(other: Estimate | None, fewest: int) -> _Contrast:
+        return _Contrast(auc - other if auc and other else None, fewest)
+
+    return _Value(
+        totals,
+        number,
+        against_rest=minus(totals.own.estimate(rest.ravel()), min(readers, others)),
+        like_for_like=minus(_as_cold_as(totals.own, own, rest), min(readers, others)),
+        against_baseline=minus(baseline.estimate(own.ravel()), readers) if baseline else None,
+    )
+
+
+def _as_cold_as(totals: Totals, own: Array, rest: Array) -> Estimate | None:
+    """The rest's AUC, if cold impressions were as large a share of theirs as of the value's."""
+    counts = [totals.impressions(cells) for cells in own.T]
+    weighed = []
+    for count, cells in zip(counts, rest.T, strict=True):
+        if count:
+            if (auc := totals.estimate(cells)) is None:
+                return None
+            weighed.append((count / sum(counts), auc))
+    if not weighed:
+        return None
+    draws = np.sum([share * auc.draws for share, auc in weighed], axis=0)
+    return Estimate(sum(share * auc.value for share, auc in weighed), draws)
+
+
+def _result(value: _Value, for_rest: float, for_baseline: float) -> SegmentValue:
+    segment, totals, audience = value.totals.segment, value.totals.own, value.totals.audience
+    own, rest = segment.cells_of(value.number)
+    auc = totals.estimate(own.ravel())
+
+    def cold_share(cells: Array) -> float | None:
+        users = audience.users(cells)
+        return audience.users(cells[:, _COLD]) / users if users else None
+
+    is_pool = value.number == len(segment.values) - 1
+    return SegmentValue(
+        value=segment.values[value.number],
+        auc=auc.value if auc else None,
+        auc_interval=auc.interval if auc else None,
+        impressions=totals.impressions(own.ravel()),
+        users=audience.users(own),
+        logged_out_impressions=audience.logged_out(own),
+        cold_share=cold_share(own),
+        rest_cold_share=cold_share(rest),
+        pooled_values=segment.pooled_values if is_pool else 0,
+        against_rest=value.against_rest.judged(for_rest, SMALLEST_GAP),
+        like_for_like=value.like_for_like.judged(for_rest, SMALLEST_GAP),
+        against_baseline=value.against_baseline.judged(for_baseline, SMALLEST_CHANGE)
+        if value.against_baseline
+        else None,
+    )

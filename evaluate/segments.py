@@ -1,0 +1,81 @@
+"""A segment cuts impressions into *cells*, and sums are kept for each cell.
+
+History length is one such segment (`buckets.py`), of which cold and heavy are slices. This file has
+those that go by a column's values.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bigfair.core.errors import InputError
+from bigfair.core.ragged import Array
+from bigfair.core.warmth import WARMTHS
+
+DAY, LOGGED_OUT = BUILT_IN = ("day", "logged_out")
+UNKNOWN, POOLED = "(unknown)", "(other)"
+
+MOST_VALUES = 30  # With the pool, and two cells for each, a user's cells fit into one integer.
+FEWEST_IMPRESSIONS = 30
+MOST_DISTINCT_VALUES = 100_000
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Each value has a cell for its heavy impressions, and then one for its cold ones."""
+
+    name: str
+    values: Sequence[str]
+    pooled_values: int = 0  # how many the last one stands for, if it is the pool
+
+    @classmethod
+    def of(cls, name: str, impressions_by_value: Mapping[str, int]) -> "Segment":
+        """Values that are rare, or past the most frequent, are pooled."""
+        counts = impressions_by_value
+        by_size = sorted(counts.keys() - {POOLED}, key=lambda value: (-counts[value], value))
+        kept = [value for value in by_size[:MOST_VALUES] if counts[value] >= FEWEST_IMPRESSIONS]
+        if len(counts) - len(kept) <= 1:  # A pool of one would only hide its name.
+            return cls(name, sorted(counts, key=_reading_order))
+        return cls(name, [*sorted(kept, key=_reading_order), POOLED], len(counts) - len(kept))
+
+    def numbers(self, texts: pa.Array | pa.ChunkedArray) -> Array:
+        """Each text's place among the values."""
+        places = pc.index_in(texts.fill_null(UNKNOWN), pa.array(self.values, pa.string()))
+        numbers: Array = places.fill_null(len(self.values) - 1).to_numpy()
+        return numbers
+
+    @property
+    def cells(self) -> int:
+        return len(WARMTHS) * len(self.values)
+
+    @staticmethod
+    def cell_of(numbers: Array, cold: Array) -> Array:
+        cells: Array = len(WARMTHS) * numbers.astype(np.int64) + cold
+        return cells
+
+    def cells_of(self, number: int) -> tuple[Array, Array]:
+        """A value's cells, and the rest's. Both have a column for each of `WARMTHS`."""
+        cells = np.arange(self.cells).reshape(-1, len(WARMTHS))
+        return cells[[number]], np.delete(cells, number, axis=0)
+
+
+def logged_out_texts(logged_out: Array) -> pa.Array:
+    return pc.if_else(logged_out, "true", "false")
+
+
+def refuse_too_many_values(name: str, distinct: int) -> None:
+    if distinct > MOST_DISTINCT_VALUES:
+        raise InputError(
+            f"--by {name} has more than the limit of {MOST_DISTINCT_VALUES:,} distinct values.\n"
+            "A segment is a group of readers. Give a column with fewer, or group its values first."
+        )
+
+
+def _reading_order(value: str) -> tuple[bool, str, str]:
+    """9 comes before 10, and no value last."""
+    padded = re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), value.casefold())
+    return value == UNKNOWN, padded, value

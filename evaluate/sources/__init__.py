@@ -1,0 +1,1 @@
+"""Where scores come from: a run, popularity, anyone's predictions, or one flat table."""

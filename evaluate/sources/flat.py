@@ -1,0 +1,130 @@
+"""A flat table of scores, as the kernel takes it. It is to a table what `survey.py` is to a dataset."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date, timedelta
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bigfair.core.errors import InputError
+from bigfair.core.hashing import hash_text
+from bigfair.core.ragged import Array, Ragged
+from bigfair.evaluate.buckets import Buckets
+from bigfair.evaluate.counting.shown import NEVER, Batch, Plan, packed_values
+from bigfair.evaluate.examples import ExampleChooser, Reader
+from bigfair.evaluate.scope import Scope
+from bigfair.evaluate.segments import DAY, LOGGED_OUT, Segment, logged_out_texts
+from bigfair.evaluate.sources.checks import rank_likeness, refuse_ranks
+from bigfair.evaluate.sources.score_table import Numbering, ScoreTable
+from bigfair.inputs.roles import places_of, segment_role
+from bigfair.store.manifest import EPOCH
+
+_MICROSECONDS_PER_DAY = 86_400 * 10**6
+
+
+@dataclass(frozen=True)
+class FlatImpressions:
+    table: ScoreTable
+    scope: Scope
+    times: Array | None  # These three have a value for each impression.
+    values: Sequence[Array]
+    examples: Array
+
+    @classmethod
+    def of(
+        cls, table: ScoreTable, news: Numbering, buckets: Buckets, by: Sequence[str], data: str
+    ) -> "FlatImpressions":
+        times = None
+        if table.has_times:
+            rows = table.impressions
+            times = np.minimum.reduceat(table.columns["time"][rows.values], rows.starts)
+        logged_out = table.first_rows("logged_out")
+        texts = [(name, _texts(table, name, times)) for name in by]
+        if logged_out.any():
+            texts.append((LOGGED_OUT, logged_out_texts(logged_out)))
+        segments = [Segment.of(name, _counts(each)) for name, each in texts]
+        examples, readers = _examples(table, buckets)
+        scope = Scope(
+            data=data,
+            split=None,
+            days=None if times is None else (_day(times.min()), _day(times.max())),
+            caveats=(),
+            plan=Plan(buckets, segments, hash_text(news.texts), _born(table, len(news))),
+            has_logged_out=bool(logged_out.any()),
+            news_ids=news.texts,
+            titles=news.texts,
+            readers=readers,
+        )
+        values = [segment.numbers(each) for segment, (_, each) in zip(segments, texts, strict=True)]
+        return cls(table, scope, times, values, examples)
+
+    def batches(self, source: int, place: str, scores: Array, has_news: bool) -> Iterator[Batch]:
+        """`scores` has one for each of the table's rows."""
+        columns, likeness = self.table.columns, 0
+        for some, rows in self.table.slices():
+            first = rows.values[rows.starts]
+            shown = {
+                "user": columns["user_id"][first].view(np.int64),
+                "logged_out": columns["logged_out"][first],
+                "history_length": columns["history_length"][first],
+                "labels": Ragged(columns["clicked"][rows.values], rows.lengths).to_bytes(np.int8),
+                "impression": columns["impression_id"][first].view(np.int64),
+                "values": packed_values([each[some] for each in self.values], len(rows)),
+                "example": self.examples[some],
+            }
+            if has_news:
+                news = Ragged(columns["news_id"][rows.values], rows.lengths)
+                shown["news"] = news.to_bytes(np.int32)
+            if self.times is not None:
+                shown["time"] = self.times[some]
+            likeness += int(rank_likeness(Ragged(scores[rows.values], rows.lengths)).sum())
+            yield Batch(source, pa.table(shown), scores[rows.values])
+        refuse_ranks(place, likeness)
+
+
+def _texts(table: ScoreTable, name: str, times: Array | None) -> pa.Array:
+    if name in table.segment_values:
+        return table.segment_values[name].texts.take(table.first_rows(segment_role(name)))
+    if not places_of(name, [DAY]):
+        return logged_out_texts(table.first_rows("logged_out"))
+    if times is None:
+        raise InputError(
+            f"--by {name} needs a time in every row of {table.place}, as ISO text, epoch seconds "
+            "or milliseconds.\nName its column with --column time=NAME."
+        )
+    days = (times // _MICROSECONDS_PER_DAY).astype(np.int32)
+    return pa.array(days).cast(pa.date32()).cast(pa.string())
+
+
+def _counts(texts: pa.Array) -> dict[str, int]:
+    values, uses = pc.value_counts(texts).flatten()
+    return dict(zip(values.to_pylist(), uses.to_pylist(), strict=True))
+
+
+def _day(microseconds: int) -> date:
+    return EPOCH + timedelta(int(microseconds) // _MICROSECONDS_PER_DAY)
+
+
+def _born(table: ScoreTable, articles: int) -> Array:
+    published, first_view = np.full(articles, NEVER), np.full(articles, NEVER)
+    for role, earliest in (("published", published), ("time", first_view)):
+        if table.has_news and role in table.columns:
+            np.minimum.at(earliest, table.columns["news_id"], table.columns[role])
+    return np.where(published < NEVER, published, first_view)
+
+
+def _examples(table: ScoreTable, buckets: Buckets) -> tuple[Array, list[Reader]]:
+    chooser, columns = ExampleChooser(buckets.cold_threshold), table.columns
+    examples, readers = np.full(len(table.impressions), -1, np.int8), list[Reader]()
+    for some, rows in table.slices():
+        if chooser.has_enough or not table.has_news:
+            break
+        first = rows.values[rows.starts]
+        labels = Ragged(columns["clicked"][rows.values], rows.lengths)
+        lots, lengths = columns["impression_id"][first], columns["history_length"][first]
+        for row in chooser.choose(lots, columns["logged_out"][first], lengths, labels):
+            examples[some.start + row] = len(readers)
+            readers.append(Reader(int(lengths[row]), int(rows.lengths[row]), latest_clicks=()))
+    return examples, readers

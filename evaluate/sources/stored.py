@@ -1,0 +1,61 @@
+"""Scores that a run has stored, and those of the baseline that knows no user."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from bigfair.core.popularity import SIGNALS, unpack_signals
+from bigfair.core.ragged import Array, Ragged
+from bigfair.evaluate.counting.shown import BASICS, basics_of
+from bigfair.evaluate.sources.split import SplitReader
+from bigfair.store import tables
+from bigfair.store.row_groups import RowGroup, RowGroupIndex
+from bigfair.store.scores import ScoreTable
+
+
+@dataclass(frozen=True)
+class StoredScores:
+    """They hold all that the metrics need, so the dataset is not read."""
+
+    table: ScoreTable
+
+    def pieces(self) -> Sequence[tables.DataFile]:
+        return self.table.files()
+
+    def read(self, piece: tables.DataFile) -> Iterator[tuple[pa.Table, Array]]:
+        scored = self.table.read_file(piece)
+        yield pa.table(basics_of(scored), BASICS), Ragged.from_arrow(scored["scores"]).values
+
+
+@dataclass(frozen=True)
+class DetailedScores:
+    """A selected checkpoint's, beside their impressions' segments, articles and times."""
+
+    table: ScoreTable
+    split: SplitReader
+    index: RowGroupIndex
+
+    def pieces(self) -> Sequence[tables.DataFile]:
+        return self.table.files()
+
+    def read(self, piece: tables.DataFile) -> Iterator[tuple[pa.Table, Array]]:
+        for group, scored in self.index.split_up(self.table.read_file(piece), self.table.location):
+            yield self.split.shown(group), Ragged.from_arrow(scored["scores"]).values
+
+
+@dataclass(frozen=True)
+class PopularityScores:
+    """Each candidate's recent click rate."""
+
+    groups: Sequence[RowGroup]
+
+    def pieces(self) -> Sequence[RowGroup]:
+        return self.groups
+
+    def read(self, piece: RowGroup) -> Iterator[tuple[pa.Table, Array]]:
+        assert piece.part.signals
+        signals = tables.read_group(piece.root, piece.part.signals, piece.number)["signals"]
+        rates = unpack_signals(signals)[:, SIGNALS.index("click rate")]
+        yield pa.table(basics_of(piece.read(tables.SCORE_KEYS)), BASICS), rates.astype(np.float32)

@@ -1,0 +1,140 @@
+"""A first look at a dataset: the values that its segments have, its articles' ages, and examples."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import BaseModel
+
+from bigfair.core.hashing import hash_text, mix
+from bigfair.core.ragged import Ragged
+from bigfair.evaluate.buckets import Buckets
+from bigfair.evaluate.counting.shown import NEVER, Plan
+from bigfair.evaluate.counting.workers import Workers
+from bigfair.evaluate.examples import LATEST_CLICKS, ExampleChooser, Reader
+from bigfair.evaluate.scope import Scope
+from bigfair.evaluate.segments import LOGGED_OUT, UNKNOWN, Segment, refuse_too_many_values
+from bigfair.evaluate.sources.split import SegmentColumn, SplitReader
+from bigfair.store import Dataset
+from bigfair.store.row_groups import RowGroup, row_groups
+
+_GROUPS_SEARCHED_FOR_EXAMPLES = 20
+
+
+class _Seen(BaseModel):
+    """What one task found."""
+
+    values: list[dict[str, int]]  # for each segment, the impressions of each value
+    news: list[int]
+    first_views: list[int]
+
+
+@dataclass(frozen=True)
+class Survey:
+    dataset: Dataset
+    split: str
+    buckets: Buckets
+    asked: Mapping[str, SegmentColumn]
+
+    @classmethod
+    def of(cls, dataset: Dataset, split: str, buckets: Buckets, by: Sequence[str]) -> "Survey":
+        """Refuses, before any work, what the dataset cannot answer."""
+        dataset.require_labels(split)
+        return cls(
+            dataset, split, buckets, {name: SegmentColumn.find(name, dataset) for name in by}
+        )
+
+    @property
+    def impressions(self) -> int:
+        """How many it reads."""
+        return sum(part.impressions.rows for part in self.dataset.manifest.parts)
+
+    def run(self, workers: Workers) -> tuple[Scope, SplitReader]:
+        dataset, parts = self.dataset, self.dataset.parts(self.split)
+        columns = list(self.asked.items())
+        has_logged_out = any(part.anonymous_impressions for part in parts)
+        if has_logged_out:
+            columns.append((LOGGED_OUT, SegmentColumn(LOGGED_OUT, is_built_in=True)))
+        news = dataset.read_news(["news_id", "title", "published"])
+        look = _Look(self.split, columns, len(news))
+        shown_so_far = [p for p in dataset.manifest.parts if p.day <= max(q.day for q in parts)]
+        said = workers.gather(row_groups(dataset.location, shown_so_far), look)
+
+        counts = [Counter[str]() for _ in columns]
+        first_views = np.full(len(news), NEVER)
+        for seen in map(_Seen.model_validate_json, said):
+            np.minimum.at(first_views, np.array(seen.news, int), np.array(seen.first_views, int))
+            for (name, _), total, some in zip(columns, counts, seen.values, strict=True):
+                total.update(some)
+                refuse_too_many_values(name, len(total))
+        segments = [Segment.of(name, n) for (name, _), n in zip(columns, counts, strict=True)]
+        born = pc.coalesce(news["published"].cast(pa.int64()), pa.array(first_views)).to_numpy()
+
+        groups = row_groups(dataset.location, parts)
+        titles = pc.coalesce(news["title"], news["news_id"])
+        places, readers = self._examples(groups, titles)
+        scope = Scope(
+            data=str(dataset.location),
+            split=self.split,
+            days=(min(part.day for part in parts), max(part.day for part in parts)),
+            caveats=dataset.manifest.caveats,
+            plan=Plan(self.buckets, segments, hash_text(news["news_id"]), born),
+            has_logged_out=has_logged_out,
+            news_ids=news["news_id"],
+            titles=titles,
+            readers=readers,
+        )
+        paired = [(column, s) for (_, column), s in zip(columns, segments, strict=True)]
+        name = f"the {self.split} split of {dataset.location}"
+        return scope, SplitReader(name, groups, paired, places)
+
+    def _examples(
+        self, groups: Sequence[RowGroup], titles: pa.ChunkedArray
+    ) -> tuple[dict[tuple[str, int, int], int], list[Reader]]:
+        chooser = ExampleChooser(self.buckets.cold_threshold)
+        places: dict[tuple[str, int, int], int] = {}
+        readers: list[Reader] = []
+        drawn = np.argsort(mix(np.arange(len(groups))))[:_GROUPS_SEARCHED_FOR_EXAMPLES]
+        for group in (groups[number] for number in drawn if not chooser.has_enough):
+            rows = group.read(["impression_id", "user_id", "history", "history_length", "labels"])
+            labels, lengths = Ragged.from_arrow(rows["labels"]), rows["history_length"].to_numpy()
+            logged_out = rows["user_id"].is_null().to_numpy()
+            for row in chooser.choose(
+                hash_text(rows["impression_id"]), logged_out, lengths, labels
+            ):
+                places[group.part.impressions.path, group.number, row] = len(readers)
+                latest = rows["history"][row].as_py()[::-1][:LATEST_CLICKS]
+                clicks = [titles[index].as_py() for index in latest]
+                readers.append(Reader(int(lengths[row]), int(labels.lengths[row]), clicks))
+        return places, readers
+
+
+@dataclass(frozen=True)
+class _Look:
+    """One task's work."""
+
+    split: str
+    columns: Sequence[tuple[str, SegmentColumn]]
+    articles: int
+
+    def __call__(self, groups: Iterator[RowGroup]) -> str:
+        first_views = np.full(self.articles, NEVER)
+        counts = [Counter[str]() for _ in self.columns]
+        for group in groups:
+            if group.part.shown:
+                rows = group.read(["time", "candidates"])
+                news = Ragged.from_arrow(rows["candidates"])
+                times = np.repeat(rows["time"].cast(pa.int64()).to_numpy(), news.lengths)
+                np.minimum.at(first_views, news.values, times)
+            if group.part.split == self.split:
+                for (name, column), total in zip(self.columns, counts, strict=True):
+                    values, uses = pc.value_counts(column.texts(group).fill_null(UNKNOWN)).flatten()
+                    total.update(dict(zip(values.to_pylist(), uses.to_pylist(), strict=True)))
+                    refuse_too_many_values(name, len(total))
+        seen = np.flatnonzero(first_views < NEVER)
+        values = [dict(each) for each in counts]
+        found = _Seen(values=values, news=seen.tolist(), first_views=first_views[seen].tolist())
+        return found.model_dump_json()

@@ -1,0 +1,59 @@
+"""Columns that say which group of readers an impression belongs to, such as its device."""
+
+from collections.abc import Iterable, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bigfair.core.errors import InputError
+from bigfair.inputs.roles import Header, places_of, plain_name, segment_role, suggestion
+from bigfair.inputs.rows import Rows
+from bigfair.inputs.values import ids_of, text_of
+
+MOST_SEGMENTS = 10
+
+_NAMES_THAT_LOOK_MISSING = pa.array(["NA", "None"])  # a region, and a kind of subscription
+_FLAGS = pa.array(["true", "false"])
+
+
+def segment_names(names: Iterable[str], option: str) -> list[str]:
+    """In the order given, each once."""
+    distinct: dict[str, str] = {}
+    for name in names:
+        if not plain_name(name):
+            raise InputError(f"{option} is {name!r}. Give the name of a column.")
+        distinct.setdefault(plain_name(name), name.strip())
+    if len(distinct) > MOST_SEGMENTS:
+        raise InputError(
+            f"{option} names {len(distinct)} segments, past the limit of {MOST_SEGMENTS}. Give fewer."
+        )
+    return list(distinct.values())
+
+
+def segment_values(rows: Rows, segment: str) -> pa.Array:
+    """Text that is the same however the table was saved, and null where there is no value."""
+    role = segment_role(segment)
+    if pa.types.is_nested(rows[role].type):
+        raise InputError(
+            f"{rows.file}: {segment} holds {rows[role].type}, and a segment needs one plain value "
+            "in each row.\nName a nested field as in device.type."
+        )
+    texts = text_of(rows, role)
+    values = pc.if_else(pc.is_in(texts, _NAMES_THAT_LOOK_MISSING), texts, ids_of(rows, role))
+    lowered = pc.utf8_lower(values)
+    return pc.if_else(pc.is_in(lowered, _FLAGS), lowered, values)
+
+
+def refuse_absent(segments: Sequence[str], headers: Iterable[Header], option: str) -> None:
+    """Some of a table's files may lack a segment's column, but not all of them."""
+    left, seen = list(segments), dict[str, None]()
+    for header in headers if left else ():
+        seen |= dict.fromkeys(header.names)
+        left = [name for name in left if not places_of(name, header.names)]
+        if not left:
+            return
+    for name in left:
+        raise InputError(
+            f"{option} {name}: the table has no such column.{suggestion(name, list(seen))}\n"
+            f"Its columns are: {', '.join(seen)[:300]}"
+        )
