@@ -12,8 +12,9 @@ from evaluation import ARTICLES, IMPRESSIONS, stand_in_dataset, stand_in_run
 
 from bigfair.core.ragged import Ragged
 from bigfair.model.kernels.selection import use_kernels_for
-from bigfair.model.network import Network, NewsEncoder, PoolingUserEncoder
+from bigfair.model.network import Network, NewsEncoder
 from bigfair.model.titles import Titles
+from bigfair.model.users.pooling import PoolingUserEncoder
 from bigfair.store.location import Location
 from bigfair.train.distributed.devices import choose_device
 from bigfair.train.distributed.ranks import Ranks

@@ -13,7 +13,7 @@ from bigfair.core.console import points
 from bigfair.core.metrics import impression_metrics
 from bigfair.core.ragged import Ragged
 from bigfair.core.tokenizer import fingerprint, load_tokenizer
-from bigfair.model.pretrained import load_backbone
+from bigfair.model.backbones.loading import load_backbone
 from bigfair.model.titles import Titles, blocks_of
 from bigfair.store import Dataset
 

@@ -1,4 +1,4 @@
-"""An article's popularity as three signals. The ETL and an exported model share this formula."""
+"""A candidate's popularity as signals. The ETL and an exported model share these formulas."""
 
 import numpy as np
 import pyarrow as pa
@@ -11,29 +11,75 @@ REMEMBERED_DAYS = 7
 # An article that nobody has seen counts as one with this record, about MIND's mean click rate.
 PRIOR_CLICKS, PRIOR_VIEWS = 1, 25
 
+# The *details* say more, but an older dataset lacks them, and a caller need not keep them.
+SHORT_HALF_LIVES = {"3h": 3.0, "30m": 0.5}
+HALF_LIVES = (HALF_LIFE_HOURS, *SHORT_HALF_LIVES.values())
+DETAILS = (
+    *(f"{signal}, {name}" for name in SHORT_HALF_LIVES for signal in SIGNALS[:2]),
+    "own views",
+    "own clicks",
+)
+MIX_INPUTS = (*SIGNALS, *DETAILS, "has details")
+
 MINUTES_PER_DAY = 1_440
 # The kinds of report. An unlabelled view adds to an article's exposure, but not to its click rate.
 CLICK, VIEW, UNLABELLED_VIEW = KINDS = range(3)
 
 
 def growth(minutes: Array | int) -> Array:
-    """What a later report weighs against an earlier one."""
-    return np.exp2(np.divide(minutes, 60 * HALF_LIFE_HOURS))
+    """[..., half-lives]: what a later report weighs against an earlier one."""
+    weights: Array = np.exp2(np.divide.outer(minutes, 60 * np.array(HALF_LIVES)))
+    return weights
 
 
-def signals_of(clicks: Array, views: Array, exposure: Array, age_hours: Array) -> Array:
-    """[articles, 3], all zero for an unseen one. `views` are the exposures with a known outcome."""
-    rate = (1 + clicks / PRIOR_CLICKS) / (1 + views / PRIOR_VIEWS)
+def signals_of(sums: Array, age_hours: Array, own: Array) -> tuple[Array, Array]:
+    """The signals and the details, each as [candidates, ...] and all zero for an unseen article.
+
+    `sums` is [candidates, kinds, half-lives]. `own` is [candidates, 2]: how often the reader
+    has seen and has clicked the candidate that day.
+    """
+    clicks, views, unlabelled = (sums[:, kind] for kind in KINDS)
+    rates = (1 + clicks / PRIOR_CLICKS) / (1 + views / PRIOR_VIEWS)
+    exposures = 1 + (views + unlabelled)
     age = np.minimum(age_hours, 24 * REMEMBERED_DAYS)
-    signals: Array = np.log(np.stack([rate, 1 + exposure, 1 + age], -1), dtype=np.float32)
-    return signals.astype(np.float16)
+    short = [each[:, n] for n in range(1, len(HALF_LIVES)) for each in (rates, exposures)]
+    return _logs([rates[:, 0], exposures[:, 0], 1 + age]), _logs([*short, *(1 + own.T)])
+
+
+def _logs(columns: list[Array]) -> Array:
+    logs: Array = np.log(np.stack(columns, -1, dtype=np.float32)).astype(np.float16)
+    return logs
+
+
+def mix_inputs(signals: Array, details: Array | None) -> Array:
+    """[candidates, len(MIX_INPUTS)]. Details that are not known are zeros, and marked so."""
+    inputs = np.zeros((len(signals), len(MIX_INPUTS)), np.float16)
+    inputs[:, : len(SIGNALS)] = signals
+    if details is not None:
+        inputs[:, len(SIGNALS) : -1] = details
+        inputs[:, -1] = 1
+    return inputs
+
+
+def with_own_counts(inputs: Array, own: Array) -> Array:
+    """The mix's inputs for a reader who has met these candidates. Without details none count."""
+    changed = inputs.copy()
+    changed[:, -3:-1] = _logs([*(1 + own.T)]) * inputs[:, -1:]
+    return changed
 
 
 def pack_signals(signals: Array, lengths: Array) -> pa.Array:
     """One binary value for each row of `lengths` candidates."""
-    return Ragged(signals.ravel(), len(SIGNALS) * lengths).to_bytes(np.float16)
+    return Ragged(signals.ravel(), signals.shape[1] * lengths).to_bytes(np.float16)
 
 
-def unpack_signals(packed: pa.Array | pa.ChunkedArray) -> Array:
-    """[candidates, 3], of all rows end to end."""
-    return Ragged.from_bytes(packed, np.float16).values.reshape(-1, len(SIGNALS))
+def unpack_signals(packed: pa.Array | pa.ChunkedArray, width: int = len(SIGNALS)) -> Array:
+    """[candidates, width], of all rows end to end."""
+    return Ragged.from_bytes(packed, np.float16).values.reshape(-1, width)
+
+
+def stored_mix_inputs(table: pa.Table) -> Array:
+    """From the stored column `signals`, and from `details` if there is one."""
+    has_details = "details" in table.column_names
+    details = unpack_signals(table["details"], len(DETAILS)) if has_details else None
+    return mix_inputs(unpack_signals(table["signals"]), details)

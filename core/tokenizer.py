@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,10 @@ from bigfair.core.errors import InputError
 from bigfair.core.pretrained import pretrained_file
 
 TITLE_TOKENS = 30  # special tokens included
+TOKENS_WITH_ABSTRACT = 64  # of a title and its abstract together
 BERT = "google-bert/bert-base-uncased"
+
+_ABSTRACT_CHARACTERS = 1_000  # No more can fit, so no more are tokenized.
 
 # These have a vocab.txt too, but split words in ways of their own.
 _UNLIKE_BERTS = ("BertJapanese", "Phobert", "Bertweet", "RoFormer")
@@ -107,3 +111,21 @@ def title_ids(tokenizer: Tokenizer, plain: Encoding) -> list[int]:
     """Cut an encoding that has no special tokens yet to a title's length, and add them."""
     plain.truncate(TITLE_TOKENS - tokenizer.num_special_tokens_to_add(False))
     return list(tokenizer.post_process(plain).ids)
+
+
+def ids_with_abstracts(
+    tokenizer: Tokenizer, titles: Sequence[str], abstracts: Sequence[str]
+) -> list[list[int]]:
+    """Each title and the start of its abstract as a pair of texts, or the title alone."""
+    # A decoder's tokenizer puts no token between a pair, so a line break parts them.
+    lines = [f"\n{abstract[:_ABSTRACT_CHARACTERS]}" for abstract in abstracts]
+    firsts, seconds = (
+        tokenizer.encode_batch_fast(texts, add_special_tokens=False) for texts in (titles, lines)
+    )
+    ids = []
+    for title, abstract, text in zip(firsts, seconds, abstracts, strict=True):
+        alone = title_ids(tokenizer, title)
+        room = TOKENS_WITH_ABSTRACT - len(title) - tokenizer.num_special_tokens_to_add(True)
+        abstract.truncate(room)
+        ids.append(list(tokenizer.post_process(title, abstract).ids) if text else alone)
+    return ids

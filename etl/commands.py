@@ -226,7 +226,7 @@ def tokenize(
 def popularity(
     dataset: DatasetArgument, popularity_delay: PopularityDelay = None, master: Master = None
 ) -> None:
-    """Compute popularity signals with another delay, or for a dataset that has none."""
+    """Compute popularity signals with another delay, or for a dataset that lacks some."""
     from bigfair.etl.job import etl_job
     from bigfair.store import Dataset
 

@@ -85,9 +85,9 @@ class Job:
         )
 
     def renew_popularity(self, dataset: Dataset) -> Dataset:
-        """A new version whose signals have the delay of the settings, unless they have it now."""
-        manifest = dataset.manifest
-        if manifest.popularity and manifest.popularity.delay_seconds == self._delay:
+        """A new version with all signals, at the delay of the settings, unless this is one."""
+        manifest, stored = dataset.manifest, dataset.manifest.popularity
+        if stored and stored.has_details and stored.delay_seconds == self._delay:
             return dataset
         articles = sum(file.rows for file in manifest.news)
         parts, popularity = self._with_signals(manifest.parts, articles)

@@ -17,6 +17,7 @@ EVENT_ROLES = (
     "clicked",
     "event",
     "title",
+    "abstract",
     "category",
     "published",
 )

@@ -42,9 +42,9 @@ BEHAVIORS = Roles(
 )
 NEWS = Roles(
     required=("news_id", "title"),
-    optional=("category",),
+    optional=("category", "abstract"),
     aliases={"news_id": ["id", "nid"]},
-    by_position=lambda rows: _NEWS[:4],
+    by_position=lambda rows: _NEWS[:5],
 )
 
 

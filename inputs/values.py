@@ -56,6 +56,13 @@ def names_of(rows: Rows, role: str) -> pa.Array:
     return without_nulls(text_of(rows, role))
 
 
+def abstracts_of(rows: Rows) -> pa.Array:
+    """A column of that name that holds lists or records is something else, and is not read."""
+    if pa.types.is_nested(rows["abstract"].type):
+        return pa.nulls(len(rows), pa.string())
+    return names_of(rows, "abstract")
+
+
 def ids_of(rows: Rows, role: str) -> pa.Array:
     """Like `names_of`, but a whole number is one id, however it was saved."""
     ids = names_of(rows, role)

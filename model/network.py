@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from bigfair.model.attention import AdditivePooling, masked_softmax
 from bigfair.model.packing import PackedTitles
 from bigfair.model.popularity import PopularityMix
 
@@ -53,29 +51,22 @@ class UserEncoder(nn.Module):
         raise NotImplementedError
 
     def forward(self, vectors: Tensor, per_news: Tensor, histories: Histories) -> Tensor:
-        # Selecting, not branching: under ZeRO every parameter must take part in every step.
         encoded = self.encode(vectors, per_news, histories)
-        return torch.where(histories.mask.any(1, keepdim=True), encoded, self.newcomer)
+        has_clicks = histories.mask.any(1).view(-1, *[1] * (encoded.dim() - 1))
+        # Selecting, not branching: under ZeRO every parameter must take part in every step.
+        return torch.where(has_clicks, encoded, self.newcomer)
 
 
-class PoolingUserEncoder(UserEncoder):
-    """Additive pooling over the history."""
+class ManyVectorUserEncoder(UserEncoder):
+    """Its `encode` gives [users, vectors, size], and each candidate weighs those in its own way."""
 
-    def __init__(self, size: int) -> None:
-        super().__init__(size)
-        self.pooling = AdditivePooling(size)
+    def interest(self, products: Tensor) -> Tensor:
+        """From a candidate's [..., vectors] dot products with them."""
+        raise NotImplementedError
 
-    def per_news(self, vectors: Tensor) -> Tensor:
-        return self.pooling.logits(vectors)[:, None]
-
-    def encode(self, vectors: Tensor, per_news: Tensor, histories: Histories) -> Tensor:
-        logits = F.embedding(histories.clicks, per_news).squeeze(-1)
-        weights = masked_softmax(logits, histories.mask).to(vectors.dtype)
-        if not self.training:  # It copies no vector, but not every precision has its gradient.
-            return F.embedding_bag(
-                histories.clicks, vectors, mode="sum", per_sample_weights=weights
-            )
-        return (weights[:, None, :] @ F.embedding(histories.clicks, vectors)).squeeze(1)
+    def summary(self, users: Tensor) -> Tensor:
+        """One vector for each user, for where there is room for no more."""
+        raise NotImplementedError
 
 
 class Network(nn.Module):
@@ -86,8 +77,3 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.news, self.user, self.popularity = news, user, popularity
-
-
-def click_scores(users: Tensor, candidates: Tensor) -> Tensor:
-    """Dot products in fp32, of [..., users, size] with [users, candidates, size]."""
-    return (users.float()[..., None, :] * candidates.float()).sum(-1)

@@ -1,5 +1,6 @@
 """Several titles in each row of tokens, so that the encoder spends next to nothing on padding."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,9 +14,14 @@ from bigfair.core.ragged import Array, Ragged, ranges
 ROW_TOKENS = 32
 
 
+def row_tokens_for(lengths: Array) -> int:
+    """Rows are twice as long where titles go on into their abstracts."""
+    return ROW_TOKENS * max(1, math.ceil(lengths.max(initial=0) / ROW_TOKENS))
+
+
 @dataclass(frozen=True)
 class PackedTitles:
-    """Rows of titles. A title's *slot* is its number within its row."""
+    """Rows of titles, each perhaps with its abstract. A title's *slot* is its number in its row."""
 
     token_ids: Tensor  # [rows, tokens]
     positions: Tensor  # [rows, tokens], from 0 in each title
@@ -77,15 +83,16 @@ def pack(
     fill, and says how many there shall be.
     """
     titles = tokens.take(news)
-    layout = lay_out(titles.lengths, slots_per_row or ROW_TOKENS)
+    width = row_tokens_for(tokens.lengths)
+    layout = lay_out(titles.lengths, slots_per_row or width, width)
     rows = padded_rows(layout.rows) if padded_rows else layout.rows
     slots_per_row = slots_per_row or layout.slots
-    cells = ranges(layout.row * ROW_TOKENS + layout.first_token, titles.lengths)
+    cells = ranges(layout.row * width + layout.first_token, titles.lengths)
 
     def spread(values: Array, filler: int) -> Tensor:
-        grid = np.full(rows * ROW_TOKENS, filler, np.int64)
+        grid = np.full(rows * width, filler, np.int64)
         grid[cells] = values
-        return torch.from_numpy(grid.reshape(rows, ROW_TOKENS))
+        return torch.from_numpy(grid.reshape(rows, width))
 
     news_in_slots = np.zeros((rows, slots_per_row), np.int64)
     news_in_slots[layout.row, layout.slot] = news
@@ -101,18 +108,18 @@ def pack(
     return packed, torch.from_numpy(layout.row * slots_per_row + layout.slot)
 
 
-def lay_out(lengths: Array, most_slots: int) -> Layout:
+def lay_out(lengths: Array, most_slots: int, width: int = ROW_TOKENS) -> Layout:
     """A row takes the longest title that is left, and then fills up.
 
     Titles of one length are interchangeable, so a row's pattern is repeated while they last. That
     keeps Python's share small, which a GPU's training thread would have to wait for.
     """
     by_length = np.argsort(lengths, kind="stable")
-    counts = np.bincount(lengths, minlength=ROW_TOKENS + 1)
+    counts = np.bincount(lengths, minlength=width + 1)
     ends, left = np.cumsum(counts).tolist(), counts.tolist()
     layout, rows = Layout(*np.zeros((3, len(lengths)), np.int64)), 0
     while any(left):
-        pattern = _next_pattern(left, most_slots)
+        pattern = _next_pattern(left, most_slots, width)
         repeats = min(left[length] // pattern.count(length) for length in pattern)
         for slot, length in enumerate(pattern):
             first = ends[length] - left[length]
@@ -125,7 +132,7 @@ def lay_out(lengths: Array, most_slots: int) -> Layout:
     return layout
 
 
-def _next_pattern(left: list[int], most_slots: int) -> list[int]:
+def _next_pattern(left: list[int], most_slots: int, width: int) -> list[int]:
     """The lengths of one row's titles. `left` counts the titles of each length."""
     left = left.copy()
     pattern: list[int] = []
@@ -133,7 +140,7 @@ def _next_pattern(left: list[int], most_slots: int) -> list[int]:
     while length is not None and len(pattern) < most_slots:
         pattern.append(length)
         left[length] -= 1
-        length = _next_length(left, ROW_TOKENS - sum(pattern))
+        length = _next_length(left, width - sum(pattern))
     return pattern
 
 

@@ -1,12 +1,15 @@
 """Mixing a reader's interest in an article with its popularity, by how much history there is."""
 
+import math
+from typing import Literal
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bigfair.core.popularity import SIGNALS
+from bigfair.core.popularity import MIX_INPUTS, SIGNALS
 
-_UNITS = 16
+MixName = Literal["basic", "adaptive"]
 
 
 class PopularityMix(nn.Module):
@@ -15,19 +18,21 @@ class PopularityMix(nn.Module):
     It starts as interest + log click rate, which is how two independent odds combine.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: int = len(SIGNALS), units: int = 16) -> None:
         super().__init__()
-        self.direct = nn.Parameter(torch.tensor([1.0, 0.0, 0.0]))
-        self.hidden = nn.Parameter(0.25 * torch.randn(_UNITS, len(SIGNALS)))
-        self.hidden_bias = nn.Parameter(torch.zeros(_UNITS))
-        self.output = nn.Parameter(torch.zeros(_UNITS))
+        self.direct = nn.Parameter(F.pad(torch.ones(1), (0, inputs - 1)))
+        # From zero, a detail that a dataset lacks stays without effect wherever it is given.
+        of_signals = 0.25 * torch.randn(units, len(SIGNALS))
+        self.hidden = nn.Parameter(F.pad(of_signals, (0, inputs - len(SIGNALS))))
+        self.hidden_bias = nn.Parameter(torch.zeros(units))
+        self.output = nn.Parameter(torch.zeros(units))
         self.by_history = nn.Parameter(torch.zeros(2, 3))
 
-    def appeal(self, signals: Tensor) -> Tensor:
-        """One number for each article, from its [..., 3] signals."""
-        signals = signals.float()
-        hidden = F.linear(signals, self.hidden.float(), self.hidden_bias.float()).tanh()
-        return signals @ self.direct.float() + hidden @ self.output.float()
+    def appeal(self, inputs: Tensor) -> Tensor:
+        """One number for each candidate, from its [..., len(MIX_INPUTS)] inputs."""
+        used = inputs[..., : len(self.direct)].float()
+        hidden = F.linear(used, self.hidden.float(), self.hidden_bias.float()).tanh()
+        return used @ self.direct.float() + hidden @ self.output.float()
 
     def weights(self, clicks: Tensor) -> Tensor:
         """[..., 2]: a and b, both positive."""
@@ -35,7 +40,32 @@ class PopularityMix(nn.Module):
         amounts = torch.stack([torch.ones_like(clicks), clicks.log1p() - 3, 1 / (1 + clicks)], -1)
         return F.linear(amounts, self.by_history.float()).exp()
 
-    def forward(self, interest: Tensor, signals: Tensor, clicks: Tensor) -> Tensor:
-        """`clicks` and the signals' leading dimensions broadcast to those of `interest`."""
+    def trusted(self, users: Tensor, newcomer: Tensor, clicks: Tensor) -> Tensor:
+        """The user vectors to score with. `clicks` broadcasts to them."""
+        return users
+
+    def forward(self, interest: Tensor, appeal: Tensor, clicks: Tensor) -> Tensor:
+        """The other two broadcast to `interest`."""
         personal, popular = self.weights(clicks).unbind(-1)
-        return personal * interest + popular * self.appeal(signals)
+        return personal * interest + popular * appeal
+
+
+class AdaptiveMix(PopularityMix):
+    """It reads the details too, and trusts a history of n clicks only by n / (n + k).
+
+    A vector from one click is as long as any, and far noisier. So it is drawn toward the
+    newcomer's, which also keeps what that one has learned of everybody's taste.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(len(MIX_INPUTS), units=64)
+        self.log_k = nn.Parameter(torch.tensor([math.log(3)]))
+
+    def trust(self, clicks: Tensor) -> Tensor:
+        return clicks / (clicks + self.log_k.float().exp())
+
+    def trusted(self, users: Tensor, newcomer: Tensor, clicks: Tensor) -> Tensor:
+        return torch.lerp(newcomer.float(), users.float(), self.trust(clicks))
+
+
+MIXES: dict[MixName, type[PopularityMix]] = {"basic": PopularityMix, "adaptive": AdaptiveMix}

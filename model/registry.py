@@ -2,19 +2,42 @@
 
 import runpy
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from bigfair.core.errors import InputError
-from bigfair.model import lstur, naml, nrms, plm_nr
 from bigfair.model.architecture import Architecture, Model
 from bigfair.model.losses import LossTerm
-from bigfair.model.network import Network
+from bigfair.model.network import Network, UserEncoder
+from bigfair.model.news.category import WithCategory
+from bigfair.model.news.cnn import CnnTitleEncoder
+from bigfair.model.news.language_model import LanguageModelEncoder
+from bigfair.model.news.self_attention import AttentionTitleEncoder
+from bigfair.model.news.two_views import naml_encoder
+from bigfair.model.users.fastformer import FastformerUserEncoder
+from bigfair.model.users.gru import GruUserEncoder
+from bigfair.model.users.miner import MinerUserEncoder
+from bigfair.model.users.pooling import PoolingUserEncoder
+from bigfair.model.users.self_attention import AttentionUserEncoder
+from bigfair.model.users.settings import UserEncoderName
 
 Entry = TypeVar("Entry")
 
-BUILT_IN = {"plm-nr": plm_nr.MODEL, "naml": naml.MODEL, "lstur": lstur.MODEL, "nrms": nrms.MODEL}
+USER_ENCODERS: dict[UserEncoderName, Callable[[Architecture, int], UserEncoder]] = {
+    "pooling": lambda _, size: PoolingUserEncoder(size),
+    "self-attention": AttentionUserEncoder,
+    "gru": GruUserEncoder,
+    "fastformer": FastformerUserEncoder,
+    "miner": MinerUserEncoder,
+}
+BUILT_IN = {
+    "plm-nr": Model(LanguageModelEncoder, USER_ENCODERS["pooling"], reads="backbone"),
+    "naml": Model(naml_encoder, USER_ENCODERS["pooling"], uses_categories=True),
+    "lstur": Model(CnnTitleEncoder, USER_ENCODERS["gru"], uses_user_ids=True),
+    "nrms": Model(AttentionTitleEncoder, USER_ENCODERS["self-attention"]),
+}
 
 _models = dict(BUILT_IN)
 _loss_terms: dict[str, LossTerm] = {}
@@ -41,7 +64,14 @@ def find_loss(name: str) -> LossTerm:
 
 
 def build_network(architecture: Architecture, dropout: float) -> Network:
-    return find_model(architecture.model).network(architecture, dropout)
+    """The model's own parts, but for those that the run has chosen otherwise."""
+    model = find_model(architecture.model)
+    if architecture.user_encoder:
+        model = replace(model, user=USER_ENCODERS[architecture.user_encoder])
+    network = model.network(architecture, dropout)
+    if architecture.categories and not model.uses_categories:
+        network.news = WithCategory(network.news, architecture.categories)
+    return network
 
 
 def _find(kind: str, name: str, known: Mapping[str, Entry]) -> Entry:

@@ -1,17 +1,20 @@
 """A trained model again, from what a run or an exported folder keeps of it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Protocol
 
+import torch
 from pydantic import TypeAdapter
 from safetensors import SafetensorError
-from safetensors.torch import load
+from safetensors.torch import load, save
+from torch import Tensor
 
-from bigfair.core.errors import unreadable
+from bigfair.core.errors import InputError, unreadable
 from bigfair.model.architecture import Architecture
+from bigfair.model.backbones.half import Half, halves_in
 from bigfair.model.network import Network, Weights
 from bigfair.model.registry import build_network
-from bigfair.model.transformer import Transformer
 
 
 class File(Protocol):
@@ -29,13 +32,58 @@ def stored_architecture(fields: Mapping[str, Any]) -> Architecture:
     return TypeAdapter(Architecture).validate_python(fields)
 
 
-def trained_network(architecture: Architecture, weights: Weights) -> Network:
-    network = build_network(architecture, dropout=0.0)
-    network.load_state_dict(weights)
-    return network.eval().requires_grad_(False)
+def fixed_weights(
+    architecture: Architecture,
+    file: File,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+) -> Weights:
+    """Those that training never changes. All that are built from them share them."""
+    if not architecture.has_fixed_weights:
+        return {}
+    return {name: each.to(device, dtype) for name, each in read_weights(file).items()}
 
 
-def frozen_layers(architecture: Architecture, file: File) -> Transformer | None:
+def fixed_weights_as_stored(weights: Weights) -> bytes:
+    """Many models are published in half precision, and then need no more room than that."""
+
+    def narrowest(tensor: Tensor) -> Tensor:
+        halves = (tensor.to(dtype) for dtype in (torch.bfloat16, torch.float16))
+        return next((half for half in halves if torch.equal(half.float(), tensor)), tensor)
+
+    return save({name: narrowest(each.detach()) for name, each in weights.items()})
+
+
+def network_with(
+    architecture: Architecture, weights: Weights, fixed: Weights, dropout: float
+) -> Network:
+    network = build_network(architecture, dropout)
+    with _naming_a_misfit():
+        for half in halves_in(network):
+            half.share(fixed)
+        network.load_state_dict(weights)
+    return network
+
+
+def trained_network(architecture: Architecture, weights: Weights, fixed: Weights) -> Network:
+    return network_with(architecture, weights, fixed, dropout=0.0).eval().requires_grad_(False)
+
+
+def frozen_layers(architecture: Architecture, fixed: Weights) -> Half | None:
+    """On the device, and in the precision, of `fixed`."""
     if frozen := architecture.frozen():
-        frozen.load_state_dict(read_weights(file))
+        with _naming_a_misfit():
+            frozen.share(fixed)
+        frozen.to(next(iter(fixed.values())).device)
     return frozen
+
+
+@contextmanager
+def _naming_a_misfit() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, RuntimeError) as error:
+        raise InputError(
+            f"the stored weights do not fit the model ({error!r:.200}).\nUse the plugin, and the "
+            "version of transformers, that it was trained with. run.json lists the versions."
+        ) from error

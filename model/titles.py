@@ -7,7 +7,7 @@ import pyarrow as pa
 from torch import Tensor
 
 from bigfair.core.ragged import Array, Ragged
-from bigfair.model.packing import PackedTitles, pack
+from bigfair.model.packing import PackedTitles, pack, row_tokens_for
 
 TITLES_PER_BLOCK = 256
 
@@ -25,6 +25,10 @@ class Titles:
         filled = np.insert(tokens.values, tokens.starts[tokens.lengths == 0], 0)
         has_article = token_table["has_article"].to_numpy()
         return cls(Ragged(filled, tokens.lengths.clip(1)), has_article, categories)
+
+    @property
+    def row_tokens(self) -> int:
+        return row_tokens_for(self.tokens.lengths)
 
     def pack(self, news: Array) -> tuple[PackedTitles, Tensor]:
         return pack(self.tokens, news, self.categories)

@@ -17,20 +17,27 @@ from bigfair.inputs.mind import behavior_columns, whole_news_columns
 from bigfair.inputs.roles import ColumnNames, Roles
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.tables import read_table_rows
-from bigfair.inputs.values import ids_of, names_of, split_ids, text_of
+from bigfair.inputs.values import abstracts_of, ids_of, names_of, split_ids, text_of
 from bigfair.serve.folder import MODEL, vector_column
 from bigfair.serve.recommender import Recommender
 from bigfair.store.location import Location, Place
 from bigfair.store.ownership import replaceable_file
 
-NEWS_ROLES, HISTORY_ROLES = ("news_id", "title", "category"), ("user_id", "history")
+NEWS_ROLES = ("news_id", "title", "category", "abstract")
+HISTORY_ROLES = ("user_id", "history")
 
 _ROWS_AT_ONCE = 4_096
 _MARK = {b"made_by": b"bigfair embed"}
 
 
 def news_roles(names: ColumnNames) -> Roles:
-    return Roles(NEWS_ROLES[:2], NEWS_ROLES[2:], names, by_position=whole_news_columns)
+    return Roles(
+        NEWS_ROLES[:2],
+        NEWS_ROLES[2:],
+        names,
+        {"abstract": ["subtitle"]},
+        by_position=whole_news_columns,
+    )
 
 
 def history_roles(names: ColumnNames) -> Roles:
@@ -44,15 +51,16 @@ def read_articles(place: Place, names: ColumnNames) -> Iterator[pa.Table]:
         rows.reject(ids.is_null(), "an article without an id").insist()
         titles = text_of(rows, "title").fill_null("")
         articles, untitled = articles + len(ids), untitled + titles.to_pylist().count("")
-        yield from _pieces(pa.table([ids, titles, names_of(rows, "category")], list(NEWS_ROLES)))
+        columns = [ids, titles, names_of(rows, "category"), abstracts_of(rows)]
+        yield from _pieces(pa.table(columns, list(NEWS_ROLES)))
     if untitled:
         warn(f"{untitled:,} of {articles:,} articles have no title, so their vectors say nothing.")
 
 
 def news_vectors(recommender: Recommender, place: Place, names: ColumnNames) -> Iterator[pa.Table]:
     for news in read_articles(place, names):
-        vectors = recommender.embed_news(news["title"].to_pylist(), news["category"].to_pylist())
-        yield news.append_column("vector", vector_column(vectors))
+        vectors = recommender.embed_news(*(news[role].to_pylist() for role in NEWS_ROLES[1:]))
+        yield news.drop_columns("abstract").append_column("vector", vector_column(vectors))
 
 
 def user_vectors(recommender: Recommender, place: Place, names: ColumnNames) -> Iterator[pa.Table]:
@@ -88,7 +96,7 @@ def _holds_vectors(file: Location) -> bool:
     with file.open() as source:
         parquet = pq.ParquetFile(source)
         schema = parquet.schema_arrow
-        if schema.names not in ([*NEWS_ROLES, "vector"], ["user_id", "vector"]):
+        if schema.names not in ([*NEWS_ROLES[:3], "vector"], ["user_id", "vector"]):
             return False
         if schema.metadata:
             return bool(schema.metadata == _MARK)

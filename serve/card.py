@@ -9,7 +9,10 @@ from jinja2 import Environment, StrictUndefined
 
 from bigfair.core import popularity
 from bigfair.core.console import duration, note, points
-from bigfair.model.stored import read_weights, stored_architecture, trained_network
+from bigfair.model.network import ManyVectorUserEncoder
+from bigfair.model.popularity import AdaptiveMix
+from bigfair.model.registry import build_network
+from bigfair.model.stored import read_weights, stored_architecture
 from bigfair.serve.folder import ModelRecord
 from bigfair.store import Dataset
 from bigfair.store.location import Location
@@ -22,9 +25,9 @@ _HISTORIES = (0, 1, 3, 5, 10, 20, 50)
 def model_card(
     record: ModelRecord, run: Run, step: int, dataset: Dataset, cold_threshold: int | None
 ) -> str:
-    network = trained_network(
-        stored_architecture(record.architecture), read_weights(run.weights(step))
-    )
+    architecture = stored_architecture(run.record.architecture)
+    network = build_network(architecture, dropout=0.0).requires_grad_(False)
+    network.load_state_dict(read_weights(run.weights(step)))
     threshold = dataset.manifest.cold_threshold if cold_threshold is None else cold_threshold
     validated = Selection(cold_threshold=cold_threshold).validated(run, step)
     results = {"Validation": [validated.overall, validated.heavy, validated.cold]}
@@ -37,6 +40,9 @@ def model_card(
         weights = network.popularity.weights(torch.tensor(_HISTORIES)).tolist()
         mixing = dict(zip(_HISTORIES, weights, strict=True))
         delay = duration(dataset.require_popularity().delay_seconds)
+    trust = []
+    if isinstance(network.popularity, AdaptiveMix):
+        trust = network.popularity.trust(torch.tensor(_HISTORIES)).tolist()
     # No escaping: all that a user wrote goes into one indented block, as JSON.
     jinja = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     settings = {"run": run.location.name, "checkpoint": step} | record.settings
@@ -48,6 +54,8 @@ def model_card(
         results={split: [points(auc) for auc in aucs] for split, aucs in results.items()},
         caveats=caveats,
         mixing=mixing,
+        trust=trust,
+        has_many_interests=isinstance(network.user, ManyVectorUserEncoder),
         day=record.popularity_day,
         delay=delay,
         formula=popularity,

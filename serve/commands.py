@@ -61,7 +61,7 @@ def embed(
     model: ModelArgument,
     out: Annotated[str, option("It gets a row for each of the input's.", "VECTORS.parquet")],
     news: Annotated[
-        str | None, option("A table of news_id, title and perhaps category, or news.tsv.", "PATH")
+        str | None, option("news.tsv, or a table of news_id, title, abstract and category.", "PATH")
     ] = None,
     histories: Annotated[
         str | None, option("A table of user_id and history, or behaviors.tsv.", "PATH")
@@ -119,10 +119,10 @@ def recommend(
     from bigfair.inputs.tables import refuse_unused_columns
     from bigfair.inputs.values import split_ids
     from bigfair.serve.bulk import NEWS_ROLES, news_roles, read_articles
-    from bigfair.serve.counts import COUNT_ROLES, count_roles, read_counts
+    from bigfair.serve.counts import COUNT_ROLES, DETAIL_ROLES, count_roles, read_counts
     from bigfair.serve.recommender import Recommender
 
-    names = parse_columns(column or [], [*NEWS_ROLES, *COUNT_ROLES[1:]])
+    names = parse_columns(column or [], [*NEWS_ROLES, *COUNT_ROLES[1:], *DETAIL_ROLES])
     refuse_unused_columns(names, [(news, news_roles(names)), (popularity, count_roles(names))])
     recommender = Recommender.load(folder.location, plugins=plugin or [])
     for table in read_articles(news, names) if news else ():

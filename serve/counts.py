@@ -2,52 +2,102 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
-from bigfair.core.popularity import HALF_LIFE_HOURS, signals_of
+from bigfair.core.popularity import (
+    CLICK,
+    HALF_LIFE_HOURS,
+    HALF_LIVES,
+    KINDS,
+    SHORT_HALF_LIVES,
+    VIEW,
+    mix_inputs,
+    signals_of,
+)
 from bigfair.core.ragged import Array
 from bigfair.inputs.numbers import numbers_of
 from bigfair.inputs.roles import ColumnNames, Roles
 from bigfair.inputs.tables import read_table_rows
 from bigfair.inputs.values import ids_of
+from bigfair.serve.catalogue import as_ids
 from bigfair.store.location import Place
 
 COUNT_ROLES = ("news_id", "clicks", "views", "age_hours")
+DETAIL_ROLES = tuple(f"{kind}_{name}" for name in SHORT_HALF_LIVES for kind in ("clicks", "views"))
 
-Counts = Mapping[str, Sequence[float]]  # clicks, views and, if it is known, the age in hours
+# Clicks and views, then perhaps the age in hours, and then perhaps the figures of DETAIL_ROLES.
+Counts = Mapping[str, Sequence[float]]
+Today = Mapping[str, Sequence[float]]  # one reader's own views and clicks
 
-
-def signals_from(counts: Counts) -> Array:
-    """[articles, 3], in the order of `counts`."""
-    checked = [_checked(news_id, figures) for news_id, figures in counts.items()]
-    clicks, views, age = np.array(checked).reshape(-1, 3).T
-    return signals_of(clicks, views, views, age)
+_FORMS = f"(clicks, views), or those and age_hours, or those three and {', '.join(DETAIL_ROLES)}"
 
 
-def _checked(news_id: str, figures: Sequence[float]) -> list[float]:
+@dataclass(frozen=True)
+class CountTable:
+    ids: list[str]
+    sums: Array  # [articles, kinds, half-lives]
+    age_hours: Array
+    has_details: bool
+
+    @classmethod
+    def of(cls, counts: Counts) -> "CountTable":
+        rows = [_checked("the popularity", *each, (2, 3, 7), _FORMS) for each in counts.items()]
+        detailed = [len(row) == 7 for row in rows]
+        if any(detailed) and not all(detailed):
+            raise InputError("some counts have the short half-lives, and some not. Give all alike.")
+        filler = [HALF_LIFE_HOURS, *[0] * len(DETAIL_ROLES)]
+        figures = np.array([[*row, *filler[len(row) - 2 :]] for row in rows]).reshape(-1, 7)
+        sums = np.zeros((len(rows), len(KINDS), len(HALF_LIVES)))
+        sums[:, CLICK], sums[:, VIEW] = figures[:, [0, 3, 5]], figures[:, [1, 4, 6]]
+        return cls(as_ids(counts), sums, figures[:, 2], any(detailed))
+
+    def mix_inputs(self, rows: Array, articles: int) -> Array:
+        """For a catalogue, in which `rows` are the places of these ids, or -1."""
+        sums, age = np.zeros((articles, *self.sums.shape[1:])), np.zeros(articles)
+        sums[rows[rows >= 0]], age[rows[rows >= 0]] = (
+            self.sums[rows >= 0],
+            self.age_hours[rows >= 0],
+        )
+        signals, details = signals_of(sums, age, own=np.zeros((articles, 2)))
+        return mix_inputs(signals, details if self.has_details else None)
+
+
+def own_counts_in(today: Today) -> Array:
+    """[articles, 2], in the order of `today`."""
+    if not isinstance(today, Mapping):
+        raise InputError("today takes each id's (views, clicks), as in {'N1': (2, 0)}.")
+    rows = [_checked("today's record", *each, (2,), "(views, clicks)") for each in today.items()]
+    return np.array(rows).reshape(-1, 2)
+
+
+def _checked(
+    what: str, news_id: str, figures: Sequence[float], lengths: Sequence[int], forms: str
+) -> list[float]:
     try:
         numbers = [float(figure) for figure in figures]
     except (TypeError, ValueError):
         numbers = []
-    if len(numbers) not in (2, 3) or not all(0 <= number < math.inf for number in numbers):
+    if len(numbers) not in lengths or not all(0 <= number < math.inf for number in numbers):
         raise InputError(
-            f"the popularity of {news_id} is {figures!r:.60}. "
-            "Give (clicks, views) or (clicks, views, age_hours), none of them negative."
+            f"{what} of {news_id} is {figures!r:.60}. Give {forms}, none of them negative."
         )
-    return [*numbers, HALF_LIFE_HOURS][:3]
+    return numbers
 
 
 def counts_in(table: pa.Table) -> Counts:
-    ids, *figures = (table[role].to_pylist() for role in COUNT_ROLES)
+    roles = [role for role in (*COUNT_ROLES, *DETAIL_ROLES) if role in table.column_names]
+    ids, *figures = (table[role].to_pylist() for role in roles)
     return dict(zip(ids, zip(*figures, strict=True), strict=True))
 
 
 def count_roles(names: ColumnNames) -> Roles:
-    return Roles(COUNT_ROLES[:3], COUNT_ROLES[3:], names, numeric=COUNT_ROLES[1:])
+    optional = (*COUNT_ROLES[3:], *DETAIL_ROLES)
+    return Roles(COUNT_ROLES[:3], optional, names, numeric=(*COUNT_ROLES[1:], *DETAIL_ROLES))
 
 
 def read_counts(place: Place, names: ColumnNames) -> Counts:
@@ -55,7 +105,12 @@ def read_counts(place: Place, names: ColumnNames) -> Counts:
     for rows in read_table_rows(place, count_roles(names)):
         columns = {"news_id": ids_of(rows, "news_id")}
         rows = rows.reject(columns["news_id"].is_null(), "no news id")
-        for role in COUNT_ROLES[1:]:
+        details = [role for role in DETAIL_ROLES if role in rows.table.column_names]
+        if 0 < len(details) < len(DETAIL_ROLES):
+            raise InputError(
+                f"{rows.file} has only some of {', '.join(DETAIL_ROLES)}. Give all or none."
+            )
+        for role in (*COUNT_ROLES[1:], *details):
             numbers = numbers_of(rows, role)
             if role not in rows.table.column_names:
                 numbers = numbers.fill_null(HALF_LIFE_HOURS)

@@ -1,4 +1,4 @@
-"""An exported model's two encoders: from a title's text, and from a history's vectors."""
+"""An exported model's two encoders: from an article's text, and from a history's vectors."""
 
 from collections.abc import Sequence
 
@@ -11,10 +11,17 @@ from torch import Tensor
 from bigfair.core.errors import unreadable
 from bigfair.core.histories import HISTORY_LIMIT
 from bigfair.core.ragged import Ragged
-from bigfair.core.tokenizer import even_spaces, title_ids
+from bigfair.core.tokenizer import even_spaces, ids_with_abstracts, title_ids
 from bigfair.model.kernels.selection import use_kernels_for
 from bigfair.model.network import Histories
-from bigfair.model.stored import frozen_layers, read_weights, stored_architecture, trained_network
+from bigfair.model.scorer import Readers, Scorer
+from bigfair.model.stored import (
+    fixed_weights,
+    frozen_layers,
+    read_weights,
+    stored_architecture,
+    trained_network,
+)
 from bigfair.model.titles import Titles, blocks_of
 from bigfair.serve.folder import WEIGHTS_FILE, ModelFolder
 from bigfair.store.id_maps import IdMap
@@ -30,32 +37,35 @@ class Encoders:
     def __init__(self, folder: ModelFolder, device: str = "cpu") -> None:
         location, record = folder.location, folder.record
         architecture = stored_architecture(record.architecture)
-        network = trained_network(architecture, read_weights(location / WEIGHTS_FILE))
-        frozen = frozen_layers(architecture, location / FROZEN_FILE)
+        fixed = fixed_weights(architecture, location / FROZEN_FILE, device)
+        network = trained_network(architecture, read_weights(location / WEIGHTS_FILE), fixed)
         self._device = torch.device(device)
-        self._frozen, self._news = frozen and frozen.to(device), network.news.to(device)
+        self._frozen, self._news = frozen_layers(architecture, fixed), network.news.to(device)
         for encoder in filter(None, (self._frozen, self._news)):
             use_kernels_for(self._device, encoder)
         use_kernels_for(torch.device("cpu"), network.user)
-        self._user, self.popularity, self.size = network.user, network.popularity, network.news.size
+        self.scorer = Scorer(network.user, network.popularity)
+        self.size = network.news.size
+        self._reads_abstracts = architecture.reads_abstracts
         self._tokenizer = read_tokenizer(location / TOKENIZER_FILE)
         self._categories, self._users = (
             IdMap.read(location, record.maps.get(name)) for name in ("categories", "users")
         )
 
-    def news(self, titles: Texts, categories: Texts) -> Tensor:
+    def news(self, titles: Texts, categories: Texts, abstracts: Texts) -> Tensor:
         """[titles, size]"""
         vectors = torch.zeros((len(titles), self.size))
         for block in blocks_of(np.arange(len(titles))):
             some = slice(block[0], block[-1] + 1)
-            packed, places = self._tokenized(titles[some], categories[some]).pack(block - block[0])
+            tokenized = self._tokenized(titles[some], categories[some], abstracts[some])
+            packed, places = tokenized.pack(block - block[0])
             packed = packed.to(self._device)
             slots = self._news(packed, self._frozen(packed) if self._frozen else None)
             vectors[some] = slots.flatten(0, 1)[places].cpu()
         return vectors
 
-    def users(self, vectors: Tensor, histories: Ragged, user_ids: Texts) -> Tensor:
-        """[users, size]. `histories` holds rows of `vectors`."""
+    def readers(self, vectors: Tensor, histories: Ragged, user_ids: Texts) -> Readers:
+        """`histories` holds rows of `vectors`."""
         # Row 0 stands in where a history is padded, so that even an empty one has something there.
         used, places = np.unique(np.append(0, histories.values), return_inverse=True)
         clicks, mask = Ragged(places[1:], histories.lengths).padded(HISTORY_LIMIT)
@@ -63,13 +73,17 @@ class Encoders:
         chance = np.zeros(len(mask), np.float32)
         given = Histories(*map(torch.from_numpy, (clicks, mask, numbers, chance)))
         clicked = vectors[used]
-        users: Tensor = self._user(clicked, self._user.per_news(clicked), given)
-        return users
+        return self.scorer.readers(clicked, self.scorer.user.per_news(clicked), given)
 
-    def _tokenized(self, titles: Texts, categories: Texts) -> Titles:
+    def _tokenized(self, titles: Texts, categories: Texts, abstracts: Texts) -> Titles:
         texts = even_spaces(_column(titles)).to_pylist()
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        ids = pa.array([title_ids(self._tokenizer, e) for e in encodings], pa.list_(pa.int32()))
+        if self._reads_abstracts:
+            more = even_spaces(_column(abstracts)).to_pylist()
+            lists = ids_with_abstracts(self._tokenizer, texts, more)
+        else:
+            encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+            lists = [title_ids(self._tokenizer, each) for each in encodings]
+        ids = pa.array(lists, pa.list_(pa.int32()))
         numbers = self._categories.numbers(_column(categories)) if self._categories else None
         return Titles.of(pa.table({"token_ids": ids, "has_article": [True] * len(ids)}), numbers)
 

@@ -1,6 +1,8 @@
 """`export`: one checkpoint of a run, and its dataset's news, as a folder that stands alone."""
 
 import hashlib
+import itertools
+from dataclasses import asdict
 from datetime import timedelta
 
 import numpy as np
@@ -12,8 +14,9 @@ from bigfair.core.errors import refuse_changes, unreadable
 from bigfair.core.popularity import CLICK, VIEW
 from bigfair.model.registry import find_model
 from bigfair.model.stored import read_weights, stored_architecture
+from bigfair.serve.bulk import NEWS_ROLES
 from bigfair.serve.card import model_card, write_card
-from bigfair.serve.counts import COUNT_ROLES
+from bigfair.serve.counts import COUNT_ROLES, DETAIL_ROLES
 from bigfair.serve.encoders import Encoders, fastest_device, read_tokenizer
 from bigfair.serve.folder import (
     CARD_FILE,
@@ -27,6 +30,7 @@ from bigfair.serve.folder import (
     ModelRecord,
     vector_column,
 )
+from bigfair.serve.merging import merged_architecture, merged_files
 from bigfair.store import Dataset
 from bigfair.store.id_maps import IdMap
 from bigfair.store.location import Location
@@ -59,7 +63,7 @@ def export_model(
             )
         else:
             wanted = [*copies, *_table_names(folder)]
-        news = dataset.read_news(["news_id", "title", "category"]) if wanted else None
+        news = dataset.read_news(list(NEWS_ROLES)) if wanted else None
 
         MODEL.clear_partial_files(out)
         for path in copies.keys() & wanted:
@@ -84,7 +88,7 @@ def _record(run: Run, step: int, dataset: Dataset) -> ModelRecord:
             "dataset": dataset.identity(*SPLITS),
         },
         settings={name: value for name, value in run.record.settings.items() if name not in _PATHS},
-        architecture=run.record.architecture,
+        architecture=asdict(merged_architecture(stored_architecture(run.record.architecture))),
         maps=run.record.maps,
         popularity_day=None if day is None else EPOCH + timedelta(day),
     )
@@ -106,13 +110,15 @@ def _copies(run: Run, step: int) -> dict[str, bytes]:
     sources = {WEIGHTS_FILE: run.weights(step), TOKENIZER_FILE: run.location / TOKENIZER_FILE}
     read_weights(run.weights(step))
     read_tokenizer(run.location / TOKENIZER_FILE)
-    if stored_architecture(run.record.architecture).frozen():
+    architecture = stored_architecture(run.record.architecture)
+    if architecture.has_fixed_weights:
         sources[FROZEN_FILE] = run.location / FROZEN_FILE
         read_weights(run.location / FROZEN_FILE)
     for file in run.record.maps.values():
         sources[file.path] = run.location / file.path
         IdMap.read(run.location, file)
-    return {path: file.read() for path, file in sources.items()}
+    merged = merged_files(architecture, sources) if architecture.lora_rank else {}
+    return {path: merged.get(path) or file.read() for path, file in sources.items()}
 
 
 def _table_names(folder: ModelFolder) -> list[str]:
@@ -133,9 +139,11 @@ def _tables(folder: ModelFolder, dataset: Dataset, news: pa.Table) -> dict[str, 
     with Meter("Encoding titles", news.num_rows) as meter:
         for first in range(0, news.num_rows, _TITLES_AT_ONCE):
             some = news.slice(first, _TITLES_AT_ONCE).to_pydict()
-            vectors.append(vector_column(encoders.news(some["title"], some["category"]).numpy()))
+            vectors.append(
+                vector_column(encoders.news(*(some[role] for role in NEWS_ROLES[1:])).numpy())
+            )
             meter.update(first + len(vectors[-1]))
-    news = news.append_column("vector", pa.chunked_array(vectors))
+    news = news.drop_columns("abstract").append_column("vector", pa.chunked_array(vectors))
     tables = {
         NEWS_FILE: news.filter(pc.is_valid(news["title"])),
         UNTITLED_FILE: news.filter(pc.is_null(news["title"])),
@@ -149,5 +157,10 @@ def _latest_counts(dataset: Dataset, ids: pa.ChunkedArray) -> pa.Table:
     totals = recent_totals(dataset.location, dataset.require_popularity().days, _next_day(dataset))
     sums, first_minute = at_midnight(totals, len(ids))
     seen = np.flatnonzero(first_minute < 0)
-    figures = sums[seen, CLICK], sums[seen, VIEW], -first_minute[seen] / 60
-    return pa.table([ids.take(seen), *figures], list(COUNT_ROLES))
+    usual, *short = ([each[CLICK], each[VIEW]] for each in sums[seen].T)
+    columns = dict(
+        zip(COUNT_ROLES, [ids.take(seen), *usual, -first_minute[seen] / 60], strict=True)
+    )
+    if dataset.require_popularity().has_details:
+        columns |= dict(zip(DETAIL_ROLES, itertools.chain(*short), strict=True))
+    return pa.table(columns)

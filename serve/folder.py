@@ -24,6 +24,9 @@ CARD_FILE = "README.md"
 
 
 class ModelRecord(Document):
+    NEWEST_FORMAT = 2
+
+    format_version: int = NEWEST_FORMAT
     source: dict[str, Any]  # what it was exported from
     settings: dict[str, Any]
     architecture: dict[str, Any]

@@ -141,6 +141,10 @@ class Dataset:
         if not self.parts(split):
             raise InputError(f"{self.location} has no impressions in {split}. Try another --split.")
 
+    @property
+    def has_abstracts(self) -> bool:
+        return any(file.abstracts for table in self.manifest.token_tables for file in table.files)
+
     def has_labels(self, split: str) -> bool:
         return any(part.labelled for part in self.parts(split))
 
@@ -205,9 +209,14 @@ class Dataset:
         paths = [table.tokenizer_path for table in self.manifest.token_tables if table.name == name]
         return (self.location / paths[-1]).read() if paths else None
 
-    def tokens(self, table: TokenTable) -> pa.Table:
+    def tokens(self, table: TokenTable, with_abstracts: bool = False) -> pa.Table:
         """A token table whole. Its row numbers are the news indexes."""
-        return pa.concat_tables(tables.read_table(self.location, each.file) for each in table.files)
+        pieces = []
+        for each in table.files:
+            ids = tables.WITH_ABSTRACT.name if with_abstracts and each.abstracts else "token_ids"
+            piece = tables.read_table(self.location, each.file, ["news_index", ids, "has_article"])
+            pieces.append(piece.rename_columns(tables.TOKENS.names))
+        return pa.concat_tables(pieces)
 
     def _arrow(self, files: Iterable[tables.DataFile], schema: pa.Schema) -> ds.Dataset:
         paths = [(self.location / file.path).path for file in files]
@@ -238,6 +247,9 @@ def publish(location: Location, manifest: Manifest) -> Dataset:
             "published. Repeat the command."
         )
     manifests = manifests_in(location)
-    manifest = manifest.model_copy(update={"version": manifests.free_number(manifest.version)})
+    number = manifests.free_number(manifest.version)
+    manifest = manifest.model_copy(
+        update={"version": number, "format_version": Manifest.NEWEST_FORMAT}
+    )
     manifests.publish(manifest, manifest.version)
     return Dataset(location, manifest)

@@ -66,6 +66,7 @@ class PopularityDay(Record):
 class Popularity(Record):
     delay_seconds: int
     days: dict[int, PopularityDay]
+    has_details: bool = False
 
 
 class TokenFile(Record):
@@ -77,6 +78,7 @@ class TokenFile(Record):
     tokens: int
     unknown_tokens: int
     truncated_titles: int
+    abstracts: int = 0
 
 
 class TokenTable(Record):
@@ -132,6 +134,9 @@ class SourceLog(Record):
 
 
 class Manifest(Document):
+    NEWEST_FORMAT = 2
+
+    format_version: int = NEWEST_FORMAT
     version: int
     settings: dict[str, Any]
     cold_threshold: int

@@ -46,11 +46,15 @@ class Checkpoint(Record):
 
 
 class RunRecord(Document):
+    NEWEST_FORMAT = 2
+
+    format_version: int = NEWEST_FORMAT
     settings: dict[str, Any]
     architecture: dict[str, Any]
     tokenizer_fingerprint: str
     dataset: DatasetVersion
     versions: dict[str, str]
+    parameters: int | None = None  # tuned and frozen
     precision: str | None = None  # that it last trained in, where the settings may say `auto`
     maps: dict[str, DataFile] = {}  # the users and categories that have embeddings, in order
     notes: list[str] = []  # what a reader of its results must be told

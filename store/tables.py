@@ -27,9 +27,11 @@ NEWS = pa.schema(
     }
 )
 # A file of news has each of these only if some article of it does.
-NEWS_DETAILS = pa.schema({"published": TIME})
+NEWS_DETAILS = pa.schema({"published": TIME, "abstract": pa.string()})
 WHOLE_NEWS = pa.schema([*NEWS, *NEWS_DETAILS])
 TOKENS = pa.schema({"news_index": pa.int32(), "token_ids": _INDEXES, "has_article": pa.bool_()})
+# A file of tokens has this column too, if its news file has abstracts.
+WITH_ABSTRACT = pa.field("with_abstract", _INDEXES)
 IMPRESSIONS = pa.schema(
     {
         "impression_id": pa.string(),
@@ -125,10 +127,12 @@ def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
 
 
 def read_beside(root: Location, file: DataFile, signals: DataFile | None, group: int) -> pa.Table:
-    """A row group, with the column of its popularity signals if their file is given."""
+    """A row group, with the columns of its popularity signals if their file is given."""
     table = read_group(root, file, group)
     if signals:
-        return table.append_column("signals", read_group(root, signals, group)["signals"])
+        beside = read_group(root, signals, group)
+        for name in beside.column_names:
+            table = table.append_column(name, beside[name])
     return table
 
 

@@ -48,6 +48,7 @@ def run_study(
     runner.dataset.require_labels("test")
     if any(cell.settings.popularity for cell in cells):
         runner.dataset.require_popularity()
+    cells = runner.keeping_stored_mixes(cells)
     left = [cell for cell in cells if runner.work_left(cell)]
     tokenizers = runner.missing_tokenizers(left)
     if dry_run:

@@ -22,7 +22,7 @@ from bigfair.store.manifest import SPLITS, WORDS
 from bigfair.store.run import RUN, Run
 from bigfair.study.plan import Cell
 from bigfair.train.settings import TrainSettings, unused_by
-from bigfair.train.state.runs import settings_of
+from bigfair.train.state.runs import refuse_other_settings, settings_of
 
 BIGFAIR = (sys.executable, "-P", "-m", "bigfair.cli")
 
@@ -42,14 +42,25 @@ class Runner:
     def run_of(self, cell: Cell) -> Path:
         return self.out / "runs" / cell.name
 
+    def keeping_stored_mixes(self, cells: Sequence[Cell]) -> list[Cell]:
+        """A variant's further cells get the popularity mix of those that are there."""
+        begun = [cell for cell in cells if RUN.is_one(Location.of(self.run_of(cell)))]
+        stored = {cell.variant: settings_of(Run.open(self.run_of(cell))) for cell in begun}
+        return [
+            Cell(
+                cell.variant, cell.settings.keeping_mix_of(stored.get(cell.variant, cell.settings))
+            )
+            for cell in cells
+        ]
+
     def work_left(self, cell: Cell) -> list[str]:
         """Of train and score. A cell that was begun with other settings is refused."""
         if not RUN.is_one(Location.of(self.run_of(cell))):
             return ["train", "score"]
         run = Run.open(self.run_of(cell))
-        began = settings_of(run).defining() | {"dataset": run.record.dataset.identity}
-        asked = cell.settings.defining() | {"dataset": self.dataset.identity(*SPLITS)}
-        refuse_changes(run.location, began, asked)
+        refuse_other_settings(run, cell.settings)
+        began, asked = run.record.dataset.identity, self.dataset.identity(*SPLITS)
+        refuse_changes(run.location, {"dataset": began}, {"dataset": asked})
         if run.record.status == "unfinished":
             return ["train", "score"]
         return ["score"] if run.unscored_steps(self.dataset.identity("test")) else []

@@ -5,36 +5,56 @@ from datetime import timedelta
 from math import log
 
 # `clicked` is the time of the click, False for none, and None where the log has no labels.
-View = namedtuple("View", ["news_id", "time", "clicked"])
+# `visit` is the reader, and the day on which the view's impression began.
+View = namedtuple("View", ["news_id", "time", "clicked", "visit"], defaults=[None])
+DELAY = timedelta(minutes=10)
 
 
 def views_of(impressions):
     """Where all of an impression's events have its time."""
     return [
-        View(news, row["time"], None if row["labels"] is None else row["labels"][n] and row["time"])
+        View(news, row["time"], row["labels"] and row["labels"][n] and row["time"], visit_of(row))
         for row in impressions
         for n, news in enumerate(row["candidates"])
     ]
 
 
-def counts_at(time, news_id, views, delay=timedelta(minutes=10)):
-    """Clicks, labelled views, all views, and the age in hours."""
+def visit_of(row):
+    return row["user_id"] and (row["user_id"], row["time"].date())
+
+
+def hours_ago(time, events, delay):
+    """Of those that were reported before the time's minute, and are not forgotten."""
     now = time.replace(second=0, microsecond=0)
     horizon = now.replace(hour=0, minute=0) - timedelta(days=7)
+    reported = [(each + delay).replace(second=0, microsecond=0) for each in events]
+    return [(now - each) / timedelta(hours=1) for each in reported if horizon <= each < now]
 
-    def hours_ago(times):
-        reported = [(each + delay).replace(second=0, microsecond=0) for each in times]
-        return [(now - each) / timedelta(hours=1) for each in reported if horizon <= each < now]
 
+def counts_at(time, news_id, views, delay=DELAY, half_life=12):
+    """Clicks, labelled views, all views, and the age in hours."""
     own = [view for view in views if view.news_id == news_id]
     kinds = (
-        hours_ago(view.clicked for view in own if view.clicked),
-        hours_ago(view.time for view in own if view.clicked is not None),
-        hours_ago(view.time for view in own),
+        hours_ago(time, [view.clicked for view in own if view.clicked], delay),
+        hours_ago(time, [view.time for view in own if view.clicked is not None], delay),
+        hours_ago(time, [view.time for view in own], delay),
     )
-    return *(sum(0.5 ** (ago / 12) for ago in kind) for kind in kinds), max(kinds[2], default=0)
+    faded = (sum(0.5 ** (ago / half_life) for ago in kind) for kind in kinds)
+    return *faded, max(kinds[2], default=0)
 
 
-def signals_at(*arguments):
-    clicks, views, exposure, age = counts_at(*arguments)
-    return [log((clicks + 1) / (views + 25) * 25), log(1 + exposure), log(1 + min(age, 168))]
+def own_counts_at(row, news_id, views, delay=DELAY):
+    """The views and clicks of an impression's own reader, in impressions of its day."""
+    own = [v for v in views if v.news_id == news_id and v.visit and v.visit == visit_of(row)]
+    kinds = [view.time for view in own], [view.clicked for view in own if view.clicked]
+    return [len(hours_ago(row["time"], events, delay)) for events in kinds]
+
+
+def signals_at(row, news_id, views, delay):
+    """The three signals, and then the details."""
+    signals = []
+    for half_life in (12, 3, 0.5):
+        clicks, seen, exposure, age = counts_at(row["time"], news_id, views, delay, half_life)
+        signals += [log((clicks + 1) / (seen + 25) * 25), log(1 + exposure)]
+    signals.insert(2, log(1 + min(age, 168)))
+    return signals + [log(1 + count) for count in own_counts_at(row, news_id, views, delay)]

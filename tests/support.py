@@ -236,9 +236,11 @@ def impressions_of(dataset, split):
         row |= {name: [ids[index] for index in row[name]] for name in ("history", "candidates")}
     if dataset.manifest.popularity:
         files = [tables.read_table(dataset.location, p.signals) for p in dataset.parts(split)]
-        packed = [each for file in files for each in file["signals"].to_pylist()]
-        for row, signals in zip(rows, packed, strict=True):
-            row["signals"] = np.frombuffer(signals, np.float16).reshape(-1, 3).tolist()
+        stored = [each for file in files for each in file.to_pylist()]
+        for row, packed in zip(rows, stored, strict=True):
+            columns = [np.frombuffer(each, np.float16) for each in packed.values()]
+            by_candidate = [each.reshape(len(row["candidates"]), -1) for each in columns]
+            row["signals"] = np.hstack(by_candidate).tolist()  # and the details after them
     return {row["impression_id"]: row for row in rows}
 
 
@@ -259,3 +261,22 @@ def scores_table(users, cold_skill=0.5, heavy_skill=1.0, seed=0):
     )
     columns = {"impression_id": impression, "user_id": user, "score": score}
     return pd.DataFrame(columns | {"clicked": 1 * (place == 0), "history_length": history})
+
+
+def generated_backbone(folder, kind, vocabulary=None, **changes):
+    """A tiny model of a family, with random weights, and perhaps with another's vocab.txt."""
+    import torch
+    from transformers import AutoConfig, AutoModel
+
+    words = len(vocabulary.read_text().split("\n")) if vocabulary else 60
+    sizes = {"vocab_size": words, "hidden_size": 16, "intermediate_size": 24}
+    sizes |= {"num_hidden_layers": 3, "num_attention_heads": 2, "num_key_value_heads": 1}
+    tokens = {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "cls", "sep")}
+    torch.manual_seed(0)
+    model = AutoModel.from_config(AutoConfig.for_model(kind, **sizes | tokens | changes)).eval()
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    model.save_pretrained(folder)
+    if vocabulary:
+        shutil.copy(vocabulary, folder)
+    return model

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
+import torch
 
 from bigfair.core.console import log_file, note, warn
 from bigfair.core.ragged import Array, Ragged
-from bigfair.model.packing import ROW_TOKENS
-from bigfair.model.registry import build_network
+from bigfair.model.stored import network_with
 from bigfair.store import Dataset
 from bigfair.store.id_maps import IdMap
 from bigfair.store.lock import Claim
@@ -28,13 +28,13 @@ from bigfair.train.schedule import Schedule
 from bigfair.train.scoring.split_scorer import SplitScorer, TitleEncoding
 from bigfair.train.settings import TrainSettings
 from bigfair.train.state.metrics_log import MetricsLogger
-from bigfair.train.state.runs import architecture_of, load_frozen, titles_for
+from bigfair.train.state.runs import architecture_of, load_fixed, titles_for
 from bigfair.train.state.states import States
 from bigfair.train.step.compiling import Replays, compile_step
 from bigfair.train.step.cpu_time import warn_if_slow
 from bigfair.train.step.frozen_cache import FrozenCache
 from bigfair.train.step.learner import Learner
-from bigfair.train.step.memory_plan import plan_memory
+from bigfair.train.step.memory_plan import gigabytes_needed, plan_memory
 from bigfair.train.step.modules import StepModules
 
 _MOST_STEPS_COUNTED = 10_000
@@ -65,29 +65,34 @@ def assemble_trainer(
     shapes = fit_shapes(surveyed, titles.tokens.lengths, ranks.count, memory.micro_batch_tokens)
 
     scoring_dtype = inference_dtype(precision, device)
-    frozen = load_frozen(run, device, scoring_dtype)
+    fixed_weights, frozen = load_fixed(run, device, scoring_dtype)
     tuned = sum(tensor.numel() for tensor in state.weights.values())
-    fixed = sum(tensor.numel() for tensor in frozen.parameters()) if frozen else 0
+    fixed = sum(tensor.numel() for tensor in fixed_weights.values())
     note(
         f"Training {(tuned + fixed) / 1e6:.1f}M parameters ({tuned / 1e6:.1f}M tuned) for "
         f"{schedule.steps:,} steps of {settings.batch_size} on {ranks.count} × {device.type}, "
         f"{precision}, ZeRO {stage_of(config)}. DeepSpeed's log is {log_file().name}"
     )
     if device.type == "cpu":
-        tokens_per_step = shapes.row_counts[0] * ROW_TOKENS / schedule.longest_window
+        tokens_per_step = shapes.row_counts[0] * titles.row_tokens / schedule.longest_window
         warn_if_slow(architecture, tokens_per_step, schedule.steps)
+    else:
+        cache_gb = settings.cache_gb if frozen else 0
+        _tell_memory(gigabytes_needed(fixed, tuned, cache_gb, DTYPES[precision], settings), device)
     cache = None
     if frozen:
         uses = _title_uses(dataset, stream, len(titles), schedule) + validator.in_use
         cache = FrozenCache(frozen, titles.tokens, uses, settings.cache_gb, settings.cache_folder)
-    batcher = Batcher(titles, shapes, settings.drop_ratio > 0, ranks.rank, cache)
+    is_adaptive = architecture.has_adaptive_mix
+    batcher = Batcher(titles, shapes, settings.drop_ratio > 0, ranks.rank, cache, is_adaptive)
+    if is_adaptive:
+        settings = settings.with_popularity_lr_for_batch()
 
-    network = build_network(architecture, settings.dropout)
-    network.load_state_dict(state.weights)
+    network = network_with(architecture, state.weights, fixed_weights, settings.dropout)
     modules = StepModules.of(network, cache, ranks, memory.kept_tokens, DTYPES[precision], settings)
     if settings.compile:
         trial = Parcel.of(batcher.window(surveyed[0][:1]), device).deliver(device)
-        recomputes = shapes.row_counts[-1] * ROW_TOKENS > memory.kept_tokens
+        recomputes = shapes.row_counts[-1] * titles.row_tokens > memory.kept_tokens
         replays = Replays.possible(settings.window > 0, recomputes, stage_of(config))
         compile_step(modules, trial, DTYPES[precision], replays)
 
@@ -108,11 +113,17 @@ def assemble_trainer(
             learner=learner,
             parcels=cleanup.enter_context(closing(prefetched(parcels))),
             validator=validator,
-            encoding=TitleEncoding(cache, scoring_dtype, memory.micro_batch_tokens),
+            encoding=TitleEncoding(fixed_weights, cache, scoring_dtype, memory.micro_batch_tokens),
             progress=progress,
             metrics=metrics,
             claim=claim,
         )
+
+
+def _tell_memory(needs: dict[str, float], device: torch.device) -> None:
+    room = torch.cuda.get_device_properties(device).total_memory / 2**30
+    terms = ", ".join(f"{need:.1f} for {what}" for what, need in needs.items() if need)
+    note(f"Planning for at most {sum(needs.values()):.1f} of the GPU's {room:.0f} GB: {terms}")
 
 
 def _stream(

@@ -39,9 +39,23 @@ def train(
     model: Annotated[
         str | None, option("By default plm-nr. Also naml, lstur, nrms or a plugin's.", "NAME")
     ] = None,
-    backbone: Annotated[str | None, option("A Hugging Face encoder or its folder.", "NAME")] = None,
+    backbone: Annotated[
+        str | None,
+        option("A Hugging Face text model, perhaps as NAME@REVISION, or its folder.", "NAME"),
+    ] = None,
+    fields: Annotated[
+        str | None,
+        option("What is read of an article. By default the title.", "title,abstract,category"),
+    ] = None,
+    user_encoder: Annotated[
+        str | None,
+        option(
+            "pooling, self-attention, gru, fastformer or miner. By default the model's.", "NAME"
+        ),
+    ] = None,
     glove: Annotated[str | None, option("Word vectors for the small models.", "FILE")] = None,
     trainable_layers: Annotated[int | None, option("Tune only the top N layers.")] = None,
+    lora_rank: Annotated[int | None, option("Tune those layers by adapters of this rank.")] = None,
     drop_ratio: Annotated[float | None, option("BigFair's P. 0 turns it off.", "X")] = None,
     drop_to_cold: Annotated[
         bool | None, option("Drop clicks until a history is as short as a cold user's.")

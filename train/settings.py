@@ -10,7 +10,10 @@ from pydantic import ValidationError
 
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
+from bigfair.model.backbones.settings import BackboneSettings
+from bigfair.model.news.settings import NewsSettings
 from bigfair.model.registry import find_loss, find_model
+from bigfair.model.users.settings import UserSettings
 from bigfair.store.run import Run
 from bigfair.train.data.settings import StreamSettings
 from bigfair.train.distributed.settings import EngineSettings
@@ -38,6 +41,16 @@ class TrainSettings(
         """The settings that make a run what it is. A resume may change only the others."""
         return self.model_dump(exclude=set(OPERATIONAL))
 
+    def keeping_mix_of(self, stored: "TrainSettings") -> "TrainSettings":
+        """Unless these name a popularity mix, a run that has begun keeps its own."""
+        mix = (self.popularity_mix or stored.popularity_mix) if self.popularity else None
+        return self.model_copy(update={"popularity_mix": mix})
+
+    def with_popularity_lr_for_batch(self) -> "TrainSettings":
+        """The adaptive mix has as far to go in a large batch's fewer steps."""
+        factor = min(max(self.batch_size / _USUAL_BATCH, 1), _MOST_POPULARITY_LR_FACTOR)
+        return self.model_copy(update={"popularity_lr": factor * self.popularity_lr})
+
     def recorded(self) -> dict[str, Any]:
         """What a run's record keeps of them."""
         return self.model_dump(exclude={*unused_by(self.model), *CompileSettings.model_fields})
@@ -53,10 +66,19 @@ OPERATIONAL = (
     "log_every",
 )
 _ONLY_FOR = {
-    "backbone": ("backbone", "trainable_layers", "projection_size"),
+    "backbone": ("backbone", "trainable_layers", "lora_rank", "projection_size"),
     "words": ("embedding_size", "hidden_size", "glove"),
 }
-ARCHITECTURAL = ("model", "attention_heads", *_ONLY_FOR["backbone"], *_ONLY_FOR["words"])
+ARCHITECTURAL = (
+    "model",
+    *BackboneSettings.model_fields,
+    *NewsSettings.model_fields,
+    *UserSettings.model_fields,
+)
+
+_USUAL_BATCH = 32
+_MOST_POPULARITY_LR_FACTOR = 8
+_LORA_LR = 1e-4  # Adapters start from nothing, and a whole backbone's rate would leave them there.
 
 _SMALL_MODELS = {"attention_heads": 20, "lr": 1e-4, "epochs": 3}
 # The projection learns at every step, which makes up for much of what the encoder cannot.
@@ -110,6 +132,8 @@ def with_preset(preset: object, chosen: Mapping[str, Any]) -> TrainSettings:
         base = source.defining() | {"max_steps": None, "eval_every": None}
     elif (name := str(preset or "paper")) in PRESETS:
         base = PRESETS[name][find_model(chosen.get("model", TrainSettings().model)).reads]
+        if chosen.get("lora_rank"):
+            base = {"lr": _LORA_LR} | base
     else:
         raise InputError(f"there is no preset {name!r}. Choose one of {', '.join(PRESETS)}.")
     settings = checked_settings(base | dict(chosen))
@@ -117,6 +141,8 @@ def with_preset(preset: object, chosen: Mapping[str, Any]) -> TrainSettings:
         find_loss(term)
     if not settings.drop_ratio and (settings.drop_to_cold or settings.student_loss == "click"):
         warn("with drop_ratio 0 there is no student, so drop_to_cold and student_loss do nothing.")
+    if settings.popularity_mix and not settings.popularity and "popularity_mix" in chosen:
+        warn("without --popularity, popularity_mix does nothing.")
     unused = unused_by(settings.model)
     if ignored := [name for name in unused if name in chosen]:
         warn(f"{settings.model} has no use for {', '.join(ignored)}.")
@@ -150,5 +176,5 @@ def checked_settings(values: Mapping[str, Any], file: str | None = None) -> Trai
             hint = f"Did you mean {close[0]}?" if close else "docs/training.md lists the settings."
             raise InputError(f"{file}: there is no setting {name}. {hint}") from None
         place = f"{file}: {name}" if file else f"--{name.replace('_', '-')}"
-        rule = problem["msg"].removeprefix("Input ")
+        rule = problem["msg"].removeprefix("Input ").removeprefix("Value error, ")
         raise InputError(f"{place} {rule}, but is {problem['input']!r}.") from None

@@ -33,8 +33,13 @@ from bigfair.store.location import Location, Place
 
 _ARTICLES = Roles(
     ("news_id", "title"),
-    ("category", "published"),
-    {"news_id": ["article_id"], "category": ["category_str"], "published": ["published_time"]},
+    ("abstract", "category", "published"),
+    {
+        "news_id": ["article_id"],
+        "abstract": ["subtitle"],
+        "category": ["category_str"],
+        "published": ["published_time"],
+    },
 )
 _BEHAVIORS = Roles(
     ("impression_id", "user_id", "time", "article_ids_inview"),

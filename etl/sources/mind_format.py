@@ -29,7 +29,7 @@ from bigfair.store import tables
 _LABEL = re.compile(r"-[01]\b")
 _BAD_TIME = "a time that is neither month first, as in 11/15/2019 6:42:51 PM, nor ISO"
 _ROLES = ("impression_id", "user_id", "time", "history", "candidates")
-_ARTICLES = pa.schema(dict.fromkeys(["news_id", "title", "category"], pa.string()))
+_ARTICLES = pa.schema(dict.fromkeys(["news_id", "title", "category", "abstract"], pa.string()))
 
 
 class Malformed(Exception):
@@ -154,7 +154,7 @@ def read_news(file: NamedFile, ledger: Ledger) -> NewsFile:
     articles: list[list[str | None]] = []
     rejected: list[dict[str, object]] = []
     for line, cells in itertools.chain(head[layout.headings :], rows):
-        news_id, title, category = (
+        news_id, title, category, abstract = (
             cells[i] if i is not None and i < len(cells) else None for i in columns
         )
         if not news_id or title is None or " " in news_id:
@@ -162,11 +162,13 @@ def read_news(file: NamedFile, ledger: Ledger) -> NewsFile:
         elif layout.by_position and _lacks_a_column(cells):
             reason = "a URL before the sixth column, so another is missing (add a header row)"
         else:
-            articles.append([news_id, title, category or None])
+            articles.append([news_id, title, category or None, abstract])
             continue
         content = "\t".join(cells)
         rejected.append({"file": file.name, "line": line, "reason": reason, "content": content})
     total = len(articles) + len(rejected)
     ledger.set_aside_rows(file.name, pa.Table.from_pylist(rejected, tables.REJECTED), total)
-    table = pa.table([[article[i] for article in articles] for i in range(3)], _ARTICLES)
+    table = pa.table(
+        [[article[i] for article in articles] for i in range(len(_ARTICLES))], _ARTICLES
+    )
     return NewsFile.of(file.name, table, ledger)

@@ -19,7 +19,7 @@ from bigfair.core.tokenizer import even_spaces
 from bigfair.etl.writing.rejects import PREAMBLE, Ledger
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.times import times_if_any
-from bigfair.inputs.values import ids_of, names_of, text_of, without_nulls
+from bigfair.inputs.values import abstracts_of, ids_of, names_of, text_of, without_nulls
 from bigfair.store import tables
 from bigfair.store.location import Location
 
@@ -39,11 +39,14 @@ class NewsFile:
 
     @classmethod
     def of(cls, name: str, articles: pa.Table, ledger: Ledger) -> "NewsFile":
-        """Keep the first row of each id, with its title's white space evened out."""
+        """Keep the first row of each id, with its texts' white space evened out."""
         if not articles.num_rows:
             raise InputError(f"{name} holds no articles. Check that it is the news file.")
         articles = tables.conformed(articles, ARTICLES)
         articles = articles.set_column(1, "title", even_spaces(articles["title"]))
+        abstracts = even_spaces(articles["abstract"])
+        abstracts = pc.if_else(pc.equal(abstracts, ""), None, abstracts)
+        articles = articles.set_column(ARTICLES.get_field_index("abstract"), "abstract", abstracts)
         distinct = _first_of_each_id(articles)
         variants = articles.group_by(["news_id", "title"]).aggregate([]).num_rows
         ledger.noted["duplicate articles, counted once"] += articles.num_rows - variants
@@ -76,7 +79,7 @@ def read_articles(
         is_article = pc.and_(rows.reasons.is_null(), ids.is_valid())
         ledger.noted[NOT_ARTICLES] += rows.reasons.null_count - is_article.true_count
         published = _published(rows, time_format, ledger)
-        columns = [ids, titles, names_of(rows, "category"), published]
+        columns = [ids, titles, names_of(rows, "category"), published, abstracts_of(rows)]
         articles.append(pa.table(columns, ARTICLES).filter(is_article))
         rejected.append(rows.rejected())
         ledger.noted[PREAMBLE] += max(rows.headings - 1, 0)

@@ -22,6 +22,7 @@ from bigfair.store.location import Location
 from bigfair.store.manifest import EPOCH, SPLITS, Part
 
 IMPRESSIONS_PER_PART = 50_000
+_MOST_IN_A_PART = 2 * IMPRESSIONS_PER_PART
 MICROSECONDS_PER_DAY = 86_400 * 10**6
 
 _PART_KEY = ["split", "day", "shown", "bucket"]
@@ -63,7 +64,7 @@ def write_parts(
         for (split, day, shown, _), runs in itertools.groupby(
             _runs(batches), key=lambda run: run[0]
         ):
-            for table in _at_most(2 * IMPRESSIONS_PER_PART, (finish(rows) for _, rows in runs)):
+            for table in _at_most(_MOST_IN_A_PART, (finish(rows) for _, rows in runs)):
                 part = _write_part(location, table, split, day, split in splits_with_samples)
                 more = {"shown": shown, "health": count_for_health(table, has_article)}
                 if segments:
@@ -74,6 +75,13 @@ def write_parts(
     written = map_tables(arranged, write, RECORDS).collect()
     parts = [Part.model_validate_json(row["json"]) for row in written]
     return sorted(parts, key=lambda part: (part.day, part.impressions.path))
+
+
+def may_share_readers(one: Part, other: Part) -> bool:
+    """On one day. A reader's rows lie together, unless their splits differ or a part was full."""
+    apart = (one.split, one.shown) != (other.split, other.shown)
+    was_cut = _MOST_IN_A_PART in (one.impressions.rows, other.impressions.rows)
+    return one.day == other.day and (one.impressions == other.impressions or apart or was_cut)
 
 
 def _runs(batches: Iterator[pa.Table]) -> Iterator[tuple[tuple[str, int, bool, int], pa.Table]]:

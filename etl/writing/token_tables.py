@@ -10,7 +10,13 @@ from tokenizers import Tokenizer
 
 from bigfair.core.console import note
 from bigfair.core.spark import scatter, spark_session
-from bigfair.core.tokenizer import TITLE_TOKENS, fingerprint, load_tokenizer, title_ids
+from bigfair.core.tokenizer import (
+    TITLE_TOKENS,
+    fingerprint,
+    ids_with_abstracts,
+    load_tokenizer,
+    title_ids,
+)
 from bigfair.etl.writing.rejects import RECORDS
 from bigfair.store import tables
 from bigfair.store.dataset import Dataset, publish
@@ -105,7 +111,7 @@ def _complete(
 def _tokenize_file(
     location: Location, file: tables.DataFile, tokenizer: Tokenizer, folder: str
 ) -> TokenFile:
-    news = tables.read_table(location, file, ["news_index", "title"])
+    news = tables.read_table(location, file)
     titles = news["title"].fill_null("").to_pylist()
     room = TITLE_TOKENS - tokenizer.num_special_tokens_to_add(False)
     unknown = {tokenizer.token_to_id(token) for token in _UNKNOWN_TOKENS}
@@ -116,6 +122,11 @@ def _tokenize_file(
         truncated += len(encoding) > room
         token_ids.append(title_ids(tokenizer, encoding))
     table = pa.table([news["news_index"], token_ids, pc.is_valid(news["title"])], tables.TOKENS)
+    abstracts = []
+    if "abstract" in news.column_names:
+        abstracts = news["abstract"].fill_null("").to_pylist()
+        ids = pa.array(ids_with_abstracts(tokenizer, titles, abstracts), tables.WITH_ABSTRACT.type)
+        table = table.append_column(tables.WITH_ABSTRACT, ids)
     return TokenFile(
         news_path=file.path,
         file=tables.write_table(location, folder, table),
@@ -123,4 +134,5 @@ def _tokenize_file(
         tokens=tokens,
         unknown_tokens=unknown_tokens,
         truncated_titles=truncated,
+        abstracts=sum(map(bool, abstracts)),
     )

@@ -56,6 +56,6 @@ class PopularityScores:
 
     def read(self, piece: RowGroup) -> Iterator[tuple[pa.Table, Array]]:
         assert piece.part.signals
-        signals = tables.read_group(piece.root, piece.part.signals, piece.number)["signals"]
-        rates = unpack_signals(signals)[:, SIGNALS.index("click rate")]
+        stored = tables.read_group(piece.root, piece.part.signals, piece.number, ["signals"])
+        rates = unpack_signals(stored["signals"])[:, SIGNALS.index("click rate")]
         yield pa.table(basics_of(piece.read(tables.SCORE_KEYS)), BASICS), rates.astype(np.float32)

@@ -1,19 +1,27 @@
-"""Chosen dot products of two matrices' rows, without copying a row."""
+"""Chosen dot products of two matrices' rows."""
 
 import warnings
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from bigfair.core.ragged import Ragged
 
 
 def sampled_dot_products(users: Tensor, vectors: Tensor, shown: Ragged) -> Tensor:
-    """Of each user with the vectors that their row of `shown` names, end to end.
+    """Of each user's [n, size] with the vectors that their row of `shown` names: [shown, n]."""
+    if users.is_cpu:
+        return _in_place(users, vectors, shown)
+    owners, rows = (torch.from_numpy(a).to(users.device) for a in (shown.rows, shown.values))
+    candidates = F.embedding(rows, vectors)
+    products = [F.embedding(owners, each).mul_(candidates).sum(1) for each in users.unbind(1)]
+    return torch.stack(products, 1)
 
-    A CPU is bound by its memory, and a sampled product reads each vector where it lies.
-    """
+
+def _in_place(users: Tensor, vectors: Tensor, shown: Ragged) -> Tensor:
+    """A CPU is bound by its memory, and a sampled product reads each vector where it lies."""
     pairs, which = np.unique(shown.rows * len(vectors) + shown.values, return_inverse=True)
     starts = np.searchsorted(pairs, np.arange(len(users) + 1) * len(vectors))
     with warnings.catch_warnings(action="ignore"):  # torch calls its sparse tensors beta.
@@ -23,5 +31,8 @@ def sampled_dot_products(users: Tensor, vectors: Tensor, shown: Ragged) -> Tenso
             torch.zeros(len(pairs)),
             (len(users), len(vectors)),
         )
-    products: Tensor = torch.sparse.sampled_addmm(wanted, users, vectors.T, beta=0).values()
-    return products[torch.from_numpy(which)]
+    products = [
+        torch.sparse.sampled_addmm(wanted, each.contiguous(), vectors.T, beta=0).values()
+        for each in users.unbind(1)
+    ]
+    return torch.stack(products, 1)[torch.from_numpy(which)]

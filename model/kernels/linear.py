@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bigfair.model.activated_linear import ActivatedLinear, linear_gradients
+from bigfair.model.backbones.activated_linear import ActivatedLinear, linear_gradients
 
 # torch multiplies fp32 with MKL, which reaches half of oneDNN's speed on an AMD with AVX-512.
 _ONEDNN_IS_FASTER = (

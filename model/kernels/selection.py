@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from bigfair.model.activated_linear import ActivatedLinear
 from bigfair.model.attention import SelfAttention
+from bigfair.model.backbones.activated_linear import ActivatedLinear
 from bigfair.model.kernels.dropout import CpuDropout, CpuSelfAttention
 from bigfair.model.kernels.linear import CpuActivatedLinear, CpuLinear
 

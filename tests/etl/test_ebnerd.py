@@ -58,7 +58,7 @@ def test_a_download_is_read_as_its_zip(tmp_path, backbone, tiny):
     assert dataset.news().head(1).to_pylist()[0]["title"] == "Two lines"
 
     seen_before, never_seen = impressions_of(dataset, "test")["3"]["signals"]
-    assert seen_before != never_seen == [0, 0, 0]
+    assert seen_before != never_seen == [0] * 9
     bigfair("train", tmp_path / "out", "--out", tmp_path / "run", *tiny, "--max-steps", 1)
     bigfair("predict", tmp_path / "run", "--out", tmp_path / "p.zip")
     lines = zipfile.ZipFile(tmp_path / "p.zip").read("predictions.txt").decode().splitlines()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from bigfair.core.errors import InputError
+from bigfair.core.popularity import DETAILS, SIGNALS
 from bigfair.etl.events import build_events
 from bigfair.etl.settings import EtlSettings
 from bigfair.store import Dataset
@@ -37,7 +38,8 @@ def generated():
             chance.random() < 0.4 and each + timedelta(seconds=chance.choice([0, 45, 2_000]))
             for each in seen
         ]
-        impressions.append((time, list(map(View, chance.sample(IDS, 4), seen, clicks))))
+        visits = [(f"U{len(impressions) % 3}", time.date())] * 4
+        impressions.append((time, list(map(View, chance.sample(IDS, 4), seen, clicks, visits))))
     return impressions
 
 
@@ -46,7 +48,7 @@ def build(tmp_path_factory, backbone):
     def run(impressions, out=None, **options):
         folder = tmp_path_factory.mktemp("events")
         header = ["user_id", "impression_id", "news_id", "time"]
-        rows = [(f"U{n}", f"I{n}", v) for n, (_, views) in enumerate(impressions) for v in views]
+        rows = [(v.visit[0], f"I{n}", v) for n, (_, views) in enumerate(impressions) for v in views]
         tables = {
             "views": [header, *([*ids, v.news_id, str(v.time)] for *ids, v in rows)],
             "clicks": [header, *([*i, v.news_id, str(v.clicked)] for *i, v in rows if v.clicked)],
@@ -73,9 +75,9 @@ def rows_of(dataset):
 
 def assert_signals(dataset, views, delay):
     for row in (rows := rows_of(dataset).values()):
-        expected = [signals_at(row["time"], news, views, delay) for news in row["candidates"]]
+        expected = [signals_at(row, news, views, delay) for news in row["candidates"]]
         np.testing.assert_allclose(row["signals"], expected, rtol=1e-3, atol=1e-3)
-    assert np.ptp(np.concatenate([row["signals"] for row in rows]), axis=0).min() > 1
+    assert np.ptp(np.concatenate([row["signals"] for row in rows]), axis=0).min() > 0.5
 
 
 def test_every_signal_equals_the_oracles(whole):
@@ -97,6 +99,21 @@ def test_no_label_at_or_after_an_impressions_time_less_the_delay_reaches_it(buil
     }
     assert CUT + DELAY in {row["time"] for row in before.values()}
     assert min(differs) == CUT + DELAY + timedelta(minutes=1)
+
+
+def test_no_view_at_or_after_that_time_reaches_it_either(build, whole):
+    """From the cut on, each impression has a twin. That would raise all counts, the reader's own too."""
+    twins = [each for each in generated() if each[0] >= CUT]
+    before, after = rows_of(whole), rows_of(build(generated() + twins))
+    changes = {
+        row["time"]: np.not_equal(row["signals"], after[key]["signals"]).any(0)
+        for key, row in before.items()
+    }
+    assert min(time for time, row in changes.items() if row.any()) == CUT + DELAY + timedelta(
+        minutes=1
+    )
+    changed = np.any(list(changes.values()), axis=0)
+    assert changed.tolist() == [name != "age" for name in (*SIGNALS, *DETAILS)]
 
 
 def test_day_by_day_gives_the_signals_of_one_run_and_then_of_another_delay(build, whole, tmp_path):

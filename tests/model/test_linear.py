@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from bigfair.model.activated_linear import ActivatedLinear
+from bigfair.model.backbones.activated_linear import ActivatedLinear
 from bigfair.model.kernels.linear import OneDnnLinear
 
 

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from bigfair.model.losses import click_loss, self_distillation_loss
-from bigfair.model.network import Histories, PoolingUserEncoder, click_scores
+from bigfair.model.network import Histories
+from bigfair.model.scorer import Scorer
+from bigfair.model.users.pooling import PoolingUserEncoder
 
 
 def test_bigfair_matches_a_case_worked_out_by_hand():
@@ -16,8 +18,9 @@ def test_bigfair_matches_a_case_worked_out_by_hand():
     vectors = torch.tensor([[2.0, 0.0], [0.0, 2.0]])
     seen = torch.tensor([[True, True], [True, False]])
     views = Histories(torch.tensor([[0, 1], [0, 1]]), seen, torch.zeros(2), torch.zeros(2))
-    users = user(vectors, user.per_news(vectors), views)
-    teacher, student = click_scores(users[:, None], torch.tensor([[[0.0, log(3)], [0.0, 0.0]]]))
+    scorer = Scorer(user, popularity=None)
+    readers = scorer.readers(vectors, user.per_news(vectors), views)
+    teacher, student = scorer.of_samples(readers, torch.tensor([[[0.0, log(3)], [0.0, 0.0]]]), None)
 
     assert click_loss(teacher).item() == pytest.approx(-log(3 / 4))
     divergence = 3 / 4 * log(3 / 2) + 1 / 4 * log(1 / 2)

@@ -1,58 +1,134 @@
+"""Backbones against transformers itself, which runs each text alone."""
+
+import json
 import shutil
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer
 
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged
 from bigfair.core.tokenizer import load_tokenizer
+from bigfair.model.backbones.loading import load_backbone
+from bigfair.model.backbones.transformer import TransformerShape
 from bigfair.model.packing import pack
-from bigfair.model.pretrained import load_backbone
-from support import NEWS
+from support import NEWS, finish, generated_backbone, start
 
-SIZES = {"vocab_size": 60, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+LENGTHS = np.array([3, 30, 12, 17, 2, 8, 22])
+TITLES = Ragged(np.random.default_rng(1).integers(4, 60, LENGTHS.sum()), LENGTHS)
 
 
-def saved(folder, kind, **changes):
-    torch.manual_seed(0)
-    model = AutoModel.from_config(AutoConfig.for_model(kind, **SIZES | changes)).eval()
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.3)
-    model.save_pretrained(folder)
-    return model
+@torch.no_grad()
+def states_of(backbone, titles, tuned_layers=0):
+    """Through both halves, as [tokens, size] in the titles' order."""
+    packed, places = pack(titles, np.arange(len(titles)))
+    shape, states = backbone.shape, None
+    for half in filter(None, [shape.lower(tuned_layers), shape.upper(tuned_layers, 0, 0.0)]):
+        states = backbone.fill(half).eval()(packed, states)
+    rows, slots = np.divmod(places.numpy(), packed.news.shape[1])
+    return torch.cat([states[r, packed.slots[r] == s] for r, s in zip(rows, slots, strict=True)])
+
+
+@torch.no_grad()
+def each_alone(model, titles):
+    encoder = model.encoder if model.config.is_encoder_decoder else model
+    texts = torch.from_numpy(titles.values).split(titles.lengths.tolist())
+    return torch.cat([encoder(input_ids=text[None])[0][0] for text in texts])
 
 
 @pytest.mark.parametrize(
     "kind", ["bert", "roberta", "xlm-roberta", "camembert", "distilbert", "mpnet", "electra"]
 )
-def test_packed_states_equal_those_of_transformers(tmp_path, kind):
-    original = saved(tmp_path, kind, **({"embedding_size": 16} if kind == "electra" else {}))
-    lengths = np.array([3, 30, 12, 17, 2, 8, 22])
-    titles = Ragged(np.random.default_rng(1).integers(4, 60, lengths.sum()), lengths)
-    packed, places = pack(titles, np.arange(len(lengths)))
-    states = load_backbone(str(tmp_path)).whole()(packed)
-    for title, place in enumerate(places.tolist()):
-        row, slot = divmod(place, packed.news.shape[1])
-        alone = original(torch.from_numpy(titles.values[titles.rows == title])[None])[0][0]
-        torch.testing.assert_close(states[row, packed.slots[row] == slot], alone)
+def test_our_own_layers_give_the_states_of_transformers(tmp_path, kind):
+    changes = {"embedding_size": 16} if kind == "electra" else {}
+    original = generated_backbone(tmp_path, kind, **changes)
+    backbone = load_backbone(str(tmp_path))
+    assert isinstance(backbone.shape, TransformerShape)
+    torch.testing.assert_close(states_of(backbone, TITLES), each_alone(original, TITLES))
 
 
 @pytest.mark.parametrize(
-    ("kind", "changes", "cause"),
+    ("kind", "changes", "packs", "cut"),
     [
-        ("gpt2", {}, "of type gpt2"),
-        ("bert", {"is_decoder": True}, "other token states"),
-        ("bert", {"hidden_act": "silu"}, "not laid out like BERT"),
-        ("electra", {"embedding_size": 8}, "not laid out like BERT"),
+        ("gpt2", {}, True, "clean"),
+        ("llama", {}, True, "clean"),
+        ("qwen2", {}, True, "clean"),
+        ("qwen3", {}, True, "clean"),
+        ("modernbert", {}, True, "clean"),
+        ("modernbert", {"local_attention": 8}, False, "clean"),
+        (
+            "deberta-v2",
+            {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]},
+            False,
+            "clean",
+        ),
+        ("deberta-v2", {"conv_kernel_size": 3}, False, None),
+        ("t5", {"d_kv": 8, "d_ff": 24}, True, "keeps first layer"),
+        ("bert", {"is_decoder": True}, True, "clean"),
+        ("roberta", {"hidden_act": "silu"}, True, "clean"),
+        ("electra", {"embedding_size": 8}, True, "clean"),
     ],
 )
-def test_an_encoder_that_would_run_wrongly_is_refused(tmp_path, kind, changes, cause):
-    saved(tmp_path, kind, **changes)
-    with pytest.raises(InputError, match=cause):
-        load_backbone(str(tmp_path))
+def test_any_other_family_runs_on_its_own_modules(tmp_path, kind, changes, packs, cut):
+    original = generated_backbone(tmp_path, kind, **changes)
+    backbone = load_backbone(str(tmp_path), tuned_layers=2)
+    assert (backbone.shape.packing is not None, backbone.shape.cut) == (packs, cut)
+    for tuned_layers in (0, 2):
+        found = states_of(backbone, TITLES, tuned_layers)
+        torch.testing.assert_close(found, each_alone(original, TITLES), rtol=0, atol=1e-4)
+
+
+def test_half_precision_leaves_rotary_frequencies_whole(tmp_path):
+    generated_backbone(tmp_path, "llama")
+    whole = load_backbone(str(tmp_path)).whole().half()
+    assert {each.dtype for each in whole.parameters()} == {torch.float16}
+    assert {each.dtype for each in whole.buffers()} == {torch.float32}
+
+
+def test_shards_give_what_one_file_gives(tmp_path):
+    original = generated_backbone(tmp_path / "one", "llama")
+    original.save_pretrained(tmp_path / "many", max_shard_size="8KB")
+    first, *others = sorted((tmp_path / "many").glob("*.safetensors"))
+    found = states_of(load_backbone(str(tmp_path / "many")), TITLES)
+    torch.testing.assert_close(found, each_alone(original, TITLES), rtol=0, atol=1e-4)
+    others[-1].unlink()
+    with pytest.raises(InputError, match=f"names {others[-1].name}"):
+        load_backbone(str(first.parent))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "homemade"}, "never runs a repository's own code"),
+        ({"model_type": "vit"}, "does not read text"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"num_hidden_layers": 2}, "has no use for"),
+        ({}, None),
+    ],
+)
+def test_a_repositorys_own_code_is_never_run(tmp_path, changes, cause):
+    generated_backbone(tmp_path, "llama")
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    own = {"auto_map": {"AutoModel": "own.Model", "AutoConfig": "own.Config"}}
+    config = json.loads((tmp_path / "config.json").read_text()) | own | changes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    if cause:
+        with pytest.raises(InputError, match=cause):
+            load_backbone(str(tmp_path))
+    else:
+        assert "auto_map" not in load_backbone(str(tmp_path)).shape.config
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_model_with_too_few_positions_for_abstracts_is_refused(backbone):
+    with pytest.raises(InputError, match="cannot read a text of 64 tokens"):
+        load_backbone(str(backbone), longest=64)
 
 
 def test_missing_weights_are_refused_not_drawn_at_random(tmp_path, backbone):
@@ -71,6 +147,26 @@ def test_pickled_weights_are_not_loaded(tmp_path, backbone):
         load_backbone(str(folder))
 
 
+def test_a_pinned_revision_is_asked_for_and_a_gated_model_names_the_token(tmp_path):
+    asked = []
+
+    class GatedHub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), GatedHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        code = "from bigfair.core.tokenizer import load_tokenizer; load_tokenizer('a/b@v2')"
+        place = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        told = finish(start(sys.executable, "-c", code, **place, HF_HUB_OFFLINE="0"), status=1).err
+        hub.shutdown()
+    assert "/a/b/resolve/v2/tokenizer.json" in asked
+    assert "a/b is gated" in told and "HF_TOKEN" in told
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
@@ -80,22 +176,25 @@ def test_pickled_weights_are_not_loaded(tmp_path, backbone):
         "FacebookAI/xlm-roberta-base",
         "distilbert/distilbert-base-uncased",
         "sentence-transformers/all-MiniLM-L6-v2",
+        "HuggingFaceTB/SmolLM2-135M",
+        "distilbert/distilgpt2",
+        "answerdotai/ModernBERT-base",
+        "google-t5/t5-small",
     ],
 )
-@torch.no_grad()
-def test_real_weights_give_the_states_of_padded_transformers(name):
+def test_real_weights_give_the_states_of_transformers(name):
     texts = [row[3] for row in NEWS]
     ids = [encoding.ids for encoding in load_tokenizer(name).encode_batch(texts)]
-    packed, places = pack(
-        Ragged(np.concatenate(ids), np.array([*map(len, ids)])), np.arange(len(ids))
+    assert ids == AutoTokenizer.from_pretrained(name)(texts)["input_ids"]
+    titles = Ragged(np.concatenate(ids), np.array([*map(len, ids)]))
+    expected = each_alone(AutoModel.from_pretrained(name, dtype=torch.float32).eval(), titles)
+    backbone = load_backbone(name, tuned_layers=2)
+    difference = (states_of(backbone, titles, tuned_layers=2) - expected).abs().max()
+    print(
+        name,
+        difference,
+        expected.abs().max(),
+        getattr(backbone.shape, "packing", "own"),
+        getattr(backbone.shape, "cut", ""),
     )
-    states = load_backbone(name).whole()(packed)
-    padded = AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
-    expected = AutoModel.from_pretrained(name).eval()(**padded).last_hidden_state
-    rows, slots = np.divmod(places.numpy(), packed.news.shape[1])
-    found = torch.cat(
-        [states[row, packed.slots[row] == slot] for row, slot in zip(rows, slots, strict=True)]
-    )
-    difference = (found - expected[padded["attention_mask"].bool()]).abs().max()
-    print(name, difference)
     assert difference < 1e-4

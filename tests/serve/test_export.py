@@ -14,7 +14,7 @@ from bigfair import Recommender
 from bigfair.store import Dataset
 from bigfair.store.run import Run
 from bigfair.store.selection import default_step
-from popularity_oracle import counts_at, views_of
+from popularity_oracle import counts_at, own_counts_at, views_of
 from support import ROOT, bigfair, finish, impressions_of, mind_folder, refused, start
 
 # It prints the scores, and then any heavy library that it loaded.
@@ -39,6 +39,14 @@ def scored(run, dataset, table=None):
 def all_views(dataset):
     splits = [impressions_of(Dataset.open(dataset), name) for name in ("train", "valid", "test")]
     return views_of(row for split in splits for row in split.values())
+
+
+def all_counts_at(time, news_id, views):
+    """As `set_popularity` takes them."""
+    (clicks, seen, _, age), *short = (
+        counts_at(time, news_id, views, half_life=hours) for hours in (12, 3, 0.5)
+    )
+    return [clicks, seen, age, *(figure for counts in short for figure in counts[:2])]
 
 
 def test_alone_in_a_new_process_it_gives_the_scores_that_score_gave(backbone, tiny, tmp_path):
@@ -87,11 +95,10 @@ def test_with_the_counts_of_the_moment_it_gives_scores_and_the_what_if_curve(mod
     recommender = Recommender.load(model)
     for clicks, table in [(50, None), (0, curve[0]), (3, curve[3])]:
         for row in scored(run.location, dataset, table)[::20]:
-            counts = {news: counts_at(row["time"], news, views) for news in row["candidates"]}
-            recommender.set_popularity(
-                {news: (c, v, age) for news, (c, v, _, age) in counts.items()}
-            )
-            ours = recommender.score(row["history"][::-1][:clicks][::-1], row["candidates"])
+            shown, history = row["candidates"], row["history"][::-1][:clicks][::-1]
+            recommender.set_popularity({n: all_counts_at(row["time"], n, views) for n in shown})
+            today = {news: own_counts_at(row, news, views) for news in shown}
+            ours = recommender.score(history, shown, today=today)
             np.testing.assert_allclose(ours, row["scores"], atol=2e-3)
 
 
@@ -104,8 +111,13 @@ def test_the_cards_formula_gives_the_scores_from_the_folders_files(model, datase
     counts = pq.read_table(model / "popularity.parquet").to_pandas().set_index("news_id")
     history, recommender = list(news.index[:3]), Recommender.load(model)
 
-    s = np.log(
-        [(1 + counts.clicks) / (1 + counts.views / 25), 1 + counts.views, 1 + counts.age_hours]
+    def two_terms(half_life):
+        clicks, views = counts[f"clicks{half_life}"], counts[f"views{half_life}"]
+        return np.log([(1 + clicks) / (1 + views / 25), 1 + views])
+
+    zeros, age = np.zeros(len(counts)), np.log(1 + counts.age_hours)
+    s = np.array(
+        [*two_terms(""), age, *two_terms("_3h"), *two_terms("_30m"), zeros, zeros, zeros + 1]
     ).T
     hidden = np.tanh(s @ weights["hidden"].T + weights["hidden_bias"])
     appeal = s @ weights["direct"] + hidden @ weights["output"]
@@ -117,8 +129,7 @@ def test_the_cards_formula_gives_the_scores_from_the_folders_files(model, datase
     day = json.loads((model / "model.json").read_text())["popularity_day"]
     midnight, views = datetime.fromisoformat(day).replace(tzinfo=UTC), all_views(dataset)
     for news_id, row in counts[::25].iterrows():
-        clicks, seen, _, age = counts_at(midnight, news_id, views)
-        assert list(row) == pytest.approx([clicks, seen, age])
+        assert list(row) == pytest.approx(all_counts_at(midnight, news_id, views))
 
 
 def test_the_card_has_the_results_that_evaluate_gives(model):

@@ -53,6 +53,14 @@ def test_fresh_counts_lift_an_article_for_a_reader_with_no_history(recommender):
     assert ids_of(recommender.recommend(top=1)) == [last]
 
 
+def test_a_readers_own_views_move_only_those_articles_and_only_with_details(recommender, news):
+    shown, today = news["news_id"][:3], {news["news_id"][1]: (9, 3), "unknown": (1, 0)}
+    moved = recommender.score([], shown, today=today) != recommender.score([], shown)
+    assert moved.tolist() == [False, True, False]
+    recommender.set_popularity({shown[0]: (5, 10, 2)})
+    assert recommender.score([], shown, today=today) == pytest.approx(recommender.score([], shown))
+
+
 def test_unknown_clicks_are_warned_of_and_bad_arguments_refused(recommender, news):
     known = news["news_id"][:5]
     with pytest.warns(UserWarning, match="no article"):
@@ -64,6 +72,9 @@ def test_unknown_clicks_are_warned_of_and_bad_arguments_refused(recommender, new
         (lambda: recommender.add_news({"new": None}), "title as text"),
         (lambda: recommender.set_popularity({"N1": (1, float("nan"))}), "popularity of N1"),
         (lambda: recommender.set_popularity({"N1": 3}), "popularity of N1"),
+        (lambda: recommender.set_popularity({"A": [1] * 7, "B": [1] * 3}), "all alike"),
+        (lambda: recommender.recommend(today=["N1"]), "today takes"),
+        (lambda: recommender.recommend(today={"N1": 2}), "record of N1"),
     ]:
         with pytest.raises(InputError, match=cause):
             call()

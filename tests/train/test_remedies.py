@@ -1,5 +1,6 @@
 """Popularity, BigFair's rivals, the choice of a checkpoint, and the what-if curve."""
 
+import os
 import random
 from collections import Counter
 from math import exp, log
@@ -11,12 +12,16 @@ from sklearn.metrics import roc_auc_score
 
 from bigfair.core.hashing import mix
 from bigfair.model.losses import Objective, Prediction
+from bigfair.model.network import Histories
+from bigfair.model.popularity import AdaptiveMix
 from bigfair.model.registry import BUILT_IN
+from bigfair.model.scorer import Scorer
+from bigfair.model.users.pooling import PoolingUserEncoder
 from bigfair.store import Dataset
 from bigfair.store.run import Run
 from bigfair.train.data.samples import HistoryDropout
 from bigfair.train.data.stream import SampleStream
-from support import bigfair, config_file, impressions_of, mind_folder
+from support import bigfair, config_file, impressions_of, logged, mind_folder, refused
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +84,44 @@ def test_a_sample_carries_the_signals_of_the_candidates_that_were_drawn(fads):
         samples.numbers, samples.candidates, samples.signals.tolist(), strict=True
     ):
         own = dict(zip(stored[number]["candidates"], stored[number]["signals"], strict=True))
-        assert signals == [own[ids[news]] for news in drawn]
+        with_details = [[*own[ids[news]], 1] for news in drawn]
+        without = [[*own[ids[news]][:3], *[0] * 7] for news in drawn]
+        assert signals in (with_details, without)
+    assert 0.8 < samples.signals[:, 0, -1].mean() < 0.97
+    for seen, short, length in zip(
+        samples.seen_by_teacher, samples.seen_when_short, samples.short_length, strict=True
+    ):
+        assert list(np.flatnonzero(short)) == list(np.flatnonzero(seen))[::-1][:length][::-1]
+    assert set(samples.short_length) == set(range(6))
+
+
+def test_the_adaptive_mix_trusts_n_clicks_by_n_over_n_plus_3_at_first():
+    user = PoolingUserEncoder(2).requires_grad_(False)
+    user.newcomer[:] = torch.tensor([0.0, 4.0])
+    seen = torch.arange(3) < torch.tensor([[0], [1], [3]])
+    histories = Histories(torch.zeros(3, 3).long(), seen, torch.zeros(3), torch.zeros(3))
+    vectors, scorer = torch.tensor([[8.0, 0.0]]), Scorer(user, AdaptiveMix())
+    users = scorer.user_vectors(scorer.readers(vectors, user.per_news(vectors), histories))
+    torch.testing.assert_close(users, torch.tensor([[0.0, 4.0], [2.0, 3.0], [4.0, 2.0]]))
+
+
+def test_the_basic_mix_stays_within_reach_and_a_warm_start_keeps_it(
+    fads, tiny, tiny_with, tmp_path
+):
+    train = ["train", fads, "--max-steps", 2, "--popularity", "--out"]
+    bigfair(*train, tmp_path / "usual", *tiny)
+    bigfair(*train, tmp_path / "basic", *tiny_with(popularity_mix="basic"))
+    bigfair(*train, tmp_path / "warm", "--init-from", tmp_path / "basic")
+    other = tiny_with(popularity_mix="adaptive")
+    bigfair(*train, tmp_path / "changed", "--init-from", tmp_path / "basic", *other)
+    learned_short = [
+        name
+        for name in os.listdir(tmp_path)
+        if name.isalpha() and logged(tmp_path / name, "short_history_loss")
+    ]
+    assert sorted(learned_short) == ["changed", "usual"]
+    assert "ended already" in bigfair(*train, tmp_path / "basic", *tiny).err
+    assert "popularity_mix: was 'basic'" in refused(*train, tmp_path / "basic", *other)
 
 
 @pytest.mark.parametrize("student_loss", ["distillation", "click"])

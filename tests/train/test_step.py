@@ -7,17 +7,17 @@ from padded import PaddedRecommender, padded_titles
 
 from bigfair.core.ragged import Ragged
 from bigfair.model.architecture import Architecture
+from bigfair.model.backbones.transformer import TransformerShape
 from bigfair.model.kernels.selection import use_kernels_for
 from bigfair.model.network import Network
 from bigfair.model.registry import build_network
 from bigfair.model.titles import Titles
-from bigfair.model.transformer import TransformerShape
 from bigfair.train.data.batches import Batcher
 from bigfair.train.data.samples import HistoryDropout, Samples
 from bigfair.train.data.shapes import fit_shapes
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.settings import TrainSettings
-from bigfair.train.state.start import from_backbone
+from bigfair.train.state.first_weights import backbone_for, from_backbone
 from bigfair.train.step.forward import ExactStep, Head, TitlePass
 from bigfair.train.step.frozen_cache import FrozenCache
 from bigfair.train.step.memory_plan import MemoryPlan, plan_memory
@@ -74,6 +74,7 @@ def case():
         np.zeros(6),
         seen.sum(1) <= 5,
         rng.normal(size=(6, 5, 3)),
+        np.arange(6),
     )
 
 
@@ -89,7 +90,7 @@ def window_of(case, memory, has_student=True, cache=None):
 def our_step(backbone, case, layers, memory, cache_gb, dropout=0.0, has_student=True):
     tokens, _ = case
     settings = TrainSettings(backbone=str(backbone), trainable_layers=layers, attention_heads=4)
-    start = from_backbone(settings)
+    start = from_backbone(settings, backbone_for(settings), Titles(tokens, None))
     network, cache = build_network(start.architecture, dropout), None
     network.load_state_dict(start.weights)
     if frozen := start.architecture.frozen():

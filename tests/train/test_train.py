@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from bigfair.model.architecture import Architecture
+from bigfair.model.backbones.transformer import TransformerShape
 from bigfair.model.registry import build_network
-from bigfair.model.transformer import TransformerShape
 from bigfair.store import Dataset
 from bigfair.store.run import Run
 from bigfair.store.selection import default_step

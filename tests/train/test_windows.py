@@ -17,8 +17,8 @@ from bigfair.train.data.stream import SampleStream
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.schedule import Schedule
 from bigfair.train.settings import TrainSettings
+from bigfair.train.state.first_weights import backbone_for, from_backbone
 from bigfair.train.state.runs import settings_of, titles_for
-from bigfair.train.state.start import from_backbone
 from bigfair.train.step.forward import ExactStep, Head, TitlePass
 from support import assert_same_run, bigfair, finish, logged_steps, losses_of, start, wait_for
 
@@ -42,11 +42,16 @@ def test_a_window_of_one_step_equals_the_exact_path(dataset, tiny_with, tmp_path
     assert_same_run(tmp_path / "windowed", tmp_path / "exact", tolerance=1e-6)
 
 
+def start_of(run):
+    settings = settings_of(run)
+    return from_backbone(settings, backbone_for(settings), titles_for(run, run.dataset()))
+
+
 def test_a_window_equals_whole_backward_passes_with_the_encoder_held(dataset, tiny_with, tmp_path):
     flags = tiny_with(**SGD, window=24, max_steps=7, group_by_user=True)
     bigfair("train", dataset, *flags, "--out", tmp_path / "run")
     run, opened = Run.open(tmp_path / "run"), Dataset.open(dataset)
-    titles, begun = titles_for(run, opened), from_backbone(settings_of(run))
+    titles, begun = titles_for(run, opened), start_of(run)
     network = build_network(begun.architecture, 0.0)
     network.load_state_dict(begun.weights)
     alone, roomy = Ranks(0, 1, torch.device("cpu"), None), 10**6
@@ -81,7 +86,7 @@ def test_an_overflow_does_not_cost_the_encoder_its_window(dataset, tiny_with, tm
     bigfair("train", dataset, *flags, "--zero-stage", 2, "--out", tmp_path / "run")
     assert 0 < losses_of(tmp_path / "run")[0]["overflows"] < 20
     name = "news.transformer.layers.0.inner.weight"
-    begun = from_backbone(settings_of(Run.open(tmp_path / "run"))).weights[name]
+    begun = start_of(Run.open(tmp_path / "run")).weights[name]
     assert (last_weights(tmp_path / "run")[name] - begun).abs().max() > 1e-3
 
 

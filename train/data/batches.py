@@ -21,9 +21,9 @@ class Batch:
     """One step's global batch. Histories and candidates refer to its distinct titles."""
 
     places: Tensor  # [titles], where each lies among its window's slots; padded with zeros
-    histories: Histories  # the teacher's, then the student's if there is one
+    histories: Histories  # the teacher's, then any student's, then any short ones
     candidates: Tensor  # [samples, 5]
-    signals: Tensor  # [samples, 5, 3]
+    signals: Tensor  # [samples, 5, len(MIX_INPUTS)]
     cold: Tensor  # [samples]
 
     def __len__(self) -> int:
@@ -60,6 +60,7 @@ class Batcher:
     has_student: bool
     rank: int = 0
     cache: FrozenCache | None = None
+    has_short_histories: bool = False
 
     def window(self, batches: Sequence[Samples]) -> Window:
         titles, shapes = self.titles, self.shapes
@@ -81,6 +82,8 @@ class Batcher:
         masks = [samples.seen_by_teacher]
         if self.has_student:
             masks.append(samples.seen_by_student)
+        if self.has_short_histories:
+            masks.append(samples.seen_when_short)
 
         def for_each_view(values: Array) -> Tensor:
             return torch.from_numpy(np.concatenate([values] * len(masks)))

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from bigfair.core.hashing import mix, uniform
 from bigfair.core.histories import fed_history
-from bigfair.core.popularity import SIGNALS, unpack_signals
+from bigfair.core.popularity import MIX_INPUTS, SIGNALS, stored_mix_inputs
 from bigfair.core.ragged import Array, Ragged, starts_of_runs
 
 if TYPE_CHECKING:
@@ -18,7 +18,13 @@ if TYPE_CHECKING:
 NON_CLICKS = 4
 MOST_KEPT_TOGETHER = 8  # or one avid reader would fill whole batches
 
-_NON_CLICK_DRAWS, _DROP_DRAWS, _MODEL_DRAWS, _LENGTH_DRAWS = 1, 2, 3, 4
+LONGEST_SHORT_HISTORY = 5
+# So that the mix also serves a caller who keeps only the three signals.
+SHARE_WITHOUT_DETAILS = 0.1
+
+_NON_CLICK_DRAWS, _DROP_DRAWS, _MODEL_DRAWS, _LENGTH_DRAWS, _SHORT_DRAWS, _DETAIL_DRAWS = range(
+    1, 7
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,8 @@ class Samples:
     users: Array  # [samples], numbers in the run's map of users
     uniform_draw: Array  # [samples], in [0, 1), for the model's own use
     cold: Array  # [samples]
-    signals: Array  # [samples, 5, 3], the candidates' popularity; zeros if the run uses none
+    signals: Array  # [samples, 5, len(MIX_INPUTS)]; zeros if the run uses no popularity
+    short_length: Array  # [samples], of the history from which the mix learns how little that says
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -42,6 +49,13 @@ class Samples:
     def __add__(self, other: "Samples") -> "Samples":
         names = [field.name for field in fields(self)]
         return Samples(*(np.concatenate([getattr(self, n), getattr(other, n)]) for n in names))
+
+    @property
+    def seen_when_short(self) -> Array:
+        """The latest few clicks."""
+        from_the_end = self.seen_by_teacher[:, ::-1].cumsum(1)[:, ::-1]
+        seen: Array = self.seen_by_teacher & (from_the_end <= self.short_length[:, None])
+        return seen
 
     def news(self) -> Array:
         """Every use of a title, repeats included."""
@@ -78,10 +92,11 @@ def draw_samples(
     non_clicks = Ragged.from_arrow(table["non_clicks"])
     places = _draw_places(non_clicks.lengths, keys)
     drawn = non_clicks.values[non_clicks.starts[:, None] + places]
-    signals = np.zeros((len(keys), 1 + NON_CLICKS, len(SIGNALS)), np.float16)
+    signals = np.zeros((len(keys), 1 + NON_CLICKS, len(MIX_INPUTS)), np.float16)
     if "signals" in table.column_names:  # A row has its click's, then those of its non-clicks.
         clicks = (non_clicks.starts + np.arange(len(keys)))[:, None]
-        signals = unpack_signals(table["signals"])[np.hstack([clicks, clicks + 1 + places])]
+        signals = stored_mix_inputs(table)[np.hstack([clicks, clicks + 1 + places])]
+        signals[uniform(keys, _DETAIL_DRAWS) < SHARE_WITHOUT_DETAILS, :, len(SIGNALS) :] = 0
     return Samples(
         numbers=numbers,
         history=history,
@@ -92,6 +107,7 @@ def draw_samples(
         uniform_draw=uniform(keys, _MODEL_DRAWS).astype(np.float32),
         cold=table["cold"].to_numpy(),
         signals=signals,
+        short_length=(uniform(keys, _SHORT_DRAWS) * (LONGEST_SHORT_HISTORY + 1)).astype(np.int64),
     )
 
 

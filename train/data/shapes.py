@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bigfair.core.ragged import Array
-from bigfair.model.packing import ROW_TOKENS, lay_out
+from bigfair.model.packing import lay_out, row_tokens_for
 from bigfair.train.data.samples import Samples, distinct_news
 from bigfair.train.data.stream import SampleStream
 
@@ -62,15 +62,18 @@ def fit_shapes(
     windows: Sequence[Sequence[Samples]], title_lengths: Array, ranks: int, micro_batch_tokens: int
 ) -> Shapes:
     lengths = [title_lengths[distinct_news(window)] for window in windows]
-    usual_titles_in_a_row = math.ceil(ROW_TOKENS / np.concatenate(lengths).mean())
+    width = row_tokens_for(title_lengths)
+    usual_titles_in_a_row = math.ceil(width / np.concatenate(lengths).mean())
     most_titles = max(len(distinct_news([batch])) for window in windows for batch in window)
     shapes = Shapes(
         ranks=ranks,
-        most_micro_batch_rows=micro_batch_tokens // ROW_TOKENS,
-        slots_per_row=min(usual_titles_in_a_row + 1, ROW_TOKENS),
+        most_micro_batch_rows=max(1, micro_batch_tokens // width),
+        slots_per_row=min(usual_titles_in_a_row + 1, width),
         titles=math.ceil(most_titles * _GROWTH),
     )
-    needed = [math.ceil(lay_out(each, shapes.slots_per_row).rows / ranks) for each in lengths]
+    needed = [
+        math.ceil(lay_out(each, shapes.slots_per_row, width).rows / ranks) for each in lengths
+    ]
     counts = _least_padding([shapes.in_equal_micro_batches(rows) for rows in needed])
     return replace(shapes, fewest_rows=min(needed), row_counts=counts)
 

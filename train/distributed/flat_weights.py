@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from bigfair.model.backbones.half import halves_in
 from bigfair.model.network import Weights
-from bigfair.model.transformer import Layer
 
 POPULARITY = "popularity"  # It has a learning rate, and so a buffer, of its own.
 _LARGE = 2**22  # A table of embeddings lies alone, which spares its gradient a copy.
@@ -85,9 +85,10 @@ class FlatWeights(nn.Module):
         self.untuned = {
             stored_names[weight]: weight.detach().clone()
             for weight in module.parameters()
-            if not weight.requires_grad
+            if not weight.requires_grad and weight in stored_names
         }
-        layers = {name: each for name, each in module.named_modules() if isinstance(each, Layer)}
+        tuned = {layer for half in halves_in(module) for layer in half.tuned_layers()}
+        layers = {name: each for name, each in module.named_modules() if each in tuned}
         groups = _grouped(module, stored_names, layers)
         module.to(device, dtype)
         for recurrent in (each for each in module.modules() if isinstance(each, nn.RNNBase)):

@@ -13,7 +13,7 @@ from bigfair.train.distributed.devices import DTYPES, resolve_precision
 from bigfair.train.distributed.ranks import cluster_failures, join_ranks
 from bigfair.train.scoring.settings import ScoreSettings
 from bigfair.train.scoring.split_scorer import SplitScorer, TitleEncoding
-from bigfair.train.state.runs import architecture_of, load_frozen, settings_of, titles_for
+from bigfair.train.state.runs import architecture_of, load_fixed, settings_of, titles_for
 from bigfair.train.step.frozen_cache import FrozenCache
 from bigfair.train.step.memory_plan import plan_memory
 
@@ -49,13 +49,14 @@ def score_run(
         titles = titles_for(run, dataset)
         scorer = SplitScorer(run, dataset, split, titles, ranks)
         dtype, cache = DTYPES[precision], None
-        if frozen := load_frozen(run, ranks.device, dtype):
+        fixed, frozen = load_fixed(run, ranks.device, dtype)
+        if frozen:
             # One checkpoint uses each title once, so a cache would gain nothing.
             room = settings.cache_gb if len(steps) > 1 else 0
             uses = scorer.in_use.astype(int)
             cache = FrozenCache(frozen, titles.tokens, uses, room, settings.cache_folder)
         memory = plan_memory(architecture, ranks.device, dtype, settings)
-        encoding = TitleEncoding(cache, dtype, memory.micro_batch_tokens)
+        encoding = TitleEncoding(fixed, cache, dtype, memory.micro_batch_tokens)
         for step in steps:
             ready = scorer.prepare(read_weights(run.weights(step)), encoding)
             if step in curve:

@@ -19,7 +19,7 @@ from bigfair.core.ragged import Array, Ragged
 from bigfair.core.warmth import aucs_by_warmth, sums_by_warmth
 from bigfair.model.kernels.selection import use_kernels_for
 from bigfair.model.network import Network, NewsEncoder, Weights
-from bigfair.model.packing import ROW_TOKENS, PackedTitles
+from bigfair.model.packing import PackedTitles
 from bigfair.model.stored import trained_network
 from bigfair.model.titles import Titles, blocks_of
 from bigfair.store import Dataset, tables
@@ -43,13 +43,15 @@ class NonFiniteScores(BigfairError):
 class TitleEncoding:
     """How titles go through a checkpoint's news encoder."""
 
+    fixed: Weights
     cache: FrozenCache | None
     dtype: torch.dtype
     micro_batch_tokens: int
 
     def apply(self, encoder: NewsEncoder, titles: PackedTitles, device: torch.device) -> Tensor:
         """[rows, slots, size]"""
-        pieces = micro_batches_of(titles, self.micro_batch_tokens // ROW_TOKENS, self.cache)
+        rows = max(1, self.micro_batch_tokens // titles.slots.shape[1])
+        pieces = micro_batches_of(titles, rows, self.cache)
         vectors = []
         for piece in Parcel.of(pieces, device).deliver(device):
             states = self.cache.states(piece.lookup) if self.cache and piece.lookup else None
@@ -81,7 +83,7 @@ class SplitScorer:
 
     def prepare(self, weights: Weights, encoding: TitleEncoding) -> VectorScorer:
         """Encode the titles in use."""
-        network = trained_network(architecture_of(self._run), weights)
+        network = trained_network(architecture_of(self._run), weights, encoding.fixed)
         network.to(self._ranks.device).news.to(encoding.dtype)
         use_kernels_for(self._ranks.device, network)
         return self.with_vectors(network, self._encode(network, encoding))

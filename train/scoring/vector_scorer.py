@@ -3,13 +3,12 @@
 import pyarrow as pa
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from bigfair.core.histories import fed_history
-from bigfair.core.popularity import unpack_signals
+from bigfair.core.popularity import stored_mix_inputs
 from bigfair.core.ragged import Array, Ragged
-from bigfair.model.kernels.dot_products import sampled_dot_products
 from bigfair.model.network import Histories, Network
+from bigfair.model.scorer import Scorer
 from bigfair.store.id_maps import IdMap
 from bigfair.train.data.samples import user_numbers
 
@@ -27,7 +26,7 @@ class VectorScorer:
         has_article: Array,
         users: IdMap | None,
     ) -> None:
-        self._user, self._popularity = network.user, network.popularity
+        self._scorer = Scorer(network.user, network.popularity)
         self._vectors, self._per_news = vectors, network.user.per_news(vectors)
         self.takes_signals = network.popularity is not None
         self._rows, self._has_article, self._users = rows.clip(0), has_article, users
@@ -43,22 +42,12 @@ class VectorScorer:
         known = (self._rows[history], mask, user_numbers(impressions, self._users))
         clicks, seen, numbers = map(torch.from_numpy, known)
         histories = Histories(clicks, seen, numbers, chance=torch.zeros(len(clicks)))
-        users = self._user(self._vectors, self._per_news, histories.to(self._vectors.device))
+        device = self._vectors.device
+        readers = self._scorer.readers(self._vectors, self._per_news, histories.to(device))
         candidates = Ragged.from_arrow(impressions["candidates"])
         shown = Ragged(self._rows[candidates.values], candidates.lengths)
-        interest = _dot_products(users, self._vectors, shown)
-        if not self._popularity:
-            return interest
-        given = (unpack_signals(impressions["signals"]), mask.sum(1)[shown.rows])
-        mixed: Tensor = self._popularity(
-            interest, *(torch.tensor(each, device=users.device) for each in given)
-        )
-        return mixed
-
-
-def _dot_products(users: Tensor, vectors: Tensor, shown: Ragged) -> Tensor:
-    """Of each user with the vectors that their row of `shown` names, end to end."""
-    if users.is_cpu:
-        return sampled_dot_products(users, vectors, shown)
-    owners, rows = (torch.from_numpy(a).to(users.device) for a in (shown.rows, shown.values))
-    return F.embedding(rows, vectors).mul_(F.embedding(owners, users)).sum(1)
+        appeal = None
+        if self.takes_signals:
+            inputs = torch.from_numpy(stored_mix_inputs(impressions))
+            appeal = self._scorer.appeal(inputs.to(device))
+        return self._scorer.of_impressions(readers, self._vectors, shown, appeal)

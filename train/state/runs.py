@@ -2,13 +2,14 @@
 
 import torch
 
-from bigfair.core.console import note
+from bigfair.core.console import note, warn
 from bigfair.core.errors import refuse_changes
 from bigfair.model.architecture import Architecture
+from bigfair.model.backbones.half import Half
 from bigfair.model.kernels.selection import use_kernels_for
-from bigfair.model.stored import frozen_layers, stored_architecture
+from bigfair.model.network import Weights
+from bigfair.model.stored import fixed_weights, frozen_layers, stored_architecture
 from bigfair.model.titles import Titles
-from bigfair.model.transformer import Transformer
 from bigfair.store import Dataset
 from bigfair.store.id_maps import IdMap
 from bigfair.store.location import Location
@@ -21,28 +22,39 @@ def architecture_of(run: Run) -> Architecture:
 
 
 def settings_of(run: Run) -> TrainSettings:
-    return TrainSettings(**run.record.settings)
+    mix = architecture_of(run).popularity_mix if run.uses_popularity else None
+    return TrainSettings.model_validate(run.record.settings | {"popularity_mix": mix})
 
 
-def load_frozen(run: Run, device: torch.device, dtype: torch.dtype) -> Transformer | None:
-    frozen = frozen_layers(architecture_of(run), run.location / FROZEN_FILE)
-    if frozen:
-        use_kernels_for(device, frozen.to(device, dtype))
-    return frozen
+def refuse_other_settings(run: Run, settings: TrainSettings) -> None:
+    stored = settings_of(run)
+    refuse_changes(run.location, stored.defining(), settings.keeping_mix_of(stored).defining())
+
+
+def load_fixed(run: Run, device: torch.device, dtype: torch.dtype) -> tuple[Weights, Half | None]:
+    """The weights that never change, and the backbone's frozen half if it has one."""
+    architecture = architecture_of(run)
+    fixed = fixed_weights(architecture, run.location / FROZEN_FILE, device, dtype)
+    if frozen := frozen_layers(architecture, fixed):
+        use_kernels_for(device, frozen)
+    return fixed, frozen
 
 
 def titles_for(run: Run, dataset: Dataset) -> Titles:
-    table = dataset.tokens(dataset.token_table(run.record.tokenizer_fingerprint, str(run.location)))
+    table = dataset.token_table(run.record.tokenizer_fingerprint, str(run.location))
+    reads_abstracts = architecture_of(run).reads_abstracts
+    if reads_abstracts and not dataset.has_abstracts:
+        warn(f"{run.location} reads abstracts, but {dataset.location} has only titles to give it.")
     numbers = None
     if categories := IdMap.of(run, "categories"):
         numbers = categories.numbers(dataset.read_news(["category"])["category"])
-    return Titles.of(table, numbers)
+    return Titles.of(dataset.tokens(table, reads_abstracts), numbers)
 
 
 def reopen_run(location: Location, dataset: Dataset, settings: TrainSettings) -> Run:
     """An existing run, if the command asks for the same one again."""
     run = Run.open(location)
-    refuse_changes(location, settings_of(run).defining(), settings.defining())
+    refuse_other_settings(run, settings)
     began_with = run.record.dataset
     if began_with.version < dataset.manifest.version:
         dataset = Dataset.open(dataset.location, began_with.version)

@@ -2,18 +2,15 @@
 
 from pydantic import Field
 
-from bigfair.core.settings import Settings
+from bigfair.model.backbones.settings import BackboneSettings
+from bigfair.model.news.settings import NewsSettings
+from bigfair.model.popularity import MixName
+from bigfair.model.users.settings import UserSettings
 
 
-class ModelSettings(Settings, frozen=True):
+class ModelSettings(UserSettings, NewsSettings, BackboneSettings, frozen=True):
     model: str = "plm-nr"
-    backbone: str = "google-bert/bert-base-uncased"
-    trainable_layers: int | None = Field(default=None, ge=0)
-    attention_heads: int = Field(default=16, ge=0)
-    projection_size: int = Field(default=0, ge=0)
-    embedding_size: int = Field(default=300, ge=1)
-    hidden_size: int = Field(default=400, ge=1)
-    glove: str | None = None
     popularity: bool = False
+    popularity_mix: MixName | None = None  # by default a stored run's own, and else adaptive
     dropout: float = Field(default=0.2, ge=0, lt=1)
     init_from: str | None = None

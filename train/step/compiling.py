@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bigfair.core.console import log_file, note
 from bigfair.core.errors import BigfairError
-from bigfair.model.transformer import Layer
+from bigfair.model.backbones.transformer import Layer
 from bigfair.train.data.batches import Batch, Window
 from bigfair.train.step.forward import Head
 from bigfair.train.step.modules import StepModules

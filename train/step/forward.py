@@ -9,9 +9,10 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from bigfair.core.hashing import mix
-from bigfair.model.losses import Objective, Prediction
-from bigfair.model.network import NewsEncoder, UserEncoder, click_scores
-from bigfair.model.popularity import PopularityMix
+from bigfair.model.losses import Objective, Prediction, click_loss
+from bigfair.model.network import NewsEncoder, UserEncoder
+from bigfair.model.popularity import AdaptiveMix, PopularityMix
+from bigfair.model.scorer import Readers, Scorer
 from bigfair.train.data.batches import Batch, MicroBatch, Window
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.step.frozen_cache import FrozenCache
@@ -81,20 +82,32 @@ class Head(nn.Module):
         _seed_dropout(vectors.device, self._seed, step)
         return self.losses(vectors, batch)
 
+    @property
+    def loss_names(self) -> list[str]:
+        learns_short = isinstance(self.popularity, AdaptiveMix)
+        return [*self.objective.names, "short_history"] if learns_short else self.objective.names
+
     def losses(self, vectors: Tensor, batch: Batch) -> Tensor:
-        """The objective's terms, from the [titles, size] vectors of the batch's titles."""
+        """In the order of their names, from the [titles, size] vectors of the batch's titles."""
         vectors = self.projection(vectors)
-        views = (-1, len(batch))  # the teacher's, and perhaps the student's
-        users = self.user(vectors, self.user.per_news(vectors), batch.histories).unflatten(0, views)
+        scorer = Scorer(self.user, self.popularity)
+        readers = scorer.readers(vectors, self.user.per_news(vectors), batch.histories)
         candidates = F.embedding(batch.candidates, vectors)
-        scores = click_scores(users, candidates)
-        clicks = batch.histories.mask.sum(1).view(views)
-        if self.popularity:
-            scores = self.popularity(scores, batch.signals, clicks[..., None])
-        teacher, *students = scores.unbind()
-        student = students[0] if students else None
-        prediction = Prediction(teacher, student, users[0], candidates, clicks[0])
-        return self.objective.terms(prediction, batch.cold)
+        appeal = scorer.appeal(batch.signals)
+
+        def objective_of(readers: Readers) -> Tensor:
+            teacher, *students = scorer.of_samples(readers, candidates, appeal).unbind()
+            student = students[0] if students else None
+            whole = readers[: len(batch)]
+            users = scorer.user_vectors(whole)
+            prediction = Prediction(teacher, student, users, candidates, whole.clicks)
+            return self.objective.terms(prediction, batch.cold)
+
+        if not isinstance(self.popularity, AdaptiveMix):
+            return objective_of(readers)
+        # Detached: only the mix learns from short histories, so they cost heavy users nothing.
+        [short] = scorer.of_samples(readers[-len(batch) :].detach(), candidates.detach(), appeal)
+        return torch.cat([objective_of(readers[: -len(batch)]), click_loss(short)[None]])
 
 
 class ExactStep(nn.Module):

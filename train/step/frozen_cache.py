@@ -13,10 +13,11 @@ from safetensors.torch import load_file, save, save_file
 from torch import Tensor
 
 from bigfair.core.console import Meter, warn
+from bigfair.core.errors import BigfairError
 from bigfair.core.ragged import Array, Ragged, ranges
-from bigfair.model.packing import ROW_TOKENS, PackedTitles, pack
+from bigfair.model.backbones.half import Half
+from bigfair.model.packing import PackedTitles, pack
 from bigfair.model.titles import TITLES_PER_BLOCK, blocks_of
-from bigfair.model.transformer import Transformer
 from bigfair.store.location import local_folder
 
 
@@ -45,7 +46,7 @@ class FrozenCache:
 
     def __init__(
         self,
-        frozen: Transformer,
+        frozen: Half,
         tokens: Ragged,
         uses: Array,
         gigabytes: float,
@@ -54,7 +55,7 @@ class FrozenCache:
         """With a `folder`, a filled cache is kept there for any job that would fill the same."""
         self._frozen, self._tokens = frozen, tokens
         self._like = next(frozen.parameters())
-        size = self._like.shape[-1]
+        size = frozen.size
         by_use = np.argsort(-uses, kind="stable")[: np.count_nonzero(uses)]
         room = gigabytes * 2**30 / (size * self._like.element_size())
         kept = np.sort(by_use[np.cumsum(tokens.lengths[by_use]) <= room])
@@ -71,10 +72,15 @@ class FrozenCache:
 
     def _filled(self, kept: Array) -> Tensor:
         tokens = int(self._tokens.lengths[kept].sum())
-        filled = self._like.new_zeros((1 + tokens, self._like.shape[-1]))
+        filled = self._like.new_zeros((1 + tokens, self._frozen.size))
         with Meter("Caching frozen layers, title", len(kept)) as meter:
             for number, block in enumerate(blocks_of(kept)):
                 states, start = self._compute(block), self._starts[block[0]]
+                if not states.isfinite().all():
+                    raise BigfairError(
+                        f"the frozen layers' output is not finite in {states.dtype}.\n"
+                        "Use --precision bf16, or on a GPU that has none --precision fp32."
+                    )
                 filled[start : start + len(states)] = states
                 meter.update(number * TITLES_PER_BLOCK + len(block))
         return filled
@@ -82,9 +88,9 @@ class FrozenCache:
     def _shared(self, kept: Array, folder: Path) -> Tensor:
         titles, like = self._tokens.take(kept), self._like
         digest = hashlib.sha256(
-            f"{self._frozen.shape} {like.device.type} {torch.__version__}".encode()
+            f"{self._frozen.description} {like.device.type} {torch.__version__}".encode()
         )
-        for content in (save(self._frozen.state_dict()), titles.lengths.data, titles.values.data):
+        for content in (save(dict(self._frozen.fixed())), titles.lengths.data, titles.values.data):
             digest.update(content)
         file = folder / f"frozen-1-{digest.hexdigest()[:20]}.safetensors"
         with suppress(OSError, SafetensorError):
@@ -137,4 +143,4 @@ class FrozenCache:
         packed, places = pack(self._tokens, news)
         row, slot = np.divmod(places.numpy(), packed.news.shape[1])
         first_token = (packed.slots.numpy()[row] == slot[:, None]).argmax(1)
-        return packed, row * ROW_TOKENS + first_token
+        return packed, row * packed.slots.shape[1] + first_token

@@ -58,7 +58,7 @@ class Learner:
 
     @property
     def loss_names(self) -> list[str]:
-        return self.modules.head.objective.names
+        return self.modules.head.loss_names
 
     @property
     def loss_scale(self) -> float:

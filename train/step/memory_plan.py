@@ -4,15 +4,19 @@ from dataclasses import dataclass
 
 import torch
 
+from bigfair.core.tokenizer import TOKENS_WITH_ABSTRACT
 from bigfair.model.architecture import Architecture
 from bigfair.model.attention import POOLING_UNITS
+from bigfair.model.backbones.stock import StockShape
+from bigfair.model.backbones.transformer import TransformerShape
 from bigfair.model.packing import ROW_TOKENS
-from bigfair.model.transformer import TransformerShape
 from bigfair.train.step.settings import MemorySettings
 
 # A CPU is fastest when a micro-batch fits its caches, and a GPU when it gets few, large kernels.
 _MICRO_BATCH_TOKENS = {"cpu": 2_048, "cuda": 16_384}
 _WORD_MODELS_MICRO_BATCH_TOKENS = 65_536  # Each makes a gradient for every word there is.
+_FEWEST_MICRO_BATCH_TOKENS = 512
+_GB = 2**30
 
 
 @dataclass(frozen=True)
@@ -24,44 +28,79 @@ class MemoryPlan:
 def plan_memory(
     architecture: Architecture, device: torch.device, dtype: torch.dtype, settings: MemorySettings
 ) -> MemoryPlan:
-    if architecture.backbone:
-        values, masks = _kept_by_a_backbone(architecture.backbone, architecture.trainable_layers)
-        usual = _MICRO_BATCH_TOKENS[device.type]
-    else:
-        values, masks = _kept_by_a_word_model(architecture)
+    kept_tokens = int(settings.activation_gb * _GB / bytes_per_token(architecture, dtype))
+    usual = _MICRO_BATCH_TOKENS[device.type]
+    if not architecture.backbone:
         usual = _WORD_MODELS_MICRO_BATCH_TOKENS
-    bytes_per_token = values * dtype.itemsize + masks
-    return MemoryPlan(
-        micro_batch_tokens=settings.micro_batch_tokens or usual,
-        kept_tokens=int(settings.activation_gb * 2**30 / bytes_per_token),
-    )
+    elif isinstance(architecture.backbone, StockShape):
+        # One micro-batch is always kept, and a large model's usual one would fill the device.
+        usual = min(usual, max(kept_tokens, _FEWEST_MICRO_BATCH_TOKENS))
+    return MemoryPlan(settings.micro_batch_tokens or usual, kept_tokens)
 
 
-def _kept_by_a_backbone(shape: TransformerShape, layers: int) -> tuple[int, int]:
+def gigabytes_needed(
+    fixed: int, tuned: int, cache_gb: float, dtype: torch.dtype, settings: MemorySettings
+) -> dict[str, float]:
+    """By one rank that shares nothing with others, from its numbers of parameters."""
+    weight_and_gradient = 2 * dtype.itemsize
+    in_fp32 = 4 * 4  # a master weight, its gradient and Adam's two moments
+    return {
+        "fixed weights": fixed * dtype.itemsize / _GB,
+        "tuned weights and their optimizer": tuned * (weight_and_gradient + in_fp32) / _GB,
+        "activations": settings.activation_gb,
+        "the cache": cache_gb,
+    }
+
+
+def bytes_per_token(architecture: Architecture, dtype: torch.dtype) -> int:
+    """What the news encoder keeps for the backward pass."""
+    row = TOKENS_WITH_ABSTRACT if architecture.reads_abstracts else ROW_TOKENS
+    if not (shape := architecture.backbone):
+        values, masks = _kept_by_a_word_model(architecture, row)
+        return values * dtype.itemsize + masks
+    if isinstance(shape, StockShape):
+        layer, layer_masks = _kept_by_a_stock_layer(shape, architecture.lora_rank, row)
+    else:
+        layer, layer_masks = _kept_by_our_layer(shape, row)
+    embeddings = 2 * shape.size
+    top_attention = 5 * shape.size + row  # its input, queries, keys, values and output
+    pooling = shape.size + 2 * POOLING_UNITS + row
+    outer_masks = 2 * shape.size  # after the embeddings, and before the pooling
+    outer = (embeddings + top_attention + pooling) * dtype.itemsize + outer_masks
+    return architecture.trainable_layers * (layer * dtype.itemsize + layer_masks) + outer
+
+
+def _kept_by_our_layer(shape: TransformerShape, row: int) -> tuple[int, int]:
     """For one token: the values that autograd keeps, and the bytes of dropout's masks."""
     state = shape.size
     query_key_value = 3 * state
-    scores = ROW_TOKENS * shape.heads
+    scores = row * shape.heads
     inputs_of_linear_maps = 3 * state  # The fourth map's is computed again, from `inner`.
     inputs_of_norms = 2 * state
     inner = shape.inner_size
     scores_before_and_after_dropout = 2 * scores
     layer = query_key_value + inputs_of_linear_maps + inputs_of_norms + inner
-    layer += scores_before_and_after_dropout
-    layer_masks = 2 * state + scores
-
-    embeddings = 2 * state
-    top_attention = state + query_key_value + state + ROW_TOKENS
-    pooling = state + 2 * POOLING_UNITS + ROW_TOKENS
-    outer_masks = 2 * state  # after the embeddings, and before the pooling
-    return layers * layer + embeddings + top_attention + pooling, layers * layer_masks + outer_masks
+    return layer + scores_before_and_after_dropout, 2 * state + scores
 
 
-def _kept_by_a_word_model(architecture: Architecture) -> tuple[int, int]:
+def _kept_by_a_stock_layer(shape: StockShape, lora_rank: int, row: int) -> tuple[int, int]:
+    """A bound for the usual families."""
+    state = shape.size
+    norms = 2 * 3 * state  # Each keeps its input in fp32, and its result before the gain.
+    query_key_value = 3 * state
+    inputs_of_linear_maps = 3 * state
+    inner = 5 * shape.inner_size  # A gated unit keeps four, and GPT-2's written-out GELU five.
+    scores = row * shape.heads
+    adapters = 7 * lora_rank
+    layer = norms + query_key_value + inputs_of_linear_maps + inner + 2 * scores + adapters
+    return layer, 2 * state + scores
+
+
+def _kept_by_a_word_model(architecture: Architecture, row: int) -> tuple[int, int]:
     """A bound that holds for all three."""
     words_with_neighbours = 6 * architecture.embedding_size
     contexts = 6 * architecture.hidden_size  # NRMS's queries, keys and values, and what follows
-    scores = 2 * ROW_TOKENS * architecture.attention_heads
-    pooling = 2 * POOLING_UNITS + ROW_TOKENS
+    scores = 2 * row * architecture.attention_heads
+    pooling = 2 * POOLING_UNITS + row
     masks = architecture.embedding_size + architecture.hidden_size
     return words_with_neighbours + contexts + scores + pooling, masks

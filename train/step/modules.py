@@ -38,7 +38,10 @@ class StepModules:
         """The network's weights move into flat buffers on the device."""
         if not settings.compile:  # The compiler makes its own kernels, from torch's plain ones.
             use_kernels_for(ranks.device, network)
-        names: dict[Tensor, str] = {weight: name for name, weight in network.named_parameters()}
+        stored = network.state_dict()  # which leaves out a backbone's fixed weights
+        names: dict[Tensor, str] = {
+            w: name for name, w in network.named_parameters() if name in stored
+        }
         titles = TitlePass(network.news, cache, ranks, kept_tokens, settings.seed, dtype)
         head = Head(network.user, settings.seed, _objective(settings), network.popularity)
         if not settings.window:

@@ -31,8 +31,8 @@ from bigfair.store.location import Location
 _REQUIRED, _OPTIONAL = ("user_id", "news_id", "time"), ("impression_id", "clicked")
 _NEWS = Roles(
     ("news_id", "title"),
-    ("category", "published"),
-    aliases={"published": ["published_at", "published_time"]},
+    ("abstract", "category", "published"),
+    aliases={"abstract": ["subtitle"], "published": ["published_at", "published_time"]},
 )
 
 

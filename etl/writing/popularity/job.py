@@ -38,7 +38,7 @@ def add_popularity(
     lacking = {part.day_number for part in parts if not part.signals}
     kept = {
         day: entry
-        for day, entry in (before.days if before else {}).items()
+        for day, entry in (before.days if before and before.has_details else {}).items()
         if entry.stamp == stamps.get(day) and day not in lacking
     }
     note("Counting popularity")
@@ -58,6 +58,8 @@ def add_popularity(
         reports[day] = DataFile.model_validate_json(own)
         days[day] = PopularityDay(stamp=stamps[day], totals=DataFile.model_validate_json(totals))
 
+    stale = [part for part in parts if part.day_number in reports]
+
     def look(some: Iterator[Part]) -> Iterator[pa.Table]:
         @lru_cache(1)
         def known_on(day: int) -> tuple[pa.Table, dict[int, pa.Table]]:
@@ -65,14 +67,15 @@ def add_popularity(
             return tables.read_table(staging, reports[day]).combine_chunks(), totals
 
         for part in some:
-            done = write_signals(location, part, *known_on(part.day_number), articles)
+            done = write_signals(location, part, stale, *known_on(part.day_number), articles, delay)
             yield pa.table({"json": [done.model_dump_json()]})
 
-    stale = [part for part in parts if part.day_number in reports]
     written = (row["json"] for row in scatter(spark, stale, look, RECORDS).collect())
     fresh = map(Part.model_validate_json, written)  # in the order of `stale`
     updated = [next(fresh) if part.day_number in reports else part for part in parts]
-    return updated, Popularity(delay_seconds=delay, days=dict(sorted(days.items())))
+    return updated, Popularity(
+        delay_seconds=delay, days=dict(sorted(days.items())), has_details=True
+    )
 
 
 def _sources(parts: Sequence[Part], delay: int) -> dict[int, list[Part]]:

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from bigfair.core.errors import InputError
-from bigfair.core.pretrained import pretrained_file
-from bigfair.model.transformer import ACTIVATIONS, Transformer, TransformerShape
+from bigfair.model.backbones.files import weight_files
+from bigfair.model.backbones.transformer import ACTIVATIONS, Transformer, TransformerShape
 
 # Their name for each of our weights.
 _NAMES = {
@@ -57,15 +57,13 @@ def load_unilm(name: str, config: dict[str, Any]) -> tuple[TransformerShape, dic
 
 
 def _read(name: str) -> dict[str, Tensor]:
-    if (file := pretrained_file(name, "model.safetensors")) is None:
-        raise InputError(
-            f"{name} has no model.safetensors, and pickled weights can run code when loaded.\n"
-            "If you trust the checkpoint, convert it once, as docs/models.md shows."
-        )
-    try:
-        return {key.removeprefix("bert."): value.float() for key, value in load_file(file).items()}
-    except SafetensorError as error:
-        raise InputError(f"{file} is damaged ({error}). Copy it again.") from error
+    weights: dict[str, Tensor] = {}
+    for file in weight_files(name):
+        try:
+            weights |= load_file(file)
+        except SafetensorError as error:
+            raise InputError(f"{file} is damaged ({error}). Copy it again.") from error
+    return {key.removeprefix("bert."): value.float() for key, value in weights.items()}
 
 
 def _shape(config: dict[str, Any]) -> TransformerShape:
@@ -94,4 +92,4 @@ def _take(ours: str, theirs: dict[str, Tensor]) -> Tensor:
     weight = theirs.pop(key)
     if ours == "embeddings.segment":
         return weight[0]
-    return weight.T if ours == "distance_bias.table" else weight
+    return weight.T.contiguous() if ours == "distance_bias.table" else weight

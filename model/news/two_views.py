@@ -1,13 +1,13 @@
-"""NAML (Wu et al., 2019): attention over two views of an article, its title and its category."""
+"""NAML (Wu et al., 2019): attention over two views of an article, its text and its category."""
 
 import torch
 from torch import Tensor, nn
 
-from bigfair.model.architecture import Architecture, Model
+from bigfair.model.architecture import Architecture
 from bigfair.model.attention import AdditivePooling
-from bigfair.model.network import NewsEncoder, PoolingUserEncoder
+from bigfair.model.network import NewsEncoder
+from bigfair.model.news.cnn import CnnTitleEncoder
 from bigfair.model.packing import PackedTitles
-from bigfair.model.words import CnnTitleEncoder
 
 CATEGORY_SIZE = 100
 
@@ -30,8 +30,5 @@ class TwoViewEncoder(NewsEncoder):
         return vectors.view(*titles.categories.shape, self.size)
 
 
-def _news_encoder(architecture: Architecture, dropout: float) -> NewsEncoder:
+def naml_encoder(architecture: Architecture, dropout: float) -> NewsEncoder:
     return (TwoViewEncoder if architecture.categories else CnnTitleEncoder)(architecture, dropout)
-
-
-MODEL = Model(_news_encoder, lambda _, size: PoolingUserEncoder(size), uses_categories=True)

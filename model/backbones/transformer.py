@@ -1,7 +1,7 @@
 """A BERT-style encoder over packed titles, which can be cut between any two layers.
 
 Owning these few lines lets frozen layers be cached, and keeps the names of stored weights
-independent of the transformers library. `pretrained.py` fills it and checks it.
+independent of the transformers library. `bert_family.py` and `unilm.py` fill it.
 """
 
 import math
@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bigfair.model.activated_linear import ActivatedLinear
 from bigfair.model.attention import SelfAttention
+from bigfair.model.backbones.activated_linear import ActivatedLinear
+from bigfair.model.backbones.half import Half
 from bigfair.model.packing import PackedTitles
 
 Activation = Literal["gelu", "gelu_tanh", "relu"]
@@ -46,6 +47,15 @@ class TransformerShape:
     epsilon: float
     distance_buckets: int = 0  # of a relative position bias, as in UniLMv2 and MPNet
     max_distance: int = 128
+
+    def lower(self, tuned_layers: int) -> Half | None:
+        cut = self.layers - tuned_layers
+        return Transformer(self, range(cut), embeds=True, dropout=0.0).keep_fixed() if cut else None
+
+    def upper(self, tuned_layers: int, lora_rank: int, dropout: float) -> Half:
+        assert not lora_rank, "adapters go on transformers' own modules"
+        cut = self.layers - tuned_layers
+        return Transformer(self, range(cut, self.layers), embeds=not cut, dropout=dropout)
 
 
 class Embeddings(nn.Module):
@@ -108,20 +118,21 @@ class DistanceBias(nn.Module):
         return (offset > 0) * half + torch.where(distance < exact, distance, far)
 
 
-class Transformer(nn.Module):
+class Transformer(Half):
     """The layers with the given numbers. It starts from token ids if it holds the embeddings."""
 
     def __init__(
         self, shape: TransformerShape, layers: range, embeds: bool, dropout: float
     ) -> None:
-        super().__init__()
-        self.shape = shape
+        super().__init__(shape.size, (shape, layers))
         self.embeddings = Embeddings(shape, dropout) if embeds else None
         self.layers = nn.ModuleDict({str(number): Layer(shape, dropout) for number in layers})
         self.distance_bias = DistanceBias(shape) if shape.distance_buckets and layers else None
 
+    def tuned_layers(self) -> list[nn.Module]:
+        return list(self.layers.values())
+
     def forward(self, titles: PackedTitles, states: Tensor | None = None) -> Tensor:
-        """Token states as [rows, tokens, size]. `states` is the output of the layers below."""
         if self.embeddings:
             states = self.embeddings(titles)
         assert states is not None

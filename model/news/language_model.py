@@ -1,14 +1,14 @@
-"""PLM-NR: a pretrained language model reads each title, and attention pools the rest."""
+"""The news encoder of PLM-NR: a pretrained language model reads the text, and attention pools it."""
 
 from torch import Tensor, nn
 
-from bigfair.model.architecture import Architecture, Model
+from bigfair.model.architecture import Architecture
 from bigfair.model.attention import AdditivePooling, SelfAttention
-from bigfair.model.network import NewsEncoder, PoolingUserEncoder
+from bigfair.model.network import NewsEncoder
 from bigfair.model.packing import PackedTitles
 
 
-class TitleEncoder(NewsEncoder):
+class LanguageModelEncoder(NewsEncoder):
     def __init__(self, architecture: Architecture, dropout: float) -> None:
         assert architecture.backbone
         width, heads = architecture.backbone.size, architecture.attention_heads
@@ -35,6 +35,3 @@ class TitleEncoder(NewsEncoder):
     def give_up_projection(self) -> nn.Module:
         projection, self.projection = self.projection, None
         return projection or nn.Identity()
-
-
-MODEL = Model(TitleEncoder, lambda _, size: PoolingUserEncoder(size), reads="backbone")

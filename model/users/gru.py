@@ -1,12 +1,11 @@
-"""LSTUR (An et al., 2019): a GRU over the history, started from an embedding of the user's id."""
+"""A GRU over the history. In LSTUR (An et al., 2019) it starts from an embedding of the user's id."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bigfair.model.architecture import Architecture, Model
+from bigfair.model.architecture import Architecture
 from bigfair.model.network import Histories, UserEncoder
-from bigfair.model.words import CnnTitleEncoder
 
 FORGETS_USER = 0.5  # in training, so that the model also learns to do without the id
 
@@ -58,6 +57,3 @@ class GruUserEncoder(UserEncoder):
         recalled = F.linear(state, self.recurrent_weight, self.recurrent_bias).chunk(3, -1)
         proposal = (new + (reset + recalled[0]).sigmoid() * recalled[2]).tanh()
         return torch.lerp(proposal, state, (update + recalled[1]).sigmoid())
-
-
-MODEL = Model(CnnTitleEncoder, GruUserEncoder, uses_user_ids=True)

@@ -1,4 +1,4 @@
-"""The small models' first layers: word embeddings, and a CNN over them."""
+"""The news encoder of LSTUR (An et al., 2019), which is also NAML's view of the text."""
 
 import torch
 from torch import Tensor, nn
@@ -7,23 +7,8 @@ from torch.nn import functional as F
 from bigfair.model.architecture import Architecture
 from bigfair.model.attention import AdditivePooling
 from bigfair.model.network import NewsEncoder
+from bigfair.model.news.words import WordEmbeddings
 from bigfair.model.packing import PackedTitles
-
-
-class WordEmbeddings(nn.Module):
-    """A run fills each of these from GloVe, if it is given."""
-
-    def __init__(self, architecture: Architecture, dropout: float) -> None:
-        super().__init__()
-        self.table = nn.Parameter(
-            0.1 * torch.randn(architecture.words, architecture.embedding_size)
-        )
-        self.dropout = nn.Dropout(dropout)
-
-    def forward(self, titles: PackedTitles) -> Tensor:
-        """[rows, tokens, embedding size]"""
-        words: Tensor = self.dropout(F.embedding(titles.token_ids, self.table))
-        return words
 
 
 class CnnTitleEncoder(NewsEncoder):

@@ -1,0 +1,1 @@
+"""News encoders, one in each file. Each goes with any user encoder."""

@@ -1,0 +1,1 @@
+"""User encoders, one in each file. Each goes with any news encoder."""
