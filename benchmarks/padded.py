@@ -28,6 +28,7 @@ class PaddedRecommender(nn.Module):
         super().__init__()
         self.backbone = AutoModel.from_pretrained(backbone, dtype=torch.float32)
         self.backbone.pooler = None
+        self.backbone.config.use_cache = False
         size, self.heads = self.backbone.config.hidden_size, heads
         self.query_key_value = nn.Linear(size, 3 * size)
         self.dropout = nn.Dropout()
@@ -38,10 +39,17 @@ class PaddedRecommender(nn.Module):
                 module.p = dropout
         self.train()
 
-    def tune_only(self, top_layers: int) -> None:
+    def tune_only(self, top_layers: int | None, lora_rank: int = 0) -> None:
         """The rest run without dropout and without a graph, which is the cheapest they can."""
-        for part in (self.backbone.embeddings, self.backbone.encoder.layer[:-top_layers]):
-            part.requires_grad_(False).eval()
+        layers = next(each for each in self.backbone.modules() if isinstance(each, nn.ModuleList))
+        first = len(layers) - (top_layers or len(layers))
+        self.backbone.requires_grad_(False).eval()
+        layers[first:].requires_grad_(not lora_rank).train()
+        if lora_rank:
+            from peft import LoraConfig, inject_adapter_in_model
+
+            config = LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules="all-linear")
+            inject_adapter_in_model(config, layers[first:])
 
     def news(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         """[..., 30] token ids to [..., size] vectors."""

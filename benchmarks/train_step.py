@@ -40,15 +40,17 @@ def parse() -> argparse.Namespace:
     add("dataset", help="what `bigfair etl` wrote, with the backbone's tokens")
     add("--backbone", default="google-bert/bert-base-uncased")
     add("--trainable-layers", type=int, help="tune only the top N layers")
+    add("--lora-rank", type=int, default=0, help="tune them by adapters")
     add("--batch-size", type=int, default=32)
     add("--window", type=int, default=1_024, help="samples for each update of the fast encoder")
     add("--rounds", type=int, default=3)
     add("--compile", action="store_true")
+    add("--exact-only", action="store_true", help="leave out the fast preset")
     return parser.parse_args()
 
 
 def trainer_for(options, cleanup: ExitStack, preset: str, steps: int, **flags):
-    names = ("backbone", "trainable_layers", "batch_size", "compile")
+    names = ("backbone", "trainable_layers", "lora_rank", "batch_size", "compile")
     flags |= {name: getattr(options, name) for name in names}
     flags |= {"max_steps": steps, "eval_every": steps, "epochs": steps}
     run = Location.of(cleanup.enter_context(tempfile.TemporaryDirectory()))
@@ -92,29 +94,32 @@ def measure(options, cleanup: ExitStack):
     fast_steps = window_steps * (options.rounds + (2 if ON_GPU else 0))
     trainer = trainer_for(options, cleanup, "paper", exact_steps)
     exact, device = Ours(trainer), trainer.ranks.device
-    fast = Ours(trainer_for(options, cleanup, "fast", fast_steps, window=options.window))
+    ours = {EXACT: (exact, steps)}  # with the windows that each takes in a turn
+    if not options.exact_only:
+        fast = trainer_for(options, cleanup, "fast", fast_steps, window=options.window)
+        ours[FAST] = Ours(fast), 1
 
     dataset = trainer.run.dataset()
     titles = titles_for(trainer.run, dataset)
     stream = SampleStream(dataset, titles.has_article, options.batch_size, HistoryDropout(0), 0)
     batches = list(stream.batches(0, exact_steps))  # those that the exact trainer gets
-    baselines = Baselines(options.backbone, options.trainable_layers, titles, device, ON_GPU)
+    baselines = Baselines(options, titles, device, ON_GPU)
     ways = at_their_best(baselines, batches[0])
-    exact.take(steps)
-    if ON_GPU:
-        fast.take(1)
+    for name, (way, windows) in ours.items():
+        if ON_GPU or name == EXACT:
+            way.take(windows)
 
     rounds, memory = defaultdict(list), defaultdict(int)
     for number in range(1, options.rounds + 1):
         same = batches[number * steps : (number + 1) * steps]
         turns = {name: partial(total_work, way, same) for name, way in ways.items()}
-        turns |= {EXACT: partial(exact.take, steps), FAST: partial(fast.take, 1)}
+        turns |= {name: partial(way.take, windows) for name, (way, windows) in ours.items()}
         for name, turn in turns.items():
             work, held = with_peak(device, turn)
             rounds[name].append(work)
             memory[name] = max(memory[name], held)
             note(f"Round {number}, {name}: {work.rate:,.2f} samples/s")
-    busy = {EXACT: exact.gpu_busy_share(steps), FAST: fast.gpu_busy_share(1)} if ON_GPU else {}
+    busy = {name: way.gpu_busy_share(windows) for name, (way, windows) in ours.items() if ON_GPU}
     return rounds, memory, busy
 
 

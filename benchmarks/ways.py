@@ -34,12 +34,12 @@ class Baselines:
     On a CPU they get our kernels, so that a ratio shows only what a GPU would gain too.
     """
 
-    def __init__(self, backbone: str, top_layers: int | None, titles, device, half: bool) -> None:
-        self._model = PaddedRecommender(backbone, HEADS, DROPOUT).to(device)
-        use_kernels_for(device, self._model)
-        if top_layers:
-            self._model.tune_only(top_layers)
-        padded = padded_titles(titles.tokens, self._model.backbone.config.pad_token_id)
+    def __init__(self, options, titles, device, half: bool) -> None:
+        self._model = PaddedRecommender(options.backbone, HEADS, DROPOUT)
+        if options.trainable_layers or options.lora_rank:
+            self._model.tune_only(options.trainable_layers, options.lora_rank)
+        use_kernels_for(device, self._model.to(device))
+        padded = padded_titles(titles.tokens, self._model.backbone.config.pad_token_id or 0)
         self._ids, self._mask = (each.to(device) for each in padded)
         self._lengths = titles.tokens.lengths
         self._tuned = [each for each in self._model.parameters() if each.requires_grad]

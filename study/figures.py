@@ -26,6 +26,7 @@ def sections_of(arms: Sequence[Arm]) -> list[Section]:
     pairs = {name: _without_and_with(own) for name, own in variants.items()}
     sections = {
         "Small against big (the paper's Figure 1)": _sizes([pair[0] for pair in pairs.values()]),
+        "AUC against parameters": _ladder([pair[0] for pair in pairs.values()]),
         "With and without BigFair (Figures 4 and 5)": _side_by_side(list(pairs.values())),
         "Over training (Figures 2 and 6)": (f for pair in pairs.values() for f in _curves(pair)),
         "By history length (Figure 7)": map(_by_history, pairs.values()),
@@ -76,6 +77,20 @@ def _sizes(arms: Sequence[Arm]) -> Iterator[tuple[str, str]]:
         )
 
 
+def _ladder(arms: Sequence[Arm]) -> Iterator[tuple[str, str]]:
+    """The first arm of each backbone, or of each model that has none, from small to big."""
+    firsts = {arm.settings.get("backbone", arm.settings["model"]): arm for arm in reversed(arms)}
+    rungs = [(arm.parameters / 1e6, arm) for arm in firsts.values() if arm.parameters]
+    rungs.sort(key=lambda rung: rung[0])
+    if len(rungs) > 1:
+        series = [
+            Series(f"{bucket} users", _points((size, arm.selected[bucket]) for size, arm in rungs))
+            for bucket in _SIDES
+        ]
+        chart = line_chart("By the model's size", "Parameters (millions)", series, log_x=True)
+        yield "parameters", chart
+
+
 def _side_by_side(pairs: Sequence[list[Arm]]) -> Iterator[tuple[str, str]]:
     pairs = [pair for pair in pairs if pair[-1].bigfair_effect]
     names = [pair[0].variant for pair in pairs]
@@ -93,7 +108,7 @@ def _side_by_side(pairs: Sequence[list[Arm]]) -> Iterator[tuple[str, str]]:
     if pairs:
         yield (
             "bigfair-effect",
-            dot_chart("With less without", "AUC (points)", series, names, zero=True),
+            dot_chart("With minus without", "AUC (points)", series, names, zero=True),
         )
 
 

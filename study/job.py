@@ -15,6 +15,7 @@ from bigfair.store import Dataset
 from bigfair.store.location import Location, local_folder
 from bigfair.store.lock import LOCK_FILE
 from bigfair.store.ownership import FolderKind
+from bigfair.store.run import Run
 from bigfair.store.selection import Selection
 from bigfair.study.plan import Cell, StudyFile, read_study
 from bigfair.study.report import verdicts_of, write_study_report
@@ -102,7 +103,8 @@ def _report(
     runs = [runner.run_of(cell) for cell in cells]
     selection = Selection(max_heavy_loss=study.max_heavy_loss)
     totalled = total_runs(runs, runner.dataset.location, Question(), selection)
-    findings = findings_of(cells, totalled, failed, study.baseline_drop_ratio)
+    parameters = [Run.open(run).record.parameters for run in runs]
+    findings = findings_of(cells, totalled, failed, parameters, study.baseline_drop_ratio)
     published = study.published and not totalled.popularity
     if published != study.published:
         warn("the published figures are left out, since a run with popularity does not compare.")

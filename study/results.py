@@ -22,6 +22,7 @@ class Arm(BaseModel):
     variant: str
     drop_ratio: float
     is_big: bool
+    parameters: int | None  # None for a run of the first release
     seeds: list[int]
     settings: dict[str, Any]
     best_for_all: ByBucket
@@ -58,6 +59,7 @@ class _Run:
     result: RunResult
     totals: dict[int, Totals]
     what_if: dict[int, Totals]
+    parameters: int | None
 
     def auc(self, step: int | None, cells: slice) -> Estimate | None:
         return None if step is None else self.totals[step].estimate(cells)
@@ -74,12 +76,15 @@ def findings_of(
     cells: Sequence[Cell],
     totalled: TotalledRuns,
     failed: dict[str, str],
+    parameters: Sequence[int | None],
     baseline_drop_ratio: float | None,
 ) -> Findings:
     evaluation = totalled.evaluation()
     arms: dict[tuple[str, float], dict[int, _Run]] = defaultdict(dict)
-    for cell, result, model in zip(cells, evaluation.runs, totalled.models, strict=True):
-        run = _Run(cell, result, dict(model.totals), dict(model.what_if))
+    for cell, result, model, size in zip(
+        cells, evaluation.runs, totalled.models, parameters, strict=True
+    ):
+        run = _Run(cell, result, dict(model.totals), dict(model.what_if), size)
         arms[cell.variant, cell.settings.drop_ratio][cell.settings.seed] = run
     variants = list(dict.fromkeys(variant for variant, _ in arms))
     keys = sorted(arms, key=lambda key: (variants.index(key[0]), key[1]))
@@ -137,6 +142,7 @@ def _arm(
         variant=one.cell.variant,
         drop_ratio=one.cell.settings.drop_ratio,
         is_big=one.cell.is_big,
+        parameters=one.parameters,
         seeds=list(runs),
         settings={k: v for k, v in one.result.settings.items() if k != "seed"},
         best_for_all=aucs(lambda result: result.best_overall_step, buckets.named),

@@ -12,6 +12,8 @@ from support import NEWS, bigfair, config_file, mind_folder
 # Two test processes share the cores, and no client may go looking for a cloud's metadata service.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# The tests' Spark jobs end before Java's optimizing compiler would pay for itself.
+os.environ.setdefault("SPARK_SUBMIT_OPTS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -156,8 +156,13 @@ def stored_training(folder):
     return shutil.copytree(ROOT / "tests/stored/1-unfinished", folder / "stored")
 
 
-def stored_command(case, out):
+def released_command(case, out):
     return ["train", "dataset", "--config", f"settings/{case}.toml", "--out", out]
+
+
+def stored_command(case, out):
+    """It trains anew what the stored run trained."""
+    return [*released_command(case, out), "--popularity-mix", "basic"]
 
 
 def assert_losses_as_stored(run, case, tolerance):

@@ -16,17 +16,22 @@ from support import (
     impressions_of,
     logged_steps,
     refused,
-    stored_command,
+    released_command,
     stored_training,
 )
 
 
-@pytest.fixture(params=[1])
+@pytest.fixture
 def stored(request, tmp_path):
-    return shutil.copytree(ROOT / f"tests/stored/{request.param}", tmp_path / "stored")
+    version = getattr(request, "param", 1)
+    return shutil.copytree(ROOT / f"tests/stored/{version}", tmp_path / "stored")
 
 
-@pytest.mark.parametrize("model", ["plm-nr", "naml", "lstur", "nrms"])
+@pytest.mark.parametrize(
+    ("stored", "model"),
+    [(1, "plm-nr"), (1, "naml"), (1, "lstur"), (1, "nrms"), (2, "plm-nr")],
+    indirect=["stored"],
+)
 def test_a_stored_run_gives_the_scores_that_it_gave(stored, model):
     run = Run.open(stored / "runs" / model)
     scores = run.scores(Dataset.open(stored / "dataset").identity("test"), 1)
@@ -53,7 +58,7 @@ def test_an_unfinished_run_goes_on_as_its_own_release_did(tmp_path, monkeypatch,
     monkeypatch.chdir(stored_training(tmp_path))
     run = f"runs/{case}"
     before = logged_steps(run)
-    outcome = bigfair(*stored_command(case, run), "--zero-stage", stage)
+    outcome = bigfair(*released_command(case, run), "--zero-stage", stage)
     assert "from step 8" in outcome.err and "finished at step 20" in outcome.out
     assert 0 < before < logged_steps(run)
     assert_losses_as_stored(run, case, 0.01 if "fp16" in case else 2e-5)
@@ -80,6 +85,29 @@ def test_a_stored_dataset_takes_popularity_and_its_runs_keep_their_scores(stored
     assert Dataset.open(stored / "dataset", 1).identity("test") == before
 
 
+def test_a_dataset_with_only_three_signals_serves_the_adaptive_mix_and_takes_the_rest(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(stored_training(tmp_path))
+    train = released_command("plm-nr", "run")
+    assert "bigfair etl popularity" in bigfair(*train, "--max-steps", 2).err
+    bigfair("etl", "popularity", "dataset")
+    before, after = Dataset.open("dataset", 1), Dataset.open("dataset")
+    assert (before.manifest.format_version, after.manifest.format_version) == (1, 2)
+    for old, new in zip(
+        *(impressions_of(each, "test").values() for each in (before, after)), strict=True
+    ):
+        np.testing.assert_allclose(np.array(new["signals"])[:, :3], old["signals"], atol=5e-3)
+    # It never saw the details, so they must not move its scores.
+    bigfair("score", "run")
+    bigfair("score", "run", "--dataset", "dataset")
+    scores = (Run.open("run").scores(each.identity("test"), 2).read() for each in (before, after))
+    np.testing.assert_allclose(
+        *(np.concatenate(each["scores"].to_pylist()) for each in scores), atol=5e-3
+    )
+
+
+@pytest.mark.parametrize("stored", [1, 2], indirect=True)
 def test_a_stored_model_recommends_what_it_did(stored):
     expected = json.loads((stored / "recommendations.json").read_text())["recommendations"]
     ours = bigfair("recommend", stored / "model", "--history", "N1", "--json").json()

@@ -67,6 +67,9 @@ def train(
     popularity: Annotated[
         bool | None, option("Mix each candidate's recent popularity into its score.")
     ] = None,
+    popularity_mix: Annotated[
+        str | None, option("By default adaptive, or a stored run's own.", "adaptive|basic")
+    ] = None,
     epochs: Annotated[int | None, option("Passes over the training samples.")] = None,
     max_steps: Annotated[int | None, option("Stop here at the latest.")] = None,
     batch_size: Annotated[int | None, option("Samples a step, over all ranks.")] = None,

@@ -141,7 +141,7 @@ def with_preset(preset: object, chosen: Mapping[str, Any]) -> TrainSettings:
         find_loss(term)
     if not settings.drop_ratio and (settings.drop_to_cold or settings.student_loss == "click"):
         warn("with drop_ratio 0 there is no student, so drop_to_cold and student_loss do nothing.")
-    if settings.popularity_mix and not settings.popularity and "popularity_mix" in chosen:
+    if chosen.get("popularity_mix") and not settings.popularity:
         warn("without --popularity, popularity_mix does nothing.")
     unused = unused_by(settings.model)
     if ignored := [name for name in unused if name in chosen]:

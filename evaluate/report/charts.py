@@ -12,7 +12,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from bigfair.evaluate.totals import Interval
 
@@ -56,7 +56,11 @@ class Series:
 
 
 def line_chart(
-    title: str, x_label: str, series: Sequence[Series], ticks: Sequence[str] = ()
+    title: str,
+    x_label: str,
+    series: Sequence[Series],
+    ticks: Sequence[str] = (),
+    log_x: bool = False,
 ) -> str:
     """Lines in their bands. `ticks` names the places 0, 1, 2… of the x axis."""
     marks = dict(zip(series[0].marks, _MARKS, strict=False))
@@ -78,6 +82,11 @@ def line_chart(
         axes.grid(axis="y")
         if ticks:
             axes.set_xticks(range(len(ticks)), ticks, rotation=45 * (len(ticks) > 7))
+        elif log_x:
+            axes.set_xscale("log")
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+            axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+            axes.xaxis.set_minor_formatter(NullFormatter())
         else:
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
             axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))

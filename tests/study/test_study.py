@@ -87,7 +87,7 @@ def test_its_tables_hold_the_means_of_what_evaluate_gives(study):
     assert r"50\% \textless{}b\textgreater{}\_" in latex
     assert "<b>_" not in page
     assert "failed, and is left out" in page
-    assert {"sizes-cold", "bigfair-effect", "curve-nrms-heavy", "history-nrms"} <= {
+    assert {"sizes-cold", "parameters", "bigfair-effect", "curve-nrms-heavy", "history-nrms"} <= {
         f.stem for f in out.glob("*.svg")
     }
     assert len(json.loads((out / "metrics.json").read_text())["arms"]) == 3
@@ -119,6 +119,11 @@ def test_the_papers_file_has_every_row_of_its_table_2():
         (False, 1e-4, 3),
     }
     assert len(read_study(ROOT / "study/laptop.toml")[1]) == 27
+
+
+@pytest.mark.parametrize(("name", "cells"), [("sizes", 15), ("parts", 24), ("remedies-ebnerd", 12)])
+def test_the_other_files_can_be_planned(name, cells):
+    assert len(read_study(ROOT / f"study/{name}.toml")[1]) == cells
 
 
 @pytest.mark.parametrize(("of_seeds", "of_users"), [(1, 0.01), (1, 1), (0.01, 1)])

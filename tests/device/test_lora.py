@@ -1,0 +1,38 @@
+"""LoRA on transformers' own modules, with MINER and the adaptive mix, against fp32 with no ZeRO."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from bigfair.train.step import compiling
+from support import bigfair, generated_backbone, logged, released_command
+
+
+@pytest.mark.parametrize("kind", ["llama", "deberta-v2"])
+def test_half_precision_and_zero_give_the_plain_losses(kind):
+    generated_backbone(Path(kind), kind, Path("bert/vocab.txt"))
+    flags = ["--backbone", kind, "--trainable-layers", 2, "--lora-rank", 4, "--lr", 1e-3]
+    flags += ["--user-encoder", "miner", "--max-steps", 6, "--eval-every", 6]
+    for name, precision, stage in (("plain", "fp32", 0), ("half", "fp16", 3)):
+        bigfair(
+            *released_command("plm-nr", name),
+            *flags,
+            "--precision",
+            precision,
+            "--zero-stage",
+            stage,
+        )
+    for loss in ("click_loss", "short_history_loss"):
+        assert logged("half", loss) == pytest.approx(logged("plain", loss), abs=0.03)
+    assert "holds step 6" in bigfair("export", "half", "--out", "model").out
+
+
+@pytest.mark.parametrize("user_encoder", ["miner", "fastformer"])
+def test_the_adaptive_mix_is_compiled_whole(monkeypatch, user_encoder):
+    """The run itself stops if the compiled step differs from the plain one."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(compiling, "compiler_options", lambda *_: {"backend": "aot_eager"})
+    generated_backbone(Path("llama"), "llama", Path("bert/vocab.txt"))
+    flags = ["--backbone", "llama", "--lora-rank", 4, "--user-encoder", user_encoder, "--compile"]
+    assert "finished" in bigfair(*released_command("plm-nr", "run"), *flags, "--max-steps", 2).out
