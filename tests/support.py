@@ -279,8 +279,8 @@ def generated_backbone(folder, kind, vocabulary=None, **changes):
     tokens = {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "cls", "sep")}
     torch.manual_seed(0)
     model = AutoModel.from_config(AutoConfig.for_model(kind, **sizes | tokens | changes)).eval()
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.3)
+    for parameter in model.parameters():  # so that no gain is 1 and no bias 0
+        parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     if vocabulary:
         shutil.copy(vocabulary, folder)

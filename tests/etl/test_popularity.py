@@ -77,7 +77,8 @@ def assert_signals(dataset, views, delay):
     for row in (rows := rows_of(dataset).values()):
         expected = [signals_at(row, news, views, delay) for news in row["candidates"]]
         np.testing.assert_allclose(row["signals"], expected, rtol=1e-3, atol=1e-3)
-    assert np.ptp(np.concatenate([row["signals"] for row in rows]), axis=0).min() > 0.5
+    varies = np.ptp(np.concatenate([row["signals"] for row in rows]), axis=0) > 0.5
+    assert varies[:-2].all() and varies[-2:].all() == (delay < timedelta(days=1))
 
 
 def test_every_signal_equals_the_oracles(whole):

@@ -77,7 +77,7 @@ def test_every_model_learns_from_just_the_fields_that_it_reads(
     articles, bert, tmp_path, model, fields
 ):
     auc = trained(tmp_path, articles, bert, model, fields, epochs=3).record.checkpoints[-1].overall
-    assert auc == pytest.approx(0.5, abs=0.1) if fields == "title" else auc > 0.9
+    assert auc == pytest.approx(0.5 if fields == "title" else 1, abs=0.1)
 
 
 def test_added_and_embedded_articles_are_read_as_the_datasets_were(articles, bert, tmp_path):
