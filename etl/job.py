@@ -12,6 +12,7 @@ from pyspark.sql import SparkSession
 from bigfair.core.errors import refuse_changes
 from bigfair.core.spark import spark_session, spark_work
 from bigfair.etl.settings import EtlSettings
+from bigfair.etl.sources.events import non_clicks
 from bigfair.etl.writing.catalogue import write_news
 from bigfair.etl.writing.health.alarm import leak_caveats, sound_alarm
 from bigfair.etl.writing.health.checks import Finding, findings_in
@@ -80,8 +81,17 @@ class Job:
         return self.settings.delay_seconds(before.delay_seconds if before else None)
 
     def _with_signals(self, parts: list[Part], articles: int) -> tuple[list[Part], Popularity]:
+        earlier = self.previous.manifest.caveats if self.previous else []
+        were_sampled = non_clicks.CAVEAT in (*earlier, *self.ledger.caveats)
         return add_popularity(
-            self.spark, self.location, self.staging, parts, articles, self._delay, self._popularity
+            self.spark,
+            self.location,
+            self.staging,
+            parts,
+            articles,
+            self._delay,
+            self._popularity,
+            were_sampled,
         )
 
     def renew_popularity(self, dataset: Dataset) -> Dataset:

@@ -38,7 +38,7 @@ class Segment:
         counts = impressions_by_value
         by_size = sorted(counts.keys() - {POOLED}, key=lambda value: (-counts[value], value))
         kept = [value for value in by_size[:MOST_VALUES] if counts[value] >= FEWEST_IMPRESSIONS]
-        if len(counts) - len(kept) <= 1:  # A pool of one would only hide its name.
+        if len(counts) - len(kept) <= 1 or len(counts) == 2:  # A pool would only hide names.
             return cls(name, sorted(counts, key=_reading_order))
         return cls(name, [*sorted(kept, key=_reading_order), POOLED], len(counts) - len(kept))
 

@@ -64,10 +64,10 @@ class _Question:
     bucket: str  # whose users are the fewest
     figures: str
 
-    def verdict(self, claims: Mapping[str, str], outcome: str | None = None) -> Verdict:
+    def verdict(self, claims: Mapping[str, str]) -> Verdict:
         """`claims` has the start of a sentence for each outcome but unknown."""
         users = self.run.selected.buckets[self.bucket].users
-        outcome = outcome or outcome_of(self.effect, users, self.margin)
+        outcome = outcome_of(self.effect, users, self.margin)
         said = {"run": self.run.name, "topic": self.topic, "outcome": outcome}
         if outcome != "unknown":
             return Verdict(**said, sentence=f"{claims[outcome]}: {self.figures}.")
@@ -126,12 +126,11 @@ def _unfairness(run: RunResult) -> Verdict:
     }
     if held_out and held_out.best_cold_step == run.selected_step:
         # Held-out unfairness is then zero by construction. The paper's tells what may be missed.
-        possible = Difference(difference=0, interval=run.unfairness_interval)
+        most = run.unfairness_interval[1] if run.unfairness_interval else None
+        possible = Difference(difference=0, interval=None if most is None else (-most, most))
         figures = f"validation chose the selected step, {run.selected_step:,}, for them too"
         question = _Question(run, "unfairness", whether, possible, SMALLEST_CHANGE, "cold", figures)
-        has_enough = run.selected.cold.users >= FEWEST_USERS
-        is_ruled_out = possible.interval is not None and possible.interval[1] <= 2 * SMALLEST_CHANGE
-        return question.verdict(claims, "none" if has_enough and is_ruled_out else "unknown")
+        return question.verdict(claims)
     gain, other = Difference(), None
     if held_out:
         gain = Difference(difference=held_out.unfairness, interval=held_out.interval).negated()

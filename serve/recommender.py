@@ -87,7 +87,8 @@ class Recommender:
     ) -> list[Recommendation]:
         """The best candidates, best first. By default all articles but those of the history.
 
-        `today` maps ids to this reader's own (views, clicks) since midnight, UTC.
+        `today` maps ids to this reader's own (views, clicks) from midnight, UTC, up to the
+        popularity delay that the model was trained with.
         """
         if top is not None and top < 1:
             raise InputError(f"top is {top}. Ask for at least 1.")

@@ -60,7 +60,8 @@ class Survey:
             columns.append((LOGGED_OUT, SegmentColumn(LOGGED_OUT, is_built_in=True)))
         news = dataset.read_news(["news_id", "title", "published"])
         look = _Look(self.split, columns, len(news))
-        shown_so_far = [p for p in dataset.manifest.parts if p.day <= max(q.day for q in parts)]
+        last_day = max(part.day for part in parts)
+        shown_so_far = [part for part in dataset.manifest.parts if part.day <= last_day]
         said = workers.gather(row_groups(dataset.location, shown_so_far), look)
 
         counts = [Counter[str]() for _ in columns]

@@ -68,6 +68,8 @@ def transformers_config(fields: Mapping[str, Any]) -> Any:
     model = MODEL_MAPPING.get(CONFIG_MAPPING[kind], None)
     if getattr(model, "main_input_name", None) != "input_ids":
         raise InputError(f"a model of type {kind} does not read text. Choose another backbone.")
+    if "text_config" in fields:
+        raise InputError(f"this {kind} model reads more than text. Choose its text-only form.")
     config = CONFIG_MAPPING[kind].from_dict(_only_data(fields))
     config._attn_implementation = "sdpa" if model._supports_sdpa else "eager"
     config.use_cache = False

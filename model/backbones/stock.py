@@ -119,8 +119,9 @@ class StockHalf(Half):
 
     def forward(self, titles: PackedTitles, states: Tensor | None = None) -> Tensor:
         if packing := self.shape.packing:
-            dtype = self.model.get_input_embeddings().weight.dtype
-            tokens = run_packed(self._run, titles, states, packing, dtype)
+            # A tuned weight may have no values until its layer is called.
+            like = self.standardizer.scale if self.standardizer else next(self.parameters())
+            tokens = run_packed(self._run, titles, states, packing, like.dtype)
         else:
             tokens = run_by_length(self._run, titles, states)
         return self.standardizer(titles, tokens) if self.standardizer else tokens

@@ -77,6 +77,8 @@ def test_logged_out_impressions_are_counted_apart_and_never_as_users(table, tmp_
     assert (run["logged_out"]["auc"], run["segments"]) == (pytest.approx(strangers.auc.mean()), {})
     all_cold_logged_out = table.assign(user_id=table.user_id.mask(table.history_length <= 5))
     assert audit(all_cold_logged_out, tmp_path)["verdicts"][0]["outcome"] == "unknown"
+    few = scores_table(12).assign(user_id=lambda rows: rows.user_id.mask(rows.user_id == 0))
+    assert audit(few, tmp_path)["runs"][0]["logged_out"]["impressions"] == 2
 
 
 def test_rare_values_and_those_past_the_limit_are_pooled(tmp_path):

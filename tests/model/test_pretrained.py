@@ -107,6 +107,7 @@ def test_shards_give_what_one_file_gives(tmp_path):
     [
         ({"model_type": "homemade"}, "never runs a repository's own code"),
         ({"model_type": "vit"}, "does not read text"),
+        ({"model_type": "gemma3", "text_config": {}}, "reads more than text"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
         ({"num_hidden_layers": 2}, "has no use for"),
         ({}, None),

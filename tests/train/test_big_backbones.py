@@ -41,6 +41,7 @@ FAMILIES = {
     "deberta-v2": {"relative_attention": True},
     "t5": {"d_kv": 8, "d_ff": 24},
     "bert": {},
+    "albert": {"embedding_size": 8},  # which has one layer, and repeats it
 }
 SGD = {"optimizer": "sgd", "lr": 0.02, "clip_norm": 0.0, "dropout": 0.0}
 REAL = ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", "answerdotai/ModernBERT-base"]
@@ -66,7 +67,8 @@ def assert_export_scores_as_its_run(run, model):
 @pytest.mark.parametrize(
     ("kind", "layers", "lora_rank"),
     [
-        *((kind, 2, 4) for kind in FAMILIES),
+        *((kind, 2, 4) for kind in FAMILIES if kind != "albert"),
+        ("albert", 1, 0),
         ("llama", 3, 4),
         ("llama", 0, 0),
         ("gpt2", 1, 0),

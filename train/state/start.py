@@ -82,7 +82,7 @@ def _fresh(
     if settings.reads_abstracts and not dataset.has_abstracts:
         raise InputError(
             f"--fields names abstract, but no article of {dataset.location} has one.\n"
-            "Build the dataset anew, from news that has an abstract or subtitle column."
+            "Build one with another --out, from news that has an abstract or subtitle column."
         )
     maps = _write_maps(location, dataset, settings)
     counts = {name: file.rows for name, file in maps.items()}
@@ -115,7 +115,7 @@ def _write_maps(
         if settings.fields and not maps["categories"].rows:
             raise InputError(
                 f"--fields names category, but no article of {dataset.location} has one.\n"
-                "Build the dataset anew, from news that has a category column."
+                "Build one with another --out, from news that has a category column."
             )
     if model.uses_user_ids and settings.user_encoder in (None, "gru"):
         maps["users"] = write_map(location, dataset.samples(), "user_id")

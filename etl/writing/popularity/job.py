@@ -32,6 +32,7 @@ def add_popularity(
     articles: int,
     delay: int,
     before: Popularity | None,
+    were_sampled: bool,
 ) -> tuple[list[Part], Popularity]:
     sources = _sources(parts, delay)
     stamps = {day: _stamp(day, sources, delay) for day in sources}
@@ -60,6 +61,9 @@ def add_popularity(
 
     stale = [part for part in parts if part.day_number in reports]
 
+    # Sampled non-clicks are never among their reader's clicks, so own counts would give labels away.
+    sources_of_own = [] if were_sampled else stale
+
     def look(some: Iterator[Part]) -> Iterator[pa.Table]:
         @lru_cache(1)
         def known_on(day: int) -> tuple[pa.Table, dict[int, pa.Table]]:
@@ -67,7 +71,9 @@ def add_popularity(
             return tables.read_table(staging, reports[day]).combine_chunks(), totals
 
         for part in some:
-            done = write_signals(location, part, stale, *known_on(part.day_number), articles, delay)
+            done = write_signals(
+                location, part, sources_of_own, *known_on(part.day_number), articles, delay
+            )
             yield pa.table({"json": [done.model_dump_json()]})
 
     written = (row["json"] for row in scatter(spark, stale, look, RECORDS).collect())

@@ -26,7 +26,10 @@ def write_signals(
     articles: int,
     delay: int,
 ) -> Part:
-    """`reports` are those of the part's day, and `totals` by how many days earlier they are."""
+    """`reports` are those of the part's day, and `totals` by how many days earlier they are.
+
+    A reader's own counts come from `parts`.
+    """
     table = tables.read_table(location, part.impressions, ["time", "candidates", "labels"])
     shown = Ragged.from_arrow(table["candidates"])
     minutes = table["time"].cast(pa.int64()).to_numpy() // MICROSECONDS_PER_MINUTE % MINUTES_PER_DAY
