@@ -93,7 +93,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     """Print a result table. Cells stay plain text, and no figure is cut to fit a window."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for position, name in enumerate(header):
-        table.add_column(_cell(name), justify="right" if position else "left")
+        table.add_column(Text(printable(name)), justify="right" if position else "left")
     for row in rows:
         table.add_row(*map(_cell, row))
     console = Console(width=10_000)

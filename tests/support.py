@@ -285,3 +285,20 @@ def generated_backbone(folder, kind, vocabulary=None, **changes):
     if vocabulary:
         shutil.copy(vocabulary, folder)
     return model
+
+
+def bytes_kept_by(encoder, titles):
+    """For the backward pass, besides its weights."""
+    import torch
+
+    kept = {}
+
+    def record(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+        encoder(titles, None)
+    for weight in encoder.parameters():
+        kept.pop(weight.untyped_storage().data_ptr(), None)
+    return sum(kept.values())

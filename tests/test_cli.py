@@ -3,6 +3,7 @@ import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
+from bigfair.core.console import print_table
 from support import ROOT, bigfair, finish, mind_folder, start
 
 
@@ -41,3 +42,10 @@ def test_a_hub_mirrors_bare_404_means_that_the_file_is_absent(tmp_path):
         job = start(sys.executable, "-c", ask, HF_HOME=str(tmp_path), NO_PROXY="127.0.0.1", **hub)
         assert finish(job).out == "None\n"
         mirror.shutdown()
+
+
+def test_a_tables_header_breaks_lines_but_a_users_text_in_it_does_not(capsys):
+    print_table("Title", ["Median\nage"], [["two\nlines"]])
+    assert capsys.readouterr().out.split()[1:3] == ["Median", "age"]
+    print_table("Title", ["Value"], [["two\nlines"]])
+    assert "two\\nlines" in capsys.readouterr().out

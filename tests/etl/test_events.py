@@ -259,6 +259,9 @@ def test_a_log_of_clicks_gets_non_clicks_that_were_current(build, tmp_path):
         assert set(drawn) <= current - own - set(row["history"])
     assert len({row["labels"].index(1) for row in rows}) == 21
     assert "sampled" in bigfair("stats", tmp_path / "whole").out
+    # No drawn non-click is one of the reader's own clicks, so counting those would give labels away.
+    signals = [s for row in contents_of(dataset)[1]["train"].values() for s in row["signals"]]
+    assert [any(column) for column in zip(*signals, strict=True)] == [True] * 7 + [False] * 2
 
     build(log, tmp_path / "nightly", until="2024-03-05")
     assert contents_of(build(log, tmp_path / "nightly")) == contents_of(dataset)

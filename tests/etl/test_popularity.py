@@ -161,18 +161,3 @@ def test_an_unclear_delay_is_refused_before_any_work(logs, tmp_path, text):
     command = ["etl", "mind", "--train", logs, "--test", logs, "--out", tmp_path / "out"]
     assert refused(*command, f"--popularity-delay={text}").startswith("--popularity-delay is")
     assert not (tmp_path / "out").exists()
-
-
-def test_in_a_log_of_clicks_only_a_readers_own_counts_do_not_give_the_click_away(
-    backbone, tmp_path
-):
-    rows = [
-        [f"U{n % 4}", IDS[n % 4 + 4 * (n % 5 == 0)], str(START + timedelta(hours=n))]
-        for n in range(96)
-    ]
-    (tmp_path / "clicks.tsv").write_text(tsv([["user_id", "news_id", "time"], *rows]))
-    (tmp_path / "news.tsv").write_text(tsv([["news_id", "title"], *([n, "Pasta"] for n in IDS)]))
-    tables = tmp_path / "clicks.tsv", tmp_path / "news.tsv"
-    dataset = build_events(*tables, tmp_path / "out", test_days=1, tokenizers=[str(backbone)])
-    signals = np.concatenate([row["signals"] for row in rows_of(dataset).values()])
-    assert signals.any(0).tolist() == [True] * 7 + [False] * 2

@@ -23,6 +23,7 @@ from bigfair.train.step.settings import MemorySettings
 from support import (
     assert_same_run,
     bigfair,
+    bytes_kept_by,
     finish,
     generated_backbone,
     impressions_of,
@@ -157,20 +158,12 @@ def kept_and_planned(name, dtype):
         trainable_layers=shape.layers,
         lora_rank=8,
     )
-    encoder, kept = build_network(architecture, dropout=0.2).news, {}
+    encoder = build_network(architecture, dropout=0.2).news
     backbone.fill(halves_in(encoder)[0])
     encoder.to(dtype)
     titles, _ = pack(Ragged(np.arange(64) % 50 + 5, np.full(4, 16)), np.arange(4))
-
-    def record(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
-        encoder(titles, None)
-    for weight in encoder.parameters():
-        kept.pop(weight.untyped_storage().data_ptr(), None)
-    return sum(kept.values()) / titles.token_ids.numel(), bytes_per_token(architecture, dtype)
+    kept = bytes_kept_by(encoder, titles) / titles.token_ids.numel()
+    return kept, bytes_per_token(architecture, dtype)
 
 
 def test_the_memory_plan_bounds_what_a_decoder_keeps(tmp_path):

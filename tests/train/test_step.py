@@ -22,6 +22,7 @@ from bigfair.train.step.forward import ExactStep, Head, TitlePass
 from bigfair.train.step.frozen_cache import FrozenCache
 from bigfair.train.step.memory_plan import MemoryPlan, plan_memory
 from bigfair.train.step.settings import MemorySettings
+from support import bytes_kept_by
 
 ALONE = Ranks(0, 1, torch.device("cpu"), None)
 ROOMY, TIGHT = MemoryPlan(10**6, 10**6), MemoryPlan(128, 256)
@@ -166,19 +167,10 @@ def test_the_plan_knows_what_a_token_keeps(case, layers):
         activation="gelu", epsilon=1e-12,
     )  # fmt: skip
     model = Architecture(model="plm-nr", attention_heads=4, backbone=shape, trainable_layers=layers)
-    encoder, kept = build_network(model, dropout=0.2).news, {}
+    encoder = build_network(model, dropout=0.2).news
     use_kernels_for(ALONE.device, encoder)
     titles = window_of(case, ROOMY).micro_batches[0].titles
-
-    def record(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
-        encoder(titles, None)
-    for weight in encoder.parameters():
-        kept.pop(weight.data_ptr(), None)
-    settings = MemorySettings(activation_gb=sum(kept.values()) / 2**30)
+    settings = MemorySettings(activation_gb=bytes_kept_by(encoder, titles) / 2**30)
     plan = plan_memory(model, ALONE.device, torch.float32, settings)
     assert 0.9 < plan.kept_tokens / titles.token_ids.numel() <= 1
 
