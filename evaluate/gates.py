@@ -61,7 +61,7 @@ class _Gate:
 
     def of_drop(self, change: float, subject: str, baseline: str) -> GateResult:
         side = "lower" if change < 0 else "higher"
-        allowed = f"may be up to {points(self.limit)} lower"
+        allowed = f"the limit is {points(self.limit)} lower"
         if self.limit < 0:
             allowed = f"must be at least {points(-self.limit)} higher"
         finding = (
@@ -77,7 +77,7 @@ def _unfairness(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
         lack = "one checkpoint" if len(run.checkpoints) < 2 else "no cold users"
         yield gate.unjudged(f"with {lack}, {run.name} has no unfairness")
     else:
-        limit = f"and may be up to {points(gate.limit)}"
+        limit = f"and the limit is {points(gate.limit)}"
         yield gate.judged(value, f"{run.name}'s {what} is {points(value)} points, {limit}")
 
 
@@ -130,7 +130,7 @@ def _segment_drop(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
         ]
         if changes:
             change, worst = min(changes)
-            subject = f"for {name} {worst}, its worst, {run.name}'s AUC"
+            subject = f"{run.name}'s AUC for {name} {worst}, its worst,"
             yield gate.of_drop(change, subject, evaluation.runs[0].name)
         else:
             yield gate.unjudged(f"no value of {name} has {FEWEST_USERS} users")

@@ -192,7 +192,7 @@ def test_a_baseline_is_paired_on_the_same_impressions_and_gated(table, tmp_path,
     assert (against["mobile"]["outcome"], against["desktop"]["outcome"]) == ("worse", "none")
     assert [gate["passed"] for gate in evaluation["gates"]] == [True, True, True, False]
     assert (
-        f"device mobile, its worst, scores.parquet's AUC is {-100 * on_mobile:.2f} points lower"
+        f"scores.parquet's AUC for device mobile, its worst, is {-100 * on_mobile:.2f} points lower"
         in evaluation["reason"]
     )
     assert (evaluation["runs"][0]["variety"] is None) == ("news_id" not in columns)

@@ -105,6 +105,9 @@ CNN, POOLING, THREE_MAPS, VECTOR = 901 * 400, 402 * 200, 401 * 1200, 400
     ],
 )
 def test_parameters_at_the_papers_sizes(model, beside_words):
-    sizes = {"embedding_size": 300, "hidden_size": 400, "attention_heads": 20, "categories": 18}
-    network = build_network(Architecture(model=model, words=100, **sizes), 0.2)
+    sizes = {"embedding_size": 300, "hidden_size": 400, "attention_heads": 20}
+    categories = 18 if model == "naml" else 0
+    network = build_network(
+        Architecture(model=model, words=100, categories=categories, **sizes), 0.2
+    )
     assert sum(p.numel() for p in network.parameters()) == 100 * 300 + beside_words

@@ -94,7 +94,7 @@ def plain_unilm(weights, ids):
 def test_packed_states_and_the_biass_gradient_equal_a_plain_implementations(
     backbone, weights, tmp_path
 ):
-    ours = load_backbone(checkpoint(tmp_path / "unilm", backbone, weights)).whole()
+    ours = load_backbone(checkpoint(tmp_path / "unilm", backbone, weights)).whole().requires_grad_()
     plain = weights | {BIAS: weights[BIAS].clone().requires_grad_()}
     lengths = np.array([30, 3, 12, 17, 9])
     titles = Ragged(np.random.default_rng(0).integers(5, 100, lengths.sum()), lengths)

@@ -118,7 +118,7 @@ def take_on_fake_tensors(case, **flags):
 def test_our_part_of_a_step_runs_on_fake_tensors(case):
     outcome, window = take_on_fake_tensors(case)
     assert len(window.micro_batches) > 1
-    assert outcome.losses.shape == (len(window.batches), 2)
+    assert outcome.losses.shape == (len(window.batches), 3 if case in ("plm-nr", "fast") else 2)
     assert outcome.applied.is_meta
 
 

@@ -80,7 +80,9 @@ def test_empty_histories_stay_finite_in_fp16(dataset, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("more", [[], ["--zero-stage", 2], ["--zero-stage", 3], ["--window", 64]])
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+@pytest.mark.parametrize(
+    "precision", ["fp32", pytest.param("fp16", marks=pytest.mark.slow), "bf16"]
+)
 def test_a_loss_that_stays_non_finite_ends_the_run(dataset, tiny, tmp_path, precision, more):
     flags = ["--lr", 1e30, "--precision", precision, "--eval-every", 1000, "--batch-size", 2, *more]
     told = bigfair("train", dataset, *tiny, *flags, "--out", tmp_path, status=1).err

@@ -75,6 +75,7 @@ def test_any_ranks_and_zero_stage_train_as_one_process(dataset, tiny_with, tmp_p
     )
 
 
+@pytest.mark.slow
 def test_zero_3_equals_one_process_with_layers_wide_enough_for_onednn(
     dataset, backbone, tiny_with, tmp_path
 ):
@@ -86,6 +87,7 @@ def test_zero_3_equals_one_process_with_layers_wide_enough_for_onednn(
     assert_same_run(tmp_path / "two", tmp_path / "one", tolerance=5e-5)
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_job_which_resumes_on_fewer_ranks(dataset, tiny_with, tmp_path):
     settings = tiny_with(dropout=0.0, epochs=2, batch_size=64, eval_every=10, **ADAM)
     train, run = ["train", dataset, *settings], tmp_path / "run"

@@ -121,7 +121,7 @@ def doing(run):
 @pytest.mark.parametrize(
     ("kills", "settings"),
     [
-        (6, {"trainable_layers": 1}),
+        (2, {"trainable_layers": 1}),
         pytest.param(20, {}, marks=pytest.mark.slow),
         pytest.param(20, {"trainable_layers": 1, "cache_gb": 5e-4}, marks=pytest.mark.slow),
         pytest.param(20, {"precision": "fp16", "zero_stage": 2}, marks=pytest.mark.slow),

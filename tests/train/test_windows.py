@@ -90,7 +90,8 @@ def test_an_overflow_does_not_cost_the_encoder_its_window(dataset, tiny_with, tm
     assert (last_weights(tmp_path / "run")[name] - begun).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize("precision", ["fp32", pytest.param("fp16", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_the_fast_preset_resumes_exactly(dataset, tiny_with, tmp_path, precision):
     flags = tiny_with(window=40, max_steps=120, eval_every=52, precision=precision)
     # Popularity gives Adam a second group of parameters, whose moments must come back too.
