@@ -19,6 +19,7 @@ import pandas as pd
 import pytest
 
 from bigfair import cli
+from bigfair.core.popularity import MIX_INPUTS
 from bigfair.etl.stats import dataset_stats
 from bigfair.store import tables
 
@@ -230,6 +231,11 @@ def assert_same_run(run, expected, tolerance=0.0):
             if tolerance and key.endswith("query_key_value.bias"):
                 # Softmax ignores the keys' bias. Its gradient is rounding noise, which Adam follows.
                 ours[key], theirs[key] = (each[key].reshape(3, -1)[::2] for each in (ours, theirs))
+            if tolerance and key == "popularity.direct":
+                # So it does the weight of "has details", which is alike for a sample's candidates.
+                ours[key], theirs[key] = (
+                    each[key][: len(MIX_INPUTS) - 1] for each in (ours, theirs)
+                )
             np.testing.assert_allclose(ours[key], theirs[key], rtol=0, atol=tolerance, err_msg=key)
 
 
