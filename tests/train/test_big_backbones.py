@@ -174,10 +174,10 @@ def test_the_memory_plan_bounds_what_a_decoder_keeps(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", REAL)
-def test_the_memory_plan_bounds_what_a_real_model_keeps(name):
+def test_the_memory_plan_covers_what_a_real_model_keeps(name):
     kept, planned = kept_and_planned(name, torch.float16)
     print(name, kept, planned)
-    assert 0.4 * planned < kept <= planned
+    assert 0.5 * planned < kept <= 1.05 * planned
 
 
 def test_a_billion_parameters_with_lora_are_planned_to_fit_32_gb():

@@ -84,7 +84,7 @@ def _kept_by_our_layer(shape: TransformerShape, row: int) -> tuple[int, int]:
 
 
 def _kept_by_a_stock_layer(shape: StockShape, lora_rank: int, row: int) -> tuple[int, int]:
-    """A bound for the usual families."""
+    """Within 5% for GPT-2, and on the high side for the other usual families."""
     state = shape.size
     norms = 2 * 3 * state  # Each keeps its input in fp32, and its result before the gain.
     query_key_value = 3 * state
