@@ -221,7 +221,7 @@ def assert_same_run(run, expected, tolerance=0.0):
     for ours, theirs in zip(losses_of(run), losses_of(expected), strict=True):
         # AUC jumps when the last bit reorders two candidates that share a title.
         slack = 0.01 if tolerance and "overall_auc" in theirs else tolerance
-        assert ours == pytest.approx(theirs, abs=slack, rel=0)
+        assert ours == pytest.approx(theirs, abs=slack, rel=0), f"{ours} is not {theirs}"
     names = sorted(os.listdir(expected / "checkpoints"))
     assert names and sorted(os.listdir(run / "checkpoints")) == names
     for name in names:

@@ -46,6 +46,12 @@ def test_fp16_gradients_have_the_scale_of_fp32s(dataset, tiny_with, tmp_path, st
     torch.testing.assert_close(half, full, rtol=0, atol=2e-3)
 
 
+def test_zero_3_leaves_later_runs_of_the_process_as_they_were(dataset, tiny, tmp_path):
+    train = ["train", dataset, *tiny, "--precision", "fp16", "--max-steps", 1]
+    bigfair(*train, "--zero-stage", 3, "--out", tmp_path / "run")
+    assert torch.nn.functional.linear is torch._C._nn.linear
+
+
 @pytest.mark.parametrize("stage", range(4))
 def test_fp16_recovers_from_overflows_and_counts_them(dataset, tiny, tmp_path, stage):
     file = deepspeed_file(tmp_path, fp16={"enabled": True, "initial_scale_power": 24})

@@ -42,8 +42,14 @@ def deepspeed_config(
         stage = zero.get("stage", 2 if sharded else 0)
     # DeepSpeed's default buckets would take 2 GB each, far more than these models' gradients.
     buckets = {"reduce_bucket_size": 2**24, "allgather_bucket_size": 2**24}
-    # A compiled kernel takes for granted that each buffer begins where a tensor of its own would.
-    fixed = {"stage": stage, "parameter_alignment": True}
+    fixed = {
+        "stage": stage,
+        # A compiled kernel takes for granted that a buffer begins where a tensor of its own would.
+        "parameter_alignment": True,
+        # ZeRO 3 would replace F.linear, for as long as the process lives, by one that rounds
+        # differently. It saves nothing where weights are views of flat buffers.
+        "memory_efficient_linear": False,
+    }
     return {
         "zero_allow_untested_optimizer": True,
         "timers": _NO_TIMERS,
