@@ -12,7 +12,7 @@ from bigfair.core.cpus import let_idle_threads_sleep
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.etl.commands import etl, simulate, stats
 from bigfair.evaluate.commands import audit, evaluate
-from bigfair.serve.commands import embed, export, recommend
+from bigfair.serve.commands import embed, export, promote, recommend, serve
 from bigfair.study.commands import study
 from bigfair.train.commands import predict, score, train
 
@@ -47,6 +47,8 @@ app.command()(study)
 app.command()(export)
 app.command()(embed)
 app.command()(recommend)
+app.command()(promote)
+app.command()(serve)
 
 
 def _print_version(asked: bool) -> None:

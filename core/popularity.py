@@ -1,4 +1,4 @@
-"""A candidate's popularity as signals. The ETL and an exported model share these formulas."""
+"""A candidate's popularity as signals. The ETL and a live recommender share these formulas."""
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,8 @@ DETAILS = (
 )
 MIX_INPUTS = (*SIGNALS, *DETAILS, "has details")
 
+USUAL_DELAY_SECONDS = 600
+MICROSECONDS_PER_MINUTE = 60 * 10**6
 MINUTES_PER_DAY = 1_440
 # The kinds of report. An unlabelled view adds to an article's exposure, but not to its click rate.
 CLICK, VIEW, UNLABELLED_VIEW = KINDS = range(3)
@@ -59,13 +61,6 @@ def mix_inputs(signals: Array, details: Array | None) -> Array:
         inputs[:, len(SIGNALS) : -1] = details
         inputs[:, -1] = 1
     return inputs
-
-
-def with_own_counts(inputs: Array, own: Array) -> Array:
-    """The mix's inputs for a reader who has met these candidates. Without details none count."""
-    changed = inputs.copy()
-    changed[:, -3:-1] = _logs([*(1 + own.T)]) * inputs[:, -1:]
-    return changed
 
 
 def pack_signals(signals: Array, lengths: Array) -> pa.Array:

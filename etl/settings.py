@@ -21,7 +21,8 @@ EVENT_ROLES = (
     "category",
     "published",
 )
-USUAL_DELAY, LONGEST_DELAY_DAYS = "10m", 7
+USUAL_DELAY = "10m"
+LONGEST_DELAY_DAYS = 7
 
 _UNITS = {
     spelling: seconds

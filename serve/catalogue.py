@@ -1,71 +1,131 @@
 """The articles that a loaded model knows, with their vectors."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from bigfair.core.errors import InputError
 from bigfair.core.histories import HISTORY_LIMIT
-from bigfair.core.ragged import Array, Ragged
+from bigfair.core.ragged import Array
+from bigfair.serve.arguments import keys_of, time_at
 from bigfair.serve.folder import NEWS_FILE, UNTITLED_FILE, ModelFolder
 
 
-@dataclass(frozen=True)
+class Article(NamedTuple):
+    news_id: str
+    title: str
+    category: str | None
+    published: datetime | None  # or else when it was first shown, or added
+
+
+class Columns(NamedTuple):
+    """Each has a row for each article."""
+
+    ids: Array
+    titles: Array  # None for an id that the logs named, but that has no article
+    categories: Array
+    published: Array  # in microseconds since 1970, as floats; NaN if not known
+    keys: Array
+    vectors: Array
+
+    @classmethod
+    def of(
+        cls,
+        ids: Sequence[str],
+        titles: Sequence[str | None],
+        categories: Sequence[str | None],
+        published: Sequence[int | None],
+        vectors: Array,
+    ) -> "Columns":
+        return cls(
+            ids=np.array(ids, object),
+            titles=np.array(titles, object),
+            categories=np.array(categories, object),
+            published=np.array(published, float),
+            keys=keys_of(ids),
+            vectors=vectors,
+        )
+
+
 class Catalogue:
     """It never changes, so a request in one thread is safe from an update in another."""
 
-    rows: Mapping[str, int]
-    titles: Sequence[str | None]  # None for an id that the logs named, but that has no article
-    vectors: Tensor
+    def __init__(self, columns: Columns) -> None:
+        self.columns = columns
+        self.vectors: Tensor = torch.from_numpy(columns.vectors)
+        self.has_article: Array = pd.notna(columns.titles)
+        self._rows = {news_id: row for row, news_id in enumerate(columns.ids)}
+        self._category_codes, self._category_names = pd.factorize(columns.categories)
 
     @classmethod
     def read(cls, folder: ModelFolder) -> "Catalogue":
-        news = pa.concat_tables(map(folder.read, (NEWS_FILE, UNTITLED_FILE)))
+        tables = map(folder.read, (NEWS_FILE, UNTITLED_FILE))
+        news = pa.concat_tables(tables, promote_options="default")
         values = [chunk.to_numpy() for chunk in pc.list_flatten(news["vector"]).chunks]
-        vectors = torch.from_numpy(np.concatenate(values)).view(news.num_rows, -1)
-        rows = {news_id: row for row, news_id in enumerate(news["news_id"].to_pylist())}
-        return cls(rows, news["title"].to_pylist(), vectors)
+        is_dated = "published" in news.column_names
+        columns = Columns.of(
+            ids=news["news_id"].to_pylist(),
+            titles=news["title"].to_pylist(),
+            categories=news["category"].to_pylist(),
+            published=news["published"].cast("int64").to_pylist()
+            if is_dated
+            else [None] * len(news),
+            vectors=np.concatenate(values).reshape(len(news), -1),
+        )
+        return cls(columns)
 
-    @cached_property
-    def ids(self) -> list[str]:
-        return list(self.rows)
+    def __contains__(self, news_id: str) -> bool:
+        return news_id in self._rows and bool(self.has_article[self._rows[news_id]])
 
-    @cached_property
-    def has_article(self) -> Array:
-        return np.array([title is not None for title in self.titles])
+    def article(self, news_id: str) -> Article | None:
+        if news_id not in self:
+            return None
+        row, columns = self._rows[news_id], self.columns
+        published = None if np.isnan(when := columns.published[row]) else time_at(int(when))
+        return Article(news_id, columns.titles[row], columns.categories[row], published)
 
-    def with_news(self, titles: Mapping[str, str], vectors: Tensor) -> "Catalogue":
-        """An id that is here already gets the new title and vector."""
-        rows = dict(self.rows)
-        places = [rows.setdefault(news_id, len(rows)) for news_id in titles]
-        added = len(rows) - len(self.rows)
-        all_titles = [*self.titles, *[None] * added]
-        for place, title in zip(places, titles.values(), strict=True):
-            all_titles[place] = title
-        all_vectors = torch.cat([self.vectors, vectors[:added]])
-        all_vectors[places] = vectors
-        return Catalogue(rows, all_titles, all_vectors)
+    def with_news(self, news: Columns) -> "Catalogue":
+        """An id that is here already keeps its row, with the new values."""
+        rows = self.find(news.ids)
+        joined = [
+            np.concatenate([ours, theirs[rows < 0]])
+            for ours, theirs in zip(self.columns, news, strict=True)
+        ]
+        for ours, theirs in zip(joined, news, strict=True):
+            ours[rows[rows >= 0]] = theirs[rows >= 0]
+        return Catalogue(Columns(*joined))
 
-    def find(self, ids: Iterable[object]) -> Array:
+    def without(self, ids: Iterable[str]) -> "Catalogue":
+        if not len(rows := self.known_rows(ids)):
+            return self
+        return Catalogue(Columns(*(np.delete(column, rows, axis=0) for column in self.columns)))
+
+    def find(self, ids: Iterable[str]) -> Array:
         """Each id's row, or -1."""
-        return np.array([self.rows.get(each, -1) for each in as_ids(ids)], np.int64)
+        return np.array([self._rows.get(each, -1) for each in ids], np.int64)
 
-    def fed(self, histories: Iterable[Iterable[object]]) -> tuple[Ragged, int]:
-        """As in training, the latest 50 clicks less those with no article. Also how many that is."""
-        latest = [self.find(as_ids(history)[-HISTORY_LIMIT:]) for history in histories]
-        lengths = np.array([len(rows) for rows in latest], np.int64)
-        clicks = Ragged(np.concatenate([lengths[:0], *latest]), lengths)
-        known = (clicks.values >= 0) & self.has_article[clicks.values]
-        return clicks.where(known), int((~known).sum())
+    def known_rows(self, ids: Iterable[str]) -> Array:
+        rows = self.find(ids)
+        known: Array = rows[rows >= 0]
+        return known
 
+    def fed(self, history: Sequence[str]) -> tuple[Array, list[str]]:
+        """As in training, the rows of the latest 50 clicks less those with no article, and those."""
+        latest = history[-HISTORY_LIMIT:]
+        rows = self.known_rows(latest)
+        rows = rows[self.has_article[rows]]
+        return rows, [] if len(rows) == len(latest) else [c for c in latest if c not in self]
 
-def as_ids(ids: Iterable[object]) -> list[str]:
-    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
-        raise InputError(f"{ids!r:.60} is not a list of news ids. Write one as ['N1', 'N2'].")
-    return [str(each) for each in ids]
+    def is_in_categories(self, rows: Array, categories: Iterable[str]) -> Array:
+        """In any letter case."""
+        wanted = {name.casefold() for name in categories}
+        codes = [
+            code for code, name in enumerate(self._category_names) if name.casefold() in wanted
+        ]
+        return np.isin(self._category_codes[rows], codes)

@@ -20,7 +20,7 @@ from bigfair.core.options import (
 )
 
 if TYPE_CHECKING:
-    from bigfair.serve.recommender import Recommendation
+    from bigfair.serve.ranking import Recommendation
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="An exported model's folder or URI.")
@@ -119,7 +119,7 @@ def recommend(
     from bigfair.inputs.tables import refuse_unused_columns
     from bigfair.inputs.values import split_ids
     from bigfair.serve.bulk import NEWS_ROLES, news_roles, read_articles
-    from bigfair.serve.counts import COUNT_ROLES, DETAIL_ROLES, count_roles, read_counts
+    from bigfair.serve.popularity.given import COUNT_ROLES, DETAIL_ROLES, count_roles, read_counts
     from bigfair.serve.recommender import Recommender
 
     names = parse_columns(column or [], [*NEWS_ROLES, *COUNT_ROLES[1:], *DETAIL_ROLES])
@@ -142,6 +142,87 @@ def recommend(
     with warnings.catch_warnings(action="ignore"):
         best = recommender.recommend(clicks, shown, top=top, user_id=user)
     _print_ranking(best, as_json)
+
+
+def serve(
+    model: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", help="An exported model, or the folder of `promote`."),
+    ],
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any but loopback needs BIGFAIR_TOKEN.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65_535, help="0 takes a free one.")] = 8000,
+    workers: Annotated[int, typer.Option(min=1, max=256, help="One for each core.")] = 1,
+    state: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH|redis://…",
+            envvar="BIGFAIR_STATE",
+            help="Where counts and added articles last. By default MODEL.state.db.",
+        ),
+    ] = None,
+    explore: Annotated[
+        float, typer.Option(min=0, max=1, help="The chance that a new story gets the third place.")
+    ] = 0.0,
+    variety: Annotated[
+        float,
+        typer.Option(min=0, max=1, help="How much to favour unlike and little shown stories."),
+    ] = 0.0,
+    allow_no_token: Annotated[
+        bool, typer.Option("--allow-no-token", help="Listen beyond loopback with no token.")
+    ] = False,
+    plugin: Plugins = None,
+) -> None:
+    """Answer over HTTP, learn what is popular from events, and pick up promoted models."""
+    from bigfair.serve.folder import ModelFolder
+    from bigfair.serve.service.server import bind, run_service
+    from bigfair.serve.service.settings import ServiceSettings
+    from bigfair.store.location import Location
+
+    ModelFolder.open(model)
+    location = Location.of(model)
+    settings = ServiceSettings(
+        model=model,
+        state=state or f"{location if location.local else location.name}.state.db",
+        workers=workers,
+        plugins=plugin or [],
+        explore=explore,
+        variety=variety,
+    )
+    with bind(host, port, allow_no_token) as bound:
+        run_service(settings, bound)
+
+
+def promote(
+    to: Annotated[str, option("The folder or URI that `serve` is given.", "PRODUCTION")],
+    model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="An exported model's folder or URI.")
+    ] = None,
+    back: Annotated[
+        bool, typer.Option("--back", help="Instead, return to the model before.")
+    ] = False,
+    plugin: Plugins = None,
+) -> None:
+    """Put a model in production, in one step, if it loads and answers. Prints that model's path."""
+    from bigfair.core.console import note
+    from bigfair.serve.folder import ModelFolder
+    from bigfair.store.location import Location
+
+    if back == (model is not None):
+        raise InputError("give either a MODEL or --back.")
+    folder, production = None if model is None else ModelFolder.open(model), Location.of(to)
+    _limit_threads()
+    from bigfair.model.registry import load_plugins
+    from bigfair.serve import promotion
+
+    load_plugins(plugin or [])
+    if folder:
+        promotion.promote(folder, production)
+    else:
+        folder = ModelFolder.open(promotion.go_back(production))
+    note(f"{production} now names model {folder.record.identity}:")
+    say(str(folder.location))
 
 
 def _print_ranking(best: "list[Recommendation]", as_json: bool) -> None:

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from bigfair.core.errors import unreadable
 from bigfair.core.histories import HISTORY_LIMIT
-from bigfair.core.ragged import Ragged
+from bigfair.core.ragged import Array
 from bigfair.core.tokenizer import even_spaces, ids_with_abstracts, title_ids
 from bigfair.model.kernels.selection import use_kernels_for
 from bigfair.model.network import Histories
 from bigfair.model.scorer import Readers, Scorer
 from bigfair.model.stored import (
+    File,
     fixed_weights,
     frozen_layers,
     read_weights,
@@ -25,7 +26,6 @@ from bigfair.model.stored import (
 from bigfair.model.titles import Titles, blocks_of
 from bigfair.serve.folder import WEIGHTS_FILE, ModelFolder
 from bigfair.store.id_maps import IdMap
-from bigfair.store.location import Location
 from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE
 
 Texts = Sequence[str | None]
@@ -37,8 +37,8 @@ class Encoders:
     def __init__(self, folder: ModelFolder, device: str = "cpu") -> None:
         location, record = folder.location, folder.record
         architecture = stored_architecture(record.architecture)
-        fixed = fixed_weights(architecture, location / FROZEN_FILE, device)
-        network = trained_network(architecture, read_weights(location / WEIGHTS_FILE), fixed)
+        fixed = fixed_weights(architecture, folder.file(FROZEN_FILE), device)
+        network = trained_network(architecture, read_weights(folder.file(WEIGHTS_FILE)), fixed)
         self._device = torch.device(device)
         self._frozen, self._news = frozen_layers(architecture, fixed), network.news.to(device)
         for encoder in filter(None, (self._frozen, self._news)):
@@ -47,7 +47,7 @@ class Encoders:
         self.scorer = Scorer(network.user, network.popularity)
         self.size = network.news.size
         self._reads_abstracts = architecture.reads_abstracts
-        self._tokenizer = read_tokenizer(location / TOKENIZER_FILE)
+        self._tokenizer = read_tokenizer(folder.file(TOKENIZER_FILE))
         self._categories, self._users = (
             IdMap.read(location, record.maps.get(name)) for name in ("categories", "users")
         )
@@ -64,16 +64,20 @@ class Encoders:
             vectors[some] = slots.flatten(0, 1)[places].cpu()
         return vectors
 
-    def readers(self, vectors: Tensor, histories: Ragged, user_ids: Texts) -> Readers:
-        """`histories` holds rows of `vectors`."""
-        # Row 0 stands in where a history is padded, so that even an empty one has something there.
-        used, places = np.unique(np.append(0, histories.values), return_inverse=True)
-        clicks, mask = Ragged(places[1:], histories.lengths).padded(HISTORY_LIMIT)
-        numbers = self._users.numbers(_column(user_ids)) if self._users else 0 * histories.lengths
+    def readers(self, vectors: Tensor, histories: Sequence[Array], user_ids: Texts) -> Readers:
+        """Each history holds rows of `vectors`."""
+        lengths = np.array([len(each) for each in histories])
+        mask = np.arange(HISTORY_LIMIT) < lengths[:, None]
+        clicks = np.zeros(mask.shape, np.int64)
+        used, clicks[mask] = np.unique(np.concatenate(histories), return_inverse=True)
+        clicked = vectors.numpy()[used]
+        if not len(clicked):  # The padding must point to something.
+            clicked = np.zeros((1, self.size), np.float32)
+        numbers = self._users.numbers(_column(user_ids)) if self._users else 0 * lengths
         chance = np.zeros(len(mask), np.float32)
         given = Histories(*map(torch.from_numpy, (clicks, mask, numbers, chance)))
-        clicked = vectors[used]
-        return self.scorer.readers(clicked, self.scorer.user.per_news(clicked), given)
+        news = torch.from_numpy(clicked)
+        return self.scorer.readers(news, self.scorer.user.per_news(news), given)
 
     def _tokenized(self, titles: Texts, categories: Texts, abstracts: Texts) -> Titles:
         texts = even_spaces(_column(titles)).to_pylist()
@@ -96,7 +100,7 @@ def _column(texts: Texts) -> pa.Array:
     return pa.array([text if text is None else str(text) for text in texts], pa.string())
 
 
-def read_tokenizer(file: Location) -> Tokenizer:
+def read_tokenizer(file: File) -> Tokenizer:
     try:
         return Tokenizer.from_buffer(file.read())
     except (FileNotFoundError, ValueError) as error:

@@ -1,25 +1,22 @@
 """`export`: one checkpoint of a run, and its dataset's news, as a folder that stands alone."""
 
-import hashlib
-import itertools
 from dataclasses import asdict
 from datetime import timedelta
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.console import Meter, note
-from bigfair.core.errors import refuse_changes, unreadable
-from bigfair.core.popularity import CLICK, VIEW
+from bigfair.core.errors import refuse_changes
+from bigfair.core.popularity import USUAL_DELAY_SECONDS
 from bigfair.model.registry import find_model
 from bigfair.model.stored import read_weights, stored_architecture
 from bigfair.serve.bulk import NEWS_ROLES
 from bigfair.serve.card import model_card, write_card
-from bigfair.serve.counts import COUNT_ROLES, DETAIL_ROLES
 from bigfair.serve.encoders import Encoders, fastest_device, read_tokenizer
 from bigfair.serve.folder import (
     CARD_FILE,
+    COUNTER_FILE,
     MODEL,
     MODEL_FILE,
     NEWS_FILE,
@@ -28,15 +25,17 @@ from bigfair.serve.folder import (
     WEIGHTS_FILE,
     ModelFolder,
     ModelRecord,
+    digest_of,
     vector_column,
 )
 from bigfair.serve.merging import merged_architecture, merged_files
+from bigfair.serve.popularity.exported import counter_state, first_views, midnight_counts, next_day
 from bigfair.store import Dataset
 from bigfair.store.id_maps import IdMap
 from bigfair.store.location import Location
 from bigfair.store.manifest import EPOCH, SPLITS
-from bigfair.store.popularity import at_midnight, recent_totals
 from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE, Run
+from bigfair.store.tables import TIME
 
 _TITLES_AT_ONCE = 1_024
 _PATHS = ("glove", "init_from", "deepspeed_config", "cache_folder")  # of the machine that trained
@@ -47,13 +46,16 @@ def export_model(
 ) -> ModelFolder:
     """Exporting again keeps what is sound, mends what is not, and brings the card up to date."""
     find_model(run.record.settings["model"])
-    folder = ModelFolder(out, _record(run, step, dataset))
     with MODEL.claim(out, [run.location, dataset.location]) as held:
-        copies, card = (
-            _copies(run, step),
-            model_card(folder.record, run, step, dataset, cold_threshold),
-        )
-        if earlier := ModelRecord.read_if_whole(out / MODEL_FILE):
+        copies = _copies(run, step)
+        earlier = ModelRecord.read_if_whole(out / MODEL_FILE)
+        # A model of an earlier release is mended as it was, since that release may be serving it.
+        is_older = earlier is not None and not earlier.digests
+        if run.uses_popularity and not is_older:
+            copies[COUNTER_FILE] = counter_state(dataset)
+        folder = ModelFolder(out, _record(run, step, dataset, copies, cold_threshold))
+        card = model_card(folder.record, run, step, dataset, cold_threshold)
+        if earlier:
             refuse_changes(out, earlier.source, folder.record.source)
             wanted = _damaged(folder, copies)
             note(
@@ -63,7 +65,7 @@ def export_model(
             )
         else:
             wanted = [*copies, *_table_names(folder)]
-        news = dataset.read_news(list(NEWS_ROLES)) if wanted else None
+        news = dataset.read_news([*NEWS_ROLES, "published"]) if wanted else None
 
         MODEL.clear_partial_files(out)
         for path in copies.keys() & wanted:
@@ -74,35 +76,31 @@ def export_model(
                     folder.write(name, table)
         write_card(out / CARD_FILE, card)
         held.confirm()
-        if not earlier:
+        if not is_older:
             folder.record.write(out / MODEL_FILE)
     return folder
 
 
-def _record(run: Run, step: int, dataset: Dataset) -> ModelRecord:
-    day = _next_day(dataset) if run.uses_popularity else None
+def _record(
+    run: Run, step: int, dataset: Dataset, copies: dict[str, bytes], cold_threshold: int | None
+) -> ModelRecord:
+    manifest = dataset.manifest
     return ModelRecord(
         source={
             "checkpoint": step,
-            "weights": hashlib.sha256(_content(run.weights(step))).hexdigest()[:16],
+            "weights": digest_of(run.weights(step).read()),
             "dataset": dataset.identity(*SPLITS),
         },
         settings={name: value for name, value in run.record.settings.items() if name not in _PATHS},
         architecture=asdict(merged_architecture(stored_architecture(run.record.architecture))),
         maps=run.record.maps,
-        popularity_day=None if day is None else EPOCH + timedelta(day),
+        popularity_day=EPOCH + timedelta(next_day(dataset)) if run.uses_popularity else None,
+        popularity_delay_seconds=(
+            manifest.popularity.delay_seconds if manifest.popularity else USUAL_DELAY_SECONDS
+        ),
+        cold_threshold=manifest.cold_threshold if cold_threshold is None else cold_threshold,
+        digests={path: digest_of(content) for path, content in copies.items()},
     )
-
-
-def _next_day(dataset: Dataset) -> int:
-    return max(dataset.require_popularity().days) + 1
-
-
-def _content(file: Location) -> bytes:
-    try:
-        return file.read()
-    except FileNotFoundError as error:
-        raise unreadable(file, error) from error
 
 
 def _copies(run: Run, step: int) -> dict[str, bytes]:
@@ -143,24 +141,16 @@ def _tables(folder: ModelFolder, dataset: Dataset, news: pa.Table) -> dict[str, 
                 vector_column(encoders.news(*(some[role] for role in NEWS_ROLES[1:])).numpy())
             )
             meter.update(first + len(vectors[-1]))
-    news = news.drop_columns("abstract").append_column("vector", pa.chunked_array(vectors))
+    seen = first_views(dataset, news.num_rows).cast(TIME)
+    news = (
+        news.drop_columns(["abstract", "published"])
+        .append_column("vector", pa.chunked_array(vectors))
+        .append_column("published", pc.coalesce(news["published"], seen))
+    )
     tables = {
         NEWS_FILE: news.filter(pc.is_valid(news["title"])),
         UNTITLED_FILE: news.filter(pc.is_null(news["title"])),
     }
     if folder.record.popularity_day:
-        tables[POPULARITY_FILE] = _latest_counts(dataset, news["news_id"])
+        tables[POPULARITY_FILE] = midnight_counts(dataset, news["news_id"])
     return tables
-
-
-def _latest_counts(dataset: Dataset, ids: pa.ChunkedArray) -> pa.Table:
-    totals = recent_totals(dataset.location, dataset.require_popularity().days, _next_day(dataset))
-    sums, first_minute = at_midnight(totals, len(ids))
-    seen = np.flatnonzero(first_minute < 0)
-    usual, *short = ([each[CLICK], each[VIEW]] for each in sums[seen].T)
-    columns = dict(
-        zip(COUNT_ROLES, [ids.take(seen), *usual, -first_minute[seen] / 60], strict=True)
-    )
-    if dataset.require_popularity().has_details:
-        columns |= dict(zip(DETAIL_ROLES, itertools.chain(*short), strict=True))
-    return pa.table(columns)

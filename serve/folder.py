@@ -1,5 +1,7 @@
 """An exported model on disk: its files, and the record that is written after all of them."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
@@ -8,7 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bigfair.core.errors import InputError, unreadable
+from bigfair.core.popularity import USUAL_DELAY_SECONDS
 from bigfair.core.ragged import Array
+from bigfair.serve.production import promoted_to
 from bigfair.store.location import Location, Place
 from bigfair.store.ownership import FolderKind
 from bigfair.store.records import Document
@@ -20,6 +24,7 @@ WEIGHTS_FILE = "weights.safetensors"
 NEWS_FILE = "news.parquet"
 UNTITLED_FILE = "untitled.parquet"  # apart, since no index should hold ids that have no article
 POPULARITY_FILE = "popularity.parquet"
+COUNTER_FILE = "counter.safetensors"
 CARD_FILE = "README.md"
 
 
@@ -32,13 +37,43 @@ class ModelRecord(Document):
     architecture: dict[str, Any]
     maps: dict[str, DataFile]
     popularity_day: date | None  # the counts are those at the start of this UTC day
+    popularity_delay_seconds: int = USUAL_DELAY_SECONDS
+    cold_threshold: int = 5
+    digests: dict[str, str] = {}  # of the files that have no checksums of their own
+
+    @property
+    def identity(self) -> str:
+        """Equal for two exports of one checkpoint with the same news."""
+        return digest_of(json.dumps(self.source, sort_keys=True).encode())
+
+
+def digest_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class CheckedFile:
+    location: Location
+    digest: str | None
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    def read(self) -> bytes:
+        try:
+            content = self.location.read()
+        except FileNotFoundError as error:
+            raise unreadable(self, error) from error
+        if self.digest and digest_of(content) != self.digest:
+            raise unreadable(self, "it is not as it was exported")
+        return content
 
 
 MODEL = FolderKind(
     name="model",
     paths=(
         r"model\.json|tokenizer\.json|README\.md",
-        r"(weights|frozen)\.safetensors",
+        r"(weights|frozen|counter)\.safetensors",
         r"(news|untitled|popularity)\.parquet",
         rf"maps/{TABLE_NAME}",
     ),
@@ -53,7 +88,8 @@ class ModelFolder:
 
     @classmethod
     def open(cls, place: Place) -> "ModelFolder":
-        location = Location.of(place)
+        """A folder of `bigfair promote` stands for the model that is in production."""
+        location = promoted_to(Location.of(place)) or Location.of(place)
         if location.is_folder() and (location / MODEL_FILE).has_content():
             return cls(location, ModelRecord.read(location / MODEL_FILE))
         is_run = location.is_folder() and (location / RUN_FILE).is_file()
@@ -63,6 +99,9 @@ class ModelFolder:
             else f"{location} is not an exported model: there is no {MODEL_FILE} in it.\n"
             "Give the folder that `bigfair export --out` wrote."
         )
+
+    def file(self, name: str) -> CheckedFile:
+        return CheckedFile(self.location / name, self.record.digests.get(name))
 
     def read(self, name: str) -> pa.Table:
         try:

@@ -1,62 +1,67 @@
 """The Python API of an exported model."""
 
 import os
-import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Unpack
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from bigfair.core.errors import InputError
-from bigfair.core.popularity import with_own_counts
-from bigfair.core.ragged import Array, Ragged
+from bigfair.core.popularity import MICROSECONDS_PER_MINUTE
+from bigfair.core.ragged import Array
 from bigfair.model.registry import load_plugins
-from bigfair.serve.catalogue import Catalogue, as_ids
-from bigfair.serve.counts import Counts, CountTable, Today, counts_in, own_counts_in
+from bigfair.serve.arguments import (
+    Time,
+    as_id,
+    as_ids,
+    as_list,
+    as_optional_id,
+    as_texts,
+    by_id,
+    is_missing,
+    microseconds_now,
+    microseconds_of,
+)
+from bigfair.serve.catalogue import Article, Catalogue, Columns
+from bigfair.serve.choice import Choice, Options
 from bigfair.serve.encoders import Encoders, Texts
-from bigfair.serve.folder import POPULARITY_FILE, ModelFolder
+from bigfair.serve.folder import ModelFolder
+from bigfair.serve.forks import fork_safe_lock
+from bigfair.serve.popularity.counter import PopularityCounter
+from bigfair.serve.popularity.events import Events, Receipt, as_events
+from bigfair.serve.popularity.exported import read_exported
+from bigfair.serve.popularity.given import Counts, Today, count_table, own_counts_in
+from bigfair.serve.popularity.observations import Observations
+from bigfair.serve.popularity.table import CountTable, OwnCounts
+from bigfair.serve.ranking import Ranker, Ranking, Reader
 from bigfair.store.location import Place
-
-_USERS_AT_ONCE = 512
-
-
-class Recommendation(NamedTuple):
-    news_id: str
-    score: float
-    title: str | None
-
-
-@dataclass(frozen=True)
-class _State:
-    """It is replaced whole, so that a request sees a catalogue with the popularity of its rows."""
-
-    catalogue: Catalogue
-    mix_inputs: Array
-    appeal: Tensor | None  # for a reader who has met none of them today
 
 
 class Recommender:
     """Ranks news for a history, which is a list of news ids, oldest first, and may be empty.
 
-    Only LSTUR makes use of a `user_id`. One instance can serve many threads, also while updated.
+    One instance can serve many threads, also while it is updated, and works after a fork.
 
     Example:
         recommender = Recommender.load("out/model")
         recommender.add_news({"N-new": "Storm closes schools"})
+        recommender.observe([{"news_id": "N-new", "time": datetime.now(UTC), "clicked": True}])
         best = recommender.recommend(history=["N55189", "N-new"], top=3)
     """
 
-    def __init__(self, encoders: Encoders, catalogue: Catalogue) -> None:
-        self._encoders = encoders
-        self._scorer = encoders.scorer
-        self._updating = threading.Lock()
-        self._counts = CountTable.of({})
-        self._publish(catalogue)
+    def __init__(self, folder: ModelFolder, device: str = "cpu") -> None:
+        self.record = folder.record
+        self._encoders = Encoders(folder, device)
+        self._catalogue = Catalogue.read(folder)
+        self._midnight_counts, exported = read_exported(folder)
+        delay = folder.record.popularity_delay_seconds
+        self.counter = PopularityCounter(exported, delay, Observations())
+        self._given_counts: CountTable | None = None
+        self._has_observed = False
+        self._ranker = Ranker(self._encoders, self._catalogue, self._midnight_counts)
+        self._updating = fork_safe_lock()
 
     @classmethod
     def load(
@@ -65,16 +70,11 @@ class Recommender:
         """`plugins` are run first. `device` is where new titles are encoded."""
         opened = ModelFolder.open(folder)
         load_plugins(map(Path, plugins))
-        recommender = cls(Encoders(opened, device), Catalogue.read(opened))
-        if opened.record.popularity_day:
-            recommender.set_popularity(counts_in(opened.read(POPULARITY_FILE)))
-        return recommender
+        return cls(opened, device)
 
     def __contains__(self, news_id: object) -> bool:
         """Whether the model has an article with this id."""
-        catalogue = self._state.catalogue
-        row = catalogue.rows.get(str(news_id))
-        return row is not None and catalogue.titles[row] is not None
+        return as_id(news_id) in self._catalogue
 
     def recommend(
         self,
@@ -84,29 +84,48 @@ class Recommender:
         top: int | None = 10,
         user_id: str | None = None,
         today: Today | None = None,
-    ) -> list[Recommendation]:
+        time: Time | None = None,
+        **options: Unpack[Options],
+    ) -> Ranking:
         """The best candidates, best first. By default all articles but those of the history.
 
-        `today` maps ids to this reader's own (views, clicks) from midnight, UTC, up to the
-        popularity delay that the model was trained with.
+        Args:
+            top: How many, or None for all.
+            user_id: Whose own views and clicks of the day count, as `observe` was told them.
+            today: Instead, each id's own (views, clicks) from midnight, UTC, up to the delay.
+            time: The moment whose counts and ages hold. By default now, but until `observe` is
+                called the counts stay those of the midnight after the export's last day.
+            exclude: Ids to leave out.
+            categories: Only articles of these.
+            max_age_hours: Only articles that were published, or first shown, no longer ago.
+            skip_read: Leave out the history's articles. By default only without `candidates`.
+            skip_unknown: List unknown candidates in the result's `unknown`, and do not raise.
+            explore: The chance, from 0 to 1, that a new story with few views gets the third place.
+            variety: From 0 to 1, how much to favour articles that are unlike each other and
+                little shown.
         """
-        if top is not None and top < 1:
-            raise InputError(f"top is {top}. Ask for at least 1.")
-        state, history = self._state, as_ids(history)
-        catalogue = state.catalogue
-        if candidates is None:
-            unread, read = catalogue.has_article.copy(), catalogue.find(history)
-            unread[read[read >= 0]] = False
-            rows = np.flatnonzero(unread)
-            scores = self._scores(state, history, slice(None), user_id, today)[rows]
-        else:
-            rows = _rows_of(catalogue, dict.fromkeys(as_ids(candidates)))
-            scores = self._scores(state, history, rows, user_id, today)
-        best = _best(scores, top)
-        return [
-            Recommendation(catalogue.ids[row], score, catalogue.titles[row])
-            for row, score in zip(rows[best].tolist(), scores[best].tolist(), strict=True)
-        ]
+        choice = Choice.of(candidates, top, **options)
+        ranker, now = self._ranker_at(time)
+        [ranking] = ranker.rank([self._reader(history, user_id, today, now)], choice, now)
+        _warn_of(ranking.unknown and not choice.skip_unknown)
+        return ranking
+
+    def recommend_many(
+        self,
+        histories: Iterable[Iterable[str]],
+        candidates: Iterable[str] | None = None,
+        *,
+        top: int | None = 10,
+        user_ids: Iterable[str | None] | None = None,
+        time: Time | None = None,
+        **options: Unpack[Options],
+    ) -> list[Ranking]:
+        """What `recommend` gives each of these readers, from the same candidates."""
+        choice = Choice.of(candidates, top, **options)
+        ranker, now = self._ranker_at(time)
+        rankings = ranker.rank(self._readers(histories, user_ids, now), choice, now)
+        _warn_of(any(each.unknown for each in rankings) and not choice.skip_unknown)
+        return rankings
 
     def score(
         self,
@@ -115,50 +134,91 @@ class Recommender:
         *,
         user_id: str | None = None,
         today: Today | None = None,
+        time: Time | None = None,
     ) -> Array:
         """The candidates' scores, in their order."""
-        state = self._state
-        return self._scores(state, history, _rows_of(state.catalogue, candidates), user_id, today)
+        ranker, now = self._ranker_at(time)
+        reader = self._reader(history, user_id, today, now)
+        scores, unknown_clicks = ranker.score(reader, as_ids(candidates))
+        _warn_of(unknown_clicks)
+        return scores
 
-    def add_news(
-        self,
-        titles: Mapping[str, str],
-        categories: Mapping[str, str] | None = None,
-        abstracts: Mapping[str, str] | None = None,
-    ) -> None:
-        """Take in articles by their ids, or new texts for known ones. Only this instance changes."""
-        if not isinstance(titles, Mapping) or not all(isinstance(t, str) for t in titles.values()):
-            raise InputError("add_news takes each id's title as text, as in {'N1': 'A title'}.")
-        more = ([(field or {}).get(each) for each in titles] for field in (categories, abstracts))
-        vectors = self._encoders.news(list(titles.values()), *more)
-        with self._updating:
-            by_id = {str(news_id): title for news_id, title in titles.items()}
-            self._publish(self._state.catalogue.with_news(by_id, vectors))
+    def observe(self, events: Events) -> Receipt:
+        """Count views and clicks as the ETL does, each from the trained delay after its time.
+
+        Args:
+            events: One for each view, as mappings or as a pandas or Arrow table. Each has
+                `news_id`, `time` and `clicked`, and perhaps `user_id` and `impression_id`. With the
+                last, an event that comes again counts once.
+        """
+        receipt = self.counter.observe(as_events(events), microseconds_now())
+        self._has_observed, self._given_counts = True, None
+        return receipt
+
+    def go_on_from(self, observations: Observations) -> None:
+        """For the service, which keeps what was observed across restarts and models."""
+        self.counter = PopularityCounter(self.counter.exported, self.counter.delay, observations)
+        self._has_observed = True
 
     def set_popularity(self, counts: Counts) -> None:
-        """Replace all counts. Each id has (clicks, views) or (clicks, views, age_hours).
+        """Use these counts until the next `observe`. Each id has (clicks, views), or also age_hours.
 
         Best is (clicks, views, age_hours, clicks_3h, views_3h, clicks_30m, views_30m), whose last
         four halve in those times. An article without counts is one that nobody has seen. Those of
         an id that is not known yet apply once `add_news` brings it.
         """
-        if not self._scorer.popularity:
+        if not self._encoders.scorer.popularity:
             raise InputError("this model has no use for counts. Train one with --popularity.")
-        table = CountTable.of(counts)
+        self._given_counts = count_table(counts)
+
+    def add_news(
+        self,
+        titles: Mapping[str, str],
+        categories: Mapping[str, str | None] | None = None,
+        abstracts: Mapping[str, str | None] | None = None,
+        published: Mapping[str, Time | None] | None = None,
+    ) -> None:
+        """Take in articles by their ids, or new texts for known ones. Only this instance changes.
+
+        Without a time, a known article keeps its own, and a new one counts as published now.
+        """
+        if not isinstance(titles, Mapping) or not all(isinstance(t, str) for t in titles.values()):
+            raise InputError("add_news takes each id's title as text, as in {'N1': 'A title'}.")
+        fields = [by_id(each) for each in (titles, categories, abstracts)]
+        ids, times = list(fields[0]), by_id(published)
+        texts = [as_texts([field.get(each) for each in ids]) for field in fields]
+        dates = [self._published(each, times.get(each)) for each in ids]
+        news = Columns.of(ids, texts[0], texts[1], dates, self._encoders.news(*texts).numpy())
         with self._updating:
-            self._counts = table
-            self._publish(self._state.catalogue)
+            self._catalogue = self._catalogue.with_news(news)
+
+    def remove_news(self, ids: Iterable[str]) -> None:
+        """Forget these articles, in histories too. Ids that are not known are passed over."""
+        listed = as_ids(ids)
+        with self._updating:
+            self._catalogue = self._catalogue.without(listed)
+
+    def list_news(self, ids: Iterable[str] | None = None) -> list[Article]:
+        """All articles, or those of these ids, as (news_id, title, category, published)."""
+        catalogue = self._catalogue
+        wanted = catalogue.columns.ids if ids is None else as_ids(ids)
+        return [article for article in map(catalogue.article, wanted) if article]
+
+    def count_news(self) -> int:
+        """How many articles the model has."""
+        return int(self._catalogue.has_article.sum())
 
     def embed_news(
         self, titles: Sequence[str], categories: Texts | None = None, abstracts: Texts | None = None
     ) -> Array:
         """[titles, size]"""
-        more = [[None] * len(titles) if f is None else list(f) for f in (categories, abstracts)]
-        if isinstance(titles, str) or any(len(field) != len(titles) for field in more):
+        texts = as_texts(titles)
+        more = [[None] * len(texts) if f is None else as_texts(f) for f in (categories, abstracts)]
+        if any(len(field) != len(texts) for field in more):
             raise InputError(
                 "embed_news takes a list of titles, and perhaps as many categories and abstracts."
             )
-        return self._encoders.news(list(titles), *more).numpy()
+        return self._encoders.news(texts, *more).numpy()
 
     def embed_histories(
         self, histories: Sequence[Iterable[str]], user_ids: Sequence[str | None] | None = None
@@ -167,68 +227,58 @@ class Recommender:
 
         With `miner` it is the mean of the reader's interests, and only approximates that.
         """
-        if user_ids is not None and len(user_ids) != len(histories):
-            raise InputError(f"there are {len(histories)} histories, but {len(user_ids)} user ids.")
-        catalogue = self._state.catalogue
-        ids = [None] * len(histories) if user_ids is None else list(user_ids)
-        fed, users = _fed(catalogue, histories), torch.zeros(len(ids), self._encoders.size)
-        for first in range(0, len(ids), _USERS_AT_ONCE):
-            some = slice(first, first + _USERS_AT_ONCE)
-            clicks = fed.take(np.arange(len(ids))[some])
-            readers = self._encoders.readers(catalogue.vectors, clicks, ids[some])
-            users[some] = self._scorer.user_vectors(readers)
-        return users.numpy()
+        ranker, now = self._ranker_at(None)
+        readers = self._readers(histories, user_ids, now)
+        vectors = np.zeros((len(readers), self._encoders.size), np.float32)
+        for row, (encoded, unknown_clicks) in enumerate(ranker.encoded(readers)):
+            vectors[row] = self._encoders.scorer.user_vectors(encoded).numpy()
+            _warn_of(unknown_clicks)
+        return vectors
 
-    def _publish(self, catalogue: Catalogue) -> None:
-        articles = len(catalogue.rows) if self._scorer.popularity else 0
-        inputs = self._counts.mix_inputs(catalogue.find(self._counts.ids), articles)
-        self._state = _State(catalogue, inputs, self._scorer.appeal(torch.from_numpy(inputs)))
+    def _ranker_at(self, time: Time | None) -> tuple[Ranker, int]:
+        """And the moment, in microseconds."""
+        now = microseconds_now() if time is None else microseconds_of(time)
+        if self._given_counts:
+            counts = self._given_counts
+        elif time is not None or self._has_observed:
+            counts = self.counter.counts_at(now // MICROSECONDS_PER_MINUTE)
+        else:
+            counts = self._midnight_counts
+        ranker, catalogue = self._ranker, self._catalogue
+        if ranker.counts is not counts or ranker.catalogue is not catalogue:
+            ranker = self._ranker = Ranker(self._encoders, catalogue, counts)
+        return ranker, now
 
-    def _scores(
-        self,
-        state: _State,
-        history: Iterable[str],
-        rows: Array | slice,
-        user_id: str | None,
-        today: Today | None,
-    ) -> Array:
-        vectors = state.catalogue.vectors
-        reader = self._encoders.readers(vectors, _fed(state.catalogue, [history]), [user_id])
-        appeal = state.appeal if today is None else self._appeal_after(today, state)
-        shown = None if appeal is None else appeal[rows]
-        return self._scorer.of_one(reader, vectors[rows], shown).numpy()
+    def _reader(
+        self, history: Iterable[str], user_id: object, today: Today | None, now: int
+    ) -> Reader:
+        user = as_optional_id(user_id)
+        if today is not None:
+            own = own_counts_in(today)
+        elif user:
+            own = self.counter.observed.own_counts(user, now // MICROSECONDS_PER_MINUTE)
+        else:
+            own = OwnCounts()
+        return Reader(as_ids(history), user, own)
 
-    def _appeal_after(self, today: Today, state: _State) -> Tensor | None:
-        own, met = own_counts_in(today), state.catalogue.find(today)
-        if state.appeal is None or not self._scorer.popularity:
-            return None
-        inputs = with_own_counts(state.mix_inputs[met[met >= 0]], own[met >= 0])
-        appeal = state.appeal.clone()
-        appeal[met[met >= 0]] = self._scorer.popularity.appeal(torch.from_numpy(inputs))
-        return appeal
+    def _readers(
+        self, histories: Iterable[Iterable[str]], user_ids: Iterable[object] | None, now: int
+    ) -> list[Reader]:
+        listed = as_list(histories, "histories")
+        users = [None] * len(listed) if user_ids is None else as_list(user_ids, "user ids")
+        if len(users) != len(listed):
+            raise InputError(f"there are {len(listed)} histories, but {len(users)} user ids.")
+        return [self._reader(*each, None, now) for each in zip(listed, users, strict=True)]
+
+    def _published(self, news_id: str, given: Time | None) -> int | None:
+        if not is_missing(given):
+            return microseconds_of(given)
+        if known := self._catalogue.article(news_id):
+            return None if known.published is None else microseconds_of(known.published)
+        return microseconds_now()
 
 
-def _fed(catalogue: Catalogue, histories: Iterable[Iterable[str]]) -> Ragged:
-    clicks, left_out = catalogue.fed(histories)
-    if left_out:
+def _warn_of(unknown_clicks: object) -> None:
+    if unknown_clicks:
         # It names no id, so Python shows it once and not for each request.
         warnings.warn("clicks on ids with no article are left out. See add_news.", stacklevel=1)
-    return clicks
-
-
-def _rows_of(catalogue: Catalogue, candidates: Iterable[str]) -> Array:
-    rows = catalogue.find(ids := as_ids(candidates))
-    if len(unknown := np.flatnonzero(rows < 0)):
-        raise InputError(
-            f"the model does not know {len(unknown):,} of the candidates, such as "
-            f"{ids[unknown[0]]!r}.\nGive it their titles, with add_news or --news."
-        )
-    return rows
-
-
-def _best(scores: Array, top: int | None) -> Array:
-    """The places of the highest scores. Of tied ones the earlier comes first."""
-    places = np.arange(len(scores))
-    if top is not None and top < len(scores):
-        places = np.flatnonzero(scores >= np.partition(scores, -top)[-top])
-    return places[np.argsort(-scores[places], kind="stable")][:top]

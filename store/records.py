@@ -32,14 +32,18 @@ class Document(Record):
             return None
         try:
             fields = json.loads(file.read())
-            if fields["format_version"] > cls.NEWEST_FORMAT:
-                raise InputError(
-                    f"{file} has format version {fields['format_version']}, and this bigfair reads "
-                    f"up to {cls.NEWEST_FORMAT}. Upgrade bigfair."
-                )
+            cls.refuse_newer(fields["format_version"], file)
             return cls.model_validate(fields)
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
+
+    @classmethod
+    def refuse_newer(cls, version: int, holder: object) -> None:
+        if version > cls.NEWEST_FORMAT:
+            raise InputError(
+                f"{holder} has format version {version}, and this bigfair reads up to "
+                f"{cls.NEWEST_FORMAT}. Upgrade bigfair."
+            )
 
     def write(self, file: Location) -> None:
         file.write(self.model_dump_json(indent=1).encode())

@@ -4,6 +4,9 @@ from collections import namedtuple
 from datetime import timedelta
 from math import log
 
+from bigfair.store import Dataset
+from support import impressions_of
+
 # `clicked` is the time of the click, False for none, and None where the log has no labels.
 # `visit` is the reader, and the day on which the view's impression began.
 View = namedtuple("View", ["news_id", "time", "clicked", "visit"], defaults=[None])
@@ -17,6 +20,11 @@ def views_of(impressions):
         for row in impressions
         for n, news in enumerate(row["candidates"])
     ]
+
+
+def all_views(dataset):
+    splits = [impressions_of(Dataset.open(dataset), name) for name in ("train", "valid", "test")]
+    return views_of(row for split in splits for row in split.values())
 
 
 def visit_of(row):

@@ -14,7 +14,7 @@ from bigfair import Recommender
 from bigfair.store import Dataset
 from bigfair.store.run import Run
 from bigfair.store.selection import default_step
-from popularity_oracle import counts_at, own_counts_at, views_of
+from popularity_oracle import all_views, counts_at, own_counts_at
 from support import ROOT, bigfair, finish, impressions_of, mind_folder, refused, start
 
 # It prints the scores, and then any heavy library that it loaded.
@@ -34,11 +34,6 @@ def scored(run, dataset, table=None):
     table = table or run.scores(dataset.identity("test"), default_step(run))
     rows = impressions_of(dataset, "test")
     return [rows[row["impression_id"]] | row for row in table.read().to_pylist()]
-
-
-def all_views(dataset):
-    splits = [impressions_of(Dataset.open(dataset), name) for name in ("train", "valid", "test")]
-    return views_of(row for split in splits for row in split.values())
 
 
 def all_counts_at(time, news_id, views):
@@ -157,9 +152,19 @@ def test_exporting_again_keeps_the_model_and_refuses_another(model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["weights.safetensors", "frozen.safetensors", "tokenizer.json", "news.parquet"]
+    "name",
+    [
+        "weights.safetensors",
+        "frozen.safetensors",
+        "counter.safetensors",
+        "tokenizer.json",
+        "news.parquet",
+    ],
 )
-def test_a_damaged_file_is_named(model, tmp_path, name):
+@pytest.mark.parametrize("is_cut", [True, False])
+def test_a_damaged_file_is_named(model, tmp_path, name, is_cut):
     file = shutil.copytree(model, tmp_path / "copy") / name
-    file.write_bytes(file.read_bytes()[:-20])
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(file.read_bytes()[:-20] if is_cut else content)
     assert f"{name} is missing or damaged" in refused("recommend", file.parent)

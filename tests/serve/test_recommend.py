@@ -7,19 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from bigfair import Recommender
 from bigfair.core.errors import InputError
 from support import NEWS, bigfair, refused, tsv
-
-
-@pytest.fixture
-def recommender(model):
-    return Recommender.load(model)
-
-
-@pytest.fixture(scope="module")
-def news(model):
-    return pq.read_table(model / "news.parquet").to_pydict()
 
 
 def ids_of(recommendations):

@@ -10,17 +10,17 @@ from pyspark.sql import SparkSession
 
 from bigfair.core.console import note
 from bigfair.core.popularity import REMEMBERED_DAYS
+from bigfair.core.popularity_totals import Totals
 from bigfair.core.spark import scatter
-from bigfair.etl.writing.popularity.counts import count_reports, totals_of
 from bigfair.etl.writing.popularity.signals import write_signals
 from bigfair.etl.writing.rejects import RECORDS
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import Part, Popularity, PopularityDay
-from bigfair.store.popularity import recent_totals
+from bigfair.store.popularity import recent_totals, totals_table
+from bigfair.store.popularity_reports import count_reports, days_reached
 from bigfair.store.tables import DataFile
 
-_SECONDS_PER_DAY = 86_400
 _COUNTED = pa.schema({"day": pa.int64(), "reports": pa.string(), "totals": pa.string()})
 
 
@@ -49,7 +49,7 @@ def add_popularity(
             reports = count_reports(location, some, day, delay)
             files = (
                 tables.write_table(staging, "reports", reports, 2**20),
-                tables.write_table(location, "popularity/totals", totals_of(reports)),
+                tables.write_table(location, "popularity/totals", totals_table(reports)),
             )
             yield pa.table([[day], *([file.model_dump_json()] for file in files)], _COUNTED)
 
@@ -66,7 +66,7 @@ def add_popularity(
 
     def look(some: Iterator[Part]) -> Iterator[pa.Table]:
         @lru_cache(1)
-        def known_on(day: int) -> tuple[pa.Table, dict[int, pa.Table]]:
+        def known_on(day: int) -> tuple[pa.Table, dict[int, Totals]]:
             totals = recent_totals(location, days, day)
             return tables.read_table(staging, reports[day]).combine_chunks(), totals
 
@@ -89,8 +89,7 @@ def _sources(parts: Sequence[Part], delay: int) -> dict[int, list[Part]]:
     sources: dict[int, list[Part]] = defaultdict(list)
     last = max(part.day_number for part in parts)
     for part in parts:
-        reach = -(-(delay + part.longest_wait_seconds) // _SECONDS_PER_DAY)
-        for day in range(part.day_number, min(part.day_number + reach, last) + 1):
+        for day in (each for each in days_reached(part, delay) if each <= last):
             # Impressions that nobody saw need their day's signals, but add no views to them.
             sources[day] += [part] if part.shown else []
     return sources

@@ -9,12 +9,12 @@ import pyarrow.compute as pc
 from bigfair.core.popularity import MINUTES_PER_DAY
 from bigfair.core.ragged import Array, Ragged
 from bigfair.etl.writing.parts import may_share_readers
-from bigfair.etl.writing.popularity.counts import Reports
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import Part
+from bigfair.store.popularity_reports import ARTICLE_BITS, Reports
 
-_ARTICLE_BITS, _MINUTE_BITS = 31, 11
+_MINUTE_BITS = 11
 
 
 def own_counts(
@@ -26,7 +26,7 @@ def own_counts(
     def pairs_in(some: Part, candidates: Ragged) -> Array:
         """A key for each candidate and its reader. It is negative for any other reader."""
         numbers = pc.index_in(_user_ids(location, some), readers).fill_null(-1).to_numpy()
-        by_reader = np.repeat(numbers.astype(np.int64) << _ARTICLE_BITS, candidates.lengths)
+        by_reader = np.repeat(numbers.astype(np.int64) << ARTICLE_BITS, candidates.lengths)
         pairs: Array = (by_reader | candidates.values) << _MINUTE_BITS
         return pairs
 

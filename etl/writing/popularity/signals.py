@@ -1,4 +1,4 @@
-"""The second step: replay a day's reports minute by minute, and let each impression look."""
+"""Replay a day's reports minute by minute, and let each impression look."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -6,10 +6,16 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from bigfair.core.popularity import MINUTES_PER_DAY, growth, pack_signals, signals_of
+from bigfair.core.popularity import (
+    MICROSECONDS_PER_MINUTE,
+    MINUTES_PER_DAY,
+    growth,
+    pack_signals,
+    signals_of,
+)
+from bigfair.core.popularity_totals import Totals
 from bigfair.core.ragged import Array, Ragged
 from bigfair.etl.writing.parts import sample_places
-from bigfair.etl.writing.popularity.counts import MICROSECONDS_PER_MINUTE
 from bigfair.etl.writing.popularity.own import own_counts
 from bigfair.store import tables
 from bigfair.store.location import Location
@@ -22,7 +28,7 @@ def write_signals(
     part: Part,
     parts: Sequence[Part],
     reports: pa.Table,
-    totals: Mapping[int, pa.Table],
+    totals: Mapping[int, Totals],
     articles: int,
     delay: int,
 ) -> Part:

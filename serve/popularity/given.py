@@ -1,8 +1,7 @@
-"""Fresh popularity counts, from a caller or from a user's table."""
+"""Counts that somebody else keeps, from a caller or from a user's table."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -16,15 +15,13 @@ from bigfair.core.popularity import (
     KINDS,
     SHORT_HALF_LIVES,
     VIEW,
-    mix_inputs,
-    signals_of,
 )
-from bigfair.core.ragged import Array
 from bigfair.inputs.numbers import numbers_of
 from bigfair.inputs.roles import ColumnNames, Roles
 from bigfair.inputs.tables import read_table_rows
 from bigfair.inputs.values import ids_of
-from bigfair.serve.catalogue import as_ids
+from bigfair.serve.arguments import as_ids, keys_of
+from bigfair.serve.popularity.table import CountTable, OwnCounts
 from bigfair.store.location import Place
 
 COUNT_ROLES = ("news_id", "clicks", "views", "age_hours")
@@ -37,42 +34,27 @@ Today = Mapping[str, Sequence[float]]  # one reader's own views and clicks
 _FORMS = f"(clicks, views), or those and age_hours, or those three and {', '.join(DETAIL_ROLES)}"
 
 
-@dataclass(frozen=True)
-class CountTable:
-    ids: list[str]
-    sums: Array  # [articles, kinds, half-lives]
-    age_hours: Array
-    has_details: bool
-
-    @classmethod
-    def of(cls, counts: Counts) -> "CountTable":
-        rows = [_checked("the popularity", *each, (2, 3, 7), _FORMS) for each in counts.items()]
-        detailed = [len(row) == 7 for row in rows]
-        if any(detailed) and not all(detailed):
-            raise InputError("some counts have the short half-lives, and some not. Give all alike.")
-        filler = [HALF_LIFE_HOURS, *[0] * len(DETAIL_ROLES)]
-        figures = np.array([[*row, *filler[len(row) - 2 :]] for row in rows]).reshape(-1, 7)
-        sums = np.zeros((len(rows), len(KINDS), len(HALF_LIVES)))
-        sums[:, CLICK], sums[:, VIEW] = figures[:, [0, 3, 5]], figures[:, [1, 4, 6]]
-        return cls(as_ids(counts), sums, figures[:, 2], any(detailed))
-
-    def mix_inputs(self, rows: Array, articles: int) -> Array:
-        """For a catalogue, in which `rows` are the places of these ids, or -1."""
-        sums, age = np.zeros((articles, *self.sums.shape[1:])), np.zeros(articles)
-        sums[rows[rows >= 0]], age[rows[rows >= 0]] = (
-            self.sums[rows >= 0],
-            self.age_hours[rows >= 0],
-        )
-        signals, details = signals_of(sums, age, own=np.zeros((articles, 2)))
-        return mix_inputs(signals, details if self.has_details else None)
+def count_table(counts: Counts) -> CountTable:
+    if not isinstance(counts, Mapping):
+        raise InputError("counts take each id's (clicks, views), as in {'N1': (2, 40)}.")
+    rows = [_checked("the popularity", *each, (2, 3, 7), _FORMS) for each in counts.items()]
+    detailed = [len(row) == 7 for row in rows]
+    if any(detailed) and not all(detailed):
+        raise InputError("some counts have the short half-lives, and some not. Give all alike.")
+    filler = [HALF_LIFE_HOURS, *[0] * len(DETAIL_ROLES)]
+    figures = np.array([[*row, *filler[len(row) - 2 :]] for row in rows]).reshape(-1, 7)
+    keys, order = np.unique(keys_of(as_ids(counts)), return_index=True)
+    sums = np.zeros((len(rows), len(KINDS), len(HALF_LIVES)))
+    sums[:, CLICK], sums[:, VIEW] = figures[:, [0, 3, 5]], figures[:, [1, 4, 6]]
+    return CountTable(keys, sums[order], figures[order, 2], any(detailed))
 
 
-def own_counts_in(today: Today) -> Array:
-    """[articles, 2], in the order of `today`."""
+def own_counts_in(today: Today) -> OwnCounts:
     if not isinstance(today, Mapping):
         raise InputError("today takes each id's (views, clicks), as in {'N1': (2, 0)}.")
     rows = [_checked("today's record", *each, (2,), "(views, clicks)") for each in today.items()]
-    return np.array(rows).reshape(-1, 2)
+    keys, order = np.unique(keys_of(as_ids(today)), return_index=True)
+    return OwnCounts(keys, np.array(rows).reshape(-1, 2)[order])
 
 
 def _checked(

@@ -1,4 +1,4 @@
-"""The first step: count one day's reports by minute and article."""
+"""One day's reports of views and clicks, counted from a dataset's impressions."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,15 +6,27 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from bigfair.core.popularity import CLICK, KINDS, MINUTES_PER_DAY, UNLABELLED_VIEW, VIEW, growth
+from bigfair.core.popularity import (
+    CLICK,
+    MICROSECONDS_PER_MINUTE,
+    MINUTES_PER_DAY,
+    UNLABELLED_VIEW,
+    VIEW,
+)
 from bigfair.core.ragged import Array, Ragged
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import Part
-from bigfair.store.popularity import SUMS
 
-MICROSECONDS_PER_MINUTE = 60 * 10**6
-_ARTICLE_BITS, _KIND_BITS = 31, 2
+ARTICLE_BITS = 31
+_KIND_BITS = 2
+_SECONDS_PER_DAY = 86_400
+
+
+def days_reached(part: Part, delay: int) -> range:
+    """Those on which its events may be reported."""
+    later_days = -(-(delay + part.longest_wait_seconds) // _SECONDS_PER_DAY)
+    return range(part.day_number, part.day_number + later_days + 1)
 
 
 def count_reports(location: Location, parts: Iterable[Part], day: int, delay: int) -> pa.Table:
@@ -29,8 +41,8 @@ def count_reports(location: Location, parts: Iterable[Part], day: int, delay: in
         keys, counts = keys[order[firsts]], np.add.reduceat(counts[order], firsts)
     return pa.table(
         {
-            "minute": (keys >> (_ARTICLE_BITS + _KIND_BITS)).astype(np.int16),
-            "news_index": (keys >> _KIND_BITS & (1 << _ARTICLE_BITS) - 1).astype(np.int32),
+            "minute": (keys >> (ARTICLE_BITS + _KIND_BITS)).astype(np.int16),
+            "news_index": (keys >> _KIND_BITS & (1 << ARTICLE_BITS) - 1).astype(np.int32),
             "kind": (keys & (1 << _KIND_BITS) - 1).astype(np.int8),
             "count": counts.astype(np.int32),
         }
@@ -74,24 +86,9 @@ def _keys(reports: Reports) -> Array:
     """A sortable key for each view and click that is reported on the day."""
 
     def keys(minutes: Array, news: Array, kinds: Array | int) -> Array:
-        joined: Array = (minutes << _ARTICLE_BITS | news) << _KIND_BITS | kinds
+        joined: Array = (minutes << ARTICLE_BITS | news) << _KIND_BITS | kinds
         return joined[(minutes >= 0) & (minutes < MINUTES_PER_DAY)]
 
     news = reports.shown.values
     views = keys(reports.view_minutes, news, np.where(reports.labelled, VIEW, UNLABELLED_VIEW))
     return np.append(views, keys(reports.click_minutes, news[reports.clicked], CLICK))
-
-
-def totals_of(reports: pa.Table) -> pa.Table:
-    """What later days need of one: each article's first minute, and its sums."""
-    minutes, news, kinds, counts = (column.to_numpy() for column in reports.columns)
-    first = np.full(news.max(initial=0) + 1, MINUTES_PER_DAY, np.int16)
-    np.minimum.at(first, news, minutes)
-    cells = news.astype(np.int64) * len(KINDS) + kinds
-    by_half_life = [
-        np.bincount(cells, counts * weights[minutes], len(first) * len(KINDS))
-        for weights in growth(np.arange(MINUTES_PER_DAY)).T
-    ]
-    sums = np.column_stack(by_half_life).reshape(len(first), -1)
-    seen = np.flatnonzero(first < MINUTES_PER_DAY)
-    return pa.table([seen, first[seen], *sums[seen].T], ["news_index", "first_minute", *SUMS.names])

@@ -1,0 +1,198 @@
+"""Replay a run's first test day against its own export, which knows only what came before.
+
+python benchmarks/replay.py RUN FOLDER [--http] [--variety]
+
+RUN must be scored, and trained with --popularity. FOLDER is for scratch files. --http replays over
+HTTP: plainly, with a kill -9 and a model swap, and on two replicas with Valkey. --variety measures
+`explore` and `variety` in process.
+"""
+
+import argparse
+import random
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import roc_auc_score
+
+from bigfair import Recommender
+from bigfair.core.console import points, print_table
+from bigfair.store import Dataset
+from bigfair.store.run import Run
+from bigfair.store.selection import default_step
+from live_service import Service, Valkey, eventually
+
+Impression = dict[str, Any]
+TOP = 3  # as `evaluate` measures what gets shown
+
+
+def first_test_day(run: Run) -> list[Impression]:
+    """In order of time, with news ids, and with the scores that `score` gave."""
+    dataset = run.dataset()
+    ids = dataset.read_news(["news_id"])["news_id"].to_pylist()
+    stored = run.scores(dataset.identity("test"), default_step(run)).read().to_pylist()
+    scores = {row["source_row"]: row["scores"] for row in stored}
+    rows = dataset.impressions("test").to_table().sort_by("time").to_pylist()
+    return [
+        row
+        | {name: [ids[index] for index in row[name]] for name in ("history", "candidates")}
+        | {"scores": scores[row["source_row"]]}
+        for row in rows
+        if row["time"].date() == rows[0]["time"].date()
+    ]
+
+
+def without_the_test(dataset: Dataset, out: Path) -> Path:
+    """A copy, as it was before the test split's first impression."""
+    copy = Dataset.open(shutil.copytree(dataset.location.path, out))
+    manifest, popularity = copy.manifest, copy.require_popularity()
+    parts = [part for part in manifest.parts if part.split != "test"]
+    last = max(part.day_number for part in parts)
+    days = {day: each for day, each in popularity.days.items() if day <= last}
+    changes = {"parts": parts, "popularity": popularity.model_copy(update={"days": days})}
+    manifest.model_copy(update=changes).write(copy.location / "manifest.json")
+    return out
+
+
+def events_of(impression: Impression) -> list[dict[str, Any]]:
+    shared = {name: impression[name] for name in ("user_id", "impression_id")}
+    return [
+        {
+            "news_id": news_id,
+            "time": impression["time"].isoformat(),
+            "clicked": bool(label),
+            **shared,
+        }
+        for news_id, label in zip(impression["candidates"], impression["labels"], strict=True)
+    ]
+
+
+def question_of(impression: Impression) -> dict[str, Any]:
+    asked = {name: impression[name] for name in ("history", "candidates", "user_id")}
+    return asked | {"time": impression["time"].isoformat(), "top": len(impression["candidates"])}
+
+
+def replay(day: list[Impression], replicas: list[Service]) -> Iterator[list[float]]:
+    """Each impression is asked of one replica, and then told to the next."""
+    for number, impression in enumerate(day):
+        asked, told = (replicas[(number + turn) % len(replicas)] for turn in (0, 1))
+        answer = asked.call("POST", "/recommend", question_of(impression))
+        told.call("POST", "/events", {"events": events_of(impression)})
+        scores = {each["news_id"]: each["score"] for each in answer["recommendations"]}
+        yield [scores[news_id] for news_id in impression["candidates"]]
+
+
+def aucs_of(day: list[Impression], scores: list[list[float]]) -> np.ndarray:
+    pairs = zip((each["labels"] for each in day), scores, strict=True)
+    return np.array([roc_auc_score(*pair) if len(set(pair[0])) == 2 else np.nan for pair in pairs])
+
+
+def bigfair(*arguments: object) -> None:
+    subprocess.run([sys.executable, "-m", "bigfair.cli", *map(str, arguments)], check=True)
+
+
+def over_http(run: Run, day: list[Impression], folder: Path) -> None:
+    model, production = folder / "model", folder / "production"
+    # The same weights with other counts: those of the whole dataset, as a later night's would be.
+    bigfair("export", run.location, "--out", folder / "later")
+    bigfair("promote", model, "--to", production)
+
+    def plain() -> list[list[float]]:
+        with Service(model, "--state", folder / "plain.db") as service:
+            return list(replay(day, [service.ready()]))
+
+    def troubled() -> list[list[float]]:
+        third = len(day) // 3
+        with Service(production) as service:
+            scores = list(replay(day[:third], [service.ready()]))
+            service.kill()
+            scores += replay(day[third : 2 * third], [service.start().ready()])
+            before = service.model()
+            bigfair("promote", folder / "later", "--to", production)
+            eventually(lambda: service.model() != before)
+            return [*scores, *replay(day[2 * third :], [service])]
+
+    def replicated() -> list[list[float]]:
+        with (
+            Valkey(folder / "valkey") as valkey,
+            Service(model, "--state", valkey.url) as one,
+            Service(model, "--state", valkey.url) as other,
+        ):
+            return list(replay(day, [one.ready(), other.ready()]))
+
+    def unobserved() -> list[list[float]]:
+        recommender = Recommender.load(model)
+        return [recommender.score(each["history"], each["candidates"]).tolist() for each in day]
+
+    ways: dict[str, Callable[[], list[list[float]]]] = {
+        "Offline, by `score`": lambda: [each["scores"] for each in day],
+        "The export's counts, with no events": unobserved,
+        "Over HTTP": plain,
+        "With a kill -9 and a model swap": troubled,
+        "Two replicas on Valkey": replicated,
+    }
+    rows = []
+    for name, way in ways.items():
+        scores = way()
+        gap = np.abs(np.concatenate(scores) - np.concatenate([each["scores"] for each in day]))
+        rows.append([name, points(np.nanmean(aucs_of(day, scores))), f"{gap.max():.4f}"])
+    title = f"{len(day):,} impressions of {day[0]['time'].date()}"
+    print_table(title, ["Scores", "AUC", "Largest gap to a score offline"], rows)
+
+
+def with_variety(day: list[Impression], model: Path) -> None:
+    """The logged events are observed whatever was ranked, so no ranking changes the counts."""
+    settings = [
+        {},
+        *({"explore": x} for x in (0.1, 0.5)),
+        *({"variety": x} for x in (0.2, 0.5, 0.8)),
+    ]
+    recommender, rankings = Recommender.load(model), [[] for _ in settings]
+    random.seed(0)
+    for impression in day:
+        for options, ranked in zip(settings, rankings, strict=True):
+            best = recommender.recommend(**question_of(impression), **options)
+            ranked.append([each.news_id for each in best])
+        recommender.observe(events_of(impression))
+
+    shown = {news_id for each in day for news_id in each["candidates"]}
+    readers = np.unique([each["user_id"] for each in day], return_inverse=True)[1]
+    draws = np.random.default_rng(0).poisson(1, (1_000, readers.max() + 1))[:, readers]
+    rows, plain = [], None
+    for options, ranked in zip(settings, rankings, strict=True):
+        places = [
+            [-r.index(c) for c in each["candidates"]] for each, r in zip(day, ranked, strict=True)
+        ]
+        aucs = aucs_of(day, places)
+        plain = aucs if plain is None else plain
+        loss, counted = np.nan_to_num(aucs - plain), ~np.isnan(aucs)
+        low, high = np.percentile((draws @ loss) / (draws @ counted), [2.5, 97.5])
+        tops = Counter(news_id for each in ranked for news_id in each[:TOP])
+        concentration = sum(count for _, count in tops.most_common(10)) / tops.total()
+        name = ", ".join(f"{option} {value}" for option, value in options.items()) or "Neither"
+        change = f"{points(loss.sum() / counted.sum())} [{points(low)}, {points(high)}]"
+        shares = [f"{share:.1%}" for share in (concentration, len(tops) / len(shown))]
+        rows.append([name, points(np.nanmean(aucs)), change, *shares])
+    header = ["Setting", "AUC of the order", "Change", "Concentration", "Coverage"]
+    print_table(f"{len(day):,} impressions, {len(shown):,} articles shown", header, rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Run.open)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--http", action="store_true")
+    parser.add_argument("--variety", action="store_true")
+    given = parser.parse_args()
+    earlier = without_the_test(given.run.dataset(), given.folder / "dataset")
+    bigfair("export", given.run.location, "--dataset", earlier, "--out", given.folder / "model")
+    impressions = first_test_day(given.run)
+    if given.variety:
+        with_variety(impressions, given.folder / "model")
+    if given.http:
+        over_http(given.run, impressions, given.folder)

@@ -1,0 +1,118 @@
+"""A caller's ids and times, in whatever container, as text and microseconds."""
+
+import hashlib
+import time
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import numpy as np
+
+from bigfair.core.errors import InputError
+from bigfair.core.ragged import Array
+
+Time = datetime | str
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_KEY_BITS = 61  # which leaves an int64 room for the kind of a report
+_EXACT_BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
+
+
+def as_list(values: Any, what: str) -> list[Any]:
+    """From a list, an array, a tensor or a column."""
+    if type(values) is list:
+        return values
+    if hasattr(values, "columns"):
+        raise InputError(f"a table is not a list of {what}. Give one of its columns.")
+    plain = _plain(values)
+    if isinstance(plain, str | bytes) or not isinstance(plain, Iterable):
+        raise InputError(f"{values!r:.60} is not a list of {what}. Write one as ['N1', 'N2'].")
+    return list(plain)
+
+
+def as_ids(ids: Iterable[object]) -> list[str]:
+    values = as_list(ids, "news ids")
+    return [each if type(each) is str else as_id(each, _type_of(ids)) for each in values]
+
+
+def as_id(value: object, number_type: str = "") -> str:
+    """7.0 is the id 7, since a column of numbers with one gap turns into floats."""
+    plain = _plain(value)
+    if isinstance(plain, bool | bytes | list | tuple | set | Mapping):
+        raise InputError(f"{value!r:.60} is not an id. Give text or a whole number.")
+    if isinstance(plain, float) and plain.is_integer():
+        bits = _EXACT_BITS.get(number_type or _type_of(value), _EXACT_BITS["float64"])
+        if abs(plain) >= 2**bits:
+            raise InputError(
+                f"the id {plain:.0f} is a float that has lost digits. Give it as text."
+            )
+        return str(int(plain))
+    return str(plain)
+
+
+def as_optional_id(value: object) -> str | None:
+    return None if is_missing(value) else as_id(value)
+
+
+def by_id(values: Mapping[str, Any] | None) -> dict[str, Any]:
+    """From a mapping, or from a pandas column whose index holds the ids."""
+    if values is None:
+        return {}
+    if not hasattr(values, "items") or hasattr(values, "columns"):
+        raise InputError(f"{values!r:.60} does not map ids to values, as {{'N1': 'sport'}} does.")
+    return {as_id(news_id): value for news_id, value in values.items()}
+
+
+def as_texts(texts: Iterable[object]) -> list[str | None]:
+    listed = as_list(texts, "texts")
+    return [each if isinstance(each, str) else as_optional_id(each) for each in listed]
+
+
+def is_missing(value: object) -> bool:
+    """None, or what pandas and Arrow put in its place."""
+    if isinstance(value, str):
+        return not value
+    return str(value) in ("None", "nan", "<NA>", "NaT")
+
+
+def _plain(value: Any) -> Any:
+    for method in ("tolist", "to_pylist", "as_py"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    return value
+
+
+def _type_of(numbers: object) -> str:
+    return str(getattr(numbers, "dtype", "")).lower().removeprefix("torch.")
+
+
+def key_of(text: str) -> int:
+    """A number that stands for an id in every process and release. Stored counts go by it."""
+    digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
+    return int.from_bytes(digest) >> (64 - _KEY_BITS)
+
+
+def keys_of(ids: Iterable[str]) -> Array:
+    return np.fromiter(map(key_of, ids), np.int64)
+
+
+def microseconds_of(moment: object) -> int:
+    """Since 1970. A time without an offset is UTC."""
+    if isinstance(moment, np.datetime64):
+        moment = moment.astype("datetime64[us]").item()
+    try:
+        parsed = datetime.fromisoformat(moment) if isinstance(moment, str) else moment
+    except ValueError:
+        parsed = None
+    if not isinstance(parsed, datetime) or is_missing(parsed):
+        raise InputError(f"{moment!r:.60} is not a time. Write one as 2024-03-05T14:30:00Z.")
+    aware = parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+    return (aware - _EPOCH) // timedelta(microseconds=1)
+
+
+def time_at(microseconds: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=microseconds)
+
+
+def microseconds_now() -> int:
+    return time.time_ns() // 1_000

@@ -1,0 +1,69 @@
+"""What a request lets be shown, and how it is picked. `Recommender.recommend` explains each."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import TypedDict
+
+from bigfair.core.errors import InputError
+from bigfair.serve.arguments import as_ids, as_list
+
+
+class Options(TypedDict, total=False):
+    exclude: Iterable[str] | None
+    categories: Iterable[str] | None
+    max_age_hours: float | None
+    skip_read: bool | None
+    skip_unknown: bool
+    explore: float
+    variety: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    candidates: list[str] | None
+    top: int | None
+    exclude: list[str]
+    categories: list[str] | None
+    max_age_hours: float | None
+    skip_read: bool
+    skip_unknown: bool
+    explore: float
+    variety: float
+
+    @classmethod
+    def of(
+        cls,
+        candidates: Iterable[str] | None,
+        top: int | None,
+        exclude: Iterable[str] | None = None,
+        categories: Iterable[str] | None = None,
+        max_age_hours: float | None = None,
+        skip_read: bool | None = None,
+        skip_unknown: bool = False,
+        explore: float = 0.0,
+        variety: float = 0.0,
+    ) -> "Choice":
+        if top is not None and not (isinstance(top, Integral) and top >= 1):
+            raise InputError(f"top is {top!r:.60}. Ask for a whole number, at least 1.")
+        if max_age_hours is not None:
+            _require_between("max_age_hours", max_age_hours, 0, math.inf)
+        _require_between("explore", explore, 0, 1)
+        _require_between("variety", variety, 0, 1)
+        return cls(
+            candidates=None if candidates is None else as_ids(candidates),
+            top=top,
+            exclude=[] if exclude is None else as_ids(exclude),
+            categories=None if categories is None else as_ids(as_list(categories, "categories")),
+            max_age_hours=max_age_hours,
+            skip_read=candidates is None if skip_read is None else skip_read,
+            skip_unknown=skip_unknown,
+            explore=explore,
+            variety=variety,
+        )
+
+
+def _require_between(name: str, value: object, lowest: float, highest: float) -> None:
+    if not (isinstance(value, Real) and lowest <= float(value) <= highest):
+        raise InputError(f"{name} is {value!r:.60}. Give a number from {lowest} to {highest}.")

@@ -1,0 +1,102 @@
+"""The counts that the ETL would give an impression at any minute, kept up as events arrive.
+
+An export and the observed events may tell of the same minutes: a new model's logs hold what the
+service saw yesterday. So of each count the larger holds, and nothing counts twice.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from bigfair.core.popularity import MINUTES_PER_DAY, REMEMBERED_DAYS, growth
+from bigfair.core.popularity_totals import Totals
+from bigfair.serve.popularity.events import Event, Receipt
+from bigfair.serve.popularity.observations import Observations
+from bigfair.serve.popularity.table import CountTable
+from bigfair.serve.popularity.tallies import Tallies, Tally, totals_of
+
+
+class PopularityCounter:
+    def __init__(self, exported: Tallies, delay: int, observed: Observations) -> None:
+        """`delay` is in seconds."""
+        self.exported = exported
+        self.delay = delay
+        self.observed = observed
+        # What is worked out so far, so that a request adds only the minutes since the last one.
+        self._summed: dict[int, tuple[int, Totals]] = {}  # for each day, up to which minute
+        self._midnight: tuple[int, Totals] | None = None
+        self._table: tuple[int, CountTable] | None = None
+
+    def observe(self, events: Iterable[Event], now: int) -> Receipt:
+        """`now` is in microseconds."""
+        with self.observed.lock:
+            by_minute, receipt = self.observed.sift(events, self.delay, now)
+            added: dict[int, Tally] = {}
+            for minute, tally in by_minute.items():
+                before = self._reports_of(minute)
+                self.observed.tallies.add(minute, tally)
+                added[minute] = self._reports_of(minute).joined(-before)
+            self._take_in_late(added)
+            if self.observed.tallies.close_old_days():
+                self._summed.clear()
+                self._midnight = self._table = None
+        return receipt
+
+    def counts_at(self, minute: int) -> CountTable:
+        """Of the reports of all earlier minutes that are remembered."""
+        if (ready := self._table) and ready[0] == minute:
+            return ready[1]
+        day, of_the_day = divmod(minute, MINUTES_PER_DAY)
+        with self.observed.lock:
+            totals = Totals.joined([self._at_midnight(day), self._open_minutes(day, minute)])
+            age_hours = (of_the_day - totals.first_minute) / 60
+            table = CountTable(totals.articles, totals.sums / growth(of_the_day), age_hours)
+            self._table = minute, table
+        return table
+
+    def newest_minute(self) -> int | None:
+        """Of any event, to within a minute."""
+        with self.observed.lock:
+            newest = [each.newest_minute for each in (self.exported, self.observed.tallies)]
+        return max((each - self.delay // 60 for each in newest if each is not None), default=None)
+
+    def _reports_of(self, minute: int) -> Tally:
+        return self.observed.tallies.at(minute).joined(self.exported.at(minute), np.maximum)
+
+    def _take_in_late(self, added: dict[int, Tally]) -> None:
+        """Reports of minutes that requests have passed already."""
+        for day, (until, totals) in self._summed.items():
+            late = {m: each for m, each in added.items() if day * MINUTES_PER_DAY <= m < until}
+            if late:
+                self._summed[day] = until, Totals.joined([totals, totals_of(late)])
+                self._table = None
+                if self._midnight and self._midnight[0] > day:
+                    self._midnight = None
+
+    def _at_midnight(self, day: int) -> Totals:
+        if not self._midnight or self._midnight[0] != day:
+            remembered = range(day - REMEMBERED_DAYS, day)
+            self._summed = {
+                each: summed
+                for each, summed in self._summed.items()
+                if each in remembered or each == day
+            }
+            faded = [self._whole_day(each).days_later(day - each) for each in remembered]
+            self._midnight = day, Totals.joined(faded)
+        return self._midnight[1]
+
+    def _whole_day(self, day: int) -> Totals:
+        sources = (self.exported.closed_days, self.observed.tallies.closed_days)
+        closed = [source[day] for source in sources if day in source]
+        still_open = self._open_minutes(day, until=(day + 1) * MINUTES_PER_DAY)
+        return Totals.joined([still_open, *closed], np.maximum)
+
+    def _open_minutes(self, day: int, until: int) -> Totals:
+        first, earlier = day * MINUTES_PER_DAY, []
+        if day in self._summed and self._summed[day][0] <= until:
+            first, earlier = self._summed[day][0], [self._summed[day][1]]
+        sources = (self.exported.open_days, self.observed.tallies.open_days)
+        minutes = {m for source in sources for m in source.get(day, ()) if first <= m < until}
+        fresh = totals_of({minute: self._reports_of(minute) for minute in sorted(minutes)})
+        self._summed[day] = until, Totals.joined([*earlier, fresh])
+        return self._summed[day][1]

@@ -1,0 +1,64 @@
+"""Views and clicks, as a caller reports them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from bigfair.core.errors import InputError
+from bigfair.serve.arguments import as_id, as_list, as_optional_id, is_missing, microseconds_of
+
+LEFT_OUT = ("repeated", "too_old", "in_the_future")
+
+Events = Iterable[Mapping[str, Any]]
+
+_FORM = "Give each as {'news_id': 'N1', 'time': '2024-03-05T14:30:00Z', 'clicked': False}."
+
+
+class Event(NamedTuple):
+    """One view of one article."""
+
+    news_id: str
+    microseconds: int
+    clicked: bool
+    user_id: str | None = None
+    impression_id: str | None = None
+
+
+@dataclass
+class Receipt:
+    """How many events were counted, and how many were left out for each reason."""
+
+    taken: int = 0
+    left_out: dict[str, int] = field(default_factory=lambda: dict.fromkeys(LEFT_OUT, 0))
+
+
+def as_events(events: Any) -> list[Event]:
+    """From mappings, or from a pandas or Arrow table. Other columns are ignored."""
+    rows = events.to_dict("records") if hasattr(events, "iterrows") else events
+    rows = rows.to_pylist() if hasattr(rows, "to_pylist") else rows
+    if isinstance(rows, Mapping):
+        raise InputError("observe takes a list of events. Put a single one in a list.")
+    checked = []
+    for number, row in enumerate(as_list(rows, "events")):
+        try:
+            checked.append(_event(row))
+        except InputError as error:
+            raise InputError(f"event {number}: {error} None of them is taken.") from None
+    return checked
+
+
+def _event(row: object) -> Event:
+    if not isinstance(row, Mapping):
+        raise InputError(f"it is {row!r:.60}. {_FORM}")
+    for name in ("news_id", "time", "clicked"):
+        if is_missing(row.get(name)):
+            raise InputError(f"it has no {name}. {_FORM}")
+    if row["clicked"] not in (False, True):
+        raise InputError(f"clicked is {row['clicked']!r:.60}. Give True or False, or 1 or 0.")
+    return Event(
+        news_id=as_id(row["news_id"]),
+        microseconds=microseconds_of(row["time"]),
+        clicked=bool(row["clicked"]),
+        user_id=as_optional_id(row.get("user_id")),
+        impression_id=as_optional_id(row.get("impression_id")),
+    )

@@ -1,0 +1,56 @@
+"""What each recent impression or reader has reported, within a fixed amount of memory."""
+
+import struct
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from bigfair.core.ragged import Array
+
+MOST_BYTES = 64 * 2**20
+MOST_REPORTS_OF_ONE = 4_096  # More are a bot's, or come from an impression id that never changes.
+
+_REPORT = struct.Struct("<qq")  # a cell and a minute
+_BYTES_OF_AN_ENTRY = 180  # what Python spends on a key, its links and an empty value
+
+
+class RecentReports:
+    """When it is full, the keys that have been quiet the longest are forgotten."""
+
+    def __init__(self) -> None:
+        self._packed: OrderedDict[int, bytes] = OrderedDict()
+        self._bytes = 0
+
+    def of(self, key: int) -> Array:
+        """[reports, 2]: each one's cell and minute, oldest first."""
+        return np.frombuffer(self._packed.get(key, b""), "<i8").reshape(-1, 2)
+
+    def add(self, key: int, reports: Iterable[tuple[int, int]]) -> None:
+        self._append(key, b"".join(_REPORT.pack(*each) for each in reports))
+
+    def _append(self, key: int, packed: bytes) -> None:
+        # Requests read without a lock, so a key must never be away for a moment.
+        before = self._packed.get(key, b"")
+        self._packed[key] = after = (before + packed)[-MOST_REPORTS_OF_ONE * _REPORT.size :]
+        self._packed.move_to_end(key)
+        self._bytes += len(after) - len(before) + (0 if before else _BYTES_OF_AN_ENTRY)
+        while self._bytes > MOST_BYTES:
+            _, forgotten = self._packed.popitem(last=False)
+            self._bytes -= _BYTES_OF_AN_ENTRY + len(forgotten)
+
+    def to_arrays(self, name: str) -> dict[str, Array]:
+        return {
+            f"{name}/keys": np.fromiter(self._packed, np.int64),
+            f"{name}/ends": np.fromiter(map(len, self._packed.values()), np.int64).cumsum(),
+            f"{name}/reports": np.frombuffer(b"".join(self._packed.values()), np.uint8),
+        }
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Array], name: str) -> "RecentReports":
+        recent, packed, start = cls(), arrays[f"{name}/reports"].tobytes(), 0
+        keys, ends = arrays[f"{name}/keys"].tolist(), arrays[f"{name}/ends"].tolist()
+        for key, end in zip(keys, ends, strict=True):
+            recent._append(key, packed[start:end])
+            start = end
+        return recent

@@ -1,0 +1,119 @@
+"""Reports by the minute for the latest days, and as totals for the days before."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bigfair.core.popularity import KINDS, MINUTES_PER_DAY, REMEMBERED_DAYS
+from bigfair.core.popularity_totals import Totals
+from bigfair.core.ragged import Array
+
+OPEN_DAYS = 3  # Yesterday and today, and tomorrow for what the delay carries past midnight.
+_CLOSED_DAYS = REMEMBERED_DAYS
+
+
+def cell_of(key: int, kind: int) -> int:
+    return key * len(KINDS) + kind
+
+
+@dataclass(frozen=True)
+class Tally:
+    """One minute's reports. A cell is an article and a kind of report."""
+
+    cells: Array  # distinct and sorted
+    counts: Array
+
+    def joined(self, other: "Tally", how: np.ufunc = np.add) -> "Tally":
+        if not len(self.cells) or not len(other.cells):
+            return self if len(self.cells) else other
+        cells = np.union1d(self.cells, other.cells)
+        ours, theirs = np.zeros((2, len(cells)), np.int32)
+        ours[cells.searchsorted(self.cells)] = self.counts
+        theirs[cells.searchsorted(other.cells)] = other.counts
+        return Tally(cells, how(ours, theirs))
+
+    def __neg__(self) -> "Tally":
+        return Tally(self.cells, -self.counts)
+
+
+NOTHING = Tally(np.zeros(0, np.int64), np.zeros(0, np.int32))
+
+
+def totals_of(by_minute: Mapping[int, Tally]) -> Totals:
+    """The minutes must be of one day."""
+    minutes, cells, counts = _end_to_end(by_minute)
+    keys, kinds = np.divmod(cells, len(KINDS))
+    return Totals.of(minutes % MINUTES_PER_DAY, keys, kinds, counts)
+
+
+def _end_to_end(by_minute: Mapping[int, Tally]) -> tuple[Array, Array, Array]:
+    tallies = by_minute.values()
+    return (
+        np.repeat(np.array(list(by_minute), np.int64), [len(each.cells) for each in tallies]),
+        np.concatenate([each.cells for each in (NOTHING, *tallies)]),
+        np.concatenate([each.counts for each in (NOTHING, *tallies)]),
+    )
+
+
+@dataclass
+class Tallies:
+    """Minutes and days count from 1970.
+
+    It keeps the newest days that have reports, and asks no clock. So an old log can be replayed,
+    and one event with a wrong date forgets no more than one day.
+    """
+
+    open_days: dict[int, dict[int, Tally]] = field(default_factory=dict)  # and then by minute
+    closed_days: dict[int, Totals] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, minutes: Array, cells: Array, counts: Array) -> "Tallies":
+        order = np.lexsort((cells, minutes))
+        distinct, starts = np.unique(minutes[order], return_index=True)
+        tallies = cls()
+        for minute, rows in zip(distinct.tolist(), np.split(order, starts)[1:], strict=True):
+            tallies.add(minute, Tally(cells[rows], counts[rows]))
+        return tallies
+
+    def at(self, minute: int) -> Tally:
+        return self.open_days.get(minute // MINUTES_PER_DAY, {}).get(minute, NOTHING)
+
+    def add(self, minute: int, tally: Tally) -> None:
+        day = self.open_days.setdefault(minute // MINUTES_PER_DAY, {})
+        day[minute] = day.get(minute, NOTHING).joined(tally)
+
+    @property
+    def newest_minute(self) -> int | None:
+        return max(self.open_days[max(self.open_days)]) if self.open_days else None
+
+    @property
+    def last_closed_day(self) -> int | None:
+        return max(self.closed_days, default=None)
+
+    def close_old_days(self) -> bool:
+        """Whether there were any."""
+        closing = sorted(self.open_days)[:-OPEN_DAYS]
+        for day in closing:
+            self.closed_days[day] = totals_of(self.open_days.pop(day))
+        for day in sorted(self.closed_days)[:-_CLOSED_DAYS]:
+            del self.closed_days[day]
+        return bool(closing)
+
+    def to_arrays(self) -> dict[str, Array]:
+        by_minute = {m: each for day in self.open_days.values() for m, each in day.items()}
+        minutes, cells, counts = _end_to_end(by_minute)
+        arrays = {"open/minutes": minutes, "open/cells": cells, "open/counts": counts}
+        for day, totals in self.closed_days.items():
+            arrays |= {f"closed/{day}/{name}": each for name, each in vars(totals).items()}
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> "Tallies":
+        tallies = cls.of(arrays["open/minutes"], arrays["open/cells"], arrays["open/counts"])
+        for day in {name.split("/")[1] for name in arrays if name.startswith("closed/")}:
+            fields = (
+                arrays[f"closed/{day}/{name}"] for name in ("articles", "first_minute", "sums")
+            )
+            tallies.closed_days[int(day)] = Totals(*fields)
+        return tallies

@@ -1,0 +1,124 @@
+"""One worker: its replica, the chores that run beside its requests, and its FastAPI application."""
+
+import gc
+import threading
+import traceback
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from bigfair import __version__
+from bigfair.core.console import warn
+from bigfair.core.errors import InputError
+from bigfair.model.kernels.threads import limit_threads
+from bigfair.model.registry import load_plugins
+from bigfair.serve.service.guard import Guard, refusal
+from bigfair.serve.service.log import Log, StateAway
+from bigfair.serve.service.messages import Refusal
+from bigfair.serve.service.metrics import Metrics
+from bigfair.serve.service.redis_log import RedisLog
+from bigfair.serve.service.replica import Replica
+from bigfair.serve.service.routes import Routes
+from bigfair.serve.service.served import ServedModel
+from bigfair.serve.service.settings import ServiceSettings, token
+from bigfair.serve.service.sqlite_log import SqliteLog
+from bigfair.serve.service.watcher import ModelWatcher, current_folder
+
+Chores = dict[Callable[[], None], float]  # and the seconds between two turns of each
+
+_SECONDS_FOR_A_CHORE_TO_END = 5
+
+
+def open_log(state: str) -> Log:
+    if state.startswith(("redis://", "rediss://")):
+        return RedisLog(state)
+    if "://" in state:
+        raise InputError("--state takes a file's path, or redis://HOST:PORT, for Valkey too.")
+    path = Path(state).expanduser().absolute()
+    return SqliteLog(path / "state.db" if path.is_dir() else path)
+
+
+def open_replica(settings: ServiceSettings) -> Replica:
+    limit_threads(settings.workers)
+    load_plugins(settings.plugins)
+    model = ServedModel(current_folder(settings.model))
+    try:
+        return Replica(open_log(settings.state), model)
+    except StateAway as error:
+        # Without its state it would show articles that were withdrawn.
+        raise InputError(f"{error}.\nCheck --state, and that its server runs.") from error
+
+
+def build_app(settings: ServiceSettings, more_chores: Chores | None = None) -> FastAPI:
+    replica = open_replica(settings)
+    watcher = ModelWatcher(settings.model, replica)
+    metrics = Metrics(replica, watcher)
+    chores = {replica.follow: 0.05, replica.save_snapshot_if_due: 1.0, watcher.look: 1.0}
+    app = FastAPI(
+        title="bigfair",
+        version=__version__,
+        docs_url=None,  # Those pages load their scripts from another host.
+        redoc_url=None,
+        lifespan=partial(_doing, chores | (more_chores or {})),
+        responses={"4XX": {"model": Refusal, "description": "Refused, and why."}},
+    )
+    Routes(settings, replica, watcher, metrics).add_to(app.router)
+    for kind in (HTTPException, RequestValidationError, InputError, StateAway):
+        app.add_exception_handler(kind, _refuse)
+    app.add_middleware(Guard, token=token(), latency=metrics.latency)
+    if token():
+        app.openapi()["security"] = [{"token": []}]
+        app.openapi()["components"]["securitySchemes"] = {
+            "token": {"type": "http", "scheme": "bearer"}
+        }
+    gc.freeze()  # A full collection over all of torch's objects would stall requests for 0.2 s.
+    return app
+
+
+@asynccontextmanager
+async def _doing(chores: Chores, _app: FastAPI) -> AsyncIterator[None]:
+    stopping = threading.Event()
+
+    def repeat(chore: Callable[[], None], seconds: float) -> None:
+        while not stopping.wait(seconds):
+            try:
+                chore()
+            except Exception:  # A thread that died would leave the service stale without a word.
+                warn(traceback.format_exc())
+
+    threads = [threading.Thread(target=repeat, args=each, daemon=True) for each in chores.items()]
+    for thread in threads:
+        thread.start()
+    yield
+    stopping.set()
+    for thread in threads:
+        thread.join(_SECONDS_FOR_A_CHORE_TO_END)
+
+
+async def _refuse(request: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, HTTPException):
+        return refusal(error.status_code, error.detail, dict(error.headers or {}))
+    if isinstance(error, RequestValidationError):
+        return refusal(422, _explained(error.errors()[0], request))
+    if isinstance(error, StateAway):
+        message = "the state's store is away, so this may not be stored. Send it again later."
+        return refusal(503, message, {"Retry-After": "1"})
+    return refusal(422, str(error))
+
+
+def _explained(problem: dict[str, Any], request: Request) -> str:
+    if "json" not in request.headers.get("content-type", ""):
+        return "send the body as JSON, with `Content-Type: application/json`."
+    if problem["type"] == "json_invalid":
+        return f"the body is not JSON: {problem['ctx']['error']} at character {problem['loc'][-1]}."
+    # pydantic ends the place with the name of the type that it tried, which is no field's.
+    steps = [str(step) for step in problem["loc"][1:] if step != "constrained-str"]
+    rule = problem["msg"].removeprefix("Value error, ")
+    return f"{'.'.join(steps) or 'the body':.300}: {rule}. /openapi.json has the schema."

@@ -1,0 +1,71 @@
+"""What every request passes first: the token, the limit on its size, and the stopwatch."""
+
+import hmac
+import time
+
+from prometheus_client import Histogram
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from bigfair.serve.service.messages import MOST_BODY_BYTES
+from bigfair.serve.service.settings import TOKEN_VARIABLE
+
+_TOO_LARGE = f"the body is over the limit of {MOST_BODY_BYTES:,} bytes. Send it in parts."
+
+
+def refusal(status: int, message: str, headers: dict[str, str] | None = None) -> JSONResponse:
+    # A message may quote half of a surrogate pair, which has no UTF-8.
+    return JSONResponse({"message": message.encode(errors="replace").decode()}, status, headers)
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, token: bytes | None, latency: Histogram) -> None:
+        self._app = app
+        self._token = token
+        self._latency = latency
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        started, status = time.perf_counter(), 500
+
+        async def noting_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await (self._refusal_of(scope) or self._app)(scope, _limited(receive), noting_status)
+        finally:
+            # The route's pattern and not its path, so that callers cannot make up new series.
+            route = getattr(scope.get("route"), "path_format", "other")
+            self._latency.labels(route, status).observe(time.perf_counter() - started)
+
+    def _refusal_of(self, scope: Scope) -> JSONResponse | None:
+        headers = Headers(scope=scope)
+        if self._token and scope["path"] != "/health":
+            scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
+            if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), self._token):
+                message = f"send the service's {TOKEN_VARIABLE} as `Authorization: Bearer TOKEN`."
+                return refusal(401, message, {"WWW-Authenticate": "Bearer"})
+        if int(headers.get("content-length", 0)) > MOST_BODY_BYTES:
+            return refusal(413, _TOO_LARGE)
+        return None
+
+
+def _limited(receive: Receive) -> Receive:
+    """A body that comes in chunks states no length."""
+    received = 0
+
+    async def counting() -> Message:
+        nonlocal received
+        message = await receive()
+        received += len(message.get("body", b""))
+        if received > MOST_BODY_BYTES:
+            raise HTTPException(413, _TOO_LARGE)
+        return message
+
+    return counting

@@ -1,0 +1,112 @@
+"""The bodies of requests and answers, with the limits that they must keep."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
+
+MOST_BODY_BYTES = 4 * 2**20
+MOST_IDS = 10_000  # in a history, among candidates, or to exclude
+MOST_EVENTS = 10_000
+MOST_NEWS = 1_000
+LONGEST_ID = 256
+
+
+def _from_iso_text(value: object) -> datetime:
+    if not isinstance(value, str):
+        raise ValueError("a time is ISO text, as in 2024-03-05T14:30:00Z")
+    try:
+        moment = datetime.fromisoformat(value)
+    except ValueError:
+        raise ValueError("this is no ISO time. Write one as 2024-03-05T14:30:00Z") from None
+    if not 1900 <= moment.year <= 2200:
+        raise ValueError("the year must lie between 1900 and 2200")
+    return moment
+
+
+Name = Annotated[str, StringConstraints(max_length=LONGEST_ID)]
+Id = (
+    Annotated[str, StringConstraints(min_length=1, max_length=LONGEST_ID)]
+    | Annotated[int, Field(strict=True, ge=-(2**63), lt=2**64)]
+)
+Ids = Annotated[list[Id], Field(max_length=MOST_IDS, fail_fast=True)]
+OptionalId = Id | Literal[""] | None
+Time = Annotated[datetime, BeforeValidator(_from_iso_text)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Question(_Body):
+    history: Ids = Field(description="The reader's clicks, oldest first. It may be empty.")
+    candidates: Ids | None = Field(None, description="By default all articles.")
+    top: int = Field(10, ge=1, le=MOST_IDS, strict=True)
+    exclude: Ids | None = None
+    categories: Annotated[list[Name], Field(max_length=MOST_IDS, fail_fast=True)] | None = None
+    max_age_hours: float | None = Field(None, ge=0)
+    user_id: OptionalId = None
+    time: Time | None = Field(None, description="By default now. It is for replaying a log.")
+    skip_read: bool | None = Field(None, description="By default only without candidates.")
+    explore: Share | None = Field(None, description="By default the service's --explore.")
+    variety: Share | None = Field(None, description="By default the service's --variety.")
+
+
+class Recommended(BaseModel):
+    news_id: str
+    score: float
+    title: str | None
+
+
+class Answer(BaseModel):
+    recommendations: list[Recommended]
+    unknown: list[str]
+
+
+class View(_Body):
+    news_id: Id
+    time: Time
+    clicked: bool
+    user_id: OptionalId = None
+    impression_id: OptionalId = None
+
+
+class Views(_Body):
+    events: list[View] = Field(max_length=MOST_EVENTS, fail_fast=True)
+
+
+class Counted(BaseModel):
+    taken: int
+    left_out: int
+    reasons: dict[str, int]
+
+
+class Story(_Body):
+    news_id: Id
+    title: str = Field(max_length=1_000)
+    abstract: Annotated[str, StringConstraints(max_length=10_000)] | None = None
+    category: Name | None = None
+    published: Time | None = None
+
+
+class Stories(_Body):
+    news: list[Story] = Field(max_length=MOST_NEWS, fail_fast=True)
+
+
+class Added(BaseModel):
+    added: int
+
+
+class Removed(BaseModel):
+    removed: int
+
+
+class Health(BaseModel):
+    status: Literal["ok", "degraded"]
+    model: str = Field(description="The identity of the model that answers.")
+    problems: list[Literal["state_away", "promoted_model_failed"]]
+
+
+class Refusal(BaseModel):
+    message: str

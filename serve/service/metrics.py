@@ -1,0 +1,80 @@
+"""What Prometheus is told. Counters add up over workers; gauges are those of the one that answers."""
+
+import math
+import os
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import GaugeMetricFamily, InfoMetricFamily, Metric
+from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.registry import Collector
+
+from bigfair.serve.arguments import microseconds_now
+from bigfair.serve.service.replica import Replica
+from bigfair.serve.service.watcher import ModelWatcher
+
+SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+
+
+class Metrics(Collector):
+    def __init__(self, replica: Replica, watcher: ModelWatcher) -> None:
+        self._replica = replica
+        self._watcher = watcher
+        self._counted = own = CollectorRegistry()
+        self.latency = Histogram(
+            "bigfair_request_seconds",
+            "From a request's arrival to its answer.",
+            ["route", "status"],
+            buckets=_SECONDS,
+            registry=own,
+        )
+        readers = Counter(
+            "bigfair_recommend_requests",
+            "Answered, by the history's length.",
+            ["bucket"],
+            registry=own,
+        )
+        self.cold_requests = readers.labels("cold")
+        self.heavy_requests = readers.labels("heavy")
+        self.unknown_ids = Counter(
+            "bigfair_unknown_ids", "Clicks and candidates that have no article.", registry=own
+        )
+        self.events = Counter(
+            "bigfair_events", "Taken, or why they were left out.", ["outcome"], registry=own
+        )
+        if SHARED_FOLDER_VARIABLE in os.environ:
+            self._counted = CollectorRegistry()
+            MultiProcessCollector(self._counted)
+
+    def text(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from (counted := list(self._counted.collect()))
+        model = self._replica.model
+        newest = model.recommender.counter.newest_minute()
+        age = math.nan if newest is None else max(microseconds_now() / 10**6 - 60 * (newest + 1), 0)
+        gauges = {
+            "cold_share": ("Of all requests so far.", _cold_share(counted)),
+            "counts_age_seconds": ("Since the newest event, to a minute.", age),
+            "articles": ("Those that can be recommended.", model.recommender.count_news()),
+            "state_away": ("1 while writes get 503.", bool(self._replica.trouble)),
+            "promoted_model_failed": ("1 while an older one serves.", bool(self._watcher.trouble)),
+        }
+        for name, (meaning, value) in gauges.items():
+            yield GaugeMetricFamily(f"bigfair_{name}", meaning, value)
+        yield InfoMetricFamily(
+            "bigfair_model", "What answers.", {"id": model.folder.record.identity}
+        )
+
+
+def _cold_share(metrics: list[Metric]) -> float:
+    samples = (sample for metric in metrics for sample in metric.samples)
+    counts = {
+        each.labels["bucket"]: each.value
+        for each in samples
+        if each.name == "bigfair_recommend_requests_total"
+    }
+    return counts["cold"] / total if (total := sum(counts.values())) else math.nan

@@ -1,0 +1,137 @@
+"""One worker's copy of the state. It changes only by following the log, also for its own writes."""
+
+import threading
+
+from bigfair.core.console import note, warn
+from bigfair.core.errors import BigfairError
+from bigfair.serve.popularity.events import Receipt
+from bigfair.serve.service.log import Head, Log, Position, StateAway
+from bigfair.serve.service.served import ServedModel
+from bigfair.serve.service.state import Entry, State
+
+LEAST_BYTES_BETWEEN_SNAPSHOTS = 4 * 2**20
+
+_ENTRIES_AT_ONCE = 32
+
+
+class Replica:
+    def __init__(self, log: Log, model: ServedModel) -> None:
+        self.model = model
+        self.state = State()
+        self.trouble: str | None = None  # why the log cannot be followed just now
+        self._log = log
+        self._position = Position("", 0)
+        self._changing = threading.Lock()
+        self._snapshot_entry = 0
+        self._snapshot_bytes = 0
+        self._bytes_since_snapshot = 0
+        self._catch_up()
+
+    def write(self, entry: Entry) -> Receipt:
+        """When this returns, the entry is stored, and this replica's answers show it."""
+        with self._changing:
+            if self.trouble:
+                raise StateAway(self.trouble)
+            try:
+                number = self._log.append(log := self._position.log, entry.to_bytes())
+                receipts = self._catch_up()
+            except BigfairError as error:
+                self._note_trouble(str(error))
+                raise StateAway(str(error)) from error
+        if number is None or Position(log, number) not in receipts:
+            raise StateAway(f"{self._log.name} was replaced during the write")
+        return receipts[Position(log, number)]
+
+    def follow(self) -> None:
+        """Take in what others have written. If the store is away, all stays as it is."""
+        try:
+            head = self._log.head()  # Outside the lock, so that no write waits for a dead server.
+            if not head or head.newest != self._position:
+                with self._changing:
+                    self._catch_up()
+        except BigfairError as error:
+            self._note_trouble(str(error))
+        else:
+            if self.trouble:
+                note(f"{self._log.name} is back.")
+            self.trouble = None
+
+    def is_behind(self) -> bool:
+        try:
+            head = None if self.trouble else self._log.head()
+        except StateAway as error:
+            self._note_trouble(str(error))
+            return False
+        return head is not None and head.newest != self._position
+
+    def swap(self, model: ServedModel) -> None:
+        model.apply(self.state.edits)  # The long part, while writes go on.
+        with self._changing:
+            model.apply(self.state.edits)
+            model.recommender.go_on_from(self.state.observations)
+            self.model = model
+
+    def save_snapshot_if_due(self) -> None:
+        """Once the entries since the last outweigh it. So each byte of them costs a fixed amount."""
+        due = max(LEAST_BYTES_BETWEEN_SNAPSHOTS, self._snapshot_bytes)
+        if self.trouble or self._bytes_since_snapshot < due:
+            return
+        with self._changing:
+            position, snapshot = self._position, self.state.to_bytes()
+            self._snapshot_bytes, self._bytes_since_snapshot = len(snapshot), 0
+        try:
+            self._log.save_snapshot(position, snapshot)
+        except StateAway as error:
+            warn(f"cannot save a snapshot, so the log grows until the next one: {error}")
+
+    def _catch_up(self) -> dict[Position, Receipt]:
+        receipts = {}
+        while (head := self._sound_head()).newest != self._position:
+            entries = self._log.entries_after(self._position, _ENTRIES_AT_ONCE)
+            for entry in entries:
+                receipt = self._apply(entry)
+                receipts[self._position] = receipt
+            if not entries:
+                self._load_snapshot()
+        if head.snapshot_entry != self._snapshot_entry:
+            self._snapshot_entry, self._bytes_since_snapshot = head.snapshot_entry, 0
+        self.model.apply(self.state.edits)
+        return receipts
+
+    def _sound_head(self) -> Head:
+        """A store that is empty, or has lost its latest entries, gets this replica's state."""
+        ours = self._position
+        while not (head := self._log.head()) or _has_lost_entries(head, ours):
+            if ours.log:
+                warn(f"{self._log.name} has lost data, and gets what this replica holds.")
+            self._log.begin(ours.log, self.state.to_bytes())
+        return head
+
+    def _apply(self, stored: bytes) -> Receipt:
+        entry = Entry.from_bytes(stored)
+        receipt = self.model.recommender.counter.observe(entry.events, entry.received)
+        if entry.edits:
+            self.state.edits = self.state.edits.then(entry.edits)
+        self._position = Position(self._position.log, self._position.entry + 1)
+        self._bytes_since_snapshot += len(stored)
+        return receipt
+
+    def _load_snapshot(self) -> None:
+        if not (found := self._log.snapshot()):
+            return
+        position, snapshot = found
+        if position.log == self._position.log and position.entry <= self._position.entry:
+            raise BigfairError(f"{self._log.name} lacks an entry. Start anew with another --state.")
+        self.state = State.from_bytes(snapshot)
+        self.model.recommender.go_on_from(self.state.observations)
+        self._position, self._snapshot_entry = position, position.entry
+        self._snapshot_bytes, self._bytes_since_snapshot = len(snapshot), 0
+
+    def _note_trouble(self, cause: str) -> None:
+        if not self.trouble:
+            warn(f"{cause}\nAnswers go on from the last counts, and writes get 503.")
+        self.trouble = cause
+
+
+def _has_lost_entries(head: Head, ours: Position) -> bool:
+    return head.newest.log == ours.log and head.newest.entry < ours.entry

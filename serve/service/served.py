@@ -1,0 +1,45 @@
+"""A loaded model, kept in step with the articles that the service has added and removed."""
+
+from bigfair.serve.folder import ModelFolder
+from bigfair.serve.promotion import load_and_try
+from bigfair.serve.service.state import AddedArticle, Edits
+
+
+class ServedModel:
+    def __init__(self, folder: ModelFolder) -> None:
+        self.folder = folder
+        self.recommender = load_and_try(folder)
+        self._exported = {each.news_id: each for each in self.recommender.list_news()}
+        self._applied = Edits()
+
+    def apply(self, edits: Edits) -> None:
+        """It encodes only what has changed since the last call."""
+        if (before := self._applied) is edits:
+            return
+        fresh = {
+            news_id: article
+            for news_id, article in edits.added.items()
+            if article is not before.added.get(news_id) and self._is_needed(news_id, article)
+        }
+        if fresh:
+            self.recommender.add_news(
+                titles={news_id: each.title for news_id, each in fresh.items()},
+                categories={news_id: each.category for news_id, each in fresh.items()},
+                abstracts={news_id: each.abstract for news_id, each in fresh.items()},
+                published={news_id: each.published for news_id, each in fresh.items()},
+            )
+        crowded_out = before.added.keys() - edits.added.keys() - self._exported.keys()
+        self.recommender.remove_news(crowded_out | (edits.removed.keys() - before.removed.keys()))
+        self._applied = edits
+
+    def _is_needed(self, news_id: str, article: AddedArticle) -> bool:
+        if news_id in self._applied.added or news_id in self._applied.removed:
+            return article != self._applied.added.get(news_id)
+        return not self._came_with_export(news_id, article)
+
+    def _came_with_export(self, news_id: str, article: AddedArticle) -> bool:
+        """As most of what was added under earlier models has, which spares encoding it again."""
+        exported = self._exported.get(news_id)
+        if not exported or not exported.published or article.model == self.folder.record.identity:
+            return False
+        return (exported.title, exported.category) == (article.title, article.category)

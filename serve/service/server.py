@@ -1,0 +1,113 @@
+"""Listening on a port, with one worker or several, until a signal ends it."""
+
+import ipaddress
+import os
+import signal
+import socket
+import sys
+import tempfile
+from functools import partial
+
+import uvicorn
+from fastapi import FastAPI
+from uvicorn.config import STARTUP_FAILURE
+from uvicorn.supervisors import Multiprocess
+
+from bigfair.core.console import note, say_error, warn
+from bigfair.core.errors import BigfairError, InputError
+from bigfair.core.signals import noting_termination
+from bigfair.serve.service.settings import TOKEN_VARIABLE, ServiceSettings, token
+
+_SECONDS_TO_FINISH_REQUESTS = 20
+_SECONDS_FOR_A_SIGN_OF_LIFE = 60  # Importing torch on a busy machine can take a worker that long.
+
+
+def bind(host: str, port: int, allow_no_token: bool) -> socket.socket:
+    """It does not listen yet, so nobody is kept waiting while the model loads."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        if not (ipaddress.ip_address(address[0]).is_loopback or token()):
+            _refuse_unless_allowed(host, allow_no_token)
+        bound = socket.socket(family, kind, protocol)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"cannot listen on {host}, port {port}: {error}. Choose another --host or --port."
+        ) from error
+    return bound
+
+
+def _refuse_unless_allowed(host: str, allow_no_token: bool) -> None:
+    if not allow_no_token:
+        raise InputError(
+            f"--host {host} lets other machines read and change what is recommended.\n"
+            f"Set {TOKEN_VARIABLE} to a secret, or give --allow-no-token if a proxy guards it."
+        )
+    warn(f"anyone who can reach {host} can read and change what is recommended.")
+
+
+def run_service(settings: ServiceSettings, bound: socket.socket) -> None:
+    from bigfair.serve.service.app import build_app, open_replica
+
+    configure = partial(
+        uvicorn.Config,
+        access_log=False,
+        log_level="warning",
+        proxy_headers=False,
+        server_header=False,
+        ws="none",
+        timeout_graceful_shutdown=_SECONDS_TO_FINISH_REQUESTS,
+    )
+    if settings.workers == 1:
+        server = uvicorn.Server(configure(build_app(settings)))
+        _announce(settings, bound)
+        with noting_termination():  # uvicorn raises the signal again once it has shut down.
+            server.run([bound])
+    else:
+        open_replica(settings)  # A bad model or state is then named once, and not by each worker.
+        config = configure(
+            partial(_worker_app, settings, os.getpid()),
+            factory=True,
+            workers=settings.workers,
+            timeout_worker_healthcheck=_SECONDS_FOR_A_SIGN_OF_LIFE,
+        )
+        _supervise(config, settings, bound)
+    note("Stopped. All that was acknowledged is stored.")
+
+
+def _supervise(config: uvicorn.Config, settings: ServiceSettings, bound: socket.socket) -> None:
+    from bigfair.serve.service.metrics import SHARED_FOLDER_VARIABLE
+
+    with tempfile.TemporaryDirectory(prefix="bigfair-metrics-") as folder:
+        os.environ[SHARED_FOLDER_VARIABLE] = folder
+        _announce(settings, bound)
+        supervisor = Multiprocess(config, [bound])
+        supervisor.run()
+    if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
+        raise BigfairError("a worker could not start, for the cause above.")
+
+
+def _worker_app(settings: ServiceSettings, supervisor: int) -> FastAPI:
+    from bigfair.serve.service.app import build_app
+
+    def stop_if_orphaned() -> None:
+        """Or the workers of a killed service would keep its port."""
+        if os.getppid() != supervisor:
+            signal.raise_signal(signal.SIGTERM)
+
+    try:
+        return build_app(settings, {stop_if_orphaned: 0.2})
+    except BigfairError as error:
+        say_error(str(error))
+        sys.exit(STARTUP_FAILURE)
+
+
+def _announce(settings: ServiceSettings, bound: socket.socket) -> None:
+    bound.listen()
+    host, port = bound.getsockname()[:2]
+    state = "on its server" if "://" in settings.state else f"in {settings.state}"
+    address = f"[{host}]" if ":" in host else host
+    note(f"Serving {settings.model} at http://{address}:{port}, with its state {state}")

@@ -1,0 +1,157 @@
+"""Live counts against the ETL's, and against brute force."""
+
+import random
+import tracemalloc
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from bigfair import Recommender
+from bigfair.core.errors import InputError
+from bigfair.serve.arguments import keys_of, microseconds_now, microseconds_of
+from bigfair.serve.popularity import recent
+from bigfair.serve.popularity.counter import PopularityCounter
+from bigfair.serve.popularity.events import Event
+from bigfair.serve.popularity.observations import Observations
+from bigfair.serve.popularity.tallies import Tallies
+from popularity_oracle import View, signals_at
+from replay import events_of
+from support import ROOT
+
+START = datetime(2024, 3, 1, tzinfo=UTC)
+NOON = {"news_id": "N1", "time": "2024-03-01T12:00:00Z", "clicked": False, "impression_id": "I"}
+
+
+def scores_for(recommender, impression):
+    asked = {name: impression[name] for name in ("history", "candidates", "user_id", "time")}
+    return recommender.score(**asked)
+
+
+@pytest.mark.parametrize("export", ["earlier_model", "model"])
+def test_a_replayed_day_gets_the_scores_that_score_gave(export, day, request):
+    """The second export has counted that day already, and nothing may count twice."""
+    recommender = Recommender.load(request.getfixturevalue(export))
+    for impression in day:
+        np.testing.assert_allclose(
+            scores_for(recommender, impression), impression["scores"], atol=2e-3
+        )
+        recommender.observe(events_of(impression))
+
+
+def test_events_of_later_minutes_change_no_score_and_missing_ones_do(earlier_model, day):
+    recommender = Recommender.load(earlier_model)
+    assert np.abs(scores_for(recommender, day[-1]) - day[-1]["scores"]).max() > 0.1
+    recommender.observe([event for impression in day[::-1] for event in events_of(impression)])
+    for impression in day[::-7]:
+        np.testing.assert_allclose(
+            scores_for(recommender, impression), impression["scores"], atol=2e-3
+        )
+
+
+@pytest.mark.parametrize("delay", [0, 90, 3_600])
+def test_any_order_of_arrival_gives_the_signals_of_brute_force(delay):
+    """Over twelve days, with late and repeated events, and now and then a restart."""
+    chance, ids = random.Random(delay), [f"N{n}" for n in range(5)]
+    counter, views, sent = PopularityCounter(Tallies(), delay, Observations()), [], []
+    for number in range(600):
+        now = START + timedelta(minutes=29 * number, seconds=chance.randrange(60))
+        time = now - timedelta(seconds=chance.choice([0, 100, 5_000, 80_000]))
+        news_id, user, clicked = chance.choice(ids), chance.choice("AB"), chance.random() < 0.3
+        views.append(View(news_id, time, clicked and time, (user, time.date())))
+        sent.append(Event(news_id, microseconds_of(time), clicked, user, str(number)))
+        counter.observe([sent[-1], chance.choice(sent[-5:])], microseconds_now())
+        if number % 97 == 0:
+            restored = Observations.from_arrays(counter.observed.to_arrays())
+            counter = PopularityCounter(Tallies(), delay, restored)
+        asked = now - timedelta(minutes=chance.choice([0, 0, 45]))
+        minute = microseconds_of(asked) // 60_000_000
+        own = counter.observed.own_counts("A", minute)
+        ours = counter.counts_at(minute).mix_inputs(keys_of(ids), own)[:, :-1]
+        if number % 5 == 0:
+            row = {"time": asked, "user_id": "A"}
+            expected = [signals_at(row, each, views, timedelta(seconds=delay)) for each in ids]
+            np.testing.assert_allclose(ours, expected, atol=4e-3)
+
+
+def test_each_event_is_taken_or_counted_by_its_reason(recommender):
+    def outcome(*events):
+        receipt = recommender.observe(events)
+        return receipt.taken, {reason: n for reason, n in receipt.left_out.items() if n}
+
+    assert outcome(NOON, NOON, NOON | {"user_id": "other"}) == (2, {"repeated": 1})
+    assert outcome(NOON | {"clicked": True}, NOON | {"clicked": True}) == (1, {"repeated": 1})
+    assert outcome(*[NOON | {"impression_id": None}] * 2) == (2, {})
+    assert outcome(NOON | {"time": "2024-03-01T18:01:00Z"}) == (1, {})
+    assert outcome(NOON | {"time": "2199-01-01"}) == (0, {"in_the_future": 1})
+    assert outcome(*(NOON | {"time": f"2024-03-0{day}"} for day in (2, 3, 4))) == (3, {})
+    assert outcome(NOON | {"news_id": "N2"}) == (0, {"too_old": 1})
+
+
+def test_a_view_that_comes_again_as_a_click_is_one_view(model):
+    twice, once = Recommender.load(model), Recommender.load(model)
+    twice.observe([NOON])
+    for each in (twice, once):
+        each.observe([NOON | {"clicked": True}])
+    assert twice.recommend(time="2024-03-01T13:00") == once.recommend(time="2024-03-01T13:00")
+
+
+def test_tables_of_events_count_as_lists_do(model, news):
+    time, ids = START + timedelta(hours=1), news["news_id"][:3]
+    rows = [{"news_id": each, "time": START, "clicked": 1, "user_id": None} for each in ids[:2]]
+    scores = []
+    for events in (rows, pd.DataFrame(rows), pa.Table.from_pylist(rows)):
+        recommender = Recommender.load(model)
+        assert recommender.observe(events).taken == 2
+        scores.append(recommender.score([], ids, time=time).tolist())
+    assert (
+        scores[0]
+        == scores[1]
+        == scores[2]
+        != Recommender.load(model).score([], ids, time=time).tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (NOON | {"time": "03/04/2024"}, "event 1: '03/04/2024' is not a time"),
+        (NOON | {"time": 1_709_294_400}, "is not a time"),
+        (NOON | {"clicked": "no"}, "clicked is 'no'"),
+        ({"time": START, "clicked": True}, "has no news_id"),
+        (("N1", START, True), "Give each as"),
+    ],
+)
+def test_one_bad_event_is_named_and_none_is_taken(recommender, bad, cause):
+    with pytest.raises(InputError, match=cause):
+        recommender.observe([NOON, bad])
+    assert recommender.observe([NOON]).taken == 1
+
+
+def test_an_export_of_the_first_release_goes_on_from_its_midnight():
+    recommender = Recommender.load(ROOT / "tests/stored/1/model")
+    midnight = datetime.fromisoformat(str(recommender.record.popularity_day))
+    ids = [each.news_id for each in recommender.list_news()]
+    stored = recommender.score([], ids)
+    np.testing.assert_allclose(recommender.score([], ids, time=midnight), stored, atol=1e-5)
+    recommender.observe([{"news_id": ids[0], "time": midnight, "clicked": True}] * 50)
+    assert recommender.score([], ids, time=midnight + timedelta(minutes=11))[0] > stored[0] + 1
+
+
+def test_memory_stops_growing_after_ten_days(monkeypatch):
+    monkeypatch.setattr(recent, "MOST_BYTES", 50_000)
+    counter, used = PopularityCounter(Tallies(), 600, Observations()), {}
+    tracemalloc.start()
+    for day in range(36):
+        for hour in range(0, 24, 4):
+            time = microseconds_of(START + timedelta(day, hours=hour))
+            ids = [f"{day}-{hour}-{number}" for number in range(50)]
+            counter.observe(
+                [Event(each, time, True, each, each) for each in ids], microseconds_now()
+            )
+            counter.counts_at(time // 60_000_000)
+        used[day] = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert used[35] < 1.1 * used[14]

@@ -1,0 +1,98 @@
+"""Replicas and their log: snapshots, bounds, and a store that loses data."""
+
+import os
+import shutil
+
+import pytest
+
+from bigfair.serve.arguments import microseconds_now, microseconds_of
+from bigfair.serve.folder import ModelFolder
+from bigfair.serve.popularity.events import Event
+from bigfair.serve.service import replica as replica_module
+from bigfair.serve.service import state
+from bigfair.serve.service.app import open_log
+from bigfair.serve.service.log import Position
+from bigfair.serve.service.replica import Replica
+from bigfair.serve.service.served import ServedModel
+from bigfair.serve.service.state import AddedArticle, Edits, Entry
+from live_service import Valkey
+
+NOON = microseconds_of("2024-03-01T12:00")
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def store(request, tmp_path):
+    if request.param == "sqlite":
+        yield str(tmp_path / "state.db")
+    elif not Valkey.PROGRAM:
+        pytest.skip("neither valkey-server nor redis-server is installed")
+    else:
+        with Valkey(tmp_path / "valkey") as valkey:
+            yield valkey.url
+
+
+def replica_of(model, store):
+    return Replica(open_log(store), ServedModel(ModelFolder.open(model)))
+
+
+def story_and_click(number):
+    article = AddedArticle(title="Pasta", abstract=None, category="x", published=None, model="")
+    return Entry(
+        received=microseconds_now(),
+        events=[Event(f"S{number}", NOON + number * 10**7, True, "U", str(number))],
+        edits=Edits(added={f"S{number}": article}),
+    )
+
+
+def answer_of(replica):
+    asked = {"top": None, "categories": ["x"], "user_id": "U", "time": "2024-03-01T13:00"}
+    return {
+        e.news_id: pytest.approx(e.score, abs=1e-5)
+        for e in replica.model.recommender.recommend(**asked)
+    }
+
+
+def test_snapshots_bound_the_log_and_a_replica_that_slept_catches_up(model, store, monkeypatch):
+    monkeypatch.setattr(replica_module, "LEAST_BYTES_BETWEEN_SNAPSHOTS", 0)
+    monkeypatch.setattr(state, "MOST_ADDED", 8)
+    writer, sleeper, log = replica_of(model, store), replica_of(model, store), open_log(store)
+    for number in range(100):
+        assert writer.write(story_and_click(number)).taken == 1
+        writer.save_snapshot_if_due()
+    newest = log.head().newest
+    kept = [bool(log.entries_after(Position(newest.log, n), 1)) for n in range(newest.entry)]
+    assert 0 < sum(kept) < 70 and kept[-1]
+    sleeper.follow()
+    expected = {news_id: score.expected for news_id, score in answer_of(writer).items()}
+    assert sorted(expected) == [f"S{number}" for number in range(92, 100)]
+    assert answer_of(sleeper) == answer_of(replica_of(model, store)) == expected
+    assert sleeper.write(story_and_click(3)).left_out["repeated"] == 1
+
+
+def test_a_server_that_falls_back_to_an_old_copy_gets_the_rest_again(model, tmp_path):
+    if not Valkey.PROGRAM:
+        pytest.skip("neither valkey-server nor redis-server is installed")
+    with Valkey(tmp_path / "valkey") as valkey:
+        replica = replica_of(model, valkey.url)
+        replica.write(story_and_click(0))
+        shutil.copytree(valkey.folder, tmp_path / "old")
+        replica.write(story_and_click(1))
+        valkey.kill()
+        replica.follow()
+        shutil.rmtree(valkey.folder)
+        os.rename(tmp_path / "old", valkey.folder)
+        valkey.start()
+        replica.follow()
+        assert sorted(answer_of(replica_of(model, valkey.url))) == ["S0", "S1"]
+
+
+def test_an_edit_of_an_exported_article_lasts_and_a_removal_can_be_undone(model, news, tmp_path):
+    replica, news_id = replica_of(model, str(tmp_path)), news["news_id"][0]
+    identity = replica.model.folder.record.identity
+    same = {"title": news["title"][0], "category": news["category"][0], "abstract": None}
+    article = AddedArticle(**same, published="2020-01-01T00:00Z", model=identity)
+    for edits in (Edits(removed={news_id: None}), Edits(added={news_id: article})):
+        replica.write(Entry(received=0, edits=edits))
+    for each in (replica, replica_of(model, str(tmp_path))):
+        [listed] = each.model.recommender.list_news([news_id])
+        assert listed.published.year == 2020

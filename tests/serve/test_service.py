@@ -1,0 +1,275 @@
+"""`bigfair serve`, as a real process on loopback."""
+
+import shutil
+import signal
+import socket
+import sqlite3
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from bigfair import Recommender
+from bigfair.serve.service import messages
+from live_service import Service, Valkey, eventually
+from replay import events_of, replay
+from support import bigfair, finish, refused, start
+
+STORY = {"news_id": "new/1", "title": "Pasta", "category": "breaking"}
+VIEW = {"news_id": "N1", "time": "2019-11-15T12:00:00Z", "clicked": True}
+
+
+@pytest.fixture(scope="module")
+def guarded(model, tmp_path_factory):
+    with Service(model, "--state", tmp_path_factory.mktemp("state"), token="sécret") as service:
+        service.token = "sécret".encode().decode("latin-1")  # as http.client must be given it
+        yield service.ready()
+
+
+def breaking(service):
+    answer = service.call("POST", "/recommend", {"history": [], "categories": ["breaking"]})
+    return [each["news_id"] for each in answer["recommendations"]]
+
+
+def metrics_of(service):
+    families = text_string_to_metric_families(service.call("GET", "/metrics"))
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
+def assert_replays_as_scored(impressions, *replicas):
+    for scores, impression in zip(replay(impressions, replicas), impressions, strict=True):
+        np.testing.assert_allclose(scores, impression["scores"], atol=2e-3)
+
+
+@contextmanager
+def asked_all_along(service):
+    statuses, enough = [], threading.Event()
+
+    def ask():
+        while not enough.wait(0.01):
+            statuses.append(None)  # which stays if the connection fails
+            statuses[-1] = service.exchange("POST", "/recommend", {"history": []})[0]
+
+    (asking := threading.Thread(target=ask)).start()
+    try:
+        yield
+    finally:
+        enough.set()
+        asking.join()
+    assert set(statuses) == {200}
+
+
+def test_it_ranks_as_the_library_does_and_counts_what_it_was_asked(guarded, recommender, news):
+    history, before = news["news_id"][:6], metrics_of(guarded)
+    for clicks in (history, history[:5], []):
+        asked = {"history": clicks, "candidates": ["?", *news["news_id"][:30]], "top": 4}
+        asked |= {"exclude": history[:2], "time": "2019-11-15T03:00:00+01:00", "variety": 0.3}
+        expected = recommender.recommend(**asked, skip_unknown=True)
+        answer = guarded.call("POST", "/recommend", asked)
+        assert answer["recommendations"] == [pytest.approx(each._asdict()) for each in expected]
+        assert answer["unknown"] == ["?"]
+    after = metrics_of(guarded)
+    for name, more in {
+        ("bigfair_recommend_requests_total", "cold"): 2,
+        ("bigfair_recommend_requests_total", "heavy"): 1,
+        ("bigfair_unknown_ids_total",): 3,
+        ("bigfair_request_seconds_count", "/recommend", "200"): 3,
+    }.items():
+        assert after[name] - before.get(name, 0) == more
+    assert 0 < after["bigfair_cold_share",] < 1
+    assert after["bigfair_counts_age_seconds",] > 365 * 86_400
+
+
+def test_without_the_token_nothing_is_read_or_changed(guarded, news):
+    kept, view = news["news_id"][0], VIEW | {"impression_id": "unseen"}
+    calls = [
+        ("POST", "/recommend", {"history": []}),
+        ("POST", "/events", {"events": [view]}),
+        ("PUT", "/news", {"news": [STORY]}),
+        ("DELETE", f"/news/{kept}", None),
+        ("GET", "/metrics", None),
+        ("GET", "/openapi.json", None),
+        ("GET", "/health/../metrics", None),
+    ]
+    for header in ("", "Bearer ", "Bearer wrong", f"Basic {guarded.token}", guarded.token):
+        for call in calls:
+            assert guarded.exchange(*call, Authorization=header)[0] == 401
+    assert guarded.exchange("GET", "/health", Authorization="")[1]["status"] == "ok"
+    assert breaking(guarded) == []
+    assert guarded.call("POST", "/recommend", {"history": [kept]})["unknown"] == []
+    assert guarded.call("POST", "/events", {"events": [view]})["taken"] == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "cause"),
+    [
+        ("/recommend", {}, 422, "history: Field required"),
+        ("/recommend", {"history": [], "topp": 3}, 422, "topp"),
+        ("/recommend", {"history": [None]}, 422, "history.0: "),
+        ("/recommend", {"history": [], "time": "03/04/2024"}, 422, "time: this is no ISO time"),
+        ("/recommend", {"history": ["N1"] * (messages.MOST_IDS + 1)}, 422, "at most 10000"),
+        ("/recommend", {"history": ["\ud800"]}, 422, "history.0"),
+        ("/recommend", b'{"history": [], "max_age_hours": NaN}', 422, "finite"),
+        ("/recommend", b'{"history": [', 422, "not JSON"),
+        ("/recommend", b"[" * 100_000, 400, "body"),
+        ("/events", {"events": [VIEW] * (messages.MOST_EVENTS + 1)}, 422, "at most 10000"),
+        ("/events", {"events": [VIEW, VIEW | {"time": 5}]}, 422, "events.1.time"),
+        ("/events", b" " * (messages.MOST_BODY_BYTES + 1), 413, "4,194,304 bytes"),
+        ("/events", (b" " * messages.MOST_BODY_BYTES, b" "), 413, "4,194,304 bytes"),
+        ("/nowhere", {}, 404, "Not Found"),
+    ],
+)
+def test_a_bad_request_is_told_its_cause(guarded, path, body, status, cause):
+    got, answer = guarded.exchange("POST", path, body)
+    assert got == status and cause in answer["message"]
+
+
+def test_schemathesis_finds_no_server_error(model, tmp_path):
+    with Service(model, "--state", tmp_path, token="secret") as service:
+        checks = (
+            "not_a_server_error,status_code_conformance,response_schema_conformance,ignored_auth"
+        )
+        command = ["schemathesis", "run", f"{service.ready().url}/openapi.json", "--checks", checks]
+        command += ["--header", "Authorization: Bearer secret", "--max-examples", 25]
+        command += ["--generation-deterministic", "--suppress-health-check", "all"]
+        told = finish(start("env", "-C", tmp_path, *command, "--phases", "coverage,fuzzing")).out
+        assert "Tested: 6" in told
+        assert "Traceback" not in service.told
+
+
+def test_a_day_is_scored_as_offline_through_a_kill_and_promotions(
+    earlier_model, model, day, news, tmp_path
+):
+    production, third = tmp_path / "production", len(day) // 3
+    gone = next(
+        n for n in news["news_id"] if all(n not in i["history"] + i["candidates"] for i in day)
+    )
+    other, damaged = (
+        shutil.copytree(earlier_model, tmp_path / name) for name in ("other", "damaged")
+    )
+    for folder in (
+        other,
+        damaged,
+    ):  # Only their identity differs, so counts must come from the state.
+        record = (folder / "model.json").read_text()
+        (folder / "model.json").write_text(
+            record.replace('"dataset": "', f'"dataset": "{folder.name}')
+        )
+    bigfair("promote", earlier_model, "--to", production)
+    with Service(production) as service:
+        first = service.ready().model()
+        service.call("PUT", "/news", {"news": [STORY]})
+        assert service.call("DELETE", f"/news/{gone}") == {"removed": 1}
+        assert_replays_as_scored(day[:third], service)
+        service.kill()
+        again = (
+            service.start().ready().call("POST", "/events", {"events": events_of(day[third - 1])})
+        )
+        assert again["taken"] == 0 and again["reasons"]["repeated"] == again["left_out"] > 0
+
+        with asked_all_along(service):
+            service.process.send_signal(signal.SIGSTOP)
+            bigfair("promote", damaged, "--to", production)
+            (damaged / "weights.safetensors").write_bytes(b"")
+            service.process.send_signal(signal.SIGCONT)
+            eventually(
+                lambda: service.call("GET", "/health")["problems"] == ["promoted_model_failed"]
+            )
+            assert service.model() == first and "weights.safetensors" in service.told
+            assert_replays_as_scored(day[third : 2 * third], service)
+            assert bigfair("promote", "--back", "--to", production).out.strip() == str(
+                earlier_model
+            )
+            eventually(lambda: service.call("GET", "/health")["status"] == "ok")
+            bigfair("promote", other, "--to", production)
+            eventually(lambda: service.model() != first)
+            assert_replays_as_scored(day[2 * third :], service)
+        assert breaking(service) == [STORY["news_id"]]
+        assert service.call("POST", "/recommend", {"history": [gone]})["unknown"] == [gone]
+        service.call("DELETE", "/news/new%2F1")
+        assert breaking(service) == []
+        service.process.terminate()
+        assert service.process.wait(60) == 0 and "Stopped" in service.told
+
+
+@pytest.mark.skipif(
+    not Valkey.PROGRAM, reason="neither valkey-server nor redis-server is installed"
+)
+def test_replicas_share_a_server_and_outlast_it(earlier_model, day, tmp_path):
+    half = len(day) // 2
+    with (
+        Valkey(tmp_path / "valkey") as valkey,
+        Service(earlier_model, "--state", valkey.url) as one,
+        Service(earlier_model, "--state", valkey.url) as other,
+    ):
+        one.ready().call("PUT", "/news", {"news": [STORY]})
+        eventually(lambda: breaking(other.ready()))
+        assert_replays_as_scored(day[:half], one, other)
+        asked = {"history": [], "time": day[half]["time"].isoformat()}
+        before = one.call("POST", "/recommend", asked)
+        assert other.call("POST", "/recommend", asked) == before
+
+        valkey.kill()
+        for replica in (one, other):
+            assert replica.exchange("POST", "/events", {"events": [VIEW]})[0] == 503
+            assert replica.exchange("DELETE", "/news/new%2F1")[0] == 503
+            assert replica.call("POST", "/recommend", asked) == before
+            assert replica.call("GET", "/health")["problems"] == ["state_away"]
+        shutil.rmtree(valkey.folder)  # It comes back empty, and the replicas fill it again.
+        valkey.start()
+        eventually(lambda: all(r.call("GET", "/health")["status"] == "ok" for r in (one, other)))
+        assert_replays_as_scored(day[half:], one, other)
+        assert breaking(one) == breaking(other) == [STORY["news_id"]]
+
+
+def test_workers_share_state_and_metrics_and_follow_a_link(model, earlier_model, tmp_path):
+    (link := tmp_path / "current").symlink_to(earlier_model)
+    with Service(link, "--workers", 2) as service:
+        service.ready().call("PUT", "/news", {"news": [STORY]})
+        asked = {"history": [], "categories": ["breaking"], "time": "2019-11-15"}
+        for _ in range(20):
+            assert service.call("POST", "/recommend", asked)["recommendations"]
+        assert metrics_of(service)["bigfair_recommend_requests_total", "cold"] == 20
+        (tmp_path / "next").symlink_to(model)
+        (tmp_path / "next").replace(link)
+        eventually(lambda: service.model() == Recommender.load(model).record.identity)
+        service.process.kill()
+
+        def port_is_free():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", service.port)) != 0
+
+        eventually(port_is_free)
+
+
+def test_it_refuses_to_start_unsafely_or_over_another_file(model, tmp_path, monkeypatch):
+    monkeypatch.delenv("BIGFAIR_TOKEN", raising=False)
+    assert "Set BIGFAIR_TOKEN" in refused("serve", model, "--host", "0.0.0.0")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "another --host or --port" in refused(
+            "serve", model, "--port", taken.getsockname()[1]
+        )
+    (tmp_path / "notes.txt").write_text("My notes, which are long enough to fill a header. " * 9)
+    sqlite3.connect(tmp_path / "theirs.db").execute("CREATE TABLE theirs (x)").connection.close()
+    for file in (tmp_path / "notes.txt", tmp_path / "theirs.db"):
+        before = file.read_bytes()
+        assert "name of a new file" in refused("serve", model, "--port", 0, "--state", file)
+        assert file.read_bytes() == before
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        state = f"redis://:hunter2@127.0.0.1:{closed.getsockname()[1]}"
+        told = refused("serve", model, "--port", 0, "--state", state)
+    assert "its server runs" in told and "hunter2" not in told
+
+
+def test_only_a_model_that_answers_is_promoted_and_only_to_its_own_folder(model, tmp_path):
+    production, damaged = tmp_path / "production", shutil.copytree(model, tmp_path / "damaged")
+    (damaged / "news.parquet").write_bytes(b"")
+    assert "damaged" in refused("promote", damaged, "--to", production)
+    assert "holds other files" in refused("promote", model, "--to", damaged)
+    for _ in range(2):
+        bigfair("promote", model, "--to", production)
+    assert "no earlier model" in refused("promote", "--back", "--to", production)
+    assert Recommender.load(production).recommend() == Recommender.load(model).recommend()
