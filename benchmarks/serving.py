@@ -14,22 +14,20 @@ import torch
 
 from bigfair import Recommender
 from bigfair.core.console import print_table
-from bigfair.serve.catalogue import Catalogue
-from bigfair.serve.encoders import Encoders
+from bigfair.serve.catalogue import Catalogue, Columns
 from bigfair.serve.folder import ModelFolder
 
 ARTICLES, REQUESTS = 160_000, 200
 
 
 def enlarged(folder: ModelFolder) -> Recommender:
-    own = Catalogue.read(folder)
-    rows = np.arange(ARTICLES) % len(own.titles)
-    ids = {f"A{row}": row for row in range(ARTICLES)}
-    catalogue = Catalogue(ids, [own.titles[row] or "" for row in rows], own.vectors[rows])
-    recommender = Recommender(Encoders(folder), catalogue)
+    recommender, own = Recommender(folder), Catalogue.read(folder).columns
+    ids, unknown = [f"A{row}" for row in range(ARTICLES)], [None] * ARTICLES
+    vectors = own.vectors[np.arange(ARTICLES) % len(own.ids)]
+    recommender._catalogue = Catalogue(Columns.of(ids, ids, unknown, unknown, vectors))
     if folder.record.popularity_day:
-        recommender.set_popularity({each: (row % 7, row % 300, 5) for each, row in ids.items()})
-    print(f"{folder.record.settings['model']}, vectors of {own.vectors.shape[1]}")
+        recommender.set_popularity({each: (n % 7, n % 300, 5) for n, each in enumerate(ids)})
+    print(f"{folder.record.settings['model']}, vectors of {vectors.shape[1]}")
     return recommender
 
 

@@ -1,27 +1,47 @@
 #!/usr/bin/env bash
-# One night's work: ETL, train, score, evaluate. Any scheduler can call it, and call it again
-# after a failure: each step keeps what is finished.
+# One night's work, from events to production. Any scheduler can call it, and call it again after
+# a failure: each step keeps what is finished. `bigfair serve $STORE/production` picks up the result.
 #
 #   nightly.sh [DAY]     takes in the events before that UTC day; by default, before today
+#   nightly.sh --back    returns to the model, and the run, that were in production before
 #
-# Exit status: 0 the new run passed its gates and is named in $PRODUCTION_FILE, 3 it failed one.
+# Exit status: 0 promoted, 3 held back by a health check or a gate. Otherwise a step failed.
 set -euo pipefail
 
-: "${EVENTS:?the path of the events}" "${NEWS:?the path of the news table}"
-: "${STORE:?a folder or URI for the dataset, the runs and the reports}"
+: "${STORE:?a folder or URI for the dataset, the runs, the reports and the models}"
 : "${PRODUCTION_FILE:?a local file that names the run in production; the first night writes it}"
 : "${MIN_COLD_AUC:=0.55}" "${MAX_UNFAIRNESS:=0.005}" "${MAX_AUC_DROP:=0.005}" "${KEEP_VERSIONS:=14}"
+: "${LAST_DAYS:=28}" # how many of the latest training days a run learns from
+: "${REFIT:=0}"      # 1: after the gates, go on training up to the newest day, and ship that
+: "${CHECK:=1}"      # 0: health checks only warn, as on the night after a known outage
 
 # How each cluster starts bigfair, and more flags for each step. They are split at spaces.
 read -ra on_spark <<<"${ON_SPARK:-bigfair}" # spark-submit --master yarn cli.py
 read -ra on_gpus <<<"${ON_GPUS:-bigfair}"   # deepspeed --module bigfair.cli
-read -ra etl_flags <<<"${ETL_FLAGS:-}"      # --check --column user_id=uid --since 2024-01-01
-read -ra train_flags <<<"${TRAIN_FLAGS:-}"  # --batch-size 128 --epochs 1
+read -ra here <<<"${ON_ONE_MACHINE:-bigfair}" # for export and promote, which need no launcher
+read -ra etl_flags <<<"${ETL_FLAGS:-}"      # --test-days 1 --column user_id=uid
+read -ra train_flags <<<"${TRAIN_FLAGS:-}"  # --popularity --batch-size 128 --epochs 1
+read -ra plugins <<<"${PLUGIN_FLAGS:-}"     # --plugin my_model.py, for every step that needs it
 
+name_in_production() {
+  echo "$1" >"$PRODUCTION_FILE.new"
+  mv "$PRODUCTION_FILE.new" "$PRODUCTION_FILE"
+}
+
+if [[ ${1:-} == --back ]]; then
+  model=$("${here[@]}" promote --back --to "$STORE/production" "${plugins[@]}")
+  name_in_production "$STORE/runs/$(basename "${model%%\?*}")"
+  exit 0
+fi
+
+: "${EVENTS:?the path of the events}" "${NEWS:?the path of the news table}"
 day=${1:-$(date -u +%F)}
-dataset=$STORE/dataset run=$STORE/runs/$day
+dataset=$STORE/dataset run=$STORE/runs/$day model=$STORE/models/$day
 
-baseline=() gates=(--min-cold-auc "$MIN_COLD_AUC" --max-unfairness "$MAX_UNFAIRNESS")
+train_flags=(--last-days "$LAST_DAYS" "${train_flags[@]}" "${plugins[@]}")
+if [[ $CHECK != 0 ]]; then etl_flags+=(--check); fi
+
+baseline=() warm_start=() gates=(--min-cold-auc "$MIN_COLD_AUC" --max-unfairness "$MAX_UNFAIRNESS")
 if [[ -s $PRODUCTION_FILE ]]; then
   production=$(<"$PRODUCTION_FILE")
   if [[ $production == "$run" ]]; then
@@ -29,19 +49,26 @@ if [[ -s $PRODUCTION_FILE ]]; then
     exit 0
   fi
   baseline=("$production")
-  train_flags+=(--init-from "$production")
+  warm_start=(--init-from "$production")
   gates+=(--max-auc-drop "$MAX_AUC_DROP")
 fi
 
 "${on_spark[@]}" etl events --events "$EVENTS" --news "$NEWS" --until "$day" --out "$dataset" \
   "${etl_flags[@]}"
-"${on_gpus[@]}" train "$dataset" --out "$run" "${train_flags[@]}"
+"${on_gpus[@]}" train "$dataset" --out "$run" "${train_flags[@]}" "${warm_start[@]}"
 for each in "${baseline[@]}" "$run"; do
-  "${on_gpus[@]}" score "$each" --dataset "$dataset"
+  "${on_gpus[@]}" score "$each" --dataset "$dataset" "${plugins[@]}"
 done
 "${on_spark[@]}" etl prune "$dataset" --keep "$KEEP_VERSIONS"
 "${on_spark[@]}" evaluate "${baseline[@]}" "$run" --dataset "$dataset" \
   --out "$STORE/reports/$day" "${gates[@]}"
 
-echo "$run" >"$PRODUCTION_FILE.new"
-mv "$PRODUCTION_FILE.new" "$PRODUCTION_FILE"
+# A refit has seen the test days. So tomorrow starts from, and is judged against, tonight's run.
+shipped=$run
+if [[ $REFIT != 0 ]]; then
+  shipped=$run-refit
+  "${on_gpus[@]}" train "$dataset" --out "$shipped" "${train_flags[@]}" --init-from "$run" --refit
+fi
+"${here[@]}" export "$shipped" --dataset "$dataset" --out "$model" "${plugins[@]}"
+"${here[@]}" promote "$model" --to "$STORE/production" "${plugins[@]}"
+name_in_production "$run"

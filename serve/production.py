@@ -6,10 +6,13 @@ from contextlib import contextmanager
 
 from bigfair.core.errors import InputError
 from bigfair.store.location import Location
+from bigfair.store.lock import was_begun_as
 from bigfair.store.ownership import FolderKind
 from bigfair.store.records import Document
 from bigfair.store.versions import VERSION_PATH, Versions
 
+_KIND = "production folder"
+_COPY = "production.json"
 _REMEMBERED_MODELS = 100
 
 
@@ -18,19 +21,26 @@ class Promotions(Document):
     models: list[str]
 
 
+def _promotions(folder: Location) -> Promotions | None:
+    """A run or a dataset has a versions/ too, which is none of our business."""
+    if folder.is_folder() and ((folder / _COPY).exists() or was_begun_as(folder, _KIND)):
+        return _promotions_in(folder).current()
+    return None
+
+
 def _promotions_in(folder: Location) -> Versions[Promotions]:
-    return Versions(folder, "production.json", Promotions)
+    return Versions(folder, _COPY, Promotions)
 
 
 PRODUCTION = FolderKind(
-    name="production folder",
+    name=_KIND,
     paths=(r"production\.json", VERSION_PATH),
-    is_one=lambda folder: _promotions_in(folder).current() is not None,
+    is_one=lambda folder: _promotions(folder) is not None,
 )
 
 
 def promoted_models(folder: Location) -> list[Location]:
-    promotions = _promotions_in(folder).current() if folder.is_folder() else None
+    promotions = _promotions(folder)
     return [_located(name, folder) for name in promotions.models] if promotions else []
 
 

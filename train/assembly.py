@@ -15,6 +15,7 @@ from bigfair.store.lock import Claim
 from bigfair.store.run import Run
 from bigfair.store.tables import read_table
 from bigfair.train.data.batches import Batcher
+from bigfair.train.data.days import days_to_train_on
 from bigfair.train.data.parcel import Parcel
 from bigfair.train.data.prefetch import prefetched
 from bigfair.train.data.samples import NON_CLICKS, HistoryDropout
@@ -51,12 +52,12 @@ def assemble_trainer(
     progress, state = States(run.location).load(step)
     ranks.by_leader(lambda: run.rewind(progress.checkpoints, precision))
 
-    dataset = run.dataset()
+    dataset = days_to_train_on(run.dataset(), settings)
     titles = titles_for(run, dataset)
     stream = _stream(run, dataset, titles.has_article, settings)
     schedule = Schedule.of(settings, stream.steps_per_epoch, settings.window_steps)
     validator = SplitScorer(run, dataset, "valid", titles, ranks)
-    if not validator.impressions:
+    if not (validator.impressions or settings.refit):
         warn(
             "the dataset has no validation split: no early stopping, and the last step is selected."
         )

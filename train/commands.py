@@ -70,6 +70,10 @@ def train(
     popularity_mix: Annotated[
         str | None, option("By default adaptive, or a stored run's own.", "adaptive|basic")
     ] = None,
+    last_days: Annotated[int | None, option("Train only on the latest N training days.")] = None,
+    refit: Annotated[
+        bool | None, option("Train on the validation and test days too, with no validation.")
+    ] = None,
     epochs: Annotated[int | None, option("Passes over the training samples.")] = None,
     max_steps: Annotated[int | None, option("Stop here at the latest.")] = None,
     batch_size: Annotated[int | None, option("Samples a step, over all ranks.")] = None,

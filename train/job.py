@@ -12,6 +12,7 @@ from bigfair.store.lock import Claim
 from bigfair.store.run import RUN, Run, records_in
 from bigfair.store.selection import best_checkpoint, default_step
 from bigfair.train.assembly import assemble_trainer
+from bigfair.train.data.days import days_to_train_on
 from bigfair.train.distributed.deepspeed_config import deepspeed_config
 from bigfair.train.distributed.engine import EngineState
 from bigfair.train.distributed.ranks import cluster_failures, join_ranks
@@ -90,7 +91,7 @@ def _step_to_resume(location: Location, dataset: Dataset, settings: TrainSetting
             f"{location} has checkpoints, but its run.json is missing or damaged.\n"
             "Restore that from a copy, or choose another --out."
         )
-    dataset.require_samples()
+    days_to_train_on(dataset, settings).require_samples()
     if settings.popularity:
         dataset.require_popularity()
     try:

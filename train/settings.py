@@ -127,9 +127,9 @@ def read_config(config: Path | None) -> tuple[object, dict[str, Any]]:
 
 def with_preset(preset: object, chosen: Mapping[str, Any]) -> TrainSettings:
     if preset is None and chosen.get("init_from"):
-        # A warm start goes on as its source did, except in how long it runs.
+        # A warm start goes on as its source did, except in how long it runs and in being a refit.
         source = TrainSettings(**Run.open(chosen["init_from"]).record.settings)
-        base = source.defining() | {"max_steps": None, "eval_every": None}
+        base = source.defining() | {"max_steps": None, "eval_every": None, "refit": False}
     elif (name := str(preset or "paper")) in PRESETS:
         base = PRESETS[name][find_model(chosen.get("model", TrainSettings().model)).reads]
         if chosen.get("lora_rank"):

@@ -146,9 +146,13 @@ def test_a_new_story_gets_one_place_as_often_as_asked_until_it_has_views(recomme
     lifted = [*plain[:2], "new", *plain[2:4]]
     assert seen.count(plain) + seen.count(lifted) == 400
     assert 75 <= seen.count(lifted) <= 125
-    assert "new" not in ids_of(recommender.recommend(time=now + timedelta(hours=5), explore=1))
+
+    def is_lifted(later):
+        return "new" in ids_of(recommender.recommend(top=3, time=now + later, explore=1))
+
+    assert not is_lifted(timedelta(hours=5))
     recommender.observe([{"news_id": "new", "time": now, "clicked": False}] * 110)
-    assert "new" not in ids_of(recommender.recommend(time=now + timedelta(minutes=11), explore=1))
+    assert is_lifted(timedelta(minutes=10)) and not is_lifted(timedelta(minutes=11))
 
 
 def test_variety_puts_back_a_twin_and_what_is_shown_the_most():

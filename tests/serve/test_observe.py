@@ -86,7 +86,7 @@ def test_each_event_is_taken_or_counted_by_its_reason(recommender):
     assert outcome(*[NOON | {"impression_id": None}] * 2) == (2, {})
     assert outcome(NOON | {"time": "2024-03-01T18:01:00Z"}) == (1, {})
     assert outcome(NOON | {"time": "2199-01-01"}) == (0, {"in_the_future": 1})
-    assert outcome(*(NOON | {"time": f"2024-03-0{day}"} for day in (2, 3, 4))) == (3, {})
+    assert outcome(*(NOON | {"time": f"2024-03-0{day}T12:00"} for day in (2, 3, 4))) == (3, {})
     assert outcome(NOON | {"news_id": "N2"}) == (0, {"too_old": 1})
 
 

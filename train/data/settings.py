@@ -8,6 +8,8 @@ from bigfair.core.settings import Settings
 class StreamSettings(Settings, frozen=True):
     batch_size: int = Field(default=32, ge=1, le=65_536)
     seed: int = Field(default=0, ge=0, lt=2**63)
+    last_days: int | None = Field(default=None, ge=1)
+    refit: bool = False
     group_by_user: bool = False
     window: int = Field(default=0, ge=0, le=65_536)
     drop_ratio: float = Field(default=0.5, ge=0, lt=1)

@@ -22,6 +22,7 @@ from bigfair.store.location import Location
 from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE, DatasetVersion, Run, RunRecord
 from bigfair.store.selection import default_step
 from bigfair.store.tables import DataFile
+from bigfair.train.data.days import REFIT_NOTE, days_to_train_on
 from bigfair.train.settings import ARCHITECTURAL, TrainSettings
 from bigfair.train.state.first_weights import (
     USUAL_MIX,
@@ -50,7 +51,10 @@ def start_run(
     (location / TOKENIZER_FILE).write(tokenizer.to_str().encode())
     if start.frozen:
         (location / FROZEN_FILE).write(fixed_weights_as_stored(start.frozen))
-    for text in start.notes:
+    notes = [text for text in start.notes if text != REFIT_NOTE]
+    if settings.refit:
+        notes.append(REFIT_NOTE)
+    for text in notes:
         note(text)
     _warn_if_without_details(dataset, start.architecture)
     versions = {"bigfair": __version__, "python": platform.python_version()}
@@ -63,7 +67,7 @@ def start_run(
         versions=versions | {library: version(library) for library in libraries},
         parameters=sum(each.numel() for each in (*start.weights.values(), *start.frozen.values())),
         maps=start.maps,
-        notes=start.notes,
+        notes=notes,
     )
     return record, start.weights
 
@@ -118,7 +122,9 @@ def _write_maps(
                 "Build one with another --out, from news that has a category column."
             )
     if model.uses_user_ids and settings.user_encoder in (None, "gru"):
-        maps["users"] = write_map(location, dataset.samples(), "user_id")
+        maps["users"] = write_map(
+            location, days_to_train_on(dataset, settings).samples(), "user_id"
+        )
     return maps
 
 
