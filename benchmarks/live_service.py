@@ -10,8 +10,10 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +30,10 @@ def eventually(condition: Callable[[], Any], seconds: float = 180) -> Any:
 class Service:
     """It begins to start at once. `ready` waits for it."""
 
-    def __init__(self, *arguments: object, token: str = "") -> None:
-        self._command = [sys.executable, "-m", "bigfair.cli", "serve", *map(str, arguments)]
+    def __init__(
+        self, *arguments: object, token: str = "", python: object = sys.executable
+    ) -> None:
+        self._command = [str(python), "-m", "bigfair.cli", "serve", *map(str, arguments)]
         self.token = token
         self.start()
 
@@ -88,6 +92,25 @@ class Service:
 
     def __exit__(self, *_: object) -> None:
         self.kill()
+
+
+@contextmanager
+def asked_all_along(service: Service, pause: float = 0.01) -> Iterator[list[int | None]]:
+    """The statuses of requests that go on meanwhile. None is a connection that failed."""
+    statuses: list[int | None] = []
+    enough = threading.Event()
+
+    def ask() -> None:
+        while not enough.wait(pause):
+            statuses.append(None)
+            statuses[-1] = service.exchange("POST", "/recommend", {"history": []})[0]
+
+    (asking := threading.Thread(target=ask)).start()
+    try:
+        yield statuses
+    finally:
+        enough.set()
+        asking.join()
 
 
 class Valkey:

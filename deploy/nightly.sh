@@ -13,7 +13,7 @@ set -euo pipefail
 : "${MIN_COLD_AUC:=0.55}" "${MAX_UNFAIRNESS:=0.005}" "${MAX_AUC_DROP:=0.005}" "${KEEP_VERSIONS:=14}"
 : "${LAST_DAYS:=28}" # how many of the latest training days a run learns from
 : "${REFIT:=0}"      # 1: after the gates, go on training up to the newest day, and ship that
-: "${CHECK:=1}"      # 0: health checks only warn, as on the night after a known outage
+: "${CHECK:=1}"      # 0: health checks only warn
 
 # How each cluster starts bigfair, and more flags for each step. They are split at spaces.
 read -ra on_spark <<<"${ON_SPARK:-bigfair}" # spark-submit --master yarn cli.py
@@ -39,7 +39,8 @@ day=${1:-$(date -u +%F)}
 dataset=$STORE/dataset run=$STORE/runs/$day model=$STORE/models/$day
 
 train_flags=(--last-days "$LAST_DAYS" "${train_flags[@]}" "${plugins[@]}")
-if [[ $CHECK != 0 ]]; then etl_flags+=(--check); fi
+check=() held=$PRODUCTION_FILE.held
+if [[ $CHECK != 0 ]]; then check=(--check); fi
 
 baseline=() warm_start=() gates=(--min-cold-auc "$MIN_COLD_AUC" --max-unfairness "$MAX_UNFAIRNESS")
 if [[ -s $PRODUCTION_FILE ]]; then
@@ -53,8 +54,21 @@ if [[ -s $PRODUCTION_FILE ]]; then
   gates+=(--max-auc-drop "$MAX_AUC_DROP")
 fi
 
-"${on_spark[@]}" etl events --events "$EVENTS" --news "$NEWS" --until "$day" --out "$dataset" \
-  "${etl_flags[@]}"
+etl() {
+  "${on_spark[@]}" etl events --events "$EVENTS" --news "$NEWS" --out "$dataset" \
+    "${etl_flags[@]}" "$@"
+}
+
+# A day that held an earlier night back has had its alarm. It is taken in as it is by now, or it
+# would hold every later night too. If that fails, tonight's own ETL says why.
+if [[ -s $held && $(<"$held") < $day ]]; then etl --until "$(<"$held")" || true; fi
+etl --until "$day" "${check[@]}" || {
+  status=$?
+  if ((status == 3)); then echo "$day" >"$held"; fi
+  exit "$status"
+}
+rm -f "$held"
+
 "${on_gpus[@]}" train "$dataset" --out "$run" "${train_flags[@]}" "${warm_start[@]}"
 for each in "${baseline[@]}" "$run"; do
   "${on_gpus[@]}" score "$each" --dataset "$dataset" "${plugins[@]}"

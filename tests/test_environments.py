@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from live_service import Service
 from support import ROOT, finish, scores_table, start
 
 pytestmark = pytest.mark.slow
@@ -47,3 +48,6 @@ def test_serving_needs_no_spark_deepspeed_or_transformers(tmp_path, runs):
     run = environment(tmp_path, "serve")
     run("export", runs[0], "--out", tmp_path / "model")
     assert len(run("recommend", tmp_path / "model", "--json").json()["recommendations"]) == 10
+    run("promote", tmp_path / "model", "--to", tmp_path / "production")
+    with Service(tmp_path / "production", python=tmp_path / "serve/bin/python") as service:
+        assert service.ready().call("POST", "/recommend", {"history": []})["recommendations"]

@@ -114,30 +114,3 @@ def test_a_killed_driver_leaves_the_previous_dataset_whole(cluster, events, tmp_
     bigfair(*events, "--out", tmp_path / "unbroken")
     bigfair("etl", "prune", out, "--keep", 1)
     assert contents_of(Dataset.open(out)) == contents_of(Dataset.open(tmp_path / "unbroken"))
-
-
-def test_the_nightly_job_promotes_only_what_passes_its_gates(events, tiny, tmp_path):
-    production = tmp_path / "production"
-    settings = {
-        "EVENTS": events[3],
-        "NEWS": events[5],
-        "STORE": tmp_path,
-        "PRODUCTION_FILE": production,
-        "ETL_FLAGS": " ".join(map(str, events[6:])),
-        "TRAIN_FLAGS": " ".join(map(str, [*tiny, "--max-steps", 4, "--eval-every", 2])),
-        "MAX_UNFAIRNESS": 0.5,
-        "MAX_AUC_DROP": 0.5,
-    }
-
-    def night(day, min_cold_auc, status):
-        given = {name: str(value) for name, value in settings.items()}
-        job = start(ROOT / "deploy/nightly.sh", day, **given, MIN_COLD_AUC=min_cold_auc)
-        return finish(job, status)
-
-    night("2019-11-14", "0.1", 0)
-    assert "nothing to do" in night("2019-11-14", "0.1", 0).out
-    assert "--min-cold-auc 0.99 failed" in night("2019-11-15", "0.99", 3).err
-    assert (tmp_path / "reports/2019-11-15/report.html").exists()
-    assert production.read_text().strip().endswith("2019-11-14")
-    assert "--max-auc-drop 0.5 passed" in night("2019-11-15", "0.1", 0).out
-    assert production.read_text().strip().endswith("2019-11-15")

@@ -4,8 +4,6 @@ import shutil
 import signal
 import socket
 import sqlite3
-import threading
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -13,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from bigfair import Recommender
 from bigfair.serve.service import messages
-from live_service import Service, Valkey, eventually
+from live_service import Service, Valkey, asked_all_along, eventually
 from replay import events_of, replay
 from support import bigfair, finish, refused, start
 
@@ -41,24 +39,6 @@ def metrics_of(service):
 def assert_replays_as_scored(impressions, *replicas):
     for scores, impression in zip(replay(impressions, replicas), impressions, strict=True):
         np.testing.assert_allclose(scores, impression["scores"], atol=2e-3)
-
-
-@contextmanager
-def asked_all_along(service):
-    statuses, enough = [], threading.Event()
-
-    def ask():
-        while not enough.wait(0.01):
-            statuses.append(None)  # which stays if the connection fails
-            statuses[-1] = service.exchange("POST", "/recommend", {"history": []})[0]
-
-    (asking := threading.Thread(target=ask)).start()
-    try:
-        yield
-    finally:
-        enough.set()
-        asking.join()
-    assert set(statuses) == {200}
 
 
 def test_it_ranks_as_the_library_does_and_counts_what_it_was_asked(guarded, recommender, news):
@@ -169,7 +149,7 @@ def test_a_day_is_scored_as_offline_through_a_kill_and_promotions(
         )
         assert again["taken"] == 0 and again["reasons"]["repeated"] == again["left_out"] > 0
 
-        with asked_all_along(service):
+        with asked_all_along(service) as statuses:
             service.process.send_signal(signal.SIGSTOP)
             bigfair("promote", damaged, "--to", production)
             (damaged / "weights.safetensors").write_bytes(b"")
@@ -186,6 +166,7 @@ def test_a_day_is_scored_as_offline_through_a_kill_and_promotions(
             bigfair("promote", other, "--to", production)
             eventually(lambda: service.model() != first)
             assert_replays_as_scored(day[2 * third :], service)
+        assert set(statuses) == {200}
         assert breaking(service) == [STORY["news_id"]]
         assert service.call("POST", "/recommend", {"history": [gone]})["unknown"] == [gone]
         service.call("DELETE", "/news/new%2F1")

@@ -1,0 +1,79 @@
+"""deploy/nightly.sh, unattended, on simulated logs and beside a live service."""
+
+import json
+from datetime import date
+
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+
+from bigfair.serve.folder import ModelFolder
+from bigfair.store import Dataset
+from live_service import Service, asked_all_along, eventually
+from support import ROOT, bigfair, finish, start
+
+pytestmark = pytest.mark.slow
+
+
+def lose_the_clicks_of(day, logs):
+    for file in (logs / "events").rglob("*.parquet"):
+        events = pq.ParquetFile(file).read()
+        is_lost = pc.equal(events["time"].cast("date32"), day)
+        clicked = pc.and_not(events["clicked"].cast("bool"), is_lost).cast(events["clicked"].type)
+        pq.write_table(events.drop_columns("clicked").append_column("clicked", clicked), file)
+
+
+def test_of_five_nights_only_the_sound_ones_reach_production(backbone, tiny, tmp_path):
+    logs, store, named = tmp_path / "logs", tmp_path / "store", tmp_path / "production.txt"
+    bigfair("simulate", "--out", logs, "--users", 2000, "--format", "events", "--days", 9)
+    lose_the_clicks_of(date(2019, 11, 14), logs)
+    settings = {
+        "EVENTS": logs / "events",
+        "NEWS": logs / "news.parquet",
+        "STORE": store,
+        "PRODUCTION_FILE": named,
+        "ETL_FLAGS": f"--since 2019-11-09 --test-days 1 --tokenizer {backbone}",
+        "LAST_DAYS": 3,
+        "REFIT": 1,
+        "MIN_COLD_AUC": 0.4,
+        "MAX_UNFAIRNESS": 0.1,
+        "MAX_AUC_DROP": 0.05,
+    }
+
+    def night(day, status, flag="--popularity"):
+        flags = " ".join(map(str, [*tiny, "--max-steps", 20, "--eval-every", 10, flag]))
+        given = {name: str(value) for name, value in settings.items()}
+        outcome = finish(start(ROOT / "deploy/nightly.sh", day, **given, TRAIN_FLAGS=flags), status)
+        print(outcome.out, outcome.err)
+        return outcome
+
+    def assert_serves(day):
+        expected = ModelFolder.open(store / "models" / day).record.identity
+        eventually(lambda: service.model() == expected)
+        assert ModelFolder.open(store / "production").record.identity == expected
+        assert named.read_text().strip() == str(store / "runs" / day)
+
+    night("2019-11-14", 0)
+    assert "nothing to do" in night("2019-11-14", 0).out
+    with (
+        Service(store / "production") as service,
+        asked_all_along(service.ready(), 0.2) as statuses,
+    ):
+        service.call("PUT", "/news", {"news": [{"news_id": "added", "title": "Pasta"}]})
+        assert "no clicks" in night("2019-11-15", 3).err.lower()
+        assert Dataset.open(store / "dataset").manifest.version == 1
+        assert_serves("2019-11-14")
+        night("2019-11-16", 0)
+        assert_serves("2019-11-16")
+        assert "--max-auc-drop 0.05 failed" in night("2019-11-17", 3, "--no-popularity").err
+        assert (store / "reports/2019-11-17/report.html").exists()
+        assert_serves("2019-11-16")
+        night("2019-11-18", 0)
+        assert_serves("2019-11-18")
+        night("--back", 0)
+        assert_serves("2019-11-16")
+        assert service.call("POST", "/recommend", {"history": ["added"]})["unknown"] == []
+    print(f"{len(statuses):,} requests")
+    assert set(statuses) == {200}
+    assert sorted(each.name[-2:] for each in (store / "models").iterdir()) == ["14", "16", "18"]
+    assert json.loads((store / "models/2019-11-18/model.json").read_text())["settings"]["refit"]
