@@ -21,8 +21,8 @@ demo: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	MYPYPATH=.venv/typing $(BIN)/mypy -m bigfair.cli \
-		$(addprefix -p bigfair.,core store inputs etl model train evaluate study serve)
+	MYPYPATH=.venv/typing $(BIN)/mypy -m bigfair.cli -m bigfair.api \
+		$(addprefix -p bigfair.,core store inputs etl model train evaluate study serve doctor)
 	$(BIN)/lint-imports --no-logo
 
 test: lint

@@ -10,6 +10,7 @@ from bigfair import __version__
 from bigfair.core.console import hush, say_error
 from bigfair.core.cpus import let_idle_threads_sleep
 from bigfair.core.errors import BigfairError, InputError
+from bigfair.doctor.commands import doctor
 from bigfair.etl.commands import etl, simulate, stats
 from bigfair.evaluate.commands import audit, evaluate
 from bigfair.serve.commands import embed, export, promote, recommend, serve
@@ -35,6 +36,7 @@ def demo(
     run_demo(out, lambda arguments: app(arguments, prog_name="bigfair", standalone_mode=False))
 
 
+app.command()(doctor)
 app.command()(simulate)
 app.add_typer(etl, name="etl")
 app.command()(stats)
@@ -68,11 +70,21 @@ def _options(
     """Measure and mend the unfairness of big news recommenders to cold users."""
 
 
+def _start_spark_if_submitted(arguments: list[str]) -> None:
+    """YARN fails an application that has no session after 100 seconds, or that ends with none."""
+    names_master = any(word.partition("=")[0] == "--master" for word in arguments)
+    if "PYSPARK_GATEWAY_PORT" in os.environ and not names_master:
+        from bigfair.core.spark import spark_session
+
+        spark_session()
+
+
 def main(arguments: list[str] | None = None) -> None:
     let_idle_threads_sleep()
     if "--json" in sys.argv and "PYSPARK_GATEWAY_PORT" in os.environ:
         hush()  # spark-submit joins standard error to standard output.
     try:
+        _start_spark_if_submitted(sys.argv[1:] if arguments is None else arguments)
         app(arguments, prog_name="bigfair")
     except ModuleNotFoundError as error:
         remedy = "docs/environments.md says what each command needs."

@@ -41,7 +41,7 @@ def hush() -> None:
     _visible.insert(0, log_file())
 
 
-def _speaks() -> bool:
+def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -69,7 +69,7 @@ def say_error(message: str) -> None:
 
 def note(message: str) -> None:
     """Tell the user what is going on. Under a launcher, only the first rank speaks."""
-    if _speaks():
+    if is_first_rank():
         _write(printable(message), _screen())
 
 
@@ -117,7 +117,7 @@ class Meter:
             BarColumn(bar_width=12),
             TextColumn("{task.description}", markup=False),
             console=Console(file=_screen()),
-            disable=not (_speaks() and _screen().isatty()),
+            disable=not (is_first_rank() and _screen().isatty()),
             redirect_stdout=False,
             redirect_stderr=False,
             transient=True,

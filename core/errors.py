@@ -1,12 +1,14 @@
 """The errors that reach a user as one message and an exit status, with no traceback."""
 
 from collections.abc import Mapping
+from typing import Any
 
 
 class BigfairError(Exception):
     """A failure with a known cause. The message names the place, the cause and the remedy."""
 
     exit_status = 1
+    result: Any = None  # what was measured, if it is a gate or a check that stops the work
 
 
 class InputError(BigfairError):

@@ -1,13 +1,28 @@
 """Command-line arguments that several commands share. This module must import quickly."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from bigfair.core.errors import BigfairError
+
 
 def option(text: str, metavar: str = "N") -> Any:
     return typer.Option(help=text, metavar=metavar, show_default=False)
+
+
+@contextmanager
+def showing_if_stopped(show: Callable[[Any], None]) -> Iterator[None]:
+    """A failed gate sets the exit status, but the figures are still owed."""
+    try:
+        yield
+    except BigfairError as error:
+        if error.result is not None:
+            show(error.result)
+        raise
 
 
 DatasetArgument = Annotated[

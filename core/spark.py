@@ -13,7 +13,8 @@ from py4j.protocol import Py4JError
 from pyspark import StorageLevel
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql.pandas.types import from_arrow_schema
+from pyspark.sql import functions as F
+from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 
 from bigfair.core.console import chatter_to_log, log_file, note
 from bigfair.core.errors import BigfairError, InputError
@@ -27,13 +28,16 @@ _OWN_DEFAULTS = {
     "spark.ui.showConsoleProgress": "false",
     "spark.sql.session.timeZone": "UTC",
 }
+_MOST_CORES = 100_000
 _LOOPBACK = {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1"}
 
 
 def spark_session(master: str | None = None) -> SparkSession:
-    """The active session, the one that spark-submit configured, or a new local one."""
+    """The active session, a Connect server's, the one that spark-submit set up, or a local one."""
     if active := SparkSession.getActiveSession():
         return active
+    if remote := _connect_url(master):
+        return _started(SparkSession.builder.remote(remote), "and that its Connect server runs")
     builder = SparkSession.builder
     if "PYSPARK_GATEWAY_PORT" not in os.environ:
         require_java()
@@ -45,6 +49,15 @@ def spark_session(master: str | None = None) -> SparkSession:
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
     if master:
         builder = builder.master(master)
+    return _started(builder, "and that `java -version` says 17 or 21")
+
+
+def _connect_url(master: str | None) -> str | None:
+    url = master or os.environ.get("SPARK_REMOTE", "")
+    return url if url.startswith("sc://") else None
+
+
+def _started(builder: SparkSession.Builder, what_else_to_check: str) -> SparkSession:
     note(f"Starting Spark. Its log is {log_file().name}")
     try:
         with chatter_to_log():
@@ -53,15 +66,20 @@ def spark_session(master: str | None = None) -> SparkSession:
         cause = " ".join(line.strip(": ") for line in str(error).splitlines()[:2])
         raise InputError(
             f"Spark did not start: {cause}\n"
-            "Check --master, and that `java -version` says 17 or 21. The log file has more."
+            f"Check --master, {what_else_to_check}. The log file has more."
         ) from error
 
 
-def require_java() -> None:
+def java_program() -> str:
     home = os.environ.get("JAVA_HOME")
-    if "PYSPARK_GATEWAY_PORT" not in os.environ and not shutil.which(
-        os.path.join(home, "bin", "java") if home else "java"
-    ):
+    return os.path.join(home, "bin", "java") if home else "java"
+
+
+def require_java(master: str | None = None) -> None:
+    """Unless the JVM runs already, here or behind Connect."""
+    is_running = "PYSPARK_GATEWAY_PORT" in os.environ or "SPARK_CONNECT_MODE_ENABLED" in os.environ
+    if not (is_running or _connect_url(master) or shutil.which(java_program())):
+        home = os.environ.get("JAVA_HOME")
         place = f"in JAVA_HOME ({home})" if home else "on the PATH"
         raise InputError(
             f"Spark needs Java 17 or 21, and there is none {place}.\nInstall it (`apt install "
@@ -112,6 +130,30 @@ def map_tables(
     return frame.mapInArrow(task, from_arrow_schema(schema))
 
 
+def collect_table(frame: DataFrame) -> pa.Table:
+    if hasattr(type(frame), "toArrow"):
+        return frame.toArrow()
+
+    def serialized(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """Spark 3.5 can collect only rows, so each batch travels as one."""
+        for batch in batches:
+            parts = batch.schema.serialize().to_pybytes() + batch.serialize().to_pybytes()
+            yield pa.record_batch({"stream": [parts]})
+
+    rows = frame.mapInArrow(serialized, "stream binary").collect()
+    tables = [pa.ipc.open_stream(bytes(row["stream"])).read_all() for row in rows]
+    return pa.concat_tables(tables or [to_arrow_schema(frame.schema).empty_table()])
+
+
+def usual_tasks(spark: SparkSession) -> int:
+    """Four for each core of the cluster."""
+    try:
+        return 4 * spark.sparkContext.defaultParallelism
+    except (AttributeError, NotImplementedError):  # Connect does not say, but splits a range so.
+        [[last]] = spark.range(_MOST_CORES).select(F.spark_partition_id()).groupBy().max().collect()
+        return 4 * (int(last) + 1)
+
+
 def scatter(
     spark: SparkSession,
     items: Sequence[Item],
@@ -122,10 +164,10 @@ def scatter(
 
     Tasks open files through pyarrow, so any URI works with no Hadoop connector.
     """
-    shared = spark.sparkContext.broadcast(list(items))
-    tasks = max(1, min(len(items), 4 * spark.sparkContext.defaultParallelism))
+    # They travel in the closure, since Connect has no broadcasts. Spark makes one of a large closure.
+    shared, tasks = list(items), max(1, min(len(items), usual_tasks(spark)))
 
     def task(tables: Iterator[pa.Table]) -> Iterable[pa.Table]:
-        return work(shared.value[index] for table in tables for index in table["id"].to_pylist())
+        return work(shared[index] for table in tables for index in table["id"].to_pylist())
 
     return map_tables(spark.range(len(items), numPartitions=tasks), task, schema)

@@ -1,15 +1,23 @@
 """The commands that make and describe datasets."""
 
 import json
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from bigfair.core.console import say
-from bigfair.core.options import AsJson, Columns, DatasetArgument, Master, option
+from bigfair.core.options import (
+    AsJson,
+    Columns,
+    DatasetArgument,
+    Master,
+    option,
+    showing_if_stopped,
+)
+from bigfair.etl import api
 from bigfair.etl.settings import (
     DEFAULT_TOKENIZER,
-    EVENT_ROLES,
     MULTILINGUAL_TOKENIZER,
     USUAL_DELAY,
     EtlSettings,
@@ -56,6 +64,7 @@ Check = Annotated[
 
 @etl.command()
 def mind(
+    context: typer.Context,
     train: Train,
     test: Test,
     out: Out,
@@ -68,21 +77,12 @@ def mind(
     master: Master = None,
 ) -> None:
     """Read MIND's folders or zips, each with behaviors.tsv and news.tsv."""
-    from bigfair.etl.sources.mind import build_mind
-
-    settings = EtlSettings(
-        tokenizer or [DEFAULT_TOKENIZER],
-        cold_threshold,
-        max_rejected,
-        master,
-        popularity_delay,
-        check,
-    )
-    _describe(build_mind(train, valid, test, out, settings))
+    _describe(api.etl_mind(**context.params))
 
 
 @etl.command()
 def ebnerd(
+    context: typer.Context,
     train: Train,
     test: Test,
     out: Out,
@@ -101,17 +101,12 @@ def ebnerd(
     master: Master = None,
 ) -> None:
     """Read EB-NeRD's folders or zips, each with behaviors.parquet and history.parquet."""
-    from bigfair.etl.sources.ebnerd import build_ebnerd
-
-    names = tokenizer or [MULTILINGUAL_TOKENIZER, DEFAULT_TOKENIZER]
-    settings = EtlSettings(
-        names, cold_threshold, max_rejected, master, popularity_delay, check, segment or []
-    )
-    _describe(build_ebnerd(train, valid, test, articles, out, settings))
+    _describe(api.etl_ebnerd(**context.params))
 
 
 @etl.command()
 def events(
+    context: typer.Context,
     events: Annotated[
         str,
         option("user_id, news_id, time, and optionally impression_id, clicked and event.", "PATH"),
@@ -158,34 +153,7 @@ def events(
 
     Each PATH is a file, a folder or a quoted glob, in Parquet, CSV, TSV or JSON Lines.
     """
-    from bigfair.etl.events import build_events
-    from bigfair.inputs.roles import parse_columns
-
-    dataset = build_events(
-        events,
-        news,
-        out,
-        clicks=clicks,
-        columns=parse_columns(column or [], EVENT_ROLES),
-        view_events=view_event or [],
-        click_events=click_event or [],
-        segments=segment or [],
-        test_days=test_days,
-        valid_days=valid_days,
-        late_days=late_days,
-        since=since,
-        until=until,
-        anonymous=anonymous or [],
-        time_format=time_format,
-        seed=seed,
-        tokenizers=tokenizer or [DEFAULT_TOKENIZER],
-        cold_threshold=cold_threshold,
-        max_rejected=max_rejected,
-        popularity_delay=popularity_delay,
-        master=master,
-        check=check,
-    )
-    _describe(dataset)
+    _describe(api.etl_events(**context.params))
 
 
 @etl.command()
@@ -194,9 +162,7 @@ def prune(
     keep: Annotated[int, typer.Option(min=1, metavar="N", help="The newest versions to keep.")],
 ) -> None:
     """Remove old versions. Unfinished runs that began with one of them can no longer resume."""
-    from bigfair.store.pruning import prune
-
-    gone = prune(dataset, keep)
+    gone = api.etl_prune(dataset, keep)
     say(f"Removed {gone.versions} versions and {gone.files:,} files ({gone.size / 1e6:,.1f} MB).")
 
 
@@ -213,13 +179,7 @@ def tokenize(
     master: Master = None,
 ) -> None:
     """Add a token table, so that the dataset serves another backbone."""
-    from bigfair.etl.job import etl_job
-    from bigfair.store import Dataset
-
-    location = Dataset.open(dataset).location
-    with etl_job(location, EtlSettings(tokenizer, master=master)) as job:
-        tokenized = job.keep(Dataset.open(location))
-    _describe(tokenized, details=True)
+    _describe(api.etl_tokenize(dataset, tokenizer, master=master), details=True)
 
 
 @etl.command()
@@ -227,16 +187,7 @@ def popularity(
     dataset: DatasetArgument, popularity_delay: PopularityDelay = None, master: Master = None
 ) -> None:
     """Compute popularity signals with another delay, or for a dataset that lacks some."""
-    from bigfair.etl.job import etl_job
-    from bigfair.store import Dataset
-
-    location, settings = (
-        Dataset.open(dataset).location,
-        EtlSettings((), master=master, popularity_delay=popularity_delay),
-    )
-    with etl_job(location, settings) as job:
-        renewed = job.renew_popularity(Dataset.open(location))
-    _describe(renewed)
+    _describe(api.etl_popularity(dataset, popularity_delay=popularity_delay, master=master))
 
 
 def stats(
@@ -245,13 +196,8 @@ def stats(
     check: Annotated[bool, typer.Option("--check", help="Exit 3 if a health check fails.")] = False,
 ) -> None:
     """Print a dataset's counts, its health by day, and how well its tokenizers suit the titles."""
-    from bigfair.etl.writing.health.alarm import sound_alarm
-    from bigfair.etl.writing.health.checks import findings_in
-    from bigfair.store import Dataset
-
-    opened = Dataset.open(dataset)
-    _describe(opened, details=True, as_json=as_json)
-    sound_alarm(findings_in(opened.manifest.parts, opened.manifest.ingestion), check)
+    with showing_if_stopped(show := partial(_describe, details=True, as_json=as_json)):
+        show(api.stats(dataset, check=check))
 
 
 def simulate(
@@ -267,9 +213,8 @@ def simulate(
     days: Annotated[int, typer.Option(min=2, max=366, help="The days that the logs span.")] = 7,
 ) -> None:
     """Write simulated logs with MIND's shape."""
-    from bigfair.etl.simulator.writing import write_simulation
-
-    say(write_simulation(out, log_format, users, articles, days, seed))
+    api.simulate(out, users, format=log_format, seed=seed, articles=articles, days=days)
+    say(f"Simulated logs of {users:,} users are in {out}")
 
 
 def _describe(dataset: "Dataset", details: bool = False, as_json: bool = False) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bigfair.core.errors import InputError
+from bigfair.core.keywords import require_within
 
 DEFAULT_TOKENIZER = "google-bert/bert-base-uncased"
 MULTILINGUAL_TOKENIZER = "FacebookAI/xlm-roberta-base"
@@ -40,6 +41,10 @@ class EtlSettings:
     popularity_delay: str | None = None  # None is the dataset's own, or else the usual one
     check: bool = False  # whether a failed health check stops the job
     segments: Sequence[str] = ()  # the log's columns to keep
+
+    def __post_init__(self) -> None:
+        require_within("cold_threshold", self.cold_threshold, 0, 10**9)
+        require_within("max_rejected", self.max_rejected, 0, 1)
 
     def delay_seconds(self, so_far: int | None) -> int:
         if self.popularity_delay is None and so_far is not None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from bigfair.core.console import print_table, say, warn
+from bigfair.core.tables import Table
 from bigfair.core.tokenizer import TITLE_TOKENS
 from bigfair.etl.settings import MULTILINGUAL_TOKENIZER
 from bigfair.etl.writing.health.checks import Finding, findings_in
@@ -113,7 +114,7 @@ def warn_of_faults(stats: dict[str, Any], dataset: Dataset) -> None:
         warn(f"{rejected:,} malformed rows were set aside in {dataset.location / 'rejected'}")
 
 
-def print_stats(stats: dict[str, Any], dataset: Dataset) -> None:
+def counts_table(stats: dict[str, Any], dataset: Dataset) -> Table:
     columns = [*stats["splits"].values(), stats["all"]]
 
     def row(label: str, key: str, show: Callable[[Any], str] = "{:,}".format) -> list[str]:
@@ -135,7 +136,11 @@ def print_stats(stats: dict[str, Any], dataset: Dataset) -> None:
     ]
     if stats["all"]["anonymous_impressions"]:
         rows.append(row("Logged-out impressions", "anonymous_impressions"))
-    print_table(f"{dataset.location}, version {stats['version']}", ["", *SPLITS, "all"], rows)
+    return Table(f"{dataset.location}, version {stats['version']}", ["", *SPLITS, "all"], rows)
+
+
+def print_stats(stats: dict[str, Any], dataset: Dataset) -> None:
+    print_table(**vars(counts_table(stats, dataset)))
     if stats["segments"]:
         say(f"Segments: {', '.join(stats['segments'])}")
     for reason, count in stats["rejected"].items():
@@ -146,7 +151,7 @@ def print_stats(stats: dict[str, Any], dataset: Dataset) -> None:
         say(caveat)
 
 
-def print_details(stats: dict[str, Any]) -> None:
+def days_table(stats: dict[str, Any]) -> Table:
     shares = {
         "Cold share": "cold_share",
         "Click rate": "click_rate",
@@ -154,7 +159,7 @@ def print_details(stats: dict[str, Any]) -> None:
         "in histories": "untitled_history_share",
         "Clicks in own history": "clicks_in_history_share",
     }
-    print_table(
+    return Table(
         "By day (UTC)",
         ["Day", "Impressions", "Clicks", *shares],
         [
@@ -167,6 +172,10 @@ def print_details(stats: dict[str, Any]) -> None:
             for day in stats["days"]
         ],
     )
+
+
+def print_details(stats: dict[str, Any]) -> None:
+    print_table(**vars(days_table(stats)))
     say("Health checks" if stats["health"] else "All health checks pass.")
     for finding in stats["health"]:
         say(f"  {finding['message']}")

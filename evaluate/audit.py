@@ -26,9 +26,12 @@ from bigfair.inputs.roles import Roles, parse_columns, places_of
 from bigfair.inputs.segments import refuse_absent
 from bigfair.inputs.tables import headers_of, refuse_unused_columns
 from bigfair.store import Dataset
+from bigfair.store.location import Place
 
 
-def audit_predictions(dataset_place: str, places: Sequence[str], question: Question) -> Evaluation:
+def audit_predictions(
+    dataset_place: Place, places: Sequence[str], question: Question
+) -> Evaluation:
     dataset = Dataset.open(dataset_place)
     buckets = question.buckets(dataset.manifest.cold_threshold)
     survey = Survey.of(dataset, question.split, buckets, question.segments)

@@ -1,10 +1,11 @@
 """The commands that measure."""
 
-from typing import Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bigfair.core.errors import InputError
+from bigfair.core.console import note, say
 from bigfair.core.options import (
     AsJson,
     CheckpointStep,
@@ -16,7 +17,12 @@ from bigfair.core.options import (
     Plugins,
     Split,
     option,
+    showing_if_stopped,
 )
+from bigfair.evaluate import api
+
+if TYPE_CHECKING:
+    from bigfair.evaluate.delivery import EvaluationResult
 
 Report = Annotated[str | None, option("Also write a report there.", "REPORT_DIR")]
 HistoryBuckets = Annotated[
@@ -38,6 +44,7 @@ MaxConcentration = Annotated[
 
 
 def evaluate(
+    context: typer.Context,
     runs: Annotated[
         list[str],
         typer.Argument(metavar="RUN...", help="The first is the baseline. Gates judge the last."),
@@ -68,24 +75,13 @@ def evaluate(
     master: Master = None,
 ) -> None:
     """Say ship or hold, from AUC for cold and heavy users and any segment, and what gets shown."""
-    from bigfair.evaluate.gates import Gates
-    from bigfair.evaluate.printing import deliver
-    from bigfair.evaluate.question import Question
-    from bigfair.evaluate.report.folder import folder_for_report
-    from bigfair.evaluate.runs import total_runs
-    from bigfair.store.selection import Selection
-
-    gates = Gates(max_unfairness, min_cold_auc, max_auc_drop, max_segment_drop, max_concentration)
-    question = Question(
-        split, cold_threshold, history_buckets, by or [], baseline, column or [], master
-    )
-    selection = Selection(checkpoint, max_heavy_loss, cold_threshold)
-    report = None if out is None else folder_for_report(out, [baseline])
-    totalled = total_runs(runs, dataset, question, selection, plugin or [])
-    deliver(totalled.evaluation(), gates, report, as_json)
+    options = dict(context.params)
+    with showing_if_stopped(show := partial(_show, as_json=options.pop("as_json"))):
+        show(api.evaluate(**options))
 
 
 def audit(
+    context: typer.Context,
     inputs: Annotated[
         list[str] | None,
         typer.Argument(
@@ -122,22 +118,18 @@ def audit(
     master: Master = None,
 ) -> None:
     """Evaluate any recommender's predictions, with no torch and no training."""
-    from bigfair.evaluate.audit import audit_predictions, audit_scores
-    from bigfair.evaluate.gates import Gates
-    from bigfair.evaluate.printing import deliver
-    from bigfair.evaluate.question import Question
-    from bigfair.evaluate.report.folder import folder_for_report
+    options = dict(context.params)
+    dataset, *predictions = options.pop("inputs") or [None]
+    with showing_if_stopped(show := partial(_show, as_json=options.pop("as_json"))):
+        show(api.audit(dataset, predictions, **options))
 
-    gates = Gates(max_unfairness, min_cold_auc, max_auc_drop, max_segment_drop, max_concentration)
-    question = Question(
-        split, cold_threshold, history_buckets, by or [], baseline, column or [], master
-    )
-    tables = [*(scores or []), *(inputs or [])[1:], baseline]
-    report = None if out is None else folder_for_report(out, tables)
-    if scores and not inputs:
-        evaluation = audit_scores(scores, question)
-    elif inputs and len(inputs) > 1 and not scores:
-        evaluation = audit_predictions(inputs[0], inputs[1:], question)
+
+def _show(result: "EvaluationResult", as_json: bool) -> None:
+    from bigfair.evaluate.printing import print_evaluation
+
+    if as_json:
+        say(result.evaluation.model_dump_json(indent=1, ensure_ascii=True))
     else:
-        raise InputError("give either DATASET PREDICTIONS..., or --scores TABLE alone.")
-    deliver(evaluation, gates, report, as_json)
+        print_evaluation(result.evaluation)
+    if result.report:
+        (note if as_json else say)(f"The report is {result.report}")

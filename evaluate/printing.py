@@ -1,29 +1,15 @@
-"""Handing an evaluation over: the report, standard output, and the gates' exit status."""
+"""An evaluation as a terminal shows it."""
 
 import textwrap
 
-from bigfair.core.console import note, print_table, say
+from bigfair.core.console import print_table, say
+from bigfair.core.tables import Table
 from bigfair.evaluate import tables
-from bigfair.evaluate.decision import decided, what_cannot_be_told
-from bigfair.evaluate.gates import Gates, enforce
+from bigfair.evaluate.decision import what_cannot_be_told
 from bigfair.evaluate.results import Evaluation
 from bigfair.evaluate.verdicts import ONE_SEED
-from bigfair.store.location import Location
 
 _WIDTH = 100
-
-
-def deliver(evaluation: Evaluation, gates: Gates, out: Location | None, as_json: bool) -> None:
-    evaluation = decided(evaluation, gates)
-    if as_json:
-        say(evaluation.model_dump_json(indent=1, ensure_ascii=True))
-    else:
-        print_evaluation(evaluation)
-    if out:
-        from bigfair.evaluate.report.page import write_report
-
-        (note if as_json else say)(f"The report is {write_report(evaluation, out)}")
-    enforce(evaluation.gates)
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
@@ -42,7 +28,13 @@ def print_evaluation(evaluation: Evaluation) -> None:
     for caveat in [*evaluation.caveats, *([ONE_SEED] if evaluation.comparisons else [])]:
         _paragraph(caveat)
     say()
-    printed = [
+    for table in tables_of(evaluation):
+        if table.rows:
+            print_table(table.title, table.header, table.rows)
+
+
+def tables_of(evaluation: Evaluation) -> list[Table]:
+    return [
         tables.selected_table(evaluation),
         *tables.segment_tables(evaluation),
         tables.variety_table(evaluation),
@@ -51,9 +43,6 @@ def print_evaluation(evaluation: Evaluation) -> None:
         tables.unfairness_table(evaluation),
         tables.paper_table(evaluation),
     ]
-    for table in printed:
-        if table.rows:
-            print_table(table.title, table.header, table.rows)
 
 
 def _paragraph(text: str) -> None:

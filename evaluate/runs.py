@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from bigfair.core.console import note, screen_descriptor, warn
-from bigfair.core.errors import InputError
+from bigfair.core.errors import BigfairError, InputError
 from bigfair.evaluate.counting.counted import Counted
 from bigfair.evaluate.counting.workers import Scores, needs_spark, workers_for
 from bigfair.evaluate.question import Question
@@ -24,7 +24,7 @@ from bigfair.evaluate.sources.survey import Survey
 from bigfair.evaluate.summary import summarize
 from bigfair.evaluate.totals import Totals
 from bigfair.store import Dataset
-from bigfair.store.location import Place
+from bigfair.store.location import Location, Place
 from bigfair.store.row_groups import RowGroupIndex
 from bigfair.store.run import WHAT_IF_CLICKS, WHAT_IF_IMPRESSIONS, Run
 from bigfair.store.selection import Selection, best_checkpoint, default_step
@@ -77,7 +77,7 @@ def total_runs(
     if needs_spark(question.master, work):
         from bigfair.core.spark import require_java
 
-        require_java()  # before the scoring, which may take long
+        require_java(question.master)  # before the scoring, which may take long
     for run in runs:
         if run.record.status == "unfinished":
             warn(f"{run.location} is unfinished, so only its checkpoints so far are evaluated.")
@@ -185,7 +185,7 @@ def _common_dataset(runs: Sequence[Run], place: Place | None, split: str) -> Dat
 def _score(run: Run, dataset: Place | None, split: str, plugins: Sequence[Path]) -> None:
     """In another process, because this one may be a Spark driver that must not load torch."""
     arguments = ["score", run.location.uri, "--split", split]
-    arguments += ["--dataset", str(dataset)] if dataset else []
+    arguments += ["--dataset", Location.of(dataset).uri] if dataset else []
     arguments += [f"--plugin={file}" for file in plugins]
     if find_spec("torch") is None:
         raise InputError(
@@ -195,5 +195,5 @@ def _score(run: Run, dataset: Place | None, split: str, plugins: Sequence[Path])
     command, screen = [sys.executable, "-P", "-m", "bigfair.cli", *arguments], screen_descriptor()
     status = subprocess.run(command, stdout=screen, stderr=screen)
     if status.returncode:
-        # It has said why.
-        raise SystemExit(status.returncode if status.returncode == InputError.exit_status else 1)
+        kind = InputError if status.returncode == InputError.exit_status else BigfairError
+        raise kind(f"{run.location} could not be scored, for the cause above.")

@@ -1,9 +1,8 @@
 """An evaluation's tables as text, with metrics in points (×100)."""
 
-from dataclasses import dataclass
-
 from bigfair.core.console import duration, points
 from bigfair.core.metrics import METRICS
+from bigfair.core.tables import Table
 from bigfair.evaluate.results import (
     BucketResult,
     Evaluation,
@@ -15,13 +14,6 @@ from bigfair.evaluate.results import (
 from bigfair.evaluate.totals import Interval
 
 POPULARITY_ALONE = "Popularity alone"
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
 
 
 def with_interval(value: float | None, interval: Interval | None, signed: bool = False) -> str:

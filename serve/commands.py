@@ -1,12 +1,11 @@
 """The commands that make and use an exported model."""
 
 import json
-import warnings
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bigfair.core.console import say
+from bigfair.core.console import note, say
 from bigfair.core.errors import InputError
 from bigfair.core.options import (
     AsJson,
@@ -18,6 +17,7 @@ from bigfair.core.options import (
     RunArgument,
     option,
 )
+from bigfair.serve import api
 
 if TYPE_CHECKING:
     from bigfair.serve.ranking import Recommendation
@@ -28,6 +28,7 @@ ModelArgument = Annotated[
 
 
 def export(
+    context: typer.Context,
     run: RunArgument,
     out: Annotated[str, option("The model's folder or URI.", "MODEL")],
     checkpoint: CheckpointStep = None,
@@ -40,24 +41,19 @@ def export(
     plugin: Plugins = None,
 ) -> None:
     """Write a checkpoint and its news vectors as a folder that recommends on its own."""
+    from bigfair.serve.folder import CARD_FILE
     from bigfair.store.location import Location
     from bigfair.store.run import Run
     from bigfair.store.selection import Selection
 
-    opened, selection = Run.open(run), Selection(checkpoint, max_heavy_loss, cold_threshold)
-    step, news = selection.step_of(opened), opened.dataset(dataset)
-    _limit_threads()
-    from bigfair.model.registry import load_plugins
-    from bigfair.serve.export import export_model
-    from bigfair.serve.folder import CARD_FILE
-
-    load_plugins(plugin or [])
-    model = export_model(opened, step, news, Location.of(out), cold_threshold).location
-    say(f"{model} holds step {step:,} of {opened.location}: {selection.rule_for(opened)}.")
+    step, model, source = api.export(**context.params).step, Location.of(out), Run.open(run)
+    rule = Selection(checkpoint, max_heavy_loss, cold_threshold).rule_for(source)
+    say(f"{model} holds step {step:,} of {source.location}: {rule}.")
     say(f"Its card is {model / CARD_FILE}")
 
 
 def embed(
+    context: typer.Context,
     model: ModelArgument,
     out: Annotated[str, option("It gets a row for each of the input's.", "VECTORS.parquet")],
     news: Annotated[
@@ -70,30 +66,12 @@ def embed(
     plugin: Plugins = None,
 ) -> None:
     """Write the vectors of articles, or of users' histories."""
-    from bigfair.inputs.roles import parse_columns
-    from bigfair.inputs.tables import refuse_unused_columns
-    from bigfair.serve.folder import ModelFolder
-
-    if not (source := news or histories) or (news and histories):
-        raise InputError("give either --news or --histories.")
-    folder = ModelFolder.open(model).location
-    _limit_threads()
-    from bigfair.serve import bulk
-    from bigfair.serve.encoders import fastest_device
-    from bigfair.serve.recommender import Recommender
-
-    file = bulk.file_for_vectors(out, source)
-    names = parse_columns(column or [], bulk.NEWS_ROLES if news else bulk.HISTORY_ROLES)
-    refuse_unused_columns(
-        names, [(source, bulk.news_roles(names) if news else bulk.history_roles(names))]
-    )
-    recommender = Recommender.load(folder, plugins=plugin or [], device=fastest_device())
-    vectors = (bulk.news_vectors if news else bulk.user_vectors)(recommender, source, names)
-    rows = bulk.write_vectors(vectors, file)
-    say(f"{file} has the vectors of {rows:,} {'articles' if news else 'histories'}.")
+    rows = api.embed(**context.params)
+    say(f"{out} has the vectors of {rows:,} {'articles' if news else 'histories'}.")
 
 
 def recommend(
+    context: typer.Context,
     model: ModelArgument,
     history: Annotated[str, option("Clicks, oldest first. By default none.", "ID,ID")] = "",
     candidates: Annotated[
@@ -110,38 +88,15 @@ def recommend(
     as_json: AsJson = False,
 ) -> None:
     """Rank candidates, or the whole catalogue, for one reader."""
-    from bigfair.core.console import note, warn
-    from bigfair.serve.folder import ModelFolder
-
-    folder = ModelFolder.open(model)
-    _limit_threads()
-    from bigfair.inputs.roles import parse_columns
-    from bigfair.inputs.tables import refuse_unused_columns
     from bigfair.inputs.values import split_ids
-    from bigfair.serve.bulk import NEWS_ROLES, news_roles, read_articles
-    from bigfair.serve.popularity.given import COUNT_ROLES, DETAIL_ROLES, count_roles, read_counts
-    from bigfair.serve.recommender import Recommender
 
-    names = parse_columns(column or [], [*NEWS_ROLES, *COUNT_ROLES[1:], *DETAIL_ROLES])
-    refuse_unused_columns(names, [(news, news_roles(names)), (popularity, count_roles(names))])
-    recommender = Recommender.load(folder.location, plugins=plugin or [])
-    for table in read_articles(news, names) if news else ():
-        ids, *texts = table.to_pydict().values()
-        recommender.add_news(*(dict(zip(ids, each, strict=True)) for each in texts))
-    if popularity:
-        recommender.set_popularity(counts := read_counts(popularity, names))
-        if strangers := sum(each not in recommender for each in counts):
-            warn(f"{strangers:,} of the {len(counts):,} ids in {popularity} have no article.")
-    elif day := folder.record.popularity_day:
-        note(f"Popularity is that of {day} 00:00 UTC. --popularity gives fresh counts.")
-    clicks, shown = split_ids(history), None if candidates is None else split_ids(candidates)
+    shown = None if candidates is None else split_ids(candidates)
     if shown == []:
         raise InputError("--candidates names no id. Leave it out to rank the whole catalogue.")
-    if unknown := [each for each in clicks if each not in recommender]:
-        warn(f"these clicks are left out, as the model has no such article: {', '.join(unknown)}")
-    with warnings.catch_warnings(action="ignore"):
-        best = recommender.recommend(clicks, shown, top=top, user_id=user)
-    _print_ranking(best, as_json)
+    options = dict(context.params)
+    options.update(history=split_ids(history), candidates=shown)
+    del options["as_json"]
+    _print_ranking(api.recommend(**options), as_json)
 
 
 def serve(
@@ -205,24 +160,9 @@ def promote(
     plugin: Plugins = None,
 ) -> None:
     """Put a model in production, in one step, if it loads and answers. Prints that model's path."""
-    from bigfair.core.console import note
-    from bigfair.serve.folder import ModelFolder
-    from bigfair.store.location import Location
-
-    if back == (model is not None):
-        raise InputError("give either a MODEL or --back.")
-    folder, production = None if model is None else ModelFolder.open(model), Location.of(to)
-    _limit_threads()
-    from bigfair.model.registry import load_plugins
-    from bigfair.serve import promotion
-
-    load_plugins(plugin or [])
-    if folder:
-        promotion.promote(folder, production)
-    else:
-        folder = ModelFolder.open(promotion.go_back(production))
-    note(f"{production} now names model {folder.record.identity}:")
-    say(str(folder.location))
+    promoted = api.promote(model, to=to, back=back, plugin=plugin)
+    note(f"{to} now names model {promoted.identity}:")
+    say(promoted.folder)
 
 
 def _print_ranking(best: "list[Recommendation]", as_json: bool) -> None:
@@ -233,9 +173,3 @@ def _print_ranking(best: "list[Recommendation]", as_json: bool) -> None:
     for rank, (news_id, score, title) in enumerate(best, 1):
         line = f"{rank:>3}  {news_id:<{width}}  {score:8.3f}  {title or ''}"
         say("".join(sign if sign.isprintable() else " " for sign in line).rstrip())
-
-
-def _limit_threads() -> None:
-    from bigfair.model.kernels.threads import limit_threads
-
-    limit_threads()

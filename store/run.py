@@ -15,6 +15,7 @@ from bigfair.store.versions import VERSION_PATH, Versions
 
 RUN_FILE = "run.json"
 TOKENIZER_FILE = "tokenizer.json"
+METRICS_FILE = "metrics.jsonl"
 FROZEN_FILE = "frozen.safetensors"
 WHAT_IF_CLICKS = (0, 1, 3, 5, 10, 20, 50)
 WHAT_IF_IMPRESSIONS = 100_000  # of a larger split; they give the curve to a fifth of a point

@@ -5,10 +5,14 @@ from typing import Annotated
 
 import typer
 
-from bigfair.core.options import Plugins, option
+from bigfair.core.console import print_table, say
+from bigfair.core.options import Plugins, option, showing_if_stopped
+from bigfair.study import api
+from bigfair.study.delivery import StudyResult
 
 
 def study(
+    context: typer.Context,
     file: Annotated[Path, typer.Argument(metavar="STUDY.toml", help="A dataset and a grid.")],
     out: Annotated[str, option("For the runs and the report. An unfinished study resumes.", "DIR")],
     dataset: Annotated[str | None, option("Use this one, not the file's.", "DATASET")] = None,
@@ -20,6 +24,14 @@ def study(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the work, and do none.")] = False,
 ) -> None:
     """Train a grid of models, settings and seeds, and make the paper's tables."""
-    from bigfair.study.job import run_study
+    with showing_if_stopped(_show):
+        _show(api.study(**context.params))
 
-    run_study(file, out, dataset, launcher, jobs, plugin or [], dry_run)
+
+def _show(result: StudyResult) -> None:
+    for table in result.tables:
+        print_table(table.title, table.header, table.rows)
+    for sentence in result.sentences:
+        say(sentence)
+    if result.report:
+        say(f"The report is {result.report}")

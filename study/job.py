@@ -5,18 +5,20 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from bigfair.core.console import note, print_table, say, warn
+from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.spark import require_java
+from bigfair.core.tables import Table
 from bigfair.evaluate.question import Question
 from bigfair.evaluate.runs import total_runs
 from bigfair.model.registry import load_plugins
 from bigfair.store import Dataset
-from bigfair.store.location import Location, local_folder
+from bigfair.store.location import Location, Place, local_folder
 from bigfair.store.lock import LOCK_FILE
 from bigfair.store.ownership import FolderKind
 from bigfair.store.run import Run
 from bigfair.store.selection import Selection
+from bigfair.study.delivery import StudyResult
 from bigfair.study.plan import Cell, StudyFile, read_study
 from bigfair.study.report import verdicts_of, write_study_report
 from bigfair.study.results import findings_of
@@ -33,13 +35,13 @@ _STUDY = FolderKind(
 
 def run_study(
     file: Path,
-    out: str,
-    dataset: str | None,
+    out: Place,
+    dataset: Place | None,
     launcher: str | None,
     jobs: int,
     plugins: Sequence[Path],
     dry_run: bool,
-) -> None:
+) -> StudyResult:
     load_plugins(plugins)
     study, cells = read_study(file)
     if not (place := dataset or study.dataset):
@@ -62,15 +64,17 @@ def run_study(
         failed = runner.run(left, jobs)
         if not failed:
             _STUDY.clear(Location.of(folder), runner.cache_folder.name)
-        if done := [cell for cell in cells if cell.name not in failed]:
-            _report(runner, done, failed, study)
+        done = [cell for cell in cells if cell.name not in failed]
+        result = _report(runner, done, failed, study) if done else StudyResult([], [])
     if failed:
         listed = "".join(f"  {name}: {cause}\n" for name, cause in failed.items())
-        raise BigfairError(
+        error = BigfairError(
             f"{len(failed)} of {len(cells)} cells failed:\n{listed}"
             f"Their logs are in {folder / 'cells'}. Mend the cause and repeat the command."
         )
-    return None
+        error.result = result
+        raise error
+    return result
 
 
 def _launcher(command: str | None) -> Sequence[str]:
@@ -89,17 +93,16 @@ def _launcher(command: str | None) -> Sequence[str]:
     return [*words, *(("--module", "bigfair.cli") if runs_modules else BIGFAIR)]
 
 
-def _list_work(runner: Runner, cells: Sequence[Cell], tokenizers: Sequence[str]) -> None:
+def _list_work(runner: Runner, cells: Sequence[Cell], tokenizers: Sequence[str]) -> StudyResult:
     rows = [[cell.name, ", ".join(runner.work_left(cell)) or "done"] for cell in cells]
-    print_table(f"{len(cells)} cells on {runner.dataset.location}", ["Cell", "Work left"], rows)
-    for name in tokenizers:
-        say(f"A token table will be added for {name}.")
-    say(f"Each step starts with: {shlex.join(runner.launcher)}")
+    table = Table(f"{len(cells)} cells on {runner.dataset.location}", ["Cell", "Work left"], rows)
+    added = [f"A token table will be added for {name}." for name in tokenizers]
+    return StudyResult([table], [*added, f"Each step starts with: {shlex.join(runner.launcher)}"])
 
 
 def _report(
     runner: Runner, cells: Sequence[Cell], failed: dict[str, str], study: StudyFile
-) -> None:
+) -> StudyResult:
     runs = [runner.run_of(cell) for cell in cells]
     selection = Selection(max_heavy_loss=study.max_heavy_loss)
     totalled = total_runs(runs, runner.dataset.location, Question(), selection)
@@ -110,8 +113,5 @@ def _report(
         warn("the published figures are left out, since a run with popularity does not compare.")
     tables = tables_of(findings, published)
     page = write_study_report(findings, tables, published, runner.out)
-    for table in tables.values():
-        print_table(table.title, table.header, table.rows)
-    for sentence in (*(verdict.sentence for verdict in verdicts_of(findings)), *findings.caveats):
-        say(sentence)
-    say(f"The report is {page}")
+    verdicts = [verdict.sentence for verdict in verdicts_of(findings)]
+    return StudyResult(list(tables.values()), [*verdicts, *findings.caveats], str(page))

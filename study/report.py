@@ -6,12 +6,12 @@ from pathlib import Path
 from jinja2 import ChoiceLoader, PackageLoader
 
 from bigfair import __version__
+from bigfair.core.tables import Table
 from bigfair.evaluate.outcomes import SMALLEST_CHANGE, outcome_of
 from bigfair.evaluate.report.folder import publish_page
 from bigfair.evaluate.report.page import TEMPLATES
 from bigfair.evaluate.report.sheets import as_csv
 from bigfair.evaluate.results import Difference, Verdict
-from bigfair.evaluate.tables import Table
 from bigfair.evaluate.verdicts import amount
 from bigfair.store.location import Location
 from bigfair.study.figures import sections_of

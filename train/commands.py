@@ -1,13 +1,11 @@
 """The commands that need torch."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from bigfair.core.console import say
-from bigfair.core.errors import InputError
+from bigfair.core.console import is_first_rank, say
 from bigfair.core.options import (
     CheckpointStep,
     ColdThreshold,
@@ -19,6 +17,7 @@ from bigfair.core.options import (
     Split,
     option,
 )
+from bigfair.train import api
 
 Precision = Annotated[
     str | None, option("By default the run's on a GPU, and fp32 on a CPU.", "fp32|fp16|bf16")
@@ -109,22 +108,12 @@ def train(
     local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = -1,
 ) -> None:
     """Train a recommender with BigFair, alone or under deepspeed or torchrun."""
-    from bigfair.core.console import chatter_to_log
-    from bigfair.store import Dataset
-
-    Dataset.open(dataset)  # A wrong path should not wait for torch to load.
-    _load(plugin)
-    from bigfair.train.settings import TrainSettings, resolve_settings
-
-    flags = {name: context.params.get(name) for name in TrainSettings.model_fields}
-    settings = resolve_settings(preset, config, flags)
-    with chatter_to_log():
-        from bigfair.train.job import describe_ending, train_run
-
-    _print_once(describe_ending(train_run(dataset, out, settings)))
+    options = {name: value for name, value in context.params.items() if name != "local_rank"}
+    _print_once(api.train(**options).ending())
 
 
 def score(
+    context: typer.Context,
     run: RunArgument,
     dataset: OtherDataset = None,
     split: Split = "test",
@@ -133,21 +122,14 @@ def score(
     plugin: Plugins = None,
 ) -> None:
     """Score a split with every checkpoint of a run, alone or under deepspeed or torchrun."""
-    from bigfair.store.run import Run
-
-    opened = Run.open(run)
-    _load(plugin)
-    from bigfair.train.scoring.job import score_run
-    from bigfair.train.scoring.settings import resolve_score_settings
-
-    settings = resolve_score_settings(opened, config, precision)
-    score_run(opened, dataset, split, opened.steps(), settings, what_if=True)
+    scored = api.score(**context.params)
     _print_once(
-        f"All {len(opened.steps())} checkpoints of {opened.location} are scored on {split}."
+        f"All {len(scored.steps())} checkpoints of {scored.location} are scored on {split}."
     )
 
 
 def predict(
+    context: typer.Context,
     run: RunArgument,
     out: Annotated[
         str, option("A leaderboard's .zip, or a .parquet with a row for each candidate.", "FILE")
@@ -162,50 +144,17 @@ def predict(
     plugin: Plugins = None,
 ) -> None:
     """Write a split's scores, or MIND's or EB-NeRD's leaderboard file, with or without labels."""
-    from bigfair.store.flat_scores import file_for_flat_scores, write_flat_scores
-    from bigfair.store.leaderboard import file_for_leaderboard, require_every_row, write_leaderboard
-    from bigfair.store.location import Location
-    from bigfair.store.run import Run
-    from bigfair.store.selection import Selection
-
-    opened, asked = Run.open(run), Location.of(out)
-    is_flat = asked.name.lower().endswith(".parquet")
-    if asked.is_folder() or not (is_flat or asked.name.lower().endswith(".zip")):
-        raise InputError(f"--out is {out}. Give the name of a file that ends in .zip or .parquet.")
-    file = file_for_flat_scores(asked) if is_flat else file_for_leaderboard(asked)
-    step = Selection(checkpoint, max_heavy_loss, cold_threshold).step_of(opened)
-    if not is_flat:
-        require_every_row(opened.dataset(dataset), split)
-    _load(plugin)
-    from bigfair.train.scoring.job import score_run
-    from bigfair.train.scoring.settings import resolve_score_settings
-
-    settings = resolve_score_settings(opened, config, precision)
-    scored = score_run(opened, dataset, split, [step], settings)
-    if not _leads():
-        return
-    scores, source = (
-        opened.scores(scored.identity(split), step),
-        f"step {step:,} of {opened.location}",
-    )
-    if is_flat:
-        say(
-            f"{file} scores {write_flat_scores(scores, scored, split, file):,} candidates by {source}."
+    written = api.predict(**context.params)
+    if written.rows is not None:
+        is_flat = out.lower().endswith(".parquet")
+        what = (
+            f"scores {written.rows:,} candidates"
+            if is_flat
+            else f"ranks {written.rows:,} impressions"
         )
-    else:
-        say(f"{file} ranks {write_leaderboard(scores, scored, file):,} impressions by {source}.")
-
-
-def _load(plugins: list[Path] | None) -> None:
-    from bigfair.model.registry import load_plugins
-
-    load_plugins(plugins or [])
-
-
-def _leads() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+        say(f"{written.file} {what} by step {written.step:,} of {run}.")
 
 
 def _print_once(result: str) -> None:
-    if _leads():
+    if is_first_rank():
         say(result)

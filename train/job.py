@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from bigfair.core.console import chatter_to_log, note, points, warn
+from bigfair.core.console import chatter_to_log, note, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.model.stored import read_weights
 from bigfair.store import Dataset
 from bigfair.store.location import Location, Place
 from bigfair.store.lock import Claim
 from bigfair.store.run import RUN, Run, records_in
-from bigfair.store.selection import best_checkpoint, default_step
+from bigfair.store.selection import default_step
 from bigfair.train.assembly import assemble_trainer
 from bigfair.train.data.days import days_to_train_on
 from bigfair.train.distributed.deepspeed_config import deepspeed_config
@@ -109,13 +109,3 @@ def _require_shared(location: Location) -> None:
         raise InputError(
             f"not every node can see {location}. Put --out on a shared disk or at a URI."
         )
-
-
-def describe_ending(run: Run) -> str:
-    ending = f"{run.location}: {run.record.status} at step {run.steps()[-1]:,}."
-    if best := best_checkpoint(run.record.checkpoints):
-        ending += (
-            f" Selected step {best.step:,}, with validation AUC {points(best.overall)} "
-            f"(heavy {points(best.heavy)}, cold {points(best.cold)})."
-        )
-    return ending

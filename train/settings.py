@@ -174,7 +174,8 @@ def checked_settings(values: Mapping[str, Any], file: str | None = None) -> Trai
         if problem["type"] == "extra_forbidden":
             close = difflib.get_close_matches(name, TrainSettings.model_fields, 1)
             hint = f"Did you mean {close[0]}?" if close else "docs/training.md lists the settings."
-            raise InputError(f"{file}: there is no setting {name}. {hint}") from None
+            place = f"{file}: " if file else ""
+            raise InputError(f"{place}there is no setting {name}. {hint}") from None
         place = f"{file}: {name}" if file else f"--{name.replace('_', '-')}"
         rule = problem["msg"].removeprefix("Input ").removeprefix("Value error, ")
         raise InputError(f"{place} {rule}, but is {problem['input']!r}.") from None

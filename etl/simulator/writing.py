@@ -44,8 +44,8 @@ _FOLDER = FolderKind(
 
 def write_simulation(
     out: Place, log_format: str, users: int, articles: int | None, days: int, seed: int
-) -> str:
-    """Write the logs, unless they are there already, and say what they are."""
+) -> Path:
+    """Write the logs, unless they are there already."""
     if log_format not in _WRITERS:
         raise InputError(f"there is no format {log_format!r}. Choose mind or events.")
     articles = articles or max(_FEWEST_ARTICLES, round(_ARTICLES_PER_USER * users))
@@ -67,7 +67,7 @@ def write_simulation(
             _WRITERS[log_format](World(users, articles, days, seed), folder)
             sizes = {path: (location / path).size() for path in _FOLDER.own_files(location)}
             asked.model_copy(update={"sizes": sizes}).write(location / _MARKER)
-    return f"Simulated logs of {users:,} users and {articles:,} articles are in {location}"
+    return folder
 
 
 def caveats_for(logs: Place) -> list[str]:

@@ -95,11 +95,11 @@ def build_from_logs(
             sound = _hold_out_latest_tenth(sound)
             del whole["train"]
         note("Writing impressions and samples")
-        ids = job.spark.sparkContext.broadcast(news["news_id"].combine_chunks())
+        ids = news["news_id"].combine_chunks()
         threshold = job.settings.cold_threshold
         parts = write_parts(
             sound.drop("file", "line", "reason", "content", "duplicate"),
-            lambda batch: _indexed(batch, ids.value, threshold),
+            lambda batch: _indexed(batch, ids, threshold),
             job.location,
             splits_with_samples=("train",),
             news=news,

@@ -14,7 +14,7 @@ from pyspark.sql import functions as F
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
-from bigfair.core.spark import map_tables
+from bigfair.core.spark import collect_table, map_tables
 from bigfair.core.tokenizer import even_spaces
 from bigfair.etl.writing.rejects import PREAMBLE, Ledger
 from bigfair.inputs.rows import Rows
@@ -112,18 +112,18 @@ def unknown_ids(
     strict: bool = True,
 ) -> list[str]:
     """The ids that a log names but its news file lacks. Too many mean the wrong news file."""
-    known = rows.sparkSession.sparkContext.broadcast(news.ids)
+    known = news.ids
     schema = pa.schema({"news_id": pa.string(), "uses": pa.int64()})
 
     def survey(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
         for batch in batches:
             ids = ids_in(batch)
             # Ids that have an article are counted together, under null.
-            counts = pc.value_counts(pc.if_else(pc.is_in(ids, known.value), None, ids))
+            counts = pc.value_counts(pc.if_else(pc.is_in(ids, known), None, ids))
             yield pa.table(counts.flatten(), schema)
 
     surveyed = map_tables(rows, survey, schema).groupBy("news_id")
-    uses = surveyed.agg(F.sum("uses").alias("uses")).toArrow()
+    uses = collect_table(surveyed.agg(F.sum("uses").alias("uses")))
     missing = uses.drop_null()
     count, total = (pc.sum(table["uses"], min_count=0).as_py() for table in (missing, uses))
     if 2 * count > total:

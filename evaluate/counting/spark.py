@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
-from bigfair.core.spark import keeping, map_tables, scatter
+from bigfair.core.spark import collect_table, keeping, map_tables, scatter, usual_tasks
 from bigfair.evaluate.counting.kernel import KEYS, SUMS, TALLIES, Kind, tally
 from bigfair.evaluate.counting.shown import Batch, Plan
 from bigfair.evaluate.counting.workers import Item, Scores
@@ -52,7 +52,7 @@ class OnSpark:
 
         work = [(number, piece) for number, source in scores.items() for piece in source.pieces()]
         # A source with details takes longer, so each task gets its share of those.
-        tasks = 4 * self.spark.sparkContext.defaultParallelism
+        tasks = usual_tasks(self.spark)
         dealt = [item for first in range(tasks) for item in work[first::tasks]]
         return scatter(self.spark, dealt, count, TALLIES)
 
@@ -98,4 +98,4 @@ def _added_up(tallies: DataFrame) -> pa.Table:
     collapsed = summed.withColumns(
         {"key": F.coalesce("bits", "key"), SUMS[0]: F.coalesce(SUMS[0], F.lit(1))}
     )
-    return collapsed.groupBy(*KEYS).agg(*sums).toArrow()
+    return collect_table(collapsed.groupBy(*KEYS).agg(*sums))

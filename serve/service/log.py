@@ -10,13 +10,19 @@ class StateAway(BigfairError):
 
 
 class Position(NamedTuple):
-    log: str  # random, so that a store which lost its data is not taken for the same
-    entry: int  # from 1
+    number: int  # how many entries there have ever been
+    stamp: str  # random, for each entry: a store that has lost some gives their numbers out again
 
 
 class Head(NamedTuple):
     newest: Position
-    snapshot_entry: int
+    snapshot_number: int
+
+
+class Stored(NamedTuple):
+    previous: str  # the stamp of the entry before
+    stamp: str
+    content: bytes
 
 
 class Log(Protocol):
@@ -27,16 +33,16 @@ class Log(Protocol):
     def head(self) -> Head | None:
         """None if the store is empty."""
 
-    def begin(self, replaced: str | None, snapshot: bytes) -> None:
-        """Start a new log from this state, unless another replica has replaced that log already."""
+    def refill(self, position: Position, snapshot: bytes) -> None:
+        """Put this state in the place of all, if the store is empty or has not come as far."""
 
-    def append(self, log: str, entry: bytes) -> int | None:
-        """Its number, once it is stored. None if the store now has another log."""
+    def append(self, known: int, stamp: str, content: bytes) -> None:
+        """Unless the store has fewer entries than the writer knows of."""
 
-    def entries_after(self, position: Position, most: int) -> list[bytes]:
-        """None at all if the next one has made room, or is of another log."""
+    def entries_after(self, number: int, most: int) -> list[Stored]:
+        """None at all if the next one has made room."""
 
     def snapshot(self) -> tuple[Position, bytes] | None: ...
 
     def save_snapshot(self, position: Position, snapshot: bytes) -> None:
-        """Unless there is a newer one. Entries since the one before stay, for slow replicas."""
+        """If it is of this log, and the newest. Entries since the one before stay, for slow replicas."""

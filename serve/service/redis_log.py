@@ -4,7 +4,6 @@ All of it lies in one hash, so a server that evicts or loses anything loses it w
 """
 
 import itertools
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +14,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from bigfair.core.errors import InputError
-from bigfair.serve.service.log import Head, Position, StateAway
+from bigfair.serve.service.log import Head, Position, StateAway, Stored
 
 KEY = "bigfair:state"
 
@@ -23,22 +22,25 @@ _SECONDS_FOR_A_GLANCE = 0.5  # A request may be waiting for it.
 _SECONDS_FOR_ENTRIES = 3
 _SECONDS_FOR_A_SNAPSHOT = 60
 
-_BEGIN = """
-if (redis.call('HGET', KEYS[1], 'log') or ARGV[1]) ~= ARGV[1] then return end
+# An entry lies in the field of its number, as "PREVIOUS STAMP CONTENT".
+_REFILL = """
+if tonumber(redis.call('HGET', KEYS[1], 'number') or -1) >= tonumber(ARGV[1]) then return end
 redis.call('DEL', KEYS[1])
-redis.call('HSET', KEYS[1], 'log', ARGV[2], 'newest', 0, 'trimmed', 0, 'snapshot_entry', 0,
-           'snapshot', ARGV[3])
+redis.call('HSET', KEYS[1], 'number', ARGV[1], 'stamp', ARGV[2], 'trimmed', ARGV[1],
+           'snapshot_number', ARGV[1], 'snapshot_stamp', ARGV[2], 'snapshot', ARGV[3])
 """
 _APPEND = """
-if redis.call('HGET', KEYS[1], 'log') ~= ARGV[1] then return end
-local number = redis.call('HGET', KEYS[1], 'newest') + 1
-redis.call('HSET', KEYS[1], 'newest', number, number, ARGV[2])
-return number
+local number, previous = unpack(redis.call('HMGET', KEYS[1], 'number', 'stamp'))
+if tonumber(number or -1) < tonumber(ARGV[1]) then return end
+local entry = previous .. ' ' .. ARGV[2] .. ' ' .. ARGV[3]
+redis.call('HSET', KEYS[1], 'number', number + 1, 'stamp', ARGV[2], number + 1, entry)
 """
 _SAVE_SNAPSHOT = """
-local log, before, trimmed = unpack(redis.call('HMGET', KEYS[1], 'log', 'snapshot_entry', 'trimmed'))
-if log ~= ARGV[1] or tonumber(before) >= tonumber(ARGV[2]) then return end
-redis.call('HSET', KEYS[1], 'snapshot_entry', ARGV[2], 'snapshot', ARGV[3], 'trimmed', before)
+local entry, before, trimmed = unpack(redis.call('HMGET', KEYS[1], ARGV[1], 'snapshot_number', 'trimmed'))
+if not entry or entry:match('^%S* (%S*)') ~= ARGV[2] then return end
+if tonumber(before) >= tonumber(ARGV[1]) then return end
+redis.call('HSET', KEYS[1], 'snapshot_number', ARGV[1], 'snapshot_stamp', ARGV[2],
+           'snapshot', ARGV[3], 'trimmed', before)
 for number = trimmed + 1, tonumber(before) do redis.call('HDEL', KEYS[1], number) end
 """
 
@@ -56,28 +58,30 @@ class RedisLog:
 
     def head(self) -> Head | None:
         with self._naming_failures():
-            log, newest, snapshot = self._glance.hmget(KEY, "log", "newest", "snapshot_entry")
-        return Head(Position(log.decode(), int(newest)), int(snapshot)) if log else None
+            number, stamp, snapshot = self._glance.hmget(KEY, "number", "stamp", "snapshot_number")
+        return Head(Position(int(number), stamp.decode()), int(snapshot)) if number else None
 
-    def begin(self, replaced: str | None, snapshot: bytes) -> None:
+    def refill(self, position: Position, snapshot: bytes) -> None:
         with self._naming_failures():
-            self._snapshots.eval(_BEGIN, 1, KEY, replaced or "", uuid.uuid4().hex, snapshot)
+            self._snapshots.eval(_REFILL, 1, KEY, *position, snapshot)
 
-    def append(self, log: str, entry: bytes) -> int | None:
+    def append(self, known: int, stamp: str, content: bytes) -> None:
         with self._naming_failures():
-            number: int | None = self._entries.eval(_APPEND, 1, KEY, log, entry)
-        return number
+            self._entries.eval(_APPEND, 1, KEY, known, stamp, content)
 
-    def entries_after(self, position: Position, most: int) -> list[bytes]:
-        numbers = range(position.entry + 1, position.entry + 1 + most)
+    def entries_after(self, number: int, most: int) -> list[Stored]:
         with self._naming_failures():
-            log, *entries = self._entries.hmget(KEY, "log", *numbers)
-        return list(itertools.takewhile(bool, entries)) if log == position.log.encode() else []
+            entries = self._entries.hmget(KEY, list(range(number + 1, number + 1 + most)))
+        parts = (entry.split(b" ", 2) for entry in itertools.takewhile(bool, entries))
+        return [
+            Stored(previous.decode(), own.decode(), content) for previous, own, content in parts
+        ]
 
     def snapshot(self) -> tuple[Position, bytes] | None:
+        fields = ("snapshot_number", "snapshot_stamp", "snapshot")
         with self._naming_failures():
-            log, entry, content = self._snapshots.hmget(KEY, "log", "snapshot_entry", "snapshot")
-        return (Position(log.decode(), int(entry)), content) if log else None
+            number, stamp, content = self._snapshots.hmget(KEY, *fields)
+        return (Position(int(number), stamp.decode()), content) if content else None
 
     def save_snapshot(self, position: Position, snapshot: bytes) -> None:
         with self._naming_failures():

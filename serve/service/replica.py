@@ -1,11 +1,12 @@
 """One worker's copy of the state. It changes only by following the log, also for its own writes."""
 
 import threading
+import uuid
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError
 from bigfair.serve.popularity.events import Receipt
-from bigfair.serve.service.log import Head, Log, Position, StateAway
+from bigfair.serve.service.log import Head, Log, Position, StateAway, Stored
 from bigfair.serve.service.served import ServedModel
 from bigfair.serve.service.state import Entry, State
 
@@ -20,27 +21,29 @@ class Replica:
         self.state = State()
         self.trouble: str | None = None  # why the log cannot be followed just now
         self._log = log
-        self._position = Position("", 0)
+        self._position = Position(0, uuid.uuid4().hex)
         self._changing = threading.Lock()
-        self._snapshot_entry = 0
+        self._snapshot_number = 0
         self._snapshot_bytes = 0
         self._bytes_since_snapshot = 0
+        model.recommender.go_on_from(self.state.observations)
         self._catch_up()
 
     def write(self, entry: Entry) -> Receipt:
         """When this returns, the entry is stored, and this replica's answers show it."""
+        stamp = uuid.uuid4().hex
         with self._changing:
             if self.trouble:
                 raise StateAway(self.trouble)
             try:
-                number = self._log.append(log := self._position.log, entry.to_bytes())
+                self._log.append(self._position.number, stamp, entry.to_bytes())
                 receipts = self._catch_up()
             except BigfairError as error:
                 self._note_trouble(str(error))
                 raise StateAway(str(error)) from error
-        if number is None or Position(log, number) not in receipts:
-            raise StateAway(f"{self._log.name} was replaced during the write")
-        return receipts[Position(log, number)]
+        if stamp not in receipts:
+            raise StateAway(f"{self._log.name} lost data during the write")
+        return receipts[stamp]
 
     def follow(self) -> None:
         """Take in what others have written. If the store is away, all stays as it is."""
@@ -84,54 +87,49 @@ class Replica:
         except StateAway as error:
             warn(f"cannot save a snapshot, so the log grows until the next one: {error}")
 
-    def _catch_up(self) -> dict[Position, Receipt]:
+    def _catch_up(self) -> dict[str, Receipt]:
+        """Each new entry's receipt, by its stamp."""
         receipts = {}
         while (head := self._sound_head()).newest != self._position:
-            entries = self._log.entries_after(self._position, _ENTRIES_AT_ONCE)
-            for entry in entries:
-                receipt = self._apply(entry)
-                receipts[self._position] = receipt
-            if not entries:
+            entries = self._log.entries_after(self._position.number, _ENTRIES_AT_ONCE)
+            if entries and entries[0].previous == self._position.stamp:
+                receipts |= {entry.stamp: self._apply(entry) for entry in entries}
+            else:  # It has fallen too far behind, or the store has taken another course.
                 self._load_snapshot()
-        if head.snapshot_entry != self._snapshot_entry:
-            self._snapshot_entry, self._bytes_since_snapshot = head.snapshot_entry, 0
+        if head.snapshot_number != self._snapshot_number:
+            self._snapshot_number, self._bytes_since_snapshot = head.snapshot_number, 0
         self.model.apply(self.state.edits)
         return receipts
 
     def _sound_head(self) -> Head:
         """A store that is empty, or has lost its latest entries, gets this replica's state."""
-        ours = self._position
-        while not (head := self._log.head()) or _has_lost_entries(head, ours):
-            if ours.log:
+        while not (head := self._log.head()) or head.newest.number < self._position.number:
+            if self._position.number:
                 warn(f"{self._log.name} has lost data, and gets what this replica holds.")
-            self._log.begin(ours.log, self.state.to_bytes())
+            self._log.refill(self._position, self.state.to_bytes())
         return head
 
-    def _apply(self, stored: bytes) -> Receipt:
-        entry = Entry.from_bytes(stored)
+    def _apply(self, stored: Stored) -> Receipt:
+        entry = Entry.from_bytes(stored.content)
         receipt = self.model.recommender.counter.observe(entry.events, entry.received)
         if entry.edits:
             self.state.edits = self.state.edits.then(entry.edits)
-        self._position = Position(self._position.log, self._position.entry + 1)
-        self._bytes_since_snapshot += len(stored)
+        self._position = Position(self._position.number + 1, stored.stamp)
+        self._bytes_since_snapshot += len(stored.content)
         return receipt
 
     def _load_snapshot(self) -> None:
         if not (found := self._log.snapshot()):
             return
         position, snapshot = found
-        if position.log == self._position.log and position.entry <= self._position.entry:
+        if position == self._position:
             raise BigfairError(f"{self._log.name} lacks an entry. Start anew with another --state.")
         self.state = State.from_bytes(snapshot)
         self.model.recommender.go_on_from(self.state.observations)
-        self._position, self._snapshot_entry = position, position.entry
+        self._position, self._snapshot_number = position, position.number
         self._snapshot_bytes, self._bytes_since_snapshot = len(snapshot), 0
 
     def _note_trouble(self, cause: str) -> None:
         if not self.trouble:
             warn(f"{cause}\nAnswers go on from the last counts, and writes get 503.")
         self.trouble = cause
-
-
-def _has_lost_entries(head: Head, ours: Position) -> bool:
-    return head.newest.log == ours.log and head.newest.entry < ours.entry

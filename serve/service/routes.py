@@ -100,7 +100,7 @@ class Routes:
                 abstract=story.abstract,
                 category=story.category,
                 published=published and time_at(microseconds_of(published)),
-                model=model.folder.record.identity,
+                is_dated=story.published is not None,
             )
         self._replica.write(Entry(received=now, edits=Edits(added=added)))
         return messages.Added(added=len(added))

@@ -38,8 +38,12 @@ class ServedModel:
         return not self._came_with_export(news_id, article)
 
     def _came_with_export(self, news_id: str, article: AddedArticle) -> bool:
-        """As most of what was added under earlier models has, which spares encoding it again."""
+        """As most of what was added on earlier days has, which spares encoding it again."""
         exported = self._exported.get(news_id)
-        if not exported or not exported.published or article.model == self.folder.record.identity:
+        if not exported or (exported.title, exported.category) != (article.title, article.category):
             return False
-        return (exported.title, exported.category) == (article.title, article.category)
+        if article.abstract and self._reads_abstracts:  # An export keeps none to compare.
+            return False
+        return exported.published == article.published or bool(
+            exported.published and not article.is_dated
+        )

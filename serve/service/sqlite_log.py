@@ -2,20 +2,20 @@
 
 import sqlite3
 import threading
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from bigfair.core.errors import InputError
-from bigfair.serve.service.log import Head, Position, StateAway
+from bigfair.serve.service.log import Head, Position, StateAway, Stored
 
 _APPLICATION_ID = int.from_bytes(b"bigf")
 _SECONDS_TO_WAIT_FOR_A_WRITER = 10
 _TABLES = (
-    "CREATE TABLE IF NOT EXISTS head (log TEXT, newest INTEGER, snapshot_entry INTEGER)",
-    "CREATE TABLE IF NOT EXISTS snapshot (content BLOB)",
-    "CREATE TABLE IF NOT EXISTS entries (number INTEGER PRIMARY KEY, content BLOB)",
+    "CREATE TABLE IF NOT EXISTS head (number INTEGER, stamp TEXT, snapshot_number INTEGER)",
+    "CREATE TABLE IF NOT EXISTS snapshot (number INTEGER, stamp TEXT, content BLOB)",
+    "CREATE TABLE IF NOT EXISTS entries "
+    "(number INTEGER PRIMARY KEY, previous TEXT, stamp TEXT, content BLOB)",
 )
 
 
@@ -47,48 +47,45 @@ class SqliteLog:
         with self._transaction(writes=False) as database:
             return _head(database)
 
-    def begin(self, replaced: str | None, snapshot: bytes) -> None:
+    def refill(self, position: Position, snapshot: bytes) -> None:
         with self._transaction() as database:
-            if (head := _head(database)) and head.newest.log != replaced:
+            if (head := _head(database)) and head.newest.number >= position.number:
                 return
             for table in ("head", "snapshot", "entries"):
                 database.execute(f"DELETE FROM {table}")
-            database.execute("INSERT INTO head VALUES (?, 0, 0)", [uuid.uuid4().hex])
-            database.execute("INSERT INTO snapshot VALUES (?)", [snapshot])
+            database.execute("INSERT INTO head VALUES (?, ?, ?)", [*position, position.number])
+            database.execute("INSERT INTO snapshot VALUES (?, ?, ?)", [*position, snapshot])
 
-    def append(self, log: str, entry: bytes) -> int | None:
+    def append(self, known: int, stamp: str, content: bytes) -> None:
         with self._transaction() as database:
-            if not (head := _head(database)) or head.newest.log != log:
-                return None
-            number = head.newest.entry + 1
-            database.execute("INSERT INTO entries VALUES (?, ?)", [number, entry])
-            database.execute("UPDATE head SET newest = ?", [number])
-            return number
+            if (head := _head(database)) and head.newest.number >= known:
+                number, previous = head.newest.number + 1, head.newest.stamp
+                row = [number, previous, stamp, content]
+                database.execute("INSERT INTO entries VALUES (?, ?, ?, ?)", row)
+                database.execute("UPDATE head SET number = ?, stamp = ?", [number, stamp])
 
-    def entries_after(self, position: Position, most: int) -> list[bytes]:
+    def entries_after(self, number: int, most: int) -> list[Stored]:
         with self._transaction(writes=False) as database:
-            found = database.execute(
-                "SELECT number, content FROM entries, head "
-                "WHERE log = ? AND number > ? ORDER BY number LIMIT ?",
-                [*position, most],
-            ).fetchall()
-        follows = found and found[0][0] == position.entry + 1
-        return [content for _, content in found] if follows else []
+            query = "SELECT * FROM entries WHERE number > ? ORDER BY number LIMIT ?"
+            found = database.execute(query, [number, most]).fetchall()
+        follows = found and found[0][0] == number + 1
+        return [Stored(*row[1:]) for row in found] if follows else []
 
     def snapshot(self) -> tuple[Position, bytes] | None:
         with self._transaction(writes=False) as database:
-            row = database.execute(
-                "SELECT log, snapshot_entry, content FROM head, snapshot"
-            ).fetchone()
+            row = database.execute("SELECT * FROM snapshot").fetchone()
         return (Position(row[0], row[1]), row[2]) if row else None
 
     def save_snapshot(self, position: Position, snapshot: bytes) -> None:
         with self._transaction() as database:
+            query = "SELECT 1 FROM entries WHERE number = ? AND stamp = ?"
+            is_of_this_log = database.execute(query, position).fetchone()
             head = _head(database)
-            if head and head.newest.log == position.log and head.snapshot_entry < position.entry:
-                database.execute("UPDATE snapshot SET content = ?", [snapshot])
-                database.execute("UPDATE head SET snapshot_entry = ?", [position.entry])
-                database.execute("DELETE FROM entries WHERE number <= ?", [head.snapshot_entry])
+            if head and is_of_this_log and head.snapshot_number < position.number:
+                database.execute("DELETE FROM snapshot")
+                database.execute("INSERT INTO snapshot VALUES (?, ?, ?)", [*position, snapshot])
+                database.execute("UPDATE head SET snapshot_number = ?", [position.number])
+                database.execute("DELETE FROM entries WHERE number <= ?", [head.snapshot_number])
 
     def _connection(self) -> sqlite3.Connection:
         if not hasattr(self._of_thread, "connection"):
@@ -109,5 +106,5 @@ class SqliteLog:
 
 
 def _head(database: sqlite3.Connection) -> Head | None:
-    row = database.execute("SELECT log, newest, snapshot_entry FROM head").fetchone()
+    row = database.execute("SELECT * FROM head").fetchone()
     return Head(Position(row[0], row[1]), row[2]) if row else None

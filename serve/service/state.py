@@ -26,7 +26,7 @@ class AddedArticle(Record):
     abstract: str | None
     category: str | None
     published: datetime | None
-    model: str  # the identity of the one that was serving
+    is_dated: bool  # whether the caller gave that time
 
 
 class _Stored(Document):

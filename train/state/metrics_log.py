@@ -8,10 +8,9 @@ from pathlib import Path
 from torch.utils.tensorboard import SummaryWriter
 
 from bigfair.store.location import Location
-from bigfair.store.run import RUN
+from bigfair.store.run import METRICS_FILE, RUN
 from bigfair.store.versions import VERSIONS
 
-METRICS_FILE = "metrics.jsonl"
 EVENTS_FOLDER = "tensorboard"
 
 

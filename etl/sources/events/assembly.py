@@ -61,14 +61,13 @@ class Assembler:
 
     def timeline(self, fragments: DataFrame, news_ids: pa.Array) -> DataFrame:
         """`TIMELINE` rows. `superseded` marks stored fragments of a file that was read again."""
-        ids = fragments.sparkSession.sparkContext.broadcast(news_ids)
 
         def assemble(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
             accounts: dict[int, Account] = defaultdict(Account)
             # Clicks at one instant go in the order of their ids, which no indexing can change.
-            id_order = pc.rank(ids.value).to_numpy()
+            id_order = pc.rank(news_ids).to_numpy()
             for table in _whole_impressions(batches):
-                yield from self._assemble(table, ids.value, id_order, accounts)
+                yield from self._assemble(table, news_ids, id_order, accounts)
             reports = [account.model_dump_json() for account in accounts.values()]
             times = [day * MICROSECONDS_PER_DAY for day in accounts]
             yield table_of(TIMELINE, time=times, kind=[REPORT] * len(times), report=reports)

@@ -11,6 +11,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from bigfair.core.console import note, warn
+from bigfair.core.keywords import listed
 from bigfair.core.ragged import Ragged
 from bigfair.core.spark import keeping
 from bigfair.etl.job import Job, etl_job
@@ -36,7 +37,7 @@ from bigfair.etl.sources.events.intake import (
     take_in,
 )
 from bigfair.etl.sources.events.left_off import before_strays, read_stored, stored_news
-from bigfair.etl.sources.events.logs import Logs, listed
+from bigfair.etl.sources.events.logs import Logs
 from bigfair.etl.sources.events.sources import Table
 from bigfair.etl.writing.catalogue import ARTICLES, NewsFile, index_news, read_articles, unknown_ids
 from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY, impression_table, write_parts

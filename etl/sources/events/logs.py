@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
+from bigfair.core.keywords import listed
 from bigfair.etl.job import Job
 from bigfair.etl.settings import EVENT_ROLES
 from bigfair.etl.sources.events.calendar import Calendar
@@ -193,7 +194,3 @@ def _types_unclear(source: Source, wanted: str) -> InputError:
     return InputError(
         f"{source.name} has events of the types {seen[:200]}.\nSay which are {wanted}."
     )
-
-
-def listed(values: str | Sequence[str]) -> Sequence[str]:
-    return [values] if isinstance(values, str) else values

@@ -3,7 +3,7 @@
 An article is current if somebody clicked it earlier that day or in the seven days before.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +14,7 @@ from pyspark.sql import functions as F
 
 from bigfair.core.hashing import hash_text, mix, uniform
 from bigfair.core.ragged import Array, Ragged
+from bigfair.core.spark import map_tables
 from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY, day_of, impression_table
 from bigfair.store import tables
 from bigfair.store.location import Location
@@ -26,6 +27,7 @@ CAVEAT = (
     f"{NON_CLICKS} articles that were current then. Do not compare such AUC with that of real impressions."
 )
 
+_WRITTEN = pa.schema({"day": pa.int32(), "json": pa.string()})
 _DRAWS = 4 * NON_CLICKS  # since draws repeat, and some are the user's own clicks
 
 
@@ -39,9 +41,15 @@ def write_current_news(clicks: DataFrame, location: Location) -> dict[int, DataF
         file = tables.write_table(location, "ingestion/current", table)
         return pa.table({"day": day["day"][:1], "json": [file.model_dump_json()]})
 
+    def write_each(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+        if some := list(batches):
+            whole = pa.concat_tables(some)
+            for number in pc.unique(whole["day"]):
+                yield write(whole.filter(pc.equal(whole["day"], number)))
+
     articles = clicks.groupBy(day_of("time").alias("day"), "history", "id_order")
-    days = articles.agg(F.min("time").alias("time")).groupBy("day")
-    written = days.applyInArrow(write, "day int, json string").collect()
+    days = articles.agg(F.min("time").alias("time")).repartition("day")
+    written = map_tables(days, write_each, _WRITTEN).collect()
     return {day: DataFile.model_validate_json(file) for day, file in written}
 
 

@@ -13,7 +13,7 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql.types import AtomicType, DataType, StructType
 
 from bigfair.core.errors import InputError
-from bigfair.core.spark import map_tables, scatter
+from bigfair.core.spark import collect_table, map_tables, scatter
 from bigfair.etl.sources.events.fragments import READ, Reader
 from bigfair.inputs.files import JSON_LINES, NamedFile, list_files
 from bigfair.inputs.roles import Header, Roles, segment_role
@@ -95,14 +95,14 @@ class FrameSource:
         return {self.name: uuid.uuid4().hex}
 
     def batches(self) -> Iterator[Rows]:
-        yield Rows.of(self.name, self._names, self._by_role().toArrow(), 1)
+        yield Rows.of(self.name, self._names, collect_table(self._by_role()), 1)
 
     def headers(self) -> Iterator[Header]:
         yield Header(self.roles, self._names)
 
     @cached_property
     def head(self) -> Rows:
-        return Rows.of(self.name, self._names, self._by_role().limit(100).toArrow(), 1)
+        return Rows.of(self.name, self._names, collect_table(self._by_role().limit(100)), 1)
 
     def fragments(
         self, spark: SparkSession, wanted: Mapping[str, int], reader: Reader

@@ -1,0 +1,1 @@
+"""`doctor`: finding what would fail a job, before the job is paid for."""

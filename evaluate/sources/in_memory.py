@@ -1,0 +1,51 @@
+"""Tables that a caller holds in memory. They go through a file, and so through the one reader."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from bigfair.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class TableFiles:
+    folder: str
+
+    def places(self, tables: Any, name: str) -> list[str]:
+        """Of one table or several, each a path or a pandas or Arrow table."""
+        if not isinstance(tables, list | tuple):
+            return [] if tables is None else [self._place(tables, name)]
+        return [self._place(each, f"{name}-{number}") for number, each in enumerate(tables, 1)]
+
+    def _place(self, table: Any, name: str) -> str:
+        if isinstance(table, str | os.PathLike):
+            return str(os.fspath(table))
+        try:
+            pq.write_table(pa.table(table), file := os.path.join(self.folder, name))
+        except (pa.ArrowException, TypeError, ValueError) as error:
+            raise InputError(
+                f"{name} cannot be read as a table ({error!s:.200}).\n"
+                "Give a path, or a pandas or Arrow table in which each column has one type."
+            ) from error
+        return file
+
+    def unnamed(self, text: str) -> str:
+        """Without the folder, which means nothing to the caller."""
+        return text.replace(self.folder + os.sep, "")
+
+
+@contextmanager
+def table_files() -> Iterator[TableFiles]:
+    with tempfile.TemporaryDirectory(prefix="bigfair-") as folder:
+        files = TableFiles(folder)
+        try:
+            yield files
+        except InputError as error:
+            error.args = (files.unnamed(str(error)),)
+            raise

@@ -1,0 +1,159 @@
+"""The functions behind the commands that make and use an exported model."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from bigfair.core.console import note, warn
+from bigfair.core.errors import InputError
+from bigfair.core.keywords import Columns, OneOrMany, PathOrUri, column_pairs, paths
+
+if TYPE_CHECKING:
+    from bigfair.serve.folder import ModelFolder
+    from bigfair.serve.ranking import Ranking
+
+
+@dataclass(frozen=True)
+class Model:
+    """An exported model. It stands for its path in later calls, and in `Recommender.load`."""
+
+    folder: str
+    identity: str  # as the service's /health gives it
+    step: int
+
+    @classmethod
+    def of(cls, model: "ModelFolder") -> "Model":
+        return cls(model.location.uri, model.record.identity, model.record.source["checkpoint"])
+
+    def __fspath__(self) -> str:
+        return self.folder
+
+
+def export(
+    run: PathOrUri,
+    out: PathOrUri,
+    *,
+    checkpoint: int | None = None,
+    max_heavy_loss: float | None = None,
+    cold_threshold: int | None = None,
+    dataset: PathOrUri | None = None,
+    plugin: OneOrMany = None,
+) -> Model:
+    """Write a checkpoint and its news vectors as a folder that recommends on its own.
+
+    Example:
+        Recommender.load(api.export(run, "out/model"))
+    """
+    from bigfair.store.location import Location
+    from bigfair.store.run import Run
+    from bigfair.store.selection import Selection
+
+    opened = Run.open(run)
+    step = Selection(checkpoint, max_heavy_loss, cold_threshold).step_of(opened)
+    news = opened.dataset(dataset)
+    _prepare_torch(plugin)
+    from bigfair.serve.export import export_model
+
+    return Model.of(export_model(opened, step, news, Location.of(out), cold_threshold))
+
+
+def embed(
+    model: PathOrUri,
+    out: PathOrUri,
+    *,
+    news: PathOrUri | None = None,
+    histories: PathOrUri | None = None,
+    column: Columns = None,
+    plugin: OneOrMany = None,
+) -> int:
+    """Write the vectors of articles, or of users' histories. Returns how many."""
+    from bigfair.inputs.roles import parse_columns
+    from bigfair.inputs.tables import refuse_unused_columns
+    from bigfair.serve.folder import ModelFolder
+
+    if not (source := news or histories) or (news and histories):
+        raise InputError("give either --news or --histories.")
+    folder = ModelFolder.open(model)
+    _prepare_torch(plugin)
+    from bigfair.serve import bulk
+    from bigfair.serve.encoders import fastest_device
+    from bigfair.serve.recommender import Recommender
+
+    file = bulk.file_for_vectors(out, source)
+    names = parse_columns(column_pairs(column), bulk.NEWS_ROLES if news else bulk.HISTORY_ROLES)
+    roles = bulk.news_roles(names) if news else bulk.history_roles(names)
+    refuse_unused_columns(names, [(source, roles)])
+    recommender = Recommender(folder, fastest_device())
+    vectors = (bulk.news_vectors if news else bulk.user_vectors)(recommender, source, names)
+    return bulk.write_vectors(vectors, file)
+
+
+def recommend(
+    model: PathOrUri,
+    *,
+    history: Iterable[str] = (),
+    candidates: Iterable[str] | None = None,
+    top: int = 10,
+    user: str | None = None,
+    news: PathOrUri | None = None,
+    popularity: PathOrUri | None = None,
+    column: Columns = None,
+    plugin: OneOrMany = None,
+) -> "Ranking":
+    """Load a model and rank for one reader. For more than one, keep a `Recommender`."""
+    from bigfair.serve.folder import ModelFolder
+
+    folder = ModelFolder.open(model)
+    _prepare_torch(plugin)
+    from bigfair.inputs.roles import parse_columns
+    from bigfair.inputs.tables import refuse_unused_columns
+    from bigfair.serve.arguments import as_ids
+    from bigfair.serve.bulk import NEWS_ROLES, news_roles, read_articles
+    from bigfair.serve.popularity.given import COUNT_ROLES, DETAIL_ROLES, count_roles, read_counts
+    from bigfair.serve.recommender import Recommender
+
+    names = parse_columns(column_pairs(column), [*NEWS_ROLES, *COUNT_ROLES[1:], *DETAIL_ROLES])
+    refuse_unused_columns(names, [(news, news_roles(names)), (popularity, count_roles(names))])
+    recommender, clicks = Recommender(folder), as_ids(history)
+    for table in read_articles(news, names) if news else ():
+        ids, *texts = table.to_pydict().values()
+        recommender.add_news(*(dict(zip(ids, each, strict=True)) for each in texts))
+    if popularity:
+        recommender.set_popularity(counts := read_counts(popularity, names))
+        if strangers := sum(each not in recommender for each in counts):
+            warn(f"{strangers:,} of the {len(counts):,} ids in {popularity} have no article.")
+    elif day := folder.record.popularity_day:
+        note(f"Popularity is that of {day} 00:00 UTC. --popularity gives fresh counts.")
+    if unknown := [each for each in clicks if each not in recommender]:
+        warn(f"these clicks are left out, as the model has no such article: {', '.join(unknown)}")
+    with warnings.catch_warnings(action="ignore"):
+        return recommender.recommend(clicks, candidates, top=top, user_id=user)
+
+
+def promote(
+    model: PathOrUri | None = None, *, to: PathOrUri, back: bool = False, plugin: OneOrMany = None
+) -> Model:
+    """Put a model in production if it loads and answers, or go `back` one. Returns the one that is."""
+    from bigfair.serve.folder import ModelFolder
+    from bigfair.store.location import Location
+
+    if back == (model is not None):
+        raise InputError("give either a MODEL or --back.")
+    folder = None if model is None else ModelFolder.open(model)
+    _prepare_torch(plugin)
+    from bigfair.serve import promotion
+
+    if not folder:
+        return Model.of(ModelFolder.open(promotion.go_back(Location.of(to))))
+    promotion.promote(folder, Location.of(to))
+    return Model.of(folder)
+
+
+def _prepare_torch(plugin: OneOrMany) -> None:
+    """After the quick checks, since loading torch takes seconds."""
+    from bigfair.model.kernels.threads import limit_threads
+    from bigfair.model.registry import load_plugins
+
+    limit_threads()
+    load_plugins(paths(plugin))
