@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 from sklearn.metrics import roc_auc_score
 
 from bigfair import Recommender
@@ -44,6 +45,19 @@ def first_test_day(run: Run) -> list[Impression]:
         | {"scores": scores[row["source_row"]]}
         for row in rows
         if row["time"].date() == rows[0]["time"].date()
+    ]
+
+
+def earlier_that_day(dataset: Dataset, first: Impression) -> list[dict[str, Any]]:
+    """The events of other splits on the first test day, which a live service would have seen."""
+    ids = dataset.read_news(["news_id"])["news_id"].to_pylist()
+    that_day = pc.field("time") >= first["time"].replace(hour=0, minute=0, second=0, microsecond=0)
+    tables = (dataset.impressions(split).to_table(filter=that_day) for split in ("train", "valid"))
+    return [
+        event
+        for table in tables
+        for row in table.to_pylist()
+        for event in events_of(row | {"candidates": [ids[index] for index in row["candidates"]]})
     ]
 
 
@@ -98,18 +112,25 @@ def bigfair(*arguments: object) -> None:
 
 def over_http(run: Run, day: list[Impression], folder: Path) -> None:
     model, production = folder / "model", folder / "production"
+    morning = earlier_that_day(run.dataset(), day[0])
     # The same weights with other counts: those of the whole dataset, as a later night's would be.
     bigfair("export", run.location, "--out", folder / "later")
     bigfair("promote", model, "--to", production)
 
+    def up_to_date(service: Service) -> Service:
+        service.ready()
+        for first in range(0, len(morning), 1_000):
+            service.call("POST", "/events", {"events": morning[first : first + 1_000]})
+        return service
+
     def plain() -> list[list[float]]:
         with Service(model, "--state", folder / "plain.db") as service:
-            return list(replay(day, [service.ready()]))
+            return list(replay(day, [up_to_date(service)]))
 
     def troubled() -> list[list[float]]:
         third = len(day) // 3
         with Service(production) as service:
-            scores = list(replay(day[:third], [service.ready()]))
+            scores = list(replay(day[:third], [up_to_date(service)]))
             service.kill()
             scores += replay(day[third : 2 * third], [service.start().ready()])
             before = service.model()
@@ -123,7 +144,7 @@ def over_http(run: Run, day: list[Impression], folder: Path) -> None:
             Service(model, "--state", valkey.url) as one,
             Service(model, "--state", valkey.url) as other,
         ):
-            return list(replay(day, [one.ready(), other.ready()]))
+            return list(replay(day, [up_to_date(one), other.ready()]))
 
     def unobserved() -> list[list[float]]:
         recommender = Recommender.load(model)
@@ -145,7 +166,7 @@ def over_http(run: Run, day: list[Impression], folder: Path) -> None:
     print_table(title, ["Scores", "AUC", "Largest gap to a score offline"], rows)
 
 
-def with_variety(day: list[Impression], model: Path) -> None:
+def with_variety(run: Run, day: list[Impression], model: Path) -> None:
     """The logged events are observed whatever was ranked, so no ranking changes the counts."""
     settings = [
         {},
@@ -153,6 +174,7 @@ def with_variety(day: list[Impression], model: Path) -> None:
         *({"variety": x} for x in (0.2, 0.5, 0.8)),
     ]
     recommender, rankings = Recommender.load(model), [[] for _ in settings]
+    recommender.observe(earlier_that_day(run.dataset(), day[0]))
     random.seed(0)
     for impression in day:
         for options, ranked in zip(settings, rankings, strict=True):
@@ -193,6 +215,6 @@ if __name__ == "__main__":
     bigfair("export", given.run.location, "--dataset", earlier, "--out", given.folder / "model")
     impressions = first_test_day(given.run)
     if given.variety:
-        with_variety(impressions, given.folder / "model")
+        with_variety(given.run, impressions, given.folder / "model")
     if given.http:
         over_http(given.run, impressions, given.folder)

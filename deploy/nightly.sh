@@ -30,13 +30,23 @@ name_in_production() {
 
 if [[ ${1:-} == --back ]]; then
   model=$("${here[@]}" promote --back --to "$STORE/production" "${plugins[@]}")
-  name_in_production "$STORE/runs/$(basename "${model%%\?*}")"
+  if [[ $model =~ /models/([0-9-]{10})$ ]]; then
+    cp "$PRODUCTION_FILE" "$PRODUCTION_FILE.withdrawn"
+    name_in_production "$STORE/runs/${BASH_REMATCH[1]}"
+  else
+    echo "warning: no night made $model. Name its run in $PRODUCTION_FILE yourself." >&2
+  fi
   exit 0
 fi
 
 : "${EVENTS:?the path of the events}" "${NEWS:?the path of the news table}"
 day=${1:-$(date -u +%F)}
 dataset=$STORE/dataset run=$STORE/runs/$day model=$STORE/models/$day
+
+if [[ -s $PRODUCTION_FILE.withdrawn && $(<"$PRODUCTION_FILE.withdrawn") == "$run" ]]; then
+  echo "error: $run was withdrawn. To promote it again, remove $PRODUCTION_FILE.withdrawn" >&2
+  exit 3
+fi
 
 train_flags=(--last-days "$LAST_DAYS" "${train_flags[@]}" "${plugins[@]}")
 check=() held=$PRODUCTION_FILE.held
@@ -83,6 +93,10 @@ if [[ $REFIT != 0 ]]; then
   shipped=$run-refit
   "${on_gpus[@]}" train "$dataset" --out "$shipped" "${train_flags[@]}" --init-from "$run" --refit
 fi
-"${here[@]}" export "$shipped" --dataset "$dataset" --out "$model" "${plugins[@]}"
-"${here[@]}" promote "$model" --to "$STORE/production" "${plugins[@]}"
+if command -v "${here[0]}" >/dev/null; then
+  "${here[@]}" export "$shipped" --dataset "$dataset" --out "$model" "${plugins[@]}"
+  "${here[@]}" promote "$model" --to "$STORE/production" "${plugins[@]}"
+else
+  echo "warning: there is no ${here[0]} here, so no model is exported. Set ON_ONE_MACHINE." >&2
+fi
 name_in_production "$run"

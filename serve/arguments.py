@@ -16,6 +16,7 @@ Time = datetime | str
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _KEY_BITS = 61  # which leaves an int64 room for the kind of a report
 _EXACT_BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
+_EXACT_BITS |= {"halffloat": 11, "float": 24}  # Arrow's names
 
 
 def as_list(values: Any, what: str) -> list[Any]:
@@ -83,7 +84,8 @@ def _plain(value: Any) -> Any:
 
 
 def _type_of(numbers: object) -> str:
-    return str(getattr(numbers, "dtype", "")).lower().removeprefix("torch.")
+    name = str(getattr(numbers, "dtype", getattr(numbers, "type", ""))).lower()
+    return name.removeprefix("torch.").removesuffix("[pyarrow]")
 
 
 def key_of(text: str) -> int:

@@ -130,12 +130,10 @@ def serve(
     plugin: Plugins = None,
 ) -> None:
     """Answer over HTTP, learn what is popular from events, and pick up promoted models."""
-    from bigfair.serve.folder import ModelFolder
     from bigfair.serve.service.server import bind, run_service
     from bigfair.serve.service.settings import ServiceSettings
     from bigfair.store.location import Location
 
-    ModelFolder.open(model)
     location = Location.of(model)
     settings = ServiceSettings(
         model=model,

@@ -71,6 +71,7 @@ def test_of_five_nights_only_the_sound_ones_reach_production(backbone, tiny, tmp
         night("2019-11-18", 0)
         assert_serves("2019-11-18")
         night("--back", 0)
+        assert "was withdrawn" in night("2019-11-18", 3).err
         assert_serves("2019-11-16")
         assert service.call("POST", "/recommend", {"history": ["added"]})["unknown"] == []
     print(f"{len(statuses):,} requests")

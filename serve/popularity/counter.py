@@ -22,6 +22,7 @@ class PopularityCounter:
         self.exported = exported
         self.delay = delay
         self.observed = observed
+        observed.change_delay(delay)
         # What is worked out so far, so that a request adds only the minutes since the last one.
         self._summed: dict[int, tuple[int, Totals]] = {}  # for each day, up to which minute
         self._midnight: tuple[int, Totals] | None = None
@@ -30,7 +31,7 @@ class PopularityCounter:
     def observe(self, events: Iterable[Event], now: int) -> Receipt:
         """`now` is in microseconds."""
         with self.observed.lock:
-            by_minute, receipt = self.observed.sift(events, self.delay, now)
+            by_minute, receipt = self.observed.sift(events, now)
             added: dict[int, Tally] = {}
             for minute, tally in by_minute.items():
                 before = self._reports_of(minute)

@@ -5,12 +5,20 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from bigfair.core.errors import InputError
-from bigfair.serve.arguments import as_id, as_list, as_optional_id, is_missing, microseconds_of
+from bigfair.serve.arguments import (
+    as_id,
+    as_ids,
+    as_list,
+    as_optional_id,
+    is_missing,
+    microseconds_of,
+)
 
 LEFT_OUT = ("repeated", "too_old", "in_the_future")
 
 Events = Iterable[Mapping[str, Any]]
 
+_FLAGS = {"False": False, "0": False, "0.0": False, "True": True, "1": True, "1.0": True}
 _FORM = "Give each as {'news_id': 'N1', 'time': '2024-03-05T14:30:00Z', 'clicked': False}."
 
 
@@ -34,6 +42,8 @@ class Receipt:
 
 def as_events(events: Any) -> list[Event]:
     """From mappings, or from a pandas or Arrow table. Other columns are ignored."""
+    if "news_id" in getattr(events, "column_names", getattr(events, "columns", ())):
+        as_ids(events["news_id"])  # Only its column's type tells whether a float has lost digits.
     rows = events.to_dict("records") if hasattr(events, "iterrows") else events
     rows = rows.to_pylist() if hasattr(rows, "to_pylist") else rows
     if isinstance(rows, Mapping):
@@ -53,12 +63,12 @@ def _event(row: object) -> Event:
     for name in ("news_id", "time", "clicked"):
         if is_missing(row.get(name)):
             raise InputError(f"it has no {name}. {_FORM}")
-    if row["clicked"] not in (False, True):
+    if (clicked := _FLAGS.get(str(row["clicked"]))) is None:
         raise InputError(f"clicked is {row['clicked']!r:.60}. Give True or False, or 1 or 0.")
     return Event(
         news_id=as_id(row["news_id"]),
         microseconds=microseconds_of(row["time"]),
-        clicked=bool(row["clicked"]),
+        clicked=clicked,
         user_id=as_optional_id(row.get("user_id")),
         impression_id=as_optional_id(row.get("impression_id")),
     )

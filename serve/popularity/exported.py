@@ -39,11 +39,14 @@ def midnight_counts(dataset: Dataset, ids: pa.ChunkedArray) -> pa.Table:
 
 
 def counter_state(dataset: Dataset) -> bytes:
-    """The last day and what is still on its way by the minute, and the week before by the day."""
+    """The last day and what is still on its way by the minute, and two weeks before by the day.
+
+    The older week is for replaying a test day, which remembers the seven before it.
+    """
     popularity, last = dataset.require_popularity(), next_day(dataset) - 1
     keys = keys_of(dataset.read_news(["news_id"])["news_id"].to_pylist())
     tallies = Tallies.of(*_reports_from(last, dataset, keys))
-    for day in popularity.days.keys() & range(last - REMEMBERED_DAYS, last):
+    for day in popularity.days.keys() & range(last - 2 * REMEMBERED_DAYS, last):
         totals = read_totals(dataset.location, popularity.days[day])
         order = np.argsort(keys[totals.articles])
         tallies.closed_days[day] = Totals(

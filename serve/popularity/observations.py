@@ -11,6 +11,7 @@ from bigfair.core.popularity import (
     KINDS,
     MICROSECONDS_PER_MINUTE,
     MINUTES_PER_DAY,
+    USUAL_DELAY_SECONDS,
     VIEW,
 )
 from bigfair.core.ragged import Array
@@ -30,20 +31,26 @@ class Observations:
     tallies: Tallies = field(default_factory=Tallies)
     impressions: RecentReports = field(default_factory=RecentReports)  # to know a repeat
     readers: RecentReports = field(default_factory=RecentReports)  # each one's, day by day
+    delay: int = USUAL_DELAY_SECONDS  # from an event to its report
 
     def __post_init__(self) -> None:
         self.lock = fork_safe_lock()
 
-    def sift(
-        self, events: Iterable[Event], delay: int, now: int
-    ) -> tuple[dict[int, Tally], Receipt]:
+    def change_delay(self, delay: int) -> None:
+        """Move the reports to the minutes where a model with this delay has its own of them."""
+        with self.lock:
+            if minutes := round((delay - self.delay) / 60):
+                self.tallies = self.tallies.later_by(minutes)
+            self.delay = delay
+
+    def sift(self, events: Iterable[Event], now: int) -> tuple[dict[int, Tally], Receipt]:
         """Remember the events, and give their new reports by minute, for `tallies`."""
         receipt = Receipt()
         by_minute: dict[int, Counter[int]] = defaultdict(Counter)
         by_reader: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
-        timely = self._timely(events, delay, now, receipt)
+        timely = self._timely(events, now, receipt)
         for event, cells in self._new_cells(timely, receipt):
-            minute = _report_minute(event, delay)
+            minute = self._report_minute(event)
             for cell in cells:
                 by_minute[minute][cell] += 1
                 if event.user_id:
@@ -53,15 +60,16 @@ class Observations:
             self.readers.add(_visit_key(user_id, day), reports)
         return {minute: _tally(counts) for minute, counts in by_minute.items()}, receipt
 
-    def _timely(
-        self, events: Iterable[Event], delay: int, now: int, receipt: Receipt
-    ) -> Iterator[Event]:
+    def _report_minute(self, event: Event) -> int:
+        return (event.microseconds + self.delay * 10**6) // MICROSECONDS_PER_MINUTE
+
+    def _timely(self, events: Iterable[Event], now: int, receipt: Receipt) -> Iterator[Event]:
         latest = now + _MINUTES_THAT_A_CLOCK_MAY_ERR * MICROSECONDS_PER_MINUTE
         closed = self.tallies.last_closed_day
         for event in events:
             if event.microseconds > latest:
                 receipt.left_out["in_the_future"] += 1
-            elif closed is not None and _report_minute(event, delay) // MINUTES_PER_DAY <= closed:
+            elif closed is not None and self._report_minute(event) // MINUTES_PER_DAY <= closed:
                 receipt.left_out["too_old"] += 1
             else:
                 yield event
@@ -103,6 +111,7 @@ class Observations:
 
     def to_arrays(self) -> dict[str, Array]:
         return {
+            "delay": np.array([self.delay]),
             **self.tallies.to_arrays(),
             **self.impressions.to_arrays("impressions"),
             **self.readers.to_arrays("readers"),
@@ -114,11 +123,8 @@ class Observations:
             Tallies.from_arrays(arrays),
             RecentReports.from_arrays(arrays, "impressions"),
             RecentReports.from_arrays(arrays, "readers"),
+            int(arrays["delay"][0]),
         )
-
-
-def _report_minute(event: Event, delay: int) -> int:
-    return (event.microseconds + delay * 10**6) // MICROSECONDS_PER_MINUTE
 
 
 def _cells(event: Event) -> list[int]:

@@ -83,6 +83,14 @@ class Tallies:
         day = self.open_days.setdefault(minute // MINUTES_PER_DAY, {})
         day[minute] = day.get(minute, NOTHING).joined(tally)
 
+    def later_by(self, minutes: int) -> "Tallies":
+        """Closed days stay as they are."""
+        moved = Tallies(closed_days=self.closed_days)
+        for day in self.open_days.values():
+            for minute, tally in day.items():
+                moved.add(minute + minutes, tally)
+        return moved
+
     @property
     def newest_minute(self) -> int | None:
         return max(self.open_days[max(self.open_days)]) if self.open_days else None
@@ -95,7 +103,8 @@ class Tallies:
         """Whether there were any."""
         closing = sorted(self.open_days)[:-OPEN_DAYS]
         for day in closing:
-            self.closed_days[day] = totals_of(self.open_days.pop(day))
+            earlier = [self.closed_days[day]] if day in self.closed_days else []
+            self.closed_days[day] = Totals.joined([*earlier, totals_of(self.open_days.pop(day))])
         for day in sorted(self.closed_days)[:-_CLOSED_DAYS]:
             del self.closed_days[day]
         return bool(closing)

@@ -26,10 +26,9 @@ from bigfair.serve.service.metrics import Metrics
 from bigfair.serve.service.redis_log import RedisLog
 from bigfair.serve.service.replica import Replica
 from bigfair.serve.service.routes import Routes
-from bigfair.serve.service.served import ServedModel
 from bigfair.serve.service.settings import ServiceSettings, token
 from bigfair.serve.service.sqlite_log import SqliteLog
-from bigfair.serve.service.watcher import ModelWatcher, current_folder
+from bigfair.serve.service.watcher import ModelWatcher, first_model
 
 Chores = dict[Callable[[], None], float]  # and the seconds between two turns of each
 
@@ -48,7 +47,7 @@ def open_log(state: str) -> Log:
 def open_replica(settings: ServiceSettings) -> Replica:
     limit_threads(settings.workers)
     load_plugins(settings.plugins)
-    model = ServedModel(current_folder(settings.model))
+    model = first_model(settings.model)
     try:
         return Replica(open_log(settings.state), model)
     except StateAway as error:

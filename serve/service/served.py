@@ -1,5 +1,6 @@
 """A loaded model, kept in step with the articles that the service has added and removed."""
 
+from bigfair.model.stored import stored_architecture
 from bigfair.serve.folder import ModelFolder
 from bigfair.serve.promotion import load_and_try
 from bigfair.serve.service.state import AddedArticle, Edits
@@ -10,6 +11,7 @@ class ServedModel:
         self.folder = folder
         self.recommender = load_and_try(folder)
         self._exported = {each.news_id: each for each in self.recommender.list_news()}
+        self._reads_abstracts = stored_architecture(folder.record.architecture).reads_abstracts
         self._applied = Edits()
 
     def apply(self, edits: Edits) -> None:

@@ -1,9 +1,12 @@
 """Noticing that another model has been promoted, and keeping the old one unless the new one works."""
 
 import time
+from contextlib import suppress
 
 from bigfair.core.console import note, warn
+from bigfair.core.errors import InputError
 from bigfair.serve.folder import ModelFolder
+from bigfair.serve.production import promoted_models
 from bigfair.serve.service.replica import Replica
 from bigfair.serve.service.served import ServedModel
 from bigfair.store.location import Location
@@ -14,6 +17,17 @@ SECONDS_BEFORE_ANOTHER_TRY = 10  # A model that failed may have been half copied
 def current_folder(place: str) -> ModelFolder:
     """Past any link, so that all its files are one model's even if the link moves meanwhile."""
     return ModelFolder.open(Location.of(place).resolved())
+
+
+def first_model(place: str) -> ServedModel:
+    """If the promoted one is damaged, the latest before it that works. A restart must not fail."""
+    try:
+        return ServedModel(current_folder(place))
+    except InputError:
+        for earlier in reversed(promoted_models(Location.of(place))[:-1]):
+            with suppress(InputError):
+                return ServedModel(ModelFolder.open(earlier))
+        raise
 
 
 class ModelWatcher:

@@ -117,6 +117,7 @@ def test_ids_in_any_container_are_the_same_ids(recommender):
         ({"history": np.array([["N1", "N2"]])}, "not an id"),
         ({"history": [b"N1"]}, "not an id"),
         ({"history": torch.tensor([123_456_789.0])}, "lost digits"),
+        ({"history": pa.array([2.0**25], pa.float32())}, "lost digits"),
         ({"history": None}, "not a list"),
         ({"candidates": torch.tensor(7)}, "not a list"),
         ({"categories": "sports"}, "not a list of categories"),

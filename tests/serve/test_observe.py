@@ -76,6 +76,17 @@ def test_any_order_of_arrival_gives_the_signals_of_brute_force(delay):
             np.testing.assert_allclose(ours, expected, atol=4e-3)
 
 
+def test_a_model_with_another_delay_counts_nothing_twice():
+    times = [microseconds_of(START + timedelta(minutes=7 * number)) for number in range(200)]
+    counters = [PopularityCounter(Tallies(), delay, Observations()) for delay in (600, 300)]
+    for counter in counters:
+        counter.observe([Event("N1", time, False) for time in times], microseconds_now())
+    served, exported = counters
+    swapped = PopularityCounter(exported.observed.tallies, 300, served.observed)
+    minute = times[-1] // 60_000_000
+    np.testing.assert_allclose(swapped.counts_at(minute).sums, exported.counts_at(minute).sums)
+
+
 def test_each_event_is_taken_or_counted_by_its_reason(recommender):
     def outcome(*events):
         receipt = recommender.observe(events)
@@ -119,6 +130,7 @@ def test_tables_of_events_count_as_lists_do(model, news):
     [
         (NOON | {"time": "03/04/2024"}, "event 1: '03/04/2024' is not a time"),
         (NOON | {"time": 1_709_294_400}, "is not a time"),
+        (NOON | {"clicked": np.ones(2)}, "clicked is array"),
         (NOON | {"clicked": "no"}, "clicked is 'no'"),
         ({"time": START, "clicked": True}, "has no news_id"),
         (("N1", START, True), "Give each as"),
