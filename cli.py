@@ -30,7 +30,7 @@ app = typer.Typer(
 def demo(
     out: Annotated[str, typer.Option(metavar="DIR", help="Where its files go.")] = "demo",
 ) -> None:
-    """Go from simulated logs to a report, with and without BigFair."""
+    """Go from simulated logs to a report and a model to serve."""
     from bigfair.study.demo import run_demo
 
     run_demo(out, lambda arguments: app(arguments, prog_name="bigfair", standalone_mode=False))
@@ -91,9 +91,9 @@ def main(arguments: list[str] | None = None) -> None:
         say_error(f"{error.name} is not installed here. {remedy}")
         sys.exit(InputError.exit_status)
     except (BigfairError, OSError) as error:
-        # Ranks other than the first usually fail for the same reason, so they keep it short.
+        # A launcher ends all ranks as the first one fails, so each says all that it knows.
         rank = os.environ.get("RANK", "0")
-        message = str(error) if rank == "0" else f"rank {rank}: {str(error).splitlines()[0]}"
+        message = str(error) if rank == "0" else f"rank {rank}: {error}"
         say_error(message)
         sys.exit(error.exit_status if isinstance(error, BigfairError) else 1)
 

@@ -33,7 +33,10 @@ def _screen() -> TextIO:
 
 def screen_descriptor() -> int:
     """Where a child process should write its progress."""
-    return _visible[0].fileno() if _visible else 2
+    try:
+        return _screen().fileno()
+    except OSError:  # A notebook's stream has none.
+        return 2
 
 
 def hush() -> None:

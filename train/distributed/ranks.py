@@ -2,8 +2,6 @@
 
 import os
 import re
-import socket
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,9 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bigfair.core.console import log_file
+from bigfair.core.console import log_file, warn
 from bigfair.core.errors import BigfairError
+from bigfair.core.last_words import passing_on_last_words
 from bigfair.model.kernels.threads import limit_threads
+from bigfair.train.distributed import network
 from bigfair.train.distributed.devices import choose_device
 
 Result = TypeVar("Result")
@@ -97,7 +97,8 @@ class _Exchange(torch.autograd.Function):
 def cluster_failures(if_out_of_memory: str) -> Iterator[None]:
     """Turn a lost rank or a full GPU into one message."""
     try:
-        yield
+        with passing_on_last_words():
+            yield
     except torch.OutOfMemoryError as error:
         raise BigfairError(f"the GPU is out of memory. {if_out_of_memory}") from error
     except RuntimeError as error:
@@ -112,9 +113,19 @@ def cluster_failures(if_out_of_memory: str) -> Iterator[None]:
 
 def join_ranks(timeout_minutes: float) -> Ranks:
     """Join the launcher's process group, or make a group of one. It lasts as long as the process."""
+    timeout = timedelta(minutes=timeout_minutes)
+    _apply_to_later_groups(timeout)
     if not dist.is_initialized():
-        _start_group(timedelta(minutes=timeout_minutes))
-    return _current(timedelta(minutes=timeout_minutes))
+        _start_group(timeout)
+    return _current(timeout)
+
+
+def _apply_to_later_groups(timeout: timedelta) -> None:
+    """DeepSpeed makes its own groups, with torch's default timeout, which has no public setter."""
+    defaults: Any = dist.distributed_c10d
+    defaults.default_pg_timeout = defaults.default_pg_nccl_timeout = timeout
+    if getattr(defaults, "_get_default_timeout", lambda _: None)("gloo") != timeout:
+        warn(f"with torch {torch.__version__}, timeout_minutes may not cover DeepSpeed's groups.")
 
 
 def _start_group(timeout: timedelta) -> None:
@@ -122,27 +133,24 @@ def _start_group(timeout: timedelta) -> None:
     # DeepSpeed would look for MPI without this.
     device = choose_device(int(os.environ.setdefault("LOCAL_RANK", "0")))
     backend = "nccl" if device.type == "cuda" else "gloo"
-    on_one_machine = count == 1 or os.environ["MASTER_ADDR"] in ("127.0.0.1", "localhost")
-    if on_one_machine:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     limit_threads(int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1")))
+    network.refuse_unknown_interfaces()
     if count == 1:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", network.LOOPBACK)
         store = dist.HashStore()  # type: ignore[attr-defined]  # It opens no port.
         dist.init_process_group(backend, store=store, rank=0, world_size=1)
         return
     rank = int(os.environ["RANK"])
-    private = on_one_machine and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    meeting = _loopback_store(rank, count, timeout) if private else None
-    dist.init_process_group(backend, timeout=timeout, store=meeting, rank=rank, world_size=count)
-
-
-def _loopback_store(rank: int, count: int, timeout: timedelta) -> Any:
-    """torch's own rendezvous listens on every interface, which a shared machine should not do."""
-    host, port = "127.0.0.1", int(os.environ["MASTER_PORT"])
-    listener = socket.create_server((host, port)).detach() if rank == 0 else None
-    return dist.TCPStore(  # type: ignore[attr-defined]
-        host, port, count, rank == 0, timeout, master_listen_fd=listener
-    )
+    try:
+        store = network.meet(rank, count, timeout)
+    except (RuntimeError, OSError) as error:
+        raise network.could_not_meet(error) from error
+    try:
+        dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=count)
+        dist.all_reduce(torch.zeros(1, device=device))  # NCCL connects only when it is first used.
+        _current(timeout)
+    except RuntimeError as error:
+        raise network.could_not_connect(error) from error
 
 
 @cache

@@ -1,0 +1,43 @@
+"""The nightly job as an Airflow 3 DAG. Copy it to your DAGs folder, and fill in its settings.
+
+They are those of nightly.sh, and the worker's environment overrides them. bigfair stays in an
+environment of its own, apart from Airflow's.
+"""
+
+import os
+import subprocess
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from airflow.sdk import dag, task
+from airflow.sdk.exceptions import AirflowFailException
+
+CHECKOUT = os.environ.get("BIGFAIR_CHECKOUT", "/opt/bigfair")  # after `make install` there
+SETTINGS = {
+    "EVENTS": "s3://bucket/logs/events",
+    "NEWS": "s3://bucket/logs/news",
+    "STORE": "s3://bucket/bigfair",
+    "PRODUCTION_FILE": "/shared/bigfair/production.txt",
+    "TRAIN_FLAGS": "--popularity",
+    "REFIT": "1",
+}
+HELD_BACK = 3
+
+
+@dag(schedule="0 2 * * *", start_date=datetime(2024, 1, 1, tzinfo=UTC), max_active_runs=1)
+def bigfair_nightly() -> None:
+    # One task, since a retry of the script keeps every step that has finished.
+    @task(retries=2, retry_delay=timedelta(minutes=10))
+    def from_events_to_production(dag_run: Any = None) -> None:
+        day = f"{dag_run.logical_date or dag_run.run_after:%F}"
+        path = f"{CHECKOUT}/.venv/bin{os.pathsep}{os.environ['PATH']}"
+        environment = SETTINGS | dict(os.environ) | {"PATH": path}
+        night = subprocess.run([f"{CHECKOUT}/deploy/nightly.sh", day], env=environment)
+        if night.returncode == HELD_BACK:
+            raise AirflowFailException("A health check or a gate held it back. No retry can help.")
+        night.check_returncode()
+
+    from_events_to_production()
+
+
+bigfair_nightly()
