@@ -18,11 +18,17 @@ mapfile -t variables < <(compgen -e | grep -E \
   "^(PATH|LD_LIBRARY_PATH|CLASSPATH|JAVA_HOME|(AWS|AZURE|GOOGLE|HADOOP|ARROW|HF|BIGFAIR|NCCL|GLOO|TORCH|OMP|MLFLOW)_.*|PYTHON.*${FORWARD:+|${FORWARD// /|}})$")
 meeting=(--master_addr "${MASTER_ADDR:-${hosts[0]}}" --master_port "${MASTER_PORT:-29500}")
 
+slots=$(<"$hostfile")
+if [[ -n ${CUDA_VISIBLE_DEVICES:-} ]]; then # The same GPUs on each node. They must be among its slots.
+  slots=$(printf '%s slots=64\n' "${hosts[@]}")
+  meeting+=(--include "$(IFS=@ && echo "${hosts[*]/%/:$CUDA_VISIBLE_DEVICES}")")
+fi
+
 script_for() {
   echo '{'
   declare -p "${variables[@]}"
   printf 'cd %q || exit\n' "$PWD"
-  printf 'hostfile=$(mktemp) && echo %q >"$hostfile"\n' "$(<"$hostfile")"
+  printf 'hostfile=$(mktemp) && echo %q >"$hostfile"\n' "$slots"
   # The job gets a process group of its own, which is signalled once this input ends.
   echo -n 'set -m; deepspeed --hostfile "$hostfile" '
   printf '%q ' --no_ssh --node_rank "$1" "${meeting[@]}" --module bigfair.cli "${@:2}"

@@ -9,27 +9,26 @@ set -euo pipefail
 layout=${1:?4, 8 or 2x4} dataset=${2:?a dataset} run=${3:?a folder or URI for the run}
 shift 3
 
-on_this_node() {
-  launcher=(deepspeed --num_gpus "$1")
-  if [[ -n ${CUDA_VISIBLE_DEVICES:-} ]]; then
-    IFS=, read -ra visible <<<"$CUDA_VISIBLE_DEVICES"
-    if ((${#visible[@]} < $1)); then
-      echo "error: CUDA_VISIBLE_DEVICES names ${#visible[@]} GPUs, and this layout needs $1." >&2
-      exit 2
-    fi
-    # DeepSpeed's launcher would take the machine's first GPUs, whoever they belong to.
-    launcher=(torchrun --nproc-per-node "$1")
-  fi
-  launcher+=(--module bigfair.cli)
-}
-
-here=$(dirname "$0")
 case $layout in
-  4) on_this_node 4 && batch=32 ;;
-  8) on_this_node 8 && batch=128 ;;
-  2x4) launcher=("$here/nodes.sh" "${HOSTFILE:-$here/hostfile}") batch=128 ;;
+  4) gpus=4 batch=32 ;;
+  8) gpus=8 batch=128 ;;
+  2x4) gpus=4 batch=128 ;;
   *) echo "error: there is no layout $layout. Choose 4, 8 or 2x4." >&2 && exit 2 ;;
 esac
+
+launcher=(deepspeed --num_gpus "$gpus" --module bigfair.cli)
+if [[ -n ${CUDA_VISIBLE_DEVICES:-} ]]; then
+  IFS=, read -ra visible <<<"$CUDA_VISIBLE_DEVICES"
+  if ((${#visible[@]} < gpus)); then
+    echo "error: CUDA_VISIBLE_DEVICES names ${#visible[@]} GPUs, and this layout needs $gpus." >&2
+    exit 2
+  fi
+  CUDA_VISIBLE_DEVICES=$(IFS=, && echo "${visible[*]:0:gpus}")
+  launcher=(deepspeed --module bigfair.cli) # With --num_gpus it would take the machine's first.
+fi
+if [[ $layout == 2x4 ]]; then
+  launcher=("$(dirname "$0")/nodes.sh" "${HOSTFILE:-$(dirname "$0")/hostfile}")
+fi
 
 # To stop it with a saved state, signal its whole process group, as schedulers and Ctrl-C do.
 exec "${launcher[@]}" train "$dataset" --out "$run" --batch-size "$batch" --eval-every 30000 "$@"

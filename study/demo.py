@@ -1,4 +1,4 @@
-"""`demo`: from simulated logs to a report and a model to serve, through the commands that a user would type."""
+"""`demo`: from simulated logs to a model to serve, through the commands that a user would type."""
 
 import json
 import shlex

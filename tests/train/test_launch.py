@@ -23,15 +23,14 @@ def program(folder, name, text):
 
 
 def test_v100_keeps_to_the_visible_gpus(tmp_path):
-    for launcher in ("deepspeed", "torchrun"):
-        program(tmp_path, launcher, f'echo {launcher} "$CUDA_VISIBLE_DEVICES" "$@"')
+    program(tmp_path, "deepspeed", 'echo "[$CUDA_VISIBLE_DEVICES]" "$@"')
 
     def launched(visible, status=0):
         settings = {"CUDA_VISIBLE_DEVICES": visible, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
         return finish(start(ROOT / "deploy/v100.sh", 4, "data", "run", **settings), status)
 
-    assert launched("").out.startswith("deepspeed  --num_gpus 4 --module")
-    assert launched("4,5,6,7").out.startswith("torchrun 4,5,6,7 --nproc-per-node 4 --module")
+    assert launched("").out.startswith("[] --num_gpus 4 --module")
+    assert launched("3,4,5,6,7").out.startswith("[3,4,5,6] --module")
     assert "names 2 GPUs" in launched("4,5", status=2).err
 
 
