@@ -96,14 +96,14 @@ class Client:
 
 
 async def under_load(port: int, traffic: Traffic, rate: int | None) -> tuple[float, list[float]]:
-    """With no rate, four callers each ask again as soon as they are answered."""
+    """With no rate, eight callers each ask again as soon as they are answered."""
     client, began = await Client().connect(port), time.perf_counter()
     batches = EVENTS_A_SECOND / EVENTS_AT_ONCE
     events = client.at_rate(batches, "/events", lambda: {"events": traffic.events()})
     if rate:
         callers = [client.at_rate(rate, "/recommend", traffic.question)]
     else:
-        callers = [client.in_turn("/recommend", traffic.question) for _ in range(4)]
+        callers = [client.in_turn("/recommend", traffic.question) for _ in range(8)]
     _, *times = await asyncio.gather(events, *callers)
     return time.perf_counter() - began, [each for some in times for each in some]
 

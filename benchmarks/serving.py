@@ -21,10 +21,11 @@ ARTICLES, REQUESTS = 160_000, 200
 
 
 def enlarged(folder: ModelFolder) -> Recommender:
-    recommender, own = Recommender(folder), Catalogue.read(folder).columns
+    recommender = Recommender(folder)
+    own, encoders = recommender._catalogue.columns, recommender._encoders
     ids, unknown = [f"A{row}" for row in range(ARTICLES)], [None] * ARTICLES
     vectors = own.vectors[np.arange(ARTICLES) % len(own.ids)]
-    recommender._catalogue = Catalogue(Columns.of(ids, ids, unknown, unknown, vectors))
+    recommender._catalogue = Catalogue(Columns.of(ids, ids, unknown, unknown, vectors, encoders))
     if folder.record.popularity_day:
         recommender.set_popularity({each: (n % 7, n % 300, 5) for n, each in enumerate(ids)})
     print(f"{folder.record.settings['model']}, vectors of {vectors.shape[1]}")

@@ -1,5 +1,6 @@
 """From news vectors, a history and popularity to scores: for training, scoring and serving alike."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -28,7 +29,7 @@ class Readers:
 
 @dataclass(frozen=True)
 class Scorer:
-    """Its three ways to score differ only in how the candidates are laid out. All give fp32.
+    """Its ways to score differ only in how the candidates are laid out. All give fp32.
 
     `appeal` is laid out as the scores are, and is None without popularity.
     """
@@ -73,6 +74,15 @@ class Scorer:
         """[candidates], from [candidates, size]."""
         [user] = self._trusted(reader)
         return self._scores(candidates @ user.T, appeal, reader.clicks)
+
+    def of_several(
+        self, readers: Readers, candidates: Sequence[Tensor], appeal: Tensor | None
+    ) -> Tensor:
+        """End to end, from each reader's [candidates, size]."""
+        pairs = zip(candidates, self._trusted(readers).mT.unbind(), strict=True)
+        products = torch.cat([shown @ user for shown, user in pairs])
+        clicks = readers.clicks.repeat_interleave(torch.tensor([len(each) for each in candidates]))
+        return self._scores(products, appeal, clicks)
 
     def _trusted(self, readers: Readers) -> Tensor:
         if not self.popularity:

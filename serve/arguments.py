@@ -33,11 +33,16 @@ def as_list(values: Any, what: str) -> list[Any]:
 
 def as_ids(ids: Iterable[object]) -> list[str]:
     values = as_list(ids, "news ids")
-    return [each if type(each) is str else as_id(each, _type_of(ids)) for each in values]
+    if set(map(type, values)) <= {str}:
+        return values
+    number_type = _type_of(ids)
+    return [as_id(each, number_type) for each in values]
 
 
 def as_id(value: object, number_type: str = "") -> str:
     """7.0 is the id 7, since a column of numbers with one gap turns into floats."""
+    if type(value) in (str, int):
+        return str(value)
     plain = _plain(value)
     if isinstance(plain, bool | bytes | list | tuple | set | Mapping):
         raise InputError(f"{value!r:.60} is not an id. Give text or a whole number.")

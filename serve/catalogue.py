@@ -1,5 +1,6 @@
 """The articles that a loaded model knows, with their vectors."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from torch import Tensor
 from bigfair.core.histories import HISTORY_LIMIT
 from bigfair.core.ragged import Array
 from bigfair.serve.arguments import keys_of, time_at
+from bigfair.serve.encoders import Encoders
 from bigfair.serve.folder import NEWS_FILE, UNTITLED_FILE, ModelFolder
 
 
@@ -33,6 +35,7 @@ class Columns(NamedTuple):
     published: Array  # in microseconds since 1970, as floats; NaN if not known
     keys: Array
     vectors: Array
+    per_news: Array
 
     @classmethod
     def of(
@@ -42,6 +45,7 @@ class Columns(NamedTuple):
         categories: Sequence[str | None],
         published: Sequence[int | None],
         vectors: Array,
+        encoders: Encoders,
     ) -> "Columns":
         return cls(
             ids=np.array(ids, object),
@@ -50,6 +54,7 @@ class Columns(NamedTuple):
             published=np.array(published, float),
             keys=keys_of(ids),
             vectors=vectors,
+            per_news=encoders.per_news(vectors),
         )
 
 
@@ -64,7 +69,7 @@ class Catalogue:
         self._category_codes, self._category_names = pd.factorize(columns.categories)
 
     @classmethod
-    def read(cls, folder: ModelFolder) -> "Catalogue":
+    def read(cls, folder: ModelFolder, encoders: Encoders) -> "Catalogue":
         tables = map(folder.read, (NEWS_FILE, UNTITLED_FILE))
         news = pa.concat_tables(tables, promote_options="default")
         values = [chunk.to_numpy() for chunk in pc.list_flatten(news["vector"]).chunks]
@@ -77,6 +82,7 @@ class Catalogue:
             if is_dated
             else [None] * len(news),
             vectors=np.concatenate(values).reshape(len(news), -1),
+            encoders=encoders,
         )
         return cls(columns)
 
@@ -108,7 +114,7 @@ class Catalogue:
 
     def find(self, ids: Iterable[str]) -> Array:
         """Each id's row, or -1."""
-        return np.array([self._rows.get(each, -1) for each in ids], np.int64)
+        return np.fromiter(map(self._rows.get, ids, itertools.repeat(-1)), np.int64)
 
     def known_rows(self, ids: Iterable[str]) -> Array:
         rows = self.find(ids)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from bigfair.core.errors import InputError
 from bigfair.serve.arguments import as_ids, as_list
@@ -35,9 +35,9 @@ class Choice:
     @classmethod
     def of(
         cls,
-        candidates: Iterable[str] | None,
+        candidates: Iterable[object] | None,
         top: int | None,
-        exclude: Iterable[str] | None = None,
+        exclude: Iterable[object] | None = None,
         categories: Iterable[str] | None = None,
         max_age_hours: float | None = None,
         skip_read: bool | None = None,
@@ -62,6 +62,12 @@ class Choice:
             explore=explore,
             variety=variety,
         )
+
+
+class Request(NamedTuple):
+    history: list[str]
+    user_id: str | None
+    choice: Choice
 
 
 def _require_between(name: str, value: object, lowest: float, highest: float) -> None:

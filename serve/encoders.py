@@ -30,6 +30,9 @@ from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE
 
 Texts = Sequence[str | None]
 
+_MOST_KEPT_PER_NEWS = 32  # Self-attention would keep three times as much as the vectors.
+_NEWS_AT_ONCE = 4_096
+
 
 class Encoders:
     """In fp32. Only titles are worth a GPU, so all else, and every result, is on the CPU."""
@@ -64,20 +67,34 @@ class Encoders:
             vectors[some] = slots.flatten(0, 1)[places].cpu()
         return vectors
 
-    def readers(self, vectors: Tensor, histories: Sequence[Array], user_ids: Texts) -> Readers:
+    def per_news(self, vectors: Array) -> Array:
+        """The user encoder's work on each article, if it is small enough to keep. Else no columns."""
+        user = self.scorer.user
+        trial = user.per_news(torch.zeros(1, self.size))
+        if trial.dim() != 2 or trial.shape[1] > _MOST_KEPT_PER_NEWS:
+            return np.zeros((len(vectors), 0), np.float32)
+        blocks = torch.from_numpy(vectors).split(_NEWS_AT_ONCE)
+        return torch.cat([user.per_news(block) for block in blocks]).numpy()
+
+    def readers(
+        self, vectors: Array, per_news: Array, histories: Sequence[Array], user_ids: Texts
+    ) -> Readers:
         """Each history holds rows of `vectors`."""
-        lengths = np.array([len(each) for each in histories])
+        lengths, rows = np.array([len(each) for each in histories]), np.concatenate(histories)
+        if per_news.size:
+            news, worked = torch.from_numpy(vectors), torch.from_numpy(per_news)
+        else:
+            used, rows = np.unique(rows, return_inverse=True)
+            # Even an empty history's padding must point to something.
+            news = torch.from_numpy(vectors[used]) if len(used) else torch.zeros(1, self.size)
+            worked = self.scorer.user.per_news(news)
         mask = np.arange(HISTORY_LIMIT) < lengths[:, None]
         clicks = np.zeros(mask.shape, np.int64)
-        used, clicks[mask] = np.unique(np.concatenate(histories), return_inverse=True)
-        clicked = vectors.numpy()[used]
-        if not len(clicked):  # The padding must point to something.
-            clicked = np.zeros((1, self.size), np.float32)
+        clicks[mask] = rows
         numbers = self._users.numbers(_column(user_ids)) if self._users else 0 * lengths
         chance = np.zeros(len(mask), np.float32)
         given = Histories(*map(torch.from_numpy, (clicks, mask, numbers, chance)))
-        news = torch.from_numpy(clicked)
-        return self.scorer.readers(news, self.scorer.user.per_news(news), given)
+        return self.scorer.readers(news, worked, given)
 
     def _tokenized(self, titles: Texts, categories: Texts, abstracts: Texts) -> Titles:
         texts = even_spaces(_column(titles)).to_pylist()

@@ -1,5 +1,6 @@
 """One request's work: which articles may be shown, what each scores, and the best of them."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bigfair.core.errors import InputError
+from bigfair.core.popularity import KINDS
 from bigfair.core.ragged import Array
 from bigfair.model.scorer import Readers
 from bigfair.serve.catalogue import Catalogue
@@ -17,7 +19,8 @@ from bigfair.serve.encoders import Encoders
 from bigfair.serve.popularity.table import CountTable, OwnCounts
 from bigfair.serve.variety import VARIED_POOL, is_new_story, varied_order, with_chance_for
 
-_READERS_AT_ONCE = 512
+_AT_ONCE = 32
+_QUICKER_TO_SORT = 256
 _MICROSECONDS_PER_HOUR = 3_600 * 10**6
 
 
@@ -53,41 +56,45 @@ class Ranker:
         self._appeal_of_all: Tensor | None = None  # for a reader who has met none of them today
 
     @torch.inference_mode()
-    def rank(self, readers: Sequence[Reader], choice: Choice, now: int) -> list[Ranking]:
-        """`now` is in microseconds."""
-        rows, unknown = self._eligible(choice, now)
-        rankings = []
-        for reader, (encoded, unknown_clicks) in zip(readers, self.encoded(readers), strict=True):
-            shown = self._without(rows, reader.history) if choice.skip_read else rows
+    def rank(self, requests: Sequence[tuple[Reader, Choice]], now: int) -> list[Ranking]:
+        """Several at once cost far less than each alone. `now` is in microseconds."""
+        pieces = (requests[first : first + _AT_ONCE] for first in range(0, len(requests), _AT_ONCE))
+        return [ranking for some in pieces for ranking in self._rank_some(some, now)]
+
+    def _rank_some(self, requests: Sequence[tuple[Reader, Choice]], now: int) -> Iterator[Ranking]:
+        readers, choices = zip(*requests, strict=True)
+        encoded, unknown_clicks = self.encoded(readers)
+        rows, unknown = zip(*(self._eligible(*request, now) for request in requests), strict=True)
+        # Those who ask for the whole catalogue are scored apart, with no copy of its vectors.
+        named = [
+            r if c.candidates is not None else r[:0] for r, c in zip(rows, choices, strict=True)
+        ]
+        among_named = self._scores_of(named, encoded, [reader.own for reader in readers])
+        columns = self.catalogue.columns
+        for n, (reader, choice) in enumerate(requests):
+            scores = among_named[n]
             if choice.candidates is None:
-                scores = self._scores_of_all(encoded, reader.own)[shown]
-            else:
-                scores = self._scores_of(shown, encoded, reader.own)
-            best = self._pick(shown, scores, choice, now)
-            columns = self.catalogue.columns
-            listed = columns.ids[shown[best]], scores[best].tolist(), columns.titles[shown[best]]
-            rankings.append(Ranking(map(Recommendation, *listed), unknown_clicks + unknown))
-        return rankings
+                scores = self._scores_of_all(encoded[n : n + 1], reader.own)[rows[n]]
+            best = self._pick(rows[n], scores, choice, now)
+            shown = rows[n][best]
+            listed = columns.ids[shown], scores[best].tolist(), columns.titles[shown]
+            yield Ranking(map(Recommendation, *listed), unknown_clicks[n] + unknown[n])
 
     @torch.inference_mode()
     def score(self, reader: Reader, candidates: list[str]) -> tuple[Array, list[str]]:
         """Also the clicks that were left out."""
         rows, _ = self._rows_of(candidates, skip_unknown=False)
-        [(encoded, unknown_clicks)] = self.encoded([reader])
-        return self._scores_of(rows, encoded, reader.own), unknown_clicks
+        encoded, [unknown_clicks] = self.encoded([reader])
+        [scores] = self._scores_of([rows], encoded, [reader.own])
+        return scores, unknown_clicks
 
-    def encoded(self, readers: Sequence[Reader]) -> Iterator[tuple[Readers, list[str]]]:
-        """Each one's vectors, and the clicks that were left out."""
-        for first in range(0, len(readers), _READERS_AT_ONCE):
-            some = readers[first : first + _READERS_AT_ONCE]
-            rows, unknown = zip(*(self.catalogue.fed(each.history) for each in some), strict=True)
-            encoded = self._encoders.readers(
-                self.catalogue.vectors, rows, [r.user_id for r in some]
-            )
-            for number, clicks in enumerate(unknown):
-                yield encoded[number : number + 1], clicks
+    def encoded(self, readers: Sequence[Reader]) -> tuple[Readers, Sequence[list[str]]]:
+        """Their vectors, and each one's clicks that were left out."""
+        rows, unknown = zip(*(self.catalogue.fed(each.history) for each in readers), strict=True)
+        columns, user_ids = self.catalogue.columns, [each.user_id for each in readers]
+        return self._encoders.readers(columns.vectors, columns.per_news, rows, user_ids), unknown
 
-    def _eligible(self, choice: Choice, now: int) -> tuple[Array, list[str]]:
+    def _eligible(self, reader: Reader, choice: Choice, now: int) -> tuple[Array, list[str]]:
         """The rows that pass the filters, and the candidates that are unknown."""
         rows: Array
         unknown: list[str]
@@ -96,7 +103,7 @@ class Ranker:
         else:
             distinct = list(dict.fromkeys(choice.candidates))
             rows, unknown = self._rows_of(distinct, choice.skip_unknown)
-        rows = self._without(rows, choice.exclude)
+        rows = self._without(rows, choice.exclude + (reader.history if choice.skip_read else []))
         if choice.categories is not None:
             rows = rows[self.catalogue.is_in_categories(rows, choice.categories)]
         if choice.max_age_hours is not None:
@@ -105,8 +112,10 @@ class Ranker:
 
     def _rows_of(self, candidates: list[str], skip_unknown: bool) -> tuple[Array, list[str]]:
         rows = self.catalogue.find(candidates)
+        if rows.min(initial=0) == 0:
+            return rows, []
         unknown = [candidates[place] for place in np.flatnonzero(rows < 0)]
-        if unknown and not skip_unknown:
+        if not skip_unknown:
             raise InputError(
                 f"the model does not know {len(unknown):,} of the candidates, such as "
                 f"{unknown[0]!r}.\nGive it their titles, with add_news or --news."
@@ -126,24 +135,33 @@ class Ranker:
         hours[undated] = self.counts.hours_since_first_view(columns.keys[rows[undated]])
         return hours
 
-    def _scores_of(self, rows: Array, reader: Readers, own: OwnCounts) -> Array:
+    def _scores_of(
+        self, rows: Sequence[Array], readers: Readers, own: Sequence[OwnCounts]
+    ) -> list[Array]:
+        """Each reader's, for their own rows."""
         columns = self.catalogue.columns
-        vectors = torch.from_numpy(columns.vectors[rows])
-        return self._scorer.of_one(reader, vectors, self._appeal(columns.keys[rows], own)).numpy()
+        keys = [columns.keys[each] for each in rows]
+        own_counts = [counts.of(each) for counts, each in zip(own, keys, strict=True)]
+        appeal = self._appeal(np.concatenate(keys), np.concatenate(own_counts))
+        vectors = [torch.from_numpy(columns.vectors[each]) for each in rows]
+        scores = self._scorer.of_several(readers, vectors, appeal).numpy()
+        bounds = itertools.accumulate(map(len, rows), initial=0)
+        return [scores[start:end] for start, end in itertools.pairwise(bounds)]
 
     def _scores_of_all(self, reader: Readers, own: OwnCounts) -> Array:
         keys = self.catalogue.columns.keys
         if self._appeal_of_all is None:
-            self._appeal_of_all = self._appeal(keys, OwnCounts())
+            self._appeal_of_all = self._appeal(keys, np.zeros((len(keys), 2)))
         scores = self._scorer.of_one(reader, self.catalogue.vectors, self._appeal_of_all).numpy()
-        if len(own.keys) and len(met := np.flatnonzero(np.isin(keys, own.keys))):
-            scores[met] = self._scores_of(met, reader, own)
+        if len(own.cells):
+            met = np.flatnonzero(np.isin(keys, own.cells // len(KINDS)))
+            [scores[met]] = self._scores_of([met], reader, [own])
         return scores
 
-    def _appeal(self, keys: Array, own: OwnCounts) -> Tensor | None:
+    def _appeal(self, keys: Array, own_counts: Array) -> Tensor | None:
         if not self._scorer.popularity:
             return None
-        return self._scorer.appeal(torch.from_numpy(self.counts.mix_inputs(keys, own)))
+        return self._scorer.appeal(torch.from_numpy(self.counts.mix_inputs(keys, own_counts)))
 
     def _pick(self, rows: Array, scores: Array, choice: Choice, now: int) -> Array:
         """Places among `rows`, in the order to show them."""
@@ -169,7 +187,7 @@ class Ranker:
 
 def _best(scores: Array, top: int | None) -> Array:
     """The places of the highest scores. Of tied ones the earlier comes first."""
-    places = np.arange(len(scores))
-    if top is not None and top < len(scores):
-        places = np.flatnonzero(scores >= np.partition(scores, -top)[-top])
+    if top is None or len(scores) <= max(top, _QUICKER_TO_SORT):
+        return (-scores).argsort(kind="stable")[:top]
+    places = np.flatnonzero(scores >= np.partition(scores, -top)[-top])
     return places[np.argsort(-scores[places], kind="stable")][:top]

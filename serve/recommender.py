@@ -25,7 +25,7 @@ from bigfair.serve.arguments import (
     microseconds_of,
 )
 from bigfair.serve.catalogue import Article, Catalogue, Columns
-from bigfair.serve.choice import Choice, Options
+from bigfair.serve.choice import Choice, Options, Request
 from bigfair.serve.encoders import Encoders, Texts
 from bigfair.serve.folder import ModelFolder
 from bigfair.serve.forks import fork_safe_lock
@@ -34,9 +34,11 @@ from bigfair.serve.popularity.events import Events, Receipt, as_events
 from bigfair.serve.popularity.exported import read_exported
 from bigfair.serve.popularity.given import Counts, Today, count_table, own_counts_in
 from bigfair.serve.popularity.observations import Observations
-from bigfair.serve.popularity.table import CountTable, OwnCounts
+from bigfair.serve.popularity.table import NO_OWN_COUNTS, CountTable
 from bigfair.serve.ranking import Ranker, Ranking, Reader
 from bigfair.store.location import Place
+
+_USERS_AT_ONCE = 512
 
 
 class Recommender:
@@ -54,7 +56,7 @@ class Recommender:
     def __init__(self, folder: ModelFolder, device: str = "cpu") -> None:
         self.record = folder.record
         self._encoders = Encoders(folder, device)
-        self._catalogue = Catalogue.read(folder)
+        self._catalogue = Catalogue.read(folder, self._encoders)
         self._midnight_counts, exported = read_exported(folder)
         delay = folder.record.popularity_delay_seconds
         self.counter = PopularityCounter(exported, delay, Observations())
@@ -106,7 +108,7 @@ class Recommender:
         """
         choice = Choice.of(candidates, top, **options)
         ranker, now = self._ranker_at(time)
-        [ranking] = ranker.rank([self._reader(history, user_id, today, now)], choice, now)
+        [ranking] = ranker.rank([(self._reader(history, user_id, today, now), choice)], now)
         _warn_of(ranking.unknown and not choice.skip_unknown)
         return ranking
 
@@ -123,9 +125,18 @@ class Recommender:
         """What `recommend` gives each of these readers, from the same candidates."""
         choice = Choice.of(candidates, top, **options)
         ranker, now = self._ranker_at(time)
-        rankings = ranker.rank(self._readers(histories, user_ids, now), choice, now)
+        readers = self._readers(histories, user_ids, now)
+        rankings = ranker.rank([(reader, choice) for reader in readers], now)
         _warn_of(any(each.unknown for each in rankings) and not choice.skip_unknown)
         return rankings
+
+    def rank(self, requests: Sequence[Request], time: Time | None) -> list[Ranking]:
+        """For the service, whose readers each make a choice of their own."""
+        ranker, now = self._ranker_at(time)
+        readers = [self._reader(history, user_id, None, now) for history, user_id, _ in requests]
+        return ranker.rank(
+            [(r, each.choice) for r, each in zip(readers, requests, strict=True)], now
+        )
 
     def score(
         self,
@@ -188,7 +199,8 @@ class Recommender:
         ids, times = list(fields[0]), by_id(published)
         texts = [as_texts([field.get(each) for each in ids]) for field in fields]
         dates = [self._published(each, times.get(each)) for each in ids]
-        news = Columns.of(ids, texts[0], texts[1], dates, self._encoders.news(*texts).numpy())
+        vectors = self._encoders.news(*texts).numpy()
+        news = Columns.of(ids, texts[0], texts[1], dates, vectors, self._encoders)
         with self._updating:
             self._catalogue = self._catalogue.with_news(news)
 
@@ -230,9 +242,11 @@ class Recommender:
         ranker, now = self._ranker_at(None)
         readers = self._readers(histories, user_ids, now)
         vectors = np.zeros((len(readers), self._encoders.size), np.float32)
-        for row, (encoded, unknown_clicks) in enumerate(ranker.encoded(readers)):
-            vectors[row] = self._encoders.scorer.user_vectors(encoded).numpy()
-            _warn_of(unknown_clicks)
+        for first in range(0, len(readers), _USERS_AT_ONCE):
+            some = slice(first, first + _USERS_AT_ONCE)
+            encoded, unknown_clicks = ranker.encoded(readers[some])
+            vectors[some] = self._encoders.scorer.user_vectors(encoded).numpy()
+            _warn_of(any(unknown_clicks))
         return vectors
 
     def _ranker_at(self, time: Time | None) -> tuple[Ranker, int]:
@@ -258,7 +272,7 @@ class Recommender:
         elif user:
             own = self.counter.observed.own_counts(user, now // MICROSECONDS_PER_MINUTE)
         else:
-            own = OwnCounts()
+            own = NO_OWN_COUNTS
         return Reader(as_ids(history), user, own)
 
     def _readers(

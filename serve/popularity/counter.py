@@ -13,7 +13,7 @@ from bigfair.core.popularity_totals import Totals
 from bigfair.serve.popularity.events import Event, Receipt
 from bigfair.serve.popularity.observations import Observations
 from bigfair.serve.popularity.table import CountTable
-from bigfair.serve.popularity.tallies import Tallies, Tally, totals_of
+from bigfair.serve.popularity.tallies import NOTHING, Tallies, Tally, totals_of
 
 
 class PopularityCounter:
@@ -36,7 +36,8 @@ class PopularityCounter:
             for minute, tally in by_minute.items():
                 before = self._reports_of(minute)
                 self.observed.tallies.add(minute, tally)
-                added[minute] = self._reports_of(minute).joined(-before)
+                is_exported = self.exported.at(minute) is not NOTHING
+                added[minute] = self._reports_of(minute).joined(-before) if is_exported else tally
             self._take_in_late(added)
             if self.observed.tallies.close_old_days():
                 self._summed.clear()

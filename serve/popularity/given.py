@@ -53,8 +53,9 @@ def own_counts_in(today: Today) -> OwnCounts:
     if not isinstance(today, Mapping):
         raise InputError("today takes each id's (views, clicks), as in {'N1': (2, 0)}.")
     rows = [_checked("today's record", *each, (2,), "(views, clicks)") for each in today.items()]
-    keys, order = np.unique(keys_of(as_ids(today)), return_index=True)
-    return OwnCounts(keys, np.array(rows).reshape(-1, 2)[order])
+    cells = (keys_of(as_ids(today))[:, None] * len(KINDS) + [VIEW, CLICK]).ravel()
+    order = np.argsort(cells)
+    return OwnCounts(cells[order], np.append(0, np.ravel(rows)[order].cumsum()))
 
 
 def _checked(

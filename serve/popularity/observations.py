@@ -3,12 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
 from bigfair.core.popularity import (
     CLICK,
-    KINDS,
     MICROSECONDS_PER_MINUTE,
     MINUTES_PER_DAY,
     USUAL_DELAY_SECONDS,
@@ -24,6 +24,8 @@ from bigfair.serve.popularity.tallies import Tallies, Tally, cell_of
 
 _MINUTES_THAT_A_CLOCK_MAY_ERR = 60
 _MINUTES_THAT_AN_IMPRESSION_LASTS = 360  # As in the ETL, the same id then begins a new one.
+
+_key_of_article = lru_cache(2**15)(key_of)
 
 
 @dataclass
@@ -102,12 +104,7 @@ class Observations:
     def own_counts(self, user_id: str, minute: int) -> OwnCounts:
         """What was reported before the minute, of the reader's events of its day."""
         cells, minutes = self.readers.of(_visit_key(user_id, minute // MINUTES_PER_DAY)).T
-        articles, kinds = np.divmod(cells[minutes < minute], len(KINDS))
-        keys = np.unique(articles)
-        counts = np.bincount(
-            2 * keys.searchsorted(articles) + (kinds == CLICK), None, 2 * len(keys)
-        )
-        return OwnCounts(keys, counts.reshape(-1, 2))
+        return OwnCounts.of_reports(cells[minutes < minute])
 
     def to_arrays(self) -> dict[str, Array]:
         return {
@@ -128,7 +125,7 @@ class Observations:
 
 
 def _cells(event: Event) -> list[int]:
-    key = key_of(event.news_id)
+    key = _key_of_article(event.news_id)
     return [cell_of(key, VIEW), cell_of(key, CLICK)] if event.clicked else [cell_of(key, VIEW)]
 
 

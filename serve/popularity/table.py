@@ -1,19 +1,33 @@
 """The counts of one moment, and the mix's inputs from them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from bigfair.core.popularity import UNLABELLED_VIEW, VIEW, mix_inputs, signals_of
+from bigfair.core.popularity import CLICK, KINDS, UNLABELLED_VIEW, VIEW, mix_inputs, signals_of
 from bigfair.core.ragged import Array
 
 
 @dataclass(frozen=True)
 class OwnCounts:
-    """One reader's, of today."""
+    """One reader's views and clicks of today. A cell is an article and a kind of report."""
 
-    keys: Array = field(default_factory=lambda: np.zeros(0, np.int64))  # sorted
-    counts: Array = field(default_factory=lambda: np.zeros((0, 2)))  # views and clicks
+    cells: Array  # sorted, perhaps with repeats
+    running_total: Array  # before each of them, and after the last
+
+    @classmethod
+    def of_reports(cls, cells: Array) -> "OwnCounts":
+        return cls(np.sort(cells), np.arange(len(cells) + 1))
+
+    def of(self, keys: Array) -> Array:
+        """[keys, 2]: views and clicks."""
+        bounds = self.running_total[self.cells.searchsorted(keys[:, None] * len(KINDS) + _BOUNDS)]
+        counts: Array = bounds[:, 2:] - bounds[:, :2]
+        return counts
+
+
+_BOUNDS = np.array([VIEW, CLICK, VIEW + 1, CLICK + 1])
+NO_OWN_COUNTS = OwnCounts.of_reports(np.zeros(0, np.int64))
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +37,8 @@ class CountTable:
     age_hours: Array
     has_details: bool = True
 
-    def mix_inputs(self, keys: Array, own: OwnCounts) -> Array:
+    def mix_inputs(self, keys: Array, own_counts: Array) -> Array:
         sums, age_hours = _look_up(keys, self.keys, self.sums, self.age_hours)
-        [own_counts] = _look_up(keys, own.keys, own.counts)
         signals, details = signals_of(sums, age_hours, own_counts)
         return mix_inputs(signals, details if self.has_details else None)
 

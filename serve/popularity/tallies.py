@@ -27,11 +27,16 @@ class Tally:
     def joined(self, other: "Tally", how: np.ufunc = np.add) -> "Tally":
         if not len(self.cells) or not len(other.cells):
             return self if len(self.cells) else other
-        cells = np.union1d(self.cells, other.cells)
-        ours, theirs = np.zeros((2, len(cells)), np.int32)
-        ours[cells.searchsorted(self.cells)] = self.counts
-        theirs[cells.searchsorted(other.cells)] = other.counts
-        return Tally(cells, how(ours, theirs))
+        places = self.cells.searchsorted(other.cells)
+        is_new = self.cells.take(places, mode="clip") != other.cells
+        counts, shared = self.counts.copy(), places[~is_new]
+        counts[shared] = how(counts[shared], other.counts[~is_new])
+        if not is_new.any():
+            return Tally(self.cells, counts)
+        return Tally(
+            np.insert(self.cells, places[is_new], other.cells[is_new]),
+            np.insert(counts, places[is_new], other.counts[is_new]),
+        )
 
     def __neg__(self) -> "Tally":
         return Tally(self.cells, -self.counts)

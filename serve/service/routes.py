@@ -9,9 +9,17 @@ from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
 
 from bigfair.core.errors import InputError
-from bigfair.serve.arguments import as_optional_id, microseconds_now, microseconds_of, time_at
+from bigfair.serve.arguments import (
+    as_ids,
+    as_optional_id,
+    microseconds_now,
+    microseconds_of,
+    time_at,
+)
+from bigfair.serve.choice import Choice, Request
 from bigfair.serve.popularity.events import Event
 from bigfair.serve.service import messages
+from bigfair.serve.service.batches import Batches
 from bigfair.serve.service.metrics import Metrics
 from bigfair.serve.service.replica import Replica
 from bigfair.serve.service.settings import ServiceSettings
@@ -31,6 +39,7 @@ class Routes:
         self._replica = replica
         self._watcher = watcher
         self._metrics = metrics
+        self._batches = Batches(replica)
 
     def add_to(self, router: APIRouter) -> None:
         router.post("/recommend", response_model=messages.Answer)(self.recommend)
@@ -46,13 +55,10 @@ class Routes:
         if question.time and self._replica.is_behind():
             await run_in_threadpool(self._replica.follow)
         model, settings = self._replica.model, self._settings
-        ranking = model.recommender.recommend(
-            map(str, question.history),
-            None if question.candidates is None else map(str, question.candidates),
+        choice = Choice.of(
+            candidates=question.candidates,
             top=question.top,
-            user_id=as_optional_id(question.user_id),
-            time=question.time,
-            exclude=map(str, question.exclude or ()),
+            exclude=question.exclude,
             categories=question.categories,
             max_age_hours=question.max_age_hours,
             skip_read=question.skip_read,
@@ -60,6 +66,8 @@ class Routes:
             explore=settings.explore if question.explore is None else question.explore,
             variety=settings.variety if question.variety is None else question.variety,
         )
+        request = Request(as_ids(question.history), as_optional_id(question.user_id), choice)
+        ranking = await self._batches.rank(request, question.time)
         is_cold = len(question.history) <= model.folder.record.cold_threshold
         (self._metrics.cold_requests if is_cold else self._metrics.heavy_requests).inc()
         self._metrics.unknown_ids.inc(len(ranking.unknown))

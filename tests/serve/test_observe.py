@@ -69,7 +69,7 @@ def test_any_order_of_arrival_gives_the_signals_of_brute_force(delay):
         asked = now - timedelta(minutes=chance.choice([0, 0, 45]))
         minute = microseconds_of(asked) // 60_000_000
         own = counter.observed.own_counts("A", minute)
-        ours = counter.counts_at(minute).mix_inputs(keys_of(ids), own)[:, :-1]
+        ours = counter.counts_at(minute).mix_inputs(keys_of(ids), own.of(keys_of(ids)))[:, :-1]
         if number % 5 == 0:
             row = {"time": asked, "user_id": "A"}
             expected = [signals_at(row, each, views, timedelta(seconds=delay)) for each in ids]
