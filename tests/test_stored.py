@@ -6,6 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
+from bigfair.serve.service.app import open_log
+from bigfair.serve.service.replica import Replica
+from bigfair.serve.service.watcher import first_model
 from bigfair.store import Dataset
 from bigfair.store.run import Run
 from support import (
@@ -112,3 +115,12 @@ def test_a_stored_model_recommends_what_it_did(stored):
     expected = json.loads((stored / "recommendations.json").read_text())["recommendations"]
     ours = bigfair("recommend", stored / "model", "--history", "N1", "--json").json()
     assert ours["recommendations"] == [pytest.approx(each, abs=1e-5) for each in expected]
+
+
+@pytest.mark.parametrize("stored", [2], indirect=True)
+def test_a_stored_service_goes_on_with_its_counts_and_articles(stored):
+    served = stored / "served"
+    replica = Replica(open_log(str(served / "state.db")), first_model(str(served / "production")))
+    asked = {"top": None, "user_id": "U1", "time": "2024-03-05T13:00"}
+    scores = {e.news_id: e.score for e in replica.model.recommender.recommend(["N1"], **asked)}
+    assert scores == pytest.approx(json.loads((served / "scores.json").read_text()), abs=1e-5)

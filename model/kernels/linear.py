@@ -8,11 +8,28 @@ from torch.nn import functional as F
 
 from bigfair.model.backbones.activated_linear import ActivatedLinear, linear_gradients
 
+
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return output
+
+
+def onednn_is_sound() -> bool:
+    """The operator is private to torch, so any release may drop or change it."""
+    inputs, weight = torch.arange(18.0).view(6, 3).split([2, 4])
+    given = inputs, weight, torch.arange(4.0)
+    try:
+        return torch.equal(_onednn_linear(*given), F.linear(*given))
+    except (AttributeError, RuntimeError):
+        return False
+
+
+_PROCESSOR = getattr(torch.cpu, "get_capabilities", dict)()  # Older torch does not say.
 # torch multiplies fp32 with MKL, which reaches half of oneDNN's speed on an AMD with AVX-512.
 _ONEDNN_IS_FASTER = (
-    "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    "AMD" in _PROCESSOR.get("cpu_name", "")
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and torch.backends.mkldnn.is_available()
+    and onednn_is_sound()
 )
 _WORTHWHILE_PRODUCTS = 2**24  # oneDNN spends a millisecond on each new shape.
 
@@ -21,8 +38,7 @@ class OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(inputs, weight)
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-        return output
+        return _onednn_linear(inputs, weight, bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

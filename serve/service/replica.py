@@ -89,7 +89,7 @@ class Replica:
 
     def _catch_up(self) -> dict[str, Receipt]:
         """Each new entry's receipt, by its stamp."""
-        receipts = {}
+        receipts: dict[str, Receipt] = {}
         while (head := self._sound_head()).newest != self._position:
             entries = self._log.entries_after(self._position.number, _ENTRIES_AT_ONCE)
             if entries and entries[0].previous == self._position.stamp:

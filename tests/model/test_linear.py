@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional as F
 
 from bigfair.model.backbones.activated_linear import ActivatedLinear
-from bigfair.model.kernels.linear import OneDnnLinear
+from bigfair.model.kernels.linear import OneDnnLinear, onednn_is_sound
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -21,6 +21,13 @@ def test_the_output_and_every_gradient_equal_torchs_in_double_precision(leading,
 
     ours, expected = results(OneDnnLinear.apply, torch.float32), results(F.linear, torch.float64)
     torch.testing.assert_close(ours, expected, check_dtype=False, atol=3e-4, rtol=1e-5)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_an_operator_that_has_changed_is_not_used(monkeypatch):
+    assert onednn_is_sound()
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda x, w, *_: x @ w.T)
+    assert not onednn_is_sound()
 
 
 @pytest.mark.parametrize("activation", [F.gelu, F.relu])

@@ -2,12 +2,24 @@
 
 import json
 import os
+import re
+import shutil
 import signal
 import sys
 
 import pytest
 
-from support import ROOT, assert_same_run, bigfair, finish, free_port, logged_steps, start, wait_for
+from support import (
+    ROOT,
+    assert_same_run,
+    bigfair,
+    finish,
+    free_port,
+    logged_steps,
+    on_ranks,
+    start,
+    wait_for,
+)
 
 
 def rank_of_two(rank, port, *command, **environment):
@@ -77,6 +89,37 @@ def test_one_timeout_covers_the_groups_that_deepspeed_makes():
         "print(group._get_backend(torch.device('cpu')).options._timeout)"
     )
     assert finish(start(sys.executable, "-c", code)).out.strip() == "0:02:00"
+
+
+SLOW_AT_FIRST = """
+import os, time
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+if "SLURM_JOB_ID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ:
+    register_optimizer_step_post_hook(lambda *_: time.sleep(1))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.geteuid() or not shutil.which("slurmctld"), reason="needs Slurm, and root")
+def test_a_slurm_job_at_its_time_limit_requeues_and_ends_as_if_unbroken(dataset, tiny, tmp_path):
+    (plugin := tmp_path / "slow_at_first.py").write_text(SLOW_AT_FIRST)
+    flags = [*tiny, "--plugin", plugin, "--max-steps", 130, "--epochs", 99, "--batch-size", 8]
+    slurm = ["unshare", "--net", "--uts", ROOT / "tests/one_node_slurm.sh", tmp_path]
+    size = ["--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=1", "--gres=none"]
+    job = [
+        "--time=3",
+        "--signal=B:USR1@90",
+        ROOT / "deploy/train.sbatch",
+        dataset,
+        tmp_path / "run",
+    ]
+    ending = finish(start(*slurm, *size, *job, *flags)).out
+    told = (tmp_path / "job.log").read_text()
+    assert "JobState=COMPLETED" in ending and "Restarts=1" in ending, ending + told
+    assert 0 < int(re.search(r"Resuming .*step (\d+)", told)[1]) < 130
+    on_ranks(2, tmp_path, [["train", dataset, *flags, "--out", tmp_path / "unbroken"]])
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
 def test_a_wrong_interface_is_named(monkeypatch):

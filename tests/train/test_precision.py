@@ -11,6 +11,7 @@ from bigfair.core.errors import InputError
 from bigfair.model.registry import register_loss
 from bigfair.store import Dataset
 from bigfair.store.location import Location
+from bigfair.train.distributed.assumptions import require_savable
 from bigfair.train.distributed.deepspeed_config import deepspeed_config
 from bigfair.train.distributed.devices import refuse_undrivable
 from bigfair.train.settings import TrainSettings
@@ -44,6 +45,22 @@ def test_fp16_gradients_have_the_scale_of_fp32s(dataset, tiny_with, tmp_path, st
         load_file(tmp_path / p / "checkpoints/step-1.safetensors") for p in ("fp16", "fp32")
     )
     torch.testing.assert_close(half, full, rtol=0, atol=2e-3)
+
+
+def test_a_deepspeed_that_scales_the_loss_itself_is_refused(dataset, tiny, tmp_path, monkeypatch):
+    from deepspeed import DeepSpeedEngine
+
+    backward = DeepSpeedEngine.backward
+    monkeypatch.setattr(
+        DeepSpeedEngine, "backward", lambda self, loss, **how: backward(self, 8 * loss, **how)
+    )
+    flags = ["--precision", "fp16", "--zero-stage", 0, "--max-steps", 1]
+    assert "under ZeRO 0 by" in refused("train", dataset, *tiny, *flags, "--out", tmp_path / "run")
+
+
+def test_an_optimizer_whose_state_cannot_be_saved_is_refused():
+    with pytest.raises(InputError, match="has no fp32_partitioned_groups_flat"):
+        require_savable(torch.optim.SGD([torch.zeros(1)]), stage=3)
 
 
 def test_zero_3_leaves_later_runs_of_the_process_as_they_were(dataset, tiny, tmp_path):

@@ -7,6 +7,7 @@ load under any ZeRO stage and world size, and can be stored as safetensors.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, cast
 
 import deepspeed
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 from bigfair.core.errors import InputError
 from bigfair.model.network import Weights
 from bigfair.store.records import Record
+from bigfair.train.distributed.assumptions import require_savable, require_scaled_once
 from bigfair.train.distributed.deepspeed_config import precision_of, stage_of
 from bigfair.train.distributed.flat_weights import FlatWeights
 from bigfair.train.distributed.optimizer import build_optimizer, clip_or_skip_next_step
@@ -62,6 +64,8 @@ class Engine:
             config = config | {"gradient_clipping": 0.0}
         self._engine = _initialize(module, self.optimizer, config, settings.deepspeed_config)
         self._engine.enable_backward_allreduce = averages_ranks
+        require_savable(self._engine.optimizer, self._stage)
+        self._has_checked_scaling = False
 
     def __call__(self, *inputs: object) -> Tensor:
         output: Tensor = self._engine(*inputs)
@@ -70,9 +74,9 @@ class Engine:
     def update(self, loss: Tensor) -> Tensor | bool:
         """False if it was skipped, because the gradient was not finite."""
         if self.scales_loss and not self._stage:
-            # Without ZeRO, DeepSpeed divides gradients by the loss scale but never applies it.
-            loss = loss * self.loss_scale
-        self._engine.backward(loss, scale_wrt_gas=False)
+            self._backward_scaled(loss)
+        else:
+            self._engine.backward(loss, scale_wrt_gas=False)
         self._module.take_back()
         applied: Tensor | bool
         if self._guards_itself:
@@ -107,6 +111,13 @@ class Engine:
 
     def close(self) -> None:
         self._engine.destroy()
+
+    def _backward_scaled(self, loss: Tensor) -> None:
+        """Without ZeRO, DeepSpeed divides gradients by the loss scale but never applies it."""
+        if not self._has_checked_scaling:
+            loss.register_hook(partial(require_scaled_once, loss_scale=self.loss_scale))
+            self._has_checked_scaling = True
+        self._engine.backward(loss * self.loss_scale, scale_wrt_gas=False)
 
     @property
     def _scaler(self) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from bigfair.model.backbones.half import halves_in
 from bigfair.model.network import Weights
+from bigfair.train.distributed.assumptions import require_lendable_weights
 
 POPULARITY = "popularity"  # It has a learning rate, and so a buffer, of its own.
 _LARGE = 2**22  # A table of embeddings lies alone, which spares its gradient a copy.
@@ -94,6 +95,7 @@ class FlatWeights(nn.Module):
         for recurrent in (each for each in module.modules() if isinstance(each, nn.RNNBase)):
             # On a GPU, a plugin's GRU or LSTM would move its weights to a buffer of its own.
             recurrent.flatten_parameters = lambda: None  # type: ignore[method-assign]
+        require_lendable_weights()
         self.flat_buffers = [FlatBuffer(name, weights) for name, weights in groups.items()]
         self.registered = nn.ModuleList(self.flat_buffers)
         self._compute = module.__call__  # A method is no child, so DeepSpeed does not look inside.
