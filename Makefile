@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint test-slow test-gpu
+.PHONY: install demo test lint test-slow test-ends test-gpu
 
 install: $(INSTALLED)
 
@@ -31,6 +31,19 @@ test: lint
 # Fault and scale checks with real processes and servers. See docs/development.md.
 test-slow: install
 	$(BIN)/pytest -m slow
+
+# The tests on both ends of pyproject.toml's ranges. uv finds the two Pythons, or fetches them.
+test-ends: install
+	$(BIN)/pip install --quiet uv
+	$(call test_end,oldest,3.11,lowest-direct)
+	$(call test_end,newest,3.13,highest)
+
+define test_end
+	$(BIN)/uv venv --clear --python $(2) .venv/$(1)
+	$(BIN)/uv pip install --python .venv/$(1) --resolution $(3) --editable .
+	$(BIN)/uv pip install --python .venv/$(1) --editable '.[dev]'
+	.venv/$(1)/bin/pytest --numprocesses 2 --dist loadfile
+endef
 
 # The trainer's tests on CUDA. It installs nothing, so that it works on a node with no network.
 GPU_PYTHON := $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))

@@ -12,7 +12,7 @@ import pytest
 from bigfair import Recommender
 from bigfair.core.errors import InputError
 from bigfair.serve.arguments import keys_of, microseconds_now, microseconds_of
-from bigfair.serve.popularity import recent
+from bigfair.serve.popularity import observations, recent
 from bigfair.serve.popularity.counter import PopularityCounter
 from bigfair.serve.popularity.events import Event
 from bigfair.serve.popularity.observations import Observations
@@ -164,6 +164,7 @@ def test_memory_stops_growing_after_ten_days(monkeypatch):
                 [Event(each, time, True, each, each) for each in ids], microseconds_now()
             )
             counter.counts_at(time // 60_000_000)
+        observations._key_of_article.cache_clear()  # which has a fixed size, too large to fill here
         used[day] = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert used[35] < 1.1 * used[14]
