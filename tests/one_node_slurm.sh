@@ -6,6 +6,7 @@ set -euo pipefail
 folder=$1
 shift
 ip link set lo up
+ip address add 127.0.0.2/8 dev lo # With 127.0.0.1 alone, glibc tells Slurm that there is no IPv4.
 hostname localhost
 mkdir -p "$folder/state" "$folder/spool"
 export SLURM_CONF=$folder/slurm.conf
@@ -34,7 +35,10 @@ controller=$!
 slurmd -D >"$folder/node.log" 2>&1 &
 trap "kill $controller $!" EXIT
 
-until [[ $(sinfo --noheader --format %T) == idle ]]; do sleep 1; done
+until [[ $(sinfo --noheader --format %T) == idle ]]; do
+  kill -0 "$controller" # or it would wait for ever
+  sleep 1
+done
 job=$(sbatch --parsable --output "$folder/job.log" "$@")
 while [[ $(squeue --noheader --jobs "$job") ]]; do sleep 1; done
 scontrol show job "$job"

@@ -1,4 +1,4 @@
-"""spark-submit, with a standalone master and two workers on loopback, against local mode."""
+"""A standalone master with two workers, and a Connect server, on loopback and against local mode."""
 
 import contextlib
 import os
@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pyspark
@@ -51,6 +52,25 @@ def cluster(tmp_path):
         yield url, [daemon("worker.Worker", url, "-c", 1, "-d", tmp_path / f"w{n}") for n in (1, 2)]
 
 
+@pytest.fixture
+def connect():
+    pytest.importorskip("grpc_status", reason='it needs pip install "pyspark[connect]"')
+    settings = {
+        "spark.connect.grpc.binding.address": "127.0.0.1",
+        "spark.connect.grpc.binding.port": (port := free_port()),
+        "spark.sql.shuffle.partitions": 3,
+        "spark.ui.enabled": "false",
+    }
+    program = ["--class", "org.apache.spark.sql.connect.service.SparkConnectServer"]
+    flags = [f"--conf={name}={value}" for name, value in settings.items()]
+    server = start("spark-submit", *flags, *program, **LOOPBACK, PYSPARK_PYTHON=sys.executable)
+    try:
+        wait_for(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0)
+        yield f"sc://127.0.0.1:{port}"
+    finally:
+        stop(server)
+
+
 @pytest.fixture(scope="module")
 def events(tmp_path_factory, backbone):
     logs = tmp_path_factory.mktemp("events")
@@ -67,6 +87,11 @@ def events(tmp_path_factory, backbone):
         "--tokenizer",
         backbone,
     ]
+
+
+def files_of(dataset):
+    """They are named after their content, so this stands for every byte of them."""
+    return Dataset.open(dataset).manifest.model_copy(update={"ingestion": None})
 
 
 def submit(url, *arguments):
@@ -88,11 +113,18 @@ def test_a_cluster_that_loses_a_worker_gives_what_local_mode_gives(cluster, even
     stop(workers[0])
     finish(job)
     bigfair(*events, "--out", tmp_path / "local")
-    there, here = (Dataset.open(tmp_path / name).manifest for name in ("cluster", "local"))
-    # Files are named after their content, so this compares every byte of them.
-    assert there.model_copy(update={"ingestion": None}) == here.model_copy(
-        update={"ingestion": None}
-    )
+    assert files_of(tmp_path / "cluster") == files_of(tmp_path / "local")
+
+
+def test_connect_gives_what_local_mode_gives_and_needs_no_java(connect, events, runs, tmp_path):
+    def through_connect(*arguments):
+        return finish(start("bigfair", *arguments, "--master", connect, JAVA_HOME="/nowhere"))
+
+    evaluate = ["evaluate", *runs, "--json"]
+    assert through_connect(*evaluate).json() == bigfair(*evaluate).json()
+    through_connect(*events, "--out", tmp_path / "connect")
+    bigfair(*events, "--out", tmp_path / "local")
+    assert files_of(tmp_path / "connect") == files_of(tmp_path / "local")
 
 
 def test_a_killed_driver_leaves_the_previous_dataset_whole(cluster, events, tmp_path):
