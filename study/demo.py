@@ -17,18 +17,18 @@ END_OF_THE_LOGS = "2019-11-16"
 
 
 def demo_commands(out: Path) -> list[list[str]]:
-    names = ("logs", "dataset", "plain", "popularity", "report", "model")
-    logs, dataset, plain, remedied, report, model = (str(out / name) for name in names)
+    names = ("logs", "dataset", "plain", "mended", "report", "model")
+    logs, dataset, plain, mended, report, model = (str(out / name) for name in names)
     laptop = ["--preset", "laptop", "--epochs", "1"]
     return [
         ["simulate", "--out", logs, "--users", str(USERS), "--articles", str(ARTICLES)],
         ["etl", "mind", "--train", f"{logs}/train", "--test", f"{logs}/dev", "--out", dataset],
         ["train", dataset, "--out", plain, *laptop, "--drop-ratio", "0"],
-        ["train", dataset, "--out", remedied, *laptop, "--popularity"],
+        ["train", dataset, "--out", mended, *laptop, "--popularity"],
         ["score", plain],
-        ["score", remedied],
-        ["evaluate", plain, remedied, "--out", report],
-        ["export", remedied, "--out", model],
+        ["score", mended],
+        ["evaluate", plain, mended, "--out", report],
+        ["export", mended, "--out", model],
         ["recommend", model, "--top", "3"],
     ]
 

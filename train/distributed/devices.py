@@ -14,8 +14,8 @@ from bigfair.core.errors import InputError
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 _REMEDY = (
-    "Install a torch build for it: V100s need the CUDA 12.6 build (cu126), as docs/cluster.md "
-    "shows.\nTo use the CPU instead, set CUDA_VISIBLE_DEVICES to nothing."
+    "Install a torch build for it. For V100s that is torch 2.9.1, or a CUDA 12.6 build (cu126) of "
+    "a newer one.\nTo use the CPU instead, set CUDA_VISIBLE_DEVICES to nothing."
 )
 
 
