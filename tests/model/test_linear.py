@@ -36,7 +36,7 @@ def test_computing_the_activation_again_changes_no_gradient(activation, autocast
     torch.manual_seed(0)
     layer, upstream = ActivatedLinear(activation, 13, 7), torch.randn(3, 5, 7)
     inputs = torch.randn(3, 5, 13, dtype=torch.float16 if autocast else None, requires_grad=True)
-    with torch.autocast("cpu", torch.float16, autocast):
+    with torch.autocast("cpu", torch.float16, autocast, cache_enabled=False):
         outputs = layer(inputs), F.linear(activation(inputs), layer.weight, layer.bias)
     ours, expected = (
         (output, *torch.autograd.grad((output * upstream).sum(), [inputs, *layer.parameters()]))
