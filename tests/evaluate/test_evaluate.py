@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import numpy as np
@@ -76,6 +77,7 @@ def test_spark_gives_the_very_figures_of_this_process(runs):
     assert bigfair(*command, "--master", "local[2]").json() == bigfair(*command).json()
 
 
+@pytest.mark.skipif("SPARK_REMOTE" in os.environ, reason="Connect needs no Java here")
 def test_little_data_needs_no_java_and_more_does(runs, monkeypatch):
     monkeypatch.setenv("JAVA_HOME", "/nowhere")
     bigfair("evaluate", *runs)
