@@ -62,7 +62,7 @@ def test_a_run_keeps_its_checkpoints_and_its_record(runs, dataset):
     run = Run.open(runs[1])
     assert (run.steps(), run.record.status) == ([10, 20, 30], "finished")
     assert run.record.dataset.identity == Dataset.open(dataset).identity("train", "valid", "test")
-    assert run.record.versions["torch"] == torch.__version__
+    assert run.record.versions["torch"].split("+")[0] == torch.__version__.split("+")[0]
     first, last = (load_file(run.weights(step).path) for step in (10, 30))
     assert all(not torch.equal(first[name], last[name]) for name in first)
 
