@@ -26,6 +26,8 @@ from bigfair.store import tables
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(sys.executable).parent
 
+without_connect = pytest.mark.skipif("SPARK_REMOTE" in os.environ, reason="Connect needs no Java")
+
 NEWS = [
     ["N1", "sports", "football", "Quarterback wins the playoff game"],
     ["N2", "food", "recipes", '"Best" pasta recipe, says the chef'],

@@ -4,7 +4,7 @@ from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 from bigfair.core.console import print_table
-from support import ROOT, bigfair, finish, mind_folder, start
+from support import ROOT, bigfair, finish, mind_folder, start, without_connect
 
 
 def test_help_imports_no_heavy_library():
@@ -18,6 +18,7 @@ def test_the_launchers_flag_is_accepted_before_the_command(dataset):
     assert bigfair("--local_rank=0", "stats", dataset, "--json").json()["news"] == 600
 
 
+@without_connect
 def test_a_missing_java_says_what_to_install(tmp_path):
     outcome = finish(start("bigfair", "demo", "--out", tmp_path, JAVA_HOME=str(tmp_path)), status=2)
     assert "openjdk-17" in outcome.err

@@ -1,4 +1,3 @@
-import os
 import shutil
 
 import numpy as np
@@ -8,7 +7,7 @@ from sklearn.metrics import ndcg_score, roc_auc_score
 from bigfair.evaluate.counting import workers
 from bigfair.store import Dataset
 from bigfair.store.run import Run
-from support import bigfair, refused
+from support import bigfair, refused, without_connect
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +76,7 @@ def test_spark_gives_the_very_figures_of_this_process(runs):
     assert bigfair(*command, "--master", "local[2]").json() == bigfair(*command).json()
 
 
-@pytest.mark.skipif("SPARK_REMOTE" in os.environ, reason="Connect needs no Java here")
+@without_connect
 def test_little_data_needs_no_java_and_more_does(runs, monkeypatch):
     monkeypatch.setenv("JAVA_HOME", "/nowhere")
     bigfair("evaluate", *runs)
