@@ -32,8 +32,10 @@ def test_an_audit_needs_neither_spark_nor_java(tmp_path):
     run = environment(tmp_path, "audit")
     scores_table(users=200).to_csv(tmp_path / "scores.csv")
     run("audit", "--scores", tmp_path / "scores.csv", "--out", tmp_path / "report")
-    assert "Verdict" in (tmp_path / "report/report.html").read_text()
-    assert "is not installed here" in run("evaluate", tmp_path, status=2).err
+    assert "No decision" in (tmp_path / "report/report.html").read_text()
+    assert (
+        "is not installed here" in run("train", tmp_path, "--out", tmp_path / "run", status=2).err
+    )
 
 
 def test_the_spark_side_needs_no_torch(tmp_path, logs, backbone, runs):
