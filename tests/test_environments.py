@@ -33,9 +33,8 @@ def test_an_audit_needs_neither_spark_nor_java(tmp_path):
     scores_table(users=200).to_csv(tmp_path / "scores.csv")
     run("audit", "--scores", tmp_path / "scores.csv", "--out", tmp_path / "report")
     assert "No decision" in (tmp_path / "report/report.html").read_text()
-    assert (
-        "is not installed here" in run("train", tmp_path, "--out", tmp_path / "run", status=2).err
-    )
+    etl = ["etl", "mind", "--train", tmp_path, "--test", tmp_path, "--out", tmp_path / "dataset"]
+    assert "is not installed here" in run(*etl, status=2).err
 
 
 def test_the_spark_side_needs_no_torch(tmp_path, logs, backbone, runs):
