@@ -93,7 +93,8 @@ def test_a_killed_rank_ends_the_job_which_resumes_on_fewer_ranks(dataset, tiny_w
     train, run = ["train", dataset, *settings], tmp_path / "run"
     first, second = start_nodes(tmp_path, 1, *train, "--out", run)
     wait_for(lambda: logged_steps(run) > 12)
-    rank = psutil.Process(second.pid).children(recursive=True)[-1]
+    below = psutil.Process(second.pid).children(recursive=True)
+    rank = next(each for each in below if "--local_rank=0" in each.cmdline())
     os.kill(rank.pid, signal.SIGKILL)
     killed = time.monotonic()
     survivor = finish(first, status=1, timeout=60)
