@@ -24,7 +24,7 @@ def onednn_is_sound() -> bool:
         return False
 
 
-_PROCESSOR = getattr(torch.cpu, "get_capabilities", dict)()  # Older torch does not say.
+_PROCESSOR: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # if torch says
 # torch multiplies fp32 with MKL, which reaches half of oneDNN's speed on an AMD with AVX-512.
 _ONEDNN_IS_FASTER = (
     "AMD" in _PROCESSOR.get("cpu_name", "")
