@@ -131,7 +131,7 @@ def test_a_killed_driver_leaves_the_previous_dataset_whole(cluster, events, tmp_
     out = tmp_path / "dataset"
     bigfair(*events, "--out", out, "--until", "2019-11-13")
     before = contents_of(Dataset.open(out))
-    for folder in ("ingestion/histories", "impressions", "news"):
+    for folder in ("ingestion/histories", "impressions", "popularity"):
         written = {file: file.stat().st_mtime_ns for file in (out / folder).rglob("*")}
         job = submit(cluster[0], *events, "--out", out)
         wait_for(
