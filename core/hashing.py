@@ -1,9 +1,14 @@
 """Randomness as a pure function of keys, so that it survives a resume or a new partitioning."""
 
+import hashlib
+from collections.abc import Iterable
+
 import numpy as np
 import pyarrow as pa
 
 from bigfair.core.ragged import Array, as_array
+
+KEY_BITS = 61  # which leaves an int64 room for the kind of a report
 
 
 def mix(*keys: int | Array) -> Array:
@@ -30,3 +35,17 @@ def hash_text(texts: pa.Array | pa.ChunkedArray) -> Array:
     distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
     hashes: Array = pd.util.hash_array(distinct, categorize=False)[encoded.indices.to_numpy()]
     return hashes
+
+
+def key_of(text: str) -> int:
+    """A number that stands for an id in every process and release. Stored counts go by it."""
+    digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
+    return int.from_bytes(digest) >> (64 - KEY_BITS)
+
+
+def keys_of(ids: Iterable[str]) -> Array:
+    return np.fromiter(map(key_of, ids), np.int64)
+
+
+def digest_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -7,7 +7,7 @@ from bigfair.core.ragged import Array, Ragged
 HISTORY_LIMIT = 50
 
 
-def latest(histories: Ragged, clicks: int = HISTORY_LIMIT) -> Ragged:
+def latest(histories: Ragged, clicks: int | Array = HISTORY_LIMIT) -> Ragged:
     """Histories are oldest first."""
     return histories.where(histories.lengths[histories.rows] - histories.places <= clicks)
 

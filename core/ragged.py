@@ -1,5 +1,7 @@
 """Lists of unequal length as two flat arrays, so that no stage loops over rows in Python."""
 
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -40,6 +42,11 @@ class Ragged:
     lengths: Array
 
     @classmethod
+    def of(cls, rows: Sequence[Array]) -> "Ragged":
+        """From at least one row."""
+        return cls(np.concatenate(rows), np.array([len(row) for row in rows]))
+
+    @classmethod
     def from_arrow(cls, lists: pa.Array | pa.ChunkedArray) -> "Ragged":
         """A null list becomes an empty one."""
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
@@ -68,6 +75,10 @@ class Ragged:
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    def __iter__(self) -> Iterator[Array]:
+        bounds = itertools.accumulate(self.lengths.tolist(), initial=0)
+        return (self.values[start:end] for start, end in itertools.pairwise(bounds))
 
     @cached_property
     def starts(self) -> Array:

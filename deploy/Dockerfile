@@ -1,6 +1,9 @@
 # The service, without Spark or DeepSpeed. docs/service.md says how to build and run it.
 FROM python:3.11-slim
 
+# LightGBM needs OpenMP's library.
+RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 \
+    && rm -rf /var/lib/apt/lists/*
 WORKDIR /src
 COPY constraints.txt deploy/requirements-serve.txt ./
 # Add `transformers` for a backbone that runs on its modules.

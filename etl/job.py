@@ -12,14 +12,13 @@ from pyspark.sql import SparkSession
 from bigfair.core.errors import refuse_changes
 from bigfair.core.spark import spark_session, spark_work
 from bigfair.etl.settings import EtlSettings
-from bigfair.etl.sources.events import non_clicks
 from bigfair.etl.writing.catalogue import write_news
 from bigfair.etl.writing.health.alarm import leak_caveats, sound_alarm
 from bigfair.etl.writing.health.checks import Finding, findings_in
 from bigfair.etl.writing.parts import count_users
-from bigfair.etl.writing.popularity.job import add_popularity
 from bigfair.etl.writing.rejects import Ledger
 from bigfair.etl.writing.segments import with_added
+from bigfair.etl.writing.signals import add_signals, has_all_signals
 from bigfair.etl.writing.token_tables import Vocabulary, add_token_tables, tokenize_news
 from bigfair.etl.writing.vocabulary import build_word_tokenizer
 from bigfair.store.dataset import DATASET, STAGING, Dataset, manifests_in, publish
@@ -80,27 +79,15 @@ class Job:
         before = self._popularity
         return self.settings.delay_seconds(before.delay_seconds if before else None)
 
-    def _with_signals(self, parts: list[Part], articles: int) -> tuple[list[Part], Popularity]:
-        earlier = self.previous.manifest.caveats if self.previous else []
-        were_sampled = non_clicks.CAVEAT in (*earlier, *self.ledger.caveats)
-        return add_popularity(
-            self.spark,
-            self.location,
-            self.staging,
-            parts,
-            articles,
-            self._delay,
-            self._popularity,
-            were_sampled,
-        )
-
     def renew_popularity(self, dataset: Dataset) -> Dataset:
         """A new version with all signals, at the delay of the settings, unless this is one."""
         manifest, stored = dataset.manifest, dataset.manifest.popularity
-        if stored and stored.has_details and stored.delay_seconds == self._delay:
+        is_sampled = manifest.is_sampled
+        if stored and has_all_signals(stored, is_sampled) and stored.delay_seconds == self._delay:
             return dataset
-        articles = sum(file.rows for file in manifest.news)
-        parts, popularity = self._with_signals(manifest.parts, articles)
+        parts, popularity = add_signals(
+            self.spark, self.location, manifest.parts, self._delay, stored, is_sampled
+        )
         changes = {"version": manifest.version + 1, "parts": parts, "popularity": popularity}
         self.claim.confirm()
         return publish(self.location, manifest.model_copy(update=changes))
@@ -142,7 +129,10 @@ class Job:
         token_tables = earlier.token_tables if earlier else []
         # Later nights keep the first one's words, so that their runs can start from each other.
         vocabularies = self._with_words(news_files, anew=not earlier)
-        parts, popularity = self._with_signals(parts, news.num_rows)
+        is_sampled = bool(inputs.get("clicks_only"))
+        parts, popularity = add_signals(
+            self.spark, self.location, parts, self._delay, self._popularity, is_sampled
+        )
         manifest = Manifest(
             version=earlier.version + 1 if earlier else 1,
             settings=self._recorded(inputs),

@@ -17,6 +17,7 @@ EVENT_ROLES = (
     "impression_id",
     "clicked",
     "event",
+    "page",
     "title",
     "abstract",
     "category",

@@ -37,6 +37,7 @@ def tables_of(evaluation: Evaluation) -> list[Table]:
     return [
         tables.selected_table(evaluation),
         *tables.segment_tables(evaluation),
+        tables.signals_table(evaluation),
         tables.variety_table(evaluation),
         tables.history_table(evaluation),
         tables.what_if_table(evaluation),

@@ -172,6 +172,8 @@ class RunResult(BaseModel):
     gap: Difference
     held_out: HeldOut | None
     what_if: WhatIf | None
+    # What a ranker loses without each group of signals, by bucket, at the what-if curve's step.
+    signals: dict[str, dict[str, Difference]] = {}
     against_popularity: dict[str, Difference] | None  # by bucket, if a run uses it
     # These are at the selected checkpoint.
     segments: dict[str, list[SegmentValue]]
@@ -188,9 +190,8 @@ class RunResult(BaseModel):
             if drop_ratio and self.settings.get("drop_to_cold")
             else f"P = {drop_ratio:g}"
         )
-        return (
-            f"{self.name} ({thinning}{', popularity' if self.settings.get('popularity') else ''})"
-        )
+        extras = [name for name in ("ranker", "popularity") if self.settings.get(name)]
+        return f"{self.name} ({', '.join([thinning, *extras[:1]])})"
 
     @property
     def selection(self) -> str:

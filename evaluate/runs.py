@@ -23,16 +23,19 @@ from bigfair.evaluate.sources.stored import DetailedScores, PopularityScores, St
 from bigfair.evaluate.sources.survey import Survey
 from bigfair.evaluate.summary import summarize
 from bigfair.evaluate.totals import Totals
+from bigfair.signals.definitions import GROUPS, LANGUAGE_MODEL
 from bigfair.store import Dataset
 from bigfair.store.location import Location, Place
 from bigfair.store.row_groups import RowGroupIndex
 from bigfair.store.run import WHAT_IF_CLICKS, WHAT_IF_IMPRESSIONS, Run
 from bigfair.store.selection import Selection, best_checkpoint, default_step
 
-_EVALUATED, _VALIDATION, _WHAT_IF = "evaluated", "validation", "what if"
+_EVALUATED, _VALIDATION, _WHAT_IF, _WITHOUT = "evaluated", "validation", "what if", "without"
 _SEEN_BEFORE = "This is not the test split. Training or the choice of checkpoint may have seen it."
 
-_Table = tuple[int, str, int]  # a run's place, a kind, and a step or for what-if a number of clicks
+# A run's place, a kind, and a step, a number of clicks, or a place among `_GROUPS`.
+_Table = tuple[int, str, int]
+_GROUPS = (*GROUPS, LANGUAGE_MODEL)
 _POPULARITY: _Table = (-1, "popularity", 0)
 
 
@@ -115,7 +118,8 @@ def _selected(runs: Sequence[Run], selection: Selection) -> list[_Entry]:
 def _scored_impressions(runs: Sequence[Run], dataset: Dataset, rows: int) -> int:
     validated = sum(part.impressions.rows for part in dataset.parts("valid"))
     what_if = len(WHAT_IF_CLICKS) * min(rows, WHAT_IF_IMPRESSIONS)
-    return sum(len(run.steps()) * (rows + validated) + what_if for run in runs)
+    without = len(_GROUPS) * rows * sum(run.has_ranker for run in runs)
+    return without + sum(len(run.steps()) * (rows + validated) + what_if for run in runs)
 
 
 def _sources(entries: Sequence[_Entry], identity: str, reader: SplitReader) -> dict[_Table, Scores]:
@@ -140,7 +144,11 @@ def _sources(entries: Sequence[_Entry], identity: str, reader: SplitReader) -> d
                 sources[place, _WHAT_IF, clicks] = StoredScores(table)
         else:
             note(f"{run.location} has no what-if curve on this split. `bigfair score` adds it.")
-    if any(entry.run.uses_popularity for entry in entries):
+        for group, table in run.without_each(identity, default_step(run)).items():
+            if table.is_complete():
+                sources[place, _WITHOUT, _GROUPS.index(group)] = StoredScores(table)
+    has_signals = all(group.part.signals for group in reader.groups)
+    if has_signals and any(entry.run.uses_popularity for entry in entries):
         sources[_POPULARITY] = PopularityScores(reader.groups)
     return sources
 
@@ -159,13 +167,14 @@ def _model(name: str, place: int, entry: _Entry, counted: dict[_Table, Counted])
         validation=totals(_VALIDATION),
         settings=entry.run.record.settings,
         what_if=totals(_WHAT_IF),
+        without={_GROUPS[number]: each for number, each in totals(_WITHOUT).items()},
         what_if_step=default_step(entry.run),
     )
 
 
 def _caveats(runs: Sequence[Run], dataset: Dataset, split: str) -> list[str]:
     caveats = [_SEEN_BEFORE] if split != "test" else []
-    if any(run.uses_popularity for run in runs):
+    if dataset.manifest.popularity and any(run.uses_popularity for run in runs):
         caveats.append(dataset.popularity_caveat(split))
     notes = (f"{run.record.settings['model']}: {text}" for run in runs for text in run.record.notes)
     return [*caveats, *dict.fromkeys(notes)]

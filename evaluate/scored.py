@@ -21,7 +21,8 @@ class Scored:
     settings: Mapping[str, Any] = field(default_factory=dict)
     files: Sequence[str] = ()  # if each step came as one
     what_if: Mapping[int, Totals] = field(default_factory=dict)  # by the clicks that were left
-    what_if_step: int = 0
+    without: Mapping[str, Totals] = field(default_factory=dict)  # by the group that a ranker lacked
+    what_if_step: int = 0  # which both of those are of
 
     @classmethod
     def of_files(cls, names: Sequence[str], counted: Sequence[Counted]) -> "Scored":

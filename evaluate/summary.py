@@ -119,6 +119,10 @@ def _run_result(
         gap=difference(heavy.get(selected), cold.get(selected)),
         held_out=_held_out(model, cold, buckets),
         what_if=_what_if(model, buckets, audience),
+        signals={
+            group: _differences(model.totals[model.what_if_step], without, buckets)
+            for group, without in model.without.items()
+        },
         against_popularity=_differences(model.totals[selected], popularity, buckets)
         if popularity
         else None,

@@ -202,6 +202,21 @@ def what_if_table(evaluation: Evaluation) -> Table:
     )
 
 
+def signals_table(evaluation: Evaluation) -> Table:
+    """It has no rows unless the run that is judged has a ranker."""
+    return Table(
+        f"What each group of signals adds to {evaluation.candidate.name}'s AUC, given all the others",
+        ["Group", "Overall", "Heavy", "Cold"],
+        [
+            [
+                group.capitalize(),
+                *(with_interval(d.difference, d.interval, True) for d in gains.values()),
+            ]
+            for group, gains in evaluation.candidate.signals.items()
+        ],
+    )
+
+
 def history_table(evaluation: Evaluation) -> Table:
     by_run = [run.selected.by_history for run in evaluation.runs]
     return Table(

@@ -6,13 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from bigfair.core.errors import InputError
+from bigfair.core.spelling import plain_name
 
 ColumnNames = Mapping[str, Sequence[str]]  # for each role
-
-
-def plain_name(cell: str) -> str:
-    """A column's name with its spelling evened out: `User ID` and `user_id` are the same."""
-    return re.sub(r"[\W_]", "", cell).casefold()
 
 
 def words_of(name: str) -> list[str]:

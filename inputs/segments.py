@@ -6,11 +6,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
-from bigfair.inputs.roles import Header, places_of, plain_name, segment_role, suggestion
+from bigfair.core.spelling import plain_name
+from bigfair.inputs.roles import Header, places_of, segment_role, suggestion
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.values import ids_of, text_of
-
-MOST_SEGMENTS = 10
+from bigfair.signals.totals import MOST_SEGMENTS
 
 _NAMES_THAT_LOOK_MISSING = pa.array(["NA", "None"])  # a region, and a kind of subscription
 _FLAGS = pa.array(["true", "false"])

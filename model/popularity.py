@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bigfair.core.popularity import MIX_INPUTS, SIGNALS
+from bigfair.signals.columns import MIX_INPUTS, SIGNALS
 
 MixName = Literal["basic", "adaptive"]
 

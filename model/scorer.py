@@ -52,6 +52,11 @@ class Scorer:
     def appeal(self, inputs: Tensor) -> Tensor | None:
         return self.popularity.appeal(inputs) if self.popularity else None
 
+    def share_of_appeal(self, appeal: Tensor, clicks: Tensor) -> Tensor:
+        """What it adds to the scores of readers with so many clicks. The rest is their interest."""
+        assert self.popularity
+        return self.popularity.weights(clicks)[..., 1] * appeal
+
     def of_samples(self, readers: Readers, candidates: Tensor, appeal: Tensor | None) -> Tensor:
         """[views, samples, 5], from [samples, 5, size]. Each view has a reader for each sample."""
         views = (-1, len(candidates))

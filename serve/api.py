@@ -1,7 +1,7 @@
 """The functions behind the commands that make and use an exported model."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -96,6 +96,9 @@ def recommend(
     candidates: Iterable[str] | None = None,
     top: int = 10,
     user: str | None = None,
+    page: str | None = None,
+    context: Mapping[str, object] | None = None,
+    explain: bool = False,
     news: PathOrUri | None = None,
     popularity: PathOrUri | None = None,
     column: Columns = None,
@@ -110,7 +113,7 @@ def recommend(
     from bigfair.inputs.tables import refuse_unused_columns
     from bigfair.serve.arguments import as_ids
     from bigfair.serve.bulk import NEWS_ROLES, news_roles, read_articles
-    from bigfair.serve.popularity.given import COUNT_ROLES, DETAIL_ROLES, count_roles, read_counts
+    from bigfair.serve.given_counts import COUNT_ROLES, DETAIL_ROLES, count_roles, read_counts
     from bigfair.serve.recommender import Recommender
 
     names = parse_columns(column_pairs(column), [*NEWS_ROLES, *COUNT_ROLES[1:], *DETAIL_ROLES])
@@ -128,7 +131,9 @@ def recommend(
     if unknown := [each for each in clicks if each not in recommender]:
         warn(f"these clicks are left out, as the model has no such article: {', '.join(unknown)}")
     with warnings.catch_warnings(action="ignore"):
-        return recommender.recommend(clicks, candidates, top=top, user_id=user)
+        return recommender.recommend(
+            clicks, candidates, top=top, user_id=user, page=page, context=context, explain=explain
+        )
 
 
 def promote(

@@ -1,6 +1,5 @@
 """A caller's ids and times, in whatever container, as text and microseconds."""
 
-import hashlib
 import time
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
@@ -9,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from bigfair.core.errors import InputError
-from bigfair.core.ragged import Array
+from bigfair.core.spelling import plain_name
+from bigfair.signals.totals import MOST_SEGMENTS
 
 Time = datetime | str
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_KEY_BITS = 61  # which leaves an int64 room for the kind of a report
 _EXACT_BITS = {"float16": 11, "bfloat16": 8, "float32": 24, "float64": 53}
 _EXACT_BITS |= {"halffloat": 11, "float": 24}  # Arrow's names
 
@@ -69,6 +68,25 @@ def by_id(values: Mapping[str, Any] | None) -> dict[str, Any]:
     return {as_id(news_id): value for news_id, value in values.items()}
 
 
+def as_context(context: object) -> dict[str, str]:
+    """Segments' values, spelled as the ETL stores them. One without a value is left out."""
+    if is_missing(context):
+        return {}
+    if not isinstance(context, Mapping) or len(context) > MOST_SEGMENTS:
+        raise InputError(
+            f"the context is {context!r:.60}. Give the values of at most {MOST_SEGMENTS} segments, "
+            "as in {'device': 'phone'}."
+        )
+    spelled = {plain_name(str(name)): _segment_value(value) for name, value in context.items()}
+    return {name: value for name, value in spelled.items() if value}
+
+
+def _segment_value(value: object) -> str:
+    plain = _plain(value)
+    text = str(plain).strip() if isinstance(plain, bool | str) else as_optional_id(plain) or ""
+    return text.lower() if text.lower() in ("true", "false") else text
+
+
 def as_texts(texts: Iterable[object]) -> list[str | None]:
     listed = as_list(texts, "texts")
     return [each if isinstance(each, str) else as_optional_id(each) for each in listed]
@@ -91,16 +109,6 @@ def _plain(value: Any) -> Any:
 def _type_of(numbers: object) -> str:
     name = str(getattr(numbers, "dtype", getattr(numbers, "type", ""))).lower()
     return name.removeprefix("torch.").removesuffix("[pyarrow]")
-
-
-def key_of(text: str) -> int:
-    """A number that stands for an id in every process and release. Stored counts go by it."""
-    digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
-    return int.from_bytes(digest) >> (64 - _KEY_BITS)
-
-
-def keys_of(ids: Iterable[str]) -> Array:
-    return np.fromiter(map(key_of, ids), np.int64)
 
 
 def microseconds_of(moment: object) -> int:

@@ -7,13 +7,13 @@ from importlib.resources import files
 import torch
 from jinja2 import Environment, StrictUndefined
 
-from bigfair.core import popularity
 from bigfair.core.console import duration, note, points
 from bigfair.model.network import ManyVectorUserEncoder
 from bigfair.model.popularity import AdaptiveMix
 from bigfair.model.registry import build_network
 from bigfair.model.stored import read_weights, stored_architecture
 from bigfair.serve.folder import ModelRecord
+from bigfair.signals import facts, totals
 from bigfair.store import Dataset
 from bigfair.store.location import Location
 from bigfair.store.run import Run
@@ -35,11 +35,12 @@ def model_card(
     if dataset.has_labels("test") and tested.is_complete():
         results["Test"] = list(tested.aucs(threshold).values())
     caveats, mixing, delay = [*dataset.manifest.caveats, *run.record.notes], {}, None
-    if network.popularity:
+    if run.uses_popularity:
+        delay = duration(dataset.require_popularity().delay_seconds)
         caveats.append(dataset.popularity_caveat("test" if "Test" in results else "valid"))
+    if network.popularity:
         weights = network.popularity.weights(torch.tensor(_HISTORIES)).tolist()
         mixing = dict(zip(_HISTORIES, weights, strict=True))
-        delay = duration(dataset.require_popularity().delay_seconds)
     trust = []
     if isinstance(network.popularity, AdaptiveMix):
         trust = network.popularity.trust(torch.tensor(_HISTORIES)).tolist()
@@ -58,7 +59,10 @@ def model_card(
         has_many_interests=isinstance(network.user, ManyVectorUserEncoder),
         day=record.popularity_day,
         delay=delay,
-        formula=popularity,
+        facts=facts,
+        totals=totals,
+        ranker=run.forests() if run.has_ranker else None,
+        blend=run.blends(step).whole if run.has_ranker else None,
         settings=json.dumps(settings, indent=1).splitlines(),
     )
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +13,14 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from bigfair.core.hashing import keys_of
 from bigfair.core.histories import HISTORY_LIMIT
 from bigfair.core.ragged import Array
-from bigfair.serve.arguments import keys_of, time_at
+from bigfair.ranker.columns import numbers_of
+from bigfair.serve.arguments import time_at
 from bigfair.serve.encoders import Encoders
 from bigfair.serve.folder import NEWS_FILE, UNTITLED_FILE, ModelFolder
+from bigfair.signals.facts import lengths_of
 
 
 class Article(NamedTuple):
@@ -115,6 +119,27 @@ class Catalogue:
     def find(self, ids: Iterable[str]) -> Array:
         """Each id's row, or -1."""
         return np.fromiter(map(self._rows.get, ids, itertools.repeat(-1)), np.int64)
+
+    def rows_of_keys(self, keys: Array) -> Array:
+        """Of those that are articles'."""
+        if not len(keys):
+            return keys
+        rows = self._key_index.get_indexer(keys)
+        known: Array = rows[(rows >= 0) & self.has_article[rows]]
+        return known
+
+    @cached_property
+    def lengths(self) -> Array:
+        return lengths_of(self.columns.vectors)
+
+    @cached_property
+    def _key_index(self) -> pd.Index:
+        return pd.Index(self.columns.keys)
+
+    def category_numbers(self, known: Sequence[str]) -> Array:
+        """Each article's place among the known categories, or NaN."""
+        numbers: Array = numbers_of([*self._category_names, None], known)[self._category_codes]
+        return numbers
 
     def known_rows(self, ids: Iterable[str]) -> Array:
         rows = self.find(ids)

@@ -1,13 +1,15 @@
 """What a request lets be shown, and how it is picked. `Recommender.recommend` explains each."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import NamedTuple, TypedDict
 
 from bigfair.core.errors import InputError
 from bigfair.serve.arguments import as_ids, as_list
+
+MOST_EXPLAINED = 100  # Each takes about a millisecond.
 
 
 class Options(TypedDict, total=False):
@@ -18,6 +20,7 @@ class Options(TypedDict, total=False):
     skip_unknown: bool
     explore: float
     variety: float
+    explain: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,7 @@ class Choice:
     skip_unknown: bool
     explore: float
     variety: float
+    explain: bool
 
     @classmethod
     def of(
@@ -44,9 +48,14 @@ class Choice:
         skip_unknown: bool = False,
         explore: float = 0.0,
         variety: float = 0.0,
+        explain: bool = False,
     ) -> "Choice":
         if top is not None and not (isinstance(top, Integral) and top >= 1):
             raise InputError(f"top is {top!r:.60}. Ask for a whole number, at least 1.")
+        if explain and (top is None or top > MOST_EXPLAINED):
+            raise InputError(
+                f"explain is for at most {MOST_EXPLAINED} stories. Ask for a lower top."
+            )
         if max_age_hours is not None:
             _require_between("max_age_hours", max_age_hours, 0, math.inf)
         _require_between("explore", explore, 0, 1)
@@ -61,6 +70,7 @@ class Choice:
             skip_unknown=skip_unknown,
             explore=explore,
             variety=variety,
+            explain=explain,
         )
 
 
@@ -68,6 +78,8 @@ class Request(NamedTuple):
     history: list[str]
     user_id: str | None
     choice: Choice
+    page: str | None = None
+    context: Mapping[str, object] | None = None
 
 
 def _require_between(name: str, value: object, lowest: float, highest: float) -> None:

@@ -20,7 +20,7 @@ from bigfair.core.options import (
 from bigfair.serve import api
 
 if TYPE_CHECKING:
-    from bigfair.serve.ranking import Recommendation
+    from bigfair.serve.ranking import Ranking
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="An exported model's folder or URI.")
@@ -71,7 +71,7 @@ def embed(
 
 
 def recommend(
-    context: typer.Context,
+    call: typer.Context,
     model: ModelArgument,
     history: Annotated[str, option("Clicks, oldest first. By default none.", "ID,ID")] = "",
     candidates: Annotated[
@@ -79,6 +79,13 @@ def recommend(
     ] = None,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="How many to print.")] = 10,
     user: Annotated[str | None, option("The reader's id, which only LSTUR uses.", "ID")] = None,
+    page: Annotated[str | None, option("For a ranker, the article being read.", "ID")] = None,
+    context: Annotated[
+        list[str] | None, option("For a ranker, a segment's value. Repeat for more.", "NAME=VALUE")
+    ] = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Give each score by group of signals.")
+    ] = False,
     news: Annotated[str | None, option("New articles, as embed takes them.", "PATH")] = None,
     popularity: Annotated[
         str | None, option("A table of news_id, clicks, views and perhaps age_hours.", "PATH")
@@ -93,8 +100,11 @@ def recommend(
     shown = None if candidates is None else split_ids(candidates)
     if shown == []:
         raise InputError("--candidates names no id. Leave it out to rank the whole catalogue.")
-    options = dict(context.params)
-    options.update(history=split_ids(history), candidates=shown)
+    if unclear := [each for each in context or () if "=" not in each]:
+        raise InputError(f"--context is {unclear[0]!r}. Write it as device=phone.")
+    options = dict(call.params)
+    segments = dict(each.split("=", 1) for each in context or ())
+    options.update(history=split_ids(history), candidates=shown, context=segments)
     del options["as_json"]
     _print_ranking(api.recommend(**options), as_json)
 
@@ -163,11 +173,18 @@ def promote(
     say(promoted.folder)
 
 
-def _print_ranking(best: "list[Recommendation]", as_json: bool) -> None:
+def _print_ranking(best: "Ranking", as_json: bool) -> None:
     if as_json:
-        say(json.dumps({"recommendations": [each._asdict() for each in best]}, indent=1))
+        say(json.dumps({"recommendations": best.to_dicts()}, indent=1))
         return
     width = max((len(each.news_id) for each in best), default=0)
     for rank, (news_id, score, title) in enumerate(best, 1):
-        line = f"{rank:>3}  {news_id:<{width}}  {score:8.3f}  {title or ''}"
-        say("".join(sign if sign.isprintable() else " " for sign in line).rstrip())
+        _say_printable(f"{rank:>3}  {news_id:<{width}}  {score:8.3f}  {title or ''}")
+        if best.explanations:
+            groups, closest = best.explanations[rank - 1]
+            shares = ", ".join(f"{name} {share:+z.2f}" for name, share in groups.items())
+            _say_printable(f"     {shares}" + (f"; most like {closest}" if closest else ""))
+
+
+def _say_printable(line: str) -> None:
+    say("".join(sign if sign.isprintable() else " " for sign in line).rstrip())

@@ -8,12 +8,14 @@ import pyarrow.compute as pc
 
 from bigfair.core.console import Meter, note
 from bigfair.core.errors import refuse_changes
-from bigfair.core.popularity import USUAL_DELAY_SECONDS
+from bigfair.core.hashing import digest_of
 from bigfair.model.registry import find_model
 from bigfair.model.stored import read_weights, stored_architecture
+from bigfair.ranker.columns import audiences_of
 from bigfair.serve.bulk import NEWS_ROLES
 from bigfair.serve.card import model_card, write_card
 from bigfair.serve.encoders import Encoders, fastest_device, read_tokenizer
+from bigfair.serve.exported_counts import counter_state, midnight_counts, next_day
 from bigfair.serve.folder import (
     CARD_FILE,
     COUNTER_FILE,
@@ -21,19 +23,21 @@ from bigfair.serve.folder import (
     MODEL_FILE,
     NEWS_FILE,
     POPULARITY_FILE,
+    RANKER_FILE,
     UNTITLED_FILE,
     WEIGHTS_FILE,
     ModelFolder,
     ModelRecord,
-    digest_of,
     vector_column,
 )
 from bigfair.serve.merging import merged_architecture, merged_files
-from bigfair.serve.popularity.exported import counter_state, first_views, midnight_counts, next_day
+from bigfair.signals.stored import first_views
+from bigfair.signals.totals import USUAL_DELAY_SECONDS
 from bigfair.store import Dataset
 from bigfair.store.id_maps import IdMap
 from bigfair.store.location import Location
 from bigfair.store.manifest import EPOCH, SPLITS
+from bigfair.store.ranker import StoredRanker
 from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE, Run
 from bigfair.store.tables import TIME
 
@@ -52,10 +56,13 @@ def export_model(
         # A model of an earlier release is mended as it was, since that release may be serving it.
         is_older = earlier is not None and not earlier.digests
         if run.uses_popularity and not is_older:
-            copies[COUNTER_FILE] = counter_state(dataset)
+            audiences = audiences_of(run.forests().vocabulary) if run.has_ranker else []
+            copies[COUNTER_FILE] = counter_state(dataset, audiences)
         folder = ModelFolder(out, _record(run, step, dataset, copies, cold_threshold))
         card = model_card(folder.record, run, step, dataset, cold_threshold)
         if earlier:
+            version = {"format_version": earlier.format_version}
+            folder = ModelFolder(out, folder.record.model_copy(update=version))
             refuse_changes(out, earlier.source, folder.record.source)
             wanted = _damaged(folder, copies)
             note(
@@ -90,6 +97,7 @@ def _record(
             "checkpoint": step,
             "weights": digest_of(run.weights(step).read()),
             "dataset": dataset.identity(*SPLITS),
+            **({"ranker": digest_of(copies[RANKER_FILE])} if run.has_ranker else {}),
         },
         settings={name: value for name, value in run.record.settings.items() if name not in _PATHS},
         architecture=asdict(merged_architecture(stored_architecture(run.record.architecture))),
@@ -98,6 +106,7 @@ def _record(
         popularity_delay_seconds=(
             manifest.popularity.delay_seconds if manifest.popularity else USUAL_DELAY_SECONDS
         ),
+        signals=run.record.signals,
         cold_threshold=manifest.cold_threshold if cold_threshold is None else cold_threshold,
         digests={path: digest_of(content) for path, content in copies.items()},
     )
@@ -116,7 +125,12 @@ def _copies(run: Run, step: int) -> dict[str, bytes]:
         sources[file.path] = run.location / file.path
         IdMap.read(run.location, file)
     merged = merged_files(architecture, sources) if architecture.lora_rank else {}
-    return {path: merged.get(path) or file.read() for path, file in sources.items()}
+    copies = {path: merged.get(path) or file.read() for path, file in sources.items()}
+    if run.has_ranker:
+        forests, weights = run.forests(), run.blends(step).whole
+        ranker = StoredRanker(vocabulary=forests.vocabulary, forest=forests.whole, weights=weights)
+        copies[RANKER_FILE] = ranker.model_dump_json(indent=1).encode()
+    return copies
 
 
 def _table_names(folder: ModelFolder) -> list[str]:

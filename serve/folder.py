@@ -1,6 +1,5 @@
 """An exported model on disk: its files, and the record that is written after all of them."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from datetime import date
@@ -10,11 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bigfair.core.errors import InputError, unreadable
-from bigfair.core.popularity import USUAL_DELAY_SECONDS
+from bigfair.core.hashing import digest_of
 from bigfair.core.ragged import Array
 from bigfair.serve.production import promoted_to
+from bigfair.signals.totals import USUAL_DELAY_SECONDS
 from bigfair.store.location import Location, Place
 from bigfair.store.ownership import FolderKind
+from bigfair.store.ranker import StoredRanker
 from bigfair.store.records import Document
 from bigfair.store.run import RUN_FILE
 from bigfair.store.tables import TABLE_NAME, DataFile
@@ -25,11 +26,12 @@ NEWS_FILE = "news.parquet"
 UNTITLED_FILE = "untitled.parquet"  # apart, since no index should hold ids that have no article
 POPULARITY_FILE = "popularity.parquet"
 COUNTER_FILE = "counter.safetensors"
+RANKER_FILE = "ranker.json"
 CARD_FILE = "README.md"
 
 
 class ModelRecord(Document):
-    NEWEST_FORMAT = 2
+    NEWEST_FORMAT = 3
 
     format_version: int = NEWEST_FORMAT
     source: dict[str, Any]  # what it was exported from
@@ -38,6 +40,7 @@ class ModelRecord(Document):
     maps: dict[str, DataFile]
     popularity_day: date | None  # the counts are those at the start of this UTC day
     popularity_delay_seconds: int = USUAL_DELAY_SECONDS
+    signals: list[str] = []  # the names of the counted ones that it reads; formats 1 and 2 lack it
     cold_threshold: int = 5
     digests: dict[str, str] = {}  # of the files that have no checksums of their own
 
@@ -45,10 +48,6 @@ class ModelRecord(Document):
     def identity(self) -> str:
         """Equal for two exports of one checkpoint with the same news."""
         return digest_of(json.dumps(self.source, sort_keys=True).encode())
-
-
-def digest_of(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ class CheckedFile:
 MODEL = FolderKind(
     name="model",
     paths=(
-        r"model\.json|tokenizer\.json|README\.md",
+        r"(model|tokenizer|ranker)\.json|README\.md",
         r"(weights|frozen|counter)\.safetensors",
         r"(news|untitled|popularity)\.parquet",
         rf"maps/{TABLE_NAME}",
@@ -102,6 +101,11 @@ class ModelFolder:
 
     def file(self, name: str) -> CheckedFile:
         return CheckedFile(self.location / name, self.record.digests.get(name))
+
+    def ranker(self) -> StoredRanker | None:
+        if RANKER_FILE not in self.record.digests:
+            return None
+        return StoredRanker.model_validate_json(self.file(RANKER_FILE).read())
 
     def read(self, name: str) -> pa.Table:
         try:

@@ -1,22 +1,16 @@
 """One request's work: which articles may be shown, what each scores, and the best of them."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from bigfair.core.errors import InputError
-from bigfair.core.popularity import KINDS
 from bigfair.core.ragged import Array
-from bigfair.model.scorer import Readers
-from bigfair.serve.catalogue import Catalogue
+from bigfair.ranker.blend import NETWORK_ALONE, Ranker
 from bigfair.serve.choice import Choice
-from bigfair.serve.encoders import Encoders
-from bigfair.serve.popularity.table import CountTable, OwnCounts
+from bigfair.serve.scoring import Asked, Reader, Scoring
 from bigfair.serve.variety import VARIED_POOL, is_new_story, varied_order, with_chance_for
 
 _AT_ONCE = 32
@@ -30,69 +24,89 @@ class Recommendation(NamedTuple):
     title: str | None
 
 
+class Explanation(NamedTuple):
+    groups: dict[str, float]  # what each group of signals adds to the score
+    closest_click: str | None  # the article of the history that is most like this one
+
+
 class Ranking(list[Recommendation]):
-    """A list, best first. `unknown` has the clicks and candidates that the model does not know."""
+    """A list, best first.
+
+    Attributes:
+        unknown: The clicks and candidates that the model does not know.
+        explanations: With `explain`, one for each recommendation.
+    """
 
     def __init__(self, best: Iterable[Recommendation] = (), unknown: Iterable[str] = ()) -> None:
         super().__init__(best)
         self.unknown = list(dict.fromkeys(unknown))
+        self.explanations: list[Explanation] = []
+
+    def to_dicts(self) -> list[dict[str, object]]:
+        """As JSON gives them."""
+        listed = [each._asdict() for each in self]
+        for fields, explanation in zip(listed, self.explanations, strict=False):
+            fields["explanation"] = explanation._asdict()
+        return listed
 
 
-@dataclass(frozen=True)
-class Reader:
-    history: list[str]
-    user_id: str | None
-    own: OwnCounts
+class Lister:
+    """It makes lists from a catalogue and the counts of one moment. Times are in microseconds."""
 
-
-class Ranker:
-    """It holds a catalogue and the counts of one moment, and neither changes."""
-
-    def __init__(self, encoders: Encoders, catalogue: Catalogue, counts: CountTable) -> None:
-        self.catalogue = catalogue
-        self.counts = counts
-        self._encoders = encoders
-        self._scorer = encoders.scorer
-        self._appeal_of_all: Tensor | None = None  # for a reader who has met none of them today
+    def __init__(self, scoring: Scoring) -> None:
+        self.scoring, self.catalogue, self.counts = scoring, scoring.catalogue, scoring.counts
 
     @torch.inference_mode()
     def rank(self, requests: Sequence[tuple[Reader, Choice]], now: int) -> list[Ranking]:
-        """Several at once cost far less than each alone. `now` is in microseconds."""
+        """Several at once cost far less than each alone."""
         pieces = (requests[first : first + _AT_ONCE] for first in range(0, len(requests), _AT_ONCE))
         return [ranking for some in pieces for ranking in self._rank_some(some, now)]
 
     def _rank_some(self, requests: Sequence[tuple[Reader, Choice]], now: int) -> Iterator[Ranking]:
         readers, choices = zip(*requests, strict=True)
-        encoded, unknown_clicks = self.encoded(readers)
+        asked = self.scoring.ask(readers)
         rows, unknown = zip(*(self._eligible(*request, now) for request in requests), strict=True)
         # Those who ask for the whole catalogue are scored apart, with no copy of its vectors.
         named = [
             r if c.candidates is not None else r[:0] for r, c in zip(rows, choices, strict=True)
         ]
-        among_named = self._scores_of(named, encoded, [reader.own for reader in readers])
+        among_named = self.scoring.scores(asked, named, now)
         columns = self.catalogue.columns
-        for n, (reader, choice) in enumerate(requests):
+        for n, choice in enumerate(choices):
             scores = among_named[n]
             if choice.candidates is None:
-                scores = self._scores_of_all(encoded[n : n + 1], reader.own)[rows[n]]
+                scores = self.scoring.of_all(asked.only(n))[rows[n]]
             best = self._pick(rows[n], scores, choice, now)
             shown = rows[n][best]
             listed = columns.ids[shown], scores[best].tolist(), columns.titles[shown]
-            yield Ranking(map(Recommendation, *listed), unknown_clicks[n] + unknown[n])
+            ranking = Ranking(map(Recommendation, *listed), asked.unknown_clicks[n] + unknown[n])
+            if choice.explain and len(best):
+                ranking.explanations = self._explain(asked.only(n), rows[n], best, choice, now)
+            yield ranking
 
     @torch.inference_mode()
-    def score(self, reader: Reader, candidates: list[str]) -> tuple[Array, list[str]]:
+    def score(self, reader: Reader, candidates: list[str], now: int) -> tuple[Array, list[str]]:
         """Also the clicks that were left out."""
         rows, _ = self._rows_of(candidates, skip_unknown=False)
-        encoded, [unknown_clicks] = self.encoded([reader])
-        [scores] = self._scores_of([rows], encoded, [reader.own])
-        return scores, unknown_clicks
+        asked = self.scoring.ask([reader])
+        [scores] = self.scoring.scores(asked, [rows], now)
+        return scores, asked.unknown_clicks[0]
 
-    def encoded(self, readers: Sequence[Reader]) -> tuple[Readers, Sequence[list[str]]]:
-        """Their vectors, and each one's clicks that were left out."""
-        rows, unknown = zip(*(self.catalogue.fed(each.history) for each in readers), strict=True)
-        columns, user_ids = self.catalogue.columns, [each.user_id for each in readers]
-        return self._encoders.readers(columns.vectors, columns.per_news, rows, user_ids), unknown
+    def _explain(
+        self, asked: Asked, rows: Array, best: Array, choice: Choice, now: int
+    ) -> list[Explanation]:
+        ranker = self.scoring.model.ranker
+        if choice.candidates is None:
+            ranker, rows, best = Ranker(None, NETWORK_ALONE), rows[best], np.arange(len(best))
+        evidence = self.scoring.evidence(asked, [rows], now)
+        groups, ids = ranker.by_group(evidence, best), self.catalogue.columns.ids
+        return [
+            Explanation(
+                groups={name: float(shares[place]) for name, shares in groups.items()},
+                closest_click=ids[click] if click >= 0 else None,
+            )
+            for place, click in enumerate(evidence.likeness.closest_click[best])
+        ]
 
     def _eligible(self, reader: Reader, choice: Choice, now: int) -> tuple[Array, list[str]]:
         """The rows that pass the filters, and the candidates that are unknown."""
@@ -134,34 +148,6 @@ class Ranker:
         undated = np.isnan(hours)
         hours[undated] = self.counts.hours_since_first_view(columns.keys[rows[undated]])
         return hours
-
-    def _scores_of(
-        self, rows: Sequence[Array], readers: Readers, own: Sequence[OwnCounts]
-    ) -> list[Array]:
-        """Each reader's, for their own rows."""
-        columns = self.catalogue.columns
-        keys = [columns.keys[each] for each in rows]
-        own_counts = [counts.of(each) for counts, each in zip(own, keys, strict=True)]
-        appeal = self._appeal(np.concatenate(keys), np.concatenate(own_counts))
-        vectors = [torch.from_numpy(columns.vectors[each]) for each in rows]
-        scores = self._scorer.of_several(readers, vectors, appeal).numpy()
-        bounds = itertools.accumulate(map(len, rows), initial=0)
-        return [scores[start:end] for start, end in itertools.pairwise(bounds)]
-
-    def _scores_of_all(self, reader: Readers, own: OwnCounts) -> Array:
-        keys = self.catalogue.columns.keys
-        if self._appeal_of_all is None:
-            self._appeal_of_all = self._appeal(keys, np.zeros((len(keys), 2)))
-        scores = self._scorer.of_one(reader, self.catalogue.vectors, self._appeal_of_all).numpy()
-        if len(own.cells):
-            met = np.flatnonzero(np.isin(keys, own.cells // len(KINDS)))
-            [scores[met]] = self._scores_of([met], reader, [own])
-        return scores
-
-    def _appeal(self, keys: Array, own_counts: Array) -> Tensor | None:
-        if not self._scorer.popularity:
-            return None
-        return self._scorer.appeal(torch.from_numpy(self.counts.mix_inputs(keys, own_counts)))
 
     def _pick(self, rows: Array, scores: Array, choice: Choice, now: int) -> Array:
         """Places among `rows`, in the order to show them."""

@@ -9,11 +9,12 @@ from typing import Unpack
 import numpy as np
 
 from bigfair.core.errors import InputError
-from bigfair.core.popularity import MICROSECONDS_PER_MINUTE
+from bigfair.core.forks import fork_safe_lock
 from bigfair.core.ragged import Array
 from bigfair.model.registry import load_plugins
 from bigfair.serve.arguments import (
     Time,
+    as_context,
     as_id,
     as_ids,
     as_list,
@@ -27,16 +28,20 @@ from bigfair.serve.arguments import (
 from bigfair.serve.catalogue import Article, Catalogue, Columns
 from bigfair.serve.choice import Choice, Options, Request
 from bigfair.serve.encoders import Encoders, Texts
+from bigfair.serve.events import Events, as_events
+from bigfair.serve.exported_counts import read_exported
 from bigfair.serve.folder import ModelFolder
-from bigfair.serve.forks import fork_safe_lock
-from bigfair.serve.popularity.counter import PopularityCounter
-from bigfair.serve.popularity.events import Events, Receipt, as_events
-from bigfair.serve.popularity.exported import read_exported
-from bigfair.serve.popularity.given import Counts, Today, count_table, own_counts_in
-from bigfair.serve.popularity.observations import Observations
-from bigfair.serve.popularity.table import NO_OWN_COUNTS, CountTable
-from bigfair.serve.ranking import Ranker, Ranking, Reader
+from bigfair.serve.given_counts import Counts, Today, count_table, visit_in
+from bigfair.serve.ranking import Lister, Ranking
+from bigfair.serve.scoring import Model, Reader, Scoring
+from bigfair.signals.live.counter import PopularityCounter
+from bigfair.signals.live.observations import Observations, Receipt
+from bigfair.signals.live.table import CountTable
+from bigfair.signals.totals import MICROSECONDS_PER_MINUTE, MINUTES_PER_DAY
 from bigfair.store.location import Place
+from bigfair.store.manifest import EPOCH
+
+Context = Mapping[str, object]
 
 _USERS_AT_ONCE = 512
 
@@ -60,9 +65,13 @@ class Recommender:
         self._midnight_counts, exported = read_exported(folder)
         delay = folder.record.popularity_delay_seconds
         self.counter = PopularityCounter(exported, delay, Observations())
+        self._model = Model(self._encoders, folder.ranker())
+        if self._model.ranker.forest and (day := folder.record.popularity_day):
+            # Only the counter has each audience's counts.
+            self._midnight_counts = self.counter.counts_at((day - EPOCH).days * MINUTES_PER_DAY)
         self._given_counts: CountTable | None = None
         self._has_observed = False
-        self._ranker = Ranker(self._encoders, self._catalogue, self._midnight_counts)
+        self._lister = Lister(Scoring(self._model, self._catalogue, self._midnight_counts))
         self._updating = fork_safe_lock()
 
     @classmethod
@@ -87,6 +96,8 @@ class Recommender:
         user_id: str | None = None,
         today: Today | None = None,
         time: Time | None = None,
+        page: str | None = None,
+        context: Context | None = None,
         **options: Unpack[Options],
     ) -> Ranking:
         """The best candidates, best first. By default all articles but those of the history.
@@ -97,6 +108,8 @@ class Recommender:
             today: Instead, each id's own (views, clicks) from midnight, UTC, up to the delay.
             time: The moment whose counts and ages hold. By default now, but until `observe` is
                 called the counts stay those of the midnight after the export's last day.
+            page: For a ranker, the id of the article being read. None on any other page.
+            context: For a ranker, the reader's segments, as in {"device": "phone"}.
             exclude: Ids to leave out.
             categories: Only articles of these.
             max_age_hours: Only articles that were published, or first shown, no longer ago.
@@ -105,10 +118,13 @@ class Recommender:
             explore: The chance, from 0 to 1, that a new story with few views gets the third place.
             variety: From 0 to 1, how much to favour articles that are unlike each other and
                 little shown.
+            explain: Give the result's `explanations`: each score by group of signals, and the
+                past click that is closest to the story.
         """
         choice = Choice.of(candidates, top, **options)
-        ranker, now = self._ranker_at(time)
-        [ranking] = ranker.rank([(self._reader(history, user_id, today, now), choice)], now)
+        lister, now = self._lister_at(time)
+        reader = self._reader(now, history, user_id, page, context, today)
+        [ranking] = lister.rank([(reader, choice)], now)
         _warn_of(ranking.unknown and not choice.skip_unknown)
         return ranking
 
@@ -120,21 +136,23 @@ class Recommender:
         top: int | None = 10,
         user_ids: Iterable[str | None] | None = None,
         time: Time | None = None,
+        page: str | None = None,
+        context: Context | None = None,
         **options: Unpack[Options],
     ) -> list[Ranking]:
-        """What `recommend` gives each of these readers, from the same candidates."""
+        """What `recommend` gives each of these readers, from the same candidates and context."""
         choice = Choice.of(candidates, top, **options)
-        ranker, now = self._ranker_at(time)
-        readers = self._readers(histories, user_ids, now)
-        rankings = ranker.rank([(reader, choice) for reader in readers], now)
+        lister, now = self._lister_at(time)
+        readers = self._readers(now, histories, user_ids, page, context)
+        rankings = lister.rank([(reader, choice) for reader in readers], now)
         _warn_of(any(each.unknown for each in rankings) and not choice.skip_unknown)
         return rankings
 
     def rank(self, requests: Sequence[Request], time: Time | None) -> list[Ranking]:
         """For the service, whose readers each make a choice of their own."""
-        ranker, now = self._ranker_at(time)
-        readers = [self._reader(history, user_id, None, now) for history, user_id, _ in requests]
-        return ranker.rank(
+        lister, now = self._lister_at(time)
+        readers = [self._reader(now, r.history, r.user_id, r.page, r.context) for r in requests]
+        return lister.rank(
             [(r, each.choice) for r, each in zip(readers, requests, strict=True)], now
         )
 
@@ -146,11 +164,13 @@ class Recommender:
         user_id: str | None = None,
         today: Today | None = None,
         time: Time | None = None,
+        page: str | None = None,
+        context: Context | None = None,
     ) -> Array:
-        """The candidates' scores, in their order."""
-        ranker, now = self._ranker_at(time)
-        reader = self._reader(history, user_id, today, now)
-        scores, unknown_clicks = ranker.score(reader, as_ids(candidates))
+        """The candidates' scores, in their order. A ranker's depend on the others in the list."""
+        lister, now = self._lister_at(time)
+        reader = self._reader(now, history, user_id, page, context, today)
+        scores, unknown_clicks = lister.score(reader, as_ids(candidates), now)
         _warn_of(unknown_clicks)
         return scores
 
@@ -159,8 +179,8 @@ class Recommender:
 
         Args:
             events: One for each view, as mappings or as a pandas or Arrow table. Each has
-                `news_id`, `time` and `clicked`, and perhaps `user_id` and `impression_id`. With the
-                last, an event that comes again counts once.
+                `news_id`, `time` and `clicked`, and perhaps `user_id`, `page`, `context` and
+                `impression_id`. With the last, an event that comes again counts once.
         """
         receipt = self.counter.observe(as_events(events), microseconds_now())
         self._has_observed, self._given_counts = True, None
@@ -178,7 +198,7 @@ class Recommender:
         four halve in those times. An article without counts is one that nobody has seen. Those of
         an id that is not known yet apply once `add_news` brings it.
         """
-        if not self._encoders.scorer.popularity:
+        if not self.record.popularity_day:
             raise InputError("this model has no use for counts. Train one with --popularity.")
         self._given_counts = count_table(counts)
 
@@ -239,17 +259,17 @@ class Recommender:
 
         With `miner` it is the mean of the reader's interests, and only approximates that.
         """
-        ranker, now = self._ranker_at(None)
-        readers = self._readers(histories, user_ids, now)
+        lister, now = self._lister_at(None)
+        readers = self._readers(now, histories, user_ids)
         vectors = np.zeros((len(readers), self._encoders.size), np.float32)
         for first in range(0, len(readers), _USERS_AT_ONCE):
             some = slice(first, first + _USERS_AT_ONCE)
-            encoded, unknown_clicks = ranker.encoded(readers[some])
-            vectors[some] = self._encoders.scorer.user_vectors(encoded).numpy()
-            _warn_of(any(unknown_clicks))
+            asked = lister.scoring.ask(readers[some])
+            vectors[some] = self._encoders.scorer.user_vectors(asked.encoded).numpy()
+            _warn_of(any(asked.unknown_clicks))
         return vectors
 
-    def _ranker_at(self, time: Time | None) -> tuple[Ranker, int]:
+    def _lister_at(self, time: Time | None) -> tuple[Lister, int]:
         """And the moment, in microseconds."""
         now = microseconds_now() if time is None else microseconds_of(time)
         if self._given_counts:
@@ -258,31 +278,37 @@ class Recommender:
             counts = self.counter.counts_at(now // MICROSECONDS_PER_MINUTE)
         else:
             counts = self._midnight_counts
-        ranker, catalogue = self._ranker, self._catalogue
-        if ranker.counts is not counts or ranker.catalogue is not catalogue:
-            ranker = self._ranker = Ranker(self._encoders, catalogue, counts)
-        return ranker, now
+        lister, catalogue = self._lister, self._catalogue
+        if lister.counts is not counts or lister.catalogue is not catalogue:
+            lister = self._lister = Lister(Scoring(self._model, catalogue, counts))
+        return lister, now
 
     def _reader(
-        self, history: Iterable[str], user_id: object, today: Today | None, now: int
+        self,
+        now: int,
+        history: Iterable[str],
+        user_id: object,
+        page: object,
+        context: Context | None,
+        today: Today | None = None,
     ) -> Reader:
         user = as_optional_id(user_id)
-        if today is not None:
-            own = own_counts_in(today)
-        elif user:
-            own = self.counter.observed.own_counts(user, now // MICROSECONDS_PER_MINUTE)
-        else:
-            own = NO_OWN_COUNTS
-        return Reader(as_ids(history), user, own)
+        visit = self.counter.observed.visit(user, now) if today is None else visit_in(today)
+        return Reader(as_ids(history), user, visit, as_optional_id(page), as_context(context))
 
     def _readers(
-        self, histories: Iterable[Iterable[str]], user_ids: Iterable[object] | None, now: int
+        self,
+        now: int,
+        histories: Iterable[Iterable[str]],
+        user_ids: Iterable[object] | None,
+        page: object = None,
+        context: Context | None = None,
     ) -> list[Reader]:
         listed = as_list(histories, "histories")
         users = [None] * len(listed) if user_ids is None else as_list(user_ids, "user ids")
         if len(users) != len(listed):
             raise InputError(f"there are {len(listed)} histories, but {len(users)} user ids.")
-        return [self._reader(*each, None, now) for each in zip(listed, users, strict=True)]
+        return [self._reader(now, *each, page, context) for each in zip(listed, users, strict=True)]
 
     def _published(self, news_id: str, given: Time | None) -> int | None:
         if not is_missing(given):

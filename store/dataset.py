@@ -25,6 +25,7 @@ DATA_FOLDERS = (
     "impressions",
     "samples",
     "segments",
+    "pages",
     "popularity",
     "ingestion",
     "rejected",
@@ -43,8 +44,8 @@ DATASET = FolderKind(
     paths=(
         r"manifest\.json",
         VERSION_PATH,
-        rf"(news|rejected|ingestion/[a-z_]+|popularity/totals)/{tables.TABLE_NAME}",
-        rf"(impressions|samples|segments|popularity)/{_DAY}/{tables.TABLE_NAME}",
+        rf"(news|rejected|ingestion/[a-z_]+|popularity/(totals|reports))/{tables.TABLE_NAME}",
+        rf"(impressions|samples|segments|pages|popularity)/{_DAY}/{tables.TABLE_NAME}",
         rf"tokens/[0-9a-f]{{16}}/(tokenizer\.json|{tables.TABLE_NAME})",
         # A job of the first release that was killed may have left its `staging`.
         rf"(\.bigfair-)?staging/reports/{tables.TABLE_NAME}",

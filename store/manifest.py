@@ -9,6 +9,7 @@ from bigfair.store.tables import DataFile
 
 EPOCH = date(1970, 1, 1)
 SPLITS = ("train", "valid", "test")
+MOST_IMPRESSIONS_IN_A_PART = 100_000
 WORDS = "words"  # the name of the token table that the small models read
 
 
@@ -26,6 +27,7 @@ class HealthCounts(Record):
     clicks_in_history: int
     controls: int  # each impression's first non-click
     controls_in_history: int
+    lone_rereads: int = 0  # the clicks in their history that have no non-click beside them
 
 
 class Part(Record):
@@ -44,6 +46,7 @@ class Part(Record):
     signals: DataFile | None = None
     sample_signals: DataFile | None = None
     segments: DataFile | None = None
+    pages: DataFile | None = None  # the id of the article being read, or null on any other page
     waits: DataFile | None = None  # if some views or clicks came after their impression began
     longest_wait_seconds: int = 0
     shown: bool = True  # A benchmark may ask for rankings that nobody saw.
@@ -53,9 +56,20 @@ class Part(Record):
     def day_number(self) -> int:
         return (self.day - EPOCH).days
 
+    @property
+    def rereads(self) -> int:
+        return self.health.lone_rereads if self.health else 0
+
     def files(self) -> list[DataFile]:
-        beside = (self.signals, self.sample_signals, self.segments, self.waits)
+        beside = (self.signals, self.sample_signals, self.segments, self.pages, self.waits)
         return [file for file in (self.impressions, self.samples, *beside) if file]
+
+    def may_share_readers(self, other: "Part") -> bool:
+        """On one day. A reader's rows lie together, unless their splits differ or a part was full."""
+        is_same = self.impressions == other.impressions
+        are_apart = (self.split, self.shown) != (other.split, other.shown)
+        was_cut = MOST_IMPRESSIONS_IN_A_PART in (self.impressions.rows, other.impressions.rows)
+        return self.day == other.day and (is_same or are_apart or was_cut)
 
 
 class PopularityDay(Record):
@@ -67,6 +81,12 @@ class Popularity(Record):
     delay_seconds: int
     days: dict[int, PopularityDay]
     has_details: bool = False
+    # Formats 1 and 2 lack these two.
+    reports: dict[int, DataFile] = {}  # by the minute, also for what is reported after the last day
+    signals: list[str] = []  # the names of all that some part has
+
+    def files(self) -> list[DataFile]:
+        return [*(day.totals for day in self.days.values()), *self.reports.values()]
 
 
 class TokenFile(Record):
@@ -134,7 +154,7 @@ class SourceLog(Record):
 
 
 class Manifest(Document):
-    NEWEST_FORMAT = 2
+    NEWEST_FORMAT = 3
 
     format_version: int = NEWEST_FORMAT
     version: int
@@ -154,11 +174,16 @@ class Manifest(Document):
     ingestion: Ingestion | None = None
     popularity: Popularity | None = None
 
+    @property
+    def is_sampled(self) -> bool:
+        """Whether the log held clicks only, so that the non-clicks were drawn."""
+        return bool(self.settings.get("clicks_only"))
+
     def paths(self) -> set[str]:
         """Every file that this version needs."""
         files = [*self.news, *self.rejected_files]
         files += self.ingestion.files() if self.ingestion else []
         files += [entry.file for table in self.token_tables for entry in table.files]
         files += [file for part in self.parts for file in part.files()]
-        files += [day.totals for day in self.popularity.days.values()] if self.popularity else []
+        files += self.popularity.files() if self.popularity else []
         return {file.path for file in files} | {table.tokenizer_path for table in self.token_tables}

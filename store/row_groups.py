@@ -34,6 +34,12 @@ class RowGroup:
             stored = tables.read_group(self.root, self.part.segments, self.number)
         return tables.conformed(stored, pa.schema(dict.fromkeys(names, pa.string())))
 
+    def pages(self) -> pa.ChunkedArray | None:
+        """The id of the article being read, and null on any other page. None if the log lacked it."""
+        if not self.part.pages:
+            return None
+        return tables.read_group(self.root, self.part.pages, self.number)["page"]
+
 
 def row_groups(root: Location, parts: Sequence[Part]) -> list[RowGroup]:
     return [

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from bigfair.core.errors import InputError, unreadable
+from bigfair.core.hashing import digest_of
 from bigfair.store.dataset import Dataset
 from bigfair.store.location import Location, Place
 from bigfair.store.manifest import SPLITS
 from bigfair.store.ownership import FolderKind
+from bigfair.store.ranker import Blends, Forests
 from bigfair.store.records import Document, Record
 from bigfair.store.scores import ScoreTable
 from bigfair.store.tables import TABLE_NAME, DataFile
@@ -17,8 +19,11 @@ RUN_FILE = "run.json"
 TOKENIZER_FILE = "tokenizer.json"
 METRICS_FILE = "metrics.jsonl"
 FROZEN_FILE = "frozen.safetensors"
+FORESTS_FILE = "forests.json"
 WHAT_IF_CLICKS = (0, 1, 3, 5, 10, 20, 50)
 WHAT_IF_IMPRESSIONS = 100_000  # of a larger split; they give the curve to a fifth of a point
+
+_SCORE_TABLE = r"[0-9a-f]{16}(-latest-\d+|-without-[a-z-]+)?"
 
 
 class DatasetVersion(Record):
@@ -47,7 +52,7 @@ class Checkpoint(Record):
 
 
 class RunRecord(Document):
-    NEWEST_FORMAT = 2
+    NEWEST_FORMAT = 3
 
     format_version: int = NEWEST_FORMAT
     settings: dict[str, Any]
@@ -58,6 +63,8 @@ class RunRecord(Document):
     parameters: int | None = None  # tuned and frozen
     precision: str | None = None  # that it last trained in, where the settings may say `auto`
     maps: dict[str, DataFile] = {}  # the users and categories that have embeddings, in order
+    signals: list[str] = []  # the names of the counted ones that it reads; formats 1 and 2 lack it
+    forests_digest: str | None = None  # if it has a ranker
     notes: list[str] = []  # what a reader of its results must be told
     checkpoints: list[Checkpoint] = []
     status: Literal["unfinished", "finished", "stopped early"] = "unfinished"
@@ -70,12 +77,12 @@ def records_in(location: Location) -> Versions[RunRecord]:
 RUN = FolderKind(
     name="run",
     paths=(
-        r"run\.json|tokenizer\.json|frozen\.safetensors",
+        r"(run|tokenizer|forests)\.json|frozen\.safetensors",
         r"(versions/)?metrics\.jsonl",
         VERSION_PATH,
         rf"maps/{TABLE_NAME}",
-        r"checkpoints/step-\d+\.safetensors",
-        rf"scores/step-\d+/[0-9a-f]{{16}}(-latest-\d+)?/(scores\.json|parts/{TABLE_NAME})",
+        r"checkpoints/step-\d+\.(safetensors|blends\.json)",
+        rf"scores/step-\d+/{_SCORE_TABLE}/(scores\.json|parts/{TABLE_NAME})",
         r"states/step-\d+/(state\.json|\w+\.safetensors)",
         r"tensorboard/events\.out\.tfevents\.[^/]+",
     ),
@@ -102,7 +109,11 @@ class Run:
 
     @property
     def uses_popularity(self) -> bool:
-        return bool(self.record.settings.get("popularity"))
+        return bool(self.record.settings.get("popularity") or self.record.signals)
+
+    @property
+    def has_ranker(self) -> bool:
+        return self.record.forests_digest is not None
 
     def update(self, **changes: object) -> None:
         self.record = self.record.model_copy(update=changes)
@@ -114,7 +125,7 @@ class Run:
         kept = {f"step-{checkpoint.step}" for checkpoint in checkpoints}
         for folder in ("checkpoints", "scores"):
             paths = RUN.own_files(self.location, folder)
-            later = [p for p in paths if p.split("/")[1].removesuffix(".safetensors") not in kept]
+            later = [p for p in paths if p.split("/")[1].partition(".")[0] not in kept]
             RUN.remove(self.location, later)
 
     def steps(self) -> list[int]:
@@ -140,12 +151,33 @@ class Run:
     def weights(self, step: int) -> Location:
         return self.location / "checkpoints" / f"step-{step}.safetensors"
 
+    def forests(self) -> Forests:
+        """LightGBM may end the process on damaged trees, so they are checked first."""
+        file = self.location / FORESTS_FILE
+        if not file.is_file() or digest_of(file.read()) != self.record.forests_digest:
+            raise unreadable(file, "it is not as training wrote it")
+        return Forests.read(file)
+
+    def blends_file(self, step: int) -> Location:
+        return self.location / "checkpoints" / f"step-{step}.blends.json"
+
+    def blends(self, step: int) -> Blends:
+        return Blends.read(self.blends_file(step))
+
     def scores(self, split_identity: str, step: int) -> ScoreTable:
         return ScoreTable(self.location / "scores" / f"step-{step}" / split_identity)
 
     def what_if(self, split_identity: str, step: int) -> dict[int, ScoreTable]:
         """Heavy users' scores, by the number of latest clicks that they were left with."""
         return {n: self.scores(f"{split_identity}-latest-{n}", step) for n in WHAT_IF_CLICKS}
+
+    def without_each(self, split_identity: str, step: int) -> dict[str, ScoreTable]:
+        """The scores of its ranker, fitted without each group of signals in turn."""
+        groups = self.blends(step).without if self.has_ranker else {}
+        return {
+            group: self.scores(f"{split_identity}-without-{group.replace(' ', '-')}", step)
+            for group in groups
+        }
 
     def has_what_if(self, split_identity: str, step: int) -> bool:
         return all(table.is_complete() for table in self.what_if(split_identity, step).values())

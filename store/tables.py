@@ -126,11 +126,17 @@ def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.table(columns, schema.names).cast(schema)
 
 
-def read_beside(root: Location, file: DataFile, signals: DataFile | None, group: int) -> pa.Table:
-    """A row group, with the columns of its popularity signals if their file is given."""
+def read_beside(
+    root: Location,
+    file: DataFile,
+    signals: DataFile | None,
+    group: int,
+    columns: Sequence[str] | None = None,
+) -> pa.Table:
+    """A row group, with those of these columns that the file of its signals has, if that is given."""
     table = read_group(root, file, group)
     if signals:
-        beside = read_group(root, signals, group)
+        beside = read_group(root, signals, group, columns)
         for name in beside.column_names:
             table = table.append_column(name, beside[name])
     return table

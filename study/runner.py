@@ -14,7 +14,7 @@ from pathlib import Path
 from bigfair.core.console import duration, note, warn
 from bigfair.core.cpus import usable_cpus
 from bigfair.core.errors import BigfairError, InputError, refuse_changes
-from bigfair.core.signals import noting_termination
+from bigfair.core.termination import noting_termination
 from bigfair.core.tokenizer import BERT, fingerprint, load_tokenizer
 from bigfair.store import Dataset
 from bigfair.store.location import Location

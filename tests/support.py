@@ -19,8 +19,8 @@ import pandas as pd
 import pytest
 
 from bigfair import cli
-from bigfair.core.popularity import MIX_INPUTS
 from bigfair.etl.stats import dataset_stats
+from bigfair.signals.columns import MIX_INPUTS
 from bigfair.store import tables
 
 ROOT = Path(__file__).resolve().parents[1]

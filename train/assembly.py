@@ -139,7 +139,7 @@ def _stream(
         settings.seed,
         IdMap.of(run, "users"),
         settings.group_by_user,
-        settings.popularity,
+        architecture_of(run).popularity,
     )
 
 

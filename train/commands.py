@@ -28,7 +28,7 @@ ScoreConfig = Annotated[
 
 
 def train(
-    context: typer.Context,
+    call: typer.Context,
     dataset: DatasetArgument,
     out: Annotated[str, option("The run's folder or URI. An unfinished run resumes.", "RUN")],
     preset: Annotated[str | None, option("By default paper.", "paper|fast|laptop")] = None,
@@ -69,6 +69,12 @@ def train(
     popularity_mix: Annotated[
         str | None, option("By default adaptive, or a stored run's own.", "adaptive|basic")
     ] = None,
+    ranker: Annotated[
+        bool | None, option("Rank by boosted trees over all signals, and the model's interest.")
+    ] = None,
+    context: Annotated[
+        list[str] | None, option("A segment that the ranker reads. Repeat for more.", "SEGMENT")
+    ] = None,
     last_days: Annotated[int | None, option("Train only on the latest N training days.")] = None,
     refit: Annotated[
         bool | None, option("Train on the validation and test days too, with no validation.")
@@ -108,7 +114,8 @@ def train(
     local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = -1,
 ) -> None:
     """Train a recommender with BigFair, alone or under deepspeed or torchrun."""
-    options = {name: value for name, value in context.params.items() if name != "local_rank"}
+    options = {name: value for name, value in call.params.items() if name != "local_rank"}
+    options["context"] = context or None
     _print_once(api.train(**options).ending())
 
 

@@ -92,6 +92,7 @@ def _step_to_resume(location: Location, dataset: Dataset, settings: TrainSetting
             "Restore that from a copy, or choose another --out."
         )
     days_to_train_on(dataset, settings).require_samples()
+    settings = settings.with_mix_for_ranker(dataset.manifest)
     if settings.popularity:
         dataset.require_popularity()
     try:

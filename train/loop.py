@@ -10,7 +10,7 @@ from safetensors.torch import save
 
 from bigfair.core.console import Meter, note, points, warn
 from bigfair.core.errors import BigfairError
-from bigfair.core.signals import noting_termination
+from bigfair.core.termination import noting_termination
 from bigfair.store.lock import Claim
 from bigfair.store.run import Run
 from bigfair.store.selection import best_checkpoint
@@ -18,7 +18,8 @@ from bigfair.train.data.batches import Window
 from bigfair.train.data.parcel import Parcel
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.schedule import Schedule, ScheduleSettings
-from bigfair.train.scoring.split_scorer import NonFiniteScores, SplitScorer, TitleEncoding
+from bigfair.train.scoring.split_scorer import SplitScorer, TitleEncoding
+from bigfair.train.scoring.vector_scorer import NonFiniteScores
 from bigfair.train.state.metrics_log import MetricsLogger
 from bigfair.train.state.states import Progress, States
 from bigfair.train.step.learner import Learner
@@ -150,6 +151,7 @@ class Trainer:
         step, weights = self.progress.step, self.learner.weights()
         try:
             scorer = self.validator.prepare(weights, self.encoding)
+            self.validator.blend(step, scorer)
             checkpoint = self.validator.score(step, scorer)
         except NonFiniteScores:
             raise self._diverged("in validation") from None

@@ -14,6 +14,7 @@ from bigfair.model.backbones.settings import BackboneSettings
 from bigfair.model.news.settings import NewsSettings
 from bigfair.model.registry import find_loss, find_model
 from bigfair.model.users.settings import UserSettings
+from bigfair.store.manifest import Manifest
 from bigfair.store.run import Run
 from bigfair.train.data.settings import StreamSettings
 from bigfair.train.distributed.settings import EngineSettings
@@ -43,8 +44,17 @@ class TrainSettings(
 
     def keeping_mix_of(self, stored: "TrainSettings") -> "TrainSettings":
         """Unless these name a popularity mix, a run that has begun keeps its own."""
-        mix = (self.popularity_mix or stored.popularity_mix) if self.popularity else None
-        return self.model_copy(update={"popularity_mix": mix})
+        has_mix = self.popularity or (self.ranker and stored.popularity)
+        mix = (self.popularity_mix or stored.popularity_mix) if has_mix else None
+        return self.model_copy(update={"popularity": has_mix, "popularity_mix": mix})
+
+    def with_mix_for_ranker(self, manifest: Manifest) -> "TrainSettings":
+        """Beside a popularity mix, the language model learns only what counts cannot tell.
+
+        The mix reads views, so it stays out where those were made up.
+        """
+        is_wanted = self.ranker and manifest.popularity is not None and not manifest.is_sampled
+        return self.model_copy(update={"popularity": self.popularity or is_wanted})
 
     def with_popularity_lr_for_batch(self) -> "TrainSettings":
         """The adaptive mix has as far to go in a large batch's fewer steps."""
@@ -141,8 +151,10 @@ def with_preset(preset: object, chosen: Mapping[str, Any]) -> TrainSettings:
         find_loss(term)
     if not settings.drop_ratio and (settings.drop_to_cold or settings.student_loss == "click"):
         warn("with drop_ratio 0 there is no student, so drop_to_cold and student_loss do nothing.")
-    if chosen.get("popularity_mix") and not settings.popularity:
+    if chosen.get("popularity_mix") and not (settings.popularity or settings.ranker):
         warn("without --popularity, popularity_mix does nothing.")
+    if chosen.get("context") and not settings.ranker:
+        raise InputError("--context names segments for the ranker. Add --ranker.")
     unused = unused_by(settings.model)
     if ignored := [name for name in unused if name in chosen]:
         warn(f"{settings.model} has no use for {', '.join(ignored)}.")

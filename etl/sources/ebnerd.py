@@ -19,7 +19,7 @@ from bigfair.etl.settings import EtlSettings
 from bigfair.etl.sources.impression_logs import LOG_ROWS, Log, build_from_logs, check_logs
 from bigfair.etl.writing.catalogue import NewsFile, read_articles
 from bigfair.etl.writing.rejects import MAX_CANDIDATES, TOO_MANY_CANDIDATES
-from bigfair.etl.writing.segments import packed_segments
+from bigfair.etl.writing.segments import packed_segments, pages_of
 from bigfair.inputs.archives import find_files
 from bigfair.inputs.files import NamedFile, list_files
 from bigfair.inputs.roles import Roles
@@ -43,8 +43,8 @@ _ARTICLES = Roles(
 )
 _BEHAVIORS = Roles(
     ("impression_id", "user_id", "time", "article_ids_inview"),
-    ("article_ids_clicked", "is_beyond_accuracy"),
-    {"time": ["impression_time"]},
+    ("article_ids_clicked", "is_beyond_accuracy", "page"),
+    {"time": ["impression_time"], "page": ["article_id"]},
 )
 _HISTORY = Roles(("user_id", "article_id_fixed"))
 _HISTORIES = pa.schema([LOG_ROWS.field(n) for n in ("user_id", "history", "earlier_clicks")])
@@ -183,4 +183,5 @@ def _impressions(split: str, rows: Rows, segments: Sequence[str]) -> pa.Table:
         reason=rows.reasons,
         content=rejected["content"].take(places),
         segments=packed_segments(rows, segments),
+        page=pages_of(rows),
     )

@@ -40,6 +40,7 @@ LOG_ROWS = pa.schema(
         "reason": pa.string(),
         "content": pa.string(),
         "segments": pa.string(),
+        "page": pa.string(),
     }
 )
 
@@ -49,9 +50,13 @@ _MICROSECONDS_PER_HOUR = 3_600 * 10**6
 
 
 def log_rows(rows: Sequence[tuple[object, ...]]) -> pa.Table:
-    """Of a log with no segments."""
+    """Of a log with no segments and no pages."""
     columns = [list(column) for column in zip(*rows, strict=True)]
-    return pa.table([*columns, [None] * len(rows)], LOG_ROWS) if rows else LOG_ROWS.empty_table()
+    return (
+        pa.table([*columns, *[[None] * len(rows)] * 2], LOG_ROWS)
+        if rows
+        else LOG_ROWS.empty_table()
+    )
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,9 @@ from bigfair.etl.writing.rejects import RECORDS
 from bigfair.etl.writing.segments import unpacked_segments
 from bigfair.store import tables
 from bigfair.store.location import Location
-from bigfair.store.manifest import EPOCH, SPLITS, Part
+from bigfair.store.manifest import EPOCH, MOST_IMPRESSIONS_IN_A_PART, SPLITS, Part
 
-IMPRESSIONS_PER_PART = 50_000
-_MOST_IN_A_PART = 2 * IMPRESSIONS_PER_PART
+IMPRESSIONS_PER_PART = MOST_IMPRESSIONS_IN_A_PART // 2
 MICROSECONDS_PER_DAY = 86_400 * 10**6
 
 _PART_KEY = ["split", "day", "shown", "bucket"]
@@ -64,24 +63,22 @@ def write_parts(
         for (split, day, shown, _), runs in itertools.groupby(
             _runs(batches), key=lambda run: run[0]
         ):
-            for table in _at_most(_MOST_IN_A_PART, (finish(rows) for _, rows in runs)):
+            for table in _at_most(MOST_IMPRESSIONS_IN_A_PART, (finish(rows) for _, rows in runs)):
                 part = _write_part(location, table, split, day, split in splits_with_samples)
                 more = {"shown": shown, "health": count_for_health(table, has_article)}
                 if segments:
                     values = unpacked_segments(table["segments"], segments)
                     more["segments"] = tables.write_table(location, f"segments/{part.day}", values)
+                if table["page"].null_count < len(table):
+                    pages = pa.table(
+                        {"page": pc.if_else(pc.equal(table["page"], ""), None, table["page"])}
+                    )
+                    more["pages"] = tables.write_table(location, f"pages/{part.day}", pages)
                 yield pa.table({"json": [part.model_copy(update=more).model_dump_json()]})
 
     written = map_tables(arranged, write, RECORDS).collect()
     parts = [Part.model_validate_json(row["json"]) for row in written]
     return sorted(parts, key=lambda part: (part.day, part.impressions.path))
-
-
-def may_share_readers(one: Part, other: Part) -> bool:
-    """On one day. A reader's rows lie together, unless their splits differ or a part was full."""
-    apart = (one.split, one.shown) != (other.split, other.shown)
-    was_cut = _MOST_IN_A_PART in (one.impressions.rows, other.impressions.rows)
-    return one.day == other.day and (one.impressions == other.impressions or apart or was_cut)
 
 
 def _runs(batches: Iterator[pa.Table]) -> Iterator[tuple[tuple[str, int, bool, int], pa.Table]]:
@@ -112,7 +109,9 @@ def impression_table(
     labels: pa.Array,
     cold_threshold: int,
 ) -> pa.Table:
-    """Impressions as they are stored, and their packed segments.
+    """Impressions as they are stored, with their packed segments and their page.
+
+    A page is an article's id, empty on any other page, and null if the log does not say.
 
     They are tagged by their history's length before its cut.
     """
@@ -127,7 +126,8 @@ def impression_table(
         "labels": labels,
         "source_row": rows["source_row"],
     }
-    return pa.table(columns).cast(tables.IMPRESSIONS).append_column("segments", rows["segments"])
+    stored = pa.table(columns).cast(tables.IMPRESSIONS)
+    return stored.append_column("segments", rows["segments"]).append_column("page", rows["page"])
 
 
 def sample_places(impressions: pa.Table) -> tuple[Array, Array, Ragged]:

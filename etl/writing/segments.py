@@ -1,4 +1,4 @@
-"""An impression's segments travel through a job as one text, which Spark moves cheaply."""
+"""An impression's context. Its segments travel through a job as one text, which Spark moves cheaply."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.segments import segment_names, segment_values
+from bigfair.inputs.values import ids_of
 
 _SEPARATOR = "\x1f"
 
@@ -30,3 +31,10 @@ def unpacked_segments(packed: pa.ChunkedArray, segments: Sequence[str]) -> pa.Ta
     lists = pc.split_pattern(filled, _SEPARATOR)
     values = (pc.list_element(lists, place) for place in range(len(segments)))
     return pa.table([pc.if_else(pc.equal(each, ""), None, each) for each in values], segments)
+
+
+def pages_of(rows: Rows) -> pa.Array:
+    """The id of the article being read. It is empty on any other page, and null with no column."""
+    if "page" not in rows.table.column_names:
+        return pa.nulls(len(rows), pa.string())
+    return ids_of(rows, "page").fill_null("")

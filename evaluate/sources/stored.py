@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from bigfair.core.popularity import SIGNALS, unpack_signals
 from bigfair.core.ragged import Array, Ragged
 from bigfair.evaluate.counting.shown import BASICS, basics_of
 from bigfair.evaluate.sources.split import SplitReader
+from bigfair.signals.columns import stored_signals
 from bigfair.store import tables
 from bigfair.store.row_groups import RowGroup, RowGroupIndex
 from bigfair.store.scores import ScoreTable
@@ -57,5 +57,5 @@ class PopularityScores:
     def read(self, piece: RowGroup) -> Iterator[tuple[pa.Table, Array]]:
         assert piece.part.signals
         stored = tables.read_group(piece.root, piece.part.signals, piece.number, ["signals"])
-        rates = unpack_signals(stored["signals"])[:, SIGNALS.index("click rate")]
+        rates = stored_signals(stored, [])["click rate"]
         yield pa.table(basics_of(piece.read(tables.SCORE_KEYS)), BASICS), rates.astype(np.float32)

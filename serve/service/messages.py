@@ -3,7 +3,18 @@
 from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    StringConstraints,
+)
+
+from bigfair.signals.totals import MOST_SEGMENTS
 
 MOST_BODY_BYTES = 4 * 2**20
 MOST_IDS = 10_000  # in a history, among candidates, or to exclude
@@ -32,6 +43,10 @@ Id = (
 Ids = Annotated[list[Id], Field(max_length=MOST_IDS, fail_fast=True)]
 OptionalId = Id | Literal[""] | None
 Time = Annotated[datetime, BeforeValidator(_from_iso_text)]
+Context = Annotated[
+    dict[Name, Name | StrictBool | StrictInt | StrictFloat | None],
+    Field(max_length=MOST_SEGMENTS, description="Segments' values, as in the log."),
+]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -51,12 +66,21 @@ class Question(_Body):
     skip_read: bool | None = Field(None, description="By default only without candidates.")
     explore: Share | None = Field(None, description="By default the service's --explore.")
     variety: Share | None = Field(None, description="By default the service's --variety.")
+    page: OptionalId = Field(None, description="The article being read, if any.")
+    context: Context | None = None
+    explain: bool = False
+
+
+class Explained(BaseModel):
+    groups: dict[str, float] = Field(description="What each group of signals adds to the score.")
+    closest_click: str | None
 
 
 class Recommended(BaseModel):
     news_id: str
     score: float
     title: str | None
+    explanation: Explained | None = None
 
 
 class Answer(BaseModel):
@@ -70,6 +94,8 @@ class View(_Body):
     clicked: bool
     user_id: OptionalId = None
     impression_id: OptionalId = None
+    page: OptionalId = None
+    context: Context | None = None
 
 
 class Views(_Body):

@@ -10,6 +10,7 @@ from starlette.concurrency import run_in_threadpool
 
 from bigfair.core.errors import InputError
 from bigfair.serve.arguments import (
+    as_context,
     as_ids,
     as_optional_id,
     microseconds_now,
@@ -17,7 +18,6 @@ from bigfair.serve.arguments import (
     time_at,
 )
 from bigfair.serve.choice import Choice, Request
-from bigfair.serve.popularity.events import Event
 from bigfair.serve.service import messages
 from bigfair.serve.service.batches import Batches
 from bigfair.serve.service.metrics import Metrics
@@ -25,6 +25,7 @@ from bigfair.serve.service.replica import Replica
 from bigfair.serve.service.settings import ServiceSettings
 from bigfair.serve.service.state import AddedArticle, Edits, Entry
 from bigfair.serve.service.watcher import ModelWatcher
+from bigfair.signals.live.observations import Event
 
 _AWAY: dict[int | str, dict[str, Any]] = {
     503: {"model": messages.Refusal, "description": "The state's store is away."}
@@ -65,14 +66,16 @@ class Routes:
             skip_unknown=True,
             explore=settings.explore if question.explore is None else question.explore,
             variety=settings.variety if question.variety is None else question.variety,
+            explain=question.explain,
         )
-        request = Request(as_ids(question.history), as_optional_id(question.user_id), choice)
+        user_id, page = as_optional_id(question.user_id), as_optional_id(question.page)
+        request = Request(as_ids(question.history), user_id, choice, page, question.context)
         ranking = await self._batches.rank(request, question.time)
         is_cold = len(question.history) <= model.folder.record.cold_threshold
         (self._metrics.cold_requests if is_cold else self._metrics.heavy_requests).inc()
         self._metrics.unknown_ids.inc(len(ranking.unknown))
         answer = {
-            "recommendations": [each._asdict() for each in ranking],
+            "recommendations": ranking.to_dicts(),
             "unknown": ranking.unknown,
         }
         return Response(to_json(answer), media_type="application/json")
@@ -86,6 +89,8 @@ class Routes:
                 clicked=each.clicked,
                 user_id=as_optional_id(each.user_id),
                 impression_id=as_optional_id(each.impression_id),
+                page=as_optional_id(each.page),
+                context=tuple(as_context(each.context).items()),
             )
             for each in views.events
         ]

@@ -15,7 +15,7 @@ from uvicorn.supervisors import Multiprocess
 
 from bigfair.core.console import note, say_error, warn
 from bigfair.core.errors import BigfairError, InputError
-from bigfair.core.signals import noting_termination
+from bigfair.core.termination import noting_termination
 from bigfair.serve.service.settings import TOKEN_VARIABLE, ServiceSettings, token
 
 _SECONDS_TO_FINISH_REQUESTS = 20

@@ -11,8 +11,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from bigfair.core.errors import InputError
-from bigfair.serve.popularity.events import Event
-from bigfair.serve.popularity.observations import Observations
+from bigfair.signals.live.observations import Event, Observations
 from bigfair.store.records import Document, Record
 
 MOST_ADDED = 100_000
@@ -30,6 +29,10 @@ class AddedArticle(Record):
 
 
 class _Stored(Document):
+    NEWEST_FORMAT = 2
+
+    format_version: int = NEWEST_FORMAT
+
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
         fields = json.loads(content)
@@ -80,7 +83,9 @@ class State:
     edits: Edits = field(default_factory=Edits)
 
     def to_bytes(self) -> bytes:
-        edits = np.frombuffer(self.edits.to_bytes(), np.uint8)  # which has the format's version
+        # The edits carry the snapshot's version, also if they were read from an older one.
+        versioned = self.edits.model_copy(update={"format_version": Edits.NEWEST_FORMAT})
+        edits = np.frombuffer(versioned.to_bytes(), np.uint8)
         return save({"edits": edits, **self.observations.to_arrays()})
 
     @classmethod

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from bigfair.core.errors import InputError
-from bigfair.core.popularity import DETAILS, SIGNALS
 from bigfair.etl.events import build_events
 from bigfair.etl.settings import EtlSettings
+from bigfair.signals.columns import DETAILS, SIGNALS
 from bigfair.store import Dataset
 from popularity_oracle import View, signals_at, views_of
 from support import bigfair, impressions_of, mind_folder, refused, tsv

@@ -10,7 +10,6 @@ import torch
 from safetensors.torch import load, save
 
 from bigfair import Recommender
-from bigfair.core.popularity import MIX_INPUTS
 from bigfair.core.ragged import Ragged
 from bigfair.model.architecture import Architecture
 from bigfair.model.backbones.transformer import TransformerShape
@@ -18,6 +17,7 @@ from bigfair.model.network import Histories
 from bigfair.model.packing import pack
 from bigfair.model.registry import BUILT_IN, USER_ENCODERS, build_network
 from bigfair.model.scorer import Scorer
+from bigfair.signals.columns import MIX_INPUTS
 from bigfair.store import Dataset
 from bigfair.store.run import Run
 from support import (

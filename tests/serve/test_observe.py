@@ -12,11 +12,10 @@ import pytest
 from bigfair import Recommender
 from bigfair.core.errors import InputError
 from bigfair.serve.arguments import keys_of, microseconds_now, microseconds_of
-from bigfair.serve.popularity import observations, recent
-from bigfair.serve.popularity.counter import PopularityCounter
-from bigfair.serve.popularity.events import Event
-from bigfair.serve.popularity.observations import Observations
-from bigfair.serve.popularity.tallies import Tallies
+from bigfair.signals.live import observations, recent
+from bigfair.signals.live.counter import PopularityCounter
+from bigfair.signals.live.observations import Event, Observations
+from bigfair.signals.live.tallies import Tallies
 from popularity_oracle import View, signals_at
 from replay import events_of
 from support import ROOT

@@ -9,7 +9,6 @@ import redis
 
 from bigfair.serve.arguments import microseconds_now, microseconds_of
 from bigfair.serve.folder import ModelFolder
-from bigfair.serve.popularity.events import Event
 from bigfair.serve.service import replica as replica_module
 from bigfair.serve.service import state
 from bigfair.serve.service.app import open_log
@@ -19,6 +18,7 @@ from bigfair.serve.service.replica import Replica
 from bigfair.serve.service.served import ServedModel
 from bigfair.serve.service.state import AddedArticle, Edits, Entry
 from bigfair.serve.service.watcher import first_model
+from bigfair.signals.live.observations import Event
 from live_service import Valkey
 from support import bigfair
 

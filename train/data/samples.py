@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from bigfair.core.hashing import mix, uniform
 from bigfair.core.histories import fed_history
-from bigfair.core.popularity import MIX_INPUTS, SIGNALS, stored_mix_inputs
 from bigfair.core.ragged import Array, Ragged, starts_of_runs
+from bigfair.signals.columns import MIX_INPUTS, SIGNALS, stored_mix_inputs
 
 if TYPE_CHECKING:
     from bigfair.store.id_maps import IdMap

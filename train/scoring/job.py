@@ -28,13 +28,13 @@ def score_run(
     settings: ScoreSettings,
     what_if: bool = False,
 ) -> Dataset:
-    """Score the wanted steps, and the selected one's what-if curve. Returns the dataset used."""
+    """Score the wanted steps, and what explains the selected one. Returns the dataset used."""
     with chatter_to_log(), cluster_failures(_IF_OUT_OF_MEMORY):
         architecture = architecture_of(run)
         ranks = join_ranks(settings.timeout_minutes)
         dataset = ranks.by_leader(lambda: run.dataset(dataset_place))
         dataset.require_impressions(split)
-        if architecture.popularity:
+        if architecture.popularity or (run.uses_popularity and dataset.manifest.popularity):
             note(dataset.popularity_caveat(split))
         identity, selected = dataset.identity(split), default_step(run)
         unscored, has_curve = ranks.by_leader(lambda: _stored_so_far(run, identity, wanted))
@@ -61,18 +61,22 @@ def score_run(
             ready = scorer.prepare(read_weights(run.weights(step)), encoding)
             if step in curve:
                 scorer.score_what_if(step, ready)
+                scorer.score_without_each(step, ready)
             if step in whole:
                 scorer.score(step, ready)
     return dataset
 
 
 def _stored_so_far(run: Run, identity: str, wanted: list[int]) -> tuple[list[int], bool]:
-    """The steps that lack sound scores, and whether there is a sound what-if curve."""
+    """The steps that lack sound scores, and whether the selected one has all its others."""
     selected = default_step(run)
-    curve = run.what_if(identity, selected).values()
-    for table in (*(run.scores(identity, step) for step in wanted), *curve):
+    others = [
+        *run.what_if(identity, selected).values(),
+        *run.without_each(identity, selected).values(),
+    ]
+    for table in (*(run.scores(identity, step) for step in wanted), *others):
         table.forget_if_damaged()
-    return run.unscored_steps(identity), run.has_what_if(identity, selected)
+    return run.unscored_steps(identity), all(table.is_complete() for table in others)
 
 
 def scoring_precision(run: Run, settings: ScoreSettings, device: torch.device) -> str:

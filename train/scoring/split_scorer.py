@@ -1,8 +1,8 @@
 """Scoring a split: each article is encoded once for each checkpoint, and ranks share the work."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from bigfair.core.console import Meter
-from bigfair.core.errors import BigfairError
 from bigfair.core.hashing import mix
 from bigfair.core.histories import latest
 from bigfair.core.metrics import METRICS
@@ -22,6 +21,7 @@ from bigfair.model.network import Network, NewsEncoder, Weights
 from bigfair.model.packing import PackedTitles
 from bigfair.model.stored import trained_network
 from bigfair.model.titles import Titles, blocks_of
+from bigfair.signals.columns import MIX_COLUMNS
 from bigfair.store import Dataset, tables
 from bigfair.store.id_maps import IdMap
 from bigfair.store.row_groups import RowGroup, row_groups
@@ -30,13 +30,12 @@ from bigfair.store.scores import ScoreTable
 from bigfair.train.data.batches import micro_batches_of
 from bigfair.train.data.parcel import Parcel
 from bigfair.train.distributed.ranks import Ranks
+from bigfair.train.scoring.run_ranker import RunRanker
 from bigfair.train.scoring.vector_scorer import VectorScorer
 from bigfair.train.state.runs import architecture_of
 from bigfair.train.step.frozen_cache import FrozenCache
 
-
-class NonFiniteScores(BigfairError):
-    pass
+_Scoring = Callable[[pa.Table], Array]
 
 
 @dataclass(frozen=True)
@@ -70,6 +69,7 @@ class SplitScorer:
         self._cold_threshold = dataset.manifest.cold_threshold
         self._users = IdMap.of(run, "users")
         self._groups = row_groups(dataset.location, dataset.parts(split))
+        self._ranker = RunRanker(run, dataset) if run.has_ranker else None
         self.impressions = sum(group.rows for group in self._groups)
 
     @cached_property
@@ -79,6 +79,8 @@ class SplitScorer:
         for group in self._own(self._groups):
             for lists in group.read(columns):
                 used[Ragged.from_arrow(lists).values] = True
+            if self._ranker:
+                used[self._ranker.reader.beside_the_lists(group)] = True
         return np.logical_or.reduce(self._ranks.gather(used))  # type: ignore[no-any-return]
 
     def prepare(self, weights: Weights, encoding: TitleEncoding) -> VectorScorer:
@@ -92,10 +94,16 @@ class SplitScorer:
         rows = np.cumsum(self.in_use) - 1
         return VectorScorer(network, vectors, rows, self._titles.has_article, self._users)
 
+    def blend(self, step: int, scorer: VectorScorer) -> None:
+        """On validation, store the weights that the ranker gives this checkpoint."""
+        if ranker := self._ranker:
+            self._ranks.by_leader(lambda: ranker.blend(scorer).write(self._run.blends_file(step)))
+
     def score(self, step: int, scorer: VectorScorer) -> Checkpoint:
         """Store a checkpoint's scores, and return its AUC on this split."""
         table = self._run.scores(self._identity, step)
-        return Checkpoint(step=step, **aucs_by_warmth(self._fill(table, scorer, self._groups)))
+        sums = self._fill(table, self._scoring(step, scorer), self._groups)
+        return Checkpoint(step=step, **aucs_by_warmth(sums))
 
     def score_what_if(self, step: int, scorer: VectorScorer) -> None:
         """Store the scores of heavy users who are left with only their latest few clicks."""
@@ -103,7 +111,24 @@ class SplitScorer:
         rows = np.array([group.rows for group in drawn])
         groups = drawn[: 1 + np.searchsorted(np.cumsum(rows), WHAT_IF_IMPRESSIONS)]
         for clicks, table in self._run.what_if(self._identity, step).items():
-            self._fill(table, scorer, groups, clicks)
+            self._fill(table, self._scoring(step, scorer), groups, clicks)
+
+    def score_without_each(self, step: int, scorer: VectorScorer) -> None:
+        """Store the scores of the rankers that each lack one group of signals."""
+        for without, table in self._run.without_each(self._identity, step).items():
+            self._fill(table, self._scoring(step, scorer, without), self._groups)
+
+    def _scoring(self, step: int, scorer: VectorScorer, without: str | None = None) -> _Scoring:
+        if not self._ranker:
+            return scorer.scores
+        return partial(self._ranker.scores, scorer, ranker=self._ranker.at(step, without))
+
+    def _read(self, group: RowGroup) -> pa.Table:
+        if self._ranker:
+            return self._ranker.reader.read(group)
+        signals = group.part.signals if self._run.uses_popularity else None
+        file = group.part.impressions
+        return tables.read_beside(self._root, file, signals, group.number, list(MIX_COLUMNS))
 
     def _own(self, items: Sequence[RowGroup]) -> Sequence[RowGroup]:
         return items[self._ranks.rank :: self._ranks.count]
@@ -126,7 +151,7 @@ class SplitScorer:
     def _fill(
         self,
         table: ScoreTable,
-        scorer: VectorScorer,
+        scoring: _Scoring,
         groups: Sequence[RowGroup],
         latest_clicks: int | None = None,
     ) -> Array:
@@ -136,13 +161,13 @@ class SplitScorer:
             files, sums = [], np.zeros((2, 1 + len(METRICS)), np.int64)
             with Meter(f"Scoring {self._split}, row group", len(self._own(groups))) as meter:
                 for done, group in enumerate(self._own(groups), 1):
-                    signals = group.part.signals if scorer.takes_signals else None
-                    file = group.part.impressions
-                    shown = tables.read_beside(self._root, file, signals, group.number)
+                    shown = self._read(group)
                     if latest_clicks is not None:
                         shown = _heavy_with_latest(latest_clicks, shown)
                     if shown.num_rows:
-                        scores = _finite(scorer.scores(shown), table)
+                        scores = Ragged(
+                            scoring(shown), Ragged.from_arrow(shown["candidates"]).lengths
+                        )
                         keys = shown.select(tables.SCORE_KEYS)
                         scored = keys.append_column("scores", scores.to_arrow())
                         files.append(table.add(scored))
@@ -162,9 +187,3 @@ def _heavy_with_latest(clicks: int, impressions: pa.Table) -> pa.Table:
     heavy = impressions.filter(pc.invert(impressions["cold"]))
     history = latest(Ragged.from_arrow(heavy["history"]), clicks).to_arrow()
     return heavy.set_column(heavy.column_names.index("history"), "history", history)
-
-
-def _finite(scores: Ragged, table: ScoreTable) -> Ragged:
-    if not np.isfinite(scores.values).all():
-        raise NonFiniteScores(f"{table.location}: the checkpoint's weights give non-finite scores.")
-    return scores

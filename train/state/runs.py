@@ -22,7 +22,8 @@ def architecture_of(run: Run) -> Architecture:
 
 
 def settings_of(run: Run) -> TrainSettings:
-    mix = architecture_of(run).popularity_mix if run.uses_popularity else None
+    architecture = architecture_of(run)
+    mix = architecture.popularity_mix if architecture.popularity else None
     return TrainSettings.model_validate(run.record.settings | {"popularity_mix": mix})
 
 

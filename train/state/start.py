@@ -10,16 +10,27 @@ from tokenizers import Tokenizer
 from bigfair import __version__
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
+from bigfair.core.hashing import digest_of
 from bigfair.core.tokenizer import BERT, fingerprint, load_tokenizer
 from bigfair.model.architecture import Architecture
 from bigfair.model.network import Weights
 from bigfair.model.registry import find_model
 from bigfair.model.stored import fixed_weights, fixed_weights_as_stored, read_weights
 from bigfair.model.titles import Titles
+from bigfair.ranker.growing import grow_forests
+from bigfair.ranker.impressions import vocabulary_of
+from bigfair.signals.columns import DETAILS, SIGNALS
 from bigfair.store import Dataset
 from bigfair.store.id_maps import write_map
 from bigfair.store.location import Location
-from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE, DatasetVersion, Run, RunRecord
+from bigfair.store.run import (
+    FORESTS_FILE,
+    FROZEN_FILE,
+    TOKENIZER_FILE,
+    DatasetVersion,
+    Run,
+    RunRecord,
+)
 from bigfair.store.selection import default_step
 from bigfair.store.tables import DataFile
 from bigfair.train.data.days import REFIT_NOTE, days_to_train_on
@@ -41,6 +52,8 @@ def start_run(
     location: Location, dataset: Dataset, settings: TrainSettings
 ) -> tuple[RunRecord, Weights]:
     """Write the parts of a run that never change, and return its record and first weights."""
+    if settings.ranker:
+        vocabulary_of(dataset, settings.context)  # A wrong name should not wait for the backbone.
     if settings.init_from:
         source = Run.open(settings.init_from)
         tokenizer = Tokenizer.from_buffer((source.location / TOKENIZER_FILE).read())
@@ -57,8 +70,15 @@ def start_run(
     for text in notes:
         note(text)
     _warn_if_without_details(dataset, start.architecture)
+    signals, forests_digest = _mix_signals(dataset, start.architecture), None
+    if settings.ranker:
+        forests = grow_forests(days_to_train_on(dataset, settings), settings.context, settings.seed)
+        forests.write(location / FORESTS_FILE)
+        forests_digest = digest_of((location / FORESTS_FILE).read())
+        signals = list(dict.fromkeys([*signals, *forests.vocabulary.counted]))
     versions = {"bigfair": __version__, "python": platform.python_version()}
-    libraries = [*_LIBRARIES, "peft"] if settings.lora_rank else _LIBRARIES
+    needed = {"peft": settings.lora_rank, "lightgbm": settings.ranker}
+    libraries = [*_LIBRARIES, *(name for name, is_needed in needed.items() if is_needed)]
     record = RunRecord(
         settings=settings.recorded(),
         architecture=asdict(start.architecture),
@@ -67,9 +87,18 @@ def start_run(
         versions=versions | {library: version(library) for library in libraries},
         parameters=sum(each.numel() for each in (*start.weights.values(), *start.frozen.values())),
         maps=start.maps,
+        signals=signals,
+        forests_digest=forests_digest,
         notes=notes,
     )
     return record, start.weights
+
+
+def _mix_signals(dataset: Dataset, architecture: Architecture) -> list[str]:
+    if not architecture.popularity:
+        return []
+    reads_details = architecture.has_adaptive_mix and dataset.require_popularity().has_details
+    return [*SIGNALS, *(DETAILS if reads_details else ())]
 
 
 def _warn_if_without_details(dataset: Dataset, architecture: Architecture) -> None:

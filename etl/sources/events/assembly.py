@@ -119,6 +119,7 @@ class Assembler:
             labels=labelled.to_bytes(np.int8),
             waits=rows.waits(Ragged(shown, sizes), clicks, times).to_bytes(np.int64),
             segments=heads["segments"],
+            page=heads["page"],
         ).filter(wanted & ~oversized)
 
         for place in np.flatnonzero(wanted & oversized):

@@ -19,7 +19,7 @@ from bigfair.etl.sources.events.event_types import EventTypes
 from bigfair.etl.sources.events.hidden_labels import LabelWatch
 from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY
 from bigfair.etl.writing.rejects import PREAMBLE, account_of
-from bigfair.etl.writing.segments import packed_segments
+from bigfair.etl.writing.segments import packed_segments, pages_of
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.times import UNREADABLE_TIME, times_of
 from bigfair.inputs.values import flags_of, ids_of
@@ -43,6 +43,7 @@ FRAGMENTS = pa.schema(
         "news_ids": pa.string(),
         "clicked": pa.binary(),
         "segments": pa.string(),
+        "page": pa.string(),
     }
 )
 # A reader ends with one row that holds what it counted.
@@ -105,7 +106,7 @@ class Reader:
         )
         columns = {"user_id": users, "impression_id": named, "time": times, "line": rows.lines}
         columns |= {"news_id": news, "clicked": clicked, "from_click_log": own_click}
-        columns["segments"] = packed_segments(rows, self.segments)
+        columns |= {"segments": packed_segments(rows, self.segments), "page": pages_of(rows)}
         events, sound = pa.table(columns), pc.and_(matters, rows.reasons.is_null())
         return rows, events if not sound.false_count else events.filter(sound), noted
 
@@ -162,6 +163,7 @@ class Reader:
             news_ids=pc.binary_join(news, ID_SEPARATOR),
             clicked=Ragged(events["clicked"].to_numpy(), np.diff(offsets)).to_bytes(np.int8),
             segments=first["segments"],
+            page=first["page"],
         )
 
 

@@ -32,6 +32,7 @@ TIMELINE = pa.schema(
         "labels": pa.binary(),
         "waits": pa.binary(),
         "segments": pa.string(),
+        "page": pa.string(),
         "report": pa.string(),
     }
 )

@@ -112,6 +112,7 @@ def build_events(
 
         articles = read_articles(logs.news.name, logs.news.batches(), job.ledger, time_format)
         known = stored_news(job)
+        logs = logs.with_pages_if_among(articles.articles, known)
         readers = logs.readers(job, calendar, before.settled)
         stamps = files_to_read(readers, before, calendar)
         if job.adds_segments:
@@ -130,7 +131,9 @@ def build_events(
             catalogue = _catalogue(job, logs, intake, articles, known)
             run = _Run(job, logs, calendar, before, seed, cleanup)
             parts, after = run.process(intake, catalogue)
-        job.ledger.caveats += [non_clicks.CAVEAT] if logs.clicks_only else []
+        if logs.clicks_only:
+            job.ledger.caveats.append(non_clicks.CAVEAT)
+            job.ledger.noted[non_clicks.REREADS] = sum(part.rereads for part in parts)
         job.ledger.caveats += [] if isinstance(events, DataFrame) else caveats_for(events)
         return job.publish(inputs, catalogue, parts, after)
 
@@ -263,7 +266,7 @@ class _Run:
 
     def _keep_open(self, fragments: DataFrame) -> list[DataFile]:
         """So that the next run does not depend on today's files still being there."""
-        content = [name for name in FRAGMENTS.names if name not in ("line", "segments")]
+        content = [name for name in FRAGMENTS.names if name not in ("line", "segments", "page")]
         # A fragment of a file that was read again must not pile up night after night.
         again = fragments.where("superseded").alias("old")
         fresh = fragments.where("not superseded")

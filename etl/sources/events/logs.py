@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.console import note, warn
@@ -23,10 +25,11 @@ from bigfair.inputs.roles import (
     Roles,
     is_matched,
     parse_columns,
+    places_of,
     refuse_unmatched,
 )
 from bigfair.inputs.times import check_time_format
-from bigfair.inputs.values import WHOLE_AS_FLOAT
+from bigfair.inputs.values import WHOLE_AS_FLOAT, ids_of
 from bigfair.store.location import Location
 
 _REQUIRED, _OPTIONAL = ("user_id", "news_id", "time"), ("impression_id", "clicked")
@@ -69,6 +72,8 @@ class Logs:
         event_roles = log
         if types.views or (types and clicks is None):
             event_roles = Roles([*_REQUIRED, "event"], _OPTIONAL, given)
+        if "page" in given:
+            event_roles = _with_page(event_roles)
         logs = cls(
             source_of(events, "events", replace(event_roles, segments=segments), out),
             None if clicks is None else source_of(clicks, "clicks", log, out),
@@ -82,6 +87,24 @@ class Logs:
         refuse_unmatched(given, logs._headers())
         logs._require_meaning_of_types()
         return logs._watching_for_labels()
+
+    def with_pages_if_among(self, *news: pa.Table | None) -> "Logs":
+        """A column `page` that was not named may be anything, such as a URL or a page's number."""
+        if "page" in self.events.roles or not places_of("page", self.events.head.names):
+            return self
+        events = replace(self.events, roles=_with_page(self.events.roles))
+        ids = pa.chunked_array(
+            [c for each in news if each for c in each["news_id"].chunks], "string"
+        )
+        with suppress(InputError):  # It holds lists or records, or there are two of them.
+            pages = ids_of(events.head, "page").drop_null()
+            if 2 * pc.is_in(pages, ids).true_count >= len(pages):
+                return replace(self, events=events)
+        note(
+            f"{self.events.name}: the column page is ignored, as most of its values are no news "
+            "ids. If it is the article being read, add --column page=page."
+        )
+        return self
 
     def _sources(self) -> list[Source]:
         return [each for each in (self.events, self.clicks, self.news) if each]
@@ -128,9 +151,13 @@ class Logs:
         return replace(self, events=reading(watch.watches), watch=watch)
 
     def settings(self) -> dict[str, object]:
-        """What must stay the same from night to night."""
+        """What must stay the same from night to night. A page may be named from any night on."""
         return {
-            "columns": {role: list(names) for role, names in self.events.roles.given.items()},
+            "columns": {
+                role: list(names)
+                for role, names in self.events.roles.given.items()
+                if role != "page"
+            },
             "clicks_only": self.clicks_only,
             "view_events": list(self.types.views) or None,
             "click_events": list(self.types.clicks) or None,
@@ -183,6 +210,10 @@ class Logs:
         for log in logs:
             refuse_if_hopeless(job, *log)
         return logs
+
+
+def _with_page(roles: Roles) -> Roles:
+    return replace(roles, optional=[*roles.optional, "page"])
 
 
 def _has(source: Source, role: str) -> bool:

@@ -1,6 +1,10 @@
 """For a log of clicks only: non-clicks, drawn once from the articles current at each click.
 
 An article is current if somebody clicked it earlier that day or in the seven days before.
+
+None is drawn from the reader's history. So a click that is in it, a re-read, would be the only
+such candidate, and heavy readers would seem easier to serve. A re-read gets no non-clicks: it stays
+in the history and the counts, and is neither trained on nor measured.
 """
 
 from collections.abc import Iterator, Mapping
@@ -26,6 +30,7 @@ CAVEAT = (
     "The log held clicks only, so its candidates were sampled: each click stands among up to "
     f"{NON_CLICKS} articles that were current then. Do not compare such AUC with that of real impressions."
 )
+REREADS = "clicks that were re-reads, and so are neither trained on nor measured"
 
 _WRITTEN = pa.schema({"day": pa.int32(), "json": pa.string()})
 _DRAWS = 4 * NON_CLICKS  # since draws repeat, and some are the user's own clicks
@@ -75,7 +80,8 @@ class NonClickSampler:
         drawn = self._draw(rows["time"].to_numpy(), keys)
         own = np.append(_pairs(clicks.rows, clicks.values), _pairs(past.rows, past.values))
         drawn = drawn.where(~np.isin(_pairs(clicks.rows[drawn.rows], drawn.values), own))
-        drawn = drawn.where(drawn.places < NON_CLICKS)
+        is_reread = np.isin(_pairs(clicks.rows, clicks.values), _pairs(past.rows, past.values))
+        drawn = drawn.where((drawn.places < NON_CLICKS) & ~is_reread[drawn.rows])
 
         # The click goes in a random place, or the order alone would give it away.
         at = drawn.starts + (uniform(keys) * (drawn.lengths + 1)).astype(np.int64)

@@ -110,10 +110,11 @@ def jumps(days: Sequence[Day]) -> Iterator[Finding]:
 def leaks(days: Sequence[Day], limit: float) -> Iterator[Finding]:
     """With few articles any candidate may be in a history, so non-clicks serve as the control."""
     for day in days:
-        if not day.counts or (share := day.share("clicks_in_history_share")) is None:
+        if not day.counts or not (compared := day.clicks - day.counts.lone_rereads):
             continue
+        share = (day.counts.clicks_in_history - day.counts.lone_rereads) / compared
         control = day.counts.controls_in_history / max(day.counts.controls, 1)
-        if share - control > limit + _chance(day.clicks):
+        if share - control > limit + _chance(compared):
             found = (
                 f"{share:.0%} of the clicks are already in their own history, and {control:.0%} "
                 "of the non-clicks. That leaks the answer: end each history before its impression"

@@ -14,6 +14,7 @@ def count_for_health(impressions: pa.Table, has_article: Array) -> HealthCounts:
     labelled = Ragged(shown.values[ranges(shown.starts, labels.lengths)], labels.lengths)
     clicks, non_clicks = labelled.where(labels.values > 0), labelled.where(labels.values == 0)
     controls = non_clicks.where(non_clicks.places == 0)
+    is_alone = non_clicks.lengths == 0
     return HealthCounts(
         candidates=len(shown.values),
         untitled_candidates=int((~has_article[shown.values]).sum()),
@@ -22,6 +23,7 @@ def count_for_health(impressions: pa.Table, has_article: Array) -> HealthCounts:
         clicks_in_history=_count_in_own_history(clicks, history),
         controls=len(controls.values),
         controls_in_history=_count_in_own_history(controls, history),
+        lone_rereads=_count_in_own_history(clicks.where(is_alone[clicks.rows]), history),
     )
 
 

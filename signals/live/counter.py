@@ -8,12 +8,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from bigfair.core.popularity import MINUTES_PER_DAY, REMEMBERED_DAYS, growth
-from bigfair.core.popularity_totals import Totals
-from bigfair.serve.popularity.events import Event, Receipt
-from bigfair.serve.popularity.observations import Observations
-from bigfair.serve.popularity.table import CountTable
-from bigfair.serve.popularity.tallies import NOTHING, Tallies, Tally, totals_of
+from bigfair.signals.live.observations import Event, Observations, Receipt
+from bigfair.signals.live.table import CountTable
+from bigfair.signals.live.tallies import NOTHING, Tallies, Tally, totals_of
+from bigfair.signals.totals import MINUTES_PER_DAY, REMEMBERED_DAYS, Totals, growth
 
 
 class PopularityCounter:
@@ -52,7 +50,7 @@ class PopularityCounter:
         with self.observed.lock:
             totals = Totals.joined([self._at_midnight(day), self._open_minutes(day, minute)])
             age_hours = (of_the_day - totals.first_minute) / 60
-            table = CountTable(totals.articles, totals.sums / growth(of_the_day), age_hours)
+            table = CountTable(totals.keys, totals.sums / growth(of_the_day), age_hours)
             self._table = minute, table
         return table
 

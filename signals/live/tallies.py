@@ -5,12 +5,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bigfair.core.popularity import KINDS, MINUTES_PER_DAY, REMEMBERED_DAYS
-from bigfair.core.popularity_totals import Totals
+from bigfair.core.hashing import KEY_BITS
 from bigfair.core.ragged import Array
+from bigfair.signals.totals import KINDS, MINUTES_PER_DAY, REMEMBERED_DAYS, Totals
 
 OPEN_DAYS = 3  # Yesterday and today, and tomorrow for what the delay carries past midnight.
 _CLOSED_DAYS = REMEMBERED_DAYS
+_STORED_TOTALS = ("articles", "first_minute", "sums")
+_SCATTERING = 0x9E3779B97F4A7C15
+
+
+def mask_of(audience: int) -> int:
+    """An article's key XOR this is its key within the audience. For everyone it is 0."""
+    return audience * _SCATTERING % (1 << KEY_BITS)
 
 
 def cell_of(key: int, kind: int) -> int:
@@ -119,15 +126,14 @@ class Tallies:
         minutes, cells, counts = _end_to_end(by_minute)
         arrays = {"open/minutes": minutes, "open/cells": cells, "open/counts": counts}
         for day, totals in self.closed_days.items():
-            arrays |= {f"closed/{day}/{name}": each for name, each in vars(totals).items()}
+            fields = zip(_STORED_TOTALS, vars(totals).values(), strict=True)
+            arrays |= {f"closed/{day}/{name}": each for name, each in fields}
         return arrays
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> "Tallies":
         tallies = cls.of(arrays["open/minutes"], arrays["open/cells"], arrays["open/counts"])
         for day in {name.split("/")[1] for name in arrays if name.startswith("closed/")}:
-            fields = (
-                arrays[f"closed/{day}/{name}"] for name in ("articles", "first_minute", "sums")
-            )
+            fields = (arrays[f"closed/{day}/{name}"] for name in _STORED_TOTALS)
             tallies.closed_days[int(day)] = Totals(*fields)
         return tallies

@@ -4,35 +4,67 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-from bigfair.core.popularity import (
+from bigfair.core.forks import fork_safe_lock
+from bigfair.core.hashing import key_of
+from bigfair.core.ragged import Array
+from bigfair.signals.live.recent import RecentReports
+from bigfair.signals.live.table import NO_VISIT, Visit, masks_of
+from bigfair.signals.live.tallies import Tallies, Tally, cell_of, mask_of
+from bigfair.signals.totals import (
     CLICK,
+    EVERYONE,
+    KINDS,
     MICROSECONDS_PER_MINUTE,
     MINUTES_PER_DAY,
+    MOST_CLICKS_OF_A_READER,
+    MOST_VIEWS_OF_A_READER,
+    ON_ARTICLE_PAGES,
     USUAL_DELAY_SECONDS,
     VIEW,
 )
-from bigfair.core.ragged import Array
-from bigfair.serve.arguments import key_of
-from bigfair.serve.forks import fork_safe_lock
-from bigfair.serve.popularity.events import Event, Receipt
-from bigfair.serve.popularity.recent import RecentReports
-from bigfair.serve.popularity.table import OwnCounts
-from bigfair.serve.popularity.tallies import Tallies, Tally, cell_of
+
+LEFT_OUT = ("repeated", "too_old", "in_the_future")
 
 _MINUTES_THAT_A_CLOCK_MAY_ERR = 60
 _MINUTES_THAT_AN_IMPRESSION_LASTS = 360  # As in the ETL, the same id then begins a new one.
+_MOST_OF_A_READER = {CLICK: MOST_CLICKS_OF_A_READER, VIEW: MOST_VIEWS_OF_A_READER}
 
 _key_of_article = lru_cache(2**15)(key_of)
+
+
+class Event(NamedTuple):
+    """One view of one article."""
+
+    news_id: str
+    microseconds: int
+    clicked: bool
+    user_id: str | None = None
+    impression_id: str | None = None
+    page: str | None = None  # the article that was being read
+    context: tuple[tuple[str, str], ...] = ()  # segments and their values
+
+
+@dataclass
+class Receipt:
+    """How many events were counted, and how many were left out for each reason."""
+
+    taken: int = 0
+    left_out: dict[str, int] = field(default_factory=lambda: dict.fromkeys(LEFT_OUT, 0))
 
 
 @dataclass
 class Observations:
     tallies: Tallies = field(default_factory=Tallies)
-    impressions: RecentReports = field(default_factory=RecentReports)  # to know a repeat
-    readers: RecentReports = field(default_factory=RecentReports)  # each one's, day by day
+    impressions: RecentReports = field(
+        default_factory=RecentReports
+    )  # by the minute, to know a repeat
+    readers: RecentReports = field(
+        default_factory=RecentReports
+    )  # by the microsecond, for each day
     delay: int = USUAL_DELAY_SECONDS  # from an event to its report
 
     def __post_init__(self) -> None:
@@ -49,17 +81,23 @@ class Observations:
         """Remember the events, and give their new reports by minute, for `tallies`."""
         receipt = Receipt()
         by_minute: dict[int, Counter[int]] = defaultdict(Counter)
-        by_reader: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
+        by_visit: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
+        so_far: dict[tuple[str, int], Counter[int]] = {}
         timely = self._timely(events, now, receipt)
         for event, cells in self._new_cells(timely, receipt):
-            minute = self._report_minute(event)
-            for cell in cells:
-                by_minute[minute][cell] += 1
-                if event.user_id:
-                    day = event.microseconds // MICROSECONDS_PER_MINUTE // MINUTES_PER_DAY
-                    by_reader[event.user_id, day].append((cell, minute))
-        for (user_id, day), reports in by_reader.items():
-            self.readers.add(_visit_key(user_id, day), reports)
+            if event.user_id:
+                visit = event.user_id, _day_of(event.microseconds)
+                if visit not in so_far:
+                    so_far[visit] = Counter(self.readers.of(_visit_key(*visit))[:, 0].tolist())
+                by_visit[visit] += [(cell, event.microseconds) for cell in cells]
+                cells = _within_bound(cells, so_far[visit])
+            masks = _masks_of(event.page is not None, event.context)
+            for key, kind in (divmod(cell, len(KINDS)) for cell in cells):
+                counts = by_minute[self._report_minute(event)]
+                for mask in masks:
+                    counts[cell_of(key ^ mask, kind)] += 1
+        for visit, reports in by_visit.items():
+            self.readers.add(_visit_key(*visit), reports)
         return {minute: _tally(counts) for minute, counts in by_minute.items()}, receipt
 
     def _report_minute(self, event: Event) -> int:
@@ -101,27 +139,48 @@ class Observations:
             if fresh:
                 self.impressions.add(impression, fresh)
 
-    def own_counts(self, user_id: str, minute: int) -> OwnCounts:
-        """What was reported before the minute, of the reader's events of its day."""
-        cells, minutes = self.readers.of(_visit_key(user_id, minute // MINUTES_PER_DAY)).T
-        return OwnCounts.of_reports(cells[minutes < minute])
+    def visit(self, user_id: str | None, now: int) -> Visit:
+        """What the reader has done earlier on this UTC day."""
+        if not user_id:
+            return NO_VISIT
+        cells, times = self.readers.of(_visit_key(user_id, _day_of(now))).T
+        return Visit.of(cells, times, now, self.delay)
 
     def to_arrays(self) -> dict[str, Array]:
         return {
             "delay": np.array([self.delay]),
             **self.tallies.to_arrays(),
             **self.impressions.to_arrays("impressions"),
-            **self.readers.to_arrays("readers"),
+            **self.readers.to_arrays("visits"),
         }
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> "Observations":
-        return cls(
-            Tallies.from_arrays(arrays),
-            RecentReports.from_arrays(arrays, "impressions"),
-            RecentReports.from_arrays(arrays, "readers"),
-            int(arrays["delay"][0]),
-        )
+        delay = int(arrays["delay"][0])
+        if "visits/keys" in arrays:
+            readers = RecentReports.from_arrays(arrays, "visits")
+        else:  # Format 1 kept only the minute of each report.
+            by_minute = RecentReports.from_arrays(arrays, "readers")
+            readers = by_minute.retimed(MICROSECONDS_PER_MINUTE, -delay * 10**6)
+        impressions = RecentReports.from_arrays(arrays, "impressions")
+        return cls(Tallies.from_arrays(arrays), impressions, readers, delay)
+
+
+def _within_bound(cells: list[int], so_far: Counter[int]) -> list[int]:
+    """Those that the reader may still add to everybody's counts."""
+    for cell in cells:
+        so_far[cell] += 1
+    return [cell for cell in cells if so_far[cell] <= _MOST_OF_A_READER[cell % len(KINDS)]]
+
+
+@lru_cache(2**12)
+def _masks_of(is_on_article: bool, context: tuple[tuple[str, str], ...]) -> list[int]:
+    audiences = [EVERYONE, ON_ARTICLE_PAGES] if is_on_article else [EVERYONE]
+    return [*map(mask_of, audiences), *masks_of(context).values()]
+
+
+def _day_of(microseconds: int) -> int:
+    return microseconds // MICROSECONDS_PER_MINUTE // MINUTES_PER_DAY
 
 
 def _cells(event: Event) -> list[int]:

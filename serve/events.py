@@ -1,11 +1,11 @@
 """Views and clicks, as a caller reports them."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from bigfair.core.errors import InputError
 from bigfair.serve.arguments import (
+    as_context,
     as_id,
     as_ids,
     as_list,
@@ -13,31 +13,12 @@ from bigfair.serve.arguments import (
     is_missing,
     microseconds_of,
 )
-
-LEFT_OUT = ("repeated", "too_old", "in_the_future")
+from bigfair.signals.live.observations import Event
 
 Events = Iterable[Mapping[str, Any]]
 
 _FLAGS = {"False": False, "0": False, "0.0": False, "True": True, "1": True, "1.0": True}
 _FORM = "Give each as {'news_id': 'N1', 'time': '2024-03-05T14:30:00Z', 'clicked': False}."
-
-
-class Event(NamedTuple):
-    """One view of one article."""
-
-    news_id: str
-    microseconds: int
-    clicked: bool
-    user_id: str | None = None
-    impression_id: str | None = None
-
-
-@dataclass
-class Receipt:
-    """How many events were counted, and how many were left out for each reason."""
-
-    taken: int = 0
-    left_out: dict[str, int] = field(default_factory=lambda: dict.fromkeys(LEFT_OUT, 0))
 
 
 def as_events(events: Any) -> list[Event]:
@@ -71,4 +52,6 @@ def _event(row: object) -> Event:
         clicked=clicked,
         user_id=as_optional_id(row.get("user_id")),
         impression_id=as_optional_id(row.get("impression_id")),
+        page=as_optional_id(row.get("page")),
+        context=tuple(as_context(row.get("context")).items()),
     )

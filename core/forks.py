@@ -1,10 +1,9 @@
 """Staying alive in a forked process, as under gunicorn's --preload or multiprocessing."""
 
 import os
+import sys
 import threading
 import weakref
-
-import torch
 
 _locks: weakref.WeakSet[threading.Lock] = weakref.WeakSet()
 _held: list[threading.Lock] = []
@@ -29,7 +28,8 @@ def _give_locks_back() -> None:
 
 def _begin_child() -> None:
     _give_locks_back()
-    torch.set_num_threads(1)  # OpenMP would wait for the parent's threads, which are not here.
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # OpenMP would wait for the parent's threads, which are not here.
 
 
 os.register_at_fork(

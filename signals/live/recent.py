@@ -11,7 +11,7 @@ from bigfair.core.ragged import Array
 MOST_BYTES = 64 * 2**20
 MOST_REPORTS_OF_ONE = 4_096  # More are a bot's, or come from an impression id that never changes.
 
-_REPORT = struct.Struct("<qq")  # a cell and a minute
+_REPORT = struct.Struct("<qq")  # a cell and a time
 _BYTES_OF_AN_ENTRY = 180  # what Python spends on a key, its links and an empty value
 
 
@@ -23,7 +23,7 @@ class RecentReports:
         self._bytes = 0
 
     def of(self, key: int) -> Array:
-        """[reports, 2]: each one's cell and minute, oldest first."""
+        """[reports, 2]: each one's cell and time, in the order of their arrival."""
         return np.frombuffer(self._packed.get(key, b""), "<i8").reshape(-1, 2)
 
     def add(self, key: int, reports: Iterable[tuple[int, int]]) -> None:
@@ -38,6 +38,13 @@ class RecentReports:
         while self._bytes > MOST_BYTES:
             _, forgotten = self._packed.popitem(last=False)
             self._bytes -= _BYTES_OF_AN_ENTRY + len(forgotten)
+
+    def retimed(self, factor: int, offset: int) -> "RecentReports":
+        """With each time in another unit."""
+        changed = RecentReports()
+        for key in self._packed:
+            changed.add(key, (self.of(key) * [1, factor] + [0, offset]).tolist())
+        return changed
 
     def to_arrays(self, name: str) -> dict[str, Array]:
         return {

@@ -8,7 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
-from bigfair.core.popularity import (
+from bigfair.core.hashing import keys_of
+from bigfair.inputs.numbers import numbers_of
+from bigfair.inputs.roles import ColumnNames, Roles
+from bigfair.inputs.tables import read_table_rows
+from bigfair.inputs.values import ids_of
+from bigfair.serve.arguments import as_ids
+from bigfair.signals.live.table import CountTable, Visit
+from bigfair.signals.totals import (
     CLICK,
     HALF_LIFE_HOURS,
     HALF_LIVES,
@@ -16,12 +23,6 @@ from bigfair.core.popularity import (
     SHORT_HALF_LIVES,
     VIEW,
 )
-from bigfair.inputs.numbers import numbers_of
-from bigfair.inputs.roles import ColumnNames, Roles
-from bigfair.inputs.tables import read_table_rows
-from bigfair.inputs.values import ids_of
-from bigfair.serve.arguments import as_ids, keys_of
-from bigfair.serve.popularity.table import CountTable, OwnCounts
 from bigfair.store.location import Place
 
 COUNT_ROLES = ("news_id", "clicks", "views", "age_hours")
@@ -46,16 +47,17 @@ def count_table(counts: Counts) -> CountTable:
     keys, order = np.unique(keys_of(as_ids(counts)), return_index=True)
     sums = np.zeros((len(rows), len(KINDS), len(HALF_LIVES)))
     sums[:, CLICK], sums[:, VIEW] = figures[:, [0, 3, 5]], figures[:, [1, 4, 6]]
-    return CountTable(keys, sums[order], figures[order, 2], any(detailed))
+    return CountTable(keys, sums[order], figures[order, 2], any(detailed), has_audiences=False)
 
 
-def own_counts_in(today: Today) -> OwnCounts:
+def visit_in(today: Today) -> Visit:
     if not isinstance(today, Mapping):
         raise InputError("today takes each id's (views, clicks), as in {'N1': (2, 0)}.")
     rows = [_checked("today's record", *each, (2,), "(views, clicks)") for each in today.items()]
-    cells = (keys_of(as_ids(today))[:, None] * len(KINDS) + [VIEW, CLICK]).ravel()
-    order = np.argsort(cells)
-    return OwnCounts(cells[order], np.append(0, np.ravel(rows)[order].cumsum()))
+    keys, order = np.unique(keys_of(as_ids(today)), return_index=True)
+    counts = np.reshape(rows, (-1, 2))[order]
+    seconds_since_view = np.where(counts[:, 0], np.nan, np.inf)
+    return Visit(keys, np.column_stack([counts, seconds_since_view, counts]), keys[:0])
 
 
 def _checked(

@@ -1,0 +1,180 @@
+"""The scores of some readers' candidates, from a catalogue and the counts of one moment."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bigfair.core.ragged import Array, Ragged
+from bigfair.core.spelling import plain_name
+from bigfair.model.scorer import Readers
+from bigfair.ranker.blend import NETWORK_ALONE, Evidence, Ranker
+from bigfair.ranker.columns import counted_in
+from bigfair.ranker.forest import Forest
+from bigfair.serve.catalogue import Catalogue
+from bigfair.serve.encoders import Encoders
+from bigfair.signals.definitions import count
+from bigfair.signals.facts import (
+    NO_ARTICLE,
+    UNKNOWN_ARTICLE,
+    UNKNOWN_PAGE,
+    Likeness,
+    Lists,
+    Past,
+)
+from bigfair.signals.live.table import NO_VISIT, CountTable, Visit, masks_of
+from bigfair.store.ranker import StoredRanker, Vocabulary
+
+_MICROSECONDS_PER_HOUR = 3_600 * 10**6
+_NO_SIGNALS = Vocabulary(counted=[], categories=[], context={}, has_pages=False, is_sampled=False)
+
+
+@dataclass(frozen=True)
+class Reader:
+    history: list[str]
+    user_id: str | None
+    visit: Visit
+    page: str | None  # the article being read
+    context: dict[str, str]  # by the plain names of segments
+
+
+class Model:
+    """An export's network and its ranker. Without one, the network's scores stand."""
+
+    def __init__(self, encoders: Encoders, stored: StoredRanker | None) -> None:
+        self.encoders = encoders
+        self.vocabulary = stored.vocabulary if stored else _NO_SIGNALS
+        forest = Forest(stored.forest, self.vocabulary) if stored and stored.forest else None
+        self.ranker = Ranker(forest, stored.weights if stored else NETWORK_ALONE)
+        self.counted = counted_in(self.vocabulary)
+        self.context = {
+            name: (plain_name(name), {value: number for number, value in enumerate(values)})
+            for name, values in self.vocabulary.context.items()
+        }
+
+
+@dataclass(frozen=True)
+class Asked:
+    """Some readers, and what the user encoder made of them."""
+
+    readers: Sequence[Reader]
+    histories: Sequence[Array]  # the rows that it was fed
+    encoded: Readers
+    unknown_clicks: Sequence[list[str]]
+
+    def only(self, number: int) -> "Asked":
+        one = slice(number, number + 1)
+        return Asked(*(each[one] for each in vars(self).values()))
+
+
+class Scoring:
+    """Neither the catalogue nor the counts change. Times are in microseconds."""
+
+    def __init__(self, model: Model, catalogue: Catalogue, counts: CountTable) -> None:
+        self.model, self.catalogue, self.counts = model, catalogue, counts
+        self._scorer = model.encoders.scorer
+
+    def ask(self, readers: Sequence[Reader]) -> Asked:
+        rows, unknown = zip(*(self.catalogue.fed(each.history) for each in readers), strict=True)
+        columns, user_ids = self.catalogue.columns, [each.user_id for each in readers]
+        encoded = self.model.encoders.readers(columns.vectors, columns.per_news, rows, user_ids)
+        return Asked(readers, rows, encoded, unknown)
+
+    def scores(self, asked: Asked, rows: Sequence[Array], now: int) -> list[Array]:
+        """Each reader's, for their own rows."""
+        if self.model.ranker.forest:
+            scores = self.model.ranker.scores(self.evidence(asked, rows, now))
+        else:
+            scores = self._of_network(asked, rows)
+        bounds = itertools.accumulate(map(len, rows), initial=0)
+        return [scores[start:end] for start, end in itertools.pairwise(bounds)]
+
+    def of_all(self, asked: Asked) -> Array:
+        """The network's scores of the whole catalogue for one reader, with no copy of its vectors."""
+        scores = self._scorer.of_one(
+            asked.encoded, self.catalogue.vectors, self._appeal_of_all
+        ).numpy()
+        if len(met := self.catalogue.rows_of_keys(asked.readers[0].visit.keys)):
+            scores[met] = self._of_network(asked, [met])
+        return scores
+
+    def evidence(self, asked: Asked, rows: Sequence[Array], now: int) -> Evidence:
+        shown, columns = Ragged.of(rows), self.catalogue.columns
+        past = self._past(asked.readers, rows)
+        appeal = self._appeal(past)
+        scores = self._with_appeal(asked, rows, appeal)
+        share = np.zeros_like(scores)
+        if appeal is not None:
+            clicks = asked.encoded.clicks[torch.from_numpy(shown.rows)]
+            share = self._scorer.share_of_appeal(appeal, clicks).numpy()
+        lists = self._lists(asked, shown, past, now)
+        return Evidence(
+            lists,
+            Likeness.of(lists, columns.vectors, self.catalogue.lengths),
+            scores - share,
+            share,
+        )
+
+    def _of_network(self, asked: Asked, rows: Sequence[Array]) -> Array:
+        appeal = self._appeal(self._past(asked.readers, rows)) if self._scorer.popularity else None
+        return self._with_appeal(asked, rows, appeal)
+
+    def _with_appeal(self, asked: Asked, rows: Sequence[Array], appeal: Tensor | None) -> Array:
+        vectors = [torch.from_numpy(self.catalogue.columns.vectors[each]) for each in rows]
+        return self._scorer.of_several(asked.encoded, vectors, appeal).numpy()
+
+    def _past(self, readers: Sequence[Reader], rows: Sequence[Array]) -> Past:
+        keys = [self.catalogue.columns.keys[each] for each in rows]
+        own = [reader.visit.figures_of(each) for reader, each in zip(readers, keys, strict=True)]
+        return self.counts.past(np.concatenate(keys), np.concatenate(own))
+
+    def _appeal(self, past: Past) -> Tensor | None:
+        if not self._scorer.popularity:
+            return None
+        return self._scorer.appeal(torch.from_numpy(self.counts.mix_inputs(past)))
+
+    def _lists(self, asked: Asked, shown: Ragged, past: Past, now: int) -> Lists:
+        readers, model = asked.readers, self.model
+        pages = np.array([self._page_of(reader) for reader in readers])
+        own_masks = [masks_of(reader.context.items()) for reader in readers]
+        masks, context = {}, {}
+        for name, (plain, numbers) in model.context.items():
+            masks[name] = np.array([each.get(plain, 0) for each in own_masks])[shown.rows]
+            context[name] = np.array(
+                [numbers.get(r.context.get(plain, ""), np.nan) for r in readers]
+            )
+        keys = self.catalogue.columns.keys[shown.values]
+        within = self.counts.within(keys, past.sums, masks, (pages != NO_ARTICLE)[shown.rows])
+        counted = count(model.counted, replace(past, within=within))
+        return Lists(
+            shown=shown,
+            history=Ragged.of(asked.histories),
+            recent=Ragged.of([self.catalogue.rows_of_keys(r.visit.recent_clicks) for r in readers]),
+            pages=pages,
+            hours=np.full(len(readers), now // _MICROSECONDS_PER_HOUR % 24),
+            context=context,
+            counted={signal.name: row for signal, row in zip(model.counted, counted, strict=True)},
+            categories=self._categories,
+        )
+
+    def _page_of(self, reader: Reader) -> int:
+        if not self.model.vocabulary.has_pages:
+            return UNKNOWN_PAGE
+        if reader.page is None:
+            return NO_ARTICLE
+        is_known = reader.page in self.catalogue
+        return int(self.catalogue.find([reader.page])[0]) if is_known else UNKNOWN_ARTICLE
+
+    @cached_property
+    def _appeal_of_all(self) -> Tensor | None:
+        """For a reader who has met none of them today."""
+        keys = self.catalogue.columns.keys
+        return self._appeal(self.counts.past(keys, NO_VISIT.figures_of(keys)))
+
+    @cached_property
+    def _categories(self) -> Array:
+        return self.catalogue.category_numbers(self.model.vocabulary.categories)

@@ -1,0 +1,173 @@
+"""Every signal, by name. To add one, add it to a list here: docs/ranker.md has an example.
+
+A *counted* signal comes from past events. The ETL stores it, and the service computes it from its
+live counts with the same function. A *derived* one is computed when a list is ranked. A signal
+that a log or a request lacks is NaN. Stored models go by these names, so never reuse one.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from bigfair.core.ragged import Array
+from bigfair.signals.facts import PAGE, Likeness, Lists, Past
+from bigfair.signals.totals import REMEMBERED_DAYS
+
+POPULARITY, LIST, VISIT, CONTEXT, TASTE = GROUPS = (
+    "popularity",
+    "list",
+    "visit",
+    "context",
+    "taste",
+)
+LANGUAGE_MODEL = "language model"
+
+# What a request may lack, besides each segment's value and its page.
+READER, SHORT_COUNTS, AUDIENCE_COUNTS = "a reader's id", "short half-lives", "audiences' counts"
+
+_SECONDS_PER_DAY = 86_400
+
+Facts = TypeVar("Facts", Past, Lists, Likeness)
+
+
+@dataclass(frozen=True)
+class Signal(Generic[Facts]):
+    name: str
+    group: str
+    of: Callable[[Facts], Array]  # a value for each candidate
+    needs: tuple[str, ...] = ()
+    in_list: bool = False  # whether the ranker also gets it less its mean over the list
+    is_category: bool = False
+    # In a log of clicks only, views are made up, and most signals would tell which ones are.
+    survives_sampling: bool = False
+
+
+def _popularity(suffix: str, half_life: int) -> list[Signal[Past]]:
+    needs = (SHORT_COUNTS,) if half_life else ()
+    return [
+        Signal(f"click rate{suffix}", POPULARITY, lambda p: p.rates[:, half_life], needs, True),
+        Signal(f"exposure{suffix}", POPULARITY, lambda p: p.exposures[:, half_life], needs, True),
+        Signal(
+            f"clicks{suffix}",
+            POPULARITY,
+            lambda past: 1 + past.clicks[:, half_life],
+            needs,
+            in_list=True,
+            survives_sampling=True,
+        ),
+    ]
+
+
+# Each of these gives a positive number, and the signal is its logarithm, in half precision.
+COUNTED: list[Signal[Past]] = [
+    *_popularity("", 0),
+    *_popularity(", 3h", 1),
+    *_popularity(", 30m", 2),
+    Signal(
+        "age",
+        POPULARITY,
+        lambda past: 1 + np.minimum(past.age_hours, 24 * REMEMBERED_DAYS),
+        in_list=True,
+        survives_sampling=True,
+    ),
+    Signal("views today", VISIT, lambda past: 1 + past.own.views, (READER,), in_list=True),
+    Signal("clicks today", VISIT, lambda past: 1 + past.own.clicks, (READER,)),
+    Signal(
+        "time since the last view",
+        VISIT,
+        lambda past: 1 + np.minimum(past.own.seconds_since_view, _SECONDS_PER_DAY),
+        (READER,),
+        in_list=True,
+    ),
+]
+
+
+def counted_within(context: str) -> list[Signal[Past]]:
+    """Among the readers who share this one's value of a segment, or this one's kind of page."""
+    needs = (context, AUDIENCE_COUNTS)
+    where = "on this kind of page" if context == PAGE else f"within {context}"
+    return [
+        Signal(
+            f"click rate {where}", CONTEXT, lambda p: p.within[context].rates[:, 0], needs, True
+        ),
+        Signal(
+            f"share of views {where}",
+            CONTEXT,
+            lambda past: past.within[context].exposures[:, 1] / past.exposures[:, 1],
+            needs,
+            in_list=True,
+        ),
+    ]
+
+
+# The popularity mix reads these, in this order. Its own counts wait for the delay, as others' do.
+_BY_NAME = {signal.name: signal for signal in COUNTED}
+MIX_SIGNALS = [_BY_NAME[name] for name in ("click rate", "exposure", "age")]
+MIX_DETAILS: list[Signal[Past]] = [
+    *(
+        _BY_NAME[f"{name}, {hours}"]
+        for hours in ("3h", "30m")
+        for name in ("click rate", "exposure")
+    ),
+    Signal("own views", VISIT, lambda past: 1 + past.own.reported_views),
+    Signal("own clicks", VISIT, lambda past: 1 + past.own.reported_clicks),
+]
+
+
+def _derived(name: str, group: str, of: Callable[[Lists], Array], **more: object) -> Signal[Lists]:
+    return Signal(name, group, of, survives_sampling=True, **more)  # type: ignore[arg-type]
+
+
+DERIVED: list[Signal[Lists]] = [
+    _derived("category", POPULARITY, lambda lists: lists.category, is_category=True),
+    Signal("length of the list", LIST, lambda lists: lists.each(lists.shown.lengths)),
+    _derived("hour", CONTEXT, lambda lists: lists.each(lists.hours)),
+    _derived("on an article's page", CONTEXT, lambda lists: lists.on_article_page, needs=(PAGE,)),
+    _derived(
+        "category of the page", CONTEXT, lambda lists: lists.has_pages_category, needs=(PAGE,)
+    ),
+    _derived("clicks in the history", TASTE, lambda lists: lists.each(lists.history.lengths)),
+    _derived("category's share", TASTE, lambda lists: lists.category_share),
+    Signal("read before", TASTE, lambda lists: lists.is_in_history),
+]
+
+
+def value_of(segment: str) -> Signal[Lists]:
+    return _derived(
+        f"value of {segment}",
+        CONTEXT,
+        lambda lists: lists.each(lists.context[segment]),
+        needs=(segment,),
+        is_category=True,
+    )
+
+
+# These compare news vectors, which flatter the days that the encoder learned from. So the trees
+# never see them, and their weights are fitted on validation. Each is 0 where it is missing.
+LIKENESSES: list[Signal[Likeness]] = [
+    Signal("mean likeness to the history", TASTE, lambda like: like.trust * like.mean_to_history),
+    Signal(
+        "greatest likeness to the history", TASTE, lambda like: like.trust * like.most_to_history
+    ),
+    Signal("likeness to the visit's clicks", VISIT, lambda like: like.mean_to_recent),
+    Signal("likeness to the page", CONTEXT, lambda like: like.to_page),
+]
+
+
+@cache
+def counted_signals(contexts: tuple[str, ...], is_sampled: bool = False) -> list[Signal[Past]]:
+    """Those of the ranker. `contexts` are segments' names, and perhaps `PAGE`."""
+    signals = [*COUNTED, *(signal for name in contexts for signal in counted_within(name))]
+    return [signal for signal in signals if signal.survives_sampling or not is_sampled]
+
+
+def count(signals: Sequence[Signal[Past]], past: Past) -> Array:
+    """[signals, candidates], as a dataset stores them."""
+    values = np.empty((len(signals), len(past.age_hours)), np.float32)
+    for row, signal in zip(values, signals, strict=True):
+        row[:] = signal.of(past)
+    logs: Array = np.log(values, out=values).astype(np.float16)
+    return logs

@@ -1,0 +1,121 @@
+"""The counts of one moment, and what they and a reader's own day tell of some candidates."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from bigfair.core.histories import HISTORY_LIMIT
+from bigfair.core.ragged import Array
+from bigfair.signals.columns import mix_inputs
+from bigfair.signals.definitions import MIX_DETAILS, MIX_SIGNALS, count
+from bigfair.signals.facts import PAGE, VISIT_MICROSECONDS, Counts, Own, Past, on_this_kind_of_page
+from bigfair.signals.live.tallies import mask_of
+from bigfair.signals.totals import (
+    CLICK,
+    KINDS,
+    MICROSECONDS_PER_MINUTE,
+    ON_ARTICLE_PAGES,
+    UNLABELLED_VIEW,
+    VIEW,
+    audience_of,
+)
+
+
+def masks_of(context: Iterable[tuple[str, str]]) -> dict[str, int]:
+    return {segment: mask_of(audience_of(segment, value)) for segment, value in context}
+
+
+@dataclass(frozen=True)
+class Visit:
+    """What one reader has done today, with a row for each article that they have met."""
+
+    keys: Array  # sorted
+    figures: Array  # [articles, the fields of `Own`]
+    recent_clicks: Array  # their keys, oldest first
+    is_known: bool = True
+
+    @classmethod
+    def of(cls, cells: Array, times: Array, now: int, delay: int) -> "Visit":
+        earlier = np.flatnonzero(times < now)
+        earlier = earlier[times[earlier].argsort(kind="stable")]
+        (articles, kinds), times = np.divmod(cells[earlier], len(KINDS)), times[earlier]
+        keys, rows = np.unique(articles, return_inverse=True)
+        is_view, is_click = kinds == VIEW, kinds == CLICK
+        is_reported = times < now - now % MICROSECONDS_PER_MINUTE - delay * 10**6
+        views, clicks, *reported = (
+            np.bincount(rows[which], minlength=len(keys))
+            for which in (is_view, is_click, is_view & is_reported, is_click & is_reported)
+        )
+        seconds_since_view = np.full(len(keys), np.inf)
+        np.minimum.at(seconds_since_view, rows[is_view], (now - times[is_view]) / 10**6)
+        figures = np.column_stack([views, clicks, seconds_since_view, *reported])
+        recent = articles[is_click & (times >= now - VISIT_MICROSECONDS)]
+        return cls(keys, figures, recent[-HISTORY_LIMIT:])
+
+    def figures_of(self, keys: Array) -> Array:
+        """[keys, the fields of `Own`]"""
+        unmet = [0, 0, np.inf, 0, 0] if self.is_known else [np.nan, np.nan, np.nan, 0, 0]
+        [figures] = _look_up(keys, self.keys, self.figures, missing=unmet)
+        return figures
+
+
+NO_VISIT = Visit(np.zeros(0, np.int64), np.zeros((0, 5)), np.zeros(0, np.int64), is_known=False)
+
+
+@dataclass(frozen=True, eq=False)
+class CountTable:
+    keys: Array  # sorted
+    sums: Array  # [keys, kinds, half-lives]
+    age_hours: Array
+    has_details: bool = True
+    has_audiences: bool = True
+
+    def past(self, keys: Array, own: Array) -> Past:
+        """`own` has each candidate's `Visit.figures_of`."""
+        sums, age_hours = _look_up(keys, self.keys, self.sums, self.age_hours)
+        if not self.has_details:
+            sums[:, :, 1:] = np.nan
+        return Past(sums, age_hours, Own(*own.T))
+
+    def within(
+        self, keys: Array, everywhere: Array, masks: Mapping[str, Array], is_on_article: Array
+    ) -> dict[str, Counts]:
+        """`masks` has each candidate's for each segment, and is 0 where the value is not known."""
+        within = {}
+        for context, mask in {PAGE: np.int64(mask_of(ON_ARTICLE_PAGES)), **masks}.items():
+            [sums] = _look_up(keys ^ mask, self.keys, self.sums)
+            if context == PAGE:
+                sums = on_this_kind_of_page(everywhere, sums, is_on_article)
+            sums[(mask == 0) | (not self.has_audiences)] = np.nan
+            within[context] = Counts(sums)
+        return within
+
+    def mix_inputs(self, past: Past) -> Array:
+        signals = count([*MIX_SIGNALS, *MIX_DETAILS], past).T
+        basic, details = signals[:, : len(MIX_SIGNALS)], signals[:, len(MIX_SIGNALS) :]
+        return mix_inputs(basic, details if self.has_details else None)
+
+    def views(self, keys: Array) -> Array:
+        """Faded by the usual half-life."""
+        [sums] = _look_up(keys, self.keys, self.sums[:, :, 0])
+        views: Array = sums[:, VIEW] + sums[:, UNLABELLED_VIEW]
+        return views
+
+    def hours_since_first_view(self, keys: Array) -> Array:
+        """Infinite for an article that nobody has seen."""
+        [hours] = _look_up(keys, self.keys, self.age_hours, missing=np.inf)
+        return hours
+
+
+def _look_up(
+    wanted: Array, keys: Array, *columns: Array, missing: float | list[float] = 0
+) -> list[Array]:
+    if not len(keys):
+        return [np.full((len(wanted), *each.shape[1:]), missing, float) for each in columns]
+    rows = keys[:-1].searchsorted(wanted)  # Without the last key, no row lies beyond the end.
+    absent = keys[rows] != wanted
+    found = [column[rows] for column in columns]
+    for each in found:
+        each[absent] = missing
+    return found

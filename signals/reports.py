@@ -1,0 +1,118 @@
+"""One day's reports of views and clicks, counted from a dataset's impressions."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from bigfair.core.ragged import Array
+from bigfair.signals.facts import PAGE
+from bigfair.signals.totals import (
+    AUDIENCE_BITS,
+    CLICK,
+    EVERYONE,
+    MICROSECONDS_PER_MINUTE,
+    MINUTES_PER_DAY,
+    ON_ARTICLE_PAGES,
+    UNLABELLED_VIEW,
+    VIEW,
+    audience_of,
+)
+from bigfair.signals.visits import ARTICLE_BITS, MICROSECONDS_PER_DAY, PartEvents, Visits
+from bigfair.store import tables
+from bigfair.store.location import Location
+from bigfair.store.manifest import Part
+
+MOST_VALUES = 250  # of a segment that is counted apart. With more, each has too few events to tell.
+NO_AUDIENCE = -1
+
+_KEY_BITS, _KIND_BITS = AUDIENCE_BITS + ARTICLE_BITS, 2
+_SECONDS_PER_DAY = 86_400
+
+
+class Reports(NamedTuple):
+    """In the order of their minutes. A key is an audience and a news index."""
+
+    minutes: Array
+    keys: Array
+    kinds: Array
+    counts: Array
+
+
+def key_within(audiences: Array | int, news: Array) -> Array:
+    keys: Array = np.int64(1 << ARTICLE_BITS) * audiences + news
+    return keys
+
+
+def parts_of_key(keys: Array) -> tuple[Array, Array]:
+    """The audiences and the news indexes."""
+    return keys >> ARTICLE_BITS, keys & (1 << ARTICLE_BITS) - 1
+
+
+def days_reached(part: Part, delay: int) -> range:
+    """Those on which its events may be reported."""
+    later_days = -(-(delay + part.longest_wait_seconds) // _SECONDS_PER_DAY)
+    return range(part.day_number, part.day_number + later_days + 1)
+
+
+def audiences_in(location: Location, part: Part) -> dict[str, Array]:
+    """For each context that the part has, each impression's audience or `NO_AUDIENCE`."""
+    audiences = {}
+    if part.pages:
+        is_on_article = (
+            tables.read_table(location, part.pages)["page"].fill_null("").to_numpy() != ""
+        )
+        audiences[PAGE] = np.where(is_on_article, ON_ARTICLE_PAGES, NO_AUDIENCE)
+    segments = tables.read_table(location, part.segments) if part.segments else pa.table({})
+    for name in segments.column_names:
+        encoded = segments[name].combine_chunks().dictionary_encode()
+        if len(values := encoded.dictionary.to_pylist()) <= MOST_VALUES:
+            numbers = np.array([*(audience_of(name, each) for each in values), NO_AUDIENCE])
+            audiences[name] = numbers[encoded.indices.fill_null(-1).to_numpy()]
+    return audiences
+
+
+def count_reports(location: Location, parts: Sequence[Part], day: int, delay: int) -> Reports:
+    """Of those parts that reach the day. Memory does not grow with them."""
+    stamps, counts = np.zeros((2, 0), np.int64)
+    for part in parts:
+        if part.shown and day in days_reached(part, delay):
+            fresh = [
+                np.unique(each, return_counts=True)
+                for each in _stamps(location, part, parts, day, delay)
+            ]
+            stamps = np.concatenate([stamps, *(distinct for distinct, _ in fresh)])
+            counts = np.concatenate([counts, *(repeats for _, repeats in fresh)])
+            order = np.argsort(stamps, kind="stable")  # which merges sorted runs
+            firsts = np.flatnonzero(np.diff(stamps[order], prepend=-1))
+            stamps, counts = stamps[order[firsts]], np.add.reduceat(counts[order], firsts)
+    return Reports(
+        minutes=(stamps >> (_KEY_BITS + _KIND_BITS)).astype(np.int16),
+        keys=stamps >> _KIND_BITS & (1 << _KEY_BITS) - 1,
+        kinds=(stamps & (1 << _KIND_BITS) - 1).astype(np.int8),
+        counts=counts.astype(np.int32),
+    )
+
+
+def _stamps(
+    location: Location, part: Part, parts: Sequence[Part], day: int, delay: int
+) -> Iterator[Array]:
+    """For each context, a sortable number for each view and click that is reported on the day."""
+    events = PartEvents.read(location, part)
+    visits = Visits(location, events, parts)
+    audiences = [np.full(len(events.began), EVERYONE), *audiences_in(location, part).values()]
+    later = delay * 10**6 + (part.day_number - day) * MICROSECONDS_PER_DAY
+    view_kinds = np.where(events.labelled, VIEW, UNLABELLED_VIEW)
+    for acts, kinds, surplus in (
+        (events.views, view_kinds, visits.surplus_views()),
+        (events.clicks, np.full(len(events.began), CLICK), visits.surplus_clicks()),
+    ):
+        minutes = (acts.times + later) // MICROSECONDS_PER_MINUTE
+        counts = (minutes >= 0) & (minutes < MINUTES_PER_DAY)
+        counts[surplus] = False
+        rows, news, minutes = acts.rows[counts], acts.news[counts], minutes[counts]
+        for by_impression in audiences:
+            theirs = by_impression[rows]
+            stamps = (minutes << _KEY_BITS | key_within(theirs, news)) << _KIND_BITS | kinds[rows]
+            yield stamps[theirs != NO_AUDIENCE]

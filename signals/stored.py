@@ -1,0 +1,108 @@
+"""What a dataset keeps of each day, so that later days, exports and replays need not count again."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from bigfair.core.ragged import Array
+from bigfair.signals.reports import Reports, count_reports, days_reached, key_within, parts_of_key
+from bigfair.signals.totals import (
+    EVERYONE,
+    HALF_LIVES,
+    KINDS,
+    MINUTES_PER_DAY,
+    REMEMBERED_DAYS,
+    SHORT_HALF_LIVES,
+    Totals,
+)
+from bigfair.store import Dataset, tables
+from bigfair.store.location import Location
+from bigfair.store.manifest import PopularityDay
+from bigfair.store.tables import DataFile
+
+# The columns of a day's totals besides their key and first_minute, by kind and then by half-life.
+_SUMS = pa.schema(
+    (f"{kind}{half_life}", pa.float64())
+    for kind in ("clicks", "views", "unlabelled_views")
+    for half_life in ("", *(f"_{name}" for name in SHORT_HALF_LIVES))
+)
+
+
+def write_reports(location: Location, reports: Reports) -> DataFile:
+    columns = {"minute": reports.minutes, **_key_columns(reports.keys)}
+    table = pa.table(columns | {"kind": reports.kinds, "count": reports.counts})
+    return tables.write_table(location, "popularity/reports", table, 2**20)
+
+
+def read_reports(location: Location, file: DataFile) -> Reports:
+    table = tables.read_table(location, file)
+    minutes, kinds, counts = (table[name].to_numpy() for name in ("minute", "kind", "count"))
+    return Reports(minutes, _keys_in(table), kinds, counts)
+
+
+def reports_on(dataset: Dataset, day: int) -> Reports:
+    """A dataset of format 1 or 2 did not keep them, so there they are counted again."""
+    popularity = dataset.require_popularity()
+    if file := popularity.reports.get(day):
+        return read_reports(dataset.location, file)
+    return count_reports(dataset.location, dataset.manifest.parts, day, popularity.delay_seconds)
+
+
+def last_day_reached(dataset: Dataset) -> int:
+    delay = dataset.require_popularity().delay_seconds
+    return max(days_reached(part, delay)[-1] for part in dataset.manifest.parts)
+
+
+def write_totals(location: Location, totals: Totals) -> DataFile:
+    columns = _key_columns(totals.keys) | {"first_minute": totals.first_minute.astype(np.int16)}
+    sums = dict(zip(_SUMS.names, totals.sums.reshape(-1, len(_SUMS)).T, strict=True))
+    return tables.write_table(location, "popularity/totals", pa.table(columns | sums))
+
+
+def read_totals(location: Location, day: PopularityDay) -> Totals:
+    """Those that were stored without the short half-lives have zeros there."""
+    table = tables.read_table(location, day.totals)
+    columns = [each.fill_null(0).to_numpy() for each in tables.conformed(table, _SUMS).columns]
+    return Totals(
+        keys=_keys_in(table),
+        first_minute=table["first_minute"].to_numpy().astype(np.int64),
+        sums=np.column_stack(columns).reshape(-1, len(KINDS), len(HALF_LIVES)),
+    )
+
+
+def at_midnight(location: Location, days: Mapping[int, PopularityDay], day: int) -> Totals:
+    """The sums as the day begins. They include, as zeros, all that is first reported on it."""
+    earlier = [each for each in range(day - REMEMBERED_DAYS, day) if each in days]
+    totals = [read_totals(location, days[each]).days_later(day - each) for each in earlier]
+    if day in days:
+        own = read_totals(location, days[day])
+        totals.append(Totals(own.keys, own.first_minute, np.zeros_like(own.sums)))
+    return Totals.joined(totals)
+
+
+def of_everyone(totals: Totals) -> Totals:
+    """Their keys are news indexes."""
+    return totals.take(parts_of_key(totals.keys)[0] == EVERYONE)
+
+
+def first_views(dataset: Dataset, articles: int) -> pa.Array:
+    """When each article was first shown, to the minute. Null if never, or if nobody counted."""
+    minutes = np.full(articles, -1)
+    popularity = dataset.manifest.popularity
+    for day, entry in sorted(popularity.days.items(), reverse=True) if popularity else ():
+        totals = of_everyone(read_totals(dataset.location, entry))
+        minutes[totals.keys] = day * MINUTES_PER_DAY + totals.first_minute
+    seconds = 60 * minutes - (popularity.delay_seconds if popularity else 0)
+    return pa.array(seconds, pa.timestamp("s", "UTC"), mask=minutes < 0)
+
+
+def _key_columns(keys: Array) -> dict[str, Array]:
+    audiences, news = parts_of_key(keys)
+    return {"audience": audiences.astype(np.int32), "news_index": news.astype(np.int32)}
+
+
+def _keys_in(table: pa.Table) -> Array:
+    has_audiences = "audience" in table.column_names
+    audiences = table["audience"].to_numpy() if has_audiences else EVERYONE
+    return key_within(audiences, table["news_index"].to_numpy())

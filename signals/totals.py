@@ -1,0 +1,97 @@
+"""How views and clicks add up and fade. The ETL and a live recommender both count so.
+
+An event is *reported* a delay after it happened, and an impression sees the reports of all whole
+minutes before its own. Days and minutes here are those of reports.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from bigfair.core.hashing import key_of
+from bigfair.core.ragged import Array
+from bigfair.core.spelling import plain_name
+
+USUAL_DELAY_SECONDS = 600
+MICROSECONDS_PER_MINUTE = 60 * 10**6
+MINUTES_PER_DAY = 1_440
+
+HALF_LIFE_HOURS = 12
+SHORT_HALF_LIVES = {"3h": 3.0, "30m": 0.5}
+HALF_LIVES = (HALF_LIFE_HOURS, *SHORT_HALF_LIVES.values())
+REMEMBERED_DAYS = 7
+
+# The kinds of report. An unlabelled view adds to an article's exposure, but not to its click rate.
+CLICK, VIEW, UNLABELLED_VIEW = KINDS = range(3)
+
+# What one reader can add to an article's counts in a UTC day. Among EB-NeRD's readers the most
+# was 8 clicks and 27 views.
+MOST_CLICKS_OF_A_READER, MOST_VIEWS_OF_A_READER = 10, 100
+
+# An event counts for everyone, and again for each *audience* that it belongs to: the readers with
+# one value of a segment, or those who are on an article's page.
+EVERYONE, ON_ARTICLE_PAGES = 0, 1
+AUDIENCE_BITS = 24
+MOST_SEGMENTS = 10
+
+
+@lru_cache(2**12)
+def audience_of(segment: str, value: str) -> int:
+    """The same number in every process and release."""
+    return 2 + key_of(f"{plain_name(segment)}\0{value}") % ((1 << AUDIENCE_BITS) - 2)
+
+
+def growth(minutes: Array | int) -> Array:
+    """[..., half-lives]: what a later report weighs against an earlier one."""
+    weights: Array = np.exp2(np.divide.outer(minutes, 60 * np.array(HALF_LIVES)))
+    return weights
+
+
+GROWTH_IN_A_DAY = growth(np.arange(MINUTES_PER_DAY))
+
+
+@dataclass(frozen=True)
+class Totals:
+    """As seen from the start of one day. A key stands for an article within an audience.
+
+    A sum is what its reports weigh at that midnight, so later ones count for more than 1.
+    """
+
+    keys: Array  # distinct and sorted
+    first_minute: Array  # negative if on an earlier day
+    sums: Array  # [keys, kinds, half-lives]
+
+    @classmethod
+    def of(cls, minutes: Array, keys: Array, kinds: Array, counts: Array) -> "Totals":
+        """From reports of one day."""
+        distinct, rows = np.unique(keys, return_inverse=True)
+        first_minute = np.full(len(distinct), MINUTES_PER_DAY)
+        np.minimum.at(first_minute, rows, minutes.astype(np.int64))
+        cells = rows * len(KINDS) + kinds
+        by_half_life = [
+            np.bincount(cells, counts * weights[minutes], len(distinct) * len(KINDS))
+            for weights in GROWTH_IN_A_DAY.T
+        ]
+        sums = np.column_stack(by_half_life).reshape(-1, len(KINDS), len(HALF_LIVES))
+        return cls(distinct, first_minute, sums)
+
+    @classmethod
+    def joined(cls, several: Sequence["Totals"], how: np.ufunc = np.add) -> "Totals":
+        """They must all be seen from the same midnight."""
+        keys = np.unique(np.concatenate([np.zeros(0, np.int64), *(each.keys for each in several)]))
+        first_minute = np.full(len(keys), MINUTES_PER_DAY)
+        sums = np.zeros((len(keys), len(KINDS), len(HALF_LIVES)))
+        for each in several:
+            rows = np.searchsorted(keys, each.keys)
+            first_minute[rows] = np.minimum(first_minute[rows], each.first_minute)
+            sums[rows] = how(sums[rows], each.sums)
+        return cls(keys, first_minute, sums)
+
+    def days_later(self, days: int) -> "Totals":
+        minutes = days * MINUTES_PER_DAY
+        return Totals(self.keys, self.first_minute - minutes, self.sums * growth(-minutes))
+
+    def take(self, rows: Array) -> "Totals":
+        return Totals(self.keys[rows], self.first_minute[rows], self.sums[rows])

@@ -1,0 +1,187 @@
+"""A part's views and clicks, and what each of its readers did earlier that day."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bigfair.core.histories import HISTORY_LIMIT
+from bigfair.core.ragged import Array, Ragged, ranges
+from bigfair.signals.facts import VISIT_MICROSECONDS, Own
+from bigfair.signals.totals import (
+    MICROSECONDS_PER_MINUTE,
+    MINUTES_PER_DAY,
+    MOST_CLICKS_OF_A_READER,
+    MOST_VIEWS_OF_A_READER,
+)
+from bigfair.store import tables
+from bigfair.store.location import Location
+from bigfair.store.manifest import Part
+
+ARTICLE_BITS = 26
+MICROSECONDS_PER_DAY = MINUTES_PER_DAY * MICROSECONDS_PER_MINUTE
+
+_TIME_BITS = 37  # which hold a day's microseconds
+
+
+@dataclass(frozen=True)
+class Acts:
+    """Views, or clicks. Times are microseconds from the midnight that began the part's day."""
+
+    rows: Array  # each one's impression
+    news: Array
+    times: Array
+
+
+@dataclass(frozen=True)
+class PartEvents:
+    part: Part
+    user_ids: pa.ChunkedArray
+    began: Array  # by impression
+    labelled: Array  # by impression
+    shown: Ragged
+    views: Acts
+    clicks: Acts
+
+    @classmethod
+    def read(cls, location: Location, part: Part) -> "PartEvents":
+        columns = ["user_id", "time", "candidates", "labels"]
+        table = tables.read_table(location, part.impressions, columns)
+        shown, labels = (Ragged.from_arrow(table[name]) for name in ("candidates", "labels"))
+        clicked = ranges(shown.starts, labels.lengths)[labels.values > 0]
+        began = table["time"].cast(pa.int64()).to_numpy() - part.day_number * MICROSECONDS_PER_DAY
+        viewed_at = began[shown.rows]
+        clicked_at = viewed_at[clicked]
+        if part.waits:
+            waits = Ragged.from_bytes(tables.read_table(location, part.waits)["waits"], np.int64)
+            viewed_at = viewed_at + waits.values[::2]
+            clicked_at = clicked_at + waits.values[1::2][clicked]
+        views = Acts(shown.rows, shown.values, viewed_at)
+        clicks = Acts(shown.rows[clicked], shown.values[clicked], clicked_at)
+        return cls(part, table["user_id"], began, labels.lengths > 0, shown, views, clicks)
+
+
+@dataclass(frozen=True)
+class Deeds:
+    """The views, or the clicks, of a part's readers in all parts of its day."""
+
+    pairs: Array  # a reader and an article
+    times: Array
+    places: Array  # among the part's own, or -1 for another part's
+
+    def beyond(self, most: int) -> Array:
+        """The places of those that come after their pair's first `most`."""
+        in_order = np.sort(self.pairs)
+        many = np.flatnonzero(np.isin(self.pairs, in_order[most:][_repeats(in_order, most)]))
+        order = many[np.lexsort((self.times[many], self.pairs[many]))]
+        surplus: Array = self.places[order[most:][_repeats(self.pairs[order], most)]]
+        return surplus[surplus >= 0]
+
+
+def _repeats(in_order: Array, steps: int) -> Array:
+    """For all but the first `steps` values, whether each equals the one that many before it."""
+    repeats: Array = in_order[steps:] == in_order[:-steps]
+    return repeats
+
+
+class Visits:
+    """Logged-out readers cannot be told apart, so they have none."""
+
+    def __init__(self, location: Location, events: PartEvents, parts: Sequence[Part]) -> None:
+        """`parts` include all of the day's."""
+        self.events = events
+        self._known = pc.unique(events.user_ids).drop_null()
+        self.readers = self._readers_of(events)
+        views, clicks = [], []
+        for part in parts:
+            if part.shown and part.may_share_readers(events.part):
+                is_own = part.impressions == events.part.impressions
+                theirs = events if is_own else PartEvents.read(location, part)
+                readers = self._readers_of(theirs)
+                views.append(_deeds(theirs.views, readers, is_own))
+                clicks.append(_deeds(theirs.clicks, readers, is_own))
+        self.views, self.clicks = _joined(views), _joined(clicks)
+
+    def surplus_views(self) -> Array:
+        """The places of those among the part's own that add nothing to the counts."""
+        return self.views.beyond(MOST_VIEWS_OF_A_READER)
+
+    def surplus_clicks(self) -> Array:
+        return self.clicks.beyond(MOST_CLICKS_OF_A_READER)
+
+    def own(self, delay: int) -> Own:
+        """For each of the part's candidates."""
+        shown = self.events.shown
+        is_known = (self.readers >= 0)[shown.rows]
+        # Most candidates are new to their reader, and need no search.
+        encoded = pa.array(_pairs(self.readers[shown.rows], shown.values)).dictionary_encode()
+        numbers, began = encoded.indices.to_numpy().astype(np.int64), self.events.began[shown.rows]
+        seen = _numbered(self.views, encoded.dictionary)
+        first_view = np.full(len(encoded.dictionary), MICROSECONDS_PER_DAY)
+        np.minimum.at(first_view, *seen)
+        met = np.flatnonzero(first_view[numbers] < began)
+        is_met = np.zeros(len(first_view), bool)
+        is_met[numbers[met]] = True
+
+        pairs, now = numbers[met] << _TIME_BITS, began[met]
+        reported_by = (now - now % MICROSECONDS_PER_MINUTE - delay * 10**6).clip(0)
+        found = np.zeros((5, len(numbers)), np.float32)
+        views, clicks, since, reported_views, reported_clicks = found
+        since[:] = np.inf
+        for (whose, times), at_once, reported in (
+            (seen, views, reported_views),
+            (_numbered(self.clicks, encoded.dictionary), clicks, reported_clicks),
+        ):
+            stamps = np.sort((whose << _TIME_BITS | times)[is_met[whose]])
+            starts, ends = stamps.searchsorted(pairs), stamps.searchsorted(pairs | now)
+            at_once[met] = ends - starts
+            reported[met] = stamps.searchsorted(pairs | reported_by) - starts
+            if at_once is views:
+                since[met] = ((pairs | now) - stamps[ends - 1]) / 10**6
+        found[:3, ~is_known] = np.nan
+        clicks[~self.events.labelled[shown.rows]] = np.nan
+        return Own(*found)
+
+    def recent_clicks(self) -> Ragged:
+        """For each impression, its reader's clicks of the last half hour, oldest first."""
+        clicks, began = self.clicks, self.events.began
+        stamps = clicks.pairs >> ARTICLE_BITS << _TIME_BITS | clicks.times.clip(
+            0, MICROSECONDS_PER_DAY
+        )
+        order, readers = np.argsort(stamps, kind="stable"), self.readers << _TIME_BITS
+        ends = stamps[order].searchsorted(readers + began)
+        starts = stamps[order].searchsorted(readers + (began - VISIT_MICROSECONDS).clip(0))
+        lengths = np.minimum(ends - starts, HISTORY_LIMIT)
+        news = clicks.pairs[order[ranges(ends - lengths, lengths)]] % (1 << ARTICLE_BITS)
+        return Ragged(news.astype(np.int32), lengths)
+
+    def _readers_of(self, events: PartEvents) -> Array:
+        """By impression, or -1 for anyone who is not among this part's."""
+        numbers: Array = pc.index_in(events.user_ids, self._known).fill_null(-1).to_numpy()
+        return numbers.astype(np.int64)
+
+
+def _pairs(readers: Array, news: Array) -> Array:
+    pairs: Array = readers << ARTICLE_BITS | news
+    return pairs
+
+
+def _deeds(acts: Acts, readers: Array, is_own: bool) -> Deeds:
+    kept = np.flatnonzero((readers >= 0)[acts.rows])
+    pairs = _pairs(readers[acts.rows[kept]], acts.news[kept])
+    return Deeds(pairs, acts.times[kept], kept if is_own else np.full(len(kept), -1))
+
+
+def _joined(several: Sequence[Deeds]) -> Deeds:
+    nothing = Deeds(*np.zeros((3, 0), np.int64))
+    columns = zip(*(vars(each).values() for each in (nothing, *several)), strict=True)
+    return several[0] if len(several) == 1 else Deeds(*map(np.concatenate, columns))
+
+
+def _numbered(deeds: Deeds, pairs: pa.Array) -> tuple[Array, Array]:
+    """Those of these pairs, within the day: each one's pair by its place, and its time."""
+    numbers = pc.index_in(deeds.pairs, pairs).fill_null(-1).to_numpy().astype(np.int64)
+    kept = (numbers >= 0) & (deeds.times < MICROSECONDS_PER_DAY)
+    return numbers[kept], deeds.times[kept]
