@@ -2,9 +2,9 @@
 
 python benchmarks/replay.py RUN FOLDER [--http] [--variety]
 
-RUN must be scored, and trained with --popularity. FOLDER is for scratch files. --http replays over
-HTTP: plainly, with a kill -9 and a model swap, and on two replicas with Valkey. --variety measures
-`explore` and `variety` in process.
+RUN must be scored, and trained with --popularity or --ranker. FOLDER is for scratch files.
+--http replays over HTTP: plainly, with a kill -9 and a model swap, and on two replicas with Valkey.
+--variety measures `explore` and `variety` in process.
 """
 
 import argparse
@@ -18,31 +18,43 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 from sklearn.metrics import roc_auc_score
 
 from bigfair import Recommender
 from bigfair.core.console import points, print_table
 from bigfair.store import Dataset
+from bigfair.store.row_groups import row_groups
 from bigfair.store.run import Run
 from bigfair.store.selection import default_step
+from bigfair.store.tables import IMPRESSIONS
 from live_service import Service, Valkey, eventually
 
 Impression = dict[str, Any]
 TOP = 3  # as `evaluate` measures what gets shown
 
 
+def impressions_in(dataset: Dataset, split: str) -> list[Impression]:
+    """In order of time, with news ids, and with each one's page and context."""
+    ids, rows = dataset.read_news(["news_id"])["news_id"].to_pylist(), []
+    for group in row_groups(dataset.location, dataset.parts(split)):
+        own, pages = group.read(IMPRESSIONS.names).to_pylist(), group.pages()
+        segments = group.segments(dataset.manifest.segments).to_pydict()
+        for number, row in enumerate(own):
+            row |= {name: [ids[index] for index in row[name]] for name in ("history", "candidates")}
+            row["page"] = None if pages is None else pages[number].as_py()
+            row["context"] = {name: values[number] for name, values in segments.items()}
+        rows += own
+    return sorted(rows, key=lambda row: row["time"])
+
+
 def first_test_day(run: Run) -> list[Impression]:
-    """In order of time, with news ids, and with the scores that `score` gave."""
+    """With the scores that `score` gave."""
     dataset = run.dataset()
-    ids = dataset.read_news(["news_id"])["news_id"].to_pylist()
     stored = run.scores(dataset.identity("test"), default_step(run)).read().to_pylist()
-    scores = {row["source_row"]: row["scores"] for row in stored}
-    rows = dataset.impressions("test").to_table().sort_by("time").to_pylist()
+    scores = {(row["source_row"], row["impression_id"]): row["scores"] for row in stored}
+    rows = impressions_in(dataset, "test")
     return [
-        row
-        | {name: [ids[index] for index in row[name]] for name in ("history", "candidates")}
-        | {"scores": scores[row["source_row"]]}
+        row | {"scores": scores[row["source_row"], row["impression_id"]]}
         for row in rows
         if row["time"].date() == rows[0]["time"].date()
     ]
@@ -50,15 +62,8 @@ def first_test_day(run: Run) -> list[Impression]:
 
 def earlier_that_day(dataset: Dataset, first: Impression) -> list[dict[str, Any]]:
     """The events of other splits on the first test day, which a live service would have seen."""
-    ids = dataset.read_news(["news_id"])["news_id"].to_pylist()
-    that_day = pc.field("time") >= first["time"].replace(hour=0, minute=0, second=0, microsecond=0)
-    tables = (dataset.impressions(split).to_table(filter=that_day) for split in ("train", "valid"))
-    return [
-        event
-        for table in tables
-        for row in table.to_pylist()
-        for event in events_of(row | {"candidates": [ids[index] for index in row["candidates"]]})
-    ]
+    rows = (row for split in ("train", "valid") for row in impressions_in(dataset, split))
+    return [e for row in rows if row["time"].date() >= first["time"].date() for e in events_of(row)]
 
 
 def without_the_test(dataset: Dataset, out: Path) -> Path:
@@ -68,13 +73,15 @@ def without_the_test(dataset: Dataset, out: Path) -> Path:
     parts = [part for part in manifest.parts if part.split != "test"]
     last = max(part.day_number for part in parts)
     days = {day: each for day, each in popularity.days.items() if day <= last}
-    changes = {"parts": parts, "popularity": popularity.model_copy(update={"days": days})}
+    # Without its stored reports, an export counts the last day again, and leaves the test's out.
+    earlier = popularity.model_copy(update={"days": days, "reports": {}})
+    changes = {"parts": parts, "popularity": earlier}
     manifest.model_copy(update=changes).write(copy.location / "manifest.json")
     return out
 
 
 def events_of(impression: Impression) -> list[dict[str, Any]]:
-    shared = {name: impression[name] for name in ("user_id", "impression_id")}
+    shared = {name: impression[name] for name in ("user_id", "impression_id", "page", "context")}
     return [
         {
             "news_id": news_id,
@@ -87,7 +94,9 @@ def events_of(impression: Impression) -> list[dict[str, Any]]:
 
 
 def question_of(impression: Impression) -> dict[str, Any]:
-    asked = {name: impression[name] for name in ("history", "candidates", "user_id")}
+    asked = {
+        name: impression[name] for name in ("history", "candidates", "user_id", "page", "context")
+    }
     return asked | {"time": impression["time"].isoformat(), "top": len(impression["candidates"])}
 
 

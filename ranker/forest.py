@@ -7,7 +7,6 @@ from functools import cached_property
 import lightgbm
 import numpy as np
 
-from bigfair.core.cpus import usable_cpus
 from bigfair.core.ragged import Array
 from bigfair.ranker.columns import Column, columns_named, table_of
 from bigfair.signals.facts import Lists
@@ -23,6 +22,7 @@ _PARAMETERS = {
     "num_leaves": 31,
     "learning_rate": 0.1,
     "min_data_in_leaf": 100,
+    "lambda_l2": 30,
     "max_bin": 63,
     "feature_fraction": 0.7,
     # With these two, the trees are the same for any number of threads.
@@ -53,13 +53,18 @@ class Examples:
 
 
 def fit_forest(
-    columns: Sequence[Column], used: list[int], training: Examples, held_out: Examples, seed: int
+    columns: Sequence[Column],
+    used: list[int],
+    training: Examples,
+    held_out: Examples,
+    seed: int,
+    threads: int,
 ) -> StoredForest:
     """From the columns at the places `used`. It stops growing when `held_out` gains no more."""
     categorical = [n for n, place in enumerate(used) if columns[place].signal.is_category]
     dataset = training.dataset(used, categorical)
     booster = lightgbm.train(
-        _PARAMETERS | {"seed": seed % 2**31, "num_threads": usable_cpus()},
+        _PARAMETERS | {"seed": seed % 2**31, "num_threads": threads},
         dataset,
         MOST_TREES,
         [held_out.dataset(used, categorical, dataset)],
@@ -71,14 +76,15 @@ def fit_forest(
 
 
 class Forest:
-    """It scores on one thread: starting more costs a request more than it saves."""
-
     def __init__(self, stored: StoredForest, vocabulary: Vocabulary) -> None:
         self.columns = columns_named(stored.columns, vocabulary)
         self._booster = lightgbm.Booster(model_str=stored.trees)
 
     def scores(self, lists: Lists, threads: int = 1) -> Array:
-        """Less their mean in training, so that the groups' shares add up to them."""
+        """Less their mean in training, so that the groups' shares add up to them.
+
+        For a request, starting more threads costs more than it saves.
+        """
         table = table_of(self.columns, lists)
         if not len(table):
             return np.zeros(0)

@@ -23,7 +23,7 @@ _SHARE_MADE_COLD = 0.15
 _SHARE_MADE_TO_LACK = 0.05
 
 
-def grow_forests(dataset: Dataset, context: Sequence[str], seed: int) -> Forests:
+def grow_forests(dataset: Dataset, context: Sequence[str], seed: int, threads: int) -> Forests:
     """One from all signals, and one without each group, which tells what that group adds."""
     vocabulary, chance = vocabulary_of(dataset, context), np.random.default_rng(seed)
     reader, columns = ListReader(dataset, vocabulary), columns_of(vocabulary)
@@ -51,8 +51,8 @@ def grow_forests(dataset: Dataset, context: Sequence[str], seed: int) -> Forests
     for group in GROUPS:
         rest = [n for n in telling if group not in (columns[n].group, columns[n].signal.group)]
         if 0 < len(rest) < len(telling):
-            without[group] = fit_forest(columns, rest, training, held_out, seed)
-    whole = fit_forest(columns, telling, training, held_out, seed)
+            without[group] = fit_forest(columns, rest, training, held_out, seed, threads)
+    whole = fit_forest(columns, telling, training, held_out, seed, threads)
     return Forests(vocabulary=vocabulary, whole=whole, without=without)
 
 

@@ -7,6 +7,7 @@ import tomllib
 import pytest
 from hypothesis import settings
 
+import newsroom
 from support import NEWS, bigfair, config_file, mind_folder
 
 # Two test processes share the cores, and no client may go looking for a cloud's metadata service.
@@ -116,6 +117,20 @@ def runs(tmp_path_factory, dataset, tiny):
         bigfair("train", dataset, "--out", folder / name, *tiny, *flags)
         bigfair("score", folder / name)
     return folder / "plain", folder / "fair"
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory, backbone):
+    return newsroom.build(tmp_path_factory.mktemp("site"), newsroom.events(), backbone)
+
+
+@pytest.fixture(scope="session")
+def ranked(tmp_path_factory, site, tiny):
+    """A scored run with a ranker."""
+    run = tmp_path_factory.mktemp("ranked") / "run"
+    bigfair("train", site, "--out", run, *tiny, *newsroom.FLAGS)
+    bigfair("score", run)
+    return run
 
 
 @pytest.fixture

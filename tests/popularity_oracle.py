@@ -1,4 +1,4 @@
-"""Popularity by brute force, written from docs/remedies.md and sharing no code with the ETL."""
+"""Signals by brute force, written from docs/ranker.md and sharing no code with the ETL."""
 
 from collections import namedtuple
 from datetime import timedelta
@@ -9,7 +9,9 @@ from support import impressions_of
 
 # `clicked` is the time of the click, False for none, and None where the log has no labels.
 # `visit` is the reader, and the day on which the view's impression began.
-View = namedtuple("View", ["news_id", "time", "clicked", "visit"], defaults=[None])
+View = namedtuple(
+    "View", ["news_id", "time", "clicked", "visit", "device", "page"], defaults=[None] * 3
+)
 DELAY = timedelta(minutes=10)
 
 
@@ -66,3 +68,32 @@ def signals_at(row, news_id, views, delay):
         signals += [log((clicks + 1) / (seen + 25) * 25), log(1 + exposure)]
     signals.insert(2, log(1 + min(age, 168)))
     return signals + [log(1 + count) for count in own_counts_at(row, news_id, views, delay)]
+
+
+def ranker_signals_at(row, news_id, views, delay=DELAY):
+    """Those that the popularity mix does not read, by name. None is missing."""
+    time, signals = row["time"], {}
+    for suffix, half_life in (("", 12), (", 3h", 3), (", 30m", 0.5)):
+        signals[f"clicks{suffix}"] = log(1 + counts_at(time, news_id, views, delay, half_life)[0])
+    own = [v for v in views if v.news_id == news_id and v.visit == visit_of(row) and v.time < time]
+    seconds = min([86_400, *((time - view.time).total_seconds() for view in own)])
+    signals["views today"] = log(1 + len(own))
+    signals["clicks today"] = log(1 + sum(bool(v.clicked and v.clicked < time) for v in own))
+    signals["time since the last view"] = log(1 + seconds)
+    audiences = {
+        "within device": [view for view in views if view.device == row["device"]],
+        "on this kind of page": [view for view in views if bool(view.page) == bool(row["page"])],
+    }
+    for where, theirs in audiences.items():
+        clicks, seen, _, _ = counts_at(time, news_id, theirs, delay)
+        part, whole = (counts_at(time, news_id, each, delay, 3)[2] for each in (theirs, views))
+        is_known = row["device"] or "page" in where
+        signals[f"click rate {where}"] = log((clicks + 1) / (seen + 25) * 25) if is_known else None
+        signals[f"share of views {where}"] = log((1 + part) / (1 + whole)) if is_known else None
+    return signals
+
+
+def recent_clicks_at(row, views):
+    since = row["time"] - timedelta(minutes=30)
+    own = [view for view in views if view.clicked and view.visit == visit_of(row)]
+    return sorted(view.news_id for view in own if since <= view.clicked < row["time"])

@@ -20,7 +20,7 @@ import pytest
 
 from bigfair import cli
 from bigfair.etl.stats import dataset_stats
-from bigfair.signals.columns import MIX_INPUTS
+from bigfair.signals.columns import MIX_COLUMNS, MIX_INPUTS, RECENT_CLICKS
 from bigfair.store import tables
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -226,7 +226,7 @@ def assert_same_run(run, expected, tolerance=0.0):
         assert ours == pytest.approx(theirs, abs=slack, rel=0), f"{ours} is not {theirs}"
     names = sorted(os.listdir(expected / "checkpoints"))
     assert names and sorted(os.listdir(run / "checkpoints")) == names
-    for name in names:
+    for name in (name for name in names if name.endswith(".safetensors")):
         ours, theirs = (load_file(each / "checkpoints" / name) for each in (run, expected))
         assert ours.keys() == theirs.keys()
         for key in theirs:
@@ -251,9 +251,15 @@ def impressions_of(dataset, split):
         files = [tables.read_table(dataset.location, p.signals) for p in dataset.parts(split)]
         stored = [each for file in files for each in file.to_pylist()]
         for row, packed in zip(rows, stored, strict=True):
-            columns = [np.frombuffer(each, np.float16) for each in packed.values()]
+            row["recent"] = [ids[index] for index in packed.pop(RECENT_CLICKS, [])]
+            named = {name: np.frombuffer(each, np.float16) for name, each in packed.items()}
+            columns = [named.pop(name) for name in MIX_COLUMNS if name in named]
             by_candidate = [each.reshape(len(row["candidates"]), -1) for each in columns]
             row["signals"] = np.hstack(by_candidate).tolist()  # and the details after them
+            row["counted"] = {
+                name: [None if np.isnan(value) else value for value in values.tolist()]
+                for name, values in named.items()
+            }
     return {row["impression_id"]: row for row in rows}
 
 

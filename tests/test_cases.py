@@ -6,7 +6,10 @@ import zipfile
 import pandas as pd
 import pytest
 
+from bigfair.etl.sources.events.non_clicks import REREADS
+from bigfair.ranker.impressions import vocabulary_of
 from bigfair.store import Dataset
+from bigfair.store.manifest import SPLITS
 from support import ROOT, bigfair, files_below, impressions_of, refused
 
 ESCAPE = "\x1b"
@@ -162,3 +165,18 @@ def test_a_leaderboard_file_lacks_no_row(case, etl, tiny):
     bigfair(*etl("mind --train train --test test"), "--out", "mended")
     bigfair("predict", "run", "--dataset", "mended", "--out", "prediction.zip")
     assert len(zipfile.ZipFile("prediction.zip").read("prediction.txt").splitlines()) == 200
+
+
+def test_sampled_non_clicks_do_not_give_a_re_read_away(case, etl):
+    case("reread-leak")
+    stats = totals(etl("events --events reads.csv --news news.csv --test-days 1"))
+    reads, dataset = pd.read_csv("reads.csv").sort_values("time"), Dataset.open("out")
+    rereads = reads.duplicated(["user_id", "news_id"]).sum()
+    assert rereads > 50 and stats["noted"][REREADS] == rereads
+    assert not any("leak" in caveat for caveat in dataset.manifest.caveats)
+    rows = [row for split in SPLITS for row in impressions_of(dataset, split).values()]
+    measured = [row for row in rows if len(row["candidates"]) > 1]
+    assert {row["cold"] for row in measured} == {True, False}
+    assert not any(set(row["candidates"]) & set(row["history"]) for row in measured)
+    kept = vocabulary_of(dataset, []).counted
+    assert kept == ["clicks", "clicks, 3h", "clicks, 30m", "age"]

@@ -11,7 +11,7 @@ from bigfair.etl.events import build_events
 from bigfair.etl.settings import EtlSettings
 from bigfair.signals.columns import DETAILS, SIGNALS
 from bigfair.store import Dataset
-from popularity_oracle import View, signals_at, views_of
+from popularity_oracle import View, ranker_signals_at, recent_clicks_at, signals_at, views_of
 from support import bigfair, impressions_of, mind_folder, refused, tsv
 
 START, DAYS = datetime(2024, 3, 1, tzinfo=UTC), 11
@@ -38,8 +38,10 @@ def generated():
             chance.random() < 0.4 and each + timedelta(seconds=chance.choice([0, 45, 2_000]))
             for each in seen
         ]
-        visits = [(f"U{len(impressions) % 3}", time.date())] * 4
-        impressions.append((time, list(map(View, chance.sample(IDS, 4), seen, clicks, visits))))
+        number = len(impressions)
+        device, page = ["phone", "", "desktop", "phone"][number % 4], ["", "N1"][number % 5 < 2]
+        alike = [[each] * 4 for each in ((f"U{number % 3}", time.date()), device, page)]
+        impressions.append((time, list(map(View, chance.sample(IDS, 4), seen, clicks, *alike))))
     return impressions
 
 
@@ -50,7 +52,10 @@ def build(tmp_path_factory, backbone):
         header = ["user_id", "impression_id", "news_id", "time"]
         rows = [(v.visit[0], f"I{n}", v) for n, (_, views) in enumerate(impressions) for v in views]
         tables = {
-            "views": [header, *([*ids, v.news_id, str(v.time)] for *ids, v in rows)],
+            "views": [
+                [*header, "device", "page"],
+                *([*ids, v.news_id, str(v.time), v.device, v.page] for *ids, v in rows),
+            ],
             "clicks": [header, *([*i, v.news_id, str(v.clicked)] for *i, v in rows if v.clicked)],
             "news": [["news_id", "title"], *([each, "Pasta"] for each in IDS)],
         }
@@ -58,6 +63,7 @@ def build(tmp_path_factory, backbone):
             (folder / f"{name}.tsv").write_text(tsv(table))
         views, clicks, news = (folder / f"{name}.tsv" for name in tables)
         usual = {"clicks": clicks, "test_days": 1, "tokenizers": [str(backbone)]}
+        usual["segments"] = ["device"]
         return build_events(views, news, out or folder / "out", **usual | options)
 
     return run
@@ -83,6 +89,35 @@ def assert_signals(dataset, views, delay):
 
 def test_every_signal_equals_the_oracles(whole):
     assert_signals(whole, [view for _, views in generated() for view in views], DELAY)
+
+
+def test_every_signal_of_the_ranker_equals_the_oracles(whole):
+    impressions, rows = generated(), rows_of(whole)
+    views = [view for _, shown in impressions for view in shown]
+    for number, (_, [first, *_]) in enumerate(impressions):
+        row = rows[f"I{number}"] | {"device": first.device, "page": first.page}
+        for place, news_id in enumerate(row["candidates"]):
+            ours = {name: values[place] for name, values in row["counted"].items()}
+            assert ours == pytest.approx(ranker_signals_at(row, news_id, views), rel=1e-3, abs=1e-3)
+        assert sorted(row["recent"]) == recent_clicks_at(row, views)
+    for name in rows["I0"]["counted"]:
+        assert len({value for row in rows.values() for value in row["counted"][name]}) > 2
+    assert {*rows["I0"]["counted"], *SIGNALS, *DETAILS} == set(whole.manifest.popularity.signals)
+
+
+def test_one_reader_adds_ten_clicks_and_a_hundred_views_a_day_to_an_article(build):
+    def look(user, minutes, clicks):
+        time = START + timedelta(minutes=minutes)
+        alike = (user, time.date()), "phone", ""
+        return time, [View("N0", time, clicks and time, *alike), View("N1", time, False, *alike)]
+
+    bot = [look("bot", minute, True) for minute in range(150)]
+    later = [look("U1", minutes, False) for minutes in (200, 1_500, 3_000)]
+    row = rows_of(build(bot + later))["I150"]
+    counted = [view for _, views in bot[:100] for view in views]
+    counted = [v._replace(clicked=False) if n >= 20 else v for n, v in enumerate(counted)]
+    expected = [signals_at(row, news_id, counted, DELAY) for news_id in row["candidates"]]
+    np.testing.assert_allclose(row["signals"], expected, rtol=1e-3, atol=1e-3)
 
 
 def test_no_label_at_or_after_an_impressions_time_less_the_delay_reaches_it(build, whole):

@@ -11,7 +11,8 @@ import pytest
 
 from bigfair import Recommender
 from bigfair.core.errors import InputError
-from bigfair.serve.arguments import keys_of, microseconds_now, microseconds_of
+from bigfair.core.hashing import keys_of
+from bigfair.serve.arguments import microseconds_now, microseconds_of
 from bigfair.signals.live import observations, recent
 from bigfair.signals.live.counter import PopularityCounter
 from bigfair.signals.live.observations import Event, Observations
@@ -67,8 +68,9 @@ def test_any_order_of_arrival_gives_the_signals_of_brute_force(delay):
             counter = PopularityCounter(Tallies(), delay, restored)
         asked = now - timedelta(minutes=chance.choice([0, 0, 45]))
         minute = microseconds_of(asked) // 60_000_000
-        own = counter.observed.own_counts("A", minute)
-        ours = counter.counts_at(minute).mix_inputs(keys_of(ids), own.of(keys_of(ids)))[:, :-1]
+        own = counter.observed.visit("A", microseconds_of(asked)).figures_of(keys_of(ids))
+        table = counter.counts_at(minute)
+        ours = table.mix_inputs(table.past(keys_of(ids), own))[:, :-1]
         if number % 5 == 0:
             row = {"time": asked, "user_id": "A"}
             expected = [signals_at(row, each, views, timedelta(seconds=delay)) for each in ids]
@@ -84,6 +86,18 @@ def test_a_model_with_another_delay_counts_nothing_twice():
     swapped = PopularityCounter(exported.observed.tallies, 300, served.observed)
     minute = times[-1] // 60_000_000
     np.testing.assert_allclose(swapped.counts_at(minute).sums, exported.counts_at(minute).sums)
+
+
+def test_one_reader_adds_ten_clicks_and_a_hundred_views_a_day_also_to_a_released_model():
+    def scores(*batches):
+        recommender = Recommender.load(ROOT / "tests/stored/2/model")
+        for clicks, views in batches:
+            event = {"news_id": "N2", "time": "2024-03-05T12:00", "user_id": "bot"}
+            recommender.observe([event | {"clicked": n < clicks} for n in range(clicks + views)])
+        return recommender.score([], ["N2"], time="2024-03-05T13:00")[0]
+
+    assert scores((100, 0), (400, 400)) == scores((10, 90))
+    assert len({scores((10, 90)), scores((9, 91)), scores((10, 89))}) == 3
 
 
 def test_each_event_is_taken_or_counted_by_its_reason(recommender):

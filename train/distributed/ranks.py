@@ -111,6 +111,11 @@ def cluster_failures(if_out_of_memory: str) -> Iterator[None]:
         ) from error
 
 
+def local_ranks() -> int:
+    """How many share this node."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1"))
+
+
 def join_ranks(timeout_minutes: float) -> Ranks:
     """Join the launcher's process group, or make a group of one. It lasts as long as the process."""
     timeout = timedelta(minutes=timeout_minutes)
@@ -133,7 +138,7 @@ def _start_group(timeout: timedelta) -> None:
     # DeepSpeed would look for MPI without this.
     device = choose_device(int(os.environ.setdefault("LOCAL_RANK", "0")))
     backend = "nccl" if device.type == "cuda" else "gloo"
-    limit_threads(int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1")))
+    limit_threads(local_ranks())
     network.refuse_unknown_interfaces()
     if count == 1:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", network.LOOPBACK)

@@ -4,8 +4,8 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import torch
 
-from bigfair.core.cpus import usable_cpus
 from bigfair.core.ragged import Array, Ragged
 from bigfair.ranker.blend import (
     APPEAL,
@@ -39,7 +39,7 @@ class RunRanker:
 
     def scores(self, scorer: VectorScorer, impressions: pa.Table, ranker: Ranker) -> Array:
         evidence = scorer.evidence(impressions, self.reader.lists(impressions))
-        return ranker.scores(evidence, usable_cpus())
+        return ranker.scores(evidence, torch.get_num_threads())
 
     def at(self, step: int, without: str | None = None) -> Ranker:
         blends = self._run.blends(step)
@@ -90,7 +90,7 @@ class RunRanker:
     def _trees_on_validation(self) -> dict[Forest | None, Array]:
         return {
             forest: np.concatenate(
-                [forest.scores(lists, usable_cpus()) for _, lists in self._validation]
+                [forest.scores(lists, torch.get_num_threads()) for _, lists in self._validation]
             )
             for forest in (self._whole, *self._without.values())
             if forest

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from importlib.metadata import version
 
 import pyarrow.dataset as ds
+import torch
 from tokenizers import Tokenizer
 
 from bigfair import __version__
@@ -34,6 +35,7 @@ from bigfair.store.run import (
 from bigfair.store.selection import default_step
 from bigfair.store.tables import DataFile
 from bigfair.train.data.days import REFIT_NOTE, days_to_train_on
+from bigfair.train.distributed.ranks import local_ranks
 from bigfair.train.settings import ARCHITECTURAL, TrainSettings
 from bigfair.train.state.first_weights import (
     USUAL_MIX,
@@ -72,7 +74,9 @@ def start_run(
     _warn_if_without_details(dataset, start.architecture)
     signals, forests_digest = _mix_signals(dataset, start.architecture), None
     if settings.ranker:
-        forests = grow_forests(days_to_train_on(dataset, settings), settings.context, settings.seed)
+        # The other ranks wait meanwhile, so it takes the threads of those on this node.
+        days, threads = days_to_train_on(dataset, settings), torch.get_num_threads() * local_ranks()
+        forests = grow_forests(days, settings.context, settings.seed, threads)
         forests.write(location / FORESTS_FILE)
         forests_digest = digest_of((location / FORESTS_FILE).read())
         signals = list(dict.fromkeys([*signals, *forests.vocabulary.counted]))
