@@ -1,10 +1,13 @@
-"""Boosted trees over the signals. This is the one file that calls LightGBM."""
+"""Boosted trees over the signals. This is the one file that calls LightGBM.
+
+It is imported only where there are trees, so a model without them runs where it is not installed.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
-import lightgbm
 import numpy as np
 
 from bigfair.core.ragged import Array
@@ -40,17 +43,6 @@ class Examples:
     labels: Array
     lengths: Array
 
-    def dataset(
-        self, columns: list[int], categorical: list[int], like: lightgbm.Dataset | None = None
-    ) -> lightgbm.Dataset:
-        return lightgbm.Dataset(
-            self.table[:, columns],
-            self.labels,
-            reference=like,
-            group=self.lengths,
-            categorical_feature=categorical,
-        )
-
 
 def fit_forest(
     columns: Sequence[Column],
@@ -61,13 +53,20 @@ def fit_forest(
     threads: int,
 ) -> StoredForest:
     """From the columns at the places `used`. It stops growing when `held_out` gains no more."""
+    import lightgbm
+
     categorical = [n for n, place in enumerate(used) if columns[place].signal.is_category]
-    dataset = training.dataset(used, categorical)
+
+    def dataset_of(examples: Examples, like: Any = None) -> Any:
+        table, labels, lengths = examples.table[:, used], examples.labels, examples.lengths
+        return lightgbm.Dataset(table, labels, like, group=lengths, categorical_feature=categorical)
+
+    dataset = dataset_of(training)
     booster = lightgbm.train(
         _PARAMETERS | {"seed": seed % 2**31, "num_threads": threads},
         dataset,
         MOST_TREES,
-        [held_out.dataset(used, categorical, dataset)],
+        [dataset_of(held_out, dataset)],
         callbacks=[lightgbm.early_stopping(_PATIENCE, verbose=False)],
     )
     # What follows the trees names the number of threads, and would make equal forests differ.
@@ -77,6 +76,8 @@ def fit_forest(
 
 class Forest:
     def __init__(self, stored: StoredForest, vocabulary: Vocabulary) -> None:
+        import lightgbm
+
         self.columns = columns_named(stored.columns, vocabulary)
         self._booster = lightgbm.Booster(model_str=stored.trees)
 

@@ -69,7 +69,7 @@ def test_the_report_finds_the_planted_habits(ranked, tmp_path):
     assert run["against_popularity"]["overall"]["interval"][0] > 0.05
     curve = [point["auc"] for point in run["what_if"]["curve"]]
     assert curve[-1] > curve[0]
-    assert "What each group of signals adds" in (tmp_path / "report/index.html").read_text()
+    assert "What each group of signals adds" in (tmp_path / "report/report.html").read_text()
 
 
 def test_no_score_changes_with_its_own_labels_anything_later_or_the_order_of_its_list(
