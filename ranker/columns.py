@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bigfair.core.errors import InputError
-from bigfair.core.ragged import Array
+from bigfair.core.ragged import Array, Ragged
 from bigfair.signals.definitions import (
     DERIVED,
     LIST,
@@ -20,19 +20,21 @@ from bigfair.signals.facts import PAGE, Lists, Past
 from bigfair.signals.totals import ON_ARTICLE_PAGES, audience_of
 from bigfair.store.ranker import Vocabulary
 
+_ROOM_OF_A_LIST = 128  # No signal that is compared within its list lies 64 from zero.
+
 
 @dataclass(frozen=True)
 class Column:
     signal: Signal[Lists]
-    is_centred: bool = False  # less its mean over the list
+    compared: str | None = None  # with the rest of its list, by one of `_COMPARISONS`
 
     @property
     def name(self) -> str:
-        return f"{self.signal.name}, within the list" if self.is_centred else self.signal.name
+        return f"{self.signal.name}, {self.compared}" if self.compared else self.signal.name
 
     @property
     def group(self) -> str:
-        return LIST if self.is_centred and self.signal.group == POPULARITY else self.signal.group
+        return LIST if self.compared and self.signal.group == POPULARITY else self.signal.group
 
 
 def counted_in(vocabulary: Vocabulary) -> list[Signal[Past]]:
@@ -46,8 +48,8 @@ def columns_of(vocabulary: Vocabulary) -> list[Column]:
         *(each for each in DERIVED if each.survives_sampling or not vocabulary.is_sampled),
         *map(value_of, vocabulary.context),
     ]
-    centred = [Column(signal, is_centred=True) for signal in signals if signal.in_list]
-    return [*map(Column, signals), *centred]
+    compared = [Column(each, how) for how in _COMPARISONS for each in signals if each.in_list]
+    return [*map(Column, signals), *compared]
 
 
 def columns_named(names: Sequence[str], vocabulary: Vocabulary) -> list[Column]:
@@ -67,16 +69,47 @@ def _as_counted(signal: Signal[Past]) -> Signal[Lists]:
 def table_of(columns: Sequence[Column], lists: Lists) -> Array:
     """[candidates, columns]"""
     table = np.empty((len(columns), len(lists.shown.values)), np.float32)
-    for row, column in zip(table, columns, strict=True):
-        row[:] = column.signal.of(lists)
-    centred = [place for place, column in enumerate(columns) if column.is_centred]
-    filled = lists.shown.lengths > 0
-    starts, lengths = lists.shown.starts[filled], lists.shown.lengths[filled]
-    # Doubles add half-precision values exactly, so the order of the candidates cannot matter.
-    values = table[centred].astype(np.float64)
-    means = np.add.reduceat(values, starts, axis=1) / lengths
-    table[centred] = values - means.repeat(lengths, axis=1)
+    values: dict[str, Array] = {}
+    for row, signal in zip(table, (column.signal for column in columns), strict=True):
+        if signal.name not in values:
+            values[signal.name] = signal.of(lists)
+        row[:] = values[signal.name]
+    for how, compare in _COMPARISONS.items():
+        places = [place for place, column in enumerate(columns) if column.compared == how]
+        table[places] = compare(table[places].astype(np.float64), lists.shown)
     return table.T
+
+
+def _less_the_mean(values: Array, shown: Ragged) -> Array:
+    """Of the known values. Doubles add them exactly, so the candidates' order cannot matter."""
+    starts, lengths = (each[shown.lengths > 0] for each in (shown.starts, shown.lengths))
+    known = ~np.isnan(values)
+    sums, counts = (
+        np.add.reduceat(each, starts, 1, float) for each in (np.where(known, values, 0), known)
+    )
+    means = sums / counts.clip(1)
+    centred: Array = values - means.repeat(lengths, axis=1)
+    return centred
+
+
+def _place(values: Array, shown: Ragged) -> Array:
+    """0 for the highest of its list. Tied ones share their mean place."""
+    missing = np.isnan(values)
+    keys = _ROOM_OF_A_LIST * shown.rows - np.where(missing, -_ROOM_OF_A_LIST / 2, values)
+    order = keys.argsort(axis=1)
+    in_order = np.take_along_axis(keys, order, axis=1)
+    begins_a_tie = np.ones(keys.shape, bool)
+    begins_a_tie[:, 1:] = in_order[:, 1:] != in_order[:, :-1]
+    firsts = np.flatnonzero(begins_a_tie)
+    sizes = np.diff(firsts, append=keys.size)
+    means = (firsts % max(keys.shape[1], 1) + (sizes - 1) / 2).repeat(sizes).reshape(keys.shape)
+    places = np.empty_like(keys)
+    np.put_along_axis(places, order, means, axis=1)
+    return np.where(missing, np.nan, places - shown.starts[shown.rows])
+
+
+# Each takes [signals, candidates].
+_COMPARISONS = {"less the list's mean": _less_the_mean, "place in the list": _place}
 
 
 def numbers_of(values: Sequence[str | None], known: Sequence[str]) -> Array:

@@ -20,7 +20,7 @@ FEWEST_LISTS = 500
 _HELD_OUT_SHARE = 0.1  # of the training lists, where there is too little validation
 _FEWEST_HELD_OUT = 100
 _SHARE_MADE_COLD = 0.15
-_SHARE_MADE_TO_LACK = 0.05
+_SHARE_MADE_TO_LACK = 0.03
 
 
 def grow_forests(dataset: Dataset, context: Sequence[str], seed: int, threads: int) -> Forests:

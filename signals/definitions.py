@@ -39,7 +39,7 @@ class Signal(Generic[Facts]):
     group: str
     of: Callable[[Facts], Array]  # a value for each candidate
     needs: tuple[str, ...] = ()
-    in_list: bool = False  # whether the ranker also gets it less its mean over the list
+    in_list: bool = False  # whether the ranker also gets it as compared with the rest of its list
     is_category: bool = False
     # In a log of clicks only, views are made up, and most signals would tell which ones are.
     survives_sampling: bool = False
@@ -130,7 +130,14 @@ DERIVED: list[Signal[Lists]] = [
         "category of the page", CONTEXT, lambda lists: lists.has_pages_category, needs=(PAGE,)
     ),
     _derived("clicks in the history", TASTE, lambda lists: lists.each(lists.history.lengths)),
-    _derived("category's share", TASTE, lambda lists: lists.category_share),
+    _derived(
+        "category's share", TASTE, lambda lists: lists.category_share(lists.history), in_list=True
+    ),
+    _derived("clicks of the visit", VISIT, lambda lists: lists.each(lists.recent.lengths)),
+    _derived(
+        "category's share of the visit", VISIT, lambda lists: lists.category_share(lists.recent)
+    ),
+    Signal("is the page", CONTEXT, lambda lists: lists.is_the_page, needs=(PAGE,)),
     Signal("read before", TASTE, lambda lists: lists.is_in_history),
 ]
 

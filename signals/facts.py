@@ -116,19 +116,23 @@ class Lists:
         return np.where(np.isnan(difference), np.nan, difference == 0)
 
     @property
-    def category_share(self) -> Array:
-        """Of the history's clicks."""
-        clicks = self._matches(self.category, self.categories[self.history.values])
-        total = self.each(np.where(self.history.lengths, self.history.lengths, np.nan))
-        return np.where(np.isnan(self.category), np.nan, clicks / total)
+    def is_the_page(self) -> Array:
+        pages = self.each(self.pages)
+        return np.where(pages == UNKNOWN_PAGE, np.nan, pages == self.shown.values)
+
+    def category_share(self, clicks: Ragged) -> Array:
+        """Of each list's clicks: its history's, or its recent ones."""
+        alike = self._matches(self.category, Ragged(self.categories[clicks.values], clicks.lengths))
+        total = self.each(np.where(clicks.lengths, clicks.lengths, np.nan))
+        return np.where(np.isnan(self.category), np.nan, alike / total)
 
     @property
     def is_in_history(self) -> Array:
-        return self._matches(self.shown.values, self.history.values) > 0
+        return self._matches(self.shown.values, self.history) > 0
 
-    def _matches(self, of_candidates: Array, of_clicks: Array) -> Array:
-        """How many clicks of each candidate's history have its value. NaNs sort last, apart."""
-        clicks = np.sort(self.history.rows * 2.0**32 + of_clicks)
+    def _matches(self, of_candidates: Array, of_clicks: Ragged) -> Array:
+        """How many clicks of each candidate's list have its value. NaNs sort last, apart."""
+        clicks = np.sort(of_clicks.rows * 2.0**32 + of_clicks.values)
         wanted = self.shown.rows * 2.0**32 + of_candidates
         matches: Array = clicks.searchsorted(wanted, "right") - clicks.searchsorted(wanted)
         return matches

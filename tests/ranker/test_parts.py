@@ -38,21 +38,41 @@ def lists_of(asked):
     )
 
 
-def plain_columns(hour, shown, history, page, article):
-    category, of_page = CATEGORIES[article], CATEGORIES[page] if page >= 0 else math.nan
-    has_share = history and not math.isnan(category)
+def share_of(clicks, article):
+    category = CATEGORIES[article]
+    if not clicks or math.isnan(category):
+        return math.nan
+    return fmean(CATEGORIES[click] == category for click in clicks)
+
+
+def in_list(name, value, values):
+    values = [each for each in values if not math.isnan(each)] or [0]
+    place = sum(each > value for each in values) + (values.count(value) - 1) / 2
     return {
-        "age": article / 4,
-        "age, within the list": (article - fmean(shown)) / 4,
+        name: value,
+        f"{name}, less the list's mean": value - fmean(values),
+        f"{name}, place in the list": math.nan if math.isnan(value) else place,
+    }
+
+
+def plain_columns(hour, shown, history, recent, page, article):
+    category, of_page = CATEGORIES[article], CATEGORIES[page] if page >= 0 else math.nan
+    return {
+        **in_list("age", article / 4, [each / 4 for each in shown]),
+        **in_list(
+            "category's share",
+            share_of(history, article),
+            [share_of(history, each) for each in shown],
+        ),
         "category": category,
         "length of the list": len(shown),
         "hour": hour,
         "on an article's page": math.nan if page == UNKNOWN_PAGE else page != NO_ARTICLE,
+        "is the page": math.nan if page == UNKNOWN_PAGE else page == article,
         "category of the page": math.nan if math.isnan(category + of_page) else category == of_page,
         "clicks in the history": len(history),
-        "category's share": fmean(CATEGORIES[c] == category for c in history)
-        if has_share
-        else math.nan,
+        "clicks of the visit": len(recent),
+        "category's share of the visit": share_of(recent, article),
         "read before": article in history,
     }
 
@@ -61,13 +81,11 @@ def plain_columns(hour, shown, history, page, article):
 def test_each_derived_signal_equals_a_plain_loops(asked):
     columns = columns_of(VOCABULARY)
     rows = iter(table_of(columns, lists_of(asked)))
-    for hour, (shown, history, _, page) in enumerate(asked):
-        for article in shown:
+    for hour, request in enumerate(asked):
+        for article in request[0]:
             ours = dict(zip((column.name for column in columns), next(rows), strict=True))
-            expected = plain_columns(hour, shown, history, page, article)
-            assert ours == pytest.approx(
-                {n: float(v) for n, v in expected.items()}, nan_ok=True, abs=1e-6
-            )
+            expected = {n: float(v) for n, v in plain_columns(hour, *request, article).items()}
+            assert ours == pytest.approx(expected, nan_ok=True, abs=1e-6)
 
 
 @given(requests)
