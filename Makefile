@@ -28,9 +28,20 @@ lint: install
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# Fault and scale checks with real processes and servers. See docs/development.md.
+# Full grids, and fault and scale checks with real processes and servers. See docs/development.md.
 test-slow: install
 	$(BIN)/pytest -m slow
+
+# Its parts: one for each of these folders, and one for all else, so each test is in exactly one.
+SLOW_FOLDERS := device etl evaluate model serve train
+SLOW_PARTS := $(addprefix test-slow-,$(SLOW_FOLDERS))
+.PHONY: $(SLOW_PARTS) test-slow-rest
+
+$(SLOW_PARTS): test-slow-%: install
+	$(BIN)/pytest -m slow tests/$*
+
+test-slow-rest: install
+	$(BIN)/pytest -m slow $(addprefix --ignore=tests/,$(SLOW_FOLDERS))
 
 # The tests on both ends of pyproject.toml's ranges. uv finds the two Pythons, or fetches them.
 test-ends: install
@@ -49,5 +60,5 @@ endef
 GPU_PYTHON := $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 test-gpu:
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || \
-		{ echo "error: no torch that sees a GPU here. make test runs these tests on the CPU."; exit 2; }
-	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest tests/device
+		{ echo "error: no torch that sees a GPU here. make test and make test-slow-device run these tests on the CPU."; exit 2; }
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -m '' tests/device
