@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 import newsroom
-from support import NEWS, bigfair, config_file, mind_folder
+from support import NEWS, ROOT, bigfair, config_file, mind_folder
 
 # Two test processes share the cores, and no client may go looking for a cloud's metadata service.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -20,6 +20,33 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 LONGEST_TEXT_IN_AN_ID = 60
+# These start first, so that no worker is left alone with a long file at the end.
+LONGEST_FILES = [
+    "train/test_resume.py",
+    "train/test_ranks.py",
+    "etl/test_events.py",
+    "etl/test_popularity.py",
+    "etl/test_mind.py",
+    "test_ownership.py",
+    "test_stored.py",
+    "train/test_compile.py",
+    "test_cases.py",
+    "evaluate/test_segments_of_datasets.py",
+    "evaluate/test_evaluate.py",
+    "etl/test_ebnerd.py",
+    "train/test_host.py",
+    "train/test_remedies.py",
+]
+
+
+def pytest_configure(config):
+    # xdist would hand out the files with the most tests first, however short those are.
+    config.option.loadscopereorder = False
+
+
+def pytest_collection_modifyitems(items):
+    places = {ROOT / "tests" / name: place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 def pytest_make_parametrize_id(val, argname):
