@@ -33,7 +33,7 @@ test-slow: install
 	$(BIN)/pytest -m slow
 
 # Its parts: one for each of these folders, and one for all else, so each test is in exactly one.
-SLOW_FOLDERS := device etl evaluate model serve train
+SLOW_FOLDERS := device etl evaluate model serve study train
 SLOW_PARTS := $(addprefix test-slow-,$(SLOW_FOLDERS))
 .PHONY: $(SLOW_PARTS) test-slow-rest
 

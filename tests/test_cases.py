@@ -85,6 +85,7 @@ def test_escape_codes_reach_no_terminal(case):
         assert not {ESCAPE, "\x9b"} & set(outcome.out + outcome.err)
 
 
+@pytest.mark.slow
 def test_hive_partitions_are_columns(case, etl):
     folder = case("hive-partitions")
     assert totals(etl("events --events hive --news news.csv --test-days 1"))["all"]["clicks"] == 360
@@ -92,6 +93,7 @@ def test_hive_partitions_are_columns(case, etl):
     assert audited("scores") == audited("flat.csv")
 
 
+@pytest.mark.slow
 def test_an_id_that_pandas_saved_as_a_float_is_the_same_user(case, etl):
     case("float-user-ids")
     stats = totals(etl("events --events floats --news news.csv --test-days 1"))
@@ -99,6 +101,7 @@ def test_an_id_that_pandas_saved_as_a_float_is_the_same_user(case, etl):
     assert stats["splits"]["test"]["cold_share"] < 0.5
 
 
+@pytest.mark.slow
 def test_a_typed_label_is_asked_about(case, etl):
     case("recbole-label")
     tables = "events --events mind.inter --news mind.item --test-days 1"
@@ -118,6 +121,7 @@ def test_event_types_are_asked_about(case, etl):
     assert (stats["all"]["impressions"], stats["all"]["clicks"]) == (60, 60)
 
 
+@pytest.mark.slow
 def test_a_nested_field_plays_a_role(case, etl):
     case("nested-column")
     roles = "user_id=user_pseudo_id time=event_timestamp news_id=page.article_id news_id=ITEM_ID"
@@ -126,6 +130,7 @@ def test_a_nested_field_plays_a_role(case, etl):
     assert totals(command)["all"]["clicks"] == 120
 
 
+@pytest.mark.slow
 def test_json_lines_need_no_ending_and_events_no_article(case, etl):
     case("jsonl-without-ending")
     columns = "--column user_id=userId --column news_id=id --column category=category1"
@@ -134,6 +139,7 @@ def test_json_lines_need_no_ending_and_events_no_article(case, etl):
     assert (stats["all"]["clicks"], stats["rejected"]) == (600 - 366, {})
 
 
+@pytest.mark.slow
 def test_histories_that_pandas_saved_as_lists_are_read(case, etl):
     case("pandas-list-history")
     assert "news ids with no article" not in totals(etl("mind --train train --test dev"))["noted"]
@@ -151,6 +157,7 @@ def test_clicks_in_their_own_history_are_called_a_leak(case, etl, tiny):
     bigfair("stats", "out", "--check", status=3)
 
 
+@pytest.mark.slow
 def test_a_leaderboard_file_lacks_no_row(case, etl, tiny):
     folder = case("leaderboard-missing-row")
     bigfair(*etl("mind --train train --test test"))

@@ -2,9 +2,12 @@
 
 import sys
 
+import pytest
+
 from support import ROOT, finish, start
 
 
+@pytest.mark.slow
 def test_the_tests_ids_depend_on_neither_the_clock_nor_the_hash_seed():
     def ids(hash_seed):
         collect = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "", ROOT / "tests"]

@@ -3,9 +3,12 @@
 import re
 import sys
 
+import pytest
+
 from support import ROOT, finish, start
 
 
+@pytest.mark.slow
 def test_each_way_encodes_fewer_tokens_than_the_one_before():
     sizes = ["--batch-size", 8, "--window", 64, "--rounds", 1, "--trainable-layers", 1]
     script = ROOT / "benchmarks/train_step.py"

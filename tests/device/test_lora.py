@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from bigfair.train.step import compiling
+from grids import slow
 from support import bigfair, generated_backbone, logged, released_command
 
 
-@pytest.mark.parametrize("kind", ["llama", "deberta-v2"])
+@pytest.mark.parametrize("kind", ["llama", slow("deberta-v2")])
 def test_half_precision_and_zero_give_the_plain_losses(kind):
     generated_backbone(Path(kind), kind, Path("bert/vocab.txt"))
     flags = ["--backbone", kind, "--trainable-layers", 2, "--lora-rank", 4, "--lr", 1e-3]
@@ -28,6 +29,7 @@ def test_half_precision_and_zero_give_the_plain_losses(kind):
     assert "holds step 6" in bigfair("export", "half", "--out", "model").out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("user_encoder", ["miner", "fastformer"])
 def test_the_adaptive_mix_is_compiled_whole(monkeypatch, user_encoder):
     """The run itself stops if the compiled step differs from the plain one."""

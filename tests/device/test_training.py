@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from bigfair.train.step import compiling
+from grids import grid
 from support import (
     assert_losses_as_stored,
     assert_same_run,
@@ -34,9 +35,21 @@ def test_every_model_gives_the_stored_losses(model, precision):
     assert_losses_as_stored("run", model, TOLERANCES[precision])
 
 
-@pytest.mark.parametrize("stage", range(4))
-@pytest.mark.parametrize("precision", TOLERANCES)
-@pytest.mark.parametrize("case", ["plm-nr", "fast"])
+@pytest.mark.parametrize(
+    ("case", "precision", "stage"),
+    grid(
+        ["plm-nr", "fast"],
+        TOLERANCES,
+        range(4),
+        quick=[
+            ("plm-nr", "fp32", 3),
+            ("plm-nr", "bf16", 1),
+            ("fast", "fp32", 0),
+            ("fast", "fp16", 2),
+            ("fast", "bf16", 3),
+        ],
+    ),
+)
 def test_every_precision_and_zero_stage_gives_the_stored_losses(case, precision, stage):
     if precision == "bf16" and ON_GPU and torch.cuda.get_device_capability()[0] < 8:
         pytest.skip("this GPU has no bf16")
@@ -50,6 +63,7 @@ def test_every_precision_and_zero_stage_gives_the_stored_losses(case, precision,
         )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a GPU for each rank")
 def test_two_ranks_give_the_stored_losses_and_score(tmp_path):
     cases = [(case, stage) for case in ("plm-nr", "fast") for stage in range(4)]
@@ -64,6 +78,7 @@ def test_two_ranks_give_the_stored_losses_and_score(tmp_path):
         assert_losses_as_stored(f"run-{number}", case, TOLERANCES[precision])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["plm-nr", "fast"])
 def test_a_killed_run_resumes_to_an_unbroken_one(case):
     flags = ["--dropout", 0.1, "--epochs", 10, "--max-steps", 120, "--lr", 1e-4]
@@ -78,6 +93,7 @@ def test_a_killed_run_resumes_to_an_unbroken_one(case):
     assert_same_run(Path("killed"), Path("whole"), tolerance=1e-3 if ON_GPU else 0.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["plm-nr", "fast"])
 def test_a_compiled_run_gives_the_stored_losses_from_few_graphs(case):
     from torch._dynamo.utils import counters
@@ -89,6 +105,7 @@ def test_a_compiled_run_gives_the_stored_losses_from_few_graphs(case):
     assert counters["stats"]["unique_graphs"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("like_a_v100", [False, True])
 def test_compiling_changes_no_draw_of_dropout_in_any_shape(monkeypatch, like_a_v100):
     """An epoch's last batch here has one sample fewer than the rest, and a usual count of rows."""

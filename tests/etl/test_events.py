@@ -119,6 +119,7 @@ def test_every_impression_equals_the_oracles(build, tmp_path, seed):
     assert stats["noted"]["rows before --since, which feed histories only"] == early
 
 
+@pytest.mark.slow
 def test_day_by_day_runs_equal_one_run_and_take_in_late_events(build, tmp_path):
     events, logs = generated(1), tmp_path / "logs"
     # Some events come two nights late, and some are delivered again.
@@ -151,6 +152,7 @@ def test_day_by_day_runs_equal_one_run_and_take_in_late_events(build, tmp_path):
     assert not (first.location / first.parts("test")[0].impressions.path).is_file()
 
 
+@pytest.mark.slow
 def test_a_growing_file_and_new_articles_keep_the_indexes(build, tmp_path):
     events = generated(2)
     events.append(Event("U1", "late", START + timedelta(DAYS - 1), "000-sorts-first", 1))
@@ -165,6 +167,7 @@ def test_a_growing_file_and_new_articles_keep_the_indexes(build, tmp_path):
     assert new["title"] == [*(title or "Back" for title in old["title"]), None]
 
 
+@pytest.mark.slow
 def test_dataframes_with_a_click_log_and_no_impression_ids(build, tmp_path):
     """Clicks come a minute after their views, and `when` is a real timestamp."""
     shown = {(user_of(e), e.time, e.news_id): e for e in generated(3) if user_of(e)}
@@ -198,6 +201,7 @@ def test_dataframes_with_a_click_log_and_no_impression_ids(build, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_one_typed_log_equals_a_log_of_views_and_one_of_clicks(build, tmp_path):
     """It is a DataFrame with a nested field, and has other events, some about no article."""
     views = [e._replace(impression_id="") for e in dict.fromkeys(generated(5)) if user_of(e)]
@@ -236,6 +240,7 @@ def test_a_click_never_enters_its_own_impression_whatever_the_clocks_say(build, 
     assert [row["history"] for row in rows] == [[], ["N1"], ["N1", "N2"]]
 
 
+@pytest.mark.slow
 def test_a_log_of_clicks_gets_non_clicks_that_were_current(build, tmp_path):
     clicks = [e._replace(impression_id="") for e in generated(4) if e.clicked and user_of(e)]
     clicks.append(Event("U1", "", START - timedelta(9), "FADED", 1))

@@ -117,6 +117,7 @@ def write_day(file, day, users="U", more=()):
         csv.writer(text).writerows([["user_id", "news_id", "time", "clicked"], *rows, *more])
 
 
+@pytest.mark.slow
 def test_a_bad_night_publishes_nothing_and_a_stray_moves_no_split(tmp_path, backbone):
     logs, out = tmp_path / "logs", tmp_path / "out"
     (tmp_path / "news.csv").write_text(

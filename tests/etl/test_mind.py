@@ -150,6 +150,7 @@ def test_wrong_paths_and_truncated_zips_are_refused(tmp_path, backbone):
         assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_stats_warn_of_a_tokenizer_that_does_not_know_the_language(tmp_path, backbone):
     folder = mind_folder(tmp_path / "logs", news=[[*row[:3], "Ωμέγα " * 40] for row in NEWS])
     warnings = bigfair(*etl(folder, folder, tmp_path / "out", backbone)).err
@@ -166,6 +167,7 @@ def test_a_newer_format_is_refused(dataset, tmp_path):
     assert "Upgrade bigfair" in refused("stats", tmp_path)
 
 
+@pytest.mark.slow
 def test_the_real_sample_has_its_documented_counts(tmp_path, backbone):
     sample = real_data("mind-sample")
     bigfair(

@@ -137,6 +137,7 @@ def test_no_label_at_or_after_an_impressions_time_less_the_delay_reaches_it(buil
     assert min(differs) == CUT + DELAY + timedelta(minutes=1)
 
 
+@pytest.mark.slow
 def test_no_view_at_or_after_that_time_reaches_it_either(build, whole):
     """From the cut on, each impression has a twin. That would raise all counts, the reader's own too."""
     twins = [each for each in generated() if each[0] >= CUT]
@@ -152,6 +153,7 @@ def test_no_view_at_or_after_that_time_reaches_it_either(build, whole):
     assert changed.tolist() == [name != "age" for name in (*SIGNALS, *DETAILS)]
 
 
+@pytest.mark.slow
 def test_day_by_day_gives_the_signals_of_one_run_and_then_of_another_delay(build, whole, tmp_path):
     for until in ("2024-03-09", "2024-03-10", None):
         nightly = build(generated(), tmp_path / "out", until=until)
@@ -166,6 +168,7 @@ def test_day_by_day_gives_the_signals_of_one_run_and_then_of_another_delay(build
     assert_signals(Dataset.open(tmp_path / "out"), views, timedelta(days=1, seconds=90))
 
 
+@pytest.mark.slow
 def test_an_unlabelled_split_adds_to_exposure_but_not_to_click_rates(backbone, tmp_path):
     def logs(name, impressions, label):
         rows = [

@@ -11,6 +11,7 @@ from bigfair.core.ragged import Ragged
 from bigfair.core.spark import spark_session
 from bigfair.store import Dataset
 from bigfair.store.run import Run
+from grids import slow
 from support import bigfair, impressions_of, refused, scores_table
 
 
@@ -69,7 +70,7 @@ def test_the_leaderboard_file_follows_the_source_and_a_plain_scorer_agrees(lines
     assert np.mean(aucs) == pytest.approx(expected["overall"]["auc"], abs=1e-6)
 
 
-@pytest.fixture(params=[[], ["--master", "local[2]"]], ids=["in process", "on Spark"])
+@pytest.fixture(params=[[], slow(["--master", "local[2]"])], ids=["in process", "on Spark"])
 def master(request):
     return request.param
 

@@ -83,6 +83,7 @@ def evaluated(users, seed, cold_skills, heavy_skills):
     return test.summary(on_test[best], totals=totals, validation=on_valid, selected_step=best)
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_truth_95_times_in_100():
     truths = {
         "cold": true_auc(0.4),

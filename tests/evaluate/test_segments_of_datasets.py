@@ -118,6 +118,7 @@ def test_age_runs_from_published_or_else_from_the_first_view_in_any_split(log, r
     assert measured["variety"]["median_age_hours"] == pytest.approx(hours.median(), rel=0.02)
 
 
+@pytest.mark.slow
 def test_an_outside_baseline_gives_the_same_on_spark_and_through_audit(run, flat, tmp_path):
     old = flat.assign(p=np.random.default_rng(0).normal(flat.clicked))[
         ["impression_id", "news_id", "p"]
@@ -159,6 +160,7 @@ def test_a_segment_that_is_not_there_is_named(log, backbone, run, tmp_path):
     assert "It has: device, paying, day, logged_out" in refused("evaluate", run, "--by", "city")
 
 
+@pytest.mark.slow
 def test_a_segment_can_be_added_to_a_nightly_dataset_and_is_then_kept(log, backbone, run, tmp_path):
     bigfair(*etl(log, backbone, tmp_path, "--until", "2024-03-05", "--segment", "paying"))
     added = bigfair(*etl(log, backbone, tmp_path, "--segment", "device"))

@@ -140,6 +140,7 @@ def trained(tmp_path_factory, planted, flags):
     return folder
 
 
+@pytest.mark.slow
 @every_model
 def test_it_learns_a_planted_signal(trained, model):
     assert Run.open(trained / model).record.checkpoints[-1].overall > 0.9
@@ -159,6 +160,7 @@ def strange(tmp_path_factory, backbone, trained):
     return folder / "dataset"
 
 
+@pytest.mark.slow
 @every_model
 def test_it_scores_and_trains_on_what_it_never_saw(trained, strange, model, tmp_path):
     run = Run.open(shutil.copytree(trained / model, tmp_path / "run"))
@@ -176,6 +178,7 @@ def test_it_scores_and_trains_on_what_it_never_saw(trained, strange, model, tmp_
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("user_encoder", USER_ENCODERS)
 def test_every_user_encoder_learns_a_planted_signal(planted, flags, user_encoder, tmp_path):
     settings = {"user_encoder": user_encoder, "lr": 5e-3, "epochs": 5, "eval_every": 999}
@@ -183,9 +186,8 @@ def test_every_user_encoder_learns_a_planted_signal(planted, flags, user_encoder
     assert Run.open(tmp_path).record.checkpoints[-1].overall > 0.8
 
 
-@pytest.mark.parametrize(
-    "pairs", [SOME_PAIRS, pytest.param(PAIRS, marks=pytest.mark.slow)], ids=["some", "all"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("pairs", [SOME_PAIRS, PAIRS], ids=["some", "all"])
 def test_two_ranks_equal_one(dataset, flags, pairs, tmp_path):
     settings = {"optimizer": "sgd", "lr": 0.5, "clip_norm": 0.0, "dropout": 0.0, "max_steps": 3}
     settings |= {"batch_size": 4, "popularity": True, "eval_every": 3}

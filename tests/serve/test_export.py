@@ -84,6 +84,7 @@ def test_every_model_gives_the_scores_of_its_run(name, tmp_path):
     np.testing.assert_allclose(ours, [row["scores"] for row in rows], rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_with_the_counts_of_the_moment_it_gives_scores_and_the_what_if_curve(model, dataset):
     run, views = Run.open(model.parent / "run"), all_views(dataset)
     curve = run.what_if(Dataset.open(dataset).identity("test"), default_step(run))

@@ -106,6 +106,7 @@ def test_a_bad_request_is_told_its_cause(guarded, path, body, status, cause):
     assert got == status and cause in answer["message"]
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(model, tmp_path):
     with Service(model, "--state", tmp_path, token="secret") as service:
         checks = (
@@ -205,6 +206,7 @@ def test_replicas_share_a_server_and_outlast_it(earlier_model, day, tmp_path):
         assert breaking(one) == breaking(other) == [STORY["news_id"]]
 
 
+@pytest.mark.slow
 def test_workers_share_state_and_metrics_and_follow_a_link(model, earlier_model, tmp_path):
     (link := tmp_path / "current").symlink_to(earlier_model)
     with Service(link, "--workers", 2) as service:

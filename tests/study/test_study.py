@@ -52,6 +52,7 @@ def study(tmp_path_factory, dataset, backbone):
     return folder, command, listed, bigfair(*command, "--jobs", 2, status=1)
 
 
+@pytest.mark.slow
 def test_a_study_resumes_and_carries_on_past_a_failed_cell(study):
     folder, command, listed, outcome = study
     assert listed.count("train, score") == 6
@@ -62,6 +63,7 @@ def test_a_study_resumes_and_carries_on_past_a_failed_cell(study):
     assert bigfair(*command, "--dry-run").out.count("done") == 5
 
 
+@pytest.mark.slow
 def test_its_tables_hold_the_means_of_what_evaluate_gives(study):
     out = study[0] / "out"
     runs = [out / f"runs/nrms-p{ratio}-s{seed}" for ratio in (0, 0.5) for seed in (0, 1)]
@@ -93,6 +95,7 @@ def test_its_tables_hold_the_means_of_what_evaluate_gives(study):
     assert len(json.loads((out / "metrics.json").read_text())["arms"]) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [

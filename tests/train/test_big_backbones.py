@@ -20,6 +20,7 @@ from bigfair.model.registry import build_network
 from bigfair.store.run import Run
 from bigfair.train.step.memory_plan import bytes_per_token, gigabytes_needed, plan_memory
 from bigfair.train.step.settings import MemorySettings
+from grids import slow
 from support import (
     assert_same_run,
     bigfair,
@@ -70,10 +71,10 @@ def assert_export_scores_as_its_run(run, model):
     [
         *((kind, 2, 4) for kind in FAMILIES if kind != "albert"),
         ("albert", 1, 0),
-        ("llama", 3, 4),
+        slow("llama", 3, 4),
         ("llama", 0, 0),
         ("gpt2", 1, 0),
-        ("t5", 3, 0),
+        slow("t5", 3, 0),
     ],
 )
 def test_it_trains_and_its_export_stands_alone(
@@ -110,6 +111,7 @@ def test_the_cache_changes_nothing(planted, models, tiny_with, tmp_path):
     assert_same_run(tmp_path / "computed", tmp_path / "cached", tolerance=1e-5)
 
 
+@pytest.mark.slow
 def test_with_lora_two_ranks_equal_one(planted, models, tiny_with, tmp_path):
     commands, cases = [], [("llama", 2), ("llama", 3), ("deberta-v2", 3)]
     for kind, stage in cases:
@@ -122,6 +124,7 @@ def test_with_lora_two_ranks_equal_one(planted, models, tiny_with, tmp_path):
         assert_same_run(tmp_path / f"{kind}-{stage}", tmp_path / kind, tolerance=5e-5)
 
 
+@pytest.mark.slow
 def test_with_lora_a_killed_run_resumes_to_the_same_bits(planted, models, tiny_with, tmp_path):
     flags = tiny_with(
         trainable_layers=2, lora_rank=4, max_steps=60, eval_every=10, precision="fp16"

@@ -5,6 +5,7 @@ import torch
 
 from bigfair.train.step import compiling
 from bigfair.train.step.compiling import Replays, compiler_options
+from grids import slow
 from support import assert_losses_as_stored, bigfair, stored_command, stored_training
 
 V100 = 7
@@ -35,10 +36,10 @@ def test_nothing_is_replayed_whose_weights_move_or_whose_backward_pass_is_put_of
 @pytest.mark.parametrize(
     ("case", "flags"),
     [
-        ("naml", []),
-        ("nrms", []),
-        pytest.param("lstur", [], marks=pytest.mark.slow),
-        ("plm-nr", ["--zero-stage", 3]),
+        slow("naml", []),
+        slow("nrms", []),
+        slow("lstur", []),
+        slow("plm-nr", ["--zero-stage", 3]),
         ("fast", ["--precision", "fp16", "--zero-stage", 2]),
     ],
 )
@@ -48,6 +49,7 @@ def test_every_model_is_traced_whole_by_the_backend_of_a_v100(monkeypatch, case,
     assert_losses_as_stored("run", case, 0.03 if "fp16" in flags else 1e-4)
 
 
+@pytest.mark.slow
 def test_a_compiler_that_errs_is_caught_and_the_run_goes_on_without_it(monkeypatch):
     def wrong_activation(graph, inputs):
         for node in graph.graph.nodes:

@@ -11,6 +11,7 @@ from bigfair import Recommender
 from bigfair.model.registry import BUILT_IN
 from bigfair.store import Dataset
 from bigfair.store.run import Run
+from grids import grid
 from support import bigfair, config_file, generated_backbone, impressions_of, mind_folder, refused
 
 TOPICS = ["quarterback", "pasta", "senator"]
@@ -71,8 +72,20 @@ def test_a_title_and_its_abstract_are_tokenized_as_transformers_does_a_pair(arti
     assert len(stored["N0"]) == 64
 
 
-@pytest.mark.parametrize("fields", ["title", "title,abstract", "Category, title"])
-@pytest.mark.parametrize("model", BUILT_IN)
+@pytest.mark.parametrize(
+    ("model", "fields"),
+    grid(
+        BUILT_IN,
+        ["title", "title,abstract", "Category, title"],
+        quick=[
+            ("plm-nr", "title,abstract"),
+            ("naml", "title"),
+            ("naml", "Category, title"),
+            ("lstur", "Category, title"),
+            ("nrms", "title,abstract"),
+        ],
+    ),
+)
 def test_every_model_learns_from_just_the_fields_that_it_reads(
     articles, bert, tmp_path, model, fields
 ):

@@ -16,6 +16,7 @@ from bigfair.train.distributed.deepspeed_config import deepspeed_config
 from bigfair.train.distributed.devices import refuse_undrivable
 from bigfair.train.settings import TrainSettings
 from bigfair.train.state.states import States
+from grids import grid, slow
 from support import assert_same_run, bigfair, logged, refused
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
@@ -69,7 +70,7 @@ def test_zero_3_leaves_later_runs_of_the_process_as_they_were(dataset, tiny, tmp
     assert torch.nn.functional.linear is torch._C._nn.linear
 
 
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize("stage", [0, slow(1), 2, slow(3)])
 def test_fp16_recovers_from_overflows_and_counts_them(dataset, tiny, tmp_path, stage):
     file = deepspeed_file(tmp_path, fp16={"enabled": True, "initial_scale_power": 24})
     bigfair("train", dataset, *tiny, *STEPS, *file, "--zero-stage", stage, "--out", tmp_path / "r")
@@ -79,8 +80,10 @@ def test_fp16_recovers_from_overflows_and_counts_them(dataset, tiny, tmp_path, s
     assert scales[-1] < 2**21
 
 
-@pytest.mark.parametrize("stage", range(4))
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("precision", "stage"),
+    grid(["fp32", "bf16"], range(4), quick=[("fp32", 0), ("bf16", 1), ("fp32", 2), ("bf16", 3)]),
+)
 def test_a_step_that_is_not_finite_is_skipped_and_counted(
     dataset, tiny_with, tmp_path, precision, stage
 ):
@@ -103,9 +106,7 @@ def test_empty_histories_stay_finite_in_fp16(dataset, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("more", [[], ["--zero-stage", 2], ["--zero-stage", 3], ["--window", 64]])
-@pytest.mark.parametrize(
-    "precision", ["fp32", pytest.param("fp16", marks=pytest.mark.slow), "bf16"]
-)
+@pytest.mark.parametrize("precision", ["fp32", slow("fp16"), slow("bf16")])
 def test_a_loss_that_stays_non_finite_ends_the_run(dataset, tiny, tmp_path, precision, more):
     flags = ["--lr", 1e30, "--precision", precision, "--eval-every", 1000, "--batch-size", 2, *more]
     told = bigfair("train", dataset, *tiny, *flags, "--out", tmp_path, status=1).err

@@ -12,6 +12,7 @@ from transformers import BertConfig, BertModel
 
 from bigfair.store import Dataset
 from bigfair.store.run import Run
+from grids import slow
 from support import (
     assert_same_run,
     bigfair,
@@ -35,8 +36,9 @@ ONE_SAMPLE = SGD | {"batch_size": 1}
 WINDOWED = RECOMPUTED | {"window": 32, "group_by_user": True, "projection_size": 8, "lr": 0.02}
 POPULAR = SGD | {"popularity": True, "cold_weight": 2.0, "drop_to_cold": True}
 
-QUICK = [(0, SGD), (1, ADAM), (2, RECOMPUTED), (2, CLIPPED_SGD), (3, FROZEN), (3, ONE_SAMPLE)]
-QUICK += [(2, WINDOWED), (3, WINDOWED | POPULAR), (2, POPULAR)]
+EACH_STAGE = [(0, SGD), (1, ADAM), (2, WINDOWED), (3, POPULAR)]
+MIXED = [(0, SGD), (1, ADAM), (2, RECOMPUTED), (2, CLIPPED_SGD), (3, FROZEN), (3, ONE_SAMPLE)]
+MIXED += [(2, WINDOWED), (3, WINDOWED | POPULAR), (2, POPULAR)]
 FULL = [
     (stage, settings)
     for stage in range(4)
@@ -46,7 +48,7 @@ FULL = [
 
 @pytest.mark.parametrize(
     ("ranks", "cases"),
-    [(3, QUICK), *(pytest.param(ranks, FULL, marks=pytest.mark.slow) for ranks in (1, 2, 3))],
+    [slow(3, MIXED), *(slow(ranks, FULL) for ranks in (1, 2, 3)), (2, EACH_STAGE)],
 )
 def test_any_ranks_and_zero_stage_train_as_one_process(dataset, tiny_with, tmp_path, ranks, cases):
     commands = []

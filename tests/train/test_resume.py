@@ -16,6 +16,7 @@ from bigfair import cli
 from bigfair.store import Dataset
 from bigfair.store.run import Run
 from bigfair.store.selection import default_step
+from grids import slow
 from support import (
     assert_same_run,
     bigfair,
@@ -68,7 +69,9 @@ def test_two_jobs_cannot_write_one_run(terminated):
     assert "another job is writing" in terminated[2]
 
 
-@pytest.mark.parametrize("file", ["weights.safetensors", "exp_avg_sq.safetensors", "state.json"])
+@pytest.mark.parametrize(
+    "file", ["weights.safetensors", slow("exp_avg_sq.safetensors"), slow("state.json")]
+)
 def test_a_damaged_state_falls_back_to_the_one_before(stopped, unbroken, dataset, tiny, file):
     damaged = stopped / "states" / f"step-{logged_steps(stopped)}" / file
     damaged.write_bytes(damaged.read_bytes()[:-4] + b"\1\2\3\4")
@@ -78,6 +81,7 @@ def test_a_damaged_state_falls_back_to_the_one_before(stopped, unbroken, dataset
     assert_same_run(stopped, unbroken)
 
 
+@pytest.mark.slow
 def test_a_disk_that_takes_no_more_leaves_the_last_state(stopped, unbroken, dataset, tiny):
     command, step = ["train", dataset, *tiny, *STEPS, "--out", stopped], logged_steps(stopped)
     job = start("bigfair", *command)
@@ -122,11 +126,11 @@ def doing(run):
     ("kills", "settings"),
     [
         (2, {"trainable_layers": 1}),
-        pytest.param(20, {}, marks=pytest.mark.slow),
-        pytest.param(20, {"trainable_layers": 1, "cache_gb": 5e-4}, marks=pytest.mark.slow),
-        pytest.param(20, {"precision": "fp16", "zero_stage": 2}, marks=pytest.mark.slow),
-        pytest.param(3, {"precision": "fp16", "zero_stage": 0}, marks=pytest.mark.slow),
-        pytest.param(3, {"precision": "bf16", "zero_stage": 3}, marks=pytest.mark.slow),
+        slow(20, {}),
+        slow(20, {"trainable_layers": 1, "cache_gb": 5e-4}),
+        slow(20, {"precision": "fp16", "zero_stage": 2}),
+        slow(3, {"precision": "fp16", "zero_stage": 0}),
+        slow(3, {"precision": "bf16", "zero_stage": 3}),
     ],
 )
 def test_kills_at_any_moment_change_no_bit(dataset, tiny_with, tmp_path, kills, settings):

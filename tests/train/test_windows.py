@@ -20,6 +20,7 @@ from bigfair.train.settings import TrainSettings
 from bigfair.train.state.first_weights import backbone_for, from_backbone
 from bigfair.train.state.runs import settings_of, titles_for
 from bigfair.train.step.forward import ExactStep, Head, TitlePass
+from grids import slow
 from support import assert_same_run, bigfair, finish, logged_steps, losses_of, start, wait_for
 
 SGD = {"optimizer": "sgd", "lr": 0.05, "clip_norm": 0.0, "dropout": 0.0, "projection_size": 8}
@@ -71,7 +72,7 @@ def test_a_window_equals_whole_backward_passes_with_the_encoder_held(dataset, ti
     assert (trained[moved] - begun.weights[moved]).abs().max() > 1e-4
 
 
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize("stage", [0, slow(1), 2, slow(3)])
 def test_fp16_windows_have_the_scale_of_fp32s(dataset, tiny_with, tmp_path, stage):
     train = ["train", dataset, *tiny_with(**SGD, window=16, max_steps=4), "--zero-stage", stage]
     for precision in ("fp16", "fp32"):

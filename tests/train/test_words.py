@@ -57,6 +57,7 @@ def test_a_run_keeps_its_words_and_says_where_their_vectors_came_from(planted, t
     assert table[words["pasta"]].tolist() == [3, 4]
 
 
+@pytest.mark.slow
 def test_the_documented_plugin_trains_and_is_loaded_only_when_named(planted, tmp_path):
     page = (ROOT / "docs/plugins.md").read_text()
     for kind, suffix in (("python", "py"), ("toml", "toml")):
