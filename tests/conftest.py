@@ -24,18 +24,17 @@ LONGEST_TEXT_IN_AN_ID = 60
 LONGEST_FILES = [
     "train/test_resume.py",
     "train/test_ranks.py",
-    "etl/test_events.py",
-    "etl/test_popularity.py",
-    "etl/test_mind.py",
-    "test_ownership.py",
-    "test_stored.py",
-    "train/test_compile.py",
-    "test_cases.py",
-    "evaluate/test_segments_of_datasets.py",
     "evaluate/test_evaluate.py",
+    "etl/test_popularity.py",
+    "train/test_precision.py",
+    "test_stored.py",
+    "serve/test_service.py",
+    "test_ownership.py",
+    "model/test_contract.py",
+    "test_cases.py",
+    "etl/test_events.py",
     "etl/test_ebnerd.py",
-    "train/test_host.py",
-    "train/test_remedies.py",
+    "train/test_windows.py",
 ]
 
 
