@@ -14,8 +14,8 @@ import torch
 
 from bigfair import Recommender
 from bigfair.core.console import print_table
-from bigfair.serve.catalogue import Catalogue, Columns
-from bigfair.serve.folder import ModelFolder
+from bigfair.serve.ranking.catalogue import Catalogue, Columns
+from bigfair.store.model import ModelFolder
 
 ARTICLES, REQUESTS = 160_000, 200
 

@@ -10,8 +10,8 @@ from bigfair.core.errors import InputError
 from bigfair.core.keywords import Columns, OneOrMany, PathOrUri, column_pairs, paths
 
 if TYPE_CHECKING:
-    from bigfair.serve.folder import ModelFolder
-    from bigfair.serve.ranking import Ranking
+    from bigfair.serve.ranking.lists import Ranking
+    from bigfair.store.model import ModelFolder
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def export(
     step = Selection(checkpoint, max_heavy_loss, cold_threshold).step_of(opened)
     news = opened.dataset(dataset)
     _prepare_torch(plugin)
-    from bigfair.serve.export import export_model
+    from bigfair.serve.export.job import export_model
 
     return Model.of(export_model(opened, step, news, Location.of(out), cold_threshold))
 
@@ -70,15 +70,15 @@ def embed(
     """Write the vectors of articles, or of users' histories. Returns how many."""
     from bigfair.inputs.roles import parse_columns
     from bigfair.inputs.tables import refuse_unused_columns
-    from bigfair.serve.folder import ModelFolder
+    from bigfair.store.model import ModelFolder
 
     if not (source := news or histories) or (news and histories):
         raise InputError("give either --news or --histories.")
     folder = ModelFolder.open(model)
     _prepare_torch(plugin)
     from bigfair.serve import bulk
-    from bigfair.serve.encoders import fastest_device
-    from bigfair.serve.recommender import Recommender
+    from bigfair.serve.ranking.encoders import fastest_device
+    from bigfair.serve.ranking.recommender import Recommender
 
     file = bulk.file_for_vectors(out, source)
     names = parse_columns(column_pairs(column), bulk.NEWS_ROLES if news else bulk.HISTORY_ROLES)
@@ -105,16 +105,21 @@ def recommend(
     plugin: OneOrMany = None,
 ) -> "Ranking":
     """Load a model and rank for one reader. For more than one, keep a `Recommender`."""
-    from bigfair.serve.folder import ModelFolder
+    from bigfair.store.model import ModelFolder
 
     folder = ModelFolder.open(model)
     _prepare_torch(plugin)
     from bigfair.inputs.roles import parse_columns
     from bigfair.inputs.tables import refuse_unused_columns
-    from bigfair.serve.arguments import as_ids
     from bigfair.serve.bulk import NEWS_ROLES, news_roles, read_articles
-    from bigfair.serve.given_counts import COUNT_ROLES, DETAIL_ROLES, count_roles, read_counts
-    from bigfair.serve.recommender import Recommender
+    from bigfair.serve.ranking.arguments import as_ids
+    from bigfair.serve.ranking.given_counts import (
+        COUNT_ROLES,
+        DETAIL_ROLES,
+        count_roles,
+        read_counts,
+    )
+    from bigfair.serve.ranking.recommender import Recommender
 
     names = parse_columns(column_pairs(column), [*NEWS_ROLES, *COUNT_ROLES[1:], *DETAIL_ROLES])
     refuse_unused_columns(names, [(news, news_roles(names)), (popularity, count_roles(names))])
@@ -140,8 +145,8 @@ def promote(
     model: PathOrUri | None = None, *, to: PathOrUri, back: bool = False, plugin: OneOrMany = None
 ) -> Model:
     """Put a model in production if it loads and answers, or go `back` one. Returns the one that is."""
-    from bigfair.serve.folder import ModelFolder
     from bigfair.store.location import Location
+    from bigfair.store.model import ModelFolder
 
     if back == (model is not None):
         raise InputError("give either a MODEL or --back.")

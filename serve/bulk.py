@@ -18,9 +18,9 @@ from bigfair.inputs.roles import ColumnNames, Roles
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.tables import read_table_rows
 from bigfair.inputs.values import abstracts_of, ids_of, names_of, split_ids, text_of
-from bigfair.serve.folder import MODEL, vector_column
-from bigfair.serve.recommender import Recommender
+from bigfair.serve.ranking.recommender import Recommender
 from bigfair.store.location import Location, Place
+from bigfair.store.model import MODEL, vector_column
 from bigfair.store.ownership import replaceable_file
 
 NEWS_ROLES = ("news_id", "title", "category", "abstract")

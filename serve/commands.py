@@ -20,7 +20,7 @@ from bigfair.core.options import (
 from bigfair.serve import api
 
 if TYPE_CHECKING:
-    from bigfair.serve.ranking import Ranking
+    from bigfair.serve.ranking.lists import Ranking
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="An exported model's folder or URI.")
@@ -41,8 +41,8 @@ def export(
     plugin: Plugins = None,
 ) -> None:
     """Write a checkpoint and its news vectors as a folder that recommends on its own."""
-    from bigfair.serve.folder import CARD_FILE
     from bigfair.store.location import Location
+    from bigfair.store.model import CARD_FILE
     from bigfair.store.run import Run
     from bigfair.store.selection import Selection
 
@@ -140,8 +140,8 @@ def serve(
     plugin: Plugins = None,
 ) -> None:
     """Answer over HTTP, learn what is popular from events, and pick up promoted models."""
-    from bigfair.serve.service.server import bind, run_service
-    from bigfair.serve.service.settings import ServiceSettings
+    from bigfair.serve.http.server import bind, run_service
+    from bigfair.serve.http.settings import ServiceSettings
     from bigfair.store.location import Location
 
     location = Location.of(model)

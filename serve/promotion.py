@@ -3,10 +3,10 @@
 import numpy as np
 
 from bigfair.core.errors import InputError
-from bigfair.serve.folder import ModelFolder
-from bigfair.serve.production import changing_promotions
-from bigfair.serve.recommender import Recommender
+from bigfair.serve.ranking.recommender import Recommender
 from bigfair.store.location import Location
+from bigfair.store.model import ModelFolder
+from bigfair.store.production import changing_promotions
 
 
 def load_and_try(folder: ModelFolder) -> Recommender:

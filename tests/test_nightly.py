@@ -7,8 +7,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
-from bigfair.serve.folder import ModelFolder
 from bigfair.store import Dataset
+from bigfair.store.model import ModelFolder
 from live_service import Service, asked_all_along, eventually
 from support import ROOT, bigfair, finish, start
 

@@ -6,9 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
-from bigfair.serve.service.app import open_log
-from bigfair.serve.service.replica import Replica
-from bigfair.serve.service.watcher import first_model
+from bigfair.serve.http.app import open_log
+from bigfair.serve.state.replica import Replica
+from bigfair.serve.state.watcher import first_model
 from bigfair.store import Dataset
 from bigfair.store.run import Run
 from support import (

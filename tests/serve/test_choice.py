@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from bigfair.core.errors import InputError
-from bigfair.serve.variety import varied_order
+from bigfair.serve.ranking.variety import varied_order
 from popularity_oracle import all_views
 from support import finish, start
 

@@ -12,7 +12,7 @@ import pytest
 from bigfair import Recommender
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import keys_of
-from bigfair.serve.arguments import microseconds_now, microseconds_of
+from bigfair.serve.ranking.arguments import microseconds_now, microseconds_of
 from bigfair.signals.live import observations, recent
 from bigfair.signals.live.counter import PopularityCounter
 from bigfair.signals.live.observations import Event, Observations

@@ -7,18 +7,18 @@ from contextlib import closing
 import pytest
 import redis
 
-from bigfair.serve.arguments import microseconds_now, microseconds_of
-from bigfair.serve.folder import ModelFolder
-from bigfair.serve.service import replica as replica_module
-from bigfair.serve.service import state
-from bigfair.serve.service.app import open_log
-from bigfair.serve.service.log import StateAway
-from bigfair.serve.service.redis_log import KEY
-from bigfair.serve.service.replica import Replica
-from bigfair.serve.service.served import ServedModel
-from bigfair.serve.service.state import AddedArticle, Edits, Entry
-from bigfair.serve.service.watcher import first_model
+from bigfair.serve.http.app import open_log
+from bigfair.serve.ranking.arguments import microseconds_now, microseconds_of
+from bigfair.serve.state import entries
+from bigfair.serve.state import replica as replica_module
+from bigfair.serve.state.entries import AddedArticle, Edits, Entry
+from bigfair.serve.state.log import StateAway
+from bigfair.serve.state.redis_log import KEY
+from bigfair.serve.state.replica import Replica
+from bigfair.serve.state.served import ServedModel
+from bigfair.serve.state.watcher import first_model
 from bigfair.signals.live.observations import Event
+from bigfair.store.model import ModelFolder
 from live_service import Valkey
 from support import bigfair
 
@@ -61,7 +61,7 @@ def answer_of(replica):
 
 def test_snapshots_bound_the_log_and_a_replica_that_slept_catches_up(model, store, monkeypatch):
     monkeypatch.setattr(replica_module, "LEAST_BYTES_BETWEEN_SNAPSHOTS", 0)
-    monkeypatch.setattr(state, "MOST_ADDED", 8)
+    monkeypatch.setattr(entries, "MOST_ADDED", 8)
     writer, sleeper, log = replica_of(model, store), replica_of(model, store), open_log(store)
     for number in range(100):
         assert writer.write(story_and_click(number)).taken == 1

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from bigfair import Recommender
-from bigfair.serve.service import messages
+from bigfair.serve.http import messages
 from live_service import Service, Valkey, asked_all_along, eventually
 from replay import events_of, replay
 from support import bigfair, finish, refused, start

@@ -24,8 +24,8 @@ from bigfair.model.stored import (
     trained_network,
 )
 from bigfair.model.titles import Titles, blocks_of
-from bigfair.serve.folder import WEIGHTS_FILE, ModelFolder
 from bigfair.store.id_maps import IdMap
+from bigfair.store.model import WEIGHTS_FILE, ModelFolder
 from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE
 
 Texts = Sequence[str | None]

@@ -13,10 +13,17 @@ from bigfair.model.registry import find_model
 from bigfair.model.stored import read_weights, stored_architecture
 from bigfair.ranker.columns import audiences_of
 from bigfair.serve.bulk import NEWS_ROLES
-from bigfair.serve.card import model_card, write_card
-from bigfair.serve.encoders import Encoders, fastest_device, read_tokenizer
-from bigfair.serve.exported_counts import counter_state, midnight_counts, next_day
-from bigfair.serve.folder import (
+from bigfair.serve.export.card import model_card, write_card
+from bigfair.serve.export.counts import counter_state, midnight_counts, next_day
+from bigfair.serve.export.merging import merged_architecture, merged_files
+from bigfair.serve.ranking.encoders import Encoders, fastest_device, read_tokenizer
+from bigfair.signals.stored import first_views
+from bigfair.signals.totals import USUAL_DELAY_SECONDS
+from bigfair.store import Dataset
+from bigfair.store.id_maps import IdMap
+from bigfair.store.location import Location
+from bigfair.store.manifest import EPOCH, SPLITS
+from bigfair.store.model import (
     CARD_FILE,
     COUNTER_FILE,
     MODEL,
@@ -30,13 +37,6 @@ from bigfair.serve.folder import (
     ModelRecord,
     vector_column,
 )
-from bigfair.serve.merging import merged_architecture, merged_files
-from bigfair.signals.stored import first_views
-from bigfair.signals.totals import USUAL_DELAY_SECONDS
-from bigfair.store import Dataset
-from bigfair.store.id_maps import IdMap
-from bigfair.store.location import Location
-from bigfair.store.manifest import EPOCH, SPLITS
 from bigfair.store.ranker import StoredRanker
 from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE, Run
 from bigfair.store.tables import TIME

@@ -16,7 +16,7 @@ from uvicorn.supervisors import Multiprocess
 from bigfair.core.console import note, say_error, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.termination import noting_termination
-from bigfair.serve.service.settings import TOKEN_VARIABLE, ServiceSettings, token
+from bigfair.serve.http.settings import TOKEN_VARIABLE, ServiceSettings, token
 
 _SECONDS_TO_FINISH_REQUESTS = 20
 _SECONDS_FOR_A_SIGN_OF_LIFE = 60  # Importing torch on a busy machine can take a worker that long.
@@ -50,7 +50,7 @@ def _refuse_unless_allowed(host: str, allow_no_token: bool) -> None:
 
 
 def run_service(settings: ServiceSettings, bound: socket.socket) -> None:
-    from bigfair.serve.service.app import build_app, open_replica
+    from bigfair.serve.http.app import build_app, open_replica
 
     configure = partial(
         uvicorn.Config,
@@ -79,7 +79,7 @@ def run_service(settings: ServiceSettings, bound: socket.socket) -> None:
 
 
 def _supervise(config: uvicorn.Config, settings: ServiceSettings, bound: socket.socket) -> None:
-    from bigfair.serve.service.metrics import SHARED_FOLDER_VARIABLE
+    from bigfair.serve.http.metrics import SHARED_FOLDER_VARIABLE
 
     with tempfile.TemporaryDirectory(prefix="bigfair-metrics-") as folder:
         os.environ[SHARED_FOLDER_VARIABLE] = folder
@@ -91,7 +91,7 @@ def _supervise(config: uvicorn.Config, settings: ServiceSettings, bound: socket.
 
 
 def _worker_app(settings: ServiceSettings, supervisor: int) -> FastAPI:
-    from bigfair.serve.service.app import build_app
+    from bigfair.serve.http.app import build_app
 
     def stop_if_orphaned() -> None:
         """Or the workers of a killed service would keep its port."""

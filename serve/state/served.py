@@ -1,9 +1,9 @@
 """A loaded model, kept in step with the articles that the service has added and removed."""
 
 from bigfair.model.stored import stored_architecture
-from bigfair.serve.folder import ModelFolder
 from bigfair.serve.promotion import load_and_try
-from bigfair.serve.service.state import AddedArticle, Edits
+from bigfair.serve.state.entries import AddedArticle, Edits
+from bigfair.store.model import ModelFolder
 
 
 class ServedModel:

@@ -9,9 +9,9 @@ import torch
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array
 from bigfair.ranker.blend import NETWORK_ALONE, Ranker
-from bigfair.serve.choice import Choice
-from bigfair.serve.scoring import Asked, Reader, Scoring
-from bigfair.serve.variety import VARIED_POOL, is_new_story, varied_order, with_chance_for
+from bigfair.serve.ranking.choice import Choice
+from bigfair.serve.ranking.scoring import Asked, Reader, Scoring
+from bigfair.serve.ranking.variety import VARIED_POOL, is_new_story, varied_order, with_chance_for
 
 _AT_ONCE = 32
 _QUICKER_TO_SORT = 256

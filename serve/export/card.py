@@ -12,10 +12,10 @@ from bigfair.model.network import ManyVectorUserEncoder
 from bigfair.model.popularity import AdaptiveMix
 from bigfair.model.registry import build_network
 from bigfair.model.stored import read_weights, stored_architecture
-from bigfair.serve.folder import ModelRecord
 from bigfair.signals import facts, totals
 from bigfair.store import Dataset
 from bigfair.store.location import Location
+from bigfair.store.model import ModelRecord
 from bigfair.store.run import Run
 from bigfair.store.selection import Selection
 

@@ -9,9 +9,9 @@ from prometheus_client.core import GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from bigfair.serve.arguments import microseconds_now
-from bigfair.serve.service.replica import Replica
-from bigfair.serve.service.watcher import ModelWatcher
+from bigfair.serve.ranking.arguments import microseconds_now
+from bigfair.serve.state.replica import Replica
+from bigfair.serve.state.watcher import ModelWatcher
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 

@@ -11,10 +11,10 @@ import pyarrow.parquet as pq
 from bigfair.core.errors import InputError, unreadable
 from bigfair.core.hashing import digest_of
 from bigfair.core.ragged import Array
-from bigfair.serve.production import promoted_to
 from bigfair.signals.totals import USUAL_DELAY_SECONDS
 from bigfair.store.location import Location, Place
 from bigfair.store.ownership import FolderKind
+from bigfair.store.production import promoted_to
 from bigfair.store.ranker import StoredRanker
 from bigfair.store.records import Document
 from bigfair.store.run import RUN_FILE

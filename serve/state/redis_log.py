@@ -14,7 +14,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from bigfair.core.errors import InputError
-from bigfair.serve.service.log import Head, Position, StateAway, Stored
+from bigfair.serve.state.log import Head, Position, StateAway, Stored
 
 KEY = "bigfair:state"
 

@@ -12,7 +12,8 @@ from bigfair.core.errors import InputError
 from bigfair.core.forks import fork_safe_lock
 from bigfair.core.ragged import Array
 from bigfair.model.registry import load_plugins
-from bigfair.serve.arguments import (
+from bigfair.serve.export.counts import read_exported
+from bigfair.serve.ranking.arguments import (
     Time,
     as_context,
     as_id,
@@ -25,21 +26,20 @@ from bigfair.serve.arguments import (
     microseconds_now,
     microseconds_of,
 )
-from bigfair.serve.catalogue import Article, Catalogue, Columns
-from bigfair.serve.choice import Choice, Options, Request
-from bigfair.serve.encoders import Encoders, Texts
-from bigfair.serve.events import Events, as_events
-from bigfair.serve.exported_counts import read_exported
-from bigfair.serve.folder import ModelFolder
-from bigfair.serve.given_counts import Counts, Today, count_table, visit_in
-from bigfair.serve.ranking import Lister, Ranking
-from bigfair.serve.scoring import Model, Reader, Scoring
+from bigfair.serve.ranking.catalogue import Article, Catalogue, Columns
+from bigfair.serve.ranking.choice import Choice, Options, Request
+from bigfair.serve.ranking.encoders import Encoders, Texts
+from bigfair.serve.ranking.events import Events, as_events
+from bigfair.serve.ranking.given_counts import Counts, Today, count_table, visit_in
+from bigfair.serve.ranking.lists import Lister, Ranking
+from bigfair.serve.ranking.scoring import Model, Reader, Scoring
 from bigfair.signals.live.counter import PopularityCounter
 from bigfair.signals.live.observations import Observations, Receipt
 from bigfair.signals.live.table import CountTable
 from bigfair.signals.totals import MICROSECONDS_PER_MINUTE, MINUTES_PER_DAY
 from bigfair.store.location import Place
 from bigfair.store.manifest import EPOCH
+from bigfair.store.model import ModelFolder
 
 Context = Mapping[str, object]
 

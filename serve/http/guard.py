@@ -9,8 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from bigfair.serve.service.messages import MOST_BODY_BYTES
-from bigfair.serve.service.settings import TOKEN_VARIABLE
+from bigfair.serve.http.messages import MOST_BODY_BYTES
+from bigfair.serve.http.settings import TOKEN_VARIABLE
 
 _TOO_LARGE = f"the body is over the limit of {MOST_BODY_BYTES:,} bytes. Send it in parts."
 

@@ -17,10 +17,10 @@ from bigfair.core.hashing import keys_of
 from bigfair.core.histories import HISTORY_LIMIT
 from bigfair.core.ragged import Array
 from bigfair.ranker.columns import numbers_of
-from bigfair.serve.arguments import time_at
-from bigfair.serve.encoders import Encoders
-from bigfair.serve.folder import NEWS_FILE, UNTITLED_FILE, ModelFolder
+from bigfair.serve.ranking.arguments import time_at
+from bigfair.serve.ranking.encoders import Encoders
 from bigfair.signals.facts import lengths_of
+from bigfair.store.model import NEWS_FILE, UNTITLED_FILE, ModelFolder
 
 
 class Article(NamedTuple):

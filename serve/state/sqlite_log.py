@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from bigfair.core.errors import InputError
-from bigfair.serve.service.log import Head, Position, StateAway, Stored
+from bigfair.serve.state.log import Head, Position, StateAway, Stored
 
 _APPLICATION_ID = int.from_bytes(b"bigf")
 _SECONDS_TO_WAIT_FOR_A_WRITER = 10

@@ -5,9 +5,9 @@ import uuid
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError
-from bigfair.serve.service.log import Head, Log, Position, StateAway, Stored
-from bigfair.serve.service.served import ServedModel
-from bigfair.serve.service.state import Entry, State
+from bigfair.serve.state.entries import Entry, State
+from bigfair.serve.state.log import Head, Log, Position, StateAway, Stored
+from bigfair.serve.state.served import ServedModel
 from bigfair.signals.live.observations import Receipt
 
 LEAST_BYTES_BETWEEN_SNAPSHOTS = 4 * 2**20

@@ -15,8 +15,8 @@ from bigfair.model.stored import (
     read_weights,
     trained_network,
 )
-from bigfair.serve.folder import WEIGHTS_FILE
 from bigfair.store.location import Location
+from bigfair.store.model import WEIGHTS_FILE
 from bigfair.store.run import FROZEN_FILE
 
 

@@ -8,8 +8,7 @@ import pyarrow as pa
 from safetensors.numpy import load, save
 
 from bigfair.core.hashing import keys_of
-from bigfair.serve.folder import COUNTER_FILE, POPULARITY_FILE, ModelFolder
-from bigfair.serve.given_counts import COUNT_ROLES, DETAIL_ROLES, count_table, counts_in
+from bigfair.serve.ranking.given_counts import COUNT_ROLES, DETAIL_ROLES, count_table, counts_in
 from bigfair.signals.live.from_dataset import tallies_of
 from bigfair.signals.live.table import CountTable
 from bigfair.signals.live.tallies import Tallies
@@ -17,6 +16,7 @@ from bigfair.signals.stored import at_midnight, last_day_reached, of_everyone
 from bigfair.signals.totals import CLICK, REMEMBERED_DAYS, VIEW, Totals
 from bigfair.store import Dataset
 from bigfair.store.manifest import EPOCH
+from bigfair.store.model import COUNTER_FILE, POPULARITY_FILE, ModelFolder
 
 
 def next_day(dataset: Dataset) -> int:

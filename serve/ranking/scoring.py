@@ -15,8 +15,8 @@ from bigfair.model.scorer import Readers
 from bigfair.ranker.blend import NETWORK_ALONE, Evidence, Ranker
 from bigfair.ranker.columns import counted_in
 from bigfair.ranker.forest import Forest
-from bigfair.serve.catalogue import Catalogue
-from bigfair.serve.encoders import Encoders
+from bigfair.serve.ranking.catalogue import Catalogue
+from bigfair.serve.ranking.encoders import Encoders
 from bigfair.signals.definitions import count
 from bigfair.signals.facts import (
     NO_ARTICLE,

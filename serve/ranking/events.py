@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from bigfair.core.errors import InputError
-from bigfair.serve.arguments import (
+from bigfair.serve.ranking.arguments import (
     as_context,
     as_id,
     as_ids,

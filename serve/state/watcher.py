@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
-from bigfair.serve.folder import ModelFolder
-from bigfair.serve.production import promoted_models
-from bigfair.serve.service.replica import Replica
-from bigfair.serve.service.served import ServedModel
+from bigfair.serve.state.replica import Replica
+from bigfair.serve.state.served import ServedModel
 from bigfair.store.location import Location
+from bigfair.store.model import ModelFolder
+from bigfair.store.production import promoted_models
 
 SECONDS_BEFORE_ANOTHER_TRY = 10  # A model that failed may have been half copied.
 

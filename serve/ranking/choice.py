@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import NamedTuple, TypedDict
 
 from bigfair.core.errors import InputError
-from bigfair.serve.arguments import as_ids, as_list
+from bigfair.serve.ranking.arguments import as_ids, as_list
 
 MOST_EXPLAINED = 100  # Each takes about a millisecond.
 

@@ -13,7 +13,7 @@ from bigfair.inputs.numbers import numbers_of
 from bigfair.inputs.roles import ColumnNames, Roles
 from bigfair.inputs.tables import read_table_rows
 from bigfair.inputs.values import ids_of
-from bigfair.serve.arguments import as_ids
+from bigfair.serve.ranking.arguments import as_ids
 from bigfair.signals.live.table import CountTable, Visit
 from bigfair.signals.totals import (
     CLICK,

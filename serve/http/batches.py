@@ -8,9 +8,9 @@ import asyncio
 from collections import defaultdict
 from datetime import datetime
 
-from bigfair.serve.choice import Request
-from bigfair.serve.ranking import Ranking
-from bigfair.serve.service.replica import Replica
+from bigfair.serve.ranking.choice import Request
+from bigfair.serve.ranking.lists import Ranking
+from bigfair.serve.state.replica import Replica
 
 _Waiting = list[tuple[Request, asyncio.Future[Ranking]]]
 

@@ -9,7 +9,11 @@ from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
 
 from bigfair.core.errors import InputError
-from bigfair.serve.arguments import (
+from bigfair.serve.http import messages
+from bigfair.serve.http.batches import Batches
+from bigfair.serve.http.metrics import Metrics
+from bigfair.serve.http.settings import ServiceSettings
+from bigfair.serve.ranking.arguments import (
     as_context,
     as_ids,
     as_optional_id,
@@ -17,14 +21,10 @@ from bigfair.serve.arguments import (
     microseconds_of,
     time_at,
 )
-from bigfair.serve.choice import Choice, Request
-from bigfair.serve.service import messages
-from bigfair.serve.service.batches import Batches
-from bigfair.serve.service.metrics import Metrics
-from bigfair.serve.service.replica import Replica
-from bigfair.serve.service.settings import ServiceSettings
-from bigfair.serve.service.state import AddedArticle, Edits, Entry
-from bigfair.serve.service.watcher import ModelWatcher
+from bigfair.serve.ranking.choice import Choice, Request
+from bigfair.serve.state.entries import AddedArticle, Edits, Entry
+from bigfair.serve.state.replica import Replica
+from bigfair.serve.state.watcher import ModelWatcher
 from bigfair.signals.live.observations import Event
 
 _AWAY: dict[int | str, dict[str, Any]] = {

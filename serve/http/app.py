@@ -19,16 +19,16 @@ from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.model.kernels.threads import limit_threads
 from bigfair.model.registry import load_plugins
-from bigfair.serve.service.guard import Guard, refusal
-from bigfair.serve.service.log import Log, StateAway
-from bigfair.serve.service.messages import Refusal
-from bigfair.serve.service.metrics import Metrics
-from bigfair.serve.service.redis_log import RedisLog
-from bigfair.serve.service.replica import Replica
-from bigfair.serve.service.routes import Routes
-from bigfair.serve.service.settings import ServiceSettings, token
-from bigfair.serve.service.sqlite_log import SqliteLog
-from bigfair.serve.service.watcher import ModelWatcher, first_model
+from bigfair.serve.http.guard import Guard, refusal
+from bigfair.serve.http.messages import Refusal
+from bigfair.serve.http.metrics import Metrics
+from bigfair.serve.http.routes import Routes
+from bigfair.serve.http.settings import ServiceSettings, token
+from bigfair.serve.state.log import Log, StateAway
+from bigfair.serve.state.redis_log import RedisLog
+from bigfair.serve.state.replica import Replica
+from bigfair.serve.state.sqlite_log import SqliteLog
+from bigfair.serve.state.watcher import ModelWatcher, first_model
 
 Chores = dict[Callable[[], None], float]  # and the seconds between two turns of each
 

@@ -1,0 +1,1 @@
+"""`bigfair serve`: a recommender behind HTTP."""

@@ -1,0 +1,1 @@
+"""A model folder to lists of stories. `recommender.py` is the way in."""
