@@ -38,6 +38,8 @@ def evaluate(
     max_auc_drop: float | None = None,
     max_segment_drop: float | None = None,
     max_concentration: float | None = None,
+    front_page: bool = False,
+    min_front_page_gain: float | None = None,
     checkpoint: int | None = None,
     max_heavy_loss: float | None = None,
     plugin: OneOrMany = None,
@@ -57,13 +59,21 @@ def evaluate(
 
     if not (places := listed(runs) + listed(more_runs)):
         raise InputError("give at least one run.")
-    gates = Gates(max_unfairness, min_cold_auc, max_auc_drop, max_segment_drop, max_concentration)
+    gates = Gates(
+        max_unfairness,
+        min_cold_auc,
+        max_auc_drop,
+        max_segment_drop,
+        max_concentration,
+        min_front_page_gain,
+    )
+    front_page = front_page or min_front_page_gain is not None
     selection = Selection(checkpoint, max_heavy_loss, cold_threshold)
     with table_files() as files:
         baselines = files.places(baseline, "baseline")
         question = _question(split, cold_threshold, history_buckets, by, baselines, column, master)
         report = None if out is None else folder_for_report(out, baselines)
-        totalled = total_runs(places, dataset, question, selection, paths(plugin))
+        totalled = total_runs(places, dataset, question, selection, paths(plugin), front_page)
     return deliver(totalled.evaluation(), gates, report)
 
 

@@ -69,6 +69,12 @@ def evaluate(
     max_auc_drop: MaxAucDrop = None,
     max_segment_drop: MaxSegmentDrop = None,
     max_concentration: MaxConcentration = None,
+    front_page: Annotated[
+        bool, typer.Option("--front-page", help="Also set its front page against most read.")
+    ] = False,
+    min_front_page_gain: Annotated[
+        float | None, option("Exit 3 if its hit rate leads most read's by less. As in 0.05.", "X")
+    ] = None,
     checkpoint: CheckpointStep = None,
     max_heavy_loss: MaxHeavyLoss = None,
     plugin: Plugins = None,

@@ -18,6 +18,7 @@ class Gates:
     max_auc_drop: float | None = None
     max_segment_drop: float | None = None
     max_concentration: float | None = None
+    min_front_page_gain: float | None = None
 
     def __post_init__(self) -> None:
         for name, limit in vars(self).items():
@@ -146,12 +147,23 @@ def _concentration(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
         yield gate.judged(share, finding)
 
 
+def _front_page_gain(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
+    run = evaluation.candidate
+    if not run.front_page or (gain := run.front_page.overall.gain) is None:
+        yield gate.unjudged(f"no click was replayed for {run.name}'s front page")
+    else:
+        lead = f"{points(abs(gain))} points {'below' if gain < 0 else 'above'} most read's"
+        limit = f"and must gain at least {points(gate.limit)}"
+        yield gate.judged(gain, f"the hit rate of {run.name}'s front page is {lead}, {limit}")
+
+
 _CHECKS = {
     "max_unfairness": _unfairness,
     "min_cold_auc": _cold_auc,
     "max_auc_drop": _auc_drop,
     "max_segment_drop": _segment_drop,
     "max_concentration": _concentration,
+    "min_front_page_gain": _front_page_gain,
 }
 
 

@@ -25,6 +25,7 @@ def print_evaluation(evaluation: Evaluation) -> None:
             )
     _paragraph(what_cannot_be_told(evaluation))
     _paragraph(tables.concentration_of(evaluation))
+    _paragraph(tables.front_page_shape_of(evaluation))
     for caveat in [*evaluation.caveats, *([ONE_SEED] if evaluation.comparisons else [])]:
         _paragraph(caveat)
     say()
@@ -37,6 +38,7 @@ def tables_of(evaluation: Evaluation) -> list[Table]:
     return [
         tables.selected_table(evaluation),
         *tables.segment_tables(evaluation),
+        tables.front_page_table(evaluation),
         tables.signals_table(evaluation),
         tables.variety_table(evaluation),
         tables.history_table(evaluation),

@@ -158,6 +158,35 @@ class WhatIf(BaseModel):
     harm: Harm | None  # the largest clear one
 
 
+class HitRate(BaseModel):
+    """How often the clicked story was among the ten."""
+
+    hit_rate: float | None
+    most_read: float | None
+    gain: float | None
+    interval: Interval | None  # of the gain
+    clicks: int
+    users: int
+
+
+class ListShape(BaseModel):
+    median_age_hours: float | None
+    concentration: float | None  # the share of all places that ten articles take
+
+
+class FrontPage(ListShape):
+    top: int
+    overall: HitRate
+    heavy: HitRate
+    cold: HitRate
+    in_pool: float | None  # the share of the clicks; None for a model without a pool
+    most_read_lists: ListShape
+
+    @property
+    def buckets(self) -> dict[str, HitRate]:
+        return {"overall": self.overall, "heavy": self.heavy, "cold": self.cold}
+
+
 class RunResult(BaseModel):
     name: str
     settings: dict[str, Any]
@@ -179,6 +208,7 @@ class RunResult(BaseModel):
     segments: dict[str, list[SegmentValue]]
     logged_out: SegmentValue | None
     variety: Variety | None
+    front_page: FrontPage | None = None  # if it was asked for
 
     @property
     def label(self) -> str:

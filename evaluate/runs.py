@@ -12,6 +12,8 @@ from bigfair.core.console import note, screen_descriptor, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.evaluate.counting.counted import Counted
 from bigfair.evaluate.counting.workers import Scores, needs_spark, workers_for
+from bigfair.evaluate.front_page import CAVEAT as FRONT_PAGE_CAVEAT
+from bigfair.evaluate.front_page import front_page_of
 from bigfair.evaluate.question import Question
 from bigfair.evaluate.results import Evaluation
 from bigfair.evaluate.scope import Scope
@@ -64,6 +66,7 @@ def total_runs(
     question: Question,
     selection: Selection,
     plugins: Sequence[Path] = (),
+    front_page: bool = False,
 ) -> TotalledRuns:
     runs, split = [Run.open(place) for place in places], question.split
     dataset = _common_dataset(runs, dataset_place, split)
@@ -74,6 +77,9 @@ def total_runs(
     caveats = _caveats(runs, dataset, split)
     if selection.max_heavy_loss is not None:
         caveats.append(f"The selected checkpoint is {entries[-1].because}.")
+    if front_page:
+        dataset.require_popularity()
+        caveats.append(FRONT_PAGE_CAVEAT)
     rows = sum(part.impressions.rows for part in dataset.parts(split))
     work = survey.impressions + _scored_impressions(runs, dataset, rows)
     work += sum(files.cost(rows) for files in baselines)
@@ -81,10 +87,12 @@ def total_runs(
         from bigfair.core.spark import require_java
 
         require_java(question.master)  # before the scoring, which may take long
-    for run in runs:
+    for run, step in ((entry.run, entry.step) for entry in entries):
         if run.record.status == "unfinished":
             warn(f"{run.location} is unfinished, so only its checkpoints so far are evaluated.")
-        if run.unscored_steps(dataset.identity(split)):
+        if front_page and not run.front_pages(dataset.identity(split), step).is_complete():
+            _score(run, dataset_place, split, plugins, "--front-page", f"--checkpoint={step}")
+        elif run.unscored_steps(dataset.identity(split)):
             _score(run, dataset_place, split, plugins)
 
     with workers_for(question.master, work) as workers:
@@ -96,7 +104,13 @@ def total_runs(
 
     names = short_names([*(run.location for run in runs), *(files.place for files in baselines)])
     models = [Scored.of_files(names[-1:], [Counted.of(scope.plan, sums, n)]) for n in predictions]
-    models += [_model(names[place], place, entry, counted) for place, entry in enumerate(entries)]
+    for place, entry in enumerate(entries):
+        models.append(_model(names[place], place, entry, counted))
+        if front_page:
+            replayed = entry.run.front_pages(dataset.identity(split), entry.step).read()
+            models[-1] = replace(
+                models[-1], front_page=front_page_of(replayed, buckets.cold_threshold)
+            )
     return TotalledRuns(
         dataset=dataset,
         scope=replace(scope, caveats=[*scope.caveats, *caveats]),
@@ -191,9 +205,11 @@ def _common_dataset(runs: Sequence[Run], place: Place | None, split: str) -> Dat
     return first
 
 
-def _score(run: Run, dataset: Place | None, split: str, plugins: Sequence[Path]) -> None:
+def _score(
+    run: Run, dataset: Place | None, split: str, plugins: Sequence[Path], *more: str
+) -> None:
     """In another process, because this one may be a Spark driver that must not load torch."""
-    arguments = ["score", run.location.uri, "--split", split]
+    arguments = ["score", run.location.uri, "--split", split, *more]
     arguments += ["--dataset", Location.of(dataset).uri] if dataset else []
     arguments += [f"--plugin={file}" for file in plugins]
     if find_spec("torch") is None:

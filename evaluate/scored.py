@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bigfair.evaluate.counting.counted import Counted
+from bigfair.evaluate.results import FrontPage
 from bigfair.evaluate.totals import Cells, Estimate, Totals
 from bigfair.evaluate.unfairness import best_step
 from bigfair.store.location import Location, Place
@@ -23,6 +24,7 @@ class Scored:
     what_if: Mapping[int, Totals] = field(default_factory=dict)  # by the clicks that were left
     without: Mapping[str, Totals] = field(default_factory=dict)  # by the group that a ranker lacked
     what_if_step: int = 0  # which both of those are of
+    front_page: FrontPage | None = None
 
     @classmethod
     def of_files(cls, names: Sequence[str], counted: Sequence[Counted]) -> "Scored":

@@ -129,6 +129,7 @@ def _run_result(
         segments=segments,
         logged_out=logged_out,
         variety=variety_of(exposure, scope) if exposure else None,
+        front_page=model.front_page,
     )
 
 

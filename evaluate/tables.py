@@ -7,6 +7,7 @@ from bigfair.evaluate.results import (
     BucketResult,
     Evaluation,
     JudgedDifference,
+    ListShape,
     RunResult,
     SegmentValue,
     Spread,
@@ -199,6 +200,46 @@ def what_if_table(evaluation: Evaluation) -> Table:
         "What if heavy users had only their latest clicks? AUC at the checkpoint best on validation",
         ["Users and clicks", *(run.label for run, _ in curves)],
         [*rows, real] if rows else [],
+    )
+
+
+def front_page_table(evaluation: Evaluation) -> Table:
+    """It has no rows unless the front page was asked for."""
+    return Table(
+        "The front page: how often ten stories from the whole catalogue held the clicked one",
+        ["Run and readers", "Clicks", "Hit rate", "Most read", "Gain"],
+        [
+            [
+                f"{run.name}, {bucket}",
+                f"{hits.clicks:,}",
+                *(
+                    "-" if rate is None else f"{rate:.1%}"
+                    for rate in (hits.hit_rate, hits.most_read)
+                ),
+                with_interval(hits.gain, hits.interval, signed=True),
+            ]
+            for run in reversed(evaluation.runs)
+            if run.front_page
+            for bucket, hits in run.front_page.buckets.items()
+        ],
+    )
+
+
+def front_page_shape_of(evaluation: Evaluation) -> str:
+    if not (page := evaluation.candidate.front_page):
+        return ""
+
+    def shape(lists: ListShape) -> str:
+        hours, share = lists.median_age_hours, lists.concentration or 0
+        age = "not known" if hours is None else duration(3_600 * hours)
+        return f"the median age is {age}, and ten articles take {share:.0%} of the places"
+
+    told = (
+        f"On {evaluation.candidate.name}'s front pages {shape(page)}. For most read, which goes by "
+        f"the last hour's clicks, {shape(page.most_read_lists)}."
+    )
+    return (
+        told if page.in_pool is None else f"{told} Its pool held {page.in_pool:.0%} of the clicks."
     )
 
 

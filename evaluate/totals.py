@@ -103,6 +103,14 @@ class Totals:
         return resampled
 
 
+def mean_over_users(values: Array, user_hashes: Array) -> Estimate:
+    """For a few rows, each with its user's hash."""
+    groups = (user_hashes % GROUPS).astype(np.int64)
+    sums, counts = (np.bincount(groups, each, GROUPS) for each in (values, np.ones(len(values))))
+    with np.errstate(invalid="ignore"):
+        return Estimate(float(values.mean()), (_resamples() @ sums) / (_resamples() @ counts))
+
+
 @cache
 def _resamples() -> Array:
     """[draws, groups]: how often each draw picked each group."""

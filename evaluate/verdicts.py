@@ -35,10 +35,29 @@ def judge(runs: Sequence[RunResult], comparisons: Sequence[Comparison]) -> list[
                 verdicts.append(
                     _change(run, "popularity alone", bucket, change, f"{bucket} popularity")
                 )
+        verdicts += _front_page(run)
         verdicts += _harm(run)
         for name, values in run.segments.items():
             verdicts += _segment(run, name, values, runs[0].name)
     return verdicts
+
+
+def _front_page(run: RunResult) -> Iterator[Verdict]:
+    for bucket in ("overall", "cold") if run.front_page else ():
+        assert run.front_page
+        hits = run.front_page.buckets[bucket]
+        gain = Difference(difference=hits.gain, interval=hits.interval)
+        outcome, readers = outcome_of(gain, hits.users, SMALLEST_GAP), _READERS[bucket]
+        said = {"run": run.name, "topic": f"{bucket} front page", "outcome": outcome}
+        if outcome == "unknown":
+            whether = f"whether its front page beats most read for {readers}"
+            yield Verdict(**said, sentence=f"Cannot tell {whether}.", question=whether)
+        else:
+            does = {"better": "beats", "worse": "is worse than", "none": "equals"}[outcome]
+            figures = lead(run.name, "most read", gain)
+            yield Verdict(
+                **said, sentence=f"Its front page {does} most read for {readers}: {figures}."
+            )
 
 
 def lead(first: str, second: str, effect: Difference) -> str:

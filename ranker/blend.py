@@ -12,15 +12,18 @@ import numpy as np
 
 from bigfair.core.ragged import Array, Ragged
 from bigfair.ranker.forest import Forest
-from bigfair.signals.definitions import LANGUAGE_MODEL, LIKENESSES, POPULARITY, VISIT
+from bigfair.signals.definitions import HEAT, LANGUAGE_MODEL, LIKENESSES, POPULARITY, VISIT
 from bigfair.signals.facts import Likeness, Lists
-from bigfair.store.ranker import Weights
+from bigfair.store.ranker import StoredForest, Vocabulary, Weights
 
 TREES, INTEREST, APPEAL = "trees", "interest", "appeal"
 NETWORK_ALONE: Weights = {INTEREST: 1.0, APPEAL: 1.0}
 WITHOUT_VALIDATION: Weights = {TREES: 1.0, INTEREST: 0.5}
+POOL_WITHOUT_TREES: Weights = {HEAT: 1.0, INTEREST: 0.5}
 
-_GROUPS = {INTEREST: LANGUAGE_MODEL, APPEAL: POPULARITY} | {s.name: s.group for s in LIKENESSES}
+_GROUPS = {INTEREST: LANGUAGE_MODEL, APPEAL: POPULARITY, HEAT: POPULARITY} | {
+    s.name: s.group for s in LIKENESSES
+}
 _LISTS_THAT_THE_PRIOR_WEIGHS = 100
 _NEWTON_STEPS = 8
 
@@ -38,13 +41,22 @@ class Evidence:
     def terms(self) -> dict[str, Array]:
         """All but the trees'."""
         alike = {signal.name: signal.of(self.likeness) for signal in LIKENESSES}
-        return {INTEREST: self.interest, APPEAL: self.appeal} | alike
+        heat = (
+            {HEAT: self.lists.counted[HEAT].astype(np.float32)}
+            if HEAT in self.lists.counted
+            else {}
+        )
+        return {INTEREST: self.interest, APPEAL: self.appeal} | alike | heat
 
 
 @dataclass(frozen=True)
 class Ranker:
     forest: Forest | None
     weights: Weights
+
+    @classmethod
+    def of(cls, forest: StoredForest | None, weights: Weights, vocabulary: Vocabulary) -> "Ranker":
+        return cls(Forest(forest, vocabulary) if forest else None, weights)
 
     def scores(self, evidence: Evidence, threads: int = 1) -> Array:
         terms = evidence.terms

@@ -10,13 +10,14 @@ from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array, Ragged
 from bigfair.signals.definitions import (
     DERIVED,
+    IN_POOL,
     LIST,
     POPULARITY,
     Signal,
     counted_signals,
     value_of,
 )
-from bigfair.signals.facts import PAGE, Lists, Past
+from bigfair.signals.facts import PAGE, Lists, Past, Standing
 from bigfair.signals.totals import ON_ARTICLE_PAGES, audience_of
 from bigfair.store.ranker import Vocabulary
 
@@ -52,14 +53,23 @@ def columns_of(vocabulary: Vocabulary) -> list[Column]:
     return [*map(Column, signals), *compared]
 
 
+def pool_columns_of(vocabulary: Vocabulary) -> list[Column]:
+    """None of them depends on what else is in the pool, so a filter changes no score."""
+    standing = (each for each in IN_POOL if each.survives_sampling or not vocabulary.is_sampled)
+    alone = (each for each in columns_of(vocabulary) if not each.compared and each.group != LIST)
+    return [*alone, *(Column(_as_counted(signal)) for signal in standing)]
+
+
 def columns_named(names: Sequence[str], vocabulary: Vocabulary) -> list[Column]:
-    known = {column.name: column for column in columns_of(vocabulary)}
+    known = {
+        column.name: column for column in (*columns_of(vocabulary), *pool_columns_of(vocabulary))
+    }
     if unknown := [name for name in names if name not in known]:
         raise InputError(f"the ranker reads a signal, {unknown[0]!r}, that needs a newer bigfair.")
     return [known[name] for name in names]
 
 
-def _as_counted(signal: Signal[Past]) -> Signal[Lists]:
+def _as_counted(signal: Signal[Past] | Signal[Standing]) -> Signal[Lists]:
     def look_up(lists: Lists) -> Array:
         return lists.counted.get(signal.name, np.array(np.nan))
 

@@ -14,12 +14,12 @@ from bigfair.core.ragged import Array, Ragged
 from bigfair.core.spelling import plain_name
 from bigfair.ranker.columns import numbers_of
 from bigfair.signals.columns import DETAILS, MIX_COLUMNS, RECENT_CLICKS, SIGNALS, stored_signals
-from bigfair.signals.definitions import counted_signals
+from bigfair.signals.definitions import IN_POOL, counted_signals
 from bigfair.signals.facts import NO_ARTICLE, PAGE, UNKNOWN_ARTICLE, UNKNOWN_PAGE, Lists
 from bigfair.signals.reports import MOST_VALUES
 from bigfair.store import Dataset, tables
 from bigfair.store.ranker import Vocabulary
-from bigfair.store.row_groups import RowGroup, row_groups
+from bigfair.store.row_groups import RowGroup, evenly_spread, row_groups
 
 MOST_CATEGORIES = 1_000
 
@@ -34,7 +34,7 @@ def vocabulary_of(dataset: Dataset, context: Sequence[str]) -> Vocabulary:
     manifest, parts = dataset.manifest, dataset.parts("train")
     segments = [_segment_named(name, dataset) for name in context]
     values: dict[str, set[str]] = {name: set() for name in segments}
-    for group in _spread(row_groups(dataset.location, parts)):
+    for group in evenly_spread(row_groups(dataset.location, parts), _MOST_ROW_GROUPS):
         for name, column in zip(values, group.segments(list(values)).columns, strict=True):
             values[name].update(pc.unique(column).drop_null().to_pylist())
             if len(values[name]) > MOST_VALUES:
@@ -101,9 +101,12 @@ class ListReader:
     def _pages(self, group: RowGroup) -> Array:
         if not self._vocabulary.has_pages or (ids := group.pages()) is None:
             return np.full(group.rows, UNKNOWN_PAGE)
+        return self.pages_of(ids)
+
+    def pages_of(self, ids: pa.Array | pa.ChunkedArray) -> Array:
         news = pc.index_in(ids, self._ids).fill_null(-1).to_numpy().astype(np.int64)
         pages = np.where((news >= 0) & self._has_article[news], news, UNKNOWN_ARTICLE)
-        return np.where(ids.is_null().to_numpy(), NO_ARTICLE, pages)
+        return np.where(np.asarray(ids.is_null()), NO_ARTICLE, pages)
 
     def lists(self, table: pa.Table) -> Lists:
         shown, history, recent = (
@@ -116,13 +119,14 @@ class ListReader:
             pages=table[PAGE].to_numpy(),
             hours=table["time"].cast(pa.int64()).to_numpy() // _MICROSECONDS_PER_HOUR % 24,
             context={n: table[f"value of {n}"].to_numpy() for n in self._vocabulary.context},
-            counted=stored_signals(table, self._vocabulary.counted),
+            counted=stored_signals(table, [*self._vocabulary.counted, *(s.name for s in IN_POOL)]),
             categories=self._categories,
         )
 
     def sample(self, split: str, most_candidates: int) -> list[pa.Table]:
         """Lists that can be learned from, drawn evenly from the days. Tables may differ in columns."""
-        groups = _spread(row_groups(self._dataset.location, self._dataset.parts(split)))
+        whole = row_groups(self._dataset.location, self._dataset.parts(split))
+        groups = evenly_spread(whole, _MOST_ROW_GROUPS)
         sampled, room = [], most_candidates
         # The small ones come first, and leave the room that they do not need to the others.
         for number, group in enumerate(sorted(groups, key=lambda each: each.rows)):
@@ -156,8 +160,3 @@ def with_short_histories(table: pa.Table, chosen: Array) -> pa.Table:
     few = _SHORT_HISTORIES[np.cumsum(chosen) % len(_SHORT_HISTORIES)]
     kept = latest(history, np.where(chosen, few, history.lengths)[history.rows])
     return table.set_column(table.column_names.index("history"), "history", kept.to_arrow())
-
-
-def _spread(groups: list[RowGroup]) -> list[RowGroup]:
-    places = np.linspace(0, len(groups) - 1, min(len(groups), _MOST_ROW_GROUPS)).round()
-    return [groups[int(place)] for place in places]

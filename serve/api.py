@@ -3,13 +3,15 @@
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Unpack
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.keywords import Columns, OneOrMany, PathOrUri, column_pairs, paths
 
 if TYPE_CHECKING:
+    from bigfair.serve.ranking.arguments import Time
+    from bigfair.serve.ranking.choice import Options
     from bigfair.serve.ranking.lists import Ranking
     from bigfair.store.model import ModelFolder
 
@@ -98,13 +100,17 @@ def recommend(
     user: str | None = None,
     page: str | None = None,
     context: Mapping[str, object] | None = None,
-    explain: bool = False,
+    time: "Time | None" = None,
     news: PathOrUri | None = None,
     popularity: PathOrUri | None = None,
     column: Columns = None,
     plugin: OneOrMany = None,
+    **options: "Unpack[Options]",
 ) -> "Ranking":
-    """Load a model and rank for one reader. For more than one, keep a `Recommender`."""
+    """Load a model and rank for one reader. For more than one, keep a `Recommender`.
+
+    `options` are those of `Recommender.recommend`.
+    """
     from bigfair.store.model import ModelFolder
 
     folder = ModelFolder.open(model)
@@ -131,14 +137,22 @@ def recommend(
         recommender.set_popularity(counts := read_counts(popularity, names))
         if strangers := sum(each not in recommender for each in counts):
             warn(f"{strangers:,} of the {len(counts):,} ids in {popularity} have no article.")
-    elif day := folder.record.popularity_day:
-        note(f"Popularity is that of {day} 00:00 UTC. --popularity gives fresh counts.")
     if unknown := [each for each in clicks if each not in recommender]:
         warn(f"these clicks are left out, as the model has no such article: {', '.join(unknown)}")
     with warnings.catch_warnings(action="ignore"):
-        return recommender.recommend(
-            clicks, candidates, top=top, user_id=user, page=page, context=context, explain=explain
+        ranking = recommender.recommend(
+            clicks,
+            candidates,
+            top=top,
+            user_id=user,
+            time=time,
+            page=page,
+            context=context,
+            **options,
         )
+    if as_of := ranking.counts_as_of:
+        note(f"Popularity is that of {as_of:%Y-%m-%d %H:%M} UTC. --popularity gives fresh counts.")
+    return ranking
 
 
 def promote(

@@ -25,6 +25,12 @@ if TYPE_CHECKING:
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="An exported model's folder or URI.")
 ]
+Explore = Annotated[
+    float, typer.Option(min=0, max=1, help="The chance that a new story gets the third place.")
+]
+Variety = Annotated[
+    float, typer.Option(min=0, max=1, help="How much to favour unlike and little shown stories.")
+]
 
 
 def export(
@@ -75,10 +81,25 @@ def recommend(
     model: ModelArgument,
     history: Annotated[str, option("Clicks, oldest first. By default none.", "ID,ID")] = "",
     candidates: Annotated[
-        str | None, option("By default every article that is not in the history.", "ID,ID")
+        str | None, option("By default a front page from all articles.", "ID,ID")
     ] = None,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="How many to print.")] = 10,
-    user: Annotated[str | None, option("The reader's id, which only LSTUR uses.", "ID")] = None,
+    similar_to: Annotated[str | None, option("An article, to get related stories.", "ID")] = None,
+    exclude: Annotated[str | None, option("Articles to leave out.", "ID,ID")] = None,
+    categories: Annotated[
+        list[str] | None, option("Only these. Repeat for more.", "NAME,NAME")
+    ] = None,
+    exclude_categories: Annotated[list[str] | None, option("None of these.", "NAME,NAME")] = None,
+    max_age_hours: Annotated[float | None, option("Only articles this young.", "X")] = None,
+    skip_read: Annotated[
+        bool | None, option("Leave out the history. By default only without candidates.")
+    ] = None,
+    explore: Explore = 0.0,
+    variety: Variety = 0.0,
+    time: Annotated[str | None, option("By default now.", "2024-03-05T14:30Z")] = None,
+    user: Annotated[
+        str | None, typer.Option("--user", "--user-id", metavar="ID", help="The reader's id.")
+    ] = None,
     page: Annotated[str | None, option("For a ranker, the article being read.", "ID")] = None,
     context: Annotated[
         list[str] | None, option("For a ranker, a segment's value. Repeat for more.", "NAME=VALUE")
@@ -94,7 +115,7 @@ def recommend(
     plugin: Plugins = None,
     as_json: AsJson = False,
 ) -> None:
-    """Rank candidates, or the whole catalogue, for one reader."""
+    """Rank candidates, or choose a front page, for one reader."""
     from bigfair.inputs.values import split_ids
 
     shown = None if candidates is None else split_ids(candidates)
@@ -104,6 +125,11 @@ def recommend(
         raise InputError(f"--context is {unclear[0]!r}. Write it as device=phone.")
     options = dict(call.params)
     segments = dict(each.split("=", 1) for each in context or ())
+    for name in ("categories", "exclude_categories"):
+        # A category's name may hold a comma itself, so each value also stands whole.
+        names = [part.strip() for each in options[name] or () for part in (each, *each.split(","))]
+        options[name] = names or None
+    options["exclude"] = split_ids(exclude or "")
     options.update(history=split_ids(history), candidates=shown, context=segments)
     del options["as_json"]
     _print_ranking(api.recommend(**options), as_json)
@@ -127,13 +153,8 @@ def serve(
             help="Where counts and added articles last. By default MODEL.state.db.",
         ),
     ] = None,
-    explore: Annotated[
-        float, typer.Option(min=0, max=1, help="The chance that a new story gets the third place.")
-    ] = 0.0,
-    variety: Annotated[
-        float,
-        typer.Option(min=0, max=1, help="How much to favour unlike and little shown stories."),
-    ] = 0.0,
+    explore: Explore = 0.0,
+    variety: Variety = 0.0,
     allow_no_token: Annotated[
         bool, typer.Option("--allow-no-token", help="Listen beyond loopback with no token.")
     ] = False,
@@ -175,7 +196,8 @@ def promote(
 
 def _print_ranking(best: "Ranking", as_json: bool) -> None:
     if as_json:
-        say(json.dumps({"recommendations": best.to_dicts()}, indent=1))
+        as_of = best.counts_as_of and f"{best.counts_as_of:%Y-%m-%dT%H:%M:%SZ}"
+        say(json.dumps({"recommendations": best.to_dicts(), "counts_as_of": as_of}, indent=1))
         return
     width = max((len(each.news_id) for each in best), default=0)
     for rank, (news_id, score, title) in enumerate(best, 1):

@@ -12,8 +12,9 @@ from bigfair.store.production import changing_promotions
 def load_and_try(folder: ModelFolder) -> Recommender:
     recommender = Recommender(folder)
     history = [each.news_id for each in recommender.recommend(top=3)]
-    scores = [each.score for each in recommender.recommend(history, top=None)]
-    if not (np.isfinite(scores).all() and np.isfinite(recommender.embed_news(["A trial"])).all()):
+    scores = [each.score for each in recommender.recommend(history)]
+    numbers = scores, recommender.catalogue.columns.vectors, recommender.embed_news(["A trial"])
+    if not all(np.isfinite(each).all() for each in numbers):
         raise InputError(f"{folder.location} gives scores that are not finite. Export another run.")
     return recommender
 

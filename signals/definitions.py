@@ -13,8 +13,8 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from bigfair.core.ragged import Array
-from bigfair.signals.facts import PAGE, Likeness, Lists, Past
-from bigfair.signals.totals import REMEMBERED_DAYS
+from bigfair.signals.facts import PAGE, Likeness, Lists, Past, Standing
+from bigfair.signals.totals import REMEMBERED_DAYS, VIEW
 
 POPULARITY, LIST, VISIT, CONTEXT, TASTE = GROUPS = (
     "popularity",
@@ -29,8 +29,9 @@ LANGUAGE_MODEL = "language model"
 READER, SHORT_COUNTS, AUDIENCE_COUNTS = "a reader's id", "short half-lives", "audiences' counts"
 
 _SECONDS_PER_DAY = 86_400
+_SMALL_SHARE = 1e-5
 
-Facts = TypeVar("Facts", Past, Lists, Likeness)
+Facts = TypeVar("Facts", Past, Lists, Likeness, Standing)
 
 
 @dataclass(frozen=True)
@@ -164,6 +165,41 @@ LIKENESSES: list[Signal[Likeness]] = [
 ]
 
 
+def _shares(suffix: str, half_life: int) -> list[Signal[Standing]]:
+    needs = (SHORT_COUNTS,) if half_life else ()
+    return [
+        Signal(
+            f"share of the site's clicks{suffix}",
+            POPULARITY,
+            lambda standing: _SMALL_SHARE + standing.shares.clicks[:, half_life],
+            needs,
+            survives_sampling=True,
+        ),
+        Signal(
+            f"share of the site's views{suffix}",
+            POPULARITY,
+            lambda standing: _SMALL_SHARE + standing.shares.sums[:, VIEW, half_life],
+            needs,
+        ),
+    ]
+
+
+def _in_pool(name: str, of: Callable[[Standing], Array]) -> Signal[Standing]:
+    return Signal(name, POPULARITY, of, survives_sampling=True)
+
+
+# On a front page these take the place of the list's signals. They are logarithms too.
+HEAT = "heat"
+IN_POOL: list[Signal[Standing]] = [
+    *_shares("", 0),
+    *_shares(", 3h", 1),
+    *_shares(", 30m", 2),
+    _in_pool(HEAT, lambda standing: _SMALL_SHARE + standing.heat),
+    _in_pool("place by heat", lambda standing: 1 + standing.place),
+    _in_pool("time since published", lambda standing: 1 + standing.hours_since_published),
+]
+
+
 @cache
 def counted_signals(contexts: tuple[str, ...], is_sampled: bool = False) -> list[Signal[Past]]:
     """Those of the ranker. `contexts` are segments' names, and perhaps `PAGE`."""
@@ -171,10 +207,7 @@ def counted_signals(contexts: tuple[str, ...], is_sampled: bool = False) -> list
     return [signal for signal in signals if signal.survives_sampling or not is_sampled]
 
 
-def count(signals: Sequence[Signal[Past]], past: Past) -> Array:
-    """[signals, candidates], as a dataset stores them."""
-    values = np.empty((len(signals), len(past.age_hours)), np.float32)
-    for row, signal in zip(values, signals, strict=True):
-        row[:] = signal.of(past)
-    logs: Array = np.log(values, out=values).astype(np.float16)
-    return logs
+def count(signals: Sequence[Signal[Facts]], facts: Facts) -> dict[str, Array]:
+    """By name, as a dataset stores them."""
+    logs = np.log(np.array([signal.of(facts) for signal in signals], np.float32)).astype(np.float16)
+    return dict(zip((signal.name for signal in signals), logs, strict=True))

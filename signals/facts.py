@@ -178,3 +178,13 @@ def lengths_of(vectors: Array) -> Array:
     """Never 0, so that they can divide."""
     lengths: Array = np.sqrt(np.einsum("ij,ij->i", vectors, vectors)).clip(1e-12)
     return lengths
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How some articles stand among all of the site's, just now."""
+
+    shares: Counts  # of the site's clicks and views
+    heat: Array  # the mean of those shares
+    place: Array  # by heat, from 0
+    hours_since_published: Array  # or else since the first view; NaN if neither is known

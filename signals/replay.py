@@ -12,7 +12,6 @@ from bigfair.core.ragged import Array, Ragged
 from bigfair.signals.definitions import (
     MIX_DETAILS,
     MIX_SIGNALS,
-    Signal,
     count,
     counted_signals,
     counted_within,
@@ -55,7 +54,8 @@ class DayReplay:
             # A sampled non-click is never one of its reader's clicks, which would give it away.
             own=Own.unknown(len(shown.values)) if is_sampled else visits.own(delay),
         )
-        found = _by_name([*MIX_SIGNALS, *MIX_DETAILS, *counted_signals((), is_sampled)], past)
+        found = count([*MIX_SIGNALS, *MIX_DETAILS], past)
+        found |= count(counted_signals((), is_sampled), past)
         for context, audiences in ({} if is_sampled else audiences_in(location, part)).items():
             if context == PAGE:
                 sums = self._replay(shown, minutes, np.full(len(shown), ON_ARTICLE_PAGES))
@@ -65,7 +65,7 @@ class DayReplay:
                 sums = self._replay(shown, minutes, audiences)
                 sums[(audiences == NO_AUDIENCE)[shown.rows]] = np.nan
             within = replace(past, within={context: Counts(sums)})
-            found |= _by_name(counted_within(context), within)
+            found |= count(counted_within(context), within)
         return found, visits.recent_clicks()
 
     def _rows_of(self, keys: Array) -> Array:
@@ -91,8 +91,3 @@ class DayReplay:
             if (told := slice(ends[minute], ends[minute + 1])).start < told.stop:
                 sums[report_rows[told], kinds[told]] += counts[told, None] * GROWTH_IN_A_DAY[minute]
         return found
-
-
-def _by_name(signals: Sequence[Signal[Past]], past: Past) -> dict[str, Array]:
-    distinct = {signal.name: signal for signal in signals}
-    return dict(zip(distinct, count(list(distinct.values()), past), strict=True))

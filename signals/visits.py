@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +12,12 @@ from bigfair.core.histories import HISTORY_LIMIT
 from bigfair.core.ragged import Array, Ragged, ranges
 from bigfair.signals.facts import VISIT_MICROSECONDS, Own
 from bigfair.signals.totals import (
+    CLICK,
     MICROSECONDS_PER_MINUTE,
     MINUTES_PER_DAY,
     MOST_CLICKS_OF_A_READER,
     MOST_VIEWS_OF_A_READER,
+    VIEW,
 )
 from bigfair.store import tables
 from bigfair.store.location import Location
@@ -156,6 +159,22 @@ class Visits:
         lengths = np.minimum(ends - starts, HISTORY_LIMIT)
         news = clicks.pairs[order[ranges(ends - lengths, lengths)]] % (1 << ARTICLE_BITS)
         return Ragged(news.astype(np.int32), lengths)
+
+    def before(self, impression: int) -> tuple[Array, Array, Array]:
+        """Its reader's earlier views and clicks: their news indexes, kinds and times."""
+        found = []
+        for kind, (deeds, order, readers) in zip((VIEW, CLICK), self._by_reader, strict=True):
+            own = order[slice(*readers.searchsorted(self.readers[impression] + np.arange(2)))]
+            news = deeds.pairs[own] % (1 << ARTICLE_BITS)
+            found.append((news, np.full(len(own), kind), deeds.times[own]))
+        news, kinds, times = map(np.concatenate, zip(*found, strict=True))
+        earlier = times < self.events.began[impression]
+        return news[earlier], kinds[earlier], times[earlier]
+
+    @cached_property
+    def _by_reader(self) -> list[tuple[Deeds, Array, Array]]:
+        orders = [(each, np.argsort(each.pairs)) for each in (self.views, self.clicks)]
+        return [(each, order, each.pairs[order] >> ARTICLE_BITS) for each, order in orders]
 
     def _readers_of(self, events: PartEvents) -> Array:
         """By impression, or -1 for anyone who is not among this part's."""

@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 from bigfair.core.errors import InputError, unreadable
 from bigfair.core.hashing import digest_of
 from bigfair.core.ragged import Array
-from bigfair.signals.totals import USUAL_DELAY_SECONDS
 from bigfair.store.location import Location, Place
 from bigfair.store.ownership import FolderKind
 from bigfair.store.production import promoted_to
@@ -39,10 +38,16 @@ class ModelRecord(Document):
     architecture: dict[str, Any]
     maps: dict[str, DataFile]
     popularity_day: date | None  # the counts are those at the start of this UTC day
-    popularity_delay_seconds: int = USUAL_DELAY_SECONDS
+    popularity_delay_seconds: int = (
+        600  # Format 1 does not say, and is taken to have the usual one.
+    )
     signals: list[str] = []  # the names of the counted ones that it reads; formats 1 and 2 lack it
     cold_threshold: int = 5
     digests: dict[str, str] = {}  # of the files that have no checksums of their own
+
+    @property
+    def has_ranker(self) -> bool:
+        return RANKER_FILE in self.digests
 
     @property
     def identity(self) -> str:
@@ -103,7 +108,7 @@ class ModelFolder:
         return CheckedFile(self.location / name, self.record.digests.get(name))
 
     def ranker(self) -> StoredRanker | None:
-        if RANKER_FILE not in self.record.digests:
+        if not self.record.has_ranker:
             return None
         return StoredRanker.model_validate_json(self.file(RANKER_FILE).read())
 

@@ -24,15 +24,17 @@ class Forests(Document):
     """A run's, which do not depend on its checkpoint. A small log has none."""
 
     vocabulary: Vocabulary
-    whole: StoredForest | None
-    without: dict[str, StoredForest] = {}  # by the group of signals that each one lacks
+    whole: StoredForest | None  # for a list that is given
+    without: dict[str, StoredForest]  # the same, by the group of signals that each one lacks
+    pool: StoredForest | None  # for a front page
 
 
 class Blends(Document):
-    """A checkpoint's weights."""
+    """A checkpoint's weights, for each of those."""
 
     whole: Weights
-    without: dict[str, Weights] = {}
+    without: dict[str, Weights]
+    pool: Weights
 
 
 class StoredRanker(Document):
@@ -41,3 +43,5 @@ class StoredRanker(Document):
     vocabulary: Vocabulary
     forest: StoredForest | None
     weights: Weights
+    pool_forest: StoredForest | None
+    pool_weights: Weights

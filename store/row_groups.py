@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import pyarrow as pa
 
@@ -14,6 +15,7 @@ from bigfair.store.manifest import Part
 _KEY = ["source_row", "impression_id", "user_id"]
 _READ_AT_ONCE = 8
 
+Item = TypeVar("Item")
 _Key = tuple[object, ...]
 
 
@@ -47,6 +49,11 @@ def row_groups(root: Location, parts: Sequence[Part]) -> list[RowGroup]:
         for part in parts
         for number, rows in enumerate(part.impressions.group_sizes())
     ]
+
+
+def evenly_spread(items: Sequence[Item], most: int) -> list[Item]:
+    count = min(len(items), most)
+    return [items[number * len(items) // count] for number in range(count)]
 
 
 class RowGroupIndex:

@@ -9,7 +9,7 @@ from bigfair.store.dataset import Dataset
 from bigfair.store.location import Location, Place
 from bigfair.store.manifest import SPLITS
 from bigfair.store.ownership import FolderKind
-from bigfair.store.ranker import Blends, Forests
+from bigfair.store.ranker import Blends, Forests, StoredRanker
 from bigfair.store.records import Document, Record
 from bigfair.store.scores import ScoreTable
 from bigfair.store.tables import TABLE_NAME, DataFile
@@ -23,7 +23,7 @@ FORESTS_FILE = "forests.json"
 WHAT_IF_CLICKS = (0, 1, 3, 5, 10, 20, 50)
 WHAT_IF_IMPRESSIONS = 100_000  # of a larger split; they give the curve to a fifth of a point
 
-_SCORE_TABLE = r"[0-9a-f]{16}(-latest-\d+|-without-[a-z-]+)?"
+_SCORE_TABLE = r"[0-9a-f]{16}(-latest-\d+|-without-[a-z-]+|-front-page)?"
 
 
 class DatasetVersion(Record):
@@ -164,6 +164,18 @@ class Run:
     def blends(self, step: int) -> Blends:
         return Blends.read(self.blends_file(step))
 
+    def ranker(self, step: int) -> StoredRanker | None:
+        if not self.has_ranker:
+            return None
+        forests, blends = self.forests(), self.blends(step)
+        return StoredRanker(
+            vocabulary=forests.vocabulary,
+            forest=forests.whole,
+            weights=blends.whole,
+            pool_forest=forests.pool,
+            pool_weights=blends.pool,
+        )
+
     def scores(self, split_identity: str, step: int) -> ScoreTable:
         return ScoreTable(self.location / "scores" / f"step-{step}" / split_identity)
 
@@ -178,6 +190,10 @@ class Run:
             group: self.scores(f"{split_identity}-without-{group.replace(' ', '-')}", step)
             for group in groups
         }
+
+    def front_pages(self, split_identity: str, step: int) -> ScoreTable:
+        """Its files have the columns of `tables.FRONT_PAGES`."""
+        return self.scores(f"{split_identity}-front-page", step)
 
     def has_what_if(self, split_identity: str, step: int) -> bool:
         return all(table.is_complete() for table in self.what_if(split_identity, step).values())

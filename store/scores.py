@@ -38,9 +38,9 @@ class ScoreTable:
     def files(self) -> list[tables.DataFile]:
         return ScoreIndex.read(self.location / _INDEX).files
 
-    def add(self, scores: pa.Table) -> tables.DataFile:
+    def add(self, scores: pa.Table, schema: pa.Schema = tables.SCORES) -> tables.DataFile:
         """Write one file. It counts only once `complete` names it."""
-        return tables.write_table(self.location, "parts", scores.cast(tables.SCORES))
+        return tables.write_table(self.location, "parts", scores.cast(schema))
 
     def complete(self, files: list[tables.DataFile], impressions: int | None) -> None:
         """`impressions` is how many the files must hold, if that is known."""

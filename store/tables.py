@@ -60,6 +60,17 @@ REJECTED = pa.schema(
 )
 SCORE_KEYS = ["impression_id", "user_id", "source_row", "history_length", "labels"]
 SCORES = pa.schema([*map(IMPRESSIONS.field, SCORE_KEYS), ("scores", pa.list_(pa.float32()))])
+# A row for each replayed click. Ages are in hours, and NaN for an article without a date.
+FRONT_PAGES = pa.schema(
+    [
+        *map(IMPRESSIONS.field, ("impression_id", "user_id", "time", "history_length")),
+        ("clicked", pa.int32()),
+        ("in_pool", pa.bool_()),  # null for a model without one
+        *((name, _INDEXES) for name in ("listed", "most_read")),
+        *((name, pa.list_(pa.float32())) for name in ("listed_ages", "most_read_ages")),
+    ]
+)
+FRONT_PAGE_PLACES = 10
 
 
 class DataFile(Record):

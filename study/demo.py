@@ -13,7 +13,6 @@ from bigfair.store.location import local_folder
 
 USERS = 3_000
 ARTICLES = 1_500
-END_OF_THE_LOGS = "2019-11-16"
 
 
 def demo_commands(out: Path) -> list[list[str]]:
@@ -24,7 +23,7 @@ def demo_commands(out: Path) -> list[list[str]]:
         ["simulate", "--out", logs, "--users", str(USERS), "--articles", str(ARTICLES)],
         ["etl", "mind", "--train", f"{logs}/train", "--test", f"{logs}/dev", "--out", dataset],
         ["train", dataset, "--out", plain, *laptop, "--drop-ratio", "0"],
-        ["train", dataset, "--out", mended, *laptop, "--popularity"],
+        ["train", dataset, "--out", mended, *laptop, "--ranker"],
         ["score", plain],
         ["score", mended],
         ["evaluate", plain, mended, "--out", report],
@@ -41,7 +40,7 @@ def run_demo(out: str, run_command: Callable[[list[str]], object]) -> None:
     for arguments in demo_commands(Path(out)):
         say(f"\n$ bigfair {shlex.join(arguments)}")
         run_command(arguments)
-    question = json.dumps({"history": [], "top": 3, "time": END_OF_THE_LOGS})
+    question = json.dumps({"history": [], "top": 3})
     say("\nThe model is ready to serve. Start it, and call it from another terminal:")
     say(f"  {shlex.join([_program(), 'serve', str(Path(out) / 'model')])}")
     say(f"  curl localhost:8000/recommend --json {shlex.quote(question)}")

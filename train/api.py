@@ -57,21 +57,33 @@ def score(
     *,
     dataset: PathOrUri | None = None,
     split: str = "test",
+    front_page: bool = False,
+    checkpoint: int | None = None,
     precision: str | None = None,
     config: PathOrUri | None = None,
     plugin: OneOrMany = None,
 ) -> "RunResult":
-    """Score a split with every checkpoint of a run."""
+    """Score a split with every checkpoint of a run.
+
+    Args:
+        front_page: Also replay a sample of its clicks, and store the ten stories that each reader
+            would have got from the whole catalogue.
+        checkpoint: The step whose front page that is. By default the selected one.
+    """
     from bigfair.store.run import Run
+    from bigfair.store.selection import Selection
     from bigfair.train.result import RunResult
 
+    if checkpoint is not None and not front_page:
+        raise InputError("score takes every checkpoint. --checkpoint is for --front-page alone.")
     opened = Run.open(run)
+    step = Selection(checkpoint).step_of(opened) if front_page else None
     _load(plugin)
     from bigfair.train.scoring.job import score_run
     from bigfair.train.scoring.settings import resolve_score_settings
 
     settings = resolve_score_settings(opened, _path(config), precision)
-    score_run(opened, dataset, split, opened.steps(), settings, what_if=True)
+    score_run(opened, dataset, split, opened.steps(), settings, what_if=True, front_page_step=step)
     return RunResult.of(opened)
 
 

@@ -57,6 +57,7 @@ def assemble_trainer(
     stream = _stream(run, dataset, titles.has_article, settings)
     schedule = Schedule.of(settings, stream.steps_per_epoch, settings.window_steps)
     validator = SplitScorer(run, dataset, "valid", titles, ranks)
+    validator.get_ready_to_blend()
     if not (validator.impressions or settings.refit):
         warn(
             "the dataset has no validation split: no early stopping, and the last step is selected."

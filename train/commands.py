@@ -124,6 +124,12 @@ def score(
     run: RunArgument,
     dataset: OtherDataset = None,
     split: Split = "test",
+    front_page: Annotated[
+        bool, typer.Option("--front-page", help="Also replay clicks against the whole catalogue.")
+    ] = False,
+    checkpoint: Annotated[
+        int | None, option("Whose front page. By default the selected one's.", "STEP")
+    ] = None,
     precision: Precision = None,
     config: ScoreConfig = None,
     plugin: Plugins = None,
@@ -132,6 +138,7 @@ def score(
     scored = api.score(**context.params)
     _print_once(
         f"All {len(scored.steps())} checkpoints of {scored.location} are scored on {split}."
+        + (" Its front pages are stored." if front_page else "")
     )
 
 

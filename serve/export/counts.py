@@ -1,22 +1,17 @@
-"""The counts that an export carries, from its dataset and back from its folder."""
+"""The counts that an export carries from its dataset."""
 
 import itertools
 from collections.abc import Collection
 
-import numpy as np
 import pyarrow as pa
-from safetensors.numpy import load, save
+from safetensors.numpy import save
 
 from bigfair.core.hashing import keys_of
-from bigfair.serve.ranking.given_counts import COUNT_ROLES, DETAIL_ROLES, count_table, counts_in
+from bigfair.serve.ranking.given_counts import COUNT_ROLES, DETAIL_ROLES
 from bigfair.signals.live.from_dataset import tallies_of
-from bigfair.signals.live.table import CountTable
-from bigfair.signals.live.tallies import Tallies
 from bigfair.signals.stored import at_midnight, last_day_reached, of_everyone
-from bigfair.signals.totals import CLICK, REMEMBERED_DAYS, VIEW, Totals
+from bigfair.signals.totals import CLICK, REMEMBERED_DAYS, VIEW
 from bigfair.store import Dataset
-from bigfair.store.manifest import EPOCH
-from bigfair.store.model import COUNTER_FILE, POPULARITY_FILE, ModelFolder
 
 
 def next_day(dataset: Dataset) -> int:
@@ -47,16 +42,3 @@ def counter_state(dataset: Dataset, audiences: Collection[int]) -> bytes:
         range(last, last_day_reached(dataset) + 1),
     )
     return save(tallies_of(dataset, keys, audiences, by_day, by_minute).to_arrays())
-
-
-def read_exported(folder: ModelFolder) -> tuple[CountTable, Tallies]:
-    """The counts at its midnight, and those that a counter goes on from."""
-    if not folder.record.popularity_day:
-        return count_table({}), Tallies()
-    table = count_table(counts_in(folder.read(POPULARITY_FILE)))
-    if COUNTER_FILE in folder.record.digests:
-        return table, Tallies.from_arrays(load(folder.file(COUNTER_FILE).read()))
-    # The first release kept only that midnight's sums, which then stand for the day before it.
-    totals = Totals(table.keys, (-60 * table.age_hours).round().astype(np.int64), table.sums)
-    day_before = (folder.record.popularity_day - EPOCH).days - 1
-    return table, Tallies(closed_days={day_before: totals.days_later(-1)})

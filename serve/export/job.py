@@ -37,7 +37,6 @@ from bigfair.store.model import (
     ModelRecord,
     vector_column,
 )
-from bigfair.store.ranker import StoredRanker
 from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE, Run
 from bigfair.store.tables import TIME
 
@@ -126,9 +125,7 @@ def _copies(run: Run, step: int) -> dict[str, bytes]:
         IdMap.read(run.location, file)
     merged = merged_files(architecture, sources) if architecture.lora_rank else {}
     copies = {path: merged.get(path) or file.read() for path, file in sources.items()}
-    if run.has_ranker:
-        forests, weights = run.forests(), run.blends(step).whole
-        ranker = StoredRanker(vocabulary=forests.vocabulary, forest=forests.whole, weights=weights)
+    if ranker := run.ranker(step):
         copies[RANKER_FILE] = ranker.model_dump_json(indent=1).encode()
     return copies
 
@@ -160,6 +157,7 @@ def _tables(folder: ModelFolder, dataset: Dataset, news: pa.Table) -> dict[str, 
         news.drop_columns(["abstract", "published"])
         .append_column("vector", pa.chunked_array(vectors))
         .append_column("published", pc.coalesce(news["published"], seen))
+        .append_column("is_dated", pc.is_valid(news["published"]))
     )
     tables = {
         NEWS_FILE: news.filter(pc.is_valid(news["title"])),

@@ -15,7 +15,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from bigfair import __version__
-from bigfair.core.console import warn
+from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.model.kernels.threads import limit_threads
 from bigfair.model.registry import load_plugins
@@ -57,6 +57,8 @@ def open_replica(settings: ServiceSettings) -> Replica:
 
 def build_app(settings: ServiceSettings, more_chores: Chores | None = None) -> FastAPI:
     replica = open_replica(settings)
+    if as_of := replica.model.recommender.recommend(candidates=[]).counts_as_of:
+        note(f"Popularity is that of {as_of:%Y-%m-%d %H:%M} UTC, until /events gets fresh views.")
     watcher = ModelWatcher(settings.model, replica)
     metrics = Metrics(replica, watcher)
     chores = {replica.follow: 0.05, replica.save_snapshot_if_due: 1.0, watcher.look: 1.0}

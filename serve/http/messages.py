@@ -41,6 +41,7 @@ Id = (
     | Annotated[int, Field(strict=True, ge=-(2**63), lt=2**64)]
 )
 Ids = Annotated[list[Id], Field(max_length=MOST_IDS, fail_fast=True)]
+Names = Annotated[list[Name], Field(max_length=MOST_IDS, fail_fast=True)]
 OptionalId = Id | Literal[""] | None
 Time = Annotated[datetime, BeforeValidator(_from_iso_text)]
 Context = Annotated[
@@ -59,7 +60,9 @@ class Question(_Body):
     candidates: Ids | None = Field(None, description="By default all articles.")
     top: int = Field(10, ge=1, le=MOST_IDS, strict=True)
     exclude: Ids | None = None
-    categories: Annotated[list[Name], Field(max_length=MOST_IDS, fail_fast=True)] | None = None
+    categories: Names | None = None
+    exclude_categories: Names | None = None
+    similar_to: OptionalId = Field(None, description="An article, to get related stories.")
     max_age_hours: float | None = Field(None, ge=0)
     user_id: OptionalId = None
     time: Time | None = Field(None, description="By default now. It is for replaying a log.")
@@ -86,6 +89,7 @@ class Recommended(BaseModel):
 class Answer(BaseModel):
     recommendations: list[Recommended]
     unknown: list[str]
+    counts_as_of: datetime | None = Field(description="Null unless the counts are old.")
 
 
 class View(_Body):

@@ -1,9 +1,12 @@
 """The routes. Ranking runs on the event loop, and whatever may wait for the store in a thread."""
 
+import shlex
 from typing import Any
 
+import fastapi
 from fastapi import APIRouter, Response
-from fastapi.responses import PlainTextResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse
+from jinja2 import Environment, PackageLoader
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
@@ -12,7 +15,7 @@ from bigfair.core.errors import InputError
 from bigfair.serve.http import messages
 from bigfair.serve.http.batches import Batches
 from bigfair.serve.http.metrics import Metrics
-from bigfair.serve.http.settings import ServiceSettings
+from bigfair.serve.http.settings import TOKEN_VARIABLE, ServiceSettings, token
 from bigfair.serve.ranking.arguments import (
     as_context,
     as_ids,
@@ -27,6 +30,7 @@ from bigfair.serve.state.replica import Replica
 from bigfair.serve.state.watcher import ModelWatcher
 from bigfair.signals.live.observations import Event
 
+_PAGES = Environment(loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
 _AWAY: dict[int | str, dict[str, Any]] = {
     503: {"model": messages.Refusal, "description": "The state's store is away."}
 }
@@ -43,6 +47,7 @@ class Routes:
         self._batches = Batches(replica)
 
     def add_to(self, router: APIRouter) -> None:
+        router.get("/", response_class=HTMLResponse)(self.welcome)
         router.post("/recommend", response_model=messages.Answer)(self.recommend)
         router.post("/events", responses=_AWAY)(self.count_events)
         router.put("/news", responses=_AWAY)(self.add_news)
@@ -50,8 +55,21 @@ class Routes:
         router.get("/health", openapi_extra={"security": []})(self.health)
         router.get("/metrics", response_class=PlainTextResponse)(self.metrics)
 
+    def welcome(self, request: fastapi.Request) -> HTMLResponse:
+        """How to make a first request."""
+        recommender = self._replica.model.recommender
+        page = _PAGES.get_template("welcome.html.jinja").render(
+            address=shlex.quote(f"{request.base_url}recommend"),
+            token_variable=TOKEN_VARIABLE if token() else None,
+            model=recommender.record.identity,
+            articles=recommender.count_news(),
+            has_ranker=recommender.record.has_ranker,
+            counts_as_of=recommender.recommend(candidates=[]).counts_as_of,
+        )
+        return HTMLResponse(page)
+
     async def recommend(self, question: messages.Question) -> Response:
-        """Rank candidates, or all articles, for one reader."""
+        """Rank candidates, or choose a front page, for one reader."""
         # A replay runs faster than replicas follow each other, and must see all earlier events.
         if question.time and self._replica.is_behind():
             await run_in_threadpool(self._replica.follow)
@@ -61,6 +79,8 @@ class Routes:
             top=question.top,
             exclude=question.exclude,
             categories=question.categories,
+            exclude_categories=question.exclude_categories,
+            similar_to=question.similar_to,
             max_age_hours=question.max_age_hours,
             skip_read=question.skip_read,
             skip_unknown=True,
@@ -77,6 +97,7 @@ class Routes:
         answer = {
             "recommendations": ranking.to_dicts(),
             "unknown": ranking.unknown,
+            "counts_as_of": ranking.counts_as_of,
         }
         return Response(to_json(answer), media_type="application/json")
 
@@ -113,7 +134,7 @@ class Routes:
                 abstract=story.abstract,
                 category=story.category,
                 published=published and time_at(microseconds_of(published)),
-                is_dated=story.published is not None,
+                is_dated=bool(story.published) or model.recommender.catalogue.is_dated(news_id),
             )
         self._replica.write(Entry(received=now, edits=Edits(added=added)))
         return messages.Added(added=len(added))

@@ -17,10 +17,12 @@ from bigfair.core.hashing import keys_of
 from bigfair.core.histories import HISTORY_LIMIT
 from bigfair.core.ragged import Array
 from bigfair.ranker.columns import numbers_of
-from bigfair.serve.ranking.arguments import time_at
+from bigfair.ranker.pool import Shelf, has_title
+from bigfair.serve.ranking.arguments import microseconds_now, microseconds_of, time_at
 from bigfair.serve.ranking.encoders import Encoders
 from bigfair.signals.facts import lengths_of
 from bigfair.store.model import NEWS_FILE, UNTITLED_FILE, ModelFolder
+from bigfair.store.tables import TIME, conformed
 
 
 class Article(NamedTuple):
@@ -37,6 +39,7 @@ class Columns(NamedTuple):
     titles: Array  # None for an id that the logs named, but that has no article
     categories: Array
     published: Array  # in microseconds since 1970, as floats; NaN if not known
+    embargo: Array  # `published` where the publisher gave it, and else minus infinity
     keys: Array
     vectors: Array
     per_news: Array
@@ -48,17 +51,20 @@ class Columns(NamedTuple):
         titles: Sequence[str | None],
         categories: Sequence[str | None],
         published: Sequence[int | None],
+        is_dated: Sequence[bool] | Array,
         vectors: Array,
         encoders: Encoders,
     ) -> "Columns":
+        times = np.array(published, float)
         return cls(
             ids=np.array(ids, object),
             titles=np.array(titles, object),
             categories=np.array(categories, object),
-            published=np.array(published, float),
+            published=times,
+            embargo=np.where(np.logical_and(is_dated, ~np.isnan(times)), times, -np.inf),
             keys=keys_of(ids),
             vectors=vectors,
-            per_news=encoders.per_news(vectors),
+            per_news=encoders.reader.per_news(vectors),
         )
 
 
@@ -71,20 +77,26 @@ class Catalogue:
         self.has_article: Array = pd.notna(columns.titles)
         self._rows = {news_id: row for row, news_id in enumerate(columns.ids)}
         self._category_codes, self._category_names = pd.factorize(columns.categories)
+        self._numbered: tuple[Sequence[str], Array] | None = None
 
     @classmethod
     def read(cls, folder: ModelFolder, encoders: Encoders) -> "Catalogue":
         tables = map(folder.read, (NEWS_FILE, UNTITLED_FILE))
         news = pa.concat_tables(tables, promote_options="default")
         values = [chunk.to_numpy() for chunk in pc.list_flatten(news["vector"]).chunks]
-        is_dated = "published" in news.column_names
+        published = conformed(news, pa.schema({"published": TIME}))[0].cast("int64").to_pylist()
+        if "is_dated" in news.column_names:
+            is_dated = news["is_dated"].to_numpy()
+        else:  # Format 2 does not say. But no first view lies after the end of its logs.
+            day = folder.record.popularity_day
+            end = microseconds_of(str(day)) if day else microseconds_now()
+            is_dated = np.array(published, float) >= end
         columns = Columns.of(
             ids=news["news_id"].to_pylist(),
             titles=news["title"].to_pylist(),
             categories=news["category"].to_pylist(),
-            published=news["published"].cast("int64").to_pylist()
-            if is_dated
-            else [None] * len(news),
+            published=published,
+            is_dated=is_dated,
             vectors=np.concatenate(values).reshape(len(news), -1),
             encoders=encoders,
         )
@@ -124,7 +136,7 @@ class Catalogue:
         """Of those that are articles'."""
         if not len(keys):
             return keys
-        rows = self._key_index.get_indexer(keys)
+        rows = self.shelf.find(keys)
         known: Array = rows[(rows >= 0) & self.has_article[rows]]
         return known
 
@@ -133,13 +145,21 @@ class Catalogue:
         return lengths_of(self.columns.vectors)
 
     @cached_property
-    def _key_index(self) -> pd.Index:
-        return pd.Index(self.columns.keys)
+    def shelf(self) -> Shelf:
+        columns = self.columns
+        available_from = np.where(has_title(columns.titles), columns.embargo, np.inf)
+        return Shelf(columns.keys, columns.published, available_from)
+
+    def is_dated(self, news_id: str) -> bool:
+        """Whether its publisher gave its time."""
+        return news_id in self and bool(np.isfinite(self.columns.embargo[self._rows[news_id]]))
 
     def category_numbers(self, known: Sequence[str]) -> Array:
         """Each article's place among the known categories, or NaN."""
-        numbers: Array = numbers_of([*self._category_names, None], known)[self._category_codes]
-        return numbers
+        if self._numbered is None or self._numbered[0] is not known:
+            numbers = numbers_of([*self._category_names, None], known)
+            self._numbered = known, numbers[self._category_codes]
+        return self._numbered[1]
 
     def known_rows(self, ids: Iterable[str]) -> Array:
         rows = self.find(ids)

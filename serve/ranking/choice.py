@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import NamedTuple, TypedDict
 
 from bigfair.core.errors import InputError
-from bigfair.serve.ranking.arguments import as_ids, as_list
+from bigfair.serve.ranking.arguments import as_ids, as_list, as_optional_id
 
 MOST_EXPLAINED = 100  # Each takes about a millisecond.
 
@@ -15,6 +15,8 @@ MOST_EXPLAINED = 100  # Each takes about a millisecond.
 class Options(TypedDict, total=False):
     exclude: Iterable[str] | None
     categories: Iterable[str] | None
+    exclude_categories: Iterable[str] | None
+    similar_to: str | None
     max_age_hours: float | None
     skip_read: bool | None
     skip_unknown: bool
@@ -29,6 +31,8 @@ class Choice:
     top: int | None
     exclude: list[str]
     categories: list[str] | None
+    exclude_categories: list[str] | None
+    similar_to: str | None
     max_age_hours: float | None
     skip_read: bool
     skip_unknown: bool
@@ -43,6 +47,8 @@ class Choice:
         top: int | None,
         exclude: Iterable[object] | None = None,
         categories: Iterable[str] | None = None,
+        exclude_categories: Iterable[str] | None = None,
+        similar_to: object = None,
         max_age_hours: float | None = None,
         skip_read: bool | None = None,
         skip_unknown: bool = False,
@@ -64,7 +70,9 @@ class Choice:
             candidates=None if candidates is None else as_ids(candidates),
             top=top,
             exclude=[] if exclude is None else as_ids(exclude),
-            categories=None if categories is None else as_ids(as_list(categories, "categories")),
+            categories=_names(categories),
+            exclude_categories=_names(exclude_categories),
+            similar_to=as_optional_id(similar_to),
             max_age_hours=max_age_hours,
             skip_read=candidates is None if skip_read is None else skip_read,
             skip_unknown=skip_unknown,
@@ -80,6 +88,10 @@ class Request(NamedTuple):
     choice: Choice
     page: str | None = None
     context: Mapping[str, object] | None = None
+
+
+def _names(categories: Iterable[str] | None) -> list[str] | None:
+    return None if categories is None else as_ids(as_list(categories, "categories"))
 
 
 def _require_between(name: str, value: object, lowest: float, highest: float) -> None:

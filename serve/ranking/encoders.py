@@ -34,38 +34,11 @@ _MOST_KEPT_PER_NEWS = 32  # Self-attention would keep three times as much as the
 _NEWS_AT_ONCE = 4_096
 
 
-class Encoders:
-    """In fp32. Only titles are worth a GPU, so all else, and every result, is on the CPU."""
+class ReaderEncoder:
+    """From histories of news vectors to readers, on the CPU."""
 
-    def __init__(self, folder: ModelFolder, device: str = "cpu") -> None:
-        location, record = folder.location, folder.record
-        architecture = stored_architecture(record.architecture)
-        fixed = fixed_weights(architecture, folder.file(FROZEN_FILE), device)
-        network = trained_network(architecture, read_weights(folder.file(WEIGHTS_FILE)), fixed)
-        self._device = torch.device(device)
-        self._frozen, self._news = frozen_layers(architecture, fixed), network.news.to(device)
-        for encoder in filter(None, (self._frozen, self._news)):
-            use_kernels_for(self._device, encoder)
-        use_kernels_for(torch.device("cpu"), network.user)
-        self.scorer = Scorer(network.user, network.popularity)
-        self.size = network.news.size
-        self._reads_abstracts = architecture.reads_abstracts
-        self._tokenizer = read_tokenizer(folder.file(TOKENIZER_FILE))
-        self._categories, self._users = (
-            IdMap.read(location, record.maps.get(name)) for name in ("categories", "users")
-        )
-
-    def news(self, titles: Texts, categories: Texts, abstracts: Texts) -> Tensor:
-        """[titles, size]"""
-        vectors = torch.zeros((len(titles), self.size))
-        for block in blocks_of(np.arange(len(titles))):
-            some = slice(block[0], block[-1] + 1)
-            tokenized = self._tokenized(titles[some], categories[some], abstracts[some])
-            packed, places = tokenized.pack(block - block[0])
-            packed = packed.to(self._device)
-            slots = self._news(packed, self._frozen(packed) if self._frozen else None)
-            vectors[some] = slots.flatten(0, 1)[places].cpu()
-        return vectors
+    def __init__(self, scorer: Scorer, users: IdMap | None, size: int) -> None:
+        self.scorer, self._users, self.size = scorer, users, size
 
     def per_news(self, vectors: Array) -> Array:
         """The user encoder's work on each article, if it is small enough to keep. Else no columns."""
@@ -95,6 +68,40 @@ class Encoders:
         chance = np.zeros(len(mask), np.float32)
         given = Histories(*map(torch.from_numpy, (clicks, mask, numbers, chance)))
         return self.scorer.readers(news, worked, given)
+
+
+class Encoders:
+    """In fp32. Only titles are worth a GPU, so all else, and every result, is on the CPU."""
+
+    def __init__(self, folder: ModelFolder, device: str = "cpu") -> None:
+        location, record = folder.location, folder.record
+        architecture = stored_architecture(record.architecture)
+        fixed = fixed_weights(architecture, folder.file(FROZEN_FILE), device)
+        network = trained_network(architecture, read_weights(folder.file(WEIGHTS_FILE)), fixed)
+        self._device = torch.device(device)
+        self._frozen, self._news = frozen_layers(architecture, fixed), network.news.to(device)
+        for encoder in filter(None, (self._frozen, self._news)):
+            use_kernels_for(self._device, encoder)
+        use_kernels_for(torch.device("cpu"), network.user)
+        self.size = network.news.size
+        self._reads_abstracts = architecture.reads_abstracts
+        self._tokenizer = read_tokenizer(folder.file(TOKENIZER_FILE))
+        self._categories, users = (
+            IdMap.read(location, record.maps.get(name)) for name in ("categories", "users")
+        )
+        self.reader = ReaderEncoder(Scorer(network.user, network.popularity), users, self.size)
+
+    def news(self, titles: Texts, categories: Texts, abstracts: Texts) -> Tensor:
+        """[titles, size]"""
+        vectors = torch.zeros((len(titles), self.size))
+        for block in blocks_of(np.arange(len(titles))):
+            some = slice(block[0], block[-1] + 1)
+            tokenized = self._tokenized(titles[some], categories[some], abstracts[some])
+            packed, places = tokenized.pack(block - block[0])
+            packed = packed.to(self._device)
+            slots = self._news(packed, self._frozen(packed) if self._frozen else None)
+            vectors[some] = slots.flatten(0, 1)[places].cpu()
+        return vectors
 
     def _tokenized(self, titles: Texts, categories: Texts, abstracts: Texts) -> Titles:
         texts = even_spaces(_column(titles)).to_pylist()

@@ -1,21 +1,37 @@
 """One request's work: which articles may be shown, what each scores, and the best of them."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from bigfair.core.errors import InputError
+from bigfair.core.hashing import key_of
 from bigfair.core.ragged import Array
-from bigfair.ranker.blend import NETWORK_ALONE, Ranker
+from bigfair.ranker.pool import MICROSECONDS_PER_HOUR, Filter
+from bigfair.serve.ranking.arguments import time_at
 from bigfair.serve.ranking.choice import Choice
+from bigfair.serve.ranking.copies import Stories
+from bigfair.serve.ranking.offers import Offer, Offers
 from bigfair.serve.ranking.scoring import Asked, Reader, Scoring
-from bigfair.serve.ranking.variety import VARIED_POOL, is_new_story, varied_order, with_chance_for
+from bigfair.serve.ranking.variety import (
+    NEW_STORY_VIEWS,
+    UNSEEN,
+    VARIED_POOL,
+    is_new_story,
+    varied_order,
+    with_chance_for,
+    with_turn_for,
+)
+from bigfair.signals.totals import MICROSECONDS_PER_MINUTE
 
 _AT_ONCE = 32
 _QUICKER_TO_SORT = 256
-_MICROSECONDS_PER_HOUR = 3_600 * 10**6
+_SPARE = 20  # more than are asked for, since some will be copies
 
 
 class Recommendation(NamedTuple):
@@ -35,12 +51,14 @@ class Ranking(list[Recommendation]):
     Attributes:
         unknown: The clicks and candidates that the model does not know.
         explanations: With `explain`, one for each recommendation.
+        counts_as_of: If the counts are not those of now, the moment that they are of.
     """
 
-    def __init__(self, best: Iterable[Recommendation] = (), unknown: Iterable[str] = ()) -> None:
+    def __init__(self, best: Iterable[Recommendation] = ()) -> None:
         super().__init__(best)
-        self.unknown = list(dict.fromkeys(unknown))
+        self.unknown: list[str] = []
         self.explanations: list[Explanation] = []
+        self.counts_as_of: datetime | None = None
 
     def to_dicts(self) -> list[dict[str, object]]:
         """As JSON gives them."""
@@ -55,34 +73,13 @@ class Lister:
 
     def __init__(self, scoring: Scoring) -> None:
         self.scoring, self.catalogue, self.counts = scoring, scoring.catalogue, scoring.counts
+        self._offers = Offers(scoring)
 
     @torch.inference_mode()
     def rank(self, requests: Sequence[tuple[Reader, Choice]], now: int) -> list[Ranking]:
         """Several at once cost far less than each alone."""
         pieces = (requests[first : first + _AT_ONCE] for first in range(0, len(requests), _AT_ONCE))
         return [ranking for some in pieces for ranking in self._rank_some(some, now)]
-
-    def _rank_some(self, requests: Sequence[tuple[Reader, Choice]], now: int) -> Iterator[Ranking]:
-        readers, choices = zip(*requests, strict=True)
-        asked = self.scoring.ask(readers)
-        rows, unknown = zip(*(self._eligible(*request, now) for request in requests), strict=True)
-        # Those who ask for the whole catalogue are scored apart, with no copy of its vectors.
-        named = [
-            r if c.candidates is not None else r[:0] for r, c in zip(rows, choices, strict=True)
-        ]
-        among_named = self.scoring.scores(asked, named, now)
-        columns = self.catalogue.columns
-        for n, choice in enumerate(choices):
-            scores = among_named[n]
-            if choice.candidates is None:
-                scores = self.scoring.of_all(asked.only(n))[rows[n]]
-            best = self._pick(rows[n], scores, choice, now)
-            shown = rows[n][best]
-            listed = columns.ids[shown], scores[best].tolist(), columns.titles[shown]
-            ranking = Ranking(map(Recommendation, *listed), asked.unknown_clicks[n] + unknown[n])
-            if choice.explain and len(best):
-                ranking.explanations = self._explain(asked.only(n), rows[n], best, choice, now)
-            yield ranking
 
     @torch.inference_mode()
     def score(self, reader: Reader, candidates: list[str], now: int) -> tuple[Array, list[str]]:
@@ -92,37 +89,121 @@ class Lister:
         [scores] = self.scoring.scores(asked, [rows], now)
         return scores, asked.unknown_clicks[0]
 
-    def _explain(
-        self, asked: Asked, rows: Array, best: Array, choice: Choice, now: int
-    ) -> list[Explanation]:
-        ranker = self.scoring.model.ranker
-        if choice.candidates is None:
-            ranker, rows, best = Ranker(None, NETWORK_ALONE), rows[best], np.arange(len(best))
-        evidence = self.scoring.evidence(asked, [rows], now)
-        groups, ids = ranker.by_group(evidence, best), self.catalogue.columns.ids
-        return [
-            Explanation(
-                groups={name: float(shares[place]) for name, shares in groups.items()},
-                closest_click=ids[click] if click >= 0 else None,
-            )
-            for place, click in enumerate(evidence.likeness.closest_click[best])
-        ]
+    @torch.inference_mode()
+    def pool_of(self, reader: Reader, choice: Choice, now: int) -> Array | None:
+        """The rows that a front page would be chosen from, if the model has a pool."""
+        if not self.scoring.model.pool_ranker:
+            return None
+        return self._offers.pool(
+            self.scoring.ask([reader]), self._filter(reader, choice, now), 0, now
+        )
 
-    def _eligible(self, reader: Reader, choice: Choice, now: int) -> tuple[Array, list[str]]:
-        """The rows that pass the filters, and the candidates that are unknown."""
-        rows: Array
-        unknown: list[str]
+    def _rank_some(self, requests: Sequence[tuple[Reader, Choice]], now: int) -> Iterator[Ranking]:
+        asked = self.scoring.ask([reader for reader, _ in requests])
+        named, unknown = zip(*(self._named(*request, now) for request in requests), strict=True)
+        # Given candidates are scored for all readers together.
+        scores = self.scoring.scores(asked, named, now) if any(map(len, named)) else named
+        for n, (_, choice) in enumerate(requests):
+            own, (article, unknown_article) = asked.only(n), self._similar_to(choice)
+            if choice.candidates is None:
+                offer, best = self._from_catalogue(own, choice, article, now)
+            else:
+                offer = self._offers.of_candidates(own, named[n], scores[n], now)
+                if article is not None:
+                    offer = self._offers.toward(article, offer, now)
+                best = self._varied(offer, _best(offer.scores, _places_to_fill(choice)), choice)
+                best = with_chance_for(partial(self._new_stories, offer, now), best, choice.explore)
+            ranking = self._ranking(offer, best, choice)
+            ranking.unknown = list(
+                dict.fromkeys(own.unknown_clicks[0] + unknown[n] + unknown_article)
+            )
+            yield ranking
+
+    def _from_catalogue(
+        self, asked: Asked, choice: Choice, article: int | None, now: int
+    ) -> tuple[Offer, Array]:
+        """Also the places to show. The offer grows until it has enough stories, or cannot."""
+        [reader], model = asked.readers, self.scoring.model
+        passing, wanted = self._filter(reader, choice, now), _places_to_fill(choice)
+        read = self.catalogue.known_rows(_read_by(reader, choice))
+        size = len(self.catalogue.vectors) if wanted is None else wanted + _SPARE
+        while True:
+            if article is None:
+                offer = self._offers.of_front_page(asked, passing, size, now)
+            else:
+                offer = self._offers.of_related(asked, article, passing, size, now)
+            stories = Stories(self.catalogue.columns, read, model.merges_near_copies)
+            distinct = (p for p in _best_first(offer.scores, size) if stories.admit(offer.rows[p]))
+            best = np.fromiter(itertools.islice(distinct, wanted), np.int64)
+            if len(best) == wanted or len(offer.rows) < size or wanted is None:
+                break
+            size = 4 * len(offer.rows)
+        admitted, best = best, self._varied(offer, best, choice)
+
+        def new_stories(most_views: float = NEW_STORY_VIEWS) -> Array:
+            places = self._new_stories(offer, now, most_views)
+            return places[[p in admitted or not stories.has(offer.rows[p]) for p in places]]
+
+        if model.pool_ranker and article is None:
+            lot = key_of(f"{reader.user_id} {reader.history[-1:]} {now // MICROSECONDS_PER_MINUTE}")
+            best = with_turn_for(partial(new_stories, UNSEEN), best, lot)
+        return offer, with_chance_for(new_stories, best, choice.explore)
+
+    def _ranking(self, offer: Offer, best: Array, choice: Choice) -> Ranking:
+        columns, shown = self.catalogue.columns, offer.rows[best]
+        listed = columns.ids[shown], offer.scores[best].tolist(), columns.titles[shown]
+        ranking = Ranking(map(Recommendation, *listed))
+        if as_of := self.scoring.as_of:
+            ranking.counts_as_of = time_at(as_of)
+        if choice.explain and len(best):
+            groups, closest = offer.explain(best)
+            ranking.explanations = [
+                Explanation(
+                    groups={name: float(shares[place]) for name, shares in groups.items()},
+                    closest_click=columns.ids[click] if click >= 0 else None,
+                )
+                for place, click in enumerate(closest)
+            ]
+        return ranking
+
+    def _named(self, reader: Reader, choice: Choice, now: int) -> tuple[Array, list[str]]:
+        """The rows of the candidates that pass the filters, and those that are unknown."""
         if choice.candidates is None:
-            rows, unknown = np.flatnonzero(self.catalogue.has_article), []
-        else:
-            distinct = list(dict.fromkeys(choice.candidates))
-            rows, unknown = self._rows_of(distinct, choice.skip_unknown)
-        rows = self._without(rows, choice.exclude + (reader.history if choice.skip_read else []))
-        if choice.categories is not None:
-            rows = rows[self.catalogue.is_in_categories(rows, choice.categories)]
-        if choice.max_age_hours is not None:
-            rows = rows[self._age_hours(rows, now) <= choice.max_age_hours]
-        return rows, unknown
+            return np.zeros(0, np.int64), []
+        rows, unknown = self._rows_of(list(dict.fromkeys(choice.candidates)), choice.skip_unknown)
+        return self._filter(reader, choice, now)(rows), unknown
+
+    def _similar_to(self, choice: Choice) -> tuple[int | None, list[str]]:
+        """Its row, or its id if that is unknown."""
+        if choice.similar_to is None:
+            return None, []
+        if choice.similar_to in self.catalogue:
+            return int(self.catalogue.find([choice.similar_to])[0]), []
+        if not choice.skip_unknown:
+            raise InputError(
+                f"similar_to is {choice.similar_to!r}, which the model does not know.\n"
+                "Give it that title, with add_news or --news."
+            )
+        return None, [choice.similar_to]
+
+    def _filter(self, reader: Reader, choice: Choice, now: int) -> Filter:
+        catalogue = self.catalogue
+        left_out = catalogue.known_rows(choice.exclude + _read_by(reader, choice))
+
+        def passing(rows: Array) -> Array:
+            if choice.candidates is None:
+                rows = catalogue.shelf.available(rows, now)
+            if len(left_out):
+                rows = rows[np.isin(rows, left_out, invert=True)]
+            if choice.categories is not None:
+                rows = rows[catalogue.is_in_categories(rows, choice.categories)]
+            if choice.exclude_categories:
+                rows = rows[~catalogue.is_in_categories(rows, choice.exclude_categories)]
+            if choice.max_age_hours is not None:
+                rows = rows[self._age_hours(rows, now) <= choice.max_age_hours]
+            return rows
+
+        return passing
 
     def _rows_of(self, candidates: list[str], skip_unknown: bool) -> tuple[Array, list[str]]:
         rows = self.catalogue.find(candidates)
@@ -136,39 +217,44 @@ class Lister:
             )
         return rows[rows >= 0], unknown
 
-    def _without(self, rows: Array, ids: list[str]) -> Array:
-        if not ids:
-            return rows
-        kept: Array = rows[np.isin(rows, self.catalogue.known_rows(ids), invert=True)]
-        return kept
-
     def _age_hours(self, rows: Array, now: int) -> Array:
         columns = self.catalogue.columns
-        hours: Array = (now - columns.published[rows]) / _MICROSECONDS_PER_HOUR
+        hours: Array = (now - columns.published[rows]) / MICROSECONDS_PER_HOUR
         undated = np.isnan(hours)
         hours[undated] = self.counts.hours_since_first_view(columns.keys[rows[undated]])
         return hours
 
-    def _pick(self, rows: Array, scores: Array, choice: Choice, now: int) -> Array:
-        """Places among `rows`, in the order to show them."""
-        columns = self.catalogue.columns
-        if choice.variety:
-            pool = _best(scores, choice.top and max(choice.top, VARIED_POOL))
-            head = pool[:VARIED_POOL]
-            vectors, views = (
-                columns.vectors[rows[head]],
-                self.counts.views(columns.keys[rows[head]]),
-            )
-            order = varied_order(scores[head], vectors, views, choice.variety, choice.top)
-            best = np.append(head[order], pool[VARIED_POOL:])[: choice.top]
-        else:
-            best = _best(scores, choice.top)
+    def _new_stories(self, offer: Offer, now: int, most_views: float = NEW_STORY_VIEWS) -> Array:
+        views = self.counts.views(self.catalogue.columns.keys[offer.rows])
+        return np.flatnonzero(is_new_story(self._age_hours(offer.rows, now), views, most_views))
 
-        def new_stories() -> Array:
-            views = self.counts.views(columns.keys[rows])
-            return np.flatnonzero(is_new_story(self._age_hours(rows, now), views))
+    def _varied(self, offer: Offer, best: Array, choice: Choice) -> Array:
+        if not choice.variety:
+            return best
+        head, columns = best[:VARIED_POOL], self.catalogue.columns
+        rows = offer.rows[head]
+        views = self.counts.views(columns.keys[rows])
+        order = varied_order(
+            offer.scores[head], columns.vectors[rows], views, choice.variety, choice.top
+        )
+        return np.append(head[order], best[VARIED_POOL:])[: choice.top]
 
-        return with_chance_for(new_stories, best, choice.explore)
+
+def _read_by(reader: Reader, choice: Choice) -> list[str]:
+    """What is not to be shown again, with the latest last."""
+    read = [*reader.history, *filter(None, [reader.page])] if choice.skip_read else []
+    is_beside_it = choice.similar_to is not None and choice.candidates is None
+    return [*read, str(choice.similar_to)] if is_beside_it else read
+
+
+def _places_to_fill(choice: Choice) -> int | None:
+    return choice.top and (max(choice.top, VARIED_POOL) if choice.variety else choice.top)
+
+
+def _best_first(scores: Array, usually: int) -> Iterator[int]:
+    """All places. Those past the first few are seldom needed, and sorted only then."""
+    yield from _best(scores, usually).tolist()
+    yield from _best(scores, None)[usually:].tolist()
 
 
 def _best(scores: Array, top: int | None) -> Array:

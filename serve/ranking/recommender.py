@@ -12,7 +12,6 @@ from bigfair.core.errors import InputError
 from bigfair.core.forks import fork_safe_lock
 from bigfair.core.ragged import Array
 from bigfair.model.registry import load_plugins
-from bigfair.serve.export.counts import read_exported
 from bigfair.serve.ranking.arguments import (
     Time,
     as_context,
@@ -28,6 +27,7 @@ from bigfair.serve.ranking.arguments import (
 )
 from bigfair.serve.ranking.catalogue import Article, Catalogue, Columns
 from bigfair.serve.ranking.choice import Choice, Options, Request
+from bigfair.serve.ranking.counts import CountKeeper
 from bigfair.serve.ranking.encoders import Encoders, Texts
 from bigfair.serve.ranking.events import Events, as_events
 from bigfair.serve.ranking.given_counts import Counts, Today, count_table, visit_in
@@ -35,10 +35,7 @@ from bigfair.serve.ranking.lists import Lister, Ranking
 from bigfair.serve.ranking.scoring import Model, Reader, Scoring
 from bigfair.signals.live.counter import PopularityCounter
 from bigfair.signals.live.observations import Observations, Receipt
-from bigfair.signals.live.table import CountTable
-from bigfair.signals.totals import MICROSECONDS_PER_MINUTE, MINUTES_PER_DAY
 from bigfair.store.location import Place
-from bigfair.store.manifest import EPOCH
 from bigfair.store.model import ModelFolder
 
 Context = Mapping[str, object]
@@ -62,16 +59,12 @@ class Recommender:
         self.record = folder.record
         self._encoders = Encoders(folder, device)
         self._catalogue = Catalogue.read(folder, self._encoders)
-        self._midnight_counts, exported = read_exported(folder)
-        delay = folder.record.popularity_delay_seconds
-        self.counter = PopularityCounter(exported, delay, Observations())
-        self._model = Model(self._encoders, folder.ranker())
-        if self._model.ranker.forest and (day := folder.record.popularity_day):
-            # Only the counter has each audience's counts.
-            self._midnight_counts = self.counter.counts_at((day - EPOCH).days * MINUTES_PER_DAY)
-        self._given_counts: CountTable | None = None
-        self._has_observed = False
-        self._lister = Lister(Scoring(self._model, self._catalogue, self._midnight_counts))
+        self._counts = CountKeeper(folder)
+        # An older export keeps its order, but for exact copies.
+        self._model = Model(
+            self._encoders.reader, folder.ranker(), folder.record.format_version >= 3
+        )
+        self._lister: Lister | None = None
         self._updating = fork_safe_lock()
 
     @classmethod
@@ -82,6 +75,14 @@ class Recommender:
         opened = ModelFolder.open(folder)
         load_plugins(map(Path, plugins))
         return cls(opened, device)
+
+    @property
+    def counter(self) -> PopularityCounter:
+        return self._counts.counter
+
+    @property
+    def catalogue(self) -> Catalogue:
+        return self._catalogue
 
     def __contains__(self, news_id: object) -> bool:
         """Whether the model has an article with this id."""
@@ -100,18 +101,22 @@ class Recommender:
         context: Context | None = None,
         **options: Unpack[Options],
     ) -> Ranking:
-        """The best candidates, best first. By default all articles but those of the history.
+        """The best candidates, best first. Without candidates, a front page from all articles.
+
+        That has each story once, and none that is in the history or is not published yet.
 
         Args:
             top: How many, or None for all.
             user_id: Whose own views and clicks of the day count, as `observe` was told them.
             today: Instead, each id's own (views, clicks) from midnight, UTC, up to the delay.
-            time: The moment whose counts and ages hold. By default now, but until `observe` is
-                called the counts stay those of the midnight after the export's last day.
+            time: The moment whose counts and ages hold. By default now. Where the counts are old,
+                the last ones are used, and the result's `counts_as_of` says of when.
             page: For a ranker, the id of the article being read. None on any other page.
             context: For a ranker, the reader's segments, as in {"device": "phone"}.
             exclude: Ids to leave out.
             categories: Only articles of these.
+            exclude_categories: No articles of these.
+            similar_to: An article's id, to get live stories that are related to it.
             max_age_hours: Only articles that were published, or first shown, no longer ago.
             skip_read: Leave out the history's articles. By default only without `candidates`.
             skip_unknown: List unknown candidates in the result's `unknown`, and do not raise.
@@ -183,13 +188,12 @@ class Recommender:
                 `impression_id`. With the last, an event that comes again counts once.
         """
         receipt = self.counter.observe(as_events(events), microseconds_now())
-        self._has_observed, self._given_counts = True, None
+        self._counts.given = None
         return receipt
 
     def go_on_from(self, observations: Observations) -> None:
         """For the service, which keeps what was observed across restarts and models."""
-        self.counter = PopularityCounter(self.counter.exported, self.counter.delay, observations)
-        self._has_observed = True
+        self._counts.go_on_from(observations)
 
     def set_popularity(self, counts: Counts) -> None:
         """Use these counts until the next `observe`. Each id has (clicks, views), or also age_hours.
@@ -200,7 +204,7 @@ class Recommender:
         """
         if not self.record.popularity_day:
             raise InputError("this model has no use for counts. Train one with --popularity.")
-        self._given_counts = count_table(counts)
+        self._counts.given = count_table(counts)
 
     def add_news(
         self,
@@ -212,6 +216,7 @@ class Recommender:
         """Take in articles by their ids, or new texts for known ones. Only this instance changes.
 
         Without a time, a known article keeps its own, and a new one counts as published now.
+        Before a time that is given, an article is not recommended unasked.
         """
         if not isinstance(titles, Mapping) or not all(isinstance(t, str) for t in titles.values()):
             raise InputError("add_news takes each id's title as text, as in {'N1': 'A title'}.")
@@ -219,8 +224,17 @@ class Recommender:
         ids, times = list(fields[0]), by_id(published)
         texts = [as_texts([field.get(each) for each in ids]) for field in fields]
         dates = [self._published(each, times.get(each)) for each in ids]
+        is_dated = [
+            not is_missing(times.get(each)) or self._catalogue.is_dated(each) for each in ids
+        ]
+        self.add_columns(ids, texts, dates, is_dated)
+
+    def add_columns(
+        self, ids: list[str], texts: Sequence[Texts], dates: list[int | None], is_dated: list[bool]
+    ) -> None:
+        """For the service, which remembers whose each date is. `texts` are titles, categories, abstracts."""
         vectors = self._encoders.news(*texts).numpy()
-        news = Columns.of(ids, texts[0], texts[1], dates, vectors, self._encoders)
+        news = Columns.of(ids, texts[0], texts[1], dates, is_dated, vectors, self._encoders)
         with self._updating:
             self._catalogue = self._catalogue.with_news(news)
 
@@ -265,22 +279,18 @@ class Recommender:
         for first in range(0, len(readers), _USERS_AT_ONCE):
             some = slice(first, first + _USERS_AT_ONCE)
             asked = lister.scoring.ask(readers[some])
-            vectors[some] = self._encoders.scorer.user_vectors(asked.encoded).numpy()
+            vectors[some] = self._encoders.reader.scorer.user_vectors(asked.encoded).numpy()
             _warn_of(any(asked.unknown_clicks))
         return vectors
 
     def _lister_at(self, time: Time | None) -> tuple[Lister, int]:
         """And the moment, in microseconds."""
         now = microseconds_now() if time is None else microseconds_of(time)
-        if self._given_counts:
-            counts = self._given_counts
-        elif time is not None or self._has_observed:
-            counts = self.counter.counts_at(now // MICROSECONDS_PER_MINUTE)
-        else:
-            counts = self._midnight_counts
+        counts, as_of = self._counts.at(now, is_named=time is not None)
         lister, catalogue = self._lister, self._catalogue
-        if lister.counts is not counts or lister.catalogue is not catalogue:
-            lister = self._lister = Lister(Scoring(self._model, catalogue, counts))
+        is_same = lister and lister.counts is counts and lister.scoring.as_of == as_of
+        if not (lister and is_same and lister.catalogue is catalogue):
+            lister = self._lister = Lister(Scoring(self._model, catalogue, counts, as_of))
         return lister, now
 
     def _reader(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -14,9 +14,9 @@ from bigfair.core.spelling import plain_name
 from bigfair.model.scorer import Readers
 from bigfair.ranker.blend import NETWORK_ALONE, Evidence, Ranker
 from bigfair.ranker.columns import counted_in
-from bigfair.ranker.forest import Forest
+from bigfair.ranker.pool import MICROSECONDS_PER_HOUR, Pool
 from bigfair.serve.ranking.catalogue import Catalogue
-from bigfair.serve.ranking.encoders import Encoders
+from bigfair.serve.ranking.encoders import ReaderEncoder
 from bigfair.signals.definitions import count
 from bigfair.signals.facts import (
     NO_ARTICLE,
@@ -29,7 +29,6 @@ from bigfair.signals.facts import (
 from bigfair.signals.live.table import NO_VISIT, CountTable, Visit, masks_of
 from bigfair.store.ranker import StoredRanker, Vocabulary
 
-_MICROSECONDS_PER_HOUR = 3_600 * 10**6
 _NO_SIGNALS = Vocabulary(counted=[], categories=[], context={}, has_pages=False, is_sampled=False)
 
 
@@ -45,11 +44,15 @@ class Reader:
 class Model:
     """An export's network and its ranker. Without one, the network's scores stand."""
 
-    def __init__(self, encoders: Encoders, stored: StoredRanker | None) -> None:
-        self.encoders = encoders
-        self.vocabulary = stored.vocabulary if stored else _NO_SIGNALS
-        forest = Forest(stored.forest, self.vocabulary) if stored and stored.forest else None
-        self.ranker = Ranker(forest, stored.weights if stored else NETWORK_ALONE)
+    def __init__(
+        self, encoder: ReaderEncoder, stored: StoredRanker | None, merges_near_copies: bool
+    ) -> None:
+        self.encoder, self.merges_near_copies = encoder, merges_near_copies
+        self.vocabulary = vocabulary = stored.vocabulary if stored else _NO_SIGNALS
+        self.ranker, self.pool_ranker = Ranker(None, NETWORK_ALONE), None
+        if stored:
+            self.ranker = Ranker.of(stored.forest, stored.weights, vocabulary)
+            self.pool_ranker = Ranker.of(stored.pool_forest, stored.pool_weights, vocabulary)
         self.counted = counted_in(self.vocabulary)
         self.context = {
             name: (plain_name(name), {value: number for number, value in enumerate(values)})
@@ -74,14 +77,17 @@ class Asked:
 class Scoring:
     """Neither the catalogue nor the counts change. Times are in microseconds."""
 
-    def __init__(self, model: Model, catalogue: Catalogue, counts: CountTable) -> None:
-        self.model, self.catalogue, self.counts = model, catalogue, counts
-        self._scorer = model.encoders.scorer
+    def __init__(
+        self, model: Model, catalogue: Catalogue, counts: CountTable, as_of: int | None = None
+    ) -> None:
+        """`as_of` is the moment of counts that are old. The signals are then those of that moment."""
+        self.model, self.catalogue, self.counts, self.as_of = model, catalogue, counts, as_of
+        self._scorer = model.encoder.scorer
 
     def ask(self, readers: Sequence[Reader]) -> Asked:
         rows, unknown = zip(*(self.catalogue.fed(each.history) for each in readers), strict=True)
         columns, user_ids = self.catalogue.columns, [each.user_id for each in readers]
-        encoded = self.model.encoders.readers(columns.vectors, columns.per_news, rows, user_ids)
+        encoded = self.model.encoder.readers(columns.vectors, columns.per_news, rows, user_ids)
         return Asked(readers, rows, encoded, unknown)
 
     def scores(self, asked: Asked, rows: Sequence[Array], now: int) -> list[Array]:
@@ -89,7 +95,7 @@ class Scoring:
         if self.model.ranker.forest:
             scores = self.model.ranker.scores(self.evidence(asked, rows, now))
         else:
-            scores = self._of_network(asked, rows)
+            scores = self.of_network(asked, rows)
         bounds = itertools.accumulate(map(len, rows), initial=0)
         return [scores[start:end] for start, end in itertools.pairwise(bounds)]
 
@@ -99,10 +105,16 @@ class Scoring:
             asked.encoded, self.catalogue.vectors, self._appeal_of_all
         ).numpy()
         if len(met := self.catalogue.rows_of_keys(asked.readers[0].visit.keys)):
-            scores[met] = self._of_network(asked, [met])
+            scores[met] = self.of_network(asked, [met])
         return scores
 
-    def evidence(self, asked: Asked, rows: Sequence[Array], now: int) -> Evidence:
+    @cached_property
+    def pool(self) -> Pool:
+        return Pool(self.catalogue.shelf, self.counts, self.model.vocabulary.is_sampled)
+
+    def evidence(
+        self, asked: Asked, rows: Sequence[Array], now: int, in_pool: bool = False
+    ) -> Evidence:
         shown, columns = Ragged.of(rows), self.catalogue.columns
         past = self._past(asked.readers, rows)
         appeal = self._appeal(past)
@@ -111,7 +123,7 @@ class Scoring:
         if appeal is not None:
             clicks = asked.encoded.clicks[torch.from_numpy(shown.rows)]
             share = self._scorer.share_of_appeal(appeal, clicks).numpy()
-        lists = self._lists(asked, shown, past, now)
+        lists = self._lists(asked, shown, past, self.as_of or now, in_pool)
         return Evidence(
             lists,
             Likeness.of(lists, columns.vectors, self.catalogue.lengths),
@@ -119,7 +131,7 @@ class Scoring:
             share,
         )
 
-    def _of_network(self, asked: Asked, rows: Sequence[Array]) -> Array:
+    def of_network(self, asked: Asked, rows: Sequence[Array]) -> Array:
         appeal = self._appeal(self._past(asked.readers, rows)) if self._scorer.popularity else None
         return self._with_appeal(asked, rows, appeal)
 
@@ -137,7 +149,7 @@ class Scoring:
             return None
         return self._scorer.appeal(torch.from_numpy(self.counts.mix_inputs(past)))
 
-    def _lists(self, asked: Asked, shown: Ragged, past: Past, now: int) -> Lists:
+    def _lists(self, asked: Asked, shown: Ragged, past: Past, now: int, in_pool: bool) -> Lists:
         readers, model = asked.readers, self.model
         pages = np.array([self._page_of(reader) for reader in readers])
         own_masks = [masks_of(reader.context.items()) for reader in readers]
@@ -148,17 +160,19 @@ class Scoring:
                 [numbers.get(r.context.get(plain, ""), np.nan) for r in readers]
             )
         keys = self.catalogue.columns.keys[shown.values]
-        within = self.counts.within(keys, past.sums, masks, (pages != NO_ARTICLE)[shown.rows])
-        counted = count(model.counted, replace(past, within=within))
+        past = self.counts.with_audiences(past, keys, masks, (pages != NO_ARTICLE)[shown.rows])
+        counted = count(model.counted, past)
+        if in_pool:
+            counted |= self.pool.signals(shown.values, now)
         return Lists(
             shown=shown,
             history=Ragged.of(asked.histories),
             recent=Ragged.of([self.catalogue.rows_of_keys(r.visit.recent_clicks) for r in readers]),
             pages=pages,
-            hours=np.full(len(readers), now // _MICROSECONDS_PER_HOUR % 24),
+            hours=np.full(len(readers), now // MICROSECONDS_PER_HOUR % 24),
             context=context,
-            counted={signal.name: row for signal, row in zip(model.counted, counted, strict=True)},
-            categories=self._categories,
+            counted=counted,
+            categories=self.catalogue.category_numbers(model.vocabulary.categories),
         )
 
     def _page_of(self, reader: Reader) -> int:
@@ -174,7 +188,3 @@ class Scoring:
         """For a reader who has met none of them today."""
         keys = self.catalogue.columns.keys
         return self._appeal(self.counts.past(keys, NO_VISIT.figures_of(keys)))
-
-    @cached_property
-    def _categories(self) -> Array:
-        return self.catalogue.category_numbers(self.model.vocabulary.categories)

@@ -1,4 +1,4 @@
-"""Two ways to depart from the order of the scores: a chance for new stories, and variety."""
+"""Ways to depart from the order of the scores: a chance for new stories, and variety."""
 
 import random
 from collections.abc import Callable
@@ -10,11 +10,13 @@ from bigfair.core.ragged import Array
 NEW_STORY_HOURS = 6
 NEW_STORY_VIEWS = 100  # By then its own record outweighs the prior four times.
 EXPLORING_PLACE = 3
+UNSEEN = 1e-3  # views, which fade
+ONE_FRONT_PAGE_IN = 10
 VARIED_POOL = 100
 
 
-def is_new_story(age_hours: Array, views: Array) -> Array:
-    is_new: Array = (age_hours >= 0) & (age_hours <= NEW_STORY_HOURS) & (views < NEW_STORY_VIEWS)
+def is_new_story(age_hours: Array, views: Array, most_views: float) -> Array:
+    is_new: Array = (age_hours >= 0) & (age_hours <= NEW_STORY_HOURS) & (views < most_views)
     return is_new
 
 
@@ -29,6 +31,19 @@ def with_chance_for(new_stories: Callable[[], Array], best: Array, chance: float
         return best
     lucky = waiting[random.randrange(len(waiting))]
     return np.insert(best[best != lucky], place, lucky)[: len(best)]
+
+
+def with_turn_for(unseen_stories: Callable[[], Array], best: Array, lot: int) -> Array:
+    """On one front page in ten, a new story that nobody has seen takes the last place.
+
+    Trees favour what is being read, so without this such a story might never be. `lot` is a hash
+    of the reader and the minute, so that every replica gives the same answer.
+    """
+    which, turn = divmod(lot, ONE_FRONT_PAGE_IN)
+    if turn or len(best) < EXPLORING_PLACE:
+        return best
+    waiting = np.setdiff1d(unseen_stories(), best)
+    return np.append(best[:-1], waiting[which % len(waiting)]) if len(waiting) else best
 
 
 def varied_order(

@@ -25,7 +25,7 @@ class AddedArticle(Record):
     abstract: str | None
     category: str | None
     published: datetime | None
-    is_dated: bool  # whether the caller gave that time
+    is_dated: bool  # whether the publisher gave that time, which is then an embargo
 
 
 class _Stored(Document):

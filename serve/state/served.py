@@ -2,6 +2,7 @@
 
 from bigfair.model.stored import stored_architecture
 from bigfair.serve.promotion import load_and_try
+from bigfair.serve.ranking.arguments import microseconds_of
 from bigfair.serve.state.entries import AddedArticle, Edits
 from bigfair.store.model import ModelFolder
 
@@ -24,12 +25,15 @@ class ServedModel:
             if article is not before.added.get(news_id) and self._is_needed(news_id, article)
         }
         if fresh:
-            self.recommender.add_news(
-                titles={news_id: each.title for news_id, each in fresh.items()},
-                categories={news_id: each.category for news_id, each in fresh.items()},
-                abstracts={news_id: each.abstract for news_id, each in fresh.items()},
-                published={news_id: each.published for news_id, each in fresh.items()},
-            )
+            articles = fresh.values()
+            texts = [
+                [getattr(each, name) for each in articles]
+                for name in ("title", "category", "abstract")
+            ]
+            dates = [
+                microseconds_of(each.published) if each.published else None for each in articles
+            ]
+            self.recommender.add_columns(list(fresh), texts, dates, [e.is_dated for e in articles])
         crowded_out = before.added.keys() - edits.added.keys() - self._exported.keys()
         self.recommender.remove_news(crowded_out | (edits.removed.keys() - before.removed.keys()))
         self._applied = edits

@@ -25,6 +25,7 @@ class PopularityCounter:
         self._summed: dict[int, tuple[int, Totals]] = {}  # for each day, up to which minute
         self._midnight: tuple[int, Totals] | None = None
         self._table: tuple[int, CountTable] | None = None
+        self._newest_report = self._find_newest_report()
 
     def observe(self, events: Iterable[Event], now: int) -> Receipt:
         """`now` is in microseconds."""
@@ -37,6 +38,7 @@ class PopularityCounter:
                 is_exported = self.exported.at(minute) is not NOTHING
                 added[minute] = self._reports_of(minute).joined(-before) if is_exported else tally
             self._take_in_late(added)
+            self._newest_report = self._find_newest_report()
             if self.observed.tallies.close_old_days():
                 self._summed.clear()
                 self._midnight = self._table = None
@@ -56,9 +58,11 @@ class PopularityCounter:
 
     def newest_minute(self) -> int | None:
         """Of any event, to within a minute."""
-        with self.observed.lock:
-            newest = [each.newest_minute for each in (self.exported, self.observed.tallies)]
-        return max((each - self.delay // 60 for each in newest if each is not None), default=None)
+        return None if self._newest_report is None else self._newest_report - self.delay // 60
+
+    def _find_newest_report(self) -> int | None:
+        newest = (each.newest_minute for each in (self.exported, self.observed.tallies))
+        return max((each for each in newest if each is not None), default=None)
 
     def _reports_of(self, minute: int) -> Tally:
         return self.observed.tallies.at(minute).joined(self.exported.at(minute), np.maximum)

@@ -1,7 +1,7 @@
 """The counts of one moment, and what they and a reader's own day tell of some candidates."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from bigfair.signals.facts import PAGE, VISIT_MICROSECONDS, Counts, Own, Past, o
 from bigfair.signals.live.tallies import mask_of
 from bigfair.signals.totals import (
     CLICK,
+    HALF_LIVES,
     KINDS,
     MICROSECONDS_PER_MINUTE,
     ON_ARTICLE_PAGES,
@@ -78,21 +79,21 @@ class CountTable:
             sums[:, :, 1:] = np.nan
         return Past(sums, age_hours, Own(*own.T))
 
-    def within(
-        self, keys: Array, everywhere: Array, masks: Mapping[str, Array], is_on_article: Array
-    ) -> dict[str, Counts]:
+    def with_audiences(
+        self, past: Past, keys: Array, masks: Mapping[str, Array], is_on_article: Array
+    ) -> Past:
         """`masks` has each candidate's for each segment, and is 0 where the value is not known."""
         within = {}
         for context, mask in {PAGE: np.int64(mask_of(ON_ARTICLE_PAGES)), **masks}.items():
             [sums] = _look_up(keys ^ mask, self.keys, self.sums)
             if context == PAGE:
-                sums = on_this_kind_of_page(everywhere, sums, is_on_article)
+                sums = on_this_kind_of_page(past.sums, sums, is_on_article)
             sums[(mask == 0) | (not self.has_audiences)] = np.nan
             within[context] = Counts(sums)
-        return within
+        return replace(past, within=within)
 
     def mix_inputs(self, past: Past) -> Array:
-        signals = count([*MIX_SIGNALS, *MIX_DETAILS], past).T
+        signals = np.array(list(count([*MIX_SIGNALS, *MIX_DETAILS], past).values())).T
         basic, details = signals[:, : len(MIX_SIGNALS)], signals[:, len(MIX_SIGNALS) :]
         return mix_inputs(basic, details if self.has_details else None)
 
@@ -106,6 +107,11 @@ class CountTable:
         """Infinite for an article that nobody has seen."""
         [hours] = _look_up(keys, self.keys, self.age_hours, missing=np.inf)
         return hours
+
+
+NO_COUNTS = CountTable(
+    np.zeros(0, np.int64), np.zeros((0, len(KINDS), len(HALF_LIVES))), np.zeros(0)
+)
 
 
 def _look_up(

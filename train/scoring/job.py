@@ -1,5 +1,8 @@
 """`score` and `predict`: fill in the scores that a run lacks."""
 
+from functools import partial
+
+import numpy as np
 import torch
 
 from bigfair.core.console import chatter_to_log, note
@@ -8,9 +11,11 @@ from bigfair.model.stored import read_weights
 from bigfair.store import Dataset
 from bigfair.store.location import Place
 from bigfair.store.run import Run
+from bigfair.store.scores import ScoreTable
 from bigfair.store.selection import default_step
 from bigfair.train.distributed.devices import DTYPES, resolve_precision
 from bigfair.train.distributed.ranks import cluster_failures, join_ranks
+from bigfair.train.scoring.front_page import FrontPageReplay
 from bigfair.train.scoring.settings import ScoreSettings
 from bigfair.train.scoring.split_scorer import SplitScorer, TitleEncoding
 from bigfair.train.state.runs import architecture_of, load_fixed, settings_of, titles_for
@@ -27,6 +32,7 @@ def score_run(
     wanted: list[int],
     settings: ScoreSettings,
     what_if: bool = False,
+    front_page_step: int | None = None,
 ) -> Dataset:
     """Score the wanted steps, and what explains the selected one. Returns the dataset used."""
     with chatter_to_log(), cluster_failures(_IF_OUT_OF_MEMORY):
@@ -40,7 +46,16 @@ def score_run(
         unscored, has_curve = ranks.by_leader(lambda: _stored_so_far(run, identity, wanted))
         whole = {step for step in unscored if step in wanted}
         curve = {selected} if what_if and dataset.has_labels(split) and not has_curve else set()
-        if not (steps := sorted(whole | curve)):
+        replay = None
+        if front_page_step is not None and not ranks.by_leader(
+            lambda: _is_sound(run.front_pages(identity, front_page_step))
+        ):
+            replay = FrontPageReplay(run, dataset, split)
+        if not (
+            steps := [
+                s for s in run.steps() if s in whole | curve or (replay and s == front_page_step)
+            ]
+        ):
             return dataset
 
         precision = scoring_precision(run, settings, ranks.device)
@@ -48,6 +63,8 @@ def score_run(
         find_model(architecture.model)  # A missing plugin should not wait for the cache to fill.
         titles = titles_for(run, dataset)
         scorer = SplitScorer(run, dataset, split, titles, ranks)
+        if replay:
+            scorer.also_use(replay.articles())
         dtype, cache = DTYPES[precision], None
         fixed, frozen = load_fixed(run, ranks.device, dtype)
         if frozen:
@@ -64,7 +81,14 @@ def score_run(
                 scorer.score_without_each(step, ready)
             if step in whole:
                 scorer.score(step, ready)
+            if replay and step == front_page_step:
+                ranks.by_leader(partial(replay.store, step, ready, np.flatnonzero(scorer.in_use)))
     return dataset
+
+
+def _is_sound(table: ScoreTable) -> bool:
+    table.forget_if_damaged()
+    return table.is_complete()
 
 
 def _stored_so_far(run: Run, identity: str, wanted: list[int]) -> tuple[list[int], bool]:

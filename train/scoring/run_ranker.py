@@ -10,6 +10,7 @@ from bigfair.core.ragged import Array, Ragged
 from bigfair.ranker.blend import (
     APPEAL,
     NETWORK_ALONE,
+    POOL_WITHOUT_TREES,
     TREES,
     WITHOUT_VALIDATION,
     Ranker,
@@ -17,9 +18,10 @@ from bigfair.ranker.blend import (
     needs,
 )
 from bigfair.ranker.forest import Forest
+from bigfair.ranker.growing import VALIDATION_CLICKS
 from bigfair.ranker.impressions import ListReader, with_short_histories
+from bigfair.ranker.pool_sample import pool_sample
 from bigfair.signals.definitions import LANGUAGE_MODEL
-from bigfair.signals.facts import Lists
 from bigfair.store import Dataset
 from bigfair.store.ranker import Blends, Weights
 from bigfair.store.run import Run
@@ -29,13 +31,36 @@ from bigfair.train.scoring.vector_scorer import VectorScorer
 MOST_CANDIDATES_TO_BLEND_BY = 200_000
 
 
+class _Validation:
+    """Each list comes again with a short history, so that the weights suit cold readers too."""
+
+    def __init__(self, sample: list[pa.Table], reader: ListReader) -> None:
+        colder = [with_short_histories(each, np.ones(len(each), bool)) for each in sample]
+        self.lists = [(table, reader.lists(table)) for table in (*sample, *colder)]
+        self._of_trees: dict[Forest, Array] = {}
+
+    def terms(self, scorer: VectorScorer) -> dict[str, Array]:
+        each = [scorer.evidence(table, lists).terms for table, lists in self.lists]
+        return {name: np.concatenate([some[name] for some in each]) for name in each[0]}
+
+    def weights(self, terms: dict[str, Array], forest: Forest | None, prior: Weights) -> Weights:
+        if forest and forest not in self._of_trees:
+            scores = [forest.scores(lists, torch.get_num_threads()) for _, lists in self.lists]
+            self._of_trees[forest] = np.concatenate(scores)
+        labels = pa.concat_tables(table.select(["labels"]) for table, _ in self.lists)["labels"]
+        trees = {TREES: self._of_trees[forest]} if forest else {}
+        return fit_weights(terms | trees, Ragged.from_arrow(labels), prior)
+
+
 class RunRanker:
     def __init__(self, run: Run, dataset: Dataset) -> None:
-        self._run, stored = run, run.forests()
-        self._vocabulary = stored.vocabulary
-        self.reader = ListReader(dataset, stored.vocabulary)
-        self._whole = Forest(stored.whole, stored.vocabulary) if stored.whole else None
-        self._without = {g: Forest(each, stored.vocabulary) for g, each in stored.without.items()}
+        self._run, self._dataset, stored = run, dataset, run.forests()
+        self._vocabulary = vocabulary = stored.vocabulary
+        self.reader = ListReader(dataset, vocabulary)
+        self._whole, self._pool = (
+            Forest(each, vocabulary) if each else None for each in (stored.whole, stored.pool)
+        )
+        self._without = {group: Forest(each, vocabulary) for group, each in stored.without.items()}
 
     def scores(self, scorer: VectorScorer, impressions: pa.Table, ranker: Ranker) -> Array:
         evidence = scorer.evidence(impressions, self.reader.lists(impressions))
@@ -44,54 +69,60 @@ class RunRanker:
     def at(self, step: int, without: str | None = None) -> Ranker:
         blends = self._run.blends(step)
         weights = blends.without[without] if without else blends.whole
-        return Ranker(self._forest(without), weights)
+        return Ranker(self._without.get(without or "", self._whole), weights)
+
+    def in_validation_pools(self) -> Array:
+        """The articles whose vectors `blend` needs, besides those of the validation split."""
+        named = (each for _, lists in self._pools.lists for each in (lists.shown, lists.recent))
+        return np.concatenate([np.zeros(0, np.int64), *(each.values for each in named)])
 
     def blend(self, scorer: VectorScorer) -> Blends:
-        """`scorer` has the vectors of the validation split."""
+        whole, without = self._for_lists(scorer)
+        return Blends(whole=whole, without=without, pool=self._for_pools(scorer))
+
+    def _for_lists(self, scorer: VectorScorer) -> tuple[Weights, dict[str, Weights]]:
         if not self._whole:
-            return Blends(whole=NETWORK_ALONE)
-        if not self._validation:
-            return Blends(whole=self._weights_of_source() or WITHOUT_VALIDATION)
-        each = [scorer.evidence(table, lists).terms for table, lists in self._validation]
-        terms = {name: np.concatenate([some[name] for some in each]) for name in each[0]}
-        if self._vocabulary.is_sampled:
+            return NETWORK_ALONE, {}
+        if not self._lists.lists:
+            inherited = self._of_source.whole if self._of_source else {}
+            return inherited if TREES in inherited else WITHOUT_VALIDATION, {}
+        terms = self._terms(self._lists, scorer)
+        without = {
+            group: self._lists.weights(
+                {name: term for name, term in terms.items() if not needs(name, group)},
+                self._without.get(group, self._whole),
+                WITHOUT_VALIDATION,
+            )
+            for group in (*self._without, LANGUAGE_MODEL)
+        }
+        return self._lists.weights(terms, self._whole, WITHOUT_VALIDATION), without
+
+    def _for_pools(self, scorer: VectorScorer) -> Weights:
+        usual = WITHOUT_VALIDATION if self._pool else POOL_WITHOUT_TREES
+        if self._pools.lists:
+            return self._pools.weights(self._terms(self._pools, scorer), self._pool, usual)
+        inherited = self._of_source.pool if self._of_source else usual
+        return inherited if (TREES in inherited) == (TREES in usual) else usual
+
+    def _terms(self, validation: _Validation, scorer: VectorScorer) -> dict[str, Array]:
+        terms = validation.terms(scorer)
+        if self._vocabulary.is_sampled:  # The popularity mix reads views, which were made up.
             del terms[APPEAL]
-        labels = pa.concat_tables(table.select(["labels"]) for table, _ in self._validation)
+        return terms
 
-        def weights(without: str | None) -> Weights:
-            kept = {n: term for n, term in terms.items() if not (without and needs(n, without))}
-            kept[TREES] = self._trees_on_validation[self._forest(without)]
-            return fit_weights(kept, Ragged.from_arrow(labels["labels"]), WITHOUT_VALIDATION)
-
-        groups = [*self._without, LANGUAGE_MODEL]
-        return Blends(whole=weights(None), without={group: weights(group) for group in groups})
-
-    def _forest(self, without: str | None) -> Forest | None:
-        return self._without.get(without or "", self._whole)
-
-    def _weights_of_source(self) -> Weights | None:
-        """A refit has no validation, so it keeps those of the run that it goes on from."""
-        if place := self._run.record.settings["init_from"]:
-            source = Run.open(place)
-            if source.has_ranker and TREES in (
-                weights := source.blends(default_step(source)).whole
-            ):
-                return weights
+    @cached_property
+    def _of_source(self) -> Blends | None:
+        """A refit has no validation, so it keeps the weights of the run that it goes on from."""
+        place = self._run.record.settings["init_from"]
+        if place and (source := Run.open(place)).has_ranker:
+            return source.blends(default_step(source))
         return None
 
     @cached_property
-    def _validation(self) -> list[tuple[pa.Table, Lists]]:
-        """Each list comes again with a short history, so that the weights suit cold readers too."""
-        sample = self.reader.sample("valid", MOST_CANDIDATES_TO_BLEND_BY)
-        colder = [with_short_histories(each, np.ones(len(each), bool)) for each in sample]
-        return [(table, self.reader.lists(table)) for table in (*sample, *colder)]
+    def _lists(self) -> _Validation:
+        return _Validation(self.reader.sample("valid", MOST_CANDIDATES_TO_BLEND_BY), self.reader)
 
     @cached_property
-    def _trees_on_validation(self) -> dict[Forest | None, Array]:
-        return {
-            forest: np.concatenate(
-                [forest.scores(lists, torch.get_num_threads()) for _, lists in self._validation]
-            )
-            for forest in (self._whole, *self._without.values())
-            if forest
-        }
+    def _pools(self) -> _Validation:
+        sample = pool_sample(self._dataset, "valid", VALIDATION_CLICKS, self._vocabulary)
+        return _Validation(sample, self.reader)

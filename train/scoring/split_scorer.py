@@ -83,6 +83,14 @@ class SplitScorer:
                 used[self._ranker.reader.beside_the_lists(group)] = True
         return np.logical_or.reduce(self._ranks.gather(used))  # type: ignore[no-any-return]
 
+    def also_use(self, news: Array) -> None:
+        """Before `prepare`, have these articles encoded too."""
+        self.in_use[news] = True
+
+    def get_ready_to_blend(self) -> None:
+        if self._ranker:
+            self.also_use(self._ranks.by_leader(self._ranker.in_validation_pools))
+
     def prepare(self, weights: Weights, encoding: TitleEncoding) -> VectorScorer:
         """Encode the titles in use."""
         network = trained_network(architecture_of(self._run), weights, encoding.fixed)

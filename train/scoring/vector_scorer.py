@@ -36,6 +36,7 @@ class VectorScorer:
         has_article: Array,
         users: IdMap | None,
     ) -> None:
+        self.network = network
         self._scorer = Scorer(network.user, network.popularity)
         self._vectors, self._per_news = vectors, network.user.per_news(vectors)
         self._rows, self._has_article, self._users = rows.clip(0), has_article, users
@@ -46,11 +47,12 @@ class VectorScorer:
 
     def evidence(self, impressions: pa.Table, lists: Lists) -> Evidence:
         scores, appeal = self._scores_and_appeal(impressions)
-        likeness = Likeness.of(lists.renumbered(self._rows), *self._on_host)
+        likeness = Likeness.of(lists.renumbered(self._rows), *self.on_host)
         return Evidence(lists, likeness, scores - appeal, appeal)
 
     @cached_property
-    def _on_host(self) -> tuple[Array, Array]:
+    def on_host(self) -> tuple[Array, Array]:
+        """The vectors, and their lengths."""
         vectors = self._vectors.float().cpu().numpy()
         return vectors, lengths_of(vectors)
 

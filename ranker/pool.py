@@ -1,0 +1,146 @@
+"""The few hundred articles that a front page is chosen from. Times are in microseconds."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from bigfair.core.hashing import keys_of
+from bigfair.core.ragged import Array
+from bigfair.signals.definitions import IN_POOL, count
+from bigfair.signals.facts import Counts, Standing
+from bigfair.signals.live.table import CountTable
+from bigfair.signals.stored import first_views
+from bigfair.signals.totals import CLICK, MICROSECONDS_PER_MINUTE, UNLABELLED_VIEW, VIEW
+from bigfair.store import Dataset
+
+MOST_READ, NEWEST, NEAREST = 200, 30, 30
+LIVE = 2_000  # The nearest are looked for among so many, however large the catalogue is.
+MICROSECONDS_PER_HOUR = 60 * MICROSECONDS_PER_MINUTE
+
+Filter = Callable[[Array], Array]  # from rows to those that pass, in their order
+
+
+class Shelf:
+    """What a pool needs to know of each article."""
+
+    def __init__(self, keys: Array, published: Array, available_from: Array) -> None:
+        """`published` may be NaN. `available_from` is infinite for what is never offered unasked."""
+        self.keys, self.published, self.available_from = keys, published, available_from
+
+    @classmethod
+    def as_it_was(cls, dataset: Dataset) -> "Shelf":
+        """For a replay: an article exists from its publisher's date, or else once a view is reported."""
+        news = dataset.read_news(["news_id", "title", "published"])
+        given, seen = map(_microseconds, (news["published"], first_views(dataset, len(news))))
+        available_from = np.where(np.isnan(given), -np.inf, given)
+        if popularity := dataset.manifest.popularity:
+            reported = seen + popularity.delay_seconds * 10**6 + MICROSECONDS_PER_MINUTE
+            available_from = np.where(np.isnan(given), reported, given)
+        is_offered = has_title(news["title"].to_pylist()) & ~np.isnan(available_from)
+        return cls(
+            keys=keys_of(news["news_id"].to_pylist()),
+            published=np.where(np.isnan(given), seen, given),
+            available_from=np.where(is_offered, available_from, np.inf),
+        )
+
+    def find(self, keys: Array) -> Array:
+        """Each one's row, or -1."""
+        rows: Array = self._index.get_indexer(keys)
+        return rows
+
+    def available(self, rows: Array, now: int) -> Array:
+        available: Array = rows[self.available_from[rows] <= now]
+        return available
+
+    @cached_property
+    def _index(self) -> pd.Index:
+        return pd.Index(self.keys)
+
+    @cached_property
+    def newest_first(self) -> Array:
+        """Those without a date come last."""
+        rows = np.flatnonzero(self.available_from < np.inf)
+        return rows[np.argsort(-self.published[rows], kind="stable")]
+
+    def published_by(self, now: int) -> Array:
+        """Newest first, and then those without a date."""
+        return self.newest_first[self._ages.searchsorted(-now) :]
+
+    @cached_property
+    def _ages(self) -> Array:
+        ages: Array = -self.published[self.newest_first]
+        return ages
+
+
+def has_title(titles: Array | list[str | None]) -> Array:
+    return np.array([bool(title and title.strip()) for title in titles], bool)
+
+
+def _microseconds(times: pa.Array | pa.ChunkedArray) -> Array:
+    return np.array(times.cast(pa.timestamp("us", "UTC")).cast(pa.int64()).to_pylist(), float)
+
+
+class Pool:
+    """Of one moment's counts. It goes by places and shares, so no site's pace needs a setting."""
+
+    def __init__(self, shelf: Shelf, counts: CountTable, is_sampled: bool) -> None:
+        self.shelf, self._has_details = shelf, counts.has_details
+        rows = shelf.find(counts.keys)
+        rows, sums = rows[rows >= 0], counts.sums[rows >= 0]
+        sums[:, VIEW] += sums[:, UNLABELLED_VIEW]
+        shares = sums / sums.sum(0).clip(1e-9)
+        heat = shares[:, [CLICK] if is_sampled else [CLICK, VIEW]].mean((1, 2))
+        order = np.argsort(-heat, kind="stable")[: np.count_nonzero(heat)]
+        self.most_read = rows[order]
+        # One more row stands for all that nobody is reading.
+        self._shares = np.append(shares[order], np.zeros((1, *shares.shape[1:])), axis=0)
+        self._heat = np.append(heat[order], 0)
+        self._places = np.full(len(shelf.keys), len(order), np.int32)
+        self._places[self.most_read] = np.arange(len(order))
+
+    def draw(self, now: int, passing: Filter, nearest: Array, at_least: int = 0) -> Array:
+        """What is being read, what is new, and the first of `nearest`, filled up from the rest."""
+        wanted = max(MOST_READ, at_least)
+        rows: Array = np.concatenate(
+            [
+                _first(MOST_READ, self.most_read, passing),
+                _first(NEWEST, self.shelf.published_by(now), passing),
+                _first(NEAREST, nearest, passing),
+            ]
+        )
+        rows = np.asarray(pd.unique(rows))
+        for rest in (self.most_read, self.shelf.published_by(now), self.shelf.newest_first):
+            if len(rows) < wanted:
+                rows = pd.unique(np.append(rows, _first(wanted, rest, passing)))[:wanted]
+        return rows
+
+    def live(self, now: int) -> Array:
+        """The most read and the newest."""
+        most_read = self.most_read[: LIVE - NEWEST]
+        newest = self.shelf.published_by(now)[:LIVE]
+        live: Array = pd.unique(np.append(most_read, newest))[:LIVE]
+        return live
+
+    def is_read(self, rows: Array) -> Array:
+        is_read: Array = self._places[rows] < len(self.most_read)
+        return is_read
+
+    def signals(self, rows: Array, now: int) -> dict[str, Array]:
+        places = self._places[rows]
+        shares = self._shares[places]
+        if not self._has_details:
+            shares[:, :, 1:] = np.nan
+        hours = (now - self.shelf.published[rows]).clip(0) / MICROSECONDS_PER_HOUR
+        place = np.where(self.is_read(rows), places, LIVE).clip(max=LIVE)
+        return count(IN_POOL, Standing(Counts(shares), self._heat[places], place, hours))
+
+
+def _first(number: int, rows: Array, passing: Filter) -> Array:
+    """Of those that pass. Usually few rows need a look."""
+    looked_at = 2 * number
+    while len(found := passing(rows[:looked_at])) < number and looked_at < len(rows):
+        looked_at *= 8
+    return found[:number]

@@ -1,0 +1,100 @@
+"""A sample of a dataset's clicks, each with what a live service would have known at that moment."""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bigfair.core.hashing import keys_of, uniform
+from bigfair.core.ragged import Array
+from bigfair.core.spelling import plain_name
+from bigfair.signals.live.counter import PopularityCounter
+from bigfair.signals.live.from_dataset import tallies_of
+from bigfair.signals.live.observations import Observations
+from bigfair.signals.live.table import NO_COUNTS, NO_VISIT, CountTable, Visit
+from bigfair.signals.totals import KINDS, MICROSECONDS_PER_MINUTE, REMEMBERED_DAYS
+from bigfair.signals.visits import MICROSECONDS_PER_DAY, PartEvents, Visits
+from bigfair.store import Dataset, tables
+from bigfair.store.manifest import Part
+from bigfair.store.row_groups import evenly_spread
+
+_MOST_IMPRESSIONS_READ = 3_000_000
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Articles are news indexes, but for the page."""
+
+    clicked: int
+    now: int  # when its impression began, in microseconds
+    impression_id: str
+    user_id: str | None
+    history: list[int]
+    history_length: int
+    page: str | None
+    context: dict[str, str]  # by the plain names of segments
+    visit: Visit
+    counts: CountTable = NO_COUNTS
+
+
+def moments_of(
+    dataset: Dataset, split: str, about: int, audiences: Collection[int]
+) -> Iterator[Moment]:
+    """In order of time. Counts are those of everyone, and of these audiences."""
+    keys = keys_of(dataset.read_news(["news_id"])["news_id"].to_pylist())
+    parts = sorted((p for p in dataset.parts(split) if p.clicks), key=lambda part: part.day)
+    rows = sum(part.impressions.rows for part in parts)
+    parts = evenly_spread(parts, math.ceil(len(parts) * _MOST_IMPRESSIONS_READ / max(rows, 1)))
+    share = about / max(sum(part.clicks for part in parts), 1)
+    popularity = dataset.manifest.popularity
+    for day, own in itertools.groupby(parts, lambda part: part.day_number):
+        moments = [each for part in own for each in _sampled(dataset, part, share, keys)]
+        moments.sort(key=lambda moment: moment.now)
+        if not (popularity and moments):
+            yield from moments
+            continue
+        week, today = range(day - REMEMBERED_DAYS, day), range(day, day + 1)
+        tallies = tallies_of(dataset, keys, audiences, week, today)
+        counter = PopularityCounter(tallies, popularity.delay_seconds, Observations())
+        for moment in moments:
+            yield replace(moment, counts=counter.counts_at(moment.now // MICROSECONDS_PER_MINUTE))
+
+
+def _sampled(dataset: Dataset, part: Part, share: float, keys: Array) -> Iterator[Moment]:
+    location, popularity = dataset.location, dataset.manifest.popularity
+    events = PartEvents.read(location, part)
+    midnight, clicks = part.day_number * MICROSECONDS_PER_DAY, events.clicks
+    times = midnight + events.began[clicks.rows]
+    # Each minute's counts take time to add up, so a large log gives more clicks from fewer minutes.
+    lots = uniform(times // MICROSECONDS_PER_MINUTE), uniform(times, np.arange(len(times)))
+    chosen = np.flatnonzero(np.maximum(*lots) < math.sqrt(share))
+    rows = clicks.rows[chosen]
+    columns = ["impression_id", "user_id", "history", "history_length"]
+    own = tables.read_table(location, part.impressions, columns).take(rows).to_pylist()
+    pages, segments = (_rows_of(dataset, file, rows) for file in (part.pages, part.segments))
+    visits = Visits(location, events, dataset.manifest.parts)
+    for number, (click, row) in enumerate(zip(chosen, rows, strict=True)):
+        now, visit = int(times[click]), NO_VISIT
+        if own[number]["user_id"] is not None:
+            news, kinds, earlier = visits.before(row)
+            delay = popularity.delay_seconds if popularity else 0
+            visit = Visit.of(keys[news] * len(KINDS) + kinds, midnight + earlier, now, delay)
+        yield Moment(
+            clicked=int(clicks.news[click]),
+            now=now,
+            **own[number],
+            page=pages[number].get("page"),
+            context={plain_name(name): value for name, value in segments[number].items() if value},
+            visit=visit,
+        )
+
+
+def _rows_of(
+    dataset: Dataset, file: tables.DataFile | None, rows: Array
+) -> Sequence[dict[str, str]]:
+    if not file:
+        return [{}] * len(rows)
+    taken: list[dict[str, str]] = tables.read_table(dataset.location, file).take(rows).to_pylist()
+    return taken

@@ -1,0 +1,112 @@
+"""`score --front-page`: a sample of a split's clicks, replayed through the code that serves."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from bigfair.core.console import Meter
+from bigfair.core.ragged import Array
+from bigfair.model.kernels.selection import use_kernels_for
+from bigfair.model.scorer import Scorer
+from bigfair.ranker.columns import audiences_of
+from bigfair.ranker.pool import MICROSECONDS_PER_HOUR, Shelf
+from bigfair.serve.ranking.catalogue import Catalogue, Columns
+from bigfair.serve.ranking.choice import Choice
+from bigfair.serve.ranking.encoders import ReaderEncoder
+from bigfair.serve.ranking.lists import Lister
+from bigfair.serve.ranking.scoring import Model, Reader, Scoring
+from bigfair.signals.live.moments import moments_of
+from bigfair.signals.most_read import MostRead
+from bigfair.signals.totals import MICROSECONDS_PER_MINUTE
+from bigfair.signals.visits import MICROSECONDS_PER_DAY
+from bigfair.store import Dataset
+from bigfair.store.id_maps import IdMap
+from bigfair.store.run import Run
+from bigfair.store.tables import FRONT_PAGE_PLACES, FRONT_PAGES
+from bigfair.train.scoring.vector_scorer import VectorScorer
+
+REPLAYED_CLICKS = 10_000
+
+_AS_THEY_ARE = ("impression_id", "user_id", "history_length", "clicked")
+
+
+class FrontPageReplay:
+    def __init__(self, run: Run, dataset: Dataset, split: str) -> None:
+        dataset.require_labels(split)
+        dataset.require_popularity()
+        self._run, self._dataset, self._split = run, dataset, split
+        self._shelf = Shelf.as_it_was(dataset)
+        self._news = dataset.read_news(["news_id", "title", "category"]).to_pandas()
+
+    def articles(self) -> Array:
+        """Those that exist by the split's end."""
+        last_day = max(part.day_number for part in self._dataset.parts(self._split))
+        return np.flatnonzero(self._shelf.available_from < (last_day + 1) * MICROSECONDS_PER_DAY)
+
+    def store(self, step: int, scorer: VectorScorer, encoded: Array) -> None:
+        """`scorer` has the vectors of the news indexes `encoded`."""
+        user, mix = copy.deepcopy((scorer.network.user, scorer.network.popularity))
+        use_kernels_for(torch.device("cpu"), user.cpu())
+        vectors, users = scorer.on_host[0], IdMap.of(self._run, "users")
+        encoder = ReaderEncoder(Scorer(user, mix and mix.cpu()), users, vectors.shape[1])
+        model = Model(encoder, self._run.ranker(step), merges_near_copies=True)
+        columns = Columns(
+            ids=self._news["news_id"].to_numpy()[encoded],
+            titles=self._news["title"].to_numpy()[encoded],
+            categories=self._news["category"].to_numpy()[encoded],
+            published=self._shelf.published[encoded],
+            embargo=self._shelf.available_from[encoded],
+            keys=self._shelf.keys[encoded],
+            vectors=vectors,
+            per_news=encoder.per_news(vectors),
+        )
+        rows = list(self._replayed(model, Catalogue(columns), encoded))
+        stored = self._run.front_pages(self._dataset.identity(self._split), step)
+        stored.complete([stored.add(pa.Table.from_pylist(rows, FRONT_PAGES), FRONT_PAGES)], None)
+
+    def _replayed(
+        self, model: Model, catalogue: Catalogue, encoded: Array
+    ) -> Iterator[dict[str, Any]]:
+        shelf, ids, choice = (
+            self._shelf,
+            self._news["news_id"].to_numpy(),
+            Choice.of(None, FRONT_PAGE_PLACES),
+        )
+        most_read, lister = MostRead(self._dataset), None
+        clicks = sum(part.clicks for part in self._dataset.parts(self._split))
+        moments = moments_of(
+            self._dataset, self._split, REPLAYED_CLICKS, audiences_of(model.vocabulary)
+        )
+        with Meter("Replaying the front page, click", min(clicks, REPLAYED_CLICKS)) as meter:
+            for done, moment in enumerate(moments, 1):
+                if not lister or lister.counts is not moment.counts:
+                    lister = Lister(Scoring(model, catalogue, moment.counts))
+                history, now = ids[moment.history].tolist(), moment.now
+                reader = Reader(history, moment.user_id, moment.visit, moment.page, moment.context)
+                [ranking] = lister.rank([(reader, choice)], now)
+                is_allowed = shelf.available_from <= now
+                is_allowed[moment.history] = False
+                lists = {
+                    "listed": encoded[catalogue.find(each.news_id for each in ranking)],
+                    "most_read": most_read.at(
+                        now // MICROSECONDS_PER_MINUTE, is_allowed, FRONT_PAGE_PLACES
+                    ),
+                }
+                pool = lister.pool_of(reader, choice, now)
+                yield {
+                    **{name: getattr(moment, name) for name in _AS_THEY_ARE},
+                    "time": now,
+                    "in_pool": None if pool is None else moment.clicked in encoded[pool],
+                    **lists,
+                    **{
+                        f"{name}_ages": (
+                            (now - shelf.published[news]) / MICROSECONDS_PER_HOUR
+                        ).tolist()
+                        for name, news in lists.items()
+                    },
+                }
+                meter.update(min(done, REPLAYED_CLICKS))
