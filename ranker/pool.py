@@ -55,6 +55,13 @@ class Shelf:
         available: Array = rows[self.available_from[rows] <= now]
         return available
 
+    def age_hours(self, rows: Array, now: int, counts: CountTable) -> Array:
+        """Without a date it runs from the first view, and is infinite if there was none."""
+        hours: Array = (now - self.published[rows]) / MICROSECONDS_PER_HOUR
+        undated = np.isnan(hours)
+        hours[undated] = counts.hours_since_first_view(self.keys[rows[undated]])
+        return hours
+
     @cached_property
     def _index(self) -> pd.Index:
         return pd.Index(self.keys)
@@ -87,7 +94,7 @@ class Pool:
     """Of one moment's counts. It goes by places and shares, so no site's pace needs a setting."""
 
     def __init__(self, shelf: Shelf, counts: CountTable, is_sampled: bool) -> None:
-        self.shelf, self._has_details = shelf, counts.has_details
+        self.shelf, self._counts = shelf, counts
         rows = shelf.find(counts.keys)
         rows, sums = rows[rows >= 0], counts.sums[rows >= 0]
         sums[:, VIEW] += sums[:, UNLABELLED_VIEW]
@@ -131,9 +138,10 @@ class Pool:
     def signals(self, rows: Array, now: int) -> dict[str, Array]:
         places = self._places[rows]
         shares = self._shares[places]
-        if not self._has_details:
+        if not self._counts.has_details:
             shares[:, :, 1:] = np.nan
-        hours = (now - self.shelf.published[rows]).clip(0) / MICROSECONDS_PER_HOUR
+        hours = self.shelf.age_hours(rows, now, self._counts).clip(0)
+        hours[np.isinf(hours)] = np.nan
         place = np.where(self.is_read(rows), places, LIVE).clip(max=LIVE)
         return count(IN_POOL, Standing(Counts(shares), self._heat[places], place, hours))
 

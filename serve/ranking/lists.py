@@ -12,7 +12,7 @@ import torch
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import key_of
 from bigfair.core.ragged import Array
-from bigfair.ranker.pool import MICROSECONDS_PER_HOUR, Filter
+from bigfair.ranker.pool import Filter
 from bigfair.serve.ranking.arguments import time_at
 from bigfair.serve.ranking.choice import Choice
 from bigfair.serve.ranking.copies import Stories
@@ -218,11 +218,7 @@ class Lister:
         return rows[rows >= 0], unknown
 
     def _age_hours(self, rows: Array, now: int) -> Array:
-        columns = self.catalogue.columns
-        hours: Array = (now - columns.published[rows]) / MICROSECONDS_PER_HOUR
-        undated = np.isnan(hours)
-        hours[undated] = self.counts.hours_since_first_view(columns.keys[rows[undated]])
-        return hours
+        return self.catalogue.shelf.age_hours(rows, now, self.counts)
 
     def _new_stories(self, offer: Offer, now: int, most_views: float = NEW_STORY_VIEWS) -> Array:
         views = self.counts.views(self.catalogue.columns.keys[offer.rows])
