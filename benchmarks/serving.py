@@ -1,53 +1,70 @@
-"""How long an exported model takes to answer, on one core, with 160,000 articles.
+"""How long exported models take to answer, on one core, with 160,000 articles.
 
-python benchmarks/serving.py MODEL
+python benchmarks/serving.py MODEL...
 
-The model's own articles are repeated under new ids until there are that many.
+A model's own articles are repeated under new ids until there are that many. Then 3,000 of them get
+two hours of events. The models take turns, so compare them within one run.
 """
 
 import os
 import sys
 import time
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import torch
 
 from bigfair import Recommender
 from bigfair.core.console import print_table
-from bigfair.serve.ranking.catalogue import Catalogue, Columns
-from bigfair.store.model import ModelFolder
+from bigfair.core.hashing import keys_of
+from bigfair.serve.ranking.catalogue import Catalogue
 
-ARTICLES, REQUESTS = 160_000, 200
+ARTICLES, BEING_READ, READERS, REQUESTS = 160_000, 3_000, 200, 500
+NOW = datetime.now(UTC)
+CONTEXT = {"device_type": 1, "is_subscriber": False}
 
 
-def enlarged(folder: ModelFolder) -> Recommender:
-    recommender = Recommender(folder)
-    own, encoders = recommender._catalogue.columns, recommender._encoders
-    ids, unknown = [f"A{row}" for row in range(ARTICLES)], [None] * ARTICLES
-    vectors = own.vectors[np.arange(ARTICLES) % len(own.ids)]
-    recommender._catalogue = Catalogue(Columns.of(ids, ids, unknown, unknown, vectors, encoders))
-    if folder.record.popularity_day:
-        recommender.set_popularity({each: (n % 7, n % 300, 5) for n, each in enumerate(ids)})
-    print(f"{folder.record.settings['model']}, vectors of {vectors.shape[1]}")
+def enlarged(place: str) -> Recommender:
+    recommender, rng = Recommender.load(place), np.random.default_rng(0)
+    own, ids = recommender.catalogue.columns, [f"A{row}" for row in range(ARTICLES)]
+    rows = np.resize(np.flatnonzero(recommender.catalogue.has_article), ARTICLES)
+    repeated = type(own)(*(column[rows] for column in own))
+    recommender._catalogue = Catalogue(
+        repeated._replace(ids=np.array(ids, object), keys=keys_of(ids))
+    )
+    recommender.observe(
+        {
+            "news_id": f"A{int(BEING_READ * rng.random() ** 3)}",
+            "time": NOW - timedelta(hours=2 * rng.random()),
+            "clicked": rng.random() < 0.1,
+            "user_id": f"U{rng.integers(READERS)}",
+            "context": CONTEXT,
+        }
+        for _ in range(20_000)
+    )
     return recommender
 
 
-def milliseconds(recommender: Recommender, candidates: int | None) -> list[str]:
-    rng, times = np.random.default_rng(0), []
-    for _ in range(REQUESTS):
-        ids = [f"A{row}" for row in rng.integers(ARTICLES, size=50 + (candidates or 0))]
-        started = time.perf_counter()
-        recommender.recommend(ids[:50], ids[50:] or None, top=candidates or 10)
-        times.append(1_000 * (time.perf_counter() - started))
-    return [f"{each:.2f}" for each in np.percentile(times, [50, 99])]
+def milliseconds(recommenders: list[Recommender], candidates: int) -> list[str]:
+    rng, times = np.random.default_rng(0), np.zeros((len(recommenders), REQUESTS))
+    for turn in range(REQUESTS):
+        history = [f"A{row}" for row in rng.integers(ARTICLES, size=50)]
+        shown = [f"A{row}" for row in rng.choice(BEING_READ, candidates, replace=False)]
+        asked = {"user_id": f"U{rng.integers(READERS)}", "time": NOW, "context": CONTEXT}
+        for own, recommender in zip(times, recommenders, strict=True):
+            started = time.perf_counter()
+            recommender.recommend(history, shown or None, **asked)
+            own[turn] = 1_000 * (time.perf_counter() - started)
+    return [f"{median:.2f} ({worst:.1f})" for median, worst in np.percentile(times, [50, 99], 1).T]
 
 
 if __name__ == "__main__":
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
-    ready = enlarged(ModelFolder.open(sys.argv[1]))
+    ready = [enlarged(place) for place in sys.argv[1:]]
     rows = [
-        ["All of 300 candidates", *milliseconds(ready, 300)],
-        [f"The best 10 of {ARTICLES:,}", *milliseconds(ready, None)],
+        ["The best 10 of 100 candidates", *milliseconds(ready, 100)],
+        [f"The best 10 of {ARTICLES:,}", *milliseconds(ready, 0)],
     ]
-    print_table("Milliseconds, for a history of 50", ["Ranking", "Median", "99th percentile"], rows)
+    title = "Milliseconds for a history of 50: the median, and the 99th percentile"
+    print_table(title, ["Ranking", *sys.argv[1:]], rows)

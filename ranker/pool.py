@@ -19,6 +19,7 @@ from bigfair.store import Dataset
 MOST_READ, NEWEST, NEAREST = 200, 30, 30
 LIVE = 2_000  # The nearest are looked for among so many, however large the catalogue is.
 MICROSECONDS_PER_HOUR = 60 * MICROSECONDS_PER_MINUTE
+_NEARLY_ALL = 0.99
 
 Filter = Callable[[Array], Array]  # from rows to those that pass, in their order
 
@@ -131,9 +132,15 @@ class Pool:
         live: Array = pd.unique(np.append(most_read, newest))[:LIVE]
         return live
 
-    def is_read(self, rows: Array) -> Array:
-        is_read: Array = self._places[rows] < len(self.most_read)
-        return is_read
+    def current(self, now: int) -> Array:
+        """The live ones that are not over: those that have nearly all the heat, and the newest."""
+        being_read = 1 + self._heat.cumsum().searchsorted(_NEARLY_ALL * self._heat.sum())
+        most_read, newest = (
+            self.most_read[: min(being_read, LIVE)],
+            self.shelf.published_by(now)[:NEWEST],
+        )
+        current: Array = pd.unique(np.append(most_read, newest))
+        return current
 
     def signals(self, rows: Array, now: int) -> dict[str, Array]:
         places = self._places[rows]
@@ -142,7 +149,7 @@ class Pool:
             shares[:, :, 1:] = np.nan
         hours = self.shelf.age_hours(rows, now, self._counts).clip(0)
         hours[np.isinf(hours)] = np.nan
-        place = np.where(self.is_read(rows), places, LIVE).clip(max=LIVE)
+        place = np.where(places < len(self.most_read), places, LIVE).clip(max=LIVE)
         return count(IN_POOL, Standing(Counts(shares), self._heat[places], place, hours))
 
 

@@ -169,9 +169,13 @@ class Likeness:
                 cosines[2, own] = to_recent.mean(0)
             if page >= 0:
                 cosines[3, own] = alike[-1]
-        clicks = lists.history.lengths
-        trust = lists.each(clicks / (clicks + _CLICKS_FOR_HALF_TRUST))
+        trust = lists.each(trust_in(lists.history.lengths))
         return cls(trust, cosines[0], cosines[1], closest, cosines[2], cosines[3])
+
+
+def trust_in(clicks: Array | int) -> Array:
+    """In a history of so many."""
+    return np.asarray(clicks / (clicks + _CLICKS_FOR_HALF_TRUST))
 
 
 def lengths_of(vectors: Array) -> Array:

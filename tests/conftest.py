@@ -23,6 +23,7 @@ LONGEST_TEXT_IN_AN_ID = 60
 # These start first, so that no worker is left alone with a long file at the end.
 LONGEST_FILES = [
     "ranker/test_ranker.py",
+    "ranker/test_front_page.py",
     "train/test_resume.py",
     "train/test_ranks.py",
     "evaluate/test_evaluate.py",

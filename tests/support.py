@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -316,3 +317,14 @@ def bytes_kept_by(encoder, titles):
     for weight in encoder.parameters():
         kept.pop(weight.untyped_storage().data_ptr(), None)
     return sum(kept.values())
+
+
+def without_copies(recommender):
+    """Simulated titles repeat. This removes each article that is like an earlier one."""
+    kept = {}
+    for news_id, title, *_ in recommender.list_news():
+        words = set(re.findall(r"\w+", title.lower()))
+        if all(len(words & other) < len(words | other) / 2 for other in kept.values()):
+            kept[news_id] = words
+    recommender.remove_news(e.news_id for e in recommender.list_news() if e.news_id not in kept)
+    return list(kept)

@@ -121,6 +121,12 @@ def test_a_stored_model_recommends_what_it_did(stored):
 def test_a_stored_service_goes_on_with_its_counts_and_articles(stored):
     served = stored / "served"
     replica = Replica(open_log(str(served / "state.db")), first_model(str(served / "production")))
+    recommender, expected = (
+        replica.model.recommender,
+        json.loads((served / "scores.json").read_text()),
+    )
     asked = {"top": None, "user_id": "U1", "time": "2024-03-05T13:00"}
-    scores = {e.news_id: e.score for e in replica.model.recommender.recommend(["N1"], **asked)}
-    assert scores == pytest.approx(json.loads((served / "scores.json").read_text()), abs=1e-5)
+    scores = {e.news_id: e.score for e in recommender.recommend(["N1"], list(expected), **asked)}
+    assert scores == pytest.approx(expected, abs=1e-5)
+    # S1 has the title of S0, and so takes no place of its own.
+    assert [e.news_id for e in recommender.recommend(["N1"], **asked)] == list(expected)[:-1]

@@ -110,7 +110,7 @@ class Lister:
             else:
                 offer = self._offers.of_candidates(own, named[n], scores[n], now)
                 if article is not None:
-                    offer = self._offers.toward(article, offer, now)
+                    offer = self._offers.toward(own, article, offer, now)
                 best = self._varied(offer, _best(offer.scores, _places_to_fill(choice)), choice)
                 best = with_chance_for(partial(self._new_stories, offer, now), best, choice.explore)
             ranking = self._ranking(offer, best, choice)

@@ -8,15 +8,16 @@ import numpy as np
 
 from bigfair.core.ragged import Array
 from bigfair.ranker.blend import NETWORK_ALONE, Evidence, Ranker
-from bigfair.ranker.pool import NEWEST, Filter
+from bigfair.ranker.pool import Filter
 from bigfair.serve.ranking.scoring import Asked, Scoring
-from bigfair.signals.facts import lengths_of
+from bigfair.signals.facts import lengths_of, trust_in
 from bigfair.signals.totals import MICROSECONDS_PER_MINUTE
 
 RELATED = "related"
 MOST_RELATED = 30
 
 _NUDGE = 0.05  # What a standard deviation of the reader's own scores adds to a cosine.
+_TASTE = 0.3  # What the likeness to a long history weighs, beside that to the article.
 
 
 @dataclass(frozen=True)
@@ -63,18 +64,19 @@ class Offers:
     def of_related(
         self, asked: Asked, article: int, passing: Filter, at_least: int, now: int
     ) -> Offer:
-        """The nearest of the live stories, or of all if too few of those pass or none is read."""
-        rows, wanted = passing(self._live_at(now).rows), max(MOST_RELATED, at_least)
-        pool = self._scoring.pool
-        rows = rows[pool.is_read(rows) | np.isin(rows, pool.shelf.published_by(now)[:NEWEST])]
+        """The nearest of the current stories, or of all if too few of those pass or none is read."""
+        pool, wanted = self._scoring.pool, max(MOST_RELATED, at_least)
+        rows = passing(pool.current(now))
         if len(rows) < at_least or not len(pool.most_read):
             rows = passing(self._catalogue.shelf.newest_first)
-        nearest = rows[np.argsort(-self._likeness(article, rows, now), kind="stable")[:wanted]]
-        return self.toward(article, self._unasked(asked, nearest, now), now)
+        nearest = rows[
+            np.argsort(-self._likeness(asked, article, rows, now), kind="stable")[:wanted]
+        ]
+        return self.toward(asked, article, self._unasked(asked, nearest, now), now)
 
-    def toward(self, article: int, offer: Offer, now: int) -> Offer:
+    def toward(self, asked: Asked, article: int, offer: Offer, now: int) -> Offer:
         """By likeness to the article, nudged by what the reader would be shown anyway."""
-        likeness = self._likeness(article, offer.rows, now)
+        likeness = self._likeness(asked, article, offer.rows, now)
         spread = float(offer.scores.std()) if len(likeness) else 0
         weight = _NUDGE / spread if spread > 1e-6 else 0
 
@@ -85,13 +87,18 @@ class Offers:
 
         return Offer(offer.rows, likeness + weight * offer.scores, explain)
 
-    def _likeness(self, article: int, rows: Array, now: int) -> Array:
-        """News vectors share a large common part, which would make all of them look alike."""
+    def _likeness(self, asked: Asked, article: int, rows: Array, now: int) -> Array:
+        """To the article, and a little to the reader's history."""
         vectors, live = self._catalogue.columns.vectors, self._live_at(now).vectors
-        centred = vectors[np.append(article, rows)] - live.sum(0) / max(len(live), 1)
-        lengths = lengths_of(centred)
-        cosines: Array = centred[1:] @ centred[0] / (lengths[1:] * lengths[0])
-        return cosines
+        # News vectors share a large common part, which would make all of them look alike.
+        centre, [history] = live.sum(0) / max(len(live), 1), asked.histories
+        wanted = vectors[[article]] - centre
+        if len(history):
+            wanted = np.append(wanted, [vectors[history].mean(0) - centre], axis=0)
+        weights = np.array([1, _TASTE * trust_in(len(history))][: len(wanted)], np.float32)
+        centred = vectors[rows] - centre
+        likeness: Array = centred @ ((weights / lengths_of(wanted)) @ wanted) / lengths_of(centred)
+        return likeness
 
     def _unasked(self, asked: Asked, rows: Array, now: int) -> Offer:
         if not (ranker := self._scoring.model.pool_ranker):

@@ -97,8 +97,15 @@ def test_every_signal_of_the_ranker_equals_the_oracles(whole):
     for number, (_, [first, *_]) in enumerate(impressions):
         row = rows[f"I{number}"] | {"device": first.device, "page": first.page}
         for place, news_id in enumerate(row["candidates"]):
-            ours = {name: values[place] for name, values in row["counted"].items()}
-            assert ours == pytest.approx(ranker_signals_at(row, news_id, views), rel=1e-3, abs=1e-3)
+            expected = ranker_signals_at(row, news_id, views)
+            assert expected.keys() == row["counted"].keys()
+            ours = [row["counted"][name][place] for name in expected]
+            np.testing.assert_allclose(
+                np.array(ours, float),
+                np.array(list(expected.values()), float),
+                rtol=1e-3,
+                atol=1e-3,
+            )
         assert sorted(row["recent"]) == recent_clicks_at(row, views)
     for name in rows["I0"]["counted"]:
         assert len({value for row in rows.values() for value in row["counted"][name]}) > 2

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pytest
+from sklearn.metrics.pairwise import cosine_similarity
 
 import newsroom
 from bigfair import Recommender
@@ -169,7 +170,7 @@ def test_nothing_is_recommended_unasked_before_its_time_or_without_a_title(model
 def test_an_exports_dates_are_embargoes_only_if_the_publisher_gave_them(recommender):
     before = set(ids_of(recommender.recommend(top=None, time=newsroom.START)))
     assert before == {f"N{n}" for n in range(31)}
-    first_seen = Recommender.load(ROOT / "tests/stored/2/model")
+    first_seen = Recommender.load(ROOT / "tests/stored/2/served/model")
     assert all(each.published for each in first_seen.list_news())
     assert len(first_seen.recommend(top=None, time="2001-01-01")) == len(
         first_seen.recommend(top=None)
@@ -208,13 +209,19 @@ def test_similar_stories_are_live_related_and_personal(recommender):
     related = recommender.recommend(similar_to="N150", explain=True)
     assert len(related) == 10 and not {"N150", "twin"} & set(ids_of(related))
     assert sum(related.explanations[0].groups.values()) == pytest.approx(related[0].score, abs=1e-4)
-    news = recommender.list_news()
-    vectors = recommender.embed_news([each.title for each in news])
+    news = {each.news_id: each.title for each in recommender.list_news()}
+    vectors = recommender.embed_news(list(news.values()))
     centred = vectors - vectors.mean(0)
-    cosines = centred @ centred[150] / np.linalg.norm(centred, axis=1)
-    nearest = {news[row].news_id for row in np.argsort(-cosines)[:35]}
-    assert set(ids_of(related)) <= nearest
-    assert ids_of(recommender.recommend(["N151", "N154"], similar_to="N150")) != ids_of(related)
+    cosines = dict(zip(news, cosine_similarity(centred)[list(news).index("N150")], strict=True))
+    front_page = ids_of(recommender.recommend())
+    assert (
+        np.mean([cosines[e] for e in ids_of(related)])
+        > np.mean([cosines[e] for e in front_page]) + 0.2
+    )
+    assert all(int(each[1:]) >= 90 for each in ids_of(related))  # of the last three days
+    assert ids_of(
+        recommender.recommend([f"N{n}" for n in range(1, 30, 3)], similar_to="N150")
+    ) != ids_of(related)
     with pytest.raises(InputError, match="similar_to is 'gone'"):
         recommender.recommend(similar_to="gone")
     assert recommender.recommend(similar_to="gone", skip_unknown=True).unknown == ["gone"]

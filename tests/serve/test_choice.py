@@ -13,7 +13,7 @@ import torch
 from bigfair.core.errors import InputError
 from bigfair.serve.ranking.variety import varied_order
 from popularity_oracle import all_views
-from support import finish, start
+from support import finish, start, without_copies
 
 AFTER_A_FORK = """
 import os, signal, sys, torch
@@ -37,6 +37,7 @@ def ids_of(ranking):
 
 
 def test_filters_leave_out_what_they_say_and_keep_the_order(recommender, news, day):
+    without_copies(recommender)
     now = day[-1]["time"]
     everything = ids_of(recommender.recommend(top=None, time=now))
     category = dict(zip(news["news_id"], news["category"], strict=True))

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from bigfair.core.errors import InputError
-from support import NEWS, bigfair, refused, tsv
+from support import NEWS, bigfair, refused, tsv, without_copies
 
 
 def ids_of(recommendations):
@@ -16,8 +16,9 @@ def ids_of(recommendations):
 
 
 @pytest.mark.parametrize("clicks", [0, 3, 70])
-def test_the_catalogues_best_are_the_unread_with_the_highest_scores(recommender, news, clicks):
-    history, unread = news["news_id"][:clicks], news["news_id"][clicks:]
+def test_the_catalogues_best_are_the_unread_with_the_highest_scores(recommender, clicks):
+    distinct = without_copies(recommender)
+    history, unread = distinct[:clicks], distinct[clicks:]
     expected = sorted(recommender.score(history, unread), reverse=True)
     everything = recommender.recommend(history, top=None)
     assert sorted(ids_of(everything)) == sorted(unread)

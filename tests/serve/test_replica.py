@@ -42,7 +42,7 @@ def replica_of(model, store):
 
 def story_and_click(number):
     article = AddedArticle(
-        title="Pasta", abstract=None, category="x", published=None, is_dated=False
+        title=f"Pasta {number}", abstract=None, category="x", published=None, is_dated=False
     )
     return Entry(
         received=microseconds_now(),
