@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from bigfair.core.console import note
+from bigfair.core.hashing import uniform
 from bigfair.core.ragged import Array, Ragged
 from bigfair.ranker.columns import Column, columns_of, pool_columns_of, table_of
 from bigfair.ranker.forest import Examples, fit_forest
@@ -95,12 +96,13 @@ def grow_forests(dataset: Dataset, context: Sequence[str], seed: int, threads: i
 
 
 def _examples(sample: Sequence[pa.Table], reader: ListReader, columns: list[Column]) -> Examples:
-    labels = [Ragged.from_arrow(each["labels"]) for each in sample]
-    return Examples(
-        table=np.concatenate([table_of(columns, reader.lists(each)) for each in sample]),
-        labels=np.concatenate([each.values for each in labels]),
-        lengths=np.concatenate([each.lengths for each in labels]),
+    """In a random order: LightGBM breaks ties by it, so clicks that came first would flatter one tree."""
+    labels = Ragged.from_arrow(
+        pa.concat_tables(each.select(["labels"]) for each in sample)["labels"]
     )
+    order = np.argsort(labels.rows + uniform(np.arange(len(labels.values))))
+    table = np.concatenate([table_of(columns, reader.lists(each)) for each in sample])
+    return Examples(table[order], labels.values[order], labels.lengths)
 
 
 def _varies(values: Array) -> bool:

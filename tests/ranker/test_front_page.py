@@ -258,3 +258,8 @@ def test_the_command_has_the_options_of_the_service(model, recommender):
         != []
     )
     assert "is not a time" in refused("recommend", model, "--time", "soon")
+
+
+def test_the_trees_do_not_stop_early_for_ties_that_favour_the_click(ranked):
+    """Each click is first in its sample. With few trees most scores tie, which would look perfect."""
+    assert Run.open(ranked).forests().pool.trees.count("Tree=") > 10
