@@ -11,6 +11,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 import newsroom
 from bigfair import Recommender
 from bigfair.core.errors import InputError
+from bigfair.serve.ranking.copies import headline_of
 from bigfair.store import Dataset
 from bigfair.store.run import Run
 from bigfair.store.selection import default_step
@@ -263,3 +264,19 @@ def test_the_command_has_the_options_of_the_service(model, recommender):
 def test_the_trees_do_not_stop_early_for_ties_that_favour_the_click(ranked):
     """Each click is first in its sample. With few trees most scores tie, which would look perfect."""
     assert Run.open(ranked).forests().pool.trees.count("Tree=") > 10
+
+
+@pytest.mark.parametrize(
+    ("other", "is_near"),
+    [
+        ("UPDATE: Storm closes schools in Denver for a day", True),
+        ("Storm shuts schools in Denver for a day", True),
+        ("Storm closes schools in Tampa for a day", False),
+        ("Storm closes the airport", False),
+    ],
+)
+def test_a_reworded_headline_is_a_near_copy_and_one_of_the_same_template_is_not(other, is_near):
+    assert (
+        headline_of("Storm closes schools in Denver for a day").is_near(headline_of(other))
+        == is_near
+    )
