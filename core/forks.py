@@ -4,6 +4,10 @@ import os
 import sys
 import threading
 import weakref
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+Value = TypeVar("Value")
 
 _locks: weakref.WeakSet[threading.Lock] = weakref.WeakSet()
 _held: list[threading.Lock] = []
@@ -13,6 +17,19 @@ def fork_safe_lock() -> threading.Lock:
     """A fork waits for it, so the child finds whole what it guards. Never hold two at once."""
     _locks.add(lock := threading.Lock())
     return lock
+
+
+class lazy(Generic[Value]):
+    """A cached property with no lock. Python 3.11's has one, which a forked child may find held."""
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self._compute = compute
+
+    def __get__(self, owner: object, _kind: object = None) -> Value:
+        if owner is None:
+            raise AttributeError(self._compute.__name__)
+        vars(owner)[self._compute.__name__] = value = self._compute(owner)
+        return value
 
 
 def _take_locks() -> None:

@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import DTypeLike, NDArray
+
+from bigfair.core.forks import lazy
 
 Array: TypeAlias = NDArray[Any]
 
@@ -80,17 +81,17 @@ class Ragged:
         bounds = itertools.accumulate(self.lengths.tolist(), initial=0)
         return (self.values[start:end] for start, end in itertools.pairwise(bounds))
 
-    @cached_property
+    @lazy
     def starts(self) -> Array:
         starts: Array = np.cumsum(self.lengths) - self.lengths
         return starts
 
-    @cached_property
+    @lazy
     def rows(self) -> Array:
         """The row that each value belongs to."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
-    @cached_property
+    @lazy
     def places(self) -> Array:
         """Each value's place within its row."""
         places: Array = np.arange(len(self.values)) - self.starts[self.rows]

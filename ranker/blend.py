@@ -6,10 +6,10 @@ trust it too much. So the trees never see it, and these weights are fitted on va
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from bigfair.core.forks import lazy
 from bigfair.core.ragged import Array, Ragged
 from bigfair.ranker.forest import Forest
 from bigfair.signals.definitions import HEAT, LANGUAGE_MODEL, LIKENESSES, POPULARITY, VISIT
@@ -37,7 +37,7 @@ class Evidence:
     interest: Array  # The network's score is the sum of these two.
     appeal: Array
 
-    @cached_property
+    @lazy
     def terms(self) -> dict[str, Array]:
         """All but the trees'."""
         alike = {signal.name: signal.of(self.likeness) for signal in LIKENESSES}

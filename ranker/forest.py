@@ -5,11 +5,11 @@ It is imported only where there are trees, so a model without them runs where it
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from bigfair.core.forks import lazy
 from bigfair.core.ragged import Array
 from bigfair.ranker.columns import Column, columns_named, table_of
 from bigfair.signals.facts import Lists
@@ -100,7 +100,7 @@ class Forest:
             groups[column.group] = groups.get(column.group, 0) + share
         return groups
 
-    @cached_property
+    @lazy
     def _mean(self) -> float:
         return float(self._shares(np.zeros((1, len(self.columns))))[0, -1])
 

@@ -1,12 +1,12 @@
 """The few hundred articles that a front page is chosen from. Times are in microseconds."""
 
 from collections.abc import Callable
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from bigfair.core.forks import lazy
 from bigfair.core.hashing import keys_of
 from bigfair.core.ragged import Array
 from bigfair.signals.definitions import IN_POOL, count
@@ -63,11 +63,13 @@ class Shelf:
         hours[undated] = counts.hours_since_first_view(self.keys[rows[undated]])
         return hours
 
-    @cached_property
+    @lazy
     def _index(self) -> pd.Index:
-        return pd.Index(self.keys)
+        index = pd.Index(self.keys)
+        index.get_indexer(self.keys[:1])  # Its first look-up builds it, and is not safe in threads.
+        return index
 
-    @cached_property
+    @lazy
     def newest_first(self) -> Array:
         """Those without a date come last."""
         rows = np.flatnonzero(self.available_from < np.inf)
@@ -77,7 +79,7 @@ class Shelf:
         """Newest first, and then those without a date."""
         return self.newest_first[self._ages.searchsorted(-now) :]
 
-    @cached_property
+    @lazy
     def _ages(self) -> Array:
         ages: Array = -self.published[self.newest_first]
         return ages

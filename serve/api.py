@@ -127,12 +127,14 @@ def recommend(
     )
     from bigfair.serve.ranking.recommender import Recommender
 
-    names = parse_columns(column_pairs(column), [*NEWS_ROLES, *COUNT_ROLES[1:], *DETAIL_ROLES])
+    names = parse_columns(
+        column_pairs(column), [*NEWS_ROLES, "published", *COUNT_ROLES[1:], *DETAIL_ROLES]
+    )
     refuse_unused_columns(names, [(news, news_roles(names)), (popularity, count_roles(names))])
     recommender, clicks = Recommender(folder), as_ids(history)
     for table in read_articles(news, names) if news else ():
-        ids, *texts = table.to_pydict().values()
-        recommender.add_news(*(dict(zip(ids, each, strict=True)) for each in texts))
+        ids, *fields = table.to_pydict().values()
+        recommender.add_news(*(dict(zip(ids, each, strict=True)) for each in fields))
     if popularity:
         recommender.set_popularity(counts := read_counts(popularity, names))
         if strangers := sum(each not in recommender for each in counts):

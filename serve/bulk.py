@@ -17,11 +17,13 @@ from bigfair.inputs.mind import behavior_columns, whole_news_columns
 from bigfair.inputs.roles import ColumnNames, Roles
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.tables import read_table_rows
+from bigfair.inputs.times import times_if_any
 from bigfair.inputs.values import abstracts_of, ids_of, names_of, split_ids, text_of
 from bigfair.serve.ranking.recommender import Recommender
 from bigfair.store.location import Location, Place
 from bigfair.store.model import MODEL, vector_column
 from bigfair.store.ownership import replaceable_file
+from bigfair.store.tables import TIME
 
 NEWS_ROLES = ("news_id", "title", "category", "abstract")
 HISTORY_ROLES = ("user_id", "history")
@@ -33,7 +35,7 @@ _MARK = {b"made_by": b"bigfair embed"}
 def news_roles(names: ColumnNames) -> Roles:
     return Roles(
         NEWS_ROLES[:2],
-        NEWS_ROLES[2:],
+        (*NEWS_ROLES[2:], "published"),
         names,
         {"abstract": ["subtitle"]},
         by_position=whole_news_columns,
@@ -52,7 +54,8 @@ def read_articles(place: Place, names: ColumnNames) -> Iterator[pa.Table]:
         titles = text_of(rows, "title").fill_null("")
         articles, untitled = articles + len(ids), untitled + titles.to_pylist().count("")
         columns = [ids, titles, names_of(rows, "category"), abstracts_of(rows)]
-        yield from _pieces(pa.table(columns, list(NEWS_ROLES)))
+        published = times_if_any(rows, "published").cast(TIME)
+        yield from _pieces(pa.table([*columns, published], [*NEWS_ROLES, "published"]))
     if untitled:
         warn(f"{untitled:,} of {articles:,} articles have no title, so their vectors say nothing.")
 
@@ -60,7 +63,9 @@ def read_articles(place: Place, names: ColumnNames) -> Iterator[pa.Table]:
 def news_vectors(recommender: Recommender, place: Place, names: ColumnNames) -> Iterator[pa.Table]:
     for news in read_articles(place, names):
         vectors = recommender.embed_news(*(news[role].to_pylist() for role in NEWS_ROLES[1:]))
-        yield news.drop_columns("abstract").append_column("vector", vector_column(vectors))
+        yield news.drop_columns(["abstract", "published"]).append_column(
+            "vector", vector_column(vectors)
+        )
 
 
 def user_vectors(recommender: Recommender, place: Place, names: ColumnNames) -> Iterator[pa.Table]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 
+from bigfair.core.forks import lazy
 from bigfair.core.ragged import Array, Ragged
 from bigfair.signals.totals import CLICK, UNLABELLED_VIEW, VIEW
 
@@ -29,13 +29,13 @@ class Counts:
     def clicks(self) -> Array:
         return self.sums[:, CLICK]
 
-    @cached_property
+    @lazy
     def rates(self) -> Array:
         """Smoothed, and relative to an unseen article's."""
         rates: Array = (1 + self.clicks / PRIOR_CLICKS) / (1 + self.sums[:, VIEW] / PRIOR_VIEWS)
         return rates
 
-    @cached_property
+    @lazy
     def exposures(self) -> Array:
         exposures: Array = 1 + (self.sums[:, VIEW] + self.sums[:, UNLABELLED_VIEW])
         return exposures
@@ -100,7 +100,7 @@ class Lists:
         pages = np.where(self.pages >= 0, numbers[self.pages.clip(0)], self.pages)
         return replace(self, shown=shown, history=history, recent=recent, pages=pages)
 
-    @cached_property
+    @lazy
     def category(self) -> Array:
         category: Array = self.categories[self.shown.values]
         return category
@@ -111,7 +111,8 @@ class Lists:
 
     @property
     def has_pages_category(self) -> Array:
-        pages = np.where(self.pages >= 0, self.categories[self.pages.clip(0)], np.nan)
+        pages = np.full(len(self.pages), np.nan)
+        pages[self.pages >= 0] = self.categories[self.pages[self.pages >= 0]]
         difference = self.category - self.each(pages)
         return np.where(np.isnan(difference), np.nan, difference == 0)
 

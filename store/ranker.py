@@ -20,6 +20,14 @@ class StoredForest(Record):
     trees: str
 
 
+class Blends(Document):
+    """A checkpoint's weights, for each of its run's forests."""
+
+    whole: Weights
+    without: dict[str, Weights]
+    pool: Weights
+
+
 class Forests(Document):
     """A run's, which do not depend on its checkpoint. A small log has none."""
 
@@ -27,14 +35,7 @@ class Forests(Document):
     whole: StoredForest | None  # for a list that is given
     without: dict[str, StoredForest]  # the same, by the group of signals that each one lacks
     pool: StoredForest | None  # for a front page
-
-
-class Blends(Document):
-    """A checkpoint's weights, for each of those."""
-
-    whole: Weights
-    without: dict[str, Weights]
-    pool: Weights
+    source: Blends | None = None  # those of --init-from, which hold where there is no validation
 
 
 class StoredRanker(Document):

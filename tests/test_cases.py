@@ -187,3 +187,19 @@ def test_sampled_non_clicks_do_not_give_a_re_read_away(case, etl):
     assert not any(set(row["candidates"]) & set(row["history"]) for row in measured)
     kept = vocabulary_of(dataset, []).counted
     assert kept == ["clicks", "clicks, 3h", "clicks, 30m", "age"]
+
+
+@pytest.mark.parametrize(
+    ("value", "flags", "is_noted"),
+    [("/home", "", True), (None, "", True), (None, "--column news_id=page", False)],
+)
+@pytest.mark.slow
+def test_a_column_called_page_is_no_page_if_it_is_a_url_or_the_click_itself(
+    case, etl, value, flags, is_noted
+):
+    case("reread-leak")
+    reads = pd.read_csv("reads.csv")
+    reads.assign(page=value or reads["news_id"]).to_csv("reads.csv", index=False)
+    told = bigfair(*etl(f"events --events reads.csv --news news.csv --test-days 1 {flags}")).err
+    assert ("column page is ignored" in told) == is_noted
+    assert not any(part.pages for part in Dataset.open("out").manifest.parts)

@@ -89,7 +89,9 @@ class Routes:
             explain=question.explain,
         )
         user_id, page = as_optional_id(question.user_id), as_optional_id(question.page)
-        request = Request(as_ids(question.history), user_id, choice, page, question.context)
+        request = Request(
+            as_ids(question.history), user_id, choice, page, as_context(question.context)
+        )
         ranking = await self._batches.rank(request, question.time)
         is_cold = len(question.history) <= model.folder.record.cold_threshold
         (self._metrics.cold_requests if is_cold else self._metrics.heavy_requests).inc()

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from bigfair.core.forks import lazy
 from bigfair.core.hashing import keys_of
 from bigfair.core.histories import HISTORY_LIMIT
 from bigfair.core.ragged import Array
@@ -137,14 +137,15 @@ class Catalogue:
         if not len(keys):
             return keys
         rows = self.shelf.find(keys)
-        known: Array = rows[(rows >= 0) & self.has_article[rows]]
+        rows = rows[rows >= 0]
+        known: Array = rows[self.has_article[rows]]
         return known
 
-    @cached_property
+    @lazy
     def lengths(self) -> Array:
         return lengths_of(self.columns.vectors)
 
-    @cached_property
+    @lazy
     def shelf(self) -> Shelf:
         columns = self.columns
         available_from = np.where(has_title(columns.titles), columns.embargo, np.inf)

@@ -41,12 +41,10 @@ class CountKeeper:
             return counter.counts_at(minute), None
         if self._midnight is not None and not counter.observed.tallies.open_days:
             return self._midnight_counts, self._midnight * MICROSECONDS_PER_MINUTE
-        newest = counter.newest_minute()
-        if newest is not None:
-            last = newest + counter.delay // 60 + 1  # the first that sees every report
-            if minute - last > 60 * STALE_HOURS:
-                return counter.counts_at(last), last * MICROSECONDS_PER_MINUTE
-        return counter.counts_at(minute), None
+        newest = counter.newest_report_before(minute)
+        if newest is None or minute - newest <= 60 * STALE_HOURS:
+            return counter.counts_at(minute), None
+        return counter.counts_at(newest + 1), (newest + 1) * MICROSECONDS_PER_MINUTE
 
 
 def _read_exported(folder: ModelFolder) -> tuple[CountTable, Tallies]:

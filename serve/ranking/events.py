@@ -1,7 +1,7 @@
 """Views and clicks, as a caller reports them."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 from bigfair.core.errors import InputError
 from bigfair.serve.ranking.arguments import (
@@ -16,6 +16,7 @@ from bigfair.serve.ranking.arguments import (
 from bigfair.signals.live.observations import Event
 
 Events = Iterable[Mapping[str, Any]]
+Value = TypeVar("Value")
 
 _FLAGS = {"False": False, "0": False, "0.0": False, "True": True, "1": True, "1.0": True}
 _FORM = "Give each as {'news_id': 'N1', 'time': '2024-03-05T14:30:00Z', 'clicked': False}."
@@ -52,6 +53,14 @@ def _event(row: object) -> Event:
         clicked=clicked,
         user_id=as_optional_id(row.get("user_id")),
         impression_id=as_optional_id(row.get("impression_id")),
-        page=as_optional_id(row.get("page")),
-        context=tuple(as_context(row.get("context")).items()),
+        page=_if_it_fits(as_optional_id, row.get("page")),
+        context=tuple((_if_it_fits(as_context, row.get("context")) or {}).items()),
     )
+
+
+def _if_it_fits(read: Callable[[object], Value], value: object) -> Value | None:
+    """A table may have had a column of that name, with another meaning, before the role existed."""
+    try:
+        return read(value)
+    except InputError:
+        return None

@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bigfair.core.forks import lazy
 from bigfair.core.ragged import Array, Ragged
 from bigfair.core.spelling import plain_name
 from bigfair.model.scorer import Readers
@@ -108,7 +108,7 @@ class Scoring:
             scores[met] = self.of_network(asked, [met])
         return scores
 
-    @cached_property
+    @lazy
     def pool(self) -> Pool:
         return Pool(self.catalogue.shelf, self.counts, self.model.vocabulary.is_sampled)
 
@@ -183,7 +183,7 @@ class Scoring:
         is_known = reader.page in self.catalogue
         return int(self.catalogue.find([reader.page])[0]) if is_known else UNKNOWN_ARTICLE
 
-    @cached_property
+    @lazy
     def _appeal_of_all(self) -> Tensor | None:
         """For a reader who has met none of them today."""
         keys = self.catalogue.columns.keys

@@ -4,6 +4,7 @@ An export and the observed events may tell of the same minutes: a new model's lo
 service saw yesterday. So of each count the larger holds, and nothing counts twice.
 """
 
+import sys
 from collections.abc import Iterable
 
 import numpy as np
@@ -25,7 +26,7 @@ class PopularityCounter:
         self._summed: dict[int, tuple[int, Totals]] = {}  # for each day, up to which minute
         self._midnight: tuple[int, Totals] | None = None
         self._table: tuple[int, CountTable] | None = None
-        self._newest_report = self._find_newest_report()
+        self._newest: tuple[int, int | None] | None = None
 
     def observe(self, events: Iterable[Event], now: int) -> Receipt:
         """`now` is in microseconds."""
@@ -38,7 +39,8 @@ class PopularityCounter:
                 is_exported = self.exported.at(minute) is not NOTHING
                 added[minute] = self._reports_of(minute).joined(-before) if is_exported else tally
             self._take_in_late(added)
-            self._newest_report = self._find_newest_report()
+            if self._newest and min(by_minute, default=sys.maxsize) < self._newest[0]:
+                self._newest = None
             if self.observed.tallies.close_old_days():
                 self._summed.clear()
                 self._midnight = self._table = None
@@ -58,11 +60,17 @@ class PopularityCounter:
 
     def newest_minute(self) -> int | None:
         """Of any event, to within a minute."""
-        return None if self._newest_report is None else self._newest_report - self.delay // 60
+        newest = self.newest_report_before(sys.maxsize)
+        return None if newest is None else newest - self.delay // 60
 
-    def _find_newest_report(self) -> int | None:
-        newest = (each.newest_minute for each in (self.exported, self.observed.tallies))
-        return max((each for each in newest if each is not None), default=None)
+    def newest_report_before(self, minute: int) -> int | None:
+        if (known := self._newest) and known[0] == minute:
+            return known[1]
+        with self.observed.lock:
+            days = (*self.exported.open_days.values(), *self.observed.tallies.open_days.values())
+            newest = max((each for day in days for each in day if each < minute), default=None)
+            self._newest = minute, newest
+        return newest
 
     def _reports_of(self, minute: int) -> Tally:
         return self.observed.tallies.at(minute).joined(self.exported.at(minute), np.maximum)

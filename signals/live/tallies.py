@@ -104,10 +104,6 @@ class Tallies:
         return moved
 
     @property
-    def newest_minute(self) -> int | None:
-        return max(self.open_days[max(self.open_days)]) if self.open_days else None
-
-    @property
     def last_closed_day(self) -> int | None:
         return max(self.closed_days, default=None)
 

@@ -120,9 +120,12 @@ def test_with_old_counts_the_command_and_the_service_agree_and_say_so(model, tmp
     with Service(model, "--state", tmp_path / "state.db") as service:
         answer = service.ready().call("POST", "/recommend", {"history": ["N140"]})
         page = service.call("GET", "/")
-        fresh = {"news_id": "N1", "time": datetime.now(UTC).isoformat(), "clicked": True}
-        service.call("POST", "/events", {"events": [fresh]})
-        assert service.call("POST", "/recommend", {"history": []})["counts_as_of"] is None
+        for minutes_ago, as_of in ((0, answer["counts_as_of"]), (12, None)):  # The delay is ten.
+            time = (datetime.now(UTC) - timedelta(minutes=minutes_ago)).isoformat()
+            service.call(
+                "POST", "/events", {"events": [{"news_id": "N1", "time": time, "clicked": 1}]}
+            )
+            assert service.call("POST", "/recommend", {"history": []})["counts_as_of"] == as_of
     assert answer["recommendations"] == [
         pytest.approx(e, abs=1e-5) for e in told.json()["recommendations"]
     ]
@@ -280,3 +283,29 @@ def test_a_reworded_headline_is_a_near_copy_and_one_of_the_same_template_is_not(
         headline_of("Storm closes schools in Denver for a day").is_near(headline_of(other))
         == is_near
     )
+
+
+def test_an_empty_catalogue_gives_an_empty_list(recommender):
+    recommender.observe([{"news_id": "N1", "time": NOON, "clicked": True, "user_id": "U"}])
+    recommender.remove_news(each.news_id for each in recommender.list_news())
+    assert recommender.recommend(user_id="U", time=NOON + timedelta(minutes=1)) == []
+
+
+def test_the_command_keeps_the_embargo_of_a_new_article(model, tmp_path):
+    rows = "news_id,title,category,published\nsoon,Merger,late,2099-01-01\nout,Storm,late,\n"
+    (tmp_path / "news.csv").write_text(rows)
+    told = bigfair(
+        "recommend", model, "--news", tmp_path / "news.csv", "--categories", "late", "--json"
+    )
+    assert [each["news_id"] for each in told.json()["recommendations"]] == ["out"]
+
+
+def test_a_column_that_only_has_a_roles_name_costs_no_event(recommender):
+    event = {
+        "news_id": "N1",
+        "time": NOON,
+        "clicked": True,
+        "context": "home",
+        "page": {"url": "/"},
+    }
+    assert recommender.observe([event]).taken == 1

@@ -25,7 +25,6 @@ from bigfair.signals.definitions import LANGUAGE_MODEL
 from bigfair.store import Dataset
 from bigfair.store.ranker import Blends, Weights
 from bigfair.store.run import Run
-from bigfair.store.selection import default_step
 from bigfair.train.scoring.vector_scorer import VectorScorer
 
 MOST_CANDIDATES_TO_BLEND_BY = 200_000
@@ -56,6 +55,7 @@ class RunRanker:
     def __init__(self, run: Run, dataset: Dataset) -> None:
         self._run, self._dataset, stored = run, dataset, run.forests()
         self._vocabulary = vocabulary = stored.vocabulary
+        self._of_source = stored.source
         self.reader = ListReader(dataset, vocabulary)
         self._whole, self._pool = (
             Forest(each, vocabulary) if each else None for each in (stored.whole, stored.pool)
@@ -109,14 +109,6 @@ class RunRanker:
         if self._vocabulary.is_sampled:  # The popularity mix reads views, which were made up.
             del terms[APPEAL]
         return terms
-
-    @cached_property
-    def _of_source(self) -> Blends | None:
-        """A refit has no validation, so it keeps the weights of the run that it goes on from."""
-        place = self._run.record.settings["init_from"]
-        if place and (source := Run.open(place)).has_ranker:
-            return source.blends(default_step(source))
-        return None
 
     @cached_property
     def _lists(self) -> _Validation:

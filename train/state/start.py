@@ -12,6 +12,7 @@ from bigfair import __version__
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import digest_of
+from bigfair.core.spelling import plain_name
 from bigfair.core.tokenizer import BERT, fingerprint, load_tokenizer
 from bigfair.model.architecture import Architecture
 from bigfair.model.network import Weights
@@ -24,6 +25,7 @@ from bigfair.signals.columns import DETAILS, SIGNALS
 from bigfair.store import Dataset
 from bigfair.store.id_maps import write_map
 from bigfair.store.location import Location
+from bigfair.store.ranker import Forests
 from bigfair.store.run import (
     FORESTS_FILE,
     FROZEN_FILE,
@@ -54,8 +56,9 @@ def start_run(
     location: Location, dataset: Dataset, settings: TrainSettings
 ) -> tuple[RunRecord, Weights]:
     """Write the parts of a run that never change, and return its record and first weights."""
+    context = _context_in(dataset, settings)
     if settings.ranker:
-        vocabulary_of(dataset, settings.context)  # A wrong name should not wait for the backbone.
+        vocabulary_of(dataset, context)  # A wrong name should not wait for the backbone.
     if settings.init_from:
         source = Run.open(settings.init_from)
         tokenizer = Tokenizer.from_buffer((source.location / TOKENIZER_FILE).read())
@@ -74,9 +77,7 @@ def start_run(
     _warn_if_without_details(dataset, start.architecture)
     signals, forests_digest = _mix_signals(dataset, start.architecture), None
     if settings.ranker:
-        # The other ranks wait meanwhile, so it takes the threads of those on this node.
-        days, threads = days_to_train_on(dataset, settings), torch.get_num_threads() * local_ranks()
-        forests = grow_forests(days, settings.context, settings.seed, threads)
+        forests = _forests(dataset, context, settings)
         forests.write(location / FORESTS_FILE)
         forests_digest = digest_of((location / FORESTS_FILE).read())
         signals = list(dict.fromkeys([*signals, *forests.vocabulary.counted]))
@@ -96,6 +97,27 @@ def start_run(
         notes=notes,
     )
     return record, start.weights
+
+
+def _context_in(dataset: Dataset, settings: TrainSettings) -> list[str]:
+    """A segment that a warm start only takes over from its source may be missing here."""
+    inherited = settings_of(Run.open(settings.init_from)).context if settings.init_from else []
+    kept = set(map(plain_name, dataset.manifest.segments))
+    return [name for name in settings.context if plain_name(name) in kept or name not in inherited]
+
+
+def _forests(dataset: Dataset, context: list[str], settings: TrainSettings) -> Forests:
+    if not (dataset.manifest.popularity and dataset.manifest.popularity.signals):
+        warn(
+            f"{dataset.location} lacks most of the ranker's signals. A run does better with them: "
+            f"bigfair etl popularity {dataset.location}"
+        )
+    # The other ranks wait meanwhile, so it takes the threads of those on this node.
+    days, threads = days_to_train_on(dataset, settings), torch.get_num_threads() * local_ranks()
+    forests = grow_forests(days, context, settings.seed, threads)
+    if settings.init_from and (source := Run.open(settings.init_from)).has_ranker:
+        return forests.model_copy(update={"source": source.blends(default_step(source))})
+    return forests
 
 
 def _mix_signals(dataset: Dataset, architecture: Architecture) -> list[str]:

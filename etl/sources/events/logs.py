@@ -97,13 +97,17 @@ class Logs:
             [c for each in news if each for c in each["news_id"].chunks], "string"
         )
         with suppress(InputError):  # It holds lists or records, or there are two of them.
-            pages = ids_of(events.head, "page").drop_null()
-            if 2 * pc.is_in(pages, ids).true_count >= len(pages):
+            pages, shown = (ids_of(events.head, role) for role in ("page", "news_id"))
+            known = len(pages) - pages.null_count
+            # In a log of page views it is the clicked article itself, and would give the click away.
+            is_the_article = 2 * pc.equal(pages, shown).true_count > known
+            if 2 * pc.is_in(pages.drop_null(), ids).true_count >= known and not is_the_article:
                 return replace(self, events=events)
-        note(
-            f"{self.events.name}: the column page is ignored, as most of its values are no news "
-            "ids. If it is the article being read, add --column page=page."
-        )
+        if not any(places_of("page", names) for names in self.events.roles.given.values()):
+            note(
+                f"{self.events.name}: the column page is ignored, as most of its values are no ids "
+                "of other articles. If it is the article being read, add --column page=page."
+            )
         return self
 
     def _sources(self) -> list[Source]:
