@@ -6,9 +6,14 @@ import shutil
 import numpy as np
 import pytest
 
+from bigfair.core.hashing import key_of, keys_of
 from bigfair.serve.http.app import open_log
 from bigfair.serve.state.replica import Replica
 from bigfair.serve.state.watcher import first_model
+from bigfair.signals.live.observations import Observations
+from bigfair.signals.live.recent import RecentReports
+from bigfair.signals.live.tallies import cell_of
+from bigfair.signals.totals import VIEW
 from bigfair.store import Dataset
 from bigfair.store.run import Run
 from support import (
@@ -32,7 +37,7 @@ def stored(request, tmp_path):
 
 @pytest.mark.parametrize(
     ("stored", "model"),
-    [(1, "plm-nr"), (1, "naml"), (1, "lstur"), (1, "nrms"), (2, "plm-nr")],
+    [(1, "plm-nr"), (1, "naml"), (1, "lstur"), (1, "nrms"), (2, "plm-nr"), (3, "plm-nr")],
     indirect=["stored"],
 )
 def test_a_stored_run_gives_the_scores_that_it_gave(stored, model):
@@ -110,7 +115,7 @@ def test_a_dataset_with_only_three_signals_serves_the_adaptive_mix_and_takes_the
     )
 
 
-@pytest.mark.parametrize("stored", [1, 2], indirect=True)
+@pytest.mark.parametrize("stored", [1, 2, 3], indirect=True)
 def test_a_stored_model_recommends_what_it_did(stored):
     expected = json.loads((stored / "recommendations.json").read_text())["recommendations"]
     ours = bigfair("recommend", stored / "model", "--history", "N1", "--json").json()
@@ -130,3 +135,46 @@ def test_a_stored_service_goes_on_with_its_counts_and_articles(stored):
     assert scores == pytest.approx(expected, abs=1e-5)
     # S1 has the title of S0, and so takes no place of its own.
     assert [e.news_id for e in recommender.recommend(["N1"], **asked)] == list(expected)[:-1]
+
+
+@pytest.mark.parametrize("stored", [3], indirect=True)
+def test_a_stored_service_goes_on_with_its_pages_contexts_and_visits(stored):
+    served = stored / "served"
+    replica = Replica(open_log(str(served / "state.db")), first_model(str(served / "production")))
+    expected = json.loads((served / "scores.json").read_text())
+    asked = {
+        "user_id": "U1",
+        "time": "2024-03-05T13:00",
+        "page": "N140",
+        "context": {"device": "phone"},
+    }
+    scores = replica.model.recommender.score(["N1"], list(expected), **asked)
+    assert scores == pytest.approx(list(expected.values()), abs=1e-5)
+
+
+@pytest.mark.parametrize("stored", [3], indirect=True)
+def test_stored_front_pages_are_evaluated_as_they_are(stored):
+    told = bigfair(
+        "evaluate",
+        stored / "runs/plm-nr",
+        "--dataset",
+        stored / "dataset",
+        "--front-page",
+        "--json",
+    )
+    assert (
+        "Replaying" not in told.err
+        and told.json()["runs"][0]["front_page"]["overall"]["clicks"] == 24
+    )
+
+
+def test_a_snapshot_of_format_1_keeps_what_its_readers_had_done():
+    """It held each report's minute, where format 2 holds the event's microsecond."""
+    noon, view = 28_494_000, cell_of(key_of("N1"), VIEW)  # 2024-03-05, in minutes
+    readers = RecentReports()
+    readers.add(key_of(f"{noon // 1_440}\0U1"), [(view, noon + 10)])
+    arrays = {n: a for n, a in Observations().to_arrays().items() if not n.startswith("visits/")}
+    restored = Observations.from_arrays(arrays | readers.to_arrays("readers"))
+    for minutes, reported in ((10, 0), (11, 1)):
+        own = restored.visit("U1", (noon + minutes) * 60_000_000).figures_of(keys_of(["N1"]))
+        assert own.tolist() == [[1, 0, 60 * minutes, reported, 0]]

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -11,6 +12,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 import newsroom
 from bigfair import Recommender
 from bigfair.core.errors import InputError
+from bigfair.ranker.pool import Shelf
 from bigfair.serve.ranking.copies import headline_of
 from bigfair.store import Dataset
 from bigfair.store.run import Run
@@ -309,3 +311,10 @@ def test_a_column_that_only_has_a_roles_name_costs_no_event(recommender):
         "page": {"url": "/"},
     }
     assert recommender.observe([event]).taken == 1
+
+
+def test_threads_may_ask_at_once_just_after_the_catalogue_has_changed():
+    shelf = Shelf(np.arange(300_000)[::-1].copy(), *np.zeros((2, 300_000)))
+    with ThreadPoolExecutor(4) as threads:
+        found = list(threads.map(shelf.find, [np.array([299_999, -5])] * 8))
+    assert all(each.tolist() == [0, -1] for each in found)

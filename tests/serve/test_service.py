@@ -116,7 +116,7 @@ def test_schemathesis_finds_no_server_error(model, tmp_path):
         command += ["--header", "Authorization: Bearer secret", "--max-examples", 25]
         command += ["--generation-deterministic", "--suppress-health-check", "all"]
         told = finish(start("env", "-C", tmp_path, *command, "--phases", "coverage,fuzzing")).out
-        assert "Tested: 6" in told
+        assert "Tested: 7" in told
         assert "Traceback" not in service.told
 
 
