@@ -80,14 +80,10 @@ class Scorer:
         [user] = self._trusted(reader)
         return self._scores(candidates @ user.T, appeal, reader.clicks)
 
-    def of_several(
-        self, readers: Readers, candidates: Sequence[Tensor], appeal: Tensor | None
-    ) -> Tensor:
-        """End to end, from each reader's [candidates, size]."""
+    def interest_of_several(self, readers: Readers, candidates: Sequence[Tensor]) -> Tensor:
+        """End to end, from each reader's [candidates, size]. Popularity is not mixed in yet."""
         pairs = zip(candidates, self._trusted(readers).mT.unbind(), strict=True)
-        products = torch.cat([shown @ user for shown, user in pairs])
-        clicks = readers.clicks.repeat_interleave(torch.tensor([len(each) for each in candidates]))
-        return self._scores(products, appeal, clicks)
+        return self._interest(torch.cat([shown @ user for shown, user in pairs]))
 
     def _trusted(self, readers: Readers) -> Tensor:
         if not self.popularity:
@@ -95,9 +91,11 @@ class Scorer:
         clicks = readers.clicks[:, None, None]
         return self.popularity.trusted(readers.vectors, readers.newcomer, clicks)
 
-    def _scores(self, products: Tensor, appeal: Tensor | None, clicks: Tensor) -> Tensor:
+    def _interest(self, products: Tensor) -> Tensor:
         if isinstance(self.user, ManyVectorUserEncoder):
-            interest = self.user.interest(products)
-        else:
-            interest = products.squeeze(-1)
+            return self.user.interest(products)
+        return products.squeeze(-1)
+
+    def _scores(self, products: Tensor, appeal: Tensor | None, clicks: Tensor) -> Tensor:
+        interest = self._interest(products)
         return self.popularity(interest, appeal, clicks) if self.popularity else interest

@@ -62,7 +62,7 @@ class Ranker:
         terms = evidence.terms
         if self.forest:
             terms = terms | {TREES: self.forest.scores(evidence.lists, threads)}
-        scores = np.sum([weight * terms[name] for name, weight in self.weights.items()], axis=0)
+        scores = np.dot(list(self.weights.values()), [terms[name] for name in self.weights])
         return np.asarray(scores, np.float32)
 
     def by_group(self, evidence: Evidence, places: Array) -> dict[str, Array]:

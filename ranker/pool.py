@@ -49,8 +49,11 @@ class Shelf:
 
     def find(self, keys: Array) -> Array:
         """Each one's row, or -1."""
-        rows: Array = self._index.get_indexer(keys)
-        return rows
+        if not len(self.keys):
+            return np.full(len(keys), -1)
+        order, in_order = self._by_key
+        places = in_order[:-1].searchsorted(keys)  # Without the last key, none lies beyond the end.
+        return np.where(in_order[places] == keys, order[places], -1)
 
     def available(self, rows: Array, now: int) -> Array:
         available: Array = rows[self.available_from[rows] <= now]
@@ -64,10 +67,9 @@ class Shelf:
         return hours
 
     @lazy
-    def _index(self) -> pd.Index:
-        index = pd.Index(self.keys)
-        index.get_indexer(self.keys[:1])  # Its first look-up builds it, and is not safe in threads.
-        return index
+    def _by_key(self) -> tuple[Array, Array]:
+        order = np.argsort(self.keys)
+        return order, self.keys[order]
 
     @lazy
     def newest_first(self) -> Array:

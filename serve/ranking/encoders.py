@@ -39,6 +39,9 @@ class ReaderEncoder:
 
     def __init__(self, scorer: Scorer, users: IdMap | None, size: int) -> None:
         self.scorer, self._users, self.size = scorer, users, size
+        # The mix's weights for interest and for appeal, by the history's length.
+        lengths, mix = torch.arange(HISTORY_LIMIT + 1), scorer.popularity
+        self.weights = (mix.weights(lengths) if mix else torch.ones(len(lengths), 2)).numpy()
 
     def per_news(self, vectors: Array) -> Array:
         """The user encoder's work on each article, if it is small enough to keep. Else no columns."""

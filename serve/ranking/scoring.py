@@ -115,29 +115,25 @@ class Scoring:
     def evidence(
         self, asked: Asked, rows: Sequence[Array], now: int, in_pool: bool = False
     ) -> Evidence:
-        shown, columns = Ragged.of(rows), self.catalogue.columns
-        past = self._past(asked.readers, rows)
-        appeal = self._appeal(past)
-        scores = self._with_appeal(asked, rows, appeal)
-        share = np.zeros_like(scores)
-        if appeal is not None:
-            clicks = asked.encoded.clicks[torch.from_numpy(shown.rows)]
-            share = self._scorer.share_of_appeal(appeal, clicks).numpy()
-        lists = self._lists(asked, shown, past, self.as_of or now, in_pool)
-        return Evidence(
-            lists,
-            Likeness.of(lists, columns.vectors, self.catalogue.lengths),
-            scores - share,
-            share,
-        )
+        past, vectors = self._past(asked.readers, rows), self.catalogue.columns.vectors
+        lists = self._lists(asked, Ragged.of(rows), past, self.as_of or now, in_pool)
+        likeness = Likeness.of(lists, vectors, self.catalogue.lengths)
+        return Evidence(lists, likeness, *self._terms(asked, rows, past))
 
     def of_network(self, asked: Asked, rows: Sequence[Array]) -> Array:
-        appeal = self._appeal(self._past(asked.readers, rows)) if self._scorer.popularity else None
-        return self._with_appeal(asked, rows, appeal)
+        past = self._past(asked.readers, rows) if self._scorer.popularity else None
+        scores: Array = np.add(*self._terms(asked, rows, past))
+        return scores
 
-    def _with_appeal(self, asked: Asked, rows: Sequence[Array], appeal: Tensor | None) -> Array:
+    def _terms(self, asked: Asked, rows: Sequence[Array], past: Past | None) -> tuple[Array, Array]:
+        """What interest and appeal add to the network's scores."""
         vectors = [torch.from_numpy(self.catalogue.columns.vectors[each]) for each in rows]
-        return self._scorer.of_several(asked.encoded, vectors, appeal).numpy()
+        interest = self._scorer.interest_of_several(asked.encoded, vectors).numpy()
+        if not past or (appeal := self._appeal(past)) is None:
+            return interest, np.zeros_like(interest)
+        by_reader = self.model.encoder.weights[[len(each) for each in asked.histories]]
+        personal, popular = by_reader.repeat([len(each) for each in rows], axis=0).T
+        return personal * interest, popular * appeal.numpy()
 
     def _past(self, readers: Sequence[Reader], rows: Sequence[Array]) -> Past:
         keys = [self.catalogue.columns.keys[each] for each in rows]

@@ -39,20 +39,19 @@ class Visit:
     @classmethod
     def of(cls, cells: Array, times: Array, now: int, delay: int) -> "Visit":
         earlier = np.flatnonzero(times < now)
-        earlier = earlier[times[earlier].argsort(kind="stable")]
-        (articles, kinds), times = np.divmod(cells[earlier], len(KINDS)), times[earlier]
-        keys, rows = np.unique(articles, return_inverse=True)
-        is_view, is_click = kinds == VIEW, kinds == CLICK
+        cells, times = cells[earlier], times[earlier]
+        in_order = np.lexsort((times, cells))
+        clicks = np.flatnonzero((cells % len(KINDS) == CLICK) & (times >= now - VISIT_MICROSECONDS))
+        recent = cells[clicks[times[clicks].argsort(kind="stable")]][-HISTORY_LIMIT:] // len(KINDS)
+        cells, times = cells[in_order], times[in_order]
         is_reported = times < now - now % MICROSECONDS_PER_MINUTE - delay * 10**6
-        views, clicks, *reported = (
-            np.bincount(rows[which], minlength=len(keys))
-            for which in (is_view, is_click, is_view & is_reported, is_click & is_reported)
-        )
-        seconds_since_view = np.full(len(keys), np.inf)
-        np.minimum.at(seconds_since_view, rows[is_view], (now - times[is_view]) / 10**6)
-        figures = np.column_stack([views, clicks, seconds_since_view, *reported])
-        recent = articles[is_click & (times >= now - VISIT_MICROSECONDS)]
-        return cls(keys, figures, recent[-HISTORY_LIMIT:])
+        keys = cells[np.diff(cells // len(KINDS), prepend=-1) > 0] // len(KINDS)
+        bounds = keys[:, None] * len(KINDS) + [VIEW, CLICK, VIEW + 1, CLICK + 1]
+        at_once, reported = cells.searchsorted(bounds), cells[is_reported].searchsorted(bounds)
+        figures = np.empty((len(keys), 5))
+        figures[:, :2], figures[:, 3:] = (each[:, 2:] - each[:, :2] for each in (at_once, reported))
+        figures[:, 2] = np.where(figures[:, 0], (now - times[at_once[:, 2] - 1]) / 10**6, np.inf)
+        return cls(keys, figures, recent)
 
     def figures_of(self, keys: Array) -> Array:
         """[keys, the fields of `Own`]"""
