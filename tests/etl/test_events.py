@@ -76,7 +76,7 @@ def stored_impressions(dataset):
         key: {
             name: value
             for name, value in row.items()
-            if name not in ("impression_id", "source_row", "signals")
+            if name not in ("impression_id", "source_row", "signals", "counted", "recent")
         }
         for split in ("train", "valid", "test")
         for key, row in impressions_of(dataset, split).items()

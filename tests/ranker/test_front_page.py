@@ -12,7 +12,12 @@ from sklearn.metrics.pairwise import cosine_similarity
 import newsroom
 from bigfair import Recommender
 from bigfair.core.errors import InputError
+from bigfair.core.ragged import Ragged
+from bigfair.ranker import growing
+from bigfair.ranker.columns import pool_columns_of
+from bigfair.ranker.impressions import ListReader
 from bigfair.ranker.pool import Shelf
+from bigfair.ranker.pool_sample import pool_sample
 from bigfair.serve.ranking.copies import headline_of
 from bigfair.store import Dataset
 from bigfair.store.run import Run
@@ -266,9 +271,16 @@ def test_the_command_has_the_options_of_the_service(model, recommender):
     assert "is not a time" in refused("recommend", model, "--time", "soon")
 
 
-def test_the_trees_do_not_stop_early_for_ties_that_favour_the_click(ranked):
-    """Each click is first in its sample. With few trees most scores tie, which would look perfect."""
-    assert Run.open(ranked).forests().pool.trees.count("Tree=") > 10
+def test_the_trees_find_a_click_anywhere_in_its_list(ranked, site):
+    """LightGBM breaks ties by position. With every click first, one tree would look the best."""
+    dataset, vocabulary = Dataset.open(site), Run.open(ranked).forests().vocabulary
+    sample = pool_sample(dataset, "valid", 200, vocabulary)
+    examples = growing._examples(
+        sample, ListReader(dataset, vocabulary), pool_columns_of(vocabulary)
+    )
+    labels = Ragged(examples.labels, examples.lengths)
+    assert len(labels) > 100 and labels.values.sum() == len(labels)
+    assert labels.values[labels.starts].mean() < 0.1
 
 
 @pytest.mark.parametrize(

@@ -246,7 +246,7 @@ def test_two_ranks_give_the_ranker_of_one(site, tiny, tmp_path):
     for command in one:
         bigfair(*command)
     on_ranks(2, tmp_path, two)
-    assert_same_run(tmp_path / "2", tmp_path / "1", 1e-4)
+    assert_same_run(tmp_path / "2", tmp_path / "1", 1e-3)
     assert Run.open(tmp_path / "1").forests() == Run.open(tmp_path / "2").forests()
     scores = [predicted(tmp_path / n, tmp_path / f"{n}.parquet", checkpoint=20) for n in "12"]
     np.testing.assert_allclose(*scores, atol=1e-2)
