@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
@@ -11,7 +11,6 @@ from bigfair.core.keywords import Columns, OneOrMany, PathOrUri, column_pairs, p
 
 if TYPE_CHECKING:
     from bigfair.serve.ranking.arguments import Time
-    from bigfair.serve.ranking.choice import Options
     from bigfair.serve.ranking.lists import Ranking
     from bigfair.store.model import ModelFolder
 
@@ -97,6 +96,15 @@ def recommend(
     history: Iterable[str] = (),
     candidates: Iterable[str] | None = None,
     top: int = 10,
+    similar_to: str | None = None,
+    exclude: Iterable[str] | None = None,
+    categories: Iterable[str] | None = None,
+    exclude_categories: Iterable[str] | None = None,
+    max_age_hours: float | None = None,
+    skip_read: bool | None = None,
+    explore: float = 0.0,
+    variety: float = 0.0,
+    explain: bool = False,
     user: str | None = None,
     page: str | None = None,
     context: Mapping[str, object] | None = None,
@@ -105,11 +113,10 @@ def recommend(
     popularity: PathOrUri | None = None,
     column: Columns = None,
     plugin: OneOrMany = None,
-    **options: "Unpack[Options]",
 ) -> "Ranking":
     """Load a model and rank for one reader. For more than one, keep a `Recommender`.
 
-    `options` are those of `Recommender.recommend`.
+    `Recommender.recommend` explains the options.
     """
     from bigfair.store.model import ModelFolder
 
@@ -150,7 +157,15 @@ def recommend(
             time=time,
             page=page,
             context=context,
-            **options,
+            similar_to=similar_to,
+            exclude=exclude,
+            categories=categories,
+            exclude_categories=exclude_categories,
+            max_age_hours=max_age_hours,
+            skip_read=skip_read,
+            explore=explore,
+            variety=variety,
+            explain=explain,
         )
     if as_of := ranking.counts_as_of:
         note(f"Popularity is that of {as_of:%Y-%m-%d %H:%M} UTC. --popularity gives fresh counts.")

@@ -1,6 +1,5 @@
 """Reading a dataset, and publishing a new version of one."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ import pyarrow.dataset as ds
 
 from bigfair.core.console import duration
 from bigfair.core.errors import BigfairError, InputError
+from bigfair.core.hashing import digest_of
 from bigfair.store import tables
 from bigfair.store.location import Location, Place
 from bigfair.store.manifest import SPLITS, WORDS, Manifest, Part, Popularity, TokenTable
@@ -180,11 +180,16 @@ class Dataset:
         )
 
     def identity(self, *splits: str) -> str:
-        """Equal for equal news, impressions and signals, wherever the dataset lies."""
-        files = [*self.manifest.news]
-        parts = [part for split in splits for part in self.parts(split)]
-        files += [file for part in parts for file in (part.impressions, part.signals) if file]
-        return hashlib.sha256(" ".join(file.path for file in files).encode()).hexdigest()[:16]
+        """Equal for equal news, impressions and signals, wherever the dataset lies.
+
+        A segment that is added later leaves it as it is, and with it the scores that are stored.
+        """
+        names = [file.path for file in self.manifest.news]
+        for part in (part for split in splits for part in self.parts(split)):
+            names.append(part.impressions.path)
+            if part.signals:
+                names.append(part.signals_digest or part.signals.path)
+        return digest_of(" ".join(names).encode())
 
     def token_table(self, fingerprint: str, wanted_by: str) -> TokenTable:
         for table in self.manifest.token_tables:

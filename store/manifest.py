@@ -49,6 +49,7 @@ class Part(Record):
     pages: DataFile | None = None  # the id of the article being read, or null on any other page
     waits: DataFile | None = None  # if some views or clicks came after their impression began
     longest_wait_seconds: int = 0
+    signals_digest: str | None = None  # of all but those that are counted within segments
     shown: bool = True  # A benchmark may ask for rankings that nobody saw.
     health: HealthCounts | None = None
 

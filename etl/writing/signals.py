@@ -10,11 +10,13 @@ import pyarrow as pa
 from pyspark.sql import SparkSession
 
 from bigfair.core.console import note
+from bigfair.core.hashing import digest_of
 from bigfair.core.ragged import Array, Ragged
 from bigfair.core.spark import scatter
 from bigfair.etl.writing.parts import sample_places
 from bigfair.signals.columns import DETAILS, MIX_COLUMNS, RECENT_CLICKS, SIGNALS, packed
 from bigfair.signals.definitions import counted_signals
+from bigfair.signals.facts import PAGE
 from bigfair.signals.replay import DayReplay
 from bigfair.signals.reports import count_reports, days_reached
 from bigfair.signals.stored import at_midnight, read_reports, write_reports, write_totals
@@ -132,4 +134,7 @@ def _write(location: Location, part: Part, signals: Mapping[str, Array], recent:
         files["sample_signals"] = tables.write_table(
             location, folder, pa.table(columns), group_rows
         )
-    return part.model_copy(update=files)
+    names = [*SIGNALS, *DETAILS, *(signal.name for signal in counted_signals((PAGE,)))]
+    arrays = [*(signals[name] for name in names if name in signals), recent.values, recent.lengths]
+    digest = digest_of("".join(digest_of(each.tobytes()) for each in arrays).encode())
+    return part.model_copy(update={**files, "signals_digest": digest})

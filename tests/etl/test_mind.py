@@ -30,6 +30,7 @@ def test_every_impression_and_sample_equals_a_plain_reading_of_the_logs(dataset,
             impression, user, time, history, shown = line.split("\t")
             candidates, labels = zip(*(word.split("-") for word in shown.split()), strict=True)
             assert len(splits[impression].pop("signals")) == len(candidates)
+            del splits[impression]["counted"], splits[impression]["recent"]
             assert splits[impression] == {
                 "impression_id": impression,
                 "user_id": user,
