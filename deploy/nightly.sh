@@ -20,7 +20,7 @@ read -ra on_spark <<<"${ON_SPARK:-bigfair}" # spark-submit --master yarn cli.py
 read -ra on_gpus <<<"${ON_GPUS:-bigfair}"   # deepspeed --module bigfair.cli
 read -ra here <<<"${ON_ONE_MACHINE:-bigfair}" # for export and promote, which need no launcher
 read -ra etl_flags <<<"${ETL_FLAGS:-}"      # --test-days 1 --column user_id=uid
-read -ra train_flags <<<"${TRAIN_FLAGS:-}"  # --popularity --batch-size 128 --epochs 1
+read -ra train_flags <<<"${TRAIN_FLAGS:-}"  # --ranker --batch-size 128 --epochs 1
 read -ra plugins <<<"${PLUGIN_FLAGS:-}"     # --plugin my_model.py, for every step that needs it
 
 name_in_production() {

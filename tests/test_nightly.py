@@ -40,7 +40,7 @@ def test_of_five_nights_only_the_sound_ones_reach_production(backbone, tiny, tmp
         "MAX_AUC_DROP": 0.05,
     }
 
-    def night(day, status, flag="--popularity"):
+    def night(day, status, flag="--ranker"):
         flags = " ".join(map(str, [*tiny, "--max-steps", 20, "--eval-every", 10, flag]))
         given = {name: str(value) for name, value in settings.items()}
         outcome = finish(start(ROOT / "deploy/nightly.sh", day, **given, TRAIN_FLAGS=flags), status)
@@ -53,7 +53,7 @@ def test_of_five_nights_only_the_sound_ones_reach_production(backbone, tiny, tmp
         assert ModelFolder.open(store / "production").record.identity == expected
         assert named.read_text().strip() == str(store / "runs" / day)
 
-    night("2019-11-14", 0)
+    night("2019-11-14", 0, "--popularity")
     assert "nothing to do" in night("2019-11-14", 0).out
     with (
         Service(store / "production") as service,
@@ -65,7 +65,10 @@ def test_of_five_nights_only_the_sound_ones_reach_production(backbone, tiny, tmp
         assert_serves("2019-11-14")
         night("2019-11-16", 0)
         assert_serves("2019-11-16")
-        assert "--max-auc-drop 0.05 failed" in night("2019-11-17", 3, "--no-popularity").err
+        assert (
+            "--max-auc-drop 0.05 failed"
+            in night("2019-11-17", 3, "--no-popularity --no-ranker").err
+        )
         assert (store / "reports/2019-11-17/report.html").exists()
         assert_serves("2019-11-16")
         night("2019-11-18", 0)
