@@ -18,7 +18,7 @@ from bigfair.inputs.roles import ColumnNames, Roles
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.tables import read_table_rows
 from bigfair.inputs.times import times_if_any
-from bigfair.inputs.values import abstracts_of, ids_of, names_of, split_ids, text_of
+from bigfair.inputs.values import abstracts_of, ids_of, names_of, split_ids, text_of, without_nulls
 from bigfair.serve.ranking.recommender import Recommender
 from bigfair.store.location import Location, Place
 from bigfair.store.model import MODEL, vector_column
@@ -47,7 +47,7 @@ def history_roles(names: ColumnNames) -> Roles:
 
 
 def read_articles(place: Place, names: ColumnNames) -> Iterator[pa.Table]:
-    articles = untitled = 0
+    articles = untitled = undated = 0
     for rows in read_table_rows(place, news_roles(names)):
         ids = ids_of(rows, "news_id")
         rows.reject(ids.is_null(), "an article without an id").insist()
@@ -55,7 +55,15 @@ def read_articles(place: Place, names: ColumnNames) -> Iterator[pa.Table]:
         articles, untitled = articles + len(ids), untitled + titles.to_pylist().count("")
         columns = [ids, titles, names_of(rows, "category"), abstracts_of(rows)]
         published = times_if_any(rows, "published").cast(TIME)
+        given = rows["published"]
+        given = without_nulls(given) if pa.types.is_string(given.type) else given
+        undated += published.null_count - given.null_count
         yield from _pieces(pa.table([*columns, published], [*NEWS_ROLES, "published"]))
+    if undated:
+        warn(
+            f"{place}: the published of {undated:,} articles is no time, so they have no embargo. "
+            "Write one as 2024-03-05T14:30:00Z."
+        )
     if untitled:
         warn(f"{untitled:,} of {articles:,} articles have no title, so their vectors say nothing.")
 

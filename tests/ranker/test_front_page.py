@@ -312,6 +312,8 @@ def test_the_command_keeps_the_embargo_of_a_new_article(model, tmp_path):
         "recommend", model, "--news", tmp_path / "news.csv", "--categories", "late", "--json"
     )
     assert [each["news_id"] for each in told.json()["recommendations"]] == ["out"]
+    (tmp_path / "news.csv").write_text(rows.replace("2099-01-01", "01/02/2099"))
+    assert "no embargo" in bigfair("recommend", model, "--news", tmp_path / "news.csv").err
 
 
 def test_a_column_that_only_has_a_roles_name_costs_no_event(recommender):
