@@ -11,7 +11,6 @@ from datetime import UTC, datetime, timedelta
 
 import pandas as pd
 
-from bigfair.etl.events import build_events
 from bigfair.etl.simulator.titles import TOPICS
 
 START, DAYS = datetime(2024, 3, 1, tzinfo=UTC), 5
@@ -62,6 +61,8 @@ def events():
 
 
 def build(folder, views, backbone, **options):
+    from bigfair.etl.events import build_events  # here, since a GPU node has no Spark
+
     folder.mkdir(exist_ok=True)
     tables = [folder / "events.parquet", folder / "news.parquet"]
     for file, table in zip(tables, (views, news()), strict=True):
