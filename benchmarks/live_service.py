@@ -17,6 +17,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
+import redis
+
 
 def eventually(condition: Callable[[], Any], seconds: float = 180) -> Any:
     deadline = time.monotonic() + seconds
@@ -78,6 +81,13 @@ class Service:
         if status != 200:
             raise RuntimeError(f"{method} {path}: {status} {answer}\n{self.told}")
         return answer
+
+    def problems(self) -> list[str]:
+        return self.call("GET", "/health")["problems"]
+
+    def workers(self) -> list[psutil.Process]:
+        children = psutil.Process(self.process.pid).children()
+        return [c for c in children if c.status() != "zombie" and "spawn_main" in str(c.cmdline())]
 
     def model(self) -> str:
         return self.call("GET", "/health")["model"]
@@ -141,6 +151,16 @@ class Valkey:
                 return connection.recv(16).startswith(b"+PONG")
         except OSError:
             return False
+
+    def command(self, *words: object) -> Any:
+        with redis.Redis(port=self.port, host="127.0.0.1") as client:
+            return client.execute_command(*words)
+
+    def follow(self, primary: "Valkey") -> None:
+        """As its replica, once it has all its data."""
+        primary.command("CONFIG", "SET", "repl-diskless-sync-delay", 0)
+        self.command("REPLICAOF", "127.0.0.1", primary.port)
+        eventually(lambda: self.command("INFO")["master_link_status"] == "up")
 
     def kill(self) -> None:
         self.process.kill()

@@ -61,37 +61,45 @@ class Traffic:
 class Client:
     """As plain as HTTP allows, so that its own core is never the limit."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_be_refused: bool = False) -> None:
+        self._may_be_refused = may_be_refused
         self._idle: asyncio.Queue[Any] = asyncio.Queue()
 
-    async def connect(self, port: int) -> "Client":
-        for _ in range(CONNECTIONS):
-            self._idle.put_nowait(await asyncio.open_connection("127.0.0.1", port))
+    async def connect(self, port: int, connections: int = CONNECTIONS) -> "Client":
+        for _ in range(connections):
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            self._idle.put_nowait((reader, writer))
+        # A connection that has never spoken would be closed.
+        await asyncio.gather(*(self.send("/health", {}, 0, "GET") for _ in range(connections)))
         return self
 
-    async def post(self, path: str, body: dict[str, Any], due: float) -> float:
+    async def send(self, path: str, body: Any, due: float, method: str = "POST") -> float:
+        """The seconds since it was due. They are negative if the service was too busy."""
         reader, writer = await self._idle.get()
         content = json.dumps(body).encode()
-        head = f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
+        head = f"{method} {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
         writer.write(f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content)
         answer = await reader.readuntil(b"\r\n\r\n")
         await reader.readexactly(int(answer.partition(b"content-length:")[2].split()[0]))
-        if b" 200 " not in answer[:16]:
+        is_refused = b" 503 " in answer[:16] and (self._may_be_refused or method == "GET")
+        if b" 200 " not in answer[:16] and not is_refused:
             raise RuntimeError(answer)
         self._idle.put_nowait((reader, writer))
-        return time.perf_counter() - due
+        return (time.perf_counter() - due) * (-1 if is_refused else 1)
 
     async def at_rate(self, rate: float, path: str, body: Callable[[], Any]) -> list[float]:
         began, calls = time.perf_counter(), []
         for number in range(int(rate * SECONDS)):
             await asyncio.sleep((due := began + number / rate) - time.perf_counter())
-            calls.append(asyncio.create_task(self.post(path, body(), due)))
+            calls.append(asyncio.create_task(self.send(path, body(), due)))
         return await asyncio.gather(*calls)
 
-    async def in_turn(self, path: str, body: Callable[[], Any]) -> list[float]:
+    async def in_turn(
+        self, path: str, body: Callable[[], Any], method: str = "POST"
+    ) -> list[float]:
         end, times = time.perf_counter() + SECONDS, []
         while time.perf_counter() < end:
-            times.append(await self.post(path, body(), time.perf_counter()))
+            times.append(await self.send(path, body(), time.perf_counter(), method))
         return times
 
 

@@ -29,7 +29,7 @@ def enlarged(place: str) -> Recommender:
     own, ids = recommender.catalogue.columns, [f"A{row}" for row in range(ARTICLES)]
     rows = np.resize(np.flatnonzero(recommender.catalogue.has_article), ARTICLES)
     repeated = type(own)(*(column[rows] for column in own))
-    recommender._catalogue = Catalogue(
+    recommender.catalogue = Catalogue(
         repeated._replace(ids=np.array(ids, object), keys=keys_of(ids))
     )
     recommender.observe(

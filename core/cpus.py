@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from pathlib import Path
 
 # Under a millisecond, which bridges the gap between two operators. OpenMP's default spins thirty
@@ -48,3 +49,9 @@ def _limit_of(group: Path) -> float:
     else:
         return math.inf
     return math.inf if quota in ("max", "-1") else int(quota) / int(period)
+
+
+def yield_to_other_threads() -> None:
+    """Lower the calling thread's priority, for good. Only Linux has one for each thread."""
+    if sys.platform == "linux":
+        os.nice(10)

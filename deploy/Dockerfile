@@ -8,20 +8,25 @@ WORKDIR /src
 COPY constraints.txt deploy/requirements-serve.txt ./
 # Add `transformers` for a backbone that runs on its modules.
 ARG MORE_PACKAGES=""
+# The default build of torch would bring gigabytes of CUDA.
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --no-cache-dir --no-deps --constraint constraints.txt --index-url "$TORCH_INDEX" torch
 RUN pip install --no-cache-dir --constraint constraints.txt --requirement requirements-serve.txt \
     $MORE_PACKAGES
 COPY . .
 RUN pip install --no-cache-dir --no-deps . \
-    && useradd --create-home bigfair \
+    && useradd --create-home --uid 10001 bigfair \
     && install --directory --owner bigfair /state
 
-USER bigfair
+# Kubernetes' runAsNonRoot takes only a number.
+USER 10001
 WORKDIR /state
 VOLUME /state
 ENV BIGFAIR_STATE=/state/state.db
 EXPOSE 8000
+# urllib would follow http_proxy.
 HEALTHCHECK --start-period=2m \
-    CMD ["python", "-c", "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/health')"]
+    CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/health'); assert c.getresponse().status == 200"]
 # It refuses to start without BIGFAIR_TOKEN.
 ENTRYPOINT ["bigfair", "serve", "--host", "0.0.0.0"]
 CMD ["/store/production"]

@@ -16,7 +16,7 @@ from bigfair.ranker.columns import numbers_of
 from bigfair.signals.columns import DETAILS, MIX_COLUMNS, RECENT_CLICKS, SIGNALS, stored_signals
 from bigfair.signals.definitions import IN_POOL, counted_signals
 from bigfair.signals.facts import NO_ARTICLE, PAGE, UNKNOWN_ARTICLE, UNKNOWN_PAGE, Lists
-from bigfair.signals.reports import MOST_VALUES
+from bigfair.signals.totals import MOST_VALUES
 from bigfair.store import Dataset, tables
 from bigfair.store.ranker import Vocabulary
 from bigfair.store.row_groups import RowGroup, evenly_spread, row_groups

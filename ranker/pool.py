@@ -1,6 +1,6 @@
 """The few hundred articles that a front page is chosen from. Times are in microseconds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import pandas as pd
@@ -87,7 +87,7 @@ class Shelf:
         return ages
 
 
-def has_title(titles: Array | list[str | None]) -> Array:
+def has_title(titles: Iterable[str | None]) -> Array:
     return np.array([bool(title and title.strip()) for title in titles], bool)
 
 

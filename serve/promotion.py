@@ -2,11 +2,14 @@
 
 import numpy as np
 
-from bigfair.core.errors import InputError
+from bigfair.core.errors import InputError, unreadable
 from bigfair.serve.ranking.recommender import Recommender
 from bigfair.store.location import Location
-from bigfair.store.model import ModelFolder
+from bigfair.store.model import NEWS_FILE, ModelFolder
 from bigfair.store.production import changing_promotions
+
+_TRIED_TITLES = 8
+_ROUNDING = 0.002
 
 
 def load_and_try(folder: ModelFolder) -> Recommender:
@@ -19,8 +22,20 @@ def load_and_try(folder: ModelFolder) -> Recommender:
     return recommender
 
 
+def _require_own_vectors(folder: ModelFolder, recommender: Recommender) -> None:
+    """Tables of formats 1 and 2 carry no stamp. But another network's vectors are far from ours."""
+    catalogue = recommender.catalogue
+    rows = np.flatnonzero(catalogue.has_article)[:_TRIED_TITLES]
+    if recommender.encoders.reads_abstracts or not len(rows):
+        return
+    columns = catalogue.columns
+    ours = recommender.embed_news(columns.titles[rows].tolist(), columns.categories[rows].tolist())
+    if np.linalg.norm(ours - columns.vectors[rows]) > _ROUNDING * np.linalg.norm(ours):
+        raise unreadable(folder.location / NEWS_FILE, "it belongs to another export")
+
+
 def promote(model: ModelFolder, production: Location) -> None:
-    load_and_try(model)
+    _require_own_vectors(model, load_and_try(model))
     with changing_promotions(production) as models:
         if not models or models[-1].resolved() != model.location.resolved():
             models.append(model.location)

@@ -14,6 +14,7 @@ from bigfair.signals.totals import (
     EVERYONE,
     MICROSECONDS_PER_MINUTE,
     MINUTES_PER_DAY,
+    MOST_VALUES,
     ON_ARTICLE_PAGES,
     UNLABELLED_VIEW,
     VIEW,
@@ -24,7 +25,6 @@ from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import Part
 
-MOST_VALUES = 250  # of a segment that is counted apart. With more, each has too few events to tell.
 NO_AUDIENCE = -1
 
 _KEY_BITS, _KIND_BITS = AUDIENCE_BITS + ARTICLE_BITS, 2

@@ -35,6 +35,7 @@ MOST_CLICKS_OF_A_READER, MOST_VIEWS_OF_A_READER = 10, 100
 EVERYONE, ON_ARTICLE_PAGES = 0, 1
 AUDIENCE_BITS = 24
 MOST_SEGMENTS = 10
+MOST_VALUES = 250  # of a segment that is counted apart. With more, each has too few events to tell.
 
 
 @lru_cache(2**12)
@@ -80,14 +81,28 @@ class Totals:
     @classmethod
     def joined(cls, several: Sequence["Totals"], how: np.ufunc = np.add) -> "Totals":
         """They must all be seen from the same midnight."""
-        keys = np.unique(np.concatenate([np.zeros(0, np.int64), *(each.keys for each in several)]))
-        first_minute = np.full(len(keys), MINUTES_PER_DAY)
-        sums = np.zeros((len(keys), len(KINDS), len(HALF_LIVES)))
+        nothing = np.zeros(0, np.int64)
+        joined = cls(nothing, nothing, np.zeros((0, len(KINDS), len(HALF_LIVES))))
         for each in several:
-            rows = np.searchsorted(keys, each.keys)
-            first_minute[rows] = np.minimum(first_minute[rows], each.first_minute)
-            sums[rows] = how(sums[rows], each.sums)
-        return cls(keys, first_minute, sums)
+            smaller, larger = sorted([joined, each], key=lambda totals: len(totals.keys))
+            joined = larger._with(smaller, how)
+        return joined
+
+    def _with(self, few: "Totals", how: np.ufunc) -> "Totals":
+        """It sorts nothing, so a few late reports cost little more than a copy."""
+        places = self.keys.searchsorted(few.keys)
+        is_new = self.keys.take(places, mode="clip") != few.keys
+        new, shared = few.take(is_new), few.take(~is_new)
+        keys, first_minute, sums = (
+            np.insert(ours.astype(kind, copy=False), places[is_new], theirs, axis=0)
+            for ours, theirs, kind in zip(
+                vars(self).values(), vars(new).values(), (np.int64, np.int64, float), strict=True
+            )
+        )
+        rows = (places + is_new.cumsum())[~is_new]
+        first_minute[rows] = np.minimum(first_minute[rows], shared.first_minute)
+        sums[rows] = how(sums[rows], shared.sums)
+        return Totals(keys, first_minute, sums)
 
     def days_later(self, days: int) -> "Totals":
         minutes = days * MINUTES_PER_DAY

@@ -28,6 +28,8 @@ COUNTER_FILE = "counter.safetensors"
 RANKER_FILE = "ranker.json"
 CARD_FILE = "README.md"
 
+_STAMP_KEY = b"bigfair_model"
+
 
 class ModelRecord(Document):
     NEWEST_FORMAT = 3
@@ -44,6 +46,7 @@ class ModelRecord(Document):
     signals: list[str] = []  # the names of the counted ones that it reads; formats 1 and 2 lack it
     cold_threshold: int = 5
     digests: dict[str, str] = {}  # of the files that have no checksums of their own
+    stamp: str | None = None  # what its tables carry, to tell them from another export's
 
     @property
     def has_ranker(self) -> bool:
@@ -112,12 +115,17 @@ class ModelFolder:
             return None
         return StoredRanker.model_validate_json(self.file(RANKER_FILE).read())
 
-    def read(self, name: str) -> pa.Table:
+    def read(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        """Those of the columns that it has."""
         try:
             with (self.location / name).open() as file:
-                return pq.ParquetFile(file, page_checksum_verification=True).read()
+                table = pq.ParquetFile(file, page_checksum_verification=True).read(columns)
         except (OSError, pa.ArrowException) as error:
             raise unreadable(self.location / name, error) from error
+        stamp = (table.schema.metadata or {}).get(_STAMP_KEY)
+        if stamp and stamp.decode() != (self.record.stamp or self.record.identity):
+            raise unreadable(self.location / name, "it belongs to another export")
+        return table
 
     def can_read(self, name: str) -> bool:
         try:
@@ -127,6 +135,7 @@ class ModelFolder:
         return True
 
     def write(self, name: str, table: pa.Table) -> None:
+        table = table.replace_schema_metadata({_STAMP_KEY: self.record.identity})
         with (self.location / name).writer() as file:
             pq.write_table(
                 table, file, row_group_size=16_384, use_dictionary=False, write_page_checksum=True

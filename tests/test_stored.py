@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from bigfair.core.hashing import key_of, keys_of
-from bigfair.serve.http.app import open_log
-from bigfair.serve.state.replica import Replica
-from bigfair.serve.state.watcher import first_model
+from bigfair.serve.http.app import open_replica
+from bigfair.serve.http.settings import ServiceSettings
 from bigfair.signals.live.observations import Observations
 from bigfair.signals.live.recent import RecentReports
 from bigfair.signals.live.tallies import cell_of
@@ -125,7 +124,9 @@ def test_a_stored_model_recommends_what_it_did(stored):
 @pytest.mark.parametrize("stored", [2], indirect=True)
 def test_a_stored_service_goes_on_with_its_counts_and_articles(stored):
     served = stored / "served"
-    replica = Replica(open_log(str(served / "state.db")), first_model(str(served / "production")))
+    replica = open_replica(
+        ServiceSettings(model=str(served / "production"), state=str(served / "state.db"))
+    )
     recommender, expected = (
         replica.model.recommender,
         json.loads((served / "scores.json").read_text()),
@@ -140,7 +141,9 @@ def test_a_stored_service_goes_on_with_its_counts_and_articles(stored):
 @pytest.mark.parametrize("stored", [3], indirect=True)
 def test_a_stored_service_goes_on_with_its_pages_contexts_and_visits(stored):
     served = stored / "served"
-    replica = Replica(open_log(str(served / "state.db")), first_model(str(served / "production")))
+    replica = open_replica(
+        ServiceSettings(model=str(served / "production"), state=str(served / "state.db"))
+    )
     expected = json.loads((served / "scores.json").read_text())
     asked = {
         "user_id": "U1",

@@ -91,7 +91,7 @@ def _record(
     run: Run, step: int, dataset: Dataset, copies: dict[str, bytes], cold_threshold: int | None
 ) -> ModelRecord:
     manifest = dataset.manifest
-    return ModelRecord(
+    record = ModelRecord(
         source={
             "checkpoint": step,
             "weights": digest_of(run.weights(step).read()),
@@ -109,6 +109,7 @@ def _record(
         cold_threshold=manifest.cold_threshold if cold_threshold is None else cold_threshold,
         digests={path: digest_of(content) for path, content in copies.items()},
     )
+    return record.model_copy(update={"stamp": record.identity})
 
 
 def _copies(run: Run, step: int) -> dict[str, bytes]:
@@ -158,6 +159,7 @@ def _tables(folder: ModelFolder, dataset: Dataset, news: pa.Table) -> dict[str, 
         .append_column("vector", pa.chunked_array(vectors))
         .append_column("published", pc.coalesce(news["published"], seen))
         .append_column("is_dated", pc.is_valid(news["published"]))
+        .append_column("abstract", news["abstract"])
     )
     tables = {
         NEWS_FILE: news.filter(pc.is_valid(news["title"])),

@@ -1,7 +1,9 @@
 """One worker: its replica, the chores that run beside its requests, and its FastAPI application."""
 
 import gc
+import sys
 import threading
+import time
 import traceback
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -22,9 +24,11 @@ from bigfair.model.registry import load_plugins
 from bigfair.serve.http.guard import Guard, refusal
 from bigfair.serve.http.messages import Refusal
 from bigfair.serve.http.metrics import Metrics
+from bigfair.serve.http.news_routes import NewsRoutes
 from bigfair.serve.http.routes import Routes
 from bigfair.serve.http.settings import ServiceSettings, token
 from bigfair.serve.state.log import Log, StateAway
+from bigfair.serve.state.prepared import Prepared
 from bigfair.serve.state.redis_log import RedisLog
 from bigfair.serve.state.replica import Replica
 from bigfair.serve.state.sqlite_log import SqliteLog
@@ -32,7 +36,8 @@ from bigfair.serve.state.watcher import ModelWatcher, first_model
 
 Chores = dict[Callable[[], None], float]  # and the seconds between two turns of each
 
-_SECONDS_FOR_A_CHORE_TO_END = 5
+_SECONDS_FOR_CHORES_TO_END = 1
+_SECONDS_OF_A_THREADS_TURN = 0.0002
 
 
 def open_log(state: str) -> Log:
@@ -47,9 +52,9 @@ def open_log(state: str) -> Log:
 def open_replica(settings: ServiceSettings) -> Replica:
     limit_threads(settings.workers)
     load_plugins(settings.plugins)
-    model = first_model(settings.model)
     try:
-        return Replica(open_log(settings.state), model)
+        (log := open_log(settings.state)).head()
+        return Replica(log, first_model(settings.model, log))
     except StateAway as error:
         # Without its state it would show articles that were withdrawn.
         raise InputError(f"{error}.\nCheck --state, and that its server runs.") from error
@@ -61,16 +66,29 @@ def build_app(settings: ServiceSettings, more_chores: Chores | None = None) -> F
         note(f"Popularity is that of {as_of:%Y-%m-%d %H:%M} UTC, until /events gets fresh views.")
     watcher = ModelWatcher(settings.model, replica)
     metrics = Metrics(replica, watcher)
-    chores = {replica.follow: 0.05, replica.save_snapshot_if_due: 1.0, watcher.look: 1.0}
+    prepared = Prepared(replica)
+    replica.try_writing()
+    chores = {
+        replica.follow: 0.03,
+        replica.apply_edits: 0.02,
+        prepared.keep_up: 0.02,
+        replica.try_writing: 0.5,
+        replica.save_snapshot_if_due: 1.0,
+        watcher.look: 1.0,
+    }
     app = FastAPI(
         title="bigfair",
         version=__version__,
         docs_url=None,  # Those pages load their scripts from another host.
         redoc_url=None,
         lifespan=partial(_doing, chores | (more_chores or {})),
-        responses={"4XX": {"model": Refusal, "description": "Refused, and why."}},
+        responses={
+            "4XX": {"model": Refusal, "description": "Refused, and why."},
+            503: {"model": Refusal, "description": "It is busy, or its store is away."},
+        },
     )
-    Routes(settings, replica, watcher, metrics).add_to(app.router)
+    Routes(settings, replica, prepared, watcher, metrics).add_to(app.router)
+    NewsRoutes(replica, prepared).add_to(app.router)
     for kind in (HTTPException, RequestValidationError, InputError, StateAway):
         app.add_exception_handler(kind, _refuse)
     app.add_middleware(Guard, token=token(), latency=metrics.latency)
@@ -79,6 +97,8 @@ def build_app(settings: ServiceSettings, more_chores: Chores | None = None) -> F
         app.openapi()["components"]["securitySchemes"] = {
             "token": {"type": "http", "scheme": "bearer"}
         }
+    # A request gives up the interpreter at every operator, and must soon get it back from a chore.
+    sys.setswitchinterval(_SECONDS_OF_A_THREADS_TURN)
     gc.freeze()  # A full collection over all of torch's objects would stall requests for 0.2 s.
     return app
 
@@ -99,8 +119,9 @@ async def _doing(chores: Chores, _app: FastAPI) -> AsyncIterator[None]:
         thread.start()
     yield
     stopping.set()
+    deadline = time.monotonic() + _SECONDS_FOR_CHORES_TO_END
     for thread in threads:
-        thread.join(_SECONDS_FOR_A_CHORE_TO_END)
+        thread.join(deadline - time.monotonic())
 
 
 async def _refuse(request: Request, error: Exception) -> JSONResponse:

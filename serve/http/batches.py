@@ -5,39 +5,47 @@ busier the service is, the less each request costs.
 """
 
 import asyncio
-from collections import defaultdict
-from datetime import datetime
+from collections import deque
+from typing import NamedTuple
 
+from bigfair.serve.ranking.arguments import microseconds_now
 from bigfair.serve.ranking.choice import Request
 from bigfair.serve.ranking.lists import Ranking
-from bigfair.serve.state.replica import Replica
+from bigfair.serve.state.prepared import Ready
 
-_Waiting = list[tuple[Request, asyncio.Future[Ranking]]]
+_AT_ONCE = 32  # Between two batches the loop takes in new requests, or refuses them.
+
+
+class _Waiting(NamedTuple):
+    request: Request
+    ready: Ready
+    answer: asyncio.Future[Ranking]
 
 
 class Batches:
-    def __init__(self, replica: Replica) -> None:
-        self._replica = replica
-        self._waiting: dict[datetime | None, _Waiting] = defaultdict(list)
+    def __init__(self) -> None:
+        self._waiting: deque[_Waiting] = deque()
 
-    def rank(self, request: Request, time: datetime | None) -> asyncio.Future[Ranking]:
+    def rank(self, request: Request, ready: Ready) -> asyncio.Future[Ranking]:
         loop = asyncio.get_running_loop()
         if not self._waiting:
-            loop.call_soon(self._rank_all)
-        self._waiting[time].append((request, answer := loop.create_future()))
+            loop.call_soon(self._rank_some)
+        self._waiting.append(_Waiting(request, ready, answer := loop.create_future()))
         return answer
 
-    def _rank_all(self) -> None:
-        while self._waiting:
-            time, waiting = self._waiting.popitem()
-            self._answer([each for each in waiting if not each[1].cancelled()], time)
-
-    def _answer(self, waiting: _Waiting, time: datetime | None) -> None:
+    def _rank_some(self) -> None:
+        ready, batch = self._waiting[0].ready, list[_Waiting]()
+        while self._waiting and self._waiting[0].ready is ready and len(batch) < _AT_ONCE:
+            batch.append(self._waiting.popleft())
+        if self._waiting:
+            asyncio.get_running_loop().call_soon(self._rank_some)
+        batch = [each for each in batch if not each.answer.cancelled()]
         try:
-            rankings = self._replica.model.recommender.rank([each for each, _ in waiting], time)
+            requests = [each.request for each in batch]
+            rankings = ready.model.recommender.rank(requests, ready.lister, microseconds_now())
         except Exception as error:  # or they would wait for ever
-            for _, answer in waiting:
-                answer.set_exception(error)
+            for each in batch:
+                each.answer.set_exception(error)
             return
-        for (_, answer), ranking in zip(waiting, rankings, strict=True):
-            answer.set_result(ranking)
+        for each, ranking in zip(batch, rankings, strict=True):
+            each.answer.set_result(ranking)

@@ -1,17 +1,20 @@
-"""What every request passes first: the token, the limit on its size, and the stopwatch."""
+"""What every request passes first: the token, the limits on its size and on the queue, and the stopwatch."""
 
 import hmac
 import time
+from collections import Counter
 
 from prometheus_client import Histogram
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bigfair.serve.http.messages import MOST_BODY_BYTES
 from bigfair.serve.http.settings import TOKEN_VARIABLE
 
+MOST_WAITING = 128  # for each route and method, in each worker
+
+_BUSY = f"{MOST_WAITING} such requests are waiting already. Send it again later."
 _TOO_LARGE = f"the body is over the limit of {MOST_BODY_BYTES:,} bytes. Send it in parts."
 
 
@@ -25,6 +28,7 @@ class Guard:
         self._app = app
         self._token = token
         self._latency = latency
+        self._waiting: Counter[tuple[str, str]] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -38,11 +42,38 @@ class Guard:
             await send(message)
 
         try:
-            await (self._refusal_of(scope) or self._app)(scope, _limited(receive), noting_status)
+            await (self._refusal_of(scope) or self._admit)(scope, receive, noting_status)
         finally:
             # The route's pattern and not its path, so that callers cannot make up new series.
             route = getattr(scope.get("route"), "path_format", "other")
             self._latency.labels(route, status).observe(time.perf_counter() - started)
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A request joins its queue once its body is here, so a slow sender takes nobody's place."""
+        body = bytearray()
+        while True:
+            if (message := await receive())["type"] == "http.disconnect":
+                return None
+            body += message.get("body", b"")
+            if len(body) > MOST_BODY_BYTES:  # One that comes in chunks states no length.
+                return await refusal(413, _TOO_LARGE)(scope, receive, send)
+            if not message.get("more_body"):
+                break
+        queue = scope["method"], scope["path"][1:].partition("/")[0]
+        if self._waiting[queue] >= MOST_WAITING:
+            return await refusal(503, _BUSY, {"Retry-After": "1"})(scope, receive, send)
+        whole = [{"type": "http.request", "body": bytes(body)}]
+
+        async def receiving() -> Message:
+            return whole.pop() if whole else await receive()
+
+        self._waiting[queue] += 1
+        try:
+            await self._app(scope, receiving, send)
+        finally:
+            self._waiting[queue] -= 1
+            if not self._waiting[queue]:
+                del self._waiting[queue]
 
     def _refusal_of(self, scope: Scope) -> JSONResponse | None:
         headers = Headers(scope=scope)
@@ -54,18 +85,3 @@ class Guard:
         if int(headers.get("content-length", 0)) > MOST_BODY_BYTES:
             return refusal(413, _TOO_LARGE)
         return None
-
-
-def _limited(receive: Receive) -> Receive:
-    """A body that comes in chunks states no length."""
-    received = 0
-
-    async def counting() -> Message:
-        nonlocal received
-        message = await receive()
-        received += len(message.get("body", b""))
-        if received > MOST_BODY_BYTES:
-            raise HTTPException(413, _TOO_LARGE)
-        return message
-
-    return counting

@@ -12,8 +12,11 @@ from pydantic import (
     StrictFloat,
     StrictInt,
     StringConstraints,
+    WithJsonSchema,
 )
 
+from bigfair.inputs.times import parse_time
+from bigfair.serve.ranking.arguments import microseconds_of, time_at
 from bigfair.signals.totals import MOST_SEGMENTS
 
 MOST_BODY_BYTES = 4 * 2**20
@@ -22,17 +25,27 @@ MOST_EVENTS = 10_000
 MOST_NEWS = 1_000
 LONGEST_ID = 256
 
+_NO_TIME = "this is no ISO time, nor epoch seconds or milliseconds. Write 2024-03-05T14:30:00Z"
+_EARLIEST, _LATEST = microseconds_of("1900-01-01"), microseconds_of("2201-01-01")
+_TIME_SCHEMA = WithJsonSchema(
+    {"anyOf": [{"type": "string", "format": "date-time"}, {"type": "number"}]}
+)
 
-def _from_iso_text(value: object) -> datetime:
-    if not isinstance(value, str):
-        raise ValueError("a time is ISO text, as in 2024-03-05T14:30:00Z")
-    try:
-        moment = datetime.fromisoformat(value)
-    except ValueError:
-        raise ValueError("this is no ISO time. Write one as 2024-03-05T14:30:00Z") from None
-    if not 1900 <= moment.year <= 2200:
+
+def _microseconds(value: object) -> int:
+    """As the ETL reads a time unasked. An unset clock's 0 is read too, and later left out."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError(_NO_TIME)
+    text = f"{value:f}" if isinstance(value, float) else str(value).strip()
+    if (microseconds := 0 if value in (0, "0") else parse_time(text[:100])) is None:
+        raise ValueError(_NO_TIME)
+    return microseconds
+
+
+def _moment(value: object) -> datetime:
+    if not _EARLIEST <= (microseconds := _microseconds(value)) < _LATEST:
         raise ValueError("the year must lie between 1900 and 2200")
-    return moment
+    return time_at(microseconds)
 
 
 Name = Annotated[str, StringConstraints(max_length=LONGEST_ID)]
@@ -43,7 +56,10 @@ Id = (
 Ids = Annotated[list[Id], Field(max_length=MOST_IDS, fail_fast=True)]
 Names = Annotated[list[Name], Field(max_length=MOST_IDS, fail_fast=True)]
 OptionalId = Id | Literal[""] | None
-Time = Annotated[datetime, BeforeValidator(_from_iso_text)]
+Time = Annotated[datetime, BeforeValidator(_moment), _TIME_SCHEMA]
+AnyTime = Annotated[int, BeforeValidator(_microseconds), _TIME_SCHEMA]
+Title = Annotated[str, StringConstraints(max_length=1_000)]
+Abstract = Annotated[str, StringConstraints(max_length=10_000)]
 Context = Annotated[
     dict[Name, Name | StrictBool | StrictInt | StrictFloat | None],
     Field(max_length=MOST_SEGMENTS, description="Segments' values, as in the log."),
@@ -94,7 +110,7 @@ class Answer(BaseModel):
 
 class View(_Body):
     news_id: Id
-    time: Time
+    time: AnyTime
     clicked: bool
     user_id: OptionalId = None
     impression_id: OptionalId = None
@@ -114,14 +130,37 @@ class Counted(BaseModel):
 
 class Story(_Body):
     news_id: Id
-    title: str = Field(max_length=1_000)
-    abstract: Annotated[str, StringConstraints(max_length=10_000)] | None = None
+    title: Title
+    abstract: Abstract | None = None
     category: Name | None = None
     published: Time | None = None
 
 
 class Stories(_Body):
     news: list[Story] = Field(max_length=MOST_NEWS, fail_fast=True)
+
+
+class Patch(_Body):
+    """Only the fields that are given change. Null clears one."""
+
+    title: Title = ""
+    abstract: Abstract | None = None
+    category: Name | None = None
+    published: Time | None = None
+    blocked: StrictBool | None = False
+    pin: int | None = Field(None, ge=1, le=MOST_IDS, strict=True, description="A place, from 1.")
+    pin_until: Time | None = Field(None, description="By default until `pin` is cleared.")
+
+
+class Article(BaseModel):
+    news_id: str
+    title: str
+    abstract: str | None
+    category: str | None
+    published: datetime | None
+    blocked: bool = False
+    pin: int | None = None
+    pin_until: datetime | None = None
 
 
 class Added(BaseModel):

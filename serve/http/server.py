@@ -4,21 +4,23 @@ import ipaddress
 import os
 import signal
 import socket
-import sys
 import tempfile
+import time
 from functools import partial
 
 import uvicorn
 from fastapi import FastAPI
-from uvicorn.config import STARTUP_FAILURE
 from uvicorn.supervisors import Multiprocess
 
-from bigfair.core.console import note, say_error, warn
+from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.termination import noting_termination
+from bigfair.serve.http.connections import SECONDS_TO_KEEP_ALIVE, Connection, allow_many_connections
 from bigfair.serve.http.settings import TOKEN_VARIABLE, ServiceSettings, token
 
-_SECONDS_TO_FINISH_REQUESTS = 20
+_SECONDS_TO_FINISH_REQUESTS = 6  # `docker stop` gives 10 in all.
+_BACKLOG = 2_048
+_SECONDS_BETWEEN_STARTS = 2
 _SECONDS_FOR_A_SIGN_OF_LIFE = 60  # Importing torch on a busy machine can take a worker that long.
 
 
@@ -50,10 +52,14 @@ def _refuse_unless_allowed(host: str, allow_no_token: bool) -> None:
 
 
 def run_service(settings: ServiceSettings, bound: socket.socket) -> None:
-    from bigfair.serve.http.app import build_app, open_replica
+    from bigfair.serve.http.app import build_app, open_log, open_replica
 
+    allow_many_connections()
     configure = partial(
         uvicorn.Config,
+        http=Connection,
+        loop="asyncio",  # uvloop accepts one connection a turn, and so would hide the queue.
+        timeout_keep_alive=SECONDS_TO_KEEP_ALIVE,
         access_log=False,
         log_level="warning",
         proxy_headers=False,
@@ -75,6 +81,12 @@ def run_service(settings: ServiceSettings, bound: socket.socket) -> None:
             timeout_worker_healthcheck=_SECONDS_FOR_A_SIGN_OF_LIFE,
         )
         _supervise(config, settings, bound)
+    try:
+        open_log(settings.state).finish()
+    except BigfairError as error:
+        raise BigfairError(
+            f"the latest writes are still in the state's -wal file, so keep the two together: {error}"
+        ) from error
     note("Stopped. All that was acknowledged is stored.")
 
 
@@ -84,10 +96,7 @@ def _supervise(config: uvicorn.Config, settings: ServiceSettings, bound: socket.
     with tempfile.TemporaryDirectory(prefix="bigfair-metrics-") as folder:
         os.environ[SHARED_FOLDER_VARIABLE] = folder
         _announce(settings, bound)
-        supervisor = Multiprocess(config, [bound])
-        supervisor.run()
-    if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
-        raise BigfairError("a worker could not start, for the cause above.")
+        Multiprocess(config, [bound]).run()
 
 
 def _worker_app(settings: ServiceSettings, supervisor: int) -> FastAPI:
@@ -98,15 +107,19 @@ def _worker_app(settings: ServiceSettings, supervisor: int) -> FastAPI:
         if os.getppid() != supervisor:
             signal.raise_signal(signal.SIGTERM)
 
-    try:
-        return build_app(settings, {stop_if_orphaned: 0.2})
-    except BigfairError as error:
-        say_error(str(error))
-        sys.exit(STARTUP_FAILURE)
+    told = None
+    while True:  # If it gave up, uvicorn would stop the other workers, which may be answering.
+        try:
+            return build_app(settings, {stop_if_orphaned: 0.2})
+        except BigfairError as error:
+            if str(error) != told:
+                warn(f"a worker cannot start yet, and keeps trying: {(told := str(error))}")
+        time.sleep(_SECONDS_BETWEEN_STARTS)
+        stop_if_orphaned()
 
 
 def _announce(settings: ServiceSettings, bound: socket.socket) -> None:
-    bound.listen()
+    bound.listen(_BACKLOG)
     host, port = bound.getsockname()[:2]
     state = "on its server" if "://" in settings.state else f"in {settings.state}"
     address = f"[{host}]" if ":" in host else host

@@ -1,5 +1,6 @@
 """The articles that a loaded model knows, with their vectors."""
 
+import copy
 import itertools
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -12,6 +13,7 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from bigfair.core.errors import unreadable
 from bigfair.core.forks import lazy
 from bigfair.core.hashing import keys_of
 from bigfair.core.histories import HISTORY_LIMIT
@@ -19,10 +21,12 @@ from bigfair.core.ragged import Array
 from bigfair.ranker.columns import numbers_of
 from bigfair.ranker.pool import Shelf, has_title
 from bigfair.serve.ranking.arguments import microseconds_now, microseconds_of, time_at
-from bigfair.serve.ranking.encoders import Encoders
+from bigfair.serve.ranking.encoders import ReaderEncoder
 from bigfair.signals.facts import lengths_of
 from bigfair.store.model import NEWS_FILE, UNTITLED_FILE, ModelFolder
 from bigfair.store.tables import TIME, conformed
+
+_MOST_EMPTY_SHARE = 0.25  # of the rows. Past that, the rest are copied once.
 
 
 class Article(NamedTuple):
@@ -32,17 +36,25 @@ class Article(NamedTuple):
     published: datetime | None  # or else when it was first shown, or added
 
 
+class Pin(NamedTuple):
+    news_id: str
+    place: int  # from 1
+    until: float  # in microseconds, and perhaps infinite
+
+
 class Columns(NamedTuple):
     """Each has a row for each article."""
 
-    ids: Array
-    titles: Array  # None for an id that the logs named, but that has no article
+    ids: Array  # None in a row whose article was removed, or has a later row
+    titles: Array  # None also for an id that the logs named, but that has no article
     categories: Array
     published: Array  # in microseconds since 1970, as floats; NaN if not known
-    embargo: Array  # `published` where the publisher gave it, and else minus infinity
+    is_dated: Array  # whether the publisher gave that time
+    available_from: Array  # infinite for what is never offered unasked
     keys: Array
-    vectors: Array
+    lengths: Array  # of the vectors
     per_news: Array
+    vectors: Array
 
     @classmethod
     def of(
@@ -50,38 +62,75 @@ class Columns(NamedTuple):
         ids: Sequence[str],
         titles: Sequence[str | None],
         categories: Sequence[str | None],
-        published: Sequence[int | None],
+        published: Sequence[int | None] | Array,
         is_dated: Sequence[bool] | Array,
         vectors: Array,
-        encoders: Encoders,
+        encoder: ReaderEncoder,
     ) -> "Columns":
         times = np.array(published, float)
+        is_dated = np.logical_and(is_dated, ~np.isnan(times))
+        embargo = np.where(is_dated, times, -np.inf)
         return cls(
             ids=np.array(ids, object),
             titles=np.array(titles, object),
             categories=np.array(categories, object),
             published=times,
-            embargo=np.where(np.logical_and(is_dated, ~np.isnan(times)), times, -np.inf),
+            is_dated=is_dated,
+            available_from=np.where(has_title(titles), embargo, np.inf),
             keys=keys_of(ids),
+            lengths=lengths_of(vectors),
+            per_news=encoder.per_news(vectors),
             vectors=vectors,
-            per_news=encoders.reader.per_news(vectors),
         )
+
+
+class _Vectors:
+    """Rows are only ever appended, so a catalogue can share them with the next."""
+
+    def __init__(self, array: Array, used: int) -> None:
+        self.array, self._used = array, used
+
+    @classmethod
+    def with_room(cls, blocks: Sequence[Array]) -> "_Vectors":
+        """The spare rows take no memory until they are written."""
+        used = sum(map(len, blocks))
+        array = np.empty((2 * used, blocks[0].shape[1]), np.float32)
+        np.concatenate(blocks, out=array[:used])
+        return cls(array, used)
+
+    def followed_by(self, rows: int, more: Array) -> "_Vectors":
+        """Its first `rows`, and then `more`."""
+        if not len(more):
+            return self
+        if rows != self._used or rows + len(more) > len(self.array):
+            return _Vectors.with_room([self.array[:rows], more])
+        self._used += len(more)
+        self.array[rows : self._used] = more
+        return self
 
 
 class Catalogue:
     """It never changes, so a request in one thread is safe from an update in another."""
 
-    def __init__(self, columns: Columns) -> None:
+    def __init__(
+        self, columns: Columns, rows: dict[str, int] | None = None, shared: _Vectors | None = None
+    ) -> None:
         self.columns = columns
         self.vectors: Tensor = torch.from_numpy(columns.vectors)
         self.has_article: Array = pd.notna(columns.titles)
-        self._rows = {news_id: row for row, news_id in enumerate(columns.ids)}
+        self.is_blocked: Array | None = None
+        self.pins: Sequence[Pin] = ()
+        self._rows = rows or {
+            news_id: row for row, news_id in enumerate(columns.ids) if news_id is not None
+        }
+        self._shared = shared or _Vectors(columns.vectors, len(columns.vectors))
         self._category_codes, self._category_names = pd.factorize(columns.categories)
         self._numbered: tuple[Sequence[str], Array] | None = None
 
     @classmethod
-    def read(cls, folder: ModelFolder, encoders: Encoders) -> "Catalogue":
-        tables = map(folder.read, (NEWS_FILE, UNTITLED_FILE))
+    def read(cls, folder: ModelFolder, encoder: ReaderEncoder) -> "Catalogue":
+        wanted = ["news_id", "title", "category", "vector", "published", "is_dated"]
+        tables = [folder.read(name, wanted) for name in (NEWS_FILE, UNTITLED_FILE)]
         news = pa.concat_tables(tables, promote_options="default")
         values = [chunk.to_numpy() for chunk in pc.list_flatten(news["vector"]).chunks]
         published = conformed(news, pa.schema({"published": TIME}))[0].cast("int64").to_pylist()
@@ -91,16 +140,19 @@ class Catalogue:
             day = folder.record.popularity_day
             end = microseconds_of(str(day)) if day else microseconds_now()
             is_dated = np.array(published, float) >= end
+        if sum(map(len, values)) != len(news) * (size := encoder.size):
+            raise unreadable(folder.location / NEWS_FILE, "it belongs to another export")
+        shared = _Vectors.with_room([each.reshape(-1, size) for each in values])
         columns = Columns.of(
             ids=news["news_id"].to_pylist(),
             titles=news["title"].to_pylist(),
             categories=news["category"].to_pylist(),
             published=published,
             is_dated=is_dated,
-            vectors=np.concatenate(values).reshape(len(news), -1),
-            encoders=encoders,
+            vectors=shared.array[: len(news)],
+            encoder=encoder,
         )
-        return cls(columns)
+        return cls(columns, shared=shared)
 
     def __contains__(self, news_id: str) -> bool:
         return news_id in self._rows and bool(self.has_article[self._rows[news_id]])
@@ -112,21 +164,34 @@ class Catalogue:
         published = None if np.isnan(when := columns.published[row]) else time_at(int(when))
         return Article(news_id, columns.titles[row], columns.categories[row], published)
 
-    def with_news(self, news: Columns) -> "Catalogue":
-        """An id that is here already keeps its row, with the new values."""
-        rows = self.find(news.ids)
-        joined = [
-            np.concatenate([ours, theirs[rows < 0]])
-            for ours, theirs in zip(self.columns, news, strict=True)
-        ]
-        for ours, theirs in zip(joined, news, strict=True):
-            ours[rows[rows >= 0]] = theirs[rows >= 0]
-        return Catalogue(Columns(*joined))
-
-    def without(self, ids: Iterable[str]) -> "Catalogue":
-        if not len(rows := self.known_rows(ids)):
+    def changed(self, removed: Iterable[str], news: Columns | None = None) -> "Catalogue":
+        """`news` get the last rows, also where their ids are here already. No vector is copied."""
+        news = news or Columns(*(column[:0] for column in self.columns))
+        gone, count = self.known_rows([*removed, *news.ids]), len(self.vectors)
+        if not len(gone) and not len(news.ids):
             return self
-        return Catalogue(Columns(*(np.delete(column, rows, axis=0) for column in self.columns)))
+        rows, total = self._rows.copy(), count + len(news.ids)
+        for news_id in self.columns.ids[gone]:
+            rows.pop(news_id, None)
+        rows.update(zip(news.ids, range(count, total), strict=True))
+        shared = self._shared.followed_by(count, news.vectors)
+        small = map(np.concatenate, zip(self.columns[:-1], news[:-1], strict=True))
+        columns = Columns._make([*small, shared.array[:total]])
+        columns.ids[gone] = columns.titles[gone] = None
+        columns.keys[gone], columns.available_from[gone] = -1, np.inf
+        if total - len(rows) > _MOST_EMPTY_SHARE * total:
+            kept = pd.notna(columns.ids)
+            return Catalogue(Columns(*(column[kept] for column in columns)))
+        return Catalogue(columns, rows, shared)
+
+    def with_rules(self, blocked: Iterable[str], pins: Sequence[Pin]) -> "Catalogue":
+        """Of two pins on one place, the later holds it."""
+        ruled, rows = copy.copy(self), self.known_rows(blocked)
+        ruled.is_blocked, ruled.pins = None, [pin for pin in pins if pin.news_id in self]
+        if len(rows):
+            ruled.is_blocked = np.zeros(len(self.vectors), bool)
+            ruled.is_blocked[rows] = True
+        return ruled
 
     def find(self, ids: Iterable[str]) -> Array:
         """Each id's row, or -1."""
@@ -142,18 +207,12 @@ class Catalogue:
         return known
 
     @lazy
-    def lengths(self) -> Array:
-        return lengths_of(self.columns.vectors)
-
-    @lazy
     def shelf(self) -> Shelf:
-        columns = self.columns
-        available_from = np.where(has_title(columns.titles), columns.embargo, np.inf)
-        return Shelf(columns.keys, columns.published, available_from)
+        return Shelf(self.columns.keys, self.columns.published, self.columns.available_from)
 
     def is_dated(self, news_id: str) -> bool:
         """Whether its publisher gave its time."""
-        return news_id in self and bool(np.isfinite(self.columns.embargo[self._rows[news_id]]))
+        return news_id in self and bool(self.columns.is_dated[self._rows[news_id]])
 
     def category_numbers(self, known: Sequence[str]) -> Array:
         """Each article's place among the known categories, or NaN."""
@@ -166,6 +225,9 @@ class Catalogue:
         rows = self.find(ids)
         known: Array = rows[rows >= 0]
         return known
+
+    def unknown(self, ids: Iterable[str]) -> set[str]:
+        return {news_id for news_id in ids if news_id not in self._rows}
 
     def fed(self, history: Sequence[str]) -> tuple[Array, list[str]]:
         """As in training, the rows of the latest 50 clicks less those with no article, and those."""

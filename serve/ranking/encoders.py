@@ -87,12 +87,23 @@ class Encoders:
             use_kernels_for(self._device, encoder)
         use_kernels_for(torch.device("cpu"), network.user)
         self.size = network.news.size
-        self._reads_abstracts = architecture.reads_abstracts
+        # Equal for two exports that give every article the same vector.
+        self.identity = f"{record.source['weights']}{record.digests.get(FROZEN_FILE, '')}"
+        self.reads_abstracts = architecture.reads_abstracts
         self._tokenizer = read_tokenizer(folder.file(TOKENIZER_FILE))
         self._categories, users = (
             IdMap.read(location, record.maps.get(name)) for name in ("categories", "users")
         )
         self.reader = ReaderEncoder(Scorer(network.user, network.popularity), users, self.size)
+
+    def text_read(self, title: str, category: str | None, abstract: str | None) -> bytes:
+        """All that an article's vector depends on."""
+        read = [
+            title,
+            category if self._categories else "",
+            abstract if self.reads_abstracts else "",
+        ]
+        return "\0".join(each or "" for each in read).encode(errors="replace")
 
     def news(self, titles: Texts, categories: Texts, abstracts: Texts) -> Tensor:
         """[titles, size]"""
@@ -108,7 +119,7 @@ class Encoders:
 
     def _tokenized(self, titles: Texts, categories: Texts, abstracts: Texts) -> Titles:
         texts = even_spaces(_column(titles)).to_pylist()
-        if self._reads_abstracts:
+        if self.reads_abstracts:
             more = even_spaces(_column(abstracts)).to_pylist()
             lists = ids_with_abstracts(self._tokenizer, texts, more)
         else:

@@ -13,7 +13,7 @@ from bigfair.serve.ranking.arguments import (
     is_missing,
     microseconds_of,
 )
-from bigfair.signals.live.observations import Event
+from bigfair.signals.live.events import Event
 
 Events = Iterable[Mapping[str, Any]]
 Value = TypeVar("Value")

@@ -1,6 +1,7 @@
 """One request's work: which articles may be shown, what each scores, and the best of them."""
 
 import itertools
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import partial
@@ -27,6 +28,7 @@ from bigfair.serve.ranking.variety import (
     with_chance_for,
     with_turn_for,
 )
+from bigfair.signals.live.table import NO_VISIT
 from bigfair.signals.totals import MICROSECONDS_PER_MINUTE
 
 _AT_ONCE = 32
@@ -81,6 +83,12 @@ class Lister:
         pieces = (requests[first : first + _AT_ONCE] for first in range(0, len(requests), _AT_ONCE))
         return [ranking for some in pieces for ranking in self._rank_some(some, now)]
 
+    def warm_up(self, now: int) -> None:
+        """Do now what all requests share, so that the first does not wait for it."""
+        nobody = Reader([], None, NO_VISIT, None, {})
+        self.catalogue.shelf.find(np.zeros(0, np.int64))
+        self.rank([(nobody, Choice.of(None, top=1))], now)
+
     @torch.inference_mode()
     def score(self, reader: Reader, candidates: list[str], now: int) -> tuple[Array, list[str]]:
         """Also the clicks that were left out."""
@@ -113,6 +121,8 @@ class Lister:
                     offer = self._offers.toward(own, article, offer, now)
                 best = self._varied(offer, _best(offer.scores, _places_to_fill(choice)), choice)
                 best = with_chance_for(partial(self._new_stories, offer, now), best, choice.explore)
+                pinned = self._pinned(choice, partial(np.intersect1d, offer.rows), now)
+                best = _with_pins(offer, best, pinned, choice.top)
             ranking = self._ranking(offer, best, choice)
             ranking.unknown = list(
                 dict.fromkeys(own.unknown_clicks[0] + unknown[n] + unknown_article)
@@ -127,12 +137,15 @@ class Lister:
         passing, wanted = self._filter(reader, choice, now), _places_to_fill(choice)
         read = self.catalogue.known_rows(_read_by(reader, choice))
         size = len(self.catalogue.vectors) if wanted is None else wanted + _SPARE
+        pinned = self._pinned(choice, passing, now)
         while True:
             if article is None:
-                offer = self._offers.of_front_page(asked, passing, size, now)
+                offer = self._offers.of_front_page(asked, passing, size, now, list(pinned))
             else:
                 offer = self._offers.of_related(asked, article, passing, size, now)
             stories = Stories(self.catalogue.columns, read, model.merges_near_copies)
+            for row in pinned:
+                stories.admit(row)
             distinct = (p for p in _best_first(offer.scores, size) if stories.admit(offer.rows[p]))
             best = np.fromiter(itertools.islice(distinct, wanted), np.int64)
             if len(best) == wanted or len(offer.rows) < size or wanted is None:
@@ -147,7 +160,22 @@ class Lister:
         if model.pool_ranker and article is None:
             lot = key_of(f"{reader.user_id} {reader.history[-1:]} {now // MICROSECONDS_PER_MINUTE}")
             best = with_turn_for(partial(new_stories, UNSEEN), best, lot)
-        return offer, with_chance_for(new_stories, best, choice.explore)
+        best = with_chance_for(new_stories, best, choice.explore)
+        return offer, _with_pins(offer, best, pinned, choice.top)
+
+    def _pinned(self, choice: Choice, passing: Filter, now: int) -> dict[int, int]:
+        """The rows that editors have pinned within this list's length, and their places from 0."""
+        catalogue, top = self.catalogue, choice.top or sys.maxsize
+        if not catalogue.pins or choice.similar_to is not None:
+            return {}
+        pins = [pin for pin in reversed(catalogue.pins) if now < pin.until and pin.place <= top]
+        rows = catalogue.find(pin.news_id for pin in pins)
+        passed, places = set(passing(rows).tolist()), dict[int, int]()
+        for row, pin in zip(rows.tolist(), pins, strict=True):
+            free = (p for p in range(pin.place - 1, top) if p not in places.values())
+            if row in passed and (place := next(free, None)) is not None:
+                places[row] = place
+        return places
 
     def _ranking(self, offer: Offer, best: Array, choice: Choice) -> Ranking:
         columns, shown = self.catalogue.columns, offer.rows[best]
@@ -193,6 +221,8 @@ class Lister:
         def passing(rows: Array) -> Array:
             if choice.candidates is None:
                 rows = catalogue.shelf.available(rows, now)
+            if catalogue.is_blocked is not None:
+                rows = rows[~catalogue.is_blocked[rows]]
             if len(left_out):
                 rows = rows[np.isin(rows, left_out, invert=True)]
             if choice.categories is not None:
@@ -241,6 +271,15 @@ def _read_by(reader: Reader, choice: Choice) -> list[str]:
     read = [*reader.history, *filter(None, [reader.page])] if choice.skip_read else []
     is_beside_it = choice.similar_to is not None and choice.candidates is None
     return [*read, str(choice.similar_to)] if is_beside_it else read
+
+
+def _with_pins(offer: Offer, best: Array, pinned: dict[int, int], top: int | None) -> Array:
+    if not pinned:
+        return best
+    listed = [place for place in best.tolist() if offer.rows[place] not in pinned]
+    for row in sorted(pinned, key=pinned.__getitem__):
+        listed.insert(pinned[row], int(np.argmax(offer.rows == row)))
+    return np.array(listed[:top], np.int64)
 
 
 def _places_to_fill(choice: Choice) -> int | None:

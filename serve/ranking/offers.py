@@ -49,9 +49,14 @@ class Offers:
 
         return Offer(rows, scores, explain)
 
-    def of_front_page(self, asked: Asked, passing: Filter, at_least: int, now: int) -> Offer:
+    def of_front_page(
+        self, asked: Asked, passing: Filter, at_least: int, now: int, pinned: list[int]
+    ) -> Offer:
         if self._scoring.model.pool_ranker:
-            return self._unasked(asked, self.pool(asked, passing, at_least, now), now)
+            rows = self.pool(asked, passing, at_least, now)
+            if pinned:
+                rows = np.append(rows, np.setdiff1d(pinned, rows))
+            return self._unasked(asked, rows, now)
         rows = passing(np.arange(len(self._catalogue.vectors)))
         return self._by_network(asked, rows, self._scoring.of_all(asked)[rows], now)
 

@@ -34,7 +34,8 @@ from bigfair.serve.ranking.given_counts import Counts, Today, count_table, visit
 from bigfair.serve.ranking.lists import Lister, Ranking
 from bigfair.serve.ranking.scoring import Model, Reader, Scoring
 from bigfair.signals.live.counter import PopularityCounter
-from bigfair.signals.live.observations import Observations, Receipt
+from bigfair.signals.live.events import Receipt
+from bigfair.signals.live.observations import Observations
 from bigfair.store.location import Place
 from bigfair.store.model import ModelFolder
 
@@ -57,12 +58,12 @@ class Recommender:
 
     def __init__(self, folder: ModelFolder, device: str = "cpu") -> None:
         self.record = folder.record
-        self._encoders = Encoders(folder, device)
-        self._catalogue = Catalogue.read(folder, self._encoders)
+        self.encoders = Encoders(folder, device)
+        self.catalogue = Catalogue.read(folder, self.encoders.reader)
         self._counts = CountKeeper(folder)
         # An older export keeps its order, but for exact copies.
         self._model = Model(
-            self._encoders.reader, folder.ranker(), folder.record.format_version >= 3
+            self.encoders.reader, folder.ranker(), folder.record.format_version >= 3
         )
         self._lister: Lister | None = None
         self._updating = fork_safe_lock()
@@ -80,13 +81,9 @@ class Recommender:
     def counter(self) -> PopularityCounter:
         return self._counts.counter
 
-    @property
-    def catalogue(self) -> Catalogue:
-        return self._catalogue
-
     def __contains__(self, news_id: object) -> bool:
         """Whether the model has an article with this id."""
-        return as_id(news_id) in self._catalogue
+        return as_id(news_id) in self.catalogue
 
     def recommend(
         self,
@@ -127,7 +124,7 @@ class Recommender:
                 past click that is closest to the story.
         """
         choice = Choice.of(candidates, top, **options)
-        lister, now = self._lister_at(time)
+        lister, now = self.lister_at(time)
         reader = self._reader(now, history, user_id, page, context, today)
         [ranking] = lister.rank([(reader, choice)], now)
         _warn_of(ranking.unknown and not choice.skip_unknown)
@@ -147,15 +144,14 @@ class Recommender:
     ) -> list[Ranking]:
         """What `recommend` gives each of these readers, from the same candidates and context."""
         choice = Choice.of(candidates, top, **options)
-        lister, now = self._lister_at(time)
+        lister, now = self.lister_at(time)
         readers = self._readers(now, histories, user_ids, page, context)
         rankings = lister.rank([(reader, choice) for reader in readers], now)
         _warn_of(any(each.unknown for each in rankings) and not choice.skip_unknown)
         return rankings
 
-    def rank(self, requests: Sequence[Request], time: Time | None) -> list[Ranking]:
+    def rank(self, requests: Sequence[Request], lister: Lister, now: int) -> list[Ranking]:
         """For the service, whose readers each make a choice of their own."""
-        lister, now = self._lister_at(time)
         readers = [self._reader(now, r.history, r.user_id, r.page, r.context) for r in requests]
         return lister.rank(
             [(r, each.choice) for r, each in zip(readers, requests, strict=True)], now
@@ -173,7 +169,7 @@ class Recommender:
         context: Context | None = None,
     ) -> Array:
         """The candidates' scores, in their order. A ranker's depend on the others in the list."""
-        lister, now = self._lister_at(time)
+        lister, now = self.lister_at(time)
         reader = self._reader(now, history, user_id, page, context, today)
         scores, unknown_clicks = lister.score(reader, as_ids(candidates), now)
         _warn_of(unknown_clicks)
@@ -187,7 +183,9 @@ class Recommender:
                 `news_id`, `time` and `clicked`, and perhaps `user_id`, `page`, `context` and
                 `impression_id`. With the last, an event that comes again counts once.
         """
-        receipt = self.counter.observe(as_events(events), microseconds_now())
+        checked = as_events(events)
+        unknown = self.catalogue.unknown(event.news_id for event in checked)
+        receipt = self.counter.observe(checked, microseconds_now(), unknown)
         self._counts.given = None
         return receipt
 
@@ -225,34 +223,29 @@ class Recommender:
         texts = [as_texts([field.get(each) for each in ids]) for field in fields]
         dates = [self._published(each, times.get(each)) for each in ids]
         is_dated = [
-            not is_missing(times.get(each)) or self._catalogue.is_dated(each) for each in ids
+            not is_missing(times.get(each)) or self.catalogue.is_dated(each) for each in ids
         ]
-        self.add_columns(ids, texts, dates, is_dated)
-
-    def add_columns(
-        self, ids: list[str], texts: Sequence[Texts], dates: list[int | None], is_dated: list[bool]
-    ) -> None:
-        """For the service, which remembers whose each date is. `texts` are titles, categories, abstracts."""
-        vectors = self._encoders.news(*texts).numpy()
-        news = Columns.of(ids, texts[0], texts[1], dates, is_dated, vectors, self._encoders)
+        vectors = self.encoders.news(*texts).numpy()
+        news = Columns.of(ids, texts[0], texts[1], dates, is_dated, vectors, self.encoders.reader)
         with self._updating:
-            self._catalogue = self._catalogue.with_news(news)
+            self.catalogue = self.catalogue.changed([], news)
+        self.counter.observe([], microseconds_now(), arrived=news.keys.tolist())
 
     def remove_news(self, ids: Iterable[str]) -> None:
         """Forget these articles, in histories too. Ids that are not known are passed over."""
         listed = as_ids(ids)
         with self._updating:
-            self._catalogue = self._catalogue.without(listed)
+            self.catalogue = self.catalogue.changed(listed)
 
     def list_news(self, ids: Iterable[str] | None = None) -> list[Article]:
         """All articles, or those of these ids, as (news_id, title, category, published)."""
-        catalogue = self._catalogue
-        wanted = catalogue.columns.ids if ids is None else as_ids(ids)
+        catalogue = self.catalogue
+        wanted = catalogue.columns.ids[catalogue.has_article] if ids is None else as_ids(ids)
         return [article for article in map(catalogue.article, wanted) if article]
 
     def count_news(self) -> int:
         """How many articles the model has."""
-        return int(self._catalogue.has_article.sum())
+        return int(self.catalogue.has_article.sum())
 
     def embed_news(
         self, titles: Sequence[str], categories: Texts | None = None, abstracts: Texts | None = None
@@ -264,7 +257,7 @@ class Recommender:
             raise InputError(
                 "embed_news takes a list of titles, and perhaps as many categories and abstracts."
             )
-        return self._encoders.news(texts, *more).numpy()
+        return self.encoders.news(texts, *more).numpy()
 
     def embed_histories(
         self, histories: Sequence[Iterable[str]], user_ids: Sequence[str | None] | None = None
@@ -273,21 +266,21 @@ class Recommender:
 
         With `miner` it is the mean of the reader's interests, and only approximates that.
         """
-        lister, now = self._lister_at(None)
+        lister, now = self.lister_at(None)
         readers = self._readers(now, histories, user_ids)
-        vectors = np.zeros((len(readers), self._encoders.size), np.float32)
+        vectors = np.zeros((len(readers), self.encoders.size), np.float32)
         for first in range(0, len(readers), _USERS_AT_ONCE):
             some = slice(first, first + _USERS_AT_ONCE)
             asked = lister.scoring.ask(readers[some])
-            vectors[some] = self._encoders.reader.scorer.user_vectors(asked.encoded).numpy()
+            vectors[some] = self.encoders.reader.scorer.user_vectors(asked.encoded).numpy()
             _warn_of(any(asked.unknown_clicks))
         return vectors
 
-    def _lister_at(self, time: Time | None) -> tuple[Lister, int]:
-        """And the moment, in microseconds."""
+    def lister_at(self, time: Time | None) -> tuple[Lister, int]:
+        """For the service too. Also the moment, in microseconds."""
         now = microseconds_now() if time is None else microseconds_of(time)
         counts, as_of = self._counts.at(now, is_named=time is not None)
-        lister, catalogue = self._lister, self._catalogue
+        lister, catalogue = self._lister, self.catalogue
         is_same = lister and lister.counts is counts and lister.scoring.as_of == as_of
         if not (lister and is_same and lister.catalogue is catalogue):
             lister = self._lister = Lister(Scoring(self._model, catalogue, counts, as_of))
@@ -323,7 +316,7 @@ class Recommender:
     def _published(self, news_id: str, given: Time | None) -> int | None:
         if not is_missing(given):
             return microseconds_of(given)
-        if known := self._catalogue.article(news_id):
+        if known := self.catalogue.article(news_id):
             return None if known.published is None else microseconds_of(known.published)
         return microseconds_now()
 

@@ -117,7 +117,7 @@ class Scoring:
     ) -> Evidence:
         past, vectors = self._past(asked.readers, rows), self.catalogue.columns.vectors
         lists = self._lists(asked, Ragged.of(rows), past, self.as_of or now, in_pool)
-        likeness = Likeness.of(lists, vectors, self.catalogue.lengths)
+        likeness = Likeness.of(lists, vectors, self.catalogue.columns.lengths)
         return Evidence(lists, likeness, *self._terms(asked, rows, past))
 
     def of_network(self, asked: Asked, rows: Sequence[Array]) -> Array:

@@ -1,80 +1,54 @@
-"""What a service has been told, as the log's entries and as its snapshots."""
+"""What a service has been told, as the log's entries and as its snapshots. Both carry a checksum."""
 
-import itertools
 import json
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from datetime import datetime
-from typing import Self, TypeVar
 
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from bigfair.core.errors import InputError
-from bigfair.signals.live.observations import Event, Observations
-from bigfair.store.records import Document, Record
+from bigfair.core.ragged import Array
+from bigfair.serve.state.edits import Edits
+from bigfair.signals.live.events import Event
+from bigfair.signals.live.observations import Observations
+from bigfair.store.records import Document
 
-MOST_ADDED = 100_000
-MOST_REMOVED = 100_000
-
-Value = TypeVar("Value")
-
-
-class AddedArticle(Record):
-    title: str
-    abstract: str | None
-    category: str | None
-    published: datetime | None
-    is_dated: bool  # whether the publisher gave that time, which is then an embargo
+_FIRST_FORMAT_WITH_CHECKSUMS = 3
 
 
-class _Stored(Document):
-    NEWEST_FORMAT = 2
+class _Versioned(Document):
+    NEWEST_FORMAT = 3
 
     format_version: int = NEWEST_FORMAT
 
-    @classmethod
-    def from_bytes(cls, content: bytes) -> Self:
-        fields = json.loads(content)
-        cls.refuse_newer(fields["format_version"], "the service's state")
-        return cls.model_validate(fields)
+
+class _VersionedEdits(_Versioned, Edits):
+    """They carry a snapshot's version."""
+
+
+class Entry(_Versioned):
+    """One request's write. It holds all that every replica needs to come to the same state."""
+
+    received: int  # in microseconds
+    events: list[Event] = []
+    unknown: list[str] = []  # the events' ids that the writer had no article for
+    arrived: list[int] = []  # the keys of such ids that a new model knows
+    edits: Edits | None = None
 
     def to_bytes(self) -> bytes:
-        return self.model_dump_json().encode()
+        return _sealed(self.model_dump_json().encode().removeprefix(b"{"))
 
-
-class Edits(_Stored):
-    """How the articles differ from an export's. Each map has its latest entries last."""
-
-    added: dict[str, AddedArticle] = {}
-    removed: dict[str, None] = {}
-
-    def then(self, later: "Edits") -> "Edits":
-        touched = later.added.keys() | later.removed.keys()
-        return Edits.model_construct(
-            added=_latest(self.added, touched, later.added, MOST_ADDED),
-            removed=_latest(self.removed, touched, later.removed, MOST_REMOVED),
-        )
-
-
-def _latest(
-    earlier: dict[str, Value], touched: set[str], later: dict[str, Value], most: int
-) -> dict[str, Value]:
-    joined = earlier.copy()
-    for news_id in touched:
-        joined.pop(news_id, None)
-    joined.update(later)
-    for news_id in list(itertools.islice(joined, max(len(joined) - most, 0))):
-        del joined[news_id]
-    return joined
-
-
-class Entry(_Stored):
-    """One request's write."""
-
-    received: int  # in microseconds, so that every replica finds the same events in the future
-    events: list[Event] = []
-    edits: Edits | None = None
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "Entry":
+        with _naming_damage():
+            fields = json.loads(content)
+            if _has_checksum(fields) and content != _sealed(content.partition(b",")[2]):
+                raise ValueError("an entry's checksum is wrong")
+            return cls.model_validate(fields)
 
 
 @dataclass
@@ -83,19 +57,48 @@ class State:
     edits: Edits = field(default_factory=Edits)
 
     def to_bytes(self) -> bytes:
-        # The edits carry the snapshot's version, also if they were read from an older one.
-        versioned = self.edits.model_copy(update={"format_version": Edits.NEWEST_FORMAT})
-        edits = np.frombuffer(versioned.to_bytes(), np.uint8)
-        return save({"edits": edits, **self.observations.to_arrays()})
+        edits = _VersionedEdits.model_construct(**dict(self.edits)).model_dump_json().encode()
+        arrays = {"edits": np.frombuffer(edits, np.uint8), **self.observations.to_arrays()}
+        return save(arrays | {"checksum": np.array([_checksum(arrays)])})
 
     @classmethod
     def from_bytes(cls, snapshot: bytes) -> "State":
-        try:
+        with _naming_damage():
             arrays = load(snapshot)
-            edits = Edits.from_bytes(arrays["edits"].tobytes())
-            return cls(Observations.from_arrays(arrays), edits)
-        except (SafetensorError, KeyError, ValueError) as error:
-            raise InputError(
-                f"the service's state is damaged ({error!r:.100}).\n"
-                "Restore it from a copy, or start anew with another --state."
-            ) from error
+            edits = json.loads(arrays["edits"].tobytes())
+            if _has_checksum(edits) and arrays.pop("checksum")[0] != _checksum(arrays):
+                raise ValueError("the snapshot's checksum is wrong")
+            return cls(Observations.from_arrays(arrays), Edits.model_validate(edits))
+
+
+def _has_checksum(fields: dict[str, int]) -> bool:
+    _Versioned.refuse_newer(fields["format_version"], "the service's state")
+    return fields["format_version"] >= _FIRST_FORMAT_WITH_CHECKSUMS
+
+
+def _sealed(fields: bytes) -> bytes:
+    """A JSON object whose first field is the checksum of the rest."""
+    return b'{"checksum":%d,%b' % (zlib.crc32(fields), fields)
+
+
+def _checksum(arrays: Mapping[str, Array]) -> int:
+    checksum = 0
+    for name, array in sorted(arrays.items()):
+        checksum = zlib.crc32(f"{name} {array.dtype} {array.shape}".encode(), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(array).ravel().data, checksum)
+    return checksum
+
+
+def damaged(cause: str) -> InputError:
+    return InputError(
+        f"the service's state is damaged: {cause:.100}.\n"
+        "Restore it from a copy, or start anew with another --state."
+    )
+
+
+@contextmanager
+def _naming_damage() -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, LookupError, TypeError, ValueError) as error:
+        raise damaged(str(error).splitlines()[0]) from error

@@ -1,5 +1,6 @@
 """What a store must do: keep numbered entries, and a snapshot of the state that they lead to."""
 
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from bigfair.core.errors import BigfairError
@@ -26,7 +27,7 @@ class Stored(NamedTuple):
 
 
 class Log(Protocol):
-    """Each method is one transaction, may be called from any thread, and may raise StateAway."""
+    """Each method may be called from any thread, and may raise StateAway."""
 
     name: str  # for messages
 
@@ -46,3 +47,18 @@ class Log(Protocol):
 
     def save_snapshot(self, position: Position, snapshot: bytes) -> None:
         """If it is of this log, and the newest. Entries since the one before stay, for slow replicas."""
+
+    def try_writing(self, size: int) -> None:
+        """So many bytes. A store that is full or read-only still answers reads."""
+
+    def vectors(self, model: str, ids: Sequence[str]) -> list[bytes | None]:
+        """Those of added articles. They are only a cache, which spares encoding them again."""
+
+    def save_vectors(self, model: str, vectors: Mapping[str, bytes | None]) -> None:
+        """None removes one."""
+
+    def remove_vectors(self, but_of: Collection[str]) -> None:
+        """Those of all other models."""
+
+    def finish(self) -> None:
+        """Leave the store fit to be copied."""

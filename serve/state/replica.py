@@ -1,78 +1,105 @@
 """One worker's copy of the state. It changes only by following the log, also for its own writes."""
 
 import threading
+import time
 import uuid
+from collections import deque
+from contextlib import suppress
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError
-from bigfair.serve.state.entries import Entry, State
+from bigfair.core.hashing import key_of
+from bigfair.serve.ranking.arguments import microseconds_now
+from bigfair.serve.state.entries import Entry, State, damaged
 from bigfair.serve.state.log import Head, Log, Position, StateAway, Stored
 from bigfair.serve.state.served import ServedModel
-from bigfair.signals.live.observations import Receipt
+from bigfair.signals.live.events import Receipt
 
 LEAST_BYTES_BETWEEN_SNAPSHOTS = 4 * 2**20
 
 _ENTRIES_AT_ONCE = 32
+_SECONDS_BETWEEN_TRIES = 0.5
+_MOST_REFILLS, _WITHIN_SECONDS = 5, 30
 
 
 class Replica:
     def __init__(self, log: Log, model: ServedModel) -> None:
-        self.model = model
+        self.log, self.model = log, model
         self.state = State()
-        self.trouble: str | None = None  # why the log cannot be followed just now
-        self._log = log
         self._position = Position(0, uuid.uuid4().hex)
         self._changing = threading.Lock()
+        self._troubles: dict[str, str] = {}  # why reading or writing fails just now
+        self._failed_at = 0.0
+        self._trial_bytes = 1
+        self._refills: deque[float] = deque(maxlen=_MOST_REFILLS)
         self._snapshot_number = 0
         self._snapshot_bytes = 0
         self._bytes_since_snapshot = 0
         model.recommender.go_on_from(self.state.observations)
         self._catch_up()
+        self.apply_edits()
+        self._count_what_waited()
+
+    @property
+    def trouble(self) -> str | None:
+        return self._troubles.get("reading") or self._troubles.get("writing")
 
     def write(self, entry: Entry) -> Receipt:
-        """When this returns, the entry is stored, and this replica's answers show it."""
-        stamp = uuid.uuid4().hex
+        """When this returns, the entry is stored, and this replica's state has it."""
+        stamp, content = uuid.uuid4().hex, entry.to_bytes()
         with self._changing:
-            if self.trouble:
-                raise StateAway(self.trouble)
+            if trouble := self.trouble:
+                raise StateAway(trouble)
             try:
-                self._log.append(self._position.number, stamp, entry.to_bytes())
+                self.log.append(self._position.number, stamp, content)
                 receipts = self._catch_up()
             except BigfairError as error:
-                self._note_trouble(str(error))
+                self._trial_bytes = len(content)
+                self._note("writing", str(error))
                 raise StateAway(str(error)) from error
         if stamp not in receipts:
-            raise StateAway(f"{self._log.name} lost data during the write")
+            raise StateAway(f"{self.log.name} lost data during the write")
         return receipts[stamp]
 
     def follow(self) -> None:
         """Take in what others have written. If the store is away, all stays as it is."""
+        if time.monotonic() < self._failed_at + _SECONDS_BETWEEN_TRIES:
+            return
         try:
-            head = self._log.head()  # Outside the lock, so that no write waits for a dead server.
+            head = self.log.head()  # Outside the lock, so that no write waits for a dead server.
             if not head or head.newest != self._position:
                 with self._changing:
                     self._catch_up()
         except BigfairError as error:
-            self._note_trouble(str(error))
+            self._failed_at = time.monotonic()
+            self._note("reading", str(error))
         else:
-            if self.trouble:
-                note(f"{self._log.name} is back.")
-            self.trouble = None
+            self._note("reading", None)
 
-    def is_behind(self) -> bool:
+    def try_writing(self) -> None:
+        """As much as last failed, since a full disk may still have room for a few bytes."""
         try:
-            head = None if self.trouble else self._log.head()
+            self.log.try_writing(self._trial_bytes)
         except StateAway as error:
-            self._note_trouble(str(error))
-            return False
-        return head is not None and head.newest != self._position
+            self._note("writing", str(error))
+        else:
+            self._trial_bytes = 1
+            self._note("writing", None)
+
+    def apply_edits(self) -> None:
+        """Outside the lock, since it may have to encode."""
+        self.model.apply(self.state)
 
     def swap(self, model: ServedModel) -> None:
-        model.apply(self.state.edits)  # The long part, while writes go on.
+        model.apply(self.state)  # The long part, while the old model answers.
+        encoders = [each.recommender.encoders.identity for each in (self.model, model)]
         with self._changing:
-            model.apply(self.state.edits)
+            model.apply(self.state)
             model.recommender.go_on_from(self.state.observations)
             self.model = model
+        self._count_what_waited()
+        with suppress(StateAway):
+            self.log.remove_vectors(but_of=encoders)
 
     def save_snapshot_if_due(self) -> None:
         """Once the entries since the last outweigh it. So each byte of them costs a fixed amount."""
@@ -83,53 +110,83 @@ class Replica:
             position, snapshot = self._position, self.state.to_bytes()
             self._snapshot_bytes, self._bytes_since_snapshot = len(snapshot), 0
         try:
-            self._log.save_snapshot(position, snapshot)
+            self.log.save_snapshot(position, snapshot)
         except StateAway as error:
             warn(f"cannot save a snapshot, so the log grows until the next one: {error}")
+
+    def _count_what_waited(self) -> None:
+        """The events of ids that this model knows, and that the one before did not."""
+        with self._changing:
+            waiting = self.state.observations.waiting.keys()
+        arrived = waiting[self.model.recommender.catalogue.shelf.find(waiting) >= 0]
+        if len(arrived):
+            with suppress(StateAway):  # Each one's next event then does it.
+                self.write(Entry(received=microseconds_now(), arrived=arrived.tolist()))
 
     def _catch_up(self) -> dict[str, Receipt]:
         """Each new entry's receipt, by its stamp."""
         receipts: dict[str, Receipt] = {}
+        loaded = None
         while (head := self._sound_head()).newest != self._position:
-            entries = self._log.entries_after(self._position.number, _ENTRIES_AT_ONCE)
-            if entries and entries[0].previous == self._position.stamp:
-                receipts |= {entry.stamp: self._apply(entry) for entry in entries}
-            else:  # It has fallen too far behind, or the store has taken another course.
-                self._load_snapshot()
+            entries = self.log.entries_after(self._position.number, _ENTRIES_AT_ONCE)
+            if not entries or entries[0].previous != self._position.stamp:
+                # It is too far behind, or the store has taken another course.
+                loaded = self._load_snapshot(loaded)
+                continue
+            receipts |= {entry.stamp: self._apply(entry) for entry in entries}
         if head.snapshot_number != self._snapshot_number:
             self._snapshot_number, self._bytes_since_snapshot = head.snapshot_number, 0
-        self.model.apply(self.state.edits)
         return receipts
 
     def _sound_head(self) -> Head:
         """A store that is empty, or has lost its latest entries, gets this replica's state."""
-        while not (head := self._log.head()) or head.newest.number < self._position.number:
+        while not (head := self.log.head()) or head.newest.number < self._position.number:
+            now = time.monotonic()
+            if len(self._refills) == _MOST_REFILLS and now < self._refills[0] + _WITHIN_SECONDS:
+                raise StateAway(
+                    f"{self.log.name} keeps losing data. Give it more memory, and set its "
+                    "maxmemory-policy to noeviction"
+                )
+            self._refills.append(now)
             if self._position.number:
-                warn(f"{self._log.name} has lost data, and gets what this replica holds.")
-            self._log.refill(self._position, self.state.to_bytes())
+                warn(f"{self.log.name} has lost data, and gets what this replica holds.")
+            self.log.refill(self._position, self.state.to_bytes())
         return head
 
     def _apply(self, stored: Stored) -> Receipt:
-        entry = Entry.from_bytes(stored.content)
-        receipt = self.model.recommender.counter.observe(entry.events, entry.received)
+        if stored.previous != self._position.stamp:
+            raise damaged(f"{self.log.name} has a broken entry")
+        entry, state = Entry.from_bytes(stored.content), self.state
+        arrived = entry.arrived
         if entry.edits:
-            self.state.edits = self.state.edits.then(entry.edits)
+            state.edits = state.edits.then(entry.edits)
+            arrived = [*arrived, *map(key_of, entry.edits.added)]
+        # Its writer may have been a moment behind the one that added the article.
+        unknown = {news_id for news_id in entry.unknown if news_id not in state.edits.added}
+        counter = self.model.recommender.counter
+        receipt = counter.observe(entry.events, entry.received, unknown, arrived)
         self._position = Position(self._position.number + 1, stored.stamp)
         self._bytes_since_snapshot += len(stored.content)
         return receipt
 
-    def _load_snapshot(self) -> None:
-        if not (found := self._log.snapshot()):
-            return
+    def _load_snapshot(self, in_vain: Position | None) -> Position:
+        if not (found := self.log.snapshot()) or found[0] == in_vain:
+            raise damaged(f"{self.log.name} lacks an entry or its snapshot")
         position, snapshot = found
-        if position == self._position:
-            raise BigfairError(f"{self._log.name} lacks an entry. Start anew with another --state.")
         self.state = State.from_bytes(snapshot)
         self.model.recommender.go_on_from(self.state.observations)
         self._position, self._snapshot_number = position, position.number
         self._snapshot_bytes, self._bytes_since_snapshot = len(snapshot), 0
+        return position
 
-    def _note_trouble(self, cause: str) -> None:
-        if not self.trouble:
-            warn(f"{cause}\nAnswers go on from the last counts, and writes get 503.")
-        self.trouble = cause
+    def _note(self, kind: str, trouble: str | None) -> None:
+        before = self.trouble
+        if trouble:
+            self._troubles[kind] = trouble
+        else:
+            self._troubles.pop(kind, None)
+        with suppress(OSError):  # Our messages may go to the disk that is full.
+            if trouble and not before:
+                warn(f"{trouble}\nAnswers go on from the last counts, and writes get 503.")
+            elif before and not self.trouble:
+                note(f"{self.log.name} is back.")

@@ -1,55 +1,125 @@
-"""A loaded model, kept in step with the articles that the service has added and removed."""
+"""A loaded model, whose catalogue is derived from its export and the service's edits alone."""
 
-from bigfair.model.stored import stored_architecture
+import math
+import threading
+
+import numpy as np
+
 from bigfair.serve.promotion import load_and_try
 from bigfair.serve.ranking.arguments import microseconds_of
-from bigfair.serve.state.entries import AddedArticle, Edits
-from bigfair.store.model import ModelFolder
+from bigfair.serve.ranking.catalogue import Columns, Pin
+from bigfair.serve.state.edits import Edits, Story
+from bigfair.serve.state.entries import State
+from bigfair.serve.state.log import Log
+from bigfair.serve.state.vectors import SharedVectors
+from bigfair.store.model import NEWS_FILE, ModelFolder
 
 
 class ServedModel:
-    def __init__(self, folder: ModelFolder) -> None:
+    def __init__(self, folder: ModelFolder, log: Log) -> None:
         self.folder = folder
         self.recommender = load_and_try(folder)
-        self._exported = {each.news_id: each for each in self.recommender.list_news()}
-        self._reads_abstracts = stored_architecture(folder.record.architecture).reads_abstracts
+        self.vectors = SharedVectors(self.recommender.encoders, log)
+        self._exported = self.recommender.catalogue
+        abstracts = folder.read(NEWS_FILE, ["abstract"])  # Formats 1 and 2 keep none.
+        self._abstracts = abstracts[0] if abstracts.num_columns else None
+        self._editing = threading.Lock()
+        self._state: State | None = None
         self._applied = Edits()
 
-    def apply(self, edits: Edits) -> None:
-        """It encodes only what has changed since the last call."""
-        if (before := self._applied) is edits:
-            return
-        fresh = {
-            news_id: article
-            for news_id, article in edits.added.items()
-            if article is not before.added.get(news_id) and self._is_needed(news_id, article)
+    def story(self, news_id: str, edits: Edits) -> Story | None:
+        if news_id in edits.removed:
+            return None
+        if news_id in edits.added:
+            return edits.added[news_id]
+        exported = self._exported_story(news_id)
+        return exported and exported.corrected(edits.corrected.get(news_id, {}))
+
+    def reworded(self, stories: dict[str, Story]) -> dict[str, Story]:
+        """Those that cannot take their vectors from the export."""
+        return {
+            news_id: story
+            for news_id, story in stories.items()
+            if not (exported := self._exported_story(news_id))
+            or not self._reads_alike(story, exported)
         }
-        if fresh:
-            articles = fresh.values()
-            texts = [
-                [getattr(each, name) for each in articles]
-                for name in ("title", "category", "abstract")
-            ]
-            dates = [
-                microseconds_of(each.published) if each.published else None for each in articles
-            ]
-            self.recommender.add_columns(list(fresh), texts, dates, [e.is_dated for e in articles])
-        crowded_out = before.added.keys() - edits.added.keys() - self._exported.keys()
-        self.recommender.remove_news(crowded_out | (edits.removed.keys() - before.removed.keys()))
-        self._applied = edits
 
-    def _is_needed(self, news_id: str, article: AddedArticle) -> bool:
-        if news_id in self._applied.added or news_id in self._applied.removed:
-            return article != self._applied.added.get(news_id)
-        return not self._came_with_export(news_id, article)
+    def apply(self, state: State) -> None:
+        """Only what has changed since the last call, unless the state was loaded anew."""
+        with self._editing:
+            catalogue, before, edits = self.recommender.catalogue, self._applied, state.edits
+            if state is not self._state:
+                catalogue, before = self._exported, Edits()
+            elif edits is before:
+                return
+            gone, fresh = [], {}
+            for news_id in edits.differences(before):
+                if not (story := self.story(news_id, edits)):
+                    gone.append(news_id)
+                elif not self._is_as_exported(news_id, story):
+                    fresh[news_id] = story
+                elif not self._is_as_exported(news_id, self.story(news_id, before)):
+                    fresh[news_id] = self._exported_story(news_id) or story
+            catalogue = catalogue.changed(gone, self._columns(fresh) if fresh else None)
+            blocked = (news_id for news_id, rule in edits.rules.items() if rule.get("blocked"))
+            self.recommender.catalogue = catalogue.with_rules(blocked, _pins(edits))
+            self._state, self._applied = state, edits
+        self.vectors.remove(each for each in gone if each in before.added)
 
-    def _came_with_export(self, news_id: str, article: AddedArticle) -> bool:
-        """As most of what was added on earlier days has, which spares encoding it again."""
-        exported = self._exported.get(news_id)
-        if not exported or (exported.title, exported.category) != (article.title, article.category):
-            return False
-        if article.abstract and self._reads_abstracts:  # An export keeps none to compare.
-            return False
-        return exported.published == article.published or bool(
-            exported.published and not article.is_dated
+    def _exported_story(self, news_id: str) -> Story | None:
+        if not (article := self._exported.article(news_id)):
+            return None
+        [row] = self._exported.find([news_id])
+        return Story.model_construct(
+            title=article.title,
+            abstract=None if self._abstracts is None else self._abstracts[row].as_py(),
+            category=article.category,
+            published=article.published,
+            is_dated=self._exported.is_dated(news_id),
         )
+
+    def _is_as_exported(self, news_id: str, story: Story | None) -> bool:
+        """As most of what was added on earlier days is. The export's first view then dates it."""
+        if not (story and (exported := self._exported_story(news_id))):
+            return False
+        is_dated_alike = (exported.published, exported.is_dated) == (
+            story.published,
+            story.is_dated,
+        ) or bool(exported.published and story.published and not story.is_dated)
+        return (
+            is_dated_alike
+            and story.category == exported.category
+            and self._reads_alike(story, exported)
+        )
+
+    def _reads_alike(self, *stories: Story) -> bool:
+        read = self.recommender.encoders.text_read
+        return len({read(each.title, each.category, each.abstract) for each in stories}) == 1
+
+    def _columns(self, stories: dict[str, Story]) -> Columns:
+        listed, exported = stories.values(), self._exported
+        reworded = self.reworded(stories)
+        vectors = self.vectors.of(reworded)
+        if len(reworded) < len(stories):
+            is_reworded = np.array([news_id in reworded for news_id in stories])
+            encoded, vectors = vectors, exported.columns.vectors[exported.find(stories)]
+            vectors[is_reworded] = encoded
+        return Columns.of(
+            ids=list(stories),
+            titles=[each.title for each in listed],
+            categories=[each.category for each in listed],
+            published=[microseconds_of(e.published) if e.published else None for e in listed],
+            is_dated=[each.is_dated for each in listed],
+            vectors=vectors,
+            encoder=self.recommender.encoders.reader,
+        )
+
+
+def _pins(edits: Edits) -> list[Pin]:
+    return [
+        Pin(
+            news_id, place, microseconds_of(until) if (until := rule.get("pin_until")) else math.inf
+        )
+        for news_id, rule in edits.rules.items()
+        if (place := rule.get("pin"))
+    ]

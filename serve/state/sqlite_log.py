@@ -1,54 +1,36 @@
 """The log in one SQLite file, which the workers of one machine share."""
 
+import json
 import sqlite3
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from bigfair.core.errors import InputError
-from bigfair.serve.state.log import Head, Position, StateAway, Stored
+from bigfair.serve.state.log import Head, Position, Stored
+from bigfair.serve.state.sqlite_file import SqliteFile
 
-_APPLICATION_ID = int.from_bytes(b"bigf")
-_SECONDS_TO_WAIT_FOR_A_WRITER = 10
 _TABLES = (
     "CREATE TABLE IF NOT EXISTS head (number INTEGER, stamp TEXT, snapshot_number INTEGER)",
     "CREATE TABLE IF NOT EXISTS snapshot (number INTEGER, stamp TEXT, content BLOB)",
     "CREATE TABLE IF NOT EXISTS entries "
     "(number INTEGER PRIMARY KEY, previous TEXT, stamp TEXT, content BLOB)",
+    "CREATE TABLE IF NOT EXISTS trial (id INTEGER PRIMARY KEY, content BLOB)",
+    "CREATE TABLE IF NOT EXISTS vectors (model TEXT, id TEXT, content BLOB, PRIMARY KEY (model, id))",
 )
+_AMONG = "IN (SELECT value FROM json_each(?))"
+_ROWS_AT_ONCE = 1_000  # so that no other write waits for long
 
 
 class SqliteLog:
     def __init__(self, file: Path) -> None:
         self.name = str(file)
-        self._of_thread = threading.local()
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            self._claim()
-        except (OSError, sqlite3.Error, StateAway) as error:
-            raise InputError(
-                f"cannot keep the service's state in {file}: {error.__cause__ or error}.\n"
-                "Give --state the name of a new file, in a folder that can be written."
-            ) from error
-
-    def _claim(self) -> None:
-        with self._transaction() as database:
-            [application] = database.execute("PRAGMA application_id").fetchone()
-            has_tables = database.execute("SELECT 1 FROM sqlite_master").fetchone()
-            if application != _APPLICATION_ID and (application or has_tables):
-                raise sqlite3.DatabaseError("it is another program's database")
-            database.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-            for table in _TABLES:
-                database.execute(table)
-        self._connection().execute("PRAGMA journal_mode = WAL")  # so that readers never wait
+        self._file = SqliteFile(file, _TABLES)
 
     def head(self) -> Head | None:
-        with self._transaction(writes=False) as database:
+        with self._file.reading() as database:
             return _head(database)
 
     def refill(self, position: Position, snapshot: bytes) -> None:
-        with self._transaction() as database:
+        with self._file.writing() as database:
             if (head := _head(database)) and head.newest.number >= position.number:
                 return
             for table in ("head", "snapshot", "entries"):
@@ -57,7 +39,7 @@ class SqliteLog:
             database.execute("INSERT INTO snapshot VALUES (?, ?, ?)", [*position, snapshot])
 
     def append(self, known: int, stamp: str, content: bytes) -> None:
-        with self._transaction() as database:
+        with self._file.writing() as database:
             if (head := _head(database)) and head.newest.number >= known:
                 number, previous = head.newest.number + 1, head.newest.stamp
                 row = [number, previous, stamp, content]
@@ -65,19 +47,19 @@ class SqliteLog:
                 database.execute("UPDATE head SET number = ?, stamp = ?", [number, stamp])
 
     def entries_after(self, number: int, most: int) -> list[Stored]:
-        with self._transaction(writes=False) as database:
+        with self._file.reading() as database:
             query = "SELECT * FROM entries WHERE number > ? ORDER BY number LIMIT ?"
             found = database.execute(query, [number, most]).fetchall()
         follows = found and found[0][0] == number + 1
         return [Stored(*row[1:]) for row in found] if follows else []
 
     def snapshot(self) -> tuple[Position, bytes] | None:
-        with self._transaction(writes=False) as database:
+        with self._file.reading() as database:
             row = database.execute("SELECT * FROM snapshot").fetchone()
         return (Position(row[0], row[1]), row[2]) if row else None
 
     def save_snapshot(self, position: Position, snapshot: bytes) -> None:
-        with self._transaction() as database:
+        with self._file.writing() as database:
             query = "SELECT 1 FROM entries WHERE number = ? AND stamp = ?"
             is_of_this_log = database.execute(query, position).fetchone()
             head = _head(database)
@@ -87,22 +69,32 @@ class SqliteLog:
                 database.execute("UPDATE head SET snapshot_number = ?", [position.number])
                 database.execute("DELETE FROM entries WHERE number <= ?", [head.snapshot_number])
 
-    def _connection(self) -> sqlite3.Connection:
-        if not hasattr(self._of_thread, "connection"):
-            self._of_thread.connection = sqlite3.connect(
-                self.name, _SECONDS_TO_WAIT_FOR_A_WRITER, isolation_level=None
-            )
-        connection: sqlite3.Connection = self._of_thread.connection
-        return connection
+    def try_writing(self, size: int) -> None:
+        with self._file.writing() as database:
+            database.execute("REPLACE INTO trial VALUES (0, randomblob(?))", [size])
 
-    @contextmanager
-    def _transaction(self, writes: bool = True) -> Iterator[sqlite3.Connection]:
-        try:
-            with self._connection() as connection:
-                connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
-                yield connection
-        except sqlite3.Error as error:
-            raise StateAway(f"{self.name}: {error}") from error
+    def vectors(self, model: str, ids: Sequence[str]) -> list[bytes | None]:
+        with self._file.reading() as database:
+            query = f"SELECT id, content FROM vectors WHERE model = ? AND id {_AMONG}"
+            found = dict(database.execute(query, [model, json.dumps(ids)]).fetchall())
+        return [found.get(news_id) for news_id in ids]
+
+    def save_vectors(self, model: str, vectors: Mapping[str, bytes | None]) -> None:
+        kept = [(model, news_id, each) for news_id, each in vectors.items() if each]
+        removed = [(model, news_id) for news_id, each in vectors.items() if not each]
+        with self._file.writing() as database:
+            database.executemany("REPLACE INTO vectors VALUES (?, ?, ?)", kept)
+            database.executemany("DELETE FROM vectors WHERE model = ? AND id = ?", removed)
+
+    def remove_vectors(self, but_of: Collection[str]) -> None:
+        some = f"SELECT rowid FROM vectors WHERE model NOT {_AMONG} LIMIT {_ROWS_AT_ONCE}"
+        removal, removed = f"DELETE FROM vectors WHERE rowid IN ({some})", _ROWS_AT_ONCE
+        while removed == _ROWS_AT_ONCE:
+            with self._file.writing() as database:
+                removed = database.execute(removal, [json.dumps(list(but_of))]).rowcount
+
+    def finish(self) -> None:
+        self._file.make_whole()
 
 
 def _head(database: sqlite3.Connection) -> Head | None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
+from bigfair.serve.state.log import Log
 from bigfair.serve.state.replica import Replica
 from bigfair.serve.state.served import ServedModel
 from bigfair.store.location import Location
@@ -19,14 +20,14 @@ def current_folder(place: str) -> ModelFolder:
     return ModelFolder.open(Location.of(place).resolved())
 
 
-def first_model(place: str) -> ServedModel:
+def first_model(place: str, log: Log) -> ServedModel:
     """If the promoted one is damaged, the latest before it that works. A restart must not fail."""
     try:
-        return ServedModel(current_folder(place))
+        return ServedModel(current_folder(place), log)
     except InputError:
         for earlier in reversed(promoted_models(Location.of(place))[:-1]):
             with suppress(InputError):
-                return ServedModel(ModelFolder.open(earlier))
+                return ServedModel(ModelFolder.open(earlier), log)
         raise
 
 
@@ -55,7 +56,7 @@ class ModelWatcher:
 
     def _swap_to(self, folder: ModelFolder) -> None:
         try:
-            self._replica.swap(ServedModel(folder))
+            self._replica.swap(ServedModel(folder, self._replica.log))
         except Exception:
             self._failed, self._failed_at = folder, time.monotonic()
             raise

@@ -5,14 +5,21 @@ service saw yesterday. So of each count the larger holds, and nothing counts twi
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import numpy as np
 
-from bigfair.signals.live.observations import Event, Observations, Receipt
+from bigfair.signals.live.events import Event, Receipt
+from bigfair.signals.live.observations import Observations
 from bigfair.signals.live.table import CountTable
 from bigfair.signals.live.tallies import NOTHING, Tallies, Tally, totals_of
-from bigfair.signals.totals import MINUTES_PER_DAY, REMEMBERED_DAYS, Totals, growth
+from bigfair.signals.totals import (
+    MICROSECONDS_PER_MINUTE,
+    MINUTES_PER_DAY,
+    REMEMBERED_DAYS,
+    Totals,
+    growth,
+)
 
 
 class PopularityCounter:
@@ -22,16 +29,24 @@ class PopularityCounter:
         self.delay = delay
         self.observed = observed
         observed.change_delay(delay)
+        self.changes = 0  # how often events have changed the counts of their own moment
         # What is worked out so far, so that a request adds only the minutes since the last one.
         self._summed: dict[int, tuple[int, Totals]] = {}  # for each day, up to which minute
         self._midnight: tuple[int, Totals] | None = None
         self._table: tuple[int, CountTable] | None = None
         self._newest: tuple[int, int | None] | None = None
 
-    def observe(self, events: Iterable[Event], now: int) -> Receipt:
-        """`now` is in microseconds."""
+    def observe(
+        self,
+        events: Iterable[Event],
+        now: int,
+        unknown: Container[str] = (),
+        arrived: Iterable[int] = (),
+    ) -> Receipt:
+        """`now` is in microseconds. `Observations.sift` explains the rest."""
         with self.observed.lock:
-            by_minute, receipt = self.observed.sift(events, now)
+            was_empty = not self.observed.tallies.open_days
+            by_minute, receipt = self.observed.sift(events, now, unknown, arrived)
             added: dict[int, Tally] = {}
             for minute, tally in by_minute.items():
                 before = self._reports_of(minute)
@@ -39,6 +54,8 @@ class PopularityCounter:
                 is_exported = self.exported.at(minute) is not NOTHING
                 added[minute] = self._reports_of(minute).joined(-before) if is_exported else tally
             self._take_in_late(added)
+            if by_minute and (was_empty or min(by_minute) < now // MICROSECONDS_PER_MINUTE):
+                self.changes += 1
             if self._newest and min(by_minute, default=sys.maxsize) < self._newest[0]:
                 self._newest = None
             if self.observed.tallies.close_old_days():

@@ -1,70 +1,53 @@
 """All that events have taught. It belongs to no model, so it outlasts each."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import NamedTuple
+from functools import lru_cache, partial
 
 import numpy as np
 
 from bigfair.core.forks import fork_safe_lock
 from bigfair.core.hashing import key_of
 from bigfair.core.ragged import Array
-from bigfair.signals.live.recent import RecentReports
-from bigfair.signals.live.table import NO_VISIT, Visit, masks_of
-from bigfair.signals.live.tallies import Tallies, Tally, cell_of, mask_of
+from bigfair.signals.live.events import Event, Receipt
+from bigfair.signals.live.limits import Audiences, FirstViews
+from bigfair.signals.live.recent import MOST_REPORTS_OF_ONE, RecentReports
+from bigfair.signals.live.table import NO_VISIT, Visit
+from bigfair.signals.live.tallies import Tallies, Tally, cell_of
 from bigfair.signals.totals import (
     CLICK,
-    EVERYONE,
     KINDS,
     MICROSECONDS_PER_MINUTE,
     MINUTES_PER_DAY,
     MOST_CLICKS_OF_A_READER,
     MOST_VIEWS_OF_A_READER,
-    ON_ARTICLE_PAGES,
     USUAL_DELAY_SECONDS,
     VIEW,
 )
 
-LEFT_OUT = ("repeated", "too_old", "in_the_future")
+Report = tuple[int, int]  # a cell, and its event's time in microseconds
 
 _MINUTES_THAT_A_CLOCK_MAY_ERR = 60
 _MINUTES_THAT_AN_IMPRESSION_LASTS = 360  # As in the ETL, the same id then begins a new one.
 _MOST_OF_A_READER = {CLICK: MOST_CLICKS_OF_A_READER, VIEW: MOST_VIEWS_OF_A_READER}
+_SHARE_FOR_UNKNOWN_IDS = 0.25
+_ANY_UNKNOWN_ID = cell_of(0, VIEW)  # which shows that events still come
 
 _key_of_article = lru_cache(2**15)(key_of)
-
-
-class Event(NamedTuple):
-    """One view of one article."""
-
-    news_id: str
-    microseconds: int
-    clicked: bool
-    user_id: str | None = None
-    impression_id: str | None = None
-    page: str | None = None  # the article that was being read
-    context: tuple[tuple[str, str], ...] = ()  # segments and their values
-
-
-@dataclass
-class Receipt:
-    """How many events were counted, and how many were left out for each reason."""
-
-    taken: int = 0
-    left_out: dict[str, int] = field(default_factory=lambda: dict.fromkeys(LEFT_OUT, 0))
 
 
 @dataclass
 class Observations:
     tallies: Tallies = field(default_factory=Tallies)
-    impressions: RecentReports = field(
-        default_factory=RecentReports
-    )  # by the minute, to know a repeat
-    readers: RecentReports = field(
-        default_factory=RecentReports
-    )  # by the microsecond, for each day
+    # By the minute, to know a repeat.
+    impressions: RecentReports = field(default_factory=RecentReports)
+    # By the microsecond, for each reader and day.
+    readers: RecentReports = field(default_factory=RecentReports)
+    # By the microsecond, for each id that has no article yet. Requests never pay for these.
+    waiting: RecentReports = field(default_factory=partial(RecentReports, _SHARE_FOR_UNKNOWN_IDS))
+    audiences: Audiences = field(default_factory=Audiences)
+    first_views: FirstViews = field(default_factory=FirstViews)
     delay: int = USUAL_DELAY_SECONDS  # from an event to its report
 
     def __post_init__(self) -> None:
@@ -77,42 +60,103 @@ class Observations:
                 self.tallies = self.tallies.later_by(minutes)
             self.delay = delay
 
-    def sift(self, events: Iterable[Event], now: int) -> tuple[dict[int, Tally], Receipt]:
-        """Remember the events, and give their new reports by minute, for `tallies`."""
-        receipt = Receipt()
-        by_minute: dict[int, Counter[int]] = defaultdict(Counter)
-        by_visit: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
+    def sift(
+        self, events: Iterable[Event], now: int, unknown: Container[str], arrived: Iterable[int]
+    ) -> tuple[dict[int, Tally], Receipt]:
+        """Remember the events, and give their new reports by minute, for `tallies`.
+
+        The reports of `unknown` ids wait. `arrived` has the keys of ids that have become known.
+        """
+        receipt, timely = Receipt(), []
+        for event in events:
+            if reason := self._why_untimely(event, now):
+                receipt.left_out[reason] += 1
+            else:
+                timely.append(event)
+        by_id: dict[str, list[Report]] = defaultdict(list)
+        for event, cells in self._counted(timely, receipt):
+            masks = self.audiences.masks_for(event, _day_of(event.microseconds))
+            for key, kind in (divmod(cell, len(KINDS)) for cell in cells):
+                by_id[event.news_id] += [
+                    (cell_of(key ^ m, kind), event.microseconds) for m in masks
+                ]
+        reports = [report for key in arrived for report in self._no_longer_waiting(key)]
+        for news_id, own in by_id.items():
+            reports += self._due(_key_of_article(news_id), own, is_known=news_id not in unknown)
+        return self._by_minute(reports), receipt
+
+    def _why_untimely(self, event: Event, now: int) -> str | None:
+        time = event.microseconds
+        if time > now + _MINUTES_THAT_A_CLOCK_MAY_ERR * MICROSECONDS_PER_MINUTE:
+            return "in_the_future"
+        is_stray = self.first_views.is_stray(_key_of_article(event.news_id), time)
+        is_closed = self._report_minute(time) < self.tallies.first_open_minute
+        return "too_old" if time <= 0 or is_stray or is_closed else None
+
+    def _counted(self, events: list[Event], receipt: Receipt) -> Iterator[tuple[Event, list[int]]]:
+        """The cells that each event adds to everybody's counts."""
+        # A lone click must find the views that came with it.
+        lone = sorted(filter(_is_lone_click, events), key=lambda click: click.microseconds)
+        others = (event for event in events if not _is_lone_click(event))
+        yield from self._within_bounds(self._new_cells(others, receipt))
+        for click in lone:
+            if cells := self._cells_of_lone(click):
+                receipt.taken += 1
+                yield from self._within_bounds([(click, cells)])
+            else:
+                receipt.left_out["repeated"] += 1
+
+    def _within_bounds(
+        self, events: Iterable[tuple[Event, list[int]]]
+    ) -> Iterator[tuple[Event, list[int]]]:
+        """Note each reader's reports, and give those that they may still add to all counts."""
+        by_visit: dict[tuple[str, int], list[Report]] = defaultdict(list)
         so_far: dict[tuple[str, int], Counter[int]] = {}
-        timely = self._timely(events, now, receipt)
-        for event, cells in self._new_cells(timely, receipt):
+        for event, cells in events:
             if event.user_id:
                 visit = event.user_id, _day_of(event.microseconds)
                 if visit not in so_far:
                     so_far[visit] = Counter(self.readers.of(_visit_key(*visit))[:, 0].tolist())
                 by_visit[visit] += [(cell, event.microseconds) for cell in cells]
                 cells = _within_bound(cells, so_far[visit])
-            masks = _masks_of(event.page is not None, event.context)
-            for key, kind in (divmod(cell, len(KINDS)) for cell in cells):
-                counts = by_minute[self._report_minute(event)]
-                for mask in masks:
-                    counts[cell_of(key ^ mask, kind)] += 1
+            yield event, cells
         for visit, reports in by_visit.items():
             self.readers.add(_visit_key(*visit), reports)
-        return {minute: _tally(counts) for minute, counts in by_minute.items()}, receipt
 
-    def _report_minute(self, event: Event) -> int:
-        return (event.microseconds + self.delay * 10**6) // MICROSECONDS_PER_MINUTE
+    def _cells_of_lone(self, click: Event) -> list[int]:
+        """As in the ETL, it belongs to its reader's latest view of the article, if there is one."""
+        (view, clicked), time = _cells(click), click.microseconds
+        since = time - _MINUTES_THAT_AN_IMPRESSION_LASTS * MICROSECONDS_PER_MINUTE
+        days = {_visit_key(str(click.user_id), _day_of(each)) for each in (since, time)}
+        cells, times = np.concatenate([self.readers.of(day) for day in days]).T
+        views = times[(cells == view) & (times >= since) & (times <= time)]
+        clicks = times[cells == clicked]
+        # A view with a click at its own instant came as one event, and so does this one.
+        if not len(views) or views.max() in clicks:
+            return [view, clicked]
+        return [] if (clicks > views.max()).any() else [clicked]
 
-    def _timely(self, events: Iterable[Event], now: int, receipt: Receipt) -> Iterator[Event]:
-        latest = now + _MINUTES_THAT_A_CLOCK_MAY_ERR * MICROSECONDS_PER_MINUTE
-        closed = self.tallies.last_closed_day
-        for event in events:
-            if event.microseconds > latest:
-                receipt.left_out["in_the_future"] += 1
-            elif closed is not None and self._report_minute(event) // MINUTES_PER_DAY <= closed:
-                receipt.left_out["too_old"] += 1
-            else:
-                yield event
+    def _due(self, key: int, reports: list[Report], is_known: bool) -> list[Report]:
+        """Those that count now. An unknown id's do once there are so many that it is no junk."""
+        if is_known or len(self.waiting.of(key)) + len(reports) > MOST_REPORTS_OF_ONE:
+            self.first_views.note(key, min(time for _, time in reports))
+            return [*self._no_longer_waiting(key), *reports]
+        self.waiting.add(key, reports)
+        return [(_ANY_UNKNOWN_ID, time) for _, time in reports]
+
+    def _no_longer_waiting(self, key: int) -> list[Report]:
+        reports: list[Report] = self.waiting.pop(key).tolist() if key in self.waiting else []
+        return reports
+
+    def _by_minute(self, reports: list[Report]) -> dict[int, Tally]:
+        by_minute: dict[int, list[int]] = defaultdict(list)
+        for cell, time in reports:
+            by_minute[self._report_minute(time)].append(cell)
+        first = self.tallies.first_open_minute
+        return {minute: _tally(cells) for minute, cells in by_minute.items() if minute >= first}
+
+    def _report_minute(self, microseconds: int) -> int:
+        return (microseconds + self.delay * 10**6) // MICROSECONDS_PER_MINUTE
 
     def _new_cells(
         self, events: Iterable[Event], receipt: Receipt
@@ -152,6 +196,9 @@ class Observations:
             **self.tallies.to_arrays(),
             **self.impressions.to_arrays("impressions"),
             **self.readers.to_arrays("visits"),
+            **self.waiting.to_arrays("waiting"),
+            **self.audiences.to_arrays(),
+            **self.first_views.to_arrays(),
         }
 
     @classmethod
@@ -162,8 +209,19 @@ class Observations:
         else:  # Format 1 kept only the minute of each report.
             by_minute = RecentReports.from_arrays(arrays, "readers")
             readers = by_minute.retimed(MICROSECONDS_PER_MINUTE, -delay * 10**6)
-        impressions = RecentReports.from_arrays(arrays, "impressions")
-        return cls(Tallies.from_arrays(arrays), impressions, readers, delay)
+        return cls(
+            tallies=Tallies.from_arrays(arrays),
+            impressions=RecentReports.from_arrays(arrays, "impressions"),
+            readers=readers,
+            waiting=RecentReports.from_arrays(arrays, "waiting", _SHARE_FOR_UNKNOWN_IDS),
+            audiences=Audiences.from_arrays(arrays),
+            first_views=FirstViews.from_arrays(arrays),
+            delay=delay,
+        )
+
+
+def _is_lone_click(event: Event) -> bool:
+    return bool(event.clicked and event.user_id and not event.impression_id)
 
 
 def _within_bound(cells: list[int], so_far: Counter[int]) -> list[int]:
@@ -171,12 +229,6 @@ def _within_bound(cells: list[int], so_far: Counter[int]) -> list[int]:
     for cell in cells:
         so_far[cell] += 1
     return [cell for cell in cells if so_far[cell] <= _MOST_OF_A_READER[cell % len(KINDS)]]
-
-
-@lru_cache(2**12)
-def _masks_of(is_on_article: bool, context: tuple[tuple[str, str], ...]) -> list[int]:
-    audiences = [EVERYONE, ON_ARTICLE_PAGES] if is_on_article else [EVERYONE]
-    return [*map(mask_of, audiences), *masks_of(context).values()]
 
 
 def _day_of(microseconds: int) -> int:
@@ -196,6 +248,6 @@ def _visit_key(user_id: str, day: int) -> int:
     return key_of(f"{day}\0{user_id}")
 
 
-def _tally(counts: Mapping[int, int]) -> Tally:
-    cells = sorted(counts)
-    return Tally(np.array(cells, np.int64), np.array([counts[cell] for cell in cells], np.int32))
+def _tally(cells: list[int]) -> Tally:
+    distinct, counts = np.unique(np.array(cells, np.int64), return_counts=True)
+    return Tally(distinct, counts.astype(np.int32))

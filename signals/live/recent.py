@@ -18,7 +18,9 @@ _BYTES_OF_AN_ENTRY = 180  # what Python spends on a key, its links and an empty 
 class RecentReports:
     """When it is full, the keys that have been quiet the longest are forgotten."""
 
-    def __init__(self) -> None:
+    def __init__(self, share: float = 1) -> None:
+        """`share` is of the usual amount."""
+        self._most_bytes = share * MOST_BYTES
         self._packed: OrderedDict[int, bytes] = OrderedDict()
         self._bytes = 0
 
@@ -29,13 +31,25 @@ class RecentReports:
     def add(self, key: int, reports: Iterable[tuple[int, int]]) -> None:
         self._append(key, b"".join(_REPORT.pack(*each) for each in reports))
 
+    def __contains__(self, key: int) -> bool:
+        return key in self._packed
+
+    def keys(self) -> Array:
+        return np.fromiter(self._packed, np.int64)
+
+    def pop(self, key: int) -> Array:
+        reports = self.of(key)
+        if self._packed.pop(key, None):
+            self._bytes -= _BYTES_OF_AN_ENTRY + reports.nbytes
+        return reports
+
     def _append(self, key: int, packed: bytes) -> None:
         # Requests read without a lock, so a key must never be away for a moment.
         before = self._packed.get(key, b"")
         self._packed[key] = after = (before + packed)[-MOST_REPORTS_OF_ONE * _REPORT.size :]
         self._packed.move_to_end(key)
         self._bytes += len(after) - len(before) + (0 if before else _BYTES_OF_AN_ENTRY)
-        while self._bytes > MOST_BYTES:
+        while self._bytes > self._most_bytes:
             _, forgotten = self._packed.popitem(last=False)
             self._bytes -= _BYTES_OF_AN_ENTRY + len(forgotten)
 
@@ -48,14 +62,18 @@ class RecentReports:
 
     def to_arrays(self, name: str) -> dict[str, Array]:
         return {
-            f"{name}/keys": np.fromiter(self._packed, np.int64),
+            f"{name}/keys": self.keys(),
             f"{name}/ends": np.fromiter(map(len, self._packed.values()), np.int64).cumsum(),
             f"{name}/reports": np.frombuffer(b"".join(self._packed.values()), np.uint8),
         }
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, Array], name: str) -> "RecentReports":
-        recent, packed, start = cls(), arrays[f"{name}/reports"].tobytes(), 0
+    def from_arrays(
+        cls, arrays: Mapping[str, Array], name: str, share: float = 1
+    ) -> "RecentReports":
+        if f"{name}/keys" not in arrays:
+            return cls(share)
+        recent, packed, start = cls(share), arrays[f"{name}/reports"].tobytes(), 0
         keys, ends = arrays[f"{name}/keys"].tolist(), arrays[f"{name}/ends"].tolist()
         for key, end in zip(keys, ends, strict=True):
             recent._append(key, packed[start:end])

@@ -104,8 +104,8 @@ class Tallies:
         return moved
 
     @property
-    def last_closed_day(self) -> int | None:
-        return max(self.closed_days, default=None)
+    def first_open_minute(self) -> int:
+        return (max(self.closed_days, default=-1) + 1) * MINUTES_PER_DAY
 
     def close_old_days(self) -> bool:
         """Whether there were any."""

@@ -6,6 +6,7 @@ import pytest
 from bigfair import Recommender
 from bigfair.store import Dataset
 from bigfair.store.run import Run
+from live_service import Valkey
 from replay import first_test_day, without_the_test
 from support import bigfair
 
@@ -44,3 +45,17 @@ def news(model):
 @pytest.fixture
 def recommender(model):
     return Recommender.load(model)
+
+
+@pytest.fixture
+def valkey(tmp_path):
+    if not Valkey.PROGRAM:
+        pytest.skip("neither valkey-server nor redis-server is installed")
+    with Valkey(tmp_path / "valkey") as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def store(request, tmp_path):
+    is_file = request.param == "sqlite"
+    return str(tmp_path / "state.db") if is_file else request.getfixturevalue("valkey").url

@@ -13,10 +13,12 @@ from bigfair import Recommender
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import keys_of
 from bigfair.serve.ranking.arguments import microseconds_now, microseconds_of
-from bigfair.signals.live import observations, recent
+from bigfair.signals.live import limits, observations, recent
 from bigfair.signals.live.counter import PopularityCounter
-from bigfair.signals.live.observations import Event, Observations
+from bigfair.signals.live.events import Event
+from bigfair.signals.live.observations import Observations
 from bigfair.signals.live.tallies import Tallies
+from bigfair.signals.totals import CLICK, MOST_VALUES, VIEW
 from popularity_oracle import View, signals_at
 from replay import events_of
 from support import ROOT
@@ -93,7 +95,10 @@ def test_one_reader_adds_ten_clicks_and_a_hundred_views_a_day_also_to_a_released
         recommender = Recommender.load(ROOT / "tests/stored/2/model")
         for clicks, views in batches:
             event = {"news_id": "N2", "time": "2024-03-05T12:00", "user_id": "bot"}
-            recommender.observe([event | {"clicked": n < clicks} for n in range(clicks + views)])
+            recommender.observe(
+                event | {"clicked": n < clicks, "impression_id": f"{views} {n}"}
+                for n in range(clicks + views)
+            )
         return recommender.score([], ["N2"], time="2024-03-05T13:00")[0]
 
     assert scores((100, 0), (400, 400)) == scores((10, 90))
@@ -167,6 +172,7 @@ def test_an_export_of_the_first_release_goes_on_from_its_midnight():
 
 def test_memory_stops_growing_after_ten_days(monkeypatch):
     monkeypatch.setattr(recent, "MOST_BYTES", 50_000)
+    monkeypatch.setattr(limits, "MOST_FIRST_VIEWS", 200)
     counter, used = PopularityCounter(Tallies(), 600, Observations()), {}
     tracemalloc.start()
     for day in range(36):
@@ -181,3 +187,60 @@ def test_memory_stops_growing_after_ten_days(monkeypatch):
         used[day] = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert used[35] < 1.1 * used[14]
+
+
+def counted(*batches):
+    """N1's views and clicks. Each event is (minutes after midnight, clicked, impression id)."""
+    counter = PopularityCounter(Tallies(), 0, Observations())
+    for batch in batches:
+        times = [microseconds_of(START + timedelta(minutes=each[0])) for each in batch]
+        events = [Event("N1", t, c, "U", i) for t, (_, c, i) in zip(times, batch, strict=True)]
+        counter.observe(events, microseconds_now())
+    arrays = counter.observed.tallies.to_arrays()
+    return tuple(arrays["open/counts"][arrays["open/cells"] % 3 == k].sum() for k in (VIEW, CLICK))
+
+
+@pytest.mark.parametrize(
+    ("batches", "views", "clicks"),
+    [
+        ([[(0, False, "I")], [(1, True, None)]], 1, 1),
+        ([[(0, False, None)], [(0, True, None)]], 1, 1),
+        ([[(1, True, None), (0, False, None)]], 1, 1),
+        ([[(-5, False, None)], [(5, True, None)]], 1, 1),
+        ([[(0, False, None)], [(1, True, None)], [(2, True, None)]], 1, 1),
+        ([[(0, False, None)], [(361, True, None)]], 2, 1),
+        ([[(0, True, None)], [(1, True, None)]], 2, 2),
+        ([[(0, False, "I")], [(1, True, "J")]], 2, 1),
+    ],
+)
+def test_a_lone_click_joins_its_readers_latest_view_of_six_hours(batches, views, clicks):
+    assert counted(*batches) == (views, clicks)
+
+
+def test_a_view_dated_days_early_is_left_out_and_changes_no_age(recommender):
+    recommender.observe([NOON])
+    before = recommender.score([], ["N1", "N2"], time="2024-03-01T13:00")
+    for time in ("2024-02-28T12:00", "1601-01-01"):
+        assert recommender.observe([NOON | {"time": time}]).left_out["too_old"] == 1
+    assert (recommender.score([], ["N1", "N2"], time="2024-03-01T13:00") == before).all()
+
+
+def test_unknown_ids_take_bounded_room_and_count_once_their_articles_come(model, monkeypatch):
+    monkeypatch.setattr(recent, "MOST_BYTES", 400_000)
+    early, late = Recommender.load(model), Recommender.load(model)
+    clicks = [NOON | {"news_id": "new", "clicked": True, "impression_id": n} for n in range(30)]
+    early.add_news({"new": "Pasta"})
+    for each in (early, late):
+        each.observe([NOON | {"news_id": f"junk {n}"} for n in range(5_000)])
+        assert each.observe(clicks).taken == 30
+    late.add_news({"new": "Pasta"})
+    scores = [each.score([], ["new", "N1"], time="2024-03-01T13:00") for each in (early, late)]
+    np.testing.assert_array_equal(*scores)
+    assert len(late.counter.observed.waiting.keys()) < 600
+    assert len(late.counter.counts_at(microseconds_of(START) // 60_000_000 + 800).keys) == 2
+
+
+def test_a_context_that_never_repeats_is_counted_apart_only_so_often(recommender):
+    recommender.observe(NOON | {"impression_id": n, "context": {"visit": n}} for n in range(900))
+    counts = recommender.counter.counts_at(microseconds_of(START) // 60_000_000 + 800)
+    assert len(counts.keys) == 1 + MOST_VALUES

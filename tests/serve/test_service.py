@@ -1,22 +1,40 @@
 """`bigfair serve`, as a real process on loopback."""
 
+import resource
 import shutil
 import signal
 import socket
 import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from urllib.parse import quote
 
 import numpy as np
+import psutil
+import pyarrow.parquet as pq
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from bigfair import Recommender
-from bigfair.serve.http import messages
+from bigfair.serve.http import connections, guard, messages
 from live_service import Service, Valkey, asked_all_along, eventually
 from replay import events_of, replay
 from support import bigfair, finish, refused, start
 
 STORY = {"news_id": "new/1", "title": "Pasta", "category": "breaking"}
 VIEW = {"news_id": "N1", "time": "2019-11-15T12:00:00Z", "clicked": True}
+ENCODING_WAITS = """
+import time
+from pathlib import Path
+from bigfair.serve.ranking.encoders import Encoders
+def waiting(self, titles, *more, encode=Encoders.news):
+    while len(titles) > 100 and not Path({folder!r}, "go on").exists():
+        Path({folder!r}, "begun").touch()
+        time.sleep(0.05)
+    return encode(self, titles, *more)
+Encoders.news = waiting
+"""
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +134,7 @@ def test_schemathesis_finds_no_server_error(model, tmp_path):
         command += ["--header", "Authorization: Bearer secret", "--max-examples", 25]
         command += ["--generation-deterministic", "--suppress-health-check", "all"]
         told = finish(start("env", "-C", tmp_path, *command, "--phases", "coverage,fuzzing")).out
-        assert "Tested: 7" in told
+        assert "Tested: 9" in told
         assert "Traceback" not in service.told
 
 
@@ -174,6 +192,10 @@ def test_a_day_is_scored_as_offline_through_a_kill_and_promotions(
         assert breaking(service) == []
         service.process.terminate()
         assert service.process.wait(60) == 0 and "Stopped" in service.told
+    alone = shutil.copy(tmp_path / "production.state.db", tmp_path / "alone.db")
+    with closing(sqlite3.connect(alone)) as database:
+        [last] = database.execute("SELECT content FROM entries ORDER BY number DESC").fetchone()
+    assert b'"removed":{"new/1"' in last
 
 
 @pytest.mark.skipif(
@@ -236,9 +258,10 @@ def test_it_refuses_to_start_unsafely_or_over_another_file(model, tmp_path, monk
         )
     (tmp_path / "notes.txt").write_text("My notes, which are long enough to fill a header. " * 9)
     sqlite3.connect(tmp_path / "theirs.db").execute("CREATE TABLE theirs (x)").connection.close()
-    for file in (tmp_path / "notes.txt", tmp_path / "theirs.db"):
+    (tmp_path / "byte").write_text("\n")
+    for file in (tmp_path / "notes.txt", tmp_path / "theirs.db", tmp_path / "byte"):
         before = file.read_bytes()
-        assert "name of a new file" in refused("serve", model, "--port", 0, "--state", file)
+        assert "of a new file" in refused("serve", model, "--port", 0, "--state", file)
         assert file.read_bytes() == before
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -256,3 +279,127 @@ def test_only_a_model_that_answers_is_promoted_and_only_to_its_own_folder(model,
         bigfair("promote", model, "--to", production)
     assert "no earlier model" in refused("promote", "--back", "--to", production)
     assert Recommender.load(production).recommend() == Recommender.load(model).recommend()
+
+
+@pytest.mark.parametrize("is_stamped", [True, False])
+def test_another_exports_news_are_not_promoted(model, earlier_model, tmp_path, is_stamped):
+    mixed, table = (
+        shutil.copytree(model, tmp_path / "mixed"),
+        pq.read_table(earlier_model / "news.parquet"),
+    )
+    if not is_stamped:
+        others = table["vector"].take(np.roll(np.arange(len(table)), 1))
+        table = table.set_column(3, "vector", others).replace_schema_metadata()
+    pq.write_table(table, mixed / "news.parquet")
+    assert "belongs to another export" in refused("promote", mixed, "--to", tmp_path / "production")
+
+
+def test_times_are_read_as_the_etl_reads_them_and_a_wild_one_costs_only_its_event(guarded):
+    noon = 1_573_819_200
+    spellings = [noon, str(noon), noon + 0.5, 1_000 * noon, "2019-11-15 12:00:00 UTC"]
+    wild = ["1601-01-01T00:00:00Z", "0001-01-01", 0, "9999-12-31T23:59:59Z"]
+    events = [VIEW | {"time": each, "impression_id": "spelled"} for each in spellings + wild]
+    reasons = guarded.call("POST", "/events", {"events": events})["reasons"]
+    assert reasons == {"repeated": 4, "too_old": 3, "in_the_future": 1}
+
+
+def test_an_id_with_a_line_break_is_shown_and_removed_as_any_other(guarded):
+    ids = ["a", "a\n", "a\nb"]
+    guarded.call("PUT", "/news", {"news": [{"news_id": each, "title": each} for each in ids]})
+    for news_id in ids[::-1]:
+        assert guarded.call("GET", f"/news/{quote(news_id)}")["title"] == news_id
+        assert guarded.call("DELETE", f"/news/{quote(news_id)}") == {"removed": 1}
+
+
+def test_a_late_event_shows_in_the_very_next_answer(model, news, tmp_path):
+    asked, late = {"history": [], "candidates": news["news_id"][:1]}, time.time() - 1_800
+    with Service(model, "--state", tmp_path) as service:
+        scores = [service.ready().call("POST", "/recommend", asked)["recommendations"][0]["score"]]
+        for _ in range(4):
+            click = {"news_id": news["news_id"][0], "time": late, "clicked": True}
+            service.call("POST", "/events", {"events": [click] * 40})
+            scores.append(service.call("POST", "/recommend", asked)["recommendations"][0]["score"])
+        assert len(set(scores)) == 5
+
+
+def test_past_its_queue_it_refuses_and_says_when_to_try_again(guarded):
+    body, callers = b'{"history": []}', 3 * guard.MOST_WAITING
+    head = f"POST /recommend HTTP/1.1\r\nAuthorization: Bearer {guarded.token}\r\n"
+    head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+    with ExitStack() as opened:
+        guarded.process.send_signal(signal.SIGSTOP)  # so that all of them wait at one moment
+        try:
+            address = ("127.0.0.1", guarded.port)
+            lines = [
+                opened.enter_context(socket.create_connection(address)) for _ in range(callers)
+            ]
+            for line in lines:
+                line.sendall(head.encode("latin-1") + body)
+        finally:
+            guarded.process.send_signal(signal.SIGCONT)
+        answers = [line.recv(4_096) for line in lines]
+    busy = [each for each in answers if not each.startswith(b"HTTP/1.1 200")]
+    assert 0 < len(busy) <= callers - guard.MOST_WAITING
+    assert all(each.startswith(b"HTTP/1.1 503") and b"retry-after: 1" in each for each in busy)
+
+
+def test_silent_connections_do_not_block_health(guarded):
+    process = psutil.Process(guarded.process.pid)
+    limits = process.rlimit(resource.RLIMIT_NOFILE)
+    process.rlimit(resource.RLIMIT_NOFILE, (400, limits[1]))
+    with ExitStack() as opened:
+        opened.callback(process.rlimit, resource.RLIMIT_NOFILE, limits)
+        for number in range(500):
+            opened.enter_context(socket.create_connection(("127.0.0.1", guarded.port)))
+            if number % 100 == 99:
+                assert guarded.problems() == []
+        assert process.num_fds() < 400
+
+
+@pytest.mark.slow
+def test_a_silent_connection_is_closed(guarded):
+    beginnings = [b"", b"GET /hea", b"POST /health HTTP/1.1\r\nContent-Length: 9\r\n\r\n{"]
+    with ExitStack() as opened:
+        address, patience = ("127.0.0.1", guarded.port), 6 * connections.SECONDS_OF_SILENCE
+        lines = [
+            opened.enter_context(socket.create_connection(address, patience)) for _ in range(3)
+        ]
+        for line, beginning in zip(lines, beginnings, strict=True):
+            line.sendall(beginning)
+        while any(line.recv(4_096) for line in lines):
+            pass
+    assert guarded.problems() == []
+
+
+@pytest.mark.slow
+def test_a_bulk_put_holds_up_neither_events_nor_editors(tmp_path, news, model):
+    (tmp_path / "slow.py").write_text(ENCODING_WAITS.format(folder=str(tmp_path)))
+    stories = [{"news_id": f"bulk {n}", "title": "Pasta"} for n in range(1_000)]
+    with Service(model, "--state", tmp_path, "--plugin", tmp_path / "slow.py") as service:
+        put = ThreadPoolExecutor().submit(service.ready().call, "PUT", "/news", {"news": stories})
+        eventually((tmp_path / "begun").exists)
+        assert service.call("POST", "/events", {"events": [VIEW]})["taken"] == 1
+        assert service.call("PATCH", f"/news/{news['news_id'][0]}", {"blocked": True})["blocked"]
+        assert service.call("PUT", "/news", {"news": [STORY]}) and breaking(service)
+        (tmp_path / "go on").touch()
+        assert put.result() == {"added": 1_000}
+
+
+@pytest.mark.slow
+def test_a_workers_death_while_the_store_is_away_ends_nothing(model, valkey):
+    with Service(model, "--state", valkey.url, "--workers", 2) as service:
+        service.ready()
+        valkey.kill()
+        with socket.create_connection(("127.0.0.1", service.port)) as line:
+            line.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+            assert line.recv(4_096)
+            own = line.getsockname()
+            [idle] = (
+                w for w in service.workers() if all(c.raddr != own for c in w.net_connections())
+            )
+        idle.kill()
+        eventually(lambda: "keeps trying" in service.told)
+        assert service.process.poll() is None and service.problems() == ["state_away"]
+        assert service.call("POST", "/recommend", {"history": []})["recommendations"]
+        valkey.start()
+        eventually(lambda: service.problems() == [] and len(service.workers()) == 2)

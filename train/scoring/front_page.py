@@ -54,16 +54,12 @@ class FrontPageReplay:
         vectors, users = scorer.on_host[0], IdMap.of(self._run, "users")
         encoder = ReaderEncoder(Scorer(user, mix and mix.cpu()), users, vectors.shape[1])
         model = Model(encoder, self._run.ranker(step), merges_near_copies=True)
-        columns = Columns(
-            ids=self._news["news_id"].to_numpy()[encoded],
-            titles=self._news["title"].to_numpy()[encoded],
-            categories=self._news["category"].to_numpy()[encoded],
-            published=self._shelf.published[encoded],
-            embargo=self._shelf.available_from[encoded],
-            keys=self._shelf.keys[encoded],
-            vectors=vectors,
-            per_news=encoder.per_news(vectors),
+        news, published = self._news.iloc[encoded], self._shelf.published[encoded]
+        ids, titles, categories = (news[name].tolist() for name in ("news_id", "title", "category"))
+        columns = Columns.of(
+            ids, titles, categories, published, np.zeros(len(ids), bool), vectors, encoder
         )
+        columns = columns._replace(available_from=self._shelf.available_from[encoded])
         rows = list(self._replayed(model, Catalogue(columns), encoded))
         stored = self._run.front_pages(self._dataset.identity(self._split), step)
         stored.complete([stored.add(pa.Table.from_pylist(rows, FRONT_PAGES), FRONT_PAGES)], None)

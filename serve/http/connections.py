@@ -1,0 +1,75 @@
+"""Closing connections that say nothing, so that they cannot use up the worker's descriptors."""
+
+import asyncio
+import resource
+from typing import ClassVar
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+SECONDS_OF_SILENCE = 10  # before a first request, or within one
+SECONDS_TO_KEEP_ALIVE = 75  # A load balancer's is often 60, and it must be the one that closes.
+
+_MOST_CONNECTIONS = 10_000
+_OTHER_DESCRIPTORS = 200
+
+
+class Connection(HttpToolsProtocol):
+    # Those that we owe no answer, the quietest first.
+    _quiet: ClassVar[dict["Connection", None]] = {}
+    _silence: asyncio.TimerHandle | None = None
+    _is_within_request = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OTHER_DESCRIPTORS
+        if len(self.connections) > min(room, _MOST_CONNECTIONS) and self._quiet:
+            next(iter(self._quiet))._hang_up()
+        self._listen(SECONDS_OF_SILENCE)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        is_owed_an_answer = self.cycle and not self.cycle.response_complete
+        if self._is_within_request or not is_owed_an_answer:
+            self._listen(SECONDS_OF_SILENCE)
+        else:
+            self._stop_listening()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._is_within_request = True
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self._is_within_request = False
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self.cycle.response_complete and not self._is_within_request:
+            self._listen(SECONDS_TO_KEEP_ALIVE)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_listening()
+        super().connection_lost(exc)
+
+    def _listen(self, seconds: float) -> None:
+        self._stop_listening()
+        if not self.transport.is_closing():
+            self._quiet[self], self._silence = None, self.loop.call_later(seconds, self._hang_up)
+
+    def _stop_listening(self) -> None:
+        self._quiet.pop(self, None)
+        if self._silence:
+            self._silence.cancel()
+
+    def _hang_up(self) -> None:
+        self._stop_listening()
+        self.transport.abort()
+
+
+def allow_many_connections() -> None:
+    """The usual limit of 1,024 descriptors is a soft one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_CONNECTIONS + _OTHER_DESCRIPTORS
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))

@@ -1,0 +1,97 @@
+"""The routes of a newsroom: adding, correcting, blocking, pinning and withdrawing articles."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from fastapi import APIRouter, HTTPException
+from starlette.concurrency import run_in_threadpool
+
+from bigfair.core.cpus import yield_to_other_threads
+from bigfair.serve.http import messages
+from bigfair.serve.http.paths import ANY_TEXT, checked_id
+from bigfair.serve.ranking.arguments import microseconds_now, time_at
+from bigfair.serve.state.edits import Edits, Rule, Story
+from bigfair.serve.state.entries import Entry
+from bigfair.serve.state.log import StateAway
+from bigfair.serve.state.prepared import Prepared
+from bigfair.serve.state.replica import Replica
+
+_ENCODING_THREADS = 2
+_FEW_STORIES = 16  # Breaking news does not queue behind an archive.
+
+
+class NewsRoutes:
+    def __init__(self, replica: Replica, prepared: Prepared) -> None:
+        self._replica, self._prepared = replica, prepared
+        self._encoding = ThreadPoolExecutor(_ENCODING_THREADS, initializer=yield_to_other_threads)
+
+    def add_to(self, router: APIRouter) -> None:
+        path = f"/news/{{news_id:{ANY_TEXT}}}"
+        router.put("/news")(self.add_news)
+        router.get(path)(self.show_article)
+        router.patch(path)(self.change_article)
+        router.delete(path)(self.remove_news)
+
+    async def add_news(self, stories: messages.Stories) -> messages.Added:
+        """Add articles, or replace known ones. Without a time, a new one counts as published now."""
+        if trouble := self._replica.trouble:
+            raise StateAway(trouble)
+        if len(stories.news) > _FEW_STORIES:
+            await asyncio.wrap_future(self._encoding.submit(self._encoded, stories))
+        return await run_in_threadpool(self._add, stories)
+
+    def show_article(self, news_id: str) -> messages.Article:
+        """The article, and the editors' rules for it."""
+        self._replica.follow()
+        edits = self._replica.state.edits
+        if not (story := self._replica.model.story(checked_id(news_id), edits)):
+            raise HTTPException(404, "there is no article with this id. PUT /news adds one.")
+        fields = dict(story) | {k: v for k, v in edits.rules.get(news_id, {}).items() if v}
+        return messages.Article.model_validate(fields | {"news_id": news_id})
+
+    def change_article(self, news_id: str, patch: messages.Patch) -> messages.Article:
+        """Correct some fields, or block or pin the article. All else stays."""
+        until = self.show_article(news_id).pin_until
+        fields: Any = patch.model_dump(exclude_unset=True)
+        if patch.pin and until and until <= time_at(microseconds_now()):
+            fields.setdefault("pin_until", None)  # or the new pin would be over before it began
+        rule: Any = {name: fields.pop(name) for name in Rule.__annotations__ if name in fields}
+        corrected, rules = ({news_id: each} if each else {} for each in (fields, rule))
+        self._write(Edits(corrected=corrected, rules=rules))
+        return self.show_article(news_id)
+
+    def remove_news(self, news_id: str) -> messages.Removed:
+        """Withdraw an article, also from models that are promoted later, until it is added again."""
+        self._replica.follow()
+        story = self._replica.model.story(checked_id(news_id), self._replica.state.edits)
+        self._write(Edits(removed={news_id: None}))
+        return messages.Removed(removed=int(story is not None))
+
+    def _add(self, stories: messages.Stories) -> messages.Added:
+        self._write(Edits(added=(added := self._encoded(stories))))
+        return messages.Added(added=len(added))
+
+    def _encoded(self, stories: messages.Stories) -> dict[str, Story]:
+        """Their vectors are in the store before the log tells of them, so no worker waits."""
+        self._replica.follow()
+        model, edits = self._replica.model, self._replica.state.edits
+        now, added = time_at(microseconds_now()), {}
+        for story in stories.news:
+            known = model.story(str(story.news_id), edits)
+            added[str(story.news_id)] = Story(
+                title=story.title,
+                abstract=story.abstract,
+                category=story.category,
+                published=story.published or (known.published if known else now),
+                is_dated=bool(story.published or (known and known.is_dated)),
+            )
+        model.vectors.of(model.reworded(added))
+        return added
+
+    def _write(self, edits: Edits) -> None:
+        """When this returns, this worker's answers show them."""
+        self._replica.write(Entry(received=microseconds_now(), edits=edits))
+        self._replica.apply_edits()
+        if self._prepared.ready:
+            self._prepared.prepare()
