@@ -1,0 +1,285 @@
+"""Two workers under steady traffic and seeded faults. It exits with 1 if a promise was broken.
+
+python benchmarks/service_faults.py FOLDER [--valkey] [--minutes 30] [--seed 0] [--fill]
+
+It serves the toy models of tests/stored. `--fill` fills FOLDER's disk, so give it a small one.
+"""
+
+import argparse
+import http.client
+import itertools
+import json
+import os
+import random
+import shutil
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from bigfair import api
+from live_service import Service, Valkey, eventually
+
+MODELS = [Path(__file__).parents[1] / f"tests/stored/{version}/model" for version in (2, 3)]
+EDITED = [f"E{number}" for number in range(200)]
+SECONDS_OF_A_FAULT, SECONDS_TO_NOTICE, SECONDS_BETWEEN_FAULTS = 8, 3, 15
+
+
+class Traffic:
+    """Readers, a tracker and an editor. Each write is repeated until it is acknowledged."""
+
+    def __init__(self, service: Service, seed: int) -> None:
+        self.statuses: Counter[tuple[str, int | None]] = Counter()
+        self.batches: list[dict[str, Any]] = []
+        self.articles: dict[str, str | None] = {}
+        self.blocked: dict[str, bool] = {}
+        self._service, self._seed, self._enough = service, seed, threading.Event()
+
+    @contextmanager
+    def flowing(self) -> Iterator[None]:
+        parts = {self._ask: 0.1, self._track: 0.25, self._edit: 0.5}
+        threads = [threading.Thread(target=self._repeat, args=each) for each in parts.items()]
+        for thread in threads:
+            thread.start()
+        try:
+            yield
+        finally:
+            self._enough.set()
+            for thread in threads:
+                thread.join()
+
+    def _repeat(self, act: Callable[[random.Random], None], pause: float) -> None:
+        chance = random.Random(f"{self._seed} {pause}")
+        while not self._enough.wait(pause):
+            act(chance)
+
+    def _send(self, method: str, path: str, body: Any = None) -> int | None:
+        status = None
+        with suppress(OSError, http.client.HTTPException):  # Its worker was killed.
+            status, _ = self._service.exchange(method, path, body)
+        self.statuses[f"{method} /{path.split('/')[1]}", status] += 1
+        return status
+
+    def write(self, method: str, path: str, body: Any = None) -> None:
+        eventually(lambda: self._send(method, path, body) == 200 or time.sleep(0.3))
+
+    def _ask(self, chance: random.Random) -> None:
+        asked = {"history": chance.sample(EDITED, 5), "user_id": chance.randrange(500)}
+        self._send("POST", "/recommend", asked)
+
+    def _track(self, chance: random.Random) -> None:
+        shared = {"user_id": chance.randrange(500), "impression_id": len(self.batches)}
+        shared["time"] = time.time() - chance.choice([0, 0, 0, 1_800])
+        ids = [*chance.sample(EDITED, 18), "N1", f"unknown {chance.random()}"]
+        events = [shared | {"news_id": each, "clicked": chance.random() < 0.1} for each in ids]
+        self.write("POST", "/events", batch := {"events": events})
+        self.batches.append(batch)
+
+    def _edit(self, chance: random.Random) -> None:
+        news_id, title = chance.choice(EDITED), f"Story {chance.randrange(10**6)}"
+        if not self.articles.get(news_id):
+            self.write("PUT", "/news", {"news": [{"news_id": news_id, "title": title}]})
+        elif chance.random() < 0.3:
+            self.write("DELETE", f"/news/{news_id}")
+            title = None
+        else:
+            self.blocked[news_id] = blocked = chance.random() < 0.3
+            self.write("PATCH", f"/news/{news_id}", {"title": title, "blocked": blocked})
+        self.articles[news_id] = title
+
+    def lost(self) -> int:
+        """Acknowledged events that are taken anew, and articles that are not as they were left."""
+        events = [event for batch in self.batches for event in batch["events"]]
+        pieces = (events[first : first + 5_000] for first in range(0, len(events), 5_000))
+        lost = sum(self._service.call("POST", "/events", {"events": p})["taken"] for p in pieces)
+        for news_id, title in self.articles.items():
+            _, shown = self._service.exchange("GET", f"/news/{news_id}")
+            blocked = title and self.blocked.get(news_id, False)
+            lost += (shown.get("title"), shown.get("blocked")) != (title, blocked)
+        return lost
+
+
+class Line:
+    """One connection, and so one worker."""
+
+    def __init__(self, service: Service) -> None:
+        self._http = http.client.HTTPConnection("127.0.0.1", service.port, timeout=60)
+        self.is_degraded()
+        own = self._http.sock.getsockname()
+        [self.worker] = (
+            worker
+            for worker in service.workers()
+            if any(each.raddr == own for each in worker.net_connections())
+        )
+
+    def send(self, method: str, path: str, body: Any = None) -> tuple[int, Any]:
+        self._http.request(method, path, json.dumps(body), {"Content-Type": "application/json"})
+        answer = self._http.getresponse()
+        return answer.status, json.load(answer)
+
+    def is_degraded(self) -> bool:
+        return "state_away" in self.send("GET", "/health")[1]["problems"]
+
+    def can_write(self) -> bool:
+        return self.send("DELETE", "/news/nothing")[0] == 200
+
+
+def lines_to(service: Service, workers: int = 2) -> list[Line]:
+    lines: dict[int, Line] = {}
+    eventually(
+        lambda: lines.setdefault((new := Line(service)).worker.pid, new) and len(lines) >= workers
+    )
+    return list(lines.values())
+
+
+class Faults:
+    """Each holds for the length of its `with`, and says whether writes must fail, if it can tell."""
+
+    def __init__(self, service: Service, traffic: Traffic, folder: Path, servers: list[Valkey]):
+        self._service, self._traffic, self._folder = service, traffic, folder
+        self._servers, self._models = servers, itertools.cycle(MODELS[::-1])  # the primary first
+        self.workers = 2
+
+    def _kill_a_worker(self) -> None:
+        """Never the oldest, whose memory is watched."""
+        max(self._service.workers(), key=lambda worker: worker.pid).kill()
+        self.workers = 1
+
+    @contextmanager
+    def killed_worker(self) -> Iterator[bool | None]:
+        self._kill_a_worker()
+        yield False
+
+    @contextmanager
+    def bulk_put(self) -> Iterator[bool | None]:
+        news = [{"news_id": f"B{n}", "title": f"Bulk {n} {time.time()}"} for n in range(1_000)]
+        self._traffic.write("PUT", "/news", {"news": news})
+        yield False
+
+    @contextmanager
+    def other_model(self) -> Iterator[bool | None]:
+        identity = api.promote(next(self._models), to=self._folder / "production").identity
+        yield False
+        for line in lines_to(self._service):
+            eventually(lambda line=line: line.send("GET", "/health")[1]["model"] == identity)
+
+    @contextmanager
+    def deleted_file(self) -> Iterator[bool | None]:
+        (self._folder / "state.db").unlink()
+        yield False
+
+    @contextmanager
+    def full_disk(self) -> Iterator[bool | None]:
+        with open(ballast := self._folder / "ballast", "wb") as file:
+            os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(self._folder).free)
+        news = [{"news_id": f"B{n}", "title": "Long", "abstract": 3_000 * "x"} for n in range(999)]
+        for _ in range(9):  # SQLite first uses up the room within its files.
+            self._service.exchange("PUT", "/news", {"news": news})
+        yield None
+        ballast.unlink()
+
+    @contextmanager
+    def full_server(self) -> Iterator[bool | None]:
+        self._servers[0].command("CONFIG", "SET", "maxmemory", 1)
+        yield True
+        self._servers[0].command("CONFIG", "SET", "maxmemory", 0)
+
+    @contextmanager
+    def absent_server(self) -> Iterator[bool | None]:
+        self._servers[0].kill()
+        yield True
+        self._servers[0].start()
+        self._servers[1].follow(self._servers[0])
+
+    @contextmanager
+    def absent_server_and_killed_worker(self) -> Iterator[bool | None]:
+        with self.absent_server():
+            self._kill_a_worker()
+            yield True
+
+    @contextmanager
+    def failover(self) -> Iterator[bool | None]:
+        self._servers[0].command("FAILOVER")
+        eventually(lambda: self._servers[1].command("INFO")["role"] == "master")
+        self._servers.reverse()
+        yield False
+
+
+def is_health_right(line: Line, must_fail: bool | None) -> bool:
+    before, can_write, after = line.is_degraded(), line.can_write(), line.is_degraded()
+    if must_fail is None:
+        return not before if can_write else after
+    return before == after == must_fail != can_write
+
+
+def suffer(service: Service, faults: Faults, names: list[str], options: Any) -> int:
+    """How often /health was wrong."""
+    chance, began, wrong = random.Random(options.seed), time.monotonic(), 0
+    oldest = min(service.workers(), key=lambda worker: worker.pid)
+    while (minutes := (time.monotonic() - began) / 60) < options.minutes:
+        for name in chance.sample(names, len(names)):
+            with getattr(faults, name)() as must_fail:
+                time.sleep(SECONDS_TO_NOTICE)
+                lines = lines_to(service, faults.workers)
+                is_right = all(is_health_right(line, must_fail) for line in lines)
+                seen = [line.is_degraded() for line in lines]
+                time.sleep(SECONDS_OF_A_FAULT - SECONDS_TO_NOTICE)
+            time.sleep(SECONDS_TO_NOTICE)
+            faults.workers = 2
+            is_right &= all(is_health_right(line, False) for line in lines_to(service))
+            wrong += not is_right
+            megabytes, minutes = oldest.memory_info().rss // 10**6, (time.monotonic() - began) / 60
+            verdict = f"health {'right' if is_right else 'WRONG'}, degraded {seen}"
+            print(f"{minutes:4.1f} min: {name}; {verdict}; {megabytes} MB", flush=True)
+            time.sleep(chance.uniform(0, 2 * SECONDS_BETWEEN_FAULTS))
+    return wrong
+
+
+def are_equal(service: Service) -> bool:
+    """Both workers, and those that start anew from the store after a kill."""
+    asked = {"history": EDITED[:5], "user_id": 1, "time": time.time() + 900, "top": 2_000}
+    answers = [line.send("POST", "/recommend", asked)[1] for line in lines_to(service)]
+    service.kill()
+    answers.append(service.start().ready().call("POST", "/recommend", asked))
+    first, *others = ({e["news_id"]: e["score"] for e in a["recommendations"]} for a in answers)
+    return all(each == pytest.approx(first, abs=1e-4) for each in others)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--valkey", action="store_true")
+    parser.add_argument("--fill", action="store_true")
+    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    folder, names = options.folder, ["killed_worker", "bulk_put", "other_model"]
+    api.promote(MODELS[0], to=folder / "production")
+    with ExitStack() as running:
+        servers = [running.enter_context(Valkey(folder / n)) for n in "ab" if options.valkey]
+        if servers:
+            servers[1].follow(servers[0])
+            names += ["full_server", "absent_server", "absent_server_and_killed_worker", "failover"]
+        else:
+            names += ["deleted_file", *(["full_disk"] if options.fill else [])]
+        state = servers[0].url if servers else folder / "state.db"
+        service = Service(folder / "production", "--state", state, "--workers", 2)
+        lines_to(running.enter_context(service).ready())
+        with (traffic := Traffic(service, options.seed)).flowing():
+            wrong = suffer(service, Faults(service, traffic, folder, servers), names, options)
+        tracebacks, equal = service.told.count("Traceback"), are_equal(service)
+        lost = traffic.lost()
+    for (route, status), count in sorted(traffic.statuses.items(), key=str):
+        print(f"{route}: {count:,} × {status or 'no answer'}")
+    print(f"Lost: {lost}. Health wrong: {wrong}. Tracebacks: {tracebacks}. Equal: {equal}.")
+    sys.exit(bool(lost or wrong or tracebacks or not equal))
+
+
+if __name__ == "__main__":
+    main()
