@@ -59,10 +59,8 @@ async def at_rate(
 
 async def rate_of(callers: int, port: int, traffic: Traffic) -> float:
     client = await Client().connect(port)
-    callers = await asyncio.gather(
-        *(client.in_turn("/recommend", traffic.question) for _ in range(64))
-    )
-    return sum(map(len, callers)) / SECONDS
+    turns = (client.in_turn("/recommend", traffic.question) for _ in range(callers))
+    return sum(map(len, await asyncio.gather(*turns))) / SECONDS
 
 
 async def overloaded(port: int, traffic: Traffic, rate: float) -> tuple[float, np.ndarray]:
@@ -82,10 +80,9 @@ def strain(service: Service, recommender: Recommender) -> None:
     traffic, port, news = Traffic(recommender), service.port, recommender.list_news()
     for first in range(0, min(COUNTED_IDS, len(news)), 10_000):
         service.call("POST", "/events", views_of([e.news_id for e in news[first:][:10_000]], 60))
-    print(
-        f"Its best rate: {(best := asyncio.run(best_rate(port, traffic))):,.0f} requests a second"
-    )
-    rate = SHARE_OF_THE_BEST_RATE * best
+    lone, best = (asyncio.run(rate_of(callers, port, traffic)) for callers in (1, 64))
+    print(f"Requests a second: {lone:,.0f} for one caller, and {best:,.0f} for 64")
+    rate = SHARE_OF_A_LONE_CALLERS_RATE * lone
     quiet, events = asyncio.run(at_rate(port, traffic, rate, None))
     print(f"Quiet, at {rate:.0f} a second: {milliseconds(quiet)}. Events: {milliseconds(events)}")
     memory = [psutil.Process(service.process.pid).memory_info().rss // 10**6]
