@@ -80,9 +80,7 @@ def strain(service: Service, recommender: Recommender) -> None:
     traffic, port, news = Traffic(recommender), service.port, recommender.list_news()
     for first in range(0, min(COUNTED_IDS, len(news)), 10_000):
         service.call("POST", "/events", views_of([e.news_id for e in news[first:][:10_000]], 60))
-    lone, best = (asyncio.run(rate_of(callers, port, traffic)) for callers in (1, 64))
-    print(f"Requests a second: {lone:,.0f} for one caller, and {best:,.0f} for 64")
-    rate = SHARE_OF_A_LONE_CALLERS_RATE * lone
+    rate = SHARE_OF_A_LONE_CALLERS_RATE * asyncio.run(rate_of(1, port, traffic))
     quiet, events = asyncio.run(at_rate(port, traffic, rate, None))
     print(f"Quiet, at {rate:.0f} a second: {milliseconds(quiet)}. Events: {milliseconds(events)}")
     memory = [psutil.Process(service.process.pid).memory_info().rss // 10**6]
@@ -96,8 +94,11 @@ def strain(service: Service, recommender: Recommender) -> None:
     ratio = np.percentile(strained, 99) / np.percentile(quiet, 99)
     print(f"Strained: {milliseconds(strained)}, {ratio:.2f} times the quiet one")
     print(f"  Events: {milliseconds(events)}. Each PUT took {np.mean(puts):.1f} s")
+    best = asyncio.run(rate_of(64, port, traffic))
     answered, times = asyncio.run(overloaded(port, traffic, 2 * best))
-    print(f"At twice its best rate it answers {answered / best:.0%} of that rate")
+    print(
+        f"At twice its best rate, {best:.0f} a second, it answers {answered / best:.0%} of that rate"
+    )
     print(
         f"  Answers: {milliseconds(times[times > 0])}. Refusals: {milliseconds(-times[times < 0])}"
     )

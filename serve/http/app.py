@@ -15,6 +15,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
 from bigfair import __version__
 from bigfair.core.console import note, warn
@@ -60,7 +61,7 @@ def open_replica(settings: ServiceSettings) -> Replica:
         raise InputError(f"{error}.\nCheck --state, and that its server runs.") from error
 
 
-def build_app(settings: ServiceSettings, more_chores: Chores | None = None) -> FastAPI:
+def build_app(settings: ServiceSettings, more_chores: Chores | None = None) -> ASGIApp:
     replica = open_replica(settings)
     if as_of := replica.model.recommender.recommend(candidates=[]).counts_as_of:
         note(f"Popularity is that of {as_of:%Y-%m-%d %H:%M} UTC, until /events gets fresh views.")
@@ -91,7 +92,6 @@ def build_app(settings: ServiceSettings, more_chores: Chores | None = None) -> F
     NewsRoutes(replica, prepared).add_to(app.router)
     for kind in (HTTPException, RequestValidationError, InputError, StateAway):
         app.add_exception_handler(kind, _refuse)
-    app.add_middleware(Guard, token=token(), latency=metrics.latency)
     if token():
         app.openapi()["security"] = [{"token": []}]
         app.openapi()["components"]["securitySchemes"] = {
@@ -100,7 +100,7 @@ def build_app(settings: ServiceSettings, more_chores: Chores | None = None) -> F
     # A request gives up the interpreter at every operator, and must soon get it back from a chore.
     sys.setswitchinterval(_SECONDS_OF_A_THREADS_TURN)
     gc.freeze()  # A full collection over all of torch's objects would stall requests for 0.2 s.
-    return app
+    return Guard(app, token(), metrics.latency)  # outermost, so that a refusal costs the least
 
 
 @asynccontextmanager

@@ -1,6 +1,7 @@
 """Closing connections that say nothing, so that they cannot use up the worker's descriptors."""
 
 import asyncio
+import math
 import resource
 from typing import ClassVar
 
@@ -9,14 +10,14 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 SECONDS_OF_SILENCE = 10  # before a first request, or within one
 SECONDS_TO_KEEP_ALIVE = 75  # A load balancer's is often 60, and it must be the one that closes.
 
+_SECONDS_BETWEEN_LOOKS = 3
 _MOST_CONNECTIONS = 10_000
 _OTHER_DESCRIPTORS = 200
 
 
 class Connection(HttpToolsProtocol):
-    # Those that we owe no answer, the quietest first.
-    _quiet: ClassVar[dict["Connection", None]] = {}
-    _silence: asyncio.TimerHandle | None = None
+    # Those that we owe no answer, the quietest first, and when each is to be closed.
+    _quiet: ClassVar[dict["Connection", float]] = {}
     _is_within_request = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -25,6 +26,7 @@ class Connection(HttpToolsProtocol):
         if len(self.connections) > min(room, _MOST_CONNECTIONS) and self._quiet:
             next(iter(self._quiet))._hang_up()
         self._listen(SECONDS_OF_SILENCE)
+        self._watch()
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -54,12 +56,17 @@ class Connection(HttpToolsProtocol):
     def _listen(self, seconds: float) -> None:
         self._stop_listening()
         if not self.transport.is_closing():
-            self._quiet[self], self._silence = None, self.loop.call_later(seconds, self._hang_up)
+            self._quiet[self] = self.loop.time() + seconds
 
     def _stop_listening(self) -> None:
         self._quiet.pop(self, None)
-        if self._silence:
-            self._silence.cancel()
+
+    def _watch(self) -> None:
+        """Now and then, since a timer for each request would cost as much as refusing it."""
+        if self._quiet.get(self, math.inf) < self.loop.time():
+            self._hang_up()
+        elif not self.transport.is_closing():
+            self.loop.call_later(_SECONDS_BETWEEN_LOOKS, self._watch)
 
     def _hang_up(self) -> None:
         self._stop_listening()

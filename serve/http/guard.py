@@ -28,6 +28,7 @@ class Guard:
         self._app = app
         self._token = token
         self._latency = latency
+        self._busy = refusal(503, _BUSY, {"Retry-After": "1"})
         self._waiting: Counter[tuple[str, str]] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -61,7 +62,7 @@ class Guard:
                 break
         queue = scope["method"], scope["path"][1:].partition("/")[0]
         if self._waiting[queue] >= MOST_WAITING:
-            return await refusal(503, _BUSY, {"Retry-After": "1"})(scope, receive, send)
+            return await self._busy(scope, receive, send)
         whole = [{"type": "http.request", "body": bytes(body)}]
 
         async def receiving() -> Message:

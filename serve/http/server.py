@@ -9,7 +9,7 @@ import time
 from functools import partial
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 from uvicorn.supervisors import Multiprocess
 
 from bigfair.core.console import note, warn
@@ -99,7 +99,7 @@ def _supervise(config: uvicorn.Config, settings: ServiceSettings, bound: socket.
         Multiprocess(config, [bound]).run()
 
 
-def _worker_app(settings: ServiceSettings, supervisor: int) -> FastAPI:
+def _worker_app(settings: ServiceSettings, supervisor: int) -> ASGIApp:
     from bigfair.serve.http.app import build_app
 
     def stop_if_orphaned() -> None:
