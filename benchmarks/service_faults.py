@@ -9,9 +9,7 @@ import argparse
 import http.client
 import itertools
 import json
-import os
 import random
-import shutil
 import sys
 import threading
 import time
@@ -21,6 +19,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import pyarrow.dataset as ds
 import pytest
 
 from bigfair import api
@@ -70,8 +69,7 @@ class Traffic:
         eventually(lambda: self._send(method, path, body) == 200 or time.sleep(0.3))
 
     def _ask(self, chance: random.Random) -> None:
-        asked = {"history": chance.sample(EDITED, 5), "user_id": chance.randrange(500)}
-        self._send("POST", "/recommend", asked)
+        self._send("POST", "/recommend", {"user_id": chance.randrange(500)})
 
     def _track(self, chance: random.Random) -> None:
         shared = {"user_id": chance.randrange(500), "impression_id": len(self.batches)}
@@ -176,8 +174,9 @@ class Faults:
 
     @contextmanager
     def full_disk(self) -> Iterator[bool | None]:
-        with open(ballast := self._folder / "ballast", "wb") as file:
-            os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(self._folder).free)
+        with suppress(OSError), open(ballast := self._folder / "ballast", "wb", 0) as file:
+            while True:
+                file.write(bytes(2**20))
         news = [{"news_id": f"B{n}", "title": "Long", "abstract": 3_000 * "x"} for n in range(999)]
         for _ in range(9):  # SQLite first uses up the room within its files.
             self._service.exchange("PUT", "/news", {"news": news})
@@ -269,16 +268,22 @@ def main() -> None:
         else:
             names += ["deleted_file", *(["full_disk"] if options.fill else [])]
         state = servers[0].url if servers else folder / "state.db"
-        service = Service(folder / "production", "--state", state, "--workers", 2)
+        keeping = ["--remember", "--log", folder / "log"]
+        service = Service(folder / "production", "--state", state, "--workers", 2, *keeping)
         lines_to(running.enter_context(service).ready())
         with (traffic := Traffic(service, options.seed)).flowing():
             wrong = suffer(service, Faults(service, traffic, folder, servers), names, options)
         tracebacks, equal = service.told.count("Traceback"), are_equal(service)
         lost = traffic.lost()
+        service.process.terminate()
+        service.process.wait()
+    logged = ds.dataset(list(map(str, folder.glob("log/events/*/*.parquet")))).count_rows()
+    sent = sum(len(batch["events"]) for batch in traffic.batches)
+    print(f"The log has {logged:,} of {sent:,} events.")
     for (route, status), count in sorted(traffic.statuses.items(), key=str):
         print(f"{route}: {count:,} × {status or 'no answer'}")
     print(f"Lost: {lost}. Health wrong: {wrong}. Tracebacks: {tracebacks}. Equal: {equal}.")
-    sys.exit(bool(lost or wrong or tracebacks or not equal))
+    sys.exit(bool(logged != sent or lost or wrong or tracebacks or not equal))
 
 
 if __name__ == "__main__":

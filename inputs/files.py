@@ -16,7 +16,7 @@ from pyarrow import fs
 
 from bigfair.core.errors import InputError
 from bigfair.inputs.text import text_lines
-from bigfair.store.location import Location, Place
+from bigfair.store.location import PARTIAL_ENDING, Location, Place
 
 PARQUET, JSON_LINES, TEXT = "Parquet", "JSON Lines", "text"
 
@@ -80,9 +80,10 @@ class NamedFile:
 
 
 def is_litter(path: str) -> bool:
-    """What macOS, Spark and editors leave beside data files."""
+    """What macOS, Spark and editors leave beside data files, and what we are still writing."""
     parts = PurePosixPath(path).parts
-    return any(re.match(r"\.|~\$|_[^=]*$", part) for part in parts)  # _day=1 is a partition.
+    is_hidden = any(re.match(r"\.|~\$|_[^=]*$", part) for part in parts)  # _day=1 is a partition.
+    return is_hidden or bool(re.search(f"{PARTIAL_ENDING}$", path))
 
 
 def list_files(place: Place) -> list[NamedFile]:

@@ -8,7 +8,6 @@ import traceback
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -26,33 +25,29 @@ from bigfair.serve.http.guard import Guard, refusal
 from bigfair.serve.http.messages import Refusal
 from bigfair.serve.http.metrics import Metrics
 from bigfair.serve.http.news_routes import NewsRoutes
+from bigfair.serve.http.reader_routes import ReaderRoutes
 from bigfair.serve.http.routes import Routes
 from bigfair.serve.http.settings import ServiceSettings, token
-from bigfair.serve.state.log import Log, StateAway
-from bigfair.serve.state.prepared import Prepared
-from bigfair.serve.state.redis_log import RedisLog
+from bigfair.serve.http.worker import Worker
+from bigfair.serve.state.log import StateAway
+from bigfair.serve.state.opening import open_log
 from bigfair.serve.state.replica import Replica
-from bigfair.serve.state.sqlite_log import SqliteLog
-from bigfair.serve.state.watcher import ModelWatcher, first_model
+from bigfair.serve.state.watcher import first_model
+from bigfair.store.location import Location
+from bigfair.store.service_log import ServiceLog
 
 Chores = dict[Callable[[], None], float]  # and the seconds between two turns of each
 
 _SECONDS_FOR_CHORES_TO_END = 1
+_SECONDS_FOR_THE_LOG = 5
 _SECONDS_OF_A_THREADS_TURN = 0.0002
-
-
-def open_log(state: str) -> Log:
-    if state.startswith(("redis://", "rediss://")):
-        return RedisLog(state)
-    if "://" in state:
-        raise InputError("--state takes a file's path, or redis://HOST:PORT, for Valkey too.")
-    path = Path(state).expanduser().absolute()
-    return SqliteLog(path / "state.db" if path.is_dir() else path)
 
 
 def open_replica(settings: ServiceSettings) -> Replica:
     limit_threads(settings.workers)
     load_plugins(settings.plugins)
+    if settings.log:
+        ServiceLog(Location.of(settings.log))  # A bad one is named before the model loads.
     try:
         (log := open_log(settings.state)).head()
         return Replica(log, first_model(settings.model, log))
@@ -65,31 +60,32 @@ def build_app(settings: ServiceSettings, more_chores: Chores | None = None) -> A
     replica = open_replica(settings)
     if as_of := replica.model.recommender.recommend(candidates=[]).counts_as_of:
         note(f"Popularity is that of {as_of:%Y-%m-%d %H:%M} UTC, until /events gets fresh views.")
-    watcher = ModelWatcher(settings.model, replica)
-    metrics = Metrics(replica, watcher)
-    prepared = Prepared(replica)
+    worker = Worker(settings, replica)
+    metrics = Metrics(worker)
     replica.try_writing()
     chores = {
         replica.follow: 0.03,
         replica.apply_edits: 0.02,
-        prepared.keep_up: 0.02,
+        worker.prepared.keep_up: 0.02,
         replica.try_writing: 0.5,
         replica.save_snapshot_if_due: 1.0,
-        watcher.look: 1.0,
+        worker.watcher.look: 1.0,
     }
+    if worker.log_writer:
+        chores[worker.log_writer.write_if_due] = 0.5
     app = FastAPI(
         title="bigfair",
         version=__version__,
         docs_url=None,  # Those pages load their scripts from another host.
         redoc_url=None,
-        lifespan=partial(_doing, chores | (more_chores or {})),
+        lifespan=partial(_doing, worker, chores | (more_chores or {})),
         responses={
             "4XX": {"model": Refusal, "description": "Refused, and why."},
             503: {"model": Refusal, "description": "It is busy, or its store is away."},
         },
     )
-    Routes(settings, replica, prepared, watcher, metrics).add_to(app.router)
-    NewsRoutes(replica, prepared).add_to(app.router)
+    for routes in (Routes(worker, metrics), ReaderRoutes(worker, metrics), NewsRoutes(worker)):
+        routes.add_to(app.router)
     for kind in (HTTPException, RequestValidationError, InputError, StateAway):
         app.add_exception_handler(kind, _refuse)
     if token():
@@ -104,7 +100,7 @@ def build_app(settings: ServiceSettings, more_chores: Chores | None = None) -> A
 
 
 @asynccontextmanager
-async def _doing(chores: Chores, _app: FastAPI) -> AsyncIterator[None]:
+async def _doing(worker: Worker, chores: Chores, _app: FastAPI) -> AsyncIterator[None]:
     stopping = threading.Event()
 
     def repeat(chore: Callable[[], None], seconds: float) -> None:
@@ -122,6 +118,9 @@ async def _doing(chores: Chores, _app: FastAPI) -> AsyncIterator[None]:
     deadline = time.monotonic() + _SECONDS_FOR_CHORES_TO_END
     for thread in threads:
         thread.join(deadline - time.monotonic())
+    if worker.log_writer:  # What it cannot write in time stays in the state, for the next start.
+        (last := threading.Thread(target=worker.log_writer.write, daemon=True)).start()
+        last.join(_SECONDS_FOR_THE_LOG)
 
 
 async def _refuse(request: Request, error: Exception) -> JSONResponse:

@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from bigfair.inputs.times import parse_time
+from bigfair.serve.http.request_ids import LONGEST
 from bigfair.serve.ranking.arguments import microseconds_of, time_at
 from bigfair.signals.totals import MOST_SEGMENTS
 
@@ -58,6 +59,7 @@ Names = Annotated[list[Name], Field(max_length=MOST_IDS, fail_fast=True)]
 OptionalId = Id | Literal[""] | None
 Time = Annotated[datetime, BeforeValidator(_moment), _TIME_SCHEMA]
 AnyTime = Annotated[int, BeforeValidator(_microseconds), _TIME_SCHEMA]
+RequestId = Annotated[str, StringConstraints(max_length=LONGEST, pattern=r"^r1\.[\w-]+$")]
 Title = Annotated[str, StringConstraints(max_length=1_000)]
 Abstract = Annotated[str, StringConstraints(max_length=10_000)]
 Context = Annotated[
@@ -72,7 +74,9 @@ class _Body(BaseModel):
 
 
 class Question(_Body):
-    history: Ids = Field(description="The reader's clicks, oldest first. It may be empty.")
+    history: Ids | None = Field(
+        None, description="The reader's clicks, oldest first. By default the remembered ones."
+    )
     candidates: Ids | None = Field(None, description="By default all articles.")
     top: int = Field(10, ge=1, le=MOST_IDS, strict=True)
     exclude: Ids | None = None
@@ -106,6 +110,9 @@ class Answer(BaseModel):
     recommendations: list[Recommended]
     unknown: list[str]
     counts_as_of: datetime | None = Field(description="Null unless the counts are old.")
+    request_id: str = Field(description="Send it as the impression_id of this list's events.")
+    model: str
+    arm: str | None
 
 
 class View(_Body):
@@ -113,7 +120,8 @@ class View(_Body):
     time: AnyTime
     clicked: bool
     user_id: OptionalId = None
-    impression_id: OptionalId = None
+    impression_id: OptionalId | RequestId = None
+    position: int | None = Field(None, ge=1, le=MOST_IDS, strict=True, description="1 is first.")
     page: OptionalId = None
     context: Context | None = None
 
@@ -171,10 +179,14 @@ class Removed(BaseModel):
     removed: int
 
 
+class Remembered(_Body):
+    history: Ids = Field(description="Oldest first. The latest 50 are kept.")
+
+
 class Health(BaseModel):
     status: Literal["ok", "degraded"]
     model: str = Field(description="The identity of the model that answers.")
-    problems: list[Literal["state_away", "promoted_model_failed"]]
+    problems: list[Literal["state_away", "promoted_model_failed", "log_behind"]]
 
 
 class Refusal(BaseModel):

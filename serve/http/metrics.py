@@ -9,9 +9,8 @@ from prometheus_client.core import GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
+from bigfair.serve.http.worker import Worker
 from bigfair.serve.ranking.arguments import microseconds_now
-from bigfair.serve.state.replica import Replica
-from bigfair.serve.state.watcher import ModelWatcher
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 
@@ -19,9 +18,8 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
 
 class Metrics(Collector):
-    def __init__(self, replica: Replica, watcher: ModelWatcher) -> None:
-        self._replica = replica
-        self._watcher = watcher
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
         self._counted = own = CollectorRegistry()
         self.latency = Histogram(
             "bigfair_request_seconds",
@@ -41,6 +39,11 @@ class Metrics(Collector):
         self.unknown_ids = Counter(
             "bigfair_unknown_ids", "Clicks and candidates that have no article.", registry=own
         )
+        self.histories_missed = Counter(
+            "bigfair_histories_missed",
+            "Readers who got a newcomer's answer, as the store was away.",
+            registry=own,
+        )
         self.events = Counter(
             "bigfair_events", "Taken, or why they were left out.", ["outcome"], registry=own
         )
@@ -53,15 +56,20 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from (counted := list(self._counted.collect()))
-        model = self._replica.model
+        model = self._worker.answering
         newest = model.recommender.counter.newest_minute()
         age = math.nan if newest is None else max(microseconds_now() / 10**6 - 60 * (newest + 1), 0)
+        problems = self._worker.problems()
         gauges = {
             "cold_share": ("Of all requests so far.", _cold_share(counted)),
             "counts_age_seconds": ("Since the newest event, to a minute.", age),
             "articles": ("Those that can be recommended.", model.recommender.count_news()),
-            "state_away": ("1 while writes get 503.", bool(self._replica.trouble)),
-            "promoted_model_failed": ("1 while an older one serves.", bool(self._watcher.trouble)),
+            "state_away": ("1 while writes get 503.", problems["state_away"]),
+            "promoted_model_failed": (
+                "1 while an older one serves.",
+                problems["promoted_model_failed"],
+            ),
+            "log_behind": ("1 while --log is slow or fails.", problems["log_behind"]),
         }
         for name, (meaning, value) in gauges.items():
             yield GaugeMetricFamily(f"bigfair_{name}", meaning, value)

@@ -10,20 +10,20 @@ from starlette.concurrency import run_in_threadpool
 from bigfair.core.cpus import yield_to_other_threads
 from bigfair.serve.http import messages
 from bigfair.serve.http.paths import ANY_TEXT, checked_id
+from bigfair.serve.http.worker import Worker
 from bigfair.serve.ranking.arguments import microseconds_now, time_at
 from bigfair.serve.state.edits import Edits, Rule, Story
-from bigfair.serve.state.entries import Entry
+from bigfair.serve.state.entries import Entry, Placement
 from bigfair.serve.state.log import StateAway
-from bigfair.serve.state.prepared import Prepared
-from bigfair.serve.state.replica import Replica
 
 _ENCODING_THREADS = 2
 _FEW_STORIES = 16  # Breaking news does not queue behind an archive.
 
 
 class NewsRoutes:
-    def __init__(self, replica: Replica, prepared: Prepared) -> None:
-        self._replica, self._prepared = replica, prepared
+    def __init__(self, worker: Worker) -> None:
+        self._replica, self._prepared = worker.replica, worker.prepared
+        self._is_logging = worker.log_writer is not None
         self._encoding = ThreadPoolExecutor(_ENCODING_THREADS, initializer=yield_to_other_threads)
 
     def add_to(self, router: APIRouter) -> None:
@@ -91,7 +91,8 @@ class NewsRoutes:
 
     def _write(self, edits: Edits) -> None:
         """When this returns, this worker's answers show them."""
-        self._replica.write(Entry(received=microseconds_now(), edits=edits))
+        for_the_log: list[Placement] | None = [] if self._is_logging and edits.added else None
+        self._replica.write(Entry(received=microseconds_now(), edits=edits, placements=for_the_log))
         self._replica.apply_edits()
         if self._prepared.ready:
             self._prepared.prepare()

@@ -1,9 +1,10 @@
-"""The routes. Ranking runs on the event loop, and whatever may wait for the store in a thread."""
+"""The routes for lists, health and metrics. Whatever may wait for the store runs in a thread."""
 
 import asyncio
 import shlex
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import datetime
-from time import monotonic
 
 import fastapi
 from fastapi import APIRouter, Response
@@ -16,45 +17,35 @@ from starlette.concurrency import run_in_threadpool
 from bigfair.serve.http import messages
 from bigfair.serve.http.batches import Batches
 from bigfair.serve.http.metrics import Metrics
-from bigfair.serve.http.settings import TOKEN_VARIABLE, ServiceSettings, token
+from bigfair.serve.http.request_ids import Served, request_id
+from bigfair.serve.http.settings import TOKEN_VARIABLE, token
+from bigfair.serve.http.worker import Worker
 from bigfair.serve.ranking.arguments import (
     as_context,
     as_ids,
     as_optional_id,
-    microseconds_now,
+    microseconds_of,
 )
 from bigfair.serve.ranking.choice import Choice, Request
 from bigfair.serve.ranking.lists import Ranking
-from bigfair.serve.state.entries import Entry
-from bigfair.serve.state.prepared import Prepared
-from bigfair.serve.state.replica import Replica
-from bigfair.serve.state.watcher import ModelWatcher
-from bigfair.signals.live.events import Event
+from bigfair.serve.state.log import StateAway
+from bigfair.serve.state.served import ServedModel
 
 _PAGES = Environment(loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
-_SECONDS_FOR_LATE_EVENTS = 2
+_THREADS_FOR_HISTORIES = 4
+_SECONDS_FOR_A_HISTORY = 1
 
 
 class Routes:
-    def __init__(
-        self,
-        settings: ServiceSettings,
-        replica: Replica,
-        prepared: Prepared,
-        watcher: ModelWatcher,
-        metrics: Metrics,
-    ) -> None:
-        self._settings = settings
-        self._replica = replica
-        self._watcher = watcher
-        self._metrics = metrics
-        self._prepared = prepared
+    def __init__(self, worker: Worker, metrics: Metrics) -> None:
+        self._worker, self._replica, self._metrics = worker, worker.replica, metrics
         self._batches = Batches()
+        # Its own, since writes that wait for the store may take all the common threads.
+        self._recalling = ThreadPoolExecutor(_THREADS_FOR_HISTORIES)
 
     def add_to(self, router: APIRouter) -> None:
         router.get("/", response_class=HTMLResponse)(self.welcome)
         router.post("/recommend", response_model=messages.Answer)(self.recommend)
-        router.post("/events")(self.count_events)
         router.get("/health", openapi_extra={"security": []})(self.health)
         router.get("/metrics", response_class=PlainTextResponse)(self.metrics)
 
@@ -73,7 +64,7 @@ class Routes:
 
     async def recommend(self, question: messages.Question) -> Response:
         """Rank candidates, or choose a front page, for one reader."""
-        model, settings = self._replica.model, self._settings
+        settings = self._worker.settings
         choice = Choice.of(
             candidates=question.candidates,
             top=question.top,
@@ -89,78 +80,61 @@ class Routes:
             explain=question.explain,
         )
         user_id, page = as_optional_id(question.user_id), as_optional_id(question.page)
-        request = Request(
-            as_ids(question.history), user_id, choice, page, as_context(question.context)
-        )
-        if question.time:
-            ranking = await run_in_threadpool(self._replayed, request, question.time)
+        if question.history is None:
+            history, length = await self._remembered(user_id, question.time)
         else:
-            ready = self._prepared.take() or await run_in_threadpool(self._prepared.prepare)
-            ranking = await self._batches.rank(request, ready)
-        is_cold = len(question.history) <= model.folder.record.cold_threshold
+            history, length = as_ids(question.history), len(question.history)
+        request = Request(history, user_id, choice, page, context := as_context(question.context))
+        if question.time:
+            model, ranking = await run_in_threadpool(self._replayed, request, question.time)
+        else:
+            prepared = self._worker.prepared
+            ready = prepared.take() or await run_in_threadpool(prepared.prepare)
+            model, ranking = ready.model, await self._batches.rank(request, ready)
+        served = Served(model.identity, None, length, page, context)
+        is_cold = length <= model.folder.record.cold_threshold
         (self._metrics.cold_requests if is_cold else self._metrics.heavy_requests).inc()
         self._metrics.unknown_ids.inc(len(ranking.unknown))
         answer = {
             "recommendations": ranking.to_dicts(),
             "unknown": ranking.unknown,
             "counts_as_of": ranking.counts_as_of,
+            "request_id": request_id(served, [each.news_id for each in ranking]),
+            "model": served.model,
+            "arm": served.arm,
         }
         return Response(to_json(answer), media_type="application/json")
 
-    def _replayed(self, request: Request, time: datetime) -> Ranking:
+    async def _remembered(
+        self, user_id: str | None, time: datetime | None
+    ) -> tuple[list[str], int]:
+        """The history and its length. If the store is away, those of a newcomer."""
+        if not (user_id and self._worker.settings.remember):
+            return [], 0
+        if self._replica.can_read:
+            recalled = self._recalling.submit(self._worker.histories.of, user_id)
+            with suppress(StateAway, TimeoutError):
+                async with asyncio.timeout(_SECONDS_FOR_A_HISTORY):
+                    history = await asyncio.wrap_future(recalled)
+                return history.before(microseconds_of(time) if time else None)
+        self._metrics.histories_missed.inc()
+        return [], 0
+
+    def _replayed(self, request: Request, time: datetime) -> tuple[ServedModel, Ranking]:
         """A replay runs faster than replicas follow each other, and must see all earlier writes."""
         if not self._replica.trouble:
             self._replica.follow()
         self._replica.apply_edits()
-        recommender = self._replica.model.recommender
-        return recommender.rank([request], *recommender.lister_at(time))[0]
-
-    async def count_events(self, views: messages.Views) -> messages.Counted:
-        """Count views and clicks. With its impression id, an event that comes again counts once."""
-        counter = self._replica.model.recommender.counter
-        before, receipt = counter.changes, await run_in_threadpool(self._count, views)
-        # Late events change the present counts. Their sender waits for that, and readers do not.
-        changes, deadline = counter.changes, monotonic() + _SECONDS_FOR_LATE_EVENTS
-        while (
-            changes > before and self._prepared.lacks(counter, changes) and monotonic() < deadline
-        ):
-            await asyncio.sleep(0.01)
-        return receipt
-
-    def _count(self, views: messages.Views) -> messages.Counted:
-        events = [
-            Event(
-                news_id=str(each.news_id),
-                microseconds=each.time,
-                clicked=each.clicked,
-                user_id=as_optional_id(each.user_id),
-                impression_id=as_optional_id(each.impression_id),
-                page=as_optional_id(each.page),
-                context=tuple(as_context(each.context).items()),
-            )
-            for each in views.events
-        ]
-        unknown = self._replica.model.recommender.catalogue.unknown(e.news_id for e in events)
-        entry = Entry(received=microseconds_now(), events=events, unknown=sorted(unknown))
-        receipt = self._replica.write(entry)
-        for outcome, count in {"taken": receipt.taken, **receipt.left_out}.items():
-            self._metrics.events.labels(outcome).inc(count)
-        left_out = sum(receipt.left_out.values())
-        return messages.Counted(taken=receipt.taken, left_out=left_out, reasons=receipt.left_out)
+        recommender = (model := self._replica.model).recommender
+        return model, recommender.rank([request], *recommender.lister_at(time))[0]
 
     async def health(self) -> messages.Health:
         """200 as long as it can recommend. It needs no token, and so names no path."""
-        troubles = {
-            "state_away": self._replica.trouble,
-            "promoted_model_failed": self._watcher.trouble,
-        }
-        ready = self._prepared.ready
-        model = ready.model if ready else self._replica.model
-        problems = [name for name, trouble in troubles.items() if trouble]
+        problems = [name for name, is_so in self._worker.problems().items() if is_so]
         return messages.Health.model_validate(
             {
                 "status": "degraded" if problems else "ok",
-                "model": model.folder.record.identity,
+                "model": self._worker.answering.folder.record.identity,
                 "problems": problems,
             }
         )

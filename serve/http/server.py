@@ -52,7 +52,8 @@ def _refuse_unless_allowed(host: str, allow_no_token: bool) -> None:
 
 
 def run_service(settings: ServiceSettings, bound: socket.socket) -> None:
-    from bigfair.serve.http.app import build_app, open_log, open_replica
+    from bigfair.serve.http.app import build_app, open_replica
+    from bigfair.serve.state.opening import open_log
 
     allow_many_connections()
     configure = partial(

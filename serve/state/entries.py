@@ -5,14 +5,17 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
+from pydantic_core import to_json
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array
 from bigfair.serve.state.edits import Edits
+from bigfair.serve.state.unlogged import Unlogged, Waiting
 from bigfair.signals.live.events import Event
 from bigfair.signals.live.observations import Observations
 from bigfair.store.records import Document
@@ -30,6 +33,15 @@ class _VersionedEdits(_Versioned, Edits):
     """They carry a snapshot's version."""
 
 
+class Placement(NamedTuple):
+    """What the log says of an event besides what is counted."""
+
+    position: int | None = None
+    model: str | None = None
+    arm: str | None = None
+    history_length: int | None = None
+
+
 class Entry(_Versioned):
     """One request's write. It holds all that every replica needs to come to the same state."""
 
@@ -38,15 +50,19 @@ class Entry(_Versioned):
     unknown: list[str] = []  # the events' ids that the writer had no article for
     arrived: list[int] = []  # the keys of such ids that a new model knows
     edits: Edits | None = None
+    forgotten: str | None = None  # a reader's id
+    placements: list[Placement] | None = None  # for each event, if the entry is for the log
+    seal: str | None = None  # `Unlogged` explains these two
+    logged: str | None = None
 
     def to_bytes(self) -> bytes:
-        return _sealed(self.model_dump_json().encode().removeprefix(b"{"))
+        return _with_checksum(self.model_dump_json().encode().removeprefix(b"{"))
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Entry":
         with _naming_damage():
             fields = json.loads(content)
-            if _has_checksum(fields) and content != _sealed(content.partition(b",")[2]):
+            if _has_checksum(fields) and content != _with_checksum(content.partition(b",")[2]):
                 raise ValueError("an entry's checksum is wrong")
             return cls.model_validate(fields)
 
@@ -55,10 +71,18 @@ class Entry(_Versioned):
 class State:
     observations: Observations = field(default_factory=Observations)
     edits: Edits = field(default_factory=Edits)
+    unlogged: Unlogged = field(default_factory=Unlogged)
+
+    def forget(self, user_id: str) -> None:
+        self.observations.forget(user_id)
+        spelled = to_json(user_id)
+        for entries in self.unlogged.lists():
+            entries[:] = [_without(user_id, e) if spelled in e.content else e for e in entries]
 
     def to_bytes(self) -> bytes:
         edits = _VersionedEdits.model_construct(**dict(self.edits)).model_dump_json().encode()
         arrays = {"edits": np.frombuffer(edits, np.uint8), **self.observations.to_arrays()}
+        arrays |= self.unlogged.to_arrays()
         return save(arrays | {"checksum": np.array([_checksum(arrays)])})
 
     @classmethod
@@ -68,7 +92,18 @@ class State:
             edits = json.loads(arrays["edits"].tobytes())
             if _has_checksum(edits) and arrays.pop("checksum")[0] != _checksum(arrays):
                 raise ValueError("the snapshot's checksum is wrong")
-            return cls(Observations.from_arrays(arrays), Edits.model_validate(edits))
+            observations, unlogged = Observations.from_arrays(arrays), Unlogged.from_arrays(arrays)
+            return cls(observations, Edits.model_validate(edits), unlogged)
+
+
+def _without(user_id: str, waiting: Waiting) -> Waiting:
+    entry = Entry.from_bytes(waiting.content)
+    kept = [number for number, event in enumerate(entry.events) if event.user_id != user_id]
+    events, placements = (
+        [each[n] for n in kept] for each in (entry.events, entry.placements or [])
+    )
+    rest = entry.model_copy(update={"events": events, "placements": placements})
+    return Waiting(rest.to_bytes(), bytes(waiting.outcomes[number] for number in kept))
 
 
 def _has_checksum(fields: dict[str, int]) -> bool:
@@ -76,7 +111,7 @@ def _has_checksum(fields: dict[str, int]) -> bool:
     return fields["format_version"] >= _FIRST_FORMAT_WITH_CHECKSUMS
 
 
-def _sealed(fields: bytes) -> bytes:
+def _with_checksum(fields: bytes) -> bytes:
     """A JSON object whose first field is the checksum of the rest."""
     return b'{"checksum":%d,%b' % (zlib.crc32(fields), fields)
 

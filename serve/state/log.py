@@ -1,6 +1,6 @@
 """What a store must do: keep numbered entries, and a snapshot of the state that they lead to."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from bigfair.core.errors import BigfairError
@@ -59,6 +59,19 @@ class Log(Protocol):
 
     def remove_vectors(self, but_of: Collection[str]) -> None:
         """Those of all other models."""
+
+    def reader(self, key: str) -> bytes | None: ...
+
+    def change_readers(
+        self, keys: Sequence[str], change: Callable[[list[bytes | None]], list[bytes]], seconds: int
+    ) -> None:
+        """In one transaction. They then expire after so many seconds."""
+
+    def remove_reader(self, key: str) -> bool:
+        """Whether there was one."""
+
+    def erase_entries(self, up_to: int) -> None:
+        """Leave no trace of those that the snapshot covers, nor of anything that was removed."""
 
     def finish(self) -> None:
         """Leave the store fit to be copied."""

@@ -4,13 +4,15 @@ The log and its snapshot lie in one hash, so a server that evicts or loses it lo
 """
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 from bigfair.serve.state.log import Head, Position, Stored
 from bigfair.serve.state.redis_server import GLANCE, LARGE, RedisServer
 
 KEY = "bigfair:state"
 
+_READER = "bigfair:reader:"
 _TRIAL = "bigfair:trial"
 _MODELS = "bigfair:vectors"  # and after a colon, each model's own
 
@@ -35,6 +37,11 @@ if tonumber(before) >= tonumber(ARGV[1]) then return end
 redis.call('HSET', KEYS[1], 'snapshot_number', ARGV[1], 'snapshot_stamp', ARGV[2],
            'snapshot', ARGV[3], 'trimmed', before)
 for number = trimmed + 1, tonumber(before) do redis.call('HDEL', KEYS[1], string.format('%d', number)) end
+"""
+_ERASE = """
+local covered, trimmed = unpack(redis.call('HMGET', KEYS[1], 'snapshot_number', 'trimmed'))
+local last = math.min(tonumber(covered or 0), tonumber(ARGV[1]))
+for number = (trimmed or 0) + 1, last do redis.call('HDEL', KEYS[1], string.format('%d', number)) end
 """
 
 
@@ -92,6 +99,33 @@ class RedisLog:
             for model in {each.decode() for each in client.smembers(_MODELS)} - set(but_of):
                 client.unlink(f"{_MODELS}:{model}")
                 client.srem(_MODELS, model)
+
+    def reader(self, key: str) -> bytes | None:
+        with self._server.client(GLANCE) as client:
+            content: bytes | None = client.get(_READER + key)
+        return content
+
+    def change_readers(
+        self, keys: Sequence[str], change: Callable[[list[bytes | None]], list[bytes]], seconds: int
+    ) -> None:
+        names = [_READER + key for key in keys]
+
+        def attempt(transaction: Any) -> None:
+            changed = change(transaction.mget(names))
+            transaction.multi()
+            for name, content in zip(names, changed, strict=True):
+                transaction.set(name, content, ex=seconds)
+
+        with self._server.client() as client:
+            client.transaction(attempt, *names)  # It is repeated if another replica came between.
+
+    def remove_reader(self, key: str) -> bool:
+        with self._server.client() as client:
+            return bool(client.delete(_READER + key))
+
+    def erase_entries(self, up_to: int) -> None:
+        with self._server.client(LARGE) as client:
+            client.eval(_ERASE, 1, KEY, up_to)
 
     def finish(self) -> None:
         """The server keeps its own files."""

@@ -29,6 +29,7 @@ class RedisServer:
                 "password write / as %2F, ? as %3F and # as %23."
             ) from None
         self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        self._connect_anew(may_be_demoted=True)
 
     @contextmanager
     def client(self, seconds: float = USUAL) -> Iterator[Any]:
@@ -37,14 +38,14 @@ class RedisServer:
             yield clients[seconds]
         except redis.RedisError as error:
             if clients is self._clients:
-                self._connect_anew(was_demoted=isinstance(error, redis.ReadOnlyError))
+                self._connect_anew(may_be_demoted=isinstance(error, redis.ReadOnlyError))
             raise StateAway(f"{self.name}: {str(error).rstrip('.')}") from error
 
-    def _connect_anew(self, was_demoted: bool) -> None:
+    def _connect_anew(self, may_be_demoted: bool) -> None:
         """The name may lead to another server by now. If it leads to a replica, ask that."""
         clients = _clients(self._given.geturl())
         with suppress(redis.RedisError):
-            if was_demoted and (role := clients[GLANCE].info("replication")).get("master_host"):
+            if may_be_demoted and (role := clients[GLANCE].info("replication")).get("master_host"):
                 login, at, _ = self._given.netloc.rpartition("@")
                 host = f"[{name}]" if ":" in (name := str(role["master_host"])) else name
                 primary = self._given._replace(netloc=f"{login}{at}{host}:{role['master_port']}")

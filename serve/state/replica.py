@@ -13,12 +13,14 @@ from bigfair.serve.ranking.arguments import microseconds_now
 from bigfair.serve.state.entries import Entry, State, damaged
 from bigfair.serve.state.log import Head, Log, Position, StateAway, Stored
 from bigfair.serve.state.served import ServedModel
+from bigfair.serve.state.unlogged import Waiting
 from bigfair.signals.live.events import Receipt
 
 LEAST_BYTES_BETWEEN_SNAPSHOTS = 4 * 2**20
 
 _ENTRIES_AT_ONCE = 32
 _SECONDS_BETWEEN_TRIES = 0.5
+_SECONDS_FOR_OTHERS_TO_FOLLOW = 0.15
 _MOST_REFILLS, _WITHIN_SECONDS = 5, 30
 
 
@@ -39,6 +41,10 @@ class Replica:
         self._catch_up()
         self.apply_edits()
         self._count_what_waited()
+
+    @property
+    def can_read(self) -> bool:
+        return "reading" not in self._troubles
 
     @property
     def trouble(self) -> str | None:
@@ -101,18 +107,31 @@ class Replica:
         with suppress(StateAway):
             self.log.remove_vectors(but_of=encoders)
 
+    def forget(self, user_id: str) -> None:
+        """Earlier entries name the reader, so a new snapshot takes the place of them all."""
+        self.write(Entry(received=microseconds_now(), forgotten=user_id))
+        number = self._save_snapshot()
+        time.sleep(_SECONDS_FOR_OTHERS_TO_FOLLOW)  # or they would have to load that snapshot
+        if not (head := self.log.head()) or head.snapshot_number < number:
+            raise StateAway(f"{self.log.name} lost data during the write")
+        self.log.erase_entries(up_to=number)
+
     def save_snapshot_if_due(self) -> None:
         """Once the entries since the last outweigh it. So each byte of them costs a fixed amount."""
         due = max(LEAST_BYTES_BETWEEN_SNAPSHOTS, self._snapshot_bytes)
         if self.trouble or self._bytes_since_snapshot < due:
             return
+        try:
+            self._save_snapshot()
+        except StateAway as error:
+            warn(f"cannot save a snapshot, so the log grows until the next one: {error}")
+
+    def _save_snapshot(self) -> int:
         with self._changing:
             position, snapshot = self._position, self.state.to_bytes()
             self._snapshot_bytes, self._bytes_since_snapshot = len(snapshot), 0
-        try:
-            self.log.save_snapshot(position, snapshot)
-        except StateAway as error:
-            warn(f"cannot save a snapshot, so the log grows until the next one: {error}")
+        self.log.save_snapshot(position, snapshot)
+        return position.number
 
     def _count_what_waited(self) -> None:
         """The events of ids that this model knows, and that the one before did not."""
@@ -165,6 +184,14 @@ class Replica:
         unknown = {news_id for news_id in entry.unknown if news_id not in state.edits.added}
         counter = self.model.recommender.counter
         receipt = counter.observe(entry.events, entry.received, unknown, arrived)
+        if entry.placements is not None:
+            state.unlogged.add(Waiting(stored.content, receipt.outcomes))
+        if entry.seal:
+            state.unlogged.seal(entry.seal)
+        if entry.logged:
+            state.unlogged.drop(entry.logged)
+        if entry.forgotten:
+            state.forget(entry.forgotten)
         self._position = Position(self._position.number + 1, stored.stamp)
         self._bytes_since_snapshot += len(stored.content)
         return receipt

@@ -17,7 +17,7 @@ from bigfair.store.model import NEWS_FILE, ModelFolder
 
 class ServedModel:
     def __init__(self, folder: ModelFolder, log: Log) -> None:
-        self.folder = folder
+        self.folder, self.identity = folder, folder.record.identity
         self.recommender = load_and_try(folder)
         self.vectors = SharedVectors(self.recommender.encoders, log)
         self._exported = self.recommender.catalogue
@@ -34,6 +34,10 @@ class ServedModel:
             return edits.added[news_id]
         exported = self._exported_story(news_id)
         return exported and exported.corrected(edits.corrected.get(news_id, {}))
+
+    def all_ids(self, edits: Edits) -> set[str]:
+        """Also of the export's articles that were removed."""
+        return {*self._exported.columns.ids[self._exported.has_article], *edits.added}
 
     def reworded(self, stories: dict[str, Story]) -> dict[str, Story]:
         """Those that cannot take their vectors from the export."""

@@ -5,6 +5,7 @@ import os
 import sqlite3
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -51,10 +52,13 @@ class SqliteFile:
 
     def make_whole(self) -> None:
         """Move the latest writes from the -wal file into the file itself, and empty that."""
+        deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_A_WRITER
         with self._naming_failures():
-            [is_busy, *_] = self._connection().execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
-            if is_busy:
-                raise sqlite3.OperationalError("another process is using it")
+            # It does not wait for another worker's checkpoint, but says that it is busy.
+            while self._connection().execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                if time.monotonic() > deadline:
+                    raise sqlite3.OperationalError("another process is using it")
+                time.sleep(0.02)
 
     def _open(self) -> None:
         if not self._file.exists():
@@ -71,15 +75,20 @@ class SqliteFile:
                 keeper.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
             for table in self._tables:
                 keeper.execute(table)
+        if keeper.execute("PRAGMA user_version").fetchone() == (0,):
+            keeper.execute("VACUUM")  # An earlier release's free pages may still hold readers' ids.
+            keeper.execute("PRAGMA user_version = 1")
         keeper.execute("PRAGMA journal_mode = WAL")  # so that readers never wait
         keeper.execute("SELECT 1 FROM sqlite_master").fetchall()
         # While it is open the journals stay in place, and a deleted file can still be read.
         self._keeper, self._opened = keeper, self._inodes()
 
     def _connect(self) -> sqlite3.Connection:
-        return sqlite3.connect(
+        connection = sqlite3.connect(
             self._file, _SECONDS_TO_WAIT_FOR_A_WRITER, isolation_level=None, check_same_thread=False
         )
+        connection.execute("PRAGMA secure_delete = ON")  # What is deleted is overwritten.
+        return connection
 
     def _connection(self) -> sqlite3.Connection:
         own = self._of_thread

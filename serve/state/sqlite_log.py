@@ -2,7 +2,8 @@
 
 import json
 import sqlite3
-from collections.abc import Collection, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from bigfair.serve.state.log import Head, Position, Stored
@@ -15,6 +16,8 @@ _TABLES = (
     "(number INTEGER PRIMARY KEY, previous TEXT, stamp TEXT, content BLOB)",
     "CREATE TABLE IF NOT EXISTS trial (id INTEGER PRIMARY KEY, content BLOB)",
     "CREATE TABLE IF NOT EXISTS vectors (model TEXT, id TEXT, content BLOB, PRIMARY KEY (model, id))",
+    "CREATE TABLE IF NOT EXISTS readers (key TEXT PRIMARY KEY, expires INTEGER, content BLOB)",
+    "CREATE INDEX IF NOT EXISTS readers_by_expiry ON readers (expires)",
 )
 _AMONG = "IN (SELECT value FROM json_each(?))"
 _ROWS_AT_ONCE = 1_000  # so that no other write waits for long
@@ -72,6 +75,9 @@ class SqliteLog:
     def try_writing(self, size: int) -> None:
         with self._file.writing() as database:
             database.execute("REPLACE INTO trial VALUES (0, randomblob(?))", [size])
+            # This comes twice a second, and so is the time to do what Redis does by itself.
+            expired = f"SELECT rowid FROM readers WHERE expires <= ? LIMIT {_ROWS_AT_ONCE}"
+            database.execute(f"DELETE FROM readers WHERE rowid IN ({expired})", [time.time()])
 
     def vectors(self, model: str, ids: Sequence[str]) -> list[bytes | None]:
         with self._file.reading() as database:
@@ -93,8 +99,39 @@ class SqliteLog:
             with self._file.writing() as database:
                 removed = database.execute(removal, [json.dumps(list(but_of))]).rowcount
 
+    def reader(self, key: str) -> bytes | None:
+        with self._file.reading() as database:
+            return _reader(database, key)
+
+    def change_readers(
+        self, keys: Sequence[str], change: Callable[[list[bytes | None]], list[bytes]], seconds: int
+    ) -> None:
+        with self._file.writing() as database:
+            changed, expires = (
+                change([_reader(database, key) for key in keys]),
+                time.time() + seconds,
+            )
+            rows = ((key, int(expires), each) for key, each in zip(keys, changed, strict=True))
+            database.executemany("REPLACE INTO readers VALUES (?, ?, ?)", rows)
+
+    def remove_reader(self, key: str) -> bool:
+        with self._file.writing() as database:
+            return bool(database.execute("DELETE FROM readers WHERE key = ?", [key]).rowcount)
+
+    def erase_entries(self, up_to: int) -> None:
+        with self._file.writing() as database:
+            covered = "min(?, (SELECT snapshot_number FROM head))"
+            database.execute(f"DELETE FROM entries WHERE number <= {covered}", [up_to])
+        self._file.make_whole()
+
     def finish(self) -> None:
         self._file.make_whole()
+
+
+def _reader(database: sqlite3.Connection, key: str) -> bytes | None:
+    query = "SELECT content FROM readers WHERE key = ? AND expires > ?"
+    row = database.execute(query, [key, time.time()]).fetchone()
+    return row[0] if row else None
 
 
 def _head(database: sqlite3.Connection) -> Head | None:

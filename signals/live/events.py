@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-LEFT_OUT = ("repeated", "too_old", "in_the_future")
+# What may become of an event. One that has joined is a click that came apart from its view.
+TAKEN, JOINED, REPEATED, TOO_OLD, IN_THE_FUTURE = range(5)
+LEFT_OUT = {REPEATED: "repeated", TOO_OLD: "too_old", IN_THE_FUTURE: "in_the_future"}
 
 
 class Event(NamedTuple):
@@ -22,5 +24,11 @@ class Event(NamedTuple):
 class Receipt:
     """How many events were counted, and how many were left out for each reason."""
 
-    taken: int = 0
-    left_out: dict[str, int] = field(default_factory=lambda: dict.fromkeys(LEFT_OUT, 0))
+    taken: int
+    left_out: dict[str, int]
+    outcomes: bytes = field(repr=False, compare=False)  # each event's
+
+    @classmethod
+    def of(cls, outcomes: bytes) -> "Receipt":
+        left_out = {reason: outcomes.count(outcome) for outcome, reason in LEFT_OUT.items()}
+        return cls(len(outcomes) - sum(left_out.values()), left_out, outcomes)

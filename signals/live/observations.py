@@ -10,7 +10,15 @@ import numpy as np
 from bigfair.core.forks import fork_safe_lock
 from bigfair.core.hashing import key_of
 from bigfair.core.ragged import Array
-from bigfair.signals.live.events import Event, Receipt
+from bigfair.signals.live.events import (
+    IN_THE_FUTURE,
+    JOINED,
+    REPEATED,
+    TAKEN,
+    TOO_OLD,
+    Event,
+    Receipt,
+)
 from bigfair.signals.live.limits import Audiences, FirstViews
 from bigfair.signals.live.recent import MOST_REPORTS_OF_ONE, RecentReports
 from bigfair.signals.live.table import NO_VISIT, Visit
@@ -26,10 +34,11 @@ from bigfair.signals.totals import (
     VIEW,
 )
 
+Numbered = tuple[int, Event]
 Report = tuple[int, int]  # a cell, and its event's time in microseconds
 
 _MINUTES_THAT_A_CLOCK_MAY_ERR = 60
-_MINUTES_THAT_AN_IMPRESSION_LASTS = 360  # As in the ETL, the same id then begins a new one.
+MINUTES_THAT_AN_IMPRESSION_LASTS = 360  # As in the ETL, the same id then begins a new one.
 _MOST_OF_A_READER = {CLICK: MOST_CLICKS_OF_A_READER, VIEW: MOST_VIEWS_OF_A_READER}
 _SHARE_FOR_UNKNOWN_IDS = 0.25
 _ANY_UNKNOWN_ID = cell_of(0, VIEW)  # which shows that events still come
@@ -67,14 +76,13 @@ class Observations:
 
         The reports of `unknown` ids wait. `arrived` has the keys of ids that have become known.
         """
-        receipt, timely = Receipt(), []
-        for event in events:
-            if reason := self._why_untimely(event, now):
-                receipt.left_out[reason] += 1
-            else:
-                timely.append(event)
+        numbered = list(enumerate(events))
+        outcomes = bytearray(self._timeliness(event, now) for _, event in numbered)
+        timely = [(number, event) for number, event in numbered if outcomes[number] == TAKEN]
         by_id: dict[str, list[Report]] = defaultdict(list)
-        for event, cells in self._counted(timely, receipt):
+        for event, cells in self._counted(timely, outcomes):
+            if not cells:
+                continue
             masks = self.audiences.masks_for(event, _day_of(event.microseconds))
             for key, kind in (divmod(cell, len(KINDS)) for cell in cells):
                 by_id[event.news_id] += [
@@ -83,28 +91,28 @@ class Observations:
         reports = [report for key in arrived for report in self._no_longer_waiting(key)]
         for news_id, own in by_id.items():
             reports += self._due(_key_of_article(news_id), own, is_known=news_id not in unknown)
-        return self._by_minute(reports), receipt
+        return self._by_minute(reports), Receipt.of(bytes(outcomes))
 
-    def _why_untimely(self, event: Event, now: int) -> str | None:
+    def _timeliness(self, event: Event, now: int) -> int:
         time = event.microseconds
         if time > now + _MINUTES_THAT_A_CLOCK_MAY_ERR * MICROSECONDS_PER_MINUTE:
-            return "in_the_future"
+            return IN_THE_FUTURE
         is_stray = self.first_views.is_stray(_key_of_article(event.news_id), time)
         is_closed = self._report_minute(time) < self.tallies.first_open_minute
-        return "too_old" if time <= 0 or is_stray or is_closed else None
+        return TOO_OLD if time <= 0 or is_stray or is_closed else TAKEN
 
-    def _counted(self, events: list[Event], receipt: Receipt) -> Iterator[tuple[Event, list[int]]]:
+    def _counted(
+        self, events: list[Numbered], outcomes: bytearray
+    ) -> Iterator[tuple[Event, list[int]]]:
         """The cells that each event adds to everybody's counts."""
         # A lone click must find the views that came with it.
-        lone = sorted(filter(_is_lone_click, events), key=lambda click: click.microseconds)
-        others = (event for event in events if not _is_lone_click(event))
-        yield from self._within_bounds(self._new_cells(others, receipt))
-        for click in lone:
-            if cells := self._cells_of_lone(click):
-                receipt.taken += 1
+        lone = [each for each in events if _is_lone_click(each[1])]
+        others = (each for each in events if not _is_lone_click(each[1]))
+        yield from self._within_bounds(self._new_cells(others, outcomes))
+        for number, click in sorted(lone, key=lambda each: each[1].microseconds):
+            outcomes[number], cells = self._joined(click)
+            if cells:
                 yield from self._within_bounds([(click, cells)])
-            else:
-                receipt.left_out["repeated"] += 1
 
     def _within_bounds(
         self, events: Iterable[tuple[Event, list[int]]]
@@ -123,18 +131,20 @@ class Observations:
         for visit, reports in by_visit.items():
             self.readers.add(_visit_key(*visit), reports)
 
-    def _cells_of_lone(self, click: Event) -> list[int]:
+    def _joined(self, click: Event) -> tuple[int, list[int]]:
         """As in the ETL, it belongs to its reader's latest view of the article, if there is one."""
         (view, clicked), time = _cells(click), click.microseconds
-        since = time - _MINUTES_THAT_AN_IMPRESSION_LASTS * MICROSECONDS_PER_MINUTE
+        since = time - MINUTES_THAT_AN_IMPRESSION_LASTS * MICROSECONDS_PER_MINUTE
         days = {_visit_key(str(click.user_id), _day_of(each)) for each in (since, time)}
         cells, times = np.concatenate([self.readers.of(day) for day in days]).T
         views = times[(cells == view) & (times >= since) & (times <= time)]
         clicks = times[cells == clicked]
         # A view with a click at its own instant came as one event, and so does this one.
         if not len(views) or views.max() in clicks:
-            return [view, clicked]
-        return [] if (clicks > views.max()).any() else [clicked]
+            return TAKEN, [view, clicked]
+        if time in clicks:
+            return REPEATED, []
+        return JOINED, [] if (clicks > views.max()).any() else [clicked]
 
     def _due(self, key: int, reports: list[Report], is_known: bool) -> list[Report]:
         """Those that count now. An unknown id's do once there are so many that it is no junk."""
@@ -159,26 +169,25 @@ class Observations:
         return (microseconds + self.delay * 10**6) // MICROSECONDS_PER_MINUTE
 
     def _new_cells(
-        self, events: Iterable[Event], receipt: Receipt
+        self, events: Iterable[Numbered], outcomes: bytearray
     ) -> Iterator[tuple[Event, list[int]]]:
         """A view that comes again as a click adds only the click."""
-        by_impression: dict[tuple[str | None, str | None], list[Event]] = defaultdict(list)
-        for event in events:
-            by_impression[event.user_id, event.impression_id].append(event)
+        by_impression: dict[tuple[str | None, str | None], list[Numbered]] = defaultdict(list)
+        for number, event in events:
+            by_impression[event.user_id, event.impression_id].append((number, event))
         for (user_id, impression_id), its_events in by_impression.items():
             impression = key_of(f"{user_id or ''}\0{impression_id}")
             known = dict(self.impressions.of(impression).tolist()) if impression_id else {}
             fresh = []
-            for event in its_events:
+            for number, event in its_events:
                 minute = event.microseconds // MICROSECONDS_PER_MINUTE
                 cells = [cell for cell in _cells(event) if _is_new(known.get(cell), minute)]
                 if not cells:
-                    receipt.left_out["repeated"] += 1
+                    outcomes[number] = REPEATED
                     continue
                 if impression_id:
                     known.update(dict.fromkeys(cells, minute))
                     fresh += [(cell, minute) for cell in cells]
-                receipt.taken += 1
                 yield event, cells
             if fresh:
                 self.impressions.add(impression, fresh)
@@ -189,6 +198,14 @@ class Observations:
             return NO_VISIT
         cells, times = self.readers.of(_visit_key(user_id, _day_of(now))).T
         return Visit.of(cells, times, now, self.delay)
+
+    def forget(self, user_id: str) -> None:
+        """What is kept under the reader's id. The counts that they added to stay."""
+        with self.lock:
+            # Visits last for as long as there is room, so any day up to the newest may have one.
+            for day in range(max(self.tallies.open_days, default=0) + 2):
+                if (visit := _visit_key(user_id, day)) in self.readers:
+                    self.readers.pop(visit)
 
     def to_arrays(self) -> dict[str, Array]:
         return {
@@ -241,7 +258,7 @@ def _cells(event: Event) -> list[int]:
 
 
 def _is_new(known_minute: int | None, minute: int) -> bool:
-    return known_minute is None or minute - known_minute > _MINUTES_THAT_AN_IMPRESSION_LASTS
+    return known_minute is None or minute - known_minute > MINUTES_THAT_AN_IMPRESSION_LASTS
 
 
 def _visit_key(user_id: str, day: int) -> int:

@@ -10,7 +10,6 @@ import pytest
 import redis
 
 from bigfair.core.errors import InputError
-from bigfair.serve.http.app import open_log
 from bigfair.serve.ranking.arguments import microseconds_now, microseconds_of
 from bigfair.serve.ranking.encoders import Encoders
 from bigfair.serve.state import edits
@@ -18,6 +17,7 @@ from bigfair.serve.state import replica as replica_module
 from bigfair.serve.state.edits import Edits, Story
 from bigfair.serve.state.entries import Entry
 from bigfair.serve.state.log import Position, StateAway
+from bigfair.serve.state.opening import open_log
 from bigfair.serve.state.redis_log import KEY
 from bigfair.serve.state.replica import Replica
 from bigfair.serve.state.served import ServedModel

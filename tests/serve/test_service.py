@@ -103,7 +103,7 @@ def test_without_the_token_nothing_is_read_or_changed(guarded, news):
 @pytest.mark.parametrize(
     ("path", "body", "status", "cause"),
     [
-        ("/recommend", {}, 422, "history: Field required"),
+        ("/events", {}, 422, "events: Field required"),
         ("/recommend", {"history": [], "topp": 3}, 422, "topp"),
         ("/recommend", {"history": [None]}, 422, "history.0: "),
         ("/recommend", {"history": [], "time": "03/04/2024"}, 422, "time: this is no ISO time"),
@@ -126,7 +126,7 @@ def test_a_bad_request_is_told_its_cause(guarded, path, body, status, cause):
 
 @pytest.mark.slow
 def test_schemathesis_finds_no_server_error(model, tmp_path):
-    with Service(model, "--state", tmp_path, token="secret") as service:
+    with Service(model, "--state", tmp_path, "--remember", token="secret") as service:
         checks = (
             "not_a_server_error,status_code_conformance,response_schema_conformance,ignored_auth"
         )
@@ -134,7 +134,7 @@ def test_schemathesis_finds_no_server_error(model, tmp_path):
         command += ["--header", "Authorization: Bearer secret", "--max-examples", 25]
         command += ["--generation-deterministic", "--suppress-health-check", "all"]
         told = finish(start("env", "-C", tmp_path, *command, "--phases", "coverage,fuzzing")).out
-        assert "Tested: 9" in told
+        assert "Tested: 12" in told
         assert "Traceback" not in service.told
 
 
@@ -212,14 +212,14 @@ def test_replicas_share_a_server_and_outlast_it(earlier_model, day, tmp_path):
         eventually(lambda: breaking(other.ready()))
         assert_replays_as_scored(day[:half], one, other)
         asked = {"history": [], "time": day[half]["time"].isoformat()}
-        before = one.call("POST", "/recommend", asked)
-        assert other.call("POST", "/recommend", asked) == before
+        before = one.call("POST", "/recommend", asked)["recommendations"]
+        assert other.call("POST", "/recommend", asked)["recommendations"] == before
 
         valkey.kill()
         for replica in (one, other):
             assert replica.exchange("POST", "/events", {"events": [VIEW]})[0] == 503
             assert replica.exchange("DELETE", "/news/new%2F1")[0] == 503
-            assert replica.call("POST", "/recommend", asked) == before
+            assert replica.call("POST", "/recommend", asked)["recommendations"] == before
             assert replica.call("GET", "/health")["problems"] == ["state_away"]
         shutil.rmtree(valkey.folder)  # It comes back empty, and the replicas fill it again.
         valkey.start()

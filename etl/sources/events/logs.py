@@ -31,6 +31,7 @@ from bigfair.inputs.roles import (
 from bigfair.inputs.times import check_time_format
 from bigfair.inputs.values import WHOLE_AS_FLOAT, ids_of
 from bigfair.store.location import Location
+from bigfair.store.service_log import CLICK_ALONE
 
 _REQUIRED, _OPTIONAL = ("user_id", "news_id", "time"), ("impression_id", "clicked")
 _NEWS = Roles(
@@ -69,7 +70,7 @@ class Logs:
         log = Roles(_REQUIRED, _OPTIONAL, given)
         if types or "event" in given:
             log = replace(log, optional=[*_OPTIONAL, "event"])
-        event_roles = log
+        event_roles = replace(log, optional=[*log.optional, CLICK_ALONE])
         if types.views or (types and clicks is None):
             event_roles = Roles([*_REQUIRED, "event"], _OPTIONAL, given)
         if "page" in given:
@@ -127,7 +128,8 @@ class Logs:
     @property
     def has_own_clicks(self) -> bool:
         """Whether a click is a row apart from its view's."""
-        return bool(self.clicks or (self.types.views and self.types.clicks))
+        by_type = self.types.views and self.types.clicks
+        return bool(self.clicks or by_type or _has(self.events, CLICK_ALONE))
 
     def _require_meaning_of_types(self) -> None:
         if _has(self.events, "event"):

@@ -1,0 +1,101 @@
+"""The routes that hear of readers: their events, their histories, and their wish to be erased."""
+
+import asyncio
+from time import monotonic
+
+from fastapi import APIRouter, HTTPException
+from starlette.concurrency import run_in_threadpool
+
+from bigfair.serve.http import messages
+from bigfair.serve.http.metrics import Metrics
+from bigfair.serve.http.paths import ANY_TEXT, checked_id
+from bigfair.serve.http.request_ids import position_of, read_request_id
+from bigfair.serve.http.worker import Worker
+from bigfair.serve.ranking.arguments import as_context, as_ids, as_optional_id, microseconds_now
+from bigfair.serve.state.entries import Entry, Placement
+from bigfair.serve.state.histories import History
+from bigfair.signals.live.events import IN_THE_FUTURE, TOO_OLD, Event
+
+_SECONDS_FOR_LATE_EVENTS = 2
+
+
+class ReaderRoutes:
+    def __init__(self, worker: Worker, metrics: Metrics) -> None:
+        self._worker, self._replica, self._metrics = worker, worker.replica, metrics
+
+    def add_to(self, router: APIRouter) -> None:
+        path = f"/users/{{user_id:{ANY_TEXT}}}"
+        router.post("/events")(self.count_events)
+        router.get(path)(self.show_history)
+        router.put(path)(self.replace_history)
+        router.delete(path)(self.forget_reader)
+
+    async def count_events(self, views: messages.Views) -> messages.Counted:
+        """Count views and clicks. With its impression id, an event that comes again counts once."""
+        if (writer := self._worker.log_writer) and writer.is_full:
+            message = "the log cannot be written, and can wait no longer. Send this again later."
+            raise HTTPException(503, message, {"Retry-After": "10"})
+        counter, prepared = self._replica.model.recommender.counter, self._worker.prepared
+        before, counted = counter.changes, await run_in_threadpool(self._count, views)
+        # Late events change the present counts. Their sender waits for that, and readers do not.
+        changes, deadline = counter.changes, monotonic() + _SECONDS_FOR_LATE_EVENTS
+        while changes > before and prepared.lacks(counter, changes) and monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        return counted
+
+    def show_history(self, user_id: str) -> messages.Remembered:
+        """The reader's latest 50 clicks, oldest first."""
+        self._require_remembering()
+        ids, _ = self._worker.histories.of(checked_id(user_id)).before(None)
+        return messages.Remembered(history=list(ids))
+
+    def replace_history(self, user_id: str, given: messages.Remembered) -> messages.Remembered:
+        """Later clicks go on from these."""
+        self._require_remembering()
+        history = History.given(as_ids(given.history), len(given.history), microseconds_now())
+        self._worker.histories.replace(checked_id(user_id), history)
+        return messages.Remembered(history=list(history.before(None)[0]))
+
+    def forget_reader(self, user_id: str) -> messages.Removed:
+        """Erase the reader from the state. `bigfair forget` does so for the log."""
+        was_remembered = self._worker.histories.remove(checked_id(user_id))
+        self._replica.forget(user_id)
+        return messages.Removed(removed=int(was_remembered))
+
+    def _require_remembering(self) -> None:
+        if not self._worker.settings.remember:
+            raise HTTPException(409, "this service keeps no histories. Start it with --remember.")
+
+    def _count(self, views: messages.Views) -> messages.Counted:
+        joined = [_joined_to_its_list(view) for view in views.events]
+        events = [event for event, _ in joined]
+        unknown = self._replica.model.recommender.catalogue.unknown(e.news_id for e in events)
+        placements = [placement for _, placement in joined] if self._worker.log_writer else None
+        now = microseconds_now()
+        receipt = self._replica.write(
+            Entry(received=now, events=events, unknown=sorted(unknown), placements=placements)
+        )
+        if self._worker.settings.remember:
+            # Repeats too, since their first coming may have been cut off just here.
+            outcomes = zip(events, receipt.outcomes, strict=True)
+            self._worker.histories.add(e for e, o in outcomes if o not in (TOO_OLD, IN_THE_FUTURE))
+        for outcome, count in {"taken": receipt.taken, **receipt.left_out}.items():
+            self._metrics.events.labels(outcome).inc(count)
+        left_out = sum(receipt.left_out.values())
+        return messages.Counted(taken=receipt.taken, left_out=left_out, reasons=receipt.left_out)
+
+
+def _joined_to_its_list(view: messages.View) -> tuple[Event, Placement]:
+    """What the event says itself wins, since a site may reorder a list."""
+    news_id, impression_id = str(view.news_id), as_optional_id(view.impression_id)
+    page, context = as_optional_id(view.page), as_context(view.context)
+    placement = Placement(view.position)
+    if impression_id and (request := read_request_id(impression_id)):
+        served, positions = request
+        page, context = page or served.page, context or as_context(served.context)
+        position = view.position or position_of(news_id, positions)
+        placement = Placement(position, served.model, served.arm, served.history_length)
+    user_id, segments = as_optional_id(view.user_id), tuple(context.items())
+    return Event(
+        news_id, view.time, view.clicked, user_id, impression_id, page, segments
+    ), placement

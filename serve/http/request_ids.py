@@ -1,0 +1,71 @@
+"""A request's id spells out what was served, so any replica can join an event to it at any time.
+
+Nothing is stored for a request, and no kill can lose it.
+"""
+
+import base64
+import os
+import zlib
+from functools import lru_cache
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
+
+from bigfair.core.hashing import key_of
+
+MOST_PLACES = 100
+LONGEST = 2_048
+
+_MARK = "r1."
+_RANDOM_BYTES, _BYTES_OF_A_PLACE, _CHECKSUM_BYTES = 8, 3, 2
+_MOST_BYTES_OF_FIELDS = 1_000
+
+
+class Served(NamedTuple):
+    model: str
+    arm: str | None
+    history_length: int
+    page: str | None
+    context: dict[str, str]
+
+
+_SERVED = TypeAdapter(Served)
+
+
+def request_id(served: Served, listed: list[str]) -> str:
+    if len(fields := _SERVED.dump_json(served)) > _MOST_BYTES_OF_FIELDS:
+        fields = _SERVED.dump_json(served._replace(page=None, context={}))
+    places = b"".join(map(_short_key, listed[:MOST_PLACES]))
+    content = os.urandom(_RANDOM_BYTES) + fields + b"\n" + places
+    return _MARK + base64.urlsafe_b64encode(content + _checksum(content)).decode().rstrip("=")
+
+
+@lru_cache(2**10)
+def read_request_id(text: str) -> tuple[Served, dict[bytes, int]] | None:
+    """Also the positions, for `position_of`. None for any other impression id."""
+    if not text.startswith(_MARK):
+        return None
+    try:
+        decoded = base64.urlsafe_b64decode(text.removeprefix(_MARK) + "==")
+        content = decoded[:-_CHECKSUM_BYTES]
+        fields, _, places = content[_RANDOM_BYTES:].partition(b"\n")
+        served = _SERVED.validate_json(fields)
+    except ValueError:
+        return None
+    if decoded != content + _checksum(content) or not 0 <= served.history_length < 2**63:
+        return None
+    keys = (places[at : at + _BYTES_OF_A_PLACE] for at in range(0, len(places), _BYTES_OF_A_PLACE))
+    return served, {key: position for position, key in enumerate(keys, 1)}
+
+
+def position_of(news_id: str, positions: dict[bytes, int]) -> int | None:
+    return positions.get(_short_key(news_id))
+
+
+@lru_cache(2**15)
+def _short_key(news_id: str) -> bytes:
+    return key_of(news_id).to_bytes(8)[-_BYTES_OF_A_PLACE:]
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(4)[:_CHECKSUM_BYTES]

@@ -1,0 +1,134 @@
+"""`serve --log`: writing what waits in the state as Parquet. Any worker may, and none has to."""
+
+import itertools
+import time
+import uuid
+from collections import Counter
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bigfair.core.console import note, warn
+from bigfair.core.errors import BigfairError
+from bigfair.core.spelling import plain_name
+from bigfair.serve.ranking.arguments import microseconds_now
+from bigfair.serve.state.edits import Edits, Story
+from bigfair.serve.state.entries import Entry
+from bigfair.serve.state.log import StateAway
+from bigfair.serve.state.replica import Replica
+from bigfair.serve.state.unlogged import Sealed, Waiting
+from bigfair.signals.live.events import JOINED, TAKEN
+from bigfair.signals.totals import MOST_SEGMENTS
+from bigfair.store.service_log import CLICK_ALONE, EVENTS, NEWS, ServiceLog
+
+MOST_BYTES_WAITING = 64 * 2**20
+
+# A service writes often while it is young and watched, and then makes few files.
+_FEWEST_SECONDS, _MOST_SECONDS, _SHARE_OF_ITS_AGE = 2, 300, 0.05
+_BYTES_OF_A_FILE = MOST_BYTES_WAITING // 8
+_TAKEN_NAMES = {plain_name(name) for name in (*EVENTS.names, "day")}
+_SECONDS_BEFORE_TAKING_OVER, _SECONDS_THAT_ARE_SLOW = 4, 15
+
+
+class LogWriter:
+    def __init__(self, log: ServiceLog, replica: Replica, kept_days: int | None) -> None:
+        self._log, self._replica, self._kept_days = log, replica, kept_days
+        self._began = self._oldest_since = time.monotonic()
+        self._oldest: Waiting | None = None  # of the open entries
+        self._seen: tuple[str, float] | None = None  # the sealed name, and since when
+        self._failure: str | None = None
+        self._all_news_of: object = None  # the model whose articles are all in the log
+
+    @property
+    def is_full(self) -> bool:
+        return self._replica.state.unlogged.size > MOST_BYTES_WAITING
+
+    @property
+    def is_behind(self) -> bool:
+        sealed = self._replica.state.unlogged.sealed
+        is_slow = sealed and (self._failure or self._age_of(sealed) > _SECONDS_THAT_ARE_SLOW)
+        return bool(is_slow) or self.is_full
+
+    def write_if_due(self) -> None:
+        unlogged, now = self._replica.state.unlogged, time.monotonic()
+        pause = min(max(_SHARE_OF_ITS_AGE * (now - self._began), _FEWEST_SECONDS), _MOST_SECONDS)
+        if sealed := unlogged.sealed:
+            is_due = self._age_of(sealed) > _SECONDS_BEFORE_TAKING_OVER
+        elif not unlogged.open or unlogged.open[0] is not self._oldest:
+            self._oldest, self._oldest_since, is_due = next(iter(unlogged.open), None), now, False
+        else:
+            is_due = now > self._oldest_since + pause or unlogged.size > _BYTES_OF_A_FILE
+        if is_due:
+            self.write()
+
+    def write(self) -> None:
+        """What was sealed, and then what is open. After a failure it all waits for the next try."""
+        with suppress(StateAway):
+            if sealed := self._replica.state.unlogged.sealed:
+                self._write_sealed(sealed)
+            if (unlogged := self._replica.state.unlogged).open and not unlogged.sealed:
+                self._replica.write(Entry(received=microseconds_now(), seal=(name := _new_name())))
+                if (sealed := self._replica.state.unlogged.sealed) and sealed.name == name:
+                    self._write_sealed(sealed)
+
+    def _age_of(self, sealed: Sealed) -> float:
+        if not (seen := self._seen) or seen[0] != sealed.name:
+            seen = self._seen = sealed.name, time.monotonic()
+        return time.monotonic() - seen[1]
+
+    def _write_sealed(self, sealed: Sealed) -> None:
+        entries = [(Entry.from_bytes(each.content), each.outcomes) for each in sealed.entries]
+        try:
+            self._write_news([entry.edits for entry, _ in entries if entry.edits])
+            events = _events_of(entries)
+            days = events["time"].cast(pa.date32())
+            for day in pc.unique(days):
+                self._log.add_events(sealed.name, day.as_py(), events.filter(pc.equal(days, day)))
+            if self._kept_days:
+                self._log.remove_days_before(datetime.now(UTC).date() - timedelta(self._kept_days))
+        except (OSError, BigfairError) as error:
+            was_failing, self._failure = self._failure, str(error)
+            if not was_failing:
+                warn(f"cannot write the log in {self._log.folder}, so its events wait: {error}")
+            return
+        if self._failure:
+            self._failure = None
+            note(f"The log in {self._log.folder} is written again.")
+        self._replica.write(Entry(received=microseconds_now(), logged=sealed.name))
+
+    def _write_news(self, put: list[Edits]) -> None:
+        """Each article once, as the ETL keeps an id's first title. An unseen one is trained on too."""
+        model, edits, logged = self._replica.model, self._replica.state.edits, self._log.news_ids()
+        stories: dict[str, Story | None] = {}
+        if model is not self._all_news_of or not logged:
+            unremoved = edits.model_copy(update={"removed": {}})
+            stories = {i: model.story(i, unremoved) for i in sorted(model.all_ids(edits) - logged)}
+        stories |= {i: story for each in put for i, story in each.added.items() if i not in logged}
+        rows = [{"news_id": news_id, **dict(story)} for news_id, story in stories.items() if story]
+        if rows:
+            self._log.add_news(_new_name(), pa.Table.from_pylist(rows, NEWS))
+        self._all_news_of = model
+
+
+def _new_name() -> str:
+    return f"{microseconds_now()}-{uuid.uuid4().hex[:8]}"
+
+
+def _events_of(entries: list[tuple[Entry, bytes]]) -> pa.Table:
+    rows: list[dict[str, Any]] = []
+    for entry, outcomes in entries:
+        for event, placement, outcome in zip(
+            entry.events, entry.placements or (), outcomes, strict=True
+        ):
+            if outcome in (TAKEN, JOINED):
+                own = {"time": event.microseconds, CLICK_ALONE: outcome == JOINED}
+                rows.append(event._asdict() | placement._asdict() | own)
+    table = pa.Table.from_pylist(rows, EVENTS)
+    contexts = [dict(row["context"]) for row in rows]
+    for segment, _ in Counter(itertools.chain(*contexts)).most_common(2 * MOST_SEGMENTS):
+        name = f"context_{segment}" if segment in _TAKEN_NAMES else segment
+        table = table.append_column(name, pa.array([c.get(segment) for c in contexts], "string"))
+    return table
