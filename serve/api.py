@@ -1,5 +1,6 @@
 """The functions behind the commands that make and use an exported model."""
 
+import os
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from bigfair.serve.ranking.lists import Ranking
     from bigfair.store.model import ModelFolder
 
+STARTER_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
+
 
 @dataclass(frozen=True)
 class Model:
@@ -21,7 +24,7 @@ class Model:
 
     folder: str
     identity: str  # as the service's /health gives it
-    step: int
+    step: int  # 0 for a starter model
 
     @classmethod
     def of(cls, model: "ModelFolder") -> "Model":
@@ -32,31 +35,76 @@ class Model:
 
 
 def export(
-    run: PathOrUri,
-    out: PathOrUri,
+    run: PathOrUri | None = None,
+    out: PathOrUri | None = None,
     *,
     checkpoint: int | None = None,
     max_heavy_loss: float | None = None,
     cold_threshold: int | None = None,
     dataset: PathOrUri | None = None,
+    news: PathOrUri | None = None,
+    backbone: str | None = None,
+    column: Columns = None,
     plugin: OneOrMany = None,
 ) -> Model:
     """Write a checkpoint and its news vectors as a folder that recommends on its own.
 
+    With a table of `news` and no run, write a starter model, which is not trained.
+
     Example:
         Recommender.load(api.export(run, "out/model"))
+        Recommender.load(api.export(news="news.csv", out="out/starter"))
     """
     from bigfair.store.location import Location
     from bigfair.store.run import Run
     from bigfair.store.selection import Selection
 
+    if out is None:
+        raise InputError("give --out, the model's folder.")
+    if run is None:
+        if news is None:
+            raise InputError("give a RUN, or --news TABLE for a starter model that needs none.")
+        _refuse_given(
+            "needs a RUN, and --news makes a model without one",
+            checkpoint=checkpoint,
+            max_heavy_loss=max_heavy_loss,
+            cold_threshold=cold_threshold,
+            dataset=dataset,
+        )
+        return _export_starter(news, backbone or STARTER_BACKBONE, column, out)
+    _refuse_given(
+        "is for a starter model, which has no RUN",
+        news=news,
+        backbone=backbone,
+        column=column or None,
+    )
     opened = Run.open(run)
     step = Selection(checkpoint, max_heavy_loss, cold_threshold).step_of(opened)
-    news = opened.dataset(dataset)
+    source = opened.dataset(dataset)
     _prepare_torch(plugin)
     from bigfair.serve.export.job import export_model
 
-    return Model.of(export_model(opened, step, news, Location.of(out), cold_threshold))
+    return Model.of(export_model(opened, step, source, Location.of(out), cold_threshold))
+
+
+def _refuse_given(cause: str, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise InputError(f"--{name.replace('_', '-')} {cause}. Leave one of the two out.")
+
+
+def _export_starter(news: PathOrUri, backbone: str, column: Columns, out: PathOrUri) -> Model:
+    from bigfair.inputs.roles import parse_columns
+    from bigfair.inputs.tables import refuse_unused_columns
+    from bigfair.store.location import Location
+
+    _prepare_torch(None)
+    from bigfair.serve.bulk import NEWS_ROLES, news_roles
+    from bigfair.serve.export.starter import export_starter
+
+    names = parse_columns(column_pairs(column), [*NEWS_ROLES, "published"])
+    refuse_unused_columns(names, [(news, news_roles(names))])
+    return Model.of(export_starter(news, names, os.fspath(backbone), Location.of(out)))
 
 
 def embed(
@@ -189,6 +237,16 @@ def promote(
         return Model.of(ModelFolder.open(promotion.go_back(Location.of(to))))
     promotion.promote(folder, Location.of(to))
     return Model.of(folder)
+
+
+def remember(dataset: PathOrUri, state: PathOrUri) -> int:
+    """Load a dataset's histories into a service's state, which may be running. Returns how many."""
+    from bigfair.serve.remembering import load_histories
+    from bigfair.serve.state.histories import Histories
+    from bigfair.serve.state.opening import open_log
+    from bigfair.store import Dataset
+
+    return load_histories(Dataset.open(dataset), Histories(open_log(str(state))))
 
 
 def _prepare_torch(plugin: OneOrMany) -> None:

@@ -1,5 +1,6 @@
 """An exported model on disk: its files, and the record that is written after all of them."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from datetime import date
@@ -51,6 +52,11 @@ class ModelRecord(Document):
     @property
     def has_ranker(self) -> bool:
         return RANKER_FILE in self.digests
+
+    @property
+    def is_starter(self) -> bool:
+        """Whether it was made from articles alone, with no run."""
+        return "dataset" not in self.source
 
     @property
     def identity(self) -> str:
@@ -144,3 +150,13 @@ class ModelFolder:
 
 def vector_column(vectors: Array) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+
+
+def sealed_card(card: str) -> str:
+    return f"{card}\n<!-- as exported: {hashlib.sha256(card.encode()).hexdigest()[:16]} -->\n"
+
+
+def is_edited_card(file: Location) -> bool:
+    """People add to a model's card. One that does not match its last line is theirs, and stays."""
+    stored = file.read().decode(errors="replace") if file.is_file() else ""
+    return stored not in ("", sealed_card(stored.rpartition("\n<!--")[0]))

@@ -1,1 +1,1 @@
-"""A run to a model folder."""
+"""A run, or a table of articles alone, to a model folder."""

@@ -1,20 +1,18 @@
 """An exported model's card: what it computes, and how well it served cold and heavy users."""
 
-import hashlib
 import json
 from importlib.resources import files
 
 import torch
 from jinja2 import Environment, StrictUndefined
 
-from bigfair.core.console import duration, note, points
+from bigfair.core.console import duration, points
 from bigfair.model.network import ManyVectorUserEncoder
 from bigfair.model.popularity import AdaptiveMix
 from bigfair.model.registry import build_network
 from bigfair.model.stored import read_weights, stored_architecture
 from bigfair.signals import facts, totals
 from bigfair.store import Dataset
-from bigfair.store.location import Location
 from bigfair.store.model import ModelRecord
 from bigfair.store.run import Run
 from bigfair.store.selection import Selection
@@ -65,16 +63,3 @@ def model_card(
         blend=run.blends(step).whole if run.has_ranker else None,
         settings=json.dumps(settings, indent=1).splitlines(),
     )
-
-
-def write_card(file: Location, card: str) -> None:
-    """People add to a model's card. One that does not match its last line is theirs, and stays."""
-    stored = file.read().decode(errors="replace") if file.is_file() else ""
-    if stored in ("", card) or stored == _sealed(stored.rpartition("\n<!--")[0]):
-        file.write(_sealed(card).encode())
-    else:
-        note(f"{file} may have been edited, so it stays. Remove it to get a fresh card.")
-
-
-def _sealed(card: str) -> str:
-    return f"{card}\n<!-- as exported: {hashlib.sha256(card.encode()).hexdigest()[:16]} -->\n"
