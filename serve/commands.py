@@ -14,7 +14,6 @@ from bigfair.core.options import (
     Columns,
     MaxHeavyLoss,
     Plugins,
-    RunArgument,
     option,
 )
 from bigfair.serve import api
@@ -35,8 +34,10 @@ Variety = Annotated[
 
 def export(
     context: typer.Context,
-    run: RunArgument,
     out: Annotated[str, option("The model's folder or URI.", "MODEL")],
+    run: Annotated[
+        str | None, typer.Argument(metavar="[RUN]", help="A run's folder or URI.")
+    ] = None,
     checkpoint: CheckpointStep = None,
     max_heavy_loss: MaxHeavyLoss = None,
     cold_threshold: ColdThreshold = None,
@@ -44,6 +45,13 @@ def export(
         str | None,
         typer.Option("--dataset", metavar="DATASET", help="Take the news from this one."),
     ] = None,
+    news: Annotated[
+        str | None, option("With no RUN: make an untrained starter from these articles.", "TABLE")
+    ] = None,
+    backbone: Annotated[
+        str | None, option(f"The starter's. By default {api.STARTER_BACKBONE}.", "NAME")
+    ] = None,
+    column: Columns = None,
     plugin: Plugins = None,
 ) -> None:
     """Write a checkpoint and its news vectors as a folder that recommends on its own."""
@@ -52,9 +60,13 @@ def export(
     from bigfair.store.run import Run
     from bigfair.store.selection import Selection
 
-    step, model, source = api.export(**context.params).step, Location.of(out), Run.open(run)
-    rule = Selection(checkpoint, max_heavy_loss, cold_threshold).rule_for(source)
-    say(f"{model} holds step {step:,} of {source.location}: {rule}.")
+    step, model = api.export(**context.params).step, Location.of(out)
+    if run is None:
+        say(f"{model} is not trained. It ranks by likeness of titles, and by what is being read.")
+    else:
+        source = Run.open(run)
+        rule = Selection(checkpoint, max_heavy_loss, cold_threshold).rule_for(source)
+        say(f"{model} holds step {step:,} of {source.location}: {rule}.")
     say(f"Its card is {model / CARD_FILE}")
 
 
