@@ -22,6 +22,7 @@ from bigfair.etl.api import (
     stats,
 )
 from bigfair.evaluate.api import audit, evaluate
+from bigfair.nightly.api import nightly
 from bigfair.serve.api import embed, export, promote, recommend
 from bigfair.study.api import study
 from bigfair.study.tracking import log_to_mlflow
@@ -43,6 +44,7 @@ __all__ = [
     "evaluate",
     "export",
     "log_to_mlflow",
+    "nightly",
     "predict",
     "promote",
     "recommend",

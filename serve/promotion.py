@@ -6,7 +6,7 @@ from bigfair.core.errors import InputError, unreadable
 from bigfair.serve.ranking.recommender import Recommender
 from bigfair.store.location import Location
 from bigfair.store.model import NEWS_FILE, ModelFolder
-from bigfair.store.production import changing_promotions
+from bigfair.store.production import changing_production
 
 _TRIED_TITLES = 8
 _ROUNDING = 0.002
@@ -34,18 +34,17 @@ def _require_own_vectors(folder: ModelFolder, recommender: Recommender) -> None:
         raise unreadable(folder.location / NEWS_FILE, "it belongs to another export")
 
 
-def promote(model: ModelFolder, production: Location) -> None:
+def promote(model: ModelFolder, folder: Location) -> None:
     _require_own_vectors(model, load_and_try(model))
-    with changing_promotions(production) as models:
-        if not models or models[-1].resolved() != model.location.resolved():
-            models.append(model.location)
+    with changing_production(folder) as production:
+        production.promote(model.location)
 
 
-def go_back(production: Location) -> Location:
+def go_back(folder: Location) -> Location:
     """The model that is then in production."""
-    with changing_promotions(production) as models:
-        if len(models) < 2:
-            raise InputError(f"{production} has no earlier model to go back to.")
-        models.pop()
-        load_and_try(ModelFolder.open(models[-1]))
-        return models[-1]
+    with changing_production(folder) as production:
+        if len(production.models) < 2:
+            raise InputError(f"{folder} has no earlier model to go back to.")
+        production.go_back()
+        load_and_try(ModelFolder.open(production.models[-1]))
+        return production.models[-1]

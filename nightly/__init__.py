@@ -1,0 +1,1 @@
+"""One night's work, from events to production."""

@@ -1,0 +1,226 @@
+"""`nightly`: take in a day, train, judge and ship. Repeated, each step keeps what is finished."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+from bigfair.core.console import note, warn
+from bigfair.core.errors import BigfairError, GateError, InputError
+from bigfair.evaluate.report.folder import PAGE
+from bigfair.nightly.baseline import baseline_for
+from bigfair.nightly.layout import Store
+from bigfair.nightly.options import StepOptions
+from bigfair.nightly.removal import remove_old_nights
+from bigfair.nightly.script_files import ScriptFiles
+from bigfair.nightly.settings import NightSettings, read_settings
+from bigfair.nightly.steps import Cancelled, require_program, run_step
+from bigfair.store.dataset import DATASET
+from bigfair.store.location import Location
+from bigfair.store.lock import Claim, locked
+from bigfair.store.production import Production, changing_production
+from bigfair.store.run import RUN, Run
+
+
+def run_night(file: Path, day: date) -> tuple[Location, bool]:
+    """The day's model, which is in production, and whether it was there before."""
+    settings = read_settings(file)
+    options, store = StepOptions.of(settings, file), Store(Location.of(settings.store))
+    for name, launcher in settings.launchers:
+        require_program(launcher, name)
+    with _one_night_at_a_time(store) as claim, _mirrored(settings, store):
+        night = _Night(settings, options, store, str(day), claim)
+        if not (was_there := night.is_in_production()):
+            try:
+                night.work()
+            except GateError:
+                night.tidy()  # or a site whose nights are held back would fill its disk
+                raise
+        night.tidy()
+    return night.model, was_there
+
+
+def go_back(file: Path) -> Location:
+    """The model that is then in production. It waits for no night, which then ships nothing."""
+    settings = read_settings(file)
+    store, launcher = Store(Location.of(settings.store)), settings.launchers.one_machine
+    require_program(launcher, "one_machine")
+    if len(earlier := Production.read(store.production).models) < 2:
+        raise InputError(f"{store.production} has no earlier model to go back to.")
+    with _mirrored(settings, store):
+        run_step(launcher, "promote", "--back", "--to", store.production, *_plugins(settings))
+        _require_in_production(store, earlier[-2])
+    return earlier[-2]
+
+
+@dataclass(frozen=True)
+class _Night:
+    settings: NightSettings
+    options: StepOptions
+    store: Store
+    day: str
+    claim: Claim
+
+    @property
+    def model(self) -> Location:
+        return self.store.model(self.day)
+
+    def is_in_production(self) -> bool:
+        return Production.read(self.store.production).model == self.model.resolved()
+
+    def work(self) -> None:
+        production = Production.read(self.store.production)
+        self._refuse_if_over(production)
+        baseline = baseline_for(self.store, production, self.settings.start_from)
+        self._take_in_events(production.held)
+        self._train(self.store.run(self.day), baseline)
+        self._judge(baseline)
+        self._export()
+        self._promote(production.model)
+
+    def tidy(self) -> None:
+        if keep := self.settings.keep_nights:
+            remove_old_nights(self.store, keep, self.settings.start_from)
+
+    def _refuse_if_over(self, production: Production) -> None:
+        by_hand = f"bigfair promote {self.model} --to {self.store.production}"
+        if self.model.resolved() in production.withdrawn:
+            raise GateError(
+                f"the night of {self.day} was withdrawn. To have it all the same: {by_hand}"
+            )
+        if self.model.resolved() in production.models:
+            raise InputError(
+                f"the night of {self.day} is done, and {production.model} has replaced its model. "
+                f"To return to it: {by_hand}"
+            )
+
+    def _take_in_events(self, held: date | None) -> None:
+        # A day that held an earlier night back has had its alarm. It is taken in as it is by now,
+        # or it would hold every later night too.
+        if held and str(held) < self.day:
+            try:
+                self._etl(f"--until={held}")
+            except Cancelled:
+                raise
+            except BigfairError:
+                warn(f"the events before {held} could not be taken in on their own.")
+        try:
+            self._etl(f"--until={self.day}", *["--check"] * self.settings.check)
+        except GateError:
+            self._record_held(date.fromisoformat(self.day))
+            raise
+        except InputError as error:
+            if DATASET.is_one(self.store.dataset):
+                raise
+            raise InputError(
+                f"{error} Production is as it was.\nA first night needs at least "
+                f"{self.options.days_needed} days of events before {self.day}: one to train on, "
+                "and those of valid_days and test_days. If the log is younger, a later night works."
+            ) from None
+        if held:
+            self._record_held(None)
+
+    def _etl(self, *flags: str) -> None:
+        settings = self.settings
+        tables = f"--events={settings.events}", f"--news={settings.news}"
+        arguments = *tables, "--out", self.store.dataset, *self.options.etl, *flags
+        run_step(settings.launchers.spark, "etl events", *arguments)
+
+    def _record_held(self, day: date | None) -> None:
+        with changing_production(self.store.production) as production:
+            production.held = day
+
+    def _train(self, run: Location, source: Location | None, *flags: str) -> None:
+        start = [f"--init-from={_as_begun(run, source)}"] if source else []
+        more = *self.options.train, *start, *flags, *_plugins(self.settings)
+        run_step(self.settings.launchers.gpus, "train", self.store.dataset, "--out", run, *more)
+
+    def _judge(self, baseline: Location | None) -> None:
+        launchers, options, store = self.settings.launchers, self.options, self.store
+        runs = [*filter(None, [baseline]), store.run(self.day)]
+        dataset = "--dataset", store.dataset
+        for run in runs:
+            flags = _plugins(self.settings)
+            if options.scores_front_page:
+                step = options.selection.step_of(Run.open(run))
+                flags += ["--front-page", f"--checkpoint={step}"]
+            run_step(launchers.gpus, "score", run, *dataset, *flags)
+        keep = f"--keep={self.settings.keep_versions}"
+        run_step(launchers.spark, "etl prune", store.dataset, keep)
+        gates = options.evaluate if baseline else options.evaluate_alone
+        report = store.report(self.day)
+        run_step(launchers.spark, "evaluate", *runs, *dataset, "--out", report, *gates)
+        if not (report / PAGE).is_file():
+            raise _did_nothing("evaluate", f"there is no {report / PAGE}")
+
+    def _export(self) -> None:
+        run, selection = self.store.run(self.day), self.options.selection
+        if self.settings.refit:
+            self._train(self.store.refit(self.day), run, "--refit")
+            run = self.store.refit(self.day)
+        chosen = {name.replace("_", "-"): value for name, value in vars(selection).items()}
+        flags = [f"--{name}={value}" for name, value in chosen.items() if value is not None]
+        places = run, "--dataset", self.store.dataset, "--out", self.model
+        launcher = self.settings.launchers.one_machine
+        run_step(launcher, "export", *places, *flags, *_plugins(self.settings))
+
+    def _promote(self, judged_against: Location | None) -> None:
+        self.claim.confirm()
+        if (model := Production.read(self.store.production).model) != judged_against:
+            raise GateError(
+                f"{model} was put in production while this night ran, so {self.model} is not "
+                "promoted. The next night starts from what is in production."
+            )
+        note(f"Promoting {self.model}")
+        arguments = self.model, "--to", self.store.production, *_plugins(self.settings)
+        run_step(self.settings.launchers.one_machine, "promote", *arguments)
+        _require_in_production(self.store, self.model)
+
+
+def _as_begun(run: Location, source: Location) -> str:
+    """The source as a run that has begun spelled it, since a resume may change no setting."""
+    began_from = Run.open(run).record.settings.get("init_from") if RUN.is_one(run) else source.uri
+    if not began_from or Location.of(began_from).resolved() != source.resolved():
+        raise InputError(
+            f"{run} began from {began_from or 'scratch'}, but should now start from {source}.\n"
+            "Wait for the next night, or remove this night's runs and model and repeat it."
+        )
+    return str(began_from)
+
+
+def _plugins(settings: NightSettings) -> list[str]:
+    return [f"--plugin={file}" for file in settings.plugins]
+
+
+def _require_in_production(store: Store, model: Location) -> None:
+    if Production.read(store.production).model != model.resolved():
+        raise _did_nothing("promote", f"{store.production} does not name {model}")
+
+
+def _did_nothing(command: str, sign: str) -> BigfairError:
+    return BigfairError(
+        f"`{command}` exited with 0, but {sign}.\n"
+        "Its launcher must wait for the step, pass on its exit status and see the same store."
+    )
+
+
+@contextmanager
+def _one_night_at_a_time(store: Store) -> Iterator[Claim]:
+    if store.root.is_file():
+        raise InputError(f"the store, {store.root}, is a file. Name a folder.")
+    with locked(store.root, "store") as claim:
+        yield claim
+
+
+@contextmanager
+def _mirrored(settings: NightSettings, store: Store) -> Iterator[None]:
+    if not settings.production_file:
+        yield
+        return
+    files = ScriptFiles(settings.production_file, store, settings.store)
+    files.take_in()
+    try:
+        yield
+    finally:
+        files.mirror()

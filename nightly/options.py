@@ -1,0 +1,126 @@
+"""Each step's options, checked by its command's own parser before the night begins.
+
+So a new option or gate of a command is one of the night's too, and a typo costs no hour of training.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import typer
+from typer.main import get_command
+
+from bigfair.core.errors import InputError
+from bigfair.etl import commands as etl
+from bigfair.evaluate import commands as evaluate
+from bigfair.evaluate.gates import Gates
+from bigfair.nightly.settings import NightSettings, Options, suggestion
+from bigfair.store.selection import Selection
+from bigfair.train import commands as train
+
+_LAST_DAYS = 28
+_NEED_A_BASELINE = ("max_auc_drop", "max_segment_drop")
+
+
+@dataclass(frozen=True)
+class _Command:
+    function: Callable[..., None]
+    required: tuple[str, ...]  # stand-ins, without which its parser would stop
+    set_by_the_night: tuple[str, ...]
+
+    def flags(self, given: Options | list[str], place: str) -> list[str]:
+        if isinstance(given, list):
+            return given
+        options = {each.name: each for each in self._parser().params}
+        known = [name for name in options if name not in self.set_by_the_night]
+        for key in given:
+            if key in self.set_by_the_night:
+                raise InputError(f"{place}: the night sets {key} itself. Leave it out.")
+            if key not in known:
+                raise InputError(f"{place} has no option {key}. {suggestion(key, known)}")
+        return [flag for key in given for flag in _flags_of(options[key], given[key], place)]
+
+    def values(self, flags: list[str], place: str) -> Options:
+        try:
+            return dict(self._parser().make_context("", [*self.required, *flags]).params)
+        except Exception as error:  # Typer keeps the class of its usage errors to itself.
+            cause = getattr(error, "format_message", error.__str__)()
+            raise InputError(f"{place}: {cause}") from None
+
+    def _parser(self) -> Any:
+        app = typer.Typer(add_completion=False)
+        app.command(add_help_option=False)(self.function)
+        return get_command(app)
+
+
+def _flags_of(option: Any, value: object, place: str) -> Iterator[str]:
+    if option.is_flag:
+        if not isinstance(value, bool):
+            raise InputError(f"{place}: {option.name} should be true or false, but is {value!r}.")
+        yield from (option.opts if value else option.secondary_opts)[:1]
+        return
+    for each in value if isinstance(value, list) and option.multiple else [value]:
+        if isinstance(each, bool) or not isinstance(each, str | int | float | date):
+            forms = "a text or a number" + (", or a list of them" if option.multiple else "")
+            raise InputError(f"{place}: {option.name} should be {forms}, but is {value!r}.")
+        yield f"{option.opts[0]}={each}"
+
+
+_ETL = _Command(
+    etl.events, ("--events=x", "--news=x", "--out=x"), ("events", "news", "out", "until", "check")
+)
+_TRAIN = _Command(
+    train.train, ("x", "--out=x"), ("dataset", "out", "init_from", "refit", "plugin", "local_rank")
+)
+_EVALUATE = _Command(
+    evaluate.evaluate,
+    ("x",),
+    ("runs", "dataset", "split", "out", "as_json", "baseline", "column", "checkpoint", "plugin"),
+)
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    etl: list[str]
+    train: list[str]
+    evaluate: list[str]
+    evaluate_alone: list[str]  # for a night that has no run to compare with
+    selection: Selection  # of the checkpoint that is judged, and so of the one that is shipped
+    scores_front_page: bool
+    days_needed: int  # of events, for one day to train on
+
+    @classmethod
+    def of(cls, settings: NightSettings, file: Path) -> "StepOptions":
+        etl_flags = _ETL.flags(settings.etl, place := f"{file}: [etl]")
+        splits = _ETL.values(etl_flags, place)
+        if not splits["test_days"]:
+            raise InputError(f"{place}: test_days is 0, which leaves no day to judge a run on.")
+
+        train_flags = _TRAIN.flags(settings.train, place := f"{file}: [train]")
+        if _TRAIN.values(train_flags, place)["last_days"] is None:
+            train_flags = [f"--last-days={_LAST_DAYS}", *train_flags]
+
+        evaluate_flags = _EVALUATE.flags(settings.evaluate, place := f"{file}: [evaluate]")
+        asked = _EVALUATE.values(evaluate_flags, place)
+        alone = {key: v for key, v in settings.evaluate.items() if key not in _NEED_A_BASELINE}
+        try:
+            Gates(**{name: asked[name] for name in vars(Gates())})
+            selection = Selection(None, asked["max_heavy_loss"], asked["cold_threshold"])
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+        if settings.refit and selection.max_heavy_loss is not None:
+            raise InputError(
+                f"{place}: max_heavy_loss chooses a checkpoint, and a refit would ship another. "
+                "Leave one of the two out."
+            )
+        return cls(
+            etl=etl_flags,
+            train=train_flags,
+            evaluate=evaluate_flags,
+            evaluate_alone=_EVALUATE.flags(alone, place),
+            selection=selection,
+            scores_front_page=asked["front_page"] or asked["min_front_page_gain"] is not None,
+            days_needed=1 + splits["valid_days"] + splits["test_days"],
+        )

@@ -1,0 +1,85 @@
+"""A night's file. docs/nightly.md explains each key."""
+
+import difflib
+import shlex
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, ValidationError
+
+from bigfair.core.errors import InputError
+from bigfair.core.settings import Settings
+
+USUAL_GATES = {"min_cold_auc": 0.55, "max_unfairness": 0.005, "max_auc_drop": 0.005}
+
+Text = Annotated[str, Field(min_length=1)]
+Words = Annotated[
+    list[str],
+    BeforeValidator(lambda given: shlex.split(given) if isinstance(given, str) else given),
+]
+Options = dict[str, Any]  # a command's, which `options.py` checks against that command
+
+
+class Launchers(Settings, frozen=True):
+    """All that comes before bigfair's own arguments. With none, it is this Python's bigfair."""
+
+    spark: Words = []
+    gpus: Words = []
+    one_machine: Words = []
+
+
+class NightSettings(Settings, frozen=True):
+    events: Text
+    news: Text
+    store: Text
+    check: bool = True
+    refit: bool = False
+    keep_nights: int | None = Field(default=None, ge=1)
+    keep_versions: int = Field(default=14, ge=1)
+    start_from: Text | None = None
+    plugins: list[Text] = []
+    production_file: Text | None = None
+    etl: Options | list[str] = {}
+    train: Options | list[str] = {}
+    evaluate: Options = USUAL_GATES
+    launchers: Launchers = Launchers()
+
+
+def read_settings(file: Path) -> NightSettings:
+    try:
+        values = tomllib.loads(file.read_text("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise InputError(
+            f'{file} is not TOML in UTF-8: {error}.\nWrite one key a line, as in store = "store".'
+        ) from error
+    try:
+        return NightSettings(**_with_underscores(values))
+    except ValidationError as error:
+        # A mistyped key leaves the right one missing, and is the better thing to hear of.
+        problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    path = [str(part) for part in problem["loc"][: 2 if problem["loc"][0] == "launchers" else 1]]
+    key = ".".join(path)
+    if problem["type"] == "extra_forbidden":
+        known = (Launchers if path[1:] else NightSettings).model_fields
+        raise InputError(f"{file}: there is no key {key}. {suggestion(path[-1], list(known))}")
+    if problem["type"] == "missing":
+        raise InputError(f'{file} does not say where {key} is. Put {key} = "…" above any [table].')
+    rule = problem["msg"].removeprefix("Input ").removeprefix("String ")
+    rule = rule.replace("Value error,", "cannot be split into words:")
+    raise InputError(f"{file}: {key} {rule}, but is {problem['input']!r}.")
+
+
+def suggestion(name: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(name, known, 1)
+    return f"Did you mean {close[0]}?" if close else "docs/nightly.md lists the keys."
+
+
+def _with_underscores(table: dict[str, Any]) -> dict[str, Any]:
+    """Keys may be spelled as flags are."""
+    return {
+        key.replace("-", "_"): _with_underscores(value) if isinstance(value, dict) else value
+        for key, value in table.items()
+    }
