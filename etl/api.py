@@ -196,15 +196,28 @@ def simulate(
     seed: int = 0,
     articles: int | None = None,
     days: int = 7,
+    service: str | None = None,
 ) -> Path:
-    """Write simulated logs with MIND's shape, and return their folder."""
-    from bigfair.etl.simulator.writing import write_simulation
+    """Write simulated logs with MIND's shape, and return their folder.
 
+    The format "live" writes only articles. With `service`, its readers then play their next day.
+    """
+    from bigfair.core.console import note
+    from bigfair.core.errors import InputError
+    from bigfair.etl.simulator.writing import play_next_day, write_simulation
+
+    if service and format != "live":
+        raise InputError("--service needs --format live.")
     require_within("users", users, 10, 20_000_000)
     require_within("articles", articles, 500, 10**9)
     require_within("days", days, 2, 366)
     require_within("seed", seed, 0, 2**63)
-    return write_simulation(out, format, users, articles, days, seed)
+    folder = write_simulation(out, format, users, articles, days, seed)
+    if service:
+        day, visits = play_next_day(folder, service)
+        clicks = sum(visit.clicks for visit in visits)
+        note(f"{day}: simulated readers saw {len(visits):,} lists, and clicked {clicks:,} times.")
+    return folder
 
 
 def _result(dataset: "Dataset") -> "DatasetResult":

@@ -204,17 +204,25 @@ def simulate(
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")],
     users: Annotated[int, typer.Option(min=10, max=20_000_000, help="How many users there are.")],
     log_format: Annotated[
-        str, typer.Option("--format", metavar="mind|events", help="The logs' layout.")
+        str, typer.Option("--format", metavar="mind|events|live", help="The logs' layout.")
     ] = "mind",
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same logs.")] = 0,
     articles: Annotated[
         int | None, typer.Option(min=500, help="By default, in MIND's proportion to the users.")
     ] = None,
     days: Annotated[int, typer.Option(min=2, max=366, help="The days that the logs span.")] = 7,
+    service: Annotated[
+        str | None, typer.Option(metavar="URL", help="Let live readers visit it for a day.")
+    ] = None,
 ) -> None:
-    """Write simulated logs with MIND's shape."""
-    api.simulate(out, users, format=log_format, seed=seed, articles=articles, days=days)
-    say(f"Simulated logs of {users:,} users are in {out}")
+    """Write simulated logs with MIND's shape, or play the readers of a live service."""
+    api.simulate(
+        out, users, format=log_format, seed=seed, articles=articles, days=days, service=service
+    )
+    if log_format != "live":
+        say(f"Simulated logs of {users:,} users are in {out}")
+    elif not service:
+        say(f"The articles that a simulated site begins with are in {out}/news.parquet")
 
 
 def _describe(dataset: "Dataset", details: bool = False, as_json: bool = False) -> None:

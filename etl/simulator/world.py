@@ -48,8 +48,8 @@ class World:
         self.published = START + np.sort(rng.integers(-PAST_DAYS * DAY, days * DAY, articles))
         self.topics = rng.integers(len(TOPICS), size=articles)
         self.titles = write_titles(self.topics, rng)
-        self._appeal = rng.normal(size=articles)
-        self._exposure = np.cumsum(np.exp(self._appeal))
+        self.appeal = rng.normal(size=articles)
+        self._exposure = np.cumsum(np.exp(self.appeal))
 
     def blocks(self) -> Iterator[Block]:
         for first in range(0, self.users, USERS_PER_BLOCK):
@@ -104,5 +104,5 @@ class World:
         self, taste: Array, users: Array, articles: Array, rng: np.random.Generator
     ) -> Array:
         chance = rng.gumbel(size=articles.shape)
-        desire: Array = taste[users, self.topics[articles]] + 0.5 * self._appeal[articles] + chance
+        desire: Array = taste[users, self.topics[articles]] + 0.5 * self.appeal[articles] + chance
         return desire

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import UTC, date, datetime
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +12,17 @@ import pyarrow.parquet as pq
 
 from bigfair.core.errors import InputError, refuse_changes
 from bigfair.core.ragged import Array, Ragged
+from bigfair.etl.simulator.live import Progress, Readers, Visit
+from bigfair.etl.simulator.service_site import ServiceSite
 from bigfair.etl.simulator.titles import TOPICS
-from bigfair.etl.simulator.world import DAY, START, Block, World
+from bigfair.etl.simulator.world import DAY, PAST_DAYS, START, Block, World
 from bigfair.store.location import Location, Place, local_folder
 from bigfair.store.ownership import FolderKind
 from bigfair.store.records import Document
 
 _MARKER = "simulation.json"
+_PROGRESS = "readers.json"
+_LIVE_ARTICLES_A_DAY = 60
 _ARTICLES_PER_USER = 0.161013
 _FEWEST_ARTICLES = 4_000  # enough that a day's articles can fill the larger impressions
 
@@ -34,7 +39,7 @@ class _Simulation(Document):
 _FOLDER = FolderKind(
     name="simulation",
     paths=(
-        r"simulation\.json|news\.parquet",
+        r"(simulation|readers)\.json|news\.parquet",
         r"(train|dev)/(news|behaviors)\.tsv",
         r"events/(before|\d{4}-\d\d-\d\d)\.parquet",
     ),
@@ -47,7 +52,9 @@ def write_simulation(
 ) -> Path:
     """Write the logs, unless they are there already."""
     if log_format not in _WRITERS:
-        raise InputError(f"there is no format {log_format!r}. Choose mind or events.")
+        raise InputError(f"there is no format {log_format!r}. Choose mind, events or live.")
+    if log_format == "live":
+        articles = articles or _LIVE_ARTICLES_A_DAY * (PAST_DAYS + days)
     articles = articles or max(_FEWEST_ARTICLES, round(_ARTICLES_PER_USER * users))
     asked = _Simulation(format=log_format, users=users, articles=articles, days=days, seed=seed)
     folder = local_folder(out, "the simulator's output")
@@ -68,6 +75,23 @@ def write_simulation(
             sizes = {path: (location / path).size() for path in _FOLDER.own_files(location)}
             asked.model_copy(update={"sizes": sizes}).write(location / _MARKER)
     return folder
+
+
+def play_next_day(folder: Path, service: str) -> tuple[date, list[Visit]]:
+    """The folder keeps what each reader has read, and who has left."""
+    location = Location.of(folder)
+    stored, file = _Simulation.read(location / _MARKER), location / _PROGRESS
+    world = World(stored.users, stored.articles, stored.days, stored.seed)
+    with _FOLDER.claim(location):
+        readers = Readers(world, stored.seed, Progress.read(file) if file.exists() else None)
+        if readers.day == stored.days:
+            raise InputError(
+                f"all {stored.days} days of {location} are played. Choose another --out."
+            )
+        day = datetime.fromtimestamp(START + readers.day * DAY, UTC).date()
+        visits = readers.play_day(ServiceSite(service, world))
+        readers.progress.write(file)
+    return day, visits
 
 
 def caveats_for(logs: Place) -> list[str]:
@@ -129,10 +153,7 @@ def _behavior_rows(block: Block) -> pa.Array:
 
 def _write_events(world: World, out: Path) -> None:
     """One file of events for each day. Earlier clicks are in `before.parquet`."""
-    categories = pa.array([category for category, _ in TOPICS]).take(world.topics)
-    ids = _ids("N", np.arange(len(world.titles)))
-    news = pa.table({"news_id": ids, "title": world.titles, "category": categories})
-    pq.write_table(news, out / "news.parquet")
+    pq.write_table(_news(world), out / "news.parquet")
     (out / "events").mkdir(exist_ok=True)
     writers: dict[str, pq.ParquetWriter] = {}
     impressions = 0
@@ -166,4 +187,21 @@ def _event_rows(world: World, block: Block, first_id: int) -> pa.Table:
     return pa.table(columns)
 
 
-_WRITERS: dict[str, Callable[[World, Path], None]] = {"mind": _write_mind, "events": _write_events}
+def _write_live(world: World, out: Path) -> None:
+    """The articles that are out when the site opens."""
+    published = pa.array(world.published, pa.timestamp("s", "UTC"))
+    news = _news(world).append_column("published", published)
+    pq.write_table(news.filter(world.published < START), out / "news.parquet")
+
+
+def _news(world: World) -> pa.Table:
+    categories = pa.array([category for category, _ in TOPICS]).take(world.topics)
+    ids = _ids("N", np.arange(len(world.titles)))
+    return pa.table({"news_id": ids, "title": world.titles, "category": categories})
+
+
+_WRITERS: dict[str, Callable[[World, Path], None]] = {
+    "mind": _write_mind,
+    "events": _write_events,
+    "live": _write_live,
+}

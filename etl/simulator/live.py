@@ -1,0 +1,106 @@
+"""Simulated readers of a live site, who click by their hidden interests and by position.
+
+The constants were fixed before any recommender was tried on them. None comes from real data.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from bigfair.core.hashing import uniform
+from bigfair.core.ragged import Array
+from bigfair.etl.simulator.titles import TOPICS
+from bigfair.etl.simulator.world import DAY, INTEREST_CONCENTRATION, MEAN_ARTICLE_LIFE, START, World
+from bigfair.store.records import Document
+
+PLACES = 10
+LOOKED_AT = np.arange(1, PLACES + 1) ** -0.7  # the chance, for each place
+SHARE_THERE_AT_FIRST = 1 / 3  # The others arrive evenly over the days.
+MEDIAN_VISITS_A_DAY, VISIT_SPREAD = 1.0, 0.8
+EAGERNESS, WEIGHT_OF_APPEAL = 1.5, 0.5
+CHANCE_TO_LEAVE = {
+    True: 0.03,
+    False: 0.15,
+}  # after a day with a click, and a day of visits with none
+
+
+class Site(Protocol):
+    """Readers and articles are numbers, and times are seconds since 1970."""
+
+    def publish(self, articles: Array) -> None: ...
+
+    def front_page(self, reader: int, time: int) -> Sequence[int]: ...
+
+    def hear(self, reader: int, time: int, shown: Sequence[int], clicked: Array) -> None:
+        """Of the front page that it gave last."""
+
+
+class Progress(Document):
+    days_played: int = 0
+    clicks: dict[int, list[int]] = {}  # by reader
+    gone: list[int] = []
+
+
+class Visit(NamedTuple):
+    earlier_clicks: int
+    shown: Sequence[int]
+    clicks: int
+
+
+class Readers:
+    """Every site meets the same visits and the same luck, so two differ only by their lists."""
+
+    def __init__(self, world: World, seed: int, progress: Progress | None = None) -> None:
+        rng, progress = np.random.default_rng([seed, 2]), progress or Progress()
+        self.world, self._seed = world, seed
+        interests = rng.dirichlet([INTEREST_CONCENTRATION] * len(TOPICS), world.users)
+        self._taste = np.log(interests + 0.01)
+        self._rates = rng.lognormal(np.log(MEDIAN_VISITS_A_DAY), VISIT_SPREAD, world.users)
+        is_early = rng.random(world.users) < SHARE_THERE_AT_FIRST
+        self._first_days = np.where(is_early, 0, rng.integers(world.days, size=world.users))
+        self.day, self._gone = progress.days_played, set(progress.gone)
+        self.clicks = {reader: list(own) for reader, own in progress.clicks.items()}
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(days_played=self.day, clicks=self.clicks, gone=sorted(self._gone))
+
+    def attraction(self, reader: int, articles: Array, time: int) -> Array:
+        """The hidden truth: each one's chance of a click, if the reader looks at it."""
+        world = self.world
+        age = (time - world.published[articles]) / MEAN_ARTICLE_LIFE
+        liking = (
+            self._taste[reader, world.topics[articles]] + WEIGHT_OF_APPEAL * world.appeal[articles]
+        )
+        is_open = (age >= 0) & ~np.isin(articles, self.clicks.get(reader, []))
+        chances: Array = is_open / (1 + np.exp((age - liking - EAGERNESS).clip(max=50)))
+        return chances
+
+    def play_day(self, site: Site) -> list[Visit]:
+        begin, published = START + self.day * DAY, self.world.published
+        site.publish(np.flatnonzero((published >= begin) & (published < begin + DAY)))
+        visits, has_clicked = [], dict[int, bool]()
+        for time, reader in self._visits(begin):
+            shown = site.front_page(reader, time)
+            articles, own = np.array(shown, int), self.clicks.setdefault(reader, [])
+            chances = LOOKED_AT[: len(shown)] * self.attraction(reader, articles, time)
+            clicked = uniform(self._seed, reader, time, articles) < chances
+            site.hear(reader, time, shown, clicked)
+            visits.append(Visit(len(own), shown, int(clicked.sum())))
+            own += articles[clicked].tolist()
+            has_clicked[reader] = has_clicked.get(reader, False) or bool(clicked.any())
+        for reader, was_pleased in has_clicked.items():
+            if uniform(self._seed, reader, self.day)[0] < CHANCE_TO_LEAVE[was_pleased]:
+                self._gone.add(reader)
+        self.day += 1
+        return visits
+
+    def _visits(self, begin: int) -> Iterator[tuple[int, int]]:
+        rng = np.random.default_rng([self._seed, 3, self.day])
+        counts = rng.poisson(self._rates) * (self._first_days <= self.day)
+        readers = np.repeat(np.arange(self.world.users), counts)
+        times = begin + rng.integers(DAY, size=len(readers))
+        for time, reader in sorted(zip(times.tolist(), readers.tolist(), strict=True)):
+            if reader not in self._gone:
+                yield time, reader
