@@ -5,12 +5,17 @@ environment of its own, apart from Airflow's.
 """
 
 import os
+import signal
 import subprocess
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from airflow.sdk import dag, task
-from airflow.sdk.exceptions import AirflowFailException
+
+try:
+    from airflow.sdk.exceptions import AirflowFailException
+except ImportError:  # before Airflow 3.2
+    from airflow.exceptions import AirflowFailException
 
 CHECKOUT = os.environ.get("BIGFAIR_CHECKOUT", "/opt/bigfair")  # after `make install` there
 SETTINGS = {
@@ -24,18 +29,34 @@ SETTINGS = {
 HELD_BACK = 3
 
 
-@dag(schedule="0 2 * * *", start_date=datetime(2024, 1, 1, tzinfo=UTC), max_active_runs=1)
+def run_night(day: str) -> int:
+    """Some versions of Airflow signal only the task's own process, so this passes that on."""
+    path = f"{CHECKOUT}/.venv/bin{os.pathsep}{os.environ['PATH']}"
+    environment = SETTINGS | dict(os.environ) | {"PATH": path}
+    with subprocess.Popen([f"{CHECKOUT}/deploy/nightly.sh", day], env=environment) as night:
+        earlier = signal.signal(signal.SIGTERM, lambda *_: night.terminate())
+        try:
+            return night.wait()
+        finally:
+            night.terminate()  # It still runs if a timeout or an interrupt has ended the wait.
+            signal.signal(signal.SIGTERM, earlier)
+
+
+@dag(
+    schedule="0 2 * * *",
+    start_date=datetime(2024, 1, 1, tzinfo=UTC),
+    catchup=False,  # A night takes in all the days that were missed.
+    max_active_runs=1,
+)
 def bigfair_nightly() -> None:
     # One task, since a retry of the script keeps every step that has finished.
     @task(retries=2, retry_delay=timedelta(minutes=10))
     def from_events_to_production(dag_run: Any = None) -> None:
-        day = f"{dag_run.logical_date or dag_run.run_after:%F}"
-        path = f"{CHECKOUT}/.venv/bin{os.pathsep}{os.environ['PATH']}"
-        environment = SETTINGS | dict(os.environ) | {"PATH": path}
-        night = subprocess.run([f"{CHECKOUT}/deploy/nightly.sh", day], env=environment)
-        if night.returncode == HELD_BACK:
+        status = run_night(f"{dag_run.logical_date or dag_run.run_after:%F}")
+        if status == HELD_BACK:
             raise AirflowFailException("A health check or a gate held it back. No retry can help.")
-        night.check_returncode()
+        if status:
+            raise RuntimeError(f"The night failed with exit status {status}.")
 
     from_events_to_production()
 

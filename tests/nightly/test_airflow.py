@@ -1,0 +1,58 @@
+"""The DAG under a real Airflow, which lives in an environment of its own."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support import BIN, ROOT, finish, start, wait_for
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def airflow(tmp_path_factory):
+    if not (program := shutil.which("airflow")):
+        pytest.skip("Airflow is not on PATH")
+    home = tmp_path_factory.mktemp("airflow")
+    (home / "dags").mkdir()
+    shutil.copy(ROOT / "deploy/airflow_dag.py", home / "dags")
+    variables = {
+        "AIRFLOW_HOME": str(home),
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
+        "AIRFLOW__SCHEDULER__CATCHUP_BY_DEFAULT": "true",
+        "BIGFAIR_CHECKOUT": str(ROOT),
+        "PATH": os.pathsep.join([str(Path(program).parent), str(BIN), os.environ["PATH"]]),
+    }
+    finish(start(program, "db", "migrate", **variables))
+
+    def started(nights, *command, spark="exit 0"):
+        places = {"EVENTS": "e", "NEWS": "n", "STORE": str(nights.store), "PRODUCTION_FILE": ""}
+        launcher = nights.launcher("cluster", spark)
+        return start(program, *command, **variables, **places, ON_SPARK=launcher)
+
+    return started
+
+
+def test_a_night_that_is_held_back_is_not_retried_and_no_day_is_caught_up(airflow, nights):
+    finish(airflow(nights, "dags", "test", "bigfair_nightly", "2024-03-09", spark="exit 3"), None)
+    [step] = nights.steps()
+    assert step.endswith("--until=2024-03-09 --check")
+    details = finish(airflow(nights, "dags", "details", "bigfair_nightly", "--output", "yaml")).out
+    assert "catchup: 'False'" in details
+
+
+def test_a_signal_to_the_tasks_process_alone_stops_the_nights_steps(airflow, nights):
+    pid = nights.folder / "pid"
+    deaf = f"sleep 300 & echo $! >{pid}.new; mv {pid}.new {pid}; wait"
+    task = airflow(
+        nights, "tasks", "test", "bigfair_nightly", "from_events_to_production", spark=deaf
+    )
+    wait_for(lambda: pid.exists() or task.poll() is not None)
+    step = psutil.Process(int(pid.read_text()))
+    task.send_signal(signal.SIGTERM)
+    finish(task, None, timeout=60)
+    assert not step.is_running() or step.status() == psutil.STATUS_ZOMBIE

@@ -1,0 +1,103 @@
+"""A night's file, and the commands that it comes to."""
+
+import pytest
+
+from support import bigfair, refused
+
+DAY = ["--day", "2024-03-09"]
+WRITES_A_REPORT = """
+while [ $# -gt 0 ]; do
+  case "$1 $2" in "--out "*/reports/*) mkdir -p "$2" && touch "$2/report.html";; esac
+  shift
+done
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("keep_night = 3", "there is no key keep_night. Did you mean keep_nights?"),
+        ("keep_nights = 0", "keep_nights should be greater than or equal to 1"),
+        ("refit = 1", "refit should be a valid boolean"),
+        ("launchers.gpu = 'deepspeed'", "no key launchers.gpu. Did you mean gpus?"),
+        ("refit: true", "is not TOML"),
+        ("[train]\nepoch = 1", "[train] has no option epoch. Did you mean epochs?"),
+        ("[train]\nepochs = 1.5", "--epochs"),
+        ("[train]\nepochs = [1, 2]", "epochs should be a text or a number"),
+        ("[train]\nranker = 'yes'", "ranker should be true or false"),
+        ("train = ['--rankr']", "--rankr"),
+        ("[etl]\nuntil = 2024-03-01", "the night sets until itself"),
+        ("[etl]\ntest_days = 0", "no day to judge"),
+        ("[evaluate]\nmin_cold_auc = 55", "Gates take fractions"),
+        ("refit = true\n[evaluate]\nmax_heavy_loss = 0.01", "a refit would ship another"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_step(nights, text, cause):
+    message = refused("nightly", nights.file(text), *DAY)
+    assert "night.toml" in message and cause in message
+    assert not nights.steps() and not nights.store.exists()
+
+
+def test_a_missing_key_a_wrong_day_and_an_absent_launcher_are_refused(nights):
+    assert "Give a UTC day" in refused("nightly", nights.file(), "--day", "03/09/2024")
+    assert "Leave out --day" in refused("nightly", nights.file(), "--back", *DAY)
+    assert "no earlier model" in refused("nightly", nights.file(), "--back")
+    file = nights.file()
+    (nights.folder / "one_machine").unlink()
+    assert "no such program" in refused("nightly", file, *DAY)
+    file.write_text('events = "e"\nnews = "n"')
+    assert "where store is" in refused("nightly", file)
+    assert not nights.steps() and not nights.store.exists()
+
+
+def test_each_gate_reaches_evaluate_and_what_it_selects_is_exported(nights):
+    nights.with_nights("2024-03-08")
+    nights.with_nights("2024-03-09", promoted=False)
+    record = nights.store / "runs/2024-03-09/run.json"
+    begun = f'"init_from": "{nights.store}/runs/../runs/2024-03-08"'
+    record.write_text(record.read_text().replace('"init_from": null', begun))
+    options = """
+        [etl]
+        since = 2024-03-01
+        column = ["user_id=uid", "time=at"]
+        [train]
+        popularity = false
+        last-days = 5
+        [evaluate]
+        by = ["device"]
+        max_segment_drop = -0.01
+        min_front_page_gain = 0
+        cold_threshold = 3
+    """
+    file = nights.file(options, spark=WRITES_A_REPORT, gpus="exit 0")
+    assert "`promote` exited with 0, but" in bigfair("nightly", file, *DAY, status=1).err
+    assert [step.replace(f"{nights.store}/", "") for step in nights.steps()] == [
+        "etl events --events=e --news=n --out dataset --since=2024-03-01 --column=user_id=uid "
+        "--column=time=at --until=2024-03-09 --check",
+        "train dataset --out runs/2024-03-09 --no-popularity --last-days=5 "
+        "--init-from=runs/../runs/2024-03-08",
+        "score runs/2024-03-08 --dataset dataset --front-page --checkpoint=1",
+        "score runs/2024-03-09 --dataset dataset --front-page --checkpoint=1",
+        "etl prune dataset --keep=14",
+        "evaluate runs/2024-03-08 runs/2024-03-09 --dataset dataset --out reports/2024-03-09 "
+        "--by=device --max-segment-drop=-0.01 --min-front-page-gain=0 --cold-threshold=3",
+        "export runs/2024-03-09 --dataset dataset --out models/2024-03-09 --cold-threshold=3",
+        "promote models/2024-03-09 --to production",
+    ]
+
+
+def test_a_launcher_that_does_not_wait_for_the_gates_ships_nothing(nights):
+    outcome = bigfair("nightly", nights.file(gpus="exit 0"), *DAY, status=1)
+    assert "`evaluate` exited with 0, but" in outcome.err
+    assert nights.steps()[-1].endswith("--min-cold-auc=0.55 --max-unfairness=0.005")
+
+
+def test_a_model_that_is_withdrawn_during_a_night_leaves_no_heir(nights):
+    nights.with_nights("2024-03-07")
+    earlier = (record := nights.store / "production/production.json").read_text()
+    (nights.folder / "earlier.json").write_text(earlier)
+    nights.with_nights("2024-03-08")
+    goes_back = f"cp {nights.folder}/earlier.json {record}"
+    file = nights.file(spark=WRITES_A_REPORT, gpus=goes_back)
+    assert "while this night ran" in bigfair("nightly", file, *DAY, status=3).err
+    assert nights.steps()[-1].startswith("export")

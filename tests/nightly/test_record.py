@@ -1,0 +1,171 @@
+"""The production folder decides what a night starts from, what it may ship and what it removes."""
+
+import json
+import shutil
+import signal
+
+import psutil
+import pytest
+
+from bigfair import api
+from support import BIN, ROOT, bigfair, files_below, finish, refused, start, wait_for
+
+DAYS = [f"2024-03-0{day}" for day in range(1, 7)]
+STORED = ROOT / "tests/stored/3"
+
+
+def go_back(nights):
+    bigfair("promote", "--back", "--to", nights.store / "production")
+
+
+def names_in(folder):
+    return sorted(each.name for each in folder.iterdir())
+
+
+def test_after_going_back_twice_both_nights_stay_withdrawn(nights):
+    nights.with_nights(*DAYS[:3])
+    record = nights.store / "production/production.json"
+    assert json.loads(record.read_text())["format_version"] == 1
+    go_back(nights)
+    assert json.loads(record.read_text())["format_version"] == 2
+    assert nights.source_of(DAYS[3]) == DAYS[1]
+    go_back(nights)
+    assert nights.source_of(DAYS[3]) == DAYS[0]
+    for day in DAYS[1:3]:
+        with pytest.raises(api.GateError, match="was withdrawn"):
+            api.nightly(nights.file(), day=day)
+    nights.promote(nights.store / "models" / DAYS[2])
+    assert "nothing to do" in bigfair("nightly", nights.file(), "--day", DAYS[2]).out
+    assert "has replaced its model" in refused("nightly", nights.file(), "--day", DAYS[0])
+    assert not nights.steps()
+
+
+def test_a_model_that_no_night_made_is_followed_by_the_run_that_is_named(nights):
+    assert nights.source_of(DAYS[0]) is None
+    nights.with_nights(DAYS[0])
+    nights.promote(STORED / "model")
+    assert nights.source_of(DAYS[1]) == DAYS[0]
+    named = f'start_from = "{STORED}/runs/plm-nr"'
+    assert nights.source_of(DAYS[1], named) == "plm-nr"
+    go_back(nights)
+    assert nights.source_of(DAYS[1], named) == DAYS[0]
+    shutil.rmtree(nights.store / "runs" / DAYS[0])
+    assert "start_from" in refused("nightly", nights.file(), "--day", DAYS[1])
+
+
+def test_a_day_that_failed_its_checks_is_taken_in_unchecked_on_the_next_night(nights):
+    bigfair("nightly", nights.file(spark="exit 3"), "--day", DAYS[0], status=3)
+    nights.steps()
+    for expected in ([DAYS[0], f"{DAYS[1]} --check"], [f"{DAYS[1]} --check"]):
+        bigfair("nightly", nights.file(), "--day", DAYS[1], status=1)
+        assert [step.partition("--until=")[2] for step in nights.steps()[:-1]] == expected
+
+
+def test_old_nights_go_only_if_asked_and_never_production_or_the_way_back(nights):
+    nights.with_nights(*DAYS[:4])
+    nights.with_nights(*DAYS[4:], promoted=False)
+    runs, models = nights.store / "runs", nights.store / "models"
+    shutil.copytree(runs / DAYS[3], runs / f"{DAYS[3]}-refit")
+    shutil.copytree(runs / DAYS[0], runs / "mine")
+    (runs / "2024-02-01").mkdir()
+    (runs / "2024-02-01/run.json").write_text("mine")
+    (runs / "2024-02-02").symlink_to(runs / "mine")
+    (runs / DAYS[0] / "notes.txt").write_text("mine")
+    (models / DAYS[1] / "README.md").write_text("mine")
+    before = files_below(nights.store)
+    bigfair("nightly", nights.file(), "--day", DAYS[3])
+    assert before.items() <= files_below(nights.store).items()
+
+    bigfair("nightly", nights.file("keep_nights = 1"), "--day", DAYS[3])
+    assert names_in(models) == [DAYS[1], DAYS[2], DAYS[3], DAYS[5]]
+    kept = ["2024-02-01", "2024-02-02", DAYS[0], DAYS[2], DAYS[3], DAYS[5], "mine"]
+    assert names_in(runs) == kept
+    assert names_in(runs / DAYS[0]) == ["notes.txt"]
+    assert names_in(runs / "2024-02-01") == ["run.json"]
+    assert names_in(models / DAYS[1]) == ["README.md"]
+    assert files_below(runs / "mine") == files_below(runs / DAYS[2])
+    go_back(nights)
+    assert nights.source_of("2024-03-09") == DAYS[2]
+    assert "no earlier model" in refused("promote", "--back", "--to", nights.store / "production")
+
+
+def test_the_scripts_files_are_taken_in_once_and_then_only_mirrored(nights):
+    nights.with_nights(DAYS[0])
+    nights.with_nights(*DAYS[1:3], promoted=False)  # as two `nightly.sh --back`s left them
+    named, runs = nights.folder / "production.txt", nights.store / "runs"
+    withdrawn, held = (named.with_suffix(f".txt.{ending}") for ending in ("withdrawn", "held"))
+    named.write_text(f"{runs / DAYS[0]}\n")
+    withdrawn.write_text(f"{runs / DAYS[1]}\n")
+    held.write_text(f"{DAYS[3]}\n")
+    before, mirrored = (
+        {file: file.read_text() for file in (named, withdrawn, held)},
+        f'production_file = "{named}"',
+    )
+    for day in DAYS[1:3]:
+        bigfair("nightly", nights.file(mirrored), "--day", day, status=3)
+        assert {file: file.read_text() for file in before} == before
+        withdrawn.unlink()
+        named.write_text(f"{runs / DAYS[2]}\n")
+    assert nights.source_of(DAYS[4], mirrored) == DAYS[0]
+    assert not held.exists()
+
+
+def test_a_file_that_a_plain_going_back_left_stale_is_not_believed(nights):
+    nights.with_nights(DAYS[0])
+    nights.with_nights(DAYS[1], promoted=False)
+    (named := nights.folder / "production.txt").write_text(f"{nights.store}/runs/{DAYS[1]}\n")
+    assert nights.source_of(DAYS[2], f'production_file = "{named}"') == DAYS[0]
+    assert [each.name for each in nights.production().withdrawn] == [DAYS[1]]
+
+
+def test_a_run_that_the_file_names_by_hand_is_started_from_and_another_file_is_left_alone(nights):
+    mirrored = f'production_file = "{(named := nights.folder / "production.txt")}"'
+    for text in ("a list\nof things\n", "a note"):
+        named.write_text(text)
+        assert "production.txt" in refused("nightly", nights.file(mirrored))
+        assert named.read_text() == text
+    named.write_text(f"{STORED}/runs/plm-nr\n")
+    assert nights.source_of(DAYS[0], mirrored) == "plm-nr"
+    named.unlink()
+    assert nights.source_of(DAYS[1], mirrored) == "plm-nr"
+    assert named.read_text() == f"{STORED}/runs/plm-nr\n"
+
+
+def test_the_script_fails_where_there_is_no_bigfair(nights):
+    variables = {"EVENTS": "e", "NEWS": "n", "STORE": str(nights.store), "PATH": "/usr/bin:/bin"}
+    launchers = {"ON_SPARK": "true", "ON_GPUS": "true"}
+    outcome = finish(start(ROOT / "deploy/nightly.sh", **variables, **launchers), status=2)
+    assert "there is no bigfair here" in outcome.err
+
+
+@pytest.mark.slow
+def test_a_cancelled_script_stops_all_below_it_and_a_second_night_is_refused_meanwhile(nights):
+    pid = nights.folder / "pid"
+    variables = {
+        "EVENTS": 'my "logs"/$day\\*',
+        "NEWS": "n",
+        "STORE": str(nights.store),
+        "PATH": "/usr/bin:/bin",
+        "ON_ONE_MACHINE": str(BIN / "bigfair"),
+        "ON_SPARK": nights.launcher("cluster", "exit 0"),
+        "ON_GPUS": nights.launcher(
+            "deaf", f"sleep 300 & echo $! >{pid}.new; mv {pid}.new {pid}; wait"
+        ),
+        "ETL_FLAGS": "--test-days 1",
+        "TRAIN_FLAGS": "--ranker",
+        "PLUGIN_FLAGS": "--plugin a.py --plugin=b.py",
+        "LAST_DAYS": "3",
+        "CHECK": "0",
+        "MIN_COLD_AUC": ".5",
+    }
+    night = start(ROOT / "deploy/nightly.sh", DAYS[0], **variables)
+    wait_for(lambda: pid.exists() or night.poll() is not None)
+    rank = psutil.Process(int(pid.read_text()))
+    assert "another job" in refused("nightly", nights.file(), "--day", DAYS[0])
+    night.send_signal(signal.SIGTERM)
+    assert "stopped by a signal" in finish(night, status=1).err
+    assert not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE
+    assert [step.replace(f"{nights.store}/", "") for step in nights.steps()] == [
+        f'etl events --events=my "logs"/$day\\* --news=n --out dataset --test-days 1 --until={DAYS[0]}',
+        f"train dataset --out runs/{DAYS[0]} --last-days 3 --ranker --plugin=a.py --plugin=b.py",
+    ]
