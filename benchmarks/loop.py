@@ -74,7 +74,8 @@ def figures(visits: list[Visit]) -> str:
 
 
 def summary(visits: list[Visit]) -> str:
-    return f"{figures(visits).partition(',')[0]}; {sum(v.clicks for v in visits):,} clicks in {len(visits):,} lists"
+    clicks = sum(visit.clicks for visit in visits)
+    return f"{figures(visits).partition(',')[0]}; {clicks:,} clicks in {len(visits):,} lists"
 
 
 def logged(folder: Path) -> int:

@@ -130,9 +130,13 @@ class Line:
 
 def lines_to(service: Service, workers: int = 2) -> list[Line]:
     lines: dict[int, Line] = {}
-    eventually(
-        lambda: lines.setdefault((new := Line(service)).worker.pid, new) and len(lines) >= workers
-    )
+
+    def has_all() -> bool:
+        line = Line(service)
+        lines[line.worker.pid] = line
+        return len(lines) >= workers
+
+    eventually(lambda: has_all() or time.sleep(0.1))
     return list(lines.values())
 
 

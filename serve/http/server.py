@@ -91,13 +91,22 @@ def run_service(settings: ServiceSettings, bound: socket.socket) -> None:
     note("Stopped. All that was acknowledged is stored.")
 
 
+class _Supervisor(Multiprocess):
+    def keep_subprocess_alive(self) -> None:
+        # With our copy of its pipe open, a worker that dies while it is asked for a sign of life
+        # would be waited for in full.
+        for worker in self.processes:
+            worker.child_conn.close()
+        super().keep_subprocess_alive()
+
+
 def _supervise(config: uvicorn.Config, settings: ServiceSettings, bound: socket.socket) -> None:
     from bigfair.serve.http.metrics import SHARED_FOLDER_VARIABLE
 
     with tempfile.TemporaryDirectory(prefix="bigfair-metrics-") as folder:
         os.environ[SHARED_FOLDER_VARIABLE] = folder
         _announce(settings, bound)
-        Multiprocess(config, [bound]).run()
+        _Supervisor(config, [bound]).run()
 
 
 def _worker_app(settings: ServiceSettings, supervisor: int) -> ASGIApp:
