@@ -21,7 +21,8 @@ from bigfair.etl.writing.segments import with_added
 from bigfair.etl.writing.signals import add_signals, has_all_signals
 from bigfair.etl.writing.token_tables import Vocabulary, add_token_tables, tokenize_news
 from bigfair.etl.writing.vocabulary import build_word_tokenizer
-from bigfair.store.dataset import DATASET, STAGING, Dataset, manifests_in, publish
+from bigfair.store.dataset import DATA_FOLDERS, DATASET, STAGING, Dataset, manifests_in, publish
+from bigfair.store.forgotten import FORGOTTEN_FILE, Forgotten
 from bigfair.store.location import Location, Place
 from bigfair.store.lock import Claim
 from bigfair.store.manifest import WORDS, Ingestion, Manifest, Part, Popularity, SourceLog
@@ -45,6 +46,10 @@ class Job:
     def spark(self) -> SparkSession:
         _ = self.vocabularies  # A mistyped tokenizer should fail before the long work, not after.
         return spark_session(self.settings.master)
+
+    @cached_property
+    def forgotten(self) -> Forgotten:
+        return Forgotten.read(self.location)
 
     @cached_property
     def segments(self) -> list[str]:
@@ -152,6 +157,7 @@ class Job:
             segments=self.segments,
             ingestion=ingestion,
             popularity=popularity,
+            former_identities=earlier.former_identities if earlier else {},
         )
         self.claim.confirm()
         return publish(self.location, manifest)
@@ -171,7 +177,7 @@ def etl_job(out: Place, settings: EtlSettings, inputs: Inputs = ()) -> Iterator[
             manifests.mend_copy(manifest)
             previous = Dataset(location, manifest)
             previous.require_intact()
-        was_empty = not previous and not DATASET.own_files(location)
+        was_empty = not previous and not set(DATASET.own_files(location)) - {FORGOTTEN_FILE}
         job = Job(location, settings, previous, held, Ledger(location, settings.max_rejected))
         try:
             with spark_work():
@@ -180,4 +186,5 @@ def etl_job(out: Place, settings: EtlSettings, inputs: Inputs = ()) -> Iterator[
             held.confirm()
             DATASET.clear(location, STAGING)
             if was_empty and not manifests.numbers():  # A first build that fails leaves nothing.
-                DATASET.clear(location)
+                for folder in DATA_FOLDERS:
+                    DATASET.clear(location, folder)

@@ -12,6 +12,8 @@ from bigfair.evaluate.results import Example, ExampleRanking, RankedNews
 
 EXAMPLES_OF_EACH = 2
 LATEST_CLICKS = 3
+# A report must not say whose an example is, but `forget` must find it. So it names a group of many.
+_READER_GROUPS = 4096
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,12 @@ class Reader:
     history_length: int
     candidates: int
     latest_clicks: Sequence[str]  # titles, newest first
+    group: int
+
+
+def reader_groups(user_hashes: Array) -> Array:
+    """From `hash_text` of their ids."""
+    return user_hashes.view(np.uint64) % _READER_GROUPS
 
 
 @dataclass(frozen=True)
@@ -73,4 +81,5 @@ def example_of(
         latest_clicks=list(reader.latest_clicks),
         candidates=reader.candidates,
         rankings=rankings,
+        reader_group=reader.group,
     )

@@ -125,6 +125,7 @@ class Example(BaseModel):
     latest_clicks: list[str]
     candidates: int
     rankings: list[ExampleRanking]
+    reader_group: int | None = None  # by which `forget` finds it; many readers share one
 
 
 class HeldOut(BaseModel):

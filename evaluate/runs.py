@@ -27,6 +27,7 @@ from bigfair.evaluate.summary import summarize
 from bigfair.evaluate.totals import Totals
 from bigfair.signals.definitions import GROUPS, LANGUAGE_MODEL
 from bigfair.store import Dataset
+from bigfair.store.forgotten import Forgotten, without_forgotten
 from bigfair.store.location import Location, Place
 from bigfair.store.row_groups import RowGroupIndex
 from bigfair.store.run import WHAT_IF_CLICKS, WHAT_IF_IMPRESSIONS, Run
@@ -95,9 +96,11 @@ def total_runs(
         elif run.unscored_steps(dataset.identity(split)):
             _score(run, dataset_place, split, plugins)
 
+    # All are measured on the same impressions, also where only some have forgotten a reader.
+    forgotten = [Forgotten.read(dataset.location), *(Forgotten.read(run.location) for run in runs)]
     with workers_for(question.master, work) as workers:
         scope, reader = survey.run(workers)
-        sources = _sources(entries, dataset.identity(split), reader)
+        sources = _sources(entries, dataset.identity(split), reader, forgotten)
         predictions = {len(sources): Predictions(files, reader) for files in baselines}
         sums = workers.add_up(scope.plan, dict(enumerate(sources.values())), predictions)
     counted = {table: Counted.of(scope.plan, sums, number) for number, table in enumerate(sources)}
@@ -108,6 +111,7 @@ def total_runs(
         models.append(_model(names[place], place, entry, counted))
         if front_page:
             replayed = entry.run.front_pages(dataset.identity(split), entry.step).read()
+            replayed = without_forgotten(replayed, forgotten)
             models[-1] = replace(
                 models[-1], front_page=front_page_of(replayed, buckets.cold_threshold)
             )
@@ -136,9 +140,11 @@ def _scored_impressions(runs: Sequence[Run], dataset: Dataset, rows: int) -> int
     return without + sum(len(run.steps()) * (rows + validated) + what_if for run in runs)
 
 
-def _sources(entries: Sequence[_Entry], identity: str, reader: SplitReader) -> dict[_Table, Scores]:
+def _sources(
+    entries: Sequence[_Entry], identity: str, reader: SplitReader, forgotten: Sequence[Forgotten]
+) -> dict[_Table, Scores]:
     """The selected checkpoints come first."""
-    index = RowGroupIndex(reader.groups)
+    index = RowGroupIndex(reader.groups, forgotten)
     sources: dict[_Table, Scores] = {
         (place, _EVALUATED, each.step): DetailedScores(
             each.run.scores(identity, each.step), reader, index
@@ -152,15 +158,17 @@ def _sources(entries: Sequence[_Entry], identity: str, reader: SplitReader) -> d
             identities[_VALIDATION] = valid
         for kind, own in identities.items():
             for step in run.steps():
-                sources.setdefault((place, kind, step), StoredScores(run.scores(own, step)))
+                sources.setdefault(
+                    (place, kind, step), StoredScores(run.scores(own, step), forgotten)
+                )
         if run.has_what_if(identity, default_step(run)):
             for clicks, table in run.what_if(identity, default_step(run)).items():
-                sources[place, _WHAT_IF, clicks] = StoredScores(table)
+                sources[place, _WHAT_IF, clicks] = StoredScores(table, forgotten)
         else:
             note(f"{run.location} has no what-if curve on this split. `bigfair score` adds it.")
         for group, table in run.without_each(identity, default_step(run)).items():
             if table.is_complete():
-                sources[place, _WITHOUT, _GROUPS.index(group)] = StoredScores(table)
+                sources[place, _WITHOUT, _GROUPS.index(group)] = StoredScores(table, forgotten)
     has_signals = all(group.part.signals for group in reader.groups)
     if has_signals and any(entry.run.uses_popularity for entry in entries):
         sources[_POPULARITY] = PopularityScores(reader.groups)

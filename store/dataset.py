@@ -12,6 +12,7 @@ from bigfair.core.console import duration
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.hashing import digest_of
 from bigfair.store import tables
+from bigfair.store.forgotten import FORGOTTEN_PATH
 from bigfair.store.location import Location, Place
 from bigfair.store.manifest import SPLITS, WORDS, Manifest, Part, Popularity, TokenTable
 from bigfair.store.ownership import FolderKind
@@ -44,6 +45,7 @@ DATASET = FolderKind(
     paths=(
         r"manifest\.json",
         VERSION_PATH,
+        FORGOTTEN_PATH,
         rf"(news|rejected|ingestion/[a-z_]+|popularity/(totals|reports))/{tables.TABLE_NAME}",
         rf"(impressions|samples|segments|pages|popularity)/{_DAY}/{tables.TABLE_NAME}",
         rf"tokens/[0-9a-f]{{16}}/(tokenizer\.json|{tables.TABLE_NAME})",
@@ -183,7 +185,12 @@ class Dataset:
         """Equal for equal news, impressions and signals, wherever the dataset lies.
 
         A segment that is added later leaves it as it is, and with it the scores that are stored.
+        So does forgetting a reader.
         """
+        digest = self.content_digest(*splits)
+        return self.manifest.former_identities.get(digest, digest)
+
+    def content_digest(self, *splits: str) -> str:
         names = [file.path for file in self.manifest.news]
         for part in (part for split in splits for part in self.parts(split)):
             names.append(part.impressions.path)

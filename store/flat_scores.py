@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from bigfair.core.console import note
-from bigfair.core.ragged import Ragged
+from bigfair.core.ragged import Array, Ragged
 from bigfair.store.dataset import Dataset
+from bigfair.store.forgotten import Forgotten
 from bigfair.store.location import Location, Place
 from bigfair.store.ownership import replaceable_file
 from bigfair.store.row_groups import RowGroup, RowGroupIndex, row_groups
@@ -32,7 +33,9 @@ def _is_as_written(file: Location) -> bool:
 
 def write_flat_scores(scores: ScoreTable, dataset: Dataset, split: str, out: Location) -> int:
     """Returns the number of rows. The file appears only once it is whole."""
-    flat = _Flattener(dataset, row_groups(dataset.location, dataset.parts(split))).tables(scores)
+    groups = row_groups(dataset.location, dataset.parts(split))
+    forgotten = [Forgotten.read(folder) for folder in (dataset.location, scores.run_folder)]
+    flat = _Flattener(dataset, groups, forgotten).tables(scores)
     first = next(flat)
     rows = len(first)
     with tempfile.TemporaryFile() as whole:
@@ -48,10 +51,12 @@ def write_flat_scores(scores: ScoreTable, dataset: Dataset, split: str, out: Loc
 
 
 class _Flattener:
-    def __init__(self, dataset: Dataset, groups: list[RowGroup]) -> None:
+    def __init__(
+        self, dataset: Dataset, groups: list[RowGroup], forgotten: list[Forgotten]
+    ) -> None:
         self._news_ids = dataset.read_news(["news_id"])["news_id"].combine_chunks()
         self._segments = dataset.manifest.segments
-        self._index = RowGroupIndex(groups)
+        self._index = RowGroupIndex(groups, forgotten)
         self._has_repeated_news = any(map(_repeats_an_article, groups))
         ids = pa.concat_tables(group.read(["impression_id"]) for group in groups)
         distinct, counts = pc.value_counts(ids["impression_id"]).flatten()
@@ -65,11 +70,11 @@ class _Flattener:
 
     def tables(self, scores: ScoreTable) -> Iterator[pa.Table]:
         for file in scores.files():
-            for group, scored in self._index.split_up(scores.read_file(file), scores.location):
-                yield self._flat(group, scored)
+            for piece in self._index.split_up(scores.read_file(file), scores.location):
+                yield self._flat(*piece)
 
-    def _flat(self, group: RowGroup, scored: pa.Table) -> pa.Table:
-        shown = group.read(["time", "candidates"])
+    def _flat(self, group: RowGroup, rows: Array, scored: pa.Table) -> pa.Table:
+        shown = group.read(["time", "candidates"]).take(rows)
         news, labels = Ragged.from_arrow(shown["candidates"]), pc.list_flatten(scored["labels"])
         columns = {
             "impression_id": self._unique(scored["impression_id"].combine_chunks()).take(news.rows),
@@ -84,7 +89,7 @@ class _Flattener:
             columns["position"] = pa.array(news.places + 1)
         values = group.segments(self._segments)
         for name in self._segments:
-            columns.setdefault(name, values[name].take(news.rows))
+            columns.setdefault(name, values[name].take(rows[news.rows]))
         return pa.table(columns)
 
     def _unique(self, ids: pa.Array) -> pa.Array:

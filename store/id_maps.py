@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset as ds
@@ -16,7 +17,9 @@ MOST_IDS = 1_000_000  # Each has an embedding, and Adam updates them all at ever
 
 class IdMap:
     def __init__(self, ids: pa.ChunkedArray) -> None:
-        self._index = pd.Index(ids.to_pandas())
+        """A null keeps the place of a reader who was forgotten."""
+        self._index = pd.Index(ids.drop_null().to_pandas())
+        self._numbers = np.append(np.flatnonzero(ids.is_valid()) + 1, 0)
 
     @classmethod
     def of(cls, run: Run, name: str) -> "IdMap | None":
@@ -28,7 +31,7 @@ class IdMap:
 
     def numbers(self, ids: pa.ChunkedArray) -> Array:
         """From 1, and 0 for a null or an id that the run does not know."""
-        numbers: Array = self._index.get_indexer(ids.to_pandas()) + 1
+        numbers: Array = self._numbers[self._index.get_indexer(ids.to_pandas())]
         return numbers
 
 

@@ -11,6 +11,7 @@ from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged
 from bigfair.store import tables
 from bigfair.store.dataset import Dataset
+from bigfair.store.forgotten import Forgotten, without_forgotten
 from bigfair.store.location import Location, Place
 from bigfair.store.ownership import replaceable_file
 from bigfair.store.scores import ScoreTable
@@ -48,7 +49,9 @@ def require_every_row(dataset: Dataset, split: str) -> None:
     if not len(odd):
         return
     cause = f"Row {odd[0]:,} was malformed, or is a duplicate."
-    if log and (rejected := _first_rejected(dataset, log.name)):
+    if any(part.forgotten_impressions for part in dataset.parts(split)):
+        cause = "Some of its readers were forgotten."
+    elif log and (rejected := _first_rejected(dataset, log.name)):
         cause = f"Line {rejected['line']:,} has {rejected['reason']}: {rejected['content']!r:.120}"
     raise InputError(
         f"the {split} split of {dataset.location} has {len(numbers):,} impressions for the {rows:,} rows of "
@@ -73,7 +76,8 @@ def _first_rejected(dataset: Dataset, log: str) -> dict[str, object] | None:
 
 def write_leaderboard(scores: ScoreTable, dataset: Dataset, out: Location) -> int:
     """In the order of the source. Of tied candidates, the one shown first ranks first."""
-    scored = scores.read().select(["source_row", "impression_id", "scores"])
+    scored = without_forgotten(scores.read(), [Forgotten.read(dataset.location)])
+    scored = scored.select(["source_row", "impression_id", "scores"])
     if pc.any(pc.match_substring_regex(scored["impression_id"], r"[\r\n]")).as_py():
         raise InputError("an impression id holds a line break, which this format cannot carry.")
     scored = scored.sort_by([("source_row", "ascending"), ("impression_id", "ascending")])

@@ -43,8 +43,12 @@ def locked(folder: Location, kind: str) -> Iterator[Claim]:
 
 def was_begun_as(folder: Location, kind: str) -> bool:
     """The first release's locks name no kind, and pass for any."""
+    return kind_begun(folder) in ("", kind)
+
+
+def kind_begun(folder: Location) -> str | None:
     file = folder / LOCK_FILE
-    return file.is_file() and file.read().partition(b" ")[2] in (b"", kind.encode())
+    return file.read().partition(b" ")[2].decode(errors="replace") if file.is_file() else None
 
 
 @contextmanager
@@ -57,7 +61,7 @@ def _locked_on_disk(folder: Path, kind: str) -> Iterator[None]:
         )
     except OSError as error:
         raise InputError(
-            f"cannot write {folder}: {error.strerror}. Choose another --out."
+            f"cannot write {folder}: {error.strerror}. Mend that, or choose another folder."
         ) from error
     with file:
         try:
@@ -65,7 +69,7 @@ def _locked_on_disk(folder: Path, kind: str) -> Iterator[None]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(
-                f"another job is writing {folder}. Wait for it, or choose another --out."
+                f"another job is writing {folder}. Wait for it, or choose another folder."
             ) from None
         file.write(f"local {kind}")
         file.truncate()

@@ -52,6 +52,7 @@ class Part(Record):
     signals_digest: str | None = None  # of all but those that are counted within segments
     shown: bool = True  # A benchmark may ask for rankings that nobody saw.
     health: HealthCounts | None = None
+    forgotten_impressions: int = 0  # which none of the above count any longer
 
     @property
     def day_number(self) -> int:
@@ -69,7 +70,8 @@ class Part(Record):
         """On one day. A reader's rows lie together, unless their splits differ or a part was full."""
         is_same = self.impressions == other.impressions
         are_apart = (self.split, self.shown) != (other.split, other.shown)
-        was_cut = MOST_IMPRESSIONS_IN_A_PART in (self.impressions.rows, other.impressions.rows)
+        written = (part.impressions.rows + part.forgotten_impressions for part in (self, other))
+        was_cut = MOST_IMPRESSIONS_IN_A_PART in written
         return self.day == other.day and (is_same or are_apart or was_cut)
 
 
@@ -174,6 +176,8 @@ class Manifest(Document):
     segments: list[str] = []  # the columns that were kept; a day from before one was added lacks it
     ingestion: Ingestion | None = None
     popularity: Popularity | None = None
+    # For each identity that forgetting gave some splits, the one that their runs know them by.
+    former_identities: dict[str, str] = {}
 
     @property
     def is_sampled(self) -> bool:

@@ -18,6 +18,7 @@ from pathlib import Path, PurePosixPath
 
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
+from bigfair.store.forgotten import FORGOTTEN_FILE
 from bigfair.store.location import PARTIAL_ENDING, Location, Place
 from bigfair.store.lock import Claim, locked, was_begun_as
 from bigfair.store.records import Document
@@ -63,7 +64,7 @@ class FolderKind:
         if links:
             warn(f"{root / links[0]} is a link, so nothing behind it is removed.")
             return []
-        paths = _files_in(root, folder)
+        paths = files_in(root, folder)
         return [path for path in paths if self.wrote(path) and not (root / path).is_link()]
 
     def remove(self, root: Location, paths: Iterable[str]) -> None:
@@ -87,13 +88,15 @@ class FolderKind:
 
     def _first_foreign(self, root: Location) -> str | None:
         if not was_begun_as(root, self.name):
-            return next((name for name in root.names() if not _is_hidden(name)), None)
+            # A list of forgotten readers is copied into a new folder to keep them out of it.
+            names = (name for name in root.names() if name != FORGOTTEN_FILE)
+            return next((name for name in names if not _is_hidden(name)), None)
         own = set(self.own_files(root))
-        others = (path for path in _files_in(root, "") if path not in own)
+        others = (path for path in files_in(root, "") if path not in own)
         return next((path for path in others if not _is_hidden(path)), None)
 
 
-def _files_in(root: Location, folder: str) -> list[str]:
+def files_in(root: Location, folder: str) -> list[str]:
     """Paths from `root`. A link counts as a file, and is not followed."""
     if not (top := root.local):
         files = (root / folder if folder else root).files()
@@ -148,6 +151,17 @@ class SharedFolder:
         for name, content in files.items():
             (self.root / name).write(content)
         self._list.publish_and_forget(_Digests(files=fresh))
+
+    def owns(self, name: str) -> bool:
+        return name in self._own()
+
+    @contextmanager
+    def amending(self, name: str, content: bytes) -> Iterator[None]:
+        """Within it one of the files may be given this content. It stays bigfair's after a kill."""
+        own, fresh = self._own(), [_digest(content)]
+        self._list.publish_and_forget(_Digests(files=own | {name: own[name] + fresh}))
+        yield
+        self._list.publish_and_forget(_Digests(files=own | {name: fresh}))
 
     @property
     def _list(self) -> Versions[_Digests]:

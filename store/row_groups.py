@@ -5,10 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from bigfair.core.errors import InputError
+from bigfair.core.ragged import Array
 from bigfair.store import tables
+from bigfair.store.forgotten import Forgotten, without_forgotten
 from bigfair.store.location import Location
 from bigfair.store.manifest import Part
 
@@ -57,24 +60,47 @@ def evenly_spread(items: Sequence[Item], most: int) -> list[Item]:
 
 
 class RowGroupIndex:
-    """A file of scores holds whole row groups, each in its own order, so its first row tells which."""
+    """A file of scores holds whole row groups, each in its own order, so its first row tells which.
 
-    def __init__(self, groups: Sequence[RowGroup]) -> None:
+    A dataset and a run may have forgotten different readers, so those of both are left out of both.
+    """
+
+    def __init__(self, groups: Sequence[RowGroup], forgotten: Sequence[Forgotten] = ()) -> None:
+        self.forgotten = forgotten
         with ThreadPoolExecutor(_READ_AT_ONCE) as threads:
-            keys = threads.map(lambda group: _key(group.read(_KEY), 0), groups)
+            keys = threads.map(self._first_key, groups)
             self._by_first_row = dict(zip(keys, groups, strict=True))
 
-    def split_up(self, scored: pa.Table, name: object) -> Iterator[tuple[RowGroup, pa.Table]]:
-        start = 0
+    def split_up(
+        self, scored: pa.Table, name: object
+    ) -> Iterator[tuple[RowGroup, Array, pa.Table]]:
+        """Each row group, the numbers of its rows that count, and their scores."""
+        scored, start = without_forgotten(scored, self.forgotten), 0
         while start < len(scored):
             group = self._by_first_row.get(_key(scored, start))
-            if group is None or start + group.rows > len(scored):
-                raise InputError(
-                    f"{name} holds scores of other impressions than the dataset's.\n"
-                    "Remove that folder, and run `bigfair score` again."
-                )
-            yield group, scored.slice(start, group.rows)
-            start += group.rows
+            if group is None:
+                raise _of_other_impressions(name)
+            kept = self._kept(group)
+            own = scored.slice(start, len(kept))
+            if not own["source_row"].equals(kept["source_row"]):
+                raise _of_other_impressions(name)
+            yield group, kept["row"].to_numpy(), own
+            start += len(own)
+
+    def _first_key(self, group: RowGroup) -> _Key:
+        kept = self._kept(group)
+        return _key(kept, 0) if len(kept) else ()
+
+    def _kept(self, group: RowGroup) -> pa.Table:
+        numbered = group.read(_KEY).append_column("row", pa.array(np.arange(group.rows)))
+        return without_forgotten(numbered, self.forgotten)
+
+
+def _of_other_impressions(name: object) -> InputError:
+    return InputError(
+        f"{name} holds scores of other impressions than the dataset's.\n"
+        "Remove that folder, and run `bigfair score` again."
+    )
 
 
 def _key(table: pa.Table, row: int) -> _Key:

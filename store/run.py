@@ -6,6 +6,7 @@ from typing import Any, Literal
 from bigfair.core.errors import InputError, unreadable
 from bigfair.core.hashing import digest_of
 from bigfair.store.dataset import Dataset
+from bigfair.store.forgotten import FORGOTTEN_PATH
 from bigfair.store.location import Location, Place
 from bigfair.store.manifest import SPLITS
 from bigfair.store.ownership import FolderKind
@@ -80,6 +81,7 @@ RUN = FolderKind(
         r"(run|tokenizer|forests)\.json|frozen\.safetensors",
         r"(versions/)?metrics\.jsonl",
         VERSION_PATH,
+        FORGOTTEN_PATH,
         rf"maps/{TABLE_NAME}",
         r"checkpoints/step-\d+\.(safetensors|blends\.json)",
         rf"scores/step-\d+/{_SCORE_TABLE}/(scores\.json|parts/{TABLE_NAME})",

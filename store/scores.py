@@ -12,7 +12,7 @@ from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.records import Document
 
-_INDEX = "scores.json"
+SCORE_INDEX = "scores.json"
 
 
 class ScoreIndex(Document):
@@ -23,20 +23,24 @@ class ScoreIndex(Document):
 class ScoreTable:
     location: Location
 
+    @property
+    def run_folder(self) -> Location:
+        return self.location.parent.parent.parent
+
     def is_complete(self) -> bool:
-        return (self.location / _INDEX).has_content()
+        return (self.location / SCORE_INDEX).has_content()
 
     def forget_if_damaged(self) -> None:
         """So that it is scored again."""
         if not self.is_complete():
             return
-        index = ScoreIndex.read_if_whole(self.location / _INDEX)
+        index = ScoreIndex.read_if_whole(self.location / SCORE_INDEX)
         if not index or not all(tables.is_intact(self.location / f.path) for f in index.files):
             warn(f"{self.location} is damaged, so it is scored again.")
-            (self.location / _INDEX).remove()
+            (self.location / SCORE_INDEX).remove()
 
     def files(self) -> list[tables.DataFile]:
-        return ScoreIndex.read(self.location / _INDEX).files
+        return ScoreIndex.read(self.location / SCORE_INDEX).files
 
     def add(self, scores: pa.Table, schema: pa.Schema = tables.SCORES) -> tables.DataFile:
         """Write one file. It counts only once `complete` names it."""
@@ -49,7 +53,7 @@ class ScoreTable:
             raise BigfairError(
                 f"{self.location}: scored {scored:,} of {impressions:,} impressions."
             )
-        ScoreIndex(files=files).write(self.location / _INDEX)
+        ScoreIndex(files=files).write(self.location / SCORE_INDEX)
 
     def read_file(self, file: tables.DataFile) -> pa.Table:
         return tables.read_table(self.location, file)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic import Field
 
 from bigfair.core.errors import unreadable
 from bigfair.store.location import Location
@@ -72,6 +73,13 @@ FRONT_PAGES = pa.schema(
 )
 FRONT_PAGE_PLACES = 10
 
+_ENCODING = {
+    "compression": "zstd",
+    "use_dictionary": False,
+    "write_statistics": False,
+    "write_page_checksum": True,
+}
+
 
 class DataFile(Record):
     """An immutable Parquet file. All its row groups but the last have `group_rows` rows."""
@@ -79,8 +87,12 @@ class DataFile(Record):
     path: str
     rows: int
     group_rows: int
+    # Unless rows were forgotten. Each group then keeps its other rows, since stored scores go by it.
+    uneven_groups: tuple[int, ...] = Field(default=(), exclude_if=lambda sizes: not sizes)
 
     def group_sizes(self) -> list[int]:
+        if self.uneven_groups:
+            return list(self.uneven_groups)
         starts = range(0, self.rows, self.group_rows)
         return [min(self.group_rows, self.rows - start) for start in starts]
 
@@ -90,19 +102,27 @@ def write_table(
 ) -> DataFile:
     """Write a file named after its content: a retried task or job then finds it there."""
     sink = pa.BufferOutputStream()
-    pq.write_table(
-        table.combine_chunks(),
-        sink,
-        row_group_size=group_rows,
-        compression="zstd",
-        use_dictionary=False,
-        write_statistics=False,
-        write_page_checksum=True,
-    )
-    content = sink.getvalue()
+    pq.write_table(table.combine_chunks(), sink, row_group_size=group_rows, **_ENCODING)
+    path = _store(root, folder, sink.getvalue())
+    return DataFile(path=path, rows=table.num_rows, group_rows=group_rows)
+
+
+def write_beside(root: Location, folder: str, table: pa.Table, file: DataFile) -> DataFile:
+    """Write a table that has a row for each of `file`'s, in the same row groups."""
+    if not file.uneven_groups:
+        return write_table(root, folder, table, file.group_rows)
+    sink, start = pa.BufferOutputStream(), 0
+    with pq.ParquetWriter(sink, table.schema, **_ENCODING) as writer:
+        for rows in file.uneven_groups:
+            writer.write_table(table.slice(start, rows).combine_chunks(), row_group_size=rows)
+            start += rows
+    return file.model_copy(update={"path": _store(root, folder, sink.getvalue())})
+
+
+def _store(root: Location, folder: str, content: pa.Buffer) -> str:
     path = f"{folder}/{_name_for(content)}"
     (root / path).write(content)
-    return DataFile(path=path, rows=table.num_rows, group_rows=group_rows)
+    return path
 
 
 def _name_for(content: bytes | pa.Buffer) -> str:

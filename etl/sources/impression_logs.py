@@ -1,7 +1,7 @@
 """From logs that come with histories and splits ready made, as MIND's do, to a dataset."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,11 +14,13 @@ from pyspark.sql import functions as F
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged
+from bigfair.core.spark import map_tables
 from bigfair.etl.job import Job
 from bigfair.etl.writing.catalogue import NewsFile, index_news, merge_news, unknown_ids
 from bigfair.etl.writing.parts import impression_table, write_parts
-from bigfair.etl.writing.rejects import DUPLICATES
+from bigfair.etl.writing.rejects import DUPLICATES, FORGOTTEN
 from bigfair.store.dataset import Dataset
+from bigfair.store.forgotten import Forgotten
 from bigfair.store.manifest import SourceLog
 
 # What a reader makes of each row. Ids stay joined by spaces (`N1 N2`, or `N1-0 N2-1` with labels)
@@ -90,7 +92,7 @@ def build_from_logs(
     files = {id(log.news): log.news for log in logs.values()}
     articles = merge_news(list(files.values()), job.ledger)
     note("Reading the logs")
-    rows = _mark_duplicates(rows).persist(StorageLevel.DISK_ONLY)
+    rows = _mark_duplicates(_mark_forgotten(rows, job.forgotten)).persist(StorageLevel.DISK_ONLY)
     try:
         whole = _account(job, logs, rows)
         sound = rows.where(F.col("reason").isNull() & ~F.col("duplicate"))
@@ -116,6 +118,16 @@ def build_from_logs(
     return job.publish(inputs, news, parts, logs=whole)
 
 
+def _mark_forgotten(rows: DataFrame, forgotten: Forgotten) -> DataFrame:
+    def mark(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+        for batch in batches:
+            theirs = forgotten.among(batch["user_id"]) | forgotten.named_in(batch["content"])
+            reasons = pc.if_else(theirs, FORGOTTEN, batch["reason"])
+            yield batch.set_column(LOG_ROWS.get_field_index("reason"), "reason", reasons)
+
+    return map_tables(rows.select(*LOG_ROWS.names), mark, LOG_ROWS) if forgotten else rows
+
+
 def _mark_duplicates(rows: DataFrame) -> DataFrame:
     content = F.xxhash64("history", "candidates")
     copies = Window.partitionBy("split", "user_id", "time", "impression_id", content)
@@ -134,13 +146,16 @@ def _account(job: Job, logs: Mapping[str, Log], rows: DataFrame) -> dict[str, So
     groups = rows.groupBy("split", "reason", "duplicate").agg(F.count("*"), F.max("source_row"))
     for split, reason, duplicate, count, last_row in groups.collect():
         last_rows[split] = max(last_rows[split], last_row)
+        if reason == FORGOTTEN:
+            job.ledger.noted[FORGOTTEN] += count
+            continue
         totals[split] += count
         if reason:
             reasons[split][reason] += count
         elif duplicate:
             job.ledger.noted[DUPLICATES] += count
     for split, log in logs.items():
-        own_rows = rows.where(F.col("split") == split)
+        own_rows = rows.where((F.col("split") == split) & (F.col("reason") != FORGOTTEN))
         job.ledger.set_aside(log.name, own_rows, reasons[split], totals[split])
         if reasons[split].total() == totals[split]:
             raise InputError(f"{log.name} holds no sound impression. Check that it is the log.")

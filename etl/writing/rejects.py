@@ -19,6 +19,7 @@ from bigfair.store.tables import DataFile
 MAX_CANDIDATES = 5_000
 TOO_MANY_CANDIDATES = f"more than the limit of {MAX_CANDIDATES:,} candidates"
 DUPLICATES = "exact duplicates, counted once"
+FORGOTTEN = "rows of forgotten readers, left out"
 PREAMBLE = "title or header lines, skipped"
 
 RECORDS = pa.schema({"json": pa.string()})

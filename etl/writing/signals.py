@@ -1,7 +1,5 @@
 """Bringing a dataset's signals up to date. A day whose past has not changed is left alone."""
 
-import hashlib
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 
@@ -14,13 +12,14 @@ from bigfair.core.hashing import digest_of
 from bigfair.core.ragged import Array, Ragged
 from bigfair.core.spark import scatter
 from bigfair.etl.writing.parts import sample_places
+from bigfair.etl.writing.stamps import stamps_of
 from bigfair.signals.columns import DETAILS, MIX_COLUMNS, RECENT_CLICKS, SIGNALS, packed
 from bigfair.signals.definitions import counted_signals
 from bigfair.signals.facts import PAGE
 from bigfair.signals.replay import DayReplay
-from bigfair.signals.reports import count_reports, days_reached
+from bigfair.signals.reports import count_reports
 from bigfair.signals.stored import at_midnight, read_reports, write_reports, write_totals
-from bigfair.signals.totals import REMEMBERED_DAYS, Totals
+from bigfair.signals.totals import Totals
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import Part, Popularity, PopularityDay
@@ -42,8 +41,7 @@ def add_signals(
     before: Popularity | None,
     is_sampled: bool,
 ) -> tuple[list[Part], Popularity]:
-    sources, last = _sources(parts, delay), max(part.day_number for part in parts)
-    stamps = {day: _stamp(day, sources, delay) for day in sources}
+    stamps, last = stamps_of(parts, delay), max(part.day_number for part in parts)
     lacking = {part.day_number for part in parts if not part.signals}
     if not (before and has_all_signals(before, is_sampled)):
         before = Popularity(delay_seconds=delay, days={})
@@ -62,7 +60,7 @@ def add_signals(
             files = write_reports(location, counted), write_totals(location, Totals.of(*counted))
             yield pa.table([[day], *([file.model_dump_json()] for file in files)], _COUNTED)
 
-    uncounted = [day for day in sources if day not in days]
+    uncounted = [day for day in stamps if day not in days]
     for day, own, totals in scatter(spark, uncounted, count, _COUNTED).collect():
         reports[day] = DataFile.model_validate_json(own)
         if day <= last:  # A later one has only what the delay carries past the last midnight.
@@ -97,23 +95,6 @@ def _usual_names(is_sampled: bool) -> list[str]:
     return [*SIGNALS, *DETAILS, *(signal.name for signal in counted_signals((), is_sampled))]
 
 
-def _sources(parts: Sequence[Part], delay: int) -> dict[int, list[Part]]:
-    """For each day, its own parts and the earlier ones whose events may be reported on it."""
-    sources: dict[int, list[Part]] = defaultdict(list)
-    for part in parts:
-        for day in days_reached(part, delay):
-            # Impressions that nobody saw need their day's signals, but add no views to them.
-            sources[day] += [part] if part.shown else []
-    return sources
-
-
-def _stamp(day: int, sources: Mapping[int, list[Part]], delay: int) -> str:
-    """It changes with anything that the day's signals depend on."""
-    parts = [part for ago in range(REMEMBERED_DAYS + 1) for part in sources.get(day - ago, ())]
-    files = (file for p in parts for file in (p.impressions, p.waits, p.segments, p.pages) if file)
-    return hashlib.sha256(f"{delay} {sorted({f.path for f in files})}".encode()).hexdigest()[:16]
-
-
 def _write(location: Location, part: Part, signals: Mapping[str, Array], recent: Ragged) -> Part:
     """Samples get only the mix's signals, since the ranker learns from whole impressions."""
     table = tables.read_table(location, part.impressions, ["candidates", "labels"])
@@ -125,14 +106,13 @@ def _write(location: Location, part: Part, signals: Mapping[str, Array], recent:
     others = {name: each for name, each in signals.items() if name not in (*SIGNALS, *DETAILS)}
     columns = {name: packed(values, lengths) for name, values in (of_mix | others).items()}
     whole = pa.table(columns | {RECENT_CLICKS: recent.to_arrow()})
-    files = {"signals": tables.write_table(location, folder, whole, part.impressions.group_rows)}
+    files = {"signals": tables.write_beside(location, folder, whole, part.impressions)}
     if part.samples:
         _, clicked, non_clicks = sample_places(table)
         places = np.insert(non_clicks.values, non_clicks.starts, clicked)
         columns = {name: packed(v[places], non_clicks.lengths + 1) for name, v in of_mix.items()}
-        group_rows = part.samples.group_rows
-        files["sample_signals"] = tables.write_table(
-            location, folder, pa.table(columns), group_rows
+        files["sample_signals"] = tables.write_beside(
+            location, folder, pa.table(columns), part.samples
         )
     names = [*SIGNALS, *DETAILS, *(signal.name for signal in counted_signals((PAGE,)))]
     arrays = [*(signals[name] for name in names if name in signals), recent.values, recent.lengths]

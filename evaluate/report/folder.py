@@ -29,18 +29,25 @@ def folder_for_report(out: Place, tables: Sequence[str | None]) -> Location:
     names += [f"{name}.csv" for name in _SHEETS] + [f"{name}.svg" for name in _FIGURES]
     folder = Location.of(out)
     inputs = [file.location for table in tables if table for file in list_files(table)]
-    _shared(folder).refuse_taken(names, inputs)
+    report_folder(folder).refuse_taken(names, inputs)
     return folder
 
 
 def publish_page(folder: Location, page: str, files: Mapping[str, str]) -> Location:
     """The page comes last, so a folder that has one is whole."""
     texts = {**files, PAGE: page}
-    _shared(folder).replace({name: text.encode(errors="replace") for name, text in texts.items()})
+    report_folder(folder).replace(
+        {name: text.encode(errors="replace") for name, text in texts.items()}
+    )
     return folder / PAGE
 
 
-def _shared(folder: Location) -> SharedFolder:
+def is_report(folder: Location) -> bool:
+    """Also one whose page has been edited since."""
+    return bool(_named_by_the_page(folder))
+
+
+def report_folder(folder: Location) -> SharedFolder:
     return SharedFolder(folder, "report", unlisted=_named_by_the_page)
 
 

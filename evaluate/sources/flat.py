@@ -13,7 +13,7 @@ from bigfair.core.hashing import hash_text
 from bigfair.core.ragged import Array, Ragged
 from bigfair.evaluate.buckets import Buckets
 from bigfair.evaluate.counting.shown import NEVER, Batch, Plan, packed_values
-from bigfair.evaluate.examples import ExampleChooser, Reader
+from bigfair.evaluate.examples import ExampleChooser, Reader, reader_groups
 from bigfair.evaluate.scope import Scope
 from bigfair.evaluate.segments import DAY, LOGGED_OUT, Segment, logged_out_texts
 from bigfair.evaluate.sources.checks import rank_likeness, refuse_ranks
@@ -126,5 +126,6 @@ def _examples(table: ScoreTable, buckets: Buckets) -> tuple[Array, list[Reader]]
         lots, lengths = columns["impression_id"][first], columns["history_length"][first]
         for row in chooser.choose(lots, columns["logged_out"][first], lengths, labels):
             examples[some.start + row] = len(readers)
-            readers.append(Reader(int(lengths[row]), int(rows.lengths[row]), latest_clicks=()))
+            [group] = reader_groups(columns["user_id"][first[[row]]]).tolist()
+            readers.append(Reader(int(lengths[row]), int(rows.lengths[row]), (), group))
     return examples, readers

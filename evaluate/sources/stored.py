@@ -11,6 +11,7 @@ from bigfair.evaluate.counting.shown import BASICS, basics_of
 from bigfair.evaluate.sources.split import SplitReader
 from bigfair.signals.columns import stored_signals
 from bigfair.store import tables
+from bigfair.store.forgotten import Forgotten, without_forgotten
 from bigfair.store.row_groups import RowGroup, RowGroupIndex
 from bigfair.store.scores import ScoreTable
 
@@ -20,13 +21,14 @@ class StoredScores:
     """They hold all that the metrics need, so the dataset is not read."""
 
     table: ScoreTable
+    forgotten: Sequence[Forgotten] = ()
 
     def pieces(self) -> Sequence[tables.DataFile]:
         return self.table.files()
 
     def read(self, piece: tables.DataFile) -> Iterator[tuple[pa.Table, Array]]:
-        scored = self.table.read_file(piece)
-        yield pa.table(basics_of(scored), BASICS), Ragged.from_arrow(scored["scores"]).values
+        if len(scored := without_forgotten(self.table.read_file(piece), self.forgotten)):
+            yield pa.table(basics_of(scored), BASICS), Ragged.from_arrow(scored["scores"]).values
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,9 @@ class DetailedScores:
         return self.table.files()
 
     def read(self, piece: tables.DataFile) -> Iterator[tuple[pa.Table, Array]]:
-        for group, scored in self.index.split_up(self.table.read_file(piece), self.table.location):
-            yield self.split.shown(group), Ragged.from_arrow(scored["scores"]).values
+        stored = self.table.read_file(piece)
+        for group, rows, scored in self.index.split_up(stored, self.table.location):
+            yield self.split.shown(group).take(rows), Ragged.from_arrow(scored["scores"]).values
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from bigfair.core.ragged import Ragged
 from bigfair.evaluate.buckets import Buckets
 from bigfair.evaluate.counting.shown import NEVER, Plan
 from bigfair.evaluate.counting.workers import Workers
-from bigfair.evaluate.examples import LATEST_CLICKS, ExampleChooser, Reader
+from bigfair.evaluate.examples import LATEST_CLICKS, ExampleChooser, Reader, reader_groups
 from bigfair.evaluate.scope import Scope
 from bigfair.evaluate.segments import LOGGED_OUT, UNKNOWN, Segment, refuse_too_many_values
 from bigfair.evaluate.sources.split import SegmentColumn, SplitReader
@@ -109,7 +109,8 @@ class Survey:
                 places[group.part.impressions.path, group.number, row] = len(readers)
                 latest = rows["history"][row].as_py()[::-1][:LATEST_CLICKS]
                 clicks = [titles[index].as_py() for index in latest]
-                readers.append(Reader(int(lengths[row]), int(labels.lengths[row]), clicks))
+                [among] = reader_groups(hash_text(rows["user_id"].slice(row, 1))).tolist()
+                readers.append(Reader(int(lengths[row]), int(labels.lengths[row]), clicks, among))
         return places, readers
 
 

@@ -6,7 +6,7 @@ A shuffled log merely has smaller fragments.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -18,13 +18,15 @@ from bigfair.core.spark import table_of
 from bigfair.etl.sources.events.event_types import EventTypes
 from bigfair.etl.sources.events.hidden_labels import LabelWatch
 from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY
-from bigfair.etl.writing.rejects import PREAMBLE, account_of
+from bigfair.etl.writing.rejects import FORGOTTEN, PREAMBLE, account_of
 from bigfair.etl.writing.segments import packed_segments, pages_of
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.times import UNREADABLE_TIME, times_of
 from bigfair.inputs.values import flags_of, ids_of
+from bigfair.store.forgotten import Forgotten
 from bigfair.store.location import Location
 from bigfair.store.manifest import Account, EventSource
+from bigfair.store.service_log import CLICK_ALONE
 
 # Rows with one impression id belong together, and a click belongs to a view, within this time.
 PATIENCE = 6 * 3_600 * 10**6
@@ -67,6 +69,7 @@ class Reader:
     views_from: int  # and up to this day, only clicks matter
     end_day: int | None
     segments: Sequence[str]
+    forgotten: Forgotten = field(default_factory=Forgotten)
 
     def checked(self, rows: Rows) -> tuple[Rows, pa.Table, Counter[str]]:
         """The rows with their faults marked, the sound ones in plain types, and oddities."""
@@ -83,6 +86,11 @@ class Reader:
         news, times = ids_of(rows, "news_id"), times_of(rows, self.time_format)
         noted[NO_ARTICLE] = pc.and_(matters, news.is_null()).true_count
         matters = pc.and_(matters, news.is_valid())
+        users = ids_of(rows, "user_id")
+        users = pc.if_else(pc.is_in(users, pa.array(self.anonymous, pa.string())), None, users)
+        is_forgotten = pc.and_(matters, pa.array(self.forgotten.among(users)))
+        noted[FORGOTTEN] = is_forgotten.true_count
+        matters = pc.and_not(matters, is_forgotten)
 
         several = pc.match_substring(news, ID_SEPARATOR).fill_null(False)
         rows = rows.reject(pc.and_(matters, several), "several news ids")
@@ -99,8 +107,6 @@ class Reader:
         if not self.is_click_log:
             clicked = pc.or_(clicked, own_click)
 
-        users = ids_of(rows, "user_id")
-        users = pc.if_else(pc.is_in(users, pa.array(self.anonymous, pa.string())), None, users)
         named = (
             ids_of(rows, "impression_id") if self.keeps_ids else pa.nulls(len(rows), pa.string())
         )
@@ -113,6 +119,8 @@ class Reader:
     def _by_type(self, rows: Rows, noted: Counter[str]) -> tuple[pa.Array, pa.Array]:
         """Whether each row is a view or a click at all, and whether it is a click apart from its view."""
         sound, own_click = rows.reasons.is_null(), pa.repeat(self.is_click_log, len(rows))
+        if CLICK_ALONE in rows.table.column_names:  # as in a service's log
+            own_click = flags_of(rows, CLICK_ALONE).fill_null(False)
         if "event" not in rows.table.column_names:
             return sound, own_click
         is_view, is_click, others = self.types.sort(rows)
@@ -136,7 +144,10 @@ class Reader:
             else:
                 wanted = wanted | (events["time"].to_numpy() >= views_from)
             wanted = wanted & (days >= self.first_day) & (days < (self.end_day or np.inf))
-            account += account_of(self.location, rows.rejected()) + Account(noted=noted)
+            rejected = rows.rejected()
+            theirs = self.forgotten.named_in(rejected["content"])
+            noted[FORGOTTEN] += int(theirs.sum())
+            account += account_of(self.location, rejected.filter(~theirs)) + Account(noted=noted)
             if wanted.any():
                 yield self._joined(events if wanted.all() else events.filter(wanted), source)
         report = EventSource(stamp="", rows_by_day=rows_by_day, account=account)

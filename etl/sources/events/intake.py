@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from pyspark.sql import DataFrame
@@ -82,7 +82,10 @@ def take_in(
     keys = list({**before.sources, **stamps})
     wanted = {key: number for number, key in enumerate(keys) if key in stamps}
     note(f"Reading {len(wanted):,} new or changed files")
-    frames = [source.fragments(job.spark, wanted, reader) for source, reader in logs]
+    frames = [
+        source.fragments(job.spark, wanted, replace(reader, forgotten=job.forgotten))
+        for source, reader in logs
+    ]
     read = keeping(cleanup, reduce(DataFrame.union, frames))
 
     found = {key: EventSource(stamp=stamp) for key, stamp in stamps.items()}

@@ -1,0 +1,55 @@
+"""Giving a file new content under its old name, which nothing but `forget` does.
+
+A local disk does that in one step. Other stores may be left with no file or an empty one, so there
+a spare copy is written first.
+"""
+
+import re
+from collections.abc import Iterable
+
+from bigfair.core.errors import InputError
+from bigfair.store.location import PARTIAL_ENDING, Location
+from bigfair.store.ownership import FolderKind, files_in
+from bigfair.store.records import Document
+
+_SPARE = re.compile(r"(?P<folder>(.*/)?)\.(?P<name>[^/]+)\.bigfair-spare")
+
+
+def overwrite(file: Location, content: bytes | Document) -> None:
+    if isinstance(content, Document):
+        content = content.model_dump_json(indent=1).encode()
+    if file.local:
+        file.write(content)
+        return
+    spare = file.parent / f".{file.name}.bigfair-spare"
+    spare.write(content)
+    file.write(content)
+    spare.remove()
+
+
+def remove_partial_copies(file: Location) -> None:
+    """Of a file that lies among a user's. A killed writer leaves them."""
+    for name in file.parent.names():
+        if re.fullmatch(re.escape(file.name) + PARTIAL_ENDING, name):
+            (file.parent / name).remove()
+
+
+def restore_from_spares(root: Location, paths: Iterable[str]) -> None:
+    """Finish what a killed `overwrite` began."""
+    for found in filter(None, map(_SPARE.fullmatch, paths)):
+        spare, file = root / found[0], root / (found["folder"] + found["name"])
+        if spare.has_content() and not file.has_content():
+            file.write(spare.read())
+        spare.remove()
+
+
+def refuse_links(root: Location, kind: FolderKind) -> None:
+    """What lies behind a link may be another folder's, and so can be neither removed nor left."""
+    for path in files_in(root, ""):
+        if (link := root / path).is_link():
+            behind = (f"{path}/{each}" for each in files_in(link, ""))
+            if kind.wrote(path) or any(map(kind.wrote, behind)):
+                raise InputError(
+                    f"{link} is a link, and what lies behind it may belong to another folder.\n"
+                    "Put a copy in its place, and repeat the command."
+                )

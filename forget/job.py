@@ -1,0 +1,91 @@
+"""Going through the places. One that fails does not keep the others from being done."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import pyarrow as pa
+
+from bigfair.core.console import note, warn
+from bigfair.core.errors import BigfairError, InputError
+from bigfair.forget.datasets import forget_in_dataset
+from bigfair.forget.in_place import refuse_links
+from bigfair.forget.models import forget_in_model
+from bigfair.forget.named_files import forget_in_log, forget_in_output
+from bigfair.forget.places import OUTPUT, REPORT, found_in
+from bigfair.forget.removal import Removal
+from bigfair.forget.reports import forget_in_report
+from bigfair.forget.result import Forgetting, Removed
+from bigfair.forget.runs import forget_in_run
+from bigfair.store.dataset import DATASET
+from bigfair.store.forgotten import Forgotten
+from bigfair.store.location import Location
+from bigfair.store.lock import Claim, locked
+from bigfair.store.model import MODEL
+from bigfair.store.ownership import FolderKind
+from bigfair.store.run import RUN, Run
+from bigfair.store.service_log import SERVICE_LOG
+
+
+def forget_readers(places: Sequence[Location], user_ids: Sequence[str]) -> Forgetting:
+    found = {(each.resolved(), kind) for place in places for each, kind in found_in(place)}
+    removed, readers, failures = [], set[str](), []
+    for place, kind in sorted(found, key=lambda each: (each[0].uri, each[1])):
+        note(f"Looking through {place}")
+        removal = Removal(place, user_ids)
+        try:
+            _WAYS[kind](removal)
+        except (BigfairError, OSError) as error:
+            failures.append((place, error))
+            continue
+        removed.append(Removed(str(place), kind, dict(+removal.counts)))
+        readers |= removal.found
+    _warn_of_datasets_left([place for place, kind in found if kind == RUN.name], user_ids)
+    # An id that the first release kept as 7.0 is found as that.
+    were_found = Forgotten().adding(readers).among(pa.array(user_ids))
+    result = Forgetting(len(user_ids), int(were_found.sum()), removed)
+    if failures:
+        raise _unfinished(failures, result)
+    return result
+
+
+def _with_lock(
+    kind: FolderKind, work: Callable[[Removal, Claim], None]
+) -> Callable[[Removal], None]:
+    def forget_in(removal: Removal) -> None:
+        refuse_links(removal.place, kind)
+        with locked(removal.place, kind.name) as held:
+            work(removal, held)
+
+    return forget_in
+
+
+_WAYS: dict[str, Callable[[Removal], None]] = {
+    DATASET.name: _with_lock(DATASET, forget_in_dataset),
+    RUN.name: _with_lock(RUN, forget_in_run),
+    MODEL.name: _with_lock(MODEL, forget_in_model),
+    SERVICE_LOG.name: _with_lock(SERVICE_LOG, forget_in_log),
+    REPORT: forget_in_report,
+    OUTPUT: forget_in_output,
+}
+
+
+def _warn_of_datasets_left(runs: Sequence[Location], user_ids: Sequence[str]) -> None:
+    datasets = set()
+    for run in runs:
+        with suppress(BigfairError):
+            datasets.add(Run.open(run).record.dataset.uri)
+    for dataset in map(Location.of, sorted(datasets)):
+        with suppress(BigfairError, OSError):
+            if dataset.is_folder() and not Forgotten.read(dataset).among(pa.array(user_ids)).all():
+                warn(f"{dataset} has not forgotten them, so its runs may score them again.")
+
+
+def _unfinished(failures: Sequence[tuple[Location, Exception]], result: Forgetting) -> BigfairError:
+    causes = "\n".join(f"{place}: {error}" for place, error in failures)
+    is_input = all(isinstance(error, InputError) for _, error in failures)
+    error = (InputError if is_input else BigfairError)(
+        f"the readers may still be in {len(failures):,} of {len(failures) + len(result.places):,} "
+        f"places.\n{causes}\nMend that, and repeat the command."
+    )
+    error.result = result
+    return error

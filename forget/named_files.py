@@ -1,0 +1,77 @@
+"""Forgetting in Parquet files that keep their names: a service's log, and single outputs."""
+
+import time
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from bigfair.core.errors import unreadable
+from bigfair.forget.in_place import overwrite, remove_partial_copies
+from bigfair.forget.removal import Removal
+from bigfair.store.location import Location
+from bigfair.store.lock import Claim
+from bigfair.store.service_log import SERVICE_LOG
+
+_SECONDS_FOR_A_WRITE = 2
+_OUTPUT_MARKS = {(b"written_by", b"bigfair predict"), (b"made_by", b"bigfair embed")}
+
+
+def is_output(file: Location) -> bool:
+    """Whether `predict` or `embed --histories` wrote it."""
+    try:
+        with file.open() as source:
+            schema = pq.read_schema(source)
+    except (OSError, pa.ArrowException):
+        return False
+    return "user_id" in schema.names and not _OUTPUT_MARKS.isdisjoint(
+        (schema.metadata or {}).items()
+    )
+
+
+def forget_in_output(removal: Removal) -> None:
+    remove_partial_copies(removal.place)
+    _forget_in_file(removal, removal.place, "rows")
+
+
+def forget_in_log(removal: Removal, _: Claim) -> None:
+    """A running service leaves them out of all that it writes once it has seen the list."""
+    root, seen = removal.place, set[tuple[str, int, int]]()
+    removal.enter_in_list()
+    listed = time.monotonic()
+
+    def look_through() -> set[str]:
+        """Returns the files that are still being written."""
+        paths = SERVICE_LOG.own_files(root, "events")
+        for path in (path for path in paths if path.endswith(".parquet")):
+            info = root.filesystem.get_file_info((root / path).path)
+            # On Azure an upload that has just begun is an empty file.
+            if info.size and (version := (path, info.size, info.mtime_ns)) not in seen:
+                seen.add(version)
+                _forget_in_file(removal, root / path, "events")
+        return {path for path in paths if path.endswith(".partial")}
+
+    unfinished = look_through()
+    # By then a write that began before the list has ended, unless its writer was killed.
+    time.sleep(max(0.0, listed + _SECONDS_FOR_A_WRITE - time.monotonic()))
+    SERVICE_LOG.remove(root, unfinished & look_through())
+
+
+def _forget_in_file(removal: Removal, file: Location, name: str) -> None:
+    sink, start = pa.BufferOutputStream(), 0
+    try:
+        with file.open() as source:
+            parquet = pq.ParquetFile(source, page_checksum_verification=True)
+            if not (theirs := removal.rows_among(parquet.read(["user_id"])[0], name)).any():
+                return
+            with pq.ParquetWriter(
+                sink, parquet.schema_arrow, compression="zstd", write_page_checksum=True
+            ) as writer:
+                for group in map(parquet.read_row_group, range(parquet.num_row_groups)):
+                    writer.write_table(group.filter(~theirs[start : start + len(group)]))
+                    start += len(group)
+    except (OSError, pa.ArrowException) as error:
+        raise unreadable(file, error) from error
+    if theirs.all():
+        file.remove()
+    else:
+        overwrite(file, sink.getvalue().to_pybytes())
