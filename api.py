@@ -22,6 +22,7 @@ from bigfair.etl.api import (
     stats,
 )
 from bigfair.evaluate.api import audit, evaluate
+from bigfair.forget.api import forget
 from bigfair.nightly.api import nightly
 from bigfair.serve.api import embed, export, promote, recommend
 from bigfair.study.api import study
@@ -43,6 +44,7 @@ __all__ = [
     "etl_tokenize",
     "evaluate",
     "export",
+    "forget",
     "log_to_mlflow",
     "nightly",
     "predict",

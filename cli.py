@@ -13,6 +13,7 @@ from bigfair.core.errors import BigfairError, InputError
 from bigfair.doctor.commands import doctor
 from bigfair.etl.commands import etl, simulate, stats
 from bigfair.evaluate.commands import audit, evaluate
+from bigfair.forget.commands import forget
 from bigfair.nightly.commands import nightly
 from bigfair.serve.commands import embed, export, promote, recommend, serve
 from bigfair.study.commands import study
@@ -53,6 +54,7 @@ app.command()(recommend)
 app.command()(promote)
 app.command()(serve)
 app.command()(nightly)
+app.command()(forget)
 
 
 def _print_version(asked: bool) -> None:
