@@ -24,7 +24,7 @@ from bigfair.etl.api import (
 from bigfair.evaluate.api import audit, evaluate
 from bigfair.forget.api import forget
 from bigfair.nightly.api import nightly
-from bigfair.serve.api import embed, export, promote, recommend
+from bigfair.serve.api import embed, export, promote, recommend, remember
 from bigfair.study.api import study
 from bigfair.study.tracking import log_to_mlflow
 from bigfair.train.api import predict, score, train
@@ -50,6 +50,7 @@ __all__ = [
     "predict",
     "promote",
     "recommend",
+    "remember",
     "score",
     "simulate",
     "stats",

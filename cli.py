@@ -15,7 +15,7 @@ from bigfair.etl.commands import etl, simulate, stats
 from bigfair.evaluate.commands import audit, evaluate
 from bigfair.forget.commands import forget
 from bigfair.nightly.commands import nightly
-from bigfair.serve.commands import embed, export, promote, recommend, serve
+from bigfair.serve.commands import embed, export, promote, recommend, remember, serve
 from bigfair.study.commands import study
 from bigfair.train.commands import predict, score, train
 
@@ -54,6 +54,7 @@ app.command()(recommend)
 app.command()(promote)
 app.command()(serve)
 app.command()(nightly)
+app.command()(remember)
 app.command()(forget)
 
 

@@ -165,6 +165,15 @@ def serve(
             help="Where counts and added articles last. By default MODEL.state.db.",
         ),
     ] = None,
+    remember: Annotated[
+        bool, typer.Option("--remember", help="Keep each reader's latest clicks in the state.")
+    ] = False,
+    log: Annotated[
+        str | None, option("Write events and articles here, for the next night.", "FOLDER")
+    ] = None,
+    log_days: Annotated[
+        int | None, typer.Option(min=1, max=36_500, help="Remove the log's days that are older.")
+    ] = None,
     explore: Explore = 0.0,
     variety: Variety = 0.0,
     allow_no_token: Annotated[
@@ -185,9 +194,23 @@ def serve(
         plugins=plugin or [],
         explore=explore,
         variety=variety,
+        remember=remember,
+        log=log,
+        log_days=log_days,
     )
     with bind(host, port, allow_no_token) as bound:
         run_service(settings, bound)
+
+
+def remember(
+    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="What `etl` wrote.")],
+    state: Annotated[
+        str,
+        typer.Option(metavar="PATH|redis://…", envvar="BIGFAIR_STATE", help="As for `serve`."),
+    ],
+) -> None:
+    """Load a dataset's histories into a service's state, for `serve --remember`."""
+    say(f"The state has the histories of the dataset's {api.remember(dataset, state):,} readers.")
 
 
 def promote(

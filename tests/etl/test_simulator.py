@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+from bigfair.etl.simulator.live import LOOKED_AT, Progress, Readers
 from bigfair.etl.simulator.world import DAY, World
+from live_service import Service
 from support import bigfair, refused
 
 
@@ -31,3 +33,57 @@ def test_the_seed_alone_decides_the_logs(tmp_path):
     assert "seed: was 1, now 2" in refused(
         "simulate", "--out", tmp_path / "a", "--users", 50, "--seed", 2
     )
+
+
+class NewestFirst:
+    def __init__(self, readers):
+        self.readers, self.clicks, self.attraction = readers, np.zeros(10), np.zeros(10)
+
+    def publish(self, articles):
+        pass
+
+    def front_page(self, reader, time):
+        return np.flatnonzero(self.readers.world.published <= time)[::-1][:10].tolist()
+
+    def hear(self, reader, time, shown, clicked):
+        self.clicks += clicked
+        self.attraction += self.readers.attraction(reader, np.array(shown), time)
+
+
+def test_live_readers_click_by_position_never_twice_and_go_on_from_their_progress():
+    readers = Readers(World(users=3_000, articles=600, days=3, seed=0), seed=0)
+    readers.play_day(site := NewestFirst(readers))
+    resumed = Readers(
+        readers.world, 0, Progress.model_validate_json(readers.progress.model_dump_json())
+    )
+    assert readers.play_day(site) == resumed.play_day(NewestFirst(resumed))
+    np.testing.assert_allclose(site.clicks / site.attraction, LOOKED_AT, rtol=0.25)
+    assert all(len(set(own)) == len(own) for own in readers.clicks.values())
+    assert 0 < len(readers.progress.gone) < len(readers.clicks) / 3
+
+
+@pytest.mark.slow
+def test_live_readers_visit_a_service_that_comes_to_know_them(backbone, tmp_path):
+    simulate = [
+        "simulate",
+        "--out",
+        tmp_path / "site",
+        "--users",
+        40,
+        "--format",
+        "live",
+        "--days",
+        2,
+    ]
+    bigfair(*simulate)
+    news = tmp_path / "site/news.parquet"
+    bigfair("export", "--news", news, "--backbone", backbone, "--out", tmp_path / "model")
+    with Service(tmp_path / "model", "--remember") as service:
+        for day in ("2019-11-09", "2019-11-10"):
+            assert day in bigfair(*simulate, "--service", service.ready().url).err
+        assert "are played" in refused(*simulate, "--service", service.url)
+        clicks = Progress.model_validate_json((tmp_path / "site/readers.json").read_text()).clicks
+        assert any(clicks.values())
+        for reader, own in clicks.items():
+            history = service.call("GET", f"/users/U{reader + 1}")["history"]
+            assert sorted(history) == sorted(f"N{each + 1}" for each in own)
