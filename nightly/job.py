@@ -124,8 +124,10 @@ class _Night:
     def _etl(self, *flags: str) -> None:
         settings = self.settings
         tables = f"--events={settings.events}", f"--news={settings.news}"
-        arguments = *tables, "--out", self.store.dataset, *self.options.etl, *flags
-        run_step(settings.launchers.spark, "etl events", *arguments)
+        more = *self.options.etl, *flags
+        run_step(
+            settings.launchers.spark, "etl events", *tables, "--out", self.store.dataset, *more
+        )
 
     def _record_held(self, day: date | None) -> None:
         with changing_production(self.store.production) as production:
@@ -173,8 +175,8 @@ class _Night:
                 "promoted. The next night starts from what is in production."
             )
         note(f"Promoting {self.model}")
-        arguments = self.model, "--to", self.store.production, *_plugins(self.settings)
-        run_step(self.settings.launchers.one_machine, "promote", *arguments)
+        launcher, plugins = self.settings.launchers.one_machine, _plugins(self.settings)
+        run_step(launcher, "promote", self.model, "--to", self.store.production, *plugins)
         _require_in_production(self.store, self.model)
 
 

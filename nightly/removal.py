@@ -18,7 +18,7 @@ def remove_old_nights(store: Store, keep: int, start_from: str | None) -> None:
     # The record changes first, so that going back never meets a model that is half removed.
     with changing_production(store.production) as production:
         staying = production.models_that_must_stay(keep)
-        runs = [store.run_of(model, production) for model in staying or [None]]
+        runs = [store.run_of(model, production) for model in (production.model, *staying)]
         needed = [*staying, *runs, Location.of(start_from) if start_from else None]
         kept = {each.resolved() for each in needed if each}
         going = [
