@@ -24,8 +24,7 @@ class ScriptFiles:
         if Production.read(self.store.production).has_taken_in_files:
             return
         with changing_production(self.store.production) as production:
-            named = [Location.of(each) for each in (withdrawn, run) if each]
-            self._take_in_withdrawals(production, named, has_gone_back=bool(withdrawn))
+            self._take_in_withdrawals(production, run, withdrawn)
             if run:
                 self._take_in_run(production, Location.of(run))
             if held:
@@ -47,23 +46,20 @@ class ScriptFiles:
             elif self._line(ending):
                 self._file(ending).remove()
 
-    def _take_in_withdrawals(
-        self, production: Production, runs: list[Location], has_gone_back: bool
-    ) -> None:
+    def _take_in_withdrawals(self, production: Production, run: str, withdrawn: str) -> None:
         """The script knew only of its latest. But each left a model that is off the way back."""
-        store, oldest = (
-            self.store,
-            min(filter(None, map(self.store.day_of, production.models)), default=""),
-        )
+        store = self.store
+        current, latest = (store.day_of(Location.of(e)) if e else None for e in (run, withdrawn))
+        oldest = min(filter(None, map(store.day_of, production.models)), default="")
         unlisted = [
             day
-            for day in store.days()
+            for day in reversed(store.days())
             if day > oldest and MODEL.is_one(store.model(day))
             if store.model(day).resolved() not in production.models
         ]
-        named = [day for run in runs if (day := store.day_of(run))]
-        if has_gone_back or set(named) & set(unlisted):
-            for day in dict.fromkeys([*reversed(unlisted), *named[: int(has_gone_back)]]):
+        # With no sign that anyone went back, such a model only failed to be promoted.
+        if withdrawn or current in unlisted:
+            for day in filter(None, [*unlisted, latest]):
                 model = store.model(day).resolved()
                 if model not in (*production.models, *production.withdrawn):
                     production.withdrawn.append(model)
