@@ -1,8 +1,11 @@
 """The DAG under a real Airflow, which lives in an environment of its own."""
 
+import json
 import os
 import shutil
 import signal
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -14,10 +17,14 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def airflow(tmp_path_factory):
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("airflow")
+
+
+@pytest.fixture(scope="module")
+def airflow(home):
     if not (program := shutil.which("airflow")):
         pytest.skip("Airflow is not on PATH")
-    home = tmp_path_factory.mktemp("airflow")
     (home / "dags").mkdir()
     shutil.copy(ROOT / "deploy/airflow_dag.py", home / "dags")
     variables = {
@@ -37,12 +44,14 @@ def airflow(tmp_path_factory):
     return started
 
 
-def test_a_night_that_is_held_back_is_not_retried_and_no_day_is_caught_up(airflow, nights):
+def test_a_night_that_is_held_back_is_not_retried_and_no_day_is_caught_up(airflow, home, nights):
     finish(airflow(nights, "dags", "test", "bigfair_nightly", "2024-03-09", spark="exit 3"), None)
     [step] = nights.steps()
     assert step.endswith("--until=2024-03-09 --check")
-    details = finish(airflow(nights, "dags", "details", "bigfair_nightly", "--output", "yaml")).out
-    assert "catchup: 'False'" in details
+    with closing(sqlite3.connect(home / "airflow.db")) as records:
+        [(dag,), *_] = records.execute("select data from serialized_dag")
+        assert json.loads(dag)["dag"]["catchup"] is False
+        assert ("failed", 1) in records.execute("select state, try_number from task_instance")
 
 
 def test_a_signal_to_the_tasks_process_alone_stops_the_nights_steps(airflow, nights):
