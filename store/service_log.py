@@ -102,5 +102,7 @@ class ServiceLog:
 
 
 def _write(table: pa.Table, file: Location) -> None:
-    with file.writer() as stream:
-        pq.write_table(table, stream, compression="zstd", write_page_checksum=True)
+    if not file.has_content():
+        content = pa.BufferOutputStream()
+        pq.write_table(table, content, compression="zstd", write_page_checksum=True)
+        file.write(content.getvalue())

@@ -2,13 +2,17 @@
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from bigfair.core.hashing import key_of, keys_of
 from bigfair.serve.http.app import open_replica
 from bigfair.serve.http.settings import ServiceSettings
+from bigfair.serve.http.worker import Worker
 from bigfair.signals.live.observations import Observations
 from bigfair.signals.live.recent import RecentReports
 from bigfair.signals.live.tallies import cell_of
@@ -153,6 +157,26 @@ def test_a_stored_service_goes_on_with_its_pages_contexts_and_visits(stored):
     }
     scores = replica.model.recommender.score(["N1"], list(expected), **asked)
     assert scores == pytest.approx(list(expected.values()), abs=1e-5)
+
+
+@pytest.mark.parametrize("stored", [4], indirect=True)
+def test_a_stored_service_goes_on_with_its_rules_histories_and_log(stored):
+    with closing(sqlite3.connect(stored / "state.db")) as database, database:
+        database.execute("UPDATE readers SET expires = 1e18")
+    places = {"state": str(stored / "state.db"), "log": str(stored / "log")}
+    settings = ServiceSettings(model=str(ROOT / "tests/stored/3/model"), **places)
+    worker = Worker(settings, open_replica(settings))
+    asked = {"user_id": "U1", "time": "2024-03-05T13:00", "page": "N140"}
+    candidates = ["S0", "S1", "S2", "N141", "N142", "N143"]
+    best = worker.answering.recommender.recommend(
+        ["N1"], candidates, context={"device": "phone"}, **asked
+    )
+    expected = json.loads((stored / "recommendations.json").read_text())
+    assert best.to_dicts() == [pytest.approx(each, abs=1e-5) for each in expected]
+    assert worker.histories.of("U1").before(None) == (["S0", "S2"], 2)
+    worker.log_writer.write()
+    logged = pq.read_table(stored / "log/events")["news_id"].to_pylist()
+    assert logged == ["S0", "early", "S1", "early", "S2", "early"]
 
 
 @pytest.mark.parametrize("stored", [3], indirect=True)

@@ -40,6 +40,7 @@ class Progress(Document):
     days_played: int = 0
     clicks: dict[int, list[int]] = {}  # by reader
     gone: list[int] = []
+    is_within_a_day: bool = False
 
 
 class Visit(NamedTuple):

@@ -25,6 +25,10 @@ class ServiceSite:
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         self._request_id = ""
 
+    def require_memory(self) -> None:
+        """Without it, every reader would get a newcomer's list."""
+        self._call("GET", "/users/U1")
+
     def publish(self, articles: Array) -> None:
         """At midnight. Each is under embargo until its time."""
         world, topics = self._world, list(TOPICS)
@@ -68,5 +72,5 @@ class ServiceSite:
         except (OSError, ValueError) as error:
             raise BigfairError(
                 f"{method} {self._url}{path}: {error}.\n"
-                "Check that `bigfair serve` runs there, and that BIGFAIR_TOKEN is its token."
+                "Check that `bigfair serve --remember` runs there, and that BIGFAIR_TOKEN is its token."
             ) from error

@@ -83,13 +83,21 @@ def play_next_day(folder: Path, service: str) -> tuple[date, list[Visit]]:
     stored, file = _Simulation.read(location / _MARKER), location / _PROGRESS
     world = World(stored.users, stored.articles, stored.days, stored.seed)
     with _FOLDER.claim(location):
-        readers = Readers(world, stored.seed, Progress.read(file) if file.exists() else None)
-        if readers.day == stored.days:
+        progress = Progress.read(file) if file.exists() else Progress()
+        if progress.days_played == stored.days:
             raise InputError(
                 f"all {stored.days} days of {location} are played. Choose another --out."
             )
+        if progress.is_within_a_day:
+            raise InputError(
+                f"a day of {location} was cut off, and its service would hear it twice.\n"
+                "Begin anew, with another --out and another --state."
+            )
+        (site := ServiceSite(service, world)).require_memory()
+        progress.model_copy(update={"is_within_a_day": True}).write(file)
+        readers = Readers(world, stored.seed, progress)
         day = datetime.fromtimestamp(START + readers.day * DAY, UTC).date()
-        visits = readers.play_day(ServiceSite(service, world))
+        visits = readers.play_day(site)
         readers.progress.write(file)
     return day, visits
 

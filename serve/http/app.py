@@ -39,7 +39,7 @@ from bigfair.store.service_log import ServiceLog
 Chores = dict[Callable[[], None], float]  # and the seconds between two turns of each
 
 _SECONDS_FOR_CHORES_TO_END = 1
-_SECONDS_FOR_THE_LOG = 5
+_SECONDS_FOR_THE_LOG = 3
 _SECONDS_OF_A_THREADS_TURN = 0.0002
 
 

@@ -14,7 +14,10 @@ from bigfair.serve.http.settings import TOKEN_VARIABLE
 
 MOST_WAITING = 128  # for each route and method, in each worker
 
-_BUSY = f"{MOST_WAITING} such requests are waiting already. Send it again later."
+_MOST_BYTES_ARRIVING = 64 * MOST_BODY_BYTES
+_OPEN = [("GET", "/health"), ("HEAD", "/health")]
+_GONE = 499  # as nginx counts a caller who did not wait for an answer
+_BUSY = "too many such requests are waiting already. Send it again later."
 _TOO_LARGE = f"the body is over the limit of {MOST_BODY_BYTES:,} bytes. Send it in parts."
 
 
@@ -29,13 +32,14 @@ class Guard:
         self._token = token
         self._latency = latency
         self._busy = refusal(503, _BUSY, {"Retry-After": "1"})
+        self._arriving = 0  # bytes of bodies that are not whole yet
         self._waiting: Counter[tuple[str, str]] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        started, status = time.perf_counter(), 500
+        started, status = time.perf_counter(), _GONE
 
         async def noting_status(message: Message) -> None:
             nonlocal status
@@ -51,19 +55,14 @@ class Guard:
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         """A request joins its queue once its body is here, so a slow sender takes nobody's place."""
-        body = bytearray()
-        while True:
-            if (message := await receive())["type"] == "http.disconnect":
-                return None
-            body += message.get("body", b"")
-            if len(body) > MOST_BODY_BYTES:  # One that comes in chunks states no length.
-                return await refusal(413, _TOO_LARGE)(scope, receive, send)
-            if not message.get("more_body"):
-                break
+        if (body := await self._body(receive)) is None:
+            return None
         queue = scope["method"], scope["path"][1:].partition("/")[0]
+        if isinstance(body, JSONResponse):
+            return await body(scope, receive, send)
         if self._waiting[queue] >= MOST_WAITING:
             return await self._busy(scope, receive, send)
-        whole = [{"type": "http.request", "body": bytes(body)}]
+        whole = [{"type": "http.request", "body": body}]
 
         async def receiving() -> Message:
             return whole.pop() if whole else await receive()
@@ -76,9 +75,26 @@ class Guard:
             if not self._waiting[queue]:
                 del self._waiting[queue]
 
+    async def _body(self, receive: Receive) -> bytes | JSONResponse | None:
+        """Or else a refusal, or None if the sender has gone."""
+        body = bytearray()
+        try:
+            while (message := await receive())["type"] != "http.disconnect":
+                body += (piece := message.get("body", b""))
+                self._arriving += len(piece)
+                if len(body) > MOST_BODY_BYTES:  # One that comes in chunks states no length.
+                    return refusal(413, _TOO_LARGE)
+                if not message.get("more_body"):
+                    return bytes(body)
+                if self._arriving > _MOST_BYTES_ARRIVING:
+                    return self._busy
+            return None
+        finally:
+            self._arriving -= len(body)
+
     def _refusal_of(self, scope: Scope) -> JSONResponse | None:
         headers = Headers(scope=scope)
-        if self._token and scope["path"] != "/health":
+        if self._token and (scope["method"], scope["path"]) not in _OPEN:
             scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
             if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), self._token):
                 message = f"send the service's {TOKEN_VARIABLE} as `Authorization: Bearer TOKEN`."

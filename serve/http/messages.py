@@ -15,6 +15,7 @@ from pydantic import (
     WithJsonSchema,
 )
 
+from bigfair.core.errors import InputError
 from bigfair.inputs.times import parse_time
 from bigfair.serve.http.request_ids import LONGEST
 from bigfair.serve.ranking.arguments import microseconds_of, time_at
@@ -34,17 +35,22 @@ _TIME_SCHEMA = WithJsonSchema(
 
 
 def _microseconds(value: object) -> int:
-    """As the ETL reads a time unasked. An unset clock's 0 is read too, and later left out."""
+    """As the ETL reads a time unasked. A number that is no time gives 0, as an unset clock does."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise ValueError(_NO_TIME)
-    text = f"{value:f}" if isinstance(value, float) else str(value).strip()
-    if (microseconds := 0 if value in (0, "0") else parse_time(text[:100])) is None:
-        raise ValueError(_NO_TIME)
-    return microseconds
+    if not isinstance(value, str):
+        return parse_time(f"{value:f}" if isinstance(value, float) else str(value)) or 0
+    try:
+        read = parse_time(value.strip()[:100])
+        return microseconds_of(value) if read is None else read  # which takes 20240305 too
+    except InputError:
+        raise ValueError(_NO_TIME) from None
 
 
 def _moment(value: object) -> datetime:
-    if not _EARLIEST <= (microseconds := _microseconds(value)) < _LATEST:
+    if not (microseconds := _microseconds(value)) and not isinstance(value, str):
+        raise ValueError(_NO_TIME)
+    if not _EARLIEST <= microseconds < _LATEST:
         raise ValueError("the year must lie between 1900 and 2200")
     return time_at(microseconds)
 

@@ -23,7 +23,7 @@ _FEW_STORIES = 16  # Breaking news does not queue behind an archive.
 class NewsRoutes:
     def __init__(self, worker: Worker) -> None:
         self._replica, self._prepared = worker.replica, worker.prepared
-        self._is_logging = worker.log_writer is not None
+        self._log_writer = worker.log_writer
         self._encoding = ThreadPoolExecutor(_ENCODING_THREADS, initializer=yield_to_other_threads)
 
     def add_to(self, router: APIRouter) -> None:
@@ -54,8 +54,8 @@ class NewsRoutes:
         """Correct some fields, or block or pin the article. All else stays."""
         until = self.show_article(news_id).pin_until
         fields: Any = patch.model_dump(exclude_unset=True)
-        if patch.pin and until and until <= time_at(microseconds_now()):
-            fields.setdefault("pin_until", None)  # or the new pin would be over before it began
+        if "pin" in fields and until and (not patch.pin or until <= time_at(microseconds_now())):
+            fields.setdefault("pin_until", None)  # It belonged to a pin that is over.
         rule: Any = {name: fields.pop(name) for name in Rule.__annotations__ if name in fields}
         corrected, rules = ({news_id: each} if each else {} for each in (fields, rule))
         self._write(Edits(corrected=corrected, rules=rules))
@@ -91,7 +91,9 @@ class NewsRoutes:
 
     def _write(self, edits: Edits) -> None:
         """When this returns, this worker's answers show them."""
-        for_the_log: list[Placement] | None = [] if self._is_logging and edits.added else None
+        # A log that is full takes these up later, from the state.
+        is_logged = edits.added and self._log_writer and not self._log_writer.is_full
+        for_the_log: list[Placement] | None = [] if is_logged else None
         self._replica.write(Entry(received=microseconds_now(), edits=edits, placements=for_the_log))
         self._replica.apply_edits()
         if self._prepared.ready:

@@ -1,6 +1,7 @@
 """The routes that hear of readers: their events, their histories, and their wish to be erased."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 
 from fastapi import APIRouter, HTTPException
@@ -22,6 +23,7 @@ _SECONDS_FOR_LATE_EVENTS = 2
 class ReaderRoutes:
     def __init__(self, worker: Worker, metrics: Metrics) -> None:
         self._worker, self._replica, self._metrics = worker, worker.replica, metrics
+        self._erasing = ThreadPoolExecutor(1)  # Each makes a snapshot, as large as the state.
 
     def add_to(self, router: APIRouter) -> None:
         path = f"/users/{{user_id:{ANY_TEXT}}}"
@@ -56,11 +58,15 @@ class ReaderRoutes:
         self._worker.histories.replace(checked_id(user_id), history)
         return messages.Remembered(history=list(history.before(None)[0]))
 
-    def forget_reader(self, user_id: str) -> messages.Removed:
+    async def forget_reader(self, user_id: str) -> messages.Removed:
         """Erase the reader from the state. `bigfair forget` does so for the log."""
-        was_remembered = self._worker.histories.remove(checked_id(user_id))
+        erased = self._erasing.submit(self._erase, checked_id(user_id))
+        return messages.Removed(removed=int(await asyncio.wrap_future(erased)))
+
+    def _erase(self, user_id: str) -> bool:
+        was_remembered = self._worker.histories.remove(user_id)
         self._replica.forget(user_id)
-        return messages.Removed(removed=int(was_remembered))
+        return was_remembered
 
     def _require_remembering(self) -> None:
         if not self._worker.settings.remember:

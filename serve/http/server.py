@@ -18,7 +18,7 @@ from bigfair.core.termination import noting_termination
 from bigfair.serve.http.connections import SECONDS_TO_KEEP_ALIVE, Connection, allow_many_connections
 from bigfair.serve.http.settings import TOKEN_VARIABLE, ServiceSettings, token
 
-_SECONDS_TO_FINISH_REQUESTS = 6  # `docker stop` gives 10 in all.
+_SECONDS_TO_FINISH_REQUESTS = 4  # `docker stop` gives 10, also for chores, the log and the state.
 _BACKLOG = 2_048
 _SECONDS_BETWEEN_STARTS = 2
 _SECONDS_FOR_A_SIGN_OF_LIFE = 60  # Importing torch on a busy machine can take a worker that long.

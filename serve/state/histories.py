@@ -56,10 +56,16 @@ class History:
         for click in sorted(clicks):
             # Behind a full list, a repeat could not be told from a new one.
             is_out_of_reach = len(latest) == HISTORY_LIMIT and click < latest[0]
-            if not (is_out_of_reach or any(map(click.repeats, latest))):
+            if not (is_out_of_reach or any(map(click.repeats, latest)) or self._was_given(click)):
                 bisect.insort(latest, click)
                 latest, length = latest[-HISTORY_LIMIT:], length + 1
         return History(latest, length, self.given_until)
+
+    def _was_given(self, click: Click) -> bool:
+        """Also if it came a little later, on the last page that was known then."""
+        slack = MINUTES_THAT_AN_IMPRESSION_LASTS * MICROSECONDS_PER_MINUTE
+        given = (each.news_id for each in self.clicks if each.microseconds < HISTORY_LIMIT)
+        return click.microseconds <= self.given_until + slack and click.news_id in given
 
     def going_on_from(self, earlier: "History") -> "History":
         if self.given_until >= earlier.given_until:

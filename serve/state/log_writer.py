@@ -19,7 +19,7 @@ from bigfair.serve.state.edits import Edits, Story
 from bigfair.serve.state.entries import Entry
 from bigfair.serve.state.log import StateAway
 from bigfair.serve.state.replica import Replica
-from bigfair.serve.state.unlogged import Sealed, Waiting
+from bigfair.serve.state.unlogged import MOST_BYTES_SEALED, Sealed, Waiting
 from bigfair.signals.live.events import JOINED, TAKEN
 from bigfair.signals.totals import MOST_SEGMENTS
 from bigfair.store.service_log import CLICK_ALONE, EVENTS, NEWS, ServiceLog
@@ -28,7 +28,6 @@ MOST_BYTES_WAITING = 64 * 2**20
 
 # A service writes often while it is young and watched, and then makes few files.
 _FEWEST_SECONDS, _MOST_SECONDS, _SHARE_OF_ITS_AGE = 2, 300, 0.05
-_BYTES_OF_A_FILE = MOST_BYTES_WAITING // 8
 _TAKEN_NAMES = {plain_name(name) for name in (*EVENTS.names, "day")}
 _SECONDS_BEFORE_TAKING_OVER, _SECONDS_THAT_ARE_SLOW = 4, 15
 
@@ -36,7 +35,7 @@ _SECONDS_BEFORE_TAKING_OVER, _SECONDS_THAT_ARE_SLOW = 4, 15
 class LogWriter:
     def __init__(self, log: ServiceLog, replica: Replica, kept_days: int | None) -> None:
         self._log, self._replica, self._kept_days = log, replica, kept_days
-        self._began = self._oldest_since = time.monotonic()
+        self._began = self._oldest_since = self._tried_at = time.monotonic()
         self._oldest: Waiting | None = None  # of the open entries
         self._seen: tuple[str, float] | None = None  # the sealed name, and since when
         self._failure: str | None = None
@@ -55,12 +54,14 @@ class LogWriter:
     def write_if_due(self) -> None:
         unlogged, now = self._replica.state.unlogged, time.monotonic()
         pause = min(max(_SHARE_OF_ITS_AGE * (now - self._began), _FEWEST_SECONDS), _MOST_SECONDS)
+        if self.is_full:
+            self._all_news_of = None
         if sealed := unlogged.sealed:
-            is_due = self._age_of(sealed) > _SECONDS_BEFORE_TAKING_OVER
+            is_due = min(self._age_of(sealed), now - self._tried_at) > _SECONDS_BEFORE_TAKING_OVER
         elif not unlogged.open or unlogged.open[0] is not self._oldest:
             self._oldest, self._oldest_since, is_due = next(iter(unlogged.open), None), now, False
         else:
-            is_due = now > self._oldest_since + pause or unlogged.size > _BYTES_OF_A_FILE
+            is_due = now > self._oldest_since + pause or unlogged.size > MOST_BYTES_SEALED
         if is_due:
             self.write()
 
@@ -90,6 +91,7 @@ class LogWriter:
             if self._kept_days:
                 self._log.remove_days_before(datetime.now(UTC).date() - timedelta(self._kept_days))
         except (OSError, BigfairError) as error:
+            self._tried_at = time.monotonic()
             was_failing, self._failure = self._failure, str(error)
             if not was_failing:
                 warn(f"cannot write the log in {self._log.folder}, so its events wait: {error}")

@@ -97,12 +97,13 @@ class Replica:
         self.model.apply(self.state)
 
     def swap(self, model: ServedModel) -> None:
-        model.apply(self.state)  # The long part, while the old model answers.
         encoders = [each.recommender.encoders.identity for each in (self.model, model)]
-        with self._changing:
-            model.apply(self.state)
-            model.recommender.go_on_from(self.state.observations)
-            self.model = model
+        while self.model is not model:
+            model.apply(self.state)  # The long part, while the old model answers.
+            with self._changing:
+                if model.has_applied(self.state):
+                    model.recommender.go_on_from(self.state.observations)
+                    self.model = model
         self._count_what_waited()
         with suppress(StateAway):
             self.log.remove_vectors(but_of=encoders)
@@ -166,10 +167,10 @@ class Replica:
                     f"{self.log.name} keeps losing data. Give it more memory, and set its "
                     "maxmemory-policy to noeviction"
                 )
-            self._refills.append(now)
             if self._position.number:
                 warn(f"{self.log.name} has lost data, and gets what this replica holds.")
             self.log.refill(self._position, self.state.to_bytes())
+            self._refills.append(now)
         return head
 
     def _apply(self, stored: Stored) -> Receipt:

@@ -48,6 +48,9 @@ class ServedModel:
             or not self._reads_alike(story, exported)
         }
 
+    def has_applied(self, state: State) -> bool:
+        return state is self._state and state.edits is self._applied
+
     def apply(self, state: State) -> None:
         """Only what has changed since the last call, unless the state was loaded anew."""
         with self._editing:

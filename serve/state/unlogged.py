@@ -13,6 +13,8 @@ import numpy as np
 
 from bigfair.core.ragged import Array
 
+MOST_BYTES_SEALED = 8 * 2**20
+
 
 class Waiting(NamedTuple):
     content: bytes  # the entry, as it was stored
@@ -36,7 +38,9 @@ class Unlogged:
 
     def seal(self, name: str) -> None:
         if self.open and not self.sealed:
-            self.sealed, self.open = Sealed(name, self.open), []
+            sizes = np.cumsum([len(entry.content) for entry in self.open])
+            count = 1 + sizes.searchsorted(MOST_BYTES_SEALED)
+            self.sealed, self.open = Sealed(name, self.open[:count]), self.open[count:]
 
     def drop(self, name: str) -> None:
         if self.sealed and self.sealed.name == name:

@@ -1,7 +1,7 @@
 """What keeps a faulty tracker from filling the counts, or from changing an article's age."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -21,6 +21,8 @@ from bigfair.signals.totals import (
 )
 
 MOST_FIRST_VIEWS = 200_000
+
+key_of_article = lru_cache(2**15)(key_of)
 
 
 class Audiences:
@@ -74,10 +76,23 @@ class FirstViews:
     def __init__(self) -> None:
         self._minutes: dict[int, int] = {}
 
-    def is_stray(self, key: int, microseconds: int) -> bool:
-        """Whether an event is dated more than a day before that."""
-        minute = microseconds // MICROSECONDS_PER_MINUTE
-        return minute < self._minutes.get(key, minute) - MINUTES_PER_DAY
+    def strays_among(self, events: Sequence[tuple[int, Event]]) -> list[int]:
+        """The numbers of those that are dated more than a day before that.
+
+        For an article that is new, the batch's own views stand in, unless it spans days throughout.
+        """
+        minutes = [event.microseconds // MICROSECONDS_PER_MINUTE for _, event in events]
+        in_order = np.sort(minutes)
+        gaps = np.flatnonzero(np.diff(in_order[: len(minutes) // 2 + 1]) > MINUTES_PER_DAY)
+        keys, own = [key_of_article(event.news_id) for _, event in events], dict[int, int]()
+        for key, minute in zip(keys, minutes, strict=True) if len(gaps) else ():
+            if minute > in_order[gaps[-1]]:
+                own[key] = min(minute, own.get(key, minute))
+        return [
+            number
+            for (number, _), key, minute in zip(events, keys, minutes, strict=True)
+            if minute < self._minutes.get(key, own.get(key, minute)) - MINUTES_PER_DAY
+        ]
 
     def note(self, key: int, microseconds: int) -> None:
         minute = microseconds // MICROSECONDS_PER_MINUTE

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from bigfair.signals.live.events import (
     Event,
     Receipt,
 )
-from bigfair.signals.live.limits import Audiences, FirstViews
+from bigfair.signals.live.limits import Audiences, FirstViews, key_of_article
 from bigfair.signals.live.recent import MOST_REPORTS_OF_ONE, RecentReports
 from bigfair.signals.live.table import NO_VISIT, Visit
 from bigfair.signals.live.tallies import Tallies, Tally, cell_of
@@ -30,20 +30,23 @@ from bigfair.signals.totals import (
     MINUTES_PER_DAY,
     MOST_CLICKS_OF_A_READER,
     MOST_VIEWS_OF_A_READER,
+    UNLABELLED_VIEW,
     USUAL_DELAY_SECONDS,
     VIEW,
 )
 
 Numbered = tuple[int, Event]
+_Counted = tuple[Event, list[int], list[int]]  # with its cells, and its audiences' masks
 Report = tuple[int, int]  # a cell, and its event's time in microseconds
 
 _MINUTES_THAT_A_CLOCK_MAY_ERR = 60
 MINUTES_THAT_AN_IMPRESSION_LASTS = 360  # As in the ETL, the same id then begins a new one.
 _MOST_OF_A_READER = {CLICK: MOST_CLICKS_OF_A_READER, VIEW: MOST_VIEWS_OF_A_READER}
 _SHARE_FOR_UNKNOWN_IDS = 0.25
+_FIRST_SOUND_TIME = 10**14  # in 1973. An unset clock counts up from 1970.
+# Among a reader's reports, this kind notes an audience of that instant, for a click that comes apart.
+_AUDIENCE = UNLABELLED_VIEW
 _ANY_UNKNOWN_ID = cell_of(0, VIEW)  # which shows that events still come
-
-_key_of_article = lru_cache(2**15)(key_of)
 
 
 @dataclass
@@ -79,59 +82,60 @@ class Observations:
         numbered = list(enumerate(events))
         outcomes = bytearray(self._timeliness(event, now) for _, event in numbered)
         timely = [(number, event) for number, event in numbered if outcomes[number] == TAKEN]
+        for number in self.first_views.strays_among(timely):
+            outcomes[number] = TOO_OLD
         by_id: dict[str, list[Report]] = defaultdict(list)
-        for event, cells in self._counted(timely, outcomes):
-            if not cells:
-                continue
-            masks = self.audiences.masks_for(event, _day_of(event.microseconds))
+        for event, cells, masks in self._counted(
+            [e for e in timely if outcomes[e[0]] == TAKEN], outcomes
+        ):
             for key, kind in (divmod(cell, len(KINDS)) for cell in cells):
                 by_id[event.news_id] += [
                     (cell_of(key ^ m, kind), event.microseconds) for m in masks
                 ]
         reports = [report for key in arrived for report in self._no_longer_waiting(key)]
         for news_id, own in by_id.items():
-            reports += self._due(_key_of_article(news_id), own, is_known=news_id not in unknown)
+            reports += self._due(key_of_article(news_id), own, is_known=news_id not in unknown)
         return self._by_minute(reports), Receipt.of(bytes(outcomes))
 
     def _timeliness(self, event: Event, now: int) -> int:
         time = event.microseconds
         if time > now + _MINUTES_THAT_A_CLOCK_MAY_ERR * MICROSECONDS_PER_MINUTE:
             return IN_THE_FUTURE
-        is_stray = self.first_views.is_stray(_key_of_article(event.news_id), time)
         is_closed = self._report_minute(time) < self.tallies.first_open_minute
-        return TOO_OLD if time <= 0 or is_stray or is_closed else TAKEN
+        return TOO_OLD if time < _FIRST_SOUND_TIME or is_closed else TAKEN
 
-    def _counted(
-        self, events: list[Numbered], outcomes: bytearray
-    ) -> Iterator[tuple[Event, list[int]]]:
-        """The cells that each event adds to everybody's counts."""
+    def _counted(self, events: list[Numbered], outcomes: bytearray) -> Iterator[_Counted]:
         # A lone click must find the views that came with it.
         lone = [each for each in events if _is_lone_click(each[1])]
-        others = (each for each in events if not _is_lone_click(each[1]))
-        yield from self._within_bounds(self._new_cells(others, outcomes))
+        others = self._new_cells((each for each in events if not _is_lone_click(each[1])), outcomes)
+        yield from self._within_bounds((e, cells, self._masks_for(e)) for e, cells in others)
         for number, click in sorted(lone, key=lambda each: each[1].microseconds):
-            outcomes[number], cells = self._joined(click)
-            if cells:
-                yield from self._within_bounds([(click, cells)])
+            outcomes[number], counted = self._joined(click)
+            yield from self._within_bounds(counted)
 
-    def _within_bounds(
-        self, events: Iterable[tuple[Event, list[int]]]
-    ) -> Iterator[tuple[Event, list[int]]]:
+    def _masks_for(self, event: Event) -> list[int]:
+        return self.audiences.masks_for(event, _day_of(event.microseconds))
+
+    def _within_bounds(self, events: Iterable[_Counted]) -> Iterator[_Counted]:
         """Note each reader's reports, and give those that they may still add to all counts."""
         by_visit: dict[tuple[str, int], list[Report]] = defaultdict(list)
         so_far: dict[tuple[str, int], Counter[int]] = {}
-        for event, cells in events:
+        noted: set[tuple[str, int]] = set()
+        for event, cells, masks in events:
             if event.user_id:
-                visit = event.user_id, _day_of(event.microseconds)
+                visit, time = (event.user_id, _day_of(event.microseconds)), event.microseconds
                 if visit not in so_far:
                     so_far[visit] = Counter(self.readers.of(_visit_key(*visit))[:, 0].tolist())
-                by_visit[visit] += [(cell, event.microseconds) for cell in cells]
+                by_visit[visit] += [(cell, time) for cell in cells]
+                if (event.user_id, time) not in noted:
+                    noted.add((event.user_id, time))
+                    by_visit[visit] += [(cell_of(mask, _AUDIENCE), time) for mask in masks[1:]]
                 cells = _within_bound(cells, so_far[visit])
-            yield event, cells
+            yield event, cells, masks
         for visit, reports in by_visit.items():
             self.readers.add(_visit_key(*visit), reports)
 
-    def _joined(self, click: Event) -> tuple[int, list[int]]:
+    def _joined(self, click: Event) -> tuple[int, list[_Counted]]:
         """As in the ETL, it belongs to its reader's latest view of the article, if there is one."""
         (view, clicked), time = _cells(click), click.microseconds
         since = time - MINUTES_THAT_AN_IMPRESSION_LASTS * MICROSECONDS_PER_MINUTE
@@ -140,11 +144,12 @@ class Observations:
         views = times[(cells == view) & (times >= since) & (times <= time)]
         clicks = times[cells == clicked]
         # A view with a click at its own instant came as one event, and so does this one.
-        if not len(views) or views.max() in clicks:
-            return TAKEN, [view, clicked]
-        if time in clicks:
-            return REPEATED, []
-        return JOINED, [] if (clicks > views.max()).any() else [clicked]
+        if not len(views) or (viewed := views.max()) in clicks:
+            return TAKEN, [(click, [view, clicked], self._masks_for(click))]
+        if (clicks > viewed).any():
+            return REPEATED if time in clicks else JOINED, []
+        audiences = cells[(times == viewed) & (cells % len(KINDS) == _AUDIENCE)] // len(KINDS)
+        return JOINED, [(click, [clicked], sorted({0, *audiences.tolist()}))]
 
     def _due(self, key: int, reports: list[Report], is_known: bool) -> list[Report]:
         """Those that count now. An unknown id's do once there are so many that it is no junk."""
@@ -196,7 +201,8 @@ class Observations:
         """What the reader has done earlier on this UTC day."""
         if not user_id:
             return NO_VISIT
-        cells, times = self.readers.of(_visit_key(user_id, _day_of(now))).T
+        reports = self.readers.of(_visit_key(user_id, _day_of(now)))
+        cells, times = reports[reports[:, 0] % len(KINDS) != _AUDIENCE].T
         return Visit.of(cells, times, now, self.delay)
 
     def forget(self, user_id: str) -> None:
@@ -253,7 +259,7 @@ def _day_of(microseconds: int) -> int:
 
 
 def _cells(event: Event) -> list[int]:
-    key = _key_of_article(event.news_id)
+    key = key_of_article(event.news_id)
     return [cell_of(key, VIEW), cell_of(key, CLICK)] if event.clicked else [cell_of(key, VIEW)]
 
 

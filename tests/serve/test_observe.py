@@ -13,7 +13,7 @@ from bigfair import Recommender
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import keys_of
 from bigfair.serve.ranking.arguments import microseconds_now, microseconds_of
-from bigfair.signals.live import limits, observations, recent
+from bigfair.signals.live import limits, recent
 from bigfair.signals.live.counter import PopularityCounter
 from bigfair.signals.live.events import Event
 from bigfair.signals.live.observations import Observations
@@ -183,7 +183,7 @@ def test_memory_stops_growing_after_ten_days(monkeypatch):
                 [Event(each, time, True, each, each) for each in ids], microseconds_now()
             )
             counter.counts_at(time // 60_000_000)
-        observations._key_of_article.cache_clear()  # which has a fixed size, too large to fill here
+        limits.key_of_article.cache_clear()  # which has a fixed size, too large to fill here
         used[day] = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert used[35] < 1.1 * used[14]
@@ -223,6 +223,20 @@ def test_a_view_dated_days_early_is_left_out_and_changes_no_age(recommender):
     for time in ("2024-02-28T12:00", "1601-01-01"):
         assert recommender.observe([NOON | {"time": time}]).left_out["too_old"] == 1
     assert (recommender.score([], ["N1", "N2"], time="2024-03-01T13:00") == before).all()
+    together = [NOON | {"news_id": "N3", "time": each} for each in ("2024-02-28", "2024-03-01")]
+    assert recommender.observe(together).left_out["too_old"] == 1
+
+
+def test_a_lone_click_counts_for_the_page_and_context_of_its_view():
+    def sums(*events):
+        counter = PopularityCounter(Tallies(), 0, Observations())
+        counter.observe(events, microseconds_now())
+        return counter.counts_at(view.microseconds // 60_000_000 + 5).sums
+
+    view = Event("N1", microseconds_of(START), False, "U", "I", "N2", (("device", "phone"),))
+    click = view._replace(microseconds=view.microseconds + 10**8, clicked=True)
+    lone = click._replace(impression_id=None, page=None, context=())
+    np.testing.assert_array_equal(sums(view, lone), sums(view, click))
 
 
 def test_unknown_ids_take_bounded_room_and_count_once_their_articles_come(model, monkeypatch):

@@ -252,3 +252,11 @@ def test_the_dataset_of_a_log_has_the_histories_and_signals_that_were_served(
         assert own["history_length"] == lengths[name] > 5
         offline = dict(zip(own["candidates"], row["scores"], strict=True))
         assert served[name] == pytest.approx(offline, abs=2e-3)
+
+
+def test_a_click_that_a_given_history_has_is_not_added_again(tmp_path):
+    kept, click = Histories(open_log(str(tmp_path))), Event("N1", NOON + 20, True, "U", "I")
+    kept.add([click])
+    kept.load({"U": histories.History.given(["N0", "N1"], 9, until=NOON)})
+    kept.add([click, click._replace(news_id="N2")])
+    assert kept.of("U").before(None) == (["N0", "N1", "N2"], 10)

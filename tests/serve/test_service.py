@@ -113,7 +113,7 @@ def test_without_the_token_nothing_is_read_or_changed(guarded, news):
         ("/recommend", b'{"history": [', 422, "not JSON"),
         ("/recommend", b"[" * 100_000, 400, "body"),
         ("/events", {"events": [VIEW] * (messages.MOST_EVENTS + 1)}, 422, "at most 10000"),
-        ("/events", {"events": [VIEW, VIEW | {"time": 5}]}, 422, "events.1.time"),
+        ("/events", {"events": [VIEW, VIEW | {"time": "noon"}]}, 422, "events.1.time"),
         ("/events", b" " * (messages.MOST_BODY_BYTES + 1), 413, "4,194,304 bytes"),
         ("/events", (b" " * messages.MOST_BODY_BYTES, b" "), 413, "4,194,304 bytes"),
         ("/nowhere", {}, 404, "Not Found"),
@@ -297,10 +297,10 @@ def test_another_exports_news_are_not_promoted(model, earlier_model, tmp_path, i
 def test_times_are_read_as_the_etl_reads_them_and_a_wild_one_costs_only_its_event(guarded):
     noon = 1_573_819_200
     spellings = [noon, str(noon), noon + 0.5, 1_000 * noon, "2019-11-15 12:00:00 UTC"]
-    wild = ["1601-01-01T00:00:00Z", "0001-01-01", 0, "9999-12-31T23:59:59Z"]
+    wild = ["1601-01-01T00:00:00Z", "0001-01-01", 0, 3_600, -11_644_473_600, "9999-12-31T23:59:59Z"]
     events = [VIEW | {"time": each, "impression_id": "spelled"} for each in spellings + wild]
     reasons = guarded.call("POST", "/events", {"events": events})["reasons"]
-    assert reasons == {"repeated": 4, "too_old": 3, "in_the_future": 1}
+    assert reasons == {"repeated": 4, "too_old": 5, "in_the_future": 1}
 
 
 def test_an_id_with_a_line_break_is_shown_and_removed_as_any_other(guarded):
