@@ -10,10 +10,10 @@ from bigfair.forget.in_place import restore_from_spares
 from bigfair.forget.named_files import is_output
 from bigfair.store.dataset import DATASET, MANIFEST
 from bigfair.store.location import Location
-from bigfair.store.lock import kind_begun
+from bigfair.store.lock import LOCK_FILE, kind_begun
 from bigfair.store.model import MODEL, MODEL_FILE
 from bigfair.store.ownership import FolderKind, files_in
-from bigfair.store.production import promoted_models
+from bigfair.store.production import Production
 from bigfair.store.run import RUN, RUN_FILE
 from bigfair.store.service_log import LOG_FILE, SERVICE_LOG
 
@@ -54,7 +54,9 @@ def _below(root: Location) -> Iterator[Found]:
         if PAGE in own and is_report(folder):
             yield folder, REPORT
         if "production.json" in own:
-            yield from ((each, MODEL.name) for each in promoted_models(folder) if each.is_folder())
+            production = Production.read(folder)
+            models = (*production.models, *production.withdrawn)
+            yield from ((model, MODEL.name) for model in models if MODEL.is_one(model))
     for path, own in names.items():
         for file in (PurePosixPath(path, name) for name in sorted(own)):
             if not _is_in_one_of(kinds, file):
@@ -63,7 +65,7 @@ def _below(root: Location) -> Iterator[Found]:
 
 def _kind_of(folder: Location, names: set[str]) -> FolderKind | None:
     """One whose job was killed before it wrote its document counts too."""
-    begun = kind_begun(folder)
+    begun = kind_begun(folder) if LOCK_FILE in names else None
     for marker, kind in _MARKED_BY.items():
         if begun == kind.name or (marker in names and kind.is_one(folder)):
             return kind
@@ -83,5 +85,7 @@ def _loose(root: Location, file: Location) -> Iterator[Found]:
     if file.is_link():
         if file.is_folder() and not file.resolved().below(root):
             warn(f"{file} is a link, which is not followed. Give it as a place of its own.")
+    elif file.name.endswith("state.db"):
+        warn(f"{file} seems to be a service's state, which forgets only by DELETE /users/{{id}}.")
     elif file.name.lower().endswith(_OUTPUT_SUFFIXES) and is_output(file):
         yield file, OUTPUT

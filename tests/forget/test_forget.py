@@ -96,6 +96,13 @@ def test_nothing_of_a_reader_is_left_and_all_else_is_as_it_was(stored):
     assert files_below(stored) == files
 
 
+def test_an_id_that_the_first_release_kept_as_a_float_is_found(tmp_path):
+    dataset = shutil.copytree(ROOT / "tests/stored/1-stuck/dataset", tmp_path / "dataset")
+    assert files_that_name("7.0", dataset)
+    assert "Found 1 of" in forget(["7"], dataset).out
+    assert files_that_name("7.0", dataset) == []
+
+
 def test_totals_stay_and_are_not_due_to_be_counted_again(stored):
     before = Dataset.open(stored / "dataset").manifest.popularity
     forget([a_tested_reader(stored)], stored / "dataset")
