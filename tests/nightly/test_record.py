@@ -169,3 +169,22 @@ def test_a_cancelled_script_stops_all_below_it_and_a_second_night_is_refused_mea
         f'etl events --events=my "logs"/$day\\* --news=n --out dataset --test-days 1 --until={DAYS[0]}',
         f"train dataset --out runs/{DAYS[0]} --last-days 3 --ranker --plugin=a.py --plugin=b.py",
     ]
+
+
+@pytest.mark.slow
+def test_the_script_goes_back_twice_to_a_starter_after_which_a_night_starts_from_scratch(
+    nights, backbone
+):
+    (table := nights.folder / "news.csv").write_text("news_id,title\n1,Pasta\n2,Senator\n")
+    nights.promote(api.export(news=table, backbone=backbone, out=nights.store / "starter").folder)
+    nights.with_nights(*DAYS[:2])
+    named = nights.folder / "production.txt"
+    variables = {"STORE": str(nights.store), "PRODUCTION_FILE": str(named)}
+    finish(start(ROOT / "deploy/nightly.sh", "--back", **variables))
+    assert named.read_text() == f"{nights.store}/runs/{DAYS[0]}\n"
+    finish(start(ROOT / "deploy/nightly.sh", "--back", **variables))
+    assert not named.exists()
+    for day in DAYS[:2]:
+        again = start(ROOT / "deploy/nightly.sh", day, **variables, EVENTS="e", NEWS="n")
+        assert "was withdrawn" in finish(again, status=3).err
+    assert nights.source_of(DAYS[2]) is None
