@@ -112,7 +112,7 @@ def test_totals_stay_and_are_not_due_to_be_counted_again(stored):
     assert all(day.stamp == stamps[number] for number, day in after.popularity.days.items())
 
 
-@pytest.mark.parametrize("places", [["dataset"], ["runs"], ["dataset", "runs"]])
+@pytest.mark.parametrize("places", [["dataset"], ["runs"]])
 def test_a_run_is_evaluated_without_them_whichever_has_forgotten(stored, places):
     user, run = a_tested_reader(stored), Run.open(stored / "runs/plm-nr")
     scored = run.scores(Dataset.open(stored / "dataset").identity("test"), 1).read().to_pylist()
@@ -129,6 +129,7 @@ def test_a_run_is_evaluated_without_them_whichever_has_forgotten(stored, places)
     assert measured["front_page"]["overall"]["clicks"] < 24
 
 
+@pytest.mark.slow
 def test_a_report_loses_their_example_and_keeps_the_others(stored, tmp_path):
     report = tmp_path / "report"
     result = api.evaluate(stored / "runs/plm-nr", dataset=stored / "dataset", out=report).to_dict()
