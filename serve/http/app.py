@@ -1,5 +1,6 @@
 """One worker: its replica, the chores that run beside its requests, and its FastAPI application."""
 
+import ctypes
 import gc
 import sys
 import threading
@@ -70,6 +71,7 @@ def build_app(settings: ServiceSettings, more_chores: Chores | None = None) -> A
         replica.try_writing: 0.5,
         replica.save_snapshot_if_due: 1.0,
         worker.watcher.look: 1.0,
+        _return_freed_memory: 60.0,
     }
     if worker.log_writer:
         chores[worker.log_writer.write_if_due] = 0.5
@@ -97,6 +99,13 @@ def build_app(settings: ServiceSettings, more_chores: Chores | None = None) -> A
     sys.setswitchinterval(_SECONDS_OF_A_THREADS_TURN)
     gc.freeze()  # A full collection over all of torch's objects would stall requests for 0.2 s.
     return Guard(app, token(), metrics.latency)  # outermost, so that a refusal costs the least
+
+
+def _return_freed_memory() -> None:
+    """A failed request's body lies in a cycle with its error, and glibc keeps what is freed."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @asynccontextmanager
