@@ -19,6 +19,7 @@ from starlette.types import ASGIApp
 
 from bigfair import __version__
 from bigfair.core.console import note, warn
+from bigfair.core.cpus import yield_to_other_threads
 from bigfair.core.errors import InputError
 from bigfair.model.kernels.threads import limit_threads
 from bigfair.model.registry import load_plugins
@@ -40,6 +41,7 @@ from bigfair.store.service_log import ServiceLog
 Chores = dict[Callable[[], None], float]  # and the seconds between two turns of each
 
 _SECONDS_FOR_CHORES_TO_END = 1
+_SECONDS_THAT_SHOW_NO_HURRY = 1  # between two turns of a chore
 _SECONDS_FOR_THE_LOG = 3
 _SECONDS_OF_A_THREADS_TURN = 0.0002
 
@@ -74,7 +76,7 @@ def build_app(settings: ServiceSettings, more_chores: Chores | None = None) -> A
         _return_freed_memory: 60.0,
     }
     if worker.log_writer:
-        chores[worker.log_writer.write_if_due] = 0.5
+        chores[worker.log_writer.write_if_due] = 1.0
     app = FastAPI(
         title="bigfair",
         version=__version__,
@@ -113,6 +115,8 @@ async def _doing(worker: Worker, chores: Chores, _app: FastAPI) -> AsyncIterator
     stopping = threading.Event()
 
     def repeat(chore: Callable[[], None], seconds: float) -> None:
+        if seconds >= _SECONDS_THAT_SHOW_NO_HURRY:
+            yield_to_other_threads()
         while not stopping.wait(seconds):
             try:
                 chore()

@@ -61,10 +61,15 @@ class RecentReports:
         return changed
 
     def to_arrays(self, name: str) -> dict[str, Array]:
+        keys, packed = [], []
+        # One call that walked them all would hold the interpreter, and so every request, meanwhile.
+        for key, reports in self._packed.items():
+            keys.append(key)
+            packed.append(reports)
         return {
-            f"{name}/keys": self.keys(),
-            f"{name}/ends": np.fromiter(map(len, self._packed.values()), np.int64).cumsum(),
-            f"{name}/reports": np.frombuffer(b"".join(self._packed.values()), np.uint8),
+            f"{name}/keys": np.array(keys, np.int64),
+            f"{name}/ends": np.fromiter(map(len, packed), np.int64).cumsum(),
+            f"{name}/reports": np.frombuffer(b"".join(packed), np.uint8),
         }
 
     @classmethod
