@@ -7,11 +7,13 @@ import signal
 import socket
 import subprocess
 
+import pyarrow.parquet as pq
 import pytest
 from pyarrow import fs
 
 from bigfair.store.location import Location
-from support import assert_same_run, bigfair, finish, free_port, start, wait_for
+from live_service import Service, eventually
+from support import ROOT, assert_same_run, bigfair, finish, free_port, start, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -74,3 +76,15 @@ def test_the_pipeline_runs_and_resumes_on_s3(
         if name.startswith(("checkpoints", "metrics")):
             (tmp_path / "copy" / name).write_bytes((Location.of(run) / name).read())
     assert_same_run(tmp_path / "copy", tmp_path / "run")
+
+
+def test_a_services_log_is_written_to_s3(endpoint, tmp_path, monkeypatch):
+    for name, value in KEYS.items():
+        monkeypatch.setenv(name, value)
+    log = Location.of(f"s3://news/log?{endpoint}")
+    view = {"news_id": "N1", "time": "2024-03-05T12:00", "clicked": True, "user_id": "U"}
+    with Service(ROOT / "tests/stored/3/model", "--state", tmp_path, "--log", log.uri) as service:
+        service.ready().call("POST", "/events", {"events": [view]})
+        [name] = eventually((log / "events").files)
+    assert name.startswith("day=2024-03-05/") and len((log / "news").files()) == 1
+    assert pq.read_table((log / "events" / name).open())["user_id"].to_pylist() == ["U"]

@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import sqlite3
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -20,7 +21,7 @@ from bigfair import Recommender
 from bigfair.serve.http import connections, guard, messages
 from live_service import Service, Valkey, asked_all_along, eventually
 from replay import events_of, replay
-from support import bigfair, finish, refused, start
+from support import ROOT, bigfair, finish, refused, start
 
 STORY = {"news_id": "new/1", "title": "Pasta", "category": "breaking"}
 VIEW = {"news_id": "N1", "time": "2019-11-15T12:00:00Z", "clicked": True}
@@ -403,3 +404,12 @@ def test_a_workers_death_while_the_store_is_away_ends_nothing(model, valkey):
         assert service.call("POST", "/recommend", {"history": []})["recommendations"]
         valkey.start()
         eventually(lambda: service.problems() == [] and len(service.workers()) == 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--valkey"]])
+def test_one_round_of_seeded_faults_loses_nothing(flags, tmp_path):
+    if flags and not Valkey.PROGRAM:
+        pytest.skip("neither valkey-server nor redis-server is installed")
+    script = [sys.executable, ROOT / "benchmarks/service_faults.py", tmp_path, "--minutes", 0.1]
+    assert "Lost: 0. Health wrong: 0." in finish(start(*script, *flags)).out
