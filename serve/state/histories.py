@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -62,15 +62,16 @@ class History:
         return History(latest, length, self.given_until)
 
     def _was_given(self, click: Click) -> bool:
-        """Also if it came a little later, on the last page that was known then."""
-        slack = MINUTES_THAT_AN_IMPRESSION_LASTS * MICROSECONDS_PER_MINUTE
         given = (each.news_id for each in self.clicks if each.microseconds < HISTORY_LIMIT)
-        return click.microseconds <= self.given_until + slack and click.news_id in given
+        return click.microseconds <= self.given_until and click.news_id in given
 
     def going_on_from(self, earlier: "History") -> "History":
-        if self.given_until >= earlier.given_until:
+        """`earlier` is given up to its last impression's start, but has that one's clicks too."""
+        until = earlier.given_until + MINUTES_THAT_AN_IMPRESSION_LASTS * MICROSECONDS_PER_MINUTE
+        if self.given_until >= until:
             return self
-        return earlier.with_clicks(c for c in self.clicks if c.microseconds > earlier.given_until)
+        later = (click for click in self.clicks if click.microseconds > earlier.given_until)
+        return replace(earlier, given_until=until).with_clicks(later)
 
     def to_bytes(self) -> bytes:
         fields = [_FORMAT, self.length, self.given_until, self.clicks]

@@ -56,8 +56,9 @@ def test_it_remembers_logs_and_forgets_on_two_replicas_and_through_a_kill(model,
             other.call("POST", "/events", {"events": [*views, click]})
         other.kill()
 
+        asked["time"] = time.time() + 1
         remembered, given, empty = (
-            one.call("POST", "/recommend", asked | {"time": time.time() + 1} | more)
+            one.call("POST", "/recommend", asked | more)
             for more in ({}, {"history": ids[1:2]}, {"history": []})
         )
         assert listed(remembered) == listed(given) != listed(empty)
@@ -74,6 +75,7 @@ def test_it_remembers_logs_and_forgets_on_two_replicas_and_through_a_kill(model,
         assert {"brief", *ids} <= {row["news_id"] for row in logged(tmp_path / "log", "news")}
 
         one.call("PUT", "/users/kept", {"history": ids})
+        click["time"] = time.time() + 0.5
         one.call(
             "POST",
             "/events",
