@@ -150,7 +150,7 @@ class Faults:
 
     def _kill_a_worker(self) -> None:
         """Never the oldest, whose memory is watched."""
-        max(self._service.workers(), key=lambda worker: worker.pid).kill()
+        max(self._service.workers(), key=lambda worker: worker.create_time()).kill()
         self.workers = 1
 
     @contextmanager
@@ -224,7 +224,7 @@ def is_health_right(line: Line, must_fail: bool | None) -> bool:
 def suffer(service: Service, faults: Faults, names: list[str], options: Any) -> int:
     """How often /health was wrong."""
     chance, began, wrong = random.Random(options.seed), time.monotonic(), 0
-    oldest = min(service.workers(), key=lambda worker: worker.pid)
+    oldest = min(service.workers(), key=lambda worker: worker.create_time())
     while (minutes := (time.monotonic() - began) / 60) < options.minutes:
         for name in chance.sample(names, len(names)):
             with getattr(faults, name)() as must_fail:

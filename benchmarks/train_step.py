@@ -5,6 +5,7 @@ On a GPU it runs in fp16. It needs no Spark.
 
 # ruff: noqa: E402
 import argparse
+import math
 import tempfile
 from collections import defaultdict
 from contextlib import ExitStack
@@ -58,9 +59,16 @@ def trainer_for(options, cleanup: ExitStack, preset: str, steps: int, **flags):
     return cleanup.enter_context(open_trainer(options.dataset, run, settings))
 
 
+def seconds_when_warm(way, samples, at_once: int) -> float:
+    try:
+        return min(way(samples, at_once, len(samples)).seconds for _ in range(3 if ON_GPU else 2))
+    except torch.OutOfMemoryError:
+        return math.inf
+
+
 def at_their_best(baselines: Baselines, samples) -> dict:
     """Each baseline takes as many samples or titles at a time as is fastest for it here."""
-    samples_at_once = (8, 16) if ON_GPU else (1, 2)
+    samples_at_once = (8, 16, len(samples)) if ON_GPU else (1, 2)
     choices = {
         PADDED: (baselines.every_slot, samples_at_once),
         LONGEST: (baselines.to_longest, samples_at_once),
@@ -70,8 +78,7 @@ def at_their_best(baselines: Baselines, samples) -> dict:
     trial = samples if ON_GPU else samples[:2]
     ways = {}
     for name, (way, sizes) in choices.items():
-        way(trial, sizes[-1], len(trial))  # to warm up
-        seconds = {size: way(trial, size, len(trial)).seconds for size in sizes}
+        seconds = {size: seconds_when_warm(way, trial, size) for size in sizes}
         ways[name] = partial(way, at_once=min(seconds, key=seconds.get), timed=timed)
     return ways
 

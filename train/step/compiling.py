@@ -84,6 +84,8 @@ def _whole_graph(function: Callable[..., Tensor], options: dict[str, Any]) -> Ca
 
 def _compile_layers(modules: StepModules, options: dict[str, Any]) -> None:
     """All layers, and all counts of rows, share one graph."""
+    if options["backend"] == "cudagraphs":  # It would replay one count of rows for another.
+        options = {"backend": "aot_eager"}
     compiled = _whole_graph(Layer.forward, options)
 
     def forward(layer: Layer, states: Tensor, bias: Tensor) -> Tensor:
