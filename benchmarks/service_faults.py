@@ -140,6 +140,11 @@ def lines_to(service: Service, workers: int = 2) -> list[Line]:
     return list(lines.values())
 
 
+def age_order(worker: Any) -> tuple[float, int]:
+    """Two may start within one tick of the clock, and process ids wrap around."""
+    return worker.create_time(), worker.pid
+
+
 class Faults:
     """Each holds for the length of its `with`, and says whether writes must fail, if it can tell."""
 
@@ -150,7 +155,7 @@ class Faults:
 
     def _kill_a_worker(self) -> None:
         """Never the oldest, whose memory is watched."""
-        max(self._service.workers(), key=lambda worker: worker.create_time()).kill()
+        max(self._service.workers(), key=age_order).kill()
         self.workers = 1
 
     @contextmanager
@@ -224,7 +229,7 @@ def is_health_right(line: Line, must_fail: bool | None) -> bool:
 def suffer(service: Service, faults: Faults, names: list[str], options: Any) -> int:
     """How often /health was wrong."""
     chance, began, wrong = random.Random(options.seed), time.monotonic(), 0
-    oldest = min(service.workers(), key=lambda worker: worker.create_time())
+    oldest = min(service.workers(), key=age_order)
     while (minutes := (time.monotonic() - began) / 60) < options.minutes:
         for name in chance.sample(names, len(names)):
             with getattr(faults, name)() as must_fail:
