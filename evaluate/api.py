@@ -19,7 +19,7 @@ from bigfair.core.keywords import (
 
 if TYPE_CHECKING:
     from bigfair.evaluate.delivery import EvaluationResult
-    from bigfair.evaluate.question import Question
+    from bigfair.evaluate.sources.question import Question
 
 
 def evaluate(
@@ -50,8 +50,8 @@ def evaluate(
     Example:
         api.evaluate([production, tonight], by="device", max_auc_drop=0.005).decision
     """
+    from bigfair.evaluate.decision.gates import Gates
     from bigfair.evaluate.delivery import deliver
-    from bigfair.evaluate.gates import Gates
     from bigfair.evaluate.report.folder import folder_for_report
     from bigfair.evaluate.runs import total_runs
     from bigfair.evaluate.sources.in_memory import table_files
@@ -104,8 +104,8 @@ def audit(
         api.audit(scores=frame, by="device").to_dict()
     """
     from bigfair.evaluate.audit import audit_predictions, audit_scores
+    from bigfair.evaluate.decision.gates import Gates
     from bigfair.evaluate.delivery import deliver
-    from bigfair.evaluate.gates import Gates
     from bigfair.evaluate.report.folder import folder_for_report
     from bigfair.evaluate.sources.in_memory import table_files
 
@@ -134,7 +134,7 @@ def _question(
     column: Columns,
     master: str | None,
 ) -> "Question":
-    from bigfair.evaluate.question import Question
+    from bigfair.evaluate.sources.question import Question
 
     require_within("cold_threshold", cold_threshold, 0, 10**9)
     if len(baselines) > 1:

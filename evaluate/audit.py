@@ -4,23 +4,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from bigfair.core.warmth import COLD_THRESHOLD
-from bigfair.evaluate.counting.counted import Counted
 from bigfair.evaluate.counting.in_process import added_up
 from bigfair.evaluate.counting.kernel import tally
-from bigfair.evaluate.counting.shown import Batch
 from bigfair.evaluate.counting.workers import workers_for
-from bigfair.evaluate.question import Question
 from bigfair.evaluate.results import Evaluation
-from bigfair.evaluate.scope import Scope
-from bigfair.evaluate.scored import Scored, short_names
-from bigfair.evaluate.segments import BUILT_IN
 from bigfair.evaluate.sources import score_table
 from bigfair.evaluate.sources.flat import FlatImpressions
 from bigfair.evaluate.sources.matching import Predictions
 from bigfair.evaluate.sources.predictions import open_predictions
+from bigfair.evaluate.sources.question import Question
+from bigfair.evaluate.sources.scope import Scope
 from bigfair.evaluate.sources.score_table import Numbering, ScoreTable
+from bigfair.evaluate.sources.segments import BUILT_IN
+from bigfair.evaluate.sources.shown import Batch
 from bigfair.evaluate.sources.survey import Survey
-from bigfair.evaluate.summary import summarize
+from bigfair.evaluate.statistics.counted import Counted
+from bigfair.evaluate.statistics.scored import Scored, short_names
+from bigfair.evaluate.statistics.summary import summarize
 from bigfair.inputs.files import list_files
 from bigfair.inputs.roles import Roles, parse_columns, places_of
 from bigfair.inputs.segments import refuse_absent
@@ -39,7 +39,7 @@ def audit_predictions(
     rows = sum(part.impressions.rows for part in dataset.parts(question.split))
     work = survey.impressions + sum(each.cost(rows) for each in files)
     with workers_for(question.master, work) as workers:
-        scope, split = survey.run(workers)
+        scope, split = survey.run(workers.gather)
         predictions = {number: Predictions(each, split) for number, each in enumerate(files)}
         sums = workers.add_up(scope.plan, {}, predictions)
     counted = [Counted.of(scope.plan, sums, number) for number in predictions]

@@ -131,7 +131,7 @@ def audit(
 
 
 def _show(result: "EvaluationResult", as_json: bool) -> None:
-    from bigfair.evaluate.printing import print_evaluation
+    from bigfair.evaluate.report.printing import print_evaluation
 
     if as_json:
         say(result.evaluation.model_dump_json(indent=1, ensure_ascii=True))

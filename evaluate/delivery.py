@@ -6,11 +6,11 @@ from typing import Any
 
 from bigfair.core.errors import BigfairError
 from bigfair.core.tables import notebook_html
-from bigfair.evaluate.decision import decided, what_cannot_be_told
-from bigfair.evaluate.gates import Gates, enforce
-from bigfair.evaluate.printing import tables_of
+from bigfair.evaluate.decision.answer import decided, what_cannot_be_told
+from bigfair.evaluate.decision.gates import Gates, enforce
+from bigfair.evaluate.report.printing import tables_of
+from bigfair.evaluate.report.tables import audience_of
 from bigfair.evaluate.results import Evaluation
-from bigfair.evaluate.tables import audience_of
 from bigfair.store.location import Location
 
 

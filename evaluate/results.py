@@ -5,7 +5,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from bigfair.evaluate.totals import Interval
+from bigfair.core.position import PositionEffect
+
+Interval = tuple[float, float]
 
 
 class BucketResult(BaseModel):
@@ -269,16 +271,19 @@ class Evaluation(BaseModel):
     format_version: int = 1
     decision: Literal["ship", "hold"] | None = None  # None with no gate
     reason: str = ""
+    warnings: list[str] = []  # bad news that no gate stopped
+    next_steps: list[str] = []
     data: str
     split: str | None
     first_day: date | None
     last_day: date | None
     cold_threshold: int
     caveats: list[str]
+    position_effect: PositionEffect | None = None  # that all figures allow for
     runs: list[RunResult]
     comparisons: list[Comparison]
     popularity_alone: dict[str, BucketResult] | None = None  # by bucket, if a run uses it
-    verdicts: list[Verdict]
+    verdicts: list[Verdict] = []
     gates: list[GateResult] = []
     examples: list[Example]
 

@@ -10,21 +10,21 @@ from pathlib import Path
 
 from bigfair.core.console import note, screen_descriptor, warn
 from bigfair.core.errors import BigfairError, InputError
-from bigfair.evaluate.counting.counted import Counted
 from bigfair.evaluate.counting.workers import Scores, needs_spark, workers_for
-from bigfair.evaluate.front_page import CAVEAT as FRONT_PAGE_CAVEAT
-from bigfair.evaluate.front_page import front_page_of
-from bigfair.evaluate.question import Question
 from bigfair.evaluate.results import Evaluation
-from bigfair.evaluate.scope import Scope
-from bigfair.evaluate.scored import Scored, short_names
 from bigfair.evaluate.sources.matching import Predictions
 from bigfair.evaluate.sources.predictions import open_predictions
+from bigfair.evaluate.sources.question import Question
+from bigfair.evaluate.sources.scope import Scope
 from bigfair.evaluate.sources.split import SplitReader
 from bigfair.evaluate.sources.stored import DetailedScores, PopularityScores, StoredScores
 from bigfair.evaluate.sources.survey import Survey
-from bigfair.evaluate.summary import summarize
-from bigfair.evaluate.totals import Totals
+from bigfair.evaluate.statistics.counted import Counted
+from bigfair.evaluate.statistics.front_page import CAVEAT as FRONT_PAGE_CAVEAT
+from bigfair.evaluate.statistics.front_page import front_page_of
+from bigfair.evaluate.statistics.scored import Scored, short_names
+from bigfair.evaluate.statistics.summary import summarize
+from bigfair.evaluate.statistics.totals import Totals
 from bigfair.signals.definitions import GROUPS, LANGUAGE_MODEL
 from bigfair.store import Dataset
 from bigfair.store.forgotten import Forgotten, without_forgotten
@@ -99,7 +99,7 @@ def total_runs(
     # All are measured on the same impressions, also where only some have forgotten a reader.
     forgotten = [Forgotten.read(dataset.location), *(Forgotten.read(run.location) for run in runs)]
     with workers_for(question.master, work) as workers:
-        scope, reader = survey.run(workers)
+        scope, reader = survey.run(workers.gather)
         sources = _sources(entries, dataset.identity(split), reader, forgotten)
         predictions = {len(sources): Predictions(files, reader) for files in baselines}
         sums = workers.add_up(scope.plan, dict(enumerate(sources.values())), predictions)

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from bigfair.core.console import warn
 from bigfair.core.hashing import hash_text
-from bigfair.evaluate.examples import reader_groups
 from bigfair.evaluate.report.folder import PAGE, report_folder
+from bigfair.evaluate.sources.examples import reader_groups
 from bigfair.forget.in_place import overwrite, remove_partial_copies
 from bigfair.forget.removal import Removal
 

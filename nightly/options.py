@@ -15,7 +15,7 @@ from typer.main import get_command
 from bigfair.core.errors import InputError
 from bigfair.etl import commands as etl
 from bigfair.evaluate import commands as evaluate
-from bigfair.evaluate.gates import Gates
+from bigfair.evaluate.decision.gates import Gates
 from bigfair.nightly.settings import NightSettings, Options, suggestion
 from bigfair.store.selection import Selection
 from bigfair.train import commands as train

@@ -9,8 +9,8 @@ from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.spark import require_java
 from bigfair.core.tables import Table
-from bigfair.evaluate.question import Question
 from bigfair.evaluate.runs import total_runs
+from bigfair.evaluate.sources.question import Question
 from bigfair.model.registry import load_plugins
 from bigfair.store import Dataset
 from bigfair.store.location import Location, Place, local_folder

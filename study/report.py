@@ -7,12 +7,12 @@ from jinja2 import ChoiceLoader, PackageLoader
 
 from bigfair import __version__
 from bigfair.core.tables import Table
-from bigfair.evaluate.outcomes import SMALLEST_CHANGE, outcome_of
+from bigfair.evaluate.decision.verdicts import amount
 from bigfair.evaluate.report.folder import publish_page
 from bigfair.evaluate.report.page import TEMPLATES
 from bigfair.evaluate.report.sheets import as_csv
 from bigfair.evaluate.results import Difference, Verdict
-from bigfair.evaluate.verdicts import amount
+from bigfair.evaluate.statistics.outcomes import SMALLEST_CHANGE, outcome_of
 from bigfair.store.location import Location
 from bigfair.study.figures import sections_of
 from bigfair.study.results import Findings

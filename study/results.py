@@ -8,10 +8,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from bigfair.etl.stats import dataset_stats
-from bigfair.evaluate.buckets import Buckets
 from bigfair.evaluate.results import BucketResult, RunResult
 from bigfair.evaluate.runs import TotalledRuns
-from bigfair.evaluate.totals import Estimate, Totals
+from bigfair.evaluate.sources.buckets import Buckets
+from bigfair.evaluate.statistics.totals import Estimate, Totals
 from bigfair.study.plan import Cell
 from bigfair.study.seeds import OverSeeds, over_seeds
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import BaseModel
 
-from bigfair.evaluate.totals import Estimate, Interval
+from bigfair.evaluate.results import Interval
+from bigfair.evaluate.statistics.totals import Estimate
 
 # The 97.5th percentile of Student's t, for 1 to 10 degrees of freedom.
 _T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)

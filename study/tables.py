@@ -6,7 +6,7 @@ from typing import Any
 
 from bigfair.core.console import points
 from bigfair.core.tables import Table
-from bigfair.evaluate.tables import POPULARITY_ALONE, with_interval
+from bigfair.evaluate.report.tables import POPULARITY_ALONE, with_interval
 from bigfair.study.published import TABLE_1, published_row
 from bigfair.study.results import Arm, ByBucket, Findings
 from bigfair.study.seeds import OverSeeds

@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 
 from bigfair.core.ragged import Array, Ragged, starts_of_runs
 from bigfair.evaluate.counting.kernel import KEYS, SUMS, TALLIES, Kind, tally
-from bigfair.evaluate.counting.shown import Batch, Plan
 from bigfair.evaluate.counting.workers import Item, Scores
 from bigfair.evaluate.sources.matching import Fault, Predictions, batch_of, line_up
 from bigfair.evaluate.sources.predictions import PREDICTED
+from bigfair.evaluate.sources.shown import Batch, Plan
 
 _ROWS_AT_ONCE = 8_192
 

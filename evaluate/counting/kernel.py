@@ -9,9 +9,10 @@ import pyarrow as pa
 from bigfair.core.metrics import METRICS, impression_metrics, metric_sums
 from bigfair.core.ragged import Array, Ragged
 from bigfair.core.warmth import is_cold
-from bigfair.evaluate.counting.shown import Batch, Plan
 from bigfair.evaluate.counting.top import AGE_BINS, TOP, Ranking, age_bins
-from bigfair.evaluate.totals import GROUPS
+from bigfair.evaluate.sources.shown import Batch, Plan
+
+GROUPS = 1024  # of users, by a hash. Intervals resample these.
 
 
 class Kind(IntEnum):

@@ -12,10 +12,10 @@ from pyspark.sql import functions as F
 
 from bigfair.core.spark import collect_table, keeping, map_tables, scatter, usual_tasks
 from bigfair.evaluate.counting.kernel import KEYS, SUMS, TALLIES, Kind, tally
-from bigfair.evaluate.counting.shown import Batch, Plan
 from bigfair.evaluate.counting.workers import Item, Scores
 from bigfair.evaluate.sources.matching import MATCHED, Fault, Predictions, batch_of, line_up
 from bigfair.evaluate.sources.predictions import PREDICTED
+from bigfair.evaluate.sources.shown import Batch, Plan
 from bigfair.evaluate.sources.split import IDENTIFIED, SplitReader
 
 _TEXTS = pa.schema({"text": pa.string()})

@@ -8,8 +8,8 @@ from typing import Any, Protocol, TypeVar
 import pyarrow as pa
 
 from bigfair.core.ragged import Array
-from bigfair.evaluate.counting.shown import Plan
 from bigfair.evaluate.sources.matching import Predictions
+from bigfair.evaluate.sources.shown import Plan
 
 # Scored impressions over all checkpoints, plus the dataset's. So many take about as long as
 # Spark's start alone.

@@ -3,14 +3,15 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bigfair import __version__
-from bigfair.evaluate import tables
-from bigfair.evaluate.decision import what_cannot_be_told
+from bigfair.evaluate.counting.kernel import GROUPS
+from bigfair.evaluate.decision.answer import what_cannot_be_told
+from bigfair.evaluate.decision.verdicts import ONE_SEED
+from bigfair.evaluate.report import tables
 from bigfair.evaluate.report.figures import figures_of
 from bigfair.evaluate.report.folder import publish_page
 from bigfair.evaluate.report.sheets import sheets_of
 from bigfair.evaluate.results import Evaluation
-from bigfair.evaluate.totals import DRAWS, GROUPS
-from bigfair.evaluate.verdicts import ONE_SEED
+from bigfair.evaluate.statistics.totals import DRAWS
 from bigfair.store.location import Location
 
 TEMPLATES = Environment(

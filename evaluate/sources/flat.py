@@ -11,13 +11,13 @@ import pyarrow.compute as pc
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
 from bigfair.core.ragged import Array, Ragged
-from bigfair.evaluate.buckets import Buckets
-from bigfair.evaluate.counting.shown import NEVER, Batch, Plan, packed_values
-from bigfair.evaluate.examples import ExampleChooser, Reader, reader_groups
-from bigfair.evaluate.scope import Scope
-from bigfair.evaluate.segments import DAY, LOGGED_OUT, Segment, logged_out_texts
+from bigfair.evaluate.sources.buckets import Buckets
 from bigfair.evaluate.sources.checks import rank_likeness, refuse_ranks
+from bigfair.evaluate.sources.examples import ExampleChooser, Reader, reader_groups
+from bigfair.evaluate.sources.scope import Scope
 from bigfair.evaluate.sources.score_table import Numbering, ScoreTable
+from bigfair.evaluate.sources.segments import DAY, LOGGED_OUT, Segment, logged_out_texts
+from bigfair.evaluate.sources.shown import NEVER, Batch, Plan, packed_values
 from bigfair.inputs.roles import places_of, segment_role
 from bigfair.store.manifest import EPOCH
 

@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array, Ragged
-from bigfair.evaluate.counting.shown import SHOWN, Batch
 from bigfair.evaluate.sources.checks import rank_likeness, refuse_ranks
 from bigfair.evaluate.sources.predictions import PredictionFiles
+from bigfair.evaluate.sources.shown import SHOWN, Batch
 from bigfair.evaluate.sources.split import IDENTIFIED, SplitReader
 from bigfair.inputs.files import NamedFile
 

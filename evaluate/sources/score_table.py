@@ -10,9 +10,9 @@ import pyarrow as pa
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text, mix
 from bigfair.core.ragged import Array, Ragged
-from bigfair.evaluate.counting.shown import NEVER, user_keys
-from bigfair.evaluate.segments import UNKNOWN, refuse_too_many_values
 from bigfair.evaluate.sources.checks import refuse_malformed, scores_of
+from bigfair.evaluate.sources.segments import UNKNOWN, refuse_too_many_values
+from bigfair.evaluate.sources.shown import NEVER, user_keys
 from bigfair.inputs.numbers import numbers_of
 from bigfair.inputs.roles import Roles, segment_role
 from bigfair.inputs.rows import Rows

@@ -9,8 +9,8 @@ import pyarrow as pa
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
 from bigfair.core.ragged import Ragged
-from bigfair.evaluate.counting.shown import SHOWN, basics_of, packed_values
-from bigfair.evaluate.segments import BUILT_IN, DAY, Segment, logged_out_texts
+from bigfair.evaluate.sources.segments import BUILT_IN, DAY, Segment, logged_out_texts
+from bigfair.evaluate.sources.shown import SHOWN, basics_of, packed_values
 from bigfair.inputs.roles import places_of, suggestion
 from bigfair.store import Dataset
 from bigfair.store.row_groups import RowGroup

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from bigfair.core.ragged import Array, Ragged
-from bigfair.evaluate.counting.shown import BASICS, basics_of
+from bigfair.evaluate.sources.shown import BASICS, basics_of
 from bigfair.evaluate.sources.split import SplitReader
 from bigfair.signals.columns import stored_signals
 from bigfair.store import tables

@@ -1,7 +1,7 @@
 """A first look at a dataset: the values that its segments have, its articles' ages, and examples."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,17 +11,19 @@ from pydantic import BaseModel
 
 from bigfair.core.hashing import hash_text, mix
 from bigfair.core.ragged import Ragged
-from bigfair.evaluate.buckets import Buckets
-from bigfair.evaluate.counting.shown import NEVER, Plan
-from bigfair.evaluate.counting.workers import Workers
-from bigfair.evaluate.examples import LATEST_CLICKS, ExampleChooser, Reader, reader_groups
-from bigfair.evaluate.scope import Scope
-from bigfair.evaluate.segments import LOGGED_OUT, UNKNOWN, Segment, refuse_too_many_values
+from bigfair.evaluate.sources.buckets import Buckets
+from bigfair.evaluate.sources.examples import LATEST_CLICKS, ExampleChooser, Reader, reader_groups
+from bigfair.evaluate.sources.scope import Scope
+from bigfair.evaluate.sources.segments import LOGGED_OUT, UNKNOWN, Segment, refuse_too_many_values
+from bigfair.evaluate.sources.shown import NEVER, Plan
 from bigfair.evaluate.sources.split import SegmentColumn, SplitReader
 from bigfair.store import Dataset
 from bigfair.store.row_groups import RowGroup, row_groups
 
 _GROUPS_SEARCHED_FOR_EXAMPLES = 20
+
+# Shares row groups among tasks, and returns what each task has to say.
+Gather = Callable[[Sequence[RowGroup], Callable[[Iterator[RowGroup]], str]], list[str]]
 
 
 class _Seen(BaseModel):
@@ -52,7 +54,7 @@ class Survey:
         """How many it reads."""
         return sum(part.impressions.rows for part in self.dataset.manifest.parts)
 
-    def run(self, workers: Workers) -> tuple[Scope, SplitReader]:
+    def run(self, gather: Gather) -> tuple[Scope, SplitReader]:
         dataset, parts = self.dataset, self.dataset.parts(self.split)
         columns = list(self.asked.items())
         has_logged_out = any(part.anonymous_impressions for part in parts)
@@ -62,7 +64,7 @@ class Survey:
         look = _Look(self.split, columns, len(news))
         last_day = max(part.day for part in parts)
         shown_so_far = [part for part in dataset.manifest.parts if part.day <= last_day]
-        said = workers.gather(row_groups(dataset.location, shown_so_far), look)
+        said = gather(row_groups(dataset.location, shown_so_far), look)
 
         counts = [Counter[str]() for _ in columns]
         first_views = np.full(len(news), NEVER)

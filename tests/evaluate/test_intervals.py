@@ -9,18 +9,20 @@ import pytest
 
 from bigfair.core.hashing import mix
 from bigfair.core.ragged import Ragged
-from bigfair.evaluate.buckets import Buckets
-from bigfair.evaluate.counting.counted import Counted
 from bigfair.evaluate.counting.in_process import added_up
 from bigfair.evaluate.counting.kernel import tally
-from bigfair.evaluate.counting.shown import Batch, Plan, packed_values
-from bigfair.evaluate.outcomes import outcome_of
+from bigfair.evaluate.decision.answer import decided
+from bigfair.evaluate.decision.gates import Gates
 from bigfair.evaluate.results import Difference
-from bigfair.evaluate.scope import Scope
-from bigfair.evaluate.scored import Scored
-from bigfair.evaluate.segment_results import SegmentTotals, segment_results
-from bigfair.evaluate.segments import Segment
-from bigfair.evaluate.summary import difference, summarize
+from bigfair.evaluate.sources.buckets import Buckets
+from bigfair.evaluate.sources.scope import Scope
+from bigfair.evaluate.sources.segments import Segment
+from bigfair.evaluate.sources.shown import Batch, Plan, packed_values
+from bigfair.evaluate.statistics.counted import Counted
+from bigfair.evaluate.statistics.outcomes import outcome_of
+from bigfair.evaluate.statistics.scored import Scored
+from bigfair.evaluate.statistics.segments import SegmentTotals, segment_results
+from bigfair.evaluate.statistics.summary import difference, summarize
 
 BUCKETS = Buckets(5, [5])
 OVERALL, HEAVY, COLD = BUCKETS.named.values()
@@ -65,7 +67,7 @@ class Readers:
     def summary(self, selected, **model):
         scope = Scope("simulated", None, None, [], self.plan, False, None, None, [])
         scored = Scored(name="model", selected=selected, selected_because="", **model)
-        return summarize(scope, selected, [scored])
+        return decided(summarize(scope, selected, [scored]), Gates())
 
 
 def true_auc(skill):

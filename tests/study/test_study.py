@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from bigfair.evaluate.totals import Estimate
+from bigfair.evaluate.statistics.totals import Estimate
 from bigfair.store import Dataset
 from bigfair.study.plan import read_study
 from bigfair.study.published import published_row

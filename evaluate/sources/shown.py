@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from bigfair.core.hashing import hash_text
 from bigfair.core.ragged import Array, Ragged
-from bigfair.evaluate.buckets import Buckets
-from bigfair.evaluate.segments import Segment
+from bigfair.evaluate.sources.buckets import Buckets
+from bigfair.evaluate.sources.segments import Segment
 
 # Lists travel as bytes, which Spark moves far faster.
 BASICS = pa.schema(

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from bigfair.core.console import points
 from bigfair.core.errors import GateError, InputError
-from bigfair.evaluate.outcomes import FEWEST_USERS
 from bigfair.evaluate.results import Evaluation, GateResult, RunResult
+from bigfair.evaluate.statistics.outcomes import FEWEST_USERS
 
 _NO_BASELINE = "there is no baseline. Give an earlier run, or --baseline"
 

@@ -7,17 +7,12 @@ from typing import Any
 
 from bigfair.core.errors import InputError
 from bigfair.core.metrics import METRICS
-from bigfair.evaluate.buckets import Buckets
-from bigfair.evaluate.counting.counted import Counted
-from bigfair.evaluate.examples import example_of
-from bigfair.evaluate.outcomes import FEWEST_USERS
 from bigfair.evaluate.results import (
     BucketResult,
     CheckpointResult,
     Comparison,
     Difference,
     Evaluation,
-    Example,
     Harm,
     HeldOut,
     HistoryResult,
@@ -26,13 +21,16 @@ from bigfair.evaluate.results import (
     WhatIf,
     WhatIfPoint,
 )
-from bigfair.evaluate.scope import Scope
-from bigfair.evaluate.scored import Scored, auc_by_step
-from bigfair.evaluate.segment_results import SegmentTotals, segment_results
-from bigfair.evaluate.totals import Audience, Estimate, Totals, errors_for_all
-from bigfair.evaluate.unfairness import best_step, unfairness
-from bigfair.evaluate.variety import variety_of
-from bigfair.evaluate.verdicts import judge
+from bigfair.evaluate.sources.buckets import Buckets
+from bigfair.evaluate.sources.scope import Scope
+from bigfair.evaluate.statistics.counted import Counted
+from bigfair.evaluate.statistics.examples import examples_of
+from bigfair.evaluate.statistics.outcomes import FEWEST_USERS
+from bigfair.evaluate.statistics.scored import Scored, auc_by_step
+from bigfair.evaluate.statistics.segments import SegmentTotals, segment_results
+from bigfair.evaluate.statistics.totals import Audience, Estimate, Totals, errors_for_all
+from bigfair.evaluate.statistics.unfairness import best_step, unfairness
+from bigfair.evaluate.statistics.variety import variety_of
 
 
 def summarize(
@@ -71,8 +69,7 @@ def summarize(
         runs=runs,
         comparisons=comparisons,
         popularity_alone=alone,
-        verdicts=judge(runs, comparisons),
-        examples=_examples(scope, [models[-1], baseline]),
+        examples=examples_of(scope, [models[-1], baseline]),
     )
 
 
@@ -150,19 +147,6 @@ def _segments(
         return segment_results(totals), None
     [apart] = segment_results(totals[-1:]).values()
     return segment_results(totals[:-1]), next(value for value in apart if value.value == "true")
-
-
-def _examples(scope: Scope, models: Sequence[Scored]) -> list[Example]:
-    examples = [
-        example_of(
-            reader,
-            scope.plan.buckets.cold_threshold,
-            {model.name: model.selected.example(number) for model in models},
-            scope.titles,
-        )
-        for number, reader in enumerate(scope.readers)
-    ]
-    return sorted(examples, key=lambda example: example.history_length)
 
 
 def _what_if(model: Scored, buckets: Buckets, audience: Audience) -> WhatIf | None:

@@ -8,11 +8,17 @@ import pyarrow.compute as pc
 
 from bigfair.core.ragged import Array
 from bigfair.core.warmth import WARMTHS
-from bigfair.evaluate.counting.kernel import SUMS, Kind
-from bigfair.evaluate.counting.shown import Plan
+from bigfair.evaluate.counting.kernel import GROUPS, SUMS, Kind
 from bigfair.evaluate.counting.top import AGE_BINS
-from bigfair.evaluate.examples import Placed
-from bigfair.evaluate.totals import GROUPS, Audience, Totals
+from bigfair.evaluate.sources.shown import Plan
+from bigfair.evaluate.statistics.totals import Audience, Totals
+
+
+@dataclass(frozen=True)
+class Placed:
+    news: int
+    rank: int
+    clicked: bool
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from bigfair.evaluate.totals import Estimate
+from bigfair.evaluate.statistics.totals import Estimate
 
 
 def best_step(auc_by_step: Mapping[int, Estimate]) -> int | None:

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from bigfair.core.hashing import hash_text
 from bigfair.core.ragged import Ragged
 from bigfair.evaluate.results import FrontPage, HitRate, ListShape
-from bigfair.evaluate.totals import mean_over_users
+from bigfair.evaluate.statistics.totals import mean_over_users
 from bigfair.store.tables import FRONT_PAGE_PLACES
 
 CAVEAT = (

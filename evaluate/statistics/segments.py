@@ -11,10 +11,15 @@ import numpy as np
 
 from bigfair.core.ragged import Array
 from bigfair.core.warmth import WARMTHS
-from bigfair.evaluate.outcomes import FEWEST_USERS, SMALLEST_CHANGE, SMALLEST_GAP, outcome_of
 from bigfair.evaluate.results import Difference, JudgedDifference, SegmentValue
-from bigfair.evaluate.segments import Segment
-from bigfair.evaluate.totals import Audience, Estimate, Totals, errors_for_all
+from bigfair.evaluate.sources.segments import Segment
+from bigfair.evaluate.statistics.outcomes import (
+    FEWEST_USERS,
+    SMALLEST_CHANGE,
+    SMALLEST_GAP,
+    outcome_of,
+)
+from bigfair.evaluate.statistics.totals import Audience, Estimate, Totals, errors_for_all
 
 _COLD = WARMTHS.index("cold")
 

@@ -4,10 +4,10 @@ import textwrap
 
 from bigfair.core.console import print_table, say
 from bigfair.core.tables import Table
-from bigfair.evaluate import tables
-from bigfair.evaluate.decision import what_cannot_be_told
+from bigfair.evaluate.decision.answer import what_cannot_be_told
+from bigfair.evaluate.decision.verdicts import ONE_SEED
+from bigfair.evaluate.report import tables
 from bigfair.evaluate.results import Evaluation
-from bigfair.evaluate.verdicts import ONE_SEED
 
 _WIDTH = 100
 

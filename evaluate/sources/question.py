@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bigfair.evaluate.buckets import Buckets
+from bigfair.evaluate.sources.buckets import Buckets
 from bigfair.inputs.segments import segment_names
 
 

@@ -4,10 +4,10 @@ import numpy as np
 
 from bigfair.core.ragged import Array
 from bigfair.core.warmth import WARMTHS
-from bigfair.evaluate.counting.counted import Exposure
 from bigfair.evaluate.counting.top import TOP, median_hours
 from bigfair.evaluate.results import FrequentNews, Spread, Variety
-from bigfair.evaluate.scope import Scope
+from bigfair.evaluate.sources.scope import Scope
+from bigfair.evaluate.statistics.counted import Exposure
 
 MOST_FREQUENT = 10
 

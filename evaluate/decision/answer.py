@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from bigfair.core.console import points
-from bigfair.evaluate.gates import Gates
+from bigfair.evaluate.decision.gates import Gates
+from bigfair.evaluate.decision.verdicts import judge
 from bigfair.evaluate.results import Evaluation, GateResult
 
 
 def decided(evaluation: Evaluation, gates: Gates) -> Evaluation:
     """Only gates decide, since what is good enough is for the user to say."""
+    verdicts = judge(evaluation.runs, evaluation.comparisons)
     results = list(gates.check(evaluation))
     stopped = [result for result in results if not result.passed]
     if stopped:
@@ -19,7 +21,9 @@ def decided(evaluation: Evaluation, gates: Gates) -> Evaluation:
         decision, reason = "ship", f"it passes {passes}, and {_standing(evaluation)}"
     else:
         decision, reason = None, f"no gate was set, and {_standing(evaluation)}"
-    return evaluation.model_copy(update={"gates": results, "decision": decision, "reason": reason})
+    return evaluation.model_copy(
+        update={"gates": results, "decision": decision, "reason": reason, "verdicts": verdicts}
+    )
 
 
 def _why_not(stopped: Sequence[GateResult]) -> str:

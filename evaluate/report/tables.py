@@ -6,13 +6,13 @@ from bigfair.core.tables import Table
 from bigfair.evaluate.results import (
     BucketResult,
     Evaluation,
+    Interval,
     JudgedDifference,
     ListShape,
     RunResult,
     SegmentValue,
     Spread,
 )
-from bigfair.evaluate.totals import Interval
 
 POPULARITY_ALONE = "Popularity alone"
 

@@ -6,8 +6,8 @@ from datetime import date
 
 import pyarrow as pa
 
-from bigfair.evaluate.counting.shown import Plan
-from bigfair.evaluate.examples import Reader
+from bigfair.evaluate.sources.examples import Reader
+from bigfair.evaluate.sources.shown import Plan
 
 
 @dataclass(frozen=True)

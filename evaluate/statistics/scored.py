@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from bigfair.evaluate.counting.counted import Counted
 from bigfair.evaluate.results import FrontPage
-from bigfair.evaluate.totals import Cells, Estimate, Totals
-from bigfair.evaluate.unfairness import best_step
+from bigfair.evaluate.statistics.counted import Counted
+from bigfair.evaluate.statistics.totals import Cells, Estimate, Totals
+from bigfair.evaluate.statistics.unfairness import best_step
 from bigfair.store.location import Location, Place
 
 

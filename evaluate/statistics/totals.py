@@ -13,11 +13,11 @@ import numpy as np
 from bigfair.core.hashing import uniform
 from bigfair.core.metrics import METRICS, UNIT
 from bigfair.core.ragged import Array
+from bigfair.evaluate.counting.kernel import GROUPS
+from bigfair.evaluate.results import Interval
 
-GROUPS = 1024
 DRAWS = 2000
 
-Interval = tuple[float, float]
 Cells = slice | Array  # some of a segment's
 
 _ERRORS_FOR_ONE = 1.96

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from bigfair.core.console import points
-from bigfair.evaluate.outcomes import (
+from bigfair.evaluate.results import Comparison, Difference, RunResult, SegmentValue, Verdict
+from bigfair.evaluate.statistics.outcomes import (
     FEWEST_USERS,
     SMALLEST_CHANGE,
     SMALLEST_GAP,
     outcome_of,
     users_needed,
 )
-from bigfair.evaluate.results import Comparison, Difference, RunResult, SegmentValue, Verdict
 
 ONE_SEED = (
     "One run on each side compares two trained models, never two methods: "

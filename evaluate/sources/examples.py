@@ -1,14 +1,12 @@
 """A few impressions to look at. They are drawn by lot before any score is seen."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
 from bigfair.core.ragged import Array, Ragged
-from bigfair.core.warmth import WARMTHS, is_cold
-from bigfair.evaluate.results import Example, ExampleRanking, RankedNews
+from bigfair.core.warmth import is_cold
 
 EXAMPLES_OF_EACH = 2
 LATEST_CLICKS = 3
@@ -27,13 +25,6 @@ class Reader:
 def reader_groups(user_hashes: Array) -> Array:
     """From `hash_text` of their ids."""
     return user_hashes.view(np.uint64) % _READER_GROUPS
-
-
-@dataclass(frozen=True)
-class Placed:
-    news: int
-    rank: int
-    clicked: bool
 
 
 class ExampleChooser:
@@ -56,30 +47,3 @@ class ExampleChooser:
             self._wanted[cold] -= len(drawn)
             chosen += drawn
         return chosen
-
-
-def example_of(
-    reader: Reader,
-    cold_threshold: int,
-    placed_by_run: Mapping[str, Sequence[Placed]],
-    titles: pa.Array | pa.ChunkedArray,
-) -> Example:
-    rankings = [
-        ExampleRanking(
-            run=run,
-            news=[
-                RankedNews(title=titles[each.news].as_py(), rank=each.rank, clicked=each.clicked)
-                for each in placed
-            ],
-        )
-        for run, placed in placed_by_run.items()
-        if placed
-    ]
-    return Example(
-        bucket=WARMTHS[int(is_cold(np.array(reader.history_length), cold_threshold))],
-        history_length=reader.history_length,
-        latest_clicks=list(reader.latest_clicks),
-        candidates=reader.candidates,
-        rankings=rankings,
-        reader_group=reader.group,
-    )

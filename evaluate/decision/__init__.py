@@ -1,0 +1,1 @@
+"""From figures to what they mean, and to ship or hold."""

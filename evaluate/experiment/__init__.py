@@ -1,0 +1,1 @@
+"""`experiment`: what readers did with each arm of an A/B test."""
