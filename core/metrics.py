@@ -4,7 +4,8 @@ import numpy as np
 
 from bigfair.core.ragged import Array, Ragged
 
-METRICS = ("auc", "mrr", "ndcg5", "ndcg10")
+METRIC_NAMES = {"auc": "AUC", "mrr": "MRR", "ndcg5": "nDCG@5", "ndcg10": "nDCG@10"}
+METRICS = tuple(METRIC_NAMES)
 
 # Sums are kept in integers of this unit. They are then exact, so no result depends on how
 # impressions were shared among tasks or ranks, and equal checkpoints really tie.
@@ -29,11 +30,10 @@ def impression_metrics(labels: Ragged, scores: Array) -> Array:
         return np.bincount(owner, per_click, minlength=len(labels))
 
     def expected(gain_at_rank: Array) -> Array:
-        up_to = np.append(0, np.cumsum(gain_at_rank))
-        return summed((up_to[above + tied] - up_to[above]) / tied)
+        return summed(_expected_gain(gain_at_rank, above, tied))
 
     def ndcg(k: int) -> Array:
-        discount = (ranks <= k) / np.log2(ranks + 1)
+        discount = _discount(ranks, k)
         ratio: Array = expected(discount) / np.append(0, np.cumsum(discount))[clicks]
         return ratio
 
@@ -44,6 +44,59 @@ def impression_metrics(labels: Ragged, scores: Array) -> Array:
         metrics = np.column_stack([auc, expected(1 / ranks) / clicks, ndcg(5), ndcg(10)])
     metrics[(clicks == 0) | (non_clicks == 0)] = np.nan
     return metrics
+
+
+def weighted_metrics(labels: Ragged, scores: Array, looks: Array) -> tuple[Array, Array]:
+    """Each impression's `METRICS` times its weight, and that weight, allowing for position.
+
+    A figure is the sum of the first over the sum of the second. `looks` has each candidate's chance
+    of being looked at. A click ÷ that chance estimates interest without bias, and 1 less that
+    estimates its lack. So AUC weighs each ordered pair of candidates by the first's interest times
+    the second's lack of it. Weighing only the clicks would shrink every AUC toward 0.5, since
+    wanted articles that were overlooked would count as unwanted. MRR and nDCG score each click as
+    if it were the only one, with the weight of its pairs. One impression's weight can be negative.
+    """
+    clicked = labels.values.astype(bool)
+    owner = labels.rows[clicked]
+    above, tied = _standing_of_clicks(labels, scores, clicked)
+    # Rounded, so that their running sums are exact wherever a batch begins.
+    interest = np.round(2**16 / looks[clicked]) / 2**16
+    others, longest = labels.lengths[owner] - 1, labels.lengths.max(initial=0)
+
+    keys = owner * longest + above
+    order = np.argsort(keys, kind="stable")
+    running = np.append(0, np.cumsum(interest[order]))
+    at_start, before, through, at_end = (
+        running[np.searchsorted(keys[order], bound)]
+        for bound in (keys - above, keys, keys + 1, keys - above + longest)
+    )
+    unwanted = others - (at_end - at_start - interest)
+    unwanted_above = above - (before - at_start)
+    unwanted_tied = tied - 1 - (through - before - interest)
+
+    ranks = np.arange(1, longest + 1)
+    gains = (1 / ranks, _discount(ranks, 5), _discount(ranks, 10))
+    per_click = [
+        unwanted - unwanted_above - unwanted_tied / 2,
+        *(unwanted * _expected_gain(gain, above, tied) for gain in gains),
+        unwanted,
+    ]
+    *metrics, weights = (
+        np.bincount(owner, each * interest / others.clip(1), len(labels)) for each in per_click
+    )
+    return np.column_stack(metrics), weights
+
+
+def _discount(ranks: Array, k: int) -> Array:
+    discount: Array = (ranks <= k) / np.log2(ranks + 1)
+    return discount
+
+
+def _expected_gain(gain_at_rank: Array, above: Array, tied: Array) -> Array:
+    """For each click, over all orders of the candidates that it ties with."""
+    up_to = np.append(0, np.cumsum(gain_at_rank))
+    gains: Array = (up_to[above + tied] - up_to[above]) / tied
+    return gains
 
 
 def _standing_of_clicks(labels: Ragged, scores: Array, clicked: Array) -> tuple[Array, Array]:

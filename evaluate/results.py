@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from bigfair.core.metrics import METRIC_NAMES
 from bigfair.core.position import PositionEffect
 
 Interval = tuple[float, float]
@@ -22,6 +23,11 @@ class BucketResult(BaseModel):
     impressions: int
     users: int
     logged_out_impressions: int  # among the impressions, and no users
+
+    @property
+    def readers(self) -> int:
+        """As intervals resample them: users, and each logged-out impression."""
+        return self.users + self.logged_out_impressions
 
 
 class HistoryResult(BucketResult):
@@ -77,7 +83,12 @@ class SegmentValue(BaseModel):
     pooled_values: int  # how many rare ones it stands for
     against_rest: JudgedDifference
     like_for_like: JudgedDifference  # against a rest with the same share of cold impressions
-    against_baseline: JudgedDifference | None
+    against_baseline: JudgedDifference | None  # in the evaluation's metric
+    crowded_out: int = 0  # the pooled values that are frequent, but past the limit on values
+
+    @property
+    def readers(self) -> int:
+        return self.users + self.logged_out_impressions
 
     @property
     def label(self) -> str:
@@ -239,11 +250,14 @@ class RunResult(BaseModel):
 
 
 class Comparison(BaseModel):
+    """Its three buckets are in the evaluation's metric."""
+
     run: str
     baseline: str
     overall: Difference
     heavy: Difference
     cold: Difference
+    metrics: dict[str, dict[str, Difference]] = {}  # by metric and bucket
 
     @property
     def buckets(self) -> dict[str, Difference]:
@@ -278,6 +292,7 @@ class Evaluation(BaseModel):
     first_day: date | None
     last_day: date | None
     cold_threshold: int
+    metric: str = "auc"  # of every comparison with the baseline
     caveats: list[str]
     position_effect: PositionEffect | None = None  # that all figures allow for
     runs: list[RunResult]
@@ -291,6 +306,10 @@ class Evaluation(BaseModel):
     def candidate(self) -> RunResult:
         """The run that is judged."""
         return self.runs[-1]
+
+    @property
+    def metric_name(self) -> str:
+        return METRIC_NAMES[self.metric]
 
     @property
     def headline(self) -> str:
