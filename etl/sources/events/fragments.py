@@ -15,11 +15,11 @@ import pyarrow.compute as pc
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged, starts_of_runs
 from bigfair.core.spark import table_of
-from bigfair.etl.sources.events.event_types import EventTypes
 from bigfair.etl.sources.events.hidden_labels import LabelWatch
 from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY
 from bigfair.etl.writing.rejects import FORGOTTEN, PREAMBLE, account_of
 from bigfair.etl.writing.segments import packed_segments, pages_of
+from bigfair.inputs.event_types import EventTypes
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.times import UNREADABLE_TIME, times_of
 from bigfair.inputs.values import flags_of, ids_of

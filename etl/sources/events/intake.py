@@ -14,11 +14,11 @@ from bigfair.core.errors import InputError
 from bigfair.core.spark import keeping
 from bigfair.etl.job import Job
 from bigfair.etl.sources.events.calendar import Calendar
-from bigfair.etl.sources.events.event_types import OTHER_TYPE
 from bigfair.etl.sources.events.fragments import FRAGMENTS, Reader
 from bigfair.etl.sources.events.left_off import read_stored
 from bigfair.etl.sources.events.sources import Source
 from bigfair.etl.writing.rejects import reasons_of
+from bigfair.inputs.event_types import OTHER_TYPE
 from bigfair.store.manifest import Account, EventSource, Ingestion
 
 Log = tuple[Source, Reader]

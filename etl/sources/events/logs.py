@@ -15,11 +15,11 @@ from bigfair.core.keywords import listed
 from bigfair.etl.job import Job
 from bigfair.etl.settings import EVENT_ROLES
 from bigfair.etl.sources.events.calendar import Calendar
-from bigfair.etl.sources.events.event_types import EventTypes, types_of
 from bigfair.etl.sources.events.fragments import Reader
 from bigfair.etl.sources.events.hidden_labels import LabelWatch
 from bigfair.etl.sources.events.intake import Log, refuse_if_hopeless
 from bigfair.etl.sources.events.sources import Source, Table, source_of
+from bigfair.inputs.event_types import EventTypes, types_of
 from bigfair.inputs.roles import (
     Header,
     Roles,
