@@ -19,8 +19,9 @@ _EXAMPLE = re.compile(
     re.DOTALL,
 )
 _NO_EXAMPLES_LEFT = re.compile(
-    r'<h2>Example rankings</h2>\n[^\n]*\n<div class="examples">\n</div>\n'
+    r'<h2[^>]*>Example rankings</h2>\n[^\n]*\n<div class="examples">\n</div>\n'
 )
+_LINK_TO_EXAMPLES = '<a href="#example-rankings">Example rankings</a>\n'
 
 _Editing = Callable[[str, Container[int | None]], tuple[str, int]]
 
@@ -51,7 +52,8 @@ def _page_without(page: str, groups: Container[int | None]) -> tuple[str, int]:
     ]
     for example in theirs:
         page = page.replace(example, "")
-    return _NO_EXAMPLES_LEFT.sub("", page), len(theirs)
+    page, is_emptied = _NO_EXAMPLES_LEFT.subn("", page)
+    return (page.replace(_LINK_TO_EXAMPLES, "") if is_emptied else page), len(theirs)
 
 
 def _metrics_without(text: str, groups: Container[int | None]) -> tuple[str, int]:

@@ -59,3 +59,8 @@ def what_cannot_be_told(evaluation: Evaluation) -> str:
     verdicts = evaluation.verdicts_on(evaluation.candidate)
     questions = [verdict.question for verdict in verdicts if verdict.question]
     return f"This data cannot tell {'; nor '.join(questions)}." if questions else ""
+
+
+def is_about_simulation(caveat: str) -> bool:
+    """A dataset's manifest marks simulated logs only by this caveat."""
+    return caveat.startswith("The data is simulated")

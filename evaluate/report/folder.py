@@ -20,7 +20,8 @@ _SHEETS = (
     "variety",
 )
 _FIGURES = ("cold", "heavy", "runs", "history", "differences", "what-if")
-_FOOTER = re.compile(r'<p class="aside">Made by bigfair \S+ Beside this page: ([^<]*)\.</p>')
+_FOOTER = re.compile(r'<p class="aside">Made by bigfair \S+ Beside this page: (.*?)\.</p>')
+_LINK_TAG = re.compile(r"</?a\b[^>]*>")  # Earlier releases gave the names without links.
 
 
 def folder_for_report(out: Place, tables: Sequence[str | None]) -> Location:
@@ -58,7 +59,7 @@ def _named_by_the_page(folder: Location) -> list[str]:
     # A study's page does not name its figures, but like any page it holds them.
     figures = [name for name in folder.names() if name.endswith(".svg")]
     shown = [name for name in figures if _is_in(page, folder / name)]
-    return [PAGE, *footer[1].split(", "), *shown]
+    return [PAGE, *_LINK_TAG.sub("", footer[1]).split(", "), *shown]
 
 
 def _is_in(page: str, figure: Location) -> bool:

@@ -4,11 +4,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bigfair import __version__
 from bigfair.evaluate.counting.kernel import GROUPS
-from bigfair.evaluate.decision.answer import what_cannot_be_told
+from bigfair.evaluate.decision.answer import is_about_simulation, what_cannot_be_told
 from bigfair.evaluate.decision.verdicts import ONE_SEED
 from bigfair.evaluate.report import tables
 from bigfair.evaluate.report.figures import figures_of
 from bigfair.evaluate.report.folder import publish_page
+from bigfair.evaluate.report.markup import with_flags, with_section_links
 from bigfair.evaluate.report.sheets import sheets_of
 from bigfair.evaluate.results import Evaluation
 from bigfair.evaluate.statistics.totals import DRAWS
@@ -21,6 +22,8 @@ TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+TEMPLATES.filters |= {"with_flags": with_flags, "with_section_links": with_section_links}
+TEMPLATES.tests["about_simulation"] = is_about_simulation
 
 
 def write_report(evaluation: Evaluation, folder: Location) -> Location:
