@@ -176,6 +176,10 @@ def serve(
     ] = None,
     explore: Explore = 0.0,
     variety: Variety = 0.0,
+    shuffle_share: Annotated[
+        float,
+        option("Put this share of lists in random order, to learn the effect of position.", "X"),
+    ] = 0.0,
     allow_no_token: Annotated[
         bool, typer.Option("--allow-no-token", help="Listen beyond loopback with no token.")
     ] = False,
@@ -186,6 +190,8 @@ def serve(
     from bigfair.serve.http.settings import ServiceSettings
     from bigfair.store.location import Location
 
+    if not 0 <= shuffle_share <= 1:
+        raise InputError(f"--shuffle-share is {shuffle_share}. Give a share such as 0.02.")
     location = Location.of(model)
     settings = ServiceSettings(
         model=model,
@@ -194,6 +200,7 @@ def serve(
         plugins=plugin or [],
         explore=explore,
         variety=variety,
+        shuffle_share=shuffle_share,
         remember=remember,
         log=log,
         log_days=log_days,

@@ -29,6 +29,7 @@ EVENTS = pa.schema(
         "model": pa.string(),
         "arm": pa.string(),
         "history_length": pa.int64(),
+        "shuffled": pa.bool_(),  # whether chance gave the story its position
     }
 )
 NEWS = pa.schema(

@@ -57,7 +57,10 @@ class ServiceSite:
     def hear(self, reader: int, time: int, shown: Sequence[int], clicked: Array) -> None:
         shared = {"user_id": f"U{reader + 1}", "time": time, "impression_id": self._request_id}
         pairs = zip(shown, clicked.tolist(), strict=True)
-        events = [shared | {"news_id": f"N{each + 1}", "clicked": was} for each, was in pairs]
+        events = [
+            shared | {"news_id": f"N{each + 1}", "clicked": was, "position": position}
+            for position, (each, was) in enumerate(pairs, 1)
+        ]
         self._call("POST", "/events", events=events)
 
     def _call(self, method: str, path: str, **body: object) -> Any:

@@ -100,8 +100,9 @@ def _joined_to_its_list(view: messages.View) -> tuple[Event, Placement]:
         served, positions = request
         page, context = page or served.page, context or as_context(served.context)
         position = view.position or position_of(news_id, positions)
-        placement = Placement(position, served.model, served.arm, served.history_length)
+        # A story that the site put in itself was not placed by chance.
+        shuffled = served.shuffled and position_of(news_id, positions) is not None
+        placement = Placement(position, served.model, served.arm, served.history_length, shuffled)
     user_id, segments = as_optional_id(view.user_id), tuple(context.items())
-    return Event(
-        news_id, view.time, view.clicked, user_id, impression_id, page, segments
-    ), placement
+    seen = news_id, view.time, view.clicked, user_id, impression_id
+    return Event(*seen, page, segments, placement.position), placement

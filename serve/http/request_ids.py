@@ -27,6 +27,7 @@ class Served(NamedTuple):
     history_length: int
     page: str | None
     context: dict[str, str]
+    shuffled: bool = False
 
 
 _SERVED = TypeAdapter(Served)

@@ -1,6 +1,7 @@
 """The routes for lists, health and metrics. Whatever may wait for the store runs in a thread."""
 
 import asyncio
+import random
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -24,6 +25,7 @@ from bigfair.serve.ranking.arguments import (
     as_context,
     as_ids,
     as_optional_id,
+    microseconds_now,
     microseconds_of,
 )
 from bigfair.serve.ranking.choice import Choice, Request
@@ -40,6 +42,7 @@ class Routes:
     def __init__(self, worker: Worker, metrics: Metrics) -> None:
         self._worker, self._replica, self._metrics = worker, worker.replica, metrics
         self._batches = Batches()
+        self._chance = random.Random()  # Its own, since a plugin may seed the common one.
         # Its own, since writes that wait for the store may take all the common threads.
         self._recalling = ThreadPoolExecutor(_THREADS_FOR_HISTORIES)
 
@@ -91,19 +94,32 @@ class Routes:
             prepared = self._worker.prepared
             ready = prepared.take() or await run_in_threadpool(prepared.prepare)
             model, ranking = ready.model, await self._batches.rank(request, ready)
-        served = Served(model.identity, None, length, page, context)
+        listed = ranking.to_dicts()
+        if shuffled := self._leaves_to_chance(model, ranking, question.time):
+            self._chance.shuffle(listed)
+        served = Served(model.identity, None, length, page, context, shuffled)
         is_cold = length <= model.folder.record.cold_threshold
         (self._metrics.cold_requests if is_cold else self._metrics.heavy_requests).inc()
         self._metrics.unknown_ids.inc(len(ranking.unknown))
         answer = {
-            "recommendations": ranking.to_dicts(),
+            "recommendations": listed,
             "unknown": ranking.unknown,
             "counts_as_of": ranking.counts_as_of,
-            "request_id": request_id(served, [each.news_id for each in ranking]),
+            "request_id": request_id(served, [str(each["news_id"]) for each in listed]),
             "model": served.model,
             "arm": served.arm,
         }
         return Response(to_json(answer), media_type="application/json")
+
+    def _leaves_to_chance(
+        self, model: ServedModel, ranking: Ranking, time: datetime | None
+    ) -> bool:
+        """Never a list with a pinned story, whose places would not all get the same stories."""
+        if self._chance.random() >= self._worker.settings.shuffle_share or len(ranking) < 2:
+            return False
+        now = microseconds_of(time) if time else microseconds_now()
+        pinned = {pin.news_id for pin in model.recommender.catalogue.pins if now < pin.until}
+        return pinned.isdisjoint(each.news_id for each in ranking)
 
     async def _remembered(
         self, user_id: str | None, time: datetime | None

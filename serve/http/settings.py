@@ -19,6 +19,7 @@ class ServiceSettings(Record):
     plugins: list[Path] = []
     explore: float = 0.0
     variety: float = 0.0
+    shuffle_share: float = 0.0
     remember: bool = False
     log: str | None = None
     log_days: int | None = None

@@ -19,6 +19,7 @@ Events = Iterable[Mapping[str, Any]]
 Value = TypeVar("Value")
 
 _FLAGS = {"False": False, "0": False, "0.0": False, "True": True, "1": True, "1.0": True}
+_MOST_DIGITS_OF_A_POSITION = 9
 _FORM = "Give each as {'news_id': 'N1', 'time': '2024-03-05T14:30:00Z', 'clicked': False}."
 
 
@@ -55,7 +56,16 @@ def _event(row: object) -> Event:
         impression_id=as_optional_id(row.get("impression_id")),
         page=_if_it_fits(as_optional_id, row.get("page")),
         context=tuple((_if_it_fits(as_context, row.get("context")) or {}).items()),
+        position=_if_it_fits(_as_position, row.get("position")),
     )
+
+
+def _as_position(value: object) -> int:
+    """As an id is read, since a column of numbers with one gap turns into floats."""
+    text = as_optional_id(value) or ""
+    if not (text.isdecimal() and len(text) <= _MOST_DIGITS_OF_A_POSITION and int(text)):
+        raise InputError(f"position is {value!r:.60}. Give a whole number, where 1 is first.")
+    return int(text)
 
 
 def _if_it_fits(read: Callable[[object], Value], value: object) -> Value | None:

@@ -40,6 +40,7 @@ class Placement(NamedTuple):
     model: str | None = None
     arm: str | None = None
     history_length: int | None = None
+    shuffled: bool | None = None
 
 
 class Entry(_Versioned):

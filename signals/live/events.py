@@ -18,6 +18,7 @@ class Event(NamedTuple):
     impression_id: str | None = None
     page: str | None = None  # the article that was being read
     context: tuple[tuple[str, str], ...] = ()  # segments and their values
+    position: int | None = None  # in its list, where 1 is first
 
 
 @dataclass

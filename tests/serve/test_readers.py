@@ -11,6 +11,7 @@ import pytest
 
 from bigfair import api
 from bigfair.serve.http.request_ids import Served, position_of, read_request_id, request_id
+from bigfair.serve.ranking.events import as_events
 from bigfair.serve.state import histories, log_writer
 from bigfair.serve.state.entries import Entry, Placement
 from bigfair.serve.state.histories import Histories
@@ -155,6 +156,20 @@ def test_a_request_id_tells_what_was_served_and_no_other_id_does():
     assert read == served and text != request_id(served, ids)
     assert [position_of(each, positions) for each in ids] == [*range(1, 101), *[None] * 20]
     assert not any(map(read_request_id, ["7", "r1.", "r1.é", text[:-4], text[:9] + "A" + text[9:]]))
+
+
+def test_a_position_outlasts_the_states_log_and_an_entry_without_one_is_still_read():
+    entry = Entry(received=NOON, events=[Event("N1", NOON, True, position=3)])
+    assert Entry.from_bytes(entry.to_bytes()).events[0].position == 3
+    older = b'{"format_version":2,"received":0,"events":[["N1",0,true,null,null]]}'
+    assert Entry.from_bytes(older).events[0].position is None
+
+
+def test_the_library_takes_a_position_that_is_a_whole_number_and_ignores_any_other():
+    view = {"news_id": "N1", "time": "2024-03-01", "clicked": False}
+    given = [1, 2.0, "3", np.int64(4), 0, -1, 1.5, "top", True, None, float("nan"), 10**30]
+    read = [each.position for each in as_events([view | {"position": p} for p in given])]
+    assert read == [1, 2, 3, 4, *[None] * 8]
 
 
 @pytest.fixture
