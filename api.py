@@ -22,6 +22,7 @@ from bigfair.etl.api import (
     stats,
 )
 from bigfair.evaluate.api import audit, evaluate
+from bigfair.evaluate.experiment.api import experiment
 from bigfair.forget.api import forget
 from bigfair.nightly.api import nightly
 from bigfair.serve.api import embed, export, promote, recommend, remember
@@ -43,6 +44,7 @@ __all__ = [
     "etl_prune",
     "etl_tokenize",
     "evaluate",
+    "experiment",
     "export",
     "forget",
     "log_to_mlflow",

@@ -13,6 +13,7 @@ from bigfair.core.errors import BigfairError, InputError
 from bigfair.doctor.commands import doctor
 from bigfair.etl.commands import etl, simulate, stats
 from bigfair.evaluate.commands import audit, evaluate
+from bigfair.evaluate.experiment.commands import experiment
 from bigfair.forget.commands import forget
 from bigfair.nightly.commands import nightly
 from bigfair.serve.commands import embed, export, promote, recommend, remember, serve
@@ -53,6 +54,7 @@ app.command()(embed)
 app.command()(recommend)
 app.command()(promote)
 app.command()(serve)
+app.command()(experiment)
 app.command()(nightly)
 app.command()(remember)
 app.command()(forget)

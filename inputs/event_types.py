@@ -11,6 +11,8 @@ from bigfair.core.errors import InputError
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.values import names_of
 
+# Rows with one impression id belong together, and a click belongs to a view, within this time.
+PATIENCE = 6 * 3_600 * 10**6
 OTHER_TYPE = "events of another type"
 
 _MOST_NAMED = 20

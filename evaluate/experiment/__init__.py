@@ -1,1 +1,1 @@
-"""`experiment`: what readers did with each arm of an A/B test."""
+"""Judging an A/B test from its event log: events, then counting, statistics, decision and report."""

@@ -1,0 +1,248 @@
+"""From the sums to ship, hold or wait."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import timedelta
+from typing import Any
+
+from bigfair.evaluate.experiment import wording
+from bigfair.evaluate.experiment.events import MICROSECONDS_PER_DAY
+from bigfair.evaluate.experiment.plan import Plan
+from bigfair.evaluate.experiment.results import (
+    Arm,
+    Decision,
+    Experiment,
+    Group,
+    Lift,
+    SegmentValue,
+    Size,
+    Wait,
+)
+from bigfair.evaluate.experiment.statistics import (
+    ERROR,
+    FEWEST_READERS,
+    SMALLEST_GAIN,
+    SPLIT_ERROR,
+    Estimate,
+    Sums,
+    growth_needed,
+    is_uneven,
+    radius,
+)
+from bigfair.evaluate.experiment.tally import COUNTED_COLD, COUNTED_HEAVY, Cells, Tally
+from bigfair.evaluate.sources.segments import POOLED
+from bigfair.store.manifest import EPOCH
+
+FEWEST_READERS_NAMED = 10  # A rarer value of a segment might identify a reader.
+
+# A loss of this many standard errors is not clear, but an arm does not ship while it shows one.
+# Otherwise a gain that is found early would outrun a harm to a smaller group.
+_LOOKS_HARMED = -2.0
+_DOMINANT = 0.25  # a concentration of impressions that is worth a note
+
+ByArm = Mapping[str, Sums]
+
+
+def decide(tally: Tally, plan: Plan, cold_threshold: int) -> Experiment:
+    assert tally.span is not None
+    judge = _Judge(tally, plan, days=(tally.span[1] - tally.span[0]) / MICROSECONDS_PER_DAY)
+    problems = [*plan.problems, *judge.problems()]
+    arms = [judge.arm(key, bool(problems)) for key in plan.names if key != plan.control]
+    leading, control = max(arms, key=_promise), plan.names[plan.control]
+    first, last = (EPOCH + timedelta(time // MICROSECONDS_PER_DAY) for time in tally.span)
+    return Experiment(
+        decision=leading.decision,
+        arm=leading.arm,
+        reason=leading.reason,
+        next_step=wording.next_step(leading, control, bool(problems)),
+        wait=leading.wait,
+        control=control,
+        problems=problems,
+        arms=arms,
+        control_arm=judge.size(plan.control),
+        experiment=plan.experiment or None,
+        first_day=first,
+        last_day=last,
+        cold_threshold=cold_threshold,
+        notes=[*judge.notes(), *plan.notes],
+    )
+
+
+def _promise(arm: Arm) -> tuple[int, float]:
+    """Of arms with one decision, that which is surest to gain the most leads."""
+    return ("hold", "wait", "ship").index(arm.decision), (arm.overall.interval or (-2, 0))[0]
+
+
+class _Judge:
+    def __init__(self, tally: Tally, plan: Plan, days: float) -> None:
+        self._tally, self._plan = tally, plan
+        self._days = min(days, len(tally.days))  # One stray date adds a day, not its distance.
+        self._error = ERROR / (len(plan.names) - 1)  # so that it holds for all arms at once
+        # Where the log shows no reader with many clicks, few clicks in it say nothing.
+        self._can_count_history = COUNTED_HEAVY in tally.warmths
+        self._all = self._added(tally.warmths.values())
+        self._cold = self._of("cold", *[COUNTED_COLD] * self._can_count_history)
+        self._heavy = self._of("heavy", COUNTED_HEAVY)
+        self._readers = _readers_in(self._all)
+        self._segments = {name: self._pooled(cells) for name, cells in tally.segments.items()}
+
+    def _of(self, *warmths: str) -> ByArm:
+        return self._added(self._tally.warmths.get(warmth, {}) for warmth in warmths)
+
+    def _added(self, groups: Iterable[ByArm]) -> ByArm:
+        total = dict.fromkeys(self._plan.names, Sums())
+        for group in groups:
+            for key, sums in group.items():
+                total[key] = total[key].plus(sums)
+        return total
+
+    def _pooled(self, cells: Cells) -> dict[str, ByArm]:
+        """The largest values first. Only values that are far too rare to judge are pooled."""
+        values = sorted(cells, key=lambda value: (-_readers_in(cells[value]), value))
+        rare = {value for value in values if _readers_in(cells[value]) < FEWEST_READERS_NAMED}
+        named: dict[str, ByArm] = {value: cells[value] for value in values if value not in rare}
+        if rare:
+            named[f"{POOLED}: {len(rare):,} rare"] = self._added(cells[value] for value in rare)
+        return named
+
+    def size(self, key: str) -> Size:
+        users, impressions, clicks, *_ = self._all[key]
+        return Size(
+            arm=self._plan.names[key],
+            users=users,
+            impressions=impressions,
+            clicks=clicks,
+            share=users / self._readers,
+            planned_share=self._plan.shares[key],
+        )
+
+    def problems(self) -> Iterator[str]:
+        sizes = [self.size(key) for key in self._plan.names]
+        # With two arms, the test of one is the test of the other.
+        error = SPLIT_ERROR / (len(sizes) if len(sizes) > 2 else 1)
+        uneven = [s for s in sizes if is_uneven(s.users, self._readers, s.planned_share, error)]
+        if uneven and not self._plan.problems:
+            yield wording.uneven_split(uneven, self._plan.names[self._plan.control])
+        if self._tally.in_several_arms:
+            yield wording.in_several_arms(self._tally.in_several_arms, self._readers, len(sizes))
+
+    def notes(self) -> Iterator[str]:
+        if counted := _readers_in(self._of(COUNTED_COLD, COUNTED_HEAVY)):
+            assert self._tally.span is not None
+            start = self._tally.span[0]
+            earlier = max(start - (self._tally.first_click or start), 0) / MICROSECONDS_PER_DAY
+            yield wording.history_note(counted, self._readers, earlier, self._can_count_history)
+        dominated = [
+            self._plan.names[key]
+            for key, sums in self._all.items()
+            if sums.users >= 10 * FEWEST_READERS and sums.concentration > _DOMINANT
+        ]
+        if dominated:
+            yield wording.dominated_note(dominated)
+
+    def arm(self, key: str, has_problems: bool) -> Arm:
+        overall, cold, heavy = (
+            Group(**self._compared(readers, key, self._error))
+            for readers in (self._all, self._cold, self._heavy)
+        )
+        segments = self._by_segment(key)
+        ours, theirs = self._all[key], self._all[self._plan.control]
+        guards = {
+            wording.COLD: Estimate.of(self._cold[key], self._cold[self._plan.control]),
+            wording.PER_READER: Estimate.of(ours.per_reader(), theirs.per_reader()),
+        }
+        doubts = {name: e for name, e in guards.items() if e and e.z < _LOOKS_HARMED}
+
+        decision: Decision
+        wait = None
+        if has_problems or "worse" in (overall.outcome, cold.outcome, overall.per_user.outcome):
+            decision = "hold"
+        elif overall.outcome == "better" and not doubts:
+            decision = "ship"
+        elif overall.outcome == "better":
+            decision, wait = "wait", self._wait_to_settle(min(doubts.values(), key=lambda e: e.z))
+        else:
+            decision, wait = "wait", self._wait_for_gain(ours, theirs)
+
+        names = self._plan.names[key], self._plan.names[self._plan.control]
+        doubted = [*doubts] if decision == "wait" else []
+        return Arm(
+            **dict(self.size(key)),
+            decision=decision,
+            reason=wording.UNSOUND
+            if has_problems
+            else wording.reason(*names, overall, cold, doubted),
+            warnings=[] if has_problems else wording.warnings(cold, heavy, segments),
+            wait=wait,
+            overall=overall,
+            cold=cold,
+            heavy=heavy,
+            segments=segments,
+        )
+
+    def _by_segment(self, key: str) -> dict[str, list[SegmentValue]]:
+        """The intervals hold for all values of all segments at once."""
+        judged = sum(
+            Estimate.of(by_arm.get(key, Sums()), by_arm.get(self._plan.control, Sums())) is not None
+            for values in self._segments.values()
+            for by_arm in values.values()
+        )
+        error = self._error / max(judged, 1)
+        return {
+            name: [
+                SegmentValue(value=value, **self._compared(by_arm, key, error))
+                for value, by_arm in values.items()
+            ]
+            for name, values in self._segments.items()
+        }
+
+    def _compared(self, readers: ByArm, key: str, error: float) -> dict[str, Any]:
+        """The fields of a `Group`."""
+        ours, theirs = (readers.get(each, Sums()) for each in (key, self._plan.control))
+        each_of_ours, each_of_theirs = ours.per_reader(), theirs.per_reader()
+        return _lift(ours, theirs, error) | {
+            "users": ours.users,
+            "impressions": ours.impressions,
+            "clicks": ours.clicks,
+            "clicks_per_impression": ours.rate,
+            "clicks_per_user": each_of_ours.rate,
+            "control_users": theirs.users,
+            "control_clicks_per_impression": theirs.rate,
+            "control_clicks_per_user": each_of_theirs.rate,
+            "per_user": Lift(**_lift(each_of_ours, each_of_theirs, error)),
+        }
+
+    def _wait_for_gain(self, ours: Sums, theirs: Sums) -> Wait:
+        if (estimate := Estimate.of(ours, theirs)) is None:
+            return self._wait(max(FEWEST_READERS / min(ours.users, theirs.users), 2), None)
+        reach, smallest = radius(estimate.variance, self._error), math.log1p(SMALLEST_GAIN)
+        effect = max(abs(estimate.value), smallest)
+        growth = growth_needed(estimate.variance, effect, self._error)
+        wait = self._wait(growth, math.expm1(math.copysign(effect, estimate.value)))
+        return wait.model_copy(update={"worthwhile": estimate.value + reach > smallest})
+
+    def _wait_to_settle(self, doubt: Estimate) -> Wait:
+        growth = growth_needed(doubt.variance, -doubt.value, self._error)
+        return self._wait(growth, math.expm1(doubt.value))
+
+    def _wait(self, growth: float, lift: float | None) -> Wait:
+        days = max(math.ceil((growth - 1) * self._days), 1)
+        return Wait(days=days, users=max(math.ceil((growth - 1) * self._readers), 1), lift=lift)
+
+
+def _lift(ours: Sums, theirs: Sums, error: float) -> dict[str, Any]:
+    """The fields of a `Lift`."""
+    lift = ours.rate / theirs.rate - 1 if ours.rate is not None and theirs.rate else None
+    if (estimate := Estimate.of(ours, theirs)) is None:
+        return {"lift": lift}
+    reach = radius(estimate.variance, error)
+    # A robot can make the radius too large for a float's exponential.
+    low, high = (math.expm1(min(estimate.value + side * reach, 20)) for side in (-1, 1))
+    if not ours.clicks:
+        low = -1.0
+    outcome = "better" if low > 0 else "worse" if high < 0 else "unknown"
+    return {"lift": lift, "interval": (low, high), "outcome": outcome}
+
+
+def _readers_in(by_arm: ByArm) -> int:
+    return sum(sums.users for sums in by_arm.values())

@@ -1,0 +1,96 @@
+"""One look at an experiment, from its log to the result that the API returns."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from bigfair.core.errors import InputError
+from bigfair.core.tables import notebook_html
+from bigfair.evaluate.experiment.decision import decide
+from bigfair.evaluate.experiment.events import EventLog
+from bigfair.evaluate.experiment.plan import choose_experiment, plan_of
+from bigfair.evaluate.experiment.report import headline_of, sentences_of, tables_of
+from bigfair.evaluate.experiment.results import Experiment
+from bigfair.evaluate.experiment.tally import Scope
+from bigfair.evaluate.experiment.workers import counting_of
+from bigfair.store.location import Location
+from bigfair.store.production import Production
+
+
+@dataclass(frozen=True, repr=False)
+class ExperimentResult:
+    experiment: Experiment
+    report: str | None  # the page, if one was asked for
+
+    @property
+    def decision(self) -> str:
+        """ship, hold or wait."""
+        return self.experiment.decision
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        fields: dict[str, Any] = json.loads(self.experiment.model_dump_json())
+        return fields
+
+    def __repr__(self) -> str:
+        return headline_of(self.experiment)
+
+    def _repr_html_(self) -> str:
+        return notebook_html(sentences_of(self.experiment), tables_of(self.experiment))
+
+
+@dataclass(frozen=True)
+class Question:
+    control: str
+    shares: Mapping[str, float]
+    experiment: str | None
+    since: int
+    cold_threshold: int
+    max_rejected: float
+    production: Location | None
+
+
+def look(log: EventLog, question: Question, master: str | None) -> Experiment:
+    with counting_of(log, master) as counting:
+        survey = counting.survey()
+        survey.refuse_malformed(question.max_rejected)
+        chosen = choose_experiment(survey, question.experiment, log.name)
+        tally = counting.tally(Scope(chosen, question.since, question.cold_threshold, log.segments))
+    noted = dict(sorted((survey.noted + tally.noted).items()))
+    if not tally.warmths:
+        raise InputError(
+            f"{log.name} has no impression of a logged-in reader in an arm.\n"
+            + "".join(f"  {count:,} × {what}\n" for what, count in noted.items())
+            + "Check --column user_id, --anonymous and --since."
+        )
+    arms = sorted({arm for by_arm in tally.warmths.values() for arm in by_arm})
+    plan = plan_of(survey, chosen, arms, question.control, question.shares)
+    found = decide(tally, plan, question.cold_threshold)
+    account = {
+        "rows": survey.rows,
+        "rejected": dict(sorted(survey.rejected.items())),
+        "noted": noted,
+    }
+    found = found.model_copy(update={"data": log.name, **account})
+    return _with_command(found, question.production) if plan.is_served_here else found
+
+
+def _with_command(found: Experiment, folder: Location | None) -> Experiment:
+    """The `promote` that ends an experiment of `bigfair serve` as the decision says."""
+    if found.wait and found.wait.worthwhile:
+        return found
+    model, place = "CANDIDATE_MODEL", "PRODUCTION_FOLDER"
+    if folder:
+        running = Production.read(folder).experiment
+        if running is None or running.id != found.experiment:
+            # Then --back would withdraw whatever has been promoted since.
+            note = f"{folder} is not running this experiment, so no command is given."
+            return found.model_copy(update={"notes": [note, *found.notes]})
+        model, place = str(running.candidate), str(folder)
+    winner = found.arm if found.decision == "ship" else found.control
+    words = [model] if winner.lower() == "candidate" else ["--back"]
+    return found.model_copy(
+        update={"command": shlex.join(["bigfair", "promote", *words, "--to", place])}
+    )

@@ -1,0 +1,123 @@
+"""Intervals and a test of the split that stay valid however often anyone looks.
+
+The unit is the reader. An interval is a confidence sequence for the logarithm of a ratio of two
+rates: all values that a mixture sequential probability ratio test has not rejected (Robbins, 1970).
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from bigfair.core.ragged import Array
+
+ERROR = 0.05  # the chance that an interval ever misses
+SPLIT_ERROR = 0.01  # the chance that a sound split is ever called uneven
+SMALLEST_GAIN = 0.02  # that is worth finding
+FEWEST_READERS = 30  # in each arm, since the test rests on a normal approximation
+
+# The sizes of effect, as log ratios, that the test looks for. With one alone, a doubling in a small
+# test or 2% in a large one would need far more readers.
+_SCALES = (0.03, 0.15, 0.75)
+_PRIOR_READERS = 100  # How strongly the split's test expects a fault to be small.
+
+
+class Sums(NamedTuple):
+    """Over some readers. They are whole numbers, so that any order of adding gives the same."""
+
+    users: int = 0
+    impressions: int = 0
+    clicks: int = 0
+    impressions_squared: int = 0
+    clicks_squared: int = 0
+    products: int = 0  # of each reader's clicks and impressions
+
+    @staticmethod
+    def terms(impressions: Array, clicks: Array) -> Array:
+        """What each reader adds, as [readers, fields]."""
+        fields = (np.ones_like(clicks), impressions, clicks, impressions**2, clicks**2)
+        return np.column_stack([*fields, impressions * clicks])
+
+    def plus(self, other: "Sums") -> "Sums":
+        return Sums(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
+
+    def per_reader(self) -> "Sums":
+        """As if each reader had one impression, which makes the rate clicks for each reader."""
+        return self._replace(
+            impressions=self.users, impressions_squared=self.users, products=self.clicks
+        )
+
+    @property
+    def rate(self) -> float | None:
+        return self.clicks / self.impressions if self.impressions else None
+
+    @property
+    def concentration(self) -> float:
+        """No reader has a larger share of the impressions than this."""
+        return math.sqrt(self.impressions_squared) / self.impressions
+
+    def log_rate(self) -> tuple[float, float]:
+        """The logarithm of the rate, and its variance by the delta method."""
+        if not self.clicks:  # One click stands in, to bound the rate from above.
+            return -math.log(self.impressions), 1.0
+        c, m = self.clicks, self.impressions
+        residuals = m * m * self.clicks_squared - 2 * c * m * self.products
+        residuals += c * c * self.impressions_squared
+        # A very active reader pulls the rate toward their own, which hides their residual. This
+        # makes the variance at least the jackknife's, so that one robot cannot decide a test.
+        variance = residuals / (c * m) ** 2 / (1 - self.concentration) ** 2
+        return math.log(c / m), max(variance, self.users**-2)
+
+
+class Estimate(NamedTuple):
+    """Of the logarithm of an arm's rate over the control's."""
+
+    value: float
+    variance: float
+
+    @classmethod
+    def of(cls, arm: Sums, control: Sums) -> "Estimate | None":
+        if min(arm.users, control.users) < FEWEST_READERS or not control.clicks:
+            return None
+        (ours, our_variance), (theirs, their_variance) = arm.log_rate(), control.log_rate()
+        return cls(ours - theirs, our_variance + their_variance)
+
+    @property
+    def z(self) -> float:
+        return self.value / math.sqrt(self.variance)
+
+
+def radius(variance: float, error: float) -> float:
+    """Half the width of the confidence sequence, where an estimate has this variance."""
+    # At a distance of z standard errors, each scale's likelihood ratio is exp(a + b z²).
+    shrinkages = [scale**2 / (scale**2 + variance) for scale in _SCALES]
+    terms = [
+        (-math.log1p(s**2 / variance) / 2, w / 2) for s, w in zip(_SCALES, shrinkages, strict=True)
+    ]
+    bound = math.log(len(_SCALES) / error)
+    # Newton's method on a convex function, from where the first of them reaches the bound alone.
+    square = min((bound - a) / b for a, b in terms)
+    for _ in range(8):
+        ratios = [math.exp(a + b * square - bound) for a, b in terms]
+        slope = sum(b * ratio for (_, b), ratio in zip(terms, ratios, strict=True)) / sum(ratios)
+        square -= math.log(sum(ratios)) / slope
+    return math.sqrt(square * variance)
+
+
+def growth_needed(variance: float, effect: float, error: float) -> float:
+    """How many times today's data it takes until the radius is down to this effect."""
+    growth = 1.0
+    while radius(variance / growth, error) > effect:
+        growth *= 1.02
+    return growth
+
+
+def is_uneven(readers: int, of_all: int, share: float, error: float) -> bool:
+    """Whether an arm's readers are too many or too few for its share: a beta-binomial mixture test."""
+    a, b, others = _PRIOR_READERS * share, _PRIOR_READERS * (1 - share), of_all - readers
+    if_planned = readers * math.log(share) + others * math.log1p(-share)
+    return _log_beta(a + readers, b + others) - _log_beta(a, b) - if_planned > -math.log(error)
+
+
+def _log_beta(a: float, b: float) -> float:
+    return math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
