@@ -100,6 +100,7 @@ def etl_events(
     cold_threshold: int = EtlSettings.cold_threshold,
     max_rejected: float = EtlSettings.max_rejected,
     popularity_delay: str | None = None,
+    position_effect: str | None = None,
     check: bool = False,
     master: str | None = None,
 ) -> "DatasetResult":
@@ -133,6 +134,7 @@ def etl_events(
         cold_threshold=cold_threshold,
         max_rejected=max_rejected,
         popularity_delay=popularity_delay,
+        position_effect=position_effect,
         master=master,
         check=check,
     )

@@ -109,7 +109,10 @@ def events(
     context: typer.Context,
     events: Annotated[
         str,
-        option("user_id, news_id, time, and optionally impression_id, clicked and event.", "PATH"),
+        option(
+            "user_id, news_id, time, and optionally impression_id, clicked, event and position.",
+            "PATH",
+        ),
     ],
     news: Annotated[str, option("news_id, title, and optionally category and published.", "PATH")],
     out: Out,
@@ -146,6 +149,15 @@ def events(
     cold_threshold: ColdThreshold = EtlSettings.cold_threshold,
     max_rejected: MaxRejected = EtlSettings.max_rejected,
     popularity_delay: PopularityDelay = None,
+    position_effect: Annotated[
+        str | None,
+        option(
+            "How clicks fall with position: 1/position, 1/position^0.7, or each position's click "
+            "rate, such as 8,5,3.5. Later runs remember it, until one gives `estimate`. By default "
+            "it is estimated from shuffled lists.",
+            "TEXT",
+        ),
+    ] = None,
     check: Check = False,
     master: Master = None,
 ) -> None:

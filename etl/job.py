@@ -10,12 +10,14 @@ import pyarrow.compute as pc
 from pyspark.sql import SparkSession
 
 from bigfair.core.errors import refuse_changes
+from bigfair.core.position import PositionEffect
 from bigfair.core.spark import spark_session, spark_work
 from bigfair.etl.settings import EtlSettings
 from bigfair.etl.writing.catalogue import write_news
 from bigfair.etl.writing.health.alarm import leak_caveats, sound_alarm
 from bigfair.etl.writing.health.checks import Finding, findings_in
 from bigfair.etl.writing.parts import count_users
+from bigfair.etl.writing.positions import measure_positions
 from bigfair.etl.writing.rejects import Ledger
 from bigfair.etl.writing.segments import with_added
 from bigfair.etl.writing.signals import add_signals, has_all_signals
@@ -90,12 +92,36 @@ class Job:
         is_sampled = manifest.is_sampled
         if stored and has_all_signals(stored, is_sampled) and stored.delay_seconds == self._delay:
             return dataset
-        parts, popularity = add_signals(
-            self.spark, self.location, manifest.parts, self._delay, stored, is_sampled
-        )
-        changes = {"version": manifest.version + 1, "parts": parts, "popularity": popularity}
+        return self._recounted(manifest)
+
+    def with_given_effect(self, dataset: Dataset) -> Dataset:
+        """A new version with the position effect of the settings, unless this is one."""
+        stored = dataset.manifest.position_effect
+        so_far = stored if stored and stored.source == "given" else None
+        return dataset if self._given_effect == so_far else self._recounted(dataset.manifest)
+
+    @property
+    def _given_effect(self) -> PositionEffect | None:
+        earlier = self.previous.manifest.position_effect if self.previous else None
+        return self.settings.given_effect(earlier)
+
+    def _recounted(self, manifest: Manifest) -> Dataset:
+        parts, popularity, effect = self._counted(manifest.parts, manifest.is_sampled)
+        changes = {"parts": parts, "popularity": popularity, "position_effect": effect}
         self.claim.confirm()
-        return publish(self.location, manifest.model_copy(update=changes))
+        return publish(
+            self.location, manifest.model_copy(update={**changes, "version": manifest.version + 1})
+        )
+
+    def _counted(
+        self, parts: list[Part], is_sampled: bool
+    ) -> tuple[list[Part], Popularity, PositionEffect | None]:
+        _, estimated = measure_positions(self.location, parts)
+        effect = self._given_effect or estimated
+        parts, popularity = add_signals(
+            self.spark, self.location, parts, self._delay, self._popularity, is_sampled
+        )
+        return parts, popularity, effect
 
     def check_health(self, parts: list[Part], ingestion: Ingestion | None) -> list[Finding]:
         findings = pressing = findings_in(parts, ingestion)
@@ -134,10 +160,7 @@ class Job:
         token_tables = earlier.token_tables if earlier else []
         # Later nights keep the first one's words, so that their runs can start from each other.
         vocabularies = self._with_words(news_files, anew=not earlier)
-        is_sampled = bool(inputs.get("clicks_only"))
-        parts, popularity = add_signals(
-            self.spark, self.location, parts, self._delay, self._popularity, is_sampled
-        )
+        parts, popularity, effect = self._counted(parts, bool(inputs.get("clicks_only")))
         manifest = Manifest(
             version=earlier.version + 1 if earlier else 1,
             settings=self._recorded(inputs),
@@ -157,6 +180,7 @@ class Job:
             segments=self.segments,
             ingestion=ingestion,
             popularity=popularity,
+            position_effect=effect,
             former_identities=earlier.former_identities if earlier else {},
         )
         self.claim.confirm()
@@ -170,6 +194,7 @@ class Job:
 def etl_job(out: Place, settings: EtlSettings, inputs: Inputs = ()) -> Iterator[Job]:
     location = Location.of(out)
     settings.delay_seconds(None)  # A mistyped one should fail before the long work.
+    settings.given_effect(None)
     manifests = manifests_in(location)
     with DATASET.claim(location, inputs) as held:
         previous = None

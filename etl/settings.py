@@ -4,9 +4,13 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from bigfair.core.errors import InputError
 from bigfair.core.keywords import require_within
+
+if TYPE_CHECKING:
+    from bigfair.core.position import PositionEffect
 
 DEFAULT_TOKENIZER = "google-bert/bert-base-uncased"
 MULTILINGUAL_TOKENIZER = "FacebookAI/xlm-roberta-base"
@@ -18,6 +22,8 @@ EVENT_ROLES = (
     "clicked",
     "event",
     "page",
+    "position",
+    "shuffled",
     "title",
     "abstract",
     "category",
@@ -25,6 +31,7 @@ EVENT_ROLES = (
 )
 USUAL_DELAY = "10m"
 LONGEST_DELAY_DAYS = 7
+ESTIMATE = "estimate"  # as a position effect, it takes back one that was given
 
 _UNITS = {
     spelling: seconds
@@ -42,6 +49,7 @@ class EtlSettings:
     popularity_delay: str | None = None  # None is the dataset's own, or else the usual one
     check: bool = False  # whether a failed health check stops the job
     segments: Sequence[str] = ()  # the log's columns to keep
+    position_effect: str | None = None  # None is the dataset's own
 
     def __post_init__(self) -> None:
         require_within("cold_threshold", self.cold_threshold, 0, 10**9)
@@ -52,6 +60,14 @@ class EtlSettings:
             return so_far
         text = USUAL_DELAY if self.popularity_delay is None else self.popularity_delay
         return _seconds(text)
+
+    def given_effect(self, so_far: "PositionEffect | None") -> "PositionEffect | None":
+        from bigfair.core.position import PositionEffect
+
+        if self.position_effect is None:
+            return so_far if so_far and so_far.source == "given" else None
+        text = str(self.position_effect)
+        return None if text.strip().lower() == ESTIMATE else PositionEffect.parse(text)
 
 
 def _seconds(text: str) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from bigfair.core.console import print_table, say, warn
+from bigfair.core.position import FEWEST_SHUFFLED_CLICKS
 from bigfair.core.tables import Table
 from bigfair.core.tokenizer import TITLE_TOKENS
 from bigfair.etl.settings import MULTILINGUAL_TOKENIZER
@@ -35,6 +36,9 @@ def dataset_stats(dataset: Dataset) -> dict[str, Any]:
         "tokenizers": [_fit(table, manifest.articles) for table in manifest.token_tables],
         "popularity_delay_seconds": manifest.popularity and manifest.popularity.delay_seconds,
         "segments": manifest.segments,
+        "has_positions": any(part.positions for part in manifest.parts),
+        "position_effect": manifest.position_effect
+        and manifest.position_effect.model_dump(mode="json"),
         "rejected": manifest.rejected,
         "noted": manifest.noted,
         "caveats": manifest.caveats,
@@ -143,12 +147,34 @@ def print_stats(stats: dict[str, Any], dataset: Dataset) -> None:
     print_table(**vars(counts_table(stats, dataset)))
     if stats["segments"]:
         say(f"Segments: {', '.join(stats['segments'])}")
+    if stats["has_positions"] or stats["position_effect"]:
+        say(_about_position(stats["has_positions"], stats["position_effect"]))
     for reason, count in stats["rejected"].items():
         say(f"Rejected: {count:,} × {reason}")
     for oddity, count in stats["noted"].items():
         say(f"Noted: {count:,} × {oddity}")
     for caveat in stats["caveats"]:
         say(caveat)
+
+
+def _about_position(has_positions: bool, effect: dict[str, Any] | None) -> str:
+    if not effect:
+        return (
+            "The log has positions, but their effect is not known, so whatever stood high will seem "
+            "better than it is. Give --position-effect, or shuffle a few lists (serve "
+            f"--shuffle-share) until those have {FEWEST_SHUFFLED_CLICKS} clicks."
+        )
+    if not has_positions:
+        return (
+            "The position effect is not used, since no impression has positions. Name their column "
+            "with --column position=NAME. It applies to the files that are read from then on."
+        )
+    source = f"from {effect['clicks']:,} clicks in shuffled lists"
+    first = ", ".join(f"{look:.0%}" for look in effect["looks"][:5])
+    return (
+        f"Position effect, {'as given' if effect['source'] == 'given' else source}: the first "
+        f"positions get {first} of the looks of the best."
+    )
 
 
 def days_table(stats: dict[str, Any]) -> Table:

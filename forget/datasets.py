@@ -27,7 +27,7 @@ from bigfair.store.manifest import (
 from bigfair.store.tables import DataFile
 
 # The files of a part that have a row for each impression, and for each sample.
-_BY_IMPRESSION = ("impressions", "signals", "segments", "pages", "waits")
+_BY_IMPRESSION = ("impressions", "signals", "segments", "pages", "positions", "waits")
 _BY_SAMPLE = ("samples", "sample_signals")
 
 

@@ -27,6 +27,7 @@ DATA_FOLDERS = (
     "samples",
     "segments",
     "pages",
+    "positions",
     "popularity",
     "ingestion",
     "rejected",
@@ -47,7 +48,7 @@ DATASET = FolderKind(
         VERSION_PATH,
         FORGOTTEN_PATH,
         rf"(news|rejected|ingestion/[a-z_]+|popularity/(totals|reports))/{tables.TABLE_NAME}",
-        rf"(impressions|samples|segments|pages|popularity)/{_DAY}/{tables.TABLE_NAME}",
+        rf"(impressions|samples|segments|pages|positions|popularity)/{_DAY}/{tables.TABLE_NAME}",
         rf"tokens/[0-9a-f]{{16}}/(tokenizer\.json|{tables.TABLE_NAME})",
         # A job of the first release that was killed may have left its `staging`.
         rf"(\.bigfair-)?staging/reports/{tables.TABLE_NAME}",

@@ -2,8 +2,11 @@
 
 from collections import Counter
 from datetime import date, timedelta
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
+from pydantic import Field
+
+from bigfair.core.position import PositionEffect
 from bigfair.store.records import Document, Record
 from bigfair.store.tables import DataFile
 
@@ -11,6 +14,9 @@ EPOCH = date(1970, 1, 1)
 SPLITS = ("train", "valid", "test")
 MOST_IMPRESSIONS_IN_A_PART = 100_000
 WORDS = "words"  # the name of the token table that the small models read
+
+_Value = TypeVar("_Value")
+_IfAny = Annotated[_Value, Field(exclude_if=lambda value: not value)]  # stored only if it has one
 
 
 def day_text(number: int) -> str:
@@ -47,8 +53,10 @@ class Part(Record):
     sample_signals: DataFile | None = None
     segments: DataFile | None = None
     pages: DataFile | None = None  # the id of the article being read, or null on any other page
+    positions: _IfAny[DataFile | None] = None  # each candidate's, and whether its list was shuffled
     waits: DataFile | None = None  # if some views or clicks came after their impression began
     longest_wait_seconds: int = 0
+    position_counts: _IfAny[DataFile | None] = None  # views and clicks, by position
     signals_digest: str | None = None  # of all but those that are counted within segments
     shown: bool = True  # A benchmark may ask for rankings that nobody saw.
     health: HealthCounts | None = None
@@ -64,7 +72,8 @@ class Part(Record):
 
     def files(self) -> list[DataFile]:
         beside = (self.signals, self.sample_signals, self.segments, self.pages, self.waits)
-        return [file for file in (self.impressions, self.samples, *beside) if file]
+        placed = (self.positions, self.position_counts)
+        return [file for file in (self.impressions, self.samples, *beside, *placed) if file]
 
     def may_share_readers(self, other: "Part") -> bool:
         """On one day. A reader's rows lie together, unless their splits differ or a part was full."""
@@ -131,6 +140,7 @@ class EventSource(Record):
 
     stamp: str
     rows_by_day: dict[int, int] = {}
+    rows_by_position: _IfAny[dict[int, int]] = {}  # at 0, at 1, and at 2 or later
     account: Account = Account()
 
 
@@ -176,6 +186,7 @@ class Manifest(Document):
     segments: list[str] = []  # the columns that were kept; a day from before one was added lacks it
     ingestion: Ingestion | None = None
     popularity: Popularity | None = None
+    position_effect: _IfAny[PositionEffect | None] = None  # as given, or else as estimated
     # For each identity that forgetting gave some splits, the one that their runs know them by.
     former_identities: dict[str, str] = {}
 

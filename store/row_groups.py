@@ -7,9 +7,10 @@ from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
-from bigfair.core.ragged import Array
+from bigfair.core.ragged import Array, Ragged
 from bigfair.store import tables
 from bigfair.store.forgotten import Forgotten, without_forgotten
 from bigfair.store.location import Location
@@ -45,6 +46,13 @@ class RowGroup:
             return None
         return tables.read_group(self.root, self.part.pages, self.number)["page"]
 
+    def positions(self) -> Ragged | None:
+        """Each candidate's, from 1, and 0 where it is not known. None if the part has none."""
+        if not self.part.positions:
+            return None
+        stored = tables.read_group(self.root, self.part.positions, self.number, ["positions"])
+        return Ragged.from_arrow(stored["positions"])
+
 
 def row_groups(root: Location, parts: Sequence[Part]) -> list[RowGroup]:
     return [
@@ -65,8 +73,13 @@ class RowGroupIndex:
     A dataset and a run may have forgotten different readers, so those of both are left out of both.
     """
 
-    def __init__(self, groups: Sequence[RowGroup], forgotten: Sequence[Forgotten] = ()) -> None:
-        self.forgotten = forgotten
+    def __init__(
+        self,
+        groups: Sequence[RowGroup],
+        forgotten: Sequence[Forgotten] = (),
+        only_heavy: bool = False,  # as for the scores of a what-if curve
+    ) -> None:
+        self.forgotten, self._only_heavy = forgotten, only_heavy
         with ThreadPoolExecutor(_READ_AT_ONCE) as threads:
             keys = threads.map(self._first_key, groups)
             self._by_first_row = dict(zip(keys, groups, strict=True))
@@ -92,7 +105,9 @@ class RowGroupIndex:
         return _key(kept, 0) if len(kept) else ()
 
     def _kept(self, group: RowGroup) -> pa.Table:
-        numbered = group.read(_KEY).append_column("row", pa.array(np.arange(group.rows)))
+        numbered = group.read([*_KEY, "cold"]).append_column("row", pa.array(np.arange(group.rows)))
+        if self._only_heavy:
+            numbered = numbered.filter(~pc.field("cold"))
         return without_forgotten(numbered, self.forgotten)
 
 

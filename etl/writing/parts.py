@@ -15,6 +15,7 @@ from bigfair.core.ragged import Array, Ragged, ranges, starts_of_runs
 from bigfair.core.spark import map_tables, scatter
 from bigfair.core.warmth import is_cold
 from bigfair.etl.writing.health.counts import count_for_health
+from bigfair.etl.writing.positions import write_positions
 from bigfair.etl.writing.rejects import RECORDS
 from bigfair.etl.writing.segments import unpacked_segments
 from bigfair.store import tables
@@ -43,7 +44,7 @@ def write_parts(
     """Sort rows into parts and write them. `finish` gives rows their stored columns.
 
     It may add `waits`: for each candidate, the microseconds from the impression's start to its
-    view and to its click.
+    view and to its click. It may also add `positions` and `shuffled`.
 
     A part's content depends on the data alone, never on the cluster that wrote it.
     """
@@ -74,6 +75,8 @@ def write_parts(
                         {"page": pc.if_else(pc.equal(table["page"], ""), None, table["page"])}
                     )
                     more["pages"] = tables.write_table(location, f"pages/{part.day}", pages)
+                if "positions" in table.column_names:
+                    more |= write_positions(location, f"positions/{part.day}", table)
                 yield pa.table({"json": [part.model_copy(update=more).model_dump_json()]})
 
     written = map_tables(arranged, write, RECORDS).collect()

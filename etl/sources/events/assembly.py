@@ -58,6 +58,7 @@ class Assembler:
     patience: int
     first_day: int  # earlier fragments are only context: their days are settled
     since: int
+    first_position: int | None  # what the log counts from, if it has positions
 
     def timeline(self, fragments: DataFrame, news_ids: pa.Array) -> DataFrame:
         """`TIMELINE` rows. `superseded` marks stored fragments of a file that was read again."""
@@ -120,12 +121,31 @@ class Assembler:
             waits=rows.waits(Ragged(shown, sizes), clicks, times).to_bytes(np.int64),
             segments=heads["segments"],
             page=heads["page"],
+            **self._positions(fragments, rows, Ragged(shown, sizes)),
         ).filter(wanted & ~oversized)
 
         for place in np.flatnonzero(wanted & oversized):
             accounts[int(days[place])] += self._reject(heads.slice(place, 1), sizes[place])
         self._note(accounts, DUPLICATES, np.repeat(rows.time[events], repeats), self.first_day)
         self._note(accounts, UNSHOWN_CLICKS, times[~matched], max(self.first_day, self.since))
+
+    def _positions(self, fragments: pa.Table, rows: "_Rows", shown: Ragged) -> dict[str, object]:
+        """A candidate has the first position that any of its views gives."""
+        if self.first_position is None:
+            return {}
+        given = Ragged.from_bytes(fragments["positions"], np.int16)
+        logged = np.zeros(len(rows.pair), np.int16)
+        logged[(given.lengths > 0)[rows.fragment]] = given.values - self.first_position
+        known = np.flatnonzero((logged > 0) & ~rows.from_click_log)
+        pairs, first = np.unique(rows.pair[known], return_index=True)
+        wanted = rows.pair[shown.values]
+        positions, has_one = np.zeros(len(wanted), np.int16), np.isin(wanted, pairs)
+        positions[has_one] = logged[known[first]][pairs.searchsorted(wanted[has_one])]
+        in_order = ~fragments["shuffled"].fill_null(False).to_numpy()[rows.fragment[shown.values]]
+        return {
+            "positions": Ragged(positions, shown.lengths).to_bytes(np.int16),
+            "shuffled": np.bincount(shown.rows, in_order, len(shown)) == 0,
+        }
 
     def _reject(self, head: pa.Table, size: int) -> Account:
         [row] = head.to_pylist()

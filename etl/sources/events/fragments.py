@@ -16,6 +16,7 @@ from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged, starts_of_runs
 from bigfair.core.spark import table_of
 from bigfair.etl.sources.events.hidden_labels import LabelWatch
+from bigfair.etl.sources.events.positions import count_first_positions, position_columns
 from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY
 from bigfair.etl.writing.rejects import FORGOTTEN, PREAMBLE, account_of
 from bigfair.etl.writing.segments import packed_segments, pages_of
@@ -46,6 +47,8 @@ FRAGMENTS = pa.schema(
         "clicked": pa.binary(),
         "segments": pa.string(),
         "page": pa.string(),
+        "positions": pa.binary(),
+        "shuffled": pa.bool_(),
     }
 )
 # A reader ends with one row that holds what it counted.
@@ -113,6 +116,7 @@ class Reader:
         columns = {"user_id": users, "impression_id": named, "time": times, "line": rows.lines}
         columns |= {"news_id": news, "clicked": clicked, "from_click_log": own_click}
         columns |= {"segments": packed_segments(rows, self.segments), "page": pages_of(rows)}
+        columns |= position_columns(rows, matters, noted)
         events, sound = pa.table(columns), pc.and_(matters, rows.reasons.is_null())
         return rows, events if not sound.false_count else events.filter(sound), noted
 
@@ -132,11 +136,14 @@ class Reader:
 
     def read(self, source: int, batches: Iterable[Rows]) -> Iterator[pa.Table]:
         """`READ` rows."""
-        account, rows_by_day = Account(), Counter[int]()
+        account, rows_by_day, rows_by_position = Account(), Counter[int](), Counter[int]()
         for batch in batches:
             rows, events, noted = self.checked(batch)
             days = events["time"].to_numpy() // MICROSECONDS_PER_DAY
             rows_by_day.update(dict(np.transpose(np.unique(days, return_counts=True)).tolist()))
+            if "position" in events.column_names:
+                views = events["position"].filter(pc.invert(events["from_click_log"]))
+                rows_by_position += count_first_positions(views.to_numpy())
             views_from = self.views_from * MICROSECONDS_PER_DAY - PATIENCE
             wanted = events["clicked"].to_numpy()
             if self.is_click_log:
@@ -150,7 +157,9 @@ class Reader:
             account += account_of(self.location, rejected.filter(~theirs)) + Account(noted=noted)
             if wanted.any():
                 yield self._joined(events if wanted.all() else events.filter(wanted), source)
-        report = EventSource(stamp="", rows_by_day=rows_by_day, account=account)
+        report = EventSource(
+            stamp="", rows_by_day=rows_by_day, rows_by_position=rows_by_position, account=account
+        )
         yield table_of(READ, source=[source], report=[report.model_dump_json()])
 
     def _joined(self, events: pa.Table, source: int) -> pa.Table:
@@ -163,6 +172,11 @@ class Reader:
         unnamed = pc.if_else(
             first["from_click_log"], None, pc.binary_join_element_wise(*instant, "@")
         )
+        placed = {}
+        if "position" in events.column_names:
+            positions = Ragged(events["position"].to_numpy(), np.diff(offsets))
+            shuffled = np.logical_and.reduceat(events["shuffled"].to_numpy(), starts)
+            placed = {"positions": positions.to_bytes(np.int16), "shuffled": shuffled}
         return table_of(
             READ,
             user_id=first["user_id"],
@@ -175,6 +189,7 @@ class Reader:
             clicked=Ragged(events["clicked"].to_numpy(), np.diff(offsets)).to_bytes(np.int8),
             segments=first["segments"],
             page=first["page"],
+            **placed,
         )
 
 

@@ -33,6 +33,8 @@ TIMELINE = pa.schema(
         "waits": pa.binary(),
         "segments": pa.string(),
         "page": pa.string(),
+        "positions": pa.binary(),
+        "shuffled": pa.bool_(),
         "report": pa.string(),
     }
 )

@@ -92,8 +92,11 @@ def take_in(
     for number, report in read.select("source", "report").dropna().collect():
         piece, file = EventSource.model_validate_json(report), found[keys[number]]
         days = Counter(file.rows_by_day) + Counter(piece.rows_by_day)
-        found[keys[number]] = file.model_copy(
-            update={"rows_by_day": dict(days), "account": file.account + piece.account}
+        found[keys[number]] = EventSource(
+            stamp=file.stamp,
+            rows_by_day=days,
+            rows_by_position=Counter(file.rows_by_position) + Counter(piece.rows_by_position),
+            account=file.account + piece.account,
         )
     for source, _ in logs:
         _check(job, source.name, [found[key] for key in source.stamps() if key in found])

@@ -37,6 +37,7 @@ from bigfair.etl.sources.events.intake import (
 )
 from bigfair.etl.sources.events.left_off import before_strays, read_stored, stored_news
 from bigfair.etl.sources.events.logs import Logs
+from bigfair.etl.sources.events.positions import first_position
 from bigfair.etl.sources.events.sources import Table
 from bigfair.etl.writing.catalogue import ARTICLES, NewsFile, index_news, read_articles, unknown_ids
 from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY, impression_table, write_parts
@@ -48,6 +49,7 @@ from bigfair.store.location import Place
 from bigfair.store.manifest import Account, Ingestion, Part, day_text
 from bigfair.store.tables import DataFile
 
+_OF_POSITIONS = ("positions", "shuffled")
 _NOTHING_YET = Ingestion(
     end=0,
     settled=0,
@@ -82,6 +84,7 @@ def build_events(
     cold_threshold: int = EtlSettings.cold_threshold,
     max_rejected: float = EtlSettings.max_rejected,
     popularity_delay: str | None = None,
+    position_effect: str | None = None,
     master: str | None = None,
     check: bool = False,
 ) -> Dataset:
@@ -93,7 +96,14 @@ def build_events(
     """
     calendar = Calendar.of(since, until, test_days, valid_days, late_days)
     settings = EtlSettings(
-        tokenizers, cold_threshold, max_rejected, master, popularity_delay, check, listed(segments)
+        tokenizers,
+        cold_threshold,
+        max_rejected,
+        master,
+        popularity_delay,
+        check,
+        listed(segments),
+        position_effect,
     )
     types = EventTypes.of(listed(view_events), listed(click_events))
     tables = events, clicks, news
@@ -112,7 +122,7 @@ def build_events(
 
         articles = read_articles(logs.news.name, logs.news.batches(), job.ledger, time_format)
         known = stored_news(job)
-        logs = logs.with_pages_if_among(articles.articles, known)
+        logs = logs.with_pages_if_among(articles.articles, known).with_positions_if_they_fit()
         readers = logs.readers(job, calendar, before.settled)
         stamps = files_to_read(readers, before, calendar)
         if job.adds_segments:
@@ -125,7 +135,7 @@ def build_events(
         if job.previous and is_unchanged and index_news(articles.articles, [], known).equals(known):
             tonight = before.model_copy(update={"due": calendar.due(before.end)})
             job.check_health(job.previous.manifest.parts, tonight)
-            return job.keep(job.previous)
+            return job.keep(job.with_given_effect(job.previous))
         with ExitStack() as cleanup:
             intake = take_in(job, readers, stamps, before, cleanup)
             catalogue = _catalogue(job, logs, intake, articles, known)
@@ -180,9 +190,13 @@ class _Run:
         fragments = intake.fragments.where(F.col("time") < end * MICROSECONDS_PER_DAY)
         settled = max(end - self._calendar.late_days, before.settled)
 
+        first = None if self._logs.clicks_only else first_position(intake.sources)
+        if first == 0:
+            note(f"{self._logs.events.name} counts positions from 0, so 1 is added to each.")
+
         note("Assembling impressions")
         timeline = keeping(
-            self._cleanup, self._timeline(fragments, news["news_id"].combine_chunks())
+            self._cleanup, self._timeline(fragments, news["news_id"].combine_chunks(), first)
         )
         days = self._accounts(timeline)
         current = self._current_news(timeline.where(kind == CLICK))
@@ -205,7 +219,7 @@ class _Run:
             days=days,
             late_rows=intake.late_rows,
             histories=histories,
-            open_events=self._keep_open(still_open),
+            open_events=self._keep_open(still_open, has_positions=first is not None),
             current_news={
                 d: f for d, f in current.items() if d >= settled - non_clicks.CURRENT_DAYS
             },
@@ -213,13 +227,14 @@ class _Run:
         self._calendar.account(job.ledger, after, volumes)
         return self._calendar.assign_splits(parts, end), after
 
-    def _timeline(self, fragments: DataFrame, news_ids: pa.Array) -> DataFrame:
+    def _timeline(self, fragments: DataFrame, news_ids: pa.Array, first: int | None) -> DataFrame:
         assembler = Assembler(
             location=self._job.location,
             log_name=self._logs.events.name,
             patience=0 if self._logs.clicks_only else PATIENCE,
             first_day=self._before.settled,
             since=self._calendar.since or 0,
+            first_position=first,
         )
         named = attribute_clicks(fragments) if self._logs.has_own_clicks else fragments
         return assembler.timeline(named, news_ids)
@@ -252,7 +267,9 @@ class _Run:
             labels = Ragged.from_bytes(rows["labels"], np.int8).to_arrow()
             lengths = rows["history_length"].to_numpy()
             table = impression_table(rows, history, lengths, shown, labels, threshold)
-            return table.append_column("waits", rows["waits"])
+            for name in ("waits", *_OF_POSITIONS):
+                table = table.append_column(name, rows[name])
+            return table
 
         sampler = non_clicks.NonClickSampler(job.location, current, threshold, self._seed)
         # Every day gets samples, since today's test day is a training day next week.
@@ -264,12 +281,14 @@ class _Run:
         settled = [part for part in earlier if part.day_number < self._before.settled]
         return settled + write_parts(rows, finish, job.location, ("train",), news, job.segments)
 
-    def _keep_open(self, fragments: DataFrame) -> list[DataFile]:
+    def _keep_open(self, fragments: DataFrame, has_positions: bool) -> list[DataFile]:
         """So that the next run does not depend on today's files still being there."""
-        content = [name for name in FRAGMENTS.names if name not in ("line", "segments", "page")]
+        incidental = ("line", "segments", "page", *_OF_POSITIONS)
+        content = [name for name in FRAGMENTS.names if name not in incidental]
         # A fragment of a file that was read again must not pile up night after night.
         again = fragments.where("superseded").alias("old")
         fresh = fragments.where("not superseded")
         same = [F.col(f"old.{name}").eqNullSafe(F.col(f"new.{name}")) for name in content]
         kept = fresh.union(again.join(fresh.alias("new"), same, "anti"))
-        return write_frame(kept, self._job.location, "ingestion/events", FRAGMENTS)
+        schema = pa.schema(f for f in FRAGMENTS if has_positions or f.name not in _OF_POSITIONS)
+        return write_frame(kept, self._job.location, "ingestion/events", schema)

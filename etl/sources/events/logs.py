@@ -18,7 +18,8 @@ from bigfair.etl.sources.events.calendar import Calendar
 from bigfair.etl.sources.events.fragments import Reader
 from bigfair.etl.sources.events.hidden_labels import LabelWatch
 from bigfair.etl.sources.events.intake import Log, refuse_if_hopeless
-from bigfair.etl.sources.events.sources import Source, Table, source_of
+from bigfair.etl.sources.events.positions import POSITION_ROLES, fits
+from bigfair.etl.sources.events.sources import FileSource, Source, Table, source_of
 from bigfair.inputs.event_types import EventTypes, types_of
 from bigfair.inputs.roles import (
     Header,
@@ -34,6 +35,7 @@ from bigfair.store.location import Location
 from bigfair.store.service_log import CLICK_ALONE
 
 _REQUIRED, _OPTIONAL = ("user_id", "news_id", "time"), ("impression_id", "clicked")
+_LATER_ROLES = ("page", *POSITION_ROLES)  # which may be named from any night on
 _NEWS = Roles(
     ("news_id", "title"),
     ("abstract", "category", "published"),
@@ -73,8 +75,8 @@ class Logs:
         event_roles = replace(log, optional=[*log.optional, CLICK_ALONE])
         if types.views or (types and clicks is None):
             event_roles = Roles([*_REQUIRED, "event"], _OPTIONAL, given)
-        if "page" in given:
-            event_roles = _with_page(event_roles)
+        for role in (role for role in _LATER_ROLES if role in given):
+            event_roles = _with_role(event_roles, role)
         logs = cls(
             source_of(events, "events", replace(event_roles, segments=segments), out),
             None if clicks is None else source_of(clicks, "clicks", log, out),
@@ -93,7 +95,7 @@ class Logs:
         """A column `page` that was not named may be anything, such as a URL or a page's number."""
         if "page" in self.events.roles or not places_of("page", self.events.head.names):
             return self
-        events = replace(self.events, roles=_with_page(self.events.roles))
+        events = replace(self.events, roles=_with_role(self.events.roles, "page"))
         ids = pa.chunked_array(
             [c for each in news if each for c in each["news_id"].chunks], "string"
         )
@@ -109,6 +111,35 @@ class Logs:
                 f"{self.events.name}: the column page is ignored, as most of its values are no ids "
                 "of other articles. If it is the article being read, add --column page=page."
             )
+        return self
+
+    def with_positions_if_they_fit(self) -> "Logs":
+        """A first file that lacks these columns says nothing against those of later files."""
+        events = self.events
+        for role, meaning in POSITION_ROLES.items():
+            if role in events.roles:
+                if not fits(events.head, role):
+                    raise InputError(
+                        f"{events.head.file}: the column {events.roles.given[role][0]} does not "
+                        f"hold {meaning}.\nName another with --column {role}=NAME, or leave that out."
+                    )
+                continue
+            with_it = replace(events, roles=_with_role(events.roles, role))
+            if any(places_of(role, names) for names in events.roles.given.values()):
+                continue
+            if not places_of(role, self.events.head.names):
+                events = with_it if isinstance(events, FileSource) else events
+                continue
+            with suppress(InputError):  # There are two of them.
+                if fits(with_it.head, role):
+                    events = with_it
+                    continue
+            if not places_of(role, events.roles.segments):
+                note(f"{events.name}: the column {role} is ignored, as it does not hold {meaning}.")
+        if not self.clicks_only:
+            return replace(self, events=events)
+        if _has(events, "position"):
+            note(f"{events.name}: positions are ignored, as a log of clicks only has no lists.")
         return self
 
     def _sources(self) -> list[Source]:
@@ -157,12 +188,12 @@ class Logs:
         return replace(self, events=reading(watch.watches), watch=watch)
 
     def settings(self) -> dict[str, object]:
-        """What must stay the same from night to night. A page may be named from any night on."""
+        """What must stay the same from night to night."""
         return {
             "columns": {
                 role: list(names)
                 for role, names in self.events.roles.given.items()
-                if role != "page"
+                if role not in _LATER_ROLES
             },
             "clicks_only": self.clicks_only,
             "view_events": list(self.types.views) or None,
@@ -218,8 +249,8 @@ class Logs:
         return logs
 
 
-def _with_page(roles: Roles) -> Roles:
-    return replace(roles, optional=[*roles.optional, "page"])
+def _with_role(roles: Roles, role: str) -> Roles:
+    return replace(roles, optional=[*roles.optional, role])
 
 
 def _has(source: Source, role: str) -> bool:

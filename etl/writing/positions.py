@@ -1,0 +1,54 @@
+"""Where each candidate stood, and what all of a dataset's lists tell of the effect of that."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from bigfair.core.position import LAST_POSITION, PositionEffect, position_counts
+from bigfair.core.ragged import Array, Ragged, ranges
+from bigfair.store import tables
+from bigfair.store.location import Location
+from bigfair.store.manifest import Part
+from bigfair.store.tables import DataFile
+
+_AXES = ("shuffled", "clicked", "length", "position")
+_SHAPE = (2, 2, LAST_POSITION, LAST_POSITION)
+
+
+def write_positions(location: Location, folder: str, impressions: pa.Table) -> dict[str, DataFile]:
+    """A part's files, or none if no position is known. An impression with none travels empty."""
+    given = Ragged.from_bytes(impressions["positions"], np.int16)
+    if not given.values.any():
+        return {}
+    labels = Ragged.from_arrow(impressions["labels"])
+    positions = Ragged(np.zeros(len(labels.values), np.int16), labels.lengths)
+    positions.values[ranges(positions.starts, given.lengths)] = given.values
+    shuffled = impressions["shuffled"].fill_null(False).to_numpy()
+    by_view = positions.values, labels.values, labels.lengths[labels.rows]
+    counts = np.array(
+        [
+            position_counts(*(each[shuffled[labels.rows] == was] for each in by_view))
+            for was in (False, True)
+        ]
+    )
+    cells = counts.nonzero()
+    stored = {
+        "positions": {"positions": positions.to_arrow(), "shuffled": shuffled},
+        "position_counts": {**dict(zip(_AXES, cells, strict=True)), "count": counts[cells]},
+    }
+    return {
+        name: tables.write_table(location, folder, pa.table(columns))
+        for name, columns in stored.items()
+    }
+
+
+def measure_positions(
+    location: Location, parts: Sequence[Part]
+) -> tuple[Array, PositionEffect | None]:
+    """The views of each position from 1, and the effect that the shuffled lists show."""
+    counts = np.zeros(_SHAPE, np.int64)
+    for file in (part.position_counts for part in parts if part.position_counts):
+        table = tables.read_table(location, file)
+        counts[tuple(table[axis].to_numpy() for axis in _AXES)] += table["count"].to_numpy()
+    return counts[:, 0].sum((0, 1)), PositionEffect.estimate(counts[1])
