@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array, Ragged
+from bigfair.core.spelling import plain_name
 
 METRIC_NAMES = {"auc": "AUC", "mrr": "MRR", "ndcg5": "nDCG@5", "ndcg10": "nDCG@10"}
 METRICS = tuple(METRIC_NAMES)
@@ -10,6 +12,12 @@ METRICS = tuple(METRIC_NAMES)
 # Sums are kept in integers of this unit. They are then exact, so no result depends on how
 # impressions were shared among tasks or ranks, and equal checkpoints really tie.
 UNIT = 2**32
+
+
+def metric_named(name: str) -> str:
+    if (metric := plain_name(str(name))) not in METRICS:
+        raise InputError(f"--metric is {name!r}. Give one of {', '.join(METRICS)}.")
+    return metric
 
 
 def impression_metrics(labels: Ragged, scores: Array) -> Array:

@@ -4,6 +4,7 @@ A gate that fails raises GateError, after the report is written. The error's `re
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from bigfair.core.errors import InputError
@@ -30,14 +31,18 @@ def evaluate(
     by: OneOrMany = None,
     baseline: Any = None,
     column: Columns = None,
+    metric: str = "auc",
+    position_effect: str | Sequence[float] | None = None,
     out: PathOrUri | None = None,
     cold_threshold: int | None = None,
     history_buckets: str | Sequence[int] | None = None,
     max_unfairness: float | None = None,
     min_cold_auc: float | None = None,
     max_auc_drop: float | None = None,
+    max_drop: float | None = None,
     max_segment_drop: float | None = None,
     max_concentration: float | None = None,
+    max_click_harm: float | None = None,
     front_page: bool = False,
     min_front_page_gain: float | None = None,
     checkpoint: int | None = None,
@@ -66,12 +71,24 @@ def evaluate(
         max_segment_drop,
         max_concentration,
         min_front_page_gain,
+        max_drop,
+        max_click_harm,
     )
     front_page = front_page or min_front_page_gain is not None
     selection = Selection(checkpoint, max_heavy_loss, cold_threshold)
     with table_files() as files:
         baselines = files.places(baseline, "baseline")
-        question = _question(split, cold_threshold, history_buckets, by, baselines, column, master)
+        question = _question(
+            split,
+            cold_threshold,
+            history_buckets,
+            by,
+            baselines,
+            column,
+            master,
+            metric,
+            position_effect,
+        )
         report = None if out is None else folder_for_report(out, baselines)
         totalled = total_runs(places, dataset, question, selection, paths(plugin), front_page)
     return deliver(totalled.evaluation(), gates, report)
@@ -86,12 +103,15 @@ def audit(
     baseline: Any = None,
     column: Columns = None,
     split: str = "test",
+    metric: str = "auc",
+    position_effect: str | Sequence[float] | None = None,
     out: PathOrUri | None = None,
     cold_threshold: int | None = None,
     history_buckets: str | Sequence[int] | None = None,
     max_unfairness: float | None = None,
     min_cold_auc: float | None = None,
     max_auc_drop: float | None = None,
+    max_drop: float | None = None,
     max_segment_drop: float | None = None,
     max_concentration: float | None = None,
     master: str | None = None,
@@ -108,13 +128,35 @@ def audit(
     from bigfair.evaluate.delivery import deliver
     from bigfair.evaluate.report.folder import folder_for_report
     from bigfair.evaluate.sources.in_memory import table_files
+    from bigfair.evaluate.sources.scoring import is_run
+    from bigfair.store.run import Run
 
-    gates = Gates(max_unfairness, min_cold_auc, max_auc_drop, max_segment_drop, max_concentration)
+    gates = Gates(
+        max_unfairness,
+        min_cold_auc,
+        max_auc_drop,
+        max_segment_drop,
+        max_concentration,
+        max_drop=max_drop,
+    )
     with table_files() as files:
         flat, beside = files.places(scores, "scores"), files.places(predictions, "predictions")
         baselines = files.places(baseline, "baseline")
-        question = _question(split, cold_threshold, history_buckets, by, baselines, column, master)
+        question = _question(
+            split,
+            cold_threshold,
+            history_buckets,
+            by,
+            baselines,
+            column,
+            master,
+            metric,
+            position_effect,
+        )
         report = None if out is None else folder_for_report(out, [*flat, *beside, *baselines])
+        if question.baseline and is_run(question.baseline):
+            scored = files.scores_of(Run.open(question.baseline), dataset, split)
+            question = replace(question, baseline=scored)
         if flat and dataset is None and not beside:
             evaluation = audit_scores(flat, question)
         elif dataset is not None and beside and not flat:
@@ -133,7 +175,11 @@ def _question(
     baselines: list[str],
     column: Columns,
     master: str | None,
+    metric: str,
+    position_effect: str | Sequence[float] | None,
 ) -> "Question":
+    from bigfair.core.metrics import metric_named
+    from bigfair.core.position import PositionEffect
     from bigfair.evaluate.sources.question import Question
 
     require_within("cold_threshold", cold_threshold, 0, 10**9)
@@ -141,6 +187,8 @@ def _question(
         raise InputError("give one baseline.")
     if not (history_buckets is None or isinstance(history_buckets, str)):
         history_buckets = ",".join(map(str, history_buckets))
+    if not (position_effect is None or isinstance(position_effect, str)):
+        position_effect = ",".join(map(str, position_effect))
     return Question(
         split=split,
         cold_threshold=cold_threshold,
@@ -149,4 +197,6 @@ def _question(
         baseline=baselines[0] if baselines else None,
         columns=column_pairs(column),
         master=master,
+        metric=metric_named(metric),
+        position_effect=None if position_effect is None else PositionEffect.parse(position_effect),
     )

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from bigfair.core.warmth import COLD_THRESHOLD
 from bigfair.evaluate.counting.in_process import added_up
 from bigfair.evaluate.counting.kernel import tally
 from bigfair.evaluate.counting.workers import workers_for
@@ -33,8 +32,7 @@ def audit_predictions(
     dataset_place: Place, places: Sequence[str], question: Question
 ) -> Evaluation:
     dataset = Dataset.open(dataset_place)
-    buckets = question.buckets(dataset.manifest.cold_threshold)
-    survey = Survey.of(dataset, question.split, buckets, question.segments)
+    survey = Survey.of(dataset, question)
     files = open_predictions(_with_baseline(places, question), question.columns)
     rows = sum(part.impressions.rows for part in dataset.parts(question.split))
     work = survey.impressions + sum(each.cost(rows) for each in files)
@@ -48,7 +46,7 @@ def audit_predictions(
 
 def audit_scores(places: Sequence[str], question: Question) -> Evaluation:
     """The first table gives the impressions and their segments, and the others only their scores."""
-    buckets, everything = question.buckets(COLD_THRESHOLD), _with_baseline(places, question)
+    everything = _with_baseline(places, question)
     given = parse_columns(question.columns, [*score_table.REQUIRED, *score_table.OPTIONAL])
     whole = Roles(
         score_table.REQUIRED, score_table.OPTIONAL, given, numeric=["score", "history_length"]
@@ -63,7 +61,7 @@ def audit_scores(places: Sequence[str], question: Question) -> Evaluation:
     news, columns = Numbering(), _segment_columns(places[0], whole, question.segments)
     first = ScoreTable.read(places[0], replace(whole, segments=columns), news)
     first.refuse_mixed()
-    flat = FlatImpressions.of(first, news, buckets, question.segments, ", ".join(places))
+    flat = FlatImpressions.of(first, news, question, ", ".join(places))
 
     def batches() -> Iterator[Batch]:
         yield from flat.batches(0, first.place, first.columns["score"], first.has_news)

@@ -28,6 +28,11 @@ Report = Annotated[str | None, option("Also write a report there.", "REPORT_DIR"
 HistoryBuckets = Annotated[
     str | None, option("Each bucket's longest history. By default 0,5,10,20,50.", "N,N")
 ]
+Metric = Annotated[str, option("Compare with the baseline by auc, mrr, ndcg5 or ndcg10.", "METRIC")]
+PositionEffect = Annotated[
+    str | None,
+    option("How clicks fall down a list, to allow for it: 1/position, or 1,0.6,0.45.", "EFFECT"),
+]
 MaxUnfairness = Annotated[
     float | None, option("Exit 3 above this, held-out if possible. A fraction: 0.003.", "X")
 ]
@@ -35,6 +40,7 @@ MinColdAuc = Annotated[float | None, option("Exit 3 below this. A fraction: 0.6.
 MaxAucDrop = Annotated[
     float | None, option("Exit 3 if a bucket's AUC is this far below the baseline's.", "X")
 ]
+MaxDrop = Annotated[float | None, option("As --max-auc-drop, for the --metric.", "X")]
 MaxSegmentDrop = Annotated[
     float | None, option("Exit 3 if a segment's value is this far below the baseline's.", "X")
 ]
@@ -57,9 +63,13 @@ def evaluate(
     ] = None,
     baseline: Annotated[
         str | None,
-        option("Compare with a leaderboard file, or impression_id, news_id, score.", "PREDICTIONS"),
+        option(
+            "A run, a leaderboard file, or a table of impression_id, news_id, score.", "BASELINE"
+        ),
     ] = None,
     column: Columns = None,
+    metric: Metric = "auc",
+    position_effect: PositionEffect = None,
     out: Report = None,
     as_json: AsJson = False,
     cold_threshold: ColdThreshold = None,
@@ -67,8 +77,12 @@ def evaluate(
     max_unfairness: MaxUnfairness = None,
     min_cold_auc: MinColdAuc = None,
     max_auc_drop: MaxAucDrop = None,
+    max_drop: MaxDrop = None,
     max_segment_drop: MaxSegmentDrop = None,
     max_concentration: MaxConcentration = None,
+    max_click_harm: Annotated[
+        float | None, option("Exit 3 if more of a reader's clicks clearly cost this much AUC.", "X")
+    ] = None,
     front_page: Annotated[
         bool, typer.Option("--front-page", help="Also set its front page against most read.")
     ] = False,
@@ -108,9 +122,12 @@ def audit(
         list[str] | None, option("A column, day or logged_out. Repeat for several.", "COLUMN")
     ] = None,
     baseline: Annotated[
-        str | None, option("Another recommender's scores for the same impressions.", "TABLE")
+        str | None,
+        option("A run, or another recommender's scores for the same impressions.", "BASELINE"),
     ] = None,
     column: Columns = None,
+    metric: Metric = "auc",
+    position_effect: PositionEffect = None,
     split: Split = "test",
     out: Report = None,
     as_json: AsJson = False,
@@ -119,6 +136,7 @@ def audit(
     max_unfairness: MaxUnfairness = None,
     min_cold_auc: MinColdAuc = None,
     max_auc_drop: MaxAucDrop = None,
+    max_drop: MaxDrop = None,
     max_segment_drop: MaxSegmentDrop = None,
     max_concentration: MaxConcentration = None,
     master: Master = None,

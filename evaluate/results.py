@@ -59,10 +59,10 @@ class Difference(BaseModel):
     interval: Interval | None = None
 
     def negated(self) -> "Difference":
-        if self.difference is None or self.interval is None:
+        if self.difference is None:
             return Difference()
-        low, high = self.interval
-        return Difference(difference=-self.difference, interval=(-high, -low))
+        interval = (-self.interval[1], -self.interval[0]) if self.interval else None
+        return Difference(difference=-self.difference, interval=interval)
 
 
 class JudgedDifference(Difference):
@@ -276,9 +276,15 @@ class GateResult(BaseModel):
     gate: str
     limit: float
     value: float | None
+    interval: Interval | None = None  # of the value, where it has one
     passed: bool
     finding: str
     sentence: str
+
+    @property
+    def is_within_noise(self) -> bool:
+        """Gates compare figures, so with other readers this one could have gone the other way."""
+        return self.interval is not None and self.interval[0] < self.limit < self.interval[1]
 
 
 class Evaluation(BaseModel):

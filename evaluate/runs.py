@@ -1,23 +1,25 @@
 """`evaluate`: find or make the runs' scores, and have them added up."""
 
-import shlex
-import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 
-from bigfair.core.console import note, screen_descriptor, warn
-from bigfair.core.errors import BigfairError, InputError
+from bigfair.core.console import note, warn
+from bigfair.core.errors import InputError
 from bigfair.evaluate.counting.workers import Scores, needs_spark, workers_for
 from bigfair.evaluate.results import Evaluation
 from bigfair.evaluate.sources.matching import Predictions
 from bigfair.evaluate.sources.predictions import open_predictions
 from bigfair.evaluate.sources.question import Question
 from bigfair.evaluate.sources.scope import Scope
+from bigfair.evaluate.sources.scoring import is_run, scoring_options, with_torch
 from bigfair.evaluate.sources.split import SplitReader
-from bigfair.evaluate.sources.stored import DetailedScores, PopularityScores, StoredScores
+from bigfair.evaluate.sources.stored import (
+    DetailedScores,
+    PopularityScores,
+    PositionedScores,
+    StoredScores,
+)
 from bigfair.evaluate.sources.survey import Survey
 from bigfair.evaluate.statistics.counted import Counted
 from bigfair.evaluate.statistics.front_page import CAVEAT as FRONT_PAGE_CAVEAT
@@ -28,9 +30,10 @@ from bigfair.evaluate.statistics.totals import Totals
 from bigfair.signals.definitions import GROUPS, LANGUAGE_MODEL
 from bigfair.store import Dataset
 from bigfair.store.forgotten import Forgotten, without_forgotten
-from bigfair.store.location import Location, Place
-from bigfair.store.row_groups import RowGroupIndex
+from bigfair.store.location import Place
+from bigfair.store.row_groups import RowGroupIndex, row_groups
 from bigfair.store.run import WHAT_IF_CLICKS, WHAT_IF_IMPRESSIONS, Run
+from bigfair.store.scores import ScoreTable
 from bigfair.store.selection import Selection, best_checkpoint, default_step
 
 _EVALUATED, _VALIDATION, _WHAT_IF, _WITHOUT = "evaluated", "validation", "what if", "without"
@@ -69,10 +72,11 @@ def total_runs(
     plugins: Sequence[Path] = (),
     front_page: bool = False,
 ) -> TotalledRuns:
+    if question.baseline and is_run(question.baseline):
+        places, question = [question.baseline, *places], replace(question, baseline=None)
     runs, split = [Run.open(place) for place in places], question.split
     dataset = _common_dataset(runs, dataset_place, split)
-    buckets = question.buckets(dataset.manifest.cold_threshold)
-    survey = Survey.of(dataset, split, buckets, question.segments)
+    survey = Survey.of(dataset, question)
     baselines = open_predictions([question.baseline] if question.baseline else [], question.columns)
     entries = _selected(runs, selection)
     caveats = _caveats(runs, dataset, split)
@@ -88,19 +92,20 @@ def total_runs(
         from bigfair.core.spark import require_java
 
         require_java(question.master)  # before the scoring, which may take long
+    options = scoring_options(dataset_place, split, plugins)
     for run, step in ((entry.run, entry.step) for entry in entries):
         if run.record.status == "unfinished":
             warn(f"{run.location} is unfinished, so only its checkpoints so far are evaluated.")
         if front_page and not run.front_pages(dataset.identity(split), step).is_complete():
-            _score(run, dataset_place, split, plugins, "--front-page", f"--checkpoint={step}")
+            with_torch("score", run, *options, "--front-page", f"--checkpoint={step}")
         elif run.unscored_steps(dataset.identity(split)):
-            _score(run, dataset_place, split, plugins)
+            with_torch("score", run, *options)
 
     # All are measured on the same impressions, also where only some have forgotten a reader.
     forgotten = [Forgotten.read(dataset.location), *(Forgotten.read(run.location) for run in runs)]
     with workers_for(question.master, work) as workers:
         scope, reader = survey.run(workers.gather)
-        sources = _sources(entries, dataset.identity(split), reader, forgotten)
+        sources = _sources(entries, dataset, split, reader, forgotten)
         predictions = {len(sources): Predictions(files, reader) for files in baselines}
         sums = workers.add_up(scope.plan, dict(enumerate(sources.values())), predictions)
     counted = {table: Counted.of(scope.plan, sums, number) for number, table in enumerate(sources)}
@@ -113,7 +118,7 @@ def total_runs(
             replayed = entry.run.front_pages(dataset.identity(split), entry.step).read()
             replayed = without_forgotten(replayed, forgotten)
             models[-1] = replace(
-                models[-1], front_page=front_page_of(replayed, buckets.cold_threshold)
+                models[-1], front_page=front_page_of(replayed, survey.buckets.cold_threshold)
             )
     return TotalledRuns(
         dataset=dataset,
@@ -141,10 +146,31 @@ def _scored_impressions(runs: Sequence[Run], dataset: Dataset, rows: int) -> int
 
 
 def _sources(
-    entries: Sequence[_Entry], identity: str, reader: SplitReader, forgotten: Sequence[Forgotten]
+    entries: Sequence[_Entry],
+    dataset: Dataset,
+    split: str,
+    reader: SplitReader,
+    forgotten: Sequence[Forgotten],
 ) -> dict[_Table, Scores]:
     """The selected checkpoints come first."""
-    index = RowGroupIndex(reader.groups, forgotten)
+    identity, index = dataset.identity(split), RowGroupIndex(reader.groups, forgotten)
+    # Scores do not hold their positions, so these find them in the dataset.
+    # Validation scores of another dataset's days have none, and count plainly.
+    indexes: dict[tuple[str, str], RowGroupIndex] = {}
+    if reader.reads_positions:
+        validated = row_groups(dataset.location, dataset.parts("valid"))
+        indexes = {
+            (_EVALUATED, identity): index,
+            (_WITHOUT, identity): index,
+            (_WHAT_IF, identity): RowGroupIndex(reader.groups, forgotten, only_heavy=True),
+            (_VALIDATION, dataset.identity("valid")): RowGroupIndex(validated, forgotten),
+        }
+
+    def stored(table: ScoreTable, kind: str, of: str = identity) -> Scores:
+        if (kind, of) in indexes:
+            return PositionedScores(table, indexes[kind, of])
+        return StoredScores(table, forgotten)
+
     sources: dict[_Table, Scores] = {
         (place, _EVALUATED, each.step): DetailedScores(
             each.run.scores(identity, each.step), reader, index
@@ -158,20 +184,18 @@ def _sources(
             identities[_VALIDATION] = valid
         for kind, own in identities.items():
             for step in run.steps():
-                sources.setdefault(
-                    (place, kind, step), StoredScores(run.scores(own, step), forgotten)
-                )
+                sources.setdefault((place, kind, step), stored(run.scores(own, step), kind, own))
         if run.has_what_if(identity, default_step(run)):
             for clicks, table in run.what_if(identity, default_step(run)).items():
-                sources[place, _WHAT_IF, clicks] = StoredScores(table, forgotten)
+                sources[place, _WHAT_IF, clicks] = stored(table, _WHAT_IF)
         else:
             note(f"{run.location} has no what-if curve on this split. `bigfair score` adds it.")
         for group, table in run.without_each(identity, default_step(run)).items():
             if table.is_complete():
-                sources[place, _WITHOUT, _GROUPS.index(group)] = StoredScores(table, forgotten)
+                sources[place, _WITHOUT, _GROUPS.index(group)] = stored(table, _WITHOUT)
     has_signals = all(group.part.signals for group in reader.groups)
     if has_signals and any(entry.run.uses_popularity for entry in entries):
-        sources[_POPULARITY] = PopularityScores(reader.groups)
+        sources[_POPULARITY] = PopularityScores(reader)
     return sources
 
 
@@ -211,22 +235,3 @@ def _common_dataset(runs: Sequence[Run], place: Place | None, split: str) -> Dat
                 "cannot be compared.\nEvaluate both on one dataset with --dataset."
             )
     return first
-
-
-def _score(
-    run: Run, dataset: Place | None, split: str, plugins: Sequence[Path], *more: str
-) -> None:
-    """In another process, because this one may be a Spark driver that must not load torch."""
-    arguments = ["score", run.location.uri, "--split", split, *more]
-    arguments += ["--dataset", Location.of(dataset).uri] if dataset else []
-    arguments += [f"--plugin={file}" for file in plugins]
-    if find_spec("torch") is None:
-        raise InputError(
-            f"{run.location} lacks scores for {split}, and torch is not installed here.\n"
-            f"Where it is, run: bigfair {shlex.join(arguments)}"
-        )
-    command, screen = [sys.executable, "-P", "-m", "bigfair.cli", *arguments], screen_descriptor()
-    status = subprocess.run(command, stdout=screen, stderr=screen)
-    if status.returncode:
-        kind = InputError if status.returncode == InputError.exit_status else BigfairError
-        raise kind(f"{run.location} could not be scored, for the cause above.")

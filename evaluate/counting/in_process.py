@@ -34,9 +34,9 @@ class InProcess:
 
 
 def added_up(tallies: Iterable[pa.Table]) -> pa.Table:
-    """Users' rows collapse to a count for each set of cells."""
+    """Users' rows collapse to a count for each set of bits."""
     rows = pa.concat_tables([TALLIES.empty_table(), *tallies])
-    is_user = pc.field("kind") == int(Kind.USER)
+    is_user = pc.field("kind") >= int(Kind.USER)
     users = rows.filter(is_user).select([*KEYS, SUMS[0]])
     users = users.sort_by([(name, "ascending") for name in KEYS])
     others = rows.filter(~is_user)

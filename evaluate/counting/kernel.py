@@ -6,10 +6,12 @@ from enum import IntEnum
 import numpy as np
 import pyarrow as pa
 
-from bigfair.core.metrics import METRICS, impression_metrics, metric_sums
+from bigfair.core.hashing import mix
+from bigfair.core.metrics import METRICS, UNIT, impression_metrics, weighted_metrics
 from bigfair.core.ragged import Array, Ragged
-from bigfair.core.warmth import is_cold
+from bigfair.core.warmth import WARMTHS, is_cold
 from bigfair.evaluate.counting.top import AGE_BINS, TOP, Ranking, age_bins
+from bigfair.evaluate.sources.segments import MOST_VALUES
 from bigfair.evaluate.sources.shown import Batch, Plan
 
 GROUPS = 1024  # of users, by a hash. Intervals resample these.
@@ -19,20 +21,35 @@ class Kind(IntEnum):
     """What a row of `TALLIES` counts. Where a segment is meant, `number` 0 is history length."""
 
     IMPRESSIONS = 0  # all of them, also those that cannot be measured
-    METRICS = 1  # for a segment's group of users and cell: `metric_sums`
-    USER = 2  # for a user: the cells of a segment that they were seen in, as bits
-    LOGGED_OUT = 3  # for a segment's cell: its logged-out impressions
-    SHOWN = 4  # for an article: how often it was a candidate, for heavy and for cold users
-    ON_TOP = 5  # and how often it came among the first
-    AGES = 6  # for a bin: the first places that went to articles of that age, likewise
-    EXAMPLE = 7  # for an example's article: 1, its rank, and whether it was clicked
+    METRICS = 1  # for a segment's group of users and cell: the impressions, `METRICS`, and weight
+    LOGGED_OUT = 2  # for a segment's cell: its logged-out impressions
+    SHOWN = 3  # for an article: how often it was a candidate, for heavy and for cold users
+    ON_TOP = 4  # and how often it came among the first
+    AGES = 5  # for a bin: the first places that went to articles of that age, likewise
+    EXAMPLE = 6  # for an example's article: 1, its rank, and whether it was clicked
+    # From here on, rows with one key combine their bits, and are then counted by those bits.
+    USER = 7  # for a user: the cells of history length that they were seen in
+    USER_OF_VALUE = 8  # for a user and a value: its number, above a bit for each of `WARMTHS`
+    VALUES_OF_USER = (
+        9  # for a user: `value_bits` of their impressions, above those of the cold ones
+    )
 
 
 KEYS = ("source", "kind", "number", "key")
-SUMS = tuple(f"sum_{place}" for place in range(1 + len(METRICS)))
+SUMS = tuple(f"sum_{place}" for place in range(2 + len(METRICS)))
 TALLIES = pa.schema(
     dict.fromkeys(KEYS[:-1], pa.int32()) | dict.fromkeys([KEYS[-1], *SUMS], pa.int64())
 )
+
+
+_DIGITS = MOST_VALUES.bit_length()
+VALUE_BITS = 2 * _DIGITS
+
+
+def value_bits(numbers: Array) -> Array:
+    """Each binary digit beside its opposite, so that two values combined equal no single one."""
+    bits: Array = numbers << _DIGITS | ~numbers & (2**_DIGITS - 1)
+    return bits
 
 
 def tally(batches: Iterable[Batch], plan: Plan) -> Iterator[pa.Table]:
@@ -53,19 +70,19 @@ class _Tallies:
     def add(self, batch: Batch) -> Iterator[pa.Table]:
         source, shown = batch.source, batch.shown
         labels = Ragged.from_bytes(shown["labels"], np.int8)
-        metrics = impression_metrics(labels, batch.scores)
+        sums = self._sums(batch, labels)
         users, logged_out = shown["user"].to_numpy(), shown["logged_out"].to_numpy()
         groups = (users.view(np.uint64) % GROUPS).astype(np.int64)
-        measured = ~np.isnan(metrics[:, 0])
+        measured = sums[:, 0] > 0
         self._add(source, Kind.IMPRESSIONS, 0, np.array([[len(shown)]]))
         for number, (size, cells) in enumerate(self._cells(shown)):
-            sums = metric_sums(metrics, groups * size + cells, GROUPS * size)
-            self._add(source, Kind.METRICS, number, sums)
+            grid = self._grid(source, Kind.METRICS, number, (GROUPS * size, len(SUMS)))
+            np.add.at(grid, groups * size + cells, sums)
             if source == 0:
                 strangers = np.bincount(cells[measured & logged_out], minlength=size)
                 self._add(source, Kind.LOGGED_OUT, number, strangers[:, None])
                 people = measured & ~logged_out
-                yield _rows(source, Kind.USER, number, *_cells_seen(users[people], cells[people]))
+                yield from _users_seen(number, users[people], cells[people])
         if "news" in shown.column_names:
             yield from self._add_rankings(batch, labels)
 
@@ -73,6 +90,19 @@ class _Tallies:
         for (source, kind, number), grid in self._grids.items():
             keys = np.flatnonzero(grid.any(1))
             yield _rows(source, kind, number, keys, grid[keys])
+
+    def _sums(self, batch: Batch, labels: Ragged) -> Array:
+        """For each impression: 1 if it can be measured, then its metrics and weight in `UNIT`."""
+        shown, effect = batch.shown, self._plan.position_effect
+        clicks = labels.where(labels.values > 0).lengths
+        measured = (clicks > 0) & (clicks < labels.lengths)
+        if effect and not shown["positions"].null_count:
+            looks = effect.at(Ragged.from_bytes(shown["positions"], np.int16).values)
+            metrics, weights = weighted_metrics(labels, batch.scores, looks)
+        else:
+            metrics, weights = np.nan_to_num(impression_metrics(labels, batch.scores)), measured
+        units = np.rint(np.column_stack([metrics, weights]) * UNIT).astype(np.int64)
+        return np.column_stack([measured, units])
 
     def _cold(self, shown: pa.Table) -> Array:
         return is_cold(shown["history_length"].to_numpy(), self._plan.buckets.cold_threshold)
@@ -82,7 +112,7 @@ class _Tallies:
         buckets, segments = self._plan.buckets, self._plan.segments
         yield buckets.cells, buckets.cell_of(shown["history_length"].to_numpy())
         if segments and "values" in shown.column_names:
-            values = Ragged.from_bytes(shown["values"], np.int8).values.reshape(len(shown), -1)
+            values = Ragged.from_bytes(shown["values"], np.int16).values.reshape(len(shown), -1)
             for segment, numbers in zip(segments, values.T, strict=True):
                 yield segment.cells, segment.cell_of(numbers, self._cold(shown))
 
@@ -107,15 +137,30 @@ class _Tallies:
             sums = np.column_stack([np.ones_like(ranks), ranks, clicked])
             yield _rows(source, Kind.EXAMPLE, examples[row], news[places[told]], sums[told])
 
-    def _add(self, source: int, kind: Kind, number: int, grid: Array) -> None:
-        self._grids[source, kind, number] = self._grids.get((source, kind, number), 0) + grid
+    def _add(self, source: int, kind: Kind, number: int, sums: Array) -> None:
+        self._grid(source, kind, number, sums.shape)[:] += sums
+
+    def _grid(self, source: int, kind: Kind, number: int, shape: tuple[int, ...]) -> Array:
+        if (source, kind, number) not in self._grids:
+            self._grids[source, kind, number] = np.zeros(shape, np.int64)
+        return self._grids[source, kind, number]
 
 
-def _cells_seen(users: Array, cells: Array) -> tuple[Array, Array]:
-    distinct, which = np.unique(users, return_inverse=True)
-    bits = np.zeros(len(distinct), np.int64)
-    np.bitwise_or.at(bits, which, 1 << cells)
-    return distinct, bits[:, None]
+def _users_seen(segment: int, users: Array, cells: Array) -> Iterator[pa.Table]:
+    def combined(kind: Kind, keys: Array, bits: Array) -> pa.Table:
+        distinct, which = np.unique(keys, return_inverse=True)
+        seen = np.zeros(len(distinct), np.int64)
+        np.bitwise_or.at(seen, which, bits)
+        return _rows(0, kind, segment, distinct, seen[:, None])
+
+    if not segment:
+        yield combined(Kind.USER, users, 1 << cells)
+        return
+    values, cold = np.divmod(cells, len(WARMTHS))
+    pairs = mix(users, values).view(np.int64)
+    yield combined(Kind.USER_OF_VALUE, pairs, values << len(WARMTHS) | 1 << cold)
+    bits = value_bits(values)
+    yield combined(Kind.VALUES_OF_USER, users, bits << VALUE_BITS | bits * cold)
 
 
 def _by_warmth(keys: Array, cold: Array, size: int) -> Array:

@@ -87,14 +87,14 @@ def _of_matched(plan: Plan, source: int, matched: Iterator[pa.Table]) -> Iterato
 
 
 def _added_up(tallies: DataFrame) -> pa.Table:
-    is_user = F.col("kind") == int(Kind.USER)
+    is_user = F.col("kind") >= int(Kind.USER)
     sums = [F.sum(name).alias(name) for name in SUMS]
     # Users' bits must not be summed, which could overflow.
     apart = tallies.withColumns(
         {"bits": F.when(is_user, F.col(SUMS[0])), SUMS[0]: F.when(~is_user, F.col(SUMS[0]))}
     )
     summed = apart.groupBy(*KEYS).agg(F.bit_or("bits").alias("bits"), *sums)
-    # Users then collapse to a count for each set of cells. The sums pass through unchanged.
+    # Users then collapse to a count for each set of bits. The sums pass through unchanged.
     collapsed = summed.withColumns(
         {"key": F.coalesce("bits", "key"), SUMS[0]: F.coalesce(SUMS[0], F.lit(1))}
     )

@@ -1,11 +1,24 @@
-"""Limits that a scheduled job must keep. They judge the last run, at its selected checkpoint."""
+"""Limits that a scheduled job must keep. They judge the last run, at its selected checkpoint.
 
-from collections.abc import Iterator
+None passes on a figure that it lacks, or that rests on too few readers.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from bigfair.core.console import points
 from bigfair.core.errors import GateError, InputError
-from bigfair.evaluate.results import Evaluation, GateResult, RunResult
+from bigfair.core.metrics import METRIC_NAMES
+from bigfair.evaluate.results import (
+    Difference,
+    Evaluation,
+    GateResult,
+    Interval,
+    RunResult,
+    SegmentValue,
+)
+from bigfair.evaluate.sources.segments import MOST_VALUES, UNKNOWN
 from bigfair.evaluate.statistics.outcomes import FEWEST_USERS
 
 _NO_BASELINE = "there is no baseline. Give an earlier run, or --baseline"
@@ -19,6 +32,8 @@ class Gates:
     max_segment_drop: float | None = None
     max_concentration: float | None = None
     min_front_page_gain: float | None = None
+    max_drop: float | None = None
+    max_click_harm: float | None = None
 
     def __post_init__(self) -> None:
         for name, limit in vars(self).items():
@@ -43,9 +58,10 @@ class _Gate:
     flag: str
     limit: float
 
-    def judged(self, value: float, finding: str) -> GateResult:
+    def judged(self, value: float, finding: str, interval: Interval | None = None) -> GateResult:
         passed = value >= self.limit if self.flag.startswith("--min") else value <= self.limit
-        return self._result(value, passed, "passed" if passed else "failed", finding)
+        result = self._result(value, passed, "passed" if passed else "failed", finding)
+        return result.model_copy(update={"interval": interval})
 
     def unjudged(self, cause: str) -> GateResult:
         return self._result(None, False, "cannot be judged", cause)
@@ -60,7 +76,8 @@ class _Gate:
             sentence=f"{finding} ({self.flag} {self.limit:g} {word}).",
         )
 
-    def of_drop(self, change: float, subject: str, baseline: str) -> GateResult:
+    def of_drop(self, against: Difference, subject: str, baseline: str) -> GateResult:
+        change = against.difference or 0.0
         side = "lower" if change < 0 else "higher"
         allowed = f"the limit is {points(self.limit)} lower"
         if self.limit < 0:
@@ -68,79 +85,133 @@ class _Gate:
         finding = (
             f"{subject} is {points(abs(change))} points {side} than {baseline}'s, and {allowed}"
         )
-        return self.judged(-change, finding)
+        return self.judged(-change, finding, against.negated().interval)
+
+
+def _too_few(run: RunResult, bucket: str) -> str | None:
+    readers = run.selected.buckets[bucket].readers
+    if readers >= FEWEST_USERS:
+        return None
+    whom = "readers" if bucket == "overall" else f"{bucket} readers"
+    return f"it takes {FEWEST_USERS} {whom}, and the data has {readers}"
 
 
 def _unfairness(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
     run = evaluation.candidate
-    what, value = _selected_unfairness(run)
-    if value is None:
-        lack = "one checkpoint" if len(run.checkpoints) < 2 else "no cold users"
-        yield gate.unjudged(f"with {lack}, {run.name} has no unfairness")
+    what, loss = _selected_unfairness(run)
+    if (value := loss.difference) is None:
+        cause = "one checkpoint" if len(run.checkpoints) < 2 else "no cold users"
+        yield gate.unjudged(f"with {cause}, {run.name} has no unfairness")
+    elif lack := _too_few(run, "cold"):
+        yield gate.unjudged(lack)
     else:
         limit = f"and the limit is {points(gate.limit)}"
-        yield gate.judged(value, f"{run.name}'s {what} is {points(value)} points, {limit}")
+        yield gate.judged(
+            value, f"{run.name}'s {what} is {points(value)} points, {limit}", loss.interval
+        )
 
 
-def _selected_unfairness(run: RunResult) -> tuple[str, float | None]:
+def _selected_unfairness(run: RunResult) -> tuple[str, Difference]:
     """What cold users lose by the selected checkpoint, which need not be the best overall."""
     if run.held_out and run.held_out.unfairness is not None:
-        return "held-out unfairness", run.held_out.unfairness
+        return "held-out unfairness", Difference(
+            difference=run.held_out.unfairness, interval=run.held_out.interval
+        )
     if run.unfairness is None or run.best_cold_step is None:
-        return "unfairness", None
+        return "unfairness", Difference()
     best, selected = (
         run.at(step).cold.auc or 0 for step in (run.best_cold_step, run.selected_step)
     )
-    return "unfairness", best - selected
+    interval = run.unfairness_interval if run.selected_step == run.best_overall_step else None
+    return "unfairness", Difference(difference=best - selected, interval=interval)
 
 
 def _cold_auc(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
     run = evaluation.candidate
     if (auc := run.selected.cold.auc) is None:
         yield gate.unjudged(f"with no cold users, {run.name} has no cold AUC")
+    elif lack := _too_few(run, "cold"):
+        yield gate.unjudged(lack)
     else:
         limit = f"and must be at least {points(gate.limit)}"
-        yield gate.judged(auc, f"{run.name}'s cold AUC is {points(auc)}, {limit}")
+        yield gate.judged(
+            auc, f"{run.name}'s cold AUC is {points(auc)}, {limit}", run.selected.cold.auc_interval
+        )
 
 
-def _auc_drop(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
+def _drop(gate: _Gate, evaluation: Evaluation, metric: str | None = None) -> Iterator[GateResult]:
     if not evaluation.comparisons:
         yield gate.unjudged(_NO_BASELINE)
         return
-    comparison = evaluation.comparisons[-1]
-    for bucket, change in comparison.buckets.items():
+    run, comparison = evaluation.candidate, evaluation.comparisons[-1]
+    metric = metric or evaluation.metric
+    for bucket, change in comparison.metrics[metric].items():
+        figure = f"{bucket} {METRIC_NAMES[metric]}"
         if change.difference is None:
-            yield gate.unjudged(f"with no {bucket} users, {comparison.run} has no {bucket} AUC")
+            yield gate.unjudged(f"with no {bucket} users, {run.name} has no {figure}")
+        elif lack := _too_few(run, bucket):
+            yield gate.unjudged(lack)
         else:
-            subject = f"{comparison.run}'s {bucket} AUC"
-            yield gate.of_drop(change.difference, subject, comparison.baseline)
+            yield gate.of_drop(change, f"{run.name}'s {figure}", comparison.baseline)
 
 
 def _segment_drop(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
-    """Each segment is judged by its value that loses most."""
     run = evaluation.candidate
     if not evaluation.comparisons or not run.segments:
         yield gate.unjudged(_NO_BASELINE if run.segments else "there is no segment. Give --by")
         return
     for name, values in run.segments.items():
-        changes = [
-            (value.against_baseline.difference, value.value)
-            for value in values
-            if value.against_baseline and value.against_baseline.difference is not None
-            if value.users + value.logged_out_impressions >= FEWEST_USERS
-        ]
-        if changes:
-            change, worst = min(changes)
-            subject = f"{run.name}'s AUC for {name} {worst}, its worst,"
-            yield gate.of_drop(change, subject, evaluation.runs[0].name)
-        else:
-            yield gate.unjudged(f"no value of {name} has {FEWEST_USERS} users")
+        yield _worst_value(gate, evaluation, name, values)
+
+
+def _worst_value(
+    gate: _Gate, evaluation: Evaluation, name: str, values: Sequence[SegmentValue]
+) -> GateResult:
+    """Values with too few readers are judged together, so that no reader goes unjudged unsaid."""
+    changes = [
+        (value, value.against_baseline)
+        for value in values
+        if value.against_baseline and value.against_baseline.difference is not None
+    ]
+    large = [(value, change) for value, change in changes if value.readers >= FEWEST_USERS]
+    small = [(value, change) for value, change in changes if value.readers < FEWEST_USERS]
+    if all(value.value == UNKNOWN for value in values):
+        return gate.unjudged(f"{name} is empty in every impression")
+    if all(value.value == UNKNOWN or value.pooled_values for value, _ in large):
+        return gate.unjudged(f"no value of {name} has {FEWEST_USERS} users")
+
+    judged: list[tuple[Difference, str]] = [
+        (change, f"{name} {value.label}") for value, change in large
+    ]
+    left_out = ""
+    readers = sum(value.readers for value, _ in small)
+    if readers >= FEWEST_USERS:
+        impressions = sum(value.impressions for value, _ in small)
+        together = (
+            sum((change.difference or 0) * value.impressions for value, change in small)
+            / impressions
+        )
+        judged.append((Difference(difference=together), f"the small values of {name} together"))
+    elif readers:
+        left_out = f" (its smallest values, with {readers} readers in all, are too few to judge)"
+    change, worst = min(judged, key=lambda each: each[0].difference or 0)
+    subject = (
+        f"{evaluation.candidate.name}'s {evaluation.metric_name} for {worst}, its worst{left_out},"
+    )
+    result = gate.of_drop(change, subject, evaluation.runs[0].name)
+    if result.passed and (hidden := sum(value.crowded_out for value in values)):
+        return gate.unjudged(
+            f"{name} has {hidden:,} frequent values past the limit of {MOST_VALUES}. Group its values"
+        )
+    return result
 
 
 def _concentration(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
     run = evaluation.candidate
     if not run.variety:
         yield gate.unjudged(f"{run.name} lacks a news_id in some or all of its rows")
+    elif lack := _too_few(run, "overall"):
+        yield gate.unjudged(lack)
     else:
         share, places = run.variety.concentration, f"{run.name}'s top-{run.variety.top} places"
         finding = f"ten articles take {share:.1%} of {places}, and may take up to {gate.limit:.1%}"
@@ -151,19 +222,47 @@ def _front_page_gain(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult
     run = evaluation.candidate
     if not run.front_page or (gain := run.front_page.overall.gain) is None:
         yield gate.unjudged(f"no click was replayed for {run.name}'s front page")
+    elif (clicks := run.front_page.overall.clicks) < FEWEST_USERS:
+        yield gate.unjudged(f"it takes {FEWEST_USERS} replayed clicks, and the data has {clicks}")
     else:
         lead = f"{points(abs(gain))} points {'below' if gain < 0 else 'above'} most read's"
         limit = f"and must gain at least {points(gate.limit)}"
-        yield gate.judged(gain, f"the hit rate of {run.name}'s front page is {lead}, {limit}")
+        yield gate.judged(
+            gain,
+            f"the hit rate of {run.name}'s front page is {lead}, {limit}",
+            run.front_page.overall.interval,
+        )
 
 
-_CHECKS = {
+def _click_harm(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
+    run = evaluation.candidate
+    if lack := _too_few(run, "heavy"):
+        yield gate.unjudged(lack)
+    elif not run.what_if:
+        yield gate.unjudged(f"{run.name} has no what-if curve. `bigfair score` adds it")
+    elif run.what_if.step != run.selected_step:
+        yield gate.unjudged(
+            f"{run.name}'s what-if curve is of step {run.what_if.step:,}, and not of the selected one"
+        )
+    elif (harm := run.what_if.harm) and (loss := harm.loss.difference):
+        finding = (
+            f"{run.name}'s AUC is {points(loss)} points lower with a reader's latest {harm.clicks} "
+            f"clicks than with {harm.fewer_clicks}, and the limit is {points(gate.limit)} lower"
+        )
+        yield gate.judged(loss, finding, harm.loss.interval)
+    else:
+        yield gate.judged(0.0, f"more clicks never clearly lower {run.name}'s AUC")
+
+
+_CHECKS: dict[str, Callable[[_Gate, Evaluation], Iterator[GateResult]]] = {
     "max_unfairness": _unfairness,
     "min_cold_auc": _cold_auc,
-    "max_auc_drop": _auc_drop,
+    "max_auc_drop": partial(_drop, metric="auc"),
     "max_segment_drop": _segment_drop,
     "max_concentration": _concentration,
     "min_front_page_gain": _front_page_gain,
+    "max_drop": _drop,
+    "max_click_harm": _click_harm,
 }
 
 

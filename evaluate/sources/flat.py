@@ -10,10 +10,14 @@ import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
+from bigfair.core.position import PositionEffect
 from bigfair.core.ragged import Array, Ragged
+from bigfair.core.warmth import COLD_THRESHOLD
 from bigfair.evaluate.sources.buckets import Buckets
+from bigfair.evaluate.sources.caveats import caveats_on
 from bigfair.evaluate.sources.checks import rank_likeness, refuse_ranks
 from bigfair.evaluate.sources.examples import ExampleChooser, Reader, reader_groups
+from bigfair.evaluate.sources.question import Question
 from bigfair.evaluate.sources.scope import Scope
 from bigfair.evaluate.sources.score_table import Numbering, ScoreTable
 from bigfair.evaluate.sources.segments import DAY, LOGGED_OUT, Segment, logged_out_texts
@@ -34,28 +38,32 @@ class FlatImpressions:
 
     @classmethod
     def of(
-        cls, table: ScoreTable, news: Numbering, buckets: Buckets, by: Sequence[str], data: str
+        cls, table: ScoreTable, news: Numbering, question: Question, data: str
     ) -> "FlatImpressions":
-        times = None
+        buckets, times = question.buckets(COLD_THRESHOLD), None
         if table.has_times:
             rows = table.impressions
             times = np.minimum.reduceat(table.columns["time"][rows.values], rows.starts)
         logged_out = table.first_rows("logged_out")
-        texts = [(name, _texts(table, name, times)) for name in by]
+        texts = [(name, _texts(table, name, times)) for name in question.segments]
         if logged_out.any():
             texts.append((LOGGED_OUT, logged_out_texts(logged_out)))
         segments = [Segment.of(name, _counts(each)) for name, each in texts]
         examples, readers = _examples(table, buckets)
+        effect = _position_effect(table, question)
+        plan = Plan(buckets, segments, hash_text(news.texts), _born(table, len(news)), effect)
+        titles = pa.array(map(table.titles.get, range(len(news))), pa.string())
         scope = Scope(
             data=data,
             split=None,
             days=None if times is None else (_day(times.min()), _day(times.max())),
-            caveats=(),
-            plan=Plan(buckets, segments, hash_text(news.texts), _born(table, len(news))),
+            caveats=list(caveats_on(plan, has_positions=table.positions is not None)),
+            plan=plan,
             has_logged_out=bool(logged_out.any()),
             news_ids=news.texts,
-            titles=news.texts,
+            titles=pc.coalesce(titles, news.texts),
             readers=readers,
+            metric=question.metric,
         )
         values = [segment.numbers(each) for segment, (_, each) in zip(segments, texts, strict=True)]
         return cls(table, scope, times, values, examples)
@@ -74,6 +82,9 @@ class FlatImpressions:
                 "values": packed_values([each[some] for each in self.values], len(rows)),
                 "example": self.examples[some],
             }
+            if self.scope.plan.position_effect and self.table.positions is not None:
+                positions = Ragged(self.table.positions[rows.values], rows.lengths)
+                shown["positions"] = positions.to_bytes(np.int16)
             if has_news:
                 news = Ragged(columns["news_id"][rows.values], rows.lengths)
                 shown["news"] = news.to_bytes(np.int32)
@@ -82,6 +93,15 @@ class FlatImpressions:
             likeness += int(rank_likeness(Ragged(scores[rows.values], rows.lengths)).sum())
             yield Batch(source, pa.table(shown), scores[rows.values])
         refuse_ranks(place, likeness)
+
+
+def _position_effect(table: ScoreTable, question: Question) -> PositionEffect | None:
+    if question.position_effect and table.positions is None:
+        raise InputError(
+            f"--position-effect needs each row's position in {table.place}, as a whole number.\n"
+            "Name its column with --column position=NAME."
+        )
+    return question.position_effect or table.estimated_position_effect()
 
 
 def _texts(table: ScoreTable, name: str, times: Array | None) -> pa.Array:

@@ -11,6 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bigfair.core.errors import InputError
+from bigfair.evaluate.sources.scoring import scoring_options, with_torch
+from bigfair.store.location import Place
+from bigfair.store.run import Run
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,18 @@ class TableFiles:
                 "Give a path, or a pandas or Arrow table in which each column has one type."
             ) from error
         return file
+
+    def scores_of(self, run: Run, dataset: Place | None, split: str) -> str:
+        """As `predict` writes them, in a folder that bears the run's name."""
+        written = os.path.join(self.folder, "run.parquet")
+        with_torch("predict", run, "--out", written, *scoring_options(dataset, split))
+        os.renames(
+            written,
+            os.path.join(
+                named := os.path.join(self.folder, "runs", run.location.name), "scores.parquet"
+            ),
+        )
+        return named
 
     def unnamed(self, text: str) -> str:
         """Without the folder, which means nothing to the caller."""

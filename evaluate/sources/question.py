@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from bigfair.core.position import PositionEffect
 from bigfair.evaluate.sources.buckets import Buckets
 from bigfair.inputs.segments import segment_names
 
@@ -16,6 +17,8 @@ class Question:
     baseline: str | None = None  # another recommender's predictions
     columns: Sequence[str] = ()  # ROLE=NAME
     master: str | None = None
+    metric: str = "auc"  # of the comparisons
+    position_effect: PositionEffect | None = None  # in the place of what the data says
 
     def buckets(self, usual_threshold: int) -> Buckets:
         threshold = usual_threshold if self.cold_threshold is None else self.cold_threshold

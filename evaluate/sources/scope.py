@@ -21,3 +21,4 @@ class Scope:
     news_ids: pa.Array | pa.ChunkedArray
     titles: pa.Array | pa.ChunkedArray  # the id, for an article that has none
     readers: Sequence[Reader]  # of the examples
+    metric: str = "auc"  # of the comparisons

@@ -6,9 +6,11 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text, mix
+from bigfair.core.position import LAST_POSITION, UNKNOWN_POSITION, PositionEffect, position_counts
 from bigfair.core.ragged import Array, Ragged
 from bigfair.evaluate.sources.checks import refuse_malformed, scores_of
 from bigfair.evaluate.sources.segments import UNKNOWN, refuse_too_many_values
@@ -19,11 +21,11 @@ from bigfair.inputs.rows import Rows
 from bigfair.inputs.segments import segment_values
 from bigfair.inputs.tables import read_table_rows, rows_in_footers
 from bigfair.inputs.times import times_if_any
-from bigfair.inputs.values import flags_of, ids_of
+from bigfair.inputs.values import flags_of, ids_of, text_of
 
 MAX_ROWS = 150_000_000
 REQUIRED = ("impression_id", "user_id", "score", "clicked", "history_length")
-OPTIONAL = ("news_id", "position", "time", "published")
+OPTIONAL = ("news_id", "position", "shuffled", "time", "published", "title")
 
 _IMPRESSIONS_AT_ONCE = 8_192
 
@@ -58,19 +60,21 @@ class ScoreTable:
     roles: Roles
     columns: Columns  # by role, for those that the table has
     segment_values: dict[str, Numbering]
+    titles: dict[int, str]  # by an article's number
 
     @classmethod
     def read(cls, place: str, roles: Roles, news: Numbering) -> "ScoreTable":
         values = {name: Numbering() for name in roles.segments}
         batches: list[Columns] = []
-        present, count = None, 0
+        present, count, titles = None, 0, dict[int, str]()
         for rows in read_table_rows(place, roles):
             count += len(rows)
             refuse_too_many_rows(place, count)
             present = present or rows.table.column_names
             batches.append(_checked(rows, present, news) | _segments(rows, values))
+            titles |= _titles(rows, batches[-1])
         columns = {n: np.concatenate([batch.pop(n) for batch in batches]) for n in [*batches[0]]}
-        return cls(place, roles, columns, values)
+        return cls(place, roles, columns, values, titles)
 
     @property
     def has_news(self) -> bool:
@@ -79,6 +83,24 @@ class ScoreTable:
     @property
     def has_times(self) -> bool:
         return "time" in self.columns and bool(self.columns["time"].max() < NEVER)
+
+    @cached_property
+    def positions(self) -> Array | None:
+        """From 1, however the table counts. None unless most rows have a whole number."""
+        given = self.columns.get("position")
+        if given is None or 2 * np.count_nonzero(given >= 0) <= len(given):
+            return None
+        from_1 = np.minimum(given + (given == 0).any(), LAST_POSITION)
+        return np.where(given >= 0, from_1, UNKNOWN_POSITION).astype(np.int8)
+
+    def estimated_position_effect(self) -> PositionEffect | None:
+        if "shuffled" not in self.columns or self.positions is None:
+            return None
+        lists = self.impressions.take(np.flatnonzero(self.first_rows("shuffled")))
+        positions, clicked = self.positions[lists.values], self.columns["clicked"][lists.values]
+        return PositionEffect.estimate(
+            position_counts(positions, clicked, lists.lengths[lists.rows])
+        )
 
     @cached_property
     def impressions(self) -> Ragged:
@@ -201,10 +223,30 @@ def _checked(rows: Rows, present: Sequence[str], news: Numbering) -> Columns:
     if "news_id" in present:
         columns["news_id"] = news.numbers(ids_of(rows, "news_id"))
     if "position" in present:
-        columns["position"] = hash_text(ids_of(rows, "position").fill_null("")).astype(np.uint32)
+        columns["position"] = _positions(ids_of(rows, "position"))
+    if "shuffled" in present and not pa.types.is_nested(rows["shuffled"].type):
+        columns["shuffled"] = flags_of(rows, "shuffled").fill_null(False).to_numpy(False)
     for role in {"time", "published"}.intersection(present):
         columns[role] = times_if_any(rows, role).fill_null(NEVER).to_numpy()
     return columns
+
+
+def _positions(texts: pa.Array) -> Array:
+    """Any text tells repeats apart, so what is no whole number becomes a negative hash."""
+    is_number = pc.match_substring_regex(texts, r"^\d{1,9}$").fill_null(False)
+    numbers = pc.if_else(is_number, texts, "0").cast(pa.int32()).to_numpy()
+    hashes = ~(hash_text(texts.fill_null("")) >> 33).astype(np.int32)
+    return np.where(is_number.to_numpy(False), numbers, hashes)
+
+
+def _titles(rows: Rows, columns: Columns) -> dict[int, str]:
+    has_titles = "title" in rows.table.column_names and not pa.types.is_nested(rows["title"].type)
+    if not (has_titles and "news_id" in columns):
+        return {}
+    titles = text_of(rows, "title")
+    titled = np.flatnonzero(pc.not_equal(titles, "").fill_null(False).to_numpy(False))
+    news, first = np.unique(columns["news_id"][titled], return_index=True)
+    return dict(zip(news.tolist(), titles.take(titled[first]).to_pylist(), strict=True))
 
 
 def _segments(rows: Rows, values: dict[str, Numbering]) -> Columns:

@@ -19,7 +19,7 @@ from bigfair.core.warmth import WARMTHS
 DAY, LOGGED_OUT = BUILT_IN = ("day", "logged_out")
 UNKNOWN, POOLED = "(unknown)", "(other)"
 
-MOST_VALUES = 30  # With the pool, and two cells for each, a user's cells fit into one integer.
+MOST_VALUES = 500  # Each takes 100 KB of sums for each model.
 FEWEST_IMPRESSIONS = 30
 MOST_DISTINCT_VALUES = 100_000
 
@@ -31,16 +31,19 @@ class Segment:
     name: str
     values: Sequence[str]
     pooled_values: int = 0  # how many the last one stands for, if it is the pool
+    crowded_out: int = 0  # those of them that are not rare
 
     @classmethod
     def of(cls, name: str, impressions_by_value: Mapping[str, int]) -> "Segment":
         """Values that are rare, or past the most frequent, are pooled."""
         counts = impressions_by_value
         by_size = sorted(counts.keys() - {POOLED}, key=lambda value: (-counts[value], value))
-        kept = [value for value in by_size[:MOST_VALUES] if counts[value] >= FEWEST_IMPRESSIONS]
+        frequent = [value for value in by_size if counts[value] >= FEWEST_IMPRESSIONS]
+        kept = frequent[:MOST_VALUES]
         if len(counts) - len(kept) <= 1 or len(counts) == 2:  # A pool would only hide names.
             return cls(name, sorted(counts, key=_reading_order))
-        return cls(name, [*sorted(kept, key=_reading_order), POOLED], len(counts) - len(kept))
+        values = [*sorted(kept, key=_reading_order), POOLED]
+        return cls(name, values, len(counts) - len(kept), len(frequent) - len(kept))
 
     def numbers(self, texts: pa.Array | pa.ChunkedArray) -> Array:
         """Each text's place among the values."""

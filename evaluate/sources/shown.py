@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.hashing import hash_text
+from bigfair.core.position import PositionEffect
 from bigfair.core.ragged import Array, Ragged
 from bigfair.evaluate.sources.buckets import Buckets
 from bigfair.evaluate.sources.segments import Segment
@@ -19,13 +20,14 @@ BASICS = pa.schema(
         "logged_out": pa.bool_(),
         "history_length": pa.int32(),
         "labels": pa.binary(),  # int8
+        "positions": pa.binary(),  # int16; null or absent unless the plan allows for them
     }
 )
 # A selected checkpoint's impressions have these too. A table may lack the last two.
 DETAILS = pa.schema(
     {
         "impression": pa.int64(),  # a hash
-        "values": pa.binary(),  # int8: the number of its value in each of the plan's segments
+        "values": pa.binary(),  # int16: the number of its value in each of the plan's segments
         "example": pa.int8(),  # its number among the examples, or -1
         "news": pa.binary(),  # int32: each candidate's place in the plan's news
         "time": pa.int64(),
@@ -42,6 +44,7 @@ class Plan:
     segments: Sequence[Segment]
     news_hashes: Array
     born: Array  # when each article was published or first seen, in microseconds
+    position_effect: PositionEffect | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def user_keys(users: pa.Array, impressions: pa.Array) -> Array:
     return hash_text(pc.coalesce(users, pc.binary_join_element_wise("\n", impressions, "")))
 
 
-def basics_of(impressions: pa.Table) -> dict[str, object]:
+def basics_of(impressions: pa.Table, positions: Ragged | None = None) -> dict[str, object]:
     """`BASICS` of stored impressions or scores."""
     users = user_keys(impressions["user_id"], impressions["impression_id"])
     return {
@@ -64,10 +67,13 @@ def basics_of(impressions: pa.Table) -> dict[str, object]:
         "logged_out": impressions["user_id"].is_null(),
         "history_length": impressions["history_length"],
         "labels": Ragged.from_arrow(impressions["labels"]).to_bytes(np.int8),
+        "positions": pa.nulls(len(impressions), pa.binary())
+        if positions is None
+        else positions.to_bytes(np.int16),
     }
 
 
 def packed_values(numbers: Sequence[Array], impressions: int) -> pa.Array:
     """`values`, from an array for each segment."""
-    flat = np.array(numbers, np.int8).T.ravel()
-    return Ragged(flat, np.full(impressions, len(numbers))).to_bytes(np.int8)
+    flat = np.array(numbers, np.int16).T.ravel()
+    return Ragged(flat, np.full(impressions, len(numbers))).to_bytes(np.int16)

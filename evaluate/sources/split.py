@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
+from bigfair.core.position import UNKNOWN_POSITION
 from bigfair.core.ragged import Ragged
 from bigfair.evaluate.sources.segments import BUILT_IN, DAY, Segment, logged_out_texts
 from bigfair.evaluate.sources.shown import SHOWN, basics_of, packed_values
@@ -54,6 +55,7 @@ class SplitReader:
     groups: Sequence[RowGroup]
     segments: Sequence[tuple[SegmentColumn, Segment]]
     examples: Mapping[tuple[str, int, int], int]  # their numbers, by file, row group and row
+    reads_positions: bool
 
     def shown(self, group: RowGroup) -> pa.Table:
         return self.identified(group).drop_columns("impression_id")
@@ -61,6 +63,7 @@ class SplitReader:
     def identified(self, group: RowGroup) -> pa.Table:
         rows = group.read(_COLUMNS)
         numbers = [segment.numbers(column.texts(group)) for column, segment in self.segments]
+        positions = positions_in(group) if self.reads_positions else None
         examples = np.full(group.rows, -1, np.int8)
         for (file, number, row), example in self.examples.items():
             if (file, number) == (group.part.impressions.path, group.number):
@@ -73,4 +76,12 @@ class SplitReader:
             "time": rows["time"].cast(pa.int64()),
             "impression_id": rows["impression_id"],
         }
-        return pa.table(basics_of(rows) | details, IDENTIFIED)
+        return pa.table(basics_of(rows, positions) | details, IDENTIFIED)
+
+
+def positions_in(group: RowGroup) -> Ragged:
+    """They are unknown on a day whose log lacked them."""
+    if (positions := group.positions()) is not None:
+        return positions
+    lengths = Ragged.from_arrow(group.read(["labels"])["labels"]).lengths
+    return Ragged(np.full(lengths.sum(), UNKNOWN_POSITION), lengths)

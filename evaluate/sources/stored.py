@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from bigfair.core.ragged import Array, Ragged
 from bigfair.evaluate.sources.shown import BASICS, basics_of
-from bigfair.evaluate.sources.split import SplitReader
+from bigfair.evaluate.sources.split import SplitReader, positions_in
 from bigfair.signals.columns import stored_signals
 from bigfair.store import tables
 from bigfair.store.forgotten import Forgotten, without_forgotten
@@ -32,6 +32,23 @@ class StoredScores:
 
 
 @dataclass(frozen=True)
+class PositionedScores:
+    """Beside the positions that their candidates were shown in."""
+
+    table: ScoreTable
+    index: RowGroupIndex
+
+    def pieces(self) -> Sequence[tables.DataFile]:
+        return self.table.files()
+
+    def read(self, piece: tables.DataFile) -> Iterator[tuple[pa.Table, Array]]:
+        stored = self.table.read_file(piece)
+        for group, rows, scored in self.index.split_up(stored, self.table.location):
+            shown = basics_of(scored, positions_in(group).take(rows))
+            yield pa.table(shown, BASICS), Ragged.from_arrow(scored["scores"]).values
+
+
+@dataclass(frozen=True)
 class DetailedScores:
     """A selected checkpoint's, beside their impressions' segments, articles and times."""
 
@@ -52,13 +69,13 @@ class DetailedScores:
 class PopularityScores:
     """Each candidate's recent click rate."""
 
-    groups: Sequence[RowGroup]
+    split: SplitReader
 
     def pieces(self) -> Sequence[RowGroup]:
-        return self.groups
+        return self.split.groups
 
     def read(self, piece: RowGroup) -> Iterator[tuple[pa.Table, Array]]:
         assert piece.part.signals
         stored = tables.read_group(piece.root, piece.part.signals, piece.number, ["signals"])
         rates = stored_signals(stored, [])["click rate"]
-        yield pa.table(basics_of(piece.read(tables.SCORE_KEYS)), BASICS), rates.astype(np.float32)
+        yield self.split.shown(piece).select(BASICS.names), rates.astype(np.float32)

@@ -9,10 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel
 
+from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text, mix
+from bigfair.core.position import PositionEffect
 from bigfair.core.ragged import Ragged
 from bigfair.evaluate.sources.buckets import Buckets
+from bigfair.evaluate.sources.caveats import caveats_on
 from bigfair.evaluate.sources.examples import LATEST_CLICKS, ExampleChooser, Reader, reader_groups
+from bigfair.evaluate.sources.question import Question
 from bigfair.evaluate.sources.scope import Scope
 from bigfair.evaluate.sources.segments import LOGGED_OUT, UNKNOWN, Segment, refuse_too_many_values
 from bigfair.evaluate.sources.shown import NEVER, Plan
@@ -37,17 +41,37 @@ class _Seen(BaseModel):
 @dataclass(frozen=True)
 class Survey:
     dataset: Dataset
-    split: str
+    question: Question
     buckets: Buckets
     asked: Mapping[str, SegmentColumn]
 
     @classmethod
-    def of(cls, dataset: Dataset, split: str, buckets: Buckets, by: Sequence[str]) -> "Survey":
+    def of(cls, dataset: Dataset, question: Question) -> "Survey":
         """Refuses, before any work, what the dataset cannot answer."""
-        dataset.require_labels(split)
-        return cls(
-            dataset, split, buckets, {name: SegmentColumn.find(name, dataset) for name in by}
-        )
+        buckets = question.buckets(dataset.manifest.cold_threshold)
+        dataset.require_labels(question.split)
+        asked = {name: SegmentColumn.find(name, dataset) for name in question.segments}
+        survey = cls(dataset, question, buckets, asked)
+        if question.position_effect and not survey.has_positions:
+            raise InputError(
+                f"--position-effect: the {question.split} split of {dataset.location} has no "
+                "positions.\nBuild it with `bigfair etl events --column position=NAME`, and name "
+                "it here with --dataset."
+            )
+        return survey
+
+    @property
+    def split(self) -> str:
+        return self.question.split
+
+    @property
+    def has_positions(self) -> bool:
+        return any(part.positions for part in self.dataset.parts(self.split))
+
+    @property
+    def position_effect(self) -> PositionEffect | None:
+        effect = self.question.position_effect or self.dataset.manifest.position_effect
+        return effect if self.has_positions else None
 
     @property
     def impressions(self) -> int:
@@ -79,20 +103,23 @@ class Survey:
         groups = row_groups(dataset.location, parts)
         titles = pc.coalesce(news["title"], news["news_id"])
         places, readers = self._examples(groups, titles)
+        effect = self.position_effect
+        plan = Plan(self.buckets, segments, hash_text(news["news_id"]), born, effect)
         scope = Scope(
             data=str(dataset.location),
             split=self.split,
             days=(min(part.day for part in parts), max(part.day for part in parts)),
-            caveats=dataset.manifest.caveats,
-            plan=Plan(self.buckets, segments, hash_text(news["news_id"]), born),
+            caveats=[*dataset.manifest.caveats, *caveats_on(plan, self.has_positions)],
+            plan=plan,
             has_logged_out=has_logged_out,
             news_ids=news["news_id"],
             titles=titles,
             readers=readers,
+            metric=self.question.metric,
         )
         paired = [(column, s) for (_, column), s in zip(columns, segments, strict=True)]
         name = f"the {self.split} split of {dataset.location}"
-        return scope, SplitReader(name, groups, paired, places)
+        return scope, SplitReader(name, groups, paired, places, reads_positions=effect is not None)
 
     def _examples(
         self, groups: Sequence[RowGroup], titles: pa.ChunkedArray

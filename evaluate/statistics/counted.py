@@ -8,10 +8,11 @@ import pyarrow.compute as pc
 
 from bigfair.core.ragged import Array
 from bigfair.core.warmth import WARMTHS
-from bigfair.evaluate.counting.kernel import GROUPS, SUMS, Kind
+from bigfair.evaluate.counting.kernel import GROUPS, SUMS, VALUE_BITS, Kind, value_bits
 from bigfair.evaluate.counting.top import AGE_BINS
 from bigfair.evaluate.sources.shown import Plan
-from bigfair.evaluate.statistics.totals import Audience, Totals
+from bigfair.evaluate.statistics.audience import Audience, Headcount
+from bigfair.evaluate.statistics.totals import Totals
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Exposure:
 
 @dataclass(frozen=True)
 class Counted:
-    """One table of scores. Once added up, a row of kind `USER` counts the users with those bits."""
+    """One table of scores. Once added up, a row about users counts the users with those bits."""
 
     plan: Plan
     tallies: pa.Table
@@ -47,11 +48,28 @@ class Counted:
         sums = self._grid(Kind.METRICS, segment, GROUPS * cells).reshape(GROUPS, cells, -1)
         return Totals(sums, rows=int(self._grid(Kind.IMPRESSIONS, 0, 1)[0, 0]))
 
-    def audience(self, segment: int = 0) -> Audience:
+    def audience(self) -> Audience:
         """Only the first source has one."""
-        bits, sums = self._rows(Kind.USER, segment)
-        logged_out = self._grid(Kind.LOGGED_OUT, segment, self._cells(segment))
-        return Audience(bits, sums[:, 0], logged_out[:, 0])
+        bits, sums = self._rows(Kind.USER, 0)
+        return Audience(bits, sums[:, 0], self._grid(Kind.LOGGED_OUT, 0, self._cells(0))[:, 0])
+
+    def headcounts(self, segment: int) -> list[tuple[Headcount, Headcount]]:
+        """For each value: of its own impressions, and of all others. Only the first source has them."""
+        numbers = np.arange(len(self.plan.segments[segment - 1].values))
+        strangers = self._grid(Kind.LOGGED_OUT, segment, self._cells(segment))[:, 0]
+        strangers = strangers.reshape(-1, len(WARMTHS)).sum(1)
+
+        bits, sums = self._rows(Kind.USER_OF_VALUE, segment)
+        values, is_cold = bits >> len(WARMTHS), bits >> WARMTHS.index("cold") & 1
+        own = [np.bincount(values, sums[:, 0] * wanted, len(numbers)) for wanted in (1, is_cold)]
+
+        bits, sums = self._rows(Kind.VALUES_OF_USER, segment)
+        rest = [
+            [sums[(seen != 0) & (seen != only), 0].sum() for only in value_bits(numbers)]
+            for seen in np.divmod(bits, 2**VALUE_BITS)
+        ]
+        sides = np.array([[*own, strangers], [*rest, strangers.sum() - strangers]], np.int64)
+        return [(Headcount(*a), Headcount(*b)) for a, b in sides.transpose(2, 0, 1).tolist()]
 
     def exposure(self) -> Exposure | None:
         """None without news ids."""

@@ -10,24 +10,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from bigfair.core.ragged import Array
-from bigfair.core.warmth import WARMTHS
 from bigfair.evaluate.results import Difference, JudgedDifference, SegmentValue
 from bigfair.evaluate.sources.segments import Segment
+from bigfair.evaluate.statistics.audience import Headcount
 from bigfair.evaluate.statistics.outcomes import (
     FEWEST_USERS,
     SMALLEST_CHANGE,
     SMALLEST_GAP,
     outcome_of,
 )
-from bigfair.evaluate.statistics.totals import Audience, Estimate, Totals, errors_for_all
-
-_COLD = WARMTHS.index("cold")
+from bigfair.evaluate.statistics.totals import Estimate, Totals, errors_for_all
 
 
 @dataclass(frozen=True)
 class SegmentTotals:
     segment: Segment
-    audience: Audience
+    headcounts: Sequence[tuple[Headcount, Headcount]]  # of each value, and of the rest
     own: Totals
     baseline: Totals | None
 
@@ -36,6 +34,10 @@ class SegmentTotals:
 class _Contrast:
     difference: Estimate | None
     readers: int  # on its smaller side, with each logged-out impression as one
+
+    @classmethod
+    def of(cls, first: Estimate | None, second: Estimate | None, readers: int) -> "_Contrast":
+        return cls(first - second if first and second else None, readers)
 
     def judged(self, errors: float, margin: float) -> JudgedDifference:
         if self.difference is None:
@@ -54,8 +56,10 @@ class _Value:
     against_baseline: _Contrast | None
 
 
-def segment_results(segments: Sequence[SegmentTotals]) -> dict[str, list[SegmentValue]]:
-    values = [_value(each, n) for each in segments for n in range(len(each.segment.values))]
+def segment_results(
+    segments: Sequence[SegmentTotals], metric: str = "auc"
+) -> dict[str, list[SegmentValue]]:
+    values = [_value(each, n, metric) for each in segments for n in range(len(each.segment.values))]
     for_rest = _errors([value.against_rest for value in values])
     for_baseline = _errors([value.against_baseline for value in values])
     return {
@@ -69,27 +73,29 @@ def _errors(contrasts: Sequence[_Contrast | None]) -> float:
     return errors_for_all([each.difference for each in judged if each.difference])
 
 
-def _value(totals: SegmentTotals, number: int) -> _Value:
+def _value(totals: SegmentTotals, number: int, metric: str) -> _Value:
     own, rest = totals.segment.cells_of(number)
     auc = totals.own.estimate(own.ravel())
-    audience, baseline = totals.audience, totals.baseline
-    readers, others = (audience.users(c) + audience.logged_out(c) for c in (own, rest))
-
-    def minus(other: Estimate | None, fewest: int) -> _Contrast:
-        return _Contrast(auc - other if auc and other else None, fewest)
+    readers, others = (side.readers for side in totals.headcounts[number])
+    against_baseline = None
+    if totals.baseline:
+        ours, theirs = (
+            each.estimate(own.ravel(), metric) for each in (totals.own, totals.baseline)
+        )
+        against_baseline = _Contrast.of(ours, theirs, readers)
 
     return _Value(
         totals,
         number,
-        against_rest=minus(totals.own.estimate(rest.ravel()), min(readers, others)),
-        like_for_like=minus(_as_cold_as(totals.own, own, rest), min(readers, others)),
-        against_baseline=minus(baseline.estimate(own.ravel()), readers) if baseline else None,
+        against_rest=_Contrast.of(auc, totals.own.estimate(rest.ravel()), min(readers, others)),
+        like_for_like=_Contrast.of(auc, _as_cold_as(totals.own, own, rest), min(readers, others)),
+        against_baseline=against_baseline,
     )
 
 
 def _as_cold_as(totals: Totals, own: Array, rest: Array) -> Estimate | None:
     """The rest's AUC, if cold impressions were as large a share of theirs as of the value's."""
-    counts = [totals.impressions(cells) for cells in own.T]
+    counts = [max(totals.weight(cells), 0) for cells in own.T]
     weighed = []
     for count, cells in zip(counts, rest.T, strict=True):
         if count:
@@ -103,25 +109,22 @@ def _as_cold_as(totals: Totals, own: Array, rest: Array) -> Estimate | None:
 
 
 def _result(value: _Value, for_rest: float, for_baseline: float) -> SegmentValue:
-    segment, totals, audience = value.totals.segment, value.totals.own, value.totals.audience
-    own, rest = segment.cells_of(value.number)
+    segment, totals = value.totals.segment, value.totals.own
+    own, _ = segment.cells_of(value.number)
+    readers, others = value.totals.headcounts[value.number]
     auc = totals.estimate(own.ravel())
-
-    def cold_share(cells: Array) -> float | None:
-        users = audience.users(cells)
-        return audience.users(cells[:, _COLD]) / users if users else None
-
     is_pool = value.number == len(segment.values) - 1
     return SegmentValue(
         value=segment.values[value.number],
         auc=auc.value if auc else None,
         auc_interval=auc.interval if auc else None,
         impressions=totals.impressions(own.ravel()),
-        users=audience.users(own),
-        logged_out_impressions=audience.logged_out(own),
-        cold_share=cold_share(own),
-        rest_cold_share=cold_share(rest),
+        users=readers.users,
+        logged_out_impressions=readers.logged_out_impressions,
+        cold_share=readers.cold_share,
+        rest_cold_share=others.cold_share,
         pooled_values=segment.pooled_values if is_pool else 0,
+        crowded_out=segment.crowded_out if is_pool else 0,
         against_rest=value.against_rest.judged(for_rest, SMALLEST_GAP),
         like_for_like=value.like_for_like.judged(for_rest, SMALLEST_GAP),
         against_baseline=value.against_baseline.judged(for_baseline, SMALLEST_CHANGE)

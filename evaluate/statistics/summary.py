@@ -23,12 +23,13 @@ from bigfair.evaluate.results import (
 )
 from bigfair.evaluate.sources.buckets import Buckets
 from bigfair.evaluate.sources.scope import Scope
+from bigfair.evaluate.statistics.audience import Audience
 from bigfair.evaluate.statistics.counted import Counted
 from bigfair.evaluate.statistics.examples import examples_of
 from bigfair.evaluate.statistics.outcomes import FEWEST_USERS
 from bigfair.evaluate.statistics.scored import Scored, auc_by_step
 from bigfair.evaluate.statistics.segments import SegmentTotals, segment_results
-from bigfair.evaluate.statistics.totals import Audience, Estimate, Totals, errors_for_all
+from bigfair.evaluate.statistics.totals import Estimate, Totals, errors_for_all
 from bigfair.evaluate.statistics.unfairness import best_step, unfairness
 from bigfair.evaluate.statistics.variety import variety_of
 
@@ -42,16 +43,7 @@ def summarize(
         _run_result(model, None if model is baseline else baseline, scope, first, popularity)
         for model in models
     ]
-    comparisons = [
-        Comparison(
-            run=model.name,
-            baseline=baseline.name,
-            **_differences(
-                model.totals[model.selected_step], baseline.totals[baseline.selected_step], buckets
-            ),
-        )
-        for model in others
-    ]
+    comparisons = [_comparison(model, baseline, scope) for model in others]
     alone = None
     if popularity:
         alone = {
@@ -65,6 +57,8 @@ def summarize(
         first_day=first_day,
         last_day=last_day,
         cold_threshold=buckets.cold_threshold,
+        metric=scope.metric,
+        position_effect=scope.plan.position_effect,
         caveats=list(scope.caveats),
         runs=runs,
         comparisons=comparisons,
@@ -79,9 +73,19 @@ def difference(first: Estimate | None, second: Estimate | None) -> Difference:
     return Difference(difference=(first - second).value, interval=(first - second).interval)
 
 
-def _differences(first: Totals, second: Totals, buckets: Buckets) -> dict[str, Difference]:
+def _comparison(model: Scored, baseline: Scored, scope: Scope) -> Comparison:
+    ours, theirs = (each.totals[each.selected_step] for each in (model, baseline))
+    metrics = {metric: _differences(ours, theirs, scope.plan.buckets, metric) for metric in METRICS}
+    return Comparison(
+        run=model.name, baseline=baseline.name, metrics=metrics, **metrics[scope.metric]
+    )
+
+
+def _differences(
+    first: Totals, second: Totals, buckets: Buckets, metric: str = "auc"
+) -> dict[str, Difference]:
     return {
-        name: difference(first.estimate(cells), second.estimate(cells))
+        name: difference(first.estimate(cells, metric), second.estimate(cells, metric))
         for name, cells in buckets.named.items()
     }
 
@@ -137,16 +141,18 @@ def _segments(
     totals = [
         SegmentTotals(
             segment,
-            first.audience(number),
+            first.headcounts(number),
             model.selected.totals(number),
             baseline.selected.totals(number) if baseline else None,
         )
         for number, segment in enumerate(scope.plan.segments, 1)
     ]
     if not scope.has_logged_out:
-        return segment_results(totals), None
-    [apart] = segment_results(totals[-1:]).values()
-    return segment_results(totals[:-1]), next(value for value in apart if value.value == "true")
+        return segment_results(totals, scope.metric), None
+    [apart] = segment_results(totals[-1:], scope.metric).values()
+    return segment_results(totals[:-1], scope.metric), next(
+        value for value in apart if value.value == "true"
+    )
 
 
 def _what_if(model: Scored, buckets: Buckets, audience: Audience) -> WhatIf | None:

@@ -4,14 +4,14 @@ A user's impressions resemble each other, so intervals must resample users. Hash
 groups makes that cheap: whatever the data's size, the bootstrap sees a thousand rows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
 import numpy as np
 
 from bigfair.core.hashing import uniform
-from bigfair.core.metrics import METRICS, UNIT
+from bigfair.core.metrics import METRICS
 from bigfair.core.ragged import Array
 from bigfair.evaluate.counting.kernel import GROUPS
 from bigfair.evaluate.results import Interval
@@ -21,22 +21,6 @@ DRAWS = 2000
 Cells = slice | Array  # some of a segment's
 
 _ERRORS_FOR_ONE = 1.96
-
-
-@dataclass(frozen=True)
-class Audience:
-    """Who was seen in a segment's cells. Logged-out readers cannot be told apart, so are no users."""
-
-    seen_in: Array  # sets of cells, written as bits
-    users_of_each: Array
-    logged_out_by_cell: Array  # impressions
-
-    def users(self, cells: Cells) -> int:
-        wanted = np.sum(1 << np.arange(len(self.logged_out_by_cell))[cells])
-        return int(self.users_of_each[self.seen_in & wanted != 0].sum())
-
-    def logged_out(self, cells: Cells) -> int:
-        return int(self.logged_out_by_cell[cells].sum())
 
 
 @dataclass(frozen=True)
@@ -80,27 +64,36 @@ def errors_for_all(estimates: Sequence[Estimate]) -> float:
 class Totals:
     """One checkpoint on one split, by one segment."""
 
-    sums: Array  # [groups, cells, 5]
+    sums: Array  # [groups, cells, 6]: the impressions, each of `METRICS`, and their weight
     rows: int  # all impressions, also those that could not be measured
 
     def impressions(self, cells: Cells) -> int:
-        return int(self.sums[:, cells, 0].sum())
+        return int(self._by_cell[cells, 0].sum())
+
+    def weight(self, cells: Cells) -> int:
+        return int(self._by_cell[cells, -1].sum())
 
     def estimate(self, cells: Cells, metric: str = "auc") -> Estimate | None:
-        """None for an empty bucket."""
-        column, count = 1 + METRICS.index(metric), self.impressions(cells)
-        if not count:
+        """Any metric is its sum over that of the weights. None for an empty bucket."""
+        column = 1 + METRICS.index(metric)
+        if not self.impressions(cells) or self.weight(cells) <= 0:
             return None
-        resampled = self._resampled[cells].sum(0)
-        with np.errstate(invalid="ignore"):
-            draws = resampled[column] / UNIT / resampled[0]
-        return Estimate(int(self.sums[:, cells, column].sum()) / (count * UNIT), draws)
+        sums, weights = (self._resampled(each)[cells].sum(0) for each in (column, -1))
+        # Weights for position can be negative, which takes a very small sample out of range.
+        draws = np.clip(sums / np.where(weights > 0, weights, np.nan), 0, 1)
+        value = int(self._by_cell[cells, column].sum()) / self.weight(cells)
+        return Estimate(min(max(value, 0.0), 1.0), draws)
 
     @cached_property
-    def _resampled(self) -> Array:
-        """[cells, 5, draws]"""
-        resampled: Array = np.tensordot(self.sums.astype(float), _resamples(), axes=(0, 1))
-        return resampled
+    def _by_cell(self) -> Array:
+        by_cell: Array = self.sums.sum(0)
+        return by_cell
+
+    @cached_property
+    def _resampled(self) -> Callable[[int], Array]:
+        """A column's sums as [cells, draws], each made when it is first needed."""
+        sums = self.sums
+        return cache(lambda column: sums[:, :, column].T.astype(float) @ _resamples().T)
 
 
 def mean_over_users(values: Array, user_hashes: Array) -> Estimate:

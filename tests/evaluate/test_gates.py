@@ -1,5 +1,10 @@
+import numpy as np
+import pandas as pd
 import pytest
 
+from bigfair import api
+from bigfair.core.errors import BigfairError
+from bigfair.evaluate.sources import segments
 from support import bigfair, refused, scores_table
 
 
@@ -75,3 +80,107 @@ def test_a_gate_names_the_file_whose_figure_it_gives(tables):
 def test_the_first_line_says_ship_or_hold_and_why(tables, flags, status, decision, first_line):
     assert bigfair("audit", *tables, *flags, status=status).out.startswith(first_line)
     assert bigfair("audit", *tables, *flags, "--json", status=status).json()["decision"] == decision
+
+
+def audited(table, baseline=None, **options):
+    try:
+        return api.audit(scores=table, baseline=baseline, **options).to_dict()
+    except BigfairError as error:
+        return error.result.to_dict()
+
+
+def with_countries(sizes):
+    """Country 0 has the first size, in users."""
+    table = scores_table(sum(sizes))
+    countries = np.repeat(np.arange(len(sizes)), sizes)
+    return table.assign(country=countries[table.user_id.rank(method="dense").astype(int) - 1])
+
+
+def reversed_for(table, harmed):
+    return table.assign(score=table.score.where(~harmed, -table.score))
+
+
+def test_a_small_country_among_forty_is_judged_by_its_name():
+    table = with_countries([40, *[50] * 39])
+    [gate] = audited(
+        reversed_for(table, table.country == 0), table, by="country", max_segment_drop=0.1
+    )["gates"]
+    assert not gate["passed"]
+    assert "for country 0, its worst" in gate["finding"]
+
+
+def test_values_too_small_to_judge_alone_are_judged_together():
+    table = with_countries([200, 20, 20, 20])
+    [gate] = audited(
+        reversed_for(table, table.country > 0), table, by="country", max_segment_drop=0.1
+    )["gates"]
+    assert not gate["passed"]
+    assert "the small values of country together" in gate["finding"]
+
+
+def test_frequent_values_past_the_limit_are_not_shipped_in_a_pool(monkeypatch):
+    monkeypatch.setattr(segments, "MOST_VALUES", 3)
+    table = with_countries([50] * 6)
+    [gate] = audited(table, table, by="country", max_segment_drop=0.1)["gates"]
+    assert (gate["passed"], gate["value"]) == (False, None)
+    assert "3 frequent values past the limit" in gate["finding"]
+
+
+@pytest.mark.parametrize(("filled", "cause"), [(0, "is empty"), (5, "no value of country has 30")])
+def test_a_column_that_is_empty_or_nearly_so_passes_no_gate(filled, cause):
+    table = scores_table(200)
+    table["country"] = np.where(table.user_id < filled, "se", "")
+    [gate] = audited(table, table, by="country", max_segment_drop=0.1)["gates"]
+    assert not gate["passed"]
+    assert cause in gate["finding"]
+
+
+@pytest.mark.parametrize("gate", ["min_cold_auc", "max_auc_drop", "max_drop", "max_unfairness"])
+@pytest.mark.parametrize(("cold_users", "decision"), [(1, "hold"), (29, "hold"), (30, "ship")])
+def test_no_gate_passes_on_a_few_cold_readers(gate, cold_users, decision):
+    table = scores_table(100)
+    table["history_length"] = np.where(table.user_id < cold_users, 0, 20)
+    assert audited([table, table], table, **{gate: 0.1})["decision"] == decision
+
+
+def test_comparisons_and_gates_go_by_the_metric_that_is_named():
+    """The click is ninth of ten or first, against always fourth: AUC falls, and MRR rises."""
+    rank = np.tile(np.arange(1, 11), 400)
+    impression = np.repeat(np.arange(400), 10)
+    shown = {
+        "impression_id": impression,
+        "user_id": impression,
+        "news_id": rank,
+        "clicked": rank == 1,
+    }
+    table = pd.DataFrame(shown).assign(history_length=impression // 2 % 12, site="a")
+    steady = table.assign(score=-np.where(rank == 1, 4.5, rank))
+    bold = table.assign(score=-np.where(rank == 1, np.where(impression % 2, 0.5, 9.5), rank))
+    gates = {"max_drop": 0, "max_segment_drop": 0, "by": "site"}
+    by_auc, by_mrr = audited(bold, steady, **gates), audited(bold, steady, metric="MRR", **gates)
+    assert (by_auc["decision"], by_mrr["decision"]) == ("hold", "ship")
+    [comparison] = by_mrr["comparisons"]
+    assert comparison["overall"]["difference"] == pytest.approx((1 + 1 / 9) / 2 - 1 / 4)
+    assert comparison["metrics"]["auc"]["overall"]["difference"] == pytest.approx(5 / 9 - 6 / 9)
+    assert audited(bold, steady, metric="mrr", max_auc_drop=0)["decision"] == "hold"
+
+
+def test_a_run_can_be_the_baseline(runs):
+    as_first = bigfair("evaluate", *runs, "--json").json()
+    assert bigfair("evaluate", runs[1], "--baseline", runs[0], "--json").json() == as_first
+    dataset = as_first["data"]
+    assert "is a dataset, which holds no scores" in refused(
+        "evaluate", runs[1], "--baseline", dataset
+    )
+
+
+@pytest.mark.slow
+def test_an_audit_takes_a_run_as_its_baseline(runs, tmp_path):
+    expected = bigfair("evaluate", *runs, "--json").json()
+    bigfair("predict", runs[1], "--out", scores := tmp_path / "scores.parquet")
+    for inputs in (["--scores", scores], [expected["data"], scores]):
+        [comparison] = bigfair("audit", *inputs, "--baseline", runs[0], "--json").json()[
+            "comparisons"
+        ]
+        assert comparison["baseline"] == "plain"
+        assert comparison["overall"] == expected["comparisons"][0]["overall"]

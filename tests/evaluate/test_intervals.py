@@ -61,7 +61,7 @@ class Readers:
 
     def by_value(self, cold_skill, heavy_skill):
         counted, [segment] = self.counted(cold_skill, heavy_skill), self.plan.segments
-        totals = SegmentTotals(segment, counted.audience(1), counted.totals(1), None)
+        totals = SegmentTotals(segment, counted.headcounts(1), counted.totals(1), None)
         return segment_results([totals])["group"]
 
     def summary(self, selected, **model):
@@ -149,7 +149,7 @@ def test_no_difference_needs_both_ends_within_the_margin(interval, outcome):
     assert outcome_of(effect, users=1000, margin=0.01) == outcome
 
 
-@pytest.mark.parametrize(("cold_skill", "leader"), [(0.3, "heavy users"), (1.3, "cold users")])
+@pytest.mark.parametrize(("cold_skill", "leader"), [(0.3, "heavy readers"), (1.3, "cold readers")])
 def test_a_sentence_says_who_is_ahead(cold_skill, leader):
     evaluation = evaluated(3000, 1, [cold_skill], [0.8])
     gap = abs(evaluation.runs[0].gap.difference)
@@ -159,7 +159,7 @@ def test_a_sentence_says_who_is_ahead(cold_skill, leader):
 def test_too_few_users_come_with_the_number_that_would_do():
     evaluation = evaluated(600, 1, [0.8], [0.8])
     sentence, gap = evaluation.verdicts[0].sentence, abs(evaluation.runs[0].gap.difference)
-    assert "too few cold users to tell" in sentence
+    assert "too few cold readers to tell" in sentence
     needed = int(sentence.rpartition("about ")[2].rstrip(".").replace(",", ""))
     low, high = evaluated(3 * needed, 1, [0.8], [0.8]).runs[0].gap.interval
     assert (high - low) / 2 == pytest.approx(max(gap, 0.01 - gap), rel=0.2)
@@ -215,8 +215,10 @@ def test_a_click_that_does_harm_gets_a_verdict(with_one_click, harm):
     }
     counted = readers.counted(0.4, 0.8)
     evaluation = readers.summary(
-        counted, totals={1: counted.totals()}, selected_step=1, what_if=curve
+        counted, totals={1: counted.totals()}, selected_step=1, what_if=curve, what_if_step=1
     )
     found = evaluation.runs[0].what_if.harm
     assert (found and (found.clicks, found.fewer_clicks)) == harm
     assert any("A click does harm" in each.sentence for each in evaluation.verdicts) == bool(harm)
+    [gate] = Gates(max_click_harm=0.01).check(evaluation)
+    assert gate.passed == (harm is None)

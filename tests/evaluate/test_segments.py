@@ -54,6 +54,9 @@ def test_each_value_equals_a_plain_loop(table, tmp_path):
             users, cold = own.user_id.nunique(), own[own.history_length <= 5].user_id.nunique()
             assert (value["impressions"], value["users"]) == (len(own), users)
             assert value["cold_share"] == (cold / users if users else None)
+            others = rest.user_id.nunique()
+            cold_others = rest[rest.history_length <= 5].user_id.nunique()
+            assert value["rest_cold_share"] == (cold_others / others if others else None)
             assert value["auc"] == pytest.approx(own.auc.mean())
             assert value["against_rest"]["difference"] == pytest.approx(
                 own.auc.mean() - rest.auc.mean()
@@ -81,12 +84,12 @@ def test_logged_out_impressions_are_counted_apart_and_never_as_users(table, tmp_
     assert audit(few, tmp_path)["runs"][0]["logged_out"]["impressions"] == 2
 
 
-def test_rare_values_and_those_past_the_limit_are_pooled(tmp_path):
+def test_only_rare_values_are_pooled(tmp_path):
     rows = scores_table(users=1000)
     rows["city"] = np.where(rows.user_id < 800, rows.user_id // 20, rows.user_id)
     values = audit(rows, tmp_path, "--by", "city")["runs"][0]["segments"]["city"]
-    assert [value["impressions"] for value in values] == [40] * 30 + [800]
-    assert (values[-1]["value"], values[-1]["pooled_values"]) == ("(other)", 210)
+    assert [value["impressions"] for value in values] == [40] * 40 + [400]
+    assert (values[-1]["value"], values[-1]["pooled_values"]) == ("(other)", 200)
     assert [value["value"] for value in values[:4]] == ["0", "1", "2", "3"]
 
 
@@ -166,6 +169,13 @@ def test_examples_are_rankings_of_real_impressions(table, tmp_path):
         for _, rows in table.sort_values("score", ascending=False).groupby("impression_id")
     ]
     assert all((each["history_length"], each["rankings"][0]["news"]) in real for each in examples)
+
+
+def test_articles_are_shown_by_their_titles_where_the_table_has_them(table, tmp_path):
+    titles = ("Story " + table.news_id.astype(str)).mask(table.news_id % 2 == 0)
+    frequent = audit(table.assign(Title=titles), tmp_path)["runs"][0]["variety"]["most_frequent"]
+    ids = [int(news["news_id"]) for news in frequent]
+    assert [news["title"] for news in frequent] == [f"Story {n}" if n % 2 else str(n) for n in ids]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,132 @@
+"""Clicks that fall as 1/position, against the same readers without that fall."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from bigfair import api
+from bigfair.core.errors import GateError
+from support import bigfair, refused
+
+LENGTH = 10
+NOISE = {"random": 1_000, "worse": 2, "good": 1, "better": 0.4}
+FAVOURS = "favour the model that made the page"
+
+
+@dataclass
+class Site:
+    """Each model sees an article's merit through its own noise. The incumbent orders the page."""
+
+    incumbent: str
+    impressions: int
+    shuffled_share: float = 0
+    seed: int = 0
+
+    def __post_init__(self):
+        rng, shape = np.random.default_rng(self.seed), (self.impressions, LENGTH)
+        merit = rng.normal(size=shape)
+        self.scores = {
+            name: merit + noise * rng.normal(size=shape) for name, noise in NOISE.items()
+        }
+        self.wanted = rng.random(shape) < 1 / (1 + np.exp(2.5 - 1.2 * merit))
+        self.shuffled = rng.random((self.impressions, 1)) < self.shuffled_share
+        order = np.where(self.shuffled, rng.random(shape), -self.scores[self.incumbent])
+        self.position = order.argsort(1).argsort(1) + 1
+        self.clicked = self.wanted & (rng.random(shape) < 1 / self.position)
+
+    def table(self, model, biased=True):
+        impression = np.repeat(np.arange(self.impressions), LENGTH)
+        columns = {
+            "impression_id": impression,
+            "user_id": impression // 2,
+            "history_length": impression // 2 % 12,
+            "news_id": impression % 9 * LENGTH + np.tile(np.arange(LENGTH), self.impressions),
+            "score": self.scores[model].ravel(),
+            "clicked": (self.clicked if biased else self.wanted).ravel(),
+            "position": self.position.ravel(),
+        }
+        if self.shuffled_share:
+            columns["shuffled"] = self.shuffled.repeat(LENGTH)
+        return pd.DataFrame(columns)
+
+    def audit(self, model, biased=True, **options):
+        tables = {
+            "scores": self.table(model, biased),
+            "baseline": self.table(self.incumbent, biased),
+        }
+        try:
+            return api.audit(**tables, max_auc_drop=0.005, **options).to_dict()
+        except GateError as error:
+            return error.result.to_dict()
+
+
+def gain(evaluation):
+    return evaluation["comparisons"][0]["overall"]["difference"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("estimated", [False, True])
+@pytest.mark.parametrize(
+    ("incumbent", "model", "decision"),
+    [
+        ("random", "better", "ship"),
+        ("random", "worse", "ship"),
+        ("good", "better", "ship"),
+        ("good", "worse", "hold"),
+        ("good", "random", "hold"),
+    ],
+)
+def test_the_difference_is_within_a_point_of_that_without_the_bias(
+    incumbent, model, decision, estimated
+):
+    site = Site(incumbent, 300_000, shuffled_share=0.1 * estimated)
+    allowed = site.audit(model, position_effect=None if estimated else "1/position")
+    site.shuffled_share = 0
+    truth, plain = gain(site.audit(model, biased=False)), gain(site.audit(model))
+    print(
+        f"{incumbent} {model} {estimated}: {100 * truth:.2f} {100 * plain:.2f} {100 * gain(allowed):.2f}"
+    )
+    assert allowed["decision"] == decision
+    assert gain(allowed) == pytest.approx(truth, abs=0.01)
+
+
+def test_a_better_model_that_the_bias_would_hold_is_shipped_and_the_report_says_how():
+    site = Site("good", 10_000)
+    plain, allowed = site.audit("better"), site.audit("better", position_effect="1/position")
+    assert (plain["decision"], allowed["decision"]) == ("hold", "ship")
+    low, high = allowed["comparisons"][0]["overall"]["interval"]
+    assert low < gain(site.audit("better", biased=False)) < high
+    assert sum(FAVOURS in caveat for caveat in plain["caveats"]) == 1
+    [how] = allowed["caveats"]
+    assert "Position 2 gets 50% of the first's looks and position 5 gets 20%, as given" in how
+
+
+def test_the_effect_is_estimated_from_the_shuffled_lists_alone():
+    site = Site("good", 10_000, shuffled_share=0.3)
+    effect = site.audit("better")["position_effect"]
+    assert effect["clicks"] == (site.clicked & site.shuffled).sum()
+    assert effect["looks"][4] == pytest.approx(1 / 5, rel=0.15)
+
+
+def test_a_column_of_positions_alone_changes_no_figure_however_it_is_written():
+    table = Site("good", 300).table("better")
+    without = api.audit(scores=table.drop(columns="position")).to_dict()["runs"]
+    for position in (table.position, "slot " + table.position.astype(str)):
+        assert api.audit(scores=table.assign(position=position)).to_dict()["runs"] == without
+
+
+def test_positions_may_count_from_zero_and_an_effect_needs_them(tmp_path):
+    table = Site("good", 300).table("better")
+    from_1, from_0 = (
+        api.audit(scores=table.assign(position=position), position_effect=[1, 0.5, 0.3]).to_dict()
+        for position in (table.position, table.position - 1.0)
+    )
+    assert from_0 == from_1
+    table.drop(columns="position").to_csv(file := tmp_path / "scores.csv")
+    assert "--column position=NAME" in refused(
+        "audit", "--scores", file, "--position-effect", "1/position"
+    )
+    bigfair("audit", "--scores", file, "--out", tmp_path / "report")
+    assert (tmp_path / "report" / "report.html").read_text().count(FAVOURS) == 1
