@@ -55,7 +55,7 @@ def _below(root: Location) -> Iterator[Found]:
             yield folder, REPORT
         if "production.json" in own:
             production = Production.read(folder)
-            models = (*production.models, *production.withdrawn)
+            models = (*production.models, *production.withdrawn, *production.candidates)
             yield from ((model, MODEL.name) for model in models if MODEL.is_one(model))
     for path, own in names.items():
         for file in (PurePosixPath(path, name) for name in sorted(own)):

@@ -46,12 +46,12 @@ def go_back(file: Path) -> Location:
     settings = read_settings(file)
     store, launcher = Store(Location.of(settings.store)), settings.launchers.one_machine
     require_program(launcher, "one_machine")
-    if len(earlier := Production.read(store.production).models) < 2:
+    if not (earlier := Production.read(store.production).way_back):
         raise InputError(f"{store.production} has no earlier model to go back to.")
     with _mirrored(settings, store):
         run_step(launcher, "promote", "--back", "--to", store.production, *_plugins(settings))
-        _require_in_production(store, earlier[-2])
-    return earlier[-2]
+        _require_in_production(store, earlier)
+    return earlier
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,8 @@ class _Night:
     def work(self) -> None:
         production = Production.read(self.store.production)
         self._refuse_if_over(production)
+        if experiment := production.experiment:
+            note(f"Experiment {experiment.id} is running. While it lasts, no night is promoted.")
         baseline = baseline_for(self.store, production, self.settings.start_from)
         self._take_in_events(production.held)
         self._train(self.store.run(self.day), baseline)
@@ -85,6 +87,11 @@ class _Night:
 
     def _refuse_if_over(self, production: Production) -> None:
         by_hand = f"bigfair promote {self.model} --to {self.store.production}"
+        if self.model.resolved() in production.candidates:  # A new export would change that arm.
+            raise GateError(
+                f"the night of {self.day} is done, and its model is the candidate of an "
+                f"experiment. To give it to all readers: {by_hand}"
+            )
         if self.model.resolved() in production.withdrawn:
             raise GateError(
                 f"the night of {self.day} was withdrawn. To have it all the same: {by_hand}"
@@ -169,7 +176,14 @@ class _Night:
 
     def _promote(self, judged_against: Location | None) -> None:
         self.claim.confirm()
-        if (model := Production.read(self.store.production).model) != judged_against:
+        production = Production.read(self.store.production)
+        if experiment := production.experiment:
+            raise GateError(
+                f"{self.model} has passed its gates, but is not promoted while experiment "
+                f"{experiment.id} runs. Both of its arms stay.\nEnd it with `bigfair promote "
+                f"{experiment.candidate} --to {self.store.production}`, or with --back."
+            )
+        if (model := production.model) != judged_against:
             raise GateError(
                 f"{model} was put in production while this night ran, so {self.model} is not "
                 "promoted. The next night starts from what is in production."
@@ -196,8 +210,11 @@ def _plugins(settings: NightSettings) -> list[str]:
 
 
 def _require_in_production(store: Store, model: Location) -> None:
-    if Production.read(store.production).model != model.resolved():
+    production = Production.read(store.production)
+    if production.model != model.resolved():
         raise _did_nothing("promote", f"{store.production} does not name {model}")
+    if production.experiment:
+        raise _did_nothing("promote", f"experiment {production.experiment.id} goes on")
 
 
 def _did_nothing(command: str, sign: str) -> BigfairError:

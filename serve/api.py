@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import TYPE_CHECKING
 
 from bigfair.core.console import note, warn
@@ -221,21 +222,45 @@ def recommend(
 
 
 def promote(
-    model: PathOrUri | None = None, *, to: PathOrUri, back: bool = False, plugin: OneOrMany = None
+    model: PathOrUri | None = None,
+    *,
+    to: PathOrUri,
+    share: float | None = None,
+    back: bool = False,
+    plugin: OneOrMany = None,
 ) -> Model:
-    """Put a model in production if it loads and answers, or go `back` one. Returns the one that is."""
+    """Put a model in production if it loads and answers, or go `back` one. Returns that model.
+
+    Args:
+        share: Begin an experiment, in which only this share of readers gets the model. A later
+            call without it ends the experiment, and `back` then returns to the control.
+
+    Example:
+        api.promote("out/new-model", to="out/production", share=0.1)
+    """
     from bigfair.store.location import Location
     from bigfair.store.model import ModelFolder
 
     if back == (model is not None):
         raise InputError("give either a MODEL or --back.")
+    if share is not None and back:
+        raise InputError("--share begins an experiment, and --back ends one. Leave one out.")
+    if share is not None and not (isinstance(share, Real) and 0 < share < 1):
+        raise InputError(
+            f"--share is {share!r:.60}. Give a share of readers above 0 and below 1, such as 0.1.\n"
+            "Without --share, all readers get the model."
+        )
     folder = None if model is None else ModelFolder.open(model)
     _prepare_torch(plugin)
     from bigfair.serve import promotion
 
     if not folder:
         return Model.of(ModelFolder.open(promotion.go_back(Location.of(to))))
-    promotion.promote(folder, Location.of(to))
+    if share is None:
+        promotion.promote(folder, Location.of(to))
+    else:
+        experiment = promotion.begin_experiment(folder, Location.of(to), float(share))
+        note(f"Experiment {experiment.id} runs until the next `promote` without --share.")
     return Model.of(folder)
 
 

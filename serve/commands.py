@@ -225,14 +225,18 @@ def promote(
     model: Annotated[
         str | None, typer.Argument(metavar="[MODEL]", help="An exported model's folder or URI.")
     ] = None,
+    share: Annotated[
+        float | None, option("Begin an experiment: only this share of readers gets it.", "X")
+    ] = None,
     back: Annotated[
-        bool, typer.Option("--back", help="Instead, return to the model before.")
+        bool, typer.Option("--back", help="Instead, return to the control or the model before.")
     ] = False,
     plugin: Plugins = None,
 ) -> None:
     """Put a model in production, in one step, if it loads and answers. Prints that model's path."""
-    promoted = api.promote(model, to=to, back=back, plugin=plugin)
-    note(f"{to} now names model {promoted.identity}:")
+    promoted = api.promote(model, to=to, share=share, back=back, plugin=plugin)
+    readers = f", for {100 * share:g}% of readers" if share else ""
+    note(f"{to} now names model {promoted.identity}{readers}:")
     say(promoted.folder)
 
 

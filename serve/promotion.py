@@ -1,12 +1,13 @@
-"""`promote`: put a model in production once it has loaded and answered, or go back one."""
+"""`promote`: put a model in production once it has loaded and answered, for all or some, or go back."""
 
 import numpy as np
 
+from bigfair.core.console import warn
 from bigfair.core.errors import InputError, unreadable
 from bigfair.serve.ranking.recommender import Recommender
 from bigfair.store.location import Location
 from bigfair.store.model import NEWS_FILE, ModelFolder
-from bigfair.store.production import changing_production
+from bigfair.store.production import Experiment, Production, changing_production
 
 _TRIED_TITLES = 8
 _ROUNDING = 0.002
@@ -40,11 +41,28 @@ def promote(model: ModelFolder, folder: Location) -> None:
         production.promote(model.location)
 
 
+def begin_experiment(candidate: ModelFolder, folder: Location, share: float) -> Experiment:
+    if not Production.read(folder).model:  # before the claim, which would make the folder
+        raise InputError(
+            f"{folder} has no model in production, which an experiment needs as its control.\n"
+            "Promote one without --share first."
+        )
+    _require_own_vectors(candidate, load_and_try(candidate))
+    with changing_production(folder) as production:
+        earlier = production.experiment
+        experiment = production.begin_experiment(candidate.location, share)
+    if earlier and earlier != experiment:
+        warn(f"this ends experiment {earlier.id}. Readers are drawn anew, and its count restarts.")
+    if experiment.candidate == production.model:
+        warn(f"{candidate.location} is the control too, so both arms get the same model.")
+    return experiment
+
+
 def go_back(folder: Location) -> Location:
     """The model that is then in production."""
     with changing_production(folder) as production:
-        if len(production.models) < 2:
+        if not (model := production.way_back):
             raise InputError(f"{folder} has no earlier model to go back to.")
         production.go_back()
-        load_and_try(ModelFolder.open(production.models[-1]))
-        return production.models[-1]
+        load_and_try(ModelFolder.open(model))
+        return model

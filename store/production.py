@@ -1,22 +1,58 @@
 """Which exported model is in production: a small folder that names it, and those before it."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import date
+from datetime import UTC, date, datetime
+from typing import NamedTuple
+
+from pydantic import Field
 
 from bigfair.core.errors import InputError
+from bigfair.core.hashing import KEY_BITS, key_of
 from bigfair.store.location import Location
 from bigfair.store.lock import was_begun_as
 from bigfair.store.ownership import FolderKind
-from bigfair.store.records import Document
+from bigfair.store.records import Document, Record
 from bigfair.store.versions import VERSION_PATH, Versions
+
+CONTROL, CANDIDATE = "control", "candidate"
 
 _KIND = "production folder"
 _COPY = "production.json"
 _REMEMBERED_MODELS = 100
 _NO_MODEL = ""
+
+
+class Assignment(NamedTuple):
+    """A reader's arm, as the service's log names it. All is None outside an experiment."""
+
+    arm: str | None = None
+    arm_share: float | None = None
+    experiment: str | None = None
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """A share of readers gets the candidate. The rest get the model in production, the control."""
+
+    id: str
+    candidate: Location
+    share: float
+
+    def assign(self, user_id: str) -> Assignment:
+        """By a hash, so that every replica agrees with no word between them."""
+        if key_of(f"{self.id}\0{user_id}") < self.share * 2**KEY_BITS:
+            return Assignment(CANDIDATE, self.share, self.id)
+        return Assignment(CONTROL, round(1 - self.share, 15), self.id)
+
+
+class _StoredExperiment(Record):
+    id: str
+    candidate: str
+    share: float = Field(gt=0, lt=1)
 
 
 class Promotions(Document):
@@ -30,6 +66,7 @@ class Promotions(Document):
     runs: dict[str, str] = {}
     held: date | None = None
     has_taken_in_files: bool = False
+    experiment: _StoredExperiment | None = None
 
 
 @dataclass
@@ -41,10 +78,14 @@ class Production:
     runs: dict[Location | None, Location]  # that a user named for a model, or for there being none
     held: date | None  # a night that failed its health checks, until its events are taken in
     has_taken_in_files: bool  # those of deploy/nightly.sh, which once were the record
+    experiment: Experiment | None
 
     @classmethod
     def read(cls, folder: Location) -> "Production":
         stored = _promotions(folder) or Promotions(models=[])
+        experiment = None
+        if plan := stored.experiment:
+            experiment = Experiment(plan.id, _located(plan.candidate, folder), plan.share)
         return cls(
             models=[_located(name, folder) for name in stored.models],
             withdrawn=[_located(name, folder) for name in stored.withdrawn],
@@ -54,26 +95,55 @@ class Production:
             },
             held=stored.held,
             has_taken_in_files=stored.has_taken_in_files,
+            experiment=experiment,
         )
 
     @property
     def model(self) -> Location | None:
         return self.models[-1] if self.models else None
 
+    @property
+    def candidates(self) -> list[Location]:
+        """The experiment's, or none."""
+        return [self.experiment.candidate] if self.experiment else []
+
     def promote(self, model: Location) -> None:
+        self.experiment = None
         if (model := model.resolved()) != self.model:
             self.models.append(model)
         self.withdrawn = [each for each in self.withdrawn if each != model]
 
+    def begin_experiment(self, model: Location, share: float) -> Experiment:
+        """A repeated command changes nothing. Another share is another experiment, drawn anew.
+
+        Within one, readers would move between arms, and the arms would weigh the days unequally.
+        """
+        model, running = model.resolved(), self.experiment
+        if not (running and (running.candidate, running.share) == (model, share)):
+            name = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+            running = self.experiment = Experiment(name, model, share)
+        return running
+
+    @property
+    def way_back(self) -> Location | None:
+        """The control of an experiment, and otherwise the model before."""
+        if self.experiment:
+            return self.model
+        return self.models[-2] if len(self.models) > 1 else None
+
     def go_back(self) -> None:
-        self.withdrawn.append(self.models.pop())
+        self.withdrawn.append(self.experiment.candidate if self.experiment else self.models.pop())
         self.promote(self.models[-1])
 
     def models_that_must_stay(self, latest: int) -> list[Location]:
-        """The one that is served and the way back: the `latest` promoted, and never just one."""
-        return self.models[-max(latest, 2) :]
+        """Those that are served and the way back: the `latest` promoted, and never just one."""
+        return [*self.models[-max(latest, 2) :], *self.candidates]
 
     def _stored(self, folder: Location) -> Promotions:
+        experiment = None
+        if plan := self.experiment:
+            candidate = _named(plan.candidate, folder)
+            experiment = _StoredExperiment(id=plan.id, candidate=candidate, share=plan.share)
         stored = Promotions(
             models=[_named(model, folder) for model in self.models[-_REMEMBERED_MODELS:]],
             withdrawn=[_named(model, folder) for model in self.withdrawn],
@@ -85,6 +155,7 @@ class Production:
             },
             held=self.held,
             has_taken_in_files=self.has_taken_in_files,
+            experiment=experiment,
         )
         # For as long as format 1 holds it all, replicas of an earlier release can follow it.
         records_more = stored != Promotions(models=stored.models)

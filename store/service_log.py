@@ -28,6 +28,8 @@ EVENTS = pa.schema(
         "position": pa.int32(),
         "model": pa.string(),
         "arm": pa.string(),
+        "arm_share": pa.float64(),  # of readers, as planned for this row's arm
+        "experiment": pa.string(),
         "history_length": pa.int64(),
         "shuffled": pa.bool_(),  # whether chance gave the story its position
     }

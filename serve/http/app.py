@@ -64,25 +64,35 @@ def build_app(settings: ServiceSettings, more_chores: Chores | None = None) -> A
     if as_of := replica.model.recommender.recommend(candidates=[]).counts_as_of:
         note(f"Popularity is that of {as_of:%Y-%m-%d %H:%M} UTC, until /events gets fresh views.")
     worker = Worker(settings, replica)
-    metrics = Metrics(worker)
+    worker.watcher.look()  # so that a restart gives each reader their arm from the first request
     replica.try_writing()
     chores = {
-        replica.follow: 0.03,
-        replica.apply_edits: 0.02,
-        worker.prepared.keep_up: 0.02,
+        worker.follow: 0.03,
+        worker.apply_edits: 0.02,
+        worker.keep_prepared: 0.02,
         replica.try_writing: 0.5,
         replica.save_snapshot_if_due: 1.0,
         worker.watcher.look: 1.0,
+        replica.remove_expired_readers: 1.0,
         _return_freed_memory: 60.0,
     }
     if worker.log_writer:
         chores[worker.log_writer.write_if_due] = 1.0
+    app = app_of(worker, chores | (more_chores or {}))
+    # A request gives up the interpreter at every operator, and must soon get it back from a chore.
+    sys.setswitchinterval(_SECONDS_OF_A_THREADS_TURN)
+    gc.freeze()  # A full collection over all of torch's objects would stall requests for 0.2 s.
+    return app
+
+
+def app_of(worker: Worker, chores: Chores) -> ASGIApp:
+    metrics = Metrics(worker)
     app = FastAPI(
         title="bigfair",
         version=__version__,
         docs_url=None,  # Those pages load their scripts from another host.
         redoc_url=None,
-        lifespan=partial(_doing, worker, chores | (more_chores or {})),
+        lifespan=partial(_doing, worker, chores),
         responses={
             "4XX": {"model": Refusal, "description": "Refused, and why."},
             503: {"model": Refusal, "description": "It is busy, or its store is away."},
@@ -97,9 +107,6 @@ def build_app(settings: ServiceSettings, more_chores: Chores | None = None) -> A
         app.openapi()["components"]["securitySchemes"] = {
             "token": {"type": "http", "scheme": "bearer"}
         }
-    # A request gives up the interpreter at every operator, and must soon get it back from a chore.
-    sys.setswitchinterval(_SECONDS_OF_A_THREADS_TURN)
-    gc.freeze()  # A full collection over all of torch's objects would stall requests for 0.2 s.
     return Guard(app, token(), metrics.latency)  # outermost, so that a refusal costs the least
 
 

@@ -5,7 +5,6 @@ busier the service is, the less each request costs.
 """
 
 import asyncio
-from collections import deque
 from typing import NamedTuple
 
 from bigfair.serve.ranking.arguments import microseconds_now
@@ -24,7 +23,7 @@ class _Waiting(NamedTuple):
 
 class Batches:
     def __init__(self) -> None:
-        self._waiting: deque[_Waiting] = deque()
+        self._waiting: list[_Waiting] = []
 
     def rank(self, request: Request, ready: Ready) -> asyncio.Future[Ranking]:
         loop = asyncio.get_running_loop()
@@ -34,9 +33,11 @@ class Batches:
         return answer
 
     def _rank_some(self) -> None:
-        ready, batch = self._waiting[0].ready, list[_Waiting]()
-        while self._waiting and self._waiting[0].ready is ready and len(batch) < _AT_ONCE:
-            batch.append(self._waiting.popleft())
+        # An experiment's two arms arrive mixed, so a batch passes over the other arm's requests.
+        ready, batch, rest = self._waiting[0].ready, list[_Waiting](), list[_Waiting]()
+        for each in self._waiting:
+            (batch if each.ready is ready and len(batch) < _AT_ONCE else rest).append(each)
+        self._waiting = rest
         if self._waiting:
             asyncio.get_running_loop().call_soon(self._rank_some)
         batch = [each for each in batch if not each.answer.cancelled()]

@@ -5,9 +5,11 @@ import time
 from collections import Counter
 
 from prometheus_client import Histogram
+from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.routing import Route
+from starlette.types import Message, Receive, Scope, Send
 
 from bigfair.serve.http.messages import MOST_BODY_BYTES
 from bigfair.serve.http.settings import TOKEN_VARIABLE
@@ -27,7 +29,7 @@ def refusal(status: int, message: str, headers: dict[str, str] | None = None) ->
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, token: bytes | None, latency: Histogram) -> None:
+    def __init__(self, app: Starlette, token: bytes | None, latency: Histogram) -> None:
         self._app = app
         self._token = token
         self._latency = latency
@@ -49,9 +51,15 @@ class Guard:
         try:
             await (self._refusal_of(scope) or self._admit)(scope, receive, noting_status)
         finally:
-            # The route's pattern and not its path, so that callers cannot make up new series.
-            route = getattr(scope.get("route"), "path_format", "other")
-            self._latency.labels(route, status).observe(time.perf_counter() - started)
+            seconds = time.perf_counter() - started
+            self._latency.labels(self._pattern_of(scope), status).observe(seconds)
+
+    def _pattern_of(self, scope: Scope) -> str:
+        """Its route's, and not its path, so that callers cannot make up new series."""
+        if not (route := scope.get("route")):  # It was refused before it got there.
+            routes = (each for each in self._app.routes if isinstance(each, Route))
+            route = next((each for each in routes if each.path_regex.match(scope["path"])), None)
+        return getattr(route, "path_format", "other")
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         """A request joins its queue once its body is here, so a slow sender takes nobody's place."""

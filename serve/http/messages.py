@@ -118,7 +118,7 @@ class Answer(BaseModel):
     counts_as_of: datetime | None = Field(description="Null unless the counts are old.")
     request_id: str = Field(description="Send it as the impression_id of this list's events.")
     model: str
-    arm: str | None
+    arm: str | None = Field(description="control or candidate, for a user_id in an experiment.")
 
 
 class View(_Body):
@@ -189,9 +189,16 @@ class Remembered(_Body):
     history: Ids = Field(description="Oldest first. The latest 50 are kept.")
 
 
+class Experiment(BaseModel):
+    id: str
+    candidate: str = Field(description="Its model's identity.")
+    share: float = Field(description="Of readers, who get the candidate.")
+
+
 class Health(BaseModel):
     status: Literal["ok", "degraded"]
-    model: str = Field(description="The identity of the model that answers.")
+    model: str = Field(description="The identity of the model that answers, or the control.")
+    experiment: Experiment | None = Field(description="Null until both arms are loaded.")
     problems: list[Literal["state_away", "promoted_model_failed", "log_behind"]]
 
 

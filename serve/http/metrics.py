@@ -11,6 +11,9 @@ from prometheus_client.registry import Collector
 
 from bigfair.serve.http.worker import Worker
 from bigfair.serve.ranking.arguments import microseconds_now
+from bigfair.serve.state.arms import RunningExperiment
+from bigfair.serve.state.served import ServedModel
+from bigfair.store.production import CANDIDATE, CONTROL
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 
@@ -36,6 +39,9 @@ class Metrics(Collector):
         )
         self.cold_requests = readers.labels("cold")
         self.heavy_requests = readers.labels("heavy")
+        self.arm_requests = Counter(
+            "bigfair_arm_requests", "Answered in an experiment, by arm.", ["arm"], registry=own
+        )
         self.unknown_ids = Counter(
             "bigfair_unknown_ids", "Clicks and candidates that have no article.", registry=own
         )
@@ -56,7 +62,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from (counted := list(self._counted.collect()))
-        model = self._worker.answering
+        model = self._worker.control.answering
         newest = model.recommender.counter.newest_minute()
         age = math.nan if newest is None else max(microseconds_now() / 10**6 - 60 * (newest + 1), 0)
         problems = self._worker.problems()
@@ -66,16 +72,25 @@ class Metrics(Collector):
             "articles": ("Those that can be recommended.", model.recommender.count_news()),
             "state_away": ("1 while writes get 503.", problems["state_away"]),
             "promoted_model_failed": (
-                "1 while an older one serves.",
+                "1 while an older one serves, or a candidate does not load.",
                 problems["promoted_model_failed"],
             ),
             "log_behind": ("1 while --log is slow or fails.", problems["log_behind"]),
         }
         for name, (meaning, value) in gauges.items():
             yield GaugeMetricFamily(f"bigfair_{name}", meaning, value)
-        yield InfoMetricFamily(
-            "bigfair_model", "What answers.", {"id": model.folder.record.identity}
-        )
+        yield InfoMetricFamily("bigfair_model", "What answers.", {"id": model.identity})
+        if running := self._worker.watcher.experiment:
+            yield from _experiment_metrics(running, model)
+
+
+def _experiment_metrics(running: RunningExperiment, control: ServedModel) -> Iterator[Metric]:
+    plan, candidate = running.plan, running.candidate.answering
+    names = {"id": plan.id, CONTROL: control.identity, CANDIDATE: candidate.identity}
+    yield InfoMetricFamily("bigfair_experiment", "Its id and its two models.", names)
+    yield GaugeMetricFamily("bigfair_candidate_share", "Of readers, as planned.", plan.share)
+    articles = candidate.recommender.count_news()
+    yield GaugeMetricFamily("bigfair_candidate_articles", "As `articles`, for it.", articles)
 
 
 def _cold_share(metrics: list[Metric]) -> float:

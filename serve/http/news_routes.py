@@ -22,8 +22,7 @@ _FEW_STORIES = 16  # Breaking news does not queue behind an archive.
 
 class NewsRoutes:
     def __init__(self, worker: Worker) -> None:
-        self._replica, self._prepared = worker.replica, worker.prepared
-        self._log_writer = worker.log_writer
+        self._worker, self._replica, self._log_writer = worker, worker.replica, worker.log_writer
         self._encoding = ThreadPoolExecutor(_ENCODING_THREADS, initializer=yield_to_other_threads)
 
     def add_to(self, router: APIRouter) -> None:
@@ -45,7 +44,7 @@ class NewsRoutes:
         """The article, and the editors' rules for it."""
         self._replica.follow()
         edits = self._replica.state.edits
-        if not (story := self._replica.model.story(checked_id(news_id), edits)):
+        if not (story := self._worker.story(checked_id(news_id))):
             raise HTTPException(404, "there is no article with this id. PUT /news adds one.")
         fields = dict(story) | {k: v for k, v in edits.rules.get(news_id, {}).items() if v}
         return messages.Article.model_validate(fields | {"news_id": news_id})
@@ -64,7 +63,7 @@ class NewsRoutes:
     def remove_news(self, news_id: str) -> messages.Removed:
         """Withdraw an article, also from models that are promoted later, until it is added again."""
         self._replica.follow()
-        story = self._replica.model.story(checked_id(news_id), self._replica.state.edits)
+        story = self._worker.story(checked_id(news_id))
         self._write(Edits(removed={news_id: None}))
         return messages.Removed(removed=int(story is not None))
 
@@ -75,10 +74,9 @@ class NewsRoutes:
     def _encoded(self, stories: messages.Stories) -> dict[str, Story]:
         """Their vectors are in the store before the log tells of them, so no worker waits."""
         self._replica.follow()
-        model, edits = self._replica.model, self._replica.state.edits
         now, added = time_at(microseconds_now()), {}
         for story in stories.news:
-            known = model.story(str(story.news_id), edits)
+            known = self._worker.story(str(story.news_id))
             added[str(story.news_id)] = Story(
                 title=story.title,
                 abstract=story.abstract,
@@ -86,7 +84,8 @@ class NewsRoutes:
                 published=story.published or (known.published if known else now),
                 is_dated=bool(story.published or (known and known.is_dated)),
             )
-        model.vectors.of(model.reworded(added))
+        for model in self._worker.models():
+            model.vectors.of(model.reworded(added))
         return added
 
     def _write(self, edits: Edits) -> None:
@@ -94,7 +93,6 @@ class NewsRoutes:
         # A log that is full takes these up later, from the state.
         is_logged = edits.added and self._log_writer and not self._log_writer.is_full
         for_the_log: list[Placement] | None = [] if is_logged else None
-        self._replica.write(Entry(received=microseconds_now(), edits=edits, placements=for_the_log))
-        self._replica.apply_edits()
-        if self._prepared.ready:
-            self._prepared.prepare()
+        self._worker.write(Entry(received=microseconds_now(), edits=edits, placements=for_the_log))
+        for arm in self._worker.arms():
+            arm.show_changes()

@@ -1,7 +1,9 @@
 """The routes that hear of readers: their events, their histories, and their wish to be erased."""
 
 import asyncio
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from time import monotonic
 
 from fastapi import APIRouter, HTTPException
@@ -37,12 +39,16 @@ class ReaderRoutes:
         if (writer := self._worker.log_writer) and writer.is_full:
             message = "the log cannot be written, and can wait no longer. Send this again later."
             raise HTTPException(503, message, {"Retry-After": "10"})
-        counter, prepared = self._replica.model.recommender.counter, self._worker.prepared
-        before, counted = counter.changes, await run_in_threadpool(self._count, views)
+        arms = self._worker.arms()
+        counters = [arm.replica.model.recommender.counter for arm in arms]
+        earlier = [counter.changes for counter in counters]
+        counted = await run_in_threadpool(self._count, views)
         # Late events change the present counts. Their sender waits for that, and readers do not.
-        changes, deadline = counter.changes, monotonic() + _SECONDS_FOR_LATE_EVENTS
-        while changes > before and prepared.lacks(counter, changes) and monotonic() < deadline:
-            await asyncio.sleep(0.01)
+        deadline = monotonic() + _SECONDS_FOR_LATE_EVENTS
+        for arm, counter, before in zip(arms, counters, earlier, strict=True):
+            changes, prepared = counter.changes, arm.prepared
+            while changes > before and prepared.lacks(counter, changes) and monotonic() < deadline:
+                await asyncio.sleep(0.01)
         return counted
 
     def show_history(self, user_id: str) -> messages.Remembered:
@@ -75,11 +81,12 @@ class ReaderRoutes:
     def _count(self, views: messages.Views) -> messages.Counted:
         joined = [_joined_to_its_list(view) for view in views.events]
         events = [event for event, _ in joined]
-        unknown = self._replica.model.recommender.catalogue.unknown(e.news_id for e in events)
-        placements = [placement for _, placement in joined] if self._worker.log_writer else None
-        now = microseconds_now()
-        receipt = self._replica.write(
-            Entry(received=now, events=events, unknown=sorted(unknown), placements=placements)
+        unknown = self._worker.unknown(event.news_id for event in events)
+        placements = list(self._with_arms(joined)) if self._worker.log_writer else None
+        receipt = self._worker.write(
+            Entry(
+                received=microseconds_now(), events=events, unknown=unknown, placements=placements
+            )
         )
         if self._worker.settings.remember:
             # Repeats too, since their first coming may have been cut off just here.
@@ -89,6 +96,19 @@ class ReaderRoutes:
             self._metrics.events.labels(outcome).inc(count)
         left_out = sum(receipt.left_out.values())
         return messages.Counted(taken=receipt.taken, left_out=left_out, reasons=receipt.left_out)
+
+    def _with_arms(self, joined: list[tuple[Event, Placement]]) -> Iterator[Placement]:
+        """An event that names no request is of its reader's arm, if it came after the start."""
+        running, history_of = self._worker.watcher.experiment, cache(self._worker.histories.of)
+        remembers = self._worker.settings.remember and self._replica.can_read
+        for event, placement in joined:
+            user_id, time = event.user_id, event.microseconds
+            if running and user_id and not placement.model and time >= running.since:
+                length = history_of(user_id).before(time)[1] if remembers else None
+                assigned = running.plan.assign(user_id)._asdict()
+                yield Placement(placement.position, history_length=length, **assigned)
+            else:
+                yield placement
 
 
 def _joined_to_its_list(view: messages.View) -> tuple[Event, Placement]:
@@ -102,7 +122,15 @@ def _joined_to_its_list(view: messages.View) -> tuple[Event, Placement]:
         position = view.position or position_of(news_id, positions)
         # A story that the site put in itself was not placed by chance.
         shuffled = served.shuffled and position_of(news_id, positions) is not None
-        placement = Placement(position, served.model, served.arm, served.history_length, shuffled)
+        placement = Placement(
+            position=position,
+            model=served.model,
+            arm=served.arm,
+            arm_share=served.arm_share,
+            experiment=served.experiment,
+            history_length=served.history_length,
+            shuffled=shuffled,
+        )
     user_id, segments = as_optional_id(view.user_id), tuple(context.items())
     seen = news_id, view.time, view.clicked, user_id, impression_id
     return Event(*seen, page, segments, placement.position), placement

@@ -28,6 +28,8 @@ class Served(NamedTuple):
     page: str | None
     context: dict[str, str]
     shuffled: bool = False
+    arm_share: float | None = None
+    experiment: str | None = None
 
 
 _SERVED = TypeAdapter(Served)

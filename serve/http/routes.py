@@ -30,19 +30,20 @@ from bigfair.serve.ranking.arguments import (
 )
 from bigfair.serve.ranking.choice import Choice, Request
 from bigfair.serve.ranking.lists import Ranking
+from bigfair.serve.state.arms import Arm
 from bigfair.serve.state.log import StateAway
 from bigfair.serve.state.served import ServedModel
 
 _PAGES = Environment(loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
 _THREADS_FOR_HISTORIES = 4
 _SECONDS_FOR_A_HISTORY = 1
+_CHANCE = random.Random()  # Our own, since a plugin may seed the common one.
 
 
 class Routes:
     def __init__(self, worker: Worker, metrics: Metrics) -> None:
         self._worker, self._replica, self._metrics = worker, worker.replica, metrics
         self._batches = Batches()
-        self._chance = random.Random()  # Its own, since a plugin may seed the common one.
         # Its own, since writes that wait for the store may take all the common threads.
         self._recalling = ThreadPoolExecutor(_THREADS_FOR_HISTORIES)
 
@@ -88,16 +89,19 @@ class Routes:
         else:
             history, length = as_ids(question.history), len(question.history)
         request = Request(history, user_id, choice, page, context := as_context(question.context))
+        arm, assigned = self._worker.arm_for(user_id)
         if question.time:
-            model, ranking = await run_in_threadpool(self._replayed, request, question.time)
+            model, ranking = await run_in_threadpool(self._replayed, arm, request, question.time)
         else:
-            prepared = self._worker.prepared
-            ready = prepared.take() or await run_in_threadpool(prepared.prepare)
+            ready = arm.prepared.take() or await run_in_threadpool(arm.prepared.prepare)
             model, ranking = ready.model, await self._batches.rank(request, ready)
         listed = ranking.to_dicts()
         if shuffled := self._leaves_to_chance(model, ranking, question.time):
-            self._chance.shuffle(listed)
-        served = Served(model.identity, None, length, page, context, shuffled)
+            _CHANCE.shuffle(listed)
+        name, share, experiment = assigned
+        served = Served(model.identity, name, length, page, context, shuffled, share, experiment)
+        if name:
+            self._metrics.arm_requests.labels(name).inc()
         is_cold = length <= model.folder.record.cold_threshold
         (self._metrics.cold_requests if is_cold else self._metrics.heavy_requests).inc()
         self._metrics.unknown_ids.inc(len(ranking.unknown))
@@ -115,7 +119,7 @@ class Routes:
         self, model: ServedModel, ranking: Ranking, time: datetime | None
     ) -> bool:
         """Never a list with a pinned story, whose places would not all get the same stories."""
-        if self._chance.random() >= self._worker.settings.shuffle_share or len(ranking) < 2:
+        if _CHANCE.random() >= self._worker.settings.shuffle_share or len(ranking) < 2:
             return False
         now = microseconds_of(time) if time else microseconds_now()
         pinned = {pin.news_id for pin in model.recommender.catalogue.pins if now < pin.until}
@@ -136,21 +140,26 @@ class Routes:
         self._metrics.histories_missed.inc()
         return [], 0
 
-    def _replayed(self, request: Request, time: datetime) -> tuple[ServedModel, Ranking]:
+    def _replayed(self, arm: Arm, request: Request, time: datetime) -> tuple[ServedModel, Ranking]:
         """A replay runs faster than replicas follow each other, and must see all earlier writes."""
         if not self._replica.trouble:
-            self._replica.follow()
-        self._replica.apply_edits()
-        recommender = (model := self._replica.model).recommender
+            arm.replica.follow()
+        arm.replica.apply_edits()
+        recommender = (model := arm.replica.model).recommender
         return model, recommender.rank([request], *recommender.lister_at(time))[0]
 
     async def health(self) -> messages.Health:
         """200 as long as it can recommend. It needs no token, and so names no path."""
         problems = [name for name, is_so in self._worker.problems().items() if is_so]
+        experiment = None
+        if running := self._worker.watcher.experiment:
+            plan, candidate = running.plan, running.candidate.answering.identity
+            experiment = messages.Experiment(id=plan.id, candidate=candidate, share=plan.share)
         return messages.Health.model_validate(
             {
                 "status": "degraded" if problems else "ok",
-                "model": self._worker.answering.folder.record.identity,
+                "model": self._worker.control.answering.identity,
+                "experiment": experiment,
                 "problems": problems,
             }
         )

@@ -1,31 +1,72 @@
 """All that one worker's routes share."""
 
+from collections.abc import Iterable
+
 from bigfair.serve.http.settings import ServiceSettings
+from bigfair.serve.state.arms import Arm
+from bigfair.serve.state.edits import Story
+from bigfair.serve.state.entries import Entry
 from bigfair.serve.state.histories import Histories
 from bigfair.serve.state.log_writer import LogWriter
-from bigfair.serve.state.prepared import Prepared
 from bigfair.serve.state.replica import Replica
 from bigfair.serve.state.served import ServedModel
 from bigfair.serve.state.watcher import ModelWatcher
+from bigfair.signals.live.events import Receipt
 from bigfair.store.location import Location
+from bigfair.store.production import CANDIDATE, Assignment
 from bigfair.store.service_log import ServiceLog
 
 
 class Worker:
     def __init__(self, settings: ServiceSettings, replica: Replica) -> None:
-        self.settings, self.replica = settings, replica
-        self.prepared = Prepared(replica)
-        self.watcher = ModelWatcher(settings.model, replica)
+        self.settings, self.replica = settings, replica  # the control's, which takes the writes
+        self.control = Arm(replica)
+        self.watcher = ModelWatcher(settings.model, self.control)
+        self.arms = self.watcher.arms
         self.histories = Histories(replica.log)
         self.log_writer: LogWriter | None = None
         if settings.log:
             log = ServiceLog(Location.of(settings.log))
-            self.log_writer = LogWriter(log, replica, settings.log_days)
+            self.log_writer = LogWriter(log, replica, settings.log_days, self.models)
 
-    @property
-    def answering(self) -> ServedModel:
-        ready = self.prepared.ready
-        return ready.model if ready else self.replica.model
+    def models(self) -> list[ServedModel]:
+        return [arm.replica.model for arm in self.arms()]
+
+    def arm_for(self, user_id: str | None) -> tuple[Arm, Assignment]:
+        if not (user_id and (running := self.watcher.experiment)):
+            return self.control, Assignment()
+        assignment = running.plan.assign(user_id)
+        return running.candidate if assignment.arm == CANDIDATE else self.control, assignment
+
+    def story(self, news_id: str) -> Story | None:
+        """Editors must also reach an article that only the candidate's export has."""
+        stories = (model.story(news_id, self.replica.state.edits) for model in self.models())
+        return next(filter(None, stories), None)
+
+    def unknown(self, ids: Iterable[str]) -> list[str]:
+        """Those that no arm has an article for."""
+        for model in self.models():
+            ids = model.recommender.catalogue.unknown(ids)
+        return sorted(ids)
+
+    def write(self, entry: Entry) -> Receipt:
+        """When this returns, the entry is stored, and each arm's state has it."""
+        receipt = self.replica.write(entry)
+        if running := self.watcher.experiment:
+            running.candidate.replica.follow()
+        return receipt
+
+    def follow(self) -> None:
+        for arm in self.arms():
+            arm.replica.follow()
+
+    def apply_edits(self) -> None:
+        for arm in self.arms():
+            arm.replica.apply_edits()
+
+    def keep_prepared(self) -> None:
+        for arm in self.arms():
+            arm.prepared.keep_up()
 
     def problems(self) -> dict[str, bool]:
         return {

@@ -41,6 +41,8 @@ class Placement(NamedTuple):
     arm: str | None = None
     history_length: int | None = None
     shuffled: bool | None = None
+    arm_share: float | None = None
+    experiment: str | None = None
 
 
 class Entry(_Versioned):

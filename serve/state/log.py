@@ -70,6 +70,9 @@ class Log(Protocol):
     def remove_reader(self, key: str) -> bool:
         """Whether there was one."""
 
+    def remove_expired_readers(self) -> None:
+        """Some of them, so that no other write waits for long."""
+
     def erase_entries(self, up_to: int) -> None:
         """Leave no trace of those that the snapshot covers, nor of anything that was removed."""
 

@@ -4,9 +4,11 @@ import itertools
 import time
 import uuid
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
+from weakref import WeakSet
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,6 +21,7 @@ from bigfair.serve.state.edits import Edits, Story
 from bigfair.serve.state.entries import Entry
 from bigfair.serve.state.log import StateAway
 from bigfair.serve.state.replica import Replica
+from bigfair.serve.state.served import ServedModel
 from bigfair.serve.state.unlogged import MOST_BYTES_SEALED, Sealed, Waiting
 from bigfair.signals.live.events import JOINED, TAKEN
 from bigfair.signals.totals import MOST_SEGMENTS
@@ -33,13 +36,20 @@ _SECONDS_BEFORE_TAKING_OVER, _SECONDS_THAT_ARE_SLOW = 4, 15
 
 
 class LogWriter:
-    def __init__(self, log: ServiceLog, replica: Replica, kept_days: int | None) -> None:
-        self._log, self._replica, self._kept_days = log, replica, kept_days
+    def __init__(
+        self,
+        log: ServiceLog,
+        replica: Replica,
+        kept_days: int | None,
+        models: Callable[[], list[ServedModel]],
+    ) -> None:
+        """`models` gives those that answer, whose articles the log must have."""
+        self._log, self._replica, self._kept_days, self._models = log, replica, kept_days, models
         self._began = self._oldest_since = self._tried_at = time.monotonic()
         self._oldest: Waiting | None = None  # of the open entries
         self._seen: tuple[str, float] | None = None  # the sealed name, and since when
         self._failure: str | None = None
-        self._all_news_of: object = None  # the model whose articles are all in the log
+        self._all_news_of: WeakSet[ServedModel] = WeakSet()  # whose articles are all in the log
 
     @property
     def is_full(self) -> bool:
@@ -54,8 +64,10 @@ class LogWriter:
     def write_if_due(self) -> None:
         unlogged, now = self._replica.state.unlogged, time.monotonic()
         pause = min(max(_SHARE_OF_ITS_AGE * (now - self._began), _FEWEST_SECONDS), _MOST_SECONDS)
+        if any(model not in self._all_news_of for model in self._models()):
+            pause = _FEWEST_SECONDS  # A model may soon be withdrawn, and its articles with it.
         if self.is_full:
-            self._all_news_of = None
+            self._all_news_of.clear()
         if sealed := unlogged.sealed:
             is_due = min(self._age_of(sealed), now - self._tried_at) > _SECONDS_BEFORE_TAKING_OVER
         elif not unlogged.open or unlogged.open[0] is not self._oldest:
@@ -103,16 +115,18 @@ class LogWriter:
 
     def _write_news(self, put: list[Edits]) -> None:
         """Each article once, as the ETL keeps an id's first title. An unseen one is trained on too."""
-        model, edits, logged = self._replica.model, self._replica.state.edits, self._log.news_ids()
+        models, edits, logged = self._models(), self._replica.state.edits, self._log.news_ids()
+        unremoved = edits.model_copy(update={"removed": {}})
         stories: dict[str, Story | None] = {}
-        if model is not self._all_news_of or not logged:
-            unremoved = edits.model_copy(update={"removed": {}})
-            stories = {i: model.story(i, unremoved) for i in sorted(model.all_ids(edits) - logged)}
+        for model in models:
+            if model not in self._all_news_of or not logged:
+                ids = sorted(model.all_ids(edits) - logged - stories.keys())
+                stories |= {news_id: model.story(news_id, unremoved) for news_id in ids}
         stories |= {i: story for each in put for i, story in each.added.items() if i not in logged}
         rows = [{"news_id": news_id, **dict(story)} for news_id, story in stories.items() if story]
         if rows:
             self._log.add_news(_new_name(), pa.Table.from_pylist(rows, NEWS))
-        self._all_news_of = model
+        self._all_news_of.update(models)
 
 
 def _new_name() -> str:

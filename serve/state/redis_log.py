@@ -123,6 +123,9 @@ class RedisLog:
         with self._server.client() as client:
             return bool(client.delete(_READER + key))
 
+    def remove_expired_readers(self) -> None:
+        """The server does so by itself."""
+
     def erase_entries(self, up_to: int) -> None:
         with self._server.client(LARGE) as client:
             client.eval(_ERASE, 1, KEY, up_to)

@@ -92,12 +92,16 @@ class Replica:
             self._trial_bytes = 1
             self._note("writing", None)
 
+    def remove_expired_readers(self) -> None:
+        if not self.trouble:
+            with suppress(StateAway):  # `try_writing` tells of that.
+                self.log.remove_expired_readers()
+
     def apply_edits(self) -> None:
         """Outside the lock, since it may have to encode."""
         self.model.apply(self.state)
 
     def swap(self, model: ServedModel) -> None:
-        encoders = [each.recommender.encoders.identity for each in (self.model, model)]
         while self.model is not model:
             model.apply(self.state)  # The long part, while the old model answers.
             with self._changing:
@@ -105,8 +109,6 @@ class Replica:
                     model.recommender.go_on_from(self.state.observations)
                     self.model = model
         self._count_what_waited()
-        with suppress(StateAway):
-            self.log.remove_vectors(but_of=encoders)
 
     def forget(self, user_id: str) -> None:
         """Earlier entries name the reader, so a new snapshot takes the place of them all."""

@@ -28,12 +28,7 @@ class ServedModel:
         self._applied = Edits()
 
     def story(self, news_id: str, edits: Edits) -> Story | None:
-        if news_id in edits.removed:
-            return None
-        if news_id in edits.added:
-            return edits.added[news_id]
-        exported = self._exported_story(news_id)
-        return exported and exported.corrected(edits.corrected.get(news_id, {}))
+        return _edited(news_id, self._exported_story(news_id), edits)
 
     def all_ids(self, edits: Edits) -> set[str]:
         """Also of the export's articles that were removed."""
@@ -61,12 +56,13 @@ class ServedModel:
                 return
             gone, fresh = [], {}
             for news_id in edits.differences(before):
-                if not (story := self.story(news_id, edits)):
+                exported = self._exported_story(news_id)
+                if not (story := _edited(news_id, exported, edits)):
                     gone.append(news_id)
-                elif not self._is_as_exported(news_id, story):
+                elif not self._is_as_exported(story, exported):
                     fresh[news_id] = story
-                elif not self._is_as_exported(news_id, self.story(news_id, before)):
-                    fresh[news_id] = self._exported_story(news_id) or story
+                elif not self._is_as_exported(_edited(news_id, exported, before), exported):
+                    fresh[news_id] = exported or story
             catalogue = catalogue.changed(gone, self._columns(fresh) if fresh else None)
             blocked = (news_id for news_id, rule in edits.rules.items() if rule.get("blocked"))
             self.recommender.catalogue = catalogue.with_rules(blocked, _pins(edits))
@@ -85,9 +81,9 @@ class ServedModel:
             is_dated=self._exported.is_dated(news_id),
         )
 
-    def _is_as_exported(self, news_id: str, story: Story | None) -> bool:
+    def _is_as_exported(self, story: Story | None, exported: Story | None) -> bool:
         """As most of what was added on earlier days is. The export's first view then dates it."""
-        if not (story and (exported := self._exported_story(news_id))):
+        if not (story and exported):
             return False
         is_dated_alike = (exported.published, exported.is_dated) == (
             story.published,
@@ -120,6 +116,15 @@ class ServedModel:
             vectors=vectors,
             encoder=self.recommender.encoders.reader,
         )
+
+
+def _edited(news_id: str, exported: Story | None, edits: Edits) -> Story | None:
+    if news_id in edits.removed:
+        return None
+    if news_id in edits.added:
+        return edits.added[news_id]
+    correction = edits.corrected.get(news_id)
+    return exported.corrected(correction) if exported and correction else exported
 
 
 def _pins(edits: Edits) -> list[Pin]:

@@ -75,9 +75,6 @@ class SqliteLog:
     def try_writing(self, size: int) -> None:
         with self._file.writing() as database:
             database.execute("REPLACE INTO trial VALUES (0, randomblob(?))", [size])
-            # This comes twice a second, and so is the time to do what Redis does by itself.
-            expired = f"SELECT rowid FROM readers WHERE expires <= ? LIMIT {_ROWS_AT_ONCE}"
-            database.execute(f"DELETE FROM readers WHERE rowid IN ({expired})", [time.time()])
 
     def vectors(self, model: str, ids: Sequence[str]) -> list[bytes | None]:
         with self._file.reading() as database:
@@ -117,6 +114,11 @@ class SqliteLog:
     def remove_reader(self, key: str) -> bool:
         with self._file.writing() as database:
             return bool(database.execute("DELETE FROM readers WHERE key = ?", [key]).rowcount)
+
+    def remove_expired_readers(self) -> None:
+        with self._file.writing() as database:
+            expired = f"SELECT rowid FROM readers WHERE expires <= ? LIMIT {_ROWS_AT_ONCE}"
+            database.execute(f"DELETE FROM readers WHERE rowid IN ({expired})", [time.time()])
 
     def erase_entries(self, up_to: int) -> None:
         with self._file.writing() as database:

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from bigfair import api
+from bigfair.evaluate.report.folder import PAGE
 from support import BIN, ROOT, bigfair, files_below, finish, refused, start, wait_for
 
 DAYS = [f"2024-03-0{day}" for day in range(1, 7)]
@@ -87,6 +88,28 @@ def test_old_nights_go_only_if_asked_and_never_production_or_the_way_back(nights
     go_back(nights)
     assert nights.source_of("2024-03-09") == DAYS[2]
     assert "no earlier model" in refused("promote", "--back", "--to", nights.store / "production")
+
+
+def test_during_an_experiment_a_night_neither_promotes_nor_removes_an_arm(nights):
+    nights.with_nights(*DAYS[:2], promoted=False)
+    nights.with_nights(DAYS[2])
+    nights.with_nights(*DAYS[3:5], promoted=False)
+    runs, models = nights.store / "runs", nights.store / "models"
+    bigfair("promote", models / DAYS[0], "--to", nights.store / "production", "--share", 0.1)
+    before, report = nights.production(), nights.store / "reports" / DAYS[5]
+    steps = {"spark": f"mkdir -p {report}; touch {report / PAGE}", "gpus": "exit 0"}
+    night = nights.file("keep_nights = 1", **steps)
+    told = bigfair("nightly", night, "--day", DAYS[5], status=3).err
+    assert before.experiment.id in told and "not promoted" in told
+    assert nights.steps()[-1].startswith("export") and nights.production() == before
+    assert names_in(models) == names_in(runs) == [DAYS[0], DAYS[2], DAYS[4]]
+
+    assert "is the candidate" in bigfair("nightly", night, "--day", DAYS[0], status=3).err
+    assert not nights.steps()
+    assert "goes on" in bigfair("nightly", night, "--back", status=1).err
+    go_back(nights)
+    assert nights.production().models == before.models
+    assert "was withdrawn" in bigfair("nightly", night, "--day", DAYS[0], status=3).err
 
 
 def test_the_scripts_files_are_taken_in_once_and_then_only_mirrored(nights):

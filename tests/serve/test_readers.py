@@ -129,6 +129,8 @@ def test_an_idle_history_expires(store):
     log = open_log(store)
     log.change_readers([histories._key("U")], lambda _: [b"kept"], seconds=1)
     eventually(lambda: log.reader(histories._key("U")) is None)
+    log.remove_expired_readers()
+    assert not log.remove_reader(histories._key("U"))
 
 
 def test_a_datasets_histories_are_loaded_once_under_later_clicks(dataset, tmp_path):
@@ -177,7 +179,8 @@ def writers(model, store, tmp_path):
     def writer():
         log = open_log(store)
         replica = Replica(log, ServedModel(ModelFolder.open(model), log))
-        return replica, LogWriter(ServiceLog(Location.of(tmp_path / "log")), replica, None)
+        folder = ServiceLog(Location.of(tmp_path / "log"))
+        return replica, LogWriter(folder, replica, None, lambda: [replica.model])
 
     return writer
 

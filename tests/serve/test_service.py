@@ -342,6 +342,7 @@ def test_past_its_queue_it_refuses_and_says_when_to_try_again(guarded):
     busy = [each for each in answers if not each.startswith(b"HTTP/1.1 200")]
     assert 0 < len(busy) <= callers - guard.MOST_WAITING
     assert all(each.startswith(b"HTTP/1.1 503") and b"retry-after: 1" in each for each in busy)
+    assert metrics_of(guarded)["bigfair_request_seconds_count", "/recommend", "503"] == len(busy)
 
 
 def test_silent_connections_do_not_block_health(guarded):
