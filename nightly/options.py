@@ -21,7 +21,7 @@ from bigfair.store.selection import Selection
 from bigfair.train import commands as train
 
 _LAST_DAYS = 28
-_NEED_A_BASELINE = ("max_auc_drop", "max_segment_drop")
+_NEED_A_BASELINE = ("max_auc_drop", "max_drop", "max_segment_drop")
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,22 @@ def test_each_gate_reaches_evaluate_and_what_it_selects_is_exported(nights):
     ]
 
 
+def test_a_first_night_passes_on_all_but_the_gates_that_compare_two_runs(nights):
+    options = """
+        etl.position_effect = "1,0.5"
+        [evaluate]
+        position_effect = "1,0.5"
+        max_click_harm = 0.01
+        max_auc_drop = 0.01
+        max_drop = 0.01
+        max_segment_drop = 0.01
+    """
+    bigfair("nightly", nights.file(options, gpus="exit 0"), *DAY, status=1)
+    etl, *_, evaluate = nights.steps()
+    assert "--position-effect=1,0.5" in etl
+    assert evaluate.endswith("2024-03-09 --position-effect=1,0.5 --max-click-harm=0.01")
+
+
 def test_a_launcher_that_does_not_wait_for_the_gates_ships_nothing(nights):
     outcome = bigfair("nightly", nights.file(gpus="exit 0"), *DAY, status=1)
     assert "`evaluate` exited with 0, but" in outcome.err
