@@ -24,7 +24,10 @@ class Readers:
 def simulate(
     seed, readers=6_000, days=14, lift=0.0, cold_lift=None, visits=1.0, share=0.5, activity=0.15
 ):
-    """`activity` is the median reader's impressions a day, and `visits` multiplies the treated's."""
+    """`activity` is the median reader's impressions a day.
+
+    `visits` is the share of those that the treated keep after their first day.
+    """
     rng = np.random.default_rng(seed)
     keenness = rng.normal(size=readers)
     treated = rng.random(readers) < share
@@ -32,8 +35,10 @@ def simulate(
     rate = 0.5 / (1 + np.exp(0.6 - 0.3 * keenness - rng.normal(size=readers)))
     lifts = np.where(history_length <= 5, lift if cold_lift is None else cold_lift, lift)
     # Impressions come in bursts: a reader's appetite also varies from day to day.
-    appetite = activity * np.exp(1.3 * keenness) * np.where(treated, visits, 1)
+    appetite = activity * np.exp(1.3 * keenness)
     impressions = rng.poisson(appetite * rng.exponential(size=(days, readers)))
+    has_entered = (np.cumsum(impressions, axis=0) - impressions) > 0
+    impressions = rng.binomial(impressions, np.where(treated & has_entered, visits, 1))
     clicks = rng.binomial(impressions, rate * (1 + treated * lifts))
     return Readers(treated, history_length, impressions, clicks)
 

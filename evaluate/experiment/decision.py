@@ -35,9 +35,6 @@ from bigfair.store.manifest import EPOCH
 
 FEWEST_READERS_NAMED = 10  # A rarer value of a segment might identify a reader.
 
-# A loss of this many standard errors is not clear, but an arm does not ship while it shows one.
-# Otherwise a gain that is found early would outrun a harm to a smaller group.
-_LOOKS_HARMED = -2.0
 _DOMINANT = 0.25  # a concentration of impressions that is worth a note
 
 ByArm = Mapping[str, Sums]
@@ -54,7 +51,7 @@ def decide(tally: Tally, plan: Plan, cold_threshold: int) -> Experiment:
         decision=leading.decision,
         arm=leading.arm,
         reason=leading.reason,
-        next_step=wording.next_step(leading, control, bool(problems)),
+        next_step=wording.next_step(leading, control, bool(problems), len(tally.days)),
         wait=leading.wait,
         control=control,
         problems=problems,
@@ -151,7 +148,7 @@ class _Judge:
             wording.COLD: Estimate.of(self._cold[key], self._cold[self._plan.control]),
             wording.PER_READER: Estimate.of(ours.per_reader(), theirs.per_reader()),
         }
-        doubts = {name: e for name, e in guards.items() if e and e.z < _LOOKS_HARMED}
+        doubts = {name: e for name, e in guards.items() if e and e.may_be_a_loss}
 
         decision: Decision
         wait = None
@@ -160,7 +157,8 @@ class _Judge:
         elif overall.outcome == "better" and not doubts:
             decision = "ship"
         elif overall.outcome == "better":
-            decision, wait = "wait", self._wait_to_settle(min(doubts.values(), key=lambda e: e.z))
+            growth = max(doubt.growth_to_settle(self._error) for doubt in doubts.values())
+            decision, wait = "wait", self._wait(growth, None)
         else:
             decision, wait = "wait", self._wait_for_gain(ours, theirs)
 
@@ -220,10 +218,6 @@ class _Judge:
         growth = growth_needed(estimate.variance, effect, self._error)
         wait = self._wait(growth, math.expm1(math.copysign(effect, estimate.value)))
         return wait.model_copy(update={"worthwhile": estimate.value + reach > smallest})
-
-    def _wait_to_settle(self, doubt: Estimate) -> Wait:
-        growth = growth_needed(doubt.variance, -doubt.value, self._error)
-        return self._wait(growth, math.expm1(doubt.value))
 
     def _wait(self, growth: float, lift: float | None) -> Wait:
         days = max(math.ceil((growth - 1) * self._days), 1)

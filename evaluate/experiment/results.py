@@ -40,7 +40,7 @@ class Wait(BaseModel):
 
     days: int
     users: int  # in all arms together
-    lift: float | None  # None while there are too few readers or clicks to say
+    lift: float | None  # None if it waits for first readers, or to rule out a harm
     worthwhile: bool = True  # False if there is probably no gain worth finding
 
 

@@ -19,6 +19,7 @@ FEWEST_READERS = 30  # in each arm, since the test rests on a normal approximati
 # The sizes of effect, as log ratios, that the test looks for. With one alone, a doubling in a small
 # test or 2% in a large one would need far more readers.
 _SCALES = (0.03, 0.15, 0.75)
+_LARGE_LOSS, _ONE_SIDED = math.log(0.9), 1.645
 _PRIOR_READERS = 100  # How strongly the split's test expects a fault to be small.
 
 
@@ -83,8 +84,21 @@ class Estimate(NamedTuple):
         return cls(ours - theirs, our_variance + their_variance)
 
     @property
-    def z(self) -> float:
-        return self.value / math.sqrt(self.variance)
+    def may_be_a_loss(self) -> bool:
+        """Whether it looks like a loss, or leaves room for a large one.
+
+        A gain for all is found sooner than a harm to some, so shipping has to wait for this too.
+        It can only delay a decision, and so the bounds of a single look will do.
+        """
+        spread = math.sqrt(self.variance)
+        return self.value < -2 * spread or self.value - _ONE_SIDED * spread < _LARGE_LOSS
+
+    def growth_to_settle(self, error: float) -> float:
+        """Until such a loss is clear or ruled out, if the estimate stays as it is."""
+        ways = [growth_needed(self.variance, -self.value, error)] if self.value < 0 else []
+        if self.value > _LARGE_LOSS and self.value >= -2 * math.sqrt(self.variance):
+            ways.append(self.variance * (_ONE_SIDED / (self.value - _LARGE_LOSS)) ** 2)
+        return min(ways)
 
 
 def radius(variance: float, error: float) -> float:
@@ -107,7 +121,7 @@ def radius(variance: float, error: float) -> float:
 def growth_needed(variance: float, effect: float, error: float) -> float:
     """How many times today's data it takes until the radius is down to this effect."""
     growth = 1.0
-    while radius(variance / growth, error) > effect:
+    while growth < 1e6 and radius(variance / growth, error) > effect:
         growth *= 1.02
     return growth
 

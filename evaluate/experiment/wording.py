@@ -58,9 +58,11 @@ def reason(arm: str, control: str, overall: Group, cold: Group, doubts: Sequence
     if overall.per_user.outcome == "worse" and overall.outcome != "worse":
         buts.append(f"it gets {_more_or_fewer(overall.per_user, 'clicks per reader')}")
     if overall.outcome == "better" and COLD in doubts:
-        buts.append(f"it may be harming cold readers ({span_of(cold)})")
+        buts.append(f"harm to cold readers is not ruled out yet ({span_of(cold)})")
     if overall.outcome == "better" and PER_READER in doubts:
-        buts.append(f"it may be losing clicks per reader ({span_of(overall.per_user)})")
+        buts.append(
+            f"a loss of clicks per reader is not ruled out yet ({span_of(overall.per_user)})"
+        )
     joint = ", and " if overall.outcome == "worse" else ", but "
     return joint.join(filter(None, [main, ", and ".join(buts)]))
 
@@ -93,13 +95,13 @@ def warnings(
     return found
 
 
-def next_step(arm: Arm, control: str, has_problems: bool) -> str:
+def next_step(arm: Arm, control: str, has_problems: bool, days: int) -> str:
     if has_problems:
         return f"Keep {control}. Mend the fault, and begin a new experiment."
     if arm.decision == "ship":
-        return (
-            f"{'If that is acceptable, give' if arm.warnings else 'Give'} {arm.arm} to all readers."
-        )
+        give = "If that is acceptable, give" if arm.warnings else "Give"
+        early = f" {counted(days, 'day')} cannot show if they come back, so a full week is safer."
+        return f"{give} {arm.arm} to all readers.{early if days < 7 else ''}"
     if arm.wait is None:
         return f"End the experiment, and keep {control}."
     if not arm.wait.worthwhile:

@@ -1,0 +1,122 @@
+"""How often `bigfair experiment` is wrong, and how soon it decides, when it is looked at daily.
+
+    python benchmarks/experiments.py [--tests 500]
+
+Each simulated test goes through the command's own sums, intervals and decision. Beside it is the
+usual 95% test, taken once on the last day, and taken every day.
+"""
+
+import argparse
+import math
+
+import numpy as np
+
+from bigfair.core.console import print_table
+from bigfair.evaluate.experiment.decision import decide
+from bigfair.evaluate.experiment.events import MICROSECONDS_PER_DAY
+from bigfair.evaluate.experiment.plan import Plan
+from bigfair.evaluate.experiment.statistics import Sums
+from bigfair.evaluate.experiment.tally import Tally
+from experiment_readers import simulate
+
+SCENARIOS = {
+    "A/A": {},
+    "A/A, 400 readers": {"readers": 400},
+    "A/A, a tenth in the new arm": {"share": 0.1},
+    "A/A, 90 days, all return daily": {"readers": 2_000, "days": 90, "activity": 3},
+    "A/A, 100,000 readers": {"readers": 100_000},
+    "+5%": {"lift": 0.05},
+    "+10%": {"lift": 0.1},
+    "+20%": {"lift": 0.2},
+    "+5%, 100,000 readers": {"lift": 0.05, "readers": 100_000},
+    "+100%, 400 readers": {"lift": 1.0, "readers": 400},
+    "+20%, cold readers -20%": {"lift": 0.2, "cold_lift": -0.2},
+    "+20%, half the later visits": {"lift": 0.2, "visits": 0.5},
+}
+READERS = 20_000
+
+
+def looks(readers, share=0.5):
+    """After each day: the command's result, and the z of the usual test."""
+    plan = Plan("old", {"old": "old", "new": "new"}, {"old": 1 - share, "new": share})
+    arms = {"old": ~readers.treated, "new": readers.treated}
+    warmths = {"cold": readers.history_length <= 5, "heavy": readers.history_length > 5}
+    so_far = zip(readers.impressions.cumsum(0), readers.clicks.cumsum(0), strict=True)
+    for day, (impressions, clicks) in enumerate(so_far, 1):
+        terms, entered = Sums.terms(impressions, clicks), impressions > 0
+        cells = {
+            warmth: {arm: Sums(*terms[entered & of & arms[arm]].sum(0).tolist()) for arm in arms}
+            for warmth, of in warmths.items()
+        }
+        tally = Tally(warmths=cells, days=set(range(day)), span=(0, day * MICROSECONDS_PER_DAY))
+        if all((entered & arm).any() for arm in arms.values()):
+            yield decide(tally, plan, 5), usual_z(impressions, clicks, arms.values())
+
+
+def usual_z(impressions, clicks, arms):
+    """The fixed-horizon test of the difference in rates, by the delta method over readers."""
+    rates, variance = [], 0
+    for arm in arms:
+        shown, clicked = impressions[arm], clicks[arm]
+        rates.append(clicked.sum() / shown.sum())
+        variance += np.square(clicked - rates[-1] * shown).sum() / shown.sum() ** 2
+    return (rates[1] - rates[0]) / math.sqrt(variance) if variance else 0
+
+
+def one_test(seed, scenario):
+    readers = simulate(seed, **{"readers": READERS} | scenario)
+    results, zs = zip(*looks(readers, scenario.get("share", 0.5)), strict=True)
+    overall = [result.arms[0].overall for result in results]
+    day, decision = next(
+        ((day, r.decision) for day, r in enumerate(results, 1) if r.decision != "wait"), (0, "wait")
+    )
+    lift = scenario.get("lift", 0)
+    forecast = results[2].wait  # that of the third day
+    return {
+        "called": any(group.outcome != "unknown" for group in overall),
+        "covered": all(g.interval[0] <= lift <= g.interval[1] for g in overall if g.interval),
+        "ship": decision == "ship",
+        "hold": decision == "hold",
+        "hold at the end": results[-1].decision == "hold",
+        "problem": any(result.problems for result in results),
+        "once": abs(zs[-1]) > 1.96,
+        "peeking": max(map(abs, zs)) > 1.96,
+        "day": day or np.nan,
+        "forecast": 3 + forecast.days if forecast and not 0 < day <= 3 else np.nan,
+        "day if later": (day or np.inf) if not 0 < day <= 3 else np.nan,
+    }
+
+
+def median_of(tests, name):
+    values = [test[name] for test in tests if not math.isnan(test[name])]
+    return f"{np.median(values):g}" if values else "-"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tests", type=int, default=500)
+    count, rows = parser.parse_args().tests, []
+    shares = ["called", "covered", "ship", "hold", "hold at the end", "problem", "once", "peeking"]
+    days = ["day", "forecast", "day if later"]
+    for number, (name, scenario) in enumerate(SCENARIOS.items()):
+        tests = [one_test((1, number, seed), scenario) for seed in range(count)]
+        cells = {each: f"{np.mean([test[each] for test in tests]):.1%}" for each in shares}
+        if "cold_lift" in scenario:
+            cells["covered"] = "-"  # The overall lift is then not the planted one.
+        rows.append([name, *cells.values(), *(median_of(tests, each) for each in days)])
+    header = [
+        "Truth",
+        "Ever better\nor worse",
+        "Always\ncovered",
+        "Ship",
+        "Hold",
+        "Hold on\nlast day",
+        "Ever a\nproblem",
+    ]
+    header += ["Usual test,\nlast day", "Usual test,\nany day", "Day of\ndecision"]
+    header += ["Undecided on day 3:\nforecast day", "Undecided on day 3:\nday of decision"]
+    print_table(f"{count} simulated tests of each kind, with median days", header, rows)
+
+
+if __name__ == "__main__":
+    main()
