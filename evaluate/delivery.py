@@ -2,11 +2,18 @@
 
 import json
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any
 
 from bigfair.core.errors import BigfairError
 from bigfair.core.tables import notebook_html
-from bigfair.evaluate.decision.answer import decided, what_cannot_be_told
+from bigfair.evaluate.decision.answer import (
+    decided,
+    is_about_simulation,
+    opening_of,
+    sentence_of,
+    what_cannot_be_told,
+)
 from bigfair.evaluate.decision.gates import Gates, enforce
 from bigfair.evaluate.report.printing import tables_of
 from bigfair.evaluate.report.tables import audience_of
@@ -30,17 +37,17 @@ class EvaluationResult:
         return fields
 
     def __repr__(self) -> str:
-        return f"{self.evaluation.headline}: {self.evaluation.reason}."
+        return "\n".join(opening_of(self.evaluation))
 
     def _repr_html_(self) -> str:
         evaluation = self.evaluation
         sentences = [
-            repr(self),
-            *(gate.sentence for gate in evaluation.gates),
+            *opening_of(evaluation),
+            *(sentence_of(gate, evaluation) for gate in evaluation.gates),
+            *filterfalse(is_about_simulation, evaluation.caveats),
             f"{evaluation.place}: {audience_of(evaluation)}",
             *(verdict.sentence for verdict in evaluation.findings_on(evaluation.candidate)),
             what_cannot_be_told(evaluation),
-            *evaluation.caveats,
         ]
         return notebook_html(filter(None, sentences), tables_of(evaluation))
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bigfair.core.console import say
+from bigfair.core.errors import GateError
 from bigfair.core.spark import require_java
 from bigfair.store.location import local_folder
 
@@ -19,6 +20,7 @@ def demo_commands(out: Path) -> list[list[str]]:
     names = ("logs", "dataset", "plain", "mended", "report", "model")
     logs, dataset, plain, mended, report, model = (str(out / name) for name in names)
     laptop = ["--preset", "laptop", "--epochs", "1"]
+    gates = ["--max-auc-drop", "0.005", "--min-cold-auc", "0.6"]
     return [
         ["simulate", "--out", logs, "--users", str(USERS), "--articles", str(ARTICLES)],
         ["etl", "mind", "--train", f"{logs}/train", "--test", f"{logs}/dev", "--out", dataset],
@@ -26,7 +28,7 @@ def demo_commands(out: Path) -> list[list[str]]:
         ["train", dataset, "--out", mended, *laptop, "--ranker"],
         ["score", plain],
         ["score", mended],
-        ["evaluate", plain, mended, "--out", report],
+        ["evaluate", plain, mended, *gates, "--out", report],
         ["export", mended, "--out", model],
         ["recommend", model, "--top", "3"],
     ]
@@ -39,7 +41,10 @@ def run_demo(out: str, run_command: Callable[[list[str]], object]) -> None:
     say("Repeat the commands marked $ on your own logs.")
     for arguments in demo_commands(Path(out)):
         say(f"\n$ bigfair {shlex.join(arguments)}")
-        run_command(arguments)
+        try:
+            run_command(arguments)
+        except GateError:
+            say("A scheduled job would stop at this hold. The demo goes on, to show the rest.")
     question = json.dumps({"history": [], "top": 3})
     say("\nThe model is ready to serve. Start it, and call it from another terminal:")
     say(f"  {shlex.join([_program(), 'serve', str(Path(out) / 'model')])}")

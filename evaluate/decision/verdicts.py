@@ -4,7 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from bigfair.core.console import points
-from bigfair.evaluate.results import Comparison, Difference, RunResult, SegmentValue, Verdict
+from bigfair.evaluate.results import (
+    Difference,
+    Evaluation,
+    JudgedDifference,
+    RunResult,
+    SegmentValue,
+    Verdict,
+)
 from bigfair.evaluate.statistics.outcomes import (
     FEWEST_USERS,
     SMALLEST_CHANGE,
@@ -14,32 +21,45 @@ from bigfair.evaluate.statistics.outcomes import (
 )
 
 ONE_SEED = (
-    "One run on each side compares two trained models, never two methods: "
-    "another seed alone can move AUC by as much as the paper's effect."
+    "This compares two trained models, never two methods: "
+    "training again with another seed can alone move AUC by some tenths of a point."
 )
-_READERS = {"overall": "all users", "heavy": "heavy users", "cold": "cold users"}
+READERS = {"overall": "all readers", "heavy": "heavy readers", "cold": "cold readers"}
+_NAMED_VALUES = 3  # of one segment, for each kind of bad news
 
 
-def judge(runs: Sequence[RunResult], comparisons: Sequence[Comparison]) -> list[Verdict]:
+def judge(evaluation: Evaluation) -> list[Verdict]:
+    runs, metric = evaluation.runs, evaluation.metric_name
     verdicts = [verdict for run in runs for verdict in (_gap(run), _unfairness(run))]
-    for run, comparison in zip(runs[1:], comparisons, strict=True):
+    for run, comparison in zip(runs[1:], evaluation.comparisons, strict=True):
         verdicts += [
-            _change(
-                run, comparison.baseline, bucket, comparison.buckets[bucket], f"{bucket} change"
-            )
+            _change(run, comparison.baseline, bucket, comparison.buckets[bucket], "change", metric)
             for bucket in ("cold", "heavy", "overall")
         ]
     for run in runs:
         for bucket, change in (run.against_popularity or {}).items():
             if bucket != "heavy":
                 verdicts.append(
-                    _change(run, "popularity alone", bucket, change, f"{bucket} popularity")
+                    _change(run, "popularity alone", bucket, change, "popularity", "AUC")
                 )
         verdicts += _front_page(run)
         verdicts += _harm(run)
         for name, values in run.segments.items():
-            verdicts += _segment(run, name, values, runs[0].name)
+            verdicts += _segment(run, name, values, runs[0].name, metric)
     return verdicts
+
+
+def changes_of(evaluation: Evaluation) -> dict[str, JudgedDifference]:
+    """The run that is judged against the baseline, by bucket. Empty with no baseline."""
+    changes = evaluation.comparisons[-1].buckets if evaluation.comparisons else {}
+    readers = evaluation.candidate.selected.buckets
+    return {
+        bucket: JudgedDifference(
+            **change.model_dump(),
+            outcome=outcome_of(change, readers[bucket].users, SMALLEST_CHANGE),
+        )
+        for bucket, change in changes.items()
+    }
 
 
 def _front_page(run: RunResult) -> Iterator[Verdict]:
@@ -47,7 +67,7 @@ def _front_page(run: RunResult) -> Iterator[Verdict]:
         assert run.front_page
         hits = run.front_page.buckets[bucket]
         gain = Difference(difference=hits.gain, interval=hits.interval)
-        outcome, readers = outcome_of(gain, hits.users, SMALLEST_GAP), _READERS[bucket]
+        outcome, readers = outcome_of(gain, hits.users, SMALLEST_GAP), READERS[bucket]
         said = {"run": run.name, "topic": f"{bucket} front page", "outcome": outcome}
         if outcome == "unknown":
             whether = f"whether its front page beats most read for {readers}"
@@ -90,7 +110,7 @@ class _Question:
         said = {"run": self.run.name, "topic": self.topic, "outcome": outcome}
         if outcome != "unknown":
             return Verdict(**said, sentence=f"{claims[outcome]}: {self.figures}.")
-        kind = "users" if self.bucket == "overall" else f"{self.bucket} users"
+        kind = "readers" if self.bucket == "overall" else f"{self.bucket} readers"
         needed = users_needed(self.effect, users, self.margin)
         seen = (
             f"with {users:,}, {self.figures}" if users >= FEWEST_USERS else f"the data has {users}"
@@ -106,8 +126,8 @@ class _Question:
 def _gap(run: RunResult) -> Verdict:
     cold, heavy = run.selected.cold, run.selected.heavy
     figures = (
-        f"AUC is {points(cold.auc)} for cold users and {points(heavy.auc)} for heavy ones, "
-        f"which puts {lead('heavy users', 'cold users', run.gap)}"
+        f"AUC is {points(cold.auc)} for cold readers and {points(heavy.auc)} for heavy ones, "
+        f"which puts {lead('heavy readers', 'cold readers', run.gap)}"
     )
     if cold.logged_out_impressions:
         figures += (
@@ -115,18 +135,18 @@ def _gap(run: RunResult) -> Verdict:
             f"{cold.logged_out_impressions:,} are logged-out ones"
         )
     bucket = "cold" if cold.users <= heavy.users else "heavy"
-    whether = "whether cold users are worse off"
+    whether = "whether cold readers are worse off"
     return _Question(run, "gap", whether, run.gap.negated(), SMALLEST_GAP, bucket, figures).verdict(
         {
-            "worse": "Cold users are worse off than heavy users",
-            "better": "Cold users are better off than heavy users",
-            "none": "Cold and heavy users fare alike",
+            "worse": "Cold readers are worse off than heavy readers",
+            "better": "Cold readers are better off than heavy readers",
+            "none": "Cold and heavy readers fare alike",
         }
     )
 
 
 def _unfairness(run: RunResult) -> Verdict:
-    whether, held_out = "whether the choice of checkpoint costs cold users anything", run.held_out
+    whether, held_out = "whether the choice of checkpoint costs cold readers anything", run.held_out
     unmeasured = {"run": run.name, "topic": "unfairness", "outcome": "unknown"}
     if len(run.checkpoints) < 2:
         sentence = "Unfairness is not measured: it takes two checkpoints or more."
@@ -135,13 +155,13 @@ def _unfairness(run: RunResult) -> Verdict:
         return Verdict(
             **unmeasured,
             sentence=f"The paper's unfairness is {points(run.unfairness)} points, but noise alone "
-            "makes it positive, and there are no validation scores of cold users to check it with.",
-            question=f"{whether} (that takes validation scores of cold users)",
+            "makes it positive, and there are no validation scores of cold readers to check it with.",
+            question=f"{whether} (that takes validation scores of cold readers)",
         )
     claims = {
-        "worse": "The choice of checkpoint is unfair to cold users",
-        "better": "The choice of checkpoint serves cold users well",
-        "none": "The choice of checkpoint has no detectable effect on cold users",
+        "worse": "The choice of checkpoint is unfair to cold readers",
+        "better": "The choice of checkpoint serves cold readers well",
+        "none": "The choice of checkpoint has no detectable effect on cold readers",
     }
     if held_out and held_out.best_cold_step == run.selected_step:
         # Held-out unfairness is then zero by construction. The paper's tells what may be missed.
@@ -164,10 +184,15 @@ def _unfairness(run: RunResult) -> Verdict:
     )
 
 
-def _change(run: RunResult, other: str, bucket: str, change: Difference, topic: str) -> Verdict:
-    readers, figures = _READERS[bucket], f"AUC puts {lead(run.name, other, change)}"
+def _change(
+    run: RunResult, other: str, bucket: str, change: Difference, topic: str, metric: str
+) -> Verdict:
+    readers, figures = READERS[bucket], f"{metric} puts {lead(run.name, other, change)}"
     whether = f"whether it serves {readers} better than {other} does"
-    return _Question(run, topic, whether, change, SMALLEST_CHANGE, bucket, figures).verdict(
+    question = _Question(
+        run, f"{bucket} {topic}", whether, change, SMALLEST_CHANGE, bucket, figures
+    )
+    return question.verdict(
         {
             "better": f"It serves {readers} better than {other} does",
             "worse": f"It serves {readers} worse than {other} does",
@@ -181,7 +206,7 @@ def _harm(run: RunResult) -> Iterator[Verdict]:
         return
     auc = {point.clicks: points(point.auc) for point in run.what_if.curve}
     sentence = (
-        f"A click does harm: heavy users cut to their latest {harm.clicks} get AUC {auc[harm.clicks]}, "
+        f"A click does harm: heavy readers cut to their latest {harm.clicks} get AUC {auc[harm.clicks]}, "
         f"and cut to {harm.fewer_clicks} they get {auc[harm.fewer_clicks]}, which puts "
         f"the shorter history ahead by {amount(harm.loss)}."
     )
@@ -189,32 +214,43 @@ def _harm(run: RunResult) -> Iterator[Verdict]:
 
 
 def _segment(
-    run: RunResult, name: str, values: Sequence[SegmentValue], baseline: str
+    run: RunResult, name: str, values: Sequence[SegmentValue], baseline: str, metric: str
 ) -> Iterator[Verdict]:
     said = {"run": run.name, "topic": f"segment {name}"}
-    behind = [value for value in values if value.against_rest.outcome == "worse"]
-    for value in behind:
-        sentence = (
-            f"Readers with {name} {value.value} are worse off: their AUC is {points(value.auc)}, "
-            f"which puts {lead('them', 'the rest', value.against_rest)}.{_coldness(value)}"
-        )
-        yield Verdict(**said, outcome="worse", sentence=sentence)
-    for value in values:
-        if value.against_baseline and value.against_baseline.outcome == "worse":
-            sentence = (
-                f"It serves readers with {name} {value.value} worse than {baseline} does: "
-                f"AUC puts {lead(run.name, baseline, value.against_baseline)}."
-            )
-            yield Verdict(**said, outcome="worse", sentence=sentence)
+    behind = _worst_first([(value, value.against_rest) for value in values])
+    losing = _worst_first([(v, v.against_baseline) for v in values if v.against_baseline])
+    sentences = [
+        f"Readers with {name} {value.value} are worse off: their AUC is {points(value.auc)}, "
+        f"which puts {lead('them', 'the rest', gap)}.{_coldness(value)}"
+        for value, gap in behind[:_NAMED_VALUES]
+    ] + [
+        f"It serves readers with {name} {value.value} worse than {baseline} does: "
+        f"{metric} puts {lead(run.name, baseline, change)}."
+        for value, change in losing[:_NAMED_VALUES]
+    ]
+    sentences += [
+        f"In all, {len(found):,} of the {len(values):,} values of {name} are clearly {where}."
+        for found, where in ((behind, "behind the rest"), (losing, f"below {baseline}"))
+        if len(found) > _NAMED_VALUES
+    ]
+    yield from (Verdict(**said, outcome="worse", sentence=sentence) for sentence in sentences)
     if behind or len(values) < 2:
         return
     if all(value.against_rest.outcome == "none" for value in values):
         sentence = f"All values of {name} fare alike, within {points(SMALLEST_GAP)} points."
         yield Verdict(**said, outcome="none", sentence=sentence)
     else:
-        whether = f"whether any value of {name} is worse off"
-        sentence = f"There are too few users to tell {whether}: none is clearly behind the rest."
+        whether = f"whether any value of {name} is behind the rest"
+        sentence = f"There are too few readers to tell {whether}: none is clearly so."
         yield Verdict(**said, outcome="unknown", sentence=sentence, question=whether)
+
+
+def _worst_first(
+    differences: Sequence[tuple[SegmentValue, JudgedDifference]],
+) -> list[tuple[SegmentValue, JudgedDifference]]:
+    """Only those that are clearly worse."""
+    worse = [pair for pair in differences if pair[1].outcome == "worse"]
+    return sorted(worse, key=lambda pair: pair[1].difference or 0)
 
 
 def _coldness(value: SegmentValue) -> str:

@@ -1,4 +1,4 @@
-"""Two kinds of chart, as SVG. Each is narrow enough for a phone, and shows its intervals."""
+"""Three kinds of chart, as SVG. Each is narrow enough for a phone, and shows its intervals."""
 
 import io
 import itertools
@@ -18,12 +18,14 @@ from bigfair.evaluate.results import Interval
 
 # Okabe and Ito's colours, which stay apart with any common colour blindness. Dashes differ too.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_GREY = "#8c8c8c"
 _DASHES = ("-", "--", "-.", ":")
 _MARKS: Sequence[dict[str, Any]] = (
     {"marker": "o", "markersize": 12, "fillstyle": "none"},
     {"marker": "D", "markersize": 6},
 )
 _LONGEST_LABEL = 44
+_CHANCE = 50
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "text.parse_math": False,  # A run's name is text, even with dollar signs in it.
@@ -53,6 +55,7 @@ class Series:
     label: str
     points: Sequence[Point]
     marks: Mapping[str, float | None] = field(default_factory=dict)  # what to point out, at which x
+    is_baseline: bool = False  # It is drawn in grey.
 
 
 def line_chart(
@@ -65,9 +68,7 @@ def line_chart(
     """Lines in their bands. `ticks` names the places 0, 1, 2… of the x axis."""
     marks = dict(zip(series[0].marks, _MARKS, strict=False))
     with _canvas(title, 2.9 + 0.2 * (len(series) + len(marks))) as (axes, svg):
-        for each, colour, dashes in zip(
-            series, itertools.cycle(_COLOURS), itertools.cycle(_DASHES)
-        ):
+        for each, colour, dashes in zip(series, _colours(series), itertools.cycle(_DASHES)):
             xs, (values, lows, highs) = [point.x for point in each.points], _columns(each)
             axes.plot(xs, values, dashes, color=colour, marker=".")
             axes.fill_between(xs, lows, highs, color=colour, alpha=0.13, lw=4 * (len(xs) == 1))
@@ -100,7 +101,7 @@ def dot_chart(
     """Dots on their intervals. A point's `x` is its row."""
     height = 1.1 + len(rows) * (0.2 + 0.16 * len(series)) + 0.2 * len(series)
     with _canvas(title, height) as (axes, svg):
-        for number, (each, colour) in enumerate(zip(series, itertools.cycle(_COLOURS))):
+        for number, (each, colour) in enumerate(zip(series, _colours(series), strict=True)):
             shift = 0.7 * ((number + 0.5) / len(series) - 0.5)
             ys, (values, lows, highs) = [point.x + shift for point in each.points], _columns(each)
             axes.hlines(ys, lows, highs, color=colour, lw=7, alpha=0.3)
@@ -112,6 +113,33 @@ def dot_chart(
         axes.grid(axis="x")
         _legend(axes, series, {}, dashes=False)
     return svg.getvalue()
+
+
+def bar_chart(title: str, series: Sequence[Series], rows: Sequence[str]) -> str:
+    """AUCs as bars that begin at chance, with their figures. A point's `x` is its row."""
+    height = 0.95 + 0.14 * len(rows) * (1 + len(series)) + 0.2 * len(series)
+    with _canvas(title, height) as (axes, svg):
+        for number, (each, colour) in enumerate(zip(series, _colours(series), strict=True)):
+            shift = 0.8 * ((number + 0.5) / len(series) - 0.5)
+            ys, (values, lows, highs) = [point.x + shift for point in each.points], _columns(each)
+            lengths = [value - _CHANCE for value in values]
+            axes.barh(ys, lengths, 0.72 / len(series), _CHANCE, color=colour, alpha=0.75)
+            axes.hlines(ys, lows, highs, color="#1c1c1c", lw=1)
+            for y, value, high in zip(ys, values, highs, strict=True):
+                axes.text(max(high, _CHANCE), y, f" {value:.1f}", va="center")
+        low, high = min(axes.dataLim.x0, _CHANCE), max(axes.dataLim.x1, _CHANCE + 10)
+        axes.set_xlim(low, high + 0.14 * (high - low))
+        axes.set_xticks([x for x in axes.get_xticks() if low <= x <= min(high, 100)])
+        axes.axvline(_CHANCE, color="#555555", lw=1)
+        axes.set_yticks(range(len(rows)), rows)
+        axes.set(xlabel="AUC (50 is chance; lines: 95% intervals)", ylim=(len(rows) - 0.5, -0.5))
+        _legend(axes, series, {}, dashes=False)
+    return svg.getvalue()
+
+
+def _colours(series: Sequence[Series]) -> list[str]:
+    colours = itertools.cycle(_COLOURS)
+    return [_GREY if each.is_baseline else next(colours) for each in series]
 
 
 def _columns(series: Series) -> tuple[list[float], ...]:
@@ -131,7 +159,7 @@ def _legend(
     marks: Mapping[str, Mapping[str, Any]],
     dashes: bool = True,
 ) -> None:
-    styles = zip(series, itertools.cycle(_COLOURS), itertools.cycle(_DASHES if dashes else [""]))
+    styles = zip(series, _colours(series), itertools.cycle(_DASHES if dashes else [""]))
     keys = [Line2D([], [], color=c, ls=ls, marker="" if dashes else "o") for _, c, ls in styles]
     keys += [Line2D([], [], color="#555555", ls="", **style) for style in marks.values()]
     labels = [*(_short(each.label) for each in series), *marks]

@@ -1,40 +1,74 @@
 """An evaluation's figures, by the names of their files."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 
-from bigfair.evaluate.report.charts import Point, Series, dot_chart, line_chart
+from bigfair.evaluate.report.charts import Point, Series, bar_chart, dot_chart, line_chart
 from bigfair.evaluate.results import BucketResult, Evaluation, RunResult
+from bigfair.evaluate.statistics.outcomes import FEWEST_USERS
 
-BUCKETS = ["All users", "Heavy", "Cold"]
+_BUCKETS = ["All readers", "Heavy", "Cold"]
 
 
 def figures_of(evaluation: Evaluation) -> dict[str, str]:
     runs = evaluation.runs
-    selected = [Series(run.label, _aucs(enumerate(run.selected.buckets.values()))) for run in runs]
-    by_history = [Series(run.label, _aucs(enumerate(run.selected.by_history))) for run in runs]
+
+    def each_run(points_of: Callable[[RunResult], list[Point]]) -> list[Series]:
+        """A run has the same colour in every figure."""
+        return [
+            Series(run.name, points_of(run), is_baseline=run is runs[0] and len(runs) > 1)
+            for run in runs
+        ]
+
+    selected = each_run(lambda run: _aucs(_enough([run.selected.cold, run.selected.heavy])))
+    judged = evaluation.candidate.selected
+    rows = [_with_count("Cold", judged.cold), _with_count("Heavy", judged.heavy)]
+    by_history = each_run(lambda run: _aucs(enumerate(run.selected.by_history)))
     lengths = [bucket.label for bucket in runs[0].selected.by_history]
-    x_label = "Training step" if runs[-1].settings else "Checkpoint"
     figures = {
-        "cold": line_chart("Cold users", x_label, [_curve(run, "cold") for run in runs]),
-        "heavy": line_chart("Heavy users", x_label, [_curve(run, "heavy") for run in runs]),
-        "runs": dot_chart("At the selected checkpoint", "AUC (points)", selected, BUCKETS),
+        "runs": bar_chart("Cold against heavy readers", selected, rows),
         "history": line_chart("By history length", "Past clicks", by_history, lengths),
     }
+    if any(len(run.checkpoints) > 1 for run in runs):
+        x_label = "Training step" if runs[-1].settings else "Checkpoint"
+        for bucket in ("cold", "heavy"):
+            curves = [
+                replace(series, marks=_best_steps(run))
+                for series, run in zip(each_run(partial(_curve, bucket)), runs, strict=True)
+            ]
+            figures[bucket] = line_chart(f"{bucket.capitalize()} readers", x_label, curves)
     if evaluation.comparisons:
-        figures["differences"] = _differences(evaluation)
-    if any(run.what_if for run in runs):
-        figures["what-if"] = _what_if(runs)
+        figures["differences"] = dot_chart(
+            f"Against {runs[0].name}",
+            f"Difference in {evaluation.metric_name} (points)",
+            each_run(partial(_differences, evaluation)),
+            _BUCKETS,
+            zero=True,
+        )
+    if curves_by_clicks := [run.what_if.curve for run in runs if run.what_if]:
+        ticks = [str(at.clicks) for at in max(curves_by_clicks, key=len)]
+        title = "Heavy readers with a short history"
+        figures["what-if"] = line_chart(title, "Latest clicks kept", each_run(_what_if), ticks)
     return figures
 
 
-def _what_if(runs: list[RunResult]) -> str:
-    curves = [run.what_if.curve if run.what_if else [] for run in runs]
-    series = [
-        Series(run.label, [Point(x, at.auc, at.auc_interval) for x, at in enumerate(curve)])
-        for run, curve in zip(runs, curves, strict=True)
-    ]
-    ticks = [str(at.clicks) for at in max(curves, key=len)]
-    return line_chart("Heavy users with a short history", "Latest clicks kept", series, ticks)
+def _enough(buckets: Iterable[BucketResult]) -> Iterable[tuple[int, BucketResult]]:
+    """Numbered, and without those of so few readers that their interval would mislead."""
+    return ((row, each) for row, each in enumerate(buckets) if each.readers >= FEWEST_USERS)
+
+
+def _with_count(label: str, bucket: BucketResult) -> str:
+    return (
+        f"{label}\n({bucket.readers:,})"
+        if bucket.readers >= FEWEST_USERS
+        else f"{label}\n(too few)"
+    )
+
+
+def _what_if(run: RunResult) -> list[Point]:
+    curve = run.what_if.curve if run.what_if else []
+    return [Point(x, at.auc, at.auc_interval) for x, at in enumerate(curve)]
 
 
 def _aucs(buckets: Iterable[tuple[int, BucketResult]]) -> list[Point]:
@@ -45,26 +79,21 @@ def _aucs(buckets: Iterable[tuple[int, BucketResult]]) -> list[Point]:
     ]
 
 
-def _curve(run: RunResult, bucket: str) -> Series:
-    points = _aucs((checkpoint.step, checkpoint.buckets[bucket]) for checkpoint in run.checkpoints)
-    marks = {"best for all users": run.best_overall_step, "best for cold users": run.best_cold_step}
-    return Series(run.label, points, marks)
+def _curve(bucket: str, run: RunResult) -> list[Point]:
+    """One checkpoint is no curve, and a baseline's file has no step to draw it at."""
+    checkpoints = run.checkpoints if len(run.checkpoints) > 1 else []
+    return _aucs((checkpoint.step, checkpoint.buckets[bucket]) for checkpoint in checkpoints)
 
 
-def _differences(evaluation: Evaluation) -> str:
-    # The baseline keeps its place, so that each run has the same colour in every figure.
-    series = [Series(evaluation.runs[0].label, [])]
-    for run, comparison in zip(evaluation.runs[1:], evaluation.comparisons, strict=True):
-        points = [
-            Point(row, change.difference, change.interval)
-            for row, change in enumerate(comparison.buckets.values())
-            if change.difference is not None and change.interval
-        ]
-        series.append(Series(run.label, points))
-    return dot_chart(
-        f"Against {evaluation.runs[0].name}",
-        "Difference in AUC (points)",
-        series,
-        BUCKETS,
-        zero=True,
-    )
+def _best_steps(run: RunResult) -> dict[str, float | None]:
+    return {"best for all": run.best_overall_step, "best for cold readers": run.best_cold_step}
+
+
+def _differences(evaluation: Evaluation, run: RunResult) -> list[Point]:
+    return [
+        Point(row, change.difference, change.interval)
+        for comparison in evaluation.comparisons
+        if comparison.run == run.name
+        for row, change in enumerate(comparison.buckets.values())
+        if change.difference is not None and change.interval
+    ]

@@ -18,6 +18,7 @@ _SHEETS = (
     "comparisons",
     "segments",
     "variety",
+    "findings",
 )
 _FIGURES = ("cold", "heavy", "runs", "history", "differences", "what-if")
 _FOOTER = re.compile(r'<p class="aside">Made by bigfair \S+ Beside this page: (.*?)\.</p>')

@@ -5,7 +5,7 @@ import re
 from markupsafe import Markup, escape
 
 _HEADING = re.compile(r'<h2(?: id="(?P<id>[\w-]+)")?>(?P<title>.*?)</h2>', re.DOTALL)
-_FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*(?: -?\d+(?:\.\d+)?(?:e-\d+)?(?![\w/])| [A-Z]{3,}\b)?")
+_FLAG = re.compile(r"(?<![\w-])--[a-z-]{2,22}\b(?: -?\d[\d.]{0,7}\b(?![/-])| [A-Z]{3,9}\b)?")
 
 
 def with_section_links(content: str) -> Markup:

@@ -4,11 +4,17 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bigfair import __version__
 from bigfair.evaluate.counting.kernel import GROUPS
-from bigfair.evaluate.decision.answer import is_about_simulation, what_cannot_be_told
+from bigfair.evaluate.decision.answer import (
+    is_about_simulation,
+    sentence_of,
+    tally,
+    what_cannot_be_told,
+)
 from bigfair.evaluate.decision.verdicts import ONE_SEED
-from bigfair.evaluate.report import tables
+from bigfair.evaluate.report import page_tables, tables
 from bigfair.evaluate.report.figures import figures_of
 from bigfair.evaluate.report.folder import publish_page
+from bigfair.evaluate.report.glance import facts_of, title_of
 from bigfair.evaluate.report.markup import with_flags, with_section_links
 from bigfair.evaluate.report.sheets import sheets_of
 from bigfair.evaluate.results import Evaluation
@@ -34,7 +40,12 @@ def write_report(evaluation: Evaluation, folder: Location) -> Location:
     page = TEMPLATES.get_template("evaluation.html.jinja").render(
         evaluation=evaluation,
         figures=figures,
+        title=title_of(evaluation),
+        facts=facts_of(evaluation),
         tables=tables,
+        page_tables=page_tables,
+        tally=tally,
+        sentence_of=sentence_of,
         files=files,
         cannot_be_told=what_cannot_be_told(evaluation),
         one_seed=ONE_SEED,

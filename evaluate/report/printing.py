@@ -1,21 +1,31 @@
 """An evaluation as a terminal shows it."""
 
 import textwrap
+from itertools import filterfalse
 
 from bigfair.core.console import print_table, say
 from bigfair.core.tables import Table
-from bigfair.evaluate.decision.answer import what_cannot_be_told
+from bigfair.evaluate.decision.answer import (
+    is_about_simulation,
+    opening_of,
+    sentence_of,
+    what_cannot_be_told,
+)
 from bigfair.evaluate.decision.verdicts import ONE_SEED
 from bigfair.evaluate.report import tables
+from bigfair.evaluate.report.glance import crowding_of
 from bigfair.evaluate.results import Evaluation
 
 _WIDTH = 100
 
 
 def print_evaluation(evaluation: Evaluation) -> None:
-    say(f"{evaluation.headline}: {evaluation.reason}.")
+    for line in opening_of(evaluation):
+        say(line)
     for gate in evaluation.gates:
-        say(f"  {gate.sentence}")
+        say(f"  {sentence_of(gate, evaluation)}")
+    for caveat in filterfalse(is_about_simulation, evaluation.caveats):
+        _paragraph(caveat)
     _paragraph(f"{evaluation.place}: {tables.audience_of(evaluation)}")
     for run in reversed(evaluation.runs):
         say(f"\n{run.label}" + (f", at {run.selection}" if len(run.checkpoints) > 1 else ""))
@@ -24,10 +34,9 @@ def print_evaluation(evaluation: Evaluation) -> None:
                 textwrap.fill(verdict.sentence, _WIDTH, initial_indent="- ", subsequent_indent="  ")
             )
     _paragraph(what_cannot_be_told(evaluation))
-    _paragraph(tables.concentration_of(evaluation))
+    _paragraph(crowding_of(evaluation) if evaluation.candidate.variety else "")
     _paragraph(tables.front_page_shape_of(evaluation))
-    for caveat in [*evaluation.caveats, *([ONE_SEED] if evaluation.comparisons else [])]:
-        _paragraph(caveat)
+    _paragraph(ONE_SEED if evaluation.comparisons else "")
     say()
     for table in tables_of(evaluation):
         if table.rows:

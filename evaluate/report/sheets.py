@@ -47,6 +47,7 @@ def sheets_of(evaluation: Evaluation) -> dict[str, str]:
         ],
         "comparisons": [
             {"run": each.run, "baseline": each.baseline, "bucket": name, **change.model_dump()}
+            | {"metric": evaluation.metric}
             for each in evaluation.comparisons
             for name, change in each.buckets.items()
         ],
@@ -63,6 +64,7 @@ def sheets_of(evaluation: Evaluation) -> dict[str, str]:
             for name, spread in run.variety.buckets.items()
             if spread
         ],
+        "findings": [each.model_dump(exclude={"question"}) for each in evaluation.verdicts],
     }
     return {name: as_csv(rows) for name, rows in sheets.items() if rows}
 

@@ -1,5 +1,7 @@
 """An evaluation's tables as text, with metrics in points (×100)."""
 
+from collections.abc import Iterator, Sequence
+
 from bigfair.core.console import duration, points
 from bigfair.core.metrics import METRICS
 from bigfair.core.tables import Table
@@ -13,8 +15,11 @@ from bigfair.evaluate.results import (
     SegmentValue,
     Spread,
 )
+from bigfair.evaluate.statistics.outcomes import FEWEST_USERS
 
 POPULARITY_ALONE = "Popularity alone"
+
+_FEW_VALUES = 4
 
 
 def with_interval(value: float | None, interval: Interval | None, signed: bool = False) -> str:
@@ -30,59 +35,46 @@ def audience_of(evaluation: Evaluation) -> str:
     overall = selected.overall
     told = (
         f"{overall.impressions - overall.logged_out_impressions:,} impressions of {overall.users:,} "
-        f"users, {selected.cold.users:,} of them cold, with at most {evaluation.cold_threshold} past clicks."
+        f"readers, {selected.cold.users:,} of them cold, with at most "
+        f"{evaluation.cold_threshold} past clicks."
     )
     if logged_out := overall.logged_out_impressions:
-        told += f" Another {logged_out:,} are of logged-out readers, who are not counted as users."
+        told += (
+            f" Another {logged_out:,} are of logged-out visitors, who are not counted as readers."
+        )
     if skipped := selected.skipped_impressions:
         told += f" Impressions skipped for having no click or no non-click: {skipped:,}."
     return told
 
 
-def concentration_of(evaluation: Evaluation) -> str:
-    run, baseline = evaluation.candidate, evaluation.runs[0]
-    if not (variety := run.variety):
-        return ""
-    told = (
-        f"Ten articles take {variety.concentration:.0%} of {run.name}'s top-{variety.top} places, and "
-        f"{variety.coverage:.0%} of the {variety.articles:,} that were shown get there at all."
-    )
-    if baseline is not run and (other := baseline.variety):
-        told += f" For {baseline.name} it is {other.concentration:.0%} and {other.coverage:.0%}."
-    return told
+def listed_values(values: Sequence[SegmentValue]) -> list[SegmentValue]:
+    """The worst come first, and those too small to judge last. Of many, the worst and the largest."""
+
+    def standing(value: SegmentValue) -> tuple[bool, float, bool, float]:
+        change = value.against_baseline
+        loss = change.difference if change and change.outcome == "worse" else None
+        is_small = value.readers < FEWEST_USERS or bool(value.pooled_values)
+        return is_small, loss or 0, value.against_rest.outcome != "worse", value.auc or 0
+
+    ordered = sorted(values, key=standing)
+    if len(values) <= 3 * _FEW_VALUES:
+        return ordered
+    lowest = sorted(ordered, key=lambda value: (standing(value)[0], *standing(value)[2:]))
+    largest = sorted(values, key=lambda value: -value.impressions)
+    kept = {each.value for few in (ordered, lowest, largest) for each in few[:_FEW_VALUES]}
+    return [value for value in ordered if value.value in kept]
 
 
-def answer_table(evaluation: Evaluation) -> Table:
-    """The run that is judged, beside the baseline."""
-    run, baseline = evaluation.candidate, evaluation.runs[0]
-    comparison = evaluation.comparisons[-1] if evaluation.comparisons else None
-    rows = []
-    for name, bucket in run.selected.buckets.items():
-        rows.append([name.capitalize(), with_interval(bucket.auc, bucket.auc_interval)])
-        if comparison:
-            change = comparison.buckets[name]
-            rows[-1] += [points(baseline.selected.buckets[name].auc)]
-            rows[-1] += [with_interval(change.difference, change.interval, signed=True)]
-    if apart := run.logged_out:
-        rows.append(["Logged out", with_interval(apart.auc, apart.auc_interval)])
-        if baseline.logged_out and apart.against_baseline:
-            rows[-1] += [points(baseline.logged_out.auc), _judged(apart.against_baseline)]
-    return Table(
-        "AUC", ["AUC", run.name, *([baseline.name, "Difference"] if comparison else [])], rows
-    )
-
-
-def segment_tables(evaluation: Evaluation) -> list[Table]:
+def segment_tables(evaluation: Evaluation) -> Iterator[Table]:
     """Of the run that is judged."""
-    header = ["Impressions", "Users", "Cold users", "AUC", "Against the rest", "Like for like"]
+    header = ["Impressions", "Readers", "Cold", "AUC", "Against the rest", "Like for like"]
     if evaluation.comparisons:
-        header.append(f"Against {evaluation.runs[0].name}")
-    return [
-        Table(
-            f"{evaluation.candidate.name} by {name}", [name, *header], list(map(_value_row, values))
-        )
-        for name, values in evaluation.candidate.segments.items()
-    ]
+        header.append(f"{evaluation.metric_name} against {evaluation.runs[0].name}")
+    for name, values in evaluation.candidate.segments.items():
+        title, listed = f"{evaluation.candidate.name} by {name}", listed_values(values)
+        if len(listed) < len(values):
+            title += f": the worst and the largest of {len(values):,} values"
+        yield Table(title, [name, *header], list(map(_value_row, listed)))
 
 
 def _value_row(value: SegmentValue) -> list[str]:
@@ -102,20 +94,23 @@ def _judged(change: JudgedDifference) -> str:
 
 
 def variety_table(evaluation: Evaluation) -> Table:
+    spreads = {
+        f"{run.name}, {bucket}": spread
+        for bucket in evaluation.candidate.selected.buckets
+        for run in reversed(evaluation.runs)
+        if run.variety and (spread := run.variety.buckets[bucket])
+    }
+    has_ages = any(spread.median_age_hours is not None for spread in spreads.values())
+
     def figures(spread: Spread) -> list[str]:
         hours = spread.median_age_hours
         age = "-" if hours is None else duration(3_600 * hours)
-        return [f"{spread.coverage:.1%}", f"{spread.concentration:.1%}", age]
+        return [f"{spread.concentration:.1%}", f"{spread.coverage:.1%}", *[age] * has_ages]
 
     return Table(
         "What gets into the top three",
-        ["Run", "Users", "Coverage", "Top ten's\nshare", "Median\nage"],
-        [
-            [run.name, bucket, *figures(spread)]
-            for bucket in evaluation.candidate.selected.buckets
-            for run in reversed(evaluation.runs)
-            if run.variety and (spread := run.variety.buckets[bucket])
-        ],
+        ["Model and readers", "Crowding", "Coverage", *["Median age"] * has_ages],
+        [[label, *figures(spread)] for label, spread in spreads.items()],
     )
 
 
@@ -129,7 +124,7 @@ def paper_table(evaluation: Evaluation) -> Table:
 
     buckets = ["Overall", "Heavy", "Cold"]
     return Table(
-        "AUC at the checkpoints best for all users and best for cold users",
+        "AUC at the checkpoints best for all readers and best for cold readers",
         [
             "Run",
             "Best for all\nat step",
@@ -146,14 +141,15 @@ def paper_table(evaluation: Evaluation) -> Table:
                 points(run.unfairness),
             ]
             for run in evaluation.runs
+            if len(run.checkpoints) > 1
         ],
     )
 
 
-def selected_table(evaluation: Evaluation, all_intervals: bool = False) -> Table:
+def selected_table(evaluation: Evaluation) -> Table:
     def shown(bucket: BucketResult, metric: str) -> str:
         value, interval = getattr(bucket, metric), getattr(bucket, f"{metric}_interval")
-        return with_interval(value, interval) if all_intervals or metric == "auc" else points(value)
+        return with_interval(value, interval) if metric == "auc" else points(value)
 
     entries = [
         (run.label, f"{run.selected_step:,}", run.selected.buckets) for run in evaluation.runs
@@ -178,8 +174,8 @@ def selected_table(evaluation: Evaluation, all_intervals: bool = False) -> Table
             step, impressions = f"{run.selected_step:,}", f"{apart.impressions:,}"
             rows.append([run.label, step, "logged out", impressions, "-", auc, "-", "-", "-"])
     return Table(
-        "The selected checkpoint, with 95% intervals over users",
-        ["Run", "Step", "Bucket", "Impressions", "Users", "AUC", "MRR", "nDCG@5", "nDCG@10"],
+        "The selected checkpoint, with 95% intervals over readers",
+        ["Run", "Step", "Bucket", "Impressions", "Readers", "AUC", "MRR", "nDCG@5", "nDCG@10"],
         rows,
     )
 
@@ -195,10 +191,10 @@ def what_if_table(evaluation: Evaluation) -> Table:
         for points_at in zip(*(what_if.curve for _, what_if in curves), strict=True)
     ]
     cold = (run.at(what_if.step).cold for run, what_if in curves)
-    real = ["Real cold users", *(with_interval(each.auc, each.auc_interval) for each in cold)]
+    real = ["Real cold readers", *(with_interval(each.auc, each.auc_interval) for each in cold)]
     return Table(
-        "What if heavy users had only their latest clicks? AUC at the checkpoint best on validation",
-        ["Users and clicks", *(run.label for run, _ in curves)],
+        "What if heavy readers had only their latest clicks? AUC at the checkpoint best on validation",
+        ["Readers and clicks", *(run.label for run, _ in curves)],
         [*rows, real] if rows else [],
     )
 
@@ -207,16 +203,16 @@ def front_page_table(evaluation: Evaluation) -> Table:
     """It has no rows unless the front page was asked for."""
     return Table(
         "The front page: how often ten stories from the whole catalogue held the clicked one",
-        ["Run and readers", "Clicks", "Hit rate", "Most read", "Gain"],
+        ["Model and readers", "Gain", "Hit rate", "Most read", "Clicks"],
         [
             [
                 f"{run.name}, {bucket}",
-                f"{hits.clicks:,}",
+                with_interval(hits.gain, hits.interval, signed=True),
                 *(
                     "-" if rate is None else f"{rate:.1%}"
                     for rate in (hits.hit_rate, hits.most_read)
                 ),
-                with_interval(hits.gain, hits.interval, signed=True),
+                f"{hits.clicks:,}",
             ]
             for run in reversed(evaluation.runs)
             if run.front_page
@@ -275,41 +271,19 @@ def history_table(evaluation: Evaluation) -> Table:
 
 
 def unfairness_table(evaluation: Evaluation) -> Table:
+    """It has no rows unless some run has checkpoints to choose among."""
     return Table(
-        "Unfairness and the gap, with 95% intervals",
-        ["Run", "The paper's unfairness", "Held-out unfairness", "Heavy minus cold"],
+        "Unfairness, with 95% intervals",
+        ["Model", "Held-out unfairness", "The paper's unfairness"],
         [
             [
                 run.label,
-                with_interval(run.unfairness, run.unfairness_interval),
                 with_interval(run.held_out.unfairness, run.held_out.interval)
                 if run.held_out
                 else "-",
-                with_interval(run.gap.difference, run.gap.interval),
+                with_interval(run.unfairness, run.unfairness_interval),
             ]
             for run in evaluation.runs
+            if len(run.checkpoints) > 1
         ],
     )
-
-
-def comparison_table(evaluation: Evaluation) -> Table:
-    return Table(
-        f"Difference in AUC from {evaluation.runs[0].label}, on the same impressions",
-        ["Run", "Overall", "Heavy", "Cold"],
-        [
-            [
-                run.label,
-                *(with_interval(d.difference, d.interval, True) for d in each.buckets.values()),
-            ]
-            for run, each in zip(evaluation.runs[1:], evaluation.comparisons, strict=True)
-        ],
-    )
-
-
-def settings_table(evaluation: Evaluation) -> Table:
-    runs = [run for run in evaluation.runs if run.settings]
-    names = {
-        name: None for run in runs for name, value in run.settings.items() if value is not None
-    }
-    rows = [[name, *(str(run.settings.get(name)) for run in runs)] for name in names]
-    return Table("Settings", ["Setting", *(run.name for run in runs)], rows)

@@ -1,0 +1,156 @@
+"""What the answer says of simulated models whose faults were planted."""
+
+import shlex
+
+import pytest
+from report_cases import audit, audit_of, scores
+
+from bigfair.evaluate.decision.answer import decided, tally
+from bigfair.evaluate.decision.gates import Gates
+from bigfair.evaluate.report.glance import facts_of, title_of
+from bigfair.evaluate.results import Difference, GateResult, Harm, WhatIf
+from support import bigfair
+
+
+def regated(evaluation, flags):
+    """Judged again, by the flags in a text alone."""
+    words = shlex.split(flags.rstrip("."))
+    limits = {
+        flag[2:].replace("-", "_"): float(words[place + 1].rstrip(","))
+        for place, flag in enumerate(words)
+        if flag.startswith("--")
+    }
+    return decided(evaluation.model_copy(update={"decision": None}), Gates(**limits))
+
+
+@pytest.fixture(scope="module")
+def good(tmp_path_factory):
+    return audit_of("ship", tmp_path_factory.mktemp("good")).evaluation
+
+
+@pytest.fixture(scope="module")
+def thin(tmp_path_factory):
+    return audit_of("thin", tmp_path_factory.mktemp("thin")).evaluation
+
+
+def test_a_model_that_is_better_for_everyone_ships_with_no_warning(good):
+    assert (title_of(good), good.warnings) == ("Ship new.parquet", [])
+    assert f"{100 * good.comparisons[0].cold.difference:.2f} points higher for cold" in good.reason
+
+
+def test_noise_is_stated_as_neither_gain_nor_loss(thin):
+    cold, heavy = thin.comparisons[0].cold, thin.comparisons[0].heavy
+    assert (
+        cold.interval[0] < 0 < 0.03 < cold.difference and heavy.difference < 0 < heavy.interval[1]
+    )
+    assert thin.reason.endswith("its AUC is not clearly different overall or for cold readers")
+    [warning] = thin.warnings
+    assert f"too thin to rule out a loss of {-100 * heavy.interval[0]:.2f} points" in warning
+    held = regated(thin, "--max-auc-drop 0")
+    assert held.decision == "hold" and "that difference may be chance" in held.reason
+    assert "test on more days" in held.next_steps[0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "baseline", "warning"),
+    [
+        ({"cold": 0.6, "heavy": 0.6}, {}, "It is clearly worse than production.parquet, by "),
+        ({"cold": 0, "heavy": 0}, None, "It ranks no better than chance"),
+        ({"cold": 0}, None, "For cold readers it is no better than chance"),
+        ({"cold": 0.4}, None, "Cold readers are far behind heavy ones"),
+        ({"tv": 0}, None, "For device tv it is no better than chance"),
+        ({"tv": 0.4}, None, "Readers with device tv are far behind the rest"),
+        ({}, {"cold": 0.7, "heavy": 0.7, "tv": 1.8}, "For device tv it is "),
+        ({"crowding": 5}, {"cold": 0.5, "heavy": 0.5}, "Crowding has more than doubled"),
+    ],
+)
+def test_a_ship_warns_of_a_fault_that_no_gate_stopped(tmp_path, fault, baseline, warning):
+    old = None if baseline is None else scores(**baseline, seed=1)
+    result = audit(tmp_path, scores(**fault), old, by="device", min_cold_auc=0.1)
+    evaluation = result.evaluation
+    assert (evaluation.decision, title_of(evaluation)) == (
+        "ship",
+        "Ship new.parquet, with a warning",
+    )
+    assert evaluation.warnings[0].startswith(warning)
+    assert warning in repr(result) and warning in result._repr_html_()
+    if "--" in (step := evaluation.next_steps[0]):
+        held = regated(evaluation, step)
+        assert (held.decision, held.warnings) == ("hold", [])
+
+
+def test_a_ship_warns_of_a_click_that_does_harm(good):
+    harmed = good.model_copy(deep=True)
+    loss = Difference(difference=0.068, interval=(0.06, 0.076))
+    harm = Harm(clicks=1, fewer_clicks=0, loss=loss)
+    curve = [{"clicks": n, "auc": 0.7, "auc_interval": (0.6, 0.8), "loss": loss} for n in (0, 1)]
+    harmed.candidate.what_if = WhatIf(step=1, impressions=100, curve=curve, harm=harm)
+    shipped = regated(harmed, "--min-cold-auc 0.5")
+    assert shipped.warnings[0].startswith("A click does harm: it ranks 6.80 points worse")
+    assert regated(harmed, shipped.next_steps[0]).decision == "hold"
+
+
+def test_with_no_gate_it_says_what_it_found_and_gives_a_gate_that_works(good, tmp_path):
+    alone = audit_of("no gate", tmp_path).evaluation
+    compared = regated(good, "")
+    assert title_of(alone) == "new.parquet serves cold readers worse than heavy ones"
+    assert title_of(compared) == "new.parquet ranks better than production.parquet"
+    for evaluation in (alone, compared):
+        assert evaluation.decision is None
+        assert regated(evaluation, evaluation.next_steps[0]).decision == "ship"
+
+
+@pytest.mark.parametrize(
+    ("flags", "step"),
+    [
+        ("--min-cold-auc 0.95", "To serve cold readers better"),
+        ("--max-auc-drop -0.5", "Find what differs"),
+        ("--max-drop -0.5", "Find what differs"),
+        ("--max-segment-drop -0.5", "the group which loses most"),
+        ("--max-concentration 0.01", "Show your editors"),
+        ("--max-unfairness 0.01", "two checkpoints or more"),
+        ("--max-click-harm 0.01", "bigfair score"),
+    ],
+)
+def test_a_hold_says_what_to_do_about_the_gate_that_stopped_it(good, flags, step):
+    [told] = regated(good, flags).next_steps
+    assert told.startswith("Keep production.parquet. ") and step in told
+
+
+@pytest.mark.parametrize(
+    ("checks", "told"),
+    [
+        ("FFFFFF", "all 6 checks failed"),
+        ("PPF", "1 of 3 checks failed"),
+        ("PFFU", "2 of 4 checks failed, and 1 could not be judged"),
+        ("UU", "both checks could not be judged"),
+        ("PPP", "all 3 checks passed"),
+    ],
+)
+def test_checks_are_counted_by_what_became_of_them(checks, told):
+    same = {"gate": "", "limit": 0, "finding": "", "sentence": ""}
+    results = [GateResult(**same, value=None if c == "U" else 0, passed=c == "P") for c in checks]
+    assert tally(results) == told
+
+
+def test_a_comparison_is_named_by_its_metric(tmp_path):
+    worse = scores(cold=0.5, heavy=0.5)
+    evaluation = audit(tmp_path, worse, scores(seed=1), metric="mrr", min_cold_auc=0.5).evaluation
+    loss = -100 * evaluation.comparisons[0].metrics["mrr"]["overall"].difference
+    assert f"its MRR is {loss:.2f} points lower overall" in evaluation.reason
+    assert "--max-drop 0.005" in evaluation.next_steps[0]
+    assert all("MRR puts" in v.sentence for v in evaluation.verdicts if v.topic.endswith("change"))
+
+
+def test_a_few_readers_are_not_called_worst_or_at_chance(tmp_path):
+    evaluation = audit(tmp_path, scores(users=60, cold=0, tv=0), by="device").evaluation
+    cold, segment, _ = facts_of(evaluation)
+    assert cold.sentence == "Too few cold readers to tell: the data has 15."
+    assert segment.sentence.startswith("No group has the 30 readers")
+    assert evaluation.warnings == []
+
+
+def test_the_terminal_gives_the_warnings_right_after_the_decision(tmp_path):
+    scores(cold=0).to_parquet(tmp_path / "new.parquet")
+    told = bigfair("audit", "--scores", tmp_path / "new.parquet", "--min-cold-auc", 0.1).out
+    assert [line.split()[0] for line in told.splitlines()[:3]] == ["Ship", "Warning:", "Next:"]
