@@ -13,10 +13,11 @@ from pyspark.sql import functions as F
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array, Ragged, starts_of_runs
 from bigfair.core.spark import map_tables, table_of
-from bigfair.etl.sources.events.fragments import ID_SEPARATOR, PATIENCE, news_ids_in
+from bigfair.etl.sources.events.fragments import ID_SEPARATOR, news_ids_in
 from bigfair.etl.sources.events.histories import CLICK, IMPRESSION, REPORT, TIMELINE
 from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY
 from bigfair.etl.writing.rejects import DUPLICATES, MAX_CANDIDATES, TOO_MANY_CANDIDATES, account_of
+from bigfair.inputs.event_types import PATIENCE
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import Account

@@ -20,7 +20,7 @@ from bigfair.etl.sources.events.positions import count_first_positions, position
 from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY
 from bigfair.etl.writing.rejects import FORGOTTEN, PREAMBLE, account_of
 from bigfair.etl.writing.segments import packed_segments, pages_of
-from bigfair.inputs.event_types import EventTypes
+from bigfair.inputs.event_types import PATIENCE, EventTypes
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.times import UNREADABLE_TIME, times_of
 from bigfair.inputs.values import flags_of, ids_of
@@ -29,8 +29,6 @@ from bigfair.store.location import Location
 from bigfair.store.manifest import Account, EventSource
 from bigfair.store.service_log import CLICK_ALONE
 
-# Rows with one impression id belong together, and a click belongs to a view, within this time.
-PATIENCE = 6 * 3_600 * 10**6
 ID_SEPARATOR = "\n"
 NO_ARTICLE = "events about no article, left out"
 NO_CLICKS = "rows of the click log that are no clicks"

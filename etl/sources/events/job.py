@@ -20,7 +20,7 @@ from bigfair.etl.simulator.writing import caveats_for
 from bigfair.etl.sources.events import non_clicks
 from bigfair.etl.sources.events.assembly import Assembler, attribute_clicks
 from bigfair.etl.sources.events.calendar import Calendar
-from bigfair.etl.sources.events.fragments import FRAGMENTS, PATIENCE, news_ids_in
+from bigfair.etl.sources.events.fragments import FRAGMENTS, news_ids_in
 from bigfair.etl.sources.events.histories import (
     CLICK,
     HISTORIES,
@@ -42,7 +42,7 @@ from bigfair.etl.sources.events.sources import Table
 from bigfair.etl.writing.catalogue import ARTICLES, NewsFile, index_news, read_articles, unknown_ids
 from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY, impression_table, write_parts
 from bigfair.etl.writing.stored_frames import write_frame
-from bigfair.inputs.event_types import EventTypes
+from bigfair.inputs.event_types import PATIENCE, EventTypes
 from bigfair.inputs.segments import refuse_absent
 from bigfair.store import Dataset
 from bigfair.store.location import Place
