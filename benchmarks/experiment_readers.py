@@ -22,7 +22,15 @@ class Readers:
 
 
 def simulate(
-    seed, readers=6_000, days=14, lift=0.0, cold_lift=None, visits=1.0, share=0.5, activity=0.15
+    seed,
+    readers=6_000,
+    days=14,
+    lift=0.0,
+    cold_lift=None,
+    visits=1.0,
+    share=0.5,
+    activity=0.15,
+    most_rate=0.5,
 ):
     """`activity` is the median reader's impressions a day.
 
@@ -32,7 +40,7 @@ def simulate(
     keenness = rng.normal(size=readers)
     treated = rng.random(readers) < share
     history_length = rng.poisson(6 * np.exp(keenness + rng.normal(size=readers)))
-    rate = 0.5 / (1 + np.exp(0.6 - 0.3 * keenness - rng.normal(size=readers)))
+    rate = most_rate / (1 + np.exp(0.6 - 0.3 * keenness - rng.normal(size=readers)))
     lifts = np.where(history_length <= 5, lift if cold_lift is None else cold_lift, lift)
     # Impressions come in bursts: a reader's appetite also varies from day to day.
     appetite = activity * np.exp(1.3 * keenness)

@@ -24,7 +24,7 @@ SCENARIOS = {
     "A/A, 400 readers": {"readers": 400},
     "A/A, a tenth in the new arm": {"share": 0.1},
     "A/A, 90 days, all return daily": {"readers": 2_000, "days": 90, "activity": 3},
-    "A/A, 100,000 readers": {"readers": 100_000},
+    "A/A, 2% click, a tenth of 2,000": {"readers": 2_000, "share": 0.1, "most_rate": 0.045},
     "+5%": {"lift": 0.05},
     "+10%": {"lift": 0.1},
     "+20%": {"lift": 0.2},

@@ -1,1 +1,1 @@
-"""Judging an A/B test from its event log: events, then counting, statistics, decision and report."""
+"""Judging an A/B test from its event log: events, tally, statistics, decision, report."""

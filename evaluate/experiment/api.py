@@ -79,7 +79,7 @@ def experiment(
             raise InputError(
                 "give one table of events. For several files, give a folder or a glob."
             )
-        log = EventLog.at(
+        log = EventLog(
             of_events[0],
             of_clicks[0] if of_clicks else None,
             columns=column_pairs(column),

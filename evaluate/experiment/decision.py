@@ -27,7 +27,6 @@ from bigfair.evaluate.experiment.statistics import (
     Sums,
     growth_needed,
     is_uneven,
-    radius,
 )
 from bigfair.evaluate.experiment.tally import COUNTED_COLD, COUNTED_HEAVY, Cells, Tally
 from bigfair.evaluate.sources.segments import POOLED
@@ -170,7 +169,7 @@ class _Judge:
             reason=wording.UNSOUND
             if has_problems
             else wording.reason(*names, overall, cold, doubted),
-            warnings=[] if has_problems else wording.warnings(cold, heavy, segments),
+            warnings=[] if has_problems else wording.warnings(overall, cold, heavy, segments),
             wait=wait,
             overall=overall,
             cold=cold,
@@ -213,11 +212,11 @@ class _Judge:
     def _wait_for_gain(self, ours: Sums, theirs: Sums) -> Wait:
         if (estimate := Estimate.of(ours, theirs)) is None:
             return self._wait(max(FEWEST_READERS / min(ours.users, theirs.users), 2), None)
-        reach, smallest = radius(estimate.variance, self._error), math.log1p(SMALLEST_GAIN)
+        highest, smallest = estimate.interval(self._error)[1], math.log1p(SMALLEST_GAIN)
         effect = max(abs(estimate.value), smallest)
         growth = growth_needed(estimate.variance, effect, self._error)
         wait = self._wait(growth, math.expm1(math.copysign(effect, estimate.value)))
-        return wait.model_copy(update={"worthwhile": estimate.value + reach > smallest})
+        return wait.model_copy(update={"worthwhile": highest > smallest})
 
     def _wait(self, growth: float, lift: float | None) -> Wait:
         days = max(math.ceil((growth - 1) * self._days), 1)
@@ -229,9 +228,8 @@ def _lift(ours: Sums, theirs: Sums, error: float) -> dict[str, Any]:
     lift = ours.rate / theirs.rate - 1 if ours.rate is not None and theirs.rate else None
     if (estimate := Estimate.of(ours, theirs)) is None:
         return {"lift": lift}
-    reach = radius(estimate.variance, error)
-    # A robot can make the radius too large for a float's exponential.
-    low, high = (math.expm1(min(estimate.value + side * reach, 20)) for side in (-1, 1))
+    # A robot can make an end too large for a float's exponential.
+    low, high = (math.expm1(min(end, 20)) for end in estimate.interval(error))
     if not ours.clicks:
         low = -1.0
     outcome = "better" if low > 0 else "worse" if high < 0 else "unknown"

@@ -1,17 +1,18 @@
 """Reading an experiment's log by the rules of `etl events`, and accounting for every row of it."""
 
+import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic import BaseModel
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text, mix
 from bigfair.core.ragged import Array
+from bigfair.evaluate.experiment.survey import ArmRows, Survey, arm_key
 from bigfair.evaluate.sources.segments import DAY
 from bigfair.inputs.event_types import EventTypes, types_of
 from bigfair.inputs.files import JSON_LINES, PARQUET, NamedFile, list_files
@@ -22,95 +23,25 @@ from bigfair.inputs.rows import Rows
 from bigfair.inputs.segments import refuse_absent, segment_values
 from bigfair.inputs.tables import pieces_of, read_rows
 from bigfair.inputs.times import UNREADABLE_TIME, times_of
-from bigfair.inputs.values import flags_of, ids_of
+from bigfair.inputs.values import WHOLE_AS_FLOAT, flags_of, ids_of
 from bigfair.store.service_log import CLICK_ALONE
 
-MOST_ARMS = 1_000
 MICROSECONDS_PER_DAY = 86_400 * 10**6
 NO_LENGTH = 2**62  # It sorts after every history length.
 
 _REQUIRED, _OF_CLICKS = ("user_id", "news_id", "time"), ("impression_id", "clicked")
 _OF_VIEWS = ("arm", "history_length", "arm_share", "experiment")
 _BYTES_IN_A_ROW = 40
+_NO_CLICKS = "rows of the click log that are no clicks"
 
 Piece = tuple[NamedFile, range | None, bool]  # and whether it is of the log of clicks
 
 
-class ArmRows(BaseModel):
-    """The views that name one arm of one experiment."""
-
-    spellings: Counter[str] = Counter()
-    shares: set[float] = set()
-    seconds: int = 0  # the sum of their times
-
-
-class Survey(BaseModel):
-    """What reading has shown. Those of a log's pieces add up."""
-
-    rows: int = 0
-    rejected: Counter[str] = Counter()
-    first_rejected: tuple[str, int, str] | None = None  # file, line and content
-    noted: Counter[str] = Counter()
-    experiments: dict[str, dict[str, ArmRows]] = {}  # by id, "" for none, and by `arm_key`
-
-    def add(self, other: "Survey") -> None:
-        self.rows += other.rows
-        self.rejected += other.rejected
-        self.noted += other.noted
-        firsts = filter(None, [self.first_rejected, other.first_rejected])
-        self.first_rejected = min(firsts, default=None)
-        for experiment, arms in other.experiments.items():
-            for key, rows in arms.items():
-                self.add_views(experiment, key, rows)
-
-    def add_views(self, experiment: str, key: str, rows: ArmRows) -> None:
-        arms = self.experiments.setdefault(experiment, {})
-        known = arms.setdefault(key, ArmRows())
-        known.spellings += rows.spellings
-        known.shares |= rows.shares
-        known.seconds += rows.seconds
-        if max(len(arms), len(self.experiments)) > MOST_ARMS:
-            role = "arm" if len(arms) > MOST_ARMS else "experiment"
-            raise InputError(
-                f"the column {role} has more than the limit of {MOST_ARMS:,} distinct values.\n"
-                f"Name the right one with --column {role}=NAME."
-            )
-
-    def refuse_malformed(self, most: float) -> None:
-        count = self.rejected.total()
-        if self.first_rejected and count > most * self.rows:
-            file, line, content = self.first_rejected
-            reasons = "".join(f"  {rows:,} × {why}\n" for why, rows in self.rejected.most_common())
-            raise InputError(
-                f"{count:,} of {self.rows:,} rows ({count / self.rows:.1%}) are malformed, and "
-                f"--max-rejected allows {most:.1%}.\n{reasons}"
-                f"The first is in {file}, line {line}: {content[:120]!r}\n"
-                "Mend these rows, or raise --max-rejected to leave them out."
-            )
-
-
-def arm_key(names: pa.Array) -> pa.Array:
-    """`New` and `new ` are one arm."""
-    return pc.utf8_lower(pc.utf8_trim_whitespace(names))
-
-
-@dataclass(frozen=True)
 class EventLog:
-    name: str
-    files: Sequence[NamedFile]
-    click_files: Sequence[NamedFile]
-    columns: Sequence[str]  # as ROLE=NAME
-    types: EventTypes
-    segments: Sequence[str]
-    anonymous: Sequence[str]
-    time_format: str | None
-    until: int | None  # the first day to leave out
-    has_labels: bool = False
-    has_ids: bool = False
+    """It refuses, from the files' first rows, a log whose columns cannot tell an experiment."""
 
-    @classmethod
-    def at(
-        cls,
+    def __init__(
+        self,
         events: str,
         clicks: str | None,
         columns: Sequence[str],
@@ -119,27 +50,30 @@ class EventLog:
         anonymous: Sequence[str],
         time_format: str | None,
         until: int | None,
-    ) -> "EventLog":
-        """Refuses, from the files' first rows, a log whose columns cannot tell an experiment."""
-        files, click_files = list_files(events), [] if clicks is None else list_files(clicks)
-        users = ids_of(Rows.of("--anonymous", [], _one_column(anonymous), 1), "id").drop_null()
-        known = (events, files, click_files, columns, types, segments, users.to_pylist())
-        log = cls(*known, time_format, until)
-        if (head := next(log._heads(False), None)) is None:
+    ) -> None:
+        self.name, self.segments = events, segments
+        self.files = list_files(events)
+        self.click_files = [] if clicks is None else list_files(clicks)
+        self._given = parse_columns(columns, [*_REQUIRED, *_OF_CLICKS, "event", *_OF_VIEWS])
+        self._types, self._time_format, self._until = types, time_format, until
+        self._anonymous = [re.sub(WHOLE_AS_FLOAT, r"\1", user) for user in anonymous]
+
+        if (head := next(self._heads(False), None)) is None:
             raise InputError(f"{events} holds no rows. Check that it is the right table.")
-        headers = (Header(log._roles(of), h.names) for of in (False, True) for h in log._heads(of))
-        refuse_unmatched(head_roles := log._roles(False).given, headers)
-        if not any("arm" in rows.table.column_names for rows in log._heads(False)):
-            Roles(["arm"], given=head_roles).find(head.names, events)  # which names what it lacks
-        headers = (Header(log._roles(False), rows.names) for rows in log._heads(False))
-        refuse_absent([name for name in segments if name != DAY], headers, "--by")
-        log._require_views_and_clicks(head)
-        has = head.table.column_names
-        return cls(*known, time_format, until, "clicked" in has, "impression_id" in has)
+        refuse_unmatched(self._given, itertools.chain(self._headers(False), self._headers(True)))
+        if not any("arm" in rows.table.column_names for rows in self._heads(False)):
+            Roles(["arm"], given=self._given).find(head.names, events)  # which names what it lacks
+        refuse_absent([name for name in segments if name != DAY], self._headers(False), "--by")
+        self._require_views_and_clicks(head)
+        self._has_labels = "clicked" in head.table.column_names
+        self._has_ids = "impression_id" in head.table.column_names
+
+    def _headers(self, of_clicks: bool) -> Iterator[Header]:
+        return (Header(self._roles(of_clicks), rows.names) for rows in self._heads(of_clicks))
 
     def _roles(self, of_clicks: bool) -> Roles:
-        given = parse_columns(self.columns, [*_REQUIRED, *_OF_CLICKS, "event", *_OF_VIEWS])
-        typed = ["event"] if self.types or "event" in given else []
+        given = self._given
+        typed = ["event"] if self._types or "event" in given else []
         if of_clicks:
             return Roles(_REQUIRED, [*_OF_CLICKS, *typed], given)
         roles = Roles(
@@ -149,7 +83,7 @@ class EventLog:
             numeric=["history_length", "arm_share"],
             segments=self.segments,
         )
-        return roles.making_optional(typed) if self.click_files and not self.types.views else roles
+        return roles.making_optional(typed) if self.click_files and not self._types.views else roles
 
     def _rows(self, file: NamedFile, groups: range | None, of_clicks: bool) -> Iterator[Rows]:
         roles = self._roles(of_clicks)
@@ -173,7 +107,7 @@ class EventLog:
         self._roles(False).find(head.names, head.file)
         has = head.table.column_names
         has_clicks = "clicked" in has or bool(self.click_files)
-        if "event" in has and not (self.types.views and (has_clicks or self.types.clicks)):
+        if "event" in has and not (self._types.views and (has_clicks or self._types.clicks)):
             raise _types_unclear(head, "views, with --view-event, and clicks, with --click-event")
         if "event" not in has and not has_clicks:
             raise InputError(
@@ -182,7 +116,7 @@ class EventLog:
                 f"--view-event and --click-event. Its columns are: {', '.join(head.names)[:300]}"
             )
         clicks = next(self._heads(True), None)
-        if clicks and "event" in clicks.table.column_names and not self.types.clicks:
+        if clicks and "event" in clicks.table.column_names and not self._types.clicks:
             raise _types_unclear(clicks, "clicks, with --click-event")
 
     @property
@@ -211,17 +145,23 @@ class EventLog:
         """Tables of `schema`. All else that the rows show goes into the survey."""
         for file, groups, of_clicks in pieces:
             for rows in self._rows(file, groups, of_clicks):
-                yield self._events(rows, of_clicks, survey)
+                sound, read = self._checked(rows, of_clicks, survey)
+                events = self._events(rows, read)
+                _survey_arms(rows, events, sound, survey)
+                yield events.filter(sound)
 
-    def _events(self, rows: Rows, of_clicks: bool, survey: Survey) -> pa.Table:
+    def _checked(
+        self, rows: Rows, of_clicks: bool, survey: Survey
+    ) -> tuple[Array, dict[str, Array]]:
+        """Whether each row is a sound view or click, and the columns that had to be read to tell."""
         has, noted = rows.table.column_names, Counter[str]()
-        if not of_clicks and "news_id" in has and self.has_labels != ("clicked" in has):
+        if not of_clicks and "news_id" in has and self._has_labels != ("clicked" in has):
             raise InputError(
-                f"{rows.file} {'lacks' if self.has_labels else 'has'} the column of clicks, "
+                f"{rows.file} {'lacks' if self._has_labels else 'has'} the column of clicks, "
                 "unlike the first file of events.\nGive all these files the same columns."
             )
         matters, alone = self._by_type(rows, of_clicks, noted)
-        news, times = ids_of(rows, "news_id"), times_of(rows, self.time_format)
+        news, times = ids_of(rows, "news_id"), times_of(rows, self._time_format)
         noted["events about no article, left out"] = pc.and_(matters, news.is_null()).true_count
         matters = pc.and_(matters, news.is_valid())
         rows = rows.reject(pc.and_(matters, times.is_null()), UNREADABLE_TIME)
@@ -243,42 +183,36 @@ class EventLog:
 
         keep = _flags(pc.and_(matters, rows.reasons.is_null()))
         time = times.fill_null(0).to_numpy()
-        if self.until is not None:
-            due = time < self.until * MICROSECONDS_PER_DAY
+        if self._until is not None:
+            due = time < self._until * MICROSECONDS_PER_DAY
             noted["rows from --until on, left out"] = int((keep & ~due).sum())
             keep &= due
         rejected = rows.rejected().select(["reason", "file", "line", "content"]).to_pylist()
         reasons = Counter(row.pop("reason") for row in rejected)
         first = tuple(rejected[0].values()) if rejected else None
         survey.add(Survey(rows=len(rows), rejected=reasons, first_rejected=first, noted=noted))
+        flags = {"clicked": _flags(pc.or_(clicked, alone)), "click_alone": _flags(alone)}
+        return keep, {"news": _hashes(news), "time": time, "history_length": lengths, **flags}
 
-        users = ids_of(rows, "user_id")
-        listed = pc.is_in(users, pa.array(self.anonymous, pa.string()))
+    def _events(self, rows: Rows, read: dict[str, Array]) -> pa.Table:
+        time, users = read["time"], ids_of(rows, "user_id")
+        listed = pc.is_in(users, pa.array(self._anonymous, pa.string()))
         logged_out = _flags(pc.or_(users.is_null(), listed))
-        ids = ids_of(rows, "impression_id") if self.has_ids else pa.nulls(len(rows), pa.string())
+        ids = ids_of(rows, "impression_id") if self._has_ids else pa.nulls(len(rows), pa.string())
         nameless = _flags(ids.is_null())
         impression = np.where(nameless, time, _hashes(ids))
-        spelled, experiment = ids_of(rows, "arm"), ids_of(rows, "experiment").fill_null("")
-        arm = arm_key(spelled)
-        columns = {
+        arm = arm_key(ids_of(rows, "arm"))
+        columns = read | {
             # Logged-out impressions are only counted, so each may go to any task.
             "user": np.where(logged_out, mix(impression).view(np.int64), _hashes(users)),
-            "impression": impression,
-            "news": _hashes(news),
-            "time": time,
-            "history_length": lengths,
             "logged_out": logged_out,
-            "clicked": pc.or_(clicked, alone),
-            "click_alone": alone,
-            "needs_view": nameless & _flags(alone),
+            "impression": impression,
+            "needs_view": nameless & read["click_alone"],
             "arm": pc.if_else(pc.equal(arm, ""), None, arm),
-            "experiment": experiment,
+            "experiment": ids_of(rows, "experiment").fill_null(""),
         }
         columns |= {segment_role(name): _segment(rows, name, time) for name in self.segments}
-        events = pa.table(columns).cast(self.schema)
-        views = keep & ~_flags(alone) & _flags(events["arm"].is_valid())
-        _survey_arms(rows, events.append_column("spelled", spelled), views, survey)
-        return events.filter(keep)
+        return pa.table(columns).select(self.schema.names).cast(self.schema)
 
     def _by_type(
         self, rows: Rows, of_clicks: bool, noted: Counter[str]
@@ -289,19 +223,12 @@ class EventLog:
             alone = flags_of(rows, CLICK_ALONE).fill_null(False)
         if "event" not in rows.table.column_names:
             return sound, alone
-        is_view, is_click, others = self.types.sort(rows)
+        is_view, is_click, others = self._types.sort(rows)
         noted.update(others)
         if of_clicks:
             noted[_NO_CLICKS] += pc.and_(sound, is_view).true_count
             return pc.and_(sound, is_click), alone
         return pc.and_(sound, pc.or_(is_view, is_click)), pc.or_(alone, is_click)
-
-
-_NO_CLICKS = "rows of the click log that are no clicks"
-
-
-def _one_column(ids: Sequence[str]) -> pa.Table:
-    return pa.table({"id": pa.array(ids, pa.string())})
 
 
 def _flags(column: pa.Array | pa.ChunkedArray) -> Array:
@@ -334,8 +261,11 @@ def _segment(rows: Rows, name: str, time: Array) -> pa.Array:
     return segment_values(rows, name)
 
 
-def _survey_arms(rows: Rows, events: pa.Table, views: Array, survey: Survey) -> None:
-    events = events.append_column("share", numbers_of(rows, "arm_share"))
+def _survey_arms(rows: Rows, events: pa.Table, sound: Array, survey: Survey) -> None:
+    views = sound & ~_flags(events["click_alone"]) & _flags(events["arm"].is_valid())
+    events = events.append_column("spelled", ids_of(rows, "arm"))
+    shares = numbers_of(rows, "arm_share")
+    events = events.append_column("share", pc.if_else(pc.is_nan(shares), None, shares))
     events = events.append_column("seconds", pc.divide(events["time"], 10**6))
     keys = ["experiment", "arm", "spelled", "share"]
     named = events.select([*keys, "seconds"]).filter(views)
@@ -344,14 +274,14 @@ def _survey_arms(rows: Rows, events: pa.Table, views: Array, survey: Survey) -> 
     )
     for group in groups.to_pylist():
         share = group["share"]
-        if share is not None and share == share and not 0 < share <= 1:
+        if share is not None and not 0 < share <= 1:
             raise InputError(
                 f"{rows.file}: arm_share holds {share:g}. Give each arm's planned share of readers "
                 "as a fraction, as in 0.1."
             )
         found = ArmRows(
             spellings=Counter({group["spelled"].strip(): group["count_all"]}),
-            shares={round(share, 6)} if share and share == share else set(),
+            shares={round(share, 6)} if share else set(),
             seconds=group["seconds_sum"],
         )
         survey.add_views(group["experiment"], group["arm"], found)

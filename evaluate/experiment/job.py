@@ -81,14 +81,14 @@ def _with_command(found: Experiment, folder: Location | None) -> Experiment:
     """The `promote` that ends an experiment of `bigfair serve` as the decision says."""
     if found.wait and found.wait.worthwhile:
         return found
-    model, place = "CANDIDATE_MODEL", "PRODUCTION_FOLDER"
-    if folder:
-        running = Production.read(folder).experiment
-        if running is None or running.id != found.experiment:
-            # Then --back would withdraw whatever has been promoted since.
-            note = f"{folder} is not running this experiment, so no command is given."
-            return found.model_copy(update={"notes": [note, *found.notes]})
+    if folder is None:
+        model, place = "CANDIDATE_MODEL", "PRODUCTION_FOLDER"
+        found.notes.append("Give --production FOLDER to have the command's paths filled in.")
+    elif (running := Production.read(folder).experiment) and running.id == found.experiment:
         model, place = str(running.candidate), str(folder)
+    else:  # Here --back would withdraw whatever has been promoted since.
+        found.notes.append(f"{folder} is not running this experiment, so no command is given.")
+        return found
     winner = found.arm if found.decision == "ship" else found.control
     words = [model] if winner.lower() == "candidate" else ["--back"]
     return found.model_copy(

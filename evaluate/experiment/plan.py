@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from bigfair.core.errors import InputError
-from bigfair.evaluate.experiment.events import ArmRows, Survey, arm_key
+from bigfair.evaluate.experiment.survey import ArmRows, Survey, arm_key
 from bigfair.inputs.roles import suggestion
 
 
@@ -25,7 +25,7 @@ class Plan:
 
 def parse_shares(pairs: Sequence[str]) -> dict[str, float]:
     """From `--share ARM=X`."""
-    shares = {}
+    shares: dict[str, float] = {}
     for pair in pairs:
         name, _, number = pair.rpartition("=")
         try:

@@ -10,6 +10,7 @@ from bigfair.core.tables import Table
 from bigfair.evaluate.experiment import wording
 from bigfair.evaluate.experiment.results import Arm, Experiment, Group, Lift, SegmentValue
 from bigfair.evaluate.report.folder import PAGE, publish_page, report_folder
+from bigfair.evaluate.report.page_tables import JudgedCell
 from bigfair.evaluate.report.sheets import as_csv
 from bigfair.inputs.files import NamedFile
 from bigfair.store.location import Location, Place
@@ -26,12 +27,12 @@ def headline_of(experiment: Experiment) -> str:
 
 
 def sentences_of(experiment: Experiment) -> list[str]:
-    step = " ".join(filter(None, [experiment.next_step, experiment.command]))
-    found = [*experiment.problems, *experiment.leading.warnings]
     return [
         headline_of(experiment),
-        *found,
-        f"Next: {step}",
+        *experiment.problems,
+        *experiment.leading.warnings,
+        f"Next: {experiment.next_step}",
+        *filter(None, [experiment.command]),
         audience_of(experiment),
         *experiment.notes,
     ]
@@ -49,11 +50,8 @@ def audience_of(experiment: Experiment) -> str:
 
 def print_experiment(experiment: Experiment) -> None:
     for sentence in sentences_of(experiment):
-        text, _, rest = sentence.partition(experiment.command or "\0")
-        say(textwrap.fill(text, _WIDTH, break_long_words=False, break_on_hyphens=False))
-        if text + rest != sentence:
-            say(f"  {experiment.command}")
-        say()
+        lines = textwrap.fill(sentence, _WIDTH, break_long_words=False, break_on_hyphens=False)
+        say(f"  {sentence}\n" if sentence == experiment.command else f"{lines}\n")
     for table in tables_of(experiment):
         if table.rows:
             print_table(table.title, table.header, table.rows)
@@ -148,7 +146,9 @@ def _change(change: Lift) -> list[str]:
         return ["-", "too few"]
     low, high = map(wording.signed, change.interval)
     outcome = "cannot tell" if change.outcome == "unknown" else change.outcome
-    return [f"{wording.signed(change.lift)} [{low}, {high}]", outcome]
+    cell = JudgedCell(f"{wording.signed(change.lift)} [{low}, {high}]")
+    cell.outcome = change.outcome
+    return [cell, outcome]
 
 
 def _rate(rate: float | None) -> str:

@@ -8,7 +8,8 @@ import pyarrow as pa
 from pyspark.sql import SparkSession
 
 from bigfair.core.spark import map_tables, scatter, usual_tasks
-from bigfair.evaluate.experiment.events import EventLog, Piece, Survey
+from bigfair.evaluate.experiment.events import EventLog, Piece
+from bigfair.evaluate.experiment.survey import Survey
 from bigfair.evaluate.experiment.tally import ROWS_AT_ONCE, Scope, Tally, tally
 
 _TEXTS = pa.schema({"text": pa.string()})

@@ -74,14 +74,41 @@ class Estimate(NamedTuple):
     """Of the logarithm of an arm's rate over the control's."""
 
     value: float
-    variance: float
+    arm_variance: float
+    control_variance: float
 
     @classmethod
     def of(cls, arm: Sums, control: Sums) -> "Estimate | None":
         if min(arm.users, control.users) < FEWEST_READERS or not control.clicks:
             return None
         (ours, our_variance), (theirs, their_variance) = arm.log_rate(), control.log_rate()
-        return cls(ours - theirs, our_variance + their_variance)
+        return cls(ours - theirs, our_variance, their_variance)
+
+    @property
+    def variance(self) -> float:
+        return self.arm_variance + self.control_variance
+
+    def interval(self, error: float) -> tuple[float, float]:
+        """With many clicks it reaches the `radius` to either side.
+
+        With few, a rate's logarithm is skewed, and an arm that lost most of its clicks would be
+        missed. So each rate is taken for a Poisson count of 1 / variance, and the interval ends
+        where their likelihood ratio is that of a normal estimate at the radius.
+        """
+        reach = radius(self.variance, error)
+        ours, theirs = 1 / self.arm_variance, 1 / self.control_variance
+        bound = reach**2 / self.variance / 2
+
+        def distance(rising: float, other: float) -> float:
+            """How far one count's rate may rise against the other's, by Newton's method."""
+            part, shift = rising / (rising + other), reach
+            for _ in range(8):
+                fall = (1 - part) * math.expm1(-shift)
+                excess = other * shift + (rising + other) * math.log1p(fall) - bound
+                shift -= excess / ((rising + other) * part / (1 + fall) - rising)
+            return shift
+
+        return self.value - distance(theirs, ours), self.value + distance(ours, theirs)
 
     @property
     def may_be_a_loss(self) -> bool:
@@ -120,10 +147,14 @@ def radius(variance: float, error: float) -> float:
 
 def growth_needed(variance: float, effect: float, error: float) -> float:
     """How many times today's data it takes until the radius is down to this effect."""
-    growth = 1.0
-    while growth < 1e6 and radius(variance / growth, error) > effect:
-        growth *= 1.02
-    return growth
+    enough, too_little = 1e6, 1.0
+    while enough > 1.01 * too_little:
+        middle = math.sqrt(enough * too_little)
+        if radius(variance / middle, error) > effect:
+            too_little = middle
+        else:
+            enough = middle
+    return enough
 
 
 def is_uneven(readers: int, of_all: int, share: float, error: float) -> bool:

@@ -45,7 +45,9 @@ def reason(arm: str, control: str, overall: Group, cold: Group, doubts: Sequence
             f"there are too few readers to judge: {overall.users:,} in {arm} and "
             f"{overall.control_users:,} in {control}, and each needs {FEWEST_READERS}"
         )
-    if overall.outcome == "unknown":
+    if overall.outcome == "unknown" and overall.interval[1] <= SMALLEST_GAIN:
+        main = f"{arm} shows no gain in clicks per impression over {control} ({span_of(overall)})"
+    elif overall.outcome == "unknown":
         main = (
             f"it cannot be told yet whether {arm} gets more or fewer clicks per impression "
             f"than {control} ({span_of(overall)})"
@@ -77,7 +79,7 @@ def finding(change: Lift, has_readers: bool = True) -> str:
 
 
 def warnings(
-    cold: Group, heavy: Group, segments: Mapping[str, Sequence[SegmentValue]]
+    overall: Group, cold: Group, heavy: Group, segments: Mapping[str, Sequence[SegmentValue]]
 ) -> list[str]:
     """What does not stop an arm, and should be known by whoever ships it."""
     found = []
@@ -90,7 +92,7 @@ def warnings(
             more = len(harmed) - len(named)
             rest = f", and for {counted(more, 'more value')}" if more else ""
             found.append(f"It is clearly worse where {name} is {' or '.join(named)}{rest}.")
-    if cold.interval is None:
+    if cold.interval is None and overall.interval:
         found.append("Harm to cold readers could not be checked.")
     return found
 
@@ -133,7 +135,7 @@ def uneven_split(arms: Sequence[Size], control: str) -> str:
     )
     return (
         f"The split is uneven, beyond chance: {told}. An arm may be losing readers before they are "
-        "logged. If another split was planned, give it with --share ARM=X."
+        "logged. If another split was planned, give it with --share."
     )
 
 
@@ -141,7 +143,7 @@ def in_several_arms(readers: int, of_all: int, arms: int) -> str:
     return (
         f"{readers:,} of {of_all:,} readers {'was' if readers == 1 else 'were'} in "
         f"{'both arms' if arms == 2 else 'more than one arm'}. Each reader must stay in one. "
-        "If an id stands for many people, name it with --anonymous ID."
+        "If an id stands for many people, name it with --anonymous."
     )
 
 
@@ -169,5 +171,5 @@ def history_note(readers: int, of_all: int, days_before: float, can_tell: bool) 
 def dominated_note(arms: Sequence[str]) -> str:
     return (
         f"A few readers have much of the impressions in {', '.join(arms[:_MOST_NAMED])}, which "
-        "widens the ranges. If they are robots, leave them out with --anonymous ID."
+        "widens the ranges. If they are robots, leave them out with --anonymous."
     )

@@ -7,7 +7,8 @@ from typing import Protocol
 import pyarrow as pa
 
 from bigfair.evaluate.counting.workers import needs_spark
-from bigfair.evaluate.experiment.events import EventLog, Survey
+from bigfair.evaluate.experiment.events import EventLog
+from bigfair.evaluate.experiment.survey import Survey
 from bigfair.evaluate.experiment.tally import ROWS_AT_ONCE, Scope, Tally, tally
 
 _ROWS_IN_AN_IMPRESSION = 5  # for the limit, which `evaluate` sets in impressions
