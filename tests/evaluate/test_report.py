@@ -28,7 +28,7 @@ FIGURES = ("cold", "heavy", "runs", "differences", "history", "what-if")
 def report(tmp_path_factory, runs):
     folder = tmp_path_factory.mktemp("report")
     copies = [shutil.copytree(run, folder / name) for run, name in zip(runs, NAMES, strict=True)]
-    flags = ["--by", "day", "--min-cold-auc", 0.99, "--out", folder / "out", "--json"]
+    flags = ["--by", "day", "--max-concentration", 0, "--out", folder / "out", "--json"]
     printed = bigfair("evaluate", *copies, *flags, status=3).json()
     return folder / "out", printed
 
