@@ -12,6 +12,8 @@ from bigfair.inputs.rows import Rows
 from bigfair.inputs.values import ids_of, text_of
 from bigfair.signals.totals import MOST_SEGMENTS
 
+MIXED = "(mixed)"  # the value of an impression whose rows have several
+
 _NAMES_THAT_LOOK_MISSING = pa.array(["NA", "None"])  # a region, and a kind of subscription
 _FLAGS = pa.array(["true", "false"])
 

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from bigfair.core.console import note
+from bigfair.core.position import UNKNOWN_POSITION
 from bigfair.core.ragged import Array, Ragged
 from bigfair.store.dataset import Dataset
 from bigfair.store.forgotten import Forgotten
@@ -57,6 +58,7 @@ class _Flattener:
         self._news_ids = dataset.read_news(["news_id"])["news_id"].combine_chunks()
         self._segments = dataset.manifest.segments
         self._index = RowGroupIndex(groups, forgotten)
+        self._has_positions = any(group.part.positions for group in groups)
         self._has_repeated_news = any(map(_repeats_an_article, groups))
         ids = pa.concat_tables(group.read(["impression_id"]) for group in groups)
         distinct, counts = pc.value_counts(ids["impression_id"]).flatten()
@@ -85,7 +87,13 @@ class _Flattener:
             "clicked": labels if len(labels) else pa.nulls(len(news.values), pa.int8()),
             "history_length": scored["history_length"].take(news.rows),
         }
-        if self._has_repeated_news:
+        if self._has_positions:
+            stored = group.positions()
+            positions = (
+                np.zeros(len(news.values), np.int16) if stored is None else stored.take(rows).values
+            )
+            columns["position"] = pa.array(positions, mask=positions == UNKNOWN_POSITION)
+        elif self._has_repeated_news:
             columns["position"] = pa.array(news.places + 1)
         values = group.segments(self._segments)
         for name in self._segments:

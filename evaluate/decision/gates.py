@@ -20,6 +20,7 @@ from bigfair.evaluate.results import (
 )
 from bigfair.evaluate.sources.segments import MOST_VALUES, UNKNOWN
 from bigfair.evaluate.statistics.outcomes import FEWEST_USERS
+from bigfair.inputs.segments import MIXED
 
 _NO_BASELINE = "there is no baseline. Give an earlier run, or --baseline"
 
@@ -177,7 +178,10 @@ def _worst_value(
     small = [(value, change) for value, change in changes if value.readers < FEWEST_USERS]
     if all(value.value == UNKNOWN for value in values):
         return gate.unjudged(f"{name} is empty in every impression")
-    if all(value.value == UNKNOWN or value.pooled_values for value, _ in large):
+    impressions = sum(value.impressions for value in values)
+    if any(value.value == MIXED and 2 * value.impressions > impressions for value in values):
+        return gate.unjudged(f"{name} varies within most impressions, so it is no group of readers")
+    if all(value.value in (UNKNOWN, MIXED) or value.pooled_values for value, _ in large):
         return gate.unjudged(f"no value of {name} has {FEWEST_USERS} users")
 
     judged: list[tuple[Difference, str]] = [
@@ -186,10 +190,9 @@ def _worst_value(
     left_out = ""
     readers = sum(value.readers for value, _ in small)
     if readers >= FEWEST_USERS:
-        impressions = sum(value.impressions for value, _ in small)
+        weight = sum(value.impressions for value, _ in small)
         together = (
-            sum((change.difference or 0) * value.impressions for value, change in small)
-            / impressions
+            sum((change.difference or 0) * value.impressions for value, change in small) / weight
         )
         judged.append((Difference(difference=together), f"the small values of {name} together"))
     elif readers:

@@ -26,7 +26,7 @@ class Site:
 
     def __post_init__(self):
         rng, shape = np.random.default_rng(self.seed), (self.impressions, LENGTH)
-        merit = rng.normal(size=shape)
+        merit = self.merit = rng.normal(size=shape)
         self.scores = {
             name: merit + noise * rng.normal(size=shape) for name, noise in NOISE.items()
         }
@@ -90,6 +90,26 @@ def test_the_difference_is_within_a_point_of_that_without_the_bias(
     )
     assert allowed["decision"] == decision
     assert gain(allowed) == pytest.approx(truth, abs=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("incumbent", "model"), [("random", "better"), ("good", "better"), ("good", "worse")]
+)
+def test_readers_who_click_exactly_once_leave_a_small_error(incumbent, model):
+    """They break the assumption that each look is a chance of its own."""
+    site, rng = Site(incumbent, 100_000, shuffled_share=0.2), np.random.default_rng(1)
+
+    def one_of(appeal):
+        return np.eye(LENGTH, dtype=bool)[(appeal + rng.gumbel(size=appeal.shape)).argmax(1)]
+
+    site.wanted = one_of(1.2 * site.merit)
+    site.clicked = one_of(1.2 * site.merit - np.log(site.position))
+    estimated, given = site.audit(model), site.audit(model, position_effect="1/position")
+    site.shuffled_share = 0
+    truth = gain(site.audit(model, biased=False))
+    assert gain(estimated) == pytest.approx(truth, abs=0.015)
+    assert gain(given) == pytest.approx(truth, abs=0.03)
 
 
 def test_a_better_model_that_the_bias_would_hold_is_shipped_and_the_report_says_how():

@@ -17,12 +17,15 @@ from bigfair.etl.sources.events.fragments import ID_SEPARATOR, news_ids_in
 from bigfair.etl.sources.events.histories import CLICK, IMPRESSION, REPORT, TIMELINE
 from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY
 from bigfair.etl.writing.rejects import DUPLICATES, MAX_CANDIDATES, TOO_MANY_CANDIDATES, account_of
+from bigfair.etl.writing.segments import are_mixed, merged_segments
 from bigfair.inputs.event_types import PATIENCE
+from bigfair.inputs.segments import MIXED
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import Account
 
 UNSHOWN_CLICKS = "clicks on nothing that was shown, which feed histories only"
+MIXED_SEGMENTS = f"impressions with several values of one --segment, kept as {MIXED}"
 MAX_ROWS_WITH_ONE_ID = 5_000_000
 
 _IDENTITY = ["user_id", "impression_id"]
@@ -91,6 +94,8 @@ class Assembler:
         heads = fragments.take(rows.fragment[shown[first]])
         candidates, labelled = Ragged(rows.news[shown], sizes), Ragged(labels, sizes)
 
+        segments = rows.segments(fragments)
+
         clicks = rows.clicks(events)
         matched = np.isin(rows.pair[clicks], rows.pair[shown])
         # A click cannot precede its impression, whatever two clocks say, or it would leak into it.
@@ -120,7 +125,7 @@ class Assembler:
             candidates=candidates.to_bytes(np.int32),
             labels=labelled.to_bytes(np.int8),
             waits=rows.waits(Ragged(shown, sizes), clicks, times).to_bytes(np.int64),
-            segments=heads["segments"],
+            segments=segments,
             page=heads["page"],
             **self._positions(fragments, rows, Ragged(shown, sizes)),
         ).filter(wanted & ~oversized)
@@ -128,6 +133,8 @@ class Assembler:
         for place in np.flatnonzero(wanted & oversized):
             accounts[int(days[place])] += self._reject(heads.slice(place, 1), sizes[place])
         self._note(accounts, DUPLICATES, np.repeat(rows.time[events], repeats), self.first_day)
+        mixed = began[impressions][are_mixed(segments)]
+        self._note(accounts, MIXED_SEGMENTS, mixed, max(self.first_day, self.since))
         self._note(accounts, UNSHOWN_CLICKS, times[~matched], max(self.first_day, self.since))
 
     def _positions(self, fragments: pa.Table, rows: "_Rows", shown: Ragged) -> dict[str, object]:
@@ -207,6 +214,14 @@ class _Rows:
         views = np.flatnonzero(~self.from_click_log)
         first = np.sort(views[np.unique(self.pair[views], return_index=True)[1]])
         return first, np.isin(self.pair[first], self.pair[self.clicked])
+
+    def segments(self, fragments: pa.Table) -> pa.ChunkedArray | pa.Array:
+        """Of each impression, from all its views."""
+        begins_fragment = np.diff(self.fragment, prepend=-1) > 0
+        views = np.flatnonzero(begins_fragment & ~self.from_click_log)
+        starts = np.flatnonzero(np.diff(self.impression[views], prepend=-1))
+        packed = fragments["segments"].take(self.fragment[views])
+        return merged_segments(packed, starts)
 
     def clicks(self, events: Array) -> Array:
         """A click that both logs tell of counts once, at the click log's time."""

@@ -19,7 +19,7 @@ from bigfair.etl.sources.events.hidden_labels import LabelWatch
 from bigfair.etl.sources.events.positions import count_first_positions, position_columns
 from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY
 from bigfair.etl.writing.rejects import FORGOTTEN, PREAMBLE, account_of
-from bigfair.etl.writing.segments import packed_segments, pages_of
+from bigfair.etl.writing.segments import merged_segments, packed_segments, pages_of
 from bigfair.inputs.event_types import PATIENCE, EventTypes
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.times import UNREADABLE_TIME, times_of
@@ -185,7 +185,7 @@ class Reader:
             from_click_log=first["from_click_log"],
             news_ids=pc.binary_join(news, ID_SEPARATOR),
             clicked=Ragged(events["clicked"].to_numpy(), np.diff(offsets)).to_bytes(np.int8),
-            segments=first["segments"],
+            segments=merged_segments(events["segments"], starts),
             page=first["page"],
             **placed,
         )
