@@ -13,7 +13,7 @@ from bigfair.evaluate.decision.noise import (
 from bigfair.evaluate.results import Evaluation, GateResult, RunResult
 from bigfair.evaluate.statistics.outcomes import FEWEST_USERS
 
-_EXPERIMENT = "Try it on a share of live readers first, since only an experiment shows their gain."
+_EXPERIMENT = "it on a share of live readers first, since only an experiment shows what they gain"
 _MORE_READERS = "test on more days or readers"
 
 
@@ -27,11 +27,13 @@ def next_steps(
     if not evaluation.gates:
         return [_first_gate(evaluation)]
     if not unheeded:
-        return [_EXPERIMENT]
+        return [f"Try {_EXPERIMENT}."]
     if all(each.topic == "thin data" for each in unheeded):
         return [f"To be sure, {_MORE_READERS} before you ship it."]
-    then = f"To hold a model like this, set {' '.join(flags[:2])}." if flags else _EXPERIMENT
-    return [f"Decide whether you can accept {'that' if len(unheeded) == 1 else 'these'}. {then}"]
+    news = "that" if len(unheeded) == 1 else "these"
+    if flags:
+        return [f"If you cannot accept {news}, hold such a model with {' '.join(flags[:2])}."]
+    return [f"If you accept {news}, try {_EXPERIMENT}."]
 
 
 def _first_gate(evaluation: Evaluation) -> str:

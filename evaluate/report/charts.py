@@ -125,11 +125,12 @@ def bar_chart(title: str, series: Sequence[Series], rows: Sequence[str]) -> str:
             lengths = [value - _CHANCE for value in values]
             axes.barh(ys, lengths, 0.72 / len(series), _CHANCE, color=colour, alpha=0.75)
             axes.hlines(ys, lows, highs, color="#1c1c1c", lw=1)
-            for y, value, high in zip(ys, values, highs, strict=True):
-                axes.text(max(high, _CHANCE), y, f" {value:.1f}", va="center")
+            for y, value in zip(ys, values, strict=True):
+                axes.text(
+                    1.02, y, f"{value:.1f}", va="center", transform=axes.get_yaxis_transform()
+                )
         low, high = min(axes.dataLim.x0, _CHANCE), max(axes.dataLim.x1, _CHANCE + 10)
-        axes.set_xlim(low, high + 0.14 * (high - low))
-        axes.set_xticks([x for x in axes.get_xticks() if low <= x <= min(high, 100)])
+        axes.set_xlim(low, high)
         axes.axvline(_CHANCE, color="#555555", lw=1)
         axes.set_yticks(range(len(rows)), rows)
         axes.set(xlabel="AUC (50 is chance; lines: 95% intervals)", ylim=(len(rows) - 0.5, -0.5))

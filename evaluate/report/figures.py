@@ -16,10 +16,10 @@ def figures_of(evaluation: Evaluation) -> dict[str, str]:
 
     def each_run(points_of: Callable[[RunResult], list[Point]]) -> list[Series]:
         """A run has the same colour in every figure."""
-        return [
-            Series(run.name, points_of(run), is_baseline=run is runs[0] and len(runs) > 1)
-            for run in runs
-        ]
+        series = [Series(run.name, points_of(run)) for run in runs]
+        if evaluation.comparisons:
+            series[0] = replace(series[0], label=f"{runs[0].name} (baseline)", is_baseline=True)
+        return series
 
     selected = each_run(lambda run: _aucs(_enough([run.selected.cold, run.selected.heavy])))
     judged = evaluation.candidate.selected

@@ -80,7 +80,7 @@ def _cold_against_heavy(evaluation: Evaluation) -> str:
 def _worst_segment(evaluation: Evaluation) -> str:
     run = evaluation.candidate
     if not run.segments:
-        return "None was looked at. --by COLUMN splits readers, such as by device."
+        return "Not measured. Add --by COLUMN to split readers, such as by device."
     if not (groups := groups_of(run)):
         return f"No group has the {FEWEST_USERS} readers that it takes to tell."
     behind = [group for group in groups if group.value.against_rest.outcome == "worse"]
@@ -107,6 +107,6 @@ def crowding_of(evaluation: Evaluation) -> str:
         crowding += f" ({baseline.name}: {before.concentration:.0%})"
         coverage += f" (was {before.coverage:.0%})"
     return (
-        f"Ten articles take {crowding}. "
+        f"For all readers, ten articles take {crowding}. "
         f"Coverage, the share of articles that ever get such a place, is {coverage}."
     )

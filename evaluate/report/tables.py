@@ -235,7 +235,9 @@ def front_page_shape_of(evaluation: Evaluation) -> str:
         f"the last hour's clicks, {shape(page.most_read_lists)}."
     )
     return (
-        told if page.in_pool is None else f"{told} Its pool held {page.in_pool:.0%} of the clicks."
+        told
+        if page.in_pool is None
+        else f"{told} The pool that it chooses from held {page.in_pool:.0%} of the clicks."
     )
 
 
