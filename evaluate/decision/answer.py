@@ -10,6 +10,7 @@ from bigfair.evaluate.decision.gates import Gates
 from bigfair.evaluate.decision.noise import BUCKET_DROP_GATES, could_go_either_way, states_noise
 from bigfair.evaluate.decision.verdicts import changes_of, judge
 from bigfair.evaluate.results import Evaluation, GateResult, JudgedDifference
+from bigfair.evaluate.statistics.outcomes import FEWEST_USERS
 
 
 def decided(evaluation: Evaluation, gates: Gates) -> Evaluation:
@@ -71,8 +72,8 @@ def tally(checks: Sequence[GateResult]) -> str:
 def _standing(evaluation: Evaluation) -> str:
     selected = evaluation.candidate.selected
     if not evaluation.comparisons:
-        auc = selected.cold.auc
-        cold = "" if auc is None else f" and {points(auc)} for cold readers"
+        cold = f" and {points(selected.cold.auc)} for cold readers"
+        cold = cold if selected.cold.readers >= FEWEST_USERS else ""
         return f"its AUC is {points(selected.overall.auc)} overall{cold}"
     changes = changes_of(evaluation)
     readers = {"overall": "overall", "cold": "for cold readers"}

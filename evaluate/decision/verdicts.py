@@ -52,11 +52,11 @@ def judge(evaluation: Evaluation) -> list[Verdict]:
 def changes_of(evaluation: Evaluation) -> dict[str, JudgedDifference]:
     """The run that is judged against the baseline, by bucket. Empty with no baseline."""
     changes = evaluation.comparisons[-1].buckets if evaluation.comparisons else {}
-    readers = evaluation.candidate.selected.buckets
+    buckets = evaluation.candidate.selected.buckets
     return {
         bucket: JudgedDifference(
             **change.model_dump(),
-            outcome=outcome_of(change, readers[bucket].users, SMALLEST_CHANGE),
+            outcome=outcome_of(change, buckets[bucket].readers, SMALLEST_CHANGE),
         )
         for bucket, change in changes.items()
     }

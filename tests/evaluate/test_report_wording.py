@@ -147,7 +147,16 @@ def test_a_few_readers_are_not_called_worst_or_at_chance(tmp_path):
     cold, segment, _ = facts_of(evaluation)
     assert cold.sentence == "Too few cold readers to tell: the data has 15."
     assert segment.sentence.startswith("No group has the 30 readers")
-    assert evaluation.warnings == []
+    assert evaluation.warnings == [] and "cold" not in evaluation.reason
+
+
+def test_a_loss_among_logged_out_visitors_is_warned_of(tmp_path):
+    new, old = (
+        rows.assign(user_id=rows.user_id.astype("Int64").mask(rows.history_length <= 5))
+        for rows in (scores(cold=0.5, heavy=1.2), scores(seed=1))
+    )
+    [warning] = audit(tmp_path, new, old, min_cold_auc=0.1).evaluation.warnings
+    assert "clearly worse" in warning and warning.endswith("for cold readers.")
 
 
 def test_the_terminal_gives_the_warnings_right_after_the_decision(tmp_path):
