@@ -10,6 +10,7 @@ class StudyResult:
     tables: list[Table]
     sentences: list[str]
     report: str | None = None
+    chosen: str | None = None  # the arm that is best on validation
 
     def _repr_html_(self) -> str:
         return notebook_html(self.sentences, self.tables)

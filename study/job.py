@@ -18,11 +18,13 @@ from bigfair.store.lock import LOCK_FILE
 from bigfair.store.ownership import FolderKind
 from bigfair.store.run import Run
 from bigfair.store.selection import Selection
+from bigfair.study.checks import refuse_unsuitable_values
 from bigfair.study.delivery import StudyResult
 from bigfair.study.plan import Cell, StudyFile, read_study
-from bigfair.study.report import verdicts_of, write_study_report
+from bigfair.study.report import write_study_report
 from bigfair.study.results import findings_of
 from bigfair.study.runner import BIGFAIR, Runner
+from bigfair.study.sentences import choices_of, verdicts_of
 from bigfair.study.tables import tables_of
 
 # Each run is a folder of its own kind, and the report keeps its own list.
@@ -53,6 +55,7 @@ def run_study(
         runner.dataset.require_popularity()
     cells = runner.keeping_stored_mixes(cells)
     left = [cell for cell in cells if runner.work_left(cell)]
+    refuse_unsuitable_values(left, runner.dataset, file)
     tokenizers = runner.missing_tokenizers(left)
     if dry_run:
         return _list_work(runner, cells, tokenizers)
@@ -107,11 +110,12 @@ def _report(
     selection = Selection(max_heavy_loss=study.max_heavy_loss)
     totalled = total_runs(runs, runner.dataset.location, Question(), selection)
     parameters = [Run.open(run).record.parameters for run in runs]
-    findings = findings_of(cells, totalled, failed, parameters, study.baseline_drop_ratio)
+    findings = findings_of(cells, totalled, failed, parameters, study)
     published = study.published and not totalled.popularity
     if published != study.published:
         warn("the published figures are left out, since a run with popularity does not compare.")
     tables = tables_of(findings, published)
     page = write_study_report(findings, tables, published, runner.out)
     verdicts = [verdict.sentence for verdict in verdicts_of(findings)]
-    return StudyResult(list(tables.values()), [*verdicts, *findings.caveats], str(page))
+    sentences = [*choices_of(findings), *verdicts, *findings.caveats]
+    return StudyResult(list(tables.values()), sentences, str(page), findings.chosen)

@@ -1,7 +1,7 @@
 """A study's file, and the cells that its grids come to."""
 
 import difflib
-import itertools
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from bigfair.core.errors import InputError
 from bigfair.model.registry import find_model
+from bigfair.study.sweep import Sweep, as_text, combinations, split_lists, with_terms_joined
 from bigfair.train.settings import (
     TrainSettings,
     checked_settings,
@@ -21,6 +22,7 @@ from bigfair.train.settings import (
 )
 
 MOST_CELLS = 2_000
+_LONGEST_NAME = 240  # bytes; a file system allows 255, and a cell's files add to its name
 _AXES = {"model": "models", "backbone": "backbones", "drop_ratio": "drop_ratios", "seed": "seeds"}
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
@@ -31,7 +33,7 @@ class Grid(BaseModel, frozen=True, extra="forbid", strict=True):
     backbones: list[str] = []  # none means the preset's
     drop_ratios: list[float] = Field([0.0, 0.5], min_length=1)
     seeds: list[int] = Field([0, 1, 2], min_length=1)
-    preset: str | None = None
+    preset: str | list[str] | None = None
     settings: dict[str, Any] = {}
     label: str = ""  # tells apart two grids that differ only in their settings
 
@@ -51,7 +53,9 @@ class StudyFile(Grid, frozen=True):
 class Cell:
     """One run."""
 
-    variant: str  # the model as tables name it, with its backbone and its grid's label
+    family: str  # the model, with its backbone and its grid's label
+    variant: str  # as tables name it: the family, with `values`
+    values: dict[str, str]  # of the settings that were given as lists
     settings: TrainSettings
 
     @property
@@ -74,15 +78,18 @@ def read_study(path: Path) -> tuple[StudyFile, list[Cell]]:
         shared = study.model_dump(include=set(Grid.model_fields))
         grid = _parsed(Grid, shared | own, f"{path}, grid {number}")
         for cell in _cells(grid, study.settings | grid.settings, path):
+            if len(cell.name.encode()) > _LONGEST_NAME:
+                raise InputError(
+                    f"{path}: {cell.name} is too long a name for a folder.\n"
+                    'Put long values in grids of their own, each with a short label = "…".'
+                )
             if cells.setdefault(cell.name, cell) != cell:
                 raise InputError(
                     f"{path}: two cells with different settings would both be {cell.name}.\n"
                     'Put them in grids of their own, and give one a label = "…".'
                 )
             if len(cells) > MOST_CELLS:
-                raise InputError(
-                    f"{path} has more than the limit of {MOST_CELLS:,} cells. Split it."
-                )
+                raise _too_many(path, "more")
     first = next(iter(cells.values()), None)
     ratios = [
         cell.settings.drop_ratio
@@ -99,19 +106,52 @@ def read_study(path: Path) -> tuple[StudyFile, list[Cell]]:
 
 def _cells(grid: Grid, settings: Mapping[str, Any], path: Path) -> Iterator[Cell]:
     settings = {name.replace("-", "_"): value for name, value in settings.items()}
-    preset = settings.pop("preset", grid.preset)
     if axis := next((name for name in _AXES if name in settings), None):
         raise InputError(f"{path}: {axis} belongs to the grid. Write {_AXES[axis]} = […] instead.")
-    for model, ratio, seed in itertools.product(grid.models, grid.drop_ratios, grid.seeds):
-        unused = unused_by(model)
-        backbones = grid.backbones if "backbone" not in unused else []
-        for backbone in [{"backbone": name} for name in backbones] or [{}]:
-            chosen = {**settings, **backbone, "model": model, "drop_ratio": ratio, "seed": seed}
-            checked_settings(chosen, str(path))
-            whole = with_preset(preset, {k: v for k, v in chosen.items() if k not in unused})
-            details = ["" if "backbone" in unused else Path(whole.backbone).name, grid.label]
-            detail = ", ".join(filter(None, details))
-            yield Cell(f"{model} ({detail})" if detail else model, whole)
+    fixed, sweep = split_lists({"preset": grid.preset} | settings, str(path))
+    axes = {model: _axes_of(model, grid, sweep) for model in grid.models}
+    # Counted before any is made, since a few lists can come to billions.
+    count = sum(math.prod(map(len, own.values())) for own in axes.values())
+    if count > MOST_CELLS:
+        raise _too_many(path, f"a grid of {count:,} cells, which is more")
+    for model, own in axes.items():
+        for name in sweep.keys() - own.keys():  # A bad value is refused even where it is not used.
+            for value in sweep[name]:
+                checked_settings({name: value}, str(path))
+        for values in combinations(own):
+            swept = {name: as_text(values[name]) for name in sweep if name in values}
+            yield _cell(fixed | values | {"model": model}, swept, grid.label, path)
+
+
+def _axes_of(model: str, grid: Grid, sweep: Sweep) -> Sweep:
+    """A model is trained once, not once for each value of a setting that it has no use for."""
+    own: Sweep = {"drop_ratio": grid.drop_ratios, "seed": grid.seeds, "backbone": grid.backbones}
+    axes = {name: list(dict.fromkeys(values)) for name, values in own.items() if values} | sweep
+    return {name: values for name, values in axes.items() if name not in unused_by(model)}
+
+
+def _cell(given: Mapping[str, Any], swept: dict[str, str], label: str, path: Path) -> Cell:
+    chosen, model = with_terms_joined(given), given["model"]
+    preset, unused = chosen.pop("preset"), unused_by(model)
+    checked_settings(chosen, str(path))
+    try:
+        whole = with_preset(preset, {k: v for k, v in chosen.items() if k not in unused})
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+    def named(*more: str) -> str:
+        details = ["" if "backbone" in unused else Path(whole.backbone).name, label, *more]
+        detail = ", ".join(filter(None, details))
+        return f"{model} ({detail})" if detail else str(model)
+
+    variant = named(*(f"{name} = {value}" for name, value in swept.items()))
+    return Cell(named(), variant, swept, whole)
+
+
+def _too_many(path: Path, more: str) -> InputError:
+    return InputError(
+        f"{path} has {more} than the limit of {MOST_CELLS:,} cells. Shorten its lists, or split it."
+    )
 
 
 def _parsed(kind: type[Parsed], values: Mapping[str, Any], place: str) -> Parsed:
@@ -123,6 +163,7 @@ def _parsed(kind: type[Parsed], values: Mapping[str, Any], place: str) -> Parsed
     if problem["type"] != "extra_forbidden":
         rule = problem["msg"].removeprefix("Input ").removeprefix("List ")
         raise InputError(f"{place}: {name} {rule}, but is {problem['input']!r}.")
-    close = difflib.get_close_matches(name, kind.model_fields, 1)
+    is_setting = name in TrainSettings.model_fields and name not in _AXES
+    close = [] if is_setting else difflib.get_close_matches(name, kind.model_fields, 1)
     hint = f"Did you mean {close[0]}?" if close else "Settings of a run go under [settings]."
     raise InputError(f"{place}: a study has no key {name}. {hint}")

@@ -1,9 +1,9 @@
-"""What a study finds. An *arm* is one model at one drop ratio, over all its seeds."""
+"""What a study finds. An *arm* is one model with one value of each setting, over all its seeds."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -11,65 +11,121 @@ from bigfair.etl.stats import dataset_stats
 from bigfair.evaluate.results import BucketResult, RunResult
 from bigfair.evaluate.runs import TotalledRuns
 from bigfair.evaluate.sources.buckets import Buckets
+from bigfair.evaluate.statistics.scored import Scored, auc_by_step
 from bigfair.evaluate.statistics.totals import Estimate, Totals
-from bigfair.study.plan import Cell
-from bigfair.study.seeds import OverSeeds, over_seeds
+from bigfair.evaluate.statistics.unfairness import best_step
+from bigfair.study.choice import deciding_bucket, ranked, rule_of
+from bigfair.study.plan import Cell, StudyFile
+from bigfair.study.seeds import ByBucket, OverSeeds, over_seeds
 
-ByBucket = dict[str, OverSeeds | None]
+Split = Literal["valid", "test"]
+SPLIT_NAMES: dict[Split, str] = {"valid": "validation", "test": "test"}
 
 
-class Arm(BaseModel):
+class Measured(BaseModel):
+    """An arm's figures on one split."""
+
+    split: Split
+    # These three are the paper's, whose checkpoints are the best on this very split.
+    best_for_all: ByBucket
+    best_for_cold: ByBucket
+    unfairness: OverSeeds | None
+    selected: ByBucket  # at the checkpoints chosen on validation, as are the differences
+    by_history: ByBucket
+    curve: dict[int, ByBucket]  # at the steps that all seeds reached
+    bigfair_effect: ByBucket | None  # less the same model at P = 0, seed by seed
+    against_first: ByBucket | None  # less the study's baseline, seed by seed
+
+
+class Arm(Measured):
+    """Its own figures are of the test split."""
+
+    family: str
     variant: str
+    values: dict[str, str]  # of the settings that were given as lists
     drop_ratio: float
     is_big: bool
     parameters: int | None  # None for a run of the first release
     seeds: list[int]
     settings: dict[str, Any]
-    best_for_all: ByBucket
-    best_for_cold: ByBucket
-    unfairness: OverSeeds | None
     held_out_unfairness: OverSeeds | None
-    selected: ByBucket
-    by_history: ByBucket
-    curve: dict[int, ByBucket]  # at the steps that all seeds reached
-    bigfair_effect: ByBucket | None  # less the same model at P = 0, seed by seed
-    against_first: ByBucket | None  # less the study's baseline, seed by seed
     what_if: ByBucket  # heavy users, by the latest clicks that they keep
+    validation: Measured | None  # None unless all its runs were validated
 
     @property
     def label(self) -> str:
-        return f"{self.variant}, P = {self.drop_ratio:g}"
+        return _label(self.variant, self.drop_ratio)
+
+    def on(self, split: Split) -> Measured | None:
+        return self if split == "test" else self.validation
+
+
+class Contrast(BaseModel):
+    """One arm less another, seed by seed."""
+
+    arm: str
+    against: str
+    validation: OverSeeds | None
+    test: OverSeeds | None
+
+
+class Choice(BaseModel):
+    among: str
+    arms: list[str]  # that took part, in the file's order
+    chosen: str
+    split: Literal["valid"] = "valid"
+    bucket: str  # whose AUC decided
+    rule: str
+    lead: Contrast | None  # in that bucket, over the next best on validation
 
 
 class Findings(BaseModel):
     format_version: int = 1
     data: str
+    split: Literal["test"] = "test"  # of `runs` and `popularity_alone`
     dataset: dict[str, Any]
     caveats: list[str]
     failed: dict[str, str]
+    chosen: str | None  # of all arms, on validation
+    choices: list[Choice]
+    cold_effects: list[Contrast]  # for each family: its choice with BigFair, less that without
     arms: list[Arm]
     baseline: str
     popularity_alone: dict[str, BucketResult] | None
     runs: list[RunResult]
+
+    def arm(self, label: str) -> Arm:
+        return next(arm for arm in self.arms if arm.label == label)
 
 
 @dataclass(frozen=True)
 class _Run:
     cell: Cell
     result: RunResult
-    totals: dict[int, Totals]
-    what_if: dict[int, Totals]
+    scored: Scored
     parameters: int | None
 
-    def auc(self, step: int | None, cells: slice) -> Estimate | None:
-        return None if step is None else self.totals[step].estimate(cells)
+    def totals(self, split: Split) -> Mapping[int, Totals]:
+        return self.scored.totals if split == "test" else self.scored.validation
 
-    def selected(self, cells: slice) -> Estimate | None:
-        return self.auc(self.result.selected_step, cells)
+    def auc(self, split: Split, step: int | None, cells: slice) -> Estimate | None:
+        totals = None if step is None else self.totals(split).get(step)
+        return totals.estimate(cells) if totals else None
 
-    def cold_loss(self, for_cold: int | None, for_all: int, cold: slice) -> Estimate | None:
-        several = len(self.totals) > 1
-        return _less(self.auc(for_cold, cold), self.auc(for_all, cold)) if several else None
+    def selected(self, split: Split, cells: slice) -> Estimate | None:
+        return self.auc(split, self.result.selected_step, cells)
+
+    def best_step(self, split: Split, cells: slice) -> int | None:
+        return best_step(auc_by_step(self.totals(split), cells))
+
+    def cold_loss(
+        self, split: Split, for_cold: int | None, for_all: int | None, cold: slice
+    ) -> Estimate | None:
+        loss = _less(self.auc(split, for_cold, cold), self.auc(split, for_all, cold))
+        return loss if len(self.totals(split)) > 1 else None
+
+
+_Runs = dict[int, _Run]  # an arm's, by seed
 
 
 def findings_of(
@@ -77,95 +133,177 @@ def findings_of(
     totalled: TotalledRuns,
     failed: dict[str, str],
     parameters: Sequence[int | None],
-    baseline_drop_ratio: float | None,
+    study: StudyFile,
 ) -> Findings:
-    evaluation = totalled.evaluation()
-    arms: dict[tuple[str, float], dict[int, _Run]] = defaultdict(dict)
-    for cell, result, model, size in zip(
-        cells, evaluation.runs, totalled.models, parameters, strict=True
-    ):
-        run = _Run(cell, result, dict(model.totals), dict(model.what_if), size)
-        arms[cell.variant, cell.settings.drop_ratio][cell.settings.seed] = run
-    variants = list(dict.fromkeys(variant for variant, _ in arms))
-    keys = sorted(arms, key=lambda key: (variants.index(key[0]), key[1]))
-    first = next((key for key in keys if key == (variants[0], baseline_drop_ratio)), keys[0])
-    built = [
-        _arm(arms[key], arms.get((key[0], 0)), arms[first], totalled.scope.plan.buckets)
-        for key in keys
-    ]
+    evaluation, buckets = totalled.evaluation(), totalled.scope.plan.buckets
+    runs: dict[tuple[str, float], _Runs] = defaultdict(dict)
+    for parts in zip(cells, evaluation.runs, totalled.models, parameters, strict=True):
+        cell = (run := _Run(*parts)).cell
+        runs[cell.variant, cell.settings.drop_ratio][cell.settings.seed] = run
+    variants = list(dict.fromkeys(variant for variant, _ in runs))
+    keys = sorted(runs, key=lambda key: (variants.index(key[0]), key[1]))
+    first = next((key for key in keys if key == (variants[0], study.baseline_drop_ratio)), keys[0])
+    arms = [_arm(runs[key], runs.get((key[0], 0)), runs[first], buckets) for key in keys]
+    chooser = _Chooser({_label(*key): runs[key] for key in keys}, buckets, study.max_heavy_loss)
     return Findings(
         data=evaluation.data,
         dataset=dataset_stats(totalled.dataset),
-        caveats=evaluation.caveats,
+        caveats=[*evaluation.caveats, *_caveats(arms)],
         failed=failed,
-        arms=built,
-        baseline=built[keys.index(first)].label,
+        chosen=next(iter(chooser.ranked(arms)), None),
+        choices=list(chooser.choices(arms)),
+        cold_effects=list(chooser.cold_effects(arms)),
+        arms=arms,
+        baseline=_label(*first),
         popularity_alone=evaluation.popularity_alone,
         runs=evaluation.runs,
     )
 
 
-def _arm(
-    runs: dict[int, _Run], plain: dict[int, _Run] | None, first: dict[int, _Run], buckets: Buckets
-) -> Arm:
+def families_of(arms: Sequence[Arm]) -> dict[str, list[Arm]]:
+    families = defaultdict(list)
+    for arm in arms:
+        families[arm.family].append(arm)
+    return families
+
+
+@dataclass(frozen=True)
+class _Chooser:
+    runs: dict[str, _Runs]  # by their arm's label
+    buckets: Buckets
+    max_heavy_loss: float | None
+
+    def ranked(self, arms: Sequence[Arm]) -> Sequence[str]:
+        validated = {arm.label: arm.validation.selected for arm in arms if arm.validation}
+        return ranked(validated, self.max_heavy_loss)
+
+    def choices(self, arms: Sequence[Arm]) -> Iterator[Choice]:
+        """Among all arms, within each family, and among a family's values at each drop ratio."""
+        groups: dict[str, list[Arm]] = defaultdict(list)
+        for arm in (arm for arm in arms if arm.validation):
+            for among in ("all arms", arm.family, _label(arm.family, arm.drop_ratio)):
+                groups[among].append(arm)
+        bucket, seen = deciding_bucket(self.max_heavy_loss), []
+        for among, own in groups.items():
+            if len(labels := [arm.label for arm in own]) > 1 and labels not in seen:
+                seen.append(labels)
+                chosen, *rest = self.ranked(own)
+                yield Choice(
+                    among=among,
+                    arms=labels,
+                    chosen=chosen,
+                    bucket=bucket,
+                    rule=rule_of(self.max_heavy_loss),
+                    lead=self._contrast(chosen, rest[0], bucket) if rest else None,
+                )
+
+    def cold_effects(self, arms: Sequence[Arm]) -> Iterator[Contrast]:
+        """Each side gets its own best settings, or the tuned one would have the advantage."""
+        for own in families_of(arms).values():
+            sides = [[arm for arm in own if bool(arm.drop_ratio) == on] for on in (True, False)]
+            picks = [[side[0].label] if len(side) == 1 else self.ranked(side) for side in sides]
+            if all(picks):
+                yield self._contrast(picks[0][0], picks[1][0], "cold")
+
+    def _contrast(self, arm: str, against: str, bucket: str) -> Contrast:
+        pair, cells = (self.runs[arm], self.runs[against]), self.buckets.named[bucket]
+        return Contrast(
+            arm=arm,
+            against=against,
+            validation=_difference(*pair, "valid", cells),
+            test=_difference(*pair, "test", cells),
+        )
+
+
+def _caveats(arms: Sequence[Arm]) -> Iterator[str]:
+    """On the choice."""
+    validated = [arm for arm in arms if arm.validation]
+    if not validated:
+        yield (
+            "No arm is chosen, since none was validated, and the test split must not choose. "
+            "Use a dataset with a validation split, and no refit."
+        )
+    elif others := [arm.label for arm in arms if not arm.validation]:
+        yield f"These were not validated, so they cannot be chosen: {'; '.join(others)}."
+    if len({tuple(arm.seeds) for arm in validated}) > 1:
+        yield "The arms do not all have the same seeds. One with fewer wins more often by luck."
+    if len({bool(arm.settings.get("ranker")) for arm in validated}) > 1:
+        yield "A ranker's weights are fitted on validation, which favours its arms a little there."
+
+
+def _arm(runs: _Runs, plain: _Runs | None, first: _Runs, buckets: Buckets) -> Arm:
     cold, heavy, one = buckets.named["cold"], buckets.named["heavy"], next(iter(runs.values()))
 
-    def mean(measure: Callable[[_Run], Estimate | None]) -> OverSeeds | None:
-        return over_seeds([measure(run) for run in runs.values()])
+    def held_out(run: _Run) -> Estimate | None:
+        return run.cold_loss("test", run.best_step("valid", cold), run.result.selected_step, cold)
 
-    def aucs(step_of: Callable[[RunResult], int | None], slices: dict[str, slice]) -> ByBucket:
+    is_validated = all(run.totals("valid") for run in runs.values())
+    what_ifs = [run.scored.what_if for run in runs.values() if run.scored.what_if]
+    return Arm(
+        **dict(_measured("test", runs, plain, first, buckets)),
+        family=one.cell.family,
+        variant=one.cell.variant,
+        values=one.cell.values,
+        drop_ratio=one.cell.settings.drop_ratio,
+        is_big=one.cell.is_big,
+        parameters=one.parameters,
+        seeds=list(runs),
+        settings={k: v for k, v in one.result.settings.items() if k != "seed"},
+        held_out_unfairness=over_seeds([held_out(run) for run in runs.values()]),
+        what_if={
+            str(n): over_seeds([each[n].estimate(heavy) for each in what_ifs])
+            for n in one.scored.what_if
+        },
+        validation=_measured("valid", runs, plain, first, buckets) if is_validated else None,
+    )
+
+
+def _measured(
+    split: Split, runs: _Runs, plain: _Runs | None, first: _Runs, buckets: Buckets
+) -> Measured:
+    overall, cold, one = buckets.named["overall"], buckets.named["cold"], next(iter(runs.values()))
+
+    def aucs(step_of: Callable[[_Run], int | None], slices: dict[str, slice]) -> ByBucket:
+        steps = [(run, step_of(run)) for run in runs.values()]
         return {
-            name: over_seeds([run.auc(step_of(run.result), cells) for run in runs.values()])
+            name: over_seeds([run.auc(split, step, cells) for run, step in steps])
             for name, cells in slices.items()
         }
 
     def at(step: int) -> ByBucket:
         return aucs(lambda _: step, buckets.named)
 
-    def less(other: dict[int, _Run] | None) -> ByBucket | None:
+    def less(other: _Runs | None) -> ByBucket | None:
         if other is None or other is runs:
             return None
-        pairs = [(runs[seed], other[seed]) for seed in runs if seed in other]
-        return {
-            name: over_seeds([_less(a.selected(cells), b.selected(cells)) for a, b in pairs])
-            for name, cells in buckets.named.items()
-        }
+        return {name: _difference(runs, other, split, each) for name, each in buckets.named.items()}
 
-    def held_out(run: _Run) -> Estimate | None:
-        chosen = run.result.held_out
-        return (
-            run.cold_loss(chosen.best_cold_step, run.result.selected_step, cold) if chosen else None
-        )
+    def unfairness(run: _Run) -> Estimate | None:
+        return run.cold_loss(split, run.best_step(split, cold), run.best_step(split, overall), cold)
 
     lengths = {b.label: buckets.between(b.min, b.max) for b in one.result.selected.by_history}
-    return Arm(
-        variant=one.cell.variant,
-        drop_ratio=one.cell.settings.drop_ratio,
-        is_big=one.cell.is_big,
-        parameters=one.parameters,
-        seeds=list(runs),
-        settings={k: v for k, v in one.result.settings.items() if k != "seed"},
-        best_for_all=aucs(lambda result: result.best_overall_step, buckets.named),
-        best_for_cold=aucs(lambda result: result.best_cold_step, buckets.named),
-        unfairness=mean(
-            lambda r: r.cold_loss(r.result.best_cold_step, r.result.best_overall_step, cold)
-        ),
-        held_out_unfairness=mean(held_out),
-        selected=aucs(lambda result: result.selected_step, buckets.named),
-        by_history=aucs(lambda result: result.selected_step, lengths),
-        curve={
-            step: at(step) for step in one.totals if all(step in r.totals for r in runs.values())
-        },
+    steps = [s for s in one.totals(split) if all(s in run.totals(split) for run in runs.values())]
+    return Measured(
+        split=split,
+        best_for_all=aucs(lambda run: run.best_step(split, overall), buckets.named),
+        best_for_cold=aucs(lambda run: run.best_step(split, cold), buckets.named),
+        unfairness=over_seeds([unfairness(run) for run in runs.values()]),
+        selected=aucs(lambda run: run.result.selected_step, buckets.named),
+        by_history=aucs(lambda run: run.result.selected_step, lengths),
+        curve={step: at(step) for step in steps},
         bigfair_effect=less(plain),
         against_first=less(first),
-        what_if={
-            str(n): over_seeds(
-                [run.what_if[n].estimate(heavy) for run in runs.values() if run.what_if]
-            )
-            for n in one.what_if
-        },
     )
+
+
+def _difference(runs: _Runs, other: _Runs, split: Split, cells: slice) -> OverSeeds | None:
+    pairs = [(runs[seed], other[seed]) for seed in runs if seed in other]
+    return over_seeds([_less(a.selected(split, cells), b.selected(split, cells)) for a, b in pairs])
 
 
 def _less(first: Estimate | None, second: Estimate | None) -> Estimate | None:
     return first - second if first and second else None
+
+
+def _label(model: str, drop_ratio: float) -> str:
+    return f"{model}, P = {drop_ratio:g}"

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bigfair.core.console import duration, note, warn
@@ -47,8 +47,8 @@ class Runner:
         begun = [cell for cell in cells if RUN.is_one(Location.of(self.run_of(cell)))]
         stored = {cell.variant: settings_of(Run.open(self.run_of(cell))) for cell in begun}
         return [
-            Cell(
-                cell.variant, cell.settings.keeping_mix_of(stored.get(cell.variant, cell.settings))
+            replace(
+                cell, settings=cell.settings.keeping_mix_of(stored.get(cell.variant, cell.settings))
             )
             for cell in cells
         ]

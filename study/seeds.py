@@ -19,6 +19,9 @@ class OverSeeds(BaseModel):
     seeds: int
 
 
+ByBucket = dict[str, OverSeeds | None]
+
+
 def over_seeds(estimates: Sequence[Estimate | None]) -> OverSeeds | None:
     """From one estimate for each seed, all on the same users.
 

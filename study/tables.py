@@ -8,10 +8,12 @@ from bigfair.core.console import points
 from bigfair.core.tables import Table
 from bigfair.evaluate.report.tables import POPULARITY_ALONE, with_interval
 from bigfair.study.published import TABLE_1, published_row
-from bigfair.study.results import Arm, ByBucket, Findings
-from bigfair.study.seeds import OverSeeds
+from bigfair.study.results import Arm, Choice, Findings, Measured
+from bigfair.study.seeds import ByBucket, OverSeeds
 
-_BUCKETS = ["Overall", "Heavy", "Cold"]
+_BUCKETS = ["overall", "heavy", "cold"]
+_COLUMNS = [bucket.title() for bucket in _BUCKETS]
+_INTERVALS = "with 95% intervals over seeds and users"
 _FIELDS = {
     "table2": ("best_for_all", "best_for_cold", "unfairness"),
     "selected": ("selected", "held_out_unfairness", "by_history", "what_if"),
@@ -28,22 +30,13 @@ def tables_of(findings: Findings, published: bool) -> dict[str, Table]:
     tables = {
         "table1": _table_1(findings.dataset, published),
         "table2": _table_2(arms, published),
-        "selected": _intervals(
-            "AUC at the checkpoint chosen on validation",
-            arms,
-            lambda arm: arm.selected | {"": arm.held_out_unfairness},
-            [*_BUCKETS, "Held-out unfairness"],
+        "selected": _selected(findings),
+        "bigfair": _differences("With BigFair minus without", arms, lambda m: m.bigfair_effect),
+        "differences": _differences(
+            f"Each arm minus {findings.baseline}", arms, lambda m: m.against_first
         ),
-        "bigfair": _intervals(
-            "With BigFair minus without", arms, lambda arm: arm.bigfair_effect, signed=True
-        ),
-        "differences": _intervals(
-            f"Each arm minus {findings.baseline}", arms, lambda arm: arm.against_first, signed=True
-        ),
+        "choices": _choices(findings),
     }
-    if alone := findings.popularity_alone:
-        figures = (with_interval(each.auc, each.auc_interval) for each in alone.values())
-        tables["selected"].rows.append([POPULARITY_ALONE, "-", *figures, "-"])
     return {name: table for name, table in tables.items() if table.rows}
 
 
@@ -60,7 +53,9 @@ def _table_1(stats: dict[str, Any], published: bool) -> Table:
     ]
     width = 3 if published else 2
     header = ["Statistic", "This dataset", "MIND, as published"]
-    return Table("Table 1: the data", header[:width], [row[:width] for row in rows])
+    return Table(
+        "Table 1: the data, with all splits together", header[:width], [row[:width] for row in rows]
+    )
 
 
 def _table_2(arms: Sequence[Arm], published: bool) -> Table:
@@ -72,53 +67,130 @@ def _table_2(arms: Sequence[Arm], published: bool) -> Table:
     rows = []
     for arm in arms:
         figures = [*arm.best_for_all.values(), *arm.best_for_cold.values(), arm.unfairness]
-        rows.append(
-            [arm.variant, f"{arm.drop_ratio:g}", str(len(arm.seeds)), *map(with_spread, figures)]
-        )
+        valid = arm.validation
+        figures += [valid.best_for_all["overall"], valid.unfairness] if valid else [None, None]
+        rows.append([*_names(arm), str(len(arm.seeds)), *map(with_spread, figures)])
         if published and (theirs := published_row(arm.settings)):
-            rows.append([f"{arm.variant}, as published", "0", "5", *(f"{x:.2f}" for x in theirs)])
-    both = [f"Best for\n{who}:\n{bucket.lower()}" for who in ("all", "cold") for bucket in _BUCKETS]
-    title = "Table 2: AUC, as mean ± standard deviation over seeds"
-    return Table(title, ["Model", "P", "Seeds", *both, "Unfairness"], rows)
-
-
-def _intervals(
-    title: str,
-    arms: Sequence[Arm],
-    figures_of: Callable[[Arm], ByBucket | None],
-    columns: Sequence[str] = _BUCKETS,
-    signed: bool = False,
-) -> Table:
-    def shown(figure: OverSeeds | None) -> str:
-        if figure is None or figure.interval is None:
-            return points(figure.mean if figure else None)
-        return with_interval(figure.mean, figure.interval, signed)
-
-    rows = [
-        [arm.variant, f"{arm.drop_ratio:g}", *map(shown, figures.values())]
-        for arm in arms
-        if (figures := figures_of(arm))
-    ]
-    return Table(
-        f"{title}, with 95% intervals over seeds and users", ["Model", "P", *columns], rows
+            texts = [f"{x:.2f}" for x in theirs]
+            rows.append([f"{arm.variant}, as published", "0", "5", *texts, "-", "-"])
+    test = [f"Best for\n{who}:\n{bucket}" for who in ("all", "cold") for bucket in _BUCKETS]
+    header = _on("test", [*test, "Unfairness"]) + _on("validation", [test[0], "Unfairness"])
+    title = (
+        "Table 2: AUC, as mean ± standard deviation over seeds. As in the paper, each split picks "
+        "its own best checkpoints, so choose nothing by this table"
     )
+    return Table(title, ["Model", "P", "Seeds", *header], rows)
 
 
-def numbers_of(table: str, arms: Sequence[Arm]) -> list[dict[str, Any]]:
-    """A table's figures as unrounded fractions, one in each row. Table 1 has none."""
+def _selected(findings: Findings) -> Table:
+    rows = [
+        [
+            *_names(arm),
+            *_by_bucket(arm.selected),
+            _shown(arm.held_out_unfairness),
+            *_by_bucket(arm.validation.selected if arm.validation else None),
+        ]
+        for arm in findings.arms
+    ]
+    if alone := findings.popularity_alone:
+        figures = (with_interval(each.auc, each.auc_interval) for each in alone.values())
+        rows.append([POPULARITY_ALONE, "-", *figures, "-", *_by_bucket(None)])
+    header = _on("test", [*_COLUMNS, "Held-out\nunfairness"]) + _on("validation", _COLUMNS)
+    title = f"AUC at the checkpoint chosen on validation, {_INTERVALS}"
+    return Table(title, ["Model", "P", *header], rows)
 
-    def by_bucket(arm: Arm, name: str) -> ByBucket:
-        figures: ByBucket | OverSeeds | None = getattr(arm, name)
+
+def _differences(
+    title: str, arms: Sequence[Arm], figures_of: Callable[[Measured], ByBucket | None]
+) -> Table:
+    rows = [
+        [
+            *_names(arm),
+            *_by_bucket(figures_of(arm), signed=True),
+            *_by_bucket(figures_of(arm.validation) if arm.validation else None, signed=True),
+        ]
+        for arm in arms
+        if figures_of(arm)
+    ]
+    header = ["Model", "P", *_on("test", _COLUMNS), *_on("validation", _COLUMNS)]
+    return Table(f"{title}, {_INTERVALS}", header, rows)
+
+
+def _choices(findings: Findings) -> Table:
+    rows = []
+    for choice in findings.choices:
+        aucs, leads = _figures_of(choice, findings).values()
+        figures = [*map(_shown, aucs), *(_shown(lead, signed=True) for lead in leads)]
+        rows.append([choice.among, choice.chosen, *figures])
+    bucket = findings.choices[0].bucket if rows else ""
+    columns = [f"{bucket.title()} AUC", "Lead over\nthe next"]
+    header = [_on(split, [name])[0] for name in columns for split in ("validation", "test")]
+    return Table(f"Chosen on validation, {_INTERVALS}", ["Among", "Chosen", *header], rows)
+
+
+def _figures_of(choice: Choice, findings: Findings) -> dict[str, list[OverSeeds | None]]:
+    """Each on validation and on test."""
+    arm, lead = findings.arm(choice.chosen), choice.lead
+    return {
+        "selected": [each.selected[choice.bucket] for each in (arm.validation, arm) if each],
+        "lead": [lead.validation, lead.test] if lead else [None, None],
+    }
+
+
+def _names(arm: Arm) -> list[str]:
+    return [arm.variant, f"{arm.drop_ratio:g}"]
+
+
+def _on(split: str, columns: Sequence[str]) -> list[str]:
+    return [f"{name}\n({split})" for name in columns]
+
+
+def _by_bucket(figures: ByBucket | None, signed: bool = False) -> list[str]:
+    return [_shown(figures[bucket] if figures else None, signed) for bucket in _BUCKETS]
+
+
+def _shown(figure: OverSeeds | None, signed: bool = False) -> str:
+    if figure is None or figure.interval is None:
+        return points(figure.mean if figure else None)
+    return with_interval(figure.mean, figure.interval, signed)
+
+
+def numbers_of(name: str, table: Table, findings: Findings) -> list[dict[str, Any]]:
+    """A table's figures as unrounded fractions: one in each row, on test and on validation."""
+    if name == "table1":
+        return [dict(zip(table.header, row, strict=True)) | {"split": "all"} for row in table.rows]
+    if name == "choices":
+        return [
+            {"among": choice.among, "chosen": choice.chosen, "rule": choice.rule}
+            | {"figure": figure, "bucket": choice.bucket}
+            | _on_both(test, valid)
+            for choice in findings.choices
+            for figure, (valid, test) in _figures_of(choice, findings).items()
+        ]
+
+    def by_bucket(measured: Measured | None, field: str) -> ByBucket:
+        figures: ByBucket | OverSeeds | None = getattr(measured, field, None)
         return figures if isinstance(figures, dict) else {"cold": figures}
 
-    return [
-        {"model": arm.variant, "drop_ratio": arm.drop_ratio, "figure": name, "bucket": bucket}
-        | figure.model_dump()
-        for arm in arms
-        for name in _FIELDS.get(table, ())
-        for bucket, figure in by_bucket(arm, name).items()
+    rows = [
+        {"model": arm.variant, "drop_ratio": arm.drop_ratio, "figure": field, "bucket": bucket}
+        | _on_both(figure, by_bucket(arm.validation, field).get(bucket))
+        | {"chosen_on_validation": arm.label == findings.chosen}
+        for arm in findings.arms
+        for field in _FIELDS[name]
+        for bucket, figure in by_bucket(arm, field).items()
         if figure
     ]
+    # Arms with no seed in common have a row in the table, and no figure.
+    return rows or [dict(zip(table.header, row, strict=True)) for row in table.rows]
+
+
+def _on_both(test: OverSeeds | None, valid: OverSeeds | None) -> dict[str, Any]:
+    def numbers(figure: OverSeeds | None) -> dict[str, Any]:
+        return figure.model_dump() if figure else dict.fromkeys(OverSeeds.model_fields)
+
+    validation = {f"validation_{name}": value for name, value in numbers(valid).items()}
+    return numbers(test) | {"split": "test"} | validation
 
 
 def as_latex(table: Table) -> str:
