@@ -142,7 +142,7 @@ def _names(arm: Arm) -> list[str]:
 
 
 def _on(split: str, columns: Sequence[str]) -> list[str]:
-    return [f"{name}\n({split})" for name in columns]
+    return [f"{name}\non {split}" for name in columns]
 
 
 def _by_bucket(figures: ByBucket | None, signed: bool = False) -> list[str]:

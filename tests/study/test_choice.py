@@ -4,17 +4,24 @@ import csv
 import json
 import random
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from bigfair import api
+from bigfair.evaluate.runs import total_runs
+from bigfair.evaluate.sources.question import Question
 from bigfair.store import Dataset
 from bigfair.store.lock import LOCK_FILE
 from bigfair.store.run import Run
+from bigfair.store.selection import Selection
 from bigfair.study.choice import ranked
 from bigfair.study.plan import read_study
+from bigfair.study.report import write_study_report
+from bigfair.study.results import findings_of
 from bigfair.study.seeds import OverSeeds
+from bigfair.study.tables import tables_of
 from support import bigfair, mind_folder
 
 STUDY = """
@@ -126,13 +133,26 @@ def test_every_table_and_chart_names_its_split(study):
         assert {row["split"] for row in rows_of(out / f"{name}.csv")} == {"test"}
         header = (out / f"{name}.tex").read_text().splitlines()[4].removesuffix(r" \\")
         columns = set(header.split(" & ")) - {"Model", "P", "Seeds", "Among", "Chosen"}
-        assert {column.split()[-1] for column in columns} == {"(validation)", "(test)"}
+        assert {column.split()[-1] for column in columns} == {"validation", "test"}
     charts = {file.stem: file.read_text() for file in out.glob("*.svg")}
     assert re.search(">validation<.*>test<", charts.pop("values-nrms-lr"), re.S)
     assert {"curve-nrms-cold", "valid-curve-nrms-cold"} < charts.keys()
     for name, svg in charts.items():
         assert (">Validation: " if name.startswith("valid-") else ">Test: ") in svg
         assert "1e-09" not in svg
+
+
+@pytest.mark.slow
+def test_without_validation_the_test_split_does_not_choose_in_its_place(study, tmp_path):
+    dataset, out, _ = study
+    file, cells = read_study(out.with_name("study.toml"))
+    runs = [out / "runs" / cell.name for cell in cells]
+    totalled = total_runs(runs, dataset.location, Question(), Selection())
+    totalled = replace(totalled, models=[replace(m, validation={}) for m in totalled.models])
+    findings = findings_of(cells, totalled, {}, [None] * len(cells), file)
+    assert (findings.chosen, findings.choices, findings.cold_effects) == (None, [], [])
+    page = write_study_report(findings, tables_of(findings, False), False, tmp_path)
+    assert b"No arm is chosen" in page.read()
 
 
 def test_max_heavy_loss_chooses_the_best_for_cold_users_that_heavy_ones_can_bear():
