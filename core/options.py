@@ -38,6 +38,18 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing els
 Columns = Annotated[
     list[str] | None, option("Your name for a role's column. Repeat for several.", "ROLE=NAME")
 ]
+ViewEvents = Annotated[
+    list[str] | None, option("A value of the role event that means a view.", "VALUE")
+]
+ClickEvents = Annotated[
+    list[str] | None, option("A value of the role event that means a click.", "VALUE")
+]
+Since = Annotated[str | None, option("Events before this UTC day feed histories only.", "DATE")]
+Until = Annotated[str | None, option("Leave out this UTC day and all later.", "DATE")]
+Anonymous = Annotated[
+    list[str] | None, option("A user id that stands for logged-out readers.", "VALUE")
+]
+TimeFormat = Annotated[str | None, option("s, ms, us, ns or a strptime pattern.", "FORMAT")]
 Plugins = Annotated[
     list[Path] | None, option("Run this file, which adds models or loss terms.", "FILE.py")
 ]

@@ -8,10 +8,16 @@ import typer
 
 from bigfair.core.console import say
 from bigfair.core.options import (
+    Anonymous,
     AsJson,
+    ClickEvents,
     Columns,
     DatasetArgument,
     Master,
+    Since,
+    TimeFormat,
+    Until,
+    ViewEvents,
     option,
     showing_if_stopped,
 )
@@ -119,12 +125,8 @@ def events(
     clicks: Annotated[str | None, option("Clicks, if they are a log of their own.", "PATH")] = None,
     column: Columns = None,
     segment: Segments = None,
-    view_event: Annotated[
-        list[str] | None, option("A value of the role event that means a view.", "VALUE")
-    ] = None,
-    click_event: Annotated[
-        list[str] | None, option("A value of the role event that means a click.", "VALUE")
-    ] = None,
+    view_event: ViewEvents = None,
+    click_event: ClickEvents = None,
     test_days: Annotated[
         int, typer.Option(min=0, help="The last UTC days are the test split.")
     ] = EventDefaults.test_days,
@@ -134,16 +136,10 @@ def events(
     late_days: Annotated[
         int, typer.Option(min=1, help="The next run still takes in events of this many last days.")
     ] = EventDefaults.late_days,
-    since: Annotated[
-        str | None, option("Events before this UTC day feed histories only.", "DATE")
-    ] = None,
-    until: Annotated[str | None, option("Leave out this UTC day and all later.", "DATE")] = None,
-    anonymous: Annotated[
-        list[str] | None, option("A user id that stands for logged-out readers.", "VALUE")
-    ] = None,
-    time_format: Annotated[
-        str | None, option("s, ms, us, ns or a strptime pattern.", "FORMAT")
-    ] = None,
+    since: Since = None,
+    until: Until = None,
+    anonymous: Anonymous = None,
+    time_format: TimeFormat = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32, help="Fixes sampled non-clicks.")] = 0,
     tokenizer: Tokenizers = None,
     cold_threshold: ColdThreshold = EtlSettings.cold_threshold,

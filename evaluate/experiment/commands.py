@@ -6,7 +6,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from bigfair.core.console import note, say
-from bigfair.core.options import AsJson, Columns, Master, option, showing_if_stopped
+from bigfair.core.options import (
+    Anonymous,
+    AsJson,
+    ClickEvents,
+    Columns,
+    Master,
+    Since,
+    TimeFormat,
+    Until,
+    ViewEvents,
+    option,
+    showing_if_stopped,
+)
 from bigfair.evaluate.experiment import api
 
 if TYPE_CHECKING:
@@ -38,22 +50,12 @@ def experiment(
         str | None, option("Clicks, if they are a log of their own.", "TABLE")
     ] = None,
     column: Columns = None,
-    view_event: Annotated[
-        list[str] | None, option("A value of the role event that means a view.", "VALUE")
-    ] = None,
-    click_event: Annotated[
-        list[str] | None, option("A value of the role event that means a click.", "VALUE")
-    ] = None,
-    since: Annotated[
-        str | None, option("Events before this UTC day feed histories only.", "DATE")
-    ] = None,
-    until: Annotated[str | None, option("Leave out this UTC day and all later.", "DATE")] = None,
-    anonymous: Annotated[
-        list[str] | None, option("A user id to leave out, as logged-out readers are.", "VALUE")
-    ] = None,
-    time_format: Annotated[
-        str | None, option("s, ms, us, ns or a strptime pattern.", "FORMAT")
-    ] = None,
+    view_event: ViewEvents = None,
+    click_event: ClickEvents = None,
+    since: Since = None,
+    until: Until = None,
+    anonymous: Anonymous = None,
+    time_format: TimeFormat = None,
     cold_threshold: Annotated[
         int | None, option("A cold reader's most clicks at entry. By default 5.")
     ] = None,
