@@ -43,7 +43,7 @@ class EvaluationResult:
         evaluation = self.evaluation
         sentences = [
             *opening_of(evaluation),
-            *(sentence_of(gate, evaluation) for gate in evaluation.gates),
+            *(sentence_of(gate) for gate in evaluation.gates),
             *filterfalse(is_about_simulation, evaluation.caveats),
             f"{evaluation.place}: {audience_of(evaluation)}",
             *(verdict.sentence for verdict in evaluation.findings_on(evaluation.candidate)),

@@ -282,8 +282,8 @@ class GateResult(BaseModel):
     sentence: str
 
     @property
-    def is_within_noise(self) -> bool:
-        """Gates compare figures, so with other readers this one could have gone the other way."""
+    def could_go_either_way(self) -> bool:
+        """Gates compare figures, and not their intervals, so a result may be luck."""
         return self.interval is not None and self.interval[0] < self.limit < self.interval[1]
 
 

@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 
 from bigfair.evaluate.decision.concerns import USUAL_DROP, Concern, drop_gate_of
-from bigfair.evaluate.decision.noise import (
+from bigfair.evaluate.decision.gates import (
     BUCKET_DROP_GATES,
     DROP_GATES,
     changes_checked_by,
-    could_go_either_way,
 )
 from bigfair.evaluate.results import Evaluation, GateResult, RunResult
 from bigfair.evaluate.statistics.outcomes import FEWEST_USERS
@@ -63,7 +62,7 @@ def _after_a_hold(stopped: Sequence[GateResult], evaluation: Evaluation) -> list
 
 def _to_pass(failed: GateResult, evaluation: Evaluation) -> str:
     run = evaluation.candidate
-    if could_go_either_way(failed, evaluation):
+    if failed.could_go_either_way:
         return f"Before you change the model, {_MORE_READERS}."
     if failed.gate in BUCKET_DROP_GATES:
         heavy = changes_checked_by(failed.gate, evaluation)["heavy"].difference or 0

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from bigfair.core.console import points
 from bigfair.evaluate.decision.advice import next_steps
 from bigfair.evaluate.decision.concerns import concerns_of
-from bigfair.evaluate.decision.gates import Gates
-from bigfair.evaluate.decision.noise import BUCKET_DROP_GATES, could_go_either_way, states_noise
+from bigfair.evaluate.decision.gates import BUCKET_DROP_GATES, Gates, states_noise
 from bigfair.evaluate.decision.verdicts import changes_of, judge
 from bigfair.evaluate.results import Evaluation, GateResult, JudgedDifference
 from bigfair.evaluate.statistics.outcomes import FEWEST_USERS
@@ -22,7 +21,7 @@ def decided(evaluation: Evaluation, gates: Gates) -> Evaluation:
         (result for result in results if not result.passed),
         key=lambda result: (
             result.value is None,
-            could_go_either_way(result, judged),
+            result.could_go_either_way,
             result.gate not in BUCKET_DROP_GATES,
         ),
     )
@@ -50,9 +49,9 @@ def _why_not(stopped: Sequence[GateResult], evaluation: Evaluation) -> str:
     reason = first.finding
     if first.value is None:
         reason = f"{first.gate} cannot be judged: {first.finding}"
-    elif states_noise(first, evaluation):
+    elif states_noise(first):
         reason += ", though that difference may be chance"
-    elif could_go_either_way(first, evaluation):
+    elif first.could_go_either_way:
         reason += ", though that miss may be chance"
     return reason if len(evaluation.gates) == 1 else f"{reason} ({tally(evaluation.gates)})"
 
@@ -101,10 +100,10 @@ def _in_words(change: JudgedDifference) -> str:
     }[change.outcome]
 
 
-def sentence_of(gate: GateResult, evaluation: Evaluation) -> str:
-    if gate.value is not None and could_go_either_way(gate, evaluation):
+def sentence_of(gate: GateResult) -> str:
+    if gate.value is not None and gate.could_go_either_way:
         return f"{gate.sentence} With other readers it could go the other way."
-    if gate.value is not None and states_noise(gate, evaluation):
+    if gate.value is not None and states_noise(gate):
         return f"{gate.sentence} That difference may be chance."
     return gate.sentence
 

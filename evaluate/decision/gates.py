@@ -3,9 +3,8 @@
 None passes on a figure that it lacks, or that rests on too few readers.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from bigfair.core.console import points
 from bigfair.core.errors import GateError, InputError
@@ -21,6 +20,9 @@ from bigfair.evaluate.results import (
 from bigfair.evaluate.sources.segments import MOST_VALUES, UNKNOWN
 from bigfair.evaluate.statistics.outcomes import FEWEST_USERS
 from bigfair.inputs.segments import MIXED
+
+BUCKET_DROP_GATES = ("--max-auc-drop", "--max-drop")
+DROP_GATES = (*BUCKET_DROP_GATES, "--max-segment-drop")
 
 _NO_BASELINE = "there is no baseline. Give an earlier run, or --baseline"
 
@@ -101,7 +103,7 @@ def _unfairness(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
     run = evaluation.candidate
     what, loss = _selected_unfairness(run)
     if (value := loss.difference) is None:
-        cause = "one checkpoint" if len(run.checkpoints) < 2 else "no cold users"
+        cause = "one checkpoint" if len(run.checkpoints) < 2 else "no cold readers"
         yield gate.unjudged(f"with {cause}, {run.name} has no unfairness")
     elif lack := _too_few(run, "cold"):
         yield gate.unjudged(lack)
@@ -130,7 +132,7 @@ def _selected_unfairness(run: RunResult) -> tuple[str, Difference]:
 def _cold_auc(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
     run = evaluation.candidate
     if (auc := run.selected.cold.auc) is None:
-        yield gate.unjudged(f"with no cold users, {run.name} has no cold AUC")
+        yield gate.unjudged(f"with no cold readers, {run.name} has no cold AUC")
     elif lack := _too_few(run, "cold"):
         yield gate.unjudged(lack)
     else:
@@ -140,16 +142,16 @@ def _cold_auc(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
         )
 
 
-def _drop(gate: _Gate, evaluation: Evaluation, metric: str | None = None) -> Iterator[GateResult]:
+def _drop(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
     if not evaluation.comparisons:
         yield gate.unjudged(_NO_BASELINE)
         return
     run, comparison = evaluation.candidate, evaluation.comparisons[-1]
-    metric = metric or evaluation.metric
+    metric = _metric_of(gate.flag, evaluation)
     for bucket, change in comparison.metrics[metric].items():
         figure = f"{bucket} {METRIC_NAMES[metric]}"
         if change.difference is None:
-            yield gate.unjudged(f"with no {bucket} users, {run.name} has no {figure}")
+            yield gate.unjudged(f"with no {bucket} readers, {run.name} has no {figure}")
         elif lack := _too_few(run, bucket):
             yield gate.unjudged(lack)
         else:
@@ -182,7 +184,7 @@ def _worst_value(
     if any(value.value == MIXED and 2 * value.impressions > impressions for value in values):
         return gate.unjudged(f"{name} varies within most impressions, so it is no group of readers")
     if all(value.value in (UNKNOWN, MIXED) or value.pooled_values for value, _ in large):
-        return gate.unjudged(f"no value of {name} has {FEWEST_USERS} users")
+        return gate.unjudged(f"no value of {name} has {FEWEST_USERS} readers")
 
     judged: list[tuple[Difference, str]] = [
         (change, f"{name} {value.label}") for value, change in large
@@ -257,16 +259,32 @@ def _click_harm(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
         yield gate.judged(0.0, f"more clicks never clearly lower {run.name}'s AUC")
 
 
-_CHECKS: dict[str, Callable[[_Gate, Evaluation], Iterator[GateResult]]] = {
+_CHECKS = {
     "max_unfairness": _unfairness,
     "min_cold_auc": _cold_auc,
-    "max_auc_drop": partial(_drop, metric="auc"),
+    "max_auc_drop": _drop,
     "max_segment_drop": _segment_drop,
     "max_concentration": _concentration,
     "min_front_page_gain": _front_page_gain,
     "max_drop": _drop,
     "max_click_harm": _click_harm,
 }
+
+
+def changes_checked_by(gate: str, evaluation: Evaluation) -> dict[str, Difference]:
+    """By bucket, for one of `BUCKET_DROP_GATES`."""
+    metric = _metric_of(gate, evaluation)
+    return evaluation.comparisons[-1].metrics[metric] if evaluation.comparisons else {}
+
+
+def _metric_of(gate: str, evaluation: Evaluation) -> str:
+    return "auc" if gate == "--max-auc-drop" else evaluation.metric
+
+
+def states_noise(check: GateResult) -> bool:
+    """Whether its sentence gives a gain or a loss that may be none."""
+    low, high = check.interval or (0, 0)
+    return check.gate in (*DROP_GATES, "--min-front-page-gain") and low < 0 < high
 
 
 def enforce(results: list[GateResult]) -> None:

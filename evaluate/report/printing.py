@@ -23,7 +23,7 @@ def print_evaluation(evaluation: Evaluation) -> None:
     for line in opening_of(evaluation):
         say(line)
     for gate in evaluation.gates:
-        say(f"  {sentence_of(gate, evaluation)}")
+        say(f"  {sentence_of(gate)}")
     for caveat in filterfalse(is_about_simulation, evaluation.caveats):
         _paragraph(caveat)
     _paragraph(f"{evaluation.place}: {tables.audience_of(evaluation)}")

@@ -33,7 +33,7 @@ class Scored:
         step = best_step(auc_by_step(totals, slice(None))) or 1
         because = "the only one"
         if len(names) > 1:
-            because = f"the best of {len(names)} files for all users, on this very data"
+            because = f"the best of {len(names)} files for all readers, on this very data"
         return cls(names[step - 1], totals, step, because, counted[step - 1], files=names)
 
 

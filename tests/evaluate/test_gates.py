@@ -39,7 +39,7 @@ def test_a_gate_with_nothing_to_measure_never_passes(tables, runs, tmp_path):
     assert "no baseline" in bigfair("evaluate", runs[0], "--max-auc-drop", 1, status=2).err
     scores_table(50).assign(history_length=9).to_csv(tmp_path / "heavy.csv")
     command = ["audit", "--scores", tmp_path / "heavy.csv", "--out", tmp_path / "report"]
-    assert "no cold users" in bigfair(*command, "--min-cold-auc", 0, status=2).err
+    assert "no cold readers" in bigfair(*command, "--min-cold-auc", 0, status=2).err
 
 
 @pytest.mark.parametrize("limit", [60, "nan"])
@@ -48,6 +48,7 @@ def test_a_limit_must_be_a_fraction(tables, limit):
 
 
 def test_gates_judge_the_last_run_by_its_held_out_figure_and_its_worst_bucket(runs):
+    runs = [*runs, "--cold-threshold", 15]  # A gate needs 30 cold readers.
     measured = bigfair("evaluate", *runs, "--json").json()
     worst = max(-measured["comparisons"][0][b]["difference"] for b in ("overall", "heavy", "cold"))
     held_out = measured["runs"][1]["held_out"]["unfairness"]

@@ -3,12 +3,12 @@
 import shlex
 
 import pytest
-from report_cases import audit, audit_of, scores
 
 from bigfair.evaluate.decision.answer import decided, tally
 from bigfair.evaluate.decision.gates import Gates
 from bigfair.evaluate.report.glance import facts_of, title_of
 from bigfair.evaluate.results import Difference, GateResult, Harm, WhatIf
+from report_cases import audit, audit_of, scores
 from support import bigfair
 
 
