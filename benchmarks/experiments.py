@@ -7,11 +7,12 @@ usual 95% test, taken once on the last day, and taken every day.
 """
 
 import argparse
+import itertools
 import math
 
 import numpy as np
 
-from bigfair.core.console import print_table
+from bigfair.core.console import note, print_table
 from bigfair.evaluate.experiment.decision import decide
 from bigfair.evaluate.experiment.events import MICROSECONDS_PER_DAY
 from bigfair.evaluate.experiment.plan import Plan
@@ -23,34 +24,48 @@ SCENARIOS = {
     "A/A": {},
     "A/A, 400 readers": {"readers": 400},
     "A/A, a tenth in the new arm": {"share": 0.1},
-    "A/A, 90 days, all return daily": {"readers": 2_000, "days": 90, "activity": 3},
+    "A/A, 90 days, all return daily": {"readers": 500, "days": 90, "activity": 3},
     "A/A, 2% click, a tenth of 2,000": {"readers": 2_000, "share": 0.1, "most_rate": 0.045},
     "+5%": {"lift": 0.05},
     "+10%": {"lift": 0.1},
     "+20%": {"lift": 0.2},
-    "+5%, 100,000 readers": {"lift": 0.05, "readers": 100_000},
     "+100%, 400 readers": {"lift": 1.0, "readers": 400},
     "+20%, cold readers -20%": {"lift": 0.2, "cold_lift": -0.2},
     "+20%, half the later visits": {"lift": 0.2, "visits": 0.5},
 }
-READERS = 20_000
+READERS = 10_000
 
 
 def looks(readers, share=0.5):
     """After each day: the command's result, and the z of the usual test."""
     plan = Plan("old", {"old": "old", "new": "new"}, {"old": 1 - share, "new": share})
-    arms = {"old": ~readers.treated, "new": readers.treated}
-    warmths = {"cold": readers.history_length <= 5, "heavy": readers.history_length > 5}
-    so_far = zip(readers.impressions.cumsum(0), readers.clicks.cumsum(0), strict=True)
-    for day, (impressions, clicks) in enumerate(so_far, 1):
-        terms, entered = Sums.terms(impressions, clicks), impressions > 0
+    # In this order each group's readers are one slice, which is far faster to add up.
+    group = 2 * readers.treated + (readers.history_length <= 5)
+    order = np.argsort(group, kind="stable")
+    bounds = np.searchsorted(group[order], range(5))
+    so_far = (each[:, order].cumsum(0) for each in (readers.impressions, readers.clicks))
+    for day, (impressions, clicks) in enumerate(zip(*so_far, strict=True), 1):
+        entered = np.flatnonzero(impressions)
+        impressions, clicks, ends = (
+            impressions[entered],
+            clicks[entered],
+            entered.searchsorted(bounds),
+        )
+        if not 0 < ends[2] < len(entered):
+            continue
+        sums = [
+            Sums(*Sums.terms(impressions[a:b], clicks[a:b]).sum(0).tolist())
+            for a, b in itertools.pairwise(ends)
+        ]
         cells = {
-            warmth: {arm: Sums(*terms[entered & of & arms[arm]].sum(0).tolist()) for arm in arms}
-            for warmth, of in warmths.items()
+            "heavy": {"old": sums[0], "new": sums[2]},
+            "cold": {"old": sums[1], "new": sums[3]},
         }
         tally = Tally(warmths=cells, days=set(range(day)), span=(0, day * MICROSECONDS_PER_DAY))
-        if all((entered & arm).any() for arm in arms.values()):
-            yield decide(tally, plan, 5), usual_z(impressions, clicks, arms.values())
+        yield (
+            decide(tally, plan, 5),
+            usual_z(impressions, clicks, [slice(ends[2]), slice(ends[2], None)]),
+        )
 
 
 def usual_z(impressions, clicks, arms):
@@ -104,6 +119,7 @@ def main():
         if "cold_lift" in scenario:
             cells["covered"] = "-"  # The overall lift is then not the planted one.
         rows.append([name, *cells.values(), *(median_of(tests, each) for each in days)])
+        note("  ".join(rows[-1]))
     header = [
         "Truth",
         "Ever better\nor worse",

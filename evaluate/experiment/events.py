@@ -23,7 +23,7 @@ from bigfair.inputs.rows import Rows
 from bigfair.inputs.segments import refuse_absent, segment_values
 from bigfair.inputs.tables import pieces_of, read_rows
 from bigfair.inputs.times import UNREADABLE_TIME, times_of
-from bigfair.inputs.values import WHOLE_AS_FLOAT, flags_of, ids_of
+from bigfair.inputs.values import WHOLE_AS_FLOAT, each_distinct, flags_of, ids_of
 from bigfair.store.service_log import CLICK_ALONE
 
 MICROSECONDS_PER_DAY = 86_400 * 10**6
@@ -201,14 +201,14 @@ class EventLog:
         ids = ids_of(rows, "impression_id") if self._has_ids else pa.nulls(len(rows), pa.string())
         nameless = _flags(ids.is_null())
         impression = np.where(nameless, time, _hashes(ids))
-        arm = arm_key(ids_of(rows, "arm"))
+        arm = each_distinct(ids_of(rows, "arm"), lambda name: arm_key(name) or None, pa.string())
         columns = read | {
             # Logged-out impressions are only counted, so each may go to any task.
             "user": np.where(logged_out, mix(impression).view(np.int64), _hashes(users)),
             "logged_out": logged_out,
             "impression": impression,
             "needs_view": nameless & read["click_alone"],
-            "arm": pc.if_else(pc.equal(arm, ""), None, arm),
+            "arm": arm,
             "experiment": ids_of(rows, "experiment").fill_null(""),
         }
         columns |= {segment_role(name): _segment(rows, name, time) for name in self.segments}

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-import pyarrow as pa
-
 from bigfair.core.errors import InputError
 from bigfair.evaluate.experiment.survey import ArmRows, Survey, arm_key
 from bigfair.inputs.roles import suggestion
@@ -37,7 +35,7 @@ def parse_shares(pairs: Sequence[str]) -> dict[str, float]:
                 f"--share {pair} is not ARM=X, with a fraction between 0 and 1. "
                 "For a tenth of readers, give --share new=0.1."
             )
-        if shares.setdefault(_key(name), share) != share:
+        if shares.setdefault(arm_key(name), share) != share:
             raise InputError(f"--share names {name} twice. Give each arm one share.")
     if sum(shares.values()) > 1.02:  # Three thirds may be given as 0.34 each.
         raise InputError(f"the shares add up to {sum(shares.values()):g}. Give at most 1 in all.")
@@ -68,7 +66,10 @@ def plan_of(
     """`counted` are the arms that have readers."""
     arms = survey.experiments[experiment]
     names = {key: _usual_spelling(arms[key]) for key in sorted(counted)}
-    for option, key in [("--control", _key(control)), *(("--share", key) for key in given_shares)]:
+    for option, key in [
+        ("--control", arm_key(control)),
+        *(("--share", key) for key in given_shares),
+    ]:
         if key not in names:
             raise InputError(
                 f"{option} {control if option == '--control' else key}: no reader is in such an arm."
@@ -105,7 +106,7 @@ def plan_of(
         bool(experiment) and set(names) == {"control", "candidate"} and bool(arms["control"].shares)
     )
     shares = _filled_up(known, names)
-    return Plan(_key(control), names, shares, experiment, is_served_here, notes, problems[:1])
+    return Plan(arm_key(control), names, shares, experiment, is_served_here, notes, problems[:1])
 
 
 def _filled_up(known: Mapping[str, float], names: Mapping[str, str]) -> dict[str, float]:
@@ -118,10 +119,6 @@ def _filled_up(known: Mapping[str, float], names: Mapping[str, str]) -> dict[str
         )
     shares = {key: known.get(key) or rest / len(others) for key in names}
     return {key: share / sum(shares.values()) for key, share in shares.items()}
-
-
-def _key(name: str) -> str:
-    return str(arm_key(pa.array([name.encode(errors="replace").decode()]))[0])
 
 
 def _usual_spelling(rows: ArmRows) -> str:

@@ -37,7 +37,7 @@ class Sums(NamedTuple):
     def terms(impressions: Array, clicks: Array) -> Array:
         """What each reader adds, as [readers, fields]."""
         fields = (np.ones_like(clicks), impressions, clicks, impressions**2, clicks**2)
-        return np.column_stack([*fields, impressions * clicks])
+        return np.stack([*fields, impressions * clicks]).T
 
     def plus(self, other: "Sums") -> "Sums":
         return Sums(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))

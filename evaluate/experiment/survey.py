@@ -1,9 +1,8 @@
 """What reading an experiment's log shows besides its events: its arms, and an account of its rows."""
 
+import unicodedata
 from collections import Counter
 
-import pyarrow as pa
-import pyarrow.compute as pc
 from pydantic import BaseModel
 
 from bigfair.core.errors import InputError
@@ -64,6 +63,6 @@ class Survey(BaseModel):
             )
 
 
-def arm_key(names: pa.Array) -> pa.Array:
-    """`New` and `new ` are one arm."""
-    return pc.utf8_lower(pc.utf8_trim_whitespace(names))
+def arm_key(name: str) -> str:
+    """`New` and `new ` are one arm, as are two ways to encode an accent."""
+    return unicodedata.normalize("NFKC", name).strip().casefold()

@@ -192,7 +192,7 @@ def test_rows_are_joined_into_impressions_as_the_etl_joins_them(tmp_path):
         "uid,impression_id,news_id,time,type,arm,history_length,device",
         "a,1,n1,0,view,New,5,phone",
         "a,1,n1,0,view,New,5,phone",  # delivered twice
-        "a,1,n2,0.1,view,new,5,phone",
+        "a,1,n2,0.1,view,ｎｅｗ,5,phone",
         "a,1,n1,0.2,click,,,",
         "a,1,n1,0.3,click,,,",  # the same article again
         "a,,n2,0.4,click,,,",  # It finds its view.

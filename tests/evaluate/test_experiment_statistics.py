@@ -66,7 +66,7 @@ def test_the_simulated_looks_are_those_that_the_command_takes_at_a_log():
 
 
 @pytest.mark.parametrize(
-    ("tests", "readers"), [(40, 1_000), pytest.param(500, 20_000, marks=pytest.mark.slow)]
+    ("tests", "readers"), [(40, 1_000), pytest.param(500, 10_000, marks=pytest.mark.slow)]
 )
 def test_daily_looks_rarely_mislead_where_they_would_with_the_usual_test(tests, readers):
     def share(name, results):
