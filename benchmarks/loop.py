@@ -1,11 +1,12 @@
 """From an empty folder, ten unattended days of simulated readers: serve, log, night, promote.
 
-python benchmarks/loop.py FOLDER [READERS] [DAYS]
+python benchmarks/loop.py FOLDER [READERS] [DAYS] [--seed N] [--position-effect TEXT] [--shuffle-share X]
 
 The same readers also visit two other sites, each in a loop of its own: most read, and the best
 possible one, which knows every hidden interest.
 """
 
+import argparse
 import subprocess
 import sys
 from collections import Counter
@@ -23,7 +24,7 @@ from bigfair.etl.simulator.world import DAY, PAST_DAYS, START, World
 from bigfair.store.model import ModelFolder
 from live_service import Service, eventually
 
-SEED, COLD, ARTICLES_A_DAY = 0, 5, 60
+COLD, ARTICLES_A_DAY = 5, 60
 NIGHT = """
 events = "{folder}/log/events"
 news = "{folder}/log/news"
@@ -32,6 +33,7 @@ keep_nights = 2
 [etl]
 test_days = 1
 tokenizer = "sentence-transformers/all-MiniLM-L6-v2"
+position_effect = "{position_effect}"
 [train]
 preset = "laptop"
 ranker = true
@@ -82,15 +84,18 @@ def logged(folder: Path) -> int:
     return sum(pq.read_metadata(file).num_rows for file in folder.glob("log/events/*/*.parquet"))
 
 
-def main(folder: Path, users: int = 1_500, days: int = 10) -> None:
+def main(
+    folder: Path, users: int, days: int, seed: int, position_effect: str, shuffle_share: float
+) -> None:
     articles, production = ARTICLES_A_DAY * (PAST_DAYS + days), folder / "store/production"
-    api.simulate(folder / "site", users, format="live", days=days, articles=articles, seed=SEED)
+    api.simulate(folder / "site", users, format="live", days=days, articles=articles, seed=seed)
     starter = api.export(news=folder / "site/news.parquet", out=folder / "store/starter")
     api.promote(starter, to=production)
-    (folder / "night.toml").write_text(NIGHT.format(folder=folder))
-    world = World(users, articles, days, SEED)
-    readers, rows, all_visits = [Readers(world, SEED) for _ in range(3)], [], [[], [], []]
-    with Service(production, "--remember", "--log", folder / "log") as service:
+    (folder / "night.toml").write_text(NIGHT.format(folder=folder, position_effect=position_effect))
+    world = World(users, articles, days, seed)
+    readers, rows, all_visits = [Readers(world, seed) for _ in range(3)], [], [[], [], []]
+    options = "--remember", "--log", folder / "log", "--shuffle-share", shuffle_share
+    with Service(production, *options) as service:
         site = ServiceSite(service.ready().url, world)
         sites = [site, MostRead(readers[1]), BestPossible(readers[2])]
         for day in range(days):
@@ -116,4 +121,11 @@ def main(folder: Path, users: int = 1_500, days: int = 10) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).absolute(), *map(int, sys.argv[2:]))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=lambda text: Path(text).absolute())
+    parser.add_argument("users", type=int, nargs="?", default=1_500)
+    parser.add_argument("days", type=int, nargs="?", default=10)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--position-effect", default="estimate")
+    parser.add_argument("--shuffle-share", type=float, default=0)
+    main(**vars(parser.parse_args()))

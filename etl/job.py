@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import SparkSession
 
+from bigfair.core.console import note
 from bigfair.core.errors import refuse_changes
 from bigfair.core.position import PositionEffect
 from bigfair.core.spark import spark_session, spark_work
@@ -23,6 +24,7 @@ from bigfair.etl.writing.segments import with_added
 from bigfair.etl.writing.signals import add_signals, has_all_signals
 from bigfair.etl.writing.token_tables import Vocabulary, add_token_tables, tokenize_news
 from bigfair.etl.writing.vocabulary import build_word_tokenizer
+from bigfair.signals.view_weights import view_weights
 from bigfair.store.dataset import DATA_FOLDERS, DATASET, STAGING, Dataset, manifests_in, publish
 from bigfair.store.forgotten import FORGOTTEN_FILE, Forgotten
 from bigfair.store.location import Location, Place
@@ -94,12 +96,6 @@ class Job:
             return dataset
         return self._recounted(manifest)
 
-    def with_given_effect(self, dataset: Dataset) -> Dataset:
-        """A new version with the position effect of the settings, unless this is one."""
-        stored = dataset.manifest.position_effect
-        so_far = stored if stored and stored.source == "given" else None
-        return dataset if self._given_effect == so_far else self._recounted(dataset.manifest)
-
     @property
     def _given_effect(self) -> PositionEffect | None:
         earlier = self.previous.manifest.position_effect if self.previous else None
@@ -116,10 +112,16 @@ class Job:
     def _counted(
         self, parts: list[Part], is_sampled: bool
     ) -> tuple[list[Part], Popularity, PositionEffect | None]:
-        _, estimated = measure_positions(self.location, parts)
+        views, estimated = measure_positions(self.location, parts)
         effect = self._given_effect or estimated
+        so_far = self.previous.view_weights if self.previous else None
+        weights = view_weights(effect, views, so_far)
+        if self.previous and weights != so_far:
+            note(
+                "The effect of position has changed, so all days with positions are counted again."
+            )
         parts, popularity = add_signals(
-            self.spark, self.location, parts, self._delay, self._popularity, is_sampled
+            self.spark, self.location, parts, self._delay, self._popularity, is_sampled, weights
         )
         return parts, popularity, effect
 
@@ -136,9 +138,15 @@ class Job:
         return findings
 
     def keep(self, dataset: Dataset) -> Dataset:
-        """End a job whose data is there already. It may still ask for a new tokenizer."""
+        """End a job whose data is there already. It may still ask for a tokenizer or an effect."""
         vocabularies = self._with_words(dataset.manifest.news, WORDS in self.settings.tokenizers)
-        return add_token_tables(dataset, vocabularies, self.claim, self.settings.master)
+        kept = add_token_tables(dataset, vocabularies, self.claim, self.settings.master)
+        stored = dataset.manifest.position_effect
+        if self._given_effect != (stored if stored and stored.source == "given" else None):
+            return self._recounted(kept.manifest)
+        if kept is dataset:
+            note(f"{dataset.location} is up to date: nothing to do.")
+        return kept
 
     def _with_words(self, news: Sequence[DataFile], anew: bool) -> list[Vocabulary]:
         if not anew:

@@ -184,7 +184,8 @@ class _Rewriter:
 
 def _restamped(popularity: Popularity, before: Manifest, after: Manifest) -> Popularity:
     """The totals stay, so the next night must not take the new files for a changed past."""
-    old, new = (stamps_of(each.parts, popularity.delay_seconds) for each in (before, after))
+    delay, weights = popularity.delay_seconds, popularity.view_weights
+    old, new = (stamps_of(each.parts, delay, weights) for each in (before, after))
     last = max((part.day_number for part in after.parts), default=0)
     days = {
         day: entry.model_copy(update={"stamp": new[day]})

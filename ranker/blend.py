@@ -11,6 +11,7 @@ import numpy as np
 
 from bigfair.core.forks import lazy
 from bigfair.core.ragged import Array, Ragged
+from bigfair.ranker.clicks import Clicks
 from bigfair.ranker.forest import Forest
 from bigfair.signals.definitions import HEAT, LANGUAGE_MODEL, LIKENESSES, POPULARITY, VISIT
 from bigfair.signals.facts import Likeness, Lists
@@ -82,25 +83,28 @@ def needs(term: str, group: str) -> bool:
     return term != TREES and group in (_GROUPS[term], LANGUAGE_MODEL)
 
 
-def fit_weights(terms: Mapping[str, Array], labels: Ragged, prior: Weights) -> Weights:
+def fit_weights(terms: Mapping[str, Array], seen: Clicks, prior: Weights) -> Weights:
     """Logistic regression on pairs of a click and a non-click, with each list weighing 1, as in AUC.
 
     The weights are drawn toward `prior`, so a small validation split changes them little.
     """
-    values = np.column_stack(list(terms.values())).astype(np.float64)
+    values, labels = np.column_stack(list(terms.values())).astype(np.float64), seen.labels
     clicks, others = np.flatnonzero(labels.values), np.flatnonzero(labels.values == 0)
     lists = labels.rows[others]
     # In a list with several clicks, the non-clicks take turns among them.
     clicks_of = Ragged(clicks, np.bincount(labels.rows[clicks], minlength=len(labels)))
     partners = clicks[clicks_of.starts[lists] + labels.places[others] % clicks_of.lengths[lists]]
     leads, shares = values[partners] - values[others], 1 / np.bincount(lists)[lists]
+    head_starts = 0 if seen.offsets is None else seen.offsets[partners] - seen.offsets[others]
+    if seen.weights is not None:
+        shares *= seen.weights[lists] / seen.weights.mean()
 
     start = np.array([prior.get(name, 0.0) for name in terms])
     variances = np.average(leads**2, axis=0, weights=shares).clip(1e-6)
     stiffness = _LISTS_THAT_THE_PRIOR_WEIGHS * variances / 4
     weights = np.zeros(len(start))  # From zero, Newton's method does not overshoot.
     for _ in range(_NEWTON_STEPS):
-        wrong = (1 - np.tanh(leads @ weights / 2)) / 2
+        wrong = (1 - np.tanh((leads @ weights + head_starts) / 2)) / 2
         slope = leads.T @ (shares * wrong) - stiffness * (weights - start)
         curvature = (leads.T * (shares * wrong * (1 - wrong))) @ leads + np.diag(stiffness)
         weights += np.linalg.solve(curvature, slope)

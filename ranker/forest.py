@@ -11,6 +11,7 @@ import numpy as np
 
 from bigfair.core.forks import lazy
 from bigfair.core.ragged import Array
+from bigfair.ranker.clicks import Clicks
 from bigfair.ranker.columns import Column, columns_named, table_of
 from bigfair.signals.facts import Lists
 from bigfair.store.ranker import StoredForest, Vocabulary
@@ -40,8 +41,7 @@ class Examples:
     """Lists whose clicks are known."""
 
     table: Array  # [candidates, columns]
-    labels: Array
-    lengths: Array
+    clicks: Clicks
 
 
 def fit_forest(
@@ -57,16 +57,24 @@ def fit_forest(
 
     categorical = [n for n, place in enumerate(used) if columns[place].signal.is_category]
 
-    def dataset_of(examples: Examples, like: Any = None) -> Any:
-        table, labels, lengths = examples.table[:, used], examples.labels, examples.lengths
-        return lightgbm.Dataset(table, labels, like, group=lengths, categorical_feature=categorical)
+    def dataset_of(table: Array, clicks: Clicks, like: Any = None) -> Any:
+        labels, weights = clicks.labels, clicks.weights
+        return lightgbm.Dataset(
+            table[:, used],
+            labels.values,
+            like,
+            weight=None if weights is None else weights[labels.rows],
+            group=labels.lengths,
+            init_score=clicks.offsets,
+            categorical_feature=categorical,
+        )
 
-    dataset = dataset_of(training)
+    dataset = dataset_of(training.table, training.clicks)
     booster = lightgbm.train(
         _PARAMETERS | {"seed": seed % 2**31, "num_threads": threads},
         dataset,
         MOST_TREES,
-        [dataset_of(held_out, dataset)],
+        [dataset_of(held_out.table, held_out.clicks.by_weights(), dataset)],
         callbacks=[lightgbm.early_stopping(_PATIENCE, verbose=False)],
     )
     # What follows the trees names the number of threads, and would make equal forests differ.

@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from bigfair.core.console import note
 from bigfair.core.hashing import uniform
-from bigfair.core.ragged import Array, Ragged
+from bigfair.core.ragged import Array
+from bigfair.ranker.clicks import Clicks
 from bigfair.ranker.columns import Column, columns_of, pool_columns_of, table_of
 from bigfair.ranker.forest import Examples, fit_forest
 from bigfair.ranker.impressions import ListReader, vocabulary_of, with_short_histories
@@ -97,12 +98,10 @@ def grow_forests(dataset: Dataset, context: Sequence[str], seed: int, threads: i
 
 def _examples(sample: Sequence[pa.Table], reader: ListReader, columns: list[Column]) -> Examples:
     """In a random order: LightGBM breaks ties by it, so clicks that came first would flatter one tree."""
-    labels = Ragged.from_arrow(
-        pa.concat_tables(each.select(["labels"]) for each in sample)["labels"]
-    )
-    order = np.argsort(labels.rows + uniform(np.arange(len(labels.values))))
+    clicks = Clicks.of(sample)
+    order = np.argsort(clicks.labels.rows + uniform(np.arange(len(clicks.labels.rows))))
     table = np.concatenate([table_of(columns, reader.lists(each)) for each in sample])
-    return Examples(table[order], labels.values[order], labels.lengths)
+    return Examples(table[order], clicks.reordered(order))
 
 
 def _varies(values: Array) -> bool:
@@ -112,7 +111,8 @@ def _varies(values: Array) -> bool:
 
 def _make_some_lack(examples: Examples, columns: list[Column], chance: np.random.Generator) -> None:
     """A request may lack what every row of a log has. So the trees learn to do without each."""
+    labels = examples.clicks.labels
     for need in sorted({need for column in columns for need in column.signal.needs}):
-        lists = chance.random(len(examples.lengths)) < _SHARE_MADE_TO_LACK
+        lists = chance.random(len(labels)) < _SHARE_MADE_TO_LACK
         needing = np.array([need in column.signal.needs for column in columns])
-        examples.table[np.ix_(lists.repeat(examples.lengths), needing)] = np.nan
+        examples.table[np.ix_(lists[labels.rows], needing)] = np.nan

@@ -12,6 +12,7 @@ from bigfair.core.hashing import mix
 from bigfair.core.histories import latest
 from bigfair.core.ragged import Array, Ragged
 from bigfair.core.spelling import plain_name
+from bigfair.ranker.clicks import LOOKS
 from bigfair.ranker.columns import numbers_of
 from bigfair.signals.columns import DETAILS, MIX_COLUMNS, RECENT_CLICKS, SIGNALS, stored_signals
 from bigfair.signals.definitions import IN_POOL, counted_signals
@@ -131,6 +132,8 @@ class ListReader:
         # The small ones come first, and leave the room that they do not need to the others.
         for number, group in enumerate(sorted(groups, key=lambda each: each.rows)):
             table = self.read(group)
+            if weights := self._dataset.view_weights:
+                table = table.append_column(LOOKS, group.looks(weights).to_arrow())
             rows = np.flatnonzero(self._can_teach(table))
             rows = rows[np.argsort(mix(number, rows))]
             filled = Ragged.from_arrow(table["candidates"]).lengths[rows].cumsum()

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from bigfair.core.ragged import Array, Ragged
 from bigfair.core.spelling import plain_name
+from bigfair.ranker.clicks import WEIGHT
 from bigfair.ranker.columns import audiences_of, counted_in, numbers_of
 from bigfair.ranker.impressions import ListReader
 from bigfair.ranker.pool import Pool, Shelf
@@ -42,7 +43,11 @@ def pool_sample(
     if not moments:
         return []
     counted = {name: np.concatenate(values) for name, values in signals.items()}
-    return [_table(moments, Ragged.of(shown), counted, ListReader(dataset, vocabulary), vocabulary)]
+    lists = Ragged.of(shown)
+    table = _table(moments, lists, counted, ListReader(dataset, vocabulary), vocabulary)
+    if not dataset.view_weights:
+        return [table]
+    return [table.append_column(WEIGHT, pa.array([1 / each["look"] for each in moments]))]
 
 
 def _pool_of(moment: Moment, pool: Pool, chance: np.random.Generator) -> Array:
@@ -65,7 +70,7 @@ def _signals(moment: Moment, pool: Pool, rows: Array, vocabulary: Vocabulary) ->
 
 def _without_counts(moment: Moment, shelf: Shelf) -> dict[str, Any]:
     """Keeping every minute's counts would fill the memory."""
-    kept = ("now", "user_id", "history", "page", "context")
+    kept = ("now", "look", "user_id", "history", "page", "context")
     recent = shelf.find(moment.visit.recent_clicks)
     return {name: getattr(moment, name) for name in kept} | {RECENT_CLICKS: recent}
 

@@ -46,4 +46,4 @@ class MostRead:
         audiences, news = parts_of_key(reports.keys)
         minutes = reports.minutes.astype(np.int64) + day * MINUTES_PER_DAY
         wanted = (audiences == EVERYONE) & (reports.kinds == CLICK)
-        return np.stack([minutes[wanted], news[wanted], reports.counts[wanted]])
+        return np.stack([minutes[wanted], news[wanted], reports.counts[wanted].astype(int)])

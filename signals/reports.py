@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from bigfair.core.position import PositionEffect
 from bigfair.core.ragged import Array
 from bigfair.signals.facts import PAGE
 from bigfair.signals.totals import (
@@ -20,7 +21,13 @@ from bigfair.signals.totals import (
     VIEW,
     audience_of,
 )
-from bigfair.signals.visits import ARTICLE_BITS, MICROSECONDS_PER_DAY, PartEvents, Visits
+from bigfair.signals.visits import (
+    ARTICLE_BITS,
+    MICROSECONDS_PER_DAY,
+    PartEvents,
+    Visits,
+    weights_of_views,
+)
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import Part
@@ -37,7 +44,7 @@ class Reports(NamedTuple):
     minutes: Array
     keys: Array
     kinds: Array
-    counts: Array
+    counts: Array  # whole numbers, unless views have weights
 
 
 def key_within(audiences: Array | int, news: Array) -> Array:
@@ -73,15 +80,18 @@ def audiences_in(location: Location, part: Part) -> dict[str, Array]:
     return audiences
 
 
-def count_reports(location: Location, parts: Sequence[Part], day: int, delay: int) -> Reports:
+def count_reports(
+    location: Location,
+    parts: Sequence[Part],
+    day: int,
+    delay: int,
+    weights: PositionEffect | None = None,
+) -> Reports:
     """Of those parts that reach the day. Memory does not grow with them."""
     stamps, counts = np.zeros((2, 0), np.int64)
     for part in parts:
         if part.shown and day in days_reached(part, delay):
-            fresh = [
-                np.unique(each, return_counts=True)
-                for each in _stamps(location, part, parts, day, delay)
-            ]
+            fresh = [_summed(*each) for each in _stamps(location, part, parts, day, delay, weights)]
             stamps = np.concatenate([stamps, *(distinct for distinct, _ in fresh)])
             counts = np.concatenate([counts, *(repeats for _, repeats in fresh)])
             order = np.argsort(stamps, kind="stable")  # which merges sorted runs
@@ -91,22 +101,39 @@ def count_reports(location: Location, parts: Sequence[Part], day: int, delay: in
         minutes=(stamps >> (_KEY_BITS + _KIND_BITS)).astype(np.int16),
         keys=stamps >> _KIND_BITS & (1 << _KEY_BITS) - 1,
         kinds=(stamps & (1 << _KIND_BITS) - 1).astype(np.int8),
-        counts=counts.astype(np.int32),
+        counts=counts if counts.dtype == float else counts.astype(np.int32),
     )
 
 
+def _summed(stamps: Array, weights: Array | None) -> tuple[Array, Array]:
+    if weights is None:
+        return np.unique(stamps, return_counts=True)
+    distinct, which = np.unique(stamps, return_inverse=True)
+    return distinct, np.bincount(which, weights)
+
+
 def _stamps(
-    location: Location, part: Part, parts: Sequence[Part], day: int, delay: int
-) -> Iterator[Array]:
-    """For each context, a sortable number for each view and click that is reported on the day."""
+    location: Location,
+    part: Part,
+    parts: Sequence[Part],
+    day: int,
+    delay: int,
+    weights: PositionEffect | None,
+) -> Iterator[tuple[Array, Array | None]]:
+    """For each context, the day's reports as sortable numbers, with their weights if they have any."""
     events = PartEvents.read(location, part)
     visits = Visits(location, events, parts)
     audiences = [np.full(len(events.began), EVERYONE), *audiences_in(location, part).values()]
     later = delay * 10**6 + (part.day_number - day) * MICROSECONDS_PER_DAY
     view_kinds = np.where(events.labelled, VIEW, UNLABELLED_VIEW)
-    for acts, kinds, surplus in (
-        (events.views, view_kinds, visits.surplus_views()),
-        (events.clicks, np.full(len(events.began), CLICK), visits.surplus_clicks()),
+    for acts, kinds, surplus, weighs in (
+        (
+            events.views,
+            view_kinds,
+            visits.surplus_views(),
+            weights_of_views(location, part, weights),
+        ),
+        (events.clicks, np.full(len(events.began), CLICK), visits.surplus_clicks(), None),
     ):
         minutes = (acts.times + later) // MICROSECONDS_PER_MINUTE
         counts = (minutes >= 0) & (minutes < MINUTES_PER_DAY)
@@ -115,4 +142,5 @@ def _stamps(
         for by_impression in audiences:
             theirs = by_impression[rows]
             stamps = (minutes << _KEY_BITS | key_within(theirs, news)) << _KIND_BITS | kinds[rows]
-            yield stamps[theirs != NO_AUDIENCE]
+            wanted = theirs != NO_AUDIENCE
+            yield stamps[wanted], None if weighs is None else weighs[counts][wanted]

@@ -46,7 +46,8 @@ def reports_on(dataset: Dataset, day: int) -> Reports:
     popularity = dataset.require_popularity()
     if file := popularity.reports.get(day):
         return read_reports(dataset.location, file)
-    return count_reports(dataset.location, dataset.manifest.parts, day, popularity.delay_seconds)
+    delay, weights = popularity.delay_seconds, popularity.view_weights
+    return count_reports(dataset.location, dataset.manifest.parts, day, delay, weights)
 
 
 def last_day_reached(dataset: Dataset) -> int:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.histories import HISTORY_LIMIT
+from bigfair.core.position import PositionEffect
 from bigfair.core.ragged import Array, Ragged, ranges
 from bigfair.signals.facts import VISIT_MICROSECONDS, Own
 from bigfair.signals.totals import (
@@ -47,6 +48,7 @@ class PartEvents:
     shown: Ragged
     views: Acts
     clicks: Acts
+    clicked: Array  # each click's place among the views
 
     @classmethod
     def read(cls, location: Location, part: Part) -> "PartEvents":
@@ -63,7 +65,17 @@ class PartEvents:
             clicked_at = clicked_at + waits.values[1::2][clicked]
         views = Acts(shown.rows, shown.values, viewed_at)
         clicks = Acts(shown.rows[clicked], shown.values[clicked], clicked_at)
-        return cls(part, table["user_id"], began, labels.lengths > 0, shown, views, clicks)
+        return cls(part, table["user_id"], began, labels.lengths > 0, shown, views, clicks, clicked)
+
+
+def weights_of_views(
+    location: Location, part: Part, weights: PositionEffect | None
+) -> Array | None:
+    """What each counts for, or None if all count alike."""
+    if not (weights and part.positions):
+        return None
+    positions = tables.read_table(location, part.positions, ["positions"])["positions"]
+    return weights.at(Ragged.from_arrow(positions).values)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import pyarrow.dataset as ds
 from bigfair.core.console import duration
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.hashing import digest_of
+from bigfair.core.position import PositionEffect
 from bigfair.store import tables
 from bigfair.store.forgotten import FORGOTTEN_PATH
 from bigfair.store.location import Location, Place
@@ -167,6 +168,11 @@ class Dataset:
                 f"Add them: bigfair etl popularity {self.location}"
             )
         return self.manifest.popularity
+
+    @property
+    def view_weights(self) -> PositionEffect | None:
+        """None unless it has both positions and their effect."""
+        return self.manifest.popularity.view_weights if self.manifest.popularity else None
 
     def popularity_caveat(self, split: str) -> str:
         """What a reader of any result that uses the split's signals must be told."""

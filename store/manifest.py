@@ -2,21 +2,16 @@
 
 from collections import Counter
 from datetime import date, timedelta
-from typing import Annotated, Any, TypeVar
-
-from pydantic import Field
+from typing import Any
 
 from bigfair.core.position import PositionEffect
-from bigfair.store.records import Document, Record
+from bigfair.store.records import Document, IfAny, Record
 from bigfair.store.tables import DataFile
 
 EPOCH = date(1970, 1, 1)
 SPLITS = ("train", "valid", "test")
 MOST_IMPRESSIONS_IN_A_PART = 100_000
 WORDS = "words"  # the name of the token table that the small models read
-
-_Value = TypeVar("_Value")
-_IfAny = Annotated[_Value, Field(exclude_if=lambda value: not value)]  # stored only if it has one
 
 
 def day_text(number: int) -> str:
@@ -53,10 +48,10 @@ class Part(Record):
     sample_signals: DataFile | None = None
     segments: DataFile | None = None
     pages: DataFile | None = None  # the id of the article being read, or null on any other page
-    positions: _IfAny[DataFile | None] = None  # each candidate's, and whether its list was shuffled
+    positions: IfAny[DataFile | None] = None  # each candidate's, and whether its list was shuffled
     waits: DataFile | None = None  # if some views or clicks came after their impression began
     longest_wait_seconds: int = 0
-    position_counts: _IfAny[DataFile | None] = None  # views and clicks, by position
+    position_counts: IfAny[DataFile | None] = None  # views and clicks, by position
     signals_digest: str | None = None  # of all but those that are counted within segments
     shown: bool = True  # A benchmark may ask for rankings that nobody saw.
     health: HealthCounts | None = None
@@ -96,6 +91,7 @@ class Popularity(Record):
     # Formats 1 and 2 lack these two.
     reports: dict[int, DataFile] = {}  # by the minute, also for what is reported after the last day
     signals: list[str] = []  # the names of all that some part has
+    view_weights: IfAny[PositionEffect | None] = None  # that all days were counted with
 
     def files(self) -> list[DataFile]:
         return [*(day.totals for day in self.days.values()), *self.reports.values()]
@@ -140,7 +136,7 @@ class EventSource(Record):
 
     stamp: str
     rows_by_day: dict[int, int] = {}
-    rows_by_position: _IfAny[dict[int, int]] = {}  # at 0, at 1, and at 2 or later
+    rows_by_position: IfAny[dict[int, int]] = {}  # at 0, at 1, and at 2 or later
     account: Account = Account()
 
 
@@ -186,7 +182,7 @@ class Manifest(Document):
     segments: list[str] = []  # the columns that were kept; a day from before one was added lacks it
     ingestion: Ingestion | None = None
     popularity: Popularity | None = None
-    position_effect: _IfAny[PositionEffect | None] = None  # as given, or else as estimated
+    position_effect: IfAny[PositionEffect | None] = None  # as given, or else as estimated
     # For each identity that forgetting gave some splits, the one that their runs know them by.
     former_identities: dict[str, str] = {}
 

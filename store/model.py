@@ -11,12 +11,13 @@ import pyarrow.parquet as pq
 
 from bigfair.core.errors import InputError, unreadable
 from bigfair.core.hashing import digest_of
+from bigfair.core.position import PositionEffect
 from bigfair.core.ragged import Array
 from bigfair.store.location import Location, Place
 from bigfair.store.ownership import FolderKind
 from bigfair.store.production import promoted_to
 from bigfair.store.ranker import StoredRanker
-from bigfair.store.records import Document
+from bigfair.store.records import Document, IfAny
 from bigfair.store.run import RUN_FILE
 from bigfair.store.tables import TABLE_NAME, DataFile
 
@@ -44,6 +45,7 @@ class ModelRecord(Document):
     popularity_delay_seconds: int = (
         600  # Format 1 does not say, and is taken to have the usual one.
     )
+    view_weights: IfAny[PositionEffect | None] = None  # what a view counts for, by position
     signals: list[str] = []  # the names of the counted ones that it reads; formats 1 and 2 lack it
     cold_threshold: int = 5
     digests: dict[str, str] = {}  # of the files that have no checksums of their own

@@ -1,12 +1,15 @@
 """The JSON documents that describe stored things. Each carries its format's version."""
 
 import json
-from typing import ClassVar, Self
+from typing import Annotated, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from bigfair.core.errors import InputError
 from bigfair.store.location import Location
+
+_Value = TypeVar("_Value")
+IfAny = Annotated[_Value, Field(exclude_if=lambda value: not value)]  # stored only if it has one
 
 
 class Record(BaseModel):

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
+from bigfair.core.position import PositionEffect
 from bigfair.core.ragged import Array, Ragged
 from bigfair.store import tables
 from bigfair.store.forgotten import Forgotten, without_forgotten
@@ -52,6 +53,13 @@ class RowGroup:
             return None
         stored = tables.read_group(self.root, self.part.positions, self.number, ["positions"])
         return Ragged.from_arrow(stored["positions"])
+
+    def looks(self, effect: PositionEffect) -> Ragged:
+        """Each candidate's chance of one."""
+        if positions := self.positions():
+            return Ragged(effect.at(positions.values), positions.lengths)
+        shown = Ragged.from_arrow(self.read(["candidates"])["candidates"])
+        return Ragged(np.ones(len(shown.values)), shown.lengths)
 
 
 def row_groups(root: Location, parts: Sequence[Part]) -> list[RowGroup]:

@@ -7,12 +7,16 @@ import pyarrow as pa
 
 from bigfair.core.console import warn
 from bigfair.core.errors import BigfairError
-from bigfair.core.warmth import aucs_by_warmth, sums_by_warmth
+from bigfair.core.metrics import UNIT, weighted_metrics
+from bigfair.core.ragged import Array, Ragged
+from bigfair.core.warmth import WARMTHS, is_cold, sums_by_warmth
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.records import Document
 
 SCORE_INDEX = "scores.json"
+# One more column, where the effect of position is known: each candidate's chance of a look.
+LOOKS = pa.field("looks", pa.list_(pa.float32()))
 
 
 class ScoreIndex(Document):
@@ -44,6 +48,7 @@ class ScoreTable:
 
     def add(self, scores: pa.Table, schema: pa.Schema = tables.SCORES) -> tables.DataFile:
         """Write one file. It counts only once `complete` names it."""
+        schema = schema.append(LOOKS) if LOOKS.name in scores.column_names else schema
         return tables.write_table(self.location, "parts", scores.cast(schema))
 
     def complete(self, files: list[tables.DataFile], impressions: int | None) -> None:
@@ -64,4 +69,25 @@ class ScoreTable:
     def aucs(self, cold_threshold: int) -> dict[str, float | None]:
         """Overall, heavy and cold, with no intervals."""
         scored = map(self.read_file, self.files())
-        return aucs_by_warmth(np.sum([sums_by_warmth(each, cold_threshold) for each in scored], 0))
+        return aucs_of(np.sum([auc_sums(each, cold_threshold) for each in scored], 0))
+
+
+def auc_sums(scored: pa.Table, cold_threshold: int) -> Array:
+    """For each of `WARMTHS`, the impressions' weight and their weighted AUC, both in `UNIT`."""
+    if LOOKS.name not in scored.column_names or scored["labels"].null_count:
+        sums: Array = sums_by_warmth(scored, cold_threshold)[:, :2] * [UNIT, 1]
+        return sums
+    labels, scores, looks = (Ragged.from_arrow(scored[n]) for n in ("labels", "scores", LOOKS.name))
+    metrics, weights = weighted_metrics(labels, scores.values, looks.values.astype(float))
+    units = np.rint(np.column_stack([weights, metrics[:, 0]]) * UNIT).astype(np.int64)
+    cold = is_cold(scored["history_length"].to_numpy(), cold_threshold)
+    return np.array([units[cold == number].sum(0) for number in range(len(WARMTHS))])
+
+
+def aucs_of(sums: Array) -> dict[str, float | None]:
+    """An estimate that allows for position can stray beyond 0 or 1 on very few impressions."""
+    heavy, cold = sums
+    return {
+        name: min(max(int(auc) / int(weight), 0.0), 1.0) if weight > 0 else None
+        for name, (weight, auc) in {"overall": heavy + cold, "heavy": heavy, "cold": cold}.items()
+    }

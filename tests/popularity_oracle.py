@@ -9,8 +9,11 @@ from support import impressions_of
 
 # `clicked` is the time of the click, False for none, and None where the log has no labels.
 # `visit` is the reader, and the day on which the view's impression began.
+# `weight` is what the view counts for, at its position.
 View = namedtuple(
-    "View", ["news_id", "time", "clicked", "visit", "device", "page"], defaults=[None] * 3
+    "View",
+    ["news_id", "time", "clicked", "visit", "device", "page", "weight"],
+    defaults=[None, None, None, 1],
 )
 DELAY = timedelta(minutes=10)
 
@@ -44,13 +47,17 @@ def hours_ago(time, events, delay):
 def counts_at(time, news_id, views, delay=DELAY, half_life=12):
     """Clicks, labelled views, all views, and the age in hours."""
     own = [view for view in views if view.news_id == news_id]
-    kinds = (
-        hours_ago(time, [view.clicked for view in own if view.clicked], delay),
-        hours_ago(time, [view.time for view in own if view.clicked is not None], delay),
-        hours_ago(time, [view.time for view in own], delay),
-    )
-    faded = (sum(0.5 ** (ago / half_life) for ago in kind) for kind in kinds)
-    return *faded, max(kinds[2], default=0)
+
+    def faded(events, weight=1):
+        return weight * sum(0.5 ** (ago / half_life) for ago in hours_ago(time, events, delay))
+
+    def seen(some):
+        weights = {view.weight for view in some}
+        return sum(faded([v.time for v in some if v.weight == each], each) for each in weights)
+
+    clicks = faded([view.clicked for view in own if view.clicked])
+    age = max(hours_ago(time, [view.time for view in own], delay), default=0)
+    return clicks, seen([view for view in own if view.clicked is not None]), seen(own), age
 
 
 def own_counts_at(row, news_id, views, delay=DELAY):

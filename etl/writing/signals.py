@@ -9,6 +9,7 @@ from pyspark.sql import SparkSession
 
 from bigfair.core.console import note
 from bigfair.core.hashing import digest_of
+from bigfair.core.position import PositionEffect
 from bigfair.core.ragged import Array, Ragged
 from bigfair.core.spark import scatter
 from bigfair.etl.writing.parts import sample_places
@@ -40,8 +41,9 @@ def add_signals(
     delay: int,
     before: Popularity | None,
     is_sampled: bool,
+    weights: PositionEffect | None,
 ) -> tuple[list[Part], Popularity]:
-    stamps, last = stamps_of(parts, delay), max(part.day_number for part in parts)
+    stamps, last = stamps_of(parts, delay, weights), max(part.day_number for part in parts)
     lacking = {part.day_number for part in parts if not part.signals}
     if not (before and has_all_signals(before, is_sampled)):
         before = Popularity(delay_seconds=delay, days={})
@@ -56,7 +58,7 @@ def add_signals(
 
     def count(some_days: Iterator[int]) -> Iterator[pa.Table]:
         for day in some_days:
-            counted = count_reports(location, parts, day, delay)
+            counted = count_reports(location, parts, day, delay, weights)
             files = write_reports(location, counted), write_totals(location, Totals.of(*counted))
             yield pa.table([[day], *([file.model_dump_json()] for file in files)], _COUNTED)
 
@@ -88,6 +90,7 @@ def add_signals(
         reports=dict(sorted(reports.items())),
         has_details=True,
         signals=sorted(names),
+        view_weights=weights,
     )
 
 

@@ -58,7 +58,6 @@ def add_token_tables(
     manifest = dataset.manifest
     present = {table.fingerprint for table in manifest.token_tables}
     if all(vocabulary.fingerprint in present for vocabulary in vocabularies):
-        note(f"{dataset.location} is up to date: nothing to do.")
         return dataset
     token_tables = tokenize_news(
         spark_session(master), dataset.location, manifest.news, vocabularies, manifest.token_tables

@@ -57,6 +57,7 @@ def model_card(
         has_many_interests=isinstance(network.user, ManyVectorUserEncoder),
         day=record.popularity_day,
         delay=delay,
+        weighs_views=record.view_weights is not None,
         facts=facts,
         totals=totals,
         ranker=run.forests() if run.has_ranker else None,

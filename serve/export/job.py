@@ -72,6 +72,7 @@ def _record(
         popularity_delay_seconds=(
             manifest.popularity.delay_seconds if manifest.popularity else USUAL_DELAY_SECONDS
         ),
+        view_weights=dataset.view_weights if run.uses_popularity else None,
         signals=run.record.signals,
         cold_threshold=manifest.cold_threshold if cold_threshold is None else cold_threshold,
         digests={path: digest_of(content) for path, content in copies.items()},

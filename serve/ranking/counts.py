@@ -23,11 +23,14 @@ class CountKeeper:
         # Without a ranker, a model that has been told nothing ranks by the table in its folder.
         keeps_to_midnight = not record.has_ranker
         self._midnight = (day - EPOCH).days * MINUTES_PER_DAY if day and keeps_to_midnight else None
-        self.counter = PopularityCounter(exported, record.popularity_delay_seconds, Observations())
+        self.counter = PopularityCounter(
+            exported, record.popularity_delay_seconds, Observations(), record.view_weights
+        )
         self.given: CountTable | None = None  # by a caller who keeps the counts
 
     def go_on_from(self, observations: Observations) -> None:
-        self.counter = PopularityCounter(self.counter.exported, self.counter.delay, observations)
+        old = self.counter
+        self.counter = PopularityCounter(old.exported, old.delay, observations, old.view_weights)
 
     def at(self, now: int, is_named: bool) -> tuple[CountTable, int | None]:
         """Also the moment that they are of, if that is not now. A time that is named holds as it is.

@@ -9,8 +9,10 @@ from collections.abc import Container, Iterable
 
 import numpy as np
 
+from bigfair.core.position import PositionEffect
 from bigfair.signals.live.events import Event, Receipt
 from bigfair.signals.live.observations import Observations
+from bigfair.signals.live.positions import weighted
 from bigfair.signals.live.table import CountTable
 from bigfair.signals.live.tallies import NOTHING, Tallies, Tally, totals_of
 from bigfair.signals.totals import (
@@ -23,11 +25,18 @@ from bigfair.signals.totals import (
 
 
 class PopularityCounter:
-    def __init__(self, exported: Tallies, delay: int, observed: Observations) -> None:
+    def __init__(
+        self,
+        exported: Tallies,
+        delay: int,
+        observed: Observations,
+        view_weights: PositionEffect | None = None,
+    ) -> None:
         """`delay` is in seconds."""
         self.exported = exported
         self.delay = delay
         self.observed = observed
+        self.view_weights = view_weights
         observed.change_delay(delay)
         self.changes = 0  # how often events have changed the counts of their own moment
         # What is worked out so far, so that a request adds only the minutes since the last one.
@@ -49,16 +58,17 @@ class PopularityCounter:
             by_minute, receipt = self.observed.sift(events, now, unknown, arrived)
             added: dict[int, Tally] = {}
             for minute, tally in by_minute.items():
-                before = self._reports_of(minute)
-                self.observed.tallies.add(minute, tally)
                 is_exported = self.exported.at(minute) is not NOTHING
-                added[minute] = self._reports_of(minute).joined(-before) if is_exported else tally
+                before = self._reports_of(minute) if is_exported else NOTHING
+                self.observed.tallies.add(minute, tally)
+                after = self._reports_of(minute) if is_exported else self._weighted(tally)
+                added[minute] = after.joined(-before)
             self._take_in_late(added)
             if by_minute and (was_empty or min(by_minute) < now // MICROSECONDS_PER_MINUTE):
                 self.changes += 1
             if self._newest and min(by_minute, default=sys.maxsize) < self._newest[0]:
                 self._newest = None
-            if self.observed.tallies.close_old_days():
+            if self.observed.tallies.close_old_days(self._weighted):
                 self._summed.clear()
                 self._midnight = self._table = None
         return receipt
@@ -90,7 +100,11 @@ class PopularityCounter:
         return newest
 
     def _reports_of(self, minute: int) -> Tally:
-        return self.observed.tallies.at(minute).joined(self.exported.at(minute), np.maximum)
+        observed = self._weighted(self.observed.tallies.at(minute))
+        return observed.joined(self.exported.at(minute), np.maximum)
+
+    def _weighted(self, observed: Tally) -> Tally:
+        return weighted(observed, self.view_weights)
 
     def _take_in_late(self, added: dict[int, Tally]) -> None:
         """Reports of minutes that requests have passed already."""

@@ -15,7 +15,7 @@ from bigfair.signals.live.from_dataset import tallies_of
 from bigfair.signals.live.observations import Observations
 from bigfair.signals.live.table import NO_COUNTS, NO_VISIT, CountTable, Visit
 from bigfair.signals.totals import KINDS, MICROSECONDS_PER_MINUTE, REMEMBERED_DAYS
-from bigfair.signals.visits import MICROSECONDS_PER_DAY, PartEvents, Visits
+from bigfair.signals.visits import MICROSECONDS_PER_DAY, PartEvents, Visits, weights_of_views
 from bigfair.store import Dataset, tables
 from bigfair.store.manifest import Part
 from bigfair.store.row_groups import evenly_spread
@@ -28,6 +28,7 @@ class Moment:
     """Articles are news indexes, but for the page."""
 
     clicked: int
+    look: float  # what a view at its position counts for
     now: int  # when its impression began, in microseconds
     impression_id: str
     user_id: str | None
@@ -75,6 +76,7 @@ def _sampled(dataset: Dataset, part: Part, share: float, keys: Array) -> Iterato
     own = tables.read_table(location, part.impressions, columns).take(rows).to_pylist()
     pages, segments = (_rows_of(dataset, file, rows) for file in (part.pages, part.segments))
     visits = Visits(location, events, dataset.manifest.parts)
+    looks = weights_of_views(location, part, dataset.view_weights)
     for number, (click, row) in enumerate(zip(chosen, rows, strict=True)):
         now, visit = int(times[click]), NO_VISIT
         if own[number]["user_id"] is not None:
@@ -83,6 +85,7 @@ def _sampled(dataset: Dataset, part: Part, share: float, keys: Array) -> Iterato
             visit = Visit.of(keys[news] * len(KINDS) + kinds, midnight + earlier, now, delay)
         yield Moment(
             clicked=int(clicks.news[click]),
+            look=1.0 if looks is None else float(looks[events.clicked[click]]),
             now=now,
             **own[number],
             page=pages[number].get("page"),

@@ -20,6 +20,7 @@ from bigfair.signals.live.events import (
     Receipt,
 )
 from bigfair.signals.live.limits import Audiences, FirstViews, key_of_article
+from bigfair.signals.live.positions import placed_cell
 from bigfair.signals.live.recent import MOST_REPORTS_OF_ONE, RecentReports
 from bigfair.signals.live.table import NO_VISIT, Visit
 from bigfair.signals.live.tallies import Tallies, Tally, cell_of
@@ -89,9 +90,10 @@ class Observations:
             [e for e in timely if outcomes[e[0]] == TAKEN], outcomes
         ):
             for key, kind in (divmod(cell, len(KINDS)) for cell in cells):
-                by_id[event.news_id] += [
-                    (cell_of(key ^ m, kind), event.microseconds) for m in masks
-                ]
+                time, position = event.microseconds, event.position
+                by_id[event.news_id] += [(cell_of(key ^ m, kind), time) for m in masks]
+                if position and kind == VIEW:
+                    by_id[event.news_id] += [(placed_cell(key ^ m, position), time) for m in masks]
         reports = [report for key in arrived for report in self._no_longer_waiting(key)]
         for news_id, own in by_id.items():
             reports += self._due(key_of_article(news_id), own, is_known=news_id not in unknown)

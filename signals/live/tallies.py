@@ -1,6 +1,6 @@
 """Reports by the minute for the latest days, and as totals for the days before."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -107,12 +107,13 @@ class Tallies:
     def first_open_minute(self) -> int:
         return (max(self.closed_days, default=-1) + 1) * MINUTES_PER_DAY
 
-    def close_old_days(self) -> bool:
-        """Whether there were any."""
+    def close_old_days(self, weighted: Callable[[Tally], Tally]) -> bool:
+        """Whether there were any. Their views keep the weights that they get now."""
         closing = sorted(self.open_days)[:-OPEN_DAYS]
         for day in closing:
             earlier = [self.closed_days[day]] if day in self.closed_days else []
-            self.closed_days[day] = Totals.joined([*earlier, totals_of(self.open_days.pop(day))])
+            by_minute = {m: weighted(tally) for m, tally in self.open_days.pop(day).items()}
+            self.closed_days[day] = Totals.joined([*earlier, totals_of(by_minute)])
         for day in sorted(self.closed_days)[:-_CLOSED_DAYS]:
             del self.closed_days[day]
         return bool(closing)

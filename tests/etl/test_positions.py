@@ -2,16 +2,21 @@
 
 import random
 from datetime import UTC, datetime, timedelta
+from statistics import fmean
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pytest
 
 from bigfair import api
 from bigfair.core.errors import InputError
+from bigfair.core.position import PositionEffect
 from bigfair.core.spark import spark_session
+from bigfair.signals.view_weights import view_weights
 from bigfair.store.row_groups import row_groups
-from support import bigfair, files_below
+from popularity_oracle import DELAY, View, signals_at
+from support import bigfair, files_below, impressions_of
 
 START = datetime(2024, 3, 1, tzinfo=UTC)
 IDS = [f"N{number}" for number in range(20)]
@@ -82,6 +87,26 @@ def test_positions_are_kept_and_shuffled_lists_give_their_effect(build, tmp_path
         f"from {effect.clicks:,} clicks in shuffled lists" in bigfair("stats", tmp_path / "out").out
     )
 
+    # Popularity counts a view for its chance of a look, against that of the average view.
+    average = fmean(effect.looks[row["position"] - 1] for row in rows if row["position"])
+    views = [
+        View(row["news_id"], row["time"], row["clicked"] and row["time"], weight=weight)
+        for row in rows
+        for weight in [effect.looks[row["position"] - 1] / average if row["position"] else 1]
+    ]
+    for row in list(impressions_of(dataset, "test").values())[::20]:
+        expected = [signals_at(row, news, views, DELAY)[:-2] for news in row["candidates"]]
+        np.testing.assert_allclose(np.array(row["signals"])[:, :-2], expected, atol=4e-3)
+
+
+def test_weights_of_views_stay_until_the_effect_has_clearly_changed():
+    views, parse = np.array([100, 100, 50]), PositionEffect.parse
+    first = view_weights(parse("1,0.5,0.25"), views, None)
+    assert first.looks == pytest.approx(np.array([1, 0.5, 0.25]) / 0.65, abs=1e-3)
+    assert view_weights(parse("1,0.52,0.24"), 3 * views, first) == first
+    assert view_weights(parse("1,0.7,0.25"), views, first) != first
+    assert view_weights(parse("1,0.7,0.25"), 0 * views, first) is None
+
 
 @pytest.mark.slow
 def test_nights_equal_one_run_and_a_given_effect_is_remembered(build, tmp_path):
@@ -98,6 +123,12 @@ def test_nights_equal_one_run_and_a_given_effect_is_remembered(build, tmp_path):
     whole = build(logs, tmp_path / "whole", position_effect="1/position")
     assert last.manifest.position_effect == given.manifest.position_effect
     assert stored_positions(last) == stored_positions(whole) == logged_positions(rows)
+    assert last.manifest.parts == whole.manifest.parts != first.manifest.parts
+
+    # A small change counts no day again, and a large one all.
+    assert build(logs, out, position_effect="1/position^1.02").manifest.parts == last.manifest.parts
+    steep = build(logs, out, position_effect="1/position^2").manifest.parts
+    assert not {part.signals for part in steep} & {part.signals for part in last.manifest.parts}
 
     api.etl_prune(out, keep=1)
     api.forget([out], users=write(tmp_path / "users.csv", [{"user_id": "U7"}]))

@@ -13,6 +13,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged
 from bigfair.ranker.blend import fit_weights
+from bigfair.ranker.clicks import Clicks
 from bigfair.ranker.columns import columns_named, columns_of, table_of
 from bigfair.signals.facts import NO_ARTICLE, UNKNOWN_PAGE, Likeness, Lists, lengths_of
 from bigfair.store.ranker import Vocabulary
@@ -108,17 +109,32 @@ def choices(lists):
     terms = {name: rng.normal(size=4 * lists) for name in ("a", "b", "noise")}
     merit = (1.5 * terms["a"] - 0.5 * terms["b"] + rng.gumbel(size=4 * lists)).reshape(-1, 4)
     clicked = merit == merit.max(1, keepdims=True)
-    return terms, Ragged(clicked.ravel().astype(np.int8), np.full(lists, 4))
+    return terms, Clicks(Ragged(clicked.ravel().astype(np.int8), np.full(lists, 4)))
 
 
 def test_with_much_validation_the_weights_are_those_of_a_logistic_regression_on_pairs():
-    terms, labels = choices(50_000)
+    terms, clicks = choices(50_000)
+    labels = clicks.labels
     values = np.column_stack(list(terms.values()))
     leads = values[labels.values == 1].repeat(3, axis=0) - values[labels.values == 0]
     oracle = LogisticRegression(C=1e9, fit_intercept=False)
     oracle.fit(np.concatenate([leads, -leads]), np.repeat([1, 0], len(leads)))
-    weights = fit_weights(terms, labels, {"a": 1})
+    weights = fit_weights(terms, clicks, {"a": 1})
     assert list(weights.values()) == pytest.approx(oracle.coef_[0], abs=0.02)
+
+
+def test_the_weights_give_no_credit_for_what_only_raised_an_articles_position():
+    rng, lengths = np.random.default_rng(0), np.full(20_000, 4)
+    merit, whim = rng.normal(size=(2, len(lengths), 4))
+    looks = 1 / (1 + (-whim).argsort(1).argsort(1))
+    clicked = (merit + np.log(looks) + rng.gumbel(size=looks.shape)).argmax(1)
+    labels = Ragged((np.arange(4) == clicked[:, None]).ravel().astype(np.int8), lengths)
+    terms = {"merit": merit.ravel(), "whim": whim.ravel()}
+    assert fit_weights(terms, Clicks(labels), {})["whim"] > 0.3
+    offset = fit_weights(terms, Clicks(labels, offsets=np.log(looks).ravel()), {})
+    assert offset == pytest.approx({"merit": 1, "whim": 0}, abs=0.04)
+    inverse = 1 / looks[np.arange(len(lengths)), clicked]
+    assert abs(fit_weights(terms, Clicks(labels, weights=inverse), {})["whim"]) < 0.1
 
 
 def test_with_little_validation_the_weights_stay_near_the_prior():

@@ -12,6 +12,7 @@ import pytest
 from bigfair import Recommender
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import keys_of
+from bigfair.core.position import PositionEffect
 from bigfair.serve.ranking.arguments import microseconds_now, microseconds_of
 from bigfair.signals.live import limits, recent
 from bigfair.signals.live.counter import PopularityCounter
@@ -53,21 +54,27 @@ def test_events_of_later_minutes_change_no_score_and_missing_ones_do(earlier_mod
         )
 
 
-@pytest.mark.parametrize("delay", [0, 90, 3_600])
-def test_any_order_of_arrival_gives_the_signals_of_brute_force(delay):
+@pytest.mark.parametrize(("delay", "looks"), [(0, None), (90, (2, 0.75, 0.25)), (3_600, None)])
+def test_any_order_of_arrival_gives_the_signals_of_brute_force(delay, looks):
     """Over twelve days, with late and repeated events, and now and then a restart."""
     chance, ids = random.Random(delay), [f"N{n}" for n in range(5)]
-    counter, views, sent = PopularityCounter(Tallies(), delay, Observations()), [], []
+    weights = looks and PositionEffect(looks=looks, source="given")
+    weight_at = {1: 2, 2: 0.75, 3: 0.25, 500: 0.25} if looks else {}
+    counter, views, sent = PopularityCounter(Tallies(), delay, Observations(), weights), [], []
     for number in range(600):
         now = START + timedelta(minutes=29 * number, seconds=chance.randrange(60))
         time = now - timedelta(seconds=chance.choice([0, 100, 5_000, 80_000]))
         news_id, user, clicked = chance.choice(ids), chance.choice("AB"), chance.random() < 0.3
-        views.append(View(news_id, time, clicked and time, (user, time.date())))
-        sent.append(Event(news_id, microseconds_of(time), clicked, user, str(number)))
+        position = chance.choice([None, 1, 2, 3, 500])
+        visit, weight = (user, time.date()), weight_at.get(position, 1)
+        views.append(View(news_id, time, clicked and time, visit, weight=weight))
+        sent.append(
+            Event(news_id, microseconds_of(time), clicked, user, str(number), position=position)
+        )
         counter.observe([sent[-1], chance.choice(sent[-5:])], microseconds_now())
         if number % 97 == 0:
             restored = Observations.from_arrays(counter.observed.to_arrays())
-            counter = PopularityCounter(Tallies(), delay, restored)
+            counter = PopularityCounter(Tallies(), delay, restored, weights)
         asked = now - timedelta(minutes=chance.choice([0, 0, 45]))
         minute = microseconds_of(asked) // 60_000_000
         own = counter.observed.visit("A", microseconds_of(asked)).figures_of(keys_of(ids))
@@ -77,6 +84,17 @@ def test_any_order_of_arrival_gives_the_signals_of_brute_force(delay):
             row = {"time": asked, "user_id": "A"}
             expected = [signals_at(row, each, views, timedelta(seconds=delay)) for each in ids]
             np.testing.assert_allclose(ours, expected, atol=4e-3)
+
+
+def test_models_that_share_observations_each_weigh_positions_in_their_own_way():
+    time, observed = microseconds_of(START), Observations()
+    events = [Event("N1", time, False, position=position) for position in (1, 2, 2, None)]
+    PopularityCounter(Tallies(), 0, observed).observe(events, microseconds_now())
+    for looks, views in (((), 4), ((3, 0.25), 4.5), ((1, 0.5), 3)):
+        weights = PositionEffect(looks=looks, source="given") if looks else None
+        table = PopularityCounter(Tallies(), 0, observed, weights).counts_at(time // 60_000_000 + 1)
+        assert table.keys.tolist() == keys_of(["N1"]).tolist()
+        assert table.views(table.keys) == pytest.approx([views], rel=2e-3)
 
 
 def test_a_model_with_another_delay_counts_nothing_twice():

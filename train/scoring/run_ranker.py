@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from bigfair.core.ragged import Array, Ragged
+from bigfair.core.ragged import Array
 from bigfair.ranker.blend import (
     APPEAL,
     NETWORK_ALONE,
@@ -17,6 +17,7 @@ from bigfair.ranker.blend import (
     fit_weights,
     needs,
 )
+from bigfair.ranker.clicks import Clicks
 from bigfair.ranker.forest import Forest
 from bigfair.ranker.growing import VALIDATION_CLICKS
 from bigfair.ranker.impressions import ListReader, with_short_histories
@@ -46,9 +47,8 @@ class _Validation:
         if forest and forest not in self._of_trees:
             scores = [forest.scores(lists, torch.get_num_threads()) for _, lists in self.lists]
             self._of_trees[forest] = np.concatenate(scores)
-        labels = pa.concat_tables(table.select(["labels"]) for table, _ in self.lists)["labels"]
         trees = {TREES: self._of_trees[forest]} if forest else {}
-        return fit_weights(terms | trees, Ragged.from_arrow(labels), prior)
+        return fit_weights(terms | trees, Clicks.of([table for table, _ in self.lists]), prior)
 
 
 class RunRanker:

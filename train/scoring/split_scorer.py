@@ -13,9 +13,8 @@ from torch import Tensor
 from bigfair.core.console import Meter
 from bigfair.core.hashing import mix
 from bigfair.core.histories import latest
-from bigfair.core.metrics import METRICS
 from bigfair.core.ragged import Array, Ragged
-from bigfair.core.warmth import aucs_by_warmth, sums_by_warmth
+from bigfair.core.warmth import WARMTHS
 from bigfair.model.kernels.selection import use_kernels_for
 from bigfair.model.network import Network, NewsEncoder, Weights
 from bigfair.model.packing import PackedTitles
@@ -26,7 +25,7 @@ from bigfair.store import Dataset, tables
 from bigfair.store.id_maps import IdMap
 from bigfair.store.row_groups import RowGroup, row_groups
 from bigfair.store.run import WHAT_IF_IMPRESSIONS, Checkpoint, Run
-from bigfair.store.scores import ScoreTable
+from bigfair.store.scores import LOOKS, ScoreTable, auc_sums, aucs_of
 from bigfair.train.data.batches import micro_batches_of
 from bigfair.train.data.parcel import Parcel
 from bigfair.train.distributed.ranks import Ranks
@@ -67,6 +66,7 @@ class SplitScorer:
         self._run, self._root, self._titles, self._ranks = run, dataset.location, titles, ranks
         self._split, self._identity = split, dataset.identity(split)
         self._cold_threshold = dataset.manifest.cold_threshold
+        self._effect = dataset.manifest.position_effect if dataset.view_weights else None
         self._users = IdMap.of(run, "users")
         self._groups = row_groups(dataset.location, dataset.parts(split))
         self._ranker = RunRanker(run, dataset) if run.has_ranker else None
@@ -111,7 +111,7 @@ class SplitScorer:
         """Store a checkpoint's scores, and return its AUC on this split."""
         table = self._run.scores(self._identity, step)
         sums = self._fill(table, self._scoring(step, scorer), self._groups)
-        return Checkpoint(step=step, **aucs_by_warmth(sums))
+        return Checkpoint(step=step, **aucs_of(sums))
 
     def score_what_if(self, step: int, scorer: VectorScorer) -> None:
         """Store the scores of heavy users who are left with only their latest few clicks."""
@@ -163,13 +163,17 @@ class SplitScorer:
         groups: Sequence[RowGroup],
         latest_clicks: int | None = None,
     ) -> Array:
-        """Returns the metrics' sums for heavy and for cold users."""
+        """Returns their `auc_sums`."""
 
         def own_share() -> tuple[list[tables.DataFile], Array]:
-            files, sums = [], np.zeros((2, 1 + len(METRICS)), np.int64)
+            files, sums = [], np.zeros((len(WARMTHS), 2), np.int64)
             with Meter(f"Scoring {self._split}, row group", len(self._own(groups))) as meter:
                 for done, group in enumerate(self._own(groups), 1):
                     shown = self._read(group)
+                    if self._effect:
+                        shown = shown.append_column(
+                            LOOKS.name, group.looks(self._effect).to_arrow()
+                        )
                     if latest_clicks is not None:
                         shown = _heavy_with_latest(latest_clicks, shown)
                     if shown.num_rows:
@@ -178,8 +182,10 @@ class SplitScorer:
                         )
                         keys = shown.select(tables.SCORE_KEYS)
                         scored = keys.append_column("scores", scores.to_arrow())
+                        if self._effect:
+                            scored = scored.append_column(LOOKS.name, shown[LOOKS.name])
                         files.append(table.add(scored))
-                        sums += sums_by_warmth(scored, self._cold_threshold)
+                        sums += auc_sums(scored, self._cold_threshold)
                     meter.update(done)
             return files, sums
 

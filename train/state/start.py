@@ -72,6 +72,8 @@ def start_run(
     notes = [text for text in start.notes if text != REFIT_NOTE]
     if settings.refit:
         notes.append(REFIT_NOTE)
+    if dataset.view_weights:
+        note("Popularity, a ranker and the AUC on validation allow for the effect of position.")
     for text in notes:
         note(text)
     _warn_if_without_details(dataset, start.architecture)

@@ -135,7 +135,7 @@ def build_events(
         if job.previous and is_unchanged and index_news(articles.articles, [], known).equals(known):
             tonight = before.model_copy(update={"due": calendar.due(before.end)})
             job.check_health(job.previous.manifest.parts, tonight)
-            return job.keep(job.with_given_effect(job.previous))
+            return job.keep(job.previous)
         with ExitStack() as cleanup:
             intake = take_in(job, readers, stamps, before, cleanup)
             catalogue = _catalogue(job, logs, intake, articles, known)
