@@ -85,6 +85,7 @@ def one_test(seed, scenario):
     day, decision = next(
         ((day, r.decision) for day, r in enumerate(results, 1) if r.decision != "wait"), (0, "wait")
     )
+    later = (result.decision for result in results[6:] if result.decision != "wait")
     lift = scenario.get("lift", 0)
     forecast = results[2].wait  # that of the third day
     return {
@@ -92,6 +93,7 @@ def one_test(seed, scenario):
         "covered": all(g.interval[0] <= lift <= g.interval[1] for g in overall if g.interval),
         "ship": decision == "ship",
         "hold": decision == "hold",
+        "ship after a week": next(later, "wait") == "ship",
         "hold at the end": results[-1].decision == "hold",
         "problem": any(result.problems for result in results),
         "once": abs(zs[-1]) > 1.96,
@@ -111,7 +113,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tests", type=int, default=500)
     count, rows = parser.parse_args().tests, []
-    shares = ["called", "covered", "ship", "hold", "hold at the end", "problem", "once", "peeking"]
+    shares = [
+        "called",
+        "covered",
+        "ship",
+        "hold",
+        "ship after a week",
+        "hold at the end",
+        "problem",
+        "once",
+        "peeking",
+    ]
     days = ["day", "forecast", "day if later"]
     for number, (name, scenario) in enumerate(SCENARIOS.items()):
         tests = [one_test((1, number, seed), scenario) for seed in range(count)]
@@ -126,6 +138,7 @@ def main():
         "Always\ncovered",
         "Ship",
         "Hold",
+        "Ship, looking\nfrom day 7",
         "Hold on\nlast day",
         "Ever a\nproblem",
     ]
