@@ -23,7 +23,7 @@ IDS = [f"N{number}" for number in range(20)]
 DAYS = 4
 
 
-def generated(lists=1_200):
+def generated(lists=1_200, unknown=0.02):
     """Rows in no order. Every other list is shuffled, and a few rows do not know their position."""
     chance, rows = random.Random(0), []
     for number in range(lists):
@@ -31,7 +31,7 @@ def generated(lists=1_200):
         shared = {"user_id": f"U{number % 90}", "impression_id": f"I{number}", "time": time}
         for place, news_id in enumerate(chance.sample(IDS, 5), 1):
             own = {"news_id": news_id, "clicked": chance.random() < 0.8 / place}
-            position = place if chance.random() > 0.02 else None
+            position = place if chance.random() >= unknown else None
             rows.append(shared | own | {"position": position, "shuffled": number % 2 == 0})
     chance.shuffle(rows)
     return rows
@@ -110,7 +110,9 @@ def test_weights_of_views_stay_until_the_effect_has_clearly_changed():
 
 @pytest.mark.slow
 def test_nights_equal_one_run_and_a_given_effect_is_remembered(build, tmp_path):
-    rows, logs, out = without(["shuffled"], generated()), tmp_path / "logs", tmp_path / "nightly"
+    """With no unknown position, the average view is the same on every night."""
+    rows = without(["shuffled"], generated(unknown=0))
+    logs, out = tmp_path / "logs", tmp_path / "nightly"
     early = [row for row in rows if row["time"].day < DAYS]
     first = build(write(logs / "1.csv", early), out)
     assert first.manifest.position_effect is None
