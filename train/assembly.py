@@ -14,7 +14,8 @@ from bigfair.store.id_maps import IdMap
 from bigfair.store.lock import Claim
 from bigfair.store.run import Run
 from bigfair.store.tables import read_table
-from bigfair.train.data.batches import Batcher
+from bigfair.train.data.backward_draw import BackwardDraw
+from bigfair.train.data.batches import Batcher, fit_backward_share
 from bigfair.train.data.days import days_to_train_on
 from bigfair.train.data.parcel import Parcel
 from bigfair.train.data.prefetch import prefetched
@@ -64,7 +65,14 @@ def assemble_trainer(
         )
     memory = plan_memory(architecture, device, DTYPES[precision], settings)
     surveyed = survey(stream, schedule.longest_window)
-    shapes = fit_shapes(surveyed, titles.tokens.lengths, ranks.count, memory.micro_batch_tokens)
+    lengths, backward_share = titles.tokens.lengths, None
+    shapes = fit_shapes(surveyed, lengths, ranks.count, memory.micro_batch_tokens)
+    tokens_per_step = shapes.row_counts[0] * titles.row_tokens / schedule.longest_window
+    if settings.backward_share < 1:
+        draw = BackwardDraw(settings.backward_share, settings.seed, lengths)
+        shapes, backward_share = fit_backward_share(
+            draw, surveyed, ranks.count, memory.micro_batch_tokens
+        )
 
     scoring_dtype = inference_dtype(precision, device)
     fixed_weights, frozen = load_fixed(run, device, scoring_dtype)
@@ -76,7 +84,6 @@ def assemble_trainer(
         f"{precision}, ZeRO {stage_of(config)}. DeepSpeed's log is {log_file().name}"
     )
     if device.type == "cpu":
-        tokens_per_step = shapes.row_counts[0] * titles.row_tokens / schedule.longest_window
         warn_if_slow(architecture, tokens_per_step, schedule.steps)
     else:
         cache_gb = settings.cache_gb if frozen else 0
@@ -86,7 +93,9 @@ def assemble_trainer(
         uses = _title_uses(dataset, stream, len(titles), schedule) + validator.in_use
         cache = FrozenCache(frozen, titles.tokens, uses, settings.cache_gb, settings.cache_folder)
     is_adaptive = architecture.has_adaptive_mix
-    batcher = Batcher(titles, shapes, settings.drop_ratio > 0, ranks.rank, cache, is_adaptive)
+    batcher = Batcher(
+        titles, shapes, settings.drop_ratio > 0, ranks.rank, cache, is_adaptive, backward_share
+    )
     if is_adaptive:
         settings = settings.with_popularity_lr_for_batch()
 
@@ -95,11 +104,13 @@ def assemble_trainer(
     if settings.compile:
         trial = Parcel.of(batcher.window(surveyed[0][:1]), device).deliver(device)
         recomputes = shapes.row_counts[-1] * titles.row_tokens > memory.kept_tokens
-        replays = Replays.possible(settings.window > 0, recomputes, stage_of(config))
+        replays = Replays.possible(
+            settings.window > 0, recomputes or bool(backward_share), stage_of(config)
+        )
         compile_step(modules, trial, DTYPES[precision], replays)
 
     windows = schedule.windows(stream.batches(step, schedule.steps), step)
-    parcels = (Parcel.of(batcher.window(batches), device) for batches in windows)
+    parcels = (Parcel.of(batcher.window(batches, first), device) for first, batches in windows)
     with ExitStack() as cleanup:
         learner = cleanup.enter_context(closing(Learner(modules, ranks, settings, config, state)))
         del state  # Three copies of the weights need not stay in the host's memory.

@@ -98,6 +98,9 @@ def train(
     window: Annotated[
         int | None, option("Update the news encoder once for N samples. 0: at every step.")
     ] = None,
+    backward_share: Annotated[
+        float | None, option("Send only this share of the titles back. Unbiased, and faster.", "X")
+    ] = None,
     zero_stage: Annotated[
         int | None, option("By default 2, or 0 in one CPU process.", "0..3")
     ] = None,

@@ -46,10 +46,13 @@ class Schedule:
     def validates_at(self, step: int) -> bool:
         return step > 0 and (step % self.validate_every == 0 or step == self.steps)
 
-    def windows(self, batches: Iterator[Samples], step: int) -> Iterator[list[Samples]]:
-        """Group the batches that follow `step`, which is the end of a window."""
+    def windows(self, batches: Iterator[Samples], step: int) -> Iterator[tuple[int, list[Samples]]]:
+        """Group the batches that follow `step`, which is the end of a window.
+
+        Each group comes with its first step.
+        """
         while step < self.steps:
             until_validation = self.validate_every - step % self.validate_every
             size = min(self.window_steps, until_validation, self.steps - step)
-            yield list(itertools.islice(batches, size))
+            yield step + 1, list(itertools.islice(batches, size))
             step += size

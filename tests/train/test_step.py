@@ -1,5 +1,7 @@
 """The fast path against the padded oracle."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,8 @@ from bigfair.model.kernels.selection import use_kernels_for
 from bigfair.model.network import Network
 from bigfair.model.registry import build_network
 from bigfair.model.titles import Titles
-from bigfair.train.data.batches import Batcher
+from bigfair.train.data.backward_draw import BackwardDraw
+from bigfair.train.data.batches import Batcher, fit_backward_share
 from bigfair.train.data.samples import HistoryDropout, Samples
 from bigfair.train.data.shapes import fit_shapes
 from bigfair.train.distributed.ranks import Ranks
@@ -179,3 +182,48 @@ def test_dropout_depends_on_the_step_alone(backbone, case):
     step, batch = our_step(backbone, case, None, ROOMY, 0, 0.3)
     first, second, first_again = (step(batch, number).tolist() for number in (1, 2, 1))
     assert first == first_again != second
+
+
+def update_by_sgd(step, window):
+    """With a rate of 1 and no clipping."""
+    before = {name: weight.detach().clone() for name, weight in step.state_dict().items()}
+    optimizer = torch.optim.SGD(step.parameters(), lr=1)
+    optimizer.zero_grad()
+    losses = step(window, 1)
+    losses.sum().backward()
+    optimizer.step()
+    news = (name for name in before if name.startswith("titles."))
+    update = torch.cat([(step.state_dict()[name] - before[name]).flatten() for name in news])
+    step.load_state_dict(before)
+    return losses.detach(), update
+
+
+@pytest.mark.parametrize(
+    ("layers", "memory", "draws"),
+    [(None, ROOMY, 200), pytest.param(1, TIGHT, 400, marks=pytest.mark.slow)],
+)
+def test_the_mean_of_many_sampled_updates_is_the_exact_one(backbone, case, layers, memory, draws):
+    tokens, samples = case
+    step, whole = our_step(backbone, case, layers, memory, cache_gb=1)
+    exact_losses, exact = update_by_sgd(step, whole)
+    draw = BackwardDraw(0.4, 0, tokens.lengths)
+    shapes, share = fit_backward_share(draw, [[samples]], 1, memory.micro_batch_tokens)
+    batcher = Batcher(
+        Titles(tokens, None), shapes, True, cache=step.titles._cache, backward_share=share
+    )
+
+    def mean_and_spread(change):
+        updates = []
+        for number in range(draws):
+            losses, update = update_by_sgd(step, change(batcher.window([samples], number)))
+            torch.testing.assert_close(losses, exact_losses)
+            updates.append(update)
+        updates = torch.stack(updates)
+        return (updates.mean(0) - exact).norm(), updates.var(0).sum().sqrt() / draws**0.5
+
+    error, standard_error = mean_and_spread(lambda window: window)
+    assert 0 < error < 2 * standard_error < 0.1 * exact.norm()
+    error, standard_error = mean_and_spread(
+        lambda w: replace(w, gradient_weights=w.gradient_weights.sign())
+    )
+    assert error > 4 * standard_error

@@ -109,8 +109,18 @@ def test_the_fast_preset_resumes_exactly(dataset, tiny_with, tmp_path, precision
 def test_windows_end_at_each_validation_whatever_the_step_they_start_from():
     settings = TrainSettings(batch_size=10, window=45, eval_every=10, max_steps=25)
     schedule = Schedule.of(settings, 100, settings.window_steps)
-    assert list(map(len, schedule.windows(iter(range(25)), 0))) == [4, 4, 2, 4, 4, 2, 4, 1]
-    assert list(map(len, schedule.windows(iter(range(11)), 14))) == [4, 2, 4, 1]
+    assert [len(each) for _, each in schedule.windows(iter(range(25)), 0)] == [
+        4,
+        4,
+        2,
+        4,
+        4,
+        2,
+        4,
+        1,
+    ]
+    resumed = [(first, len(each)) for first, each in schedule.windows(iter(range(11)), 14)]
+    assert resumed == [(15, 4), (19, 2), (21, 4), (25, 1)]
     assert Schedule.of(TrainSettings(), 700, window=64).validate_every == 192
 
 

@@ -1,7 +1,8 @@
 """Samples as the model takes them. This work is done off the training thread."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,8 +12,9 @@ from bigfair.core.ragged import Array
 from bigfair.model.network import Histories
 from bigfair.model.packing import PackedTitles, pack
 from bigfair.model.titles import Titles
+from bigfair.train.data.backward_draw import BackwardDraw
 from bigfair.train.data.samples import Samples, distinct_news
-from bigfair.train.data.shapes import Shapes
+from bigfair.train.data.shapes import Shapes, fit_shapes
 from bigfair.train.step.frozen_cache import FrozenCache, Lookup
 
 
@@ -44,6 +46,9 @@ class Window:
 
     micro_batches: list[MicroBatch]  # this rank's share
     batches: list[Batch]
+    # With a backward share, those titles go back, and the slots of these follow theirs.
+    forward_only: list[MicroBatch] = field(default_factory=list)
+    gradient_weights: Tensor | None = None  # [slots of all ranks' `micro_batches`]
 
 
 def micro_batches_of(
@@ -54,26 +59,50 @@ def micro_batches_of(
 
 
 @dataclass(frozen=True)
+class BackwardShare:
+    draw: BackwardDraw
+    forward_only_shapes: Shapes
+
+
+@dataclass(frozen=True)
 class Batcher:
     titles: Titles
-    shapes: Shapes
+    shapes: Shapes  # of the titles that go back
     has_student: bool
     rank: int = 0
     cache: FrozenCache | None = None
     has_short_histories: bool = False
+    backward_share: BackwardShare | None = None
 
-    def window(self, batches: Sequence[Samples]) -> Window:
-        titles, shapes = self.titles, self.shapes
+    def window(self, batches: Sequence[Samples], step: int = 0) -> Window:
+        """`step` is that of its first batch."""
         news = distinct_news(batches)
+        if not self.backward_share:
+            pieces, places, _ = self._packed(news, self.shapes)
+            return Window(pieces, [self._batch(samples, news, places) for samples in batches])
+
+        weights = self.backward_share.draw.weights(batches, step)
+        goes_back, places = weights > 0, np.zeros(len(news), np.int64)
+        pieces, places[goes_back], slots = self._packed(news[goes_back], self.shapes)
+        forward_only, later, _ = self._packed(
+            news[~goes_back], self.backward_share.forward_only_shapes
+        )
+        places[~goes_back] = slots + later
+        by_slot = np.zeros(slots, np.float32)
+        by_slot[places[goes_back]] = weights[goes_back]
+        ready = [self._batch(samples, news, places) for samples in batches]
+        return Window(pieces, ready, forward_only, torch.from_numpy(by_slot))
+
+    def _packed(self, news: Array, shapes: Shapes) -> tuple[list[MicroBatch], Array, int]:
+        """This rank's share, each title's place among the slots of all ranks, and their number."""
+        titles = self.titles
         packed, places = pack(
             titles.tokens, news, titles.categories, shapes.slots_per_row, shapes.padded_rows
         )
         rows = len(packed) // shapes.ranks
         share = packed[self.rank * rows : (self.rank + 1) * rows]
-        return Window(
-            micro_batches_of(share, shapes.micro_batch_rows(rows), self.cache),
-            [self._batch(samples, news, places.numpy()) for samples in batches],
-        )
+        pieces = micro_batches_of(share, shapes.micro_batch_rows(rows), self.cache)
+        return pieces, places.numpy(), packed.news.numel()
 
     def _batch(self, samples: Samples, news_of_window: Array, places_in_window: Array) -> Batch:
         news = distinct_news([samples])
@@ -100,3 +129,12 @@ class Batcher:
             signals=torch.from_numpy(samples.signals),
             cold=torch.from_numpy(samples.cold),
         )
+
+
+def fit_backward_share(
+    draw: BackwardDraw, surveyed: Sequence[Sequence[Samples]], ranks: int, micro_batch_tokens: int
+) -> tuple[Shapes, BackwardShare]:
+    """A `Batcher`'s `shapes` and `backward_share`."""
+    go_back = [draw.weights(window, step) > 0 for step, window in enumerate(surveyed)]
+    fit = partial(fit_shapes, surveyed, draw.title_lengths, ranks, micro_batch_tokens)
+    return fit(go_back), BackwardShare(draw, fit([~mask for mask in go_back]))

@@ -12,6 +12,7 @@ class StreamSettings(Settings, frozen=True):
     refit: bool = False
     group_by_user: bool = False
     window: int = Field(default=0, ge=0, le=65_536)
+    backward_share: float = Field(default=1.0, gt=0, le=1)
     drop_ratio: float = Field(default=0.5, ge=0, lt=1)
     drop_to_cold: bool = False
 

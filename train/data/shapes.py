@@ -59,8 +59,13 @@ def survey(stream: SampleStream, window_steps: int) -> list[list[Samples]]:
 
 
 def fit_shapes(
-    windows: Sequence[Sequence[Samples]], title_lengths: Array, ranks: int, micro_batch_tokens: int
+    windows: Sequence[Sequence[Samples]],
+    title_lengths: Array,
+    ranks: int,
+    micro_batch_tokens: int,
+    chosen: Sequence[Array] | None = None,
 ) -> Shapes:
+    """For all of each window's distinct titles, or for those that its mask in `chosen` marks."""
     lengths = [title_lengths[distinct_news(window)] for window in windows]
     width = row_tokens_for(title_lengths)
     usual_titles_in_a_row = math.ceil(width / np.concatenate(lengths).mean())
@@ -71,6 +76,8 @@ def fit_shapes(
         slots_per_row=min(usual_titles_in_a_row + 1, width),
         titles=math.ceil(most_titles * _GROWTH),
     )
+    if chosen is not None:
+        lengths = [each[mask] for each, mask in zip(lengths, chosen, strict=True)]
     needed = [
         math.ceil(lay_out(each, shapes.slots_per_row, width).rows / ranks) for each in lengths
     ]

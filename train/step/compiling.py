@@ -32,12 +32,15 @@ class Replays:
     head: bool
 
     @classmethod
-    def possible(cls, has_windows: bool, recomputes: bool, zero_stage: int) -> "Replays":
-        """A graph needs its weights to stay in place, and its backward pass to come next."""
+    def possible(cls, has_windows: bool, runs_again: bool, zero_stage: int) -> "Replays":
+        """A graph needs its weights to stay in place, and its backward pass to come next.
+
+        The layers run again before that if they recompute, or if some titles only go forward.
+        """
         if has_windows:
             return cls(layers=False, head=True)
         weights_stay = zero_stage < 3
-        return cls(layers=weights_stay and not recomputes, head=weights_stay)
+        return cls(layers=weights_stay and not runs_again, head=weights_stay)
 
 
 def compile_step(modules: StepModules, trial: Window, dtype: torch.dtype, replays: Replays) -> None:

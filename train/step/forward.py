@@ -50,6 +50,16 @@ class TitlePass(nn.Module):
             else checkpoint(self._encode, piece, step, number, use_reentrant=False)
             for number, piece in enumerate(pieces)
         ]
+        going_back = self._of_all_ranks(vectors)
+        if window.gradient_weights is None:
+            return going_back
+        # Last, or the weights' views would be made without a gradient.
+        with torch.no_grad():
+            numbered = enumerate(window.forward_only, len(pieces))
+            others = self._of_all_ranks([self._encode(piece, step, n) for n, piece in numbered])
+        return torch.cat([_with_gradient_times(going_back, window.gradient_weights), others])
+
+    def _of_all_ranks(self, vectors: list[Tensor]) -> Tensor:
         return self._ranks.exchange(torch.cat(vectors)).flatten(0, 1)
 
     def _encode(self, piece: MicroBatch, step: int, number: int) -> Tensor:
@@ -121,6 +131,12 @@ class ExactStep(nn.Module):
         vectors = F.embedding(batch.places, self.titles(window, step))
         losses: Tensor = self.head(vectors, batch, step)
         return losses
+
+
+def _with_gradient_times(vectors: Tensor, weights: Tensor) -> Tensor:
+    """The same values, to the bit."""
+    fixed = vectors.detach()
+    return fixed + (vectors - fixed) * weights[:, None].to(vectors.dtype)
 
 
 def _seed_dropout(device: torch.device, *keys: int) -> None:
