@@ -3,7 +3,8 @@
 import numpy as np
 
 from bigfair.core.errors import InputError
-from bigfair.core.ragged import Array, Ragged
+from bigfair.core.position import chance_of_both
+from bigfair.core.ragged import Array, Ragged, ranges
 from bigfair.core.spelling import plain_name
 
 METRIC_NAMES = {"auc": "AUC", "mrr": "MRR", "ndcg5": "nDCG@5", "ndcg10": "nDCG@10"}
@@ -54,43 +55,41 @@ def impression_metrics(labels: Ragged, scores: Array) -> Array:
     return metrics
 
 
-def weighted_metrics(labels: Ragged, scores: Array, looks: Array) -> tuple[Array, Array]:
+def weighted_metrics(
+    labels: Ragged, scores: Array, looks: Array, scrolling: float = 1.0
+) -> tuple[Array, Array]:
     """Each impression's `METRICS` times its weight, and that weight, allowing for position.
 
     A figure is the sum of the first over the sum of the second. `looks` has each candidate's chance
-    of being looked at. A click ÷ that chance estimates interest without bias, and 1 less that
-    estimates its lack. So AUC weighs each ordered pair of candidates by the first's interest times
-    the second's lack of it. Weighing only the clicks would shrink every AUC toward 0.5, since
-    wanted articles that were overlooked would count as unwanted. MRR and nDCG score each click as
-    if it were the only one, with the weight of its pairs. One impression's weight can be negative.
+    of being looked at, and a click ÷ that chance estimates interest without bias. AUC sets each
+    click, so weighed, against all other candidates, and then takes away the pairs in which both
+    were wanted. Without that, every AUC would shrink toward 0.5. MRR and nDCG score each click as if
+    it were the only one, with the weight of its pairs. One impression's weight can be negative.
+
+    `scrolling` is as in `chance_of_both`. It scales every model's distance from 0.5 alike, and the
+    default never overstates that.
     """
     clicked = labels.values.astype(bool)
-    owner = labels.rows[clicked]
+    owner, looks = labels.rows[clicked], looks[clicked]
     above, tied = _standing_of_clicks(labels, scores, clicked)
-    # Rounded, so that their running sums are exact wherever a batch begins.
-    interest = np.round(2**16 / looks[clicked]) / 2**16
-    others, longest = labels.lengths[owner] - 1, labels.lengths.max(initial=0)
+    others = labels.lengths[owner] - 1
 
-    keys = owner * longest + above
-    order = np.argsort(keys, kind="stable")
-    running = np.append(0, np.cumsum(interest[order]))
-    at_start, before, through, at_end = (
-        running[np.searchsorted(keys[order], bound)]
-        for bound in (keys - above, keys, keys + 1, keys - above + longest)
-    )
-    unwanted = others - (at_end - at_start - interest)
-    unwanted_above = above - (before - at_start)
-    unwanted_tied = tied - 1 - (through - before - interest)
+    clicks = labels.where(clicked)
+    click = np.repeat(np.arange(len(owner)), clicks.lengths[owner])
+    partner = ranges(clicks.starts[owner], clicks.lengths[owner])
+    pairs = (click != partner) / chance_of_both(looks[click], looks[partner], scrolling)
+    with_wanted = np.bincount(click, pairs, len(owner))
+    with_unwanted = others / looks - with_wanted
 
-    ranks = np.arange(1, longest + 1)
+    ranks = np.arange(1, labels.lengths.max(initial=0) + 1)
     gains = (1 / ranks, _discount(ranks, 5), _discount(ranks, 10))
     per_click = [
-        unwanted - unwanted_above - unwanted_tied / 2,
-        *(unwanted * _expected_gain(gain, above, tied) for gain in gains),
-        unwanted,
+        (others - above - (tied - 1) / 2) / looks - with_wanted / 2,
+        *(with_unwanted * _expected_gain(gain, above, tied) for gain in gains),
+        with_unwanted,
     ]
     *metrics, weights = (
-        np.bincount(owner, each * interest / others.clip(1), len(labels)) for each in per_click
+        np.bincount(owner, each / others.clip(1), len(labels)) for each in per_click
     )
     return np.column_stack(metrics), weights
 

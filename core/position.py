@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from bigfair.core.errors import InputError
-from bigfair.core.ragged import Array
+from bigfair.core.ragged import Array, Ragged
 
 LAST_POSITION = 100  # Later ones count as this one.
 UNKNOWN_POSITION = 0
@@ -21,6 +21,7 @@ _RAREST_LOOK = 0.02  # No single click may count for more than fifty.
 _POWER_LAW = re.compile(r"1/position(?:(?:\^|\*\*)(\d+(?:\.\d*)?|\.\d+))?")
 _EXPONENTS = np.linspace(0, 3, 301)
 _CLICKS_TO_LEAVE_THE_CURVE = 200
+_FEWEST_PAIRS = 100
 
 
 class PositionEffect(BaseModel, frozen=True):
@@ -90,6 +91,52 @@ def position_counts(positions: Array, clicked: Array, list_lengths: Array) -> Ar
     cells = length * LAST_POSITION + position
     counts = [np.bincount(cells, each, LAST_POSITION**2) for each in (None, clicked[known])]
     return np.array(counts, np.int64).reshape(2, LAST_POSITION, LAST_POSITION)
+
+
+def first_position(at_0: int, at_1: int) -> int:
+    """What a log counts from, by its views. A rare 0 stands for a position that is not known."""
+    return 0 if 2 * at_0 > at_1 else 1
+
+
+def chance_of_both(first: Array, second: Array, scrolling: float) -> Array:
+    """That two positions of one list are looked at, from the chance of each.
+
+    `scrolling` is 0 where each look is a chance of its own, and 1 where readers look at everything
+    down to some depth.
+    """
+    chances: Array = (1 - scrolling) * first * second + scrolling * np.minimum(first, second)
+    return chances
+
+
+def pair_counts(positions: Ragged, clicked: Array) -> Array:
+    """`position_counts`, and as a third plane the pairs of clicks, by their upper position."""
+    places, lengths = positions.values, positions.lengths[positions.rows]
+    clicks = positions.where(clicked & (places != UNKNOWN_POSITION))
+    uppers = clicks.values[np.lexsort((clicks.values, clicks.rows))]
+    below = clicks.lengths[clicks.rows] - 1 - clicks.places
+    pairs = position_counts(uppers, below, positions.lengths[clicks.rows])[1:]
+    return np.concatenate([position_counts(places, clicked, lengths), pairs])
+
+
+def estimate_scrolling(counts: Array, effect: PositionEffect) -> float:
+    """From summed `pair_counts`. With too few pairs it is 1, which overstates no figure.
+
+    Two clicks far down a list come together more often than their rates say if readers scroll, since
+    one shows that the reader got there. Pairs with the first position tell how much is only interest.
+    """
+    views, clicks, pairs = counts.astype(float)
+    rates = clicks / views.clip(1)
+    if_independent = (clicks * (rates[:, ::-1].cumsum(1)[:, ::-1] - rates)).sum(0)
+    possible = if_independent > 0
+    seen, looks = pairs.sum(0)[possible], effect.at(np.flatnonzero(possible) + 1)
+    if seen.sum() < _FEWEST_PAIRS:
+        return 1.0
+
+    def likelihood(scrolling: float) -> float:
+        expected = if_independent[possible] * (1 - scrolling + scrolling / looks)
+        return float(seen @ np.log(expected / expected.sum()))
+
+    return max((step / 100 for step in range(100, -1, -1)), key=likelihood)
 
 
 def _power_law(power: float, positions: int) -> Array:

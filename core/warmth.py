@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from bigfair.core.metrics import METRICS, impression_metrics, mean_of, metric_sums
+from bigfair.core.metrics import METRICS, impression_metrics, metric_sums
 from bigfair.core.ragged import Array, Ragged
 
 COLD_THRESHOLD = 5
@@ -22,8 +22,3 @@ def sums_by_warmth(scored: pa.Table, threshold: int) -> Array:
     labels, scores = (Ragged.from_arrow(scored[name]) for name in ("labels", "scores"))
     cold = is_cold(scored["history_length"].to_numpy(), threshold)
     return metric_sums(impression_metrics(labels, scores.values), cold.astype(int), len(WARMTHS))
-
-
-def aucs_by_warmth(sums: Array) -> dict[str, float | None]:
-    heavy, cold = sums
-    return {"overall": mean_of(heavy + cold), "heavy": mean_of(heavy), "cold": mean_of(cold)}

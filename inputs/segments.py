@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
+from bigfair.core.ragged import Array
 from bigfair.core.spelling import plain_name
 from bigfair.inputs.roles import Header, places_of, segment_role, suggestion
 from bigfair.inputs.rows import Rows
@@ -44,6 +46,16 @@ def segment_values(rows: Rows, segment: str) -> pa.Array:
     values = pc.if_else(pc.is_in(texts, _NAMES_THAT_LOOK_MISSING), texts, ids_of(rows, role))
     lowered = pc.utf8_lower(values)
     return pc.if_else(pc.is_in(lowered, _FLAGS), lowered, values)
+
+
+def one_value_each(values: pa.ChunkedArray, starts: Array) -> pa.Array:
+    """For each run of rows. A null gives way, and several values become `MIXED`."""
+    encoded = values.combine_chunks().dictionary_encode()
+    texts = pa.concat_arrays([encoded.dictionary, pa.array([MIXED, None])])
+    mixed, null = len(texts) - 2, len(texts) - 1
+    lowest = np.minimum.reduceat(encoded.indices.fill_null(null).to_numpy(), starts)
+    highest = np.maximum.reduceat(encoded.indices.fill_null(-1).to_numpy(), starts)
+    return texts.take(np.where(highest > lowest, mixed, lowest))
 
 
 def refuse_absent(segments: Sequence[str], headers: Iterable[Header], option: str) -> None:

@@ -85,9 +85,9 @@ def auc_sums(scored: pa.Table, cold_threshold: int) -> Array:
 
 
 def aucs_of(sums: Array) -> dict[str, float | None]:
-    """An estimate that allows for position can stray beyond 0 or 1 on very few impressions."""
+    """An estimate that allows for position is noisy, and can stray beyond 0 or 1."""
     heavy, cold = sums
     return {
-        name: min(max(int(auc) / int(weight), 0.0), 1.0) if weight > 0 else None
+        name: int(auc) / int(weight) if weight > 0 else None
         for name, (weight, auc) in {"overall": heavy + cold, "heavy": heavy, "cold": cold}.items()
     }

@@ -168,7 +168,7 @@ def test_a_stored_service_goes_on_with_its_rules_histories_and_log(stored):
     worker = Worker(settings, open_replica(settings))
     asked = {"user_id": "U1", "time": "2024-03-05T13:00", "page": "N140"}
     candidates = ["S0", "S1", "S2", "N141", "N142", "N143"]
-    best = worker.answering.recommender.recommend(
+    best = worker.control.answering.recommender.recommend(
         ["N1"], candidates, context={"device": "phone"}, **asked
     )
     expected = json.loads((stored / "recommendations.json").read_text())

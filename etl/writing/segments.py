@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from bigfair.core.ragged import Array, starts_of_runs
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.segments import MIXED, segment_names, segment_values
+from bigfair.inputs.segments import MIXED, one_value_each, segment_names, segment_values
 from bigfair.inputs.values import ids_of
 
 _SEPARATOR = "\x1f"
@@ -28,18 +28,12 @@ def packed_segments(rows: Rows, segments: Sequence[str]) -> pa.Array:
 
 
 def merged_segments(packed: pa.ChunkedArray, starts: Array) -> pa.ChunkedArray | pa.Array:
-    """One text for each run of rows. An empty value gives way, and several values become `MIXED`."""
+    """One text for each run of rows."""
     if np.isin(np.flatnonzero(starts_of_runs(packed)), starts).all():
         return packed.take(starts)
     count = 1 + pc.max(pc.count_substring(packed, _SEPARATOR)).as_py()
-    merged = []
-    for values in unpacked_segments(packed, [str(place) for place in range(count)]).columns:
-        encoded = values.combine_chunks().dictionary_encode()
-        texts = pa.concat_arrays([encoded.dictionary, pa.array([MIXED, ""])])
-        mixed, empty = len(texts) - 2, len(texts) - 1
-        lowest = np.minimum.reduceat(encoded.indices.fill_null(empty).to_numpy(), starts)
-        highest = np.maximum.reduceat(encoded.indices.fill_null(-1).to_numpy(), starts)
-        merged.append(texts.take(np.where(highest > lowest, mixed, lowest)))
+    columns = unpacked_segments(packed, [str(place) for place in range(count)]).columns
+    merged = (one_value_each(values, starts).fill_null("") for values in columns)
     return pc.binary_join_element_wise(*merged, _SEPARATOR)
 
 

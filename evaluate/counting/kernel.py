@@ -98,7 +98,7 @@ class _Tallies:
         measured = (clicks > 0) & (clicks < labels.lengths)
         if effect and not shown["positions"].null_count:
             looks = effect.at(Ragged.from_bytes(shown["positions"], np.int16).values)
-            metrics, weights = weighted_metrics(labels, batch.scores, looks)
+            metrics, weights = weighted_metrics(labels, batch.scores, looks, self._plan.scrolling)
         else:
             metrics, weights = np.nan_to_num(impression_metrics(labels, batch.scores)), measured
         units = np.rint(np.column_stack([metrics, weights]) * UNIT).astype(np.int64)

@@ -24,6 +24,7 @@ from bigfair.inputs.segments import MIXED
 BUCKET_DROP_GATES = ("--max-auc-drop", "--max-drop")
 DROP_GATES = (*BUCKET_DROP_GATES, "--max-segment-drop")
 
+_NOTHING_TO_RANK = "by the effect of position, {} wanted every article"
 _NO_BASELINE = "there is no baseline. Give an earlier run, or --baseline"
 
 
@@ -92,11 +93,13 @@ class _Gate:
 
 
 def _too_few(run: RunResult, bucket: str) -> str | None:
-    readers = run.selected.buckets[bucket].readers
-    if readers >= FEWEST_USERS:
-        return None
+    measured = run.selected.buckets[bucket]
     whom = "readers" if bucket == "overall" else f"{bucket} readers"
-    return f"it takes {FEWEST_USERS} {whom}, and the data has {readers}"
+    if not measured.readers:
+        return f"the data has no {whom}"
+    if measured.readers < FEWEST_USERS:
+        return f"it takes {FEWEST_USERS} {whom}, and the data has {measured.readers}"
+    return _NOTHING_TO_RANK.format(whom) if measured.auc is None else None
 
 
 def _unfairness(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
@@ -131,11 +134,10 @@ def _selected_unfairness(run: RunResult) -> tuple[str, Difference]:
 
 def _cold_auc(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
     run = evaluation.candidate
-    if (auc := run.selected.cold.auc) is None:
-        yield gate.unjudged(f"with no cold readers, {run.name} has no cold AUC")
-    elif lack := _too_few(run, "cold"):
+    if lack := _too_few(run, "cold"):
         yield gate.unjudged(lack)
     else:
+        auc = run.selected.cold.auc or 0.0
         limit = f"and must be at least {points(gate.limit)}"
         yield gate.judged(
             auc, f"{run.name}'s cold AUC is {points(auc)}, {limit}", run.selected.cold.auc_interval
@@ -150,9 +152,7 @@ def _drop(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
     metric = _metric_of(gate.flag, evaluation)
     for bucket, change in comparison.metrics[metric].items():
         figure = f"{bucket} {METRIC_NAMES[metric]}"
-        if change.difference is None:
-            yield gate.unjudged(f"with no {bucket} readers, {run.name} has no {figure}")
-        elif lack := _too_few(run, bucket):
+        if lack := _too_few(run, bucket):
             yield gate.unjudged(lack)
         else:
             yield gate.of_drop(change, f"{run.name}'s {figure}", comparison.baseline)
@@ -178,6 +178,9 @@ def _worst_value(
     ]
     large = [(value, change) for value, change in changes if value.readers >= FEWEST_USERS]
     small = [(value, change) for value, change in changes if value.readers < FEWEST_USERS]
+    for value in values:
+        if value.auc is None and value.readers >= FEWEST_USERS:
+            return gate.unjudged(_NOTHING_TO_RANK.format(f"readers with {name} {value.label}"))
     if all(value.value == UNKNOWN for value in values):
         return gate.unjudged(f"{name} is empty in every impression")
     impressions = sum(value.impressions for value in values)

@@ -87,6 +87,7 @@ def experiment(
             segments=segment_names(listed(by), "--by"),
             anonymous=listed(anonymous),
             time_format=time_format,
+            since=question.since,
             until=day_number(until, "--until"),
         )
         folder = None if out is None else folder_for_report(out, [*log.files, *log.click_files])

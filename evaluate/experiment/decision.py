@@ -34,6 +34,7 @@ from bigfair.store.manifest import EPOCH
 
 FEWEST_READERS_NAMED = 10  # A rarer value of a segment might identify a reader.
 
+_RAREST_COLD = 0.01  # of all readers
 _DOMINANT = 0.25  # a concentration of impressions that is worth a note
 
 ByArm = Mapping[str, Sums]
@@ -153,6 +154,9 @@ class _Judge:
         wait = None
         if has_problems or "worse" in (overall.outcome, cold.outcome, overall.per_user.outcome):
             decision = "hold"
+        elif overall.outcome == "better" and self._awaits_cold_readers(cold):
+            fewest = max(min(cold.users, cold.control_users), 1)
+            decision, wait = "wait", self._wait(FEWEST_READERS / fewest, None)
         elif overall.outcome == "better" and not doubts:
             decision = "ship"
         elif overall.outcome == "better":
@@ -162,7 +166,11 @@ class _Judge:
             decision, wait = "wait", self._wait_for_gain(ours, theirs)
 
         names = self._plan.names[key], self._plan.names[self._plan.control]
-        doubted = [*doubts] if decision == "wait" else []
+        doubted = (
+            [*doubts, *[wording.COLD] * self._awaits_cold_readers(cold)]
+            if decision == "wait"
+            else []
+        )
         return Arm(
             **dict(self.size(key)),
             decision=decision,
@@ -176,6 +184,11 @@ class _Judge:
             heavy=heavy,
             segments=segments,
         )
+
+    def _awaits_cold_readers(self, cold: Group) -> bool:
+        """Whether they are too few to judge, and frequent enough that waiting will bring more."""
+        are_few = min(cold.users, cold.control_users) < FEWEST_READERS
+        return are_few and _readers_in(self._cold) >= _RAREST_COLD * self._readers
 
     def _by_segment(self, key: str) -> dict[str, list[SegmentValue]]:
         """The intervals hold for all values of all segments at once."""

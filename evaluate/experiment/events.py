@@ -49,6 +49,7 @@ class EventLog:
         segments: Sequence[str],
         anonymous: Sequence[str],
         time_format: str | None,
+        since: int,
         until: int | None,
     ) -> None:
         self.name, self.segments = events, segments
@@ -56,6 +57,7 @@ class EventLog:
         self.click_files = [] if clicks is None else list_files(clicks)
         self._given = parse_columns(columns, [*_REQUIRED, *_OF_CLICKS, "event", *_OF_VIEWS])
         self._types, self._time_format, self._until = types, time_format, until
+        self._since = since
         self._anonymous = [re.sub(WHOLE_AS_FLOAT, r"\1", user) for user in anonymous]
 
         if (head := next(self._heads(False), None)) is None:
@@ -147,7 +149,8 @@ class EventLog:
             for rows in self._rows(file, groups, of_clicks):
                 sound, read = self._checked(rows, of_clicks, survey)
                 events = self._events(rows, read)
-                _survey_arms(rows, events, sound, survey)
+                is_due = events["time"].to_numpy() >= self._since * MICROSECONDS_PER_DAY
+                _survey_arms(rows, events, sound & is_due, survey)
                 yield events.filter(sound)
 
     def _checked(

@@ -102,6 +102,11 @@ def plan_of(
         if len(shares) > 1
     ]
     known = given_shares or ({} if problems else {key: max(each) for key, each in logged.items()})
+    if logged and len(known) == len(names) and (total := sum(known.values())) < 0.99:
+        notes.append(
+            f"The arms' planned shares add up to {total:.0%}. "
+            "If another arm ran, it is missing from this log."
+        )
     is_served_here = (
         bool(experiment) and set(names) == {"control", "candidate"} and bool(arms["control"].shares)
     )

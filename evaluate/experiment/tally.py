@@ -17,6 +17,7 @@ from bigfair.evaluate.experiment.statistics import Sums
 from bigfair.evaluate.sources.segments import UNKNOWN, refuse_too_many_values
 from bigfair.inputs.event_types import PATIENCE
 from bigfair.inputs.roles import segment_role
+from bigfair.inputs.segments import MIXED, one_value_each
 
 ROWS_AT_ONCE = 500_000
 # For readers with no history_length, by their clicks in the log before they entered.
@@ -131,18 +132,29 @@ def tally(events: pa.Table, scope: Scope) -> Tally:
 
     at_entry, terms = events.take(entries), Sums.terms(impressions[entered], clicks[entered])
     warmths = pa.array([*WARMTHS, COUNTED_HEAVY, COUNTED_COLD]).take(kind)
+    segments = {}
+    for name in scope.segments:
+        values = _values_at(entries, views, number, events[segment_role(name)])
+        segments[name] = _cells(values, at_entry["arm"], terms)
+        mixed = f"readers whose first impression has several values of {name}, taken as {MIXED}"
+        noted[mixed] = pc.equal(values, MIXED).true_count
     return Tally(
         warmths=_cells(warmths, at_entry["arm"], terms),
-        segments={
-            name: _cells(at_entry[segment_role(name)].fill_null(UNKNOWN), at_entry["arm"], terms)
-            for name in scope.segments
-        },
+        segments=segments,
         in_several_arms=len(np.unique(reader[strayed])),
         noted=+noted,
         days=set(np.unique(time[heads] // MICROSECONDS_PER_DAY).tolist()),
         span=(int(time[heads].min()), int(time[heads].max())),
         first_click=first_click,
     )
+
+
+def _values_at(entries: Array, views: Array, number: Array, column: pa.ChunkedArray) -> pa.Array:
+    """A segment's value in each of those impressions, from all their views."""
+    views = views[np.isin(number[views], number[entries])]
+    starts = np.flatnonzero(_differs(number[views]))
+    values = one_value_each(column.take(views), starts).fill_null(UNKNOWN)
+    return values.take(np.searchsorted(number[views[starts]], number[entries]))
 
 
 def _assembled(events: pa.Table) -> tuple[pa.Table, Counter[str]]:

@@ -60,7 +60,8 @@ def reason(arm: str, control: str, overall: Group, cold: Group, doubts: Sequence
     if overall.per_user.outcome == "worse" and overall.outcome != "worse":
         buts.append(f"it gets {_more_or_fewer(overall.per_user, 'clicks per reader')}")
     if overall.outcome == "better" and COLD in doubts:
-        buts.append(f"harm to cold readers is not ruled out yet ({span_of(cold)})")
+        known = span_of(cold) if cold.interval else f"each arm needs {FEWEST_READERS} of them"
+        buts.append(f"harm to cold readers is not ruled out yet ({known})")
     if overall.outcome == "better" and PER_READER in doubts:
         buts.append(
             f"a loss of clicks per reader is not ruled out yet ({span_of(overall.per_user)})"

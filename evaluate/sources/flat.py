@@ -1,7 +1,7 @@
 """A flat table of scores, as the kernel takes it. It is to a table what `survey.py` is to a dataset."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, timedelta
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
-from bigfair.core.position import PositionEffect
+from bigfair.core.position import PositionEffect, estimate_scrolling
 from bigfair.core.ragged import Array, Ragged
 from bigfair.core.warmth import COLD_THRESHOLD
 from bigfair.evaluate.sources.buckets import Buckets
@@ -52,6 +52,8 @@ class FlatImpressions:
         examples, readers = _examples(table, buckets)
         effect = _position_effect(table, question)
         plan = Plan(buckets, segments, hash_text(news.texts), _born(table, len(news)), effect)
+        if effect:
+            plan = replace(plan, scrolling=estimate_scrolling(table.pair_counts(), effect))
         titles = pa.array(map(table.titles.get, range(len(news))), pa.string())
         scope = Scope(
             data=data,
@@ -98,8 +100,8 @@ class FlatImpressions:
 def _position_effect(table: ScoreTable, question: Question) -> PositionEffect | None:
     if question.position_effect and table.positions is None:
         raise InputError(
-            f"--position-effect needs each row's position in {table.place}, as a whole number.\n"
-            "Name its column with --column position=NAME."
+            f"--position-effect needs each row's position in {table.place}, as a whole number "
+            "that differs within a list.\nName its column with --column position=NAME."
         )
     return question.position_effect or table.estimated_position_effect()
 

@@ -10,7 +10,13 @@ import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text, mix
-from bigfair.core.position import LAST_POSITION, UNKNOWN_POSITION, PositionEffect, position_counts
+from bigfair.core.position import (
+    LAST_POSITION,
+    UNKNOWN_POSITION,
+    PositionEffect,
+    first_position,
+    pair_counts,
+)
 from bigfair.core.ragged import Array, Ragged
 from bigfair.evaluate.sources.checks import refuse_malformed, scores_of
 from bigfair.evaluate.sources.segments import UNKNOWN, refuse_too_many_values
@@ -86,21 +92,35 @@ class ScoreTable:
 
     @cached_property
     def positions(self) -> Array | None:
-        """From 1, however the table counts. None unless most rows have a whole number."""
+        """From 1, however the table counts. None unless it tells most lists' candidates apart."""
         given = self.columns.get("position")
         if given is None or 2 * np.count_nonzero(given >= 0) <= len(given):
             return None
-        from_1 = np.minimum(given + (given == 0).any(), LAST_POSITION)
-        return np.where(given >= 0, from_1, UNKNOWN_POSITION).astype(np.int8)
+        lists = Ragged(given[self.impressions.values], self.impressions.lengths)
+        lowest, highest = (
+            each.reduceat(lists.values, lists.starts) for each in (np.minimum, np.maximum)
+        )
+        if 2 * np.count_nonzero(highest > lowest) < np.count_nonzero(lists.lengths > 1):
+            return None
+        first = first_position(*(int(np.count_nonzero(given == each)) for each in (0, 1)))
+        from_1: Array = (given + 1 - first).clip(UNKNOWN_POSITION, LAST_POSITION)
+        return from_1.astype(np.int8)
+
+    def pair_counts(self, only_shuffled: bool = False) -> Array:
+        assert self.positions is not None
+        counts = np.zeros((3, LAST_POSITION, LAST_POSITION), np.int64)
+        for _, rows in self.slices():
+            if only_shuffled:
+                in_order = rows.where(~self.columns["shuffled"][rows.values]).lengths
+                rows = rows.take(np.flatnonzero(in_order == 0))
+            positions = Ragged(self.positions[rows.values], rows.lengths)
+            counts += pair_counts(positions, self.columns["clicked"][rows.values])
+        return counts
 
     def estimated_position_effect(self) -> PositionEffect | None:
         if "shuffled" not in self.columns or self.positions is None:
             return None
-        lists = self.impressions.take(np.flatnonzero(self.first_rows("shuffled")))
-        positions, clicked = self.positions[lists.values], self.columns["clicked"][lists.values]
-        return PositionEffect.estimate(
-            position_counts(positions, clicked, lists.lengths[lists.rows])
-        )
+        return PositionEffect.estimate(self.pair_counts(only_shuffled=True)[:2])
 
     @cached_property
     def impressions(self) -> Ragged:

@@ -45,6 +45,7 @@ class Plan:
     news_hashes: Array
     born: Array  # when each article was published or first seen, in microseconds
     position_effect: PositionEffect | None = None
+    scrolling: float = 1.0  # as `estimate_scrolling` finds it, if there is an effect
 
 
 @dataclass(frozen=True)

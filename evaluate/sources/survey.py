@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text, mix
-from bigfair.core.position import PositionEffect
+from bigfair.core.position import LAST_POSITION, PositionEffect, estimate_scrolling, pair_counts
 from bigfair.core.ragged import Ragged
 from bigfair.evaluate.sources.buckets import Buckets
 from bigfair.evaluate.sources.caveats import caveats_on
@@ -20,7 +20,7 @@ from bigfair.evaluate.sources.question import Question
 from bigfair.evaluate.sources.scope import Scope
 from bigfair.evaluate.sources.segments import LOGGED_OUT, UNKNOWN, Segment, refuse_too_many_values
 from bigfair.evaluate.sources.shown import NEVER, Plan
-from bigfair.evaluate.sources.split import SegmentColumn, SplitReader
+from bigfair.evaluate.sources.split import SegmentColumn, SplitReader, positions_in
 from bigfair.store import Dataset
 from bigfair.store.row_groups import RowGroup, row_groups
 
@@ -36,6 +36,7 @@ class _Seen(BaseModel):
     values: list[dict[str, int]]  # for each segment, the impressions of each value
     news: list[int]
     first_views: list[int]
+    pairs: list[int]  # `pair_counts`, flattened; empty if there is no effect of position
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,9 @@ class Survey:
         has_logged_out = any(part.anonymous_impressions for part in parts)
         if has_logged_out:
             columns.append((LOGGED_OUT, SegmentColumn(LOGGED_OUT, is_built_in=True)))
+        effect, pairs = self.position_effect, []
         news = dataset.read_news(["news_id", "title", "published"])
-        look = _Look(self.split, columns, len(news))
+        look = _Look(self.split, columns, len(news), counts_pairs=effect is not None)
         last_day = max(part.day for part in parts)
         shown_so_far = [part for part in dataset.manifest.parts if part.day <= last_day]
         said = gather(row_groups(dataset.location, shown_so_far), look)
@@ -93,6 +95,7 @@ class Survey:
         counts = [Counter[str]() for _ in columns]
         first_views = np.full(len(news), NEVER)
         for seen in map(_Seen.model_validate_json, said):
+            pairs += [seen.pairs] if seen.pairs else []
             np.minimum.at(first_views, np.array(seen.news, int), np.array(seen.first_views, int))
             for (name, _), total, some in zip(columns, counts, seen.values, strict=True):
                 total.update(some)
@@ -103,8 +106,10 @@ class Survey:
         groups = row_groups(dataset.location, parts)
         titles = pc.coalesce(news["title"], news["news_id"])
         places, readers = self._examples(groups, titles)
-        effect = self.position_effect
         plan = Plan(self.buckets, segments, hash_text(news["news_id"]), born, effect)
+        if effect:
+            summed = np.sum(pairs, axis=0).reshape(-1, LAST_POSITION, LAST_POSITION)
+            plan = replace(plan, scrolling=estimate_scrolling(summed, effect))
         scope = Scope(
             data=str(dataset.location),
             split=self.split,
@@ -150,10 +155,12 @@ class _Look:
     split: str
     columns: Sequence[tuple[str, SegmentColumn]]
     articles: int
+    counts_pairs: bool
 
     def __call__(self, groups: Iterator[RowGroup]) -> str:
         first_views = np.full(self.articles, NEVER)
         counts = [Counter[str]() for _ in self.columns]
+        pairs = np.zeros((3, LAST_POSITION, LAST_POSITION), np.int64)
         for group in groups:
             if group.part.shown:
                 rows = group.read(["time", "candidates"])
@@ -161,11 +168,19 @@ class _Look:
                 times = np.repeat(rows["time"].cast(pa.int64()).to_numpy(), news.lengths)
                 np.minimum.at(first_views, news.values, times)
             if group.part.split == self.split:
+                if self.counts_pairs:
+                    labels = Ragged.from_arrow(group.read(["labels"])["labels"])
+                    pairs += pair_counts(positions_in(group), labels.values > 0)
                 for (name, column), total in zip(self.columns, counts, strict=True):
                     values, uses = pc.value_counts(column.texts(group).fill_null(UNKNOWN)).flatten()
                     total.update(dict(zip(values.to_pylist(), uses.to_pylist(), strict=True)))
                     refuse_too_many_values(name, len(total))
         seen = np.flatnonzero(first_views < NEVER)
         values = [dict(each) for each in counts]
-        found = _Seen(values=values, news=seen.tolist(), first_views=first_views[seen].tolist())
+        found = _Seen(
+            values=values,
+            news=seen.tolist(),
+            first_views=first_views[seen].tolist(),
+            pairs=pairs.ravel().tolist() if self.counts_pairs else [],
+        )
         return found.model_dump_json()

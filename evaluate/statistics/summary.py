@@ -96,6 +96,11 @@ def _run_result(
     buckets, audience, selected = scope.plan.buckets, first.audience(), model.selected_step
     overall, heavy, cold = (auc_by_step(model.totals, cells) for cells in buckets.named.values())
     best_overall = best_step(overall)
+    if best_overall is None and model.totals[selected].impressions(slice(None)):
+        raise InputError(
+            f"{model.name}: by the effect of position, these clicks mean that readers wanted every "
+            "article, so there is nothing to rank.\nGive more impressions, or a weaker --position-effect."
+        )
     if best_overall is None:
         raise InputError(
             f"{model.name}: no impression has both a click and a non-click, so there is nothing to "

@@ -79,10 +79,9 @@ class Totals:
         if not self.impressions(cells) or self.weight(cells) <= 0:
             return None
         sums, weights = (self._resampled(each)[cells].sum(0) for each in (column, -1))
-        # Weights for position can be negative, which takes a very small sample out of range.
-        draws = np.clip(sums / np.where(weights > 0, weights, np.nan), 0, 1)
-        value = int(self._by_cell[cells, column].sum()) / self.weight(cells)
-        return Estimate(min(max(value, 0.0), 1.0), draws)
+        draws = sums / np.where(weights > 0, weights, np.nan)
+        # With weights for position it may pass 1. Cutting it there would hide differences.
+        return Estimate(int(self._by_cell[cells, column].sum()) / self.weight(cells), draws)
 
     @cached_property
     def _by_cell(self) -> Array:

@@ -15,14 +15,18 @@ CANDIDATE = st.tuples(
 )
 
 
-@given(st.lists(CANDIDATE, min_size=2, max_size=6))
-def test_over_all_that_a_reader_may_look_at_the_weighed_pairs_are_the_true_ones(candidates):
+@given(st.lists(CANDIDATE, min_size=2, max_size=6), st.sampled_from([0, 0.3, 1]))
+def test_over_all_that_a_reader_may_look_at_the_weighed_pairs_are_the_true_ones(
+    candidates, scrolling
+):
     wanted, scores, looks = map(np.array, zip(*candidates, strict=True))
     looked = np.array(list(itertools.product([False, True], repeat=len(wanted))))
-    chances = np.where(looked, looks, 1 - looks).prod(1)
+    chances = (1 - scrolling) * np.where(looked, looks, 1 - looks).prod(1)
+    depths = (np.arange(8)[:, None] + 0.5) / 8 < looks
+    looked, chances = np.vstack([looked, depths]), np.append(chances, np.full(8, scrolling / 8))
     labels = Ragged((looked & wanted).ravel(), np.full(len(looked), len(wanted)))
     metrics, weights = weighted_metrics(
-        labels, np.tile(scores, len(looked)), np.tile(looks, len(looked))
+        labels, np.tile(scores, len(looked)), np.tile(looks, len(looked)), scrolling
     )
 
     won = [(a > b) + (a == b) / 2 for a in scores[wanted] for b in scores[~wanted]]

@@ -94,6 +94,36 @@ def test_a_gain_that_harms_cold_readers_is_held(harms_cold, tmp_path):
     assert found["decision"] == "hold" and "cold readers make" in found["reason"]
 
 
+@pytest.mark.parametrize(("readers", "decision"), [(1_500, "wait"), (6_000, "ship")])
+def test_a_gain_waits_for_enough_cold_readers_unless_the_site_has_hardly_any(readers, decision):
+    log = log_of(readers=readers, lift=0.8)
+    is_cold = log["user_id"].isin(log["user_id"].unique()[:40])
+    found = judged(log.assign(history_length=is_cold.map({True: 0, False: 20})))
+    assert (found["arms"][0]["overall"]["outcome"], found["decision"]) == ("better", decision)
+
+
+def test_a_column_that_varies_within_an_impression_is_not_cut_to_one_value(tmp_path):
+    rows = [
+        "u1,i1,a,1,0,old,arts",
+        "u1,i1,b,0,0,old,news",
+        "u2,i2,a,1,0,new,",
+        "u2,i2,b,0,0,new,news",
+    ]
+    header = "user_id,impression_id,news_id,clicked,time,arm,section"
+    found = judged(written(tmp_path / "log.csv", header, *rows), by="section")
+    assert [count for what, count in found["noted"].items() if "several values" in what] == [1]
+
+
+def test_since_leaves_an_earlier_share_behind(better):
+    first_day = pd.Timestamp(START, unit="s")
+    earlier = pd.Timedelta(days=3) if better["time"].dtype.kind == "M" else 72 * HOUR
+    log = better.assign(arm_share=0.5)
+    early = log[:50].assign(arm_share=0.1, time=log["time"].min() - earlier, impression_id=-1)
+    whole = pd.concat([early, log])
+    assert "changed during" in judged(whole)["problems"][0]
+    assert judged(whole, since=str(first_day.date()))["problems"] == []
+
+
 def test_a_gain_waits_while_a_large_harm_to_cold_readers_is_not_ruled_out():
     found = judged(log_of(readers=2_000, lift=0.8, cold_lift=-0.15))
     [arm] = found["arms"]

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 from bigfair import api
-from bigfair.core.errors import GateError
+from bigfair.core.errors import GateError, InputError
+from bigfair.evaluate.decision.gates import Gates
 from support import bigfair, refused
 
 LENGTH = 10
@@ -22,10 +23,10 @@ class Site:
     incumbent: str
     impressions: int
     shuffled_share: float = 0
-    seed: int = 0
+    scrolls: bool = False  # Each reader then looks at everything down to some depth.
 
     def __post_init__(self):
-        rng, shape = np.random.default_rng(self.seed), (self.impressions, LENGTH)
+        rng, shape = np.random.default_rng(0), (self.impressions, LENGTH)
         merit = self.merit = rng.normal(size=shape)
         self.scores = {
             name: merit + noise * rng.normal(size=shape) for name, noise in NOISE.items()
@@ -34,7 +35,8 @@ class Site:
         self.shuffled = rng.random((self.impressions, 1)) < self.shuffled_share
         order = np.where(self.shuffled, rng.random(shape), -self.scores[self.incumbent])
         self.position = order.argsort(1).argsort(1) + 1
-        self.clicked = self.wanted & (rng.random(shape) < 1 / self.position)
+        patience = rng.random((self.impressions, 1) if self.scrolls else shape)
+        self.clicked = self.wanted & (patience < 1 / self.position)
 
     def table(self, model, biased=True):
         impression = np.repeat(np.arange(self.impressions), LENGTH)
@@ -67,7 +69,7 @@ def gain(evaluation):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("estimated", [False, True])
+@pytest.mark.parametrize(("estimated", "scrolls"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize(
     ("incumbent", "model", "decision"),
     [
@@ -79,9 +81,9 @@ def gain(evaluation):
     ],
 )
 def test_the_difference_is_within_a_point_of_that_without_the_bias(
-    incumbent, model, decision, estimated
+    incumbent, model, decision, estimated, scrolls
 ):
-    site = Site(incumbent, 300_000, shuffled_share=0.1 * estimated)
+    site = Site(incumbent, 150_000, 0.1 * estimated, scrolls)
     allowed = site.audit(model, position_effect=None if estimated else "1/position")
     site.shuffled_share = 0
     truth, plain = gain(site.audit(model, biased=False)), gain(site.audit(model))
@@ -112,12 +114,15 @@ def test_readers_who_click_exactly_once_leave_a_small_error(incumbent, model):
     assert gain(given) == pytest.approx(truth, abs=0.03)
 
 
-def test_a_better_model_that_the_bias_would_hold_is_shipped_and_the_report_says_how():
-    site = Site("good", 10_000)
+@pytest.mark.parametrize("scrolls", [False, True])
+def test_a_better_model_that_the_bias_would_hold_is_shipped_and_the_report_says_how(scrolls):
+    site = Site("good", 10_000, scrolls=scrolls)
     plain, allowed = site.audit("better"), site.audit("better", position_effect="1/position")
     assert (plain["decision"], allowed["decision"]) == ("hold", "ship")
     low, high = allowed["comparisons"][0]["overall"]["interval"]
     assert low < gain(site.audit("better", biased=False)) < high
+    truth = site.audit("better", biased=False)["runs"][1]["checkpoints"][0]["overall"]["auc"]
+    assert allowed["runs"][1]["checkpoints"][0]["overall"]["auc"] == pytest.approx(truth, abs=0.025)
     assert sum(FAVOURS in caveat for caveat in plain["caveats"]) == 1
     [how] = allowed["caveats"]
     assert "Position 2 gets 50% of the first's looks and position 5 gets 20%, as given" in how
@@ -144,9 +149,31 @@ def test_positions_may_count_from_zero_and_an_effect_needs_them(tmp_path):
         for position in (table.position, table.position - 1.0)
     )
     assert from_0 == from_1
+    stray_0, unknown = (
+        api.audit(
+            scores=table.assign(position=table.position.mask(table.index == 5, value)),
+            position_effect=[1, 0.5],
+        ).to_dict()
+        for value in (0, None)
+    )
+    assert stray_0 == unknown
+    with pytest.raises(InputError, match="differs within a list"):
+        api.audit(
+            scores=table.assign(position=table.impression_id % 3 + 1), position_effect=[1, 0.5]
+        )
     table.drop(columns="position").to_csv(file := tmp_path / "scores.csv")
     assert "--column position=NAME" in refused(
         "audit", "--scores", file, "--position-effect", "1/position"
     )
     bigfair("audit", "--scores", file, "--out", tmp_path / "report")
     assert (tmp_path / "report" / "report.html").read_text().count(FAVOURS) == 1
+
+
+def test_a_group_that_the_effect_leaves_nothing_to_rank_passes_no_gate():
+    table = Site("good", 500).table("good").eval("keen = user_id < 100")
+    evaluation = api.audit(scores=table, baseline=table, by="keen").evaluation
+    keen = evaluation.candidate.segments["keen"][1]
+    keen.auc = keen.against_baseline.difference = None  # as when its weights add up to less than 0
+    [gate] = Gates(max_segment_drop=0.5).check(evaluation)
+    assert not gate.passed
+    assert "readers with keen true wanted every article" in gate.finding

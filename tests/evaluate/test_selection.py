@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -96,7 +97,8 @@ def test_the_judged_checkpoint_is_the_one_predicted_with_and_exported(
     if not validated and choice[1] is not None:
         assert all("nothing to choose by" in refused(*command) for command in commands)
         return
-    judged, predicted, _ = (bigfair(*command) for command in commands)
+    with patch("bigfair.evaluate.decision.gates.FEWEST_USERS", 1):  # This dataset is small.
+        judged, predicted, _ = (bigfair(*command) for command in commands)
     step = expected_step(run, validated, *choice, threshold)
     [result], gates = judged.json()["runs"], {g["gate"]: g["value"] for g in judged.json()["gates"]}
     exported = json.loads((out / "model/model.json").read_text())["source"]["checkpoint"]

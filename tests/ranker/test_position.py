@@ -83,6 +83,7 @@ def test_validation_measures_merit_and_not_agreement_with_the_old_order(runs, me
         validated = Selection().validated(run, step)
         assert Selection(cold_threshold=5).validated(run, step) == validated
         errors.append(validated.overall - truth)
+    print(errors)
     assert errors[0] > 0.05 and abs(errors[1]) < 0.025
 
 

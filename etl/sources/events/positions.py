@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bigfair.core import position
 from bigfair.core.position import UNKNOWN_POSITION
 from bigfair.core.ragged import Array
 from bigfair.inputs.rows import Rows
@@ -63,11 +64,11 @@ def count_first_positions(positions: Array) -> Counter[int]:
 
 
 def first_position(sources: Mapping[str, EventSource]) -> int | None:
-    """None if the log has no positions. A rare 0 stands for a position that is not known."""
+    """None if the log has no positions."""
     rows = sum((Counter(each.rows_by_position) for each in sources.values()), Counter[int]())
     if not rows:
         return None
-    return 0 if 2 * rows[0] > rows[1] else 1
+    return position.first_position(rows[0], rows[1])
 
 
 def _is_readable(rows: Rows, role: str) -> bool:
