@@ -29,10 +29,11 @@ from bigfair.train.settings import resolve_settings
 from bigfair.train.state.runs import titles_for
 
 PADDED, LONGEST, DISTINCT = "Padded", "Padded to the longest", "SpeedyFeed-style"
-EXACT, FAST = "Ours, exact", "Ours, fast"
+EXACT, SHARE, FAST = "Ours, exact", "Ours, a share of 0.3", "Ours, fast"
 ON_GPU = torch.cuda.is_available()
 # A GPU's step is too short to time alone.
 EXACT_STEPS_A_ROUND = 30 if ON_GPU else 1
+FAST_STEPS_A_ROUND = 32 if ON_GPU else 4  # Its batches are not the others', so one would be luck.
 
 
 def parse() -> argparse.Namespace:
@@ -43,10 +44,10 @@ def parse() -> argparse.Namespace:
     add("--trainable-layers", type=int, help="tune only the top N layers")
     add("--lora-rank", type=int, default=0, help="tune them by adapters")
     add("--batch-size", type=int, default=32)
-    add("--window", type=int, default=1_024, help="samples for each update of the fast encoder")
+    add("--window", type=int, help="samples for each update of the encoder, in the place of fast's")
     add("--rounds", type=int, default=3)
     add("--compile", action="store_true")
-    add("--exact-only", action="store_true", help="leave out the fast preset")
+    add("--exact-only", action="store_true", help="leave out the share and the fast preset")
     return parser.parse_args()
 
 
@@ -95,16 +96,21 @@ def total_work(way, batches) -> Work:
 def measure(options, cleanup: ExitStack):
     """Each way's work in each round, its peak memory, and how busy ours keep a GPU."""
     steps = EXACT_STEPS_A_ROUND
-    window_steps = max(1, options.window // options.batch_size)
     # One more turn warms up, and on a GPU another is profiled.
-    exact_steps = steps * (options.rounds + 2)
-    fast_steps = window_steps * (options.rounds + (2 if ON_GPU else 0))
+    all_turns = options.rounds + 2
+    exact_steps = steps * all_turns
     trainer = trainer_for(options, cleanup, "paper", exact_steps)
     exact, device = Ours(trainer), trainer.ranks.device
     ours = {EXACT: (exact, steps)}  # with the windows that each takes in a turn
     if not options.exact_only:
+        share = trainer_for(options, cleanup, "paper", exact_steps, backward_share=0.3)
+        recipe = resolve_settings(
+            "fast", None, {"batch_size": options.batch_size, "window": options.window}
+        )
+        windows = math.ceil(FAST_STEPS_A_ROUND / recipe.window_steps)
+        fast_steps = windows * recipe.window_steps * all_turns
         fast = trainer_for(options, cleanup, "fast", fast_steps, window=options.window)
-        ours[FAST] = Ours(fast), 1
+        ours |= {SHARE: (Ours(share), steps), FAST: (Ours(fast), windows)}
 
     dataset = trainer.run.dataset()
     titles = titles_for(trainer.run, dataset)
@@ -112,9 +118,8 @@ def measure(options, cleanup: ExitStack):
     batches = list(stream.batches(0, exact_steps))  # those that the exact trainer gets
     baselines = Baselines(options, titles, device, ON_GPU)
     ways = at_their_best(baselines, batches[0])
-    for name, (way, windows) in ours.items():
-        if ON_GPU or name == EXACT:
-            way.take(windows)
+    for way, windows in ours.values():
+        way.take(windows if ON_GPU else 1)
 
     rounds, memory = defaultdict(list), defaultdict(int)
     for number in range(1, options.rounds + 1):
@@ -136,7 +141,7 @@ def report(title: str, rounds: dict[str, list[Work]], memory: dict[str, int]) ->
         ratios = [ours.rate / theirs.rate for ours, theirs in pairs]
         return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
-    baselines = (PADDED, LONGEST, DISTINCT)
+    baselines = (PADDED, LONGEST, DISTINCT, EXACT)
     rows = [
         [
             name,

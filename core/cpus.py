@@ -1,4 +1,4 @@
-"""How much of the machine's processors a job may use, and how it shares them."""
+"""How much of the machine's processors and memory a job may use, and how it shares them."""
 
 import math
 import os
@@ -21,11 +21,20 @@ def usable_cpus(root: Path = Path("/")) -> int:
     """Those that this process may run on, or its container's limit if that is lower."""
     on_linux = hasattr(os, "sched_getaffinity")
     cpus = len(os.sched_getaffinity(0)) if on_linux else os.cpu_count() or 1
-    limits = [_limit_of(group) for group in _control_groups(root)]
+    limits = [_limit_of(group) for group in _control_groups(root, "cpu")]
     return max(1, math.floor(min([cpus, *limits])))
 
 
-def _control_groups(root: Path) -> list[Path]:
+def usable_memory(root: Path = Path("/")) -> int:
+    """In bytes: the machine's, or its container's limit if that is lower."""
+    names = ("memory.max", "memory.limit_in_bytes")
+    files = [group / name for group in _control_groups(root, "memory") for name in names]
+    texts = [file.read_text().strip() for file in files if file.is_file()]
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *(int(text) for text in texts if text.isdecimal())])
+
+
+def _control_groups(root: Path, resource: str) -> list[Path]:
     """The folders of this process's control group and of those around it, in version 1 or 2."""
     memberships = root / "proc/self/cgroup"
     if not memberships.is_file():
@@ -33,8 +42,8 @@ def _control_groups(root: Path) -> list[Path]:
     folders = []
     for line in memberships.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+        if not controllers or resource in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (resource if controllers else "")
             own = Path(path.lstrip("/"))
             folders += [mount / group for group in (own, *own.parents)]
     return folders

@@ -53,7 +53,7 @@ def run_study(
     runner.dataset.require_labels("test")
     if any(cell.settings.popularity for cell in cells):
         runner.dataset.require_popularity()
-    cells = runner.keeping_stored_mixes(cells)
+    cells = runner.like_those_begun(cells)
     left = [cell for cell in cells if runner.work_left(cell)]
     refuse_unsuitable_values(left, runner.dataset, file)
     tokenizers = runner.missing_tokenizers(left)

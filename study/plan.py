@@ -4,7 +4,7 @@ import difflib
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -57,10 +57,15 @@ class Cell:
     variant: str  # as tables name it: the family, with `values`
     values: dict[str, str]  # of the settings that were given as lists
     settings: TrainSettings
+    given: dict[str, Any] = field(compare=False)  # from which they came, with the preset
 
     @property
     def name(self) -> str:
         return f"{slug(self.variant)}-p{self.settings.drop_ratio:g}-s{self.settings.seed}"
+
+    def with_former_recipe(self) -> "Cell":
+        chosen = {name: value for name, value in self.given.items() if name != "preset"}
+        return replace(self, settings=with_preset(self.given["preset"], chosen, former_recipe=True))
 
     @property
     def is_big(self) -> bool:
@@ -134,8 +139,9 @@ def _cell(given: Mapping[str, Any], swept: dict[str, str], label: str, path: Pat
     chosen, model = with_terms_joined(given), given["model"]
     preset, unused = chosen.pop("preset"), unused_by(model)
     checked_settings(chosen, str(path))
+    used = {name: value for name, value in chosen.items() if name not in unused}
     try:
-        whole = with_preset(preset, {k: v for k, v in chosen.items() if k not in unused})
+        whole = with_preset(preset, used)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 
@@ -145,7 +151,7 @@ def _cell(given: Mapping[str, Any], swept: dict[str, str], label: str, path: Pat
         return f"{model} ({detail})" if detail else str(model)
 
     variant = named(*(f"{name} = {value}" for name, value in swept.items()))
-    return Cell(named(), variant, swept, whole)
+    return Cell(named(), variant, swept, whole, used | {"preset": preset})
 
 
 def _too_many(path: Path, more: str) -> InputError:

@@ -1,7 +1,6 @@
 """Running a study's cells, each in processes of its own. A failed one stops no other."""
 
 import json
-import os
 import re
 import signal
 import subprocess
@@ -20,8 +19,9 @@ from bigfair.store import Dataset
 from bigfair.store.location import Location
 from bigfair.store.manifest import SPLITS, WORDS
 from bigfair.store.run import RUN, Run
+from bigfair.store.signed_uris import environment_with_secrets
 from bigfair.study.plan import Cell
-from bigfair.train.settings import TrainSettings, unused_by
+from bigfair.train.settings import TrainSettings, has_former_recipe, unused_by
 from bigfair.train.state.runs import refuse_other_settings, settings_of
 
 BIGFAIR = (sys.executable, "-P", "-m", "bigfair.cli")
@@ -42,8 +42,10 @@ class Runner:
     def run_of(self, cell: Cell) -> Path:
         return self.out / "runs" / cell.name
 
-    def keeping_stored_mixes(self, cells: Sequence[Cell]) -> list[Cell]:
-        """A variant's further cells get the popularity mix of those that are there."""
+    def like_those_begun(self, cells: Sequence[Cell]) -> list[Cell]:
+        """A variant's further cells get the recipe and the popularity mix of those that are there."""
+        former = {cell.variant for cell in cells if has_former_recipe(self.run_of(cell))}
+        cells = [cell.with_former_recipe() if cell.variant in former else cell for cell in cells]
         begun = [cell for cell in cells if RUN.is_one(Location.of(self.run_of(cell)))]
         stored = {cell.variant: settings_of(Run.open(self.run_of(cell))) for cell in begun}
         return [
@@ -86,7 +88,7 @@ class Runner:
     def add_token_tables(self, tokenizers: Sequence[str]) -> None:
         flags = [f"--tokenizer={name}" for name in tokenizers]
         command = [*BIGFAIR, "etl", "tokenize", self.dataset.location.uri, *flags]
-        if flags and subprocess.run(command, stdout=2).returncode:
+        if flags and subprocess.run(command, stdout=2, env=environment_with_secrets()).returncode:
             warn("the token tables could not be added, so the cells that need them will fail.")
 
     def run(self, cells: Sequence[Cell], jobs: int) -> dict[str, str]:
@@ -123,7 +125,9 @@ class Runner:
         plugins = [f"--plugin={file.absolute()}" for file in self.plugins]
         commands = [[*self.launcher, *arguments[step], *plugins] for step in self.work_left(cell)]
         threads = {"OMP_NUM_THREADS": str(max(1, usable_cpus() // jobs))} if jobs > 1 else {}
-        return _Attempt(cell.name, commands, threads | dict(os.environ), config.with_suffix(".log"))
+        return _Attempt(
+            cell.name, commands, threads | environment_with_secrets(), config.with_suffix(".log")
+        )
 
 
 def _as_toml(settings: TrainSettings) -> Iterator[str]:

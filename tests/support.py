@@ -166,7 +166,8 @@ def released_command(case, out):
 
 def stored_command(case, out):
     """It trains anew what the stored run trained."""
-    return [*released_command(case, out), "--popularity-mix", "basic"]
+    former_fast = ["--group-by-user", "--backward-share", 1] if "fast" in case else []
+    return [*released_command(case, out), "--popularity-mix", "basic", *former_fast]
 
 
 def assert_losses_as_stored(run, case, tolerance):

@@ -45,7 +45,7 @@ def train(
     from bigfair.train.settings import resolve_settings
 
     flags = {n: os.fspath(v) if isinstance(v, os.PathLike) else v for n, v in settings.items()}
-    resolved = resolve_settings(preset, _path(config), flags)
+    resolved = resolve_settings(preset, _path(config), flags, out)
     with chatter_to_log():
         from bigfair.train.job import train_run
 

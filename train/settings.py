@@ -14,8 +14,9 @@ from bigfair.model.backbones.settings import BackboneSettings
 from bigfair.model.news.settings import NewsSettings
 from bigfair.model.registry import find_loss, find_model
 from bigfair.model.users.settings import UserSettings
+from bigfair.store.location import Location, Place
 from bigfair.store.manifest import Manifest
-from bigfair.store.run import Run
+from bigfair.store.run import RUN, Run, records_in
 from bigfair.train.data.settings import StreamSettings
 from bigfair.train.distributed.settings import EngineSettings
 from bigfair.train.schedule import ScheduleSettings
@@ -91,8 +92,9 @@ _MOST_POPULARITY_LR_FACTOR = 8
 _LORA_LR = 1e-4  # Adapters start from nothing, and a whole backbone's rate would leave them there.
 
 _SMALL_MODELS = {"attention_heads": 20, "lr": 1e-4, "epochs": 3}
-# The projection learns at every step, which makes up for much of what the encoder cannot.
-_FAST = {"group_by_user": True, "window": 1_024, "projection_size": 256}
+_FAST = {"backward_share": 0.3, "projection_size": 256}
+# What `fast` meant before there was a backward share. A run that began so goes on so.
+_FORMER_FAST = {"group_by_user": True, "window": 1_024, "projection_size": 256}
 
 # Each preset has one form for models with a backbone, and one for the small models.
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
@@ -120,11 +122,18 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
 
 
 def resolve_settings(
-    preset: str | None, config: Path | None, flags: Mapping[str, Any]
+    preset: str | None, config: Path | None, flags: Mapping[str, Any], out: Place | None = None
 ) -> TrainSettings:
+    """`out` is the run's place, where one may have begun already."""
     file_preset, from_file = read_config(config)
     chosen = from_file | {name: value for name, value in flags.items() if value is not None}
-    return with_preset(preset or file_preset, chosen)
+    return with_preset(preset or file_preset, chosen, out is not None and has_former_recipe(out))
+
+
+def has_former_recipe(run: Place) -> bool:
+    folder = Location.of(run)
+    record = records_in(folder).current() if RUN.is_one(folder) else None
+    return record is not None and "backward_share" not in record.settings
 
 
 def read_config(config: Path | None) -> tuple[object, dict[str, Any]]:
@@ -135,13 +144,17 @@ def read_config(config: Path | None) -> tuple[object, dict[str, Any]]:
     return preset, values
 
 
-def with_preset(preset: object, chosen: Mapping[str, Any]) -> TrainSettings:
+def with_preset(
+    preset: object, chosen: Mapping[str, Any], former_recipe: bool = False
+) -> TrainSettings:
     if preset is None and chosen.get("init_from"):
         # A warm start goes on as its source did, except in how long it runs and in being a refit.
         source = TrainSettings(**Run.open(chosen["init_from"]).record.settings)
         base = source.defining() | {"max_steps": None, "eval_every": None, "refit": False}
     elif (name := str(preset or "paper")) in PRESETS:
         base = PRESETS[name][find_model(chosen.get("model", TrainSettings().model)).reads]
+        if former_recipe and base is _FAST:
+            base = _FORMER_FAST
         if chosen.get("lora_rank"):
             base = {"lr": _LORA_LR} | base
     else:

@@ -1,9 +1,10 @@
 import os
 import sys
 
+import psutil
 import pytest
 
-from bigfair.core.cpus import usable_cpus
+from bigfair.core.cpus import usable_cpus, usable_memory
 from support import ROOT, finish, start
 
 VERSION_1 = "2:cpuset:/\n1:cpu,cpuacct:/docker/abc\n0::/\n"
@@ -30,6 +31,18 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, groups, files, expecte
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cpus(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("groups", "file"),
+    [("0::/pod/job\n", "pod/memory.max"), ("3:memory:/job\n", "memory/job/memory.limit_in_bytes")],
+)
+def test_a_containers_memory_limit_counts(tmp_path, groups, file):
+    assert usable_memory(tmp_path) == psutil.virtual_memory().total
+    for name, text in {f"sys/fs/cgroup/{file}": "1000000\n", "proc/self/cgroup": groups}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert usable_memory(tmp_path) == 1_000_000
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it asks GNU's OpenMP")

@@ -56,7 +56,10 @@ def trainer_of(case, **flags):
 
 @pytest.mark.parametrize(
     ("case", "flags", "most"),
-    [("plm-nr", {"popularity": False}, 1_100), ("fast", {"window": 32 * 4}, 220)],
+    [
+        ("plm-nr", {"popularity": False}, 1_100),
+        ("fast", {"window": 32 * 4, "backward_share": 1.0}, 220),
+    ],
 )
 def test_a_step_of_twelve_layers_makes_few_calls_and_only_deepspeed_reads(case, flags, most):
     shutil.copytree("bert", "deep")
@@ -114,9 +117,11 @@ def take_on_fake_tensors(case, **flags):
         return take(map_tensors(fake.from_tensor, window), 1), window
 
 
-@pytest.mark.parametrize("case", [*BUILT_IN, "fast"])
-def test_our_part_of_a_step_runs_on_fake_tensors(case):
-    outcome, window = take_on_fake_tensors(case)
+@pytest.mark.parametrize(
+    ("case", "share"), [*((case, 1.0) for case in BUILT_IN), ("fast", 1.0), ("plm-nr", 0.9)]
+)
+def test_our_part_of_a_step_runs_on_fake_tensors(case, share):
+    outcome, window = take_on_fake_tensors(case, backward_share=share)
     assert len(window.micro_batches) > 1
     assert outcome.losses.shape == (len(window.batches), 3 if case in ("plm-nr", "fast") else 2)
     assert outcome.applied.is_meta

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from padded import PaddedRecommender, padded_titles
@@ -176,6 +177,16 @@ def test_the_plan_knows_what_a_token_keeps(case, layers):
     settings = MemorySettings(activation_gb=bytes_kept_by(encoder, titles) / 2**30)
     plan = plan_memory(model, ALONE.device, torch.float32, settings)
     assert 0.9 < plan.kept_tokens / titles.token_ids.numel() <= 1
+
+
+def test_a_cpu_keeps_activations_within_a_quarter_of_its_memory():
+    model = Architecture(model="nrms", attention_heads=4, embedding_size=8, hidden_size=8)
+    quarter = psutil.virtual_memory().total / 4 / 2**30
+    asked, allowed = (
+        plan_memory(model, ALONE.device, torch.float32, MemorySettings(activation_gb=gigabytes))
+        for gigabytes in (10**6, quarter)
+    )
+    assert asked == allowed
 
 
 def test_dropout_depends_on_the_step_alone(backbone, case):

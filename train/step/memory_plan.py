@@ -4,18 +4,21 @@ from dataclasses import dataclass
 
 import torch
 
+from bigfair.core.cpus import usable_memory
 from bigfair.core.tokenizer import TOKENS_WITH_ABSTRACT
 from bigfair.model.architecture import Architecture
 from bigfair.model.attention import POOLING_UNITS
 from bigfair.model.backbones.stock import StockShape
 from bigfair.model.backbones.transformer import TransformerShape
 from bigfair.model.packing import ROW_TOKENS
+from bigfair.train.distributed.ranks import local_ranks
 from bigfair.train.step.settings import MemorySettings
 
 # A CPU is fastest when a micro-batch fits its caches, and a GPU when it gets few, large kernels.
 _MICRO_BATCH_TOKENS = {"cpu": 2_048, "cuda": 16_384}
 _WORD_MODELS_MICRO_BATCH_TOKENS = 65_536  # Each makes a gradient for every word there is.
 _FEWEST_MICRO_BATCH_TOKENS = 512
+_SHARE_OF_A_HOST = 0.25  # Its allocator keeps what is freed, which nearly doubles this.
 _GB = 2**30
 
 
@@ -28,7 +31,10 @@ class MemoryPlan:
 def plan_memory(
     architecture: Architecture, device: torch.device, dtype: torch.dtype, settings: MemorySettings
 ) -> MemoryPlan:
-    kept_tokens = int(settings.activation_gb * _GB / bytes_per_token(architecture, dtype))
+    room = settings.activation_gb * _GB
+    if device.type == "cpu":
+        room = min(room, _SHARE_OF_A_HOST * usable_memory() / local_ranks())
+    kept_tokens = int(room / bytes_per_token(architecture, dtype))
     usual = _MICRO_BATCH_TOKENS[device.type]
     if not architecture.backbone:
         usual = _WORD_MODELS_MICRO_BATCH_TOKENS
