@@ -41,7 +41,15 @@ def fixed_weights(
     """Those that training never changes. All that are built from them share them."""
     if not architecture.has_fixed_weights:
         return {}
-    return {name: each.to(device, dtype) for name, each in read_weights(file).items()}
+    return in_precision(architecture, read_weights(file), device, dtype)
+
+
+def in_precision(
+    architecture: Architecture, fixed: Weights, device: torch.device | str, dtype: torch.dtype
+) -> Weights:
+    """But for those that the backbone asks for in fp32."""
+    kept = architecture.backbone.kept_in_fp32(fixed, dtype) if architecture.backbone else set()
+    return {n: each.to(device, torch.float32 if n in kept else dtype) for n, each in fixed.items()}
 
 
 def fixed_weights_as_stored(weights: Weights) -> bytes:
@@ -69,12 +77,14 @@ def trained_network(architecture: Architecture, weights: Weights, fixed: Weights
     return network_with(architecture, weights, fixed, dropout=0.0).eval().requires_grad_(False)
 
 
-def frozen_layers(architecture: Architecture, fixed: Weights) -> Half | None:
-    """On the device, and in the precision, of `fixed`."""
+def frozen_layers(
+    architecture: Architecture, fixed: Weights, dtype: torch.dtype = torch.float32
+) -> Half | None:
+    """On the device of `fixed`, which was read for this `dtype`."""
     if frozen := architecture.frozen():
         with _naming_a_misfit():
             frozen.share(fixed)
-        frozen.to(next(iter(fixed.values())).device)
+        frozen.to(next(iter(fixed.values())).device, dtype)
     return frozen
 
 

@@ -30,6 +30,11 @@ class Titles:
     def row_tokens(self) -> int:
         return row_tokens_for(self.tokens.lengths)
 
+    def spread(self, count: int) -> Array:
+        """About so many articles, from all over the catalogue."""
+        articles = np.flatnonzero(self.has_article)
+        return articles[:: max(1, len(articles) // count)]
+
     def pack(self, news: Array) -> tuple[PackedTitles, Tensor]:
         return pack(self.tokens, news, self.categories)
 

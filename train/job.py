@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import torch
+
 from bigfair.core.console import chatter_to_log, note, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.model.stored import read_weights
@@ -13,12 +15,13 @@ from bigfair.store.run import RUN, Run, records_in
 from bigfair.store.selection import default_step
 from bigfair.train.assembly import assemble_trainer
 from bigfair.train.data.days import days_to_train_on
-from bigfair.train.distributed.deepspeed_config import deepspeed_config
+from bigfair.train.distributed.deepspeed_config import deepspeed_config, precision_of
 from bigfair.train.distributed.engine import EngineState
 from bigfair.train.distributed.ranks import cluster_failures, join_ranks
 from bigfair.train.loop import Trainer
 from bigfair.train.settings import TrainSettings
-from bigfair.train.state.runs import reopen_run
+from bigfair.train.state.precision_check import check_precision_of_run, is_unchecked
+from bigfair.train.state.runs import reopen_run, titles_for
 from bigfair.train.state.start import start_run
 from bigfair.train.state.states import Progress, States
 
@@ -50,7 +53,7 @@ def open_trainer(
     """It holds the run against other jobs. A run that has ended has no trainer."""
     ranks = join_ranks(settings.timeout_minutes)
     # Refuse a bad file before any work.
-    deepspeed_config(settings, settings.batch_size, ranks.device, ranks.count)
+    config = deepspeed_config(settings, settings.batch_size, ranks.device, ranks.count)
     held: Claim | None = None
     with ExitStack() as cleanup:
 
@@ -58,7 +61,7 @@ def open_trainer(
             nonlocal held
             dataset = Dataset.open(dataset_place)
             held = cleanup.enter_context(RUN.claim(location, [settings.init_from]))
-            return _step_to_resume(location, dataset, settings)
+            return _step_to_resume(location, dataset, settings, precision_of(config), ranks.device)
 
         step = ranks.by_leader(prepare)
         if step is None:
@@ -69,7 +72,13 @@ def open_trainer(
             yield trainer
 
 
-def _step_to_resume(location: Location, dataset: Dataset, settings: TrainSettings) -> int | None:
+def _step_to_resume(
+    location: Location,
+    dataset: Dataset,
+    settings: TrainSettings,
+    precision: str,
+    device: torch.device,
+) -> int | None:
     """A new run is given a state at step 0, so that starting is just one more way to resume."""
     states = States(location)
     if record := records_in(location).current():
@@ -82,6 +91,9 @@ def _step_to_resume(location: Location, dataset: Dataset, settings: TrainSetting
             return None
         RUN.clear_partial_files(location)
         if (step := states.newest_sound_step()) is not None:
+            if is_unchecked(run, precision):  # `auto` means another on another device.
+                weights, titles = states.load(step)[1].weights, titles_for(run, run.dataset())
+                check_precision_of_run(run, weights, titles, precision, device)
             note(f"Resuming {location} from step {step:,}")
             return step
         warn(f"{location} has no sound state, so it starts again.")
@@ -96,7 +108,7 @@ def _step_to_resume(location: Location, dataset: Dataset, settings: TrainSetting
     if settings.popularity:
         dataset.require_popularity()
     try:
-        record, weights = start_run(location, dataset, settings)
+        record, weights = start_run(location, dataset, settings, precision, device)
     except InputError:
         RUN.clear(location, "maps")
         raise

@@ -76,6 +76,18 @@ def transformers_config(fields: Mapping[str, Any]) -> Any:
     return config
 
 
+def asked_for_in_fp32(fields: Mapping[str, Any], dtype: torch.dtype) -> list[str]:
+    """The modules and weights that transformers keeps in fp32 when the rest is in `dtype`."""
+    if dtype == torch.float32:
+        return []
+    from transformers import MODEL_MAPPING
+
+    model = MODEL_MAPPING[type(transformers_config(fields))]
+    always = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for_range = model._keep_in_fp32_modules if dtype == torch.float16 else None
+    return [*always, *(for_range or ())]
+
+
 def _only_data(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: _only_data(value) if isinstance(value, dict) else value
@@ -86,7 +98,9 @@ def _only_data(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def text_encoder_of(model: Any) -> Any:
     """The part that turns tokens into states: of T5 its encoder, and of any not its pooler."""
-    encoder = model.get_encoder() if model.config.is_encoder_decoder else model
+    # A saved T5EncoderModel says that it is no encoder-decoder, but is built as one.
+    has_both = model.config.is_encoder_decoder or {"encoder", "decoder"} <= set(model._modules)
+    encoder = model.get_encoder() if has_both else model
     if getattr(encoder, "pooler", None) is not None:
         encoder.pooler = None
     return encoder
@@ -100,6 +114,13 @@ def load_original(name: str, fields: Mapping[str, Any]) -> Any:
         config = transformers_config(fields)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
+    if fields.get("auto_map"):
+        # Some are bidirectional only through that code, and would run as causal ones without it.
+        raise InputError(
+            f"{name} names code of its own in config.json, and bigfair never runs a repository's "
+            f"own code.\nChoose another backbone. If transformers' {config.model_type} is the same "
+            "model, remove auto_map from config.json in a copy of its folder."
+        )
     folder = weight_files(name)[0].parent
     if (folder / "adapter_config.json").exists():
         raise InputError(

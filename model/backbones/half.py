@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 
 from bigfair.model.packing import PackedTitles
@@ -20,6 +21,10 @@ class Half(nn.Module):
     def forward(self, titles: PackedTitles, states: Tensor | None = None) -> Tensor:
         """Token states as [rows, tokens, size]. `states` is the output of the half below."""
         raise NotImplementedError
+
+    def input_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Of the states that it takes from below, when it computes in `dtype`."""
+        return dtype
 
     def tuned_layers(self) -> list[nn.Module]:
         raise NotImplementedError

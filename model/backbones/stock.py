@@ -6,7 +6,7 @@ its last layer, and the upper one gives its first layer the lower one's output a
 
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any, Literal, Self
@@ -14,7 +14,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from bigfair.model.backbones.files import text_encoder_of, transformers_config
+from bigfair.model.backbones.files import asked_for_in_fp32, text_encoder_of, transformers_config
 from bigfair.model.backbones.half import Half
 from bigfair.model.backbones.lora import add_adapters, is_adapter, name_without_adapters
 from bigfair.model.backbones.rows import Packing, run_by_length, run_packed
@@ -41,6 +41,15 @@ class StockShape:
     layer_list: str | None = None  # the path of the model's ModuleList of layers
     packing: Packing | None = None
     cut: Cut | None = None  # None if the model must run whole, or need not be cut
+
+    def kept_in_fp32(self, names: Iterable[str], dtype: torch.dtype) -> set[str]:
+        """Those of these weights that the model asks for in fp32, as T5 does for `wo` in fp16."""
+        asked = asked_for_in_fp32(self.config, dtype)
+        return {
+            name
+            for name in names
+            if any(f".{part}." in f".{name_without_adapters(name)}." for part in asked)
+        }
 
     def lower(self, tuned_layers: int) -> Half | None:
         if not tuned_layers:
@@ -110,6 +119,15 @@ class StockHalf(Half):
                 layer.requires_grad_(True)
         self.fixed_names = [n for n, each in self.named_parameters() if not each.requires_grad]
 
+    def input_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """A map in fp32 that adds to the states makes them fp32. T5's would not fit in fp16."""
+        adding = [
+            f"{name}.weight"
+            for name, each in self.named_modules()
+            if isinstance(each, nn.Linear) and each.out_features == self.size
+        ]
+        return torch.float32 if self.shape.kept_in_fp32(adding, dtype) else dtype
+
     def tuned_layers(self) -> list[nn.Module]:
         return [self.layer(place) for place in range(-self._tuned_layers, 0)]
 
@@ -137,9 +155,18 @@ class StockHalf(Half):
         return last
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Buffers follow the device but keep their precision: rotary angles need all of theirs."""
-        buffers = dict(self.named_buffers())
+        """All follows the device, but what the model asks for in fp32 keeps its precision.
+
+        So do buffers, since rotary angles need all of theirs. The exception is a table of
+        positions, as XGLM's, which is added to the states and so must be of their type.
+        """
+        target, weights = fn(torch.zeros(0)), dict(self.named_parameters())
+        kept = {name: weights[name].data for name in self.shape.kept_in_fp32(weights, target.dtype)}
+        buffers = {n: each for n, each in self.named_buffers() if each.shape[1:] != (self.size,)}
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for name, values in kept.items():
+            weight = self.get_parameter(name)
+            weight.data = values.to(weight.device)
         for name, buffer in buffers.items():
             owner, _, attribute = name.rpartition(".")
             setattr(self.get_submodule(owner), attribute, buffer.to(self.get_buffer(name).device))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer, T5EncoderModel
 
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged
@@ -91,6 +91,25 @@ def test_half_precision_leaves_rotary_frequencies_whole(tmp_path):
     assert {each.dtype for each in whole.buffers()} == {torch.float32}
 
 
+def test_an_encoder_that_was_saved_without_its_decoder_is_loaded(tmp_path):
+    original = generated_backbone(tmp_path / "both", "t5", d_kv=8, d_ff=24)
+    T5EncoderModel.from_pretrained(tmp_path / "both").save_pretrained(tmp_path / "encoder")
+    found = states_of(load_backbone(str(tmp_path / "encoder"), tuned_layers=1), TITLES, 1)
+    torch.testing.assert_close(found, each_alone(original, TITLES), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [("xglm", {"ffn_dim": 24}), ("m2m_100", {"encoder_ffn_dim": 24, "decoder_layers": 1})],
+)
+def test_a_table_of_positions_follows_the_states_into_half_precision(tmp_path, kind, changes):
+    generated_backbone(tmp_path, kind, **changes)
+    whole, (packed, _) = load_backbone(str(tmp_path)).whole(), pack(TITLES, np.arange(len(TITLES)))
+    expected = whole(packed)[packed.slots >= 0]
+    found = whole.half()(packed)[packed.slots >= 0]
+    assert (found - expected).norm() < 0.005 * expected.norm()
+
+
 def test_shards_give_what_one_file_gives(tmp_path):
     original = generated_backbone(tmp_path / "one", "llama")
     original.save_pretrained(tmp_path / "many", max_shard_size="8KB")
@@ -109,8 +128,8 @@ def test_shards_give_what_one_file_gives(tmp_path):
         ({"model_type": "vit"}, "does not read text"),
         ({"model_type": "gemma3", "text_config": {}}, "reads more than text"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
-        ({"num_hidden_layers": 2}, "has no use for"),
-        ({}, None),
+        ({"num_hidden_layers": 2, "auto_map": {}}, "has no use for"),
+        ({}, "names code of its own.*\n.*remove auto_map"),
     ],
 )
 def test_a_repositorys_own_code_is_never_run(tmp_path, changes, cause):
@@ -119,11 +138,8 @@ def test_a_repositorys_own_code_is_never_run(tmp_path, changes, cause):
     own = {"auto_map": {"AutoModel": "own.Model", "AutoConfig": "own.Config"}}
     config = json.loads((tmp_path / "config.json").read_text()) | own | changes
     (tmp_path / "config.json").write_text(json.dumps(config))
-    if cause:
-        with pytest.raises(InputError, match=cause):
-            load_backbone(str(tmp_path))
-    else:
-        assert "auto_map" not in load_backbone(str(tmp_path)).shape.config
+    with pytest.raises(InputError, match=cause):
+        load_backbone(str(tmp_path))
     assert not (tmp_path / "ran").exists()
 
 

@@ -33,14 +33,17 @@ class _Weight:
 
 
 class FlatBuffer(nn.Module):
-    def __init__(self, name: str, weights: list[_Weight]) -> None:
+    def __init__(self, name: str, weights: list[_Weight], dtype: torch.dtype) -> None:
         super().__init__()
         self.name = name
         self._weights = weights
         self._sizes = [weight.shape.numel() for weight in weights]
         self._is_lent = False
         tensors = [getattr(weight.owner, weight.attribute).detach() for weight in weights]
-        self.values = nn.Parameter(torch.cat([tensor.flatten() for tensor in tensors]))
+        self.values = nn.Parameter(torch.cat([tensor.flatten().to(dtype) for tensor in tensors]))
+        # DeepSpeed has one type for all. A weight that its model keeps in fp32 is lent as a copy
+        # of that type, so that the arithmetic with it has fp32's range.
+        self._is_widened = [tensor.dtype != dtype for tensor in tensors]
 
     def forward(self) -> Tensor:
         """ZeRO 3 gathers a parameter when the module that holds it is called."""
@@ -49,8 +52,9 @@ class FlatBuffer(nn.Module):
     def lend(self, *_: object) -> None:
         """Give the weights' owners their views, if they have none."""
         if not self._is_lent:
-            for weight, view in zip(self._weights, self._views(self()), strict=True):
-                weight.point_to(view)
+            views = zip(self._weights, self._views(self()), self._is_widened, strict=True)
+            for weight, view, is_widened in views:
+                weight.point_to(view.float() if is_widened else view)
             self._is_lent = True
 
     def take_back(self) -> None:
@@ -96,7 +100,7 @@ class FlatWeights(nn.Module):
             # On a GPU, a plugin's GRU or LSTM would move its weights to a buffer of its own.
             recurrent.flatten_parameters = lambda: None  # type: ignore[method-assign]
         require_lendable_weights()
-        self.flat_buffers = [FlatBuffer(name, weights) for name, weights in groups.items()]
+        self.flat_buffers = [FlatBuffer(name, weights, dtype) for name, weights in groups.items()]
         self.registered = nn.ModuleList(self.flat_buffers)
         self._compute = module.__call__  # A method is no child, so DeepSpeed does not look inside.
         self._outside_layers = [each for each in self.flat_buffers if each.name not in layers]

@@ -18,6 +18,7 @@ from bigfair.train.distributed.ranks import cluster_failures, join_ranks
 from bigfair.train.scoring.front_page import FrontPageReplay
 from bigfair.train.scoring.settings import ScoreSettings
 from bigfair.train.scoring.split_scorer import SplitScorer, TitleEncoding
+from bigfair.train.state.precision_check import check_precision_of_run, is_unchecked
 from bigfair.train.state.runs import architecture_of, load_fixed, settings_of, titles_for
 from bigfair.train.step.frozen_cache import FrozenCache
 from bigfair.train.step.memory_plan import plan_memory
@@ -62,6 +63,11 @@ def score_run(
         note(f"Scoring {len(steps)} checkpoints of {run.location} on {split}, in {precision}")
         find_model(architecture.model)  # A missing plugin should not wait for the cache to fill.
         titles = titles_for(run, dataset)
+        if is_unchecked(run, precision):
+            weights = read_weights(run.weights(steps[-1]))
+            ranks.by_leader(
+                partial(check_precision_of_run, run, weights, titles, precision, ranks.device)
+            )
         scorer = SplitScorer(run, dataset, split, titles, ranks)
         if replay:
             scorer.also_use(replay.articles())

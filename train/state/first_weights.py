@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from tokenizers import Tokenizer
 
@@ -78,8 +77,7 @@ def from_backbone(
 
 @torch.no_grad()
 def _some_token_states(backbone: Backbone, titles: Titles) -> torch.Tensor:
-    articles = np.flatnonzero(titles.has_article)
-    packed, _ = titles.pack(articles[:: max(1, len(articles) // _TITLES_TO_STANDARDIZE_BY)])
+    packed, _ = titles.pack(titles.spread(_TITLES_TO_STANDARDIZE_BY))
     states: torch.Tensor = backbone.whole()(packed)
     return states[packed.slots >= 0]
 

@@ -36,7 +36,7 @@ def load_fixed(run: Run, device: torch.device, dtype: torch.dtype) -> tuple[Weig
     """The weights that never change, and the backbone's frozen half if it has one."""
     architecture = architecture_of(run)
     fixed = fixed_weights(architecture, run.location / FROZEN_FILE, device, dtype)
-    if frozen := frozen_layers(architecture, fixed):
+    if frozen := frozen_layers(architecture, fixed, dtype):
         use_kernels_for(device, frozen)
     return fixed, frozen
 

@@ -4,6 +4,7 @@ import platform
 from dataclasses import asdict, replace
 from importlib.metadata import version
 
+import numpy as np
 import pyarrow.dataset as ds
 import torch
 from tokenizers import Tokenizer
@@ -47,13 +48,18 @@ from bigfair.train.state.first_weights import (
     from_words,
     seeded_network,
 )
+from bigfair.train.state.precision_check import check_precision
 from bigfair.train.state.runs import architecture_of, settings_of
 
 _LIBRARIES = ("torch", "deepspeed", "transformers", "petastorm", "pyarrow", "numpy")
 
 
 def start_run(
-    location: Location, dataset: Dataset, settings: TrainSettings
+    location: Location,
+    dataset: Dataset,
+    settings: TrainSettings,
+    precision: str,
+    device: torch.device,
 ) -> tuple[RunRecord, Weights]:
     """Write the parts of a run that never change, and return its record and first weights."""
     context = _context_in(dataset, settings)
@@ -66,6 +72,9 @@ def start_run(
         start = _warm(location, source, settings)
     else:
         tokenizer, start = _fresh(location, dataset, settings)
+    if precision != "fp32":
+        titles = _titles_without_categories(dataset, tokenizer, start.architecture)
+        check_precision(start.architecture, start.weights, start.frozen, titles, precision, device)
     (location / TOKENIZER_FILE).write(tokenizer.to_str().encode())
     if start.frozen:
         (location / FROZEN_FILE).write(fixed_weights_as_stored(start.frozen))
@@ -99,6 +108,14 @@ def start_run(
         notes=notes,
     )
     return record, start.weights
+
+
+def _titles_without_categories(
+    dataset: Dataset, tokenizer: Tokenizer, architecture: Architecture
+) -> Titles:
+    table = dataset.token_table(fingerprint(tokenizer), architecture.model)
+    tokens = dataset.tokens(table, architecture.reads_abstracts)
+    return Titles.of(tokens, np.zeros(len(tokens), np.int64))
 
 
 def _context_in(dataset: Dataset, settings: TrainSettings) -> list[str]:

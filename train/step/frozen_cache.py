@@ -54,7 +54,9 @@ class FrozenCache:
     ) -> None:
         """With a `folder`, a filled cache is kept there for any job that would fill the same."""
         self._frozen, self._tokens = frozen, tokens
-        self._like = next(frozen.parameters())
+        self._device = next(frozen.parameters()).device
+        # Its output may be wider than its weights: in fp16, T5 passes its states on in fp32.
+        self._like = self._compute(np.zeros(1, np.int64))
         size = frozen.size
         by_use = np.argsort(-uses, kind="stable")[: np.count_nonzero(uses)]
         room = gigabytes * 2**30 / (size * self._like.element_size())
@@ -135,7 +137,7 @@ class FrozenCache:
     def _compute(self, news: Array) -> Tensor:
         """The states of these titles' tokens, end to end, as [tokens, size]."""
         packed, first_cells = self._pack(news)
-        states: Tensor = self._frozen(packed.to(self._like.device))
+        states: Tensor = self._frozen(packed.to(self._device))
         return states.flatten(0, 1)[ranges(first_cells, self._tokens.lengths[news])]
 
     def _pack(self, news: Array) -> tuple[PackedTitles, Array]:

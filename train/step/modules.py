@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bigfair.model.backbones.half import halves_in
 from bigfair.model.kernels.selection import use_kernels_for
 from bigfair.model.losses import Objective
 from bigfair.model.network import Network
@@ -42,7 +43,8 @@ class StepModules:
         names: dict[Tensor, str] = {
             w: name for name, w in network.named_parameters() if name in stored
         }
-        titles = TitlePass(network.news, cache, ranks, kept_tokens, settings.seed, dtype)
+        of_states = next((half.input_dtype(dtype) for half in halves_in(network)), dtype)
+        titles = TitlePass(network.news, cache, ranks, kept_tokens, settings.seed, of_states)
         head = Head(network.user, settings.seed, _objective(settings), network.popularity)
         if not settings.window:
             whole = FlatWeights(ExactStep(titles, head), names, ranks.device, dtype)
