@@ -18,6 +18,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
+from bigfair.core.uris import without_secrets
+
 SECONDS_BETWEEN_LOG_LINES = 10
 
 # Control codes, overrides of the writing direction, and the bytes of a name that is not UTF-8.
@@ -67,13 +69,13 @@ def say(result: str = "") -> None:
 
 
 def say_error(message: str) -> None:
-    _write(printable(f"error: {message}"), sys.stderr)
+    _write(printable(without_secrets(f"error: {message}")), sys.stderr)
 
 
 def note(message: str) -> None:
     """Tell the user what is going on. Under a launcher, only the first rank speaks."""
     if is_first_rank():
-        _write(printable(message), _screen())
+        _write(printable(without_secrets(message)), _screen())
 
 
 def warn(message: str) -> None:

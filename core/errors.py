@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
+from bigfair.core.uris import without_secrets
+
 
 class BigfairError(Exception):
     """A failure with a known cause. The message names the place, the cause and the remedy."""
 
     exit_status = 1
     result: Any = None  # what was measured, if it is a gate or a check that stops the work
+
+    def __init__(self, message: str) -> None:
+        super().__init__(without_secrets(message))
 
 
 class InputError(BigfairError):

@@ -14,6 +14,7 @@ from typing import Any
 from bigfair.core.errors import InputError
 from bigfair.core.keywords import OneOrMany, PathOrUri, listed
 from bigfair.core.tables import Table, notebook_html
+from bigfair.core.uris import without_secrets
 
 SECONDS = 55
 USUAL_BACKBONE = "google-bert/bert-base-uncased"
@@ -90,4 +91,6 @@ def _run(check: list[str]) -> Finding:
         return Finding(name, *json.loads(printed.splitlines()[-1]))
     except (IndexError, ValueError):
         cause = f"it crashed, with status {process.returncode}."
-        return Finding(name, False, f"{cause}\nTo see why, run: {' '.join(command)}")
+        return Finding(
+            name, False, without_secrets(f"{cause}\nTo see why, run: {' '.join(command)}")
+        )

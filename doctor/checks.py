@@ -14,6 +14,7 @@ from importlib.metadata import version
 
 from bigfair.core.console import chatter_to_log
 from bigfair.core.errors import BigfairError, InputError
+from bigfair.core.uris import without_secrets
 
 SECONDS_TO_MEET = 30
 
@@ -112,7 +113,7 @@ def storage(place: str) -> str:
         ) from error
     if not is_listed or content != b"trial":
         raise InputError(f"{folder} does not give back what was just written.\nUse another store.")
-    return f"{place} can be written and read"
+    return f"{without_secrets(place)} can be written and read"
 
 
 def ranks() -> str:

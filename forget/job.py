@@ -73,8 +73,8 @@ def _warn_of_datasets_left(runs: Sequence[Location], user_ids: Sequence[str]) ->
     datasets = set()
     for run in runs:
         with suppress(BigfairError):
-            datasets.add(Run.open(run).record.dataset.uri)
-    for dataset in map(Location.of, sorted(datasets)):
+            datasets.add(Run.open(run).dataset_location)
+    for dataset in sorted(datasets, key=str):
         with suppress(BigfairError, OSError):
             if dataset.is_folder() and not Forgotten.read(dataset).among(pa.array(user_ids)).all():
                 warn(f"{dataset} has not forgotten them, so its runs may score them again.")

@@ -115,7 +115,7 @@ def _split_glob(source: Location) -> tuple[Location, list[str]]:
     if not (wildcard := re.search(r"/[^/]*[*?\[]", path)):
         raise InputError(f"{source}: no such file or folder. Check the path.")
     folder, pattern = path[: wildcard.start()], path[wildcard.start() + 1 :]
-    return Location.of((folder or "/") + mark + query), pattern.split("/")
+    return Location((folder or "/") + mark + query, secret=source.secret), pattern.split("/")
 
 
 def _matches(names: list[str], pattern: list[str]) -> bool:

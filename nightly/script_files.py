@@ -86,7 +86,8 @@ class ScriptFiles:
 
     def _spelled(self, run: Location) -> str:
         day = self.store.day_of(run)
-        return f"{self.store_as_given}/runs/{day}" if day else run.uri
+        has_query = not run.local and "?" in self.store_as_given
+        return f"{self.store_as_given}/runs/{day}" if day and not has_query else run.uri
 
     def _file(self, ending: str) -> Location:
         return Location.of(self.path + ending)

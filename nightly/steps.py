@@ -3,18 +3,23 @@
 import shutil
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import IO, TextIO
 
 import psutil
 
 from bigfair.core.errors import BigfairError, GateError, InputError
 from bigfair.core.termination import noting_termination
+from bigfair.core.uris import split_secret, without_secrets
 from bigfair.store.location import Location
+from bigfair.store.signed_uris import as_given, environment_with_secrets
 
 _BIGFAIR = (sys.executable, "-P", "-m", "bigfair.cli")
 _SECONDS_TO_SAVE = 120  # Training saves its state when it is told to stop.
+_SECONDS_FOR_LAST_LINES = 5  # A launcher may leave a process behind that keeps its output open.
 
 
 def require_program(launcher: Sequence[str], name: str) -> None:
@@ -27,9 +32,11 @@ def require_program(launcher: Sequence[str], name: str) -> None:
 
 def run_step(launcher: Sequence[str], command: str, *arguments: str | Location) -> None:
     """A step that fails has said why. Its exit status decides which error is raised."""
-    words = [each.uri if isinstance(each, Location) else each for each in arguments]
-    with noting_termination() as cancelled:
-        process = subprocess.Popen([*(launcher or _BIGFAIR), *command.split(), *words])
+    words = [as_given(each.uri) if isinstance(each, Location) else each for each in arguments]
+    with (
+        noting_termination() as cancelled,
+        _started([*(launcher or _BIGFAIR), *command.split(), *words]) as process,
+    ):
         while process.poll() is None and not cancelled.is_set():
             time.sleep(0.05)
         if cancelled.is_set():
@@ -40,6 +47,29 @@ def run_step(launcher: Sequence[str], command: str, *arguments: str | Location) 
     if status:
         kind = InputError if status == InputError.exit_status else BigfairError
         raise kind(f"`{command}` failed with exit status {status}.")
+
+
+@contextmanager
+def _started(command: list[str]) -> Iterator[subprocess.Popen[bytes]]:
+    """Launchers such as DeepSpeed's print their command line, so a secret in it is filtered out."""
+    has_secret = any(split_secret(word)[1] for word in command)
+    pipe = subprocess.PIPE if has_secret else None
+    process = subprocess.Popen(command, stdout=pipe, stderr=pipe, env=environment_with_secrets())
+    streams = [(process.stdout, sys.stdout), (process.stderr, sys.stderr)] if has_secret else []
+    relays = [threading.Thread(target=_relay, args=pair, daemon=True) for pair in streams]
+    for relay in relays:
+        relay.start()
+    yield process
+    for relay in relays:
+        relay.join(_SECONDS_FOR_LAST_LINES)
+
+
+def _relay(lines: IO[bytes], screen: TextIO) -> None:
+    with lines:
+        for line in lines:
+            with suppress(OSError):  # The step must not wait for a reader who has gone.
+                screen.write(without_secrets(line.decode(errors="replace")))
+                screen.flush()
 
 
 class Cancelled(BigfairError):

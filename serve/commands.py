@@ -16,6 +16,7 @@ from bigfair.core.options import (
     Plugins,
     option,
 )
+from bigfair.core.uris import split_secret
 from bigfair.serve import api
 
 if TYPE_CHECKING:
@@ -85,7 +86,9 @@ def embed(
 ) -> None:
     """Write the vectors of articles, or of users' histories."""
     rows = api.embed(**context.params)
-    say(f"{out} has the vectors of {rows:,} {'articles' if news else 'histories'}.")
+    say(
+        f"{split_secret(out)[0]} has the vectors of {rows:,} {'articles' if news else 'histories'}."
+    )
 
 
 def recommend(

@@ -2,10 +2,11 @@
 
 import os
 import re
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import TypeAlias
@@ -15,9 +16,14 @@ import pyarrow as pa
 from pyarrow import fs
 
 from bigfair.core.errors import InputError, utf8_path
+from bigfair.core.uris import holds_password, split_secret, with_query
+from bigfair.store import signed_uris
 
 # The content of an upload to these appears whole when it ends. Others need a rename for that.
 _OBJECT_STORES = {"s3", "gcs", "abfs"}
+# Databricks mounts an object store there, whose files take no appends or writes in place.
+_MOUNTED_STORES = () if sys.platform == "darwin" else ("/Volumes/", "/dbfs/")
+_WAS_SIGNED = "#signed"  # ends a stored URI whose secret was left out
 PARTIAL_ENDING = r"\.(?:[0-9a-f]{8}|[0-9a-f]{32})\.partial"
 
 _FULL_FORMS = {
@@ -27,13 +33,19 @@ _FULL_FORMS = {
 
 
 @cache
-def _connect(root: str) -> tuple[fs.FileSystem, str]:
+def _connect(root: str, secret: str | None) -> tuple[fs.FileSystem, str]:
     if "://" not in root:
         return fs.LocalFileSystem(), root
+    if secret is None:
+        raise InputError(
+            f"{root} was reached with a secret in its URI, and bigfair stores none.\n"
+            f"Set {signed_uris.VARIABLE} to that URI with its secret. A run's dataset can also be "
+            "named with --dataset."
+        )
     try:
-        filesystem, path = fs.FileSystem.from_uri(root)
+        filesystem, path = fs.FileSystem.from_uri(with_query(root, secret))
     except (OSError, pa.ArrowException) as error:
-        raise InputError(f"{root}: {error}\nCheck the URI and your credentials.") from error
+        raise InputError(f"{root}: {error}\nCheck the URI and your credentials.") from None
     return filesystem, path.rstrip("/")
 
 
@@ -59,6 +71,8 @@ class Location:
 
     root: str
     parts: tuple[str, ...] = ()
+    # Of the URI's query. It is no part of the place's name. None if it is needed but not known.
+    secret: str | None = field(default="", compare=False, repr=False)
 
     @classmethod
     def of(cls, place: "Place") -> "Location":
@@ -69,18 +83,37 @@ class Location:
         if "://" not in text and not text.startswith("file:/"):
             return cls(utf8_path(os.path.abspath(os.path.expanduser(text))))
         uri = urlsplit(text)
-        if uri.password:
+        if uri.password or holds_password(text):
             # Runs record their dataset's URI, and messages print it.
             raise InputError("a URI holds a password. Put credentials in the environment instead.")
         if uri.scheme == "file":
             return cls(os.path.abspath(unquote(uri.path)))
-        return cls(utf8_path(text.replace("s3a://", "s3://", 1)))
+        root, secret = split_secret(utf8_path(text.replace("s3a://", "s3://", 1)))
+        if secret:
+            signed_uris.remember(root, secret)
+        return cls(root, secret=signed_uris.secret_for(root))
+
+    @classmethod
+    def stored(cls, name: str, holder: "Location") -> "Location":
+        """The place that `holder` has recorded. In one container, the holder's secret serves both."""
+        uri, old_secret = split_secret(name.removesuffix(_WAS_SIGNED))  # Earlier releases kept it.
+        place = cls.of(uri)
+        if place.local or place.secret or uri == name:
+            return place
+        shared = holder.secret if signed_uris.in_one_container(uri, holder.uri) else None
+        return replace(place, secret=shared or old_secret or None)
+
+    @property
+    def stored_name(self) -> str:
+        """For `stored`. It says whether there was a secret."""
+        return self.uri if self.secret == "" else self.uri + _WAS_SIGNED
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(self.root, (*self.parts, name))
+        return Location(self.root, (*self.parts, name), self.secret)
 
     @property
     def uri(self) -> str:
+        """Without any secret."""
         base, mark, query = (self.root, "", "") if self.local else self.root.partition("?")
         return "/".join([base.rstrip("/"), *self.parts]) + mark + query
 
@@ -92,15 +125,21 @@ class Location:
 
     @property
     def filesystem(self) -> fs.FileSystem:
-        return _connect(self.root)[0]
+        return _connect(self.root, self.secret)[0]
 
     @property
     def path(self) -> str:
-        return "/".join([_connect(self.root)[1], *self.parts])
+        return "/".join([_connect(self.root, self.secret)[1], *self.parts])
 
     @property
     def local(self) -> Path | None:
         return None if "://" in self.root else Path(self.path)
+
+    @property
+    def on_disk(self) -> Path | None:
+        """Its local path, if files there can be locked, appended to and changed in place."""
+        is_mounted = self.local and os.path.realpath(self.local).startswith(_MOUNTED_STORES)
+        return None if is_mounted else self.local
 
     @property
     def name(self) -> str:
@@ -109,13 +148,13 @@ class Location:
     @property
     def parent(self) -> "Location":
         path, mark, query = (self.uri, "", "") if self.local else self.uri.partition("?")
-        return Location((path.rpartition("/")[0] or "/") + mark + query)
+        return Location((path.rpartition("/")[0] or "/") + mark + query, secret=self.secret)
 
     def resolved(self) -> "Location":
         """With no link in its path. Two that name one place are then equal."""
         if self.local:
             return Location(os.path.realpath(self.local))
-        return Location(self.uri)
+        return Location(self.uri, secret=self.secret)
 
     def below(self, folder: "Location") -> str | None:
         """Its path from that folder, if it lies there."""

@@ -25,7 +25,7 @@ class Claim:
         Object stores have no locks that end with their holder. There the newest job takes the
         folder over, and an older one that still lives stops here.
         """
-        if not self.folder.local and (self.folder / LOCK_FILE).read() != self.token:
+        if not self.folder.on_disk and (self.folder / LOCK_FILE).read() != self.token:
             raise BigfairError(f"another job has taken over {self.folder}, so this one stops.")
 
 
@@ -33,8 +33,8 @@ class Claim:
 def locked(folder: Location, kind: str) -> Iterator[Claim]:
     """The lock's file stays, and says what kind of folder was begun."""
     held = Claim(folder, f"{uuid.uuid4().hex} {kind}".encode())
-    if folder.local:
-        with _locked_on_disk(folder.local, kind):
+    if folder.on_disk:
+        with _locked_on_disk(folder.on_disk, kind):
             yield held
     else:
         (folder / LOCK_FILE).write(held.token)

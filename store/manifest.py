@@ -4,7 +4,10 @@ from collections import Counter
 from datetime import date, timedelta
 from typing import Any
 
+from pydantic import field_validator
+
 from bigfair.core.position import PositionEffect
+from bigfair.core.uris import split_secret
 from bigfair.store.records import Document, IfAny, Record
 from bigfair.store.tables import DataFile
 
@@ -152,6 +155,20 @@ class Ingestion(Record):
     histories: list[DataFile]  # each user's, as `settled` began
     open_events: list[DataFile]  # all that can still bear on days from `settled` on
     current_news: dict[int, DataFile]  # for logs of clicks only: what was clicked on each day
+
+    @field_validator("sources")
+    @classmethod
+    def _without_secrets(cls, sources: dict[str, EventSource]) -> dict[str, EventSource]:
+        """Earlier releases kept them in the names, and so listed a file again for each new token.
+
+        Stored events refer to a source by its place, so such repeats stay, under other names.
+        """
+        names = [split_secret(name)[0] for name in sources]
+        last = {name: place for place, name in enumerate(names)}
+        return {
+            name if last[name] == place else f"{name} ({place})": source
+            for place, (name, source) in enumerate(zip(names, sources.values(), strict=True))
+        }
 
     def files(self) -> list[DataFile]:
         return [*self.histories, *self.open_events, *self.current_news.values()]

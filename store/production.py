@@ -149,7 +149,7 @@ class Production:
             withdrawn=[_named(model, folder) for model in self.withdrawn],
             runs={
                 _named(model, folder) if model else _NO_MODEL: (
-                    _named(run, folder) if folder.local else run.uri
+                    _named(run, folder) if folder.local else run.stored_name
                 )
                 for model, run in self.runs.items()
             },
@@ -201,12 +201,14 @@ def changing_production(folder: Location) -> Iterator[Production]:
 
 def _named(model: Location, folder: Location) -> str:
     if not model.local:
-        return model.uri
+        return model.stored_name
     if not folder.local:
         raise InputError(f"{model} is on this machine, and {folder} is not. Export it to a URI.")
     return os.path.relpath(model.resolved().path, folder.resolved().path)
 
 
 def _located(name: str, folder: Location) -> Location:
-    is_whole = "://" in name or os.path.isabs(name)
+    if "://" in name:
+        return Location.stored(name, folder).resolved()
+    is_whole = os.path.isabs(name)
     return Location.of(name if is_whole else os.path.join(folder.resolved().path, name)).resolved()

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pydantic import field_validator
+
 from bigfair.core.errors import InputError, unreadable
 from bigfair.core.hashing import digest_of
+from bigfair.core.uris import split_secret
 from bigfair.store.dataset import Dataset
 from bigfair.store.forgotten import FORGOTTEN_PATH
 from bigfair.store.location import Location, Place
@@ -36,7 +39,7 @@ class DatasetVersion(Record):
     @classmethod
     def of(cls, dataset: Dataset) -> "DatasetVersion":
         return cls(
-            uri=dataset.location.uri,
+            uri=dataset.location.stored_name,
             version=dataset.manifest.version,
             identity=dataset.identity(*SPLITS),
             valid_identity=dataset.identity("valid"),
@@ -69,6 +72,13 @@ class RunRecord(Document):
     notes: list[str] = []  # what a reader of its results must be told
     checkpoints: list[Checkpoint] = []
     status: Literal["unfinished", "finished", "stopped early"] = "unfinished"
+
+    @field_validator("settings")
+    @classmethod
+    def _without_secret(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """Earlier releases kept the one in a warm start's URI."""
+        source = settings.get("init_from")
+        return settings | {"init_from": split_secret(source)[0]} if source else settings
 
 
 def records_in(location: Location) -> Versions[RunRecord]:
@@ -117,6 +127,10 @@ class Run:
     def has_ranker(self) -> bool:
         return self.record.forests_digest is not None
 
+    @property
+    def dataset_location(self) -> Location:
+        return Location.stored(self.record.dataset.uri, self.location)
+
     def update(self, **changes: object) -> None:
         self.record = self.record.model_copy(update=changes)
         records_in(self.location).publish_and_forget(self.record)
@@ -142,7 +156,7 @@ class Run:
         if other is not None:
             return Dataset.open(other)
         used = self.record.dataset
-        dataset = Dataset.open(used.uri, used.version)
+        dataset = Dataset.open(self.dataset_location, used.version)
         if dataset.identity(*SPLITS) != used.identity:
             raise InputError(
                 f"{dataset.location} has been rebuilt since {self.location} was trained on it.\n"

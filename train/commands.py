@@ -17,6 +17,7 @@ from bigfair.core.options import (
     Split,
     option,
 )
+from bigfair.core.uris import split_secret
 from bigfair.train import api
 
 Precision = Annotated[
@@ -169,7 +170,7 @@ def predict(
             if is_flat
             else f"ranks {written.rows:,} impressions"
         )
-        say(f"{written.file} {what} by step {written.step:,} of {run}.")
+        say(f"{written.file} {what} by step {written.step:,} of {split_secret(run)[0]}.")
 
 
 def _print_once(result: str) -> None:

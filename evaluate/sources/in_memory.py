@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bigfair.core.errors import InputError
+from bigfair.core.uris import split_secret
 from bigfair.evaluate.sources.scoring import scoring_options, with_torch
-from bigfair.store.location import Place
+from bigfair.store.location import Location, Place
 from bigfair.store.run import Run
 
 
@@ -28,7 +29,8 @@ class TableFiles:
 
     def _place(self, table: Any, name: str) -> str:
         if isinstance(table, str | os.PathLike):
-            return str(os.fspath(table))
+            place = str(os.fspath(table))
+            return Location.of(place).uri if split_secret(place)[1] else place  # Reports name it.
         try:
             pq.write_table(pa.table(table), file := os.path.join(self.folder, name))
         except (pa.ArrowException, TypeError, ValueError) as error:

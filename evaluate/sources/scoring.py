@@ -14,6 +14,7 @@ from bigfair.store.location import Location, Place
 from bigfair.store.model import MODEL
 from bigfair.store.production import PRODUCTION
 from bigfair.store.run import RUN, Run
+from bigfair.store.signed_uris import environment_with_secrets
 
 
 def is_run(baseline: Place) -> bool:
@@ -43,6 +44,9 @@ def with_torch(command: str, run: Run, *options: str) -> None:
             f"Where it is, run: bigfair {shlex.join(arguments)}"
         )
     cli, screen = [sys.executable, "-P", "-m", "bigfair.cli"], screen_descriptor()
-    if status := subprocess.run([*cli, *arguments], stdout=screen, stderr=screen).returncode:
+    command_line, variables = [*cli, *arguments], environment_with_secrets()
+    if status := subprocess.run(
+        command_line, stdout=screen, stderr=screen, env=variables
+    ).returncode:
         kind = InputError if status == InputError.exit_status else BigfairError
         raise kind(f"{run.location} could not be scored, for the cause above.")

@@ -20,7 +20,7 @@ class MetricsLogger:
     def __init__(self, run: Location, kept_bytes: int) -> None:
         self._run = run
         # Object stores cannot append, so there we write locally and upload with each state.
-        self._folder = run.local or Path(tempfile.mkdtemp(prefix="bigfair-"))
+        self._folder = run.on_disk or Path(tempfile.mkdtemp(prefix="bigfair-"))
         # A killed upload can empty or delete its target, so a spare is uploaded first.
         self._spare = run / VERSIONS / METRICS_FILE
         stored = run / METRICS_FILE
@@ -43,7 +43,7 @@ class MetricsLogger:
     def sync(self) -> int:
         """Make the log last, and return its length in bytes."""
         self._events.flush()
-        if not self._run.local:
+        if not self._run.on_disk:
             self._spare.write((self._folder / METRICS_FILE).read_bytes())
             for name in Location.of(self._folder).files():
                 (self._run / name).write((self._folder / name).read_bytes())
@@ -52,7 +52,7 @@ class MetricsLogger:
     def close(self) -> None:
         self._events.close()
         self._lines.close()
-        if not self._run.local:
+        if not self._run.on_disk:
             shutil.rmtree(self._folder)
 
     def _draw(self, record: dict[str, float | None]) -> None:
