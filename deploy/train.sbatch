@@ -26,7 +26,9 @@ out_of_time=false
 trap 'out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 
 # One task for each GPU. A rank that has saved exits with 1, and the others get time to do so.
-srun --wait=240 bash -c 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec bigfair "$@"' rank \
+# In Slurm 22.05, srun does not inherit --cpus-per-task, and would give each rank one core.
+srun --wait=240 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+  bash -c 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec bigfair "$@"' rank \
   train "$dataset" --out "$run" --batch-size 128 "$@" &
 step=$!
 wait "$step"

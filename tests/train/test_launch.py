@@ -122,6 +122,14 @@ def test_a_slurm_job_at_its_time_limit_requeues_and_ends_as_if_unbroken(dataset,
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
+def test_a_rank_that_is_alone_keeps_to_loopback_unless_told_otherwise(monkeypatch):
+    from bigfair.train.distributed.network import LOOPBACK, keep_to_loopback
+
+    monkeypatch.setattr(os, "environ", variables := {"GLOO_SOCKET_IFNAME": "ib0"})
+    keep_to_loopback()
+    assert variables == {"GLOO_SOCKET_IFNAME": "ib0", "NCCL_SOCKET_IFNAME": LOOPBACK}
+
+
 def test_a_wrong_interface_is_named(monkeypatch):
     from bigfair.core.errors import InputError
     from bigfair.train.distributed.network import LOOPBACK, refuse_unknown_interfaces

@@ -143,6 +143,14 @@ def test_auto_means_fp16_and_zero_2_on_a_gpu():
     assert (config["fp16"]["enabled"], config["zero_optimization"]["stage"]) == (True, 2)
 
 
+def test_zero_2_overlaps_communication_unless_the_file_says_no(tmp_path):
+    _, file = deepspeed_file(tmp_path, zero_optimization={"overlap_comm": False})
+    for given, expected in ((None, True), (str(file), False)):
+        settings = TrainSettings(deepspeed_config=given)
+        config = deepspeed_config(settings, 32, torch.device("cpu"), ranks=2)
+        assert config["zero_optimization"]["overlap_comm"] is expected
+
+
 def test_a_v100_needs_the_cuda_12_6_build():
     refuse_undrivable("Tesla V100", (7, 0), CUDA_12_6)
     refuse_undrivable("L4", (8, 9), CUDA_13)

@@ -42,6 +42,8 @@ def deepspeed_config(
         stage = zero.get("stage", 2 if sharded else 0)
     # DeepSpeed's default buckets would take 2 GB each, far more than these models' gradients.
     buckets = {"reduce_bucket_size": 2**24, "allgather_bucket_size": 2**24}
+    # Unasked, ZeRO 2 would stop the backward pass for each bucket that it sends.
+    overlap = {"overlap_comm": True} if stage == 2 and ranks > 1 else {}
     fixed = {
         "stage": stage,
         # A compiled kernel takes for granted that a buffer begins where a tensor of its own would.
@@ -57,7 +59,7 @@ def deepspeed_config(
         **theirs,
         **_ONE_ITEM,
         "gradient_clipping": settings.clip_norm,
-        "zero_optimization": buckets | zero | fixed,
+        "zero_optimization": buckets | overlap | zero | fixed,
         "fp16": {"initial_scale_power": 12} | fp16 | {"enabled": precision == "fp16"},
         "bf16": bf16 | {"enabled": precision == "bf16"},
     }

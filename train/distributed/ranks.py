@@ -141,7 +141,7 @@ def _start_group(timeout: timedelta) -> None:
     limit_threads(local_ranks())
     network.refuse_unknown_interfaces()
     if count == 1:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", network.LOOPBACK)
+        network.keep_to_loopback()
         store = dist.HashStore()  # type: ignore[attr-defined]  # It opens no port.
         dist.init_process_group(backend, store=store, rank=0, world_size=1)
         return
