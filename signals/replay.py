@@ -12,6 +12,7 @@ from bigfair.core.ragged import Array, Ragged
 from bigfair.signals.definitions import (
     MIX_DETAILS,
     MIX_SIGNALS,
+    Signal,
     count,
     counted_signals,
     counted_within,
@@ -21,6 +22,8 @@ from bigfair.signals.reports import NO_AUDIENCE, Reports, audiences_in, key_with
 from bigfair.signals.totals import (
     EVERYONE,
     GROWTH_IN_A_DAY,
+    HALF_LIVES,
+    KINDS,
     MICROSECONDS_PER_MINUTE,
     MINUTES_PER_DAY,
     ON_ARTICLE_PAGES,
@@ -30,12 +33,15 @@ from bigfair.signals.visits import PartEvents, Visits
 from bigfair.store.location import Location
 from bigfair.store.manifest import Part
 
+_CANDIDATES_AT_ONCE = 8_192  # so that all the steps of their signals fit the processor's cache
+
 
 class DayReplay:
     def __init__(self, reports: Reports, midnight: Totals) -> None:
-        self._reports, self._keys = reports, pa.array(midnight.keys)
-        self._report_rows = self._rows_of(reports.keys)
-        self._report_audiences = parts_of_key(reports.keys)[0]
+        self._keys = pa.array(midnight.keys)
+        cells = self._rows_of(reports.keys).astype(np.int64) * len(KINDS) + reports.kinds
+        self._reports = reports.minutes, cells, reports.counts
+        self._report_audiences = parts_of_key(reports.keys)[0].astype(np.int32)
         # One more row stands for all that nobody has seen.
         self._sums = np.append(midnight.sums, np.zeros((1, *midnight.sums.shape[1:])), axis=0)
         self._first_minute = np.append(midnight.first_minute, MINUTES_PER_DAY)
@@ -54,8 +60,8 @@ class DayReplay:
             # A sampled non-click is never one of its reader's clicks, which would give it away.
             own=Own.unknown(len(shown.values)) if is_sampled else visits.own(delay),
         )
-        found = count([*MIX_SIGNALS, *MIX_DETAILS], past)
-        found |= count(counted_signals((), is_sampled), past)
+        usual = [*MIX_SIGNALS, *MIX_DETAILS, *counted_signals((), is_sampled)]
+        found = _count_in_blocks(list(dict.fromkeys(usual)), past)
         for context, audiences in ({} if is_sampled else audiences_in(location, part)).items():
             if context == PAGE:
                 sums = self._replay(shown, minutes, np.full(len(shown), ON_ARTICLE_PAGES))
@@ -65,7 +71,7 @@ class DayReplay:
                 sums = self._replay(shown, minutes, audiences)
                 sums[(audiences == NO_AUDIENCE)[shown.rows]] = np.nan
             within = replace(past, within={context: Counts(sums)})
-            found |= count(counted_within(context), within)
+            found |= _count_in_blocks(counted_within(context), within)
         return found, visits.recent_clicks()
 
     def _rows_of(self, keys: Array) -> Array:
@@ -76,18 +82,36 @@ class DayReplay:
         """[candidates, kinds, half-lives]: what each found as its impression's minute began."""
         rows = self._rows_of(key_within(audiences[shown.rows], shown.values))
         matter = np.isin(self._report_audiences, np.unique(audiences))
-        reported, _, kinds, counts = (column[matter] for column in self._reports)
-        report_rows, sums = self._report_rows[matter], self._sums.copy()
+        reported, cells, counts = (column[matter] for column in self._reports)
+        sums = self._sums.copy()
+        by_cell = sums.reshape(-1, len(HALF_LIVES))
         ends = np.searchsorted(reported, np.arange(MINUTES_PER_DAY + 1, dtype=reported.dtype))
         order = np.argsort(minutes)
         places = Ragged(np.arange(len(rows)), shown.lengths).take(order)
         bounds = np.append(places.starts, len(places.values))
         looks = bounds[np.searchsorted(minutes[order], np.arange(MINUTES_PER_DAY + 1))]
         found = np.zeros((len(rows), *sums.shape[1:]), np.float32)
+        # `take` is several times as fast as an index.
         for minute, (first, last) in enumerate(itertools.pairwise(looks)):
             if first < last:
                 looking = places.values[first:last]
-                found[looking] = sums[rows[looking]] / GROWTH_IN_A_DAY[minute]
+                found[looking] = sums.take(rows[looking], 0) / GROWTH_IN_A_DAY[minute]
             if (told := slice(ends[minute], ends[minute + 1])).start < told.stop:
-                sums[report_rows[told], kinds[told]] += counts[told, None] * GROWTH_IN_A_DAY[minute]
+                added = np.multiply.outer(GROWTH_IN_A_DAY[minute], counts[told]).T
+                by_cell[cells[told]] = by_cell.take(cells[told], 0) + added
         return found
+
+
+def _count_in_blocks(signals: Sequence[Signal[Past]], past: Past) -> dict[str, Array]:
+    found = np.empty((len(signals), len(past.sums)), np.float16)
+    for start in range(0, len(past.sums), _CANDIDATES_AT_ONCE):
+        some = slice(start, start + _CANDIDATES_AT_ONCE)
+        # In Fortran's order NumPy loops over the candidates, and not over three half-lives.
+        block = Past(
+            np.asfortranarray(past.sums[some]),
+            past.age_hours[some],
+            Own(*(each[some] for each in vars(past.own).values())),
+            {name: Counts(each.sums[some]) for name, each in past.within.items()},
+        )
+        found[:, some] = list(count(signals, block).values())
+    return dict(zip((signal.name for signal in signals), found, strict=True))

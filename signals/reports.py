@@ -88,21 +88,27 @@ def count_reports(
     weights: PositionEffect | None = None,
 ) -> Reports:
     """Of those parts that reach the day. Memory does not grow with them."""
-    stamps, counts = np.zeros((2, 0), np.int64)
+    runs = [(np.zeros(0, np.int64), np.zeros(0, np.int64))]
     for part in parts:
         if part.shown and day in days_reached(part, delay):
-            fresh = [_summed(*each) for each in _stamps(location, part, parts, day, delay, weights)]
-            stamps = np.concatenate([stamps, *(distinct for distinct, _ in fresh)])
-            counts = np.concatenate([counts, *(repeats for _, repeats in fresh)])
-            order = np.argsort(stamps, kind="stable")  # which merges sorted runs
-            firsts = np.flatnonzero(np.diff(stamps[order], prepend=-1))
-            stamps, counts = stamps[order[firsts]], np.add.reduceat(counts[order], firsts)
+            runs += [_summed(*each) for each in _stamps(location, part, parts, day, delay, weights)]
+            if sum(len(stamps) for stamps, _ in runs[1:]) > len(runs[0][0]):
+                runs = [_merged(runs)]
+    stamps, counts = _merged(runs)
     return Reports(
         minutes=(stamps >> (_KEY_BITS + _KIND_BITS)).astype(np.int16),
         keys=stamps >> _KIND_BITS & (1 << _KEY_BITS) - 1,
         kinds=(stamps & (1 << _KIND_BITS) - 1).astype(np.int8),
         counts=counts if counts.dtype == float else counts.astype(np.int32),
     )
+
+
+def _merged(runs: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
+    """Sorted stamps with their counts, as one such run."""
+    stamps, counts = map(np.concatenate, zip(*runs, strict=True))
+    order = np.argsort(stamps, kind="stable")  # which merges sorted runs
+    firsts = np.flatnonzero(np.diff(stamps[order], prepend=-1))
+    return stamps[order[firsts]], np.add.reduceat(counts[order], firsts)
 
 
 def _summed(stamps: Array, weights: Array | None) -> tuple[Array, Array]:

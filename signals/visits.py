@@ -130,9 +130,14 @@ class Visits:
         """For each of the part's candidates."""
         shown = self.events.shown
         is_known = (self.readers >= 0)[shown.rows]
-        # Most candidates are new to their reader, and need no search.
-        encoded = pa.array(_pairs(self.readers[shown.rows], shown.values)).dictionary_encode()
-        numbers, began = encoded.indices.to_numpy().astype(np.int64), self.events.began[shown.rows]
+        # Most candidates are new to their reader, and need no search: all those of the reader's
+        # first list of the day, and those that no earlier list had.
+        arrived = np.full(len(self._known) + 1, MICROSECONDS_PER_DAY)
+        np.minimum.at(arrived, self.views.pairs >> ARTICLE_BITS, self.views.times)
+        later = np.flatnonzero((arrived[self.readers] < self.events.began)[shown.rows])
+        rows = shown.rows[later]
+        encoded = pa.array(_pairs(self.readers[rows], shown.values[later])).dictionary_encode()
+        numbers, began = encoded.indices.to_numpy().astype(np.int64), self.events.began[rows]
         seen = _numbered(self.views, encoded.dictionary)
         first_view = np.full(len(encoded.dictionary), MICROSECONDS_PER_DAY)
         np.minimum.at(first_view, *seen)
@@ -140,9 +145,9 @@ class Visits:
         is_met = np.zeros(len(first_view), bool)
         is_met[numbers[met]] = True
 
-        pairs, now = numbers[met] << _TIME_BITS, began[met]
+        pairs, now, met = numbers[met] << _TIME_BITS, began[met], later[met]
         reported_by = (now - now % MICROSECONDS_PER_MINUTE - delay * 10**6).clip(0)
-        found = np.zeros((5, len(numbers)), np.float32)
+        found = np.zeros((5, len(shown.values)), np.float32)
         views, clicks, since, reported_views, reported_clicks = found
         since[:] = np.inf
         for (whose, times), at_once, reported in (
