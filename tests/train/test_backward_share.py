@@ -22,13 +22,13 @@ def surveyed(dataset):
 
 
 @pytest.mark.parametrize("share", [0.01, 0.6])
-def test_clicks_and_cold_histories_always_go_back_and_no_weight_is_large(surveyed, share):
+def test_candidates_and_cold_histories_always_go_back_and_no_weight_is_large(surveyed, share):
     titles, windows = surveyed
     draw = BackwardDraw(share, 0, titles.tokens.lengths)
     for step, [samples] in enumerate(windows):
         weights, news = draw.weights([samples], step), distinct_news([samples])
         cold = samples.history[samples.seen_by_teacher & samples.cold[:, None]]
-        assert (weights[np.isin(news, [*samples.candidates[:, 0], *cold])] == 1).all()
+        assert (weights[np.isin(news, [*samples.candidates.ravel(), *cold])] == 1).all()
         assert weights.max() <= LARGEST_WEIGHT
         if share > 0.5:
             assert abs(np.count_nonzero(weights) - share * len(news)) <= 1.01

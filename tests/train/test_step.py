@@ -217,7 +217,7 @@ def test_the_mean_of_many_sampled_updates_is_the_exact_one(backbone, case, layer
     tokens, samples = case
     step, whole = our_step(backbone, case, layers, memory, cache_gb=1)
     exact_losses, exact = update_by_sgd(step, whole)
-    draw = BackwardDraw(0.4, 0, tokens.lengths)
+    draw = BackwardDraw(0.6, 0, tokens.lengths)
     shapes, share = fit_backward_share(draw, [[samples]], 1, memory.micro_batch_tokens)
     batcher = Batcher(
         Titles(tokens, None), shapes, True, cache=step.titles._cache, backward_share=share

@@ -16,10 +16,8 @@ from bigfair.train.data.samples import Samples, distinct_news
 
 LARGEST_WEIGHT = 16  # It costs fp16's loss scale at most four halvings.
 
-# The usual size of a title's gradient, where a click's is 1.
-_NON_CLICK, _WHOLE_HISTORY = 0.3, 2.0
-# A chance is at least this times that size, whatever the share, or noise would swamp the gradient.
-_LOWEST_SCALE = 0.5
+# Of a history, this many titles go back on average whatever the share, or noise would swamp it.
+_LOWEST_SCALE = 1.0
 _HALVINGS = 24
 _ORDER_DRAWS, _OFFSET_DRAW = 7, 8
 
@@ -58,14 +56,17 @@ class BackwardDraw:
 
 
 def _gradient_sizes(batches: Sequence[Samples]) -> Array:
-    """Infinite for titles that always go back. Several uses add up as independent vectors do."""
+    """1/n in a history of n, where several uses add up as independent vectors do.
+
+    It is infinite for what always goes back: cold readers' histories, and all candidates. The
+    gradients of a sample's candidates largely cancel, and drawing among them would undo that.
+    """
     news = distinct_news(batches)
     squares = np.zeros(len(news))
     for samples in batches:
         clicks = samples.seen_by_teacher.sum(1)
-        in_history = np.where(samples.cold, np.inf, _WHOLE_HISTORY / clicks.clip(1))
-        as_candidate = np.full(samples.candidates.shape, _NON_CLICK)
-        as_candidate[:, 0] = np.inf
+        in_history = np.where(samples.cold, np.inf, 1 / clicks.clip(1))
+        as_candidate = np.full(samples.candidates.shape, np.inf)
         uses = np.append(np.repeat(in_history, clicks), as_candidate)
         np.add.at(squares, np.searchsorted(news, samples.news()), uses**2)
     return np.sqrt(squares)
