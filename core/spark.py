@@ -16,7 +16,8 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 
-from bigfair.core.console import chatter_to_log, log_file, note
+from bigfair.core.console import chatter_to_log, log_file, note, warn
+from bigfair.core.cpus import usable_cpus
 from bigfair.core.errors import BigfairError, InputError
 
 Item = TypeVar("Item")
@@ -28,8 +29,27 @@ _OWN_DEFAULTS = {
     "spark.ui.showConsoleProgress": "false",
     "spark.sql.session.timeZone": "UTC",
 }
-_MOST_CORES = 100_000
-_LOOPBACK = {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1"}
+_MOST_CORES, _SPARKS_OWN_PARTITIONS = 100_000, 200
+_LOCAL_DEFAULTS = {
+    "spark.driver.host": "127.0.0.1",
+    "spark.driver.bindAddress": "127.0.0.1",
+    "spark.sql.shuffle.partitions": str(4 * usable_cpus()),
+    # The only such extension is MLlib's, which takes seconds to register its few functions.
+    "spark.sql.extensions.test.loadFromCp": "false",
+    # With one session there is nothing to isolate, and generated code need not ask for its classes.
+    "spark.sql.artifact.isolation.enabled": "false",
+    # What we keep is long texts that never repeat. Trying to compress them costs time for nothing.
+    "spark.sql.inMemoryColumnarStorage.compressed": "false",
+    # These describe each plan, and where each column came from, although the UI is off.
+    "spark.sql.ui.explainMode": "simple",
+    "spark.python.sql.dataFrameDebugging.enabled": "false",
+}
+# Java's optimizing compiler waits 30 times as long as usual. It then skips the code that starts
+# Spark and plans queries, which took a third of a small job's time, and still gets the inner loops.
+_LOCAL_JAVA_OPTIONS = (
+    "-XX:Tier4InvocationThreshold=150000 -XX:Tier4MinInvocationThreshold=18000 "
+    "-XX:Tier4CompileThreshold=450000 -XX:Tier4BackEdgeThreshold=1200000"
+)
 
 
 def spark_session(master: str | None = None) -> SparkSession:
@@ -43,10 +63,12 @@ def spark_session(master: str | None = None) -> SparkSession:
         require_java()
         master = master or "local[*,3]"  # A task gets three tries, as it would on a cluster.
         builder = builder.appName("bigfair").config(map=dict(_OWN_DEFAULTS))
+        python = os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
         if master.startswith("local"):
-            builder = builder.config(map=dict(_LOOPBACK))
-            builder = builder.config("spark.sql.shuffle.partitions", 4 * (os.cpu_count() or 1))
-        os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+            builder = builder.config(map=dict(_LOCAL_DEFAULTS))
+            os.environ.setdefault("SPARK_SUBMIT_OPTS", _LOCAL_JAVA_OPTIONS)
+            if python == sys.executable:
+                builder = builder.config("spark.python.daemon.module", "bigfair.core.spark_daemon")
     if master:
         builder = builder.master(master)
     return _started(builder, "and that `java -version` says 17 or 21")
@@ -107,8 +129,15 @@ def spark_work() -> Iterator[None]:
 
 def keeping(cleanup: ExitStack, frame: DataFrame) -> DataFrame:
     """Compute a frame once, and hold it on the executors' disks until `cleanup` ends."""
-    cleanup.callback(frame.unpersist)
-    return frame.persist(StorageLevel.DISK_ONLY)
+    try:
+        kept = frame.persist(StorageLevel.DISK_ONLY)
+    except PySparkException as error:
+        if "NOT_SUPPORTED_WITH_SERVERLESS" not in str(error):
+            raise
+        warn("serverless compute keeps no results between steps, so the input is read again.")
+        return frame
+    cleanup.callback(kept.unpersist)
+    return kept
 
 
 def table_of(schema: pa.Schema, **columns: object) -> pa.Table:
@@ -146,12 +175,20 @@ def collect_table(frame: DataFrame) -> pa.Table:
 
 
 def usual_tasks(spark: SparkSession) -> int:
-    """Four for each core of the cluster."""
+    """Four for each core of the cluster, and no fewer than a shuffle has.
+
+    Under dynamic allocation the cores are only those that have come so far. More come if tasks wait.
+    """
+    shuffle = str(spark.conf.get("spark.sql.shuffle.partitions"))  # Databricks may say "auto".
+    return max(4 * _cores(spark), int(shuffle) if shuffle.isdecimal() else _SPARKS_OWN_PARTITIONS)
+
+
+def _cores(spark: SparkSession) -> int:
     try:
-        return 4 * spark.sparkContext.defaultParallelism
+        return spark.sparkContext.defaultParallelism
     except (AttributeError, NotImplementedError):  # Connect does not say, but splits a range so.
         [[last]] = spark.range(_MOST_CORES).select(F.spark_partition_id()).groupBy().max().collect()
-        return 4 * (int(last) + 1)
+        return int(last) + 1
 
 
 def scatter(
@@ -170,4 +207,6 @@ def scatter(
     def task(tables: Iterator[pa.Table]) -> Iterable[pa.Table]:
         return work(shared[index] for table in tables for index in table["id"].to_pylist())
 
-    return map_tables(spark.range(len(items), numPartitions=tasks), task, schema)
+    frame = map_tables(spark.range(len(items), numPartitions=tasks), task, schema)
+    # Told that it is empty, Spark leaves out its task, and the unions and joins that it is in.
+    return frame if items else frame.limit(0)

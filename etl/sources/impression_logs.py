@@ -2,19 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark import StorageLevel
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged
-from bigfair.core.spark import map_tables
+from bigfair.core.spark import keeping, map_tables
 from bigfair.etl.job import Job
 from bigfair.etl.writing.catalogue import NewsFile, index_news, merge_news, unknown_ids
 from bigfair.etl.writing.parts import impression_table, write_parts
@@ -92,8 +92,8 @@ def build_from_logs(
     files = {id(log.news): log.news for log in logs.values()}
     articles = merge_news(list(files.values()), job.ledger)
     note("Reading the logs")
-    rows = _mark_duplicates(_mark_forgotten(rows, job.forgotten)).persist(StorageLevel.DISK_ONLY)
-    try:
+    with ExitStack() as cleanup:
+        rows = keeping(cleanup, _mark_duplicates(_mark_forgotten(rows, job.forgotten)))
         whole = _account(job, logs, rows)
         sound = rows.where(F.col("reason").isNull() & ~F.col("duplicate"))
         news = index_news(articles, _ids_outside_news_files(logs, sound))
@@ -112,8 +112,6 @@ def build_from_logs(
             news=news,
             segments=job.segments,
         )
-    finally:
-        rows.unpersist()
     job.ledger.noted[NEVER_SHOWN] = sum(part.impressions.rows for part in parts if not part.shown)
     return job.publish(inputs, news, parts, logs=whole)
 
