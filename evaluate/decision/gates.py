@@ -70,6 +70,15 @@ class _Gate:
     def unjudged(self, cause: str) -> GateResult:
         return self._result(None, False, "cannot be judged", cause)
 
+    def if_enough(self, lack: str | None, result: GateResult) -> GateResult:
+        """A figure of too few readers can fail a gate, but cannot pass it."""
+        if lack is None or result.value is None:
+            return result
+        if result.passed:
+            return self.unjudged(lack)
+        finding = f"{result.finding}, on too few readers to be sure"
+        return self.judged(result.value, finding, result.interval)
+
     def _result(self, value: float | None, passed: bool, word: str, finding: str) -> GateResult:
         return GateResult(
             gate=self.flag,
@@ -108,13 +117,10 @@ def _unfairness(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
     if (value := loss.difference) is None:
         cause = "one checkpoint" if len(run.checkpoints) < 2 else "no cold readers"
         yield gate.unjudged(f"with {cause}, {run.name} has no unfairness")
-    elif lack := _too_few(run, "cold"):
-        yield gate.unjudged(lack)
     else:
         limit = f"and the limit is {points(gate.limit)}"
-        yield gate.judged(
-            value, f"{run.name}'s {what} is {points(value)} points, {limit}", loss.interval
-        )
+        finding = f"{run.name}'s {what} is {points(value)} points, {limit}"
+        yield gate.if_enough(_too_few(run, "cold"), gate.judged(value, finding, loss.interval))
 
 
 def _selected_unfairness(run: RunResult) -> tuple[str, Difference]:
@@ -134,14 +140,13 @@ def _selected_unfairness(run: RunResult) -> tuple[str, Difference]:
 
 def _cold_auc(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
     run = evaluation.candidate
-    if lack := _too_few(run, "cold"):
-        yield gate.unjudged(lack)
+    cold, lack = run.selected.cold, _too_few(run, "cold")
+    if cold.auc is None:
+        yield gate.unjudged(str(lack))
     else:
-        auc = run.selected.cold.auc or 0.0
         limit = f"and must be at least {points(gate.limit)}"
-        yield gate.judged(
-            auc, f"{run.name}'s cold AUC is {points(auc)}, {limit}", run.selected.cold.auc_interval
-        )
+        finding = f"{run.name}'s cold AUC is {points(cold.auc)}, {limit}"
+        yield gate.if_enough(lack, gate.judged(cold.auc, finding, cold.auc_interval))
 
 
 def _drop(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
@@ -152,10 +157,12 @@ def _drop(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
     metric = _metric_of(gate.flag, evaluation)
     for bucket, change in comparison.metrics[metric].items():
         figure = f"{bucket} {METRIC_NAMES[metric]}"
-        if lack := _too_few(run, bucket):
+        lack = _too_few(run, bucket)
+        if lack and change.difference is None:
             yield gate.unjudged(lack)
         else:
-            yield gate.of_drop(change, f"{run.name}'s {figure}", comparison.baseline)
+            result = gate.of_drop(change, f"{run.name}'s {figure}", comparison.baseline)
+            yield gate.if_enough(lack, result)
 
 
 def _segment_drop(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
@@ -218,12 +225,10 @@ def _concentration(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
     run = evaluation.candidate
     if not run.variety:
         yield gate.unjudged(f"{run.name} lacks a news_id in some or all of its rows")
-    elif lack := _too_few(run, "overall"):
-        yield gate.unjudged(lack)
     else:
         share, places = run.variety.concentration, f"{run.name}'s top-{run.variety.top} places"
         finding = f"ten articles take {share:.1%} of {places}, and may take up to {gate.limit:.1%}"
-        yield gate.judged(share, finding)
+        yield gate.if_enough(_too_few(run, "overall"), gate.judged(share, finding))
 
 
 def _front_page_gain(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:

@@ -12,7 +12,6 @@ from sklearn.metrics.pairwise import cosine_similarity
 import newsroom
 from bigfair import Recommender
 from bigfair.core.errors import InputError
-from bigfair.core.ragged import Ragged
 from bigfair.ranker import growing
 from bigfair.ranker.columns import pool_columns_of
 from bigfair.ranker.impressions import ListReader
@@ -278,7 +277,7 @@ def test_the_trees_find_a_click_anywhere_in_its_list(ranked, site):
     examples = growing._examples(
         sample, ListReader(dataset, vocabulary), pool_columns_of(vocabulary)
     )
-    labels = Ragged(examples.labels, examples.lengths)
+    labels = examples.clicks.labels
     assert len(labels) > 100 and labels.values.sum() == len(labels)
     assert labels.values[labels.starts].mean() < 0.1
 
