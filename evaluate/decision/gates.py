@@ -162,7 +162,8 @@ def _drop(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
             yield gate.unjudged(lack)
         else:
             result = gate.of_drop(change, f"{run.name}'s {figure}", comparison.baseline)
-            yield gate.if_enough(lack, result)
+            # A young site has few heavy readers, and must not be held for that night after night.
+            yield result if bucket == "heavy" else gate.if_enough(lack, result)
 
 
 def _segment_drop(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:

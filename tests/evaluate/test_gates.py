@@ -144,6 +144,12 @@ def test_no_gate_passes_on_a_few_cold_readers(gate, cold_users, decision):
     assert audited([table, table], table, **{gate: 0.1})["decision"] == decision
 
 
+def test_a_young_site_with_few_heavy_readers_can_ship():
+    table = scores_table(100)
+    table["history_length"] = np.where(table.user_id < 10, 20, 0)
+    assert audited(table, table, max_auc_drop=0.1)["decision"] == "ship"
+
+
 def test_comparisons_and_gates_go_by_the_metric_that_is_named():
     """The click is ninth of ten or first, against always fourth: AUC falls, and MRR rises."""
     rank = np.tile(np.arange(1, 11), 400)
