@@ -47,15 +47,15 @@ def in_points(figure: dict) -> list[float]:
 
 def main(study: str, dataset_place: str, out: str) -> None:
     exact, *arms = json.loads((Path(study) / "metrics.json").read_text())["arms"]
-    dataset, figure = Dataset.open(dataset_place), Figure((7, 3.8), layout="constrained")
+    dataset, figure = Dataset.open(dataset_place), Figure((7, 4.6), layout="constrained")
     whole, axes = arithmetic(dataset, TrainSettings(**exact["settings"])), figure.subplots()
     axes.axhline(0, color="black", linewidth=0.8)
-    ticks = {1.0: "1×\nexact"}
+    ticks = {1.0: "exact: 1×"}
     for arm in arms:
         if len(arm["seeds"]) < len(exact["seeds"]):
             continue
         speed = whole / arithmetic(dataset, TrainSettings(**arm["settings"]))
-        ticks[speed] = f"{speed:.1f}×\n" + arm["variant"].split(", ", 1)[1][:-1].replace(", ", "\n")
+        ticks[speed] = arm["variant"].split(", ", 1)[1][:-1] + f": {speed:.1f}×"
         for bucket, colour, shift in (("overall", "#0072B2", -0.03), ("cold", "#D55E00", 0.03)):
             mean, low, high = in_points(arm["against_first"][bucket])
             label = bucket if len(ticks) == 2 else None
@@ -64,11 +64,11 @@ def main(study: str, dataset_place: str, out: str) -> None:
             print(
                 f"{arm['variant']}, {speed:.2f}×, {bucket}: {mean:+.2f} [{low:+.2f}, {high:+.2f}]"
             )
-    axes.set_xticks(list(ticks), list(ticks.values()))
+    axes.set_xticks(list(ticks), list(ticks.values()), rotation=35, ha="right")
     axes.set(
         xlabel="Speed over the exact step, by arithmetic", ylabel="Test AUC minus exact (points)"
     )
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="upper left")
     with rc_context({"svg.fonttype": "none"}):
         figure.savefig(out, metadata={"Date": None})
 
