@@ -29,11 +29,12 @@ from bigfair.train.settings import resolve_settings
 from bigfair.train.state.runs import titles_for
 
 PADDED, LONGEST, DISTINCT = "Padded", "Padded to the longest", "SpeedyFeed-style"
-EXACT, SHARE, FAST = "Ours, exact", "Ours, a share of 0.3", "Ours, fast"
+EXACT, FAST = "Ours, exact", "Ours, fast"
+SHARE, WINDOW = "Ours, a share of 0.3", "Ours, and a window"
 ON_GPU = torch.cuda.is_available()
 # A GPU's step is too short to time alone.
 EXACT_STEPS_A_ROUND = 30 if ON_GPU else 1
-FAST_STEPS_A_ROUND = 32 if ON_GPU else 4  # Its batches are not the others', so one would be luck.
+WINDOW_STEPS_A_ROUND = 32 if ON_GPU else 4  # Its batches are not the others', so one would be luck.
 
 
 def parse() -> argparse.Namespace:
@@ -44,10 +45,10 @@ def parse() -> argparse.Namespace:
     add("--trainable-layers", type=int, help="tune only the top N layers")
     add("--lora-rank", type=int, default=0, help="tune them by adapters")
     add("--batch-size", type=int, default=32)
-    add("--window", type=int, help="samples for each update of the encoder, in the place of fast's")
+    add("--window", type=int, default=512, help="samples for each update of the encoder")
     add("--rounds", type=int, default=3)
     add("--compile", action="store_true")
-    add("--exact-only", action="store_true", help="leave out the share and the fast preset")
+    add("--exact-only", action="store_true", help="leave out the faster recipes")
     return parser.parse_args()
 
 
@@ -104,13 +105,18 @@ def measure(options, cleanup: ExitStack):
     ours = {EXACT: (exact, steps)}  # with the windows that each takes in a turn
     if not options.exact_only:
         share = trainer_for(options, cleanup, "paper", exact_steps, backward_share=0.3)
-        recipe = resolve_settings(
-            "fast", None, {"batch_size": options.batch_size, "window": options.window}
+        fast = trainer_for(options, cleanup, "fast", exact_steps)
+        window_steps = max(1, options.window // options.batch_size)
+        windows = math.ceil(WINDOW_STEPS_A_ROUND / window_steps)
+        recipe = {"backward_share": 0.3, "window": options.window}
+        windowed = trainer_for(
+            options, cleanup, "fast", windows * window_steps * all_turns, **recipe
         )
-        windows = math.ceil(FAST_STEPS_A_ROUND / recipe.window_steps)
-        fast_steps = windows * recipe.window_steps * all_turns
-        fast = trainer_for(options, cleanup, "fast", fast_steps, window=options.window)
-        ours |= {SHARE: (Ours(share), steps), FAST: (Ours(fast), windows)}
+        ours |= {
+            FAST: (Ours(fast), steps),
+            SHARE: (Ours(share), steps),
+            WINDOW: (Ours(windowed), windows),
+        }
 
     dataset = trainer.run.dataset()
     titles = titles_for(trainer.run, dataset)

@@ -92,8 +92,8 @@ _MOST_POPULARITY_LR_FACTOR = 8
 _LORA_LR = 1e-4  # Adapters start from nothing, and a whole backbone's rate would leave them there.
 
 _SMALL_MODELS = {"attention_heads": 20, "lr": 1e-4, "epochs": 3}
-# The projection learns at every step, which makes up for much of what the encoder cannot.
-_FAST = {"backward_share": 0.3, "window": 512, "projection_size": 256}
+# Smaller shares and windows are faster still, and cost AUC in short runs.
+_FAST = {"backward_share": 0.6, "projection_size": 256}
 # What `fast` meant before there was a backward share. A run that began so goes on so.
 _FORMER_FAST: dict[str, Any] = {"group_by_user": True, "window": 1_024, "projection_size": 256}
 

@@ -14,10 +14,10 @@ def test_each_way_encodes_fewer_tokens_than_the_one_before():
     script = ROOT / "benchmarks/train_step.py"
     printed = finish(start(sys.executable, script, "dataset", "--backbone", "bert", *sizes)).out
     found = re.findall(
-        r"^ ?(Padded|Padded to.*?|Speedy\S+|Ours, exact|Ours, fast) +[\d.,]+ +([\d,]+) ",
+        r"^ ?(Padded|Padded to.*?|Speedy\S+|Ours, exact|Ours, and a window) +[\d.,]+ +([\d,]+) ",
         printed,
         re.M,
     )
-    padded, longest, distinct, exact, fast = (int(tokens.replace(",", "")) for _, tokens in found)
+    padded, longest, distinct, exact, window = (int(tokens.replace(",", "")) for _, tokens in found)
     assert 55 * 30 == padded > max(longest, distinct)
-    assert min(longest, distinct) > exact > fast
+    assert min(longest, distinct) > exact > window
