@@ -1,4 +1,4 @@
-"""Each command as a function, for notebooks and schedulers. docs/python.md is its manual.
+"""Each command as a function, for notebooks and schedulers.
 
     from bigfair import api
 
@@ -10,8 +10,8 @@ A function takes its command's options as keywords, and loads Spark or torch onl
 """
 
 from bigfair.core.errors import BigfairError, GateError, InputError
-from bigfair.doctor.api import doctor
-from bigfair.etl.api import (
+from bigfair.doctor.commands import doctor
+from bigfair.etl.commands import (
     etl_ebnerd,
     etl_events,
     etl_mind,
@@ -21,41 +21,41 @@ from bigfair.etl.api import (
     simulate,
     stats,
 )
-from bigfair.evaluate.api import audit, evaluate
-from bigfair.evaluate.experiment.api import experiment
-from bigfair.forget.api import forget
-from bigfair.nightly.api import nightly
-from bigfair.serve.api import embed, export, promote, recommend, remember
-from bigfair.study.api import study
+from bigfair.evaluate.commands import audit, evaluate, experiment
+from bigfair.forget.commands import forget
+from bigfair.nightly.commands import nightly
+from bigfair.serve.commands import embed, export, promote, recommend, remember
+from bigfair.study.commands import study
 from bigfair.study.tracking import log_to_mlflow
-from bigfair.train.api import predict, score, train
+from bigfair.train.commands import predict, score, train
 
-__all__ = [
+# In the order of `bigfair --help`, which makes a command of each that declares its options.
+__all__ = [  # noqa: RUF022
+    "doctor",
+    "simulate",
+    "etl_events",
+    "etl_mind",
+    "etl_ebnerd",
+    "etl_tokenize",
+    "etl_popularity",
+    "etl_prune",
+    "stats",
+    "train",
+    "score",
+    "evaluate",
+    "audit",
+    "predict",
+    "study",
+    "export",
+    "embed",
+    "recommend",
+    "promote",
+    "experiment",
+    "nightly",
+    "remember",
+    "forget",
+    "log_to_mlflow",
     "BigfairError",
     "GateError",
     "InputError",
-    "audit",
-    "doctor",
-    "embed",
-    "etl_ebnerd",
-    "etl_events",
-    "etl_mind",
-    "etl_popularity",
-    "etl_prune",
-    "etl_tokenize",
-    "evaluate",
-    "experiment",
-    "export",
-    "forget",
-    "log_to_mlflow",
-    "nightly",
-    "predict",
-    "promote",
-    "recommend",
-    "remember",
-    "score",
-    "simulate",
-    "stats",
-    "study",
-    "train",
 ]

@@ -6,19 +6,12 @@ from typing import Annotated
 
 import typer
 
-from bigfair import __version__
+from bigfair import __version__, api
+from bigfair.core.command_line import LocalRank, add_command
 from bigfair.core.console import hush, say_error
 from bigfair.core.cpus import let_idle_threads_sleep
 from bigfair.core.errors import BigfairError, InputError
-from bigfair.doctor.commands import doctor
-from bigfair.etl.commands import etl, simulate, stats
-from bigfair.evaluate.commands import audit, evaluate
-from bigfair.evaluate.experiment.commands import experiment
-from bigfair.forget.commands import forget
-from bigfair.nightly.commands import nightly
-from bigfair.serve.commands import embed, export, promote, recommend, remember, serve
-from bigfair.study.commands import study
-from bigfair.train.commands import predict, score, train
+from bigfair.serve.commands import serve
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -39,25 +32,13 @@ def demo(
     run_demo(out, lambda arguments: app(arguments, prog_name="bigfair", standalone_mode=False))
 
 
-app.command()(doctor)
-app.command()(simulate)
+etl = typer.Typer(no_args_is_help=True, help="Turn logs into a dataset, with Spark.")
 app.add_typer(etl, name="etl")
-app.command()(stats)
-app.command()(train)
-app.command()(score)
-app.command()(evaluate)
-app.command()(audit)
-app.command()(predict)
-app.command()(study)
-app.command()(export)
-app.command()(embed)
-app.command()(recommend)
-app.command()(promote)
-app.command()(serve)
-app.command()(experiment)
-app.command()(nightly)
-app.command()(remember)
-app.command()(forget)
+
+for name in api.__all__:
+    if "command" in vars(function := getattr(api, name)):
+        add_command(etl if name.startswith("etl_") else app, function, name.removeprefix("etl_"))
+add_command(app, serve)
 
 
 def _print_version(asked: bool) -> None:
@@ -71,8 +52,7 @@ def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
-    # DeepSpeed's launcher puts this before the command. It also sets LOCAL_RANK, which we read.
-    local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = -1,
+    local_rank: LocalRank = -1,
 ) -> None:
     """Measure and mend the unfairness of big news recommenders to cold users."""
 

@@ -25,7 +25,7 @@ from bigfair.store.location import Location
 from bigfair.train.data.samples import HistoryDropout
 from bigfair.train.data.stream import SampleStream
 from bigfair.train.job import open_trainer
-from bigfair.train.settings import resolve_settings
+from bigfair.train.presets import resolve_settings
 from bigfair.train.state.runs import titles_for
 
 PADDED, LONGEST, DISTINCT = "Padded", "Padded to the longest", "SpeedyFeed-style"

@@ -1,34 +1,107 @@
-"""The API's keywords, in the forms that Python callers give them. This module must import quickly."""
+"""What users type: the options that several commands share, their forms, and spellings of names.
+
+This module must import quickly.
+"""
 
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
 
-from bigfair.core.errors import InputError
+from bigfair.core.options import Argument, Option, Options
 
 PathOrUri: TypeAlias = str | os.PathLike[str]
-OneOrMany: TypeAlias = PathOrUri | Sequence[PathOrUri] | None
-Columns: TypeAlias = Mapping[str, str | Sequence[str]] | OneOrMany
+OneOrMany: TypeAlias = PathOrUri | Iterable[PathOrUri] | None
+Values: TypeAlias = str | Iterable[object] | None  # of a table's cells, so perhaps numbers
+ColumnMap: TypeAlias = str | Iterable[str] | Mapping[str, str | float | Iterable[str]] | None
 
 
-def listed(values: OneOrMany) -> list[str]:
+def listed(values: OneOrMany | Values) -> list[str]:
     """For an option that the command line repeats."""
-    several = [values] if isinstance(values, str | os.PathLike) else values or []
+    if values is None:
+        return []
+    several = [values] if isinstance(values, str | os.PathLike) else values
     return [os.fspath(each) if isinstance(each, os.PathLike) else str(each) for each in several]
+
+
+def plain_name(name: str) -> str:
+    """A name with its spelling evened out: `User ID` and `user_id` are the same."""
+    return re.sub(r"[\W_]", "", name).casefold()
 
 
 def paths(values: OneOrMany) -> list[Path]:
     return [Path(each) for each in listed(values)]
 
 
-def column_pairs(columns: Columns) -> list[str]:
+def column_pairs(columns: ColumnMap) -> list[str]:
     """As `--column` takes them."""
     if not isinstance(columns, Mapping):
         return listed(columns)
-    return [f"{role}={name}" for role, names in columns.items() for name in listed(names)]
+    several = {role: n if isinstance(n, Iterable) else str(n) for role, n in columns.items()}
+    return [f"{role}={name}" for role, names in several.items() for name in listed(names)]
 
 
-def require_within(name: str, value: float | None, lowest: float, highest: float) -> None:
-    if value is not None and not lowest <= value <= highest:
-        raise InputError(f"{name} is {value!r}. Give a number from {lowest:,} to {highest:,}.")
+DatasetArgument = Annotated[PathOrUri, Argument("A dataset's folder or URI.", "DATASET")]
+RunArgument = Annotated[PathOrUri, Argument("A run's folder or URI.", "RUN")]
+OtherDataset = Annotated[
+    PathOrUri | None, Option("Use this dataset, not the run's own.", "DATASET")
+]
+Split = Annotated[str, Option("train, valid or test.", "NAME")]
+Columns = Annotated[ColumnMap, Option("Your name for a role's column.", "ROLE=NAME", repeats=True)]
+Plugins = Annotated[
+    OneOrMany, Option("Run this file, which adds models or loss terms.", "FILE.py", repeats=True)
+]
+Master = Annotated[
+    str | None, Option("Spark's master. By default spark-submit's, or this machine.", "URL")
+]
+MaxRejected = Annotated[
+    float, Option("The share of an input's rows that may be malformed.", "X", ge=0, le=1)
+]
+ReportFolder = Annotated[PathOrUri | None, Option("Also write a report there.", "REPORT_DIR")]
+ColdThreshold = Annotated[
+    int | None, Option("A cold user's most clicks. By default the dataset's, or 5.", ge=0, le=10**9)
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EventLogOptions(Options):
+    """How an event log is read."""
+
+    column: Columns = None
+    view_event: Annotated[
+        Values, Option("A value of the role event that means a view.", "VALUE", repeats=True)
+    ] = None
+    click_event: Annotated[
+        Values, Option("A value of the role event that means a click.", "VALUE", repeats=True)
+    ] = None
+    since: Annotated[
+        date | str | None, Option("Events before this UTC day feed histories only.", "DATE")
+    ] = None
+    until: Annotated[date | str | None, Option("Leave out this UTC day and all later.", "DATE")] = (
+        None
+    )
+    anonymous: Annotated[
+        Values, Option("A user id that stands for logged-out readers.", "VALUE", repeats=True)
+    ] = None
+    time_format: Annotated[str | None, Option("s, ms, us, ns or a strptime pattern.", "FORMAT")] = (
+        None
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectionOptions(Options):
+    """Which checkpoint a run stands for."""
+
+    checkpoint: Annotated[int | None, Option("By default the selected one.", "STEP")] = None
+    max_heavy_loss: Annotated[
+        float | None,
+        Option(
+            "Select the checkpoint that is best for cold users on validation, of those that cost "
+            "heavy users at most this much AUC. A fraction: 0.003.",
+            "X",
+        ),
+    ] = None
+    cold_threshold: ColdThreshold = None

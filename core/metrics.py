@@ -3,9 +3,9 @@
 import numpy as np
 
 from bigfair.core.errors import InputError
+from bigfair.core.keywords import plain_name
 from bigfair.core.position import chance_of_both
 from bigfair.core.ragged import Array, Ragged, ranges
-from bigfair.core.spelling import plain_name
 
 METRIC_NAMES = {"auc": "AUC", "mrr": "MRR", "ndcg5": "nDCG@5", "ndcg10": "nDCG@10"}
 METRICS = tuple(METRIC_NAMES)

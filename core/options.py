@@ -1,74 +1,312 @@
-"""Command-line arguments that several commands share. This module must import quickly."""
+"""A command's options are declared once, as the fields of a dataclass.
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Annotated, Any
+    @dataclass(frozen=True)
+    class PruneOptions(Options):
+        dataset: Annotated[PathOrUri, Argument("A dataset's folder or URI.", "DATASET")]
+        keep: Annotated[int, Option("The newest versions to keep.", ge=1)]
 
-import typer
+    @command(PruneOptions, show=_print_pruned)
+    def etl_prune(options: PruneOptions) -> Pruned: ...
 
-from bigfair.core.errors import BigfairError
+The function then takes those fields as its parameters, and `command_line.py` makes flags of them.
+This module must import quickly.
+"""
+
+import difflib
+import inspect
+import operator
+import os
+import re
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import KW_ONLY, MISSING, dataclass, fields
+from functools import wraps
+from types import NoneType, UnionType
+from typing import Any, ClassVar, Literal, ParamSpec, Self, TypeVar, Union, get_args, get_origin
+
+from bigfair.core.errors import InputError
+
+Parameters = ParamSpec("Parameters")
+Declared = TypeVar("Declared", bound="Options")
+Result = TypeVar("Result")
+
+_BOUNDS = {
+    "ge": "greater than or equal to",
+    "gt": "greater than",
+    "le": "less than or equal to",
+    "lt": "less than",
+}
+_TYPE_NAMES: dict[object, str] = {
+    bool: "true or false",
+    int: "a valid integer",
+    float: "a valid number",
+    str: "text",
+    os.PathLike: "a path",
+    Iterable: "a list of such values",
+    list: "a list of texts",
+    Mapping: "a mapping",
+    dict: "a table of numbers",
+}
 
 
-def option(text: str, metavar: str = "N") -> Any:
-    return typer.Option(help=text, metavar=metavar, show_default=False)
+@dataclass(frozen=True)
+class Option:
+    """What an option means and may be. On the command line it is `--its-name VALUE`."""
+
+    help: str
+    metavar: str = "N"
+    _: KW_ONLY
+    ge: float | None = None
+    gt: float | None = None
+    le: float | None = None
+    lt: float | None = None
+    convert: Callable[[Any], object] | None = None  # first, and its ValueError states the rule
+    # For the command line alone:
+    repeats: bool = False
+    parse: Callable[[Any], object] | None = None  # from its text, or texts, to the Python value
+    flags: tuple[str, ...] = ()
+    envvar: str | None = None
 
 
-@contextmanager
-def showing_if_stopped(show: Callable[[Any], None]) -> Iterator[None]:
-    """A failed gate sets the exit status, but the figures are still owed."""
-    try:
-        yield
-    except BigfairError as error:
-        if error.result is not None:
-            show(error.result)
-        raise
+class Argument(Option):
+    """The command line takes it by its place."""
 
 
-DatasetArgument = Annotated[
-    str, typer.Argument(metavar="DATASET", help="A dataset's folder or URI.")
-]
-RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI.")]
-OtherDataset = Annotated[
-    str | None,
-    typer.Option("--dataset", metavar="DATASET", help="Use this dataset, not the run's own."),
-]
-Split = Annotated[str, typer.Option(metavar="NAME", help="train, valid or test.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
-Columns = Annotated[
-    list[str] | None, option("Your name for a role's column. Repeat for several.", "ROLE=NAME")
-]
-ViewEvents = Annotated[
-    list[str] | None, option("A value of the role event that means a view.", "VALUE")
-]
-ClickEvents = Annotated[
-    list[str] | None, option("A value of the role event that means a click.", "VALUE")
-]
-Since = Annotated[str | None, option("Events before this UTC day feed histories only.", "DATE")]
-Until = Annotated[str | None, option("Leave out this UTC day and all later.", "DATE")]
-Anonymous = Annotated[
-    list[str] | None, option("A user id that stands for logged-out readers.", "VALUE")
-]
-TimeFormat = Annotated[str | None, option("s, ms, us, ns or a strptime pattern.", "FORMAT")]
-Plugins = Annotated[
-    list[Path] | None, option("Run this file, which adds models or loss terms.", "FILE.py")
-]
-Master = Annotated[
-    str | None,
-    typer.Option(metavar="URL", help="Spark's master. By default spark-submit's, or this machine."),
-]
-CheckpointStep = Annotated[int | None, option("By default the selected one.", "STEP")]
-ColdThreshold = Annotated[
-    int | None,
-    typer.Option(
-        min=0, max=10**9, help="A cold user's most clicks. By default the dataset's, or 5."
-    ),
-]
-MaxHeavyLoss = Annotated[
-    float | None,
-    option(
-        "Select the checkpoint that is best for cold users on validation, of those that cost "
-        "heavy users at most this much AUC. A fraction: 0.003.",
-        "X",
-    ),
-]
+class Switch(Option):
+    """It has `--no-its-name` too, since a preset or a file may have turned it on."""
+
+
+class FileSetting(Option):
+    """It has no flag. A file or a Python caller sets it."""
+
+
+class OptionError(InputError):
+    """It keeps the option's name apart, since a flag and a file's key spell that differently."""
+
+    def __init__(self, name: str, complaint: str = "") -> None:
+        super().__init__(f"{name} {complaint}".strip())
+        self.name, self.complaint = name, complaint
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    type: Any
+    option: Option
+    default: Any  # `inspect.Parameter.empty` if it is required
+    is_positional: bool
+
+    @property
+    def flag(self) -> str:
+        return flag_of(self.name)
+
+    @property
+    def is_required(self) -> bool:
+        return self.default is inspect.Parameter.empty
+
+    @property
+    def plain_type(self) -> type:
+        """bool, int or float if it is one of those alone, and otherwise str."""
+        first, *others = _alternatives(self.type)
+        return first if first in (bool, int, float) and not others else str
+
+    def checked(self, given: object) -> object:
+        if given is None and self.default is None:
+            return None
+        try:
+            value = self._as_declared(self.option.convert(given) if self.option.convert else given)
+            if not _fits(value, self.type):
+                raise ValueError(f"should be {' or '.join(_names_of(self.type))}")
+            self._require_within_bounds(value)
+        except ValueError as rule:
+            raise OptionError(self.name, f"{rule}, but is {given!r:.80}.") from None
+        return value
+
+    def _as_declared(self, value: Any) -> object:
+        """A path stands for its text, and NumPy's numbers for Python's."""
+        if isinstance(value, os.PathLike) and not _fits(value, self.type):
+            return os.fspath(value)
+        if self.plain_type is str:
+            return value
+        number = value.item() if getattr(value, "ndim", None) == 0 else value
+        if not isinstance(number, int | float) or isinstance(number, self.plain_type | bool):
+            return _finite(number)
+        return plain if (plain := self.plain_type(_finite(number))) == number else number
+
+    def _require_within_bounds(self, value: object) -> None:
+        for relation, words in _BOUNDS.items():
+            bound = getattr(self.option, relation)
+            if bound is not None and not getattr(operator, relation)(value, bound):
+                raise ValueError(f"should be {words} {bound:,}")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each field is `Annotated[TYPE, Option(...)]`, and its value is checked against both."""
+
+    NOUN: ClassVar[str] = "option"
+
+    def __post_init__(self) -> None:
+        for field in fields_of(type(self)):
+            object.__setattr__(self, field.name, field.checked(getattr(self, field.name)))
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """From values by name, where None stands for the default."""
+        known = [field.name for field in fields_of(cls)]
+        for name in given.keys() - known:
+            close = difflib.get_close_matches(name, known, 1)
+            hint = f"Did you mean {close[0]}?" if close else "The manual's reference lists them."
+            raise InputError(f"there is no {cls.NOUN} {name}. {hint}")
+        for field in fields_of(cls):
+            if field.is_required and given.get(field.name) is None:
+                raise OptionError(field.name, f"is missing. {field.option.help}")
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+
+def fields_of(options: type[Options]) -> tuple[Field, ...]:
+    """The positional ones, then the class's own, then those of its bases."""
+    owners = [name for each in options.__mro__ for name in inspect.get_annotations(each)]
+    found = []
+    for each in sorted(fields(options), key=lambda one: (one.kw_only, owners.index(one.name))):
+        kind, option = get_args(each.type)
+        default = each.default if each.default_factory is MISSING else each.default_factory()
+        default = inspect.Parameter.empty if default is MISSING else default
+        found.append(Field(each.name, kind, option, default, not each.kw_only))
+    return tuple(found)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _finite(value: object) -> object:
+    if isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
+        raise ValueError("should be a finite number")
+    return value
+
+
+def _alternatives(kind: Any) -> list[Any]:
+    members = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    return [each for each in members if each is not NoneType]
+
+
+def _fits(value: object, kind: Any) -> bool:
+    return any(_fits_one(value, each) for each in _alternatives(kind))
+
+
+def _fits_one(value: Any, kind: Any) -> bool:
+    origin, inner = get_origin(kind) or kind, get_args(kind)
+    if origin is Any:
+        return True
+    if origin is Literal:
+        return isinstance(value, str) and value in inner
+    if origin in (int, float):
+        return isinstance(value, int | origin) and not isinstance(value, bool)
+    if not isinstance(value, origin):
+        return False
+    if origin in (Mapping, dict):
+        return all(_fits(each, inner[1]) for each in value.values())
+    if origin in (Iterable, list):
+        members = value if isinstance(value, Collection) else ()  # A generator would be used up.
+        return not isinstance(value, str | bytes) and all(_fits(one, inner[0]) for one in members)
+    return True
+
+
+def _names_of(kind: Any) -> Iterable[str]:
+    for each in _alternatives(kind):
+        origin = get_origin(each) or each
+        if origin is Literal:
+            yield from map(repr, get_args(each))
+        else:
+            yield _TYPE_NAMES.get(origin, f"a {origin.__name__}")
+
+
+@dataclass(frozen=True)
+class Command:
+    options: type[Options]
+    run: Callable[[Any], Any]
+    show: Callable[[Any, Any], None] | None  # prints a result. It also gets the options.
+    show_json: Callable[[Any, Any], None] | None
+
+    @property
+    def summary(self) -> str:
+        """Its docstring, less the sections that are about Python."""
+        return re.split(r"\n\w+:\n", inspect.getdoc(self.run) or "")[0].strip()
+
+
+def command(
+    options: Callable[Parameters, Declared],
+    show: Callable[[Any, Any], None] | None = None,
+    show_json: Callable[[Any, Any], None] | None = None,
+    spellings: Mapping[str, str] | None = None,
+) -> Callable[[Callable[[Declared], Result]], Callable[Parameters, Result]]:
+    """Turn a function of one `Options` into a function of its fields.
+
+    `spellings` has other keywords for some fields. They stand in the signature, and both work.
+    """
+    assert isinstance(options, type) and issubclass(options, Options)
+    keywords = {
+        each.name: (spellings or {}).get(each.name, each.name) for each in fields_of(options)
+    }
+    names = {keyword: name for name, keyword in keywords.items()}
+
+    def decorate(run: Callable[[Declared], Result]) -> Callable[Parameters, Result]:
+        declared = Command(options, run, show, show_json)
+
+        @wraps(run, assigned=("__module__", "__name__", "__qualname__"))
+        def function(*positional: Any, **named: Any) -> Any:
+            given = _by_name(declared, positional)
+            for keyword, value in named.items():
+                if (name := names.get(keyword, keyword)) in given:
+                    raise OptionError(keyword, "is given twice.")
+                given[name] = value
+            return declared.run(declared.options.of(given))
+
+        function.__doc__ = _documentation(declared, keywords)
+        vars(function).update(command=declared, __signature__=_signature(declared, keywords))
+        return function
+
+    return decorate
+
+
+def command_of(function: Callable[..., object]) -> Command:
+    declared: Command = vars(function)["command"]
+    return declared
+
+
+def _by_name(declared: Command, values: tuple[Any, ...]) -> dict[str, Any]:
+    """A last field that repeats also takes the values after its own, as in `evaluate(old, new)`."""
+    places = [each for each in fields_of(declared.options) if each.is_positional]
+    if len(values) > len(places):
+        if not (places and places[-1].option.repeats):
+            raise InputError(
+                f"{declared.run.__name__} takes {len(places)} values by their place, and was given "
+                f"{len(values)}. Give the others by keyword."
+            )
+        first, *more = values[len(places) - 1 :]
+        several = [*first, *more] if isinstance(first, list | tuple) else [first, *more]
+        values = (*values[: len(places) - 1], several)
+    return {each.name: value for each, value in zip(places, values, strict=False)}
+
+
+def _signature(declared: Command, keywords: Mapping[str, str]) -> inspect.Signature:
+    by_place, by_name = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    parameters = [
+        inspect.Parameter(
+            keywords[each.name],
+            by_place if each.is_positional else by_name,
+            default=each.default,
+            annotation=each.type,
+        )
+        for each in fields_of(declared.options)
+    ]
+    return inspect.signature(declared.run).replace(parameters=parameters)
+
+
+def _documentation(declared: Command, keywords: Mapping[str, str]) -> str:
+    lines = [
+        f"    {keywords[each.name]}: {each.option.help}" for each in fields_of(declared.options)
+    ]
+    sections = (inspect.getdoc(declared.run) or "").removeprefix(declared.summary).strip()
+    return "\n\n".join([declared.summary, "\n".join(["Args:", *lines]), sections]).strip()

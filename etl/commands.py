@@ -1,246 +1,184 @@
-"""The commands that make and describe datasets."""
+"""The commands that make and describe datasets. Each loads Spark only when it is run."""
 
 import json
-from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-import typer
-
-from bigfair.core.console import say
-from bigfair.core.options import (
-    Anonymous,
-    AsJson,
-    ClickEvents,
-    Columns,
-    DatasetArgument,
-    Master,
-    Since,
-    TimeFormat,
-    Until,
-    ViewEvents,
-    option,
-    showing_if_stopped,
-)
-from bigfair.etl import api
-from bigfair.etl.settings import (
-    DEFAULT_TOKENIZER,
-    MULTILINGUAL_TOKENIZER,
-    USUAL_DELAY,
-    EtlSettings,
-    EventDefaults,
+from bigfair.core.console import note, say
+from bigfair.core.errors import BigfairError, InputError
+from bigfair.core.options import command
+from bigfair.etl.options import (
+    EbnerdOptions,
+    EventsOptions,
+    MindOptions,
+    PopularityOptions,
+    PruneOptions,
+    SimulateOptions,
+    StatsOptions,
+    TokenizeOptions,
+    UpdateOptions,
 )
 
 if TYPE_CHECKING:
+    from bigfair.etl.result import DatasetResult
     from bigfair.store import Dataset
-
-etl = typer.Typer(no_args_is_help=True, help="Turn logs into a dataset, with Spark.")
-
-Train = Annotated[str, typer.Option(metavar="PATH", help="The training logs.")]
-Test = Annotated[str, typer.Option(metavar="PATH", help="The test logs, with or without labels.")]
-Valid = Annotated[
-    str | None,
-    typer.Option(metavar="PATH", help="Validation logs. By default the latest tenth of --train."),
-]
-Out = Annotated[str, typer.Option(metavar="DATASET", help="The folder or URI to write.")]
-Tokenizers = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="NAME",
-        help=f"A model's name or folder. Repeat for several. By default {DEFAULT_TOKENIZER}.",
-    ),
-]
-ColdThreshold = Annotated[int, typer.Option(min=0, help="The most past clicks of a cold user.")]
-MaxRejected = Annotated[
-    float, typer.Option(min=0, max=1, help="The share of an input's rows that may be malformed.")
-]
-PopularityDelay = Annotated[
-    str | None,
-    option(
-        f"How long a view or click takes to reach the counts. By default {USUAL_DELAY}.", "TIME"
-    ),
-]
-Segments = Annotated[
-    list[str] | None,
-    option("Keep this column of the log, for evaluate --by. Repeat for several.", "COLUMN"),
-]
-Check = Annotated[
-    bool, typer.Option("--check", help="Exit 3 and publish nothing if a health check fails.")
-]
+    from bigfair.store.pruning import Pruned
 
 
-@etl.command()
-def mind(
-    context: typer.Context,
-    train: Train,
-    test: Test,
-    out: Out,
-    valid: Valid = None,
-    tokenizer: Tokenizers = None,
-    cold_threshold: ColdThreshold = EtlSettings.cold_threshold,
-    max_rejected: MaxRejected = EtlSettings.max_rejected,
-    popularity_delay: PopularityDelay = None,
-    check: Check = False,
-    master: Master = None,
-) -> None:
-    """Read MIND's folders or zips, each with behaviors.tsv and news.tsv."""
-    _describe(api.etl_mind(**context.params))
+def _print_dataset(dataset: "Dataset", options: object) -> None:
+    from bigfair.etl.stats import dataset_stats, print_details, print_stats, warn_of_faults
+
+    print_stats(figures := dataset_stats(dataset), dataset)
+    if isinstance(options, StatsOptions | TokenizeOptions):
+        print_details(figures)
+    warn_of_faults(figures, dataset)
 
 
-@etl.command()
-def ebnerd(
-    context: typer.Context,
-    train: Train,
-    test: Test,
-    out: Out,
-    valid: Valid = None,
-    articles: Annotated[
-        str | None, option("By default the articles.parquet beside the splits.", "PATH")
-    ] = None,
-    segment: Segments = None,
-    tokenizer: Annotated[
-        list[str] | None, option(f"By default {MULTILINGUAL_TOKENIZER}, and BERT's too.", "NAME")
-    ] = None,
-    cold_threshold: ColdThreshold = EtlSettings.cold_threshold,
-    max_rejected: MaxRejected = EtlSettings.max_rejected,
-    popularity_delay: PopularityDelay = None,
-    check: Check = False,
-    master: Master = None,
-) -> None:
-    """Read EB-NeRD's folders or zips, each with behaviors.parquet and history.parquet."""
-    _describe(api.etl_ebnerd(**context.params))
+def _print_dataset_json(dataset: "Dataset", _: object) -> None:
+    from bigfair.etl.stats import dataset_stats, warn_of_faults
+
+    say(json.dumps(figures := dataset_stats(dataset), indent=1))
+    warn_of_faults(figures, dataset)
 
 
-@etl.command()
-def events(
-    context: typer.Context,
-    events: Annotated[
-        str,
-        option(
-            "user_id, news_id, time, and optionally impression_id, clicked, event and position.",
-            "PATH",
-        ),
-    ],
-    news: Annotated[str, option("news_id, title, and optionally category and published.", "PATH")],
-    out: Out,
-    clicks: Annotated[str | None, option("Clicks, if they are a log of their own.", "PATH")] = None,
-    column: Columns = None,
-    segment: Segments = None,
-    view_event: ViewEvents = None,
-    click_event: ClickEvents = None,
-    test_days: Annotated[
-        int, typer.Option(min=0, help="The last UTC days are the test split.")
-    ] = EventDefaults.test_days,
-    valid_days: Annotated[
-        int, typer.Option(min=0, help="The days before those are for validation.")
-    ] = EventDefaults.valid_days,
-    late_days: Annotated[
-        int, typer.Option(min=1, help="The next run still takes in events of this many last days.")
-    ] = EventDefaults.late_days,
-    since: Since = None,
-    until: Until = None,
-    anonymous: Anonymous = None,
-    time_format: TimeFormat = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**32, help="Fixes sampled non-clicks.")] = 0,
-    tokenizer: Tokenizers = None,
-    cold_threshold: ColdThreshold = EtlSettings.cold_threshold,
-    max_rejected: MaxRejected = EtlSettings.max_rejected,
-    popularity_delay: PopularityDelay = None,
-    position_effect: Annotated[
-        str | None,
-        option(
-            "How clicks fall with position: 1/position, 1/position^0.7, or each position's click "
-            "rate, such as 8,5,3.5. Later runs remember it, until one gives `estimate`. By default "
-            "it is estimated from shuffled lists.",
-            "TEXT",
-        ),
-    ] = None,
-    check: Check = False,
-    master: Master = None,
-) -> None:
-    """Read raw events, one row for each shown article. Run it again to add new days.
+def _result(dataset: "Dataset") -> "DatasetResult":
+    from bigfair.etl.result import DatasetResult
+
+    return DatasetResult.of(dataset)
+
+
+@command(MindOptions, _print_dataset)
+def etl_mind(options: MindOptions) -> "DatasetResult":
+    """Build a dataset from MIND's folders or zips, each with behaviors.tsv and news.tsv.
+
+    Example:
+        dataset = api.etl_mind(train="logs/train", test="logs/dev", out="out/dataset")
+    """
+    from bigfair.etl.sources.mind import build_mind
+
+    return _result(build_mind(options))
+
+
+@command(EbnerdOptions, _print_dataset)
+def etl_ebnerd(options: EbnerdOptions) -> "DatasetResult":
+    """Build a dataset from EB-NeRD's folders or zips, each with behaviors and history.parquet.
+
+    Example:
+        api.etl_ebnerd("ebnerd/train", "ebnerd/validation", "out/dataset", segment="device_type")
+    """
+    from bigfair.etl.sources.ebnerd import build_ebnerd
+
+    return _result(build_ebnerd(options))
+
+
+@command(EventsOptions, _print_dataset)
+def etl_events(options: EventsOptions) -> "DatasetResult":
+    """Build a dataset from raw events, one row for each shown article. Run it again to add days.
 
     Each PATH is a file, a folder or a quoted glob, in Parquet, CSV, TSV or JSON Lines.
+
+    Example:
+        api.etl_events(spark.table("views"), "news.csv", "out/dataset", column={"user_id": "uid"})
     """
-    _describe(api.etl_events(**context.params))
+    from bigfair.etl.sources.events.job import ingest_events
+
+    return _result(ingest_events(options))
 
 
-@etl.command()
-def prune(
-    dataset: DatasetArgument,
-    keep: Annotated[int, typer.Option(min=1, metavar="N", help="The newest versions to keep.")],
-) -> None:
-    """Remove old versions. Unfinished runs that began with one of them can no longer resume."""
-    gone = api.etl_prune(dataset, keep)
+def _print_pruned(gone: "Pruned", _: object) -> None:
     say(f"Removed {gone.versions} versions and {gone.files:,} files ({gone.size / 1e6:,.1f} MB).")
 
 
-@etl.command()
-def tokenize(
-    dataset: DatasetArgument,
-    tokenizer: Annotated[
-        list[str],
-        typer.Option(
-            metavar="NAME|RUN",
-            help="A model's name or folder, a run, or `words` for a fresh word vocabulary.",
-        ),
-    ],
-    master: Master = None,
-) -> None:
-    """Add a token table, so that the dataset serves another backbone."""
-    _describe(api.etl_tokenize(dataset, tokenizer, master=master), details=True)
+@command(PruneOptions, _print_pruned)
+def etl_prune(options: PruneOptions) -> "Pruned":
+    """Remove old versions. Unfinished runs that began with one of them can no longer resume.
+
+    Example:
+        api.etl_prune("out/dataset", keep=14).size
+    """
+    from bigfair.store.pruning import prune
+
+    return prune(options.dataset, options.keep)
 
 
-@etl.command()
-def popularity(
-    dataset: DatasetArgument, popularity_delay: PopularityDelay = None, master: Master = None
-) -> None:
-    """Compute popularity signals with another delay, or for a dataset that lacks some."""
-    _describe(api.etl_popularity(dataset, popularity_delay=popularity_delay, master=master))
+@command(TokenizeOptions, _print_dataset)
+def etl_tokenize(options: TokenizeOptions) -> "DatasetResult":
+    """Add a token table, so that the dataset serves another backbone.
+
+    Example:
+        api.etl_tokenize("out/dataset", "FacebookAI/roberta-base")
+    """
+    from bigfair.etl.job import etl_job
+    from bigfair.store import Dataset
+
+    location = Dataset.open(options.dataset).location
+    with etl_job(
+        location, UpdateOptions(tokenizer=options.tokenizer, master=options.master)
+    ) as job:
+        return _result(job.keep(Dataset.open(location)))
 
 
-def stats(
-    dataset: DatasetArgument,
-    as_json: AsJson = False,
-    check: Annotated[bool, typer.Option("--check", help="Exit 3 if a health check fails.")] = False,
-) -> None:
-    """Print a dataset's counts, its health by day, and how well its tokenizers suit the titles."""
-    with showing_if_stopped(show := partial(_describe, details=True, as_json=as_json)):
-        show(api.stats(dataset, check=check))
+@command(PopularityOptions, _print_dataset)
+def etl_popularity(options: PopularityOptions) -> "DatasetResult":
+    """Compute popularity signals with another delay, or for a dataset that lacks some.
+
+    Example:
+        api.etl_popularity("out/dataset", popularity_delay="1h")
+    """
+    from bigfair.etl.job import etl_job
+    from bigfair.store import Dataset
+
+    location = Dataset.open(options.dataset).location
+    update = UpdateOptions(popularity_delay=options.popularity_delay, master=options.master)
+    with etl_job(location, update) as job:
+        return _result(job.renew_popularity(Dataset.open(location)))
 
 
-def simulate(
-    out: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")],
-    users: Annotated[int, typer.Option(min=10, max=20_000_000, help="How many users there are.")],
-    log_format: Annotated[
-        str, typer.Option("--format", metavar="mind|events|live", help="The logs' layout.")
-    ] = "mind",
-    seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same logs.")] = 0,
-    articles: Annotated[
-        int | None, typer.Option(min=500, help="By default, in MIND's proportion to the users.")
-    ] = None,
-    days: Annotated[int, typer.Option(min=2, max=366, help="The days that the logs span.")] = 7,
-    service: Annotated[
-        str | None, typer.Option(metavar="URL", help="Let live readers visit it for a day.")
-    ] = None,
-) -> None:
-    """Write simulated logs with MIND's shape, or play the readers of a live service."""
-    api.simulate(
-        out, users, format=log_format, seed=seed, articles=articles, days=days, service=service
+@command(StatsOptions, _print_dataset, _print_dataset_json)
+def stats(options: StatsOptions) -> "DatasetResult":
+    """Give a dataset's counts, its health by day, and how well its tokenizers suit the titles.
+
+    Example:
+        api.stats("out/dataset", check=True).to_dict()
+    """
+    from bigfair.etl.writing.health.alarm import sound_alarm
+    from bigfair.etl.writing.health.checks import findings_in
+    from bigfair.store import Dataset
+
+    result = _result(Dataset.open(options.dataset))
+    try:
+        sound_alarm(findings_in(result.manifest.parts, result.manifest.ingestion), options.check)
+    except BigfairError as error:
+        error.result = result
+        raise
+    return result
+
+
+def _print_simulated(_: Path, options: SimulateOptions) -> None:
+    if options.format != "live":
+        say(f"Simulated logs of {options.users:,} users are in {options.out}")
+    elif not options.service:
+        say(f"The articles that a simulated site begins with are in {options.out}/news.parquet")
+
+
+@command(SimulateOptions, _print_simulated)
+def simulate(options: SimulateOptions) -> Path:
+    """Write simulated logs with MIND's shape, or play the readers of a live service.
+
+    The format live writes only articles. With --service, its readers then play their next day.
+
+    Example:
+        logs = api.simulate("out/logs", users=3000)
+    """
+    from bigfair.etl.simulator.writing import play_next_day, write_simulation
+
+    if options.service and options.format != "live":
+        raise InputError("--service needs --format live.")
+    folder = write_simulation(
+        options.out, options.format, options.users, options.articles, options.days, options.seed
     )
-    if log_format != "live":
-        say(f"Simulated logs of {users:,} users are in {out}")
-    elif not service:
-        say(f"The articles that a simulated site begins with are in {out}/news.parquet")
-
-
-def _describe(dataset: "Dataset", details: bool = False, as_json: bool = False) -> None:
-    from bigfair.etl.stats import dataset_stats, print_details, print_stats, warn_of_faults
-
-    figures = dataset_stats(dataset)
-    if as_json:
-        say(json.dumps(figures, indent=1))
-    else:
-        print_stats(figures, dataset)
-        if details:
-            print_details(figures)
-    warn_of_faults(figures, dataset)
+    if options.service:
+        day, visits = play_next_day(folder, options.service)
+        clicks = sum(visit.clicks for visit in visits)
+        note(f"{day}: simulated readers saw {len(visits):,} lists, and clicked {clicks:,} times.")
+    return folder

@@ -13,7 +13,7 @@ from bigfair.core.console import note
 from bigfair.core.errors import refuse_changes
 from bigfair.core.position import PositionEffect
 from bigfair.core.spark import spark_session, spark_work
-from bigfair.etl.settings import EtlSettings
+from bigfair.etl.options import EtlOptions
 from bigfair.etl.writing.catalogue import write_news
 from bigfair.etl.writing.health.alarm import leak_caveats, sound_alarm
 from bigfair.etl.writing.health.checks import Finding, findings_in
@@ -37,19 +37,19 @@ from bigfair.store.tables import DataFile
 @dataclass
 class Job:
     location: Location
-    settings: EtlSettings
+    options: EtlOptions
     previous: Dataset | None
     claim: Claim
     ledger: Ledger
 
     @cached_property
     def vocabularies(self) -> list[Vocabulary]:
-        return [Vocabulary.load(name) for name in self.settings.tokenizers if name != WORDS]
+        return [Vocabulary.load(name) for name in self.options.tokenizers if name != WORDS]
 
     @cached_property
     def spark(self) -> SparkSession:
         _ = self.vocabularies  # A mistyped tokenizer should fail before the long work, not after.
-        return spark_session(self.settings.master)
+        return spark_session(self.options.master)
 
     @cached_property
     def forgotten(self) -> Forgotten:
@@ -58,7 +58,7 @@ class Job:
     @cached_property
     def segments(self) -> list[str]:
         stored = self.previous.manifest.segments if self.previous else []
-        return with_added(stored, self.settings.segments)
+        return with_added(stored, self.options.segments)
 
     @property
     def adds_segments(self) -> bool:
@@ -86,7 +86,7 @@ class Job:
     @property
     def _delay(self) -> int:
         before = self._popularity
-        return self.settings.delay_seconds(before.delay_seconds if before else None)
+        return self.options.delay_seconds(before.delay_seconds if before else None)
 
     def renew_popularity(self, dataset: Dataset) -> Dataset:
         """A new version with all signals, at the delay of the settings, unless this is one."""
@@ -99,7 +99,7 @@ class Job:
     @property
     def _given_effect(self) -> PositionEffect | None:
         earlier = self.previous.manifest.position_effect if self.previous else None
-        return self.settings.given_effect(earlier)
+        return self.options.given_effect(earlier)
 
     def _recounted(self, manifest: Manifest) -> Dataset:
         parts, popularity, effect = self._counted(manifest.parts, manifest.is_sampled)
@@ -134,13 +134,13 @@ class Job:
             last = (ingestion.due or ingestion.end) - 1
             pressing = [f for f in findings if f.day >= last or (f.day, f.check) not in known]
         remedy = "Nothing is published. Mend the logs, or publish them as they are without --check."
-        sound_alarm(pressing, self.settings.check, remedy)
+        sound_alarm(pressing, self.options.check, remedy)
         return findings
 
     def keep(self, dataset: Dataset) -> Dataset:
         """End a job whose data is there already. It may still ask for a tokenizer or an effect."""
-        vocabularies = self._with_words(dataset.manifest.news, WORDS in self.settings.tokenizers)
-        kept = add_token_tables(dataset, vocabularies, self.claim, self.settings.master)
+        vocabularies = self._with_words(dataset.manifest.news, WORDS in self.options.tokenizers)
+        kept = add_token_tables(dataset, vocabularies, self.claim, self.options.master)
         stored = dataset.manifest.position_effect
         if self._given_effect != (stored if stored and stored.source == "given" else None):
             return self._recounted(kept.manifest)
@@ -172,7 +172,7 @@ class Job:
         manifest = Manifest(
             version=earlier.version + 1 if earlier else 1,
             settings=self._recorded(inputs),
-            cold_threshold=self.settings.cold_threshold,
+            cold_threshold=self.options.cold_threshold,
             articles=pc.count(news["title"]).as_py(),
             news=news_files,
             token_tables=tokenize_news(
@@ -195,14 +195,14 @@ class Job:
         return publish(self.location, manifest)
 
     def _recorded(self, inputs: Mapping[str, object]) -> dict[str, object]:
-        return {**inputs, "cold_threshold": self.settings.cold_threshold}
+        return {**inputs, "cold_threshold": self.options.cold_threshold}
 
 
 @contextmanager
-def etl_job(out: Place, settings: EtlSettings, inputs: Inputs = ()) -> Iterator[Job]:
+def etl_job(out: Place, options: EtlOptions, inputs: Inputs = ()) -> Iterator[Job]:
     location = Location.of(out)
-    settings.delay_seconds(None)  # A mistyped one should fail before the long work.
-    settings.given_effect(None)
+    options.delay_seconds(None)  # A mistyped one should fail before the long work.
+    options.given_effect(None)
     manifests = manifests_in(location)
     with DATASET.claim(location, inputs) as held:
         previous = None
@@ -211,7 +211,7 @@ def etl_job(out: Place, settings: EtlSettings, inputs: Inputs = ()) -> Iterator[
             previous = Dataset(location, manifest)
             previous.require_intact()
         was_empty = not previous and not set(DATASET.own_files(location)) - {FORGOTTEN_FILE}
-        job = Job(location, settings, previous, held, Ledger(location, settings.max_rejected))
+        job = Job(location, options, previous, held, Ledger(location, options.max_rejected))
         try:
             with spark_work():
                 yield job

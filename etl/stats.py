@@ -7,7 +7,7 @@ from bigfair.core.console import print_table, say, warn
 from bigfair.core.position import FEWEST_SHUFFLED_CLICKS
 from bigfair.core.tables import Table
 from bigfair.core.tokenizer import TITLE_TOKENS
-from bigfair.etl.settings import MULTILINGUAL_TOKENIZER
+from bigfair.etl.options import MULTILINGUAL_TOKENIZER
 from bigfair.etl.writing.health.checks import Finding, findings_in
 from bigfair.etl.writing.health.days import SHARES, days_of
 from bigfair.store.dataset import Dataset

@@ -6,12 +6,12 @@ from dataclasses import replace
 from bigfair.evaluate.counting.in_process import added_up
 from bigfair.evaluate.counting.kernel import tally
 from bigfair.evaluate.counting.workers import workers_for
+from bigfair.evaluate.options import Question
 from bigfair.evaluate.results import Evaluation
 from bigfair.evaluate.sources import score_table
 from bigfair.evaluate.sources.flat import FlatImpressions
 from bigfair.evaluate.sources.matching import Predictions
 from bigfair.evaluate.sources.predictions import open_predictions
-from bigfair.evaluate.sources.question import Question
 from bigfair.evaluate.sources.scope import Scope
 from bigfair.evaluate.sources.score_table import Numbering, ScoreTable
 from bigfair.evaluate.sources.segments import BUILT_IN

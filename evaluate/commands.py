@@ -1,159 +1,138 @@
-"""The commands that measure."""
+"""The commands that measure.
 
-from functools import partial
-from typing import TYPE_CHECKING, Annotated
+A gate that fails raises GateError, after the report is written. The error's `result` has the figures.
+"""
 
-import typer
+import json
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from bigfair.core.console import note, say
-from bigfair.core.options import (
-    AsJson,
-    CheckpointStep,
-    ColdThreshold,
-    Columns,
-    Master,
-    MaxHeavyLoss,
-    OtherDataset,
-    Plugins,
-    Split,
-    option,
-    showing_if_stopped,
-)
-from bigfair.evaluate import api
+from bigfair.core.errors import GateError, InputError
+from bigfair.core.keywords import listed, paths
+from bigfair.core.options import command
+from bigfair.evaluate.options import AuditOptions, EvaluateOptions, ExperimentOptions
 
 if TYPE_CHECKING:
-    from bigfair.evaluate.delivery import EvaluationResult
-
-Report = Annotated[str | None, option("Also write a report there.", "REPORT_DIR")]
-HistoryBuckets = Annotated[
-    str | None, option("Each bucket's longest history. By default 0,5,10,20,50.", "N,N")
-]
-Metric = Annotated[str, option("Compare with the baseline by auc, mrr, ndcg5 or ndcg10.", "METRIC")]
-PositionEffect = Annotated[
-    str | None,
-    option("How clicks fall down a list, to allow for it: 1/position, or 1,0.6,0.45.", "EFFECT"),
-]
-MaxUnfairness = Annotated[
-    float | None, option("Exit 3 above this, held-out if possible. A fraction: 0.003.", "X")
-]
-MinColdAuc = Annotated[float | None, option("Exit 3 below this. A fraction: 0.6.", "X")]
-MaxAucDrop = Annotated[
-    float | None, option("Exit 3 if a bucket's AUC is this far below the baseline's.", "X")
-]
-MaxDrop = Annotated[float | None, option("As --max-auc-drop, for the --metric.", "X")]
-MaxSegmentDrop = Annotated[
-    float | None, option("Exit 3 if a segment's value is this far below the baseline's.", "X")
-]
-MaxConcentration = Annotated[
-    float | None, option("Exit 3 if ten articles take more of the top-3 places. As in 0.4.", "X")
-]
+    from bigfair.evaluate.experiment.job import ExperimentResult
+    from bigfair.evaluate.output import EvaluationResult
 
 
-def evaluate(
-    context: typer.Context,
-    runs: Annotated[
-        list[str],
-        typer.Argument(metavar="RUN...", help="The first is the baseline. Gates judge the last."),
-    ],
-    dataset: OtherDataset = None,
-    split: Split = "test",
-    by: Annotated[
-        list[str] | None,
-        option("day, logged_out, or a column that the ETL kept. Repeat for several.", "SEGMENT"),
-    ] = None,
-    baseline: Annotated[
-        str | None,
-        option(
-            "A run, a leaderboard file, or a table of impression_id, news_id, score.", "BASELINE"
-        ),
-    ] = None,
-    column: Columns = None,
-    metric: Metric = "auc",
-    position_effect: PositionEffect = None,
-    out: Report = None,
-    as_json: AsJson = False,
-    cold_threshold: ColdThreshold = None,
-    history_buckets: HistoryBuckets = None,
-    max_unfairness: MaxUnfairness = None,
-    min_cold_auc: MinColdAuc = None,
-    max_auc_drop: MaxAucDrop = None,
-    max_drop: MaxDrop = None,
-    max_segment_drop: MaxSegmentDrop = None,
-    max_concentration: MaxConcentration = None,
-    max_click_harm: Annotated[
-        float | None, option("Exit 3 if more of a reader's clicks clearly cost this much AUC.", "X")
-    ] = None,
-    front_page: Annotated[
-        bool, typer.Option("--front-page", help="Also set its front page against most read.")
-    ] = False,
-    min_front_page_gain: Annotated[
-        float | None, option("Exit 3 if its hit rate leads most read's by less. As in 0.05.", "X")
-    ] = None,
-    checkpoint: CheckpointStep = None,
-    max_heavy_loss: MaxHeavyLoss = None,
-    plugin: Plugins = None,
-    master: Master = None,
-) -> None:
-    """Say ship or hold, from AUC for cold and heavy users and any segment, and what gets shown."""
-    options = dict(context.params)
-    with showing_if_stopped(show := partial(_show, as_json=options.pop("as_json"))):
-        show(api.evaluate(**options))
-
-
-def audit(
-    context: typer.Context,
-    inputs: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[DATASET PREDICTIONS...]",
-            help="Leaderboard files, or tables of impression_id, news_id, score. "
-            "Several are one model's successive checkpoints.",
-        ),
-    ] = None,
-    scores: Annotated[
-        list[str] | None,
-        option(
-            "Instead, one table of impression_id, user_id, score, clicked, history_length. "
-            "It needs no dataset and no Java. Repeat for more checkpoints.",
-            "TABLE",
-        ),
-    ] = None,
-    by: Annotated[
-        list[str] | None, option("A column, day or logged_out. Repeat for several.", "COLUMN")
-    ] = None,
-    baseline: Annotated[
-        str | None,
-        option("A run, or another recommender's scores for the same impressions.", "BASELINE"),
-    ] = None,
-    column: Columns = None,
-    metric: Metric = "auc",
-    position_effect: PositionEffect = None,
-    split: Split = "test",
-    out: Report = None,
-    as_json: AsJson = False,
-    cold_threshold: ColdThreshold = None,
-    history_buckets: HistoryBuckets = None,
-    max_unfairness: MaxUnfairness = None,
-    min_cold_auc: MinColdAuc = None,
-    max_auc_drop: MaxAucDrop = None,
-    max_drop: MaxDrop = None,
-    max_segment_drop: MaxSegmentDrop = None,
-    max_concentration: MaxConcentration = None,
-    master: Master = None,
-) -> None:
-    """Evaluate any recommender's predictions, with no torch and no training."""
-    options = dict(context.params)
-    dataset, *predictions = options.pop("inputs") or [None]
-    with showing_if_stopped(show := partial(_show, as_json=options.pop("as_json"))):
-        show(api.audit(dataset, predictions, **options))
-
-
-def _show(result: "EvaluationResult", as_json: bool) -> None:
+def _print_evaluation(result: "EvaluationResult", _: object) -> None:
     from bigfair.evaluate.report.printing import print_evaluation
 
-    if as_json:
-        say(result.evaluation.model_dump_json(indent=1, ensure_ascii=True))
-    else:
-        print_evaluation(result.evaluation)
+    print_evaluation(result.evaluation)
     if result.report:
-        (note if as_json else say)(f"The report is {result.report}")
+        say(f"The report is {result.report}")
+
+
+def _print_experiment(result: "ExperimentResult", _: object) -> None:
+    from bigfair.evaluate.experiment.report import print_experiment
+
+    print_experiment(result.experiment)
+    if result.report:
+        say(f"The report is {result.report}")
+
+
+def _print_json(result: "EvaluationResult | ExperimentResult", _: object) -> None:
+    say(json.dumps(result.to_dict(), indent=1))
+    if result.report:
+        note(f"The report is {result.report}")
+
+
+@command(EvaluateOptions, _print_evaluation, _print_json)
+def evaluate(options: EvaluateOptions) -> "EvaluationResult":
+    """Say ship or hold, from AUC for cold and heavy users and any segment, and what gets shown.
+
+    It judges the last of the runs, against the first or against --baseline.
+
+    Example:
+        api.evaluate([production, tonight], by="device", max_auc_drop=0.005).decision
+    """
+    from bigfair.evaluate.output import deliver
+    from bigfair.evaluate.report.folder import folder_for_report
+    from bigfair.evaluate.runs import total_runs
+    from bigfair.evaluate.sources.in_memory import table_files
+    from bigfair.store.selection import Selection
+
+    if not (runs := listed(options.runs)):
+        raise InputError("give at least one run.")
+    selection, plugins = Selection.of(options), paths(options.plugin)
+    with table_files() as files:
+        baseline = files.one_place(options.baseline, "baseline")
+        report = None if options.out is None else folder_for_report(options.out, listed(baseline))
+        question = replace(options, runs=runs, baseline=baseline)
+        totalled = total_runs(
+            runs, options.dataset, question, selection, plugins, options.needs_front_page
+        )
+    return deliver(totalled.evaluation(), options, report)
+
+
+@command(AuditOptions, _print_evaluation, _print_json)
+def audit(options: AuditOptions) -> "EvaluationResult":
+    """Evaluate any recommender's predictions, with no torch and no training.
+
+    Tables:
+        Each is a path, or a pandas or Arrow table. A list of them is one model's checkpoints.
+
+    Example:
+        api.audit(scores=frame, by="device").to_dict()
+    """
+    from bigfair.evaluate.audit import audit_predictions, audit_scores
+    from bigfair.evaluate.output import deliver
+    from bigfair.evaluate.report.folder import folder_for_report
+    from bigfair.evaluate.sources.in_memory import table_files
+    from bigfair.evaluate.sources.scoring import is_run
+    from bigfair.store.run import Run
+
+    with table_files() as files:
+        flat = files.places(options.scores, "scores")
+        beside = files.places(options.predictions, "predictions")
+        baseline = files.one_place(options.baseline, "baseline")
+        inputs = [*flat, *beside, *listed(baseline)]
+        report = None if options.out is None else folder_for_report(options.out, inputs)
+        if baseline and is_run(baseline):
+            baseline = files.scores_of(Run.open(baseline), options.dataset, options.split)
+        question = replace(options, scores=flat, predictions=beside, baseline=baseline)
+        if flat and options.dataset is None and not beside:
+            evaluation = audit_scores(flat, question)
+        elif options.dataset is not None and beside and not flat:
+            evaluation = audit_predictions(options.dataset, beside, question)
+        else:
+            raise InputError("give either DATASET PREDICTIONS..., or --scores TABLE alone.")
+        evaluation.data = files.unnamed(evaluation.data)
+    return deliver(evaluation, options, report)
+
+
+@command(ExperimentOptions, _print_experiment, _print_json)
+def experiment(options: ExperimentOptions) -> "ExperimentResult":
+    """Say ship, hold or wait, from an A/B test's clicks for all, cold and heavy readers.
+
+    Tables:
+        `events` and `clicks` are paths, or pandas or Arrow tables.
+
+    Example:
+        api.experiment("logs/events", control="old", share={"new": 0.1}, by="device").decision
+    """
+    from bigfair.evaluate.experiment.events import EventLog
+    from bigfair.evaluate.experiment.job import ExperimentResult, look
+    from bigfair.evaluate.experiment.report import folder_for_report, write_report
+    from bigfair.evaluate.sources.in_memory import table_files
+
+    with table_files() as files:
+        events, clicks = (
+            files.one_place(options.events, "events"),
+            files.one_place(options.clicks, "clicks"),
+        )
+        log = EventLog(str(events), clicks, options)
+        inputs = [*log.files, *log.click_files]
+        folder = None if options.out is None else folder_for_report(options.out, inputs)
+        found = look(log, options)
+        found.data = files.unnamed(found.data)
+
+    result = ExperimentResult(found, str(write_report(found, folder)) if folder else None)
+    if found.decision == "hold":
+        error = GateError(" ".join([repr(result), *found.problems]))
+        error.result = result
+        raise error
+    return result

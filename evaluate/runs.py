@@ -7,10 +7,10 @@ from pathlib import Path
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.evaluate.counting.workers import Scores, needs_spark, workers_for
+from bigfair.evaluate.options import Question
 from bigfair.evaluate.results import Evaluation
 from bigfair.evaluate.sources.matching import Predictions
 from bigfair.evaluate.sources.predictions import open_predictions
-from bigfair.evaluate.sources.question import Question
 from bigfair.evaluate.sources.scope import Scope
 from bigfair.evaluate.sources.scoring import is_run, scoring_options, with_torch
 from bigfair.evaluate.sources.split import SplitReader

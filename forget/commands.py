@@ -1,33 +1,53 @@
-"""The command that removes readers."""
+"""The command that removes readers. This module must import quickly."""
 
+from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
-import typer
-
 from bigfair.core.console import say
-from bigfair.core.options import Columns, option, showing_if_stopped
-from bigfair.forget import api
+from bigfair.core.errors import InputError
+from bigfair.core.keywords import Columns, OneOrMany, PathOrUri, column_pairs, listed
+from bigfair.core.options import Argument, Option, Options, command
 from bigfair.forget.result import Forgetting
 
 
-def forget(
+@dataclass(frozen=True)
+class ForgetOptions(Options):
     places: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="PLACE...",
-            help="A dataset, run, report, model or service's log, or a folder that holds several.",
+        OneOrMany,
+        Argument(
+            "A dataset, run, report, model or service's log, or a folder that holds several.",
+            "PLACE...",
+            repeats=True,
         ),
-    ],
-    users: Annotated[str, option("A table with user_id, or one id on each line.", "TABLE")],
-    column: Columns = None,
-) -> None:
-    """Remove readers for good. Only a salted hash stays, which keeps old input from restoring them."""
-    with showing_if_stopped(_show):
-        _show(api.forget(places, users, column=column))
+    ]
+    users: Annotated[PathOrUri, Option("A table with user_id, or one id on each line.", "TABLE")]
+    _: KW_ONLY
+    column: Columns = None
 
 
-def _show(result: Forgetting) -> None:
+def _print_removed(result: Forgetting, _: object) -> None:
     for each in result.places:
         counts = ", ".join(f"{name}: {count:,}" for name, count in each.counts.items())
         say(f"{each.place} ({each.kind}): {f'removed {counts}' if counts else 'nothing to remove'}")
     say(f"Found {result.found:,} of the table's {result.users:,} readers.")
+
+
+@command(ForgetOptions, _print_removed)
+def forget(options: ForgetOptions) -> Forgetting:
+    """Remove readers for good. Only a salted hash stays, which keeps old input from restoring them.
+
+    Errors:
+        If some place fails the others are still done, and the error's `result` lists those.
+
+    Example:
+        api.forget(["out/store", "out/log"], users="erase.csv")
+    """
+    from bigfair.forget.job import forget_readers
+    from bigfair.forget.users import ROLES, read_user_ids
+    from bigfair.inputs.roles import parse_columns
+    from bigfair.store.location import Location
+
+    if not (locations := [Location.of(place) for place in listed(options.places)]):
+        raise InputError("no place is given. Name a dataset, a run, or a folder that holds them.")
+    user_ids = read_user_ids(options.users, parse_columns(column_pairs(options.column), ROLES))
+    return forget_readers(locations, user_ids)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from bigfair.core.errors import InputError
-from bigfair.core.spelling import plain_name
+from bigfair.core.keywords import plain_name
 
 ColumnNames = Mapping[str, Sequence[str]]  # for each role
 

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
+from bigfair.core.keywords import plain_name
 from bigfair.core.ragged import Array
-from bigfair.core.spelling import plain_name
 from bigfair.inputs.roles import Header, places_of, segment_role, suggestion
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.values import ids_of, text_of

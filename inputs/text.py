@@ -3,9 +3,11 @@
 import codecs
 import hashlib
 import io
+import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO
+from pathlib import Path
+from typing import IO, Any
 
 from bigfair.core.errors import InputError
 from bigfair.store.location import Location
@@ -92,3 +94,16 @@ def cut_into_chunks(file: Location, name: str) -> tuple[list[Chunk], str]:
             lines_before += len(lines)
             rows_before += sum(not is_blank(line) for line in lines)
     return chunks, digest.hexdigest()[:12]
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Its keys may be spelled as flags are."""
+    try:
+        values = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise InputError(
+            f'{path} is not TOML in UTF-8: {error}.\nWrite one key a line, as in name = "text".'
+        ) from error
+    return {name.lower().replace("-", "_"): value for name, value in values.items()}

@@ -8,9 +8,9 @@ from typing import Literal
 from bigfair.model.backbones.half import Half
 from bigfair.model.backbones.stock import StockShape
 from bigfair.model.backbones.transformer import TransformerShape
+from bigfair.model.names import MixName, UserEncoderName
 from bigfair.model.network import Network, NewsEncoder, UserEncoder
-from bigfair.model.popularity import MIXES, MixName
-from bigfair.model.users.settings import UserEncoderName
+from bigfair.model.popularity import MIXES
 
 _USUAL_HEADS = 16
 

@@ -1,15 +1,13 @@
 """Mixing a reader's interest in an article with its popularity, by how much history there is."""
 
 import math
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from bigfair.model.names import MixName
 from bigfair.signals.columns import MIX_INPUTS, SIGNALS
-
-MixName = Literal["basic", "adaptive"]
 
 
 class PopularityMix(nn.Module):

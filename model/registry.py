@@ -10,6 +10,7 @@ from typing import TypeVar
 from bigfair.core.errors import InputError
 from bigfair.model.architecture import Architecture, Model
 from bigfair.model.losses import LossTerm
+from bigfair.model.names import UserEncoderName
 from bigfair.model.network import Network, UserEncoder
 from bigfair.model.news.category import WithCategory
 from bigfair.model.news.cnn import CnnTitleEncoder
@@ -21,7 +22,6 @@ from bigfair.model.users.gru import GruUserEncoder
 from bigfair.model.users.miner import MinerUserEncoder
 from bigfair.model.users.pooling import PoolingUserEncoder
 from bigfair.model.users.self_attention import AttentionUserEncoder
-from bigfair.model.users.settings import UserEncoderName
 
 Entry = TypeVar("Entry")
 

@@ -1,29 +1,53 @@
-"""The command that a scheduler calls."""
+"""The command that a scheduler calls. This module must import quickly."""
 
+from dataclasses import KW_ONLY, dataclass
+from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from bigfair.core.console import say
-from bigfair.nightly import api
+from bigfair.core.errors import InputError
+from bigfair.core.keywords import PathOrUri
+from bigfair.core.options import Argument, Option, Options, command
+from bigfair.serve.commands import ExportedModel
 
 
-def nightly(
+@dataclass(frozen=True)
+class NightlyOptions(Options):
     file: Annotated[
-        Path,
-        typer.Argument(metavar="FILE.toml", help="The logs, the store and each step's options."),
-    ],
+        PathOrUri, Argument("The logs, the store and each step's options.", "FILE.toml")
+    ]
+    _: KW_ONLY
     day: Annotated[
-        str | None,
-        typer.Option(
-            "--day", metavar="DAY", help="Take in the events before it. By default today."
-        ),
-    ] = None,
-    back: Annotated[
-        bool, typer.Option("--back", help="Instead, withdraw the model in production for good.")
-    ] = False,
-) -> None:
-    """Take in the new events, train, judge, and promote. Exit 3 if the night is held back."""
-    model = api.nightly(file, day=day, back=back)
+        date | str | None,
+        Option("Take in the events before this UTC day. By default today.", "DAY"),
+    ] = None
+    back: Annotated[bool, Option("Instead, withdraw the model in production for good.")] = False
+
+
+def _print_production(model: ExportedModel, _: object) -> None:
     say(f"Model {model.identity} is in production: {model.folder}")
+
+
+@command(NightlyOptions, _print_production)
+def nightly(options: NightlyOptions) -> ExportedModel:
+    """Take in the new events, train, judge, and promote. Exit 3 if the night is held back.
+
+    Example:
+        in_production = api.nightly("night.toml", day="2024-03-31").folder
+    """
+    from bigfair.inputs.times import day_number
+    from bigfair.nightly.job import go_back, run_night
+    from bigfair.store.manifest import EPOCH
+    from bigfair.store.model import ModelFolder
+
+    if options.back:
+        if options.day is not None:
+            raise InputError("--back withdraws whichever model is in production. Leave out --day.")
+        return ExportedModel.of(ModelFolder.open(go_back(Path(options.file))))
+    number = day_number(options.day, "--day")
+    night = datetime.now(UTC).date() if number is None else EPOCH + timedelta(number)
+    model, was_there = run_night(Path(options.file), night)
+    if was_there:
+        say(f"{model} is in production already: nothing to do.")
+    return ExportedModel.of(ModelFolder.open(model))

@@ -11,10 +11,10 @@ from bigfair.core.errors import BigfairError, GateError, InputError
 from bigfair.evaluate.report.folder import PAGE
 from bigfair.nightly.baseline import baseline_for
 from bigfair.nightly.layout import Store
-from bigfair.nightly.options import StepOptions
 from bigfair.nightly.removal import remove_old_nights
 from bigfair.nightly.script_files import ScriptFiles
 from bigfair.nightly.settings import NightSettings, read_settings
+from bigfair.nightly.step_options import StepOptions
 from bigfair.nightly.steps import Cancelled, require_program, run_step
 from bigfair.store.dataset import DATASET
 from bigfair.store.location import Location

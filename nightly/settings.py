@@ -2,14 +2,13 @@
 
 import difflib
 import shlex
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from bigfair.core.errors import InputError
-from bigfair.core.settings import Settings
+from bigfair.inputs.text import read_toml
 
 USUAL_GATES = {"min_cold_auc": 0.55, "max_unfairness": 0.005, "max_auc_drop": 0.005}
 
@@ -21,7 +20,7 @@ Words = Annotated[
 Options = dict[str, Any]  # a command's, which `options.py` checks against that command
 
 
-class Launchers(Settings, frozen=True):
+class Launchers(BaseModel, frozen=True, extra="forbid", strict=True):
     """All that comes before bigfair's own arguments. With none, it is this Python's bigfair."""
 
     spark: Words = []
@@ -29,7 +28,7 @@ class Launchers(Settings, frozen=True):
     one_machine: Words = []
 
 
-class NightSettings(Settings, frozen=True):
+class NightSettings(BaseModel, frozen=True, extra="forbid", strict=True):
     events: Text
     news: Text
     store: Text
@@ -47,14 +46,7 @@ class NightSettings(Settings, frozen=True):
 
 
 def read_settings(file: Path) -> NightSettings:
-    try:
-        values = tomllib.loads(file.read_text("utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"{file}: {error.strerror}. Check the path.") from error
-    except ValueError as error:
-        raise InputError(
-            f'{file} is not TOML in UTF-8: {error}.\nWrite one key a line, as in store = "store".'
-        ) from error
+    values = read_toml(file)
     try:
         return NightSettings(**_with_underscores(values))
     except ValidationError as error:

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import mix
 from bigfair.core.histories import latest
+from bigfair.core.keywords import plain_name
 from bigfair.core.ragged import Array, Ragged
-from bigfair.core.spelling import plain_name
 from bigfair.ranker.clicks import LOOKS
 from bigfair.ranker.columns import numbers_of
 from bigfair.signals.columns import DETAILS, MIX_COLUMNS, RECENT_CLICKS, SIGNALS, stored_signals

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from bigfair.core.keywords import plain_name
 from bigfair.core.ragged import Array, Ragged
-from bigfair.core.spelling import plain_name
 from bigfair.ranker.clicks import WEIGHT
 from bigfair.ranker.columns import audiences_of, counted_in, numbers_of
 from bigfair.ranker.impressions import ListReader

@@ -1,253 +1,152 @@
-"""The commands that make and use an exported model."""
+"""The commands that make and use an exported model. Each loads torch only when it is run."""
 
 import json
-from typing import TYPE_CHECKING, Annotated
+import warnings
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING
 
-import typer
-
-from bigfair.core.console import note, say
+from bigfair.core.console import note, say, warn
 from bigfair.core.errors import InputError
-from bigfair.core.options import (
-    AsJson,
-    CheckpointStep,
-    ColdThreshold,
-    Columns,
-    MaxHeavyLoss,
-    Plugins,
-    option,
-)
+from bigfair.core.keywords import OneOrMany, PathOrUri, column_pairs, paths
+from bigfair.core.options import command, flag_of
 from bigfair.core.uris import split_secret
-from bigfair.serve import api
+from bigfair.serve.options import (
+    STARTER_BACKBONE,
+    EmbedOptions,
+    ExportOptions,
+    PromoteOptions,
+    RankingOptions,
+    RecommendOptions,
+    RememberOptions,
+    ServeOptions,
+)
 
 if TYPE_CHECKING:
     from bigfair.serve.ranking.lists import Ranking
-
-ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An exported model's folder or URI.")
-]
-Explore = Annotated[
-    float, typer.Option(min=0, max=1, help="The chance that a new story gets the third place.")
-]
-Variety = Annotated[
-    float, typer.Option(min=0, max=1, help="How much to favour unlike and little shown stories.")
-]
+    from bigfair.store.model import ModelFolder
 
 
-def export(
-    context: typer.Context,
-    out: Annotated[str, option("The model's folder or URI.", "MODEL")],
-    run: Annotated[
-        str | None, typer.Argument(metavar="[RUN]", help="A run's folder or URI.")
-    ] = None,
-    checkpoint: CheckpointStep = None,
-    max_heavy_loss: MaxHeavyLoss = None,
-    cold_threshold: ColdThreshold = None,
-    dataset: Annotated[
-        str | None,
-        typer.Option("--dataset", metavar="DATASET", help="Take the news from this one."),
-    ] = None,
-    news: Annotated[
-        str | None, option("With no RUN: make an untrained starter from these articles.", "TABLE")
-    ] = None,
-    backbone: Annotated[
-        str | None, option(f"The starter's. By default {api.STARTER_BACKBONE}.", "NAME")
-    ] = None,
-    column: Columns = None,
-    plugin: Plugins = None,
-) -> None:
-    """Write a checkpoint and its news vectors as a folder that recommends on its own."""
+@dataclass(frozen=True)
+class ExportedModel:
+    """An exported model. It stands for its path in later calls, and in `Recommender.load`."""
+
+    folder: str
+    identity: str  # as the service's /health gives it
+    step: int  # 0 for a starter model
+
+    @classmethod
+    def of(cls, model: "ModelFolder") -> "ExportedModel":
+        return cls(model.location.uri, model.record.identity, model.record.source["checkpoint"])
+
+    def __fspath__(self) -> str:
+        return self.folder
+
+
+def _print_exported(model: ExportedModel, options: ExportOptions) -> None:
     from bigfair.store.location import Location
     from bigfair.store.model import CARD_FILE
     from bigfair.store.run import Run
     from bigfair.store.selection import Selection
 
-    step, model = api.export(**context.params).step, Location.of(out)
-    if run is None:
-        say(f"{model} is not trained. It ranks by likeness of titles, and by what is being read.")
+    folder = Location.of(str(options.out))
+    if options.run is None:
+        say(f"{folder} is not trained. It ranks by likeness of titles, and by what is being read.")
     else:
-        source = Run.open(run)
-        rule = Selection(checkpoint, max_heavy_loss, cold_threshold).rule_for(source)
-        say(f"{model} holds step {step:,} of {source.location}: {rule}.")
-    say(f"Its card is {model / CARD_FILE}")
+        run = Run.open(options.run)
+        rule = Selection.of(options).rule_for(run)
+        say(f"{folder} holds step {model.step:,} of {run.location}: {rule}.")
+    say(f"Its card is {folder / CARD_FILE}")
 
 
-def embed(
-    context: typer.Context,
-    model: ModelArgument,
-    out: Annotated[str, option("It gets a row for each of the input's.", "VECTORS.parquet")],
-    news: Annotated[
-        str | None, option("news.tsv, or a table of news_id, title, abstract and category.", "PATH")
-    ] = None,
-    histories: Annotated[
-        str | None, option("A table of user_id and history, or behaviors.tsv.", "PATH")
-    ] = None,
-    column: Columns = None,
-    plugin: Plugins = None,
-) -> None:
-    """Write the vectors of articles, or of users' histories."""
-    rows = api.embed(**context.params)
-    say(
-        f"{split_secret(out)[0]} has the vectors of {rows:,} {'articles' if news else 'histories'}."
-    )
+@command(ExportOptions, _print_exported)
+def export(options: ExportOptions) -> ExportedModel:
+    """Write a checkpoint and its news vectors as a folder that recommends on its own.
+
+    Example:
+        Recommender.load(api.export(run, "out/model"))
+        Recommender.load(api.export(news="news.csv", out="out/starter"))
+    """
+    from bigfair.store.location import Location
+    from bigfair.store.run import Run
+    from bigfair.store.selection import Selection
+
+    if options.out is None:
+        raise InputError("give --out, the model's folder.")
+    if options.run is None:
+        if options.news is None:
+            raise InputError("give a RUN, or --news TABLE for a starter model that needs none.")
+        of_a_run = "checkpoint", "max_heavy_loss", "cold_threshold", "dataset"
+        _refuse_given(options, of_a_run, "needs a RUN, and --news makes a model without one")
+        return _export_starter(options.news, options.out, options)
+    of_a_starter = "news", "backbone", "column"
+    _refuse_given(options, of_a_starter, "is for a starter model, which has no RUN")
+    run = Run.open(options.run)
+    step, dataset = Selection.of(options).step_of(run), run.dataset(options.dataset)
+    _prepare_torch(options.plugin)
+    from bigfair.serve.export.job import export_model
+
+    out = Location.of(options.out)
+    return ExportedModel.of(export_model(run, step, dataset, out, options.cold_threshold))
 
 
-def recommend(
-    call: typer.Context,
-    model: ModelArgument,
-    history: Annotated[str, option("Clicks, oldest first. By default none.", "ID,ID")] = "",
-    candidates: Annotated[
-        str | None, option("By default a front page from all articles.", "ID,ID")
-    ] = None,
-    top: Annotated[int, typer.Option(min=1, metavar="N", help="How many to print.")] = 10,
-    similar_to: Annotated[str | None, option("An article, to get related stories.", "ID")] = None,
-    exclude: Annotated[str | None, option("Articles to leave out.", "ID,ID")] = None,
-    categories: Annotated[
-        list[str] | None, option("Only these. Repeat for more.", "NAME,NAME")
-    ] = None,
-    exclude_categories: Annotated[list[str] | None, option("None of these.", "NAME,NAME")] = None,
-    max_age_hours: Annotated[float | None, option("Only articles this young.", "X")] = None,
-    skip_read: Annotated[
-        bool | None, option("Leave out the history. By default only without candidates.")
-    ] = None,
-    explore: Explore = 0.0,
-    variety: Variety = 0.0,
-    time: Annotated[str | None, option("By default now.", "2024-03-05T14:30Z")] = None,
-    user: Annotated[
-        str | None, typer.Option("--user", "--user-id", metavar="ID", help="The reader's id.")
-    ] = None,
-    page: Annotated[str | None, option("For a ranker, the article being read.", "ID")] = None,
-    context: Annotated[
-        list[str] | None, option("For a ranker, a segment's value. Repeat for more.", "NAME=VALUE")
-    ] = None,
-    explain: Annotated[
-        bool, typer.Option("--explain", help="Give each score by group of signals.")
-    ] = False,
-    news: Annotated[str | None, option("New articles, as embed takes them.", "PATH")] = None,
-    popularity: Annotated[
-        str | None, option("A table of news_id, clicks, views and perhaps age_hours.", "PATH")
-    ] = None,
-    column: Columns = None,
-    plugin: Plugins = None,
-    as_json: AsJson = False,
-) -> None:
-    """Rank candidates, or choose a front page, for one reader."""
-    from bigfair.inputs.values import split_ids
-
-    shown = None if candidates is None else split_ids(candidates)
-    if shown == []:
-        raise InputError("--candidates names no id. Leave it out to rank the whole catalogue.")
-    if unclear := [each for each in context or () if "=" not in each]:
-        raise InputError(f"--context is {unclear[0]!r}. Write it as device=phone.")
-    options = dict(call.params)
-    segments = dict(each.split("=", 1) for each in context or ())
-    for name in ("categories", "exclude_categories"):
-        # A category's name may hold a comma itself, so each value also stands whole.
-        names = [part.strip() for each in options[name] or () for part in (each, *each.split(","))]
-        options[name] = names or None
-    options["exclude"] = split_ids(exclude or "")
-    options.update(history=split_ids(history), candidates=shown, context=segments)
-    del options["as_json"]
-    _print_ranking(api.recommend(**options), as_json)
+def _refuse_given(options: ExportOptions, names: tuple[str, ...], cause: str) -> None:
+    for name in names:
+        if getattr(options, name) not in (None, [], (), {}):
+            raise InputError(f"{flag_of(name)} {cause}. Leave one of the two out.")
 
 
-def serve(
-    model: Annotated[
-        str,
-        typer.Argument(metavar="MODEL", help="An exported model, or the folder of `promote`."),
-    ],
-    host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Any but loopback needs BIGFAIR_TOKEN.")
-    ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65_535, help="0 takes a free one.")] = 8000,
-    workers: Annotated[int, typer.Option(min=1, max=256, help="One for each core.")] = 1,
-    state: Annotated[
-        str | None,
-        typer.Option(
-            metavar="PATH|redis://…",
-            envvar="BIGFAIR_STATE",
-            help="Where counts and added articles last. By default MODEL.state.db.",
-        ),
-    ] = None,
-    remember: Annotated[
-        bool, typer.Option("--remember", help="Keep each reader's latest clicks in the state.")
-    ] = False,
-    log: Annotated[
-        str | None, option("Write events and articles here, for the next night.", "FOLDER")
-    ] = None,
-    log_days: Annotated[
-        int | None, typer.Option(min=1, max=36_500, help="Remove the log's days that are older.")
-    ] = None,
-    explore: Explore = 0.0,
-    variety: Variety = 0.0,
-    shuffle_share: Annotated[
-        float,
-        option("Put this share of lists in random order, to learn the effect of position.", "X"),
-    ] = 0.0,
-    allow_no_token: Annotated[
-        bool, typer.Option("--allow-no-token", help="Listen beyond loopback with no token.")
-    ] = False,
-    plugin: Plugins = None,
-) -> None:
-    """Answer over HTTP, learn what is popular from events, and pick up promoted models."""
-    from bigfair.serve.http.server import bind, run_service
-    from bigfair.serve.http.settings import ServiceSettings
+def _export_starter(news: PathOrUri, out: PathOrUri, options: ExportOptions) -> ExportedModel:
+    from bigfair.inputs.roles import parse_columns
+    from bigfair.inputs.tables import refuse_unused_columns
     from bigfair.store.location import Location
 
-    if not 0 <= shuffle_share <= 1:
-        raise InputError(f"--shuffle-share is {shuffle_share}. Give a share such as 0.02.")
-    location = Location.of(model)
-    settings = ServiceSettings(
-        model=model,
-        state=state or f"{location if location.local else location.name}.state.db",
-        workers=workers,
-        plugins=plugin or [],
-        explore=explore,
-        variety=variety,
-        shuffle_share=shuffle_share,
-        remember=remember,
-        log=log,
-        log_days=log_days,
+    _prepare_torch(None)
+    from bigfair.serve.bulk import NEWS_ROLES, news_roles
+    from bigfair.serve.export.starter import export_starter
+
+    names = parse_columns(column_pairs(options.column), [*NEWS_ROLES, "published"])
+    refuse_unused_columns(names, [(news, news_roles(names))])
+    backbone = options.backbone or STARTER_BACKBONE
+    return ExportedModel.of(export_starter(news, names, backbone, Location.of(out)))
+
+
+def _print_embedded(rows: int, options: EmbedOptions) -> None:
+    what = "articles" if options.news else "histories"
+    say(f"{split_secret(str(options.out))[0]} has the vectors of {rows:,} {what}.")
+
+
+@command(EmbedOptions, _print_embedded)
+def embed(options: EmbedOptions) -> int:
+    """Write the vectors of articles, or of users' histories.
+
+    Example:
+        count = api.embed("out/model", "vectors.parquet", news="news.csv")
+    """
+    from bigfair.inputs.roles import parse_columns
+    from bigfair.inputs.tables import refuse_unused_columns
+    from bigfair.store.model import ModelFolder
+
+    news, histories = options.news, options.histories
+    if not (source := news or histories) or (news and histories):
+        raise InputError("give either --news or --histories.")
+    folder = ModelFolder.open(options.model)
+    _prepare_torch(options.plugin)
+    from bigfair.serve import bulk
+    from bigfair.serve.ranking.encoders import fastest_device
+    from bigfair.serve.ranking.recommender import Recommender
+
+    file = bulk.file_for_vectors(options.out, source)
+    names = parse_columns(
+        column_pairs(options.column), bulk.NEWS_ROLES if news else bulk.HISTORY_ROLES
     )
-    with bind(host, port, allow_no_token) as bound:
-        run_service(settings, bound)
+    roles = bulk.news_roles(names) if news else bulk.history_roles(names)
+    refuse_unused_columns(names, [(source, roles)])
+    recommender = Recommender(folder, fastest_device())
+    vectors = (bulk.news_vectors if news else bulk.user_vectors)(recommender, source, names)
+    return bulk.write_vectors(vectors, file)
 
 
-def remember(
-    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="What `etl` wrote.")],
-    state: Annotated[
-        str,
-        typer.Option(metavar="PATH|redis://…", envvar="BIGFAIR_STATE", help="As for `serve`."),
-    ],
-) -> None:
-    """Load a dataset's histories into a service's state, for `serve --remember`."""
-    say(f"The state has the histories of the dataset's {api.remember(dataset, state):,} readers.")
-
-
-def promote(
-    to: Annotated[str, option("The folder or URI that `serve` is given.", "PRODUCTION")],
-    model: Annotated[
-        str | None, typer.Argument(metavar="[MODEL]", help="An exported model's folder or URI.")
-    ] = None,
-    share: Annotated[
-        float | None, option("Begin an experiment: only this share of readers gets it.", "X")
-    ] = None,
-    back: Annotated[
-        bool, typer.Option("--back", help="Instead, return to the control or the model before.")
-    ] = False,
-    plugin: Plugins = None,
-) -> None:
-    """Put a model in production, in one step, if it loads and answers. Prints that model's path."""
-    promoted = api.promote(model, to=to, share=share, back=back, plugin=plugin)
-    readers = f", for {100 * share:g}% of readers" if share else ""
-    note(f"{to} now names model {promoted.identity}{readers}:")
-    say(promoted.folder)
-
-
-def _print_ranking(best: "Ranking", as_json: bool) -> None:
-    if as_json:
-        as_of = best.counts_as_of and f"{best.counts_as_of:%Y-%m-%dT%H:%M:%SZ}"
-        say(json.dumps({"recommendations": best.to_dicts(), "counts_as_of": as_of}, indent=1))
-        return
+def _print_ranking(best: "Ranking", _: object) -> None:
     width = max((len(each.news_id) for each in best), default=0)
     for rank, (news_id, score, title) in enumerate(best, 1):
         _say_printable(f"{rank:>3}  {news_id:<{width}}  {score:8.3f}  {title or ''}")
@@ -259,3 +158,130 @@ def _print_ranking(best: "Ranking", as_json: bool) -> None:
 
 def _say_printable(line: str) -> None:
     say("".join(sign if sign.isprintable() else " " for sign in line).rstrip())
+
+
+def _print_ranking_json(best: "Ranking", _: object) -> None:
+    as_of = best.counts_as_of and f"{best.counts_as_of:%Y-%m-%dT%H:%M:%SZ}"
+    say(json.dumps({"recommendations": best.to_dicts(), "counts_as_of": as_of}, indent=1))
+
+
+@command(RecommendOptions, _print_ranking, _print_ranking_json)
+def recommend(options: RecommendOptions) -> "Ranking":
+    """Rank candidates, or choose a front page, for one reader.
+
+    Example:
+        api.recommend("out/model", history=["N1", "N2"], top=3)  # For more, keep a `Recommender`.
+    """
+    from bigfair.store.model import ModelFolder
+
+    folder = ModelFolder.open(options.model)
+    _prepare_torch(options.plugin)
+    from bigfair.inputs.roles import parse_columns
+    from bigfair.inputs.tables import refuse_unused_columns
+    from bigfair.serve.bulk import NEWS_ROLES, news_roles, read_articles
+    from bigfair.serve.ranking.arguments import as_ids
+    from bigfair.serve.ranking.given_counts import (
+        COUNT_ROLES,
+        DETAIL_ROLES,
+        count_roles,
+        read_counts,
+    )
+    from bigfair.serve.ranking.recommender import Recommender
+
+    news, popularity = options.news, options.popularity
+    names = parse_columns(
+        column_pairs(options.column), [*NEWS_ROLES, "published", *COUNT_ROLES[1:], *DETAIL_ROLES]
+    )
+    refuse_unused_columns(names, [(news, news_roles(names)), (popularity, count_roles(names))])
+    recommender, clicks = Recommender(folder), as_ids(options.history)
+    for table in read_articles(news, names) if news else ():
+        ids, *texts = table.to_pydict().values()
+        recommender.add_news(*(dict(zip(ids, each, strict=True)) for each in texts))
+    if popularity:
+        recommender.set_popularity(counts := read_counts(popularity, names))
+        if strangers := sum(each not in recommender for each in counts):
+            warn(f"{strangers:,} of the {len(counts):,} ids in {popularity} have no article.")
+    if unknown := [each for each in clicks if each not in recommender]:
+        warn(f"these clicks are left out, as the model has no such article: {', '.join(unknown)}")
+    asked = {each.name: getattr(options, each.name) for each in fields(RankingOptions)}
+    asked["history"] = clicks
+    with warnings.catch_warnings(action="ignore"):
+        ranking = recommender.recommend(**asked, user_id=options.user)
+    if as_of := ranking.counts_as_of:
+        note(f"Popularity is that of {as_of:%Y-%m-%d %H:%M} UTC. --popularity gives fresh counts.")
+    return ranking
+
+
+def _print_promoted(model: ExportedModel, options: PromoteOptions) -> None:
+    readers = f", for {100 * options.share:g}% of readers" if options.share else ""
+    note(f"{options.to} now names model {model.identity}{readers}:")
+    say(model.folder)
+
+
+@command(PromoteOptions, _print_promoted)
+def promote(options: PromoteOptions) -> ExportedModel:
+    """Put a model in production, in one step, if it loads and answers. Gives that model's path.
+
+    Example:
+        api.promote("out/new-model", to="out/production", share=0.1)
+    """
+    from bigfair.store.location import Location
+    from bigfair.store.model import ModelFolder
+
+    if options.back == (options.model is not None):
+        raise InputError("give either a MODEL or --back.")
+    if options.share is not None and options.back:
+        raise InputError("--share begins an experiment, and --back ends one. Leave one out.")
+    folder = None if options.model is None else ModelFolder.open(options.model)
+    _prepare_torch(options.plugin)
+    from bigfair.serve import promotion
+
+    production = Location.of(options.to)
+    if not folder:
+        return ExportedModel.of(ModelFolder.open(promotion.go_back(production)))
+    if options.share is None:
+        promotion.promote(folder, production)
+    else:
+        experiment = promotion.begin_experiment(folder, production, options.share)
+        note(f"Experiment {experiment.id} runs until the next `promote` without --share.")
+    return ExportedModel.of(folder)
+
+
+def _print_remembered(readers: int, _: object) -> None:
+    say(f"The state has the histories of the dataset's {readers:,} readers.")
+
+
+@command(RememberOptions, _print_remembered)
+def remember(options: RememberOptions) -> int:
+    """Load a dataset's histories into a service's state, for `serve --remember`. It may be running.
+
+    Example:
+        readers = api.remember("out/dataset", "out/state.db")
+    """
+    from bigfair.serve.remembering import load_histories
+    from bigfair.serve.state.histories import Histories
+    from bigfair.serve.state.opening import open_log
+    from bigfair.store import Dataset
+
+    return load_histories(Dataset.open(options.dataset), Histories(open_log(options.state)))
+
+
+@command(ServeOptions)
+def serve(options: ServeOptions) -> None:
+    """Answer over HTTP, learn what is popular from events, and pick up promoted models."""
+    from bigfair.serve.http.server import bind, run_service
+    from bigfair.store.location import Location
+
+    model = Location.of(options.model)
+    state = options.state or f"{model if model.local else model.name}.state.db"
+    with bind(options.host, options.port, options.allow_no_token) as bound:
+        run_service(replace(options, state=state), bound)
+
+
+def _prepare_torch(plugin: OneOrMany) -> None:
+    """After the quick checks, since loading torch takes seconds."""
+    from bigfair.model.kernels.threads import limit_threads
+    from bigfair.model.registry import load_plugins
+
+    limit_threads()
+    load_plugins(paths(plugin))

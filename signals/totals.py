@@ -11,8 +11,8 @@ from functools import lru_cache
 import numpy as np
 
 from bigfair.core.hashing import key_of
+from bigfair.core.keywords import plain_name
 from bigfair.core.ragged import Array
-from bigfair.core.spelling import plain_name
 
 USUAL_DELAY_SECONDS = 600
 MICROSECONDS_PER_MINUTE = 60 * 10**6

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from bigfair.core.buckets import HEAVY_AND_COLD, is_cold, sums_by_bucket
 from bigfair.core.console import warn
 from bigfair.core.errors import BigfairError
 from bigfair.core.metrics import UNIT, weighted_metrics
 from bigfair.core.ragged import Array, Ragged
-from bigfair.core.warmth import WARMTHS, is_cold, sums_by_warmth
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.records import Document
@@ -73,15 +73,15 @@ class ScoreTable:
 
 
 def auc_sums(scored: pa.Table, cold_threshold: int) -> Array:
-    """For each of `WARMTHS`, the impressions' weight and their weighted AUC, both in `UNIT`."""
+    """For each of `HEAVY_AND_COLD`, the impressions' weight and their weighted AUC, both in `UNIT`."""
     if LOOKS.name not in scored.column_names or scored["labels"].null_count:
-        sums: Array = sums_by_warmth(scored, cold_threshold)[:, :2] * [UNIT, 1]
+        sums: Array = sums_by_bucket(scored, cold_threshold)[:, :2] * [UNIT, 1]
         return sums
     labels, scores, looks = (Ragged.from_arrow(scored[n]) for n in ("labels", "scores", LOOKS.name))
     metrics, weights = weighted_metrics(labels, scores.values, looks.values.astype(float))
     units = np.rint(np.column_stack([weights, metrics[:, 0]]) * UNIT).astype(np.int64)
     cold = is_cold(scored["history_length"].to_numpy(), cold_threshold)
-    return np.array([units[cold == number].sum(0) for number in range(len(WARMTHS))])
+    return np.array([units[cold == number].sum(0) for number in range(len(HEAVY_AND_COLD))])
 
 
 def aucs_of(sums: Array) -> dict[str, float | None]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from bigfair.core.console import points
 from bigfair.core.errors import InputError
+from bigfair.core.keywords import SelectionOptions
 from bigfair.store.run import Checkpoint, Run
 
 
@@ -30,6 +31,10 @@ class Selection:
     checkpoint: int | None = None
     max_heavy_loss: float | None = None
     cold_threshold: int | None = None  # by default the one that the run was validated with
+
+    @classmethod
+    def of(cls, options: SelectionOptions) -> "Selection":
+        return cls(options.checkpoint, options.max_heavy_loss, options.cold_threshold)
 
     def __post_init__(self) -> None:
         if self.checkpoint is not None and self.max_heavy_loss is not None:

@@ -1,37 +1,60 @@
-"""The command that runs many others."""
+"""The commands that run many others. This module must import quickly."""
 
-from pathlib import Path
+from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
-import typer
-
 from bigfair.core.console import print_table, say
-from bigfair.core.options import Plugins, option, showing_if_stopped
-from bigfair.study import api
-from bigfair.study.delivery import StudyResult
+from bigfair.core.keywords import PathOrUri, Plugins
+from bigfair.core.options import Argument, Option, Options, command
+from bigfair.core.tables import Table, notebook_html
 
 
-def study(
-    context: typer.Context,
-    file: Annotated[Path, typer.Argument(metavar="STUDY.toml", help="A dataset and a grid.")],
-    out: Annotated[str, option("For the runs and the report. An unfinished study resumes.", "DIR")],
-    dataset: Annotated[str | None, option("Use this one, not the file's.", "DATASET")] = None,
+@dataclass(frozen=True)
+class StudyOptions(Options):
+    file: Annotated[PathOrUri, Argument("A dataset and a grid.", "STUDY.toml")]
+    out: Annotated[
+        PathOrUri, Option("For the runs and the report. An unfinished study resumes.", "DIR")
+    ]
+    _: KW_ONLY
+    dataset: Annotated[PathOrUri | None, Option("Use this one, not the file's.", "DATASET")] = None
     launcher: Annotated[
-        str | None, option("Starts each cell, as in 'deepspeed --num_gpus 4'.", "COMMAND")
-    ] = None,
-    jobs: Annotated[int, typer.Option(min=1, help="Cells that run at a time.")] = 1,
-    plugin: Plugins = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the work, and do none.")] = False,
-) -> None:
-    """Train a grid of models, settings and seeds, and make the paper's tables."""
-    with showing_if_stopped(_show):
-        _show(api.study(**context.params))
+        str | None, Option("Starts each cell, as in 'deepspeed --num_gpus 4'.", "COMMAND")
+    ] = None
+    jobs: Annotated[int, Option("Cells that run at a time.", ge=1, le=10_000)] = 1
+    plugin: Plugins = None
+    dry_run: Annotated[bool, Option("List the work, and do none.")] = False
 
 
-def _show(result: StudyResult) -> None:
+@dataclass(frozen=True)
+class StudyResult:
+    tables: list[Table]
+    sentences: list[str]
+    report: str | None = None
+    chosen: str | None = None  # the arm that is best on validation
+
+    def _repr_html_(self) -> str:
+        return notebook_html(self.sentences, self.tables)
+
+
+def _print_study(result: StudyResult, _: object) -> None:
     for table in result.tables:
         print_table(table.title, table.header, table.rows)
     for sentence in result.sentences:
         say(sentence)
     if result.report:
         say(f"The report is {result.report}")
+
+
+@command(StudyOptions, _print_study)
+def study(options: StudyOptions) -> StudyResult:
+    """Train a grid of models, settings and seeds, and make the paper's tables.
+
+    Errors:
+        If some cells fail, the error's `result` has the tables of the others.
+
+    Example:
+        api.study("study/laptop.toml", "out/study", dataset="out/dataset").chosen
+    """
+    from bigfair.study.job import run_study
+
+    return run_study(options)

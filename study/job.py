@@ -7,19 +7,20 @@ from pathlib import Path
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError, InputError
+from bigfair.core.keywords import paths
 from bigfair.core.spark import require_java
 from bigfair.core.tables import Table
+from bigfair.evaluate.options import Question
 from bigfair.evaluate.runs import total_runs
-from bigfair.evaluate.sources.question import Question
 from bigfair.model.registry import load_plugins
 from bigfair.store import Dataset
-from bigfair.store.location import Location, Place, local_folder
+from bigfair.store.location import Location, local_folder
 from bigfair.store.lock import LOCK_FILE
 from bigfair.store.ownership import FolderKind
 from bigfair.store.run import Run
 from bigfair.store.selection import Selection
 from bigfair.study.checks import refuse_unsuitable_values
-from bigfair.study.delivery import StudyResult
+from bigfair.study.commands import StudyOptions, StudyResult
 from bigfair.study.plan import Cell, StudyFile, read_study
 from bigfair.study.report import write_study_report
 from bigfair.study.results import findings_of
@@ -35,21 +36,14 @@ _STUDY = FolderKind(
 )
 
 
-def run_study(
-    file: Path,
-    out: Place,
-    dataset: Place | None,
-    launcher: str | None,
-    jobs: int,
-    plugins: Sequence[Path],
-    dry_run: bool,
-) -> StudyResult:
-    load_plugins(plugins)
-    study, cells = read_study(file)
-    if not (place := dataset or study.dataset):
+def run_study(options: StudyOptions) -> StudyResult:
+    load_plugins(plugins := paths(options.plugin))
+    study, cells = read_study(file := Path(options.file))
+    if not (place := options.dataset or study.dataset):
         raise InputError(f'{file} names no dataset. Add dataset = "PATH", or give --dataset.')
-    folder = local_folder(out, "a study, which its launcher's nodes share,")
-    runner = Runner(Dataset.open(place), folder, _launcher(launcher or study.launcher), plugins)
+    folder = local_folder(options.out, "a study, which its launcher's nodes share,")
+    launcher = _launcher(options.launcher or study.launcher)
+    runner = Runner(Dataset.open(place), folder, launcher, plugins)
     runner.dataset.require_labels("test")
     if any(cell.settings.popularity for cell in cells):
         runner.dataset.require_popularity()
@@ -57,14 +51,14 @@ def run_study(
     left = [cell for cell in cells if runner.work_left(cell)]
     refuse_unsuitable_values(left, runner.dataset, file)
     tokenizers = runner.missing_tokenizers(left)
-    if dry_run:
+    if options.dry_run:
         return _list_work(runner, cells, tokenizers)
 
     require_java()
     with _STUDY.claim(Location.of(folder), [file, *plugins]):
         note(f"{len(cells) - len(left)} of {len(cells)} cells are done already.")
         runner.add_token_tables(tokenizers)
-        failed = runner.run(left, jobs)
+        failed = runner.run(left, options.jobs)
         if not failed:
             _STUDY.clear(Location.of(folder), runner.cache_folder.name)
         done = [cell for cell in cells if cell.name not in failed]

@@ -11,15 +11,11 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from bigfair.core.errors import InputError
+from bigfair.inputs.text import read_toml
 from bigfair.model.registry import find_model
 from bigfair.study.sweep import Sweep, as_text, combinations, split_lists, with_terms_joined
-from bigfair.train.settings import (
-    TrainSettings,
-    checked_settings,
-    read_toml,
-    unused_by,
-    with_preset,
-)
+from bigfair.train.presets import check_settings, unused_by, with_preset
+from bigfair.train.settings import SETTING_NAMES, TrainSettings
 
 MOST_CELLS = 2_000
 _LONGEST_NAME = 240  # bytes; a file system allows 255, and a cell's files add to its name
@@ -122,7 +118,7 @@ def _cells(grid: Grid, settings: Mapping[str, Any], path: Path) -> Iterator[Cell
     for model, own in axes.items():
         for name in sweep.keys() - own.keys():  # A bad value is refused even where it is not used.
             for value in sweep[name]:
-                checked_settings({name: value}, str(path))
+                check_settings({name: value}, path)
         for values in combinations(own):
             swept = {name: as_text(values[name]) for name in sweep if name in values}
             yield _cell(fixed | values | {"model": model}, swept, grid.label, path)
@@ -138,7 +134,7 @@ def _axes_of(model: str, grid: Grid, sweep: Sweep) -> Sweep:
 def _cell(given: Mapping[str, Any], swept: dict[str, str], label: str, path: Path) -> Cell:
     chosen, model = with_terms_joined(given), given["model"]
     preset, unused = chosen.pop("preset"), unused_by(model)
-    checked_settings(chosen, str(path))
+    check_settings(chosen, path)
     used = {name: value for name, value in chosen.items() if name not in unused}
     try:
         whole = with_preset(preset, used)
@@ -169,7 +165,7 @@ def _parsed(kind: type[Parsed], values: Mapping[str, Any], place: str) -> Parsed
     if problem["type"] != "extra_forbidden":
         rule = problem["msg"].removeprefix("Input ").removeprefix("List ")
         raise InputError(f"{place}: {name} {rule}, but is {problem['input']!r}.")
-    is_setting = name in TrainSettings.model_fields and name not in _AXES
+    is_setting = name in SETTING_NAMES and name not in _AXES
     close = [] if is_setting else difflib.get_close_matches(name, kind.model_fields, 1)
     hint = f"Did you mean {close[0]}?" if close else "Settings of a run go under [settings]."
     raise InputError(f"{place}: a study has no key {name}. {hint}")

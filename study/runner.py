@@ -21,7 +21,8 @@ from bigfair.store.manifest import SPLITS, WORDS
 from bigfair.store.run import RUN, Run
 from bigfair.store.signed_uris import environment_with_secrets
 from bigfair.study.plan import Cell
-from bigfair.train.settings import TrainSettings, has_former_recipe, unused_by
+from bigfair.train.presets import has_former_recipe, unused_by
+from bigfair.train.settings import TrainSettings
 from bigfair.train.state.runs import refuse_other_settings, settings_of
 
 BIGFAIR = (sys.executable, "-P", "-m", "bigfair.cli")
@@ -115,7 +116,7 @@ class Runner:
     def _attempt(self, cell: Cell, jobs: int) -> "_Attempt":
         config, run = self.out / "cells" / f"{cell.name}.toml", str(self.run_of(cell))
         folder = cell.settings.cache_folder or str(self.cache_folder)
-        settings = cell.settings.model_copy(update={"cache_folder": folder})
+        settings = replace(cell.settings, cache_folder=folder)
         Location.of(config).write("".join(_as_toml(settings)).encode())
         dataset = self.dataset.location.uri
         arguments = {
@@ -135,8 +136,9 @@ def _as_toml(settings: TrainSettings) -> Iterator[str]:
         return json.dumps(value, ensure_ascii=False)
 
     unused = {"loss_terms", *unused_by(settings.model)}
-    for name, value in settings.model_dump(exclude=unused, exclude_none=True).items():
-        yield f"{name} = {text(value)}\n"
+    for name, value in settings.without(unused).items():
+        if value is not None:
+            yield f"{name} = {text(value)}\n"
     for name, weight in settings.loss_terms.items():
         yield f"loss_terms.{text(name)} = {weight}\n"
 

@@ -1,31 +1,12 @@
 """`bigfair.api`, as a notebook or a scheduler calls it."""
 
-import inspect
 import json
 
 import pyarrow as pa
 import pytest
-from typer.main import get_command
 
-from bigfair import Recommender, api, cli
+from bigfair import Recommender, api
 from support import bigfair, scores_table
-
-NOT_KEYWORDS = {"json", "local_rank", "inputs"}
-
-
-def commands():
-    for name, command in get_command(cli.app).commands.items():
-        for inner, each in getattr(command, "commands", {"": command}).items():
-            yield "_".join(filter(None, [name, inner])), each
-
-
-def test_each_command_has_a_function_with_its_options_as_keywords():
-    for name, command in commands():
-        if name in ("demo", "serve"):
-            continue
-        keywords = inspect.signature(getattr(api, name)).parameters
-        options = {each.opts[0].lstrip("-").replace("-", "_") for each in command.params}
-        assert "settings" in keywords or options - NOT_KEYWORDS <= keywords.keys(), name
 
 
 def test_each_result_is_the_next_calls_argument(dataset, tiny, tmp_path):

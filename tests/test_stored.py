@@ -11,8 +11,8 @@ import pytest
 
 from bigfair.core.hashing import key_of, keys_of
 from bigfair.serve.http.app import open_replica
-from bigfair.serve.http.settings import ServiceSettings
 from bigfair.serve.http.worker import Worker
+from bigfair.serve.options import ServeOptions
 from bigfair.signals.live.observations import Observations
 from bigfair.signals.live.recent import RecentReports
 from bigfair.signals.live.tallies import cell_of
@@ -129,7 +129,7 @@ def test_a_stored_model_recommends_what_it_did(stored):
 def test_a_stored_service_goes_on_with_its_counts_and_articles(stored):
     served = stored / "served"
     replica = open_replica(
-        ServiceSettings(model=str(served / "production"), state=str(served / "state.db"))
+        ServeOptions(model=str(served / "production"), state=str(served / "state.db"))
     )
     recommender, expected = (
         replica.model.recommender,
@@ -146,7 +146,7 @@ def test_a_stored_service_goes_on_with_its_counts_and_articles(stored):
 def test_a_stored_service_goes_on_with_its_pages_contexts_and_visits(stored):
     served = stored / "served"
     replica = open_replica(
-        ServiceSettings(model=str(served / "production"), state=str(served / "state.db"))
+        ServeOptions(model=str(served / "production"), state=str(served / "state.db"))
     )
     expected = json.loads((served / "scores.json").read_text())
     asked = {
@@ -164,7 +164,7 @@ def test_a_stored_service_goes_on_with_its_rules_histories_and_log(stored):
     with closing(sqlite3.connect(stored / "state.db")) as database, database:
         database.execute("UPDATE readers SET expires = 1e18")
     places = {"state": str(stored / "state.db"), "log": str(stored / "log")}
-    settings = ServiceSettings(model=str(ROOT / "tests/stored/3/model"), **places)
+    settings = ServeOptions(model=str(ROOT / "tests/stored/3/model"), **places)
     worker = Worker(settings, open_replica(settings))
     asked = {"user_id": "U1", "time": "2024-03-05T13:00", "page": "N140"}
     candidates = ["S0", "S1", "S2", "N141", "N142", "N143"]

@@ -1,178 +1,213 @@
-"""The commands that need torch."""
+"""The commands that need torch. Each works alone or under a launcher, and loads it when it is run."""
 
-from pathlib import Path
-from typing import Annotated
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-import typer
-
-from bigfair.core.console import is_first_rank, say
-from bigfair.core.options import (
-    CheckpointStep,
-    ColdThreshold,
+from bigfair.core.console import chatter_to_log, is_first_rank, say
+from bigfair.core.errors import InputError
+from bigfair.core.keywords import (
     DatasetArgument,
-    MaxHeavyLoss,
     OtherDataset,
+    PathOrUri,
     Plugins,
     RunArgument,
+    SelectionOptions,
     Split,
-    option,
+    paths,
 )
+from bigfair.core.options import Option, Options, command
 from bigfair.core.uris import split_secret
-from bigfair.train import api
+from bigfair.train.settings import SETTING_NAMES, TrainSettings
 
-Precision = Annotated[
-    str | None, option("By default the run's on a GPU, and fp32 on a CPU.", "fp32|fp16|bf16")
-]
-ScoreConfig = Annotated[
-    Path | None, option("cache_gb, micro_batch_tokens and the like, as for train.", "FILE.toml")
-]
+if TYPE_CHECKING:
+    from bigfair.train.result import RunResult
 
 
-def train(
-    call: typer.Context,
-    dataset: DatasetArgument,
-    out: Annotated[str, option("The run's folder or URI. An unfinished run resumes.", "RUN")],
-    preset: Annotated[str | None, option("By default paper.", "paper|fast|laptop")] = None,
+@dataclass(frozen=True)
+class TrainOptions(TrainSettings):
+    dataset: DatasetArgument
+    out: Annotated[PathOrUri, Option("The run's folder or URI. An unfinished run resumes.", "RUN")]
+    _: KW_ONLY
+    preset: Annotated[str | None, Option("By default paper.", "paper|fast|laptop")] = None
     config: Annotated[
-        Path | None, option("Settings that override the preset.", "FILE.toml")
-    ] = None,
-    model: Annotated[
-        str | None, option("By default plm-nr. Also naml, lstur, nrms or a plugin's.", "NAME")
-    ] = None,
-    backbone: Annotated[
-        str | None,
-        option("A Hugging Face text model, perhaps as NAME@REVISION, or its folder.", "NAME"),
-    ] = None,
-    fields: Annotated[
-        str | None,
-        option("What is read of an article. By default the title.", "title,abstract,category"),
-    ] = None,
-    user_encoder: Annotated[
-        str | None,
-        option(
-            "pooling, self-attention, gru, fastformer or miner. By default the model's.", "NAME"
-        ),
-    ] = None,
-    glove: Annotated[str | None, option("Word vectors for the small models.", "FILE")] = None,
-    trainable_layers: Annotated[int | None, option("Tune only the top N layers.")] = None,
-    lora_rank: Annotated[int | None, option("Tune those layers by adapters of this rank.")] = None,
-    drop_ratio: Annotated[float | None, option("BigFair's P. 0 turns it off.", "X")] = None,
-    drop_to_cold: Annotated[
-        bool | None, option("Drop clicks until a history is as short as a cold user's.")
-    ] = None,
-    student_loss: Annotated[
-        str | None, option("What the thinned history learns from.", "distillation|click")
-    ] = None,
-    cold_weight: Annotated[float | None, option("What a cold user's sample weighs.", "X")] = None,
-    popularity: Annotated[
-        bool | None, option("Mix each candidate's recent popularity into its score.")
-    ] = None,
-    popularity_mix: Annotated[
-        str | None, option("By default adaptive, or a stored run's own.", "adaptive|basic")
-    ] = None,
-    ranker: Annotated[
-        bool | None, option("Rank by boosted trees over all signals, and the model's interest.")
-    ] = None,
-    context: Annotated[
-        list[str] | None, option("A segment that the ranker reads. Repeat for more.", "SEGMENT")
-    ] = None,
-    last_days: Annotated[int | None, option("Train only on the latest N training days.")] = None,
-    refit: Annotated[
-        bool | None, option("Train on the validation and test days too, with no validation.")
-    ] = None,
-    epochs: Annotated[int | None, option("Passes over the training samples.")] = None,
-    max_steps: Annotated[int | None, option("Stop here at the latest.")] = None,
-    batch_size: Annotated[int | None, option("Samples a step, over all ranks.")] = None,
-    lr: Annotated[float | None, option("The learning rate.", "X")] = None,
-    dropout: Annotated[float | None, option("For all that is tuned.", "X")] = None,
-    eval_every: Annotated[int | None, option("Steps between validations.")] = None,
-    patience: Annotated[
-        int | None, option("Stop after N validations without gain. 0: never.")
-    ] = None,
-    seed: Annotated[int | None, option("Fixes order, non-clicks, drops and dropout.")] = None,
-    precision: Annotated[
-        str | None, option("auto is fp16 on a GPU.", "auto|fp32|fp16|bf16")
-    ] = None,
-    group_by_user: Annotated[
-        bool | None, option("Keep a user's clicks together in a batch. Faster.")
-    ] = None,
-    window: Annotated[
-        int | None, option("Update the news encoder once for N samples. 0: at every step.")
-    ] = None,
-    backward_share: Annotated[
-        float | None, option("Send only this share of the titles back. Unbiased, and faster.", "X")
-    ] = None,
-    zero_stage: Annotated[
-        int | None, option("By default 2, or 0 in one CPU process.", "0..3")
-    ] = None,
-    deepspeed_config: Annotated[
-        str | None, option("More for DeepSpeed, such as offload.", "FILE")
-    ] = None,
-    compile: Annotated[
-        bool | None, option("Compile the layers and the head, with CUDA graphs on a GPU.")
-    ] = None,
-    init_from: Annotated[
-        str | None, option("Start from this run's weights and settings.", "RUN")
-    ] = None,
-    plugin: Plugins = None,
-    local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = -1,
-) -> None:
-    """Train a recommender with BigFair, alone or under deepspeed or torchrun."""
-    options = {name: value for name, value in call.params.items() if name != "local_rank"}
-    options["context"] = context or None
-    _print_once(api.train(**options).ending())
+        PathOrUri | None, Option("Settings that override the preset.", "FILE.toml")
+    ] = None
+    plugin: Plugins = None
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        options = super().of(given)
+        vars(options)["_given"] = [name for name in SETTING_NAMES if given.get(name) is not None]
+        return options
+
+    def given_settings(self) -> dict[str, Any]:
+        """Only these override the file and the preset, also where they equal the default."""
+        return {name: getattr(self, name) for name in vars(self)["_given"]}
 
 
-def score(
-    context: typer.Context,
-    run: RunArgument,
-    dataset: OtherDataset = None,
-    split: Split = "test",
-    front_page: Annotated[
-        bool, typer.Option("--front-page", help="Also replay clicks against the whole catalogue.")
-    ] = False,
-    checkpoint: Annotated[
-        int | None, option("Whose front page. By default the selected one's.", "STEP")
-    ] = None,
-    precision: Precision = None,
-    config: ScoreConfig = None,
-    plugin: Plugins = None,
-) -> None:
-    """Score a split with every checkpoint of a run, alone or under deepspeed or torchrun."""
-    scored = api.score(**context.params)
-    _print_once(
-        f"All {len(scored.steps())} checkpoints of {scored.location} are scored on {split}."
-        + (" Its front pages are stored." if front_page else "")
+def _print_ending(run: "RunResult", _: object) -> None:
+    if is_first_rank():
+        say(run.ending())
+
+
+@command(TrainOptions, _print_ending)
+def train(options: TrainOptions) -> "RunResult":
+    """Train a recommender with BigFair, alone or under deepspeed or torchrun.
+
+    The defaults shown are the paper's. Another preset, and then a --config file, replace them.
+
+    Example:
+        run = api.train(dataset, "out/run", preset="laptop", ranker=True)
+    """
+    from bigfair.store import Dataset
+    from bigfair.train.result import RunResult
+
+    Dataset.open(options.dataset)  # A wrong path should not wait for torch to load.
+    from bigfair.model.registry import load_plugins
+    from bigfair.train.presets import resolve_settings
+
+    load_plugins(paths(options.plugin))
+    settings = resolve_settings(
+        options.preset, options.config, options.given_settings(), options.out
     )
+    with chatter_to_log():
+        from bigfair.train.job import train_run
+
+    return RunResult.of(train_run(options.dataset, options.out, settings))
 
 
-def predict(
-    context: typer.Context,
-    run: RunArgument,
+@dataclass(frozen=True, kw_only=True)
+class _ScoringOptions(Options):
+    dataset: OtherDataset = None
+    split: Split = "test"
+    precision: Annotated[
+        Literal["auto", "fp32", "fp16", "bf16"] | None,
+        Option("By default the run's on a GPU, and fp32 on a CPU.", "fp32|fp16|bf16"),
+    ] = None
+    config: Annotated[
+        PathOrUri | None,
+        Option("cache_gb, micro_batch_tokens and the like, as for train.", "FILE.toml"),
+    ] = None
+    plugin: Plugins = None
+
+
+@dataclass(frozen=True)
+class ScoreOptions(_ScoringOptions):
+    run: RunArgument
+    _: KW_ONLY
+    front_page: Annotated[bool, Option("Also replay clicks against the whole catalogue.")] = False
+    checkpoint: Annotated[
+        int | None, Option("Whose front page. By default the selected one's.", "STEP")
+    ] = None
+
+
+def _print_scored(run: "RunResult", options: ScoreOptions) -> None:
+    if is_first_rank():
+        pages = " Its front pages are stored." if options.front_page else ""
+        say(
+            f"All {len(run.steps())} checkpoints of {run.location} are scored on {options.split}.{pages}"
+        )
+
+
+@command(ScoreOptions, _print_scored)
+def score(options: ScoreOptions) -> "RunResult":
+    """Score a split with every checkpoint of a run, alone or under deepspeed or torchrun.
+
+    Example:
+        api.score(run, front_page=True)
+    """
+    from bigfair.store.run import Run
+    from bigfair.store.selection import Selection
+    from bigfair.train.result import RunResult
+
+    if options.checkpoint is not None and not options.front_page:
+        raise InputError("score takes every checkpoint. --checkpoint is for --front-page alone.")
+    run = Run.open(options.run)
+    step = Selection(options.checkpoint).step_of(run) if options.front_page else None
+    from bigfair.model.registry import load_plugins
+    from bigfair.train.presets import resolve_score_settings
+    from bigfair.train.scoring.job import score_run
+
+    load_plugins(paths(options.plugin))
+    settings = resolve_score_settings(run, options.config, options.precision)
+    score_run(
+        run,
+        options.dataset,
+        options.split,
+        run.steps(),
+        settings,
+        what_if=True,
+        front_page_step=step,
+    )
+    return RunResult.of(run)
+
+
+@dataclass(frozen=True)
+class PredictOptions(SelectionOptions, _ScoringOptions):
+    run: RunArgument
     out: Annotated[
-        str, option("A leaderboard's .zip, or a .parquet with a row for each candidate.", "FILE")
-    ],
-    dataset: OtherDataset = None,
-    checkpoint: CheckpointStep = None,
-    max_heavy_loss: MaxHeavyLoss = None,
-    cold_threshold: ColdThreshold = None,
-    split: Split = "test",
-    precision: Precision = None,
-    config: ScoreConfig = None,
-    plugin: Plugins = None,
-) -> None:
-    """Write a split's scores, or MIND's or EB-NeRD's leaderboard file, with or without labels."""
-    written = api.predict(**context.params)
+        PathOrUri,
+        Option("A leaderboard's .zip, or a .parquet with a row for each candidate.", "FILE"),
+    ]
+
+
+@dataclass(frozen=True)
+class PredictionFile:
+    file: str
+    step: int
+    rows: int | None  # candidates in a table, impressions in a zip; None on all ranks but the first
+
+    def __fspath__(self) -> str:
+        return self.file
+
+
+def _print_predicted(written: PredictionFile, options: PredictOptions) -> None:
     if written.rows is not None:
-        is_flat = out.lower().endswith(".parquet")
+        is_flat = written.file.lower().endswith(".parquet")
         what = (
             f"scores {written.rows:,} candidates"
             if is_flat
             else f"ranks {written.rows:,} impressions"
         )
-        say(f"{written.file} {what} by step {written.step:,} of {split_secret(run)[0]}.")
+        say(
+            f"{written.file} {what} by step {written.step:,} of {split_secret(str(options.run))[0]}."
+        )
 
 
-def _print_once(result: str) -> None:
-    if is_first_rank():
-        say(result)
+@command(PredictOptions, _print_predicted)
+def predict(options: PredictOptions) -> PredictionFile:
+    """Write a split's scores, or MIND's or EB-NeRD's leaderboard file, with or without labels.
+
+    Example:
+        api.predict(run, "out/scores.parquet").rows
+    """
+    from bigfair.store.flat_scores import file_for_flat_scores, write_flat_scores
+    from bigfair.store.leaderboard import file_for_leaderboard, require_every_row, write_leaderboard
+    from bigfair.store.location import Location
+    from bigfair.store.run import Run
+    from bigfair.store.selection import Selection
+
+    run, asked, split = Run.open(options.run), Location.of(options.out), options.split
+    is_flat = asked.name.lower().endswith(".parquet")
+    if asked.is_folder() or not (is_flat or asked.name.lower().endswith(".zip")):
+        raise InputError(
+            f"--out is {options.out}. Give the name of a file that ends in .zip or .parquet."
+        )
+    file = file_for_flat_scores(asked) if is_flat else file_for_leaderboard(asked)
+    step = Selection.of(options).step_of(run)
+    if not is_flat:
+        require_every_row(run.dataset(options.dataset), split)
+    from bigfair.model.registry import load_plugins
+    from bigfair.train.presets import resolve_score_settings
+    from bigfair.train.scoring.job import score_run
+
+    load_plugins(paths(options.plugin))
+    settings = resolve_score_settings(run, options.config, options.precision)
+    scored = score_run(run, options.dataset, split, [step], settings)
+    if not is_first_rank():
+        return PredictionFile(str(file), step, None)
+    scores = run.scores(scored.identity(split), step)
+    if is_flat:
+        return PredictionFile(str(file), step, write_flat_scores(scores, scored, split, file))
+    return PredictionFile(str(file), step, write_leaderboard(scores, scored, file))

@@ -17,9 +17,10 @@ from bigfair.store.selection import best_checkpoint
 from bigfair.train.data.batches import Window
 from bigfair.train.data.parcel import Parcel
 from bigfair.train.distributed.ranks import Ranks
-from bigfair.train.schedule import Schedule, ScheduleSettings
+from bigfair.train.schedule import Schedule
 from bigfair.train.scoring.split_scorer import SplitScorer, TitleEncoding
 from bigfair.train.scoring.vector_scorer import NonFiniteScores
+from bigfair.train.settings import ScheduleSettings
 from bigfair.train.state.metrics_log import MetricsLogger
 from bigfair.train.state.states import Progress, States
 from bigfair.train.step.learner import Learner

@@ -5,21 +5,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pydantic import Field
-
-from bigfair.core.settings import Settings
 from bigfair.train.data.samples import Samples
+from bigfair.train.settings import ScheduleSettings
 
 MOST_STEPS_BETWEEN_VALIDATIONS = 30_000
-
-
-class ScheduleSettings(Settings, frozen=True):
-    epochs: int = Field(default=2, ge=1)
-    max_steps: int | None = Field(default=None, ge=1)
-    eval_every: int | None = Field(default=None, ge=1)
-    patience: int = Field(default=3, ge=0)
-    save_minutes: float = Field(default=15.0, ge=0)
-    log_every: int = Field(default=10, ge=1)
 
 
 @dataclass(frozen=True)

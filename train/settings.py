@@ -1,207 +1,322 @@
-"""Training settings: flags over a config file over a preset."""
+"""Every training setting, in groups by the code that uses them. This module must import quickly.
 
-import difflib
-import tomllib
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+Users see one flat list. The defaults are the paper's Table 3, and `presets.py` has the others.
+"""
 
-from pydantic import ValidationError
+import re
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from bigfair.core.console import warn
-from bigfair.core.errors import InputError
-from bigfair.model.backbones.settings import BackboneSettings
-from bigfair.model.news.settings import NewsSettings
-from bigfair.model.registry import find_loss, find_model
-from bigfair.model.users.settings import UserSettings
-from bigfair.store.location import Location, Place
-from bigfair.store.manifest import Manifest
-from bigfair.store.run import RUN, Run, records_in
-from bigfair.train.data.settings import StreamSettings
-from bigfair.train.distributed.settings import EngineSettings
-from bigfair.train.schedule import ScheduleSettings
-from bigfair.train.state.settings import ModelSettings
-from bigfair.train.step.settings import CompileSettings, LossSettings, MemorySettings
+from bigfair.core.keywords import listed
+from bigfair.core.options import FileSetting, Option, Options, Switch
+from bigfair.core.uris import split_secret
+from bigfair.model.names import MixName, UserEncoderName
+
+if TYPE_CHECKING:
+    from bigfair.store.manifest import Manifest
+
+_FIELDS = ("title", "abstract", "category")
+_USUAL_BATCH = 32
+_MOST_POPULARITY_LR_FACTOR = 8
 
 
+def _fields_in_one_order(given: object) -> list[str]:
+    """From a list, or from names between commas."""
+    names = re.findall(r"\w+", str(given).lower())
+    if "title" not in names or set(names) - set(_FIELDS):
+        raise ValueError("should be title, and besides it abstract, category or both")
+    return [name for name in _FIELDS if name in names]
+
+
+def _without_secret(given: object) -> object:
+    """Settings are stored and compared. `Location.of` keeps the secret for this process."""
+    if not (isinstance(given, str) and split_secret(given)[1]):
+        return given
+    from bigfair.store.location import Location
+
+    return Location.of(given).uri
+
+
+def _one_or_many(given: object) -> object:
+    return listed(given) if isinstance(given, str | tuple) else given
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArchitectureSettings(Options):
+    """The shape of the model."""
+
+    model: Annotated[str, Option("plm-nr, naml, lstur, nrms or a plugin's.", "NAME")] = "plm-nr"
+    backbone: Annotated[
+        str, Option("A Hugging Face text model, perhaps as NAME@REVISION, or its folder.", "NAME")
+    ] = "google-bert/bert-base-uncased"
+    trainable_layers: Annotated[
+        int | None,
+        Option("Tune only the top N layers. The others run once for each title.", ge=0),
+    ] = None
+    lora_rank: Annotated[
+        int, Option("Tune those layers by adapters of this rank.", ge=0, le=1_024)
+    ] = 0
+    fields: Annotated[
+        list[str] | None,
+        Option(
+            "What is read of an article. By default the title, and for NAML the category too.",
+            "title,abstract,category",
+            convert=_fields_in_one_order,
+        ),
+    ] = None
+    attention_heads: Annotated[
+        int, FileSetting("For PLM-NR, 0 leaves out the self-attention above the backbone.", ge=0)
+    ] = 16
+    projection_size: Annotated[
+        int, FileSetting("The size of PLM-NR's last linear map. 0 leaves it out.", ge=0)
+    ] = 0
+    embedding_size: Annotated[
+        int, FileSetting("The size of a small model's word vectors.", ge=1)
+    ] = 300
+    hidden_size: Annotated[int, FileSetting("The size of a small model's news vectors.", ge=1)] = (
+        400
+    )
+    glove: Annotated[str | None, Option("Word vectors for the small models.", "FILE")] = None
+    user_encoder: Annotated[
+        UserEncoderName | None,
+        Option(
+            "pooling, self-attention, gru, fastformer or miner. By default the model's.", "NAME"
+        ),
+    ] = None
+    interests: Annotated[
+        int, FileSetting("The vectors that miner keeps for a user.", ge=1, le=64)
+    ] = 8
+
+    @property
+    def reads_abstracts(self) -> bool:
+        return "abstract" in (self.fields or ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(Options):
+    """What ranks beside the network, and where its weights start."""
+
+    ranker: Annotated[
+        bool, Switch("Rank by boosted trees over all signals, and the model's interest.")
+    ] = False
+    context: Annotated[
+        list[str],
+        Option("A segment that the ranker reads.", "SEGMENT", repeats=True, convert=_one_or_many),
+    ] = field(default_factory=list)
+    popularity: Annotated[
+        bool, Switch("Mix each candidate's recent popularity into its score.")
+    ] = False
+    popularity_mix: Annotated[
+        MixName | None, Option("By default adaptive, or a stored run's own.", "adaptive|basic")
+    ] = None
+    dropout: Annotated[float, Option("The dropout of all that is tuned.", "X", ge=0, lt=1)] = 0.2
+    init_from: Annotated[
+        str | None,
+        Option(
+            "Start from this run's selected checkpoint. Without --preset, its settings carry over.",
+            "RUN",
+            convert=_without_secret,
+        ),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamSettings(Options):
+    """Which samples a step gets, and what the student sees of them."""
+
+    batch_size: Annotated[int, Option("Samples a step, over all ranks.", ge=1, le=65_536)] = 32
+    seed: Annotated[int, Option("Fixes order, non-clicks, drops and dropout.", ge=0, lt=2**63)] = 0
+    last_days: Annotated[int | None, Option("Train only on the latest N training days.", ge=1)] = (
+        None
+    )
+    refit: Annotated[
+        bool, Switch("Train on the validation and test days too, with no validation.")
+    ] = False
+    group_by_user: Annotated[bool, Switch("Keep a user's clicks together in a batch. Faster.")] = (
+        False
+    )
+    window: Annotated[
+        int,
+        Option("Update the news encoder once for N samples. 0: at every step.", ge=0, le=65_536),
+    ] = 0
+    backward_share: Annotated[
+        float,
+        Option("Send only this share of the titles back. Faster, and noisier.", "X", gt=0, le=1),
+    ] = 1.0
+    drop_ratio: Annotated[float, Option("BigFair's P. 0 turns it off.", "X", ge=0, lt=1)] = 0.5
+    drop_to_cold: Annotated[
+        bool, Switch("Drop clicks until a history is as short as a cold user's.")
+    ] = False
+
+    @property
+    def window_steps(self) -> int:
+        return max(1, self.window // self.batch_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossSettings(Options):
+    """What a step minimizes."""
+
+    student_loss: Annotated[
+        Literal["distillation", "click"],
+        Option("What the thinned history learns from.", "distillation|click"),
+    ] = "distillation"
+    cold_weight: Annotated[
+        float, Option("What a cold user's sample weighs.", "X", gt=0, le=1_000)
+    ] = 1.0
+    loss_terms: Annotated[
+        dict[str, float], FileSetting("The weight of each plugin's loss term.")
+    ] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings(Options):
+    """How the weights are updated."""
+
+    optimizer: Annotated[Literal["adam", "sgd"], FileSetting("adam or sgd.")] = "adam"
+    lr: Annotated[float, Option("The learning rate.", "X", gt=0)] = 3e-6
+    encoder_lr: Annotated[
+        float | None,
+        FileSetting("The news encoder's learning rate. By default it follows lr and window.", gt=0),
+    ] = None
+    popularity_lr: Annotated[float, FileSetting("The popularity mix's learning rate.", gt=0)] = 3e-3
+    clip_norm: Annotated[
+        float, FileSetting("The gradient's largest norm. 0: no clipping.", ge=0)
+    ] = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleSettings(Options):
+    """How long a run trains, and when it validates, saves and logs."""
+
+    epochs: Annotated[int, Option("Passes over the training samples.", ge=1)] = 2
+    max_steps: Annotated[int | None, Option("Stop here at the latest.", ge=1)] = None
+    eval_every: Annotated[
+        int | None,
+        Option("Steps between validations. By default a fifth of an epoch, or 30,000.", ge=1),
+    ] = None
+    patience: Annotated[int, Option("Stop after N validations without gain. 0: never.", ge=0)] = 3
+    save_minutes: Annotated[float, FileSetting("Minutes between saved states.", ge=0)] = 15.0
+    log_every: Annotated[
+        int,
+        FileSetting("Steps for each entry of the metrics log. Only then are losses read.", ge=1),
+    ] = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceSettings(Options):
+    """The precision, and how long ranks wait for each other."""
+
+    precision: Annotated[
+        Literal["auto", "fp32", "fp16", "bf16"],
+        Option("auto is fp16 on a GPU, and fp32 on a CPU.", "auto|fp32|fp16|bf16"),
+    ] = "auto"
+    timeout_minutes: Annotated[
+        float, FileSetting("Minutes until a silent rank counts as lost.", gt=0)
+    ] = 15.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(OptimizerSettings, DeviceSettings):
+    """What DeepSpeed and the compiler do."""
+
+    zero_stage: Annotated[
+        int | None, Option("By default 2, or 0 in one CPU process.", "0..3", ge=0, le=3)
+    ] = None
+    deepspeed_config: Annotated[
+        str | None, Option("JSON to merge into ours, for offload or the loss scaler.", "FILE")
+    ] = None
+    compile: Annotated[
+        bool, Switch("Compile the layers and the head, with CUDA graphs on a GPU.")
+    ] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemorySettings(Options):
+    """The memory that a step may take."""
+
+    micro_batch_tokens: Annotated[
+        int | None,
+        FileSetting(
+            "Tokens encoded at a time. By default 16,384 on a GPU, 2,048 on a CPU and 65,536 for "
+            "small models. A large backbone gets as many as activation_gb holds.",
+            ge=32,
+        ),
+    ] = None
+    activation_gb: Annotated[
+        float,
+        FileSetting(
+            "Micro-batches beyond this are recomputed in the backward pass. On a CPU it is at most "
+            "a quarter of the memory, shared by the ranks there.",
+            ge=0,
+        ),
+    ] = 10.0
+    cache_gb: Annotated[
+        float,
+        FileSetting(
+            "Holds the frozen layers' output in the device's precision, most used titles first.",
+            ge=0,
+        ),
+    ] = 4.0
+    cache_folder: Annotated[
+        str | None,
+        FileSetting("Keeps that cache on disk, for other jobs with the same layers and titles."),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreSettings(DeviceSettings, MemorySettings):
+    """How `score` and `predict` use the machine. Here the precision `auto` means the run's."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainSettings(
-    CompileSettings,
-    MemorySettings,
+    ArchitectureSettings,
+    ModelSettings,
+    StreamSettings,
+    LossSettings,
     ScheduleSettings,
     EngineSettings,
-    LossSettings,
-    StreamSettings,
-    ModelSettings,
-    frozen=True,
+    ScoreSettings,
 ):
-    """Each group lies beside the code that uses it, and users see one flat list.
+    NOUN = "setting"
 
-    The defaults are the paper's Table 3. docs/training.md explains each setting.
-    """
+    def without(self, names: Collection[str]) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name not in names}
 
     def defining(self) -> dict[str, Any]:
         """The settings that make a run what it is. A resume may change only the others."""
-        return self.model_dump(exclude=set(OPERATIONAL))
+        return self.without(OPERATIONAL)
 
-    def keeping_mix_of(self, stored: "TrainSettings") -> "TrainSettings":
+    def keeping_mix_of(self, stored: Self) -> Self:
         """Unless these name a popularity mix, a run that has begun keeps its own."""
         has_mix = self.popularity or (self.ranker and stored.popularity)
         mix = (self.popularity_mix or stored.popularity_mix) if has_mix else None
-        return self.model_copy(update={"popularity": has_mix, "popularity_mix": mix})
+        return replace(self, popularity=has_mix, popularity_mix=mix)
 
-    def with_mix_for_ranker(self, manifest: Manifest) -> "TrainSettings":
+    def with_mix_for_ranker(self, manifest: "Manifest") -> Self:
         """Beside a popularity mix, the language model learns only what counts cannot tell.
 
         The mix reads views, so it stays out where those were made up.
         """
         is_wanted = self.ranker and manifest.popularity is not None and not manifest.is_sampled
-        return self.model_copy(update={"popularity": self.popularity or is_wanted})
+        return replace(self, popularity=self.popularity or is_wanted)
 
-    def with_popularity_lr_for_batch(self) -> "TrainSettings":
+    def with_popularity_lr_for_batch(self) -> Self:
         """The adaptive mix has as far to go in a large batch's fewer steps."""
         factor = min(max(self.batch_size / _USUAL_BATCH, 1), _MOST_POPULARITY_LR_FACTOR)
-        return self.model_copy(update={"popularity_lr": factor * self.popularity_lr})
-
-    def recorded(self) -> dict[str, Any]:
-        """What a run's record keeps of them."""
-        return self.model_dump(exclude={*unused_by(self.model), *CompileSettings.model_fields})
+        return replace(self, popularity_lr=factor * self.popularity_lr)
 
 
+SETTING_NAMES = tuple(each.name for each in fields(TrainSettings))
+ARCHITECTURAL = tuple(each.name for each in fields(ArchitectureSettings))
 OPERATIONAL = (
-    *MemorySettings.model_fields,
-    *CompileSettings.model_fields,
+    *(each.name for each in fields(MemorySettings)),
+    "compile",
     "zero_stage",
     "deepspeed_config",
     "timeout_minutes",
     "save_minutes",
     "log_every",
 )
-_ONLY_FOR = {
-    "backbone": ("backbone", "trainable_layers", "lora_rank", "projection_size"),
-    "words": ("embedding_size", "hidden_size", "glove"),
-}
-ARCHITECTURAL = (
-    "model",
-    *BackboneSettings.model_fields,
-    *NewsSettings.model_fields,
-    *UserSettings.model_fields,
-)
-
-_USUAL_BATCH = 32
-_MOST_POPULARITY_LR_FACTOR = 8
-_LORA_LR = 1e-4  # Adapters start from nothing, and a whole backbone's rate would leave them there.
-
-_SMALL_MODELS = {"attention_heads": 20, "lr": 1e-4, "epochs": 3}
-# Smaller shares and windows are faster still, and cost AUC in short runs.
-_FAST = {"backward_share": 0.6, "projection_size": 256}
-# What `fast` meant before there was a backward share. A run that began so goes on so.
-_FORMER_FAST: dict[str, Any] = {"group_by_user": True, "window": 1_024, "projection_size": 256}
-
-# Each preset has one form for models with a backbone, and one for the small models.
-PRESETS: dict[str, dict[str, dict[str, Any]]] = {
-    "paper": {"backbone": {}, "words": _SMALL_MODELS},
-    # A small model's encoder is cheap, and its rare words need more updates than windows give.
-    "fast": {"backbone": _FAST, "words": _SMALL_MODELS | {"group_by_user": True}},
-    "laptop": {
-        "backbone": {
-            "backbone": "sentence-transformers/all-MiniLM-L6-v2",
-            "trainable_layers": 0,
-            "attention_heads": 0,
-            "projection_size": 384,
-            "lr": 1e-4,
-            "patience": 0,
-        },
-        "words": {
-            "embedding_size": 100,
-            "hidden_size": 100,
-            "attention_heads": 5,
-            "lr": 1e-3,
-            "patience": 0,
-        },
-    },
-}
-
-
-def resolve_settings(
-    preset: str | None, config: Path | None, flags: Mapping[str, Any], out: Place | None = None
-) -> TrainSettings:
-    """`out` is the run's place, where one may have begun already."""
-    file_preset, from_file = read_config(config)
-    chosen = from_file | {name: value for name, value in flags.items() if value is not None}
-    return with_preset(preset or file_preset, chosen, out is not None and has_former_recipe(out))
-
-
-def has_former_recipe(run: Place) -> bool:
-    folder = Location.of(run)
-    record = records_in(folder).current() if RUN.is_one(folder) else None
-    return record is not None and "backward_share" not in record.settings
-
-
-def read_config(config: Path | None) -> tuple[object, dict[str, Any]]:
-    """The preset that a --config file names, if any, and its settings."""
-    values = read_toml(config) if config else {}
-    preset = values.pop("preset", None)
-    checked_settings(values, str(config))
-    return preset, values
-
-
-def with_preset(
-    preset: object, chosen: Mapping[str, Any], former_recipe: bool = False
-) -> TrainSettings:
-    if preset is None and chosen.get("init_from"):
-        # A warm start goes on as its source did, except in how long it runs and in being a refit.
-        source = TrainSettings(**Run.open(chosen["init_from"]).record.settings)
-        base = source.defining() | {"max_steps": None, "eval_every": None, "refit": False}
-    elif (name := str(preset or "paper")) in PRESETS:
-        base = PRESETS[name][find_model(chosen.get("model", TrainSettings().model)).reads]
-        if former_recipe and base is _FAST:
-            base = _FORMER_FAST
-        if chosen.get("lora_rank"):
-            base = {"lr": _LORA_LR} | base
-    else:
-        raise InputError(f"there is no preset {name!r}. Choose one of {', '.join(PRESETS)}.")
-    settings = checked_settings(base | dict(chosen))
-    for term in settings.loss_terms:
-        find_loss(term)
-    if not settings.drop_ratio and (settings.drop_to_cold or settings.student_loss == "click"):
-        warn("with drop_ratio 0 there is no student, so drop_to_cold and student_loss do nothing.")
-    if chosen.get("popularity_mix") and not (settings.popularity or settings.ranker):
-        warn("without --popularity, popularity_mix does nothing.")
-    if chosen.get("context") and not settings.ranker:
-        raise InputError("--context names segments for the ranker. Add --ranker.")
-    unused = unused_by(settings.model)
-    if ignored := [name for name in unused if name in chosen]:
-        warn(f"{settings.model} has no use for {', '.join(ignored)}.")
-    return TrainSettings(**settings.model_dump(exclude=set(unused)))
-
-
-def unused_by(model: str) -> tuple[str, ...]:
-    return _ONLY_FOR["words" if find_model(model).reads == "backbone" else "backbone"]
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        values = tomllib.loads(path.read_text("utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Check the path.") from error
-    except ValueError as error:
-        raise InputError(
-            f"{path} is not TOML in UTF-8: {error}.\nWrite one setting a line, as in lr = 1e-4."
-        ) from error
-    return {name.lower().replace("-", "_"): value for name, value in values.items()}
-
-
-def checked_settings(values: Mapping[str, Any], file: str | None = None) -> TrainSettings:
-    try:
-        return TrainSettings(**values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        if problem["type"] == "extra_forbidden":
-            close = difflib.get_close_matches(name, TrainSettings.model_fields, 1)
-            hint = f"Did you mean {close[0]}?" if close else "docs/training.md lists the settings."
-            place = f"{file}: " if file else ""
-            raise InputError(f"{place}there is no setting {name}. {hint}") from None
-        place = f"{file}: {name}" if file else f"--{name.replace('_', '-')}"
-        rule = problem["msg"].removeprefix("Input ").removeprefix("Value error, ")
-        raise InputError(f"{place} {rule}, but is {problem['input']!r}.") from None

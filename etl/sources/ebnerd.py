@@ -15,7 +15,7 @@ from bigfair.core.histories import latest
 from bigfair.core.ragged import Ragged
 from bigfair.core.spark import scatter, table_of
 from bigfair.etl.job import Job, etl_job
-from bigfair.etl.settings import EtlSettings
+from bigfair.etl.options import EbnerdOptions
 from bigfair.etl.sources.impression_logs import LOG_ROWS, Log, build_from_logs, check_logs
 from bigfair.etl.writing.catalogue import NewsFile, read_articles
 from bigfair.etl.writing.rejects import MAX_CANDIDATES, TOO_MANY_CANDIDATES
@@ -29,7 +29,7 @@ from bigfair.inputs.tables import headers_of, pieces_of, read_rows
 from bigfair.inputs.times import times_of
 from bigfair.inputs.values import flags_of, ids_of
 from bigfair.store import Dataset
-from bigfair.store.location import Location, Place
+from bigfair.store.location import Location
 
 _ARTICLES = Roles(
     ("news_id", "title"),
@@ -53,16 +53,9 @@ _HISTORIES = pa.schema([LOG_ROWS.field(n) for n in ("user_id", "history", "earli
 _FOLDERS = {"train": ("train",), "valid": ("validation",), "test": ("test", "validation")}
 
 
-def build_ebnerd(
-    train: Place,
-    valid: Place | None,
-    test: Place,
-    articles: Place | None,
-    out: Place,
-    settings: EtlSettings,
-) -> Dataset:
-    sources = {"train": train, "valid": valid, "test": test}
-    with etl_job(out, settings, [*sources.values(), articles]) as job:
+def build_ebnerd(options: EbnerdOptions) -> Dataset:
+    sources, articles = options.sources, options.articles
+    with etl_job(options.out, options, [*sources.values(), articles]) as job:
         logs: dict[str, Log] = {}
         files: dict[str, list[NamedFile]] = {}
         news: dict[str, NewsFile] = {}

@@ -103,7 +103,7 @@ def build_from_logs(
             del whole["train"]
         note("Writing impressions and samples")
         ids = news["news_id"].combine_chunks()
-        threshold = job.settings.cold_threshold
+        threshold = job.options.cold_threshold
         parts = write_parts(
             sound.drop("file", "line", "reason", "content", "duplicate"),
             lambda batch: _indexed(batch, ids, threshold),

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from bigfair.core.spark import scatter
 from bigfair.etl.job import etl_job
-from bigfair.etl.settings import EtlSettings
+from bigfair.etl.options import MindOptions
 from bigfair.etl.simulator.writing import caveats_for
 from bigfair.etl.sources.impression_logs import LOG_ROWS, Log, build_from_logs, check_logs
 from bigfair.etl.sources.mind_format import BehaviorsFormat, read_behaviors, read_news
@@ -14,16 +14,14 @@ from bigfair.etl.writing.rejects import PREAMBLE
 from bigfair.inputs.archives import find_files
 from bigfair.inputs.text import Chunk, cut_into_chunks
 from bigfair.store.dataset import Dataset
-from bigfair.store.location import Location, Place
+from bigfair.store.location import Location
 
 _Work = tuple[str, str, BehaviorsFormat, Chunk]
 
 
-def build_mind(
-    train: Place, valid: Place | None, test: Place, out: Place, settings: EtlSettings
-) -> Dataset:
-    sources = {"train": train, "valid": valid, "test": test}
-    with etl_job(out, settings, sources.values()) as job:
+def build_mind(options: MindOptions) -> Dataset:
+    sources = options.sources
+    with etl_job(options.out, options, sources.values()) as job:
         logs: dict[str, Log] = {}
         work: list[_Work] = []
         for split, source in sources.items():
@@ -38,7 +36,7 @@ def build_mind(
             logs[split] = Log(behaviors.name, digest, layout.labelled, articles)
             work += [(split, behaviors.name, layout, chunk) for chunk in chunks]
         check_logs(logs)
-        job.ledger.caveats += caveats_for(train)
+        job.ledger.caveats += caveats_for(options.train)
 
         inputs = {"source": "mind"} | {split: log.identity() for split, log in logs.items()}
         job.refuse_other_settings(inputs)

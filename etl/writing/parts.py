@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
+from bigfair.core.buckets import is_cold
 from bigfair.core.histories import latest
 from bigfair.core.ragged import Array, Ragged, ranges, starts_of_runs
 from bigfair.core.spark import map_tables, scatter
-from bigfair.core.warmth import is_cold
 from bigfair.etl.writing.health.counts import count_for_health
 from bigfair.etl.writing.positions import write_positions
 from bigfair.etl.writing.rejects import RECORDS

@@ -6,10 +6,10 @@ from enum import IntEnum
 import numpy as np
 import pyarrow as pa
 
+from bigfair.core.buckets import HEAVY_AND_COLD, is_cold
 from bigfair.core.hashing import mix
 from bigfair.core.metrics import METRICS, UNIT, impression_metrics, weighted_metrics
 from bigfair.core.ragged import Array, Ragged
-from bigfair.core.warmth import WARMTHS, is_cold
 from bigfair.evaluate.counting.top import AGE_BINS, TOP, Ranking, age_bins
 from bigfair.evaluate.sources.segments import MOST_VALUES
 from bigfair.evaluate.sources.shown import Batch, Plan
@@ -29,7 +29,9 @@ class Kind(IntEnum):
     EXAMPLE = 6  # for an example's article: 1, its rank, and whether it was clicked
     # From here on, rows with one key combine their bits, and are then counted by those bits.
     USER = 7  # for a user: the cells of history length that they were seen in
-    USER_OF_VALUE = 8  # for a user and a value: its number, above a bit for each of `WARMTHS`
+    USER_OF_VALUE = (
+        8  # for a user and a value: its number, above a bit for each of `HEAVY_AND_COLD`
+    )
     VALUES_OF_USER = (
         9  # for a user: `value_bits` of their impressions, above those of the cold ones
     )
@@ -156,9 +158,9 @@ def _users_seen(segment: int, users: Array, cells: Array) -> Iterator[pa.Table]:
     if not segment:
         yield combined(Kind.USER, users, 1 << cells)
         return
-    values, cold = np.divmod(cells, len(WARMTHS))
+    values, cold = np.divmod(cells, len(HEAVY_AND_COLD))
     pairs = mix(users, values).view(np.int64)
-    yield combined(Kind.USER_OF_VALUE, pairs, values << len(WARMTHS) | 1 << cold)
+    yield combined(Kind.USER_OF_VALUE, pairs, values << len(HEAVY_AND_COLD) | 1 << cold)
     bits = value_bits(values)
     yield combined(Kind.VALUES_OF_USER, users, bits << VALUE_BITS | bits * cold)
 

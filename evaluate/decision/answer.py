@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from bigfair.core.console import points
 from bigfair.evaluate.decision.advice import next_steps
 from bigfair.evaluate.decision.concerns import concerns_of
-from bigfair.evaluate.decision.gates import BUCKET_DROP_GATES, Gates, states_noise
+from bigfair.evaluate.decision.gates import BUCKET_DROP_GATES, check_gates, states_noise
 from bigfair.evaluate.decision.verdicts import changes_of, judge
+from bigfair.evaluate.options import Gates
 from bigfair.evaluate.results import Evaluation, GateResult, JudgedDifference
 from bigfair.evaluate.statistics.outcomes import FEWEST_USERS
 
 
 def decided(evaluation: Evaluation, gates: Gates) -> Evaluation:
     """Only gates decide, since what is good enough is for the user to say."""
-    results = list(gates.check(evaluation))
+    results = list(check_gates(gates, evaluation))
     judged = evaluation.model_copy(update={"gates": results, "verdicts": judge(evaluation)})
     # A clear loss to the baseline is the best reason to give, and a check not made the weakest.
     stopped = sorted(

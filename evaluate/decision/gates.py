@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from bigfair.core.console import points
 from bigfair.core.errors import GateError, InputError
 from bigfair.core.metrics import METRIC_NAMES
+from bigfair.core.options import flag_of
+from bigfair.evaluate.options import Gates
 from bigfair.evaluate.results import (
     Difference,
     Evaluation,
@@ -28,33 +30,9 @@ _NOTHING_TO_RANK = "by the effect of position, {} wanted every article"
 _NO_BASELINE = "there is no baseline. Give an earlier run, or --baseline"
 
 
-@dataclass(frozen=True)
-class Gates:
-    max_unfairness: float | None = None
-    min_cold_auc: float | None = None
-    max_auc_drop: float | None = None
-    max_segment_drop: float | None = None
-    max_concentration: float | None = None
-    min_front_page_gain: float | None = None
-    max_drop: float | None = None
-    max_click_harm: float | None = None
-
-    def __post_init__(self) -> None:
-        for name, limit in vars(self).items():
-            if limit is not None and not -1 <= limit <= 1:
-                raise InputError(
-                    f"{_flag(name)} is {limit:g}. Gates take fractions, not points: "
-                    "0.6 is an AUC of 60, and 0.003 is 0.3 points."
-                )
-
-    def check(self, evaluation: Evaluation) -> Iterator[GateResult]:
-        for name, limit in vars(self).items():
-            if limit is not None:
-                yield from _CHECKS[name](_Gate(_flag(name), limit), evaluation)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def check_gates(gates: Gates, evaluation: Evaluation) -> Iterator[GateResult]:
+    for name, limit in gates.limits.items():
+        yield from _CHECKS[name](_Gate(flag_of(name), limit), evaluation)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +11,10 @@ import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text, mix
+from bigfair.core.keywords import column_pairs, listed
 from bigfair.core.ragged import Array
 from bigfair.evaluate.experiment.survey import ArmRows, Survey, arm_key
+from bigfair.evaluate.options import ExperimentOptions
 from bigfair.evaluate.sources.segments import DAY
 from bigfair.inputs.event_types import EventTypes, types_of
 from bigfair.inputs.files import JSON_LINES, PARQUET, NamedFile, list_files
@@ -20,9 +22,9 @@ from bigfair.inputs.numbers import numbers_of
 from bigfair.inputs.parquet import footer_of
 from bigfair.inputs.roles import Header, Roles, parse_columns, refuse_unmatched, segment_role
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.segments import refuse_absent, segment_values
+from bigfair.inputs.segments import refuse_absent, segment_names, segment_values
 from bigfair.inputs.tables import pieces_of, read_rows
-from bigfair.inputs.times import UNREADABLE_TIME, times_of
+from bigfair.inputs.times import UNREADABLE_TIME, check_time_format, day_number, times_of
 from bigfair.inputs.values import WHOLE_AS_FLOAT, each_distinct, flags_of, ids_of
 from bigfair.store.service_log import CLICK_ALONE
 
@@ -40,25 +42,20 @@ Piece = tuple[NamedFile, range | None, bool]  # and whether it is of the log of 
 class EventLog:
     """It refuses, from the files' first rows, a log whose columns cannot tell an experiment."""
 
-    def __init__(
-        self,
-        events: str,
-        clicks: str | None,
-        columns: Sequence[str],
-        types: EventTypes,
-        segments: Sequence[str],
-        anonymous: Sequence[str],
-        time_format: str | None,
-        since: int,
-        until: int | None,
-    ) -> None:
+    def __init__(self, events: str, clicks: str | None, options: ExperimentOptions) -> None:
+        check_time_format(options.time_format)
+        segments = segment_names(listed(options.by), "--by")
         self.name, self.segments = events, segments
         self.files = list_files(events)
         self.click_files = [] if clicks is None else list_files(clicks)
-        self._given = parse_columns(columns, [*_REQUIRED, *_OF_CLICKS, "event", *_OF_VIEWS])
-        self._types, self._time_format, self._until = types, time_format, until
-        self._since = since
-        self._anonymous = [re.sub(WHOLE_AS_FLOAT, r"\1", user) for user in anonymous]
+        roles = [*_REQUIRED, *_OF_CLICKS, "event", *_OF_VIEWS]
+        self._given = parse_columns(column_pairs(options.column), roles)
+        self._types = EventTypes.of(listed(options.view_event), listed(options.click_event))
+        self._time_format, self._until = options.time_format, day_number(options.until, "--until")
+        self.since = day_number(options.since, "--since") or 0
+        self._anonymous = [
+            re.sub(WHOLE_AS_FLOAT, r"\1", each) for each in listed(options.anonymous)
+        ]
 
         if (head := next(self._heads(False), None)) is None:
             raise InputError(f"{events} holds no rows. Check that it is the right table.")
@@ -149,7 +146,7 @@ class EventLog:
             for rows in self._rows(file, groups, of_clicks):
                 sound, read = self._checked(rows, of_clicks, survey)
                 events = self._events(rows, read)
-                is_due = events["time"].to_numpy() >= self._since * MICROSECONDS_PER_DAY
+                is_due = events["time"].to_numpy() >= self.since * MICROSECONDS_PER_DAY
                 _survey_arms(rows, events, sound & is_due, survey)
                 yield events.filter(sound)
 

@@ -2,19 +2,20 @@
 
 import json
 import shlex
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from bigfair.core.errors import InputError
+from bigfair.core.keywords import column_pairs
 from bigfair.core.tables import notebook_html
 from bigfair.evaluate.experiment.decision import decide
 from bigfair.evaluate.experiment.events import EventLog
-from bigfair.evaluate.experiment.plan import choose_experiment, plan_of
+from bigfair.evaluate.experiment.plan import choose_experiment, parse_shares, plan_of
 from bigfair.evaluate.experiment.report import headline_of, sentences_of, tables_of
 from bigfair.evaluate.experiment.results import Experiment
 from bigfair.evaluate.experiment.tally import Scope
 from bigfair.evaluate.experiment.workers import counting_of
+from bigfair.evaluate.options import ExperimentOptions
 from bigfair.store.location import Location
 from bigfair.store.production import Production
 
@@ -41,23 +42,13 @@ class ExperimentResult:
         return notebook_html(sentences_of(self.experiment), tables_of(self.experiment))
 
 
-@dataclass(frozen=True)
-class Question:
-    control: str
-    shares: Mapping[str, float]
-    experiment: str | None
-    since: int
-    cold_threshold: int
-    max_rejected: float
-    production: Location | None
-
-
-def look(log: EventLog, question: Question, master: str | None) -> Experiment:
-    with counting_of(log, master) as counting:
+def look(log: EventLog, options: ExperimentOptions) -> Experiment:
+    shares = parse_shares(column_pairs(options.share))
+    with counting_of(log, options.master) as counting:
         survey = counting.survey()
-        survey.refuse_malformed(question.max_rejected)
-        chosen = choose_experiment(survey, question.experiment, log.name)
-        tally = counting.tally(Scope(chosen, question.since, question.cold_threshold, log.segments))
+        survey.refuse_malformed(options.max_rejected)
+        chosen = choose_experiment(survey, options.experiment, log.name)
+        tally = counting.tally(Scope(chosen, log.since, options.cold_threshold, log.segments))
     noted = dict(sorted((survey.noted + tally.noted).items()))
     if not tally.warmths:
         raise InputError(
@@ -66,15 +57,16 @@ def look(log: EventLog, question: Question, master: str | None) -> Experiment:
             + "Check --column user_id, --anonymous and --since."
         )
     arms = sorted({arm for by_arm in tally.warmths.values() for arm in by_arm})
-    plan = plan_of(survey, chosen, arms, question.control, question.shares)
-    found = decide(tally, plan, question.cold_threshold)
+    plan = plan_of(survey, chosen, arms, options.control, shares)
+    found = decide(tally, plan, options.cold_threshold)
     account = {
         "rows": survey.rows,
         "rejected": dict(sorted(survey.rejected.items())),
         "noted": noted,
     }
     found = found.model_copy(update={"data": log.name, **account})
-    return _with_command(found, question.production) if plan.is_served_here else found
+    folder = None if options.production is None else Location.of(options.production)
+    return _with_command(found, folder) if plan.is_served_here else found
 
 
 def _with_command(found: Experiment, folder: Location | None) -> Experiment:

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel
 
+from bigfair.core.buckets import HEAVY_AND_COLD, is_cold
 from bigfair.core.hashing import mix
 from bigfair.core.ragged import Array
-from bigfair.core.warmth import WARMTHS, is_cold
 from bigfair.evaluate.experiment.events import MICROSECONDS_PER_DAY, NO_LENGTH
 from bigfair.evaluate.experiment.statistics import Sums
 from bigfair.evaluate.sources.segments import UNKNOWN, refuse_too_many_values
@@ -126,12 +126,12 @@ def tally(events: pa.Table, scope: Scope) -> Tally:
     given = _column(events, "history_length")[entries]
     kind = np.where(
         given == NO_LENGTH,
-        len(WARMTHS) + is_cold(counted, scope.cold_threshold),
+        len(HEAVY_AND_COLD) + is_cold(counted, scope.cold_threshold),
         is_cold(given, scope.cold_threshold),
     )
 
     at_entry, terms = events.take(entries), Sums.terms(impressions[entered], clicks[entered])
-    warmths = pa.array([*WARMTHS, COUNTED_HEAVY, COUNTED_COLD]).take(kind)
+    warmths = pa.array([*HEAVY_AND_COLD, COUNTED_HEAVY, COUNTED_COLD]).take(kind)
     segments = {}
     for name in scope.segments:
         values = _values_at(entries, views, number, events[segment_role(name)])

@@ -8,6 +8,7 @@ import numpy as np
 
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array
+from bigfair.evaluate.options import Question
 
 HISTORY_EDGES = (0, 5, 10, 20, 50)
 _MOST_EDGES = 30
@@ -21,10 +22,12 @@ class Buckets:
     history_edges: Sequence[int] = HISTORY_EDGES  # the longest history of each range
 
     @classmethod
-    def parse(cls, cold_threshold: int, edges: str | None) -> "Buckets":
+    def of(cls, question: Question, usual_threshold: int) -> "Buckets":
+        asked, edges = question.cold_threshold, question.history_buckets
+        cold_threshold = usual_threshold if asked is None else asked
         if edges is None:
             return cls(cold_threshold)
-        words = edges.replace(",", " ").split()
+        words = str(edges).replace(",", " ").split()
         if not (
             0 < len(words) <= _MOST_EDGES and all(w.isdecimal() and len(w) < 10 for w in words)
         ):

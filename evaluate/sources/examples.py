@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bigfair.core.buckets import is_cold
 from bigfair.core.ragged import Array, Ragged
-from bigfair.core.warmth import is_cold
 
 EXAMPLES_OF_EACH = 2
 LATEST_CLICKS = 3

@@ -8,16 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bigfair.core.buckets import COLD_THRESHOLD
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
 from bigfair.core.position import PositionEffect, estimate_scrolling
 from bigfair.core.ragged import Array, Ragged
-from bigfair.core.warmth import COLD_THRESHOLD
+from bigfair.evaluate.options import Question
 from bigfair.evaluate.sources.buckets import Buckets
 from bigfair.evaluate.sources.caveats import caveats_on
 from bigfair.evaluate.sources.checks import rank_likeness, refuse_ranks
 from bigfair.evaluate.sources.examples import ExampleChooser, Reader, reader_groups
-from bigfair.evaluate.sources.question import Question
 from bigfair.evaluate.sources.scope import Scope
 from bigfair.evaluate.sources.score_table import Numbering, ScoreTable
 from bigfair.evaluate.sources.segments import DAY, LOGGED_OUT, Segment, logged_out_texts
@@ -40,7 +40,7 @@ class FlatImpressions:
     def of(
         cls, table: ScoreTable, news: Numbering, question: Question, data: str
     ) -> "FlatImpressions":
-        buckets, times = question.buckets(COLD_THRESHOLD), None
+        buckets, times = Buckets.of(question, COLD_THRESHOLD), None
         if table.has_times:
             rows = table.impressions
             times = np.minimum.reduceat(table.columns["time"][rows.values], rows.starts)
@@ -98,12 +98,12 @@ class FlatImpressions:
 
 
 def _position_effect(table: ScoreTable, question: Question) -> PositionEffect | None:
-    if question.position_effect and table.positions is None:
+    if question.given_effect and table.positions is None:
         raise InputError(
             f"--position-effect needs each row's position in {table.place}, as a whole number "
             "that differs within a list.\nName its column with --column position=NAME."
         )
-    return question.position_effect or table.estimated_position_effect()
+    return question.given_effect or table.estimated_position_effect()
 
 
 def _texts(table: ScoreTable, name: str, times: Array | None) -> pa.Array:

@@ -27,6 +27,11 @@ class TableFiles:
             return [] if tables is None else [self._place(tables, name)]
         return [self._place(each, f"{name}-{number}") for number, each in enumerate(tables, 1)]
 
+    def one_place(self, table: Any, name: str) -> str | None:
+        if len(found := self.places(table, name)) > 1:
+            raise InputError(f"give one {name} table. For several files, give a folder or a glob.")
+        return found[0] if found else None
+
     def _place(self, table: Any, name: str) -> str:
         if isinstance(table, str | os.PathLike):
             place = str(os.fspath(table))

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bigfair.core.buckets import HEAVY_AND_COLD
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array
-from bigfair.core.warmth import WARMTHS
 
 DAY, LOGGED_OUT = BUILT_IN = ("day", "logged_out")
 UNKNOWN, POOLED = "(unknown)", "(other)"
@@ -53,16 +53,16 @@ class Segment:
 
     @property
     def cells(self) -> int:
-        return len(WARMTHS) * len(self.values)
+        return len(HEAVY_AND_COLD) * len(self.values)
 
     @staticmethod
     def cell_of(numbers: Array, cold: Array) -> Array:
-        cells: Array = len(WARMTHS) * numbers.astype(np.int64) + cold
+        cells: Array = len(HEAVY_AND_COLD) * numbers.astype(np.int64) + cold
         return cells
 
     def cells_of(self, number: int) -> tuple[Array, Array]:
-        """A value's cells, and the rest's. Both have a column for each of `WARMTHS`."""
-        cells = np.arange(self.cells).reshape(-1, len(WARMTHS))
+        """A value's cells, and the rest's. Both have a column for each of `HEAVY_AND_COLD`."""
+        cells = np.arange(self.cells).reshape(-1, len(HEAVY_AND_COLD))
         return cells[[number]], np.delete(cells, number, axis=0)
 
 

@@ -13,10 +13,10 @@ from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text, mix
 from bigfair.core.position import LAST_POSITION, PositionEffect, estimate_scrolling, pair_counts
 from bigfair.core.ragged import Ragged
+from bigfair.evaluate.options import Question
 from bigfair.evaluate.sources.buckets import Buckets
 from bigfair.evaluate.sources.caveats import caveats_on
 from bigfair.evaluate.sources.examples import LATEST_CLICKS, ExampleChooser, Reader, reader_groups
-from bigfair.evaluate.sources.question import Question
 from bigfair.evaluate.sources.scope import Scope
 from bigfair.evaluate.sources.segments import LOGGED_OUT, UNKNOWN, Segment, refuse_too_many_values
 from bigfair.evaluate.sources.shown import NEVER, Plan
@@ -49,11 +49,11 @@ class Survey:
     @classmethod
     def of(cls, dataset: Dataset, question: Question) -> "Survey":
         """Refuses, before any work, what the dataset cannot answer."""
-        buckets = question.buckets(dataset.manifest.cold_threshold)
+        buckets = Buckets.of(question, dataset.manifest.cold_threshold)
         dataset.require_labels(question.split)
         asked = {name: SegmentColumn.find(name, dataset) for name in question.segments}
         survey = cls(dataset, question, buckets, asked)
-        if question.position_effect and not survey.has_positions:
+        if question.given_effect and not survey.has_positions:
             raise InputError(
                 f"--position-effect: the {question.split} split of {dataset.location} has no "
                 "positions.\nBuild it with `bigfair etl events --column position=NAME`, and name "
@@ -71,7 +71,7 @@ class Survey:
 
     @property
     def position_effect(self) -> PositionEffect | None:
-        effect = self.question.position_effect or self.dataset.manifest.position_effect
+        effect = self.question.given_effect or self.dataset.manifest.position_effect
         return effect if self.has_positions else None
 
     @property

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bigfair.core.buckets import HEAVY_AND_COLD
 from bigfair.core.ragged import Array
-from bigfair.core.warmth import WARMTHS
 from bigfair.evaluate.counting.kernel import GROUPS, SUMS, VALUE_BITS, Kind, value_bits
 from bigfair.evaluate.counting.top import AGE_BINS
 from bigfair.evaluate.sources.shown import Plan
@@ -24,7 +24,7 @@ class Placed:
 
 @dataclass(frozen=True)
 class Exposure:
-    """Each array has a column for each of `WARMTHS`."""
+    """Each array has a column for each of `HEAVY_AND_COLD`."""
 
     shown: Array  # by article
     on_top: Array
@@ -57,10 +57,10 @@ class Counted:
         """For each value: of its own impressions, and of all others. Only the first source has them."""
         numbers = np.arange(len(self.plan.segments[segment - 1].values))
         strangers = self._grid(Kind.LOGGED_OUT, segment, self._cells(segment))[:, 0]
-        strangers = strangers.reshape(-1, len(WARMTHS)).sum(1)
+        strangers = strangers.reshape(-1, len(HEAVY_AND_COLD)).sum(1)
 
         bits, sums = self._rows(Kind.USER_OF_VALUE, segment)
-        values, is_cold = bits >> len(WARMTHS), bits >> WARMTHS.index("cold") & 1
+        values, is_cold = bits >> len(HEAVY_AND_COLD), bits >> HEAVY_AND_COLD.index("cold") & 1
         own = [np.bincount(values, sums[:, 0] * wanted, len(numbers)) for wanted in (1, is_cold)]
 
         bits, sums = self._rows(Kind.VALUES_OF_USER, segment)
@@ -75,7 +75,9 @@ class Counted:
         """None without news ids."""
         articles = len(self.plan.born)
         sizes = {Kind.SHOWN: articles, Kind.ON_TOP: articles, Kind.AGES: AGE_BINS}
-        grids = [self._grid(kind, 0, size)[:, : len(WARMTHS)] for kind, size in sizes.items()]
+        grids = [
+            self._grid(kind, 0, size)[:, : len(HEAVY_AND_COLD)] for kind, size in sizes.items()
+        ]
         return Exposure(*grids) if grids[0].any() else None
 
     def example(self, number: int) -> list[Placed]:

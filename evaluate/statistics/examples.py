@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bigfair.core.warmth import WARMTHS
+from bigfair.core.buckets import HEAVY_AND_COLD
 from bigfair.evaluate.results import Example, ExampleRanking, RankedNews
 from bigfair.evaluate.sources.scope import Scope
 from bigfair.evaluate.statistics.scored import Scored
@@ -11,7 +11,7 @@ from bigfair.evaluate.statistics.scored import Scored
 def examples_of(scope: Scope, models: Sequence[Scored]) -> list[Example]:
     examples = [
         Example(
-            bucket=WARMTHS[reader.history_length <= scope.plan.buckets.cold_threshold],
+            bucket=HEAVY_AND_COLD[reader.history_length <= scope.plan.buckets.cold_threshold],
             history_length=reader.history_length,
             latest_clicks=list(reader.latest_clicks),
             candidates=reader.candidates,

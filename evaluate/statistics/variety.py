@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from bigfair.core.buckets import HEAVY_AND_COLD
 from bigfair.core.ragged import Array
-from bigfair.core.warmth import WARMTHS
 from bigfair.evaluate.counting.top import TOP, median_hours
 from bigfair.evaluate.results import FrequentNews, Spread, Variety
 from bigfair.evaluate.sources.scope import Scope
@@ -19,7 +19,7 @@ def variety_of(exposure: Exposure, scope: Scope) -> Variety:
     frequent = np.lexsort((scope.plan.news_hashes, -places))[:MOST_FREQUENT]
     heavy, cold = (
         _spread(shown[:, n], on_top[:, n], ages[:, n]) if shown[:, n].any() else None
-        for n in range(len(WARMTHS))
+        for n in range(len(HEAVY_AND_COLD))
     )
     return Variety(
         **_spread(shown.sum(1), places, ages.sum(1)).model_dump(),

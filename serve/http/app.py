@@ -21,6 +21,7 @@ from bigfair import __version__
 from bigfair.core.console import note, warn
 from bigfair.core.cpus import yield_to_other_threads
 from bigfair.core.errors import InputError
+from bigfair.core.keywords import paths
 from bigfair.model.kernels.threads import limit_threads
 from bigfair.model.registry import load_plugins
 from bigfair.serve.http.guard import Guard, refusal
@@ -29,8 +30,8 @@ from bigfair.serve.http.metrics import Metrics
 from bigfair.serve.http.news_routes import NewsRoutes
 from bigfair.serve.http.reader_routes import ReaderRoutes
 from bigfair.serve.http.routes import Routes
-from bigfair.serve.http.settings import ServiceSettings, token
 from bigfair.serve.http.worker import Worker
+from bigfair.serve.options import ServeOptions, token
 from bigfair.serve.state.log import StateAway
 from bigfair.serve.state.opening import open_log
 from bigfair.serve.state.replica import Replica
@@ -46,9 +47,9 @@ _SECONDS_FOR_THE_LOG = 3
 _SECONDS_OF_A_THREADS_TURN = 0.0002
 
 
-def open_replica(settings: ServiceSettings) -> Replica:
+def open_replica(settings: ServeOptions) -> Replica:
     limit_threads(settings.workers)
-    load_plugins(settings.plugins)
+    load_plugins(paths(settings.plugin))
     if settings.log:
         ServiceLog(Location.of(settings.log))  # A bad one is named before the model loads.
     try:
@@ -59,7 +60,7 @@ def open_replica(settings: ServiceSettings) -> Replica:
         raise InputError(f"{error}.\nCheck --state, and that its server runs.") from error
 
 
-def build_app(settings: ServiceSettings, more_chores: Chores | None = None) -> ASGIApp:
+def build_app(settings: ServeOptions, more_chores: Chores | None = None) -> ASGIApp:
     replica = open_replica(settings)
     if as_of := replica.model.recommender.recommend(candidates=[]).counts_as_of:
         note(f"Popularity is that of {as_of:%Y-%m-%d %H:%M} UTC, until /events gets fresh views.")

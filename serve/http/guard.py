@@ -12,7 +12,7 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from bigfair.serve.http.messages import MOST_BODY_BYTES
-from bigfair.serve.http.settings import TOKEN_VARIABLE
+from bigfair.serve.options import TOKEN_VARIABLE
 
 MOST_WAITING = 128  # for each route and method, in each worker
 

@@ -19,8 +19,8 @@ from bigfair.serve.http import messages
 from bigfair.serve.http.batches import Batches
 from bigfair.serve.http.metrics import Metrics
 from bigfair.serve.http.request_ids import Served, request_id
-from bigfair.serve.http.settings import TOKEN_VARIABLE, token
 from bigfair.serve.http.worker import Worker
+from bigfair.serve.options import TOKEN_VARIABLE, token
 from bigfair.serve.ranking.arguments import (
     as_context,
     as_ids,

@@ -16,7 +16,7 @@ from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.termination import noting_termination
 from bigfair.serve.http.connections import SECONDS_TO_KEEP_ALIVE, Connection, allow_many_connections
-from bigfair.serve.http.settings import TOKEN_VARIABLE, ServiceSettings, token
+from bigfair.serve.options import TOKEN_VARIABLE, ServeOptions, token
 
 _SECONDS_TO_FINISH_REQUESTS = 4  # `docker stop` gives 10, also for chores, the log and the state.
 _BACKLOG = 2_048
@@ -51,7 +51,7 @@ def _refuse_unless_allowed(host: str, allow_no_token: bool) -> None:
     warn(f"anyone who can reach {host} can read and change what is recommended.")
 
 
-def run_service(settings: ServiceSettings, bound: socket.socket) -> None:
+def run_service(settings: ServeOptions, bound: socket.socket) -> None:
     from bigfair.serve.http.app import build_app, open_replica
     from bigfair.serve.state.opening import open_log
 
@@ -100,7 +100,7 @@ class _Supervisor(Multiprocess):
         super().keep_subprocess_alive()
 
 
-def _supervise(config: uvicorn.Config, settings: ServiceSettings, bound: socket.socket) -> None:
+def _supervise(config: uvicorn.Config, settings: ServeOptions, bound: socket.socket) -> None:
     from bigfair.serve.http.metrics import SHARED_FOLDER_VARIABLE
 
     with tempfile.TemporaryDirectory(prefix="bigfair-metrics-") as folder:
@@ -109,7 +109,7 @@ def _supervise(config: uvicorn.Config, settings: ServiceSettings, bound: socket.
         _Supervisor(config, [bound]).run()
 
 
-def _worker_app(settings: ServiceSettings, supervisor: int) -> ASGIApp:
+def _worker_app(settings: ServeOptions, supervisor: int) -> ASGIApp:
     from bigfair.serve.http.app import build_app
 
     def stop_if_orphaned() -> None:
@@ -128,7 +128,7 @@ def _worker_app(settings: ServiceSettings, supervisor: int) -> ASGIApp:
         stop_if_orphaned()
 
 
-def _announce(settings: ServiceSettings, bound: socket.socket) -> None:
+def _announce(settings: ServeOptions, bound: socket.socket) -> None:
     bound.listen(_BACKLOG)
     host, port = bound.getsockname()[:2]
     state = "on its server" if "://" in settings.state else f"in {settings.state}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from bigfair.serve.http.settings import ServiceSettings
+from bigfair.serve.options import ServeOptions
 from bigfair.serve.state.arms import Arm
 from bigfair.serve.state.edits import Story
 from bigfair.serve.state.entries import Entry
@@ -18,7 +18,7 @@ from bigfair.store.service_log import ServiceLog
 
 
 class Worker:
-    def __init__(self, settings: ServiceSettings, replica: Replica) -> None:
+    def __init__(self, settings: ServeOptions, replica: Replica) -> None:
         self.settings, self.replica = settings, replica  # the control's, which takes the writes
         self.control = Arm(replica)
         self.watcher = ModelWatcher(settings.model, self.control)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bigfair.core.errors import InputError
-from bigfair.core.spelling import plain_name
+from bigfair.core.keywords import plain_name
 from bigfair.signals.totals import MOST_SEGMENTS
 
 Time = datetime | str

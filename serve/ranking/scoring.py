@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from bigfair.core.forks import lazy
+from bigfair.core.keywords import plain_name
 from bigfair.core.ragged import Array, Ragged
-from bigfair.core.spelling import plain_name
 from bigfair.model.scorer import Readers
 from bigfair.ranker.blend import NETWORK_ALONE, Evidence, Ranker
 from bigfair.ranker.columns import counted_in

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError
-from bigfair.core.spelling import plain_name
+from bigfair.core.keywords import plain_name
 from bigfair.serve.ranking.arguments import microseconds_now
 from bigfair.serve.state.edits import Edits, Story
 from bigfair.serve.state.entries import Entry

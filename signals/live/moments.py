@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bigfair.core.hashing import keys_of, uniform
+from bigfair.core.keywords import plain_name
 from bigfair.core.ragged import Array
-from bigfair.core.spelling import plain_name
 from bigfair.signals.live.counter import PopularityCounter
 from bigfair.signals.live.from_dataset import tallies_of
 from bigfair.signals.live.observations import Observations

@@ -8,7 +8,7 @@ import pytest
 
 from bigfair.core.errors import InputError
 from bigfair.etl.events import build_events
-from bigfair.etl.settings import EtlSettings
+from bigfair.etl.options import EtlOptions
 from bigfair.signals.columns import DETAILS, SIGNALS
 from bigfair.store import Dataset
 from popularity_oracle import View, ranker_signals_at, recent_clicks_at, signals_at, views_of
@@ -198,7 +198,7 @@ def test_an_unlabelled_split_adds_to_exposure_but_not_to_click_rates(backbone, t
     [("10m", 600), ("10 Min", 600), ("1.5h", 5_400), ("1h30m", 5_400), ("2 days", 172_800)],
 )
 def test_a_delay_is_read_as_people_type_it(text, seconds):
-    assert EtlSettings((), popularity_delay=text).delay_seconds(None) == seconds
+    assert EtlOptions(popularity_delay=text).delay_seconds(None) == seconds
 
 
 @pytest.mark.parametrize("text", ["10", "-5m", "soon", "", "1,5h", "10ms", "8d"])

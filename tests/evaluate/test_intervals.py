@@ -12,7 +12,8 @@ from bigfair.core.ragged import Ragged
 from bigfair.evaluate.counting.in_process import added_up
 from bigfair.evaluate.counting.kernel import tally
 from bigfair.evaluate.decision.answer import decided
-from bigfair.evaluate.decision.gates import Gates
+from bigfair.evaluate.decision.gates import check_gates
+from bigfair.evaluate.options import RunGates
 from bigfair.evaluate.results import Difference
 from bigfair.evaluate.sources.buckets import Buckets
 from bigfair.evaluate.sources.scope import Scope
@@ -67,7 +68,7 @@ class Readers:
     def summary(self, selected, **model):
         scope = Scope("simulated", None, None, [], self.plan, False, None, None, [])
         scored = Scored(name="model", selected=selected, selected_because="", **model)
-        return decided(summarize(scope, selected, [scored]), Gates())
+        return decided(summarize(scope, selected, [scored]), RunGates())
 
 
 def true_auc(skill):
@@ -220,5 +221,5 @@ def test_a_click_that_does_harm_gets_a_verdict(with_one_click, harm):
     found = evaluation.runs[0].what_if.harm
     assert (found and (found.clicks, found.fewer_clicks)) == harm
     assert any("A click does harm" in each.sentence for each in evaluation.verdicts) == bool(harm)
-    [gate] = Gates(max_click_harm=0.01).check(evaluation)
+    [gate] = check_gates(RunGates(max_click_harm=0.01), evaluation)
     assert gate.passed == (harm is None)

@@ -8,7 +8,8 @@ import pytest
 
 from bigfair import api
 from bigfair.core.errors import GateError, InputError
-from bigfair.evaluate.decision.gates import Gates
+from bigfair.evaluate.decision.gates import check_gates
+from bigfair.evaluate.options import RunGates
 from support import bigfair, refused
 
 LENGTH = 10
@@ -174,6 +175,6 @@ def test_a_group_that_the_effect_leaves_nothing_to_rank_passes_no_gate():
     evaluation = api.audit(scores=table, baseline=table, by="keen").evaluation
     keen = evaluation.candidate.segments["keen"][1]
     keen.auc = keen.against_baseline.difference = None  # as when its weights add up to less than 0
-    [gate] = Gates(max_segment_drop=0.5).check(evaluation)
+    [gate] = check_gates(RunGates(max_segment_drop=0.5), evaluation)
     assert not gate.passed
     assert "readers with keen true wanted every article" in gate.finding

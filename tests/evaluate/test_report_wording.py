@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from bigfair.evaluate.decision.answer import decided, tally
-from bigfair.evaluate.decision.gates import Gates
+from bigfair.evaluate.options import RunGates
 from bigfair.evaluate.report.glance import facts_of, title_of
 from bigfair.evaluate.results import Difference, GateResult, Harm, WhatIf
 from report_cases import audit, audit_of, scores
@@ -20,7 +20,7 @@ def regated(evaluation, flags):
         for place, flag in enumerate(words)
         if flag.startswith("--")
     }
-    return decided(evaluation.model_copy(update={"decision": None}), Gates(**limits))
+    return decided(evaluation.model_copy(update={"decision": None}), RunGates(**limits))
 
 
 @pytest.fixture(scope="module")

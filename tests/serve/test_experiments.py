@@ -16,8 +16,8 @@ from bigfair.forget.places import found_in
 from bigfair.serve.http import reader_routes, routes
 from bigfair.serve.http.app import app_of, open_replica
 from bigfair.serve.http.request_ids import read_request_id
-from bigfair.serve.http.settings import ServiceSettings
 from bigfair.serve.http.worker import Worker
+from bigfair.serve.options import ServeOptions
 from bigfair.serve.state import watcher
 from bigfair.store.location import Location
 from bigfair.store.model import ModelFolder
@@ -39,7 +39,7 @@ class Replica:
             "state": str(folder / "state.db"),
             "log": str(folder / "log"),
         }
-        settings = ServiceSettings(**places, **settings)
+        settings = ServeOptions(**places, **settings)
         self.worker, self._log = Worker(settings, open_replica(settings)), folder / "log"
         self.look = self.worker.watcher.look
         self._client = TestClient(app_of(self.worker, {}))

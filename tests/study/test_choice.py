@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from bigfair import api
+from bigfair.evaluate.options import Question
 from bigfair.evaluate.runs import total_runs
-from bigfair.evaluate.sources.question import Question
 from bigfair.store import Dataset
 from bigfair.store.lock import LOCK_FILE
 from bigfair.store.run import Run

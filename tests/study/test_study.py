@@ -115,7 +115,7 @@ def test_a_wrong_or_changed_file_is_refused_before_any_work(study, tmp_path, old
 
 def test_the_papers_file_has_every_row_of_its_table_2():
     _, cells = read_study(ROOT / "study/paper.toml")
-    rows = [published_row(cell.settings.model_dump()) for cell in cells]
+    rows = [published_row(vars(cell.settings)) for cell in cells]
     assert (len(cells), len(set(filter(None, rows))), sum(map(bool, rows))) == (75, 6, 30)
     assert {(cell.is_big, cell.settings.lr, cell.settings.epochs) for cell in cells} == {
         (True, 3e-6, 2),

@@ -18,8 +18,8 @@ from bigfair.model.backbones.stock import StockShape
 from bigfair.model.packing import pack
 from bigfair.model.registry import build_network
 from bigfair.store.run import Run
+from bigfair.train.settings import MemorySettings
 from bigfair.train.step.memory_plan import bytes_per_token, gigabytes_needed, plan_memory
-from bigfair.train.step.settings import MemorySettings
 from grids import slow
 from support import (
     assert_same_run,

@@ -18,7 +18,7 @@ from bigfair.train.data.parcel import map_tensors
 from bigfair.train.distributed.optimizer import build_optimizer, clip_or_skip_next_step
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.job import open_trainer
-from bigfair.train.settings import resolve_settings
+from bigfair.train.presets import resolve_settings
 from bigfair.train.state.runs import architecture_of
 from bigfair.train.step.modules import StepModules
 from bigfair.train.step.windows import take_exact_step, take_window

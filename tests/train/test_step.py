@@ -20,12 +20,11 @@ from bigfair.train.data.batches import Batcher, fit_backward_share
 from bigfair.train.data.samples import HistoryDropout, Samples
 from bigfair.train.data.shapes import fit_shapes
 from bigfair.train.distributed.ranks import Ranks
-from bigfair.train.settings import TrainSettings
+from bigfair.train.settings import MemorySettings, TrainSettings
 from bigfair.train.state.first_weights import backbone_for, from_backbone
 from bigfair.train.step.forward import ExactStep, Head, TitlePass
 from bigfair.train.step.frozen_cache import FrozenCache
 from bigfair.train.step.memory_plan import MemoryPlan, plan_memory
-from bigfair.train.step.settings import MemorySettings
 from support import bytes_kept_by
 
 ALONE = Ranks(0, 1, torch.device("cpu"), None)

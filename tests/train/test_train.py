@@ -13,8 +13,9 @@ from bigfair.model.registry import build_network
 from bigfair.store import Dataset
 from bigfair.store.run import Run
 from bigfair.store.selection import default_step
+from bigfair.train.presets import resolve_settings
 from bigfair.train.schedule import Schedule
-from bigfair.train.settings import TrainSettings, resolve_settings
+from bigfair.train.settings import TrainSettings
 from bigfair.train.state.runs import titles_for
 from support import bigfair, config_file, losses_of, refused
 

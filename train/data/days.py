@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from bigfair.core.errors import InputError
 from bigfair.store import Dataset
-from bigfair.train.data.settings import StreamSettings
+from bigfair.train.settings import StreamSettings
 
 REFIT_NOTE = (
     "This run is a refit. It trained on its dataset's validation and test days, so figures on "

@@ -9,7 +9,7 @@ import torch
 
 from bigfair.core.errors import InputError
 from bigfair.train.distributed.devices import resolve_precision
-from bigfair.train.distributed.settings import EngineSettings
+from bigfair.train.settings import EngineSettings
 
 # What a file may not change, and what to set instead.
 _OURS = {

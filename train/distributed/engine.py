@@ -23,7 +23,7 @@ from bigfair.train.distributed.assumptions import require_savable, require_scale
 from bigfair.train.distributed.deepspeed_config import precision_of, stage_of
 from bigfair.train.distributed.flat_weights import FlatWeights
 from bigfair.train.distributed.optimizer import build_optimizer, clip_or_skip_next_step
-from bigfair.train.distributed.settings import EngineSettings
+from bigfair.train.settings import EngineSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")

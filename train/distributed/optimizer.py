@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from bigfair.train.distributed.flat_weights import POPULARITY, FlatWeights
-from bigfair.train.distributed.settings import OptimizerSettings
+from bigfair.train.settings import OptimizerSettings
 
 
 def build_optimizer(weights: FlatWeights, settings: OptimizerSettings) -> Optimizer:

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from bigfair.core.console import log_file, warn
 from bigfair.core.errors import BigfairError
-from bigfair.core.last_words import passing_on_last_words
 from bigfair.model.kernels.threads import limit_threads
 from bigfair.train.distributed import network
+from bigfair.train.distributed.crash_log import showing_log_after_crash
 from bigfair.train.distributed.devices import choose_device
 
 Result = TypeVar("Result")
@@ -97,7 +97,7 @@ class _Exchange(torch.autograd.Function):
 def cluster_failures(if_out_of_memory: str) -> Iterator[None]:
     """Turn a lost rank or a full GPU into one message."""
     try:
-        with passing_on_last_words():
+        with showing_log_after_crash():
             yield
     except torch.OutOfMemoryError as error:
         raise BigfairError(f"the GPU is out of memory. {if_out_of_memory}") from error

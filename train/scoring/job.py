@@ -16,8 +16,8 @@ from bigfair.store.selection import default_step
 from bigfair.train.distributed.devices import DTYPES, resolve_precision
 from bigfair.train.distributed.ranks import cluster_failures, join_ranks
 from bigfair.train.scoring.front_page import FrontPageReplay
-from bigfair.train.scoring.settings import ScoreSettings
 from bigfair.train.scoring.split_scorer import SplitScorer, TitleEncoding
+from bigfair.train.settings import ScoreSettings
 from bigfair.train.state.precision_check import check_precision_of_run, is_unchecked
 from bigfair.train.state.runs import architecture_of, load_fixed, settings_of, titles_for
 from bigfair.train.step.frozen_cache import FrozenCache

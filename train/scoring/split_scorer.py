@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from bigfair.core.buckets import HEAVY_AND_COLD
 from bigfair.core.console import Meter
 from bigfair.core.hashing import mix
 from bigfair.core.histories import latest
 from bigfair.core.ragged import Array, Ragged
-from bigfair.core.warmth import WARMTHS
 from bigfair.model.kernels.selection import use_kernels_for
 from bigfair.model.network import Network, NewsEncoder, Weights
 from bigfair.model.packing import PackedTitles
@@ -166,7 +166,7 @@ class SplitScorer:
         """Returns their `auc_sums`."""
 
         def own_share() -> tuple[list[tables.DataFile], Array]:
-            files, sums = [], np.zeros((len(WARMTHS), 2), np.int64)
+            files, sums = [], np.zeros((len(HEAVY_AND_COLD), 2), np.int64)
             with Meter(f"Scoring {self._split}, row group", len(self._own(groups))) as meter:
                 for done, group in enumerate(self._own(groups), 1):
                     shown = self._read(group)

@@ -14,9 +14,9 @@ from bigfair.model.backbones.half import halves_in
 from bigfair.model.backbones.loading import Backbone, load_backbone
 from bigfair.model.backbones.standardizer import Standardizer
 from bigfair.model.backbones.stock import StockShape
+from bigfair.model.names import MixName
 from bigfair.model.network import Network, Weights
 from bigfair.model.news.words import WordEmbeddings
-from bigfair.model.popularity import MixName
 from bigfair.model.registry import build_network
 from bigfair.model.titles import Titles
 from bigfair.store.tables import DataFile
@@ -104,7 +104,7 @@ def from_words(settings: TrainSettings, tokenizer: Tokenizer, **counts: int) -> 
 def _for_any_model(settings: TrainSettings, counts: dict[str, int]) -> dict[str, Any]:
     as_they_are = {"model", "attention_heads", "user_encoder", "interests", "popularity"}
     return {
-        **settings.model_dump(include=as_they_are),
+        **{name: getattr(settings, name) for name in as_they_are},
         **counts,
         "reads_abstracts": settings.reads_abstracts,
         "popularity_mix": settings.popularity_mix or USUAL_MIX,

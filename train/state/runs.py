@@ -24,7 +24,7 @@ def architecture_of(run: Run) -> Architecture:
 def settings_of(run: Run) -> TrainSettings:
     architecture = architecture_of(run)
     mix = architecture.popularity_mix if architecture.popularity else None
-    return TrainSettings.model_validate(run.record.settings | {"popularity_mix": mix})
+    return TrainSettings.of(run.record.settings | {"popularity_mix": mix})
 
 
 def refuse_other_settings(run: Run, settings: TrainSettings) -> None:

@@ -13,7 +13,7 @@ from bigfair import __version__
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import digest_of
-from bigfair.core.spelling import plain_name
+from bigfair.core.keywords import plain_name
 from bigfair.core.tokenizer import BERT, fingerprint, load_tokenizer
 from bigfair.model.architecture import Architecture
 from bigfair.model.network import Weights
@@ -39,6 +39,7 @@ from bigfair.store.selection import default_step
 from bigfair.store.tables import DataFile
 from bigfair.train.data.days import REFIT_NOTE, days_to_train_on
 from bigfair.train.distributed.ranks import local_ranks
+from bigfair.train.presets import recorded
 from bigfair.train.settings import ARCHITECTURAL, TrainSettings
 from bigfair.train.state.first_weights import (
     USUAL_MIX,
@@ -96,7 +97,7 @@ def start_run(
     needed = {"peft": settings.lora_rank, "lightgbm": settings.ranker}
     libraries = [*_LIBRARIES, *(name for name, is_needed in needed.items() if is_needed)]
     record = RunRecord(
-        settings=settings.recorded(),
+        settings=recorded(settings),
         architecture=asdict(start.architecture),
         tokenizer_fingerprint=fingerprint(tokenizer),
         dataset=DatasetVersion.of(dataset),

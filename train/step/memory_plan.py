@@ -12,7 +12,7 @@ from bigfair.model.backbones.stock import StockShape
 from bigfair.model.backbones.transformer import TransformerShape
 from bigfair.model.packing import ROW_TOKENS
 from bigfair.train.distributed.ranks import local_ranks
-from bigfair.train.step.settings import MemorySettings
+from bigfair.train.settings import MemorySettings
 
 # A CPU is fastest when a micro-batch fits its caches, and a GPU when it gets few, large kernels.
 _MICRO_BATCH_TOKENS = {"cpu": 2_048, "cuda": 16_384}

@@ -13,10 +13,9 @@ from bigfair.model.registry import find_loss
 from bigfair.train.data.batches import Window
 from bigfair.train.distributed.flat_weights import FlatWeights
 from bigfair.train.distributed.ranks import Ranks
-from bigfair.train.settings import TrainSettings
+from bigfair.train.settings import LossSettings, TrainSettings
 from bigfair.train.step.forward import ExactStep, Head, TitlePass
 from bigfair.train.step.frozen_cache import FrozenCache
-from bigfair.train.step.settings import LossSettings
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
+from bigfair.etl.options import EventsOptions
 from bigfair.etl.sources.events.strays import end_without_strays
 from bigfair.etl.writing.rejects import Ledger
 from bigfair.inputs.times import day_number
@@ -27,15 +28,10 @@ class Calendar:
     today: int
 
     @classmethod
-    def of(
-        cls, since: date | str | None, until: date | str | None, test: int, valid: int, late: int
-    ) -> "Calendar":
-        if min(test, valid, late - 1) < 0:
-            raise InputError("--test-days and --valid-days start at 0, and --late-days at 1.")
+    def of(cls, options: EventsOptions) -> "Calendar":
+        since, until = day_number(options.since, "--since"), day_number(options.until, "--until")
         today = (datetime.now(UTC).date() - EPOCH).days
-        return cls(
-            day_number(since, "--since"), day_number(until, "--until"), test, valid, late, today
-        )
+        return cls(since, until, options.test_days, options.valid_days, options.late_days, today)
 
     def settings(self) -> dict[str, object]:
         since = None if self.since is None else day_text(self.since)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
-from bigfair.core.spelling import plain_name
+from bigfair.core.keywords import plain_name
 from bigfair.inputs.roles import other_column, words_of
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.values import flag_of, names_of

@@ -1,9 +1,8 @@
 """`etl events`: read what is new, assemble impressions, add histories, and roll the splits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from datetime import date
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +10,10 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from bigfair.core.console import note, warn
-from bigfair.core.keywords import listed
 from bigfair.core.ragged import Ragged
 from bigfair.core.spark import keeping
 from bigfair.etl.job import Job, etl_job
-from bigfair.etl.settings import DEFAULT_TOKENIZER, EtlSettings, EventDefaults
+from bigfair.etl.options import EventsOptions
 from bigfair.etl.simulator.writing import caveats_for
 from bigfair.etl.sources.events import non_clicks
 from bigfair.etl.sources.events.assembly import Assembler, attribute_clicks
@@ -38,14 +36,12 @@ from bigfair.etl.sources.events.intake import (
 from bigfair.etl.sources.events.left_off import before_strays, read_stored, stored_news
 from bigfair.etl.sources.events.logs import Logs
 from bigfair.etl.sources.events.positions import first_position
-from bigfair.etl.sources.events.sources import Table
 from bigfair.etl.writing.catalogue import ARTICLES, NewsFile, index_news, read_articles, unknown_ids
 from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY, impression_table, write_parts
 from bigfair.etl.writing.stored_frames import write_frame
-from bigfair.inputs.event_types import PATIENCE, EventTypes
+from bigfair.inputs.event_types import PATIENCE
 from bigfair.inputs.segments import refuse_absent
 from bigfair.store import Dataset
-from bigfair.store.location import Place
 from bigfair.store.manifest import Account, Ingestion, Part, day_text
 from bigfair.store.tables import DataFile
 
@@ -62,57 +58,14 @@ _NOTHING_YET = Ingestion(
 )
 
 
-def build_events(
-    events: Table,
-    news: Table,
-    out: Place,
-    *,
-    clicks: Table | None = None,
-    columns: Mapping[str, str | Sequence[str]] | None = None,
-    view_events: str | Sequence[str] = (),
-    click_events: str | Sequence[str] = (),
-    segments: str | Sequence[str] = (),
-    test_days: int = EventDefaults.test_days,
-    valid_days: int = EventDefaults.valid_days,
-    late_days: int = EventDefaults.late_days,
-    since: date | str | None = None,
-    until: date | str | None = None,
-    anonymous: str | Sequence[str] = (),
-    time_format: str | None = None,
-    seed: int = 0,
-    tokenizers: Sequence[str] = (DEFAULT_TOKENIZER,),
-    cold_threshold: int = EtlSettings.cold_threshold,
-    max_rejected: float = EtlSettings.max_rejected,
-    popularity_delay: str | None = None,
-    position_effect: str | None = None,
-    master: str | None = None,
-    check: bool = False,
-) -> Dataset:
-    """Build the dataset at `out`, or bring it up to date.
-
-    Each table is a Spark DataFrame or a path. The other arguments are the options of
-    `bigfair etl events`, which docs/events.md explains. With `check`, a failed health check raises
-    a `BigfairError`, and nothing is published.
-    """
-    calendar = Calendar.of(since, until, test_days, valid_days, late_days)
-    settings = EtlSettings(
-        tokenizers,
-        cold_threshold,
-        max_rejected,
-        master,
-        popularity_delay,
-        check,
-        listed(segments),
-        position_effect,
-    )
-    types = EventTypes.of(listed(view_events), listed(click_events))
-    tables = events, clicks, news
+def ingest_events(options: EventsOptions) -> Dataset:
+    """Build the dataset, or bring it up to date."""
+    calendar, seed = Calendar.of(options), options.seed
+    tables = options.events, options.clicks, options.news
     paths = [each for each in tables if not isinstance(each, DataFrame)]
-    with etl_job(out, settings, paths) as job:
-        logs = Logs.of(
-            tables, job.location, columns or {}, types, anonymous, time_format, job.segments
-        )
-        refuse_absent(settings.segments, logs.events.headers(), "--segment")
+    with etl_job(options.out, options, paths) as job:
+        logs = Logs.of(options, job.location, job.segments)
+        refuse_absent(options.segments, logs.events.headers(), "--segment")
         inputs = {"source": "events", **calendar.settings(), **logs.settings(), "seed": seed}
         if job.previous:
             job.refuse_other_settings(inputs, logs.in_effect(job.previous.manifest.settings))
@@ -120,7 +73,9 @@ def build_events(
         before = _mended(left_off, job, logs, calendar)
         calendar.refuse_going_back(job.location, before.end)
 
-        articles = read_articles(logs.news.name, logs.news.batches(), job.ledger, time_format)
+        articles = read_articles(
+            logs.news.name, logs.news.batches(), job.ledger, options.time_format
+        )
         known = stored_news(job)
         logs = logs.with_pages_if_among(articles.articles, known).with_positions_if_they_fit()
         readers = logs.readers(job, calendar, before.settled)
@@ -144,7 +99,8 @@ def build_events(
         if logs.clicks_only:
             job.ledger.caveats.append(non_clicks.CAVEAT)
             job.ledger.noted[non_clicks.REREADS] = sum(part.rereads for part in parts)
-        job.ledger.caveats += [] if isinstance(events, DataFrame) else caveats_for(events)
+        if not isinstance(options.events, DataFrame):
+            job.ledger.caveats += caveats_for(options.events)
         return job.publish(inputs, catalogue, parts, after)
 
 
@@ -258,7 +214,7 @@ class _Run:
     def _parts(
         self, impressions: DataFrame, current: Mapping[int, DataFile], news: pa.Table
     ) -> list[Part]:
-        job, threshold = self._job, self._job.settings.cold_threshold
+        job, threshold = self._job, self._job.options.cold_threshold
 
         def as_logged(rows: pa.Table) -> pa.Table:
             history, shown = (

@@ -11,15 +11,15 @@ import pyarrow.compute as pc
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import listed
+from bigfair.core.keywords import column_pairs, listed
 from bigfair.etl.job import Job
-from bigfair.etl.settings import EVENT_ROLES
+from bigfair.etl.options import EVENT_ROLES, EventsOptions
 from bigfair.etl.sources.events.calendar import Calendar
 from bigfair.etl.sources.events.fragments import Reader
 from bigfair.etl.sources.events.hidden_labels import LabelWatch
 from bigfair.etl.sources.events.intake import Log, refuse_if_hopeless
 from bigfair.etl.sources.events.positions import POSITION_ROLES, fits
-from bigfair.etl.sources.events.sources import FileSource, Source, Table, source_of
+from bigfair.etl.sources.events.sources import FileSource, Source, source_of
 from bigfair.inputs.event_types import EventTypes, types_of
 from bigfair.inputs.roles import (
     Header,
@@ -54,21 +54,11 @@ class Logs:
     watch: LabelWatch | None = None  # over the table whose every row is taken for a click
 
     @classmethod
-    def of(
-        cls,
-        tables: tuple[Table, Table | None, Table],
-        out: Location,
-        columns: Mapping[str, str | Sequence[str]],
-        types: EventTypes,
-        anonymous: str | Sequence[str],
-        time_format: str | None,
-        segments: Sequence[str],
-    ) -> "Logs":
-        """`tables` are the events, the clicks and the news."""
-        check_time_format(time_format)
-        pairs = [f"{role}={name}" for role, names in columns.items() for name in listed(names)]
-        given = parse_columns(pairs, EVENT_ROLES)
-        events, clicks, news = tables
+    def of(cls, options: EventsOptions, out: Location, segments: Sequence[str]) -> "Logs":
+        check_time_format(options.time_format)
+        given = parse_columns(column_pairs(options.column), EVENT_ROLES)
+        types = EventTypes.of(listed(options.view_event), listed(options.click_event))
+        events, clicks, news = options.events, options.clicks, options.news
         log = Roles(_REQUIRED, _OPTIONAL, given)
         if types or "event" in given:
             log = replace(log, optional=[*_OPTIONAL, "event"])
@@ -82,8 +72,8 @@ class Logs:
             None if clicks is None else source_of(clicks, "clicks", log, out),
             source_of(news, "news", replace(_NEWS, given=given), out),
             types,
-            sorted(listed(anonymous)),
-            time_format,
+            sorted(listed(options.anonymous)),
+            options.time_format,
         )
         for source in logs._sources():
             _ = source.head  # A missing role is named before a name that matches nothing.

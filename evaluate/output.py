@@ -14,7 +14,8 @@ from bigfair.evaluate.decision.answer import (
     sentence_of,
     what_cannot_be_told,
 )
-from bigfair.evaluate.decision.gates import Gates, enforce
+from bigfair.evaluate.decision.gates import enforce
+from bigfair.evaluate.options import Gates
 from bigfair.evaluate.report.printing import tables_of
 from bigfair.evaluate.report.tables import audience_of
 from bigfair.evaluate.results import Evaluation

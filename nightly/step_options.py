@@ -12,13 +12,14 @@ from typing import Any
 import typer
 from typer.main import get_command
 
+from bigfair.core.command_line import add_command, options_from
 from bigfair.core.errors import InputError
-from bigfair.etl import commands as etl
-from bigfair.evaluate import commands as evaluate
-from bigfair.evaluate.decision.gates import Gates
+from bigfair.core.options import command_of
+from bigfair.etl.commands import etl_events
+from bigfair.evaluate.commands import evaluate
 from bigfair.nightly.settings import NightSettings, Options, suggestion
 from bigfair.store.selection import Selection
-from bigfair.train import commands as train
+from bigfair.train.commands import train
 
 _LAST_DAYS = 28
 _NEED_A_BASELINE = ("max_auc_drop", "max_drop", "max_segment_drop")
@@ -26,7 +27,7 @@ _NEED_A_BASELINE = ("max_auc_drop", "max_drop", "max_segment_drop")
 
 @dataclass(frozen=True)
 class _Command:
-    function: Callable[..., None]
+    function: Callable[..., object]
     required: tuple[str, ...]  # stand-ins, without which its parser would stop
     set_by_the_night: tuple[str, ...]
 
@@ -42,16 +43,16 @@ class _Command:
                 raise InputError(f"{place} has no option {key}. {suggestion(key, known)}")
         return [flag for key in given for flag in _flags_of(options[key], given[key], place)]
 
-    def values(self, flags: list[str], place: str) -> Options:
+    def parsed(self, flags: list[str], place: str) -> Any:
         try:
-            return dict(self._parser().make_context("", [*self.required, *flags]).params)
+            call = self._parser().make_context("", [*self.required, *flags], help_option_names=[])
+            return options_from(call, command_of(self.function))
         except Exception as error:  # Typer keeps the class of its usage errors to itself.
             cause = getattr(error, "format_message", error.__str__)()
             raise InputError(f"{place}: {cause}") from None
 
     def _parser(self) -> Any:
-        app = typer.Typer(add_completion=False)
-        app.command(add_help_option=False)(self.function)
+        add_command(app := typer.Typer(add_completion=False), self.function)
         return get_command(app)
 
 
@@ -69,13 +70,13 @@ def _flags_of(option: Any, value: object, place: str) -> Iterator[str]:
 
 
 _ETL = _Command(
-    etl.events, ("--events=x", "--news=x", "--out=x"), ("events", "news", "out", "until", "check")
+    etl_events, ("--events=x", "--news=x", "--out=x"), ("events", "news", "out", "until", "check")
 )
 _TRAIN = _Command(
-    train.train, ("x", "--out=x"), ("dataset", "out", "init_from", "refit", "plugin", "local_rank")
+    train, ("x", "--out=x"), ("dataset", "out", "init_from", "refit", "plugin", "local_rank")
 )
 _EVALUATE = _Command(
-    evaluate.evaluate,
+    evaluate,
     ("x",),
     ("runs", "dataset", "split", "out", "as_json", "baseline", "column", "checkpoint", "plugin"),
 )
@@ -94,20 +95,19 @@ class StepOptions:
     @classmethod
     def of(cls, settings: NightSettings, file: Path) -> "StepOptions":
         etl_flags = _ETL.flags(settings.etl, place := f"{file}: [etl]")
-        splits = _ETL.values(etl_flags, place)
-        if not splits["test_days"]:
+        splits = _ETL.parsed(etl_flags, place)
+        if not splits.test_days:
             raise InputError(f"{place}: test_days is 0, which leaves no day to judge a run on.")
 
         train_flags = _TRAIN.flags(settings.train, place := f"{file}: [train]")
-        if _TRAIN.values(train_flags, place)["last_days"] is None:
+        if _TRAIN.parsed(train_flags, place).last_days is None:
             train_flags = [f"--last-days={_LAST_DAYS}", *train_flags]
 
         evaluate_flags = _EVALUATE.flags(settings.evaluate, place := f"{file}: [evaluate]")
-        asked = _EVALUATE.values(evaluate_flags, place)
+        asked = _EVALUATE.parsed(evaluate_flags, place)
         alone = {key: v for key, v in settings.evaluate.items() if key not in _NEED_A_BASELINE}
         try:
-            Gates(**{name: asked[name] for name in vars(Gates())})
-            selection = Selection(None, asked["max_heavy_loss"], asked["cold_threshold"])
+            selection = Selection.of(asked)
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
         if settings.refit and selection.max_heavy_loss is not None:
@@ -121,6 +121,6 @@ class StepOptions:
             evaluate=evaluate_flags,
             evaluate_alone=_EVALUATE.flags(alone, place),
             selection=selection,
-            scores_front_page=asked["front_page"] or asked["min_front_page_gain"] is not None,
-            days_needed=1 + splits["valid_days"] + splits["test_days"],
+            scores_front_page=asked.needs_front_page,
+            days_needed=1 + splits.valid_days + splits.test_days,
         )

@@ -7,7 +7,7 @@ from bigfair.core.metrics import METRICS, impression_metrics, metric_sums
 from bigfair.core.ragged import Array, Ragged
 
 COLD_THRESHOLD = 5
-WARMTHS = ("heavy", "cold")  # in the order of `is_cold`'s false and true
+HEAVY_AND_COLD = ("heavy", "cold")  # in the order of `is_cold`'s false and true
 
 
 def is_cold(history_lengths: Array, threshold: int) -> Array:
@@ -15,10 +15,12 @@ def is_cold(history_lengths: Array, threshold: int) -> Array:
     return history_lengths <= threshold
 
 
-def sums_by_warmth(scored: pa.Table, threshold: int) -> Array:
-    """`metric_sums` for each of `WARMTHS`, from history_length, labels and scores."""
+def sums_by_bucket(scored: pa.Table, threshold: int) -> Array:
+    """`metric_sums` for each of `HEAVY_AND_COLD`, from history_length, labels and scores."""
     if scored["labels"].null_count:
-        return np.zeros((len(WARMTHS), 1 + len(METRICS)), np.int64)
+        return np.zeros((len(HEAVY_AND_COLD), 1 + len(METRICS)), np.int64)
     labels, scores = (Ragged.from_arrow(scored[name]) for name in ("labels", "scores"))
     cold = is_cold(scored["history_length"].to_numpy(), threshold)
-    return metric_sums(impression_metrics(labels, scores.values), cold.astype(int), len(WARMTHS))
+    return metric_sums(
+        impression_metrics(labels, scores.values), cold.astype(int), len(HEAVY_AND_COLD)
+    )

@@ -13,7 +13,7 @@ _WITNESS = 'trap "" INT TERM; read -r _ || { echo "$1"; tail -n 20 "$2"; }'
 
 
 @contextmanager
-def passing_on_last_words() -> Iterator[None]:
+def showing_log_after_crash() -> Iterator[None]:
     """Only under a launcher, where that file lies on some node, and the job's log is all there is."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield

@@ -1,0 +1,256 @@
+"""The options of the commands that make and describe datasets. This module must import quickly."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Annotated, ClassVar, Protocol, runtime_checkable
+
+from bigfair.core.errors import InputError
+from bigfair.core.keywords import (
+    DatasetArgument,
+    EventLogOptions,
+    Master,
+    MaxRejected,
+    OneOrMany,
+    PathOrUri,
+    listed,
+)
+from bigfair.core.options import Option, Options
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+    from bigfair.core.position import PositionEffect
+else:
+
+    @runtime_checkable
+    class DataFrame(Protocol):
+        """Spark's, classic or Connect's, told without importing Spark."""
+
+        sparkSession: object
+
+
+DEFAULT_TOKENIZER = "google-bert/bert-base-uncased"
+MULTILINGUAL_TOKENIZER = "FacebookAI/xlm-roberta-base"
+EVENT_ROLES = (
+    "user_id",
+    "news_id",
+    "time",
+    "impression_id",
+    "clicked",
+    "event",
+    "page",
+    "position",
+    "shuffled",
+    "title",
+    "abstract",
+    "category",
+    "published",
+)
+USUAL_DELAY = "10m"
+LONGEST_DELAY_DAYS = 7
+ESTIMATE = "estimate"  # as a position effect, it takes back one that was given
+
+_UNITS = {
+    spelling: seconds
+    for unit, seconds in {"second": 1, "minute": 60, "hour": 3_600, "day": 86_400}.items()
+    for spelling in (unit[0], unit[:3], unit, f"{unit}s")
+}
+
+Out = Annotated[PathOrUri, Option("The folder or URI to write.", "DATASET")]
+Segments = Annotated[
+    OneOrMany, Option("Keep this column of the log, for evaluate --by.", "COLUMN", repeats=True)
+]
+PopularityDelay = Annotated[
+    str | None,
+    Option(
+        f"How long a view or click takes to reach the counts. By default {USUAL_DELAY}.", "TIME"
+    ),
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EtlOptions(Options):
+    """Those of every job that builds a dataset."""
+
+    USUAL_TOKENIZERS: ClassVar[Sequence[str]] = (DEFAULT_TOKENIZER,)
+
+    tokenizer: Annotated[
+        OneOrMany,
+        Option(f"A model's name or folder. By default {DEFAULT_TOKENIZER}.", "NAME", repeats=True),
+    ] = None
+    cold_threshold: Annotated[
+        int, Option("The most past clicks of a cold user.", ge=0, le=10**9)
+    ] = 5
+    max_rejected: MaxRejected = 0.01
+    popularity_delay: PopularityDelay = None
+    check: Annotated[bool, Option("Exit 3 and publish nothing if a health check fails.")] = False
+    master: Master = None
+
+    @property
+    def tokenizers(self) -> Sequence[str]:
+        return listed(self.tokenizer) or self.USUAL_TOKENIZERS
+
+    @property
+    def segments(self) -> list[str]:
+        """The log's columns to keep."""
+        return []
+
+    def delay_seconds(self, so_far: int | None) -> int:
+        if self.popularity_delay is None and so_far is not None:
+            return so_far
+        return _seconds(USUAL_DELAY if self.popularity_delay is None else self.popularity_delay)
+
+    def given_effect(self, so_far: "PositionEffect | None") -> "PositionEffect | None":
+        return so_far if so_far and so_far.source == "given" else None
+
+
+@dataclass(frozen=True)
+class MindOptions(EtlOptions):
+    train: Annotated[PathOrUri, Option("The training logs.", "PATH")]
+    test: Annotated[PathOrUri, Option("The test logs, with or without labels.", "PATH")]
+    out: Out
+    _: KW_ONLY
+    valid: Annotated[
+        PathOrUri | None, Option("Validation logs. By default the latest tenth of --train.", "PATH")
+    ] = None
+
+    @property
+    def sources(self) -> dict[str, PathOrUri | None]:
+        return {"train": self.train, "valid": self.valid, "test": self.test}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EbnerdOptions(MindOptions):
+    USUAL_TOKENIZERS = (MULTILINGUAL_TOKENIZER, DEFAULT_TOKENIZER)
+
+    articles: Annotated[
+        PathOrUri | None, Option("By default the articles.parquet beside the splits.", "PATH")
+    ] = None
+    segment: Segments = None
+    tokenizer: Annotated[
+        OneOrMany,
+        Option(f"By default {MULTILINGUAL_TOKENIZER}, and BERT's too.", "NAME", repeats=True),
+    ] = None
+
+    @property
+    def segments(self) -> list[str]:
+        return listed(self.segment)
+
+
+@dataclass(frozen=True)
+class EventsOptions(EventLogOptions, EtlOptions):
+    events: Annotated[
+        PathOrUri | DataFrame,
+        Option(
+            "user_id, news_id, time, and optionally impression_id, clicked, event and position.",
+            "PATH",
+        ),
+    ]
+    news: Annotated[
+        PathOrUri | DataFrame,
+        Option("news_id, title, and optionally category and published.", "PATH"),
+    ]
+    out: Out
+    _: KW_ONLY
+    clicks: Annotated[
+        PathOrUri | DataFrame | None, Option("Clicks, if they are a log of their own.", "PATH")
+    ] = None
+    segment: Segments = None
+    test_days: Annotated[int, Option("The last UTC days are the test split.", ge=0)] = 7
+    valid_days: Annotated[int, Option("The days before those are for validation.", ge=0)] = 1
+    late_days: Annotated[
+        int, Option("The next run still takes in events of this many last days.", ge=1)
+    ] = 2
+    seed: Annotated[int, Option("Fixes sampled non-clicks.", ge=0, le=2**32)] = 0
+    position_effect: Annotated[
+        str | None,
+        Option(
+            "How clicks fall with position: 1/position, 1/position^0.7, or each position's click "
+            "rate, such as 8,5,3.5. Later runs remember it, until one gives `estimate`. By default "
+            "it is estimated from shuffled lists.",
+            "TEXT",
+            convert=str,
+        ),
+    ] = None
+
+    @property
+    def segments(self) -> list[str]:
+        return listed(self.segment)
+
+    def given_effect(self, so_far: "PositionEffect | None") -> "PositionEffect | None":
+        from bigfair.core.position import PositionEffect
+
+        if (text := self.position_effect) is None:
+            return super().given_effect(so_far)
+        return None if text.strip().lower() == ESTIMATE else PositionEffect.parse(text)
+
+
+@dataclass(frozen=True)
+class PruneOptions(Options):
+    dataset: DatasetArgument
+    keep: Annotated[int, Option("The newest versions to keep.", ge=1)]
+
+
+@dataclass(frozen=True)
+class TokenizeOptions(Options):
+    dataset: DatasetArgument
+    tokenizer: Annotated[
+        OneOrMany,
+        Option(
+            "A model's name or folder, a run, or `words` for a fresh word vocabulary.",
+            "NAME|RUN",
+            repeats=True,
+        ),
+    ]
+    _: KW_ONLY
+    master: Master = None
+
+
+@dataclass(frozen=True)
+class PopularityOptions(Options):
+    dataset: DatasetArgument
+    _: KW_ONLY
+    popularity_delay: PopularityDelay = None
+    master: Master = None
+
+
+class UpdateOptions(EtlOptions):
+    """For a job that adds to a dataset only what it is asked for."""
+
+    USUAL_TOKENIZERS = ()
+
+
+@dataclass(frozen=True)
+class StatsOptions(Options):
+    dataset: DatasetArgument
+    _: KW_ONLY
+    check: Annotated[bool, Option("Exit 3 if a health check fails.")] = False
+
+
+@dataclass(frozen=True)
+class SimulateOptions(Options):
+    out: Annotated[PathOrUri, Option("The folder to write.", "DIR")]
+    users: Annotated[int, Option("How many users there are.", ge=10, le=20_000_000)]
+    _: KW_ONLY
+    format: Annotated[str, Option("The logs' layout.", "mind|events|live")] = "mind"
+    seed: Annotated[int, Option("The same seed gives the same logs.", ge=0, le=2**63)] = 0
+    articles: Annotated[
+        int | None, Option("By default, in MIND's proportion to the users.", ge=500, le=10**9)
+    ] = None
+    days: Annotated[int, Option("The days that the logs span.", ge=2, le=366)] = 7
+    service: Annotated[str | None, Option("Let live readers visit it for a day.", "URL")] = None
+
+
+def _seconds(text: str) -> int:
+    terms = re.findall(r"(\d{1,9}(?:\.\d+)?)([a-z]+)", plain := text.lower().replace(" ", ""))
+    units = [_UNITS.get(unit) for _, unit in terms]
+    if plain != "0" and (not terms or None in units or "".join(map("".join, terms)) != plain):
+        raise InputError(
+            f"--popularity-delay is {text!r}. Give it with a unit: 30s, 10m, 2h or 1d."
+        )
+    seconds = math.ceil(sum(float(number) * _UNITS[unit] for number, unit in terms))
+    if seconds > LONGEST_DELAY_DAYS * _UNITS["d"]:
+        raise InputError(f"--popularity-delay is {text}, past the limit of {LONGEST_DELAY_DAYS}d.")
+    return seconds

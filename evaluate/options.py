@@ -1,0 +1,220 @@
+"""The options of the commands that measure. This module must import quickly."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import TYPE_CHECKING, Annotated, Any
+
+from bigfair.core.errors import InputError
+from bigfair.core.keywords import (
+    ColdThreshold,
+    Columns,
+    EventLogOptions,
+    Master,
+    MaxRejected,
+    OneOrMany,
+    OtherDataset,
+    PathOrUri,
+    Plugins,
+    ReportFolder,
+    SelectionOptions,
+    Split,
+    column_pairs,
+    listed,
+)
+from bigfair.core.options import Argument, Option, Options, flag_of
+
+if TYPE_CHECKING:
+    from bigfair.core.position import PositionEffect
+
+Table = Any  # a path, or a pandas or Arrow table. `sources/in_memory.py` checks it.
+
+
+def _with_commas(given: object) -> object:
+    return ",".join(listed(given)) if isinstance(given, Iterable) else given
+
+
+def _metric(given: str) -> str:
+    from bigfair.core.metrics import metric_named
+
+    return metric_named(given)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question(Options):
+    """What an evaluation measures, whoever's scores it gets."""
+
+    split: Split = "test"
+    by: Annotated[
+        OneOrMany, Option("day, logged_out, or a column of the data.", "SEGMENT", repeats=True)
+    ] = None
+    baseline: Annotated[
+        Table,
+        Option("A run, a leaderboard file, or another recommender's table of scores.", "BASELINE"),
+    ] = None
+    column: Columns = None
+    metric: Annotated[
+        str,
+        Option(
+            "Compare with the baseline by auc, mrr, ndcg5 or ndcg10.", "METRIC", convert=_metric
+        ),
+    ] = "auc"
+    position_effect: Annotated[
+        str | Iterable[float] | None,
+        Option(
+            "How clicks fall down a list, to allow for it: 1/position, or 1,0.6,0.45.",
+            "EFFECT",
+            convert=_with_commas,
+        ),
+    ] = None
+    cold_threshold: ColdThreshold = None
+    history_buckets: Annotated[
+        str | Iterable[int] | None,
+        Option(
+            "Each bucket's longest history. By default 0,5,10,20,50.", "N,N", convert=_with_commas
+        ),
+    ] = None
+    out: ReportFolder = None
+    master: Master = None
+
+    @property
+    def columns(self) -> list[str]:
+        return column_pairs(self.column)
+
+    @property
+    def segments(self) -> list[str]:
+        from bigfair.inputs.segments import segment_names
+
+        return segment_names(listed(self.by), "--by")
+
+    @property
+    def given_effect(self) -> "PositionEffect | None":
+        """In the place of what the data says."""
+        from bigfair.core.position import PositionEffect
+
+        return (
+            None
+            if self.position_effect is None
+            else PositionEffect.parse(str(self.position_effect))
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gates(Options):
+    """Limits that a scheduled job must keep. `decision/gates.py` has the check of each."""
+
+    max_unfairness: Annotated[
+        float | None, Option("Exit 3 above this, held-out if possible. A fraction: 0.003.", "X")
+    ] = None
+    min_cold_auc: Annotated[float | None, Option("Exit 3 below this. A fraction: 0.6.", "X")] = None
+    max_auc_drop: Annotated[
+        float | None, Option("Exit 3 if a bucket's AUC is this far below the baseline's.", "X")
+    ] = None
+    max_segment_drop: Annotated[
+        float | None, Option("Exit 3 if a segment's value is this far below the baseline's.", "X")
+    ] = None
+    max_concentration: Annotated[
+        float | None,
+        Option("Exit 3 if ten articles take more of the top-3 places. As in 0.4.", "X"),
+    ] = None
+    max_drop: Annotated[float | None, Option("As --max-auc-drop, for the --metric.", "X")] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, limit in self.limits.items():
+            if not -1 <= limit <= 1:
+                raise InputError(
+                    f"{flag_of(name)} is {limit:g}. Gates take fractions, not points: "
+                    "0.6 is an AUC of 60, and 0.003 is 0.3 points."
+                )
+
+    @property
+    def limits(self) -> dict[str, float]:
+        given = {each.name: getattr(self, each.name, None) for each in fields(RunGates)}
+        return {name: limit for name, limit in given.items() if limit is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunGates(Gates):
+    """With those that need a run, and not only its scores."""
+
+    min_front_page_gain: Annotated[
+        float | None, Option("Exit 3 if its hit rate leads most read's by less. As in 0.05.", "X")
+    ] = None
+    max_click_harm: Annotated[
+        float | None, Option("Exit 3 if more of a reader's clicks clearly cost this much AUC.", "X")
+    ] = None
+
+
+@dataclass(frozen=True)
+class EvaluateOptions(Question, RunGates, SelectionOptions):
+    runs: Annotated[
+        OneOrMany,
+        Argument("The first is the baseline. Gates judge the last.", "RUN...", repeats=True),
+    ]
+    _: KW_ONLY
+    dataset: OtherDataset = None
+    front_page: Annotated[bool, Option("Also set its front page against most read.")] = False
+    plugin: Plugins = None
+
+    @property
+    def needs_front_page(self) -> bool:
+        return self.front_page or self.min_front_page_gain is not None
+
+
+@dataclass(frozen=True)
+class AuditOptions(Question, Gates):
+    dataset: Annotated[PathOrUri | None, Argument("The dataset that was scored.", "[DATASET]")] = (
+        None
+    )
+    predictions: Annotated[
+        Table,
+        Argument(
+            "Leaderboard files, or tables of impression_id, news_id, score. "
+            "Several are one model's successive checkpoints.",
+            "[PREDICTIONS...]",
+            repeats=True,
+        ),
+    ] = None
+    _: KW_ONLY
+    scores: Annotated[
+        Table,
+        Option(
+            "Instead, a table of impression_id, user_id, score, clicked, history_length for each "
+            "checkpoint. It needs no dataset and no Java.",
+            "TABLE",
+            repeats=True,
+        ),
+    ] = None
+
+
+@dataclass(frozen=True)
+class ExperimentOptions(EventLogOptions):
+    events: Annotated[
+        Table, Option("An event log with a column arm, and optionally history_length.", "TABLE")
+    ]
+    control: Annotated[
+        str, Option("The arm that the others are compared with.", "ARM", convert=str)
+    ]
+    _: KW_ONLY
+    share: Annotated[
+        Mapping[str, float] | str | Iterable[str] | None,
+        Option(
+            "An arm's planned share of readers. By default the log's, or equal.",
+            "ARM=X",
+            repeats=True,
+        ),
+    ] = None
+    by: Annotated[OneOrMany, Option("A column or day, as at entry.", "COLUMN", repeats=True)] = None
+    out: ReportFolder = None
+    production: Annotated[
+        PathOrUri | None, Option("The service's production folder, for the next command.", "FOLDER")
+    ] = None
+    experiment: Annotated[
+        str | None, Option("A value of the column experiment. By default the latest.", "ID")
+    ] = None
+    clicks: Annotated[Table, Option("Clicks, if they are a log of their own.", "TABLE")] = None
+    cold_threshold: Annotated[
+        int, Option("A cold reader's most clicks at entry.", ge=0, le=10**9)
+    ] = 5
+    max_rejected: MaxRejected = 0.01
+    master: Master = None

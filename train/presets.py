@@ -1,0 +1,131 @@
+"""Where a job's settings come from: flags over a config file over a preset."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bigfair.core.console import warn
+from bigfair.core.errors import InputError
+from bigfair.core.keywords import PathOrUri
+from bigfair.inputs.text import read_toml
+from bigfair.model.registry import find_loss, find_model
+from bigfair.store.location import Location, Place
+from bigfair.store.run import RUN, Run, records_in
+from bigfair.train.settings import ScoreSettings, TrainSettings
+
+_ONLY_FOR = {
+    "backbone": ("backbone", "trainable_layers", "lora_rank", "projection_size"),
+    "words": ("embedding_size", "hidden_size", "glove"),
+}
+_LORA_LR = 1e-4  # Adapters start from nothing, and a whole backbone's rate would leave them there.
+
+_SMALL_MODELS = {"attention_heads": 20, "lr": 1e-4, "epochs": 3}
+# Smaller shares and windows are faster still, and cost AUC in short runs.
+_FAST = {"backward_share": 0.6, "projection_size": 256}
+# What `fast` meant before there was a backward share. A run that began so goes on so.
+_FORMER_FAST: dict[str, Any] = {"group_by_user": True, "window": 1_024, "projection_size": 256}
+
+# Each preset has one form for models with a backbone, and one for the small models.
+PRESETS: dict[str, dict[str, dict[str, Any]]] = {
+    "paper": {"backbone": {}, "words": _SMALL_MODELS},
+    # A small model's encoder is cheap, so sending fewer titles back through it saves little.
+    "fast": {"backbone": _FAST, "words": _SMALL_MODELS | {"group_by_user": True}},
+    "laptop": {
+        "backbone": {
+            "backbone": "sentence-transformers/all-MiniLM-L6-v2",
+            "trainable_layers": 0,
+            "attention_heads": 0,
+            "projection_size": 384,
+            "lr": 1e-4,
+            "patience": 0,
+        },
+        "words": {
+            "embedding_size": 100,
+            "hidden_size": 100,
+            "attention_heads": 5,
+            "lr": 1e-3,
+            "patience": 0,
+        },
+    },
+}
+
+
+def resolve_settings(
+    preset: str | None, config: PathOrUri | None, flags: Mapping[str, Any], out: Place | None = None
+) -> TrainSettings:
+    """`out` is the run's place, where one may have begun already."""
+    file_preset, from_file = read_config(config)
+    chosen = from_file | {name: value for name, value in flags.items() if value is not None}
+    return with_preset(preset or file_preset, chosen, out is not None and has_former_recipe(out))
+
+
+def has_former_recipe(run: Place) -> bool:
+    folder = Location.of(run)
+    record = records_in(folder).current() if RUN.is_one(folder) else None
+    return record is not None and "backward_share" not in record.settings
+
+
+def read_config(config: PathOrUri | None) -> tuple[object, dict[str, Any]]:
+    """The preset that a --config file names, if any, and its settings."""
+    values = read_toml(Path(config)) if config else {}
+    preset = values.pop("preset", None)
+    check_settings(values, config)
+    return preset, values
+
+
+def with_preset(
+    preset: object, chosen: Mapping[str, Any], former_recipe: bool = False
+) -> TrainSettings:
+    if preset is None and chosen.get("init_from"):
+        # A warm start goes on as its source did, except in how long it runs and in being a refit.
+        source = TrainSettings(**Run.open(chosen["init_from"]).record.settings)
+        base = source.defining() | {"max_steps": None, "eval_every": None, "refit": False}
+    elif (name := str(preset or "paper")) in PRESETS:
+        base = PRESETS[name][find_model(chosen.get("model", TrainSettings().model)).reads]
+        if former_recipe and base is _FAST:
+            base = _FORMER_FAST
+        if chosen.get("lora_rank"):
+            base = {"lr": _LORA_LR} | base
+    else:
+        raise InputError(f"there is no preset {name!r}. Choose one of {', '.join(PRESETS)}.")
+    settings = TrainSettings.of(base | dict(chosen))
+    for term in settings.loss_terms:
+        find_loss(term)
+    if not settings.drop_ratio and (settings.drop_to_cold or settings.student_loss == "click"):
+        warn("with drop_ratio 0 there is no student, so drop_to_cold and student_loss do nothing.")
+    if chosen.get("popularity_mix") and not (settings.popularity or settings.ranker):
+        warn("without --popularity, popularity_mix does nothing.")
+    if chosen.get("context") and not settings.ranker:
+        raise InputError("--context names segments for the ranker. Add --ranker.")
+    unused = unused_by(settings.model)
+    if ignored := [name for name in unused if name in chosen]:
+        warn(f"{settings.model} has no use for {', '.join(ignored)}.")
+    return TrainSettings(**settings.without(unused))
+
+
+def unused_by(model: str) -> tuple[str, ...]:
+    return _ONLY_FOR["words" if find_model(model).reads == "backbone" else "backbone"]
+
+
+def recorded(settings: TrainSettings) -> dict[str, Any]:
+    """What a run's record keeps of its settings."""
+    return settings.without([*unused_by(settings.model), "compile"])
+
+
+def resolve_score_settings(
+    run: Run, config: PathOrUri | None, precision: str | None
+) -> ScoreSettings:
+    """The file may be the one that the run was trained with. Its other settings have no effect."""
+    stored = TrainSettings.of(run.record.settings)
+    inherited = stored.without(["precision"])
+    if stored.cache_folder and not Path(stored.cache_folder).is_dir():
+        del inherited["cache_folder"]  # The run was trained on another machine.
+    _, from_file = read_config(config)
+    return TrainSettings.of(inherited | from_file | ({"precision": precision} if precision else {}))
+
+
+def check_settings(values: Mapping[str, Any], file: object) -> None:
+    try:
+        TrainSettings.of(values)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
