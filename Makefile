@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint test-slow test-ends test-gpu
+.PHONY: install demo docs test lint test-slow test-ends test-gpu
 
 install: $(INSTALLED)
 
@@ -17,6 +17,12 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 demo: install
 	$(BIN)/bigfair demo
+
+# The manual as a site with search. A broken link or anchor fails the build.
+docs: install
+	$(BIN)/python docs/generate.py
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs out/site
+	@echo "The manual is out/site/index.html"
 
 lint: install
 	$(BIN)/ruff check .

@@ -27,7 +27,7 @@ LocalRank = Annotated[int, typer.Option("--local_rank", hidden=True)]
 def add_command(app: typer.Typer, function: Callable[..., object], name: str | None = None) -> None:
     declared = command_of(function)
 
-    def run(call: typer.Context, **flags: object) -> None:
+    def run(call: typer.Context, **flags: object) -> object:
         options = options_from(call, declared)
         show = (declared.show_json if flags.get("as_json") else declared.show) or (lambda *_: None)
         try:
@@ -37,6 +37,7 @@ def add_command(app: typer.Typer, function: Callable[..., object], name: str | N
                 show(error.result, options)
             raise
         show(result, options)
+        return result
 
     parameters = [
         _parameter("call", typer.Context),
