@@ -19,7 +19,9 @@ NOTICE = "<!-- `make docs` writes this page from the code. Change the code, and 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(c.replace("|", r"\|") for c in line) + " |" for line in lines)
+    return "\n".join(
+        "| " + " | ".join(c.replace("|", r"\|") for c in line) + " |" for line in lines
+    )
 
 
 def prose(text: str) -> str:
@@ -45,7 +47,9 @@ def commands(words: str, command) -> Iterator[str]:
         written = " ".join(filter(None, [*flags, each.metavar]))
         usage += [written] if is_argument or each.required else []
         meaning = prose(each.help) + (f" Also `${each.envvar}`." if each.envvar else "")
-        rows.append([f"`{written}`", "required" if each.required else default_of(each.default), meaning])
+        rows.append(
+            [f"`{written}`", "required" if each.required else default_of(each.default), meaning]
+        )
     yield f"## {words}"
     yield f"```text\n{' '.join(usage)}\n```"
     yield prose(command.help)
@@ -67,7 +71,7 @@ def commands_page() -> Iterator[str]:
 
 def settings_page() -> Iterator[str]:
     yield "# Training settings"
-    yield "```toml\npreset = \"laptop\"\nlr = 3e-4\nclip_norm = 0.5\n```"
+    yield '```toml\npreset = "laptop"\nlr = 3e-4\nclip_norm = 0.5\n```'
     yield (
         "Give such a file to `bigfair train --config FILE.toml`. A flag overrides the file, and the "
         "file overrides [the preset](#presets). Every setting is also a keyword of `api.train`. "
@@ -100,7 +104,9 @@ def settings_page() -> Iterator[str]:
 
 
 def changes_of(settings: dict[str, object]) -> str:
-    return ", ".join(f"`{name} = {json.dumps(value)}`" for name, value in settings.items()) or "None"
+    return (
+        ", ".join(f"`{name} = {json.dumps(value)}`" for name, value in settings.items()) or "None"
+    )
 
 
 def pages() -> dict[Path, str]:

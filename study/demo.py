@@ -18,7 +18,6 @@ ARTICLES = 1_500
 STORIES = 5
 
 
-
 def run_demo(out: str, run_command: Callable[[list[str]], object]) -> None:
     local_folder(out, "the demo's output")
     require_java()
@@ -56,9 +55,13 @@ def run_demo(out: str, run_command: Callable[[list[str]], object]) -> None:
     say(f"\n{decision!r}")
     say(f"The reasons are in {Path(report) / 'report.html'}")
     question = json.dumps({"history": list(clicks), "top": STORIES})
-    say("\nTo get that reader's front page over HTTP, start the service, and call it from another terminal:")
+    say(
+        "\nTo get that reader's front page over HTTP, start the service, and call it from another terminal:"
+    )
     say(f"  {shlex.join([_program(), 'serve', model])}")
-    say(f"  curl localhost:8000/recommend -H 'Content-Type: application/json' -d {shlex.quote(question)}")
+    say(
+        f"  curl localhost:8000/recommend -H 'Content-Type: application/json' -d {shlex.quote(question)}"
+    )
 
 
 def _clicks_of_a_cold_reader(dataset: Dataset) -> dict[str, str]:

@@ -1,0 +1,86 @@
+"""The manual builds, and the commands of the README and the tutorial run, with real backbones."""
+
+import json
+import re
+import runpy
+import shlex
+import shutil
+
+import pytest
+
+from live_service import Service
+from support import ROOT, finish, start
+
+
+def commands_in(page):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.S)
+    return [shlex.split(line) for b in blocks for line in b.replace("\\\n", "").splitlines()]
+
+
+def answer_to(curl, service):
+    words = [word.replace("localhost:8000", service.url) for word in curl]
+    return finish(start(*words, "--fail-with-body", "--noproxy", "*")).json()
+
+
+def ids_in(answer):
+    return [each["news_id"] for each in answer["recommendations"]]
+
+
+def test_the_generated_pages_are_those_of_the_code():
+    for file, text in runpy.run_path(ROOT / "docs/generate.py")["pages"]().items():
+        assert file.read_text() == text, "Run make docs."
+
+
+def test_the_site_builds_with_no_broken_link_and_the_readme_has_none(tmp_path):
+    finish(start("sphinx-build", "--quiet", "--fail-on-warning", ROOT / "docs", tmp_path))
+    assert "tutorial" in (tmp_path / "searchindex.js").read_text()
+    links = re.findall(r"\]\(([^)#]+)#?([^)]*)\)", (ROOT / "README.md").read_text())
+    assert links
+    for path, anchor in links:
+        assert (ROOT / path).exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (ROOT / path).read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_every_page_that_the_code_names_exists():
+    files = [f for kind in ("py", "toml", "sh", "txt") for f in ROOT.glob(f"[!.]*/**/*.{kind}")]
+    ours = [f for f in [*files, *ROOT.glob("*.py")] if "stored" not in f.parts]
+    named = {page for file in ours for page in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
+    assert named and [page for page in named if not (ROOT / page).exists()] == []
+
+
+@pytest.mark.slow
+def test_the_demo_and_then_every_command_of_the_readme_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "study", "study", ignore=shutil.ignore_patterns("*.py", "__*"))
+    told = finish(start("bigfair", "demo"), timeout=1_800).out
+    front_page, _, ending = told.rpartition("$ bigfair recommend")[2].partition("\n\n")
+    assert ending.startswith("Ship mended")
+    serve, curl = map(shlex.split, ending.splitlines()[-2:])
+    with Service(serve[-1]) as service:
+        served = ids_in(answer_to(curl, service.ready()))
+    assert served == re.findall(r"^ +\d  (N\d+)", front_page, re.M)
+    assert len(served) == 5 and not set(served) & set(json.loads(curl[-1])["history"])
+
+    assert len(commands := commands_in("README.md")) == 3
+    for words in commands:
+        finish(start(*words))
+
+
+@pytest.mark.slow
+def test_every_command_of_the_tutorial_runs_and_gives_what_it_says(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    *steps, serve, ask, click, ask_again = commands_in("docs/tutorial.md")
+    told = "".join(finish(start(*words)).out for words in steps)
+    assert "Ship run: it passes both gates" in told
+
+    with Service(*serve[2:]) as service:
+        before = ids_in(answer_to(ask, service.ready()))
+        assert answer_to(click, service)["taken"] == 1
+        after = ids_in(answer_to(ask_again, service))
+        assert len(before) == len(after) == 3 and "N929" not in after
+        assert "sports" in [service.call("GET", f"/news/{each}")["category"] for each in after]
+        service.process.terminate()
+        service.process.wait()
+    assert list(tmp_path.glob("out/service-log/events/day=2019-11-16/*.parquet"))
