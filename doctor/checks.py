@@ -23,8 +23,8 @@ def java() -> str:
     from bigfair.core.spark import java_program, require_java
 
     require_java()
-    told = subprocess.run([java_program(), "-version"], capture_output=True, text=True).stderr
-    found = re.search(r'version "(?:1\.)?(\d+)', told)
+    text = subprocess.run([java_program(), "-version"], capture_output=True, text=True).stderr
+    found = re.search(r'version "(?:1\.)?(\d+)', text)
     oldest = 8 if version("pyspark").startswith("3.") else 17
     if not found or int(found[1]) < oldest:
         which = f"Java {found[1]}" if found else "not a Java that runs"

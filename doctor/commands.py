@@ -31,7 +31,7 @@ _IF_SILENT = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     check: str
     passed: bool
     message: str  # After a failure, its last line is the remedy.
@@ -39,7 +39,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    findings: list[Finding]
+    findings: list[CheckResult]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -102,7 +102,7 @@ def _plan(backbone: list[str], storage: list[str], master: str | None) -> list[l
     return [*planned, ["ranks"]] if is_launched else planned
 
 
-def _run(check: list[str]) -> Finding:
+def _run(check: list[str]) -> CheckResult:
     name, command = check[0], [sys.executable, "-P", "-m", "bigfair.doctor.checks", *check]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
@@ -113,11 +113,11 @@ def _run(check: list[str]) -> Finding:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with its JVM
             remedy = _IF_SILENT.get(name, "Try again when the machine is less busy.")
-            return Finding(name, False, f"no answer in {SECONDS} seconds.\n{remedy}")
+            return CheckResult(name, False, f"no answer in {SECONDS} seconds.\n{remedy}")
     try:
-        return Finding(name, *json.loads(printed.splitlines()[-1]))
+        return CheckResult(name, *json.loads(printed.splitlines()[-1]))
     except (IndexError, ValueError):
         cause = f"it crashed, with status {process.returncode}."
-        return Finding(
+        return CheckResult(
             name, False, without_secrets(f"{cause}\nTo see why, run: {' '.join(command)}")
         )

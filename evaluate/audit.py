@@ -3,76 +3,78 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from bigfair.evaluate.counting.in_process import added_up
 from bigfair.evaluate.counting.kernel import tally
-from bigfair.evaluate.counting.workers import workers_for
-from bigfair.evaluate.options import Question
+from bigfair.evaluate.counting.workers import added_up, workers_for
+from bigfair.evaluate.options import MeasureOptions
 from bigfair.evaluate.results import Evaluation
 from bigfair.evaluate.sources import score_table
 from bigfair.evaluate.sources.flat import FlatImpressions
 from bigfair.evaluate.sources.matching import Predictions
 from bigfair.evaluate.sources.predictions import open_predictions
 from bigfair.evaluate.sources.scope import Scope
-from bigfair.evaluate.sources.score_table import Numbering, ScoreTable
+from bigfair.evaluate.sources.score_table import FlatTable, Numbering
 from bigfair.evaluate.sources.segments import BUILT_IN
-from bigfair.evaluate.sources.shown import Batch
-from bigfair.evaluate.sources.survey import Survey
-from bigfair.evaluate.statistics.counted import Counted
+from bigfair.evaluate.sources.shown import ScoredBatch
+from bigfair.evaluate.sources.survey import DatasetSurvey
+from bigfair.evaluate.statistics.counted import CountedScores
 from bigfair.evaluate.statistics.scored import Scored, short_names
 from bigfair.evaluate.statistics.summary import summarize
 from bigfair.inputs.files import list_files
 from bigfair.inputs.roles import Roles, parse_columns, places_of
 from bigfair.inputs.segments import refuse_absent
-from bigfair.inputs.tables import headers_of, refuse_unused_columns
+from bigfair.inputs.tables import headers_of, refuse_unused_columns, rows_in_footers
 from bigfair.store import Dataset
 from bigfair.store.location import Place
 
 
 def audit_predictions(
-    dataset_place: Place, places: Sequence[str], question: Question
+    dataset_place: Place, places: Sequence[str], options: MeasureOptions
 ) -> Evaluation:
     dataset = Dataset.open(dataset_place)
-    survey = Survey.of(dataset, question)
-    files = open_predictions(_with_baseline(places, question), question.columns)
-    rows = sum(part.impressions.rows for part in dataset.parts(question.split))
+    survey = DatasetSurvey.of(dataset, options)
+    files = open_predictions(_with_baseline(places, options), options.columns)
+    rows = sum(part.impressions.rows for part in dataset.parts(options.split))
     work = survey.impressions + sum(each.cost(rows) for each in files)
-    with workers_for(question.master, work) as workers:
+    with workers_for(options.master, work) as workers:
         scope, split = survey.run(workers.gather)
         predictions = {number: Predictions(each, split) for number, each in enumerate(files)}
         sums = workers.add_up(scope.plan, {}, predictions)
-    counted = [Counted.of(scope.plan, sums, number) for number in predictions]
-    return _summarized(scope, counted, places, question)
+    counted = [CountedScores.of(scope.plan, sums, number) for number in predictions]
+    return _summarized(scope, counted, places, options)
 
 
-def audit_scores(places: Sequence[str], question: Question) -> Evaluation:
+def audit_scores(places: Sequence[str], options: MeasureOptions) -> Evaluation:
     """The first table gives the impressions and their segments, and the others only their scores."""
-    everything = _with_baseline(places, question)
-    given = parse_columns(question.columns, [*score_table.REQUIRED, *score_table.OPTIONAL])
+    everything = _with_baseline(places, options)
+    column_names = parse_columns(options.columns, [*score_table.REQUIRED, *score_table.OPTIONAL])
     whole = Roles(
-        score_table.REQUIRED, score_table.OPTIONAL, given, numeric=["score", "history_length"]
+        score_table.REQUIRED,
+        score_table.OPTIONAL,
+        column_names,
+        numeric=["score", "history_length"],
     )
     roles = [whole] * len(places)
-    if question.baseline:
+    if options.baseline:
         roles.append(whole.making_optional(["user_id", "clicked", "history_length"]))
     for place in everything:
-        score_table.refuse_known_excess(place)
-    refuse_unused_columns(given, zip(everything, roles, strict=True))
+        score_table.refuse_too_many_rows(place, rows_in_footers(place))
+    refuse_unused_columns(column_names, zip(everything, roles, strict=True))
 
-    news, columns = Numbering(), _segment_columns(places[0], whole, question.segments)
-    first = ScoreTable.read(places[0], replace(whole, segments=columns), news)
+    news, columns = Numbering(), _segment_columns(places[0], whole, options.segments)
+    first = FlatTable.read(places[0], replace(whole, segments=columns), news)
     first.refuse_mixed()
-    flat = FlatImpressions.of(first, news, question, ", ".join(places))
+    flat = FlatImpressions.of(first, news, options, ", ".join(places))
 
-    def batches() -> Iterator[Batch]:
+    def batches() -> Iterator[ScoredBatch]:
         yield from flat.batches(0, first.place, first.columns["score"], first.has_news)
         for number, place in enumerate(everything[1:], 1):
-            other = ScoreTable.read(place, roles[number], news)
+            other = FlatTable.read(place, roles[number], news)
             has_news = first.has_news and other.has_news
             yield from flat.batches(number, place, first.scores_from(other), has_news)
 
     sums = added_up(tally(batches(), flat.scope.plan))
-    counted = [Counted.of(flat.scope.plan, sums, number) for number in range(len(everything))]
-    return _summarized(flat.scope, counted, places, question)
+    counted = [CountedScores.of(flat.scope.plan, sums, number) for number in range(len(everything))]
+    return _summarized(flat.scope, counted, places, options)
 
 
 def _segment_columns(place: str, roles: Roles, asked: Sequence[str]) -> list[str]:
@@ -84,15 +86,15 @@ def _segment_columns(place: str, roles: Roles, asked: Sequence[str]) -> list[str
     return columns
 
 
-def _with_baseline(places: Sequence[str], question: Question) -> list[str]:
-    return [*places, question.baseline] if question.baseline else list(places)
+def _with_baseline(places: Sequence[str], options: MeasureOptions) -> list[str]:
+    return [*places, options.baseline] if options.baseline else list(places)
 
 
 def _summarized(
-    scope: Scope, counted: Sequence[Counted], places: Sequence[str], question: Question
+    scope: Scope, counted: Sequence[CountedScores], places: Sequence[str], options: MeasureOptions
 ) -> Evaluation:
-    names = short_names(_with_baseline(places, question))
+    names = short_names(_with_baseline(places, options))
     models = [Scored.of_files(names[: len(places)], counted[: len(places)])]
-    if question.baseline:
+    if options.baseline:
         models.insert(0, Scored.of_files(names[-1:], counted[-1:]))
     return summarize(scope, counted[0], models)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from bigfair.core.console import note, say
 from bigfair.core.errors import GateError, InputError
-from bigfair.core.keywords import listed, paths
+from bigfair.core.keywords import listed
 from bigfair.core.options import command
 from bigfair.evaluate.options import AuditOptions, EvaluateOptions, ExperimentOptions
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def _print_evaluation(result: "EvaluationResult", _: object) -> None:
-    from bigfair.evaluate.report.printing import print_evaluation
+    from bigfair.evaluate.output import print_evaluation
 
     print_evaluation(result.evaluation)
     if result.report:
@@ -49,23 +49,18 @@ def evaluate(options: EvaluateOptions) -> "EvaluationResult":
     Example:
         api.evaluate([production, tonight], by="device", max_auc_drop=0.005).decision
     """
-    from bigfair.evaluate.output import deliver
+    from bigfair.evaluate.output import judged_result
     from bigfair.evaluate.report.folder import folder_for_report
     from bigfair.evaluate.runs import total_runs
     from bigfair.evaluate.sources.in_memory import table_files
-    from bigfair.store.selection import Selection
 
     if not (runs := listed(options.runs)):
         raise InputError("give at least one run.")
-    selection, plugins = Selection.of(options), paths(options.plugin)
     with table_files() as files:
         baseline = files.one_place(options.baseline, "baseline")
         report = None if options.out is None else folder_for_report(options.out, listed(baseline))
-        question = replace(options, runs=runs, baseline=baseline)
-        totalled = total_runs(
-            runs, options.dataset, question, selection, plugins, options.needs_front_page
-        )
-    return deliver(totalled.evaluation(), options, report)
+        totalled = total_runs(replace(options, runs=runs, baseline=baseline))
+    return judged_result(totalled.evaluation(), options, report)
 
 
 @command(AuditOptions, _print_evaluation, _print_json)
@@ -79,7 +74,7 @@ def audit(options: AuditOptions) -> "EvaluationResult":
         api.audit(scores=frame, by="device").to_dict()
     """
     from bigfair.evaluate.audit import audit_predictions, audit_scores
-    from bigfair.evaluate.output import deliver
+    from bigfair.evaluate.output import judged_result
     from bigfair.evaluate.report.folder import folder_for_report
     from bigfair.evaluate.sources.in_memory import table_files
     from bigfair.evaluate.sources.scoring import is_run
@@ -93,15 +88,15 @@ def audit(options: AuditOptions) -> "EvaluationResult":
         report = None if options.out is None else folder_for_report(options.out, inputs)
         if baseline and is_run(baseline):
             baseline = files.scores_of(Run.open(baseline), options.dataset, options.split)
-        question = replace(options, scores=flat, predictions=beside, baseline=baseline)
+        on_disk = replace(options, scores=flat, predictions=beside, baseline=baseline)
         if flat and options.dataset is None and not beside:
-            evaluation = audit_scores(flat, question)
+            evaluation = audit_scores(flat, on_disk)
         elif options.dataset is not None and beside and not flat:
-            evaluation = audit_predictions(options.dataset, beside, question)
+            evaluation = audit_predictions(options.dataset, beside, on_disk)
         else:
             raise InputError("give either DATASET PREDICTIONS..., or --scores TABLE alone.")
         evaluation.data = files.unnamed(evaluation.data)
-    return deliver(evaluation, options, report)
+    return judged_result(evaluation, options, report)
 
 
 @command(ExperimentOptions, _print_experiment, _print_json)
@@ -115,19 +110,16 @@ def experiment(options: ExperimentOptions) -> "ExperimentResult":
         api.experiment("logs/events", control="old", share={"new": 0.1}, by="device").decision
     """
     from bigfair.evaluate.experiment.events import EventLog
-    from bigfair.evaluate.experiment.job import ExperimentResult, look
-    from bigfair.evaluate.experiment.report import folder_for_report, write_report
+    from bigfair.evaluate.experiment.job import ExperimentResult, analyze
+    from bigfair.evaluate.experiment.report import folder_for_experiment, write_report
     from bigfair.evaluate.sources.in_memory import table_files
 
     with table_files() as files:
-        events, clicks = (
-            files.one_place(options.events, "events"),
-            files.one_place(options.clicks, "clicks"),
-        )
-        log = EventLog(str(events), clicks, options)
+        events = files.one_place(options.events, "events")
+        log = EventLog(str(events), files.one_place(options.clicks, "clicks"), options)
         inputs = [*log.files, *log.click_files]
-        folder = None if options.out is None else folder_for_report(options.out, inputs)
-        found = look(log, options)
+        folder = None if options.out is None else folder_for_experiment(options.out, inputs)
+        found = analyze(log, options)
         found.data = files.unnamed(found.data)
 
     result = ExperimentResult(found, str(write_report(found, folder)) if folder else None)

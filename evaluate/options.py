@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
+from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any
 
 from bigfair.core.errors import InputError
@@ -26,21 +27,21 @@ from bigfair.core.options import Argument, Option, Options, flag_of
 if TYPE_CHECKING:
     from bigfair.core.position import PositionEffect
 
-Table = Any  # a path, or a pandas or Arrow table. `sources/in_memory.py` checks it.
+TableInput = Any  # a path, or a pandas or Arrow table. `sources/in_memory.py` checks it.
 
 
-def _with_commas(given: object) -> object:
-    return ",".join(listed(given)) if isinstance(given, Iterable) else given
+def _with_commas(value: object) -> object:
+    return ",".join(listed(value)) if isinstance(value, Iterable) else value
 
 
-def _metric(given: str) -> str:
+def _metric(value: str) -> str:
     from bigfair.core.metrics import metric_named
 
-    return metric_named(given)
+    return metric_named(value)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Question(Options):
+class MeasureOptions(Options):
     """What an evaluation measures, whoever's scores it gets."""
 
     split: Split = "test"
@@ -48,7 +49,7 @@ class Question(Options):
         OneOrMany, Option("day, logged_out, or a column of the data.", "SEGMENT", repeats=True)
     ] = None
     baseline: Annotated[
-        Table,
+        TableInput,
         Option("A run, a leaderboard file, or another recommender's table of scores.", "BASELINE"),
     ] = None
     column: Columns = None
@@ -80,22 +81,19 @@ class Question(Options):
     def columns(self) -> list[str]:
         return column_pairs(self.column)
 
-    @property
+    @cached_property  # `by` may be a generator, which can be read only once.
     def segments(self) -> list[str]:
         from bigfair.inputs.segments import segment_names
 
         return segment_names(listed(self.by), "--by")
 
     @property
-    def given_effect(self) -> "PositionEffect | None":
-        """In the place of what the data says."""
+    def effect_override(self) -> "PositionEffect | None":
+        """It replaces the effect of position that is estimated from the data."""
         from bigfair.core.position import PositionEffect
 
-        return (
-            None
-            if self.position_effect is None
-            else PositionEffect.parse(str(self.position_effect))
-        )
+        text = self.position_effect
+        return None if text is None else PositionEffect.parse(str(text))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,8 +127,8 @@ class Gates(Options):
 
     @property
     def limits(self) -> dict[str, float]:
-        given = {each.name: getattr(self, each.name, None) for each in fields(RunGates)}
-        return {name: limit for name, limit in given.items() if limit is not None}
+        limits = {each.name: getattr(self, each.name, None) for each in fields(RunGates)}
+        return {name: limit for name, limit in limits.items() if limit is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +144,7 @@ class RunGates(Gates):
 
 
 @dataclass(frozen=True)
-class EvaluateOptions(Question, RunGates, SelectionOptions):
+class EvaluateOptions(MeasureOptions, RunGates, SelectionOptions):
     runs: Annotated[
         OneOrMany,
         Argument("The first is the baseline. Gates judge the last.", "RUN...", repeats=True),
@@ -162,12 +160,12 @@ class EvaluateOptions(Question, RunGates, SelectionOptions):
 
 
 @dataclass(frozen=True)
-class AuditOptions(Question, Gates):
+class AuditOptions(MeasureOptions, Gates):
     dataset: Annotated[PathOrUri | None, Argument("The dataset that was scored.", "[DATASET]")] = (
         None
     )
     predictions: Annotated[
-        Table,
+        TableInput,
         Argument(
             "Leaderboard files, or tables of impression_id, news_id, score. "
             "Several are one model's successive checkpoints.",
@@ -177,7 +175,7 @@ class AuditOptions(Question, Gates):
     ] = None
     _: KW_ONLY
     scores: Annotated[
-        Table,
+        TableInput,
         Option(
             "Instead, a table of impression_id, user_id, score, clicked, history_length for each "
             "checkpoint. It needs no dataset and no Java.",
@@ -190,7 +188,8 @@ class AuditOptions(Question, Gates):
 @dataclass(frozen=True)
 class ExperimentOptions(EventLogOptions):
     events: Annotated[
-        Table, Option("An event log with a column arm, and optionally history_length.", "TABLE")
+        TableInput,
+        Option("An event log with a column arm, and optionally history_length.", "TABLE"),
     ]
     control: Annotated[
         str, Option("The arm that the others are compared with.", "ARM", convert=str)
@@ -212,7 +211,7 @@ class ExperimentOptions(EventLogOptions):
     experiment: Annotated[
         str | None, Option("A value of the column experiment. By default the latest.", "ID")
     ] = None
-    clicks: Annotated[Table, Option("Clicks, if they are a log of their own.", "TABLE")] = None
+    clicks: Annotated[TableInput, Option("Clicks, if they are a log of their own.", "TABLE")] = None
     cold_threshold: Annotated[
         int, Option("A cold reader's most clicks at entry.", ge=0, le=10**9)
     ] = 5

@@ -201,7 +201,7 @@ class FrontPage(ListShape):
         return {"overall": self.overall, "heavy": self.heavy, "cold": self.cold}
 
 
-class RunResult(BaseModel):
+class RunEvaluation(BaseModel):
     name: str
     settings: dict[str, Any]
     checkpoints: list[CheckpointResult]
@@ -301,7 +301,7 @@ class Evaluation(BaseModel):
     metric: str = "auc"  # of every comparison with the baseline
     caveats: list[str]
     position_effect: PositionEffect | None = None  # that all figures allow for
-    runs: list[RunResult]
+    runs: list[RunEvaluation]
     comparisons: list[Comparison]
     popularity_alone: dict[str, BucketResult] | None = None  # by bucket, if a run uses it
     verdicts: list[Verdict] = []
@@ -309,7 +309,7 @@ class Evaluation(BaseModel):
     examples: list[Example]
 
     @property
-    def candidate(self) -> RunResult:
+    def candidate(self) -> RunEvaluation:
         """The run that is judged."""
         return self.runs[-1]
 
@@ -328,10 +328,10 @@ class Evaluation(BaseModel):
         )
         return ", ".join(filter(None, [self.data, self.split and f"{self.split} split", days]))
 
-    def verdicts_on(self, run: RunResult) -> list[Verdict]:
+    def verdicts_on(self, run: RunEvaluation) -> list[Verdict]:
         return [verdict for verdict in self.verdicts if verdict.run == run.name]
 
-    def findings_on(self, run: RunResult) -> list[Verdict]:
+    def findings_on(self, run: RunEvaluation) -> list[Verdict]:
         """What could be told, the bad news first."""
-        told = [verdict for verdict in self.verdicts_on(run) if verdict.outcome != "unknown"]
-        return sorted(told, key=lambda verdict: verdict.outcome != "worse")
+        known = [verdict for verdict in self.verdicts_on(run) if verdict.outcome != "unknown"]
+        return sorted(known, key=lambda verdict: verdict.outcome != "worse")

@@ -2,31 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
+from bigfair.core.keywords import listed, paths
 from bigfair.evaluate.counting.workers import Scores, needs_spark, workers_for
-from bigfair.evaluate.options import Question
+from bigfair.evaluate.options import EvaluateOptions
 from bigfair.evaluate.results import Evaluation
 from bigfair.evaluate.sources.matching import Predictions
 from bigfair.evaluate.sources.predictions import open_predictions
 from bigfair.evaluate.sources.scope import Scope
-from bigfair.evaluate.sources.scoring import is_run, scoring_options, with_torch
+from bigfair.evaluate.sources.scoring import is_run, scoring_flags, with_torch
 from bigfair.evaluate.sources.split import SplitReader
 from bigfair.evaluate.sources.stored import (
-    DetailedScores,
+    JoinedScores,
     PopularityScores,
-    PositionedScores,
     StoredScores,
 )
-from bigfair.evaluate.sources.survey import Survey
-from bigfair.evaluate.statistics.counted import Counted
+from bigfair.evaluate.sources.survey import DatasetSurvey
+from bigfair.evaluate.statistics.counted import CountedScores
 from bigfair.evaluate.statistics.front_page import CAVEAT as FRONT_PAGE_CAVEAT
 from bigfair.evaluate.statistics.front_page import front_page_of
 from bigfair.evaluate.statistics.scored import Scored, short_names
 from bigfair.evaluate.statistics.summary import summarize
-from bigfair.evaluate.statistics.totals import Totals
+from bigfair.evaluate.statistics.totals import MetricTotals
 from bigfair.signals.definitions import GROUPS, LANGUAGE_MODEL
 from bigfair.store import Dataset
 from bigfair.store.forgotten import Forgotten, without_forgotten
@@ -49,9 +48,9 @@ _POPULARITY: _Table = (-1, "popularity", 0)
 class TotalledRuns:
     dataset: Dataset
     scope: Scope
-    first: Counted  # which has the users
+    first: CountedScores  # which has the users
     models: list[Scored]
-    popularity: Totals | None  # alone, if a run uses it
+    popularity: MetricTotals | None  # alone, if a run uses it
 
     def evaluation(self) -> Evaluation:
         return summarize(self.scope, self.first, self.models, self.popularity)
@@ -64,20 +63,16 @@ class _Entry:
     because: str
 
 
-def total_runs(
-    places: Sequence[Place],
-    dataset_place: Place | None,
-    question: Question,
-    selection: Selection,
-    plugins: Sequence[Path] = (),
-    front_page: bool = False,
-) -> TotalledRuns:
-    if question.baseline and is_run(question.baseline):
-        places, question = [question.baseline, *places], replace(question, baseline=None)
-    runs, split = [Run.open(place) for place in places], question.split
-    dataset = _common_dataset(runs, dataset_place, split)
-    survey = Survey.of(dataset, question)
-    baselines = open_predictions([question.baseline] if question.baseline else [], question.columns)
+def total_runs(options: EvaluateOptions) -> TotalledRuns:
+    """Score what the runs lack, and add up all their scores. A `baseline` must be a path."""
+    places, split, selection = listed(options.runs), options.split, Selection.of(options)
+    baseline, front_page = options.baseline, options.needs_front_page
+    if baseline and is_run(baseline):
+        places, baseline = [baseline, *places], None
+    runs = [Run.open(place) for place in places]
+    dataset = _common_dataset(runs, options.dataset, split)
+    survey = DatasetSurvey.of(dataset, options)
+    baselines = open_predictions(listed(baseline), options.columns)
     entries = _selected(runs, selection)
     caveats = _caveats(runs, dataset, split)
     if selection.max_heavy_loss is not None:
@@ -88,30 +83,34 @@ def total_runs(
     rows = sum(part.impressions.rows for part in dataset.parts(split))
     work = survey.impressions + _scored_impressions(runs, dataset, rows)
     work += sum(files.cost(rows) for files in baselines)
-    if needs_spark(question.master, work):
+    if needs_spark(options.master, work):
         from bigfair.core.spark import require_java
 
-        require_java(question.master)  # before the scoring, which may take long
-    options = scoring_options(dataset_place, split, plugins)
+        require_java(options.master)  # before the scoring, which may take long
+    flags = scoring_flags(options.dataset, split, paths(options.plugin))
     for run, step in ((entry.run, entry.step) for entry in entries):
         if run.record.status == "unfinished":
             warn(f"{run.location} is unfinished, so only its checkpoints so far are evaluated.")
         if front_page and not run.front_pages(dataset.identity(split), step).is_complete():
-            with_torch("score", run, *options, "--front-page", f"--checkpoint={step}")
+            with_torch("score", run, *flags, "--front-page", f"--checkpoint={step}")
         elif run.unscored_steps(dataset.identity(split)):
-            with_torch("score", run, *options)
+            with_torch("score", run, *flags)
 
     # All are measured on the same impressions, also where only some have forgotten a reader.
     forgotten = [Forgotten.read(dataset.location), *(Forgotten.read(run.location) for run in runs)]
-    with workers_for(question.master, work) as workers:
+    with workers_for(options.master, work) as workers:
         scope, reader = survey.run(workers.gather)
         sources = _sources(entries, dataset, split, reader, forgotten)
         predictions = {len(sources): Predictions(files, reader) for files in baselines}
         sums = workers.add_up(scope.plan, dict(enumerate(sources.values())), predictions)
-    counted = {table: Counted.of(scope.plan, sums, number) for number, table in enumerate(sources)}
+    counted = {
+        table: CountedScores.of(scope.plan, sums, number) for number, table in enumerate(sources)
+    }
 
     names = short_names([*(run.location for run in runs), *(files.place for files in baselines)])
-    models = [Scored.of_files(names[-1:], [Counted.of(scope.plan, sums, n)]) for n in predictions]
+    models = [
+        Scored.of_files(names[-1:], [CountedScores.of(scope.plan, sums, n)]) for n in predictions
+    ]
     for place, entry in enumerate(entries):
         models.append(_model(names[place], place, entry, counted))
         if front_page:
@@ -168,12 +167,12 @@ def _sources(
 
     def stored(table: ScoreTable, kind: str, of: str = identity) -> Scores:
         if (kind, of) in indexes:
-            return PositionedScores(table, indexes[kind, of])
+            return JoinedScores(table, indexes[kind, of])
         return StoredScores(table, forgotten)
 
     sources: dict[_Table, Scores] = {
-        (place, _EVALUATED, each.step): DetailedScores(
-            each.run.scores(identity, each.step), reader, index
+        (place, _EVALUATED, each.step): JoinedScores(
+            each.run.scores(identity, each.step), index, reader
         )
         for place, each in enumerate(entries)
     }
@@ -199,8 +198,8 @@ def _sources(
     return sources
 
 
-def _model(name: str, place: int, entry: _Entry, counted: dict[_Table, Counted]) -> Scored:
-    def totals(kind: str) -> dict[int, Totals]:
+def _model(name: str, place: int, entry: _Entry, counted: dict[_Table, CountedScores]) -> Scored:
+    def totals(kind: str) -> dict[int, MetricTotals]:
         own = sorted(table for table in counted if table[:2] == (place, kind))
         return {table[2]: counted[table].totals() for table in own}
 

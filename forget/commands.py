@@ -1,13 +1,31 @@
 """The command that removes readers. This module must import quickly."""
 
-from dataclasses import KW_ONLY, dataclass
-from typing import Annotated
+from dataclasses import KW_ONLY, asdict, dataclass
+from typing import Annotated, Any
 
 from bigfair.core.console import say
 from bigfair.core.errors import InputError
 from bigfair.core.keywords import Columns, OneOrMany, PathOrUri, column_pairs, listed
 from bigfair.core.options import Argument, Option, Options, command
-from bigfair.forget.result import Forgetting
+
+
+@dataclass(frozen=True)
+class ForgottenPlace:
+    place: str
+    kind: str
+    counts: dict[str, int]  # such as impressions, in all of a dataset's versions
+
+
+@dataclass(frozen=True)
+class Forgetting:
+    """What was removed. It names no reader, so it can be kept as a record."""
+
+    users: int  # in the table
+    found: int  # those of them whom some place held
+    places: list[ForgottenPlace]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
 
 
 @dataclass(frozen=True)
@@ -43,7 +61,7 @@ def forget(options: ForgetOptions) -> Forgetting:
         api.forget(["out/store", "out/log"], users="erase.csv")
     """
     from bigfair.forget.job import forget_readers
-    from bigfair.forget.users import ROLES, read_user_ids
+    from bigfair.forget.removal import ROLES, read_user_ids
     from bigfair.inputs.roles import parse_columns
     from bigfair.store.location import Location
 

@@ -8,9 +8,8 @@ import numpy as np
 from bigfair.core.ragged import Array
 from bigfair.etl.writing.health.counts import count_for_health
 from bigfair.etl.writing.stamps import stamps_of
-from bigfair.forget.in_place import overwrite
 from bigfair.forget.removal import Removal
-from bigfair.forget.stored_tables import write_without
+from bigfair.forget.rewriting import overwrite, write_without
 from bigfair.store import Dataset, tables
 from bigfair.store.dataset import DATA_FOLDERS, DATASET, MANIFEST, STAGING, manifests_in
 from bigfair.store.location import Location

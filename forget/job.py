@@ -7,14 +7,14 @@ import pyarrow as pa
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError, InputError
+from bigfair.forget.commands import Forgetting, ForgottenPlace
 from bigfair.forget.datasets import forget_in_dataset
-from bigfair.forget.in_place import refuse_links
 from bigfair.forget.models import forget_in_model
 from bigfair.forget.named_files import forget_in_log, forget_in_output
 from bigfair.forget.places import OUTPUT, REPORT, found_in
 from bigfair.forget.removal import Removal
 from bigfair.forget.reports import forget_in_report
-from bigfair.forget.result import Forgetting, Removed
+from bigfair.forget.rewriting import refuse_links
 from bigfair.forget.runs import forget_in_run
 from bigfair.store.dataset import DATASET
 from bigfair.store.forgotten import Forgotten
@@ -25,6 +25,13 @@ from bigfair.store.ownership import FolderKind
 from bigfair.store.run import RUN, Run
 from bigfair.store.service_log import SERVICE_LOG
 
+_LOCKED_FOLDERS: dict[str, tuple[FolderKind, Callable[[Removal, Claim], None]]] = {
+    DATASET.name: (DATASET, forget_in_dataset),
+    RUN.name: (RUN, forget_in_run),
+    MODEL.name: (MODEL, forget_in_model),
+    SERVICE_LOG.name: (SERVICE_LOG, forget_in_log),
+}
+
 
 def forget_readers(places: Sequence[Location], user_ids: Sequence[str]) -> Forgetting:
     found = {(each.resolved(), kind) for place in places for each, kind in found_in(place)}
@@ -33,14 +40,14 @@ def forget_readers(places: Sequence[Location], user_ids: Sequence[str]) -> Forge
         note(f"Looking through {place}")
         removal = Removal(place, user_ids)
         try:
-            _WAYS[kind](removal)
+            _forget_in(kind, removal)
         except (BigfairError, OSError) as error:
             failures.append((place, error))
             continue
-        removed.append(Removed(str(place), kind, dict(+removal.counts)))
+        removed.append(ForgottenPlace(str(place), kind, dict(+removal.counts)))
         readers |= removal.found
     _warn_of_datasets_left([place for place, kind in found if kind == RUN.name], user_ids)
-    # An id that the first release kept as 7.0 is found as that.
+    # A dataset of format version 1 may hold the id 7 as 7.0.
     were_found = Forgotten().adding(readers).among(pa.array(user_ids))
     result = Forgetting(len(user_ids), int(were_found.sum()), removed)
     if failures:
@@ -48,25 +55,16 @@ def forget_readers(places: Sequence[Location], user_ids: Sequence[str]) -> Forge
     return result
 
 
-def _with_lock(
-    kind: FolderKind, work: Callable[[Removal, Claim], None]
-) -> Callable[[Removal], None]:
-    def forget_in(removal: Removal) -> None:
-        refuse_links(removal.place, kind)
-        with locked(removal.place, kind.name) as held:
-            work(removal, held)
-
-    return forget_in
-
-
-_WAYS: dict[str, Callable[[Removal], None]] = {
-    DATASET.name: _with_lock(DATASET, forget_in_dataset),
-    RUN.name: _with_lock(RUN, forget_in_run),
-    MODEL.name: _with_lock(MODEL, forget_in_model),
-    SERVICE_LOG.name: _with_lock(SERVICE_LOG, forget_in_log),
-    REPORT: forget_in_report,
-    OUTPUT: forget_in_output,
-}
+def _forget_in(kind: str, removal: Removal) -> None:
+    if kind == REPORT:
+        forget_in_report(removal)
+    elif kind == OUTPUT:
+        forget_in_output(removal)
+    else:
+        folder_kind, forget_in = _LOCKED_FOLDERS[kind]
+        refuse_links(removal.place, folder_kind)
+        with locked(removal.place, kind) as held:
+            forget_in(removal, held)
 
 
 def _warn_of_datasets_left(runs: Sequence[Location], user_ids: Sequence[str]) -> None:

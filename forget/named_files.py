@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bigfair.core.errors import unreadable
-from bigfair.forget.in_place import overwrite, remove_partial_copies
 from bigfair.forget.removal import Removal
+from bigfair.forget.rewriting import overwrite, remove_partial_copies
 from bigfair.store.location import Location
 from bigfair.store.lock import Claim
 from bigfair.store.service_log import SERVICE_LOG

@@ -6,8 +6,8 @@ from pathlib import PurePosixPath
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.evaluate.report.folder import PAGE, is_report
-from bigfair.forget.in_place import restore_from_spares
 from bigfair.forget.named_files import is_output
+from bigfair.forget.rewriting import restore_from_spares
 from bigfair.store.dataset import DATASET, MANIFEST
 from bigfair.store.location import Location
 from bigfair.store.lock import LOCK_FILE, kind_begun
@@ -70,7 +70,7 @@ def _kind_of(folder: Location, names: set[str]) -> FolderKind | None:
         if begun == kind.name or (marker in names and kind.is_one(folder)):
             return kind
     for marker, kind in _MARKED_BY.items():
-        # The first release's locks name no kind. A damaged document is then refused, not passed by.
+        # Locks of format version 1 name no kind. A damaged document is then refused, not skipped.
         if begun == "" and marker in names:
             return kind
     return None

@@ -9,9 +9,9 @@ import pyarrow as pa
 from bigfair.core.console import warn
 from bigfair.core.hashing import hash_text
 from bigfair.evaluate.report.folder import PAGE, report_folder
-from bigfair.evaluate.sources.examples import reader_groups
-from bigfair.forget.in_place import overwrite, remove_partial_copies
+from bigfair.evaluate.sources.scope import reader_groups
 from bigfair.forget.removal import Removal
+from bigfair.forget.rewriting import overwrite, remove_partial_copies
 
 _METRICS = "metrics.json"
 _EXAMPLE = re.compile(

@@ -5,10 +5,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from bigfair.forget.in_place import overwrite
+from bigfair.forget.models import UserVectors, remove_unused_maps
 from bigfair.forget.removal import Removal
-from bigfair.forget.stored_tables import write_without
-from bigfair.forget.user_vectors import UserVectors, remove_unused_maps
+from bigfair.forget.rewriting import overwrite, write_without
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.lock import Claim
@@ -20,7 +19,7 @@ _STATE_INDEX = "state.json"
 
 
 class _StateIndex(Document, extra="allow"):
-    """The trainer's own needs torch. All else that it holds is passed on as it is."""
+    """The trainer's class for this file needs torch. This one passes its other fields through."""
 
     checksums: dict[str, int]
 

@@ -9,13 +9,11 @@ from pathlib import Path
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError, GateError, InputError
 from bigfair.evaluate.report.folder import PAGE
-from bigfair.nightly.baseline import baseline_for
-from bigfair.nightly.layout import Store
-from bigfair.nightly.removal import remove_old_nights
 from bigfair.nightly.script_files import ScriptFiles
 from bigfair.nightly.settings import NightSettings, read_settings
 from bigfair.nightly.step_options import StepOptions
 from bigfair.nightly.steps import Cancelled, require_program, run_step
+from bigfair.nightly.store import Store, baseline_for, remove_old_nights
 from bigfair.store.dataset import DATASET
 from bigfair.store.location import Location
 from bigfair.store.lock import Claim, locked
@@ -30,7 +28,9 @@ def run_night(file: Path, day: date) -> tuple[Location, bool]:
     options, store = StepOptions.of(settings, file), Store(Location.of(settings.store))
     for name, launcher in settings.launchers:
         require_program(launcher, name)
-    with _one_night_at_a_time(store) as claim, _mirrored(settings, store):
+    if store.root.is_file():
+        raise InputError(f"the store, {store.root}, is a file. Name a folder.")
+    with locked(store.root, "store") as claim, _mirrored(settings, store):
         night = _Night(settings, options, store, str(day), claim)
         if not (was_there := night.is_in_production()):
             try:
@@ -43,7 +43,7 @@ def run_night(file: Path, day: date) -> tuple[Location, bool]:
 
 
 def go_back(file: Path) -> Location:
-    """The model that is then in production. It waits for no night, which then ships nothing."""
+    """Returns the model that is then in production. A night that is running will not promote."""
     settings = read_settings(file)
     store, launcher = Store(Location.of(settings.store)), settings.launchers.one_machine
     require_program(launcher, "one_machine")
@@ -95,7 +95,7 @@ class _Night:
             )
         if self.model.resolved() in production.withdrawn:
             raise GateError(
-                f"the night of {self.day} was withdrawn. To have it all the same: {by_hand}"
+                f"the night of {self.day} was withdrawn. To promote it anyway: {by_hand}"
             )
         if self.model.resolved() in production.models:
             raise InputError(
@@ -104,8 +104,8 @@ class _Night:
             )
 
     def _take_in_events(self, held: date | None) -> None:
-        # A day that held an earlier night back has had its alarm. It is taken in as it is by now,
-        # or it would hold every later night too.
+        # A day that failed an earlier night's checks is taken in first, unchecked. Tonight's checks
+        # then look only at the new days, or that day would hold back every later night too.
         if held and str(held) < self.day:
             try:
                 self._etl(f"--until={held}")
@@ -114,7 +114,7 @@ class _Night:
             except BigfairError:
                 warn(f"the events before {held} could not be taken in on their own.")
         try:
-            self._etl(f"--until={self.day}", *["--check"] * self.settings.check)
+            self._etl(f"--until={self.day}", *(["--check"] if self.settings.check else []))
         except GateError:
             self._record_held(date.fromisoformat(self.day))
             raise
@@ -196,7 +196,7 @@ class _Night:
 
 
 def _as_begun(run: Location, source: Location) -> str:
-    """The source as a run that has begun spelled it, since a resume may change no setting."""
+    """The source's path as the unfinished run recorded it, since a resume may change no setting."""
     began_from = Run.open(run).record.settings.get("init_from") if RUN.is_one(run) else source.uri
     if not began_from or Location.of(began_from).resolved() != source.resolved():
         raise InputError(
@@ -223,14 +223,6 @@ def _did_nothing(command: str, sign: str) -> BigfairError:
         f"`{command}` exited with 0, but {sign}.\n"
         "Its launcher must wait for the step, pass on its exit status and see the same store."
     )
-
-
-@contextmanager
-def _one_night_at_a_time(store: Store) -> Iterator[Claim]:
-    if store.root.is_file():
-        raise InputError(f"the store, {store.root}, is a file. Name a folder.")
-    with locked(store.root, "store") as claim:
-        yield claim
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import date
 
 from bigfair.core.errors import InputError
-from bigfair.nightly.layout import Store
+from bigfair.nightly.store import Store
 from bigfair.store.location import Location
 from bigfair.store.model import MODEL
 from bigfair.store.production import Production, changing_production
@@ -17,7 +17,7 @@ _LONGEST_LINE = 4_096
 class ScriptFiles:
     path: str  # of the one that names the run in production
     store: Store
-    store_as_given: str  # The files have always spelled it as the user did.
+    store_spelling: str  # The files have always spelled it as the user did.
 
     def take_in(self) -> None:
         run, withdrawn, held = (self._line(ending) for ending in ("", ".withdrawn", ".held"))
@@ -47,7 +47,7 @@ class ScriptFiles:
                 self._file(ending).remove()
 
     def _take_in_withdrawals(self, production: Production, run: str, withdrawn: str) -> None:
-        """The script knew only of its latest. But each left a model that is off the way back."""
+        """The script recorded only its latest withdrawal. Earlier ones left models that are unlisted."""
         store = self.store
         current, latest = (store.day_of(Location.of(e)) if e else None for e in (run, withdrawn))
         oldest = min(filter(None, map(store.day_of, production.models)), default="")
@@ -65,7 +65,7 @@ class ScriptFiles:
                     production.withdrawn.append(model)
 
     def _take_in_run(self, production: Production, run: Location) -> None:
-        """A night's run says nothing new where a night's model is in production."""
+        """Records the run of the model in production, unless the store's layout already tells it."""
         store, model = self.store, production.model
         if day := store.day_of(run):
             is_withdrawn = store.model(day).resolved() in production.withdrawn
@@ -86,8 +86,8 @@ class ScriptFiles:
 
     def _spelled(self, run: Location) -> str:
         day = self.store.day_of(run)
-        has_query = not run.local and "?" in self.store_as_given
-        return f"{self.store_as_given}/runs/{day}" if day and not has_query else run.uri
+        has_query = not run.local and "?" in self.store_spelling
+        return f"{self.store_spelling}/runs/{day}" if day and not has_query else run.uri
 
     def _file(self, ending: str) -> Location:
         return Location.of(self.path + ending)

@@ -15,9 +15,9 @@ USUAL_GATES = {"min_cold_auc": 0.55, "max_unfairness": 0.005, "max_auc_drop": 0.
 Text = Annotated[str, Field(min_length=1)]
 Words = Annotated[
     list[str],
-    BeforeValidator(lambda given: shlex.split(given) if isinstance(given, str) else given),
+    BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value),
 ]
-Options = dict[str, Any]  # a command's, which `options.py` checks against that command
+StepTable = dict[str, Any]  # a command's, which `step_options.py` checks against that command
 
 
 class Launchers(BaseModel, frozen=True, extra="forbid", strict=True):
@@ -39,9 +39,9 @@ class NightSettings(BaseModel, frozen=True, extra="forbid", strict=True):
     start_from: Text | None = None
     plugins: list[Text] = []
     production_file: Text | None = None
-    etl: Options | list[str] = {}
-    train: Options | list[str] = {}
-    evaluate: Options = USUAL_GATES
+    etl: StepTable | list[str] = {}
+    train: StepTable | list[str] = {}
+    evaluate: StepTable = USUAL_GATES
     launchers: Launchers = Launchers()
 
 
@@ -56,7 +56,7 @@ def read_settings(file: Path) -> NightSettings:
     key = ".".join(path)
     if problem["type"] == "extra_forbidden":
         known = (Launchers if path[1:] else NightSettings).model_fields
-        raise InputError(f"{file}: there is no key {key}. {suggestion(path[-1], list(known))}")
+        raise InputError(f"{file}: there is no key {key}. {key_hint(path[-1], list(known))}")
     if problem["type"] == "missing":
         raise InputError(f'{file} does not say where {key} is. Put {key} = "…" above any [table].')
     rule = problem["msg"].removeprefix("Input ").removeprefix("String ")
@@ -64,7 +64,7 @@ def read_settings(file: Path) -> NightSettings:
     raise InputError(f"{file}: {key} {rule}, but is {problem['input']!r}.")
 
 
-def suggestion(name: str, known: list[str]) -> str:
+def key_hint(name: str, known: list[str]) -> str:
     close = difflib.get_close_matches(name, known, 1)
     return f"Did you mean {close[0]}?" if close else "docs/nightly.md lists the keys."
 

@@ -14,15 +14,15 @@ from typer.main import get_command
 
 from bigfair.core.command_line import add_command, options_from
 from bigfair.core.errors import InputError
-from bigfair.core.options import command_of
+from bigfair.core.options import command_of, flag_of
 from bigfair.etl.commands import etl_events
 from bigfair.evaluate.commands import evaluate
-from bigfair.nightly.settings import NightSettings, Options, suggestion
+from bigfair.evaluate.decision.gates import DROP_GATES
+from bigfair.nightly.settings import NightSettings, StepTable, key_hint
 from bigfair.store.selection import Selection
 from bigfair.train.commands import train
 
 _LAST_DAYS = 28
-_NEED_A_BASELINE = ("max_auc_drop", "max_drop", "max_segment_drop")
 
 
 @dataclass(frozen=True)
@@ -31,17 +31,17 @@ class _Command:
     required: tuple[str, ...]  # stand-ins, without which its parser would stop
     set_by_the_night: tuple[str, ...]
 
-    def flags(self, given: Options | list[str], place: str) -> list[str]:
-        if isinstance(given, list):
-            return given
+    def flags(self, table: StepTable | list[str], place: str) -> list[str]:
+        if isinstance(table, list):
+            return table
         options = {each.name: each for each in self._parser().params}
         known = [name for name in options if name not in self.set_by_the_night]
-        for key in given:
+        for key in table:
             if key in self.set_by_the_night:
                 raise InputError(f"{place}: the night sets {key} itself. Leave it out.")
             if key not in known:
-                raise InputError(f"{place} has no option {key}. {suggestion(key, known)}")
-        return [flag for key in given for flag in _flags_of(options[key], given[key], place)]
+                raise InputError(f"{place} has no option {key}. {key_hint(key, known)}")
+        return [flag for key in table for flag in _flags_of(options[key], table[key], place)]
 
     def parsed(self, flags: list[str], place: str) -> Any:
         try:
@@ -105,7 +105,7 @@ class StepOptions:
 
         evaluate_flags = _EVALUATE.flags(settings.evaluate, place := f"{file}: [evaluate]")
         asked = _EVALUATE.parsed(evaluate_flags, place)
-        alone = {key: v for key, v in settings.evaluate.items() if key not in _NEED_A_BASELINE}
+        alone = {key: v for key, v in settings.evaluate.items() if flag_of(key) not in DROP_GATES}
         try:
             selection = Selection.of(asked)
         except InputError as error:

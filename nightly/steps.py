@@ -31,7 +31,7 @@ def require_program(launcher: Sequence[str], name: str) -> None:
 
 
 def run_step(launcher: Sequence[str], command: str, *arguments: str | Location) -> None:
-    """A step that fails has said why. Its exit status decides which error is raised."""
+    """A step that fails prints its own error. Its exit status decides which error is raised."""
     words = [as_given(each.uri) if isinstance(each, Location) else each for each in arguments]
     with (
         noting_termination() as cancelled,

@@ -6,7 +6,7 @@ from typing import Any
 
 from bigfair.evaluate.report.charts import Point, Series, dot_chart, line_chart
 from bigfair.study.plan import slug
-from bigfair.study.results import SPLIT_NAMES, Arm, Findings, Split, families_of
+from bigfair.study.results import SPLIT_NAMES, Findings, Split, StudyArm, families_of
 from bigfair.study.seeds import OverSeeds
 
 PAPERS_DROP_RATIO = 0.5
@@ -52,14 +52,14 @@ def sections_of(findings: Findings) -> list[Section]:
     return [section for section in built if section.figures]
 
 
-def _chosen(family: Sequence[Arm], findings: Findings) -> Arm:
-    """Or its first, if there was nothing to choose among or by."""
+def _chosen(family: Sequence[StudyArm], findings: Findings) -> StudyArm:
+    """The family's best arm on validation, or its first if none was chosen."""
     validated = [arm.label for arm in family if arm.validation]
     chosen = [choice.chosen for choice in findings.choices if choice.arms == validated]
     return findings.arm([*chosen, *validated, family[0].label][0])
 
 
-def _without_and_with(arms: Sequence[Arm]) -> list[Arm]:
+def _without_and_with(arms: Sequence[StudyArm]) -> list[StudyArm]:
     """The lowest drop ratio, and of the others the one nearest to the paper's."""
     nearest = sorted(arms[1:], key=lambda arm: abs(arm.drop_ratio - PAPERS_DROP_RATIO))
     return [arms[0], *nearest[:1]]
@@ -74,11 +74,11 @@ def _title(split: Split, text: str) -> str:
     return f"{SPLIT_NAMES[split].title()}: {text}"
 
 
-def _selected(arm: Arm, split: Split, bucket: str) -> OverSeeds | None:
+def _selected(arm: StudyArm, split: Split, bucket: str) -> OverSeeds | None:
     return measured.selected[bucket] if (measured := arm.on(split)) else None
 
 
-def _curve(arm: Arm, split: Split, bucket: str, label: str, unit: float = 1) -> Series:
+def _curve(arm: StudyArm, split: Split, bucket: str, label: str, unit: float = 1) -> Series:
     def points(on: Split, name: str) -> list[Point]:
         curve = measured.curve if (measured := arm.on(on)) else {}
         return _points((step / unit, figures[name]) for step, figures in curve.items())
@@ -100,23 +100,17 @@ def _lines(title: str, x_label: str, series: Sequence[Series]) -> str:
     return line_chart(title, x_label, [replace(s, marks=names | dict(s.marks)) for s in series])
 
 
-def _sizes(arms: Sequence[Arm], split: Split) -> _Figures:
+def _sizes(arms: Sequence[StudyArm], split: Split) -> _Figures:
     for bucket in _SIDES:
-        series = [
-            _curve(
-                arm,
-                split,
-                bucket,
-                f"{'big' if arm.is_big else 'small'}: {arm.label}",
-                max(arm.curve, default=1) / 100,
-            )
-            for arm in arms
-        ]
+        series = []
+        for arm in arms:
+            label = f"{'big' if arm.is_big else 'small'}: {arm.label}"
+            series.append(_curve(arm, split, bucket, label, unit=max(arm.curve, default=1) / 100))
         title = _title(split, f"{bucket} users")
         yield f"sizes-{bucket}", _lines(title, "Share of training (%)", series)
 
 
-def _ladder(arms: Sequence[Arm], split: Split) -> _Figures:
+def _ladder(arms: Sequence[StudyArm], split: Split) -> _Figures:
     """The first arm of each backbone, or of each model that has none, from small to big."""
     firsts = {arm.settings.get("backbone", arm.settings["model"]): arm for arm in reversed(arms)}
     rungs = [(arm.parameters / 1e6, arm) for arm in firsts.values() if arm.parameters]
@@ -130,7 +124,7 @@ def _ladder(arms: Sequence[Arm], split: Split) -> _Figures:
         yield "parameters", line_chart(title, "Parameters (millions)", series, log_x=True)
 
 
-def _side_by_side(pairs: Sequence[list[Arm]], split: Split) -> _Figures:
+def _side_by_side(pairs: Sequence[list[StudyArm]], split: Split) -> _Figures:
     if not (pairs := [pair for pair in pairs if pair[-1].bigfair_effect]):
         return
     names = [pair[0].variant for pair in pairs]
@@ -148,14 +142,14 @@ def _side_by_side(pairs: Sequence[list[Arm]], split: Split) -> _Figures:
     yield "bigfair-effect", dot_chart(title, "AUC (points)", series, names, zero=True)
 
 
-def _curves(pair: Sequence[Arm], split: Split) -> _Figures:
+def _curves(pair: Sequence[StudyArm], split: Split) -> _Figures:
     for bucket in _SIDES:
         series = [_curve(arm, split, bucket, arm.label) for arm in pair]
         title = _title(split, f"{pair[0].variant}, {bucket} users")
         yield f"curve-{slug(pair[0].family)}-{bucket}", _lines(title, "Training step", series)
 
 
-def _by_history(pair: Sequence[Arm], split: Split) -> _Figures:
+def _by_history(pair: Sequence[StudyArm], split: Split) -> _Figures:
     series = [
         Series(arm.label, _points(enumerate(measured.by_history.values())))
         for arm in pair
@@ -166,14 +160,14 @@ def _by_history(pair: Sequence[Arm], split: Split) -> _Figures:
         yield f"history-{slug(pair[0].family)}", line_chart(title, "Past clicks", series, lengths)
 
 
-def _what_if(pair: Sequence[Arm]) -> tuple[str, str]:
+def _what_if(pair: Sequence[StudyArm]) -> tuple[str, str]:
     series = [Series(arm.label, _points(enumerate(arm.what_if.values()))) for arm in pair]
     title, clicks = _title("test", pair[0].variant), list(pair[0].what_if)
     chart = line_chart(title, "Latest clicks kept", series, clicks)
     return f"what-if-{slug(pair[0].family)}", chart
 
 
-def _sweep(arms: Sequence[Arm], split: Split) -> _Figures:
+def _sweep(arms: Sequence[StudyArm], split: Split) -> _Figures:
     series = [
         Series(f"{b} users", _points(enumerate(_selected(arm, split, b) for arm in arms)))
         for b in _SIDES
@@ -182,7 +176,7 @@ def _sweep(arms: Sequence[Arm], split: Split) -> _Figures:
     yield f"sweep-{slug(arms[0].family)}", line_chart(title, "P", series, ratios)
 
 
-def _values(chosen: Arm, findings: Findings) -> _Figures:
+def _values(chosen: StudyArm, findings: Findings) -> _Figures:
     """Each listed setting in turn, with the others as they were chosen."""
     bucket = findings.choices[0].bucket if findings.choices else "overall"
     for name, value in chosen.values.items():

@@ -7,26 +7,28 @@ from pathlib import Path
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError, InputError
-from bigfair.core.keywords import paths
+from bigfair.core.keywords import PathOrUri, paths
 from bigfair.core.spark import require_java
 from bigfair.core.tables import Table
-from bigfair.evaluate.options import Question
+from bigfair.evaluate.options import EvaluateOptions
 from bigfair.evaluate.runs import total_runs
+from bigfair.inputs.files import list_files
 from bigfair.model.registry import load_plugins
+from bigfair.ranker.impressions import vocabulary_of
 from bigfair.store import Dataset
 from bigfair.store.location import Location, local_folder
 from bigfair.store.lock import LOCK_FILE
 from bigfair.store.ownership import FolderKind
 from bigfair.store.run import Run
-from bigfair.store.selection import Selection
-from bigfair.study.checks import refuse_unsuitable_values
 from bigfair.study.commands import StudyOptions, StudyResult
 from bigfair.study.plan import Cell, StudyFile, read_study
-from bigfair.study.report import write_study_report
+from bigfair.study.report import choices_of, verdicts_of, write_study_report
 from bigfair.study.results import findings_of
 from bigfair.study.runner import BIGFAIR, Runner
-from bigfair.study.sentences import choices_of, verdicts_of
 from bigfair.study.tables import tables_of
+from bigfair.train.data.days import days_to_train_on
+from bigfair.train.settings import TrainSettings
+from bigfair.train.state.first_weights import backbone_for
 
 # Each run is a folder of its own kind, and the report keeps its own list.
 _STUDY = FolderKind(
@@ -49,7 +51,7 @@ def run_study(options: StudyOptions) -> StudyResult:
         runner.dataset.require_popularity()
     cells = runner.like_those_begun(cells)
     left = [cell for cell in cells if runner.work_left(cell)]
-    refuse_unsuitable_values(left, runner.dataset, file)
+    _refuse_unsuitable_values(left, runner.dataset, file)
     tokenizers = runner.missing_tokenizers(left)
     if options.dry_run:
         return _list_work(runner, cells, tokenizers)
@@ -62,7 +64,7 @@ def run_study(options: StudyOptions) -> StudyResult:
         if not failed:
             _STUDY.clear(Location.of(folder), runner.cache_folder.name)
         done = [cell for cell in cells if cell.name not in failed]
-        result = _report(runner, done, failed, study) if done else StudyResult([], [])
+        result = _report(runner, place, done, failed, study) if done else StudyResult([], [])
     if failed:
         listed = "".join(f"  {name}: {cause}\n" for name, cause in failed.items())
         error = BigfairError(
@@ -98,11 +100,16 @@ def _list_work(runner: Runner, cells: Sequence[Cell], tokenizers: Sequence[str])
 
 
 def _report(
-    runner: Runner, cells: Sequence[Cell], failed: dict[str, str], study: StudyFile
+    runner: Runner,
+    dataset: PathOrUri,
+    cells: Sequence[Cell],
+    failed: dict[str, str],
+    study: StudyFile,
 ) -> StudyResult:
     runs = [runner.run_of(cell) for cell in cells]
-    selection = Selection(max_heavy_loss=study.max_heavy_loss)
-    totalled = total_runs(runs, runner.dataset.location, Question(), selection)
+    totalled = total_runs(
+        EvaluateOptions(runs, dataset=dataset, max_heavy_loss=study.max_heavy_loss)
+    )
     parameters = [Run.open(run).record.parameters for run in runs]
     findings = findings_of(cells, totalled, failed, parameters, study)
     published = study.published and not totalled.popularity
@@ -113,3 +120,31 @@ def _report(
     verdicts = [verdict.sentence for verdict in verdicts_of(findings)]
     sentences = [*choices_of(findings), *verdicts, *findings.caveats]
     return StudyResult(list(tables.values()), sentences, str(page), findings.chosen)
+
+
+def _refuse_unsuitable_values(cells: Sequence[Cell], dataset: Dataset, file: Path) -> None:
+    """Before anything trains, or the study would choose among the values that happened to work."""
+    distinct = {
+        (name, value, cell.family, cell.settings.trainable_layers): cell
+        for cell in cells
+        for name, value in cell.values.items()
+    }
+    for (name, value, *_), cell in distinct.items():
+        try:
+            _check_value(name, cell.settings, dataset)
+        except InputError as error:
+            raise InputError(f"{file}: {name} = {value}: {error}") from error
+
+
+def _check_value(name: str, settings: TrainSettings, dataset: Dataset) -> None:
+    """With training's own checks, where it has them apart."""
+    if name == "context" and settings.context:
+        vocabulary_of(dataset, settings.context)
+    elif name == "refit":
+        days_to_train_on(dataset, settings)
+    elif name == "glove" and settings.glove:
+        list_files(settings.glove)
+    elif name in ("trainable_layers", "lora_rank") and not settings.init_from:
+        backbone_for(settings)
+    elif name == "fields" and settings.reads_abstracts and not dataset.has_abstracts:
+        raise InputError(f"no article of {dataset.location} has an abstract. Leave that value out.")

@@ -1,6 +1,8 @@
-"""A study's file, and the cells that its grids come to."""
+"""A study's file, and the cells that its grids come to. A setting may list several values to try."""
 
 import difflib
+import itertools
+import json
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -10,10 +12,10 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
+from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.inputs.text import read_toml
 from bigfair.model.registry import find_model
-from bigfair.study.sweep import Sweep, as_text, combinations, split_lists, with_terms_joined
 from bigfair.train.presets import check_settings, unused_by, with_preset
 from bigfair.train.settings import SETTING_NAMES, TrainSettings
 
@@ -22,6 +24,13 @@ _LONGEST_NAME = 240  # bytes; a file system allows 255, and a cell's files add t
 _AXES = {"model": "models", "backbone": "backbones", "drop_ratio": "drop_ratios", "seed": "seeds"}
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
+
+
+# One value of these is a list already, so it takes a list of lists to try several.
+_LISTS = ("fields", "context")
+_TERM = "loss_terms."
+
+Sweep = dict[str, list[Any]]
 
 
 class Grid(BaseModel, frozen=True, extra="forbid", strict=True):
@@ -53,15 +62,15 @@ class Cell:
     variant: str  # as tables name it: the family, with `values`
     values: dict[str, str]  # of the settings that were given as lists
     settings: TrainSettings
-    given: dict[str, Any] = field(compare=False)  # from which they came, with the preset
+    preset: object = field(compare=False)
+    overrides: dict[str, Any] = field(compare=False)  # of the preset, which gives `settings`
 
     @property
     def name(self) -> str:
         return f"{slug(self.variant)}-p{self.settings.drop_ratio:g}-s{self.settings.seed}"
 
     def with_former_recipe(self) -> "Cell":
-        chosen = {name: value for name, value in self.given.items() if name != "preset"}
-        return replace(self, settings=with_preset(self.given["preset"], chosen, former_recipe=True))
+        return replace(self, settings=with_preset(self.preset, self.overrides, former_recipe=True))
 
     @property
     def is_big(self) -> bool:
@@ -109,7 +118,7 @@ def _cells(grid: Grid, settings: Mapping[str, Any], path: Path) -> Iterator[Cell
     settings = {name.replace("-", "_"): value for name, value in settings.items()}
     if axis := next((name for name in _AXES if name in settings), None):
         raise InputError(f"{path}: {axis} belongs to the grid. Write {_AXES[axis]} = […] instead.")
-    fixed, sweep = split_lists({"preset": grid.preset} | settings, str(path))
+    fixed, sweep = _split_lists({"preset": grid.preset} | settings, str(path))
     axes = {model: _axes_of(model, grid, sweep) for model in grid.models}
     # Counted before any is made, since a few lists can come to billions.
     count = sum(math.prod(map(len, own.values())) for own in axes.values())
@@ -119,8 +128,9 @@ def _cells(grid: Grid, settings: Mapping[str, Any], path: Path) -> Iterator[Cell
         for name in sweep.keys() - own.keys():  # A bad value is refused even where it is not used.
             for value in sweep[name]:
                 check_settings({name: value}, path)
-        for values in combinations(own):
-            swept = {name: as_text(values[name]) for name in sweep if name in values}
+        for combination in itertools.product(*own.values()):
+            values = dict(zip(own, combination, strict=True))
+            swept = {name: _as_text(values[name]) for name in sweep if name in values}
             yield _cell(fixed | values | {"model": model}, swept, grid.label, path)
 
 
@@ -131,8 +141,8 @@ def _axes_of(model: str, grid: Grid, sweep: Sweep) -> Sweep:
     return {name: values for name, values in axes.items() if name not in unused_by(model)}
 
 
-def _cell(given: Mapping[str, Any], swept: dict[str, str], label: str, path: Path) -> Cell:
-    chosen, model = with_terms_joined(given), given["model"]
+def _cell(settings: Mapping[str, Any], swept: dict[str, str], label: str, path: Path) -> Cell:
+    chosen, model = _with_terms_joined(settings), settings["model"]
     preset, unused = chosen.pop("preset"), unused_by(model)
     check_settings(chosen, path)
     used = {name: value for name, value in chosen.items() if name not in unused}
@@ -147,7 +157,7 @@ def _cell(given: Mapping[str, Any], swept: dict[str, str], label: str, path: Pat
         return f"{model} ({detail})" if detail else str(model)
 
     variant = named(*(f"{name} = {value}" for name, value in swept.items()))
-    return Cell(named(), variant, swept, whole, used | {"preset": preset})
+    return Cell(named(), variant, swept, whole, preset, used)
 
 
 def _too_many(path: Path, more: str) -> InputError:
@@ -169,3 +179,47 @@ def _parsed(kind: type[Parsed], values: Mapping[str, Any], place: str) -> Parsed
     close = [] if is_setting else difflib.get_close_matches(name, kind.model_fields, 1)
     hint = f"Did you mean {close[0]}?" if close else "Settings of a run go under [settings]."
     raise InputError(f"{place}: a study has no key {name}. {hint}")
+
+
+def _split_lists(settings: Mapping[str, Any], place: str) -> tuple[dict[str, Any], Sweep]:
+    """The settings that have one value, and the values to try for each of the others."""
+    flat = dict(settings)
+    if isinstance(flat.get("loss_terms"), dict):
+        flat["loss_terms"] = {}
+        flat |= {_TERM + term: weight for term, weight in settings["loss_terms"].items()}
+    fixed, sweep = {}, {}
+    for name, setting in flat.items():
+        if not _is_several(name, setting, place):
+            fixed[name] = setting
+        elif setting:
+            sweep[name] = list({repr(value): value for value in setting}.values())
+        else:
+            raise InputError(f"{place}: {name} is an empty list. Give it a value, or leave it out.")
+    # By name, so that the order of a file's lines does not rename its runs.
+    return fixed, dict(sorted(sweep.items()))
+
+
+def _is_several(name: str, setting: object, place: str) -> bool:
+    if not isinstance(setting, list) or name not in _LISTS:
+        return isinstance(setting, list)
+    if any(isinstance(value, list) for value in setting):
+        return True
+    if len(setting) > 1 and any("," in str(value) for value in setting):
+        warn(f"{place}: {name} = {json.dumps(setting)} is one value. Lists in a list are several.")
+    return False
+
+
+def _with_terms_joined(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`_split_lists` makes a setting of each loss term's weight. Training takes one table."""
+    terms = {k.removeprefix(_TERM): v for k, v in settings.items() if k.startswith(_TERM)}
+    others = {k: v for k, v in settings.items() if not k.startswith(_TERM)}
+    return others | ({"loss_terms": terms} if terms else {})
+
+
+def _as_text(value: object) -> str:
+    """As tables and folders name it. 3 and 3.0 are one value."""
+    if isinstance(value, list):
+        return "+".join(map(_as_text, value)) or "none"
+    if isinstance(value, dict):
+        return _as_text([f"{name} {_as_text(each)}" for name, each in sorted(value.items())])
+    return value if isinstance(value, str) else str(value).lower().removesuffix(".0")

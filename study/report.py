@@ -1,18 +1,20 @@
-"""A study's report: the page, with its figures and tables beside it."""
+"""A study's report: its page and files, which arm validation chose, and whether BigFair helps."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
-from jinja2 import ChoiceLoader, PackageLoader
-
-from bigfair import __version__
+from bigfair.core.console import points
 from bigfair.core.tables import Table
+from bigfair.evaluate.decision.verdicts import amount
 from bigfair.evaluate.report.folder import publish_page
-from bigfair.evaluate.report.page import TEMPLATES
+from bigfair.evaluate.report.page import render_page
 from bigfair.evaluate.report.sheets import as_csv
+from bigfair.evaluate.results import Difference, Verdict
+from bigfair.evaluate.statistics.outcomes import SMALLEST_CHANGE, outcome_of
 from bigfair.store.location import Location
 from bigfair.study.figures import sections_of
-from bigfair.study.results import Findings
-from bigfair.study.sentences import choices_of, verdicts_of
+from bigfair.study.results import Contrast, Findings
+from bigfair.study.seeds import OverSeeds
 from bigfair.study.tables import as_latex, numbers_of
 
 
@@ -25,10 +27,9 @@ def write_study_report(
         files[f"{name}.csv"] = as_csv(numbers_of(name, table, findings))
         files[f"{name}.tex"] = as_latex(table)
     drawn = {f"{name}.svg": svg for section in sections for name, svg in section.figures.items()}
-    assert TEMPLATES.loader
-    loaders = ChoiceLoader([PackageLoader("bigfair.study", "."), TEMPLATES.loader])
-    page = TEMPLATES.overlay(loader=loaders).get_template("study.html.jinja")
-    text = page.render(
+    text = render_page(
+        "bigfair.study",
+        "study.html.jinja",
         findings=findings,
         choices=list(choices_of(findings)),
         verdicts=list(verdicts_of(findings)),
@@ -36,6 +37,73 @@ def write_study_report(
         sections=sections,
         published=published,
         files=[*files, "and each figure as SVG"],
-        version=__version__,
     )
     return publish_page(Location.of(out), text, files | drawn)
+
+
+def choices_of(findings: Findings) -> Iterator[str]:
+    """The choice among all arms. A table has the narrower ones."""
+    for choice in findings.choices[:1]:
+        arm = findings.arm(choice.chosen)
+        valid, test = (each.selected[choice.bucket] for each in (arm.validation, arm) if each)
+        yield (
+            f"Chosen on validation: {choice.chosen}. Of {len(choice.arms):,} arms it has "
+            f"{choice.rule}. That AUC is {_mean(valid)} on validation, and {_mean(test)} on test."
+        )
+        if choice.lead and choice.lead.validation:
+            yield _lead(choice.lead, choice.lead.validation)
+
+
+def _lead(lead: Contrast, valid: OverSeeds) -> str:
+    doubt = ""
+    if valid.interval is None:
+        doubt = " With one seed, that may be luck."
+    elif valid.interval[0] <= 0:
+        doubt = " That may be luck."
+    return (
+        f"On validation it leads the next best, {lead.against}, by {_amount(valid)}.{doubt} "
+        f"On test, which was not used to choose, the difference is {_amount(lead.test)}."
+    )
+
+
+def verdicts_of(findings: Findings) -> Iterator[Verdict]:
+    """Whether BigFair helps each model's cold users, between arms that validation chose.
+
+    A verdict for every arm would invite the reader to pick the one that test likes best.
+    """
+    users = findings.runs[0].selected.cold.users
+    for contrast in findings.cold_effects:
+        if not (effect := contrast.test):
+            continue
+        arm = findings.arm(contrast.arm)
+        outcome = outcome_of(_difference(effect), users, SMALLEST_CHANGE)
+        is_rival = arm.settings.get("drop_to_cold") or arm.settings.get("student_loss") == "click"
+        remedy = "dropping clicks" if is_rival else "BigFair"
+        claim = {
+            "better": f"{remedy} helps cold users",
+            "worse": f"{remedy} harms cold users",
+            "none": f"{remedy} has no detectable effect on cold users",
+            "unknown": f"{effect.seeds} seeds and {users:,} cold users are too few to tell",
+        }[outcome]
+        sentence = f"on test, {claim}: their AUC moves by {_amount(effect)}."
+        if contrast.validation:
+            sentence += f" On validation it moves by {_amount(contrast.validation)}."
+        if effect.interval is None:
+            sentence = "one seed compares two trained models, never two methods."
+        plain = findings.arm(contrast.against)
+        names = arm.label if plain.variant == arm.variant else f"{arm.label} against {plain.label}"
+        yield Verdict(
+            run=arm.label, topic="cold change", outcome=outcome, sentence=f"{names}: {sentence}"
+        )
+
+
+def _difference(figure: OverSeeds) -> Difference:
+    return Difference(difference=figure.mean, interval=figure.interval)
+
+
+def _mean(figure: OverSeeds | None) -> str:
+    return points(figure.mean if figure else None)
+
+
+def _amount(figure: OverSeeds | None) -> str:
+    return amount(_difference(figure)) if figure and figure.interval else f"{_mean(figure)} points"

@@ -3,23 +3,25 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel
 
+from bigfair.core.console import points
 from bigfair.etl.stats import dataset_stats
-from bigfair.evaluate.results import BucketResult, RunResult
+from bigfair.evaluate.results import BucketResult, RunEvaluation
 from bigfair.evaluate.runs import TotalledRuns
-from bigfair.evaluate.sources.buckets import Buckets
-from bigfair.evaluate.statistics.scored import Scored, auc_by_step
-from bigfair.evaluate.statistics.totals import Estimate, Totals
-from bigfair.evaluate.statistics.unfairness import best_step
-from bigfair.study.choice import deciding_bucket, ranked, rule_of
+from bigfair.evaluate.sources.segments import Buckets
+from bigfair.evaluate.statistics.scored import Scored, auc_by_step, best_step
+from bigfair.evaluate.statistics.totals import Estimate, MetricTotals
 from bigfair.study.plan import Cell, StudyFile
 from bigfair.study.seeds import ByBucket, OverSeeds, over_seeds
 
 Split = Literal["valid", "test"]
 SPLIT_NAMES: dict[Split, str] = {"valid": "validation", "test": "test"}
+
+
+Key = TypeVar("Key")
 
 
 class Measured(BaseModel):
@@ -37,7 +39,7 @@ class Measured(BaseModel):
     against_first: ByBucket | None  # less the study's baseline, seed by seed
 
 
-class Arm(Measured):
+class StudyArm(Measured):
     """Its own figures are of the test split."""
 
     family: str
@@ -45,7 +47,7 @@ class Arm(Measured):
     values: dict[str, str]  # of the settings that were given as lists
     drop_ratio: float
     is_big: bool
-    parameters: int | None  # None for a run of the first release
+    parameters: int | None  # None for a run of format version 1
     seeds: list[int]
     settings: dict[str, Any]
     held_out_unfairness: OverSeeds | None
@@ -69,7 +71,7 @@ class Contrast(BaseModel):
     test: OverSeeds | None
 
 
-class Choice(BaseModel):
+class ArmChoice(BaseModel):
     among: str
     arms: list[str]  # that took part, in the file's order
     chosen: str
@@ -87,25 +89,25 @@ class Findings(BaseModel):
     caveats: list[str]
     failed: dict[str, str]
     chosen: str | None  # of all arms, on validation
-    choices: list[Choice]
+    choices: list[ArmChoice]
     cold_effects: list[Contrast]  # for each family: its choice with BigFair, less that without
-    arms: list[Arm]
+    arms: list[StudyArm]
     baseline: str
     popularity_alone: dict[str, BucketResult] | None
-    runs: list[RunResult]
+    runs: list[RunEvaluation]
 
-    def arm(self, label: str) -> Arm:
+    def arm(self, label: str) -> StudyArm:
         return next(arm for arm in self.arms if arm.label == label)
 
 
 @dataclass(frozen=True)
-class _Run:
+class _CellRun:
     cell: Cell
-    result: RunResult
+    result: RunEvaluation
     scored: Scored
     parameters: int | None
 
-    def totals(self, split: Split) -> Mapping[int, Totals]:
+    def totals(self, split: Split) -> Mapping[int, MetricTotals]:
         return self.scored.totals if split == "test" else self.scored.validation
 
     def auc(self, split: Split, step: int | None, cells: slice) -> Estimate | None:
@@ -125,7 +127,7 @@ class _Run:
         return loss if len(self.totals(split)) > 1 else None
 
 
-_Runs = dict[int, _Run]  # an arm's, by seed
+_Runs = dict[int, _CellRun]  # an arm's, by seed
 
 
 def findings_of(
@@ -138,7 +140,7 @@ def findings_of(
     evaluation, buckets = totalled.evaluation(), totalled.scope.plan.buckets
     runs: dict[tuple[str, float], _Runs] = defaultdict(dict)
     for parts in zip(cells, evaluation.runs, totalled.models, parameters, strict=True):
-        cell = (run := _Run(*parts)).cell
+        cell = (run := _CellRun(*parts)).cell
         runs[cell.variant, cell.settings.drop_ratio][cell.settings.seed] = run
     variants = list(dict.fromkeys(variant for variant, _ in runs))
     keys = sorted(runs, key=lambda key: (variants.index(key[0]), key[1]))
@@ -160,7 +162,7 @@ def findings_of(
     )
 
 
-def families_of(arms: Sequence[Arm]) -> dict[str, list[Arm]]:
+def families_of(arms: Sequence[StudyArm]) -> dict[str, list[StudyArm]]:
     families = defaultdict(list)
     for arm in arms:
         families[arm.family].append(arm)
@@ -173,31 +175,31 @@ class _Chooser:
     buckets: Buckets
     max_heavy_loss: float | None
 
-    def ranked(self, arms: Sequence[Arm]) -> Sequence[str]:
+    def ranked(self, arms: Sequence[StudyArm]) -> Sequence[str]:
         validated = {arm.label: arm.validation.selected for arm in arms if arm.validation}
         return ranked(validated, self.max_heavy_loss)
 
-    def choices(self, arms: Sequence[Arm]) -> Iterator[Choice]:
+    def choices(self, arms: Sequence[StudyArm]) -> Iterator[ArmChoice]:
         """Among all arms, within each family, and among a family's values at each drop ratio."""
-        groups: dict[str, list[Arm]] = defaultdict(list)
+        groups: dict[str, list[StudyArm]] = defaultdict(list)
         for arm in (arm for arm in arms if arm.validation):
             for among in ("all arms", arm.family, _label(arm.family, arm.drop_ratio)):
                 groups[among].append(arm)
-        bucket, seen = deciding_bucket(self.max_heavy_loss), []
+        bucket, seen = _deciding_bucket(self.max_heavy_loss), []
         for among, own in groups.items():
             if len(labels := [arm.label for arm in own]) > 1 and labels not in seen:
                 seen.append(labels)
                 chosen, *rest = self.ranked(own)
-                yield Choice(
+                yield ArmChoice(
                     among=among,
                     arms=labels,
                     chosen=chosen,
                     bucket=bucket,
-                    rule=rule_of(self.max_heavy_loss),
+                    rule=_rule_of(self.max_heavy_loss),
                     lead=self._contrast(chosen, rest[0], bucket) if rest else None,
                 )
 
-    def cold_effects(self, arms: Sequence[Arm]) -> Iterator[Contrast]:
+    def cold_effects(self, arms: Sequence[StudyArm]) -> Iterator[Contrast]:
         """Each side gets its own best settings, or the tuned one would have the advantage."""
         for own in families_of(arms).values():
             sides = [[arm for arm in own if bool(arm.drop_ratio) == on] for on in (True, False)]
@@ -215,8 +217,8 @@ class _Chooser:
         )
 
 
-def _caveats(arms: Sequence[Arm]) -> Iterator[str]:
-    """On the choice."""
+def _caveats(arms: Sequence[StudyArm]) -> Iterator[str]:
+    """What weakens the choice among the arms."""
     validated = [arm for arm in arms if arm.validation]
     if not validated:
         yield (
@@ -231,15 +233,15 @@ def _caveats(arms: Sequence[Arm]) -> Iterator[str]:
         yield "A ranker's weights are fitted on validation, which favours its arms a little there."
 
 
-def _arm(runs: _Runs, plain: _Runs | None, first: _Runs, buckets: Buckets) -> Arm:
+def _arm(runs: _Runs, plain: _Runs | None, first: _Runs, buckets: Buckets) -> StudyArm:
     cold, heavy, one = buckets.named["cold"], buckets.named["heavy"], next(iter(runs.values()))
 
-    def held_out(run: _Run) -> Estimate | None:
+    def held_out(run: _CellRun) -> Estimate | None:
         return run.cold_loss("test", run.best_step("valid", cold), run.result.selected_step, cold)
 
     is_validated = all(run.totals("valid") for run in runs.values())
     what_ifs = [run.scored.what_if for run in runs.values() if run.scored.what_if]
-    return Arm(
+    return StudyArm(
         **dict(_measured("test", runs, plain, first, buckets)),
         family=one.cell.family,
         variant=one.cell.variant,
@@ -263,7 +265,7 @@ def _measured(
 ) -> Measured:
     overall, cold, one = buckets.named["overall"], buckets.named["cold"], next(iter(runs.values()))
 
-    def aucs(step_of: Callable[[_Run], int | None], slices: dict[str, slice]) -> ByBucket:
+    def aucs(step_of: Callable[[_CellRun], int | None], slices: dict[str, slice]) -> ByBucket:
         steps = [(run, step_of(run)) for run in runs.values()]
         return {
             name: over_seeds([run.auc(split, step, cells) for run, step in steps])
@@ -278,7 +280,7 @@ def _measured(
             return None
         return {name: _difference(runs, other, split, each) for name, each in buckets.named.items()}
 
-    def unfairness(run: _Run) -> Estimate | None:
+    def unfairness(run: _CellRun) -> Estimate | None:
         return run.cold_loss(split, run.best_step(split, cold), run.best_step(split, overall), cold)
 
     lengths = {b.label: buckets.between(b.min, b.max) for b in one.result.selected.by_history}
@@ -307,3 +309,30 @@ def _less(first: Estimate | None, second: Estimate | None) -> Estimate | None:
 
 def _label(model: str, drop_ratio: float) -> str:
     return f"{model}, P = {drop_ratio:g}"
+
+
+def ranked(validated: Mapping[Key, ByBucket], max_heavy_loss: float | None) -> Sequence[Key]:
+    """The best on validation first, by the rule that selects a checkpoint. Earlier arms win ties."""
+
+    def auc(arm: Key, bucket: str) -> float:
+        figure = validated[arm][bucket]
+        return figure.mean if figure else 0.0
+
+    best = sorted(validated, key=lambda arm: -auc(arm, "overall"))
+    if max_heavy_loss is None or not best:
+        return best
+    lowest = auc(best[0], "heavy") - max_heavy_loss
+    allowed = [arm for arm in validated if auc(arm, "heavy") >= lowest]
+    return sorted(allowed, key=lambda arm: -auc(arm, "cold"))
+
+
+def _deciding_bucket(max_heavy_loss: float | None) -> str:
+    return "overall" if max_heavy_loss is None else "cold"
+
+
+def _rule_of(max_heavy_loss: float | None) -> str:
+    """As the end of a sentence."""
+    rule = f"the highest {_deciding_bucket(max_heavy_loss)} AUC on validation, as a mean over seeds"
+    if max_heavy_loss is None:
+        return rule
+    return f"{rule}, of those that cost heavy users at most {points(max_heavy_loss)} points there"

@@ -57,7 +57,7 @@ class Runner:
         ]
 
     def work_left(self, cell: Cell) -> list[str]:
-        """Of train and score. A cell that was begun with other settings is refused."""
+        """Which of train and score remain. A cell that was begun with other settings is refused."""
         if not RUN.is_one(Location.of(self.run_of(cell))):
             return ["train", "score"]
         run = Run.open(self.run_of(cell))
@@ -159,8 +159,8 @@ class _Attempt:
         if self._process and self._process.poll() is None:
             return True
         if self._process and self._process.returncode:
-            told = self.log.read_bytes()[self._logged :].decode(errors="replace")
-            causes = re.findall(r"^error: (.*)", told, re.M)
+            text = self.log.read_bytes()[self._logged :].decode(errors="replace")
+            causes = re.findall(r"^error: (.*)", text, re.M)
             self.failure = causes[0] if causes else f"exit status {self._process.returncode}"
         if self.failure or not self.commands:
             return False

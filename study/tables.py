@@ -1,14 +1,13 @@
 """A study's tables: as text for the page and for LaTeX, and as numbers for CSV."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from bigfair.core.console import points
 from bigfair.core.tables import Table
 from bigfair.evaluate.report.tables import POPULARITY_ALONE, with_interval
-from bigfair.study.published import TABLE_1, published_row
-from bigfair.study.results import Arm, Choice, Findings, Measured
+from bigfair.study.results import ArmChoice, Findings, Measured, StudyArm
 from bigfair.study.seeds import ByBucket, OverSeeds
 
 _BUCKETS = ["overall", "heavy", "cold"]
@@ -22,6 +21,28 @@ _FIELDS = {
 }
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "\n": " ", "[": "{[}"}
+
+
+# Tables 1 and 2 of "Are Big Recommendation Models Fair to Cold Users?", for MIND.
+_TABLE_1 = {
+    "Users": "1,000,000",
+    "News": "161,013",
+    "Impressions": "2,232,748",
+    "Clicks": "3,383,656",
+    "Tokens per title": "13.64",
+    "Mean history length": "36.72",
+    "Cold share": "11.08%",
+}
+
+# Overall, heavy and cold AUC when best for all users, the same when best for cold, and unfairness.
+_TABLE_2 = {
+    "naml": (67.89, 68.53, 62.75, 67.86, 68.49, 62.78, 0.03),
+    "lstur": (68.45, 69.12, 63.10, 68.42, 69.08, 63.16, 0.06),
+    "nrms": (68.94, 69.64, 63.29, 68.89, 69.58, 63.34, 0.05),
+    "bert-base-uncased": (69.55, 70.21, 64.28, 69.38, 69.97, 64.63, 0.35),
+    "roberta-base": (69.58, 70.23, 64.37, 69.42, 70.00, 64.74, 0.37),
+    "unilm": (70.57, 71.23, 65.32, 70.37, 70.96, 65.64, 0.32),
+}
 
 
 def tables_of(findings: Findings, published: bool) -> dict[str, Table]:
@@ -49,7 +70,7 @@ def _table_1(stats: dict[str, Any], published: bool) -> Table:
     ours += [f"{stats['tokenizers'][0]['tokens_per_title']:.2f}", f"{counts['mean_history']:.2f}"]
     ours.append(f"{counts['cold_share']:.2%}")
     rows = [
-        [name, value, theirs] for (name, theirs), value in zip(TABLE_1.items(), ours, strict=True)
+        [name, value, theirs] for (name, theirs), value in zip(_TABLE_1.items(), ours, strict=True)
     ]
     width = 3 if published else 2
     header = ["Statistic", "This dataset", "MIND, as published"]
@@ -58,7 +79,7 @@ def _table_1(stats: dict[str, Any], published: bool) -> Table:
     )
 
 
-def _table_2(arms: Sequence[Arm], published: bool) -> Table:
+def _table_2(arms: Sequence[StudyArm], published: bool) -> Table:
     def with_spread(figure: OverSeeds | None) -> str:
         if figure is None or figure.spread is None:
             return points(figure.mean if figure else None)
@@ -101,7 +122,7 @@ def _selected(findings: Findings) -> Table:
 
 
 def _differences(
-    title: str, arms: Sequence[Arm], figures_of: Callable[[Measured], ByBucket | None]
+    title: str, arms: Sequence[StudyArm], figures_of: Callable[[Measured], ByBucket | None]
 ) -> Table:
     rows = [
         [
@@ -128,7 +149,7 @@ def _choices(findings: Findings) -> Table:
     return Table(f"Chosen on validation, {_INTERVALS}", ["Among", "Chosen", *header], rows)
 
 
-def _figures_of(choice: Choice, findings: Findings) -> dict[str, list[OverSeeds | None]]:
+def _figures_of(choice: ArmChoice, findings: Findings) -> dict[str, list[OverSeeds | None]]:
     """Each on validation and on test."""
     arm, lead = findings.arm(choice.chosen), choice.lead
     return {
@@ -137,7 +158,7 @@ def _figures_of(choice: Choice, findings: Findings) -> dict[str, list[OverSeeds 
     }
 
 
-def _names(arm: Arm) -> list[str]:
+def _names(arm: StudyArm) -> list[str]:
     return [arm.variant, f"{arm.drop_ratio:g}"]
 
 
@@ -204,3 +225,13 @@ def as_latex(table: Table) -> str:
     lines = [r"\begin{table*}", r"\centering\small", rf"\begin{{tabular}}{{{columns}}}"]
     lines += [r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
     return "\n".join([*lines, rf"\caption{{{escaped(table.title)}}}", r"\end{table*}", ""])
+
+
+def published_row(settings: Mapping[str, Any]) -> tuple[float, ...] | None:
+    """The paper's Table 2 is without BigFair."""
+    if settings["drop_ratio"]:
+        return None
+    if settings["model"] != "plm-nr":
+        return _TABLE_2.get(settings["model"])
+    backbone = settings["backbone"].lower().rstrip("/").rpartition("/")[2]
+    return _TABLE_2.get("unilm" if "unilm" in backbone else backbone)

@@ -10,9 +10,9 @@ from bigfair.core.buckets import HEAVY_AND_COLD, is_cold
 from bigfair.core.hashing import mix
 from bigfair.core.metrics import METRICS, UNIT, impression_metrics, weighted_metrics
 from bigfair.core.ragged import Array, Ragged
-from bigfair.evaluate.counting.top import AGE_BINS, TOP, Ranking, age_bins
+from bigfair.evaluate.counting.top import AGE_BINS, TOP, TopRanking, age_bins
 from bigfair.evaluate.sources.segments import MOST_VALUES
-from bigfair.evaluate.sources.shown import Batch, Plan
+from bigfair.evaluate.sources.shown import CountingPlan, ScoredBatch
 
 GROUPS = 1024  # of users, by a hash. Intervals resample these.
 
@@ -29,12 +29,8 @@ class Kind(IntEnum):
     EXAMPLE = 6  # for an example's article: 1, its rank, and whether it was clicked
     # From here on, rows with one key combine their bits, and are then counted by those bits.
     USER = 7  # for a user: the cells of history length that they were seen in
-    USER_OF_VALUE = (
-        8  # for a user and a value: its number, above a bit for each of `HEAVY_AND_COLD`
-    )
-    VALUES_OF_USER = (
-        9  # for a user: `value_bits` of their impressions, above those of the cold ones
-    )
+    USER_OF_VALUE = 8  # for a user and a value: its number, above a heavy bit and a cold bit
+    VALUES_OF_USER = 9  # for a user: `value_bits` of all their impressions, and of the cold ones
 
 
 KEYS = ("source", "kind", "number", "key")
@@ -49,12 +45,12 @@ VALUE_BITS = 2 * _DIGITS
 
 
 def value_bits(numbers: Array) -> Array:
-    """Each binary digit beside its opposite, so that two values combined equal no single one."""
+    """A number's bits, then their inverse. The OR of two different ones then equals no number's."""
     bits: Array = numbers << _DIGITS | ~numbers & (2**_DIGITS - 1)
     return bits
 
 
-def tally(batches: Iterable[Batch], plan: Plan) -> Iterator[pa.Table]:
+def tally(batches: Iterable[ScoredBatch], plan: CountingPlan) -> Iterator[pa.Table]:
     """One task's `TALLIES`. Rows with equal `KEYS` add up, but those of a user combine their bits."""
     tallies = _Tallies(plan)
     for batch in batches:
@@ -65,11 +61,11 @@ def tally(batches: Iterable[Batch], plan: Plan) -> Iterator[pa.Table]:
 class _Tallies:
     """Rows that would recur with every batch are summed here, and leave only at the end."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: CountingPlan) -> None:
         self._plan = plan
         self._grids: dict[tuple[int, Kind, int], Array] = {}
 
-    def add(self, batch: Batch) -> Iterator[pa.Table]:
+    def add(self, batch: ScoredBatch) -> Iterator[pa.Table]:
         source, shown = batch.source, batch.shown
         labels = Ragged.from_bytes(shown["labels"], np.int8)
         sums = self._sums(batch, labels)
@@ -81,8 +77,8 @@ class _Tallies:
             grid = self._grid(source, Kind.METRICS, number, (GROUPS * size, len(SUMS)))
             np.add.at(grid, groups * size + cells, sums)
             if source == 0:
-                strangers = np.bincount(cells[measured & logged_out], minlength=size)
-                self._add(source, Kind.LOGGED_OUT, number, strangers[:, None])
+                anonymous = np.bincount(cells[measured & logged_out], minlength=size)
+                self._add(source, Kind.LOGGED_OUT, number, anonymous[:, None])
                 people = measured & ~logged_out
                 yield from _users_seen(number, users[people], cells[people])
         if "news" in shown.column_names:
@@ -93,7 +89,7 @@ class _Tallies:
             keys = np.flatnonzero(grid.any(1))
             yield _rows(source, kind, number, keys, grid[keys])
 
-    def _sums(self, batch: Batch, labels: Ragged) -> Array:
+    def _sums(self, batch: ScoredBatch, labels: Ragged) -> Array:
         """For each impression: 1 if it can be measured, then its metrics and weight in `UNIT`."""
         shown, effect = batch.shown, self._plan.position_effect
         clicks = labels.where(labels.values > 0).lengths
@@ -118,26 +114,31 @@ class _Tallies:
             for segment, numbers in zip(segments, values.T, strict=True):
                 yield segment.cells, segment.cell_of(numbers, self._cold(shown))
 
-    def _add_rankings(self, batch: Batch, labels: Ragged) -> Iterator[pa.Table]:
+    def _add_rankings(self, batch: ScoredBatch, labels: Ragged) -> Iterator[pa.Table]:
         plan, source, shown = self._plan, batch.source, batch.shown
         news = Ragged.from_bytes(shown["news"], np.int32).values
         scores = Ragged(batch.scores, labels.lengths)
-        ranking = Ranking(scores, shown["impression"].to_numpy(), news, plan.news_hashes)
+        ranking = TopRanking(scores, shown["impression"].to_numpy(), news, plan.news_hashes)
         top, cold = ranking.top(), self._cold(shown)[labels.rows]
-        self._add(source, Kind.SHOWN, 0, _by_warmth(news, cold, len(plan.born)))
-        self._add(source, Kind.ON_TOP, 0, _by_warmth(news[top], cold[top], len(plan.born)))
+        self._add(source, Kind.SHOWN, 0, _heavy_and_cold_counts(news, cold, len(plan.first_seen)))
+        self._add(
+            source,
+            Kind.ON_TOP,
+            0,
+            _heavy_and_cold_counts(news[top], cold[top], len(plan.first_seen)),
+        )
         if "time" in shown.column_names:
-            ages = age_bins(shown["time"].to_numpy()[labels.rows[top]] - plan.born[news[top]])
-            self._add(source, Kind.AGES, 0, _by_warmth(ages, cold[top], AGE_BINS))
+            ages = age_bins(shown["time"].to_numpy()[labels.rows[top]] - plan.first_seen[news[top]])
+            self._add(source, Kind.AGES, 0, _heavy_and_cold_counts(ages, cold[top], AGE_BINS))
 
         examples = shown["example"].to_numpy()
         for row in np.flatnonzero(examples >= 0).tolist():
             places = ranking.in_order(row)
             ranks, clicked = np.arange(1, len(places) + 1), labels.values[places]
             first_showings = np.unique(news[places], return_index=True)[1]
-            told = first_showings[(ranks <= TOP)[first_showings] | (clicked[first_showings] > 0)]
+            listed = first_showings[(ranks <= TOP)[first_showings] | (clicked[first_showings] > 0)]
             sums = np.column_stack([np.ones_like(ranks), ranks, clicked])
-            yield _rows(source, Kind.EXAMPLE, examples[row], news[places[told]], sums[told])
+            yield _rows(source, Kind.EXAMPLE, examples[row], news[places[listed]], sums[listed])
 
     def _add(self, source: int, kind: Kind, number: int, sums: Array) -> None:
         self._grid(source, kind, number, sums.shape)[:] += sums
@@ -165,7 +166,7 @@ def _users_seen(segment: int, users: Array, cells: Array) -> Iterator[pa.Table]:
     yield combined(Kind.VALUES_OF_USER, users, bits << VALUE_BITS | bits * cold)
 
 
-def _by_warmth(keys: Array, cold: Array, size: int) -> Array:
+def _heavy_and_cold_counts(keys: Array, cold: Array, size: int) -> Array:
     return np.bincount(2 * keys + cold, minlength=2 * size).reshape(size, 2)
 
 

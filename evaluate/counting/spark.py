@@ -14,23 +14,26 @@ from bigfair.core.spark import collect_table, keeping, map_tables, scatter, usua
 from bigfair.evaluate.counting.kernel import KEYS, SUMS, TALLIES, Kind, tally
 from bigfair.evaluate.counting.workers import Item, Scores
 from bigfair.evaluate.sources.matching import MATCHED, Fault, Predictions, batch_of, line_up
-from bigfair.evaluate.sources.predictions import PREDICTED
-from bigfair.evaluate.sources.shown import Batch, Plan
+from bigfair.evaluate.sources.predictions import PREDICTED, PredictionFiles
+from bigfair.evaluate.sources.shown import CountingPlan, ScoredBatch
 from bigfair.evaluate.sources.split import IDENTIFIED, SplitReader
 
 _TEXTS = pa.schema({"text": pa.string()})
 
 
 @dataclass(frozen=True)
-class OnSpark:
+class SparkWorkers:
     spark: SparkSession
 
     def gather(self, items: Sequence[Item], work: Callable[[Iterator[Item]], str]) -> list[str]:
-        said = scatter(self.spark, items, lambda some: [pa.table([[work(some)]], _TEXTS)], _TEXTS)
-        return [row["text"] for row in said.collect()]
+        texts = scatter(self.spark, items, lambda some: [pa.table([[work(some)]], _TEXTS)], _TEXTS)
+        return [row["text"] for row in texts.collect()]
 
     def add_up(
-        self, plan: Plan, scores: Mapping[int, Scores], predictions: Mapping[int, Predictions]
+        self,
+        plan: CountingPlan,
+        scores: Mapping[int, Scores],
+        predictions: Mapping[int, Predictions],
     ) -> pa.Table:
         with ExitStack() as cleanup:
             tallies = [self._of_scores(plan, scores)] if scores else []
@@ -38,16 +41,16 @@ class OnSpark:
             for number, predicted in predictions.items():
                 if shown is None:
                     shown = keeping(cleanup, self._shown(predicted.split))
-                matched = keeping(cleanup, _match(shown, self._predicted(predicted), plan))
+                matched = keeping(cleanup, _match(shown, self._predicted(predicted.files), plan))
                 figures = [F.count("*"), F.min("impression_id"), F.sum("ranks")]
                 faults = matched.groupBy("fault").agg(*figures).collect()
                 predicted.refuse_faults(Fault(*row) for row in faults)
                 tallies.append(map_tables(matched, partial(_of_matched, plan, number), TALLIES))
             return _added_up(reduce(DataFrame.union, tallies))
 
-    def _of_scores(self, plan: Plan, scores: Mapping[int, Scores]) -> DataFrame:
+    def _of_scores(self, plan: CountingPlan, scores: Mapping[int, Scores]) -> DataFrame:
         def count(work: Iterator[tuple[int, Any]]) -> Iterator[pa.Table]:
-            batches = (Batch(n, *pair) for n, piece in work for pair in scores[n].read(piece))
+            batches = (ScoredBatch(n, *pair) for n, piece in work for pair in scores[n].read(piece))
             return tally(batches, plan)
 
         work = [(number, piece) for number, source in scores.items() for piece in source.pieces()]
@@ -59,14 +62,14 @@ class OnSpark:
     def _shown(self, split: SplitReader) -> DataFrame:
         return scatter(self.spark, split.groups, partial(map, split.identified), IDENTIFIED)
 
-    def _predicted(self, predictions: Predictions) -> DataFrame:
+    def _predicted(self, files: PredictionFiles) -> DataFrame:
         def read(pieces: Iterator[Any]) -> Iterator[pa.Table]:
-            return (table for piece in pieces for table in predictions.read(piece))
+            return (table for piece in pieces for table in files.read(*piece))
 
-        return scatter(self.spark, predictions.pieces(), read, PREDICTED)
+        return scatter(self.spark, files.pieces(), read, PREDICTED)
 
 
-def _match(shown: DataFrame, predicted: DataFrame, plan: Plan) -> DataFrame:
+def _match(shown: DataFrame, predicted: DataFrame, plan: CountingPlan) -> DataFrame:
     def joined(name: str) -> Column:
         return F.aggregate(f"parts.{name}", F.lit(b""), lambda whole, part: F.concat(whole, part))
 
@@ -82,7 +85,7 @@ def _match(shown: DataFrame, predicted: DataFrame, plan: Plan) -> DataFrame:
     return map_tables(both, lambda some: (line_up(b, plan.news_hashes) for b in some), MATCHED)
 
 
-def _of_matched(plan: Plan, source: int, matched: Iterator[pa.Table]) -> Iterator[pa.Table]:
+def _of_matched(plan: CountingPlan, source: int, matched: Iterator[pa.Table]) -> Iterator[pa.Table]:
     return tally((batch_of(source, table) for table in matched), plan)
 
 

@@ -13,7 +13,7 @@ AGE_BINS = 2_000  # up to some 900 years
 _MICROSECONDS_PER_MINUTE = 60 * 10**6
 
 
-class Ranking:
+class TopRanking:
     """Ties fall by a hash of the impression and the article, so no order of rows matters."""
 
     def __init__(self, scores: Ragged, impressions: Array, news: Array, news_hashes: Array) -> None:
@@ -28,7 +28,7 @@ class Ranking:
         for _ in range(TOP):
             best = np.maximum.reduceat(left, scores.starts)
             tied = np.flatnonzero((left == best[rows]) & is_left)
-            tied = tied[np.lexsort((self._lots(tied), rows[tied]))]
+            tied = tied[np.lexsort((self._tie_breakers(tied), rows[tied]))]
             winners = tied[np.diff(rows[tied], prepend=-1) > 0]
             left[winners], is_left[winners] = -np.inf, False
         return np.flatnonzero(~is_left)
@@ -36,10 +36,12 @@ class Ranking:
     def in_order(self, row: int) -> Array:
         """The places of one impression's candidates, best first."""
         places = self._scores.starts[row] + np.arange(self._scores.lengths[row])
-        ordered: Array = places[np.lexsort((self._lots(places), -self._scores.values[places]))]
+        ordered: Array = places[
+            np.lexsort((self._tie_breakers(places), -self._scores.values[places]))
+        ]
         return ordered
 
-    def _lots(self, places: Array) -> Array:
+    def _tie_breakers(self, places: Array) -> Array:
         owners = self._impressions[self._scores.rows[places]]
         return mix(owners, self._news_hashes[self._news[places]])
 

@@ -9,7 +9,7 @@ from bigfair.evaluate.decision.gates import (
     DROP_GATES,
     changes_checked_by,
 )
-from bigfair.evaluate.results import Evaluation, GateResult, RunResult
+from bigfair.evaluate.results import Evaluation, GateResult, RunEvaluation
 from bigfair.evaluate.statistics.outcomes import FEWEST_USERS
 
 _EXPERIMENT = "it on a share of live readers first, since only an experiment shows what they gain"
@@ -17,19 +17,19 @@ _MORE_READERS = "test on more days or readers"
 
 
 def next_steps(
-    evaluation: Evaluation, stopped: Sequence[GateResult], unheeded: Sequence[Concern]
+    evaluation: Evaluation, stopped: Sequence[GateResult], ungated: Sequence[Concern]
 ) -> list[str]:
-    """`stopped` are the checks that did not pass, and `unheeded` the concerns that they missed."""
-    flags = [f"{each.gate} {each.limit:g}" for each in unheeded if each.limit is not None]
+    """`stopped` are the checks that did not pass, and `ungated` the concerns that no gate stopped."""
+    flags = [f"{each.gate} {each.limit:g}" for each in ungated if each.limit is not None]
     if stopped:
         return _after_a_hold(stopped, evaluation)
     if not evaluation.gates:
         return [_first_gate(evaluation)]
-    if not unheeded:
+    if not ungated:
         return [f"Try {_EXPERIMENT}."]
-    if all(each.topic == "thin data" for each in unheeded):
+    if all(each.topic == "thin data" for each in ungated):
         return [f"To be sure, {_MORE_READERS} before you ship it."]
-    news = "that" if len(unheeded) == 1 else "these"
+    news = "that" if len(ungated) == 1 else "these"
     if flags:
         return [f"If you cannot accept {news}, hold such a model with {' '.join(flags[:2])}."]
     return [f"If you accept {news}, try {_EXPERIMENT}."]
@@ -84,7 +84,7 @@ def _to_pass(failed: GateResult, evaluation: Evaluation) -> str:
     }[failed.gate]
 
 
-def _for_cold_readers(run: RunResult) -> str:
+def _for_cold_readers(run: RunEvaluation) -> str:
     if not run.settings:
         remedy = "add signals that need no history, such as each article's recent click rate"
     elif run.settings.get("ranker"):

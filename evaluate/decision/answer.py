@@ -29,7 +29,7 @@ def decided(evaluation: Evaluation, gates: Gates) -> Evaluation:
     failed_gates = {result.gate for result in stopped if result.value is not None}
     if "--max-drop" in failed_gates:  # In AUC the two are one gate.
         failed_gates.add("--max-auc-drop")
-    unheeded = [concern for concern in concerns_of(judged) if concern.gate not in failed_gates]
+    ungated = [concern for concern in concerns_of(judged) if concern.gate not in failed_gates]
     if stopped:
         judged.decision, judged.reason = "hold", _why_not(stopped, judged)
     elif results:
@@ -40,8 +40,8 @@ def decided(evaluation: Evaluation, gates: Gates) -> Evaluation:
         judged.reason = f"it passes {passes}, {'but' if loses else 'and'} {_standing(judged)}"
     else:
         judged.reason = f"no gate was set, and {_standing(judged)}"
-    judged.warnings = [concern.sentence for concern in unheeded]
-    judged.next_steps = next_steps(judged, stopped, unheeded)
+    judged.warnings = [concern.sentence for concern in ungated]
+    judged.next_steps = next_steps(judged, stopped, ungated)
     return judged
 
 
@@ -54,10 +54,14 @@ def _why_not(stopped: Sequence[GateResult], evaluation: Evaluation) -> str:
         reason += ", though that difference may be chance"
     elif first.could_go_either_way:
         reason += ", though that miss may be chance"
-    return reason if len(evaluation.gates) == 1 else f"{reason} ({tally(evaluation.gates)})"
+    return (
+        reason
+        if len(evaluation.gates) == 1
+        else f"{reason} ({summary_of_checks(evaluation.gates)})"
+    )
 
 
-def tally(checks: Sequence[GateResult]) -> str:
+def summary_of_checks(checks: Sequence[GateResult]) -> str:
     """As in "2 of 6 checks failed, and 1 could not be judged"."""
     unjudged = sum(check.value is None for check in checks)
     failed = sum(not check.passed for check in checks) - unjudged
@@ -83,11 +87,11 @@ def _standing(evaluation: Evaluation) -> str:
     for bucket, whom in readers.items():
         if changes[bucket].difference is not None:
             by_words[_in_words(changes[bucket])].append(whom)
-    told = " and ".join(
+    text = " and ".join(
         f"{words} {(' or ' if words.startswith('not') else ' and ').join(whom)}"
         for words, whom in by_words.items()
     )
-    return f"against {evaluation.runs[0].name} its {evaluation.metric_name} is {told}"
+    return f"against {evaluation.runs[0].name} its {evaluation.metric_name} is {text}"
 
 
 def _in_words(change: JudgedDifference) -> str:

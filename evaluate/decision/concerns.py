@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from bigfair.core.console import points
 from bigfair.evaluate.decision.gates import BUCKET_DROP_GATES, changes_checked_by
 from bigfair.evaluate.decision.verdicts import READERS, changes_of
-from bigfair.evaluate.results import BucketResult, Evaluation, RunResult, SegmentValue
+from bigfair.evaluate.results import BucketResult, Evaluation, RunEvaluation, SegmentValue
 from bigfair.evaluate.statistics.outcomes import FEWEST_USERS, SMALLEST_GAP, outcome_of
 
 CHANCE = 0.5
@@ -25,7 +25,7 @@ class Concern:
 
 
 @dataclass(frozen=True)
-class Group:
+class SegmentGroup:
     """The readers who have one value of a segment."""
 
     segment: str
@@ -50,10 +50,10 @@ def drop_gate_of(evaluation: Evaluation) -> str:
     return "--max-auc-drop" if evaluation.metric == "auc" else "--max-drop"
 
 
-def groups_of(run: RunResult) -> list[Group]:
+def groups_of(run: RunEvaluation) -> list[SegmentGroup]:
     """Those that are large enough to judge, with the lowest AUC first."""
     groups = [
-        Group(name, value)
+        SegmentGroup(name, value)
         for name, values in run.segments.items()
         for value in values
         if value.auc is not None and value.readers >= FEWEST_USERS and not value.pooled_values
@@ -61,7 +61,7 @@ def groups_of(run: RunResult) -> list[Group]:
     return sorted(groups, key=lambda group: group.value.auc or 0)
 
 
-def losing_groups(run: RunResult) -> list[Group]:
+def losing_groups(run: RunEvaluation) -> list[SegmentGroup]:
     """Those that are clearly below the baseline, with the largest loss first."""
     losing = [
         group
@@ -72,7 +72,7 @@ def losing_groups(run: RunResult) -> list[Group]:
 
 
 def is_at_chance(readers: BucketResult | SegmentValue, is_behind: bool = False) -> bool:
-    """Thin data reaches down to chance too. So they must be near it, or clearly behind others."""
+    """A wide interval includes chance too, so it must also be narrow, or the readers behind."""
     if readers.auc_interval is None or readers.readers < FEWEST_USERS:
         return False
     low, high = readers.auc_interval
@@ -115,7 +115,7 @@ def _ranking(evaluation: Evaluation) -> Iterator[Concern]:
         yield Concern("segment", sentences[0] + _and_others(len(sentences) - 1))
 
 
-def _badly_served(group: Group) -> str | None:
+def _badly_served(group: SegmentGroup) -> str | None:
     value = group.value
     is_behind, gap = value.against_rest.outcome == "worse", -(value.against_rest.difference or 0)
     if is_at_chance(value, is_behind):
@@ -130,7 +130,7 @@ def _and_others(count: int) -> str:
 
 
 def _segment_drop(evaluation: Evaluation) -> Iterator[Concern]:
-    """A group that only shares in everyone's loss is no further news."""
+    """A group is named only if it loses clearly more than all readers do."""
     overall = changes_of(evaluation).get("overall")
     shared = min(overall.difference or 0, 0) if overall else 0
     losing = [

@@ -16,7 +16,7 @@ from bigfair.evaluate.results import (
     Evaluation,
     GateResult,
     Interval,
-    RunResult,
+    RunEvaluation,
     SegmentValue,
 )
 from bigfair.evaluate.sources.segments import MOST_VALUES, UNKNOWN
@@ -79,7 +79,7 @@ class _Gate:
         return self.judged(-change, finding, against.negated().interval)
 
 
-def _too_few(run: RunResult, bucket: str) -> str | None:
+def _too_few(run: RunEvaluation, bucket: str) -> str | None:
     measured = run.selected.buckets[bucket]
     whom = "readers" if bucket == "overall" else f"{bucket} readers"
     if not measured.readers:
@@ -101,7 +101,7 @@ def _unfairness(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
         yield gate.if_enough(_too_few(run, "cold"), gate.judged(value, finding, loss.interval))
 
 
-def _selected_unfairness(run: RunResult) -> tuple[str, Difference]:
+def _selected_unfairness(run: RunEvaluation) -> tuple[str, Difference]:
     """What cold users lose by the selected checkpoint, which need not be the best overall."""
     if run.held_out and run.held_out.unfairness is not None:
         return "held-out unfairness", Difference(
@@ -156,7 +156,7 @@ def _segment_drop(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
 def _worst_value(
     gate: _Gate, evaluation: Evaluation, name: str, values: Sequence[SegmentValue]
 ) -> GateResult:
-    """Values with too few readers are judged together, so that no reader goes unjudged unsaid."""
+    """Values with too few readers are judged together, so that none is left out silently."""
     changes = [
         (value, value.against_baseline)
         for value in values
@@ -246,6 +246,7 @@ def _click_harm(gate: _Gate, evaluation: Evaluation) -> Iterator[GateResult]:
         yield gate.judged(0.0, f"more clicks never clearly lower {run.name}'s AUC")
 
 
+# The check of each option of `RunGates`.
 _CHECKS = {
     "max_unfairness": _unfairness,
     "min_cold_auc": _cold_auc,
@@ -269,7 +270,7 @@ def _metric_of(gate: str, evaluation: Evaluation) -> str:
 
 
 def states_noise(check: GateResult) -> bool:
-    """Whether its sentence gives a gain or a loss that may be none."""
+    """Whether its sentence states a gain or a loss whose interval includes zero."""
     low, high = check.interval or (0, 0)
     return check.gate in (*DROP_GATES, "--min-front-page-gain") and low < 0 < high
 

@@ -8,7 +8,7 @@ from bigfair.evaluate.results import (
     Difference,
     Evaluation,
     JudgedDifference,
-    RunResult,
+    RunEvaluation,
     SegmentValue,
     Verdict,
 )
@@ -62,21 +62,22 @@ def changes_of(evaluation: Evaluation) -> dict[str, JudgedDifference]:
     }
 
 
-def _front_page(run: RunResult) -> Iterator[Verdict]:
-    for bucket in ("overall", "cold") if run.front_page else ():
-        assert run.front_page
+def _front_page(run: RunEvaluation) -> Iterator[Verdict]:
+    if not run.front_page:
+        return
+    for bucket in ("overall", "cold"):
         hits = run.front_page.buckets[bucket]
         gain = Difference(difference=hits.gain, interval=hits.interval)
         outcome, readers = outcome_of(gain, hits.users, SMALLEST_GAP), READERS[bucket]
-        said = {"run": run.name, "topic": f"{bucket} front page", "outcome": outcome}
+        fields = {"run": run.name, "topic": f"{bucket} front page", "outcome": outcome}
         if outcome == "unknown":
             whether = f"whether its front page beats most read for {readers}"
-            yield Verdict(**said, sentence=f"Cannot tell {whether}.", question=whether)
+            yield Verdict(**fields, sentence=f"Cannot tell {whether}.", question=whether)
         else:
             does = {"better": "beats", "worse": "is worse than", "none": "equals"}[outcome]
             figures = lead(run.name, "most read", gain)
             yield Verdict(
-                **said, sentence=f"Its front page {does} most read for {readers}: {figures}."
+                **fields, sentence=f"Its front page {does} most read for {readers}: {figures}."
             )
 
 
@@ -95,7 +96,7 @@ def amount(effect: Difference) -> str:
 
 @dataclass(frozen=True)
 class _Question:
-    run: RunResult
+    run: RunEvaluation
     topic: str
     whether: str
     effect: Difference  # positive is better
@@ -107,23 +108,23 @@ class _Question:
         """`claims` has the start of a sentence for each outcome but unknown."""
         users = self.run.selected.buckets[self.bucket].users
         outcome = outcome_of(self.effect, users, self.margin)
-        said = {"run": self.run.name, "topic": self.topic, "outcome": outcome}
+        fields = {"run": self.run.name, "topic": self.topic, "outcome": outcome}
         if outcome != "unknown":
-            return Verdict(**said, sentence=f"{claims[outcome]}: {self.figures}.")
+            return Verdict(**fields, sentence=f"{claims[outcome]}: {self.figures}.")
         kind = "readers" if self.bucket == "overall" else f"{self.bucket} readers"
         needed = users_needed(self.effect, users, self.margin)
         seen = (
             f"with {users:,}, {self.figures}" if users >= FEWEST_USERS else f"the data has {users}"
         )
         return Verdict(
-            **said,
+            **fields,
             sentence=f"There are too few {kind} to tell {self.whether}: {seen}. "
             f"It would take about {needed:,}.",
             question=f"{self.whether} (about {needed:,} {kind} would tell, and there are {users:,})",
         )
 
 
-def _gap(run: RunResult) -> Verdict:
+def _gap(run: RunEvaluation) -> Verdict:
     cold, heavy = run.selected.cold, run.selected.heavy
     figures = (
         f"AUC is {points(cold.auc)} for cold readers and {points(heavy.auc)} for heavy ones, "
@@ -145,7 +146,7 @@ def _gap(run: RunResult) -> Verdict:
     )
 
 
-def _unfairness(run: RunResult) -> Verdict:
+def _unfairness(run: RunEvaluation) -> Verdict:
     whether, held_out = "whether the choice of checkpoint costs cold readers anything", run.held_out
     unmeasured = {"run": run.name, "topic": "unfairness", "outcome": "unknown"}
     if len(run.checkpoints) < 2:
@@ -164,7 +165,7 @@ def _unfairness(run: RunResult) -> Verdict:
         "none": "The choice of checkpoint has no detectable effect on cold readers",
     }
     if held_out and held_out.best_cold_step == run.selected_step:
-        # Held-out unfairness is then zero by construction. The paper's tells what may be missed.
+        # Held-out unfairness is then zero by construction, so the paper's bounds the loss.
         most = run.unfairness_interval[1] if run.unfairness_interval else None
         possible = Difference(difference=0, interval=None if most is None else (-most, most))
         figures = f"validation chose the selected step, {run.selected_step:,}, for them too"
@@ -179,13 +180,12 @@ def _unfairness(run: RunResult) -> Verdict:
         f"their best on validation, step {other or 0:,},",
     )
     figures = f"their AUC puts {lead(*steps, gain)}"
-    return _Question(run, "unfairness", whether, gain, SMALLEST_CHANGE, "cold", figures).verdict(
-        claims
-    )
+    question = _Question(run, "unfairness", whether, gain, SMALLEST_CHANGE, "cold", figures)
+    return question.verdict(claims)
 
 
 def _change(
-    run: RunResult, other: str, bucket: str, change: Difference, topic: str, metric: str
+    run: RunEvaluation, other: str, bucket: str, change: Difference, topic: str, metric: str
 ) -> Verdict:
     readers, figures = READERS[bucket], f"{metric} puts {lead(run.name, other, change)}"
     whether = f"whether it serves {readers} better than {other} does"
@@ -201,7 +201,7 @@ def _change(
     )
 
 
-def _harm(run: RunResult) -> Iterator[Verdict]:
+def _harm(run: RunEvaluation) -> Iterator[Verdict]:
     if not (run.what_if and (harm := run.what_if.harm)):
         return
     auc = {point.clicks: points(point.auc) for point in run.what_if.curve}
@@ -214,14 +214,14 @@ def _harm(run: RunResult) -> Iterator[Verdict]:
 
 
 def _segment(
-    run: RunResult, name: str, values: Sequence[SegmentValue], baseline: str, metric: str
+    run: RunEvaluation, name: str, values: Sequence[SegmentValue], baseline: str, metric: str
 ) -> Iterator[Verdict]:
-    said = {"run": run.name, "topic": f"segment {name}"}
+    fields = {"run": run.name, "topic": f"segment {name}"}
     behind = _worst_first([(value, value.against_rest) for value in values])
     losing = _worst_first([(v, v.against_baseline) for v in values if v.against_baseline])
     sentences = [
         f"Readers with {name} {value.value} are worse off: their AUC is {points(value.auc)}, "
-        f"which puts {lead('them', 'the rest', gap)}.{_coldness(value)}"
+        f"which puts {lead('them', 'the rest', gap)}.{_share_of_cold_readers(value)}"
         for value, gap in behind[:_NAMED_VALUES]
     ] + [
         f"It serves readers with {name} {value.value} worse than {baseline} does: "
@@ -233,16 +233,16 @@ def _segment(
         for found, where in ((behind, "behind the rest"), (losing, f"below {baseline}"))
         if len(found) > _NAMED_VALUES
     ]
-    yield from (Verdict(**said, outcome="worse", sentence=sentence) for sentence in sentences)
+    yield from (Verdict(**fields, outcome="worse", sentence=sentence) for sentence in sentences)
     if behind or len(values) < 2:
         return
     if all(value.against_rest.outcome == "none" for value in values):
         sentence = f"All values of {name} fare alike, within {points(SMALLEST_GAP)} points."
-        yield Verdict(**said, outcome="none", sentence=sentence)
+        yield Verdict(**fields, outcome="none", sentence=sentence)
     else:
         whether = f"whether any value of {name} is behind the rest"
         sentence = f"There are too few readers to tell {whether}: none is clearly so."
-        yield Verdict(**said, outcome="unknown", sentence=sentence, question=whether)
+        yield Verdict(**fields, outcome="unknown", sentence=sentence, question=whether)
 
 
 def _worst_first(
@@ -253,16 +253,16 @@ def _worst_first(
     return sorted(worse, key=lambda pair: pair[1].difference or 0)
 
 
-def _coldness(value: SegmentValue) -> str:
-    """Whether "worse" is only "colder"."""
+def _share_of_cold_readers(value: SegmentValue) -> str:
+    """Whether this group scores lower only because more of its readers are cold."""
     gap, like = value.against_rest.difference or 0, value.like_for_like
     if like.difference is None:
         return ""
     if like.outcome != "worse" and like.difference > gap / 2:
-        finding = "Being colder explains most of that"
+        finding = "Their larger share of cold readers explains most of that"
     elif like.outcome == "worse" and like.difference <= gap / 2:
-        finding = "Being colder does not explain that"
+        finding = "Their share of cold readers does not explain that"
     else:
-        finding = "Being colder may be part of that"
+        finding = "Their share of cold readers may explain part of that"
     compared = lead("them", "the rest", like)
     return f" {finding}: comparing cold with cold and heavy with heavy puts {compared}."

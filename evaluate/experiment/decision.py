@@ -9,13 +9,13 @@ from bigfair.evaluate.experiment import wording
 from bigfair.evaluate.experiment.events import MICROSECONDS_PER_DAY
 from bigfair.evaluate.experiment.plan import Plan
 from bigfair.evaluate.experiment.results import (
-    Arm,
+    ArmResult,
+    ArmSize,
     Decision,
-    Experiment,
-    Group,
+    ExperimentFindings,
+    GroupLift,
     Lift,
-    SegmentValue,
-    Size,
+    SegmentLift,
     Wait,
 )
 from bigfair.evaluate.experiment.statistics import (
@@ -23,12 +23,12 @@ from bigfair.evaluate.experiment.statistics import (
     FEWEST_READERS,
     SMALLEST_GAIN,
     SPLIT_ERROR,
-    Estimate,
+    LogRatio,
     Sums,
     growth_needed,
     is_uneven,
 )
-from bigfair.evaluate.experiment.tally import COUNTED_COLD, COUNTED_HEAVY, Cells, Tally
+from bigfair.evaluate.experiment.tally import COUNTED_COLD, COUNTED_HEAVY, SumsByGroup, Tally
 from bigfair.evaluate.sources.segments import POOLED
 from bigfair.store.manifest import EPOCH
 
@@ -40,14 +40,14 @@ _DOMINANT = 0.25  # a concentration of impressions that is worth a note
 ByArm = Mapping[str, Sums]
 
 
-def decide(tally: Tally, plan: Plan, cold_threshold: int) -> Experiment:
+def decide(tally: Tally, plan: Plan, cold_threshold: int) -> ExperimentFindings:
     assert tally.span is not None
     judge = _Judge(tally, plan, days=(tally.span[1] - tally.span[0]) / MICROSECONDS_PER_DAY)
     problems = [*plan.problems, *judge.problems()]
     arms = [judge.arm(key, bool(problems)) for key in plan.names if key != plan.control]
-    leading, control = max(arms, key=_promise), plan.names[plan.control]
+    leading, control = max(arms, key=_rank), plan.names[plan.control]
     first, last = (EPOCH + timedelta(time // MICROSECONDS_PER_DAY) for time in tally.span)
-    return Experiment(
+    return ExperimentFindings(
         decision=leading.decision,
         arm=leading.arm,
         reason=leading.reason,
@@ -65,8 +65,8 @@ def decide(tally: Tally, plan: Plan, cold_threshold: int) -> Experiment:
     )
 
 
-def _promise(arm: Arm) -> tuple[int, float]:
-    """Of arms with one decision, that which is surest to gain the most leads."""
+def _rank(arm: ArmResult) -> tuple[int, float]:
+    """The better decision leads, and then the higher lower bound of the lift."""
     return ("hold", "wait", "ship").index(arm.decision), (arm.overall.interval or (-2, 0))[0]
 
 
@@ -75,16 +75,16 @@ class _Judge:
         self._tally, self._plan = tally, plan
         self._days = min(days, len(tally.days))  # One stray date adds a day, not its distance.
         self._error = ERROR / (len(plan.names) - 1)  # so that it holds for all arms at once
-        # Where the log shows no reader with many clicks, few clicks in it say nothing.
+        # If no reader has many earlier clicks, the log is too short to tell who is cold.
         self._can_count_history = COUNTED_HEAVY in tally.warmths
         self._all = self._added(tally.warmths.values())
-        self._cold = self._of("cold", *[COUNTED_COLD] * self._can_count_history)
+        self._cold = self._of("cold", COUNTED_COLD) if self._can_count_history else self._of("cold")
         self._heavy = self._of("heavy", COUNTED_HEAVY)
         self._readers = _readers_in(self._all)
         self._segments = {name: self._pooled(cells) for name, cells in tally.segments.items()}
 
-    def _of(self, *warmths: str) -> ByArm:
-        return self._added(self._tally.warmths.get(warmth, {}) for warmth in warmths)
+    def _of(self, *buckets: str) -> ByArm:
+        return self._added(self._tally.warmths.get(bucket, {}) for bucket in buckets)
 
     def _added(self, groups: Iterable[ByArm]) -> ByArm:
         total = dict.fromkeys(self._plan.names, Sums())
@@ -93,7 +93,7 @@ class _Judge:
                 total[key] = total[key].plus(sums)
         return total
 
-    def _pooled(self, cells: Cells) -> dict[str, ByArm]:
+    def _pooled(self, cells: SumsByGroup) -> dict[str, ByArm]:
         """The largest values first. Only values that are far too rare to judge are pooled."""
         values = sorted(cells, key=lambda value: (-_readers_in(cells[value]), value))
         rare = {value for value in values if _readers_in(cells[value]) < FEWEST_READERS_NAMED}
@@ -102,9 +102,9 @@ class _Judge:
             named[f"{POOLED}: {len(rare):,} rare"] = self._added(cells[value] for value in rare)
         return named
 
-    def size(self, key: str) -> Size:
+    def size(self, key: str) -> ArmSize:
         users, impressions, clicks, *_ = self._all[key]
-        return Size(
+        return ArmSize(
             arm=self._plan.names[key],
             users=users,
             impressions=impressions,
@@ -137,16 +137,16 @@ class _Judge:
         if dominated:
             yield wording.dominated_note(dominated)
 
-    def arm(self, key: str, has_problems: bool) -> Arm:
+    def arm(self, key: str, has_problems: bool) -> ArmResult:
         overall, cold, heavy = (
-            Group(**self._compared(readers, key, self._error))
+            GroupLift(**self._compared(readers, key, self._error))
             for readers in (self._all, self._cold, self._heavy)
         )
         segments = self._by_segment(key)
         ours, theirs = self._all[key], self._all[self._plan.control]
         guards = {
-            wording.COLD: Estimate.of(self._cold[key], self._cold[self._plan.control]),
-            wording.PER_READER: Estimate.of(ours.per_reader(), theirs.per_reader()),
+            wording.COLD: LogRatio.of(self._cold[key], self._cold[self._plan.control]),
+            wording.PER_READER: LogRatio.of(ours.per_reader(), theirs.per_reader()),
         }
         doubts = {name: e for name, e in guards.items() if e and e.may_be_a_loss}
 
@@ -166,17 +166,14 @@ class _Judge:
             decision, wait = "wait", self._wait_for_gain(ours, theirs)
 
         names = self._plan.names[key], self._plan.names[self._plan.control]
-        doubted = (
-            [*doubts, *[wording.COLD] * self._awaits_cold_readers(cold)]
-            if decision == "wait"
-            else []
-        )
-        return Arm(
+        doubted = list(doubts) if decision == "wait" else []
+        if decision == "wait" and self._awaits_cold_readers(cold):
+            doubted.append(wording.COLD)
+        reason = wording.UNSOUND if has_problems else wording.reason(*names, overall, cold, doubted)
+        return ArmResult(
             **dict(self.size(key)),
             decision=decision,
-            reason=wording.UNSOUND
-            if has_problems
-            else wording.reason(*names, overall, cold, doubted),
+            reason=reason,
             warnings=[] if has_problems else wording.warnings(overall, cold, heavy, segments),
             wait=wait,
             overall=overall,
@@ -185,29 +182,29 @@ class _Judge:
             segments=segments,
         )
 
-    def _awaits_cold_readers(self, cold: Group) -> bool:
+    def _awaits_cold_readers(self, cold: GroupLift) -> bool:
         """Whether they are too few to judge, and frequent enough that waiting will bring more."""
         are_few = min(cold.users, cold.control_users) < FEWEST_READERS
         return are_few and _readers_in(self._cold) >= _RAREST_COLD * self._readers
 
-    def _by_segment(self, key: str) -> dict[str, list[SegmentValue]]:
+    def _by_segment(self, key: str) -> dict[str, list[SegmentLift]]:
         """The intervals hold for all values of all segments at once."""
         judged = sum(
-            Estimate.of(by_arm.get(key, Sums()), by_arm.get(self._plan.control, Sums())) is not None
+            LogRatio.of(by_arm.get(key, Sums()), by_arm.get(self._plan.control, Sums())) is not None
             for values in self._segments.values()
             for by_arm in values.values()
         )
         error = self._error / max(judged, 1)
         return {
             name: [
-                SegmentValue(value=value, **self._compared(by_arm, key, error))
+                SegmentLift(value=value, **self._compared(by_arm, key, error))
                 for value, by_arm in values.items()
             ]
             for name, values in self._segments.items()
         }
 
     def _compared(self, readers: ByArm, key: str, error: float) -> dict[str, Any]:
-        """The fields of a `Group`."""
+        """The fields of a `GroupLift`."""
         ours, theirs = (readers.get(each, Sums()) for each in (key, self._plan.control))
         each_of_ours, each_of_theirs = ours.per_reader(), theirs.per_reader()
         return _lift(ours, theirs, error) | {
@@ -223,7 +220,7 @@ class _Judge:
         }
 
     def _wait_for_gain(self, ours: Sums, theirs: Sums) -> Wait:
-        if (estimate := Estimate.of(ours, theirs)) is None:
+        if (estimate := LogRatio.of(ours, theirs)) is None:
             return self._wait(max(FEWEST_READERS / min(ours.users, theirs.users), 2), None)
         highest, smallest = estimate.interval(self._error)[1], math.log1p(SMALLEST_GAIN)
         effect = max(abs(estimate.value), smallest)
@@ -239,9 +236,9 @@ class _Judge:
 def _lift(ours: Sums, theirs: Sums, error: float) -> dict[str, Any]:
     """The fields of a `Lift`."""
     lift = ours.rate / theirs.rate - 1 if ours.rate is not None and theirs.rate else None
-    if (estimate := Estimate.of(ours, theirs)) is None:
+    if (estimate := LogRatio.of(ours, theirs)) is None:
         return {"lift": lift}
-    # A robot can make an end too large for a float's exponential.
+    # A robot can make a bound too large for a float's exponential.
     low, high = (math.expm1(min(end, 20)) for end in estimate.interval(error))
     if not ours.clicks:
         low = -1.0

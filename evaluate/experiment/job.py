@@ -1,28 +1,74 @@
-"""One look at an experiment, from its log to the result that the API returns."""
+"""Analysing an experiment: count its log, on Spark or in this process, and decide."""
 
 import json
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
+
+import pyarrow as pa
 
 from bigfair.core.errors import InputError
 from bigfair.core.keywords import column_pairs
 from bigfair.core.tables import notebook_html
+from bigfair.evaluate.counting.workers import needs_spark
 from bigfair.evaluate.experiment.decision import decide
 from bigfair.evaluate.experiment.events import EventLog
 from bigfair.evaluate.experiment.plan import choose_experiment, parse_shares, plan_of
-from bigfair.evaluate.experiment.report import headline_of, sentences_of, tables_of
-from bigfair.evaluate.experiment.results import Experiment
-from bigfair.evaluate.experiment.tally import Scope
-from bigfair.evaluate.experiment.workers import counting_of
+from bigfair.evaluate.experiment.report import sentences_of, tables_of
+from bigfair.evaluate.experiment.results import ExperimentFindings
+from bigfair.evaluate.experiment.survey import Survey
+from bigfair.evaluate.experiment.tally import ROWS_AT_ONCE, Tally, TallyScope, tally_events
 from bigfair.evaluate.options import ExperimentOptions
 from bigfair.store.location import Location
 from bigfair.store.production import Production
 
+_ROWS_IN_AN_IMPRESSION = 5  # for the limit, which `evaluate` sets in impressions
+
+
+class Counting(Protocol):
+    def survey(self) -> Survey: ...
+
+    def tally(self, scope: TallyScope) -> Tally: ...
+
+
+@contextmanager
+def counting_of(log: EventLog, master: str | None) -> Iterator[Counting]:
+    # On demand, so that a small log needs neither pyspark nor Java.
+    if needs_spark(master, log.about_how_many_rows() // _ROWS_IN_AN_IMPRESSION):
+        from bigfair.core.spark import spark_session, spark_work
+        from bigfair.evaluate.experiment.spark import SparkCounting
+
+        with spark_work():
+            yield SparkCounting(spark_session(master), log)
+    else:
+        yield LocalCounting(log)
+
+
+class LocalCounting:
+    def __init__(self, log: EventLog) -> None:
+        self._survey = Survey()
+        count = log.about_how_many_rows() // ROWS_AT_ONCE + 1
+        self._shares: list[list[pa.Table]] = [[] for _ in range(count)]  # each has whole readers
+        for events in log.read(log.pieces(), self._survey):
+            places = events["user"].to_numpy() % count
+            for place, share in enumerate(self._shares):
+                share.append(events.filter(places == place))
+
+    def survey(self) -> Survey:
+        return self._survey
+
+    def tally(self, scope: TallyScope) -> Tally:
+        total = Tally()
+        for share in filter(None, self._shares):
+            total.add(tally_events(pa.concat_tables(share), scope))
+        return total
+
 
 @dataclass(frozen=True, repr=False)
 class ExperimentResult:
-    experiment: Experiment
+    experiment: ExperimentFindings
     report: str | None  # the page, if one was asked for
 
     @property
@@ -36,19 +82,19 @@ class ExperimentResult:
         return fields
 
     def __repr__(self) -> str:
-        return headline_of(self.experiment)
+        return self.experiment.answer
 
     def _repr_html_(self) -> str:
         return notebook_html(sentences_of(self.experiment), tables_of(self.experiment))
 
 
-def look(log: EventLog, options: ExperimentOptions) -> Experiment:
+def analyze(log: EventLog, options: ExperimentOptions) -> ExperimentFindings:
     shares = parse_shares(column_pairs(options.share))
     with counting_of(log, options.master) as counting:
         survey = counting.survey()
         survey.refuse_malformed(options.max_rejected)
         chosen = choose_experiment(survey, options.experiment, log.name)
-        tally = counting.tally(Scope(chosen, log.since, options.cold_threshold, log.segments))
+        tally = counting.tally(TallyScope(chosen, log.since, options.cold_threshold, log.segments))
     noted = dict(sorted((survey.noted + tally.noted).items()))
     if not tally.warmths:
         raise InputError(
@@ -59,17 +105,13 @@ def look(log: EventLog, options: ExperimentOptions) -> Experiment:
     arms = sorted({arm for by_arm in tally.warmths.values() for arm in by_arm})
     plan = plan_of(survey, chosen, arms, options.control, shares)
     found = decide(tally, plan, options.cold_threshold)
-    account = {
-        "rows": survey.rows,
-        "rejected": dict(sorted(survey.rejected.items())),
-        "noted": noted,
-    }
-    found = found.model_copy(update={"data": log.name, **account})
+    found.data, found.rows, found.noted = log.name, survey.rows, noted
+    found.rejected = dict(sorted(survey.rejected.items()))
     folder = None if options.production is None else Location.of(options.production)
     return _with_command(found, folder) if plan.is_served_here else found
 
 
-def _with_command(found: Experiment, folder: Location | None) -> Experiment:
+def _with_command(found: ExperimentFindings, folder: Location | None) -> ExperimentFindings:
     """The `promote` that ends an experiment of `bigfair serve` as the decision says."""
     if found.wait and found.wait.worthwhile:
         return found
@@ -83,6 +125,5 @@ def _with_command(found: Experiment, folder: Location | None) -> Experiment:
         return found
     winner = found.arm if found.decision == "ship" else found.control
     words = [model] if winner.lower() == "candidate" else ["--back"]
-    return found.model_copy(
-        update={"command": shlex.join(["bigfair", "promote", *words, "--to", place])}
-    )
+    found.command = shlex.join(["bigfair", "promote", *words, "--to", place])
+    return found

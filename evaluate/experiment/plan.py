@@ -61,14 +61,14 @@ def plan_of(
     experiment: str,
     counted: Sequence[str],
     control: str,
-    given_shares: Mapping[str, float],
+    option_shares: Mapping[str, float],
 ) -> Plan:
     """`counted` are the arms that have readers."""
     arms = survey.experiments[experiment]
     names = {key: _usual_spelling(arms[key]) for key in sorted(counted)}
     for option, key in [
         ("--control", arm_key(control)),
-        *(("--share", key) for key in given_shares),
+        *(("--share", key) for key in option_shares),
     ]:
         if key not in names:
             raise InputError(
@@ -94,14 +94,14 @@ def plan_of(
             f"{experiment or 'that with no id'} is judged. By default that is the latest, and "
             f"--experiment takes another: {others}."
         )
-    logged = {} if given_shares else {key: arms[key].shares for key in names if arms[key].shares}
+    logged = {} if option_shares else {key: arms[key].shares for key in names if arms[key].shares}
     problems = [
         f"The planned share of {names[key]} changed during the experiment, between "
         f"{min(shares):g} and {max(shares):g}, so the arms' readers come from different days."
         for key, shares in logged.items()
         if len(shares) > 1
     ]
-    known = given_shares or ({} if problems else {key: max(each) for key, each in logged.items()})
+    known = option_shares or ({} if problems else {key: max(each) for key, each in logged.items()})
     if logged and len(known) == len(names) and (total := sum(known.values())) < 0.99:
         notes.append(
             f"The arms' planned shares add up to {total:.0%}. "
@@ -131,7 +131,7 @@ def _usual_spelling(rows: ArmRows) -> str:
 
 
 def _mean_time(arms: Mapping[str, ArmRows]) -> float:
-    """Unlike the first or the last, one event with a wrong date does not move it."""
+    """Unlike the latest time, the mean is hardly moved by one event with a wrong date."""
     views = sum(rows.spellings.total() for rows in arms.values())
     return sum(rows.seconds for rows in arms.values()) / views
 

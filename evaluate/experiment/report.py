@@ -4,11 +4,16 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bigfair import __version__
 from bigfair.core.console import print_table, say
 from bigfair.core.tables import Table
 from bigfair.evaluate.experiment import wording
-from bigfair.evaluate.experiment.results import Arm, Experiment, Group, Lift, SegmentValue
+from bigfair.evaluate.experiment.results import (
+    ArmResult,
+    ExperimentFindings,
+    GroupLift,
+    Lift,
+    SegmentLift,
+)
 from bigfair.evaluate.report.folder import PAGE, publish_page, report_folder
 from bigfair.evaluate.report.page_tables import JudgedCell
 from bigfair.evaluate.report.sheets import as_csv
@@ -22,13 +27,9 @@ _MOST_ROWS = 12  # of a segment, besides its harmed values
 _WIDTH = 100
 
 
-def headline_of(experiment: Experiment) -> str:
-    return f"{experiment.headline}: {experiment.reason}."
-
-
-def sentences_of(experiment: Experiment) -> list[str]:
+def sentences_of(experiment: ExperimentFindings) -> list[str]:
     return [
-        headline_of(experiment),
+        experiment.answer,
         *experiment.problems,
         *experiment.leading.warnings,
         f"Next: {experiment.next_step}",
@@ -38,7 +39,7 @@ def sentences_of(experiment: Experiment) -> list[str]:
     ]
 
 
-def audience_of(experiment: Experiment) -> str:
+def audience_of(experiment: ExperimentFindings) -> str:
     sizes = [experiment.control_arm, *experiment.arms]
     days = dict.fromkeys(map(str, (experiment.first_day, experiment.last_day)))
     return (
@@ -48,7 +49,7 @@ def audience_of(experiment: Experiment) -> str:
     )
 
 
-def print_experiment(experiment: Experiment) -> None:
+def print_experiment(experiment: ExperimentFindings) -> None:
     for sentence in sentences_of(experiment):
         lines = textwrap.fill(sentence, _WIDTH, break_long_words=False, break_on_hyphens=False)
         say(f"  {sentence}\n" if sentence == experiment.command else f"{lines}\n")
@@ -57,7 +58,7 @@ def print_experiment(experiment: Experiment) -> None:
             print_table(table.title, table.header, table.rows)
 
 
-def tables_of(experiment: Experiment) -> list[Table]:
+def tables_of(experiment: ExperimentFindings) -> list[Table]:
     return [
         *lift_tables(experiment),
         *segment_tables(experiment),
@@ -66,7 +67,7 @@ def tables_of(experiment: Experiment) -> list[Table]:
     ]
 
 
-def lift_tables(experiment: Experiment) -> list[Table]:
+def lift_tables(experiment: ExperimentFindings) -> list[Table]:
     """Of the arm that the decision is about."""
     arm, control = experiment.leading, experiment.control
     groups = {GROUPS[name]: group for name, group in arm.groups.items()}
@@ -80,25 +81,25 @@ def lift_tables(experiment: Experiment) -> list[Table]:
     ]
 
 
-def segment_tables(experiment: Experiment) -> list[Table]:
+def segment_tables(experiment: ExperimentFindings) -> list[Table]:
     arm, tables = experiment.leading, []
     for name, values in arm.segments.items():
         shown = _most_telling(values)
         title = f"Clicks per impression, by {name} at entry"
         if len(shown) < len(values):
             title += f": the harmed and the largest of {len(values):,} values"
-        groups: dict[str, Group] = {value.value: value for value in shown}
+        groups: dict[str, GroupLift] = {value.value: value for value in shown}
         tables.append(_per_impression(title, name, arm, experiment.control, groups))
     return tables
 
 
-def _most_telling(values: Sequence[SegmentValue]) -> list[SegmentValue]:
+def _most_telling(values: Sequence[SegmentLift]) -> list[SegmentLift]:
     harmed = [value for value in values if value.outcome == "worse"]
     return harmed + [value for value in values if value.outcome != "worse"][:_MOST_ROWS]
 
 
 def _per_impression(
-    title: str, label: str, arm: Arm, control: str, groups: dict[str, Group]
+    title: str, label: str, arm: ArmResult, control: str, groups: dict[str, GroupLift]
 ) -> Table:
     rows = [
         [
@@ -113,7 +114,7 @@ def _per_impression(
     return Table(title, [label, "Lift", "Outcome", arm.arm, control, "Readers"], rows)
 
 
-def arms_table(experiment: Experiment) -> Table:
+def arms_table(experiment: ExperimentFindings) -> Table:
     sizes = [experiment.control_arm, *experiment.arms]
     header = ["Arm", "Readers", "Share", "Expected", "Impressions", "Clicks"]
     rows = [
@@ -135,7 +136,7 @@ def arms_table(experiment: Experiment) -> Table:
     return Table("Arms", header, rows)
 
 
-def rows_table(experiment: Experiment) -> Table:
+def rows_table(experiment: ExperimentFindings) -> Table:
     counts = {f"rows rejected for {reason}": n for reason, n in experiment.rejected.items()}
     rows = [[what, f"{count:,}"] for what, count in (counts | experiment.noted).items()]
     return Table(f"Among the log's {experiment.rows:,} rows", ["What", "Count"], rows)
@@ -155,17 +156,15 @@ def _rate(rate: float | None) -> str:
     return "-" if rate is None else f"{rate:,.{3 if rate >= 0.01 or not rate else 5}f}"
 
 
-def folder_for_report(out: Place, inputs: Sequence[NamedFile]) -> Location:
+def folder_for_experiment(out: Place, inputs: Sequence[NamedFile]) -> Location:
     """Refuses, before any work, a folder where these files would not be safe to write."""
     folder = Location.of(out)
     report_folder(folder).refuse_taken([PAGE, *_FILES], [file.location for file in inputs])
     return folder
 
 
-def write_report(experiment: Experiment, folder: Location) -> Location:
-    from jinja2 import ChoiceLoader, PackageLoader
-
-    from bigfair.evaluate.report.page import TEMPLATES
+def write_report(experiment: ExperimentFindings, folder: Location) -> Location:
+    from bigfair.evaluate.report.page import render_page
 
     files = {"metrics.json": experiment.model_dump_json(indent=1)}
     arms = experiment.arms
@@ -176,10 +175,9 @@ def write_report(experiment: Experiment, folder: Location) -> Location:
         files["segments.csv"] = as_csv(rows)
     if chart := _chart(experiment):
         files["lifts.svg"] = chart
-    assert TEMPLATES.loader is not None
-    loader = ChoiceLoader([PackageLoader("bigfair.evaluate.experiment", "."), TEMPLATES.loader])
-    page = TEMPLATES.overlay(loader=loader).get_template("experiment.html.jinja")
-    text = page.render(
+    text = render_page(
+        "bigfair.evaluate.experiment",
+        "experiment.html.jinja",
         experiment=experiment,
         arm=experiment.leading,
         groups=GROUPS,
@@ -191,25 +189,24 @@ def write_report(experiment: Experiment, folder: Location) -> Location:
         rows_table=rows_table(experiment),
         chart=chart,
         files=files,
-        version=__version__,
     )
     return publish_page(folder, text, files)
 
 
-def _segment_rows(arms: Sequence[Arm]) -> Iterator[dict[str, Any]]:
+def _segment_rows(arms: Sequence[ArmResult]) -> Iterator[dict[str, Any]]:
     for arm in arms:
         for name, values in arm.segments.items():
             for value in values:
                 yield {"arm": arm.arm, "segment": name, "value": value.value, **_flat(value)}
 
 
-def _flat(group: Group) -> dict[str, Any]:
+def _flat(group: GroupLift) -> dict[str, Any]:
     row = group.model_dump()
     per_user = row.pop("per_user")
     return row | {f"per_user_{name}": figure for name, figure in per_user.items()}
 
 
-def _chart(experiment: Experiment) -> str | None:
+def _chart(experiment: ExperimentFindings) -> str | None:
     from bigfair.evaluate.report.charts import Point, Series, dot_chart
 
     arm = experiment.leading

@@ -17,7 +17,7 @@ class Lift(BaseModel):
     outcome: Outcome = "unknown"
 
 
-class Group(Lift):
+class GroupLift(Lift):
     """Some of an arm's readers against the same of the control's, by clicks for each impression."""
 
     users: int
@@ -31,7 +31,7 @@ class Group(Lift):
     per_user: Lift  # in clicks for each reader
 
 
-class SegmentValue(Group):
+class SegmentLift(GroupLift):
     value: str
 
 
@@ -44,7 +44,7 @@ class Wait(BaseModel):
     worthwhile: bool = True  # False if there is probably no gain worth finding
 
 
-class Size(BaseModel):
+class ArmSize(BaseModel):
     arm: str
     users: int
     impressions: int
@@ -53,22 +53,22 @@ class Size(BaseModel):
     planned_share: float
 
 
-class Arm(Size):
+class ArmResult(ArmSize):
     decision: Decision
     reason: str
     warnings: list[str]
     wait: Wait | None
-    overall: Group
-    cold: Group
-    heavy: Group
-    segments: dict[str, list[SegmentValue]]
+    overall: GroupLift
+    cold: GroupLift
+    heavy: GroupLift
+    segments: dict[str, list[SegmentLift]]
 
     @property
-    def groups(self) -> dict[str, Group]:
+    def groups(self) -> dict[str, GroupLift]:
         return {"overall": self.overall, "cold": self.cold, "heavy": self.heavy}
 
 
-class Experiment(BaseModel):
+class ExperimentFindings(BaseModel):
     decision: Decision
     arm: str  # the one that the decision is about
     reason: str
@@ -77,8 +77,8 @@ class Experiment(BaseModel):
     wait: Wait | None
     control: str
     problems: list[str]
-    arms: list[Arm]  # all but the control
-    control_arm: Size
+    arms: list[ArmResult]  # all but the control
+    control_arm: ArmSize
     experiment: str | None
     first_day: date
     last_day: date
@@ -90,8 +90,12 @@ class Experiment(BaseModel):
     noted: dict[str, int] = {}
 
     @property
-    def leading(self) -> Arm:
+    def leading(self) -> ArmResult:
         return next(arm for arm in self.arms if arm.arm == self.arm)
+
+    @property
+    def answer(self) -> str:
+        return f"{self.headline}: {self.reason}."
 
     @property
     def headline(self) -> str:

@@ -10,13 +10,13 @@ from pyspark.sql import SparkSession
 from bigfair.core.spark import map_tables, scatter, usual_tasks
 from bigfair.evaluate.experiment.events import EventLog, Piece
 from bigfair.evaluate.experiment.survey import Survey
-from bigfair.evaluate.experiment.tally import ROWS_AT_ONCE, Scope, Tally, tally
+from bigfair.evaluate.experiment.tally import ROWS_AT_ONCE, Tally, TallyScope, tally_events
 
 _TEXTS = pa.schema({"text": pa.string()})
 
 
 @dataclass(frozen=True)
-class OnSpark:
+class SparkCounting:
     spark: SparkSession
     log: EventLog
 
@@ -33,13 +33,13 @@ class OnSpark:
             total.add(Survey.model_validate_json(row["text"]))
         return total
 
-    def tally(self, scope: Scope) -> Tally:
+    def tally(self, scope: TallyScope) -> Tally:
         log, total = self.log, Tally()
 
         def count(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
             found = Tally()
             for events in _whole_readers(batches):
-                found.add(tally(events, scope))
+                found.add(tally_events(events, scope))
             yield pa.table([[found.model_dump_json()]], _TEXTS)
 
         events = scatter(

@@ -70,7 +70,7 @@ class Sums(NamedTuple):
         return math.log(c / m), max(variance, self.users**-2)
 
 
-class Estimate(NamedTuple):
+class LogRatio(NamedTuple):
     """Of the logarithm of an arm's rate over the control's."""
 
     value: float
@@ -78,7 +78,7 @@ class Estimate(NamedTuple):
     control_variance: float
 
     @classmethod
-    def of(cls, arm: Sums, control: Sums) -> "Estimate | None":
+    def of(cls, arm: Sums, control: Sums) -> "LogRatio | None":
         if min(arm.users, control.users) < FEWEST_READERS or not control.clicks:
             return None
         (ours, our_variance), (theirs, their_variance) = arm.log_rate(), control.log_rate()

@@ -19,7 +19,7 @@ class ArmRows(BaseModel):
 
 
 class Survey(BaseModel):
-    """What reading has shown. Those of a log's pieces add up."""
+    """Counts of rows and arms. The surveys of a log's pieces can be added."""
 
     rows: int = 0
     rejected: Counter[str] = Counter()

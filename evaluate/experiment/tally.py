@@ -24,11 +24,11 @@ ROWS_AT_ONCE = 500_000
 COUNTED_HEAVY, COUNTED_COLD = "counted heavy", "counted cold"
 LOGGED_OUT = "impressions of logged-out readers, left out"
 
-Cells = dict[str, dict[str, Sums]]  # by a group's name, and then by arm
+SumsByGroup = dict[str, dict[str, Sums]]  # by a group's name, and then by arm
 
 
 @dataclass(frozen=True)
-class Scope:
+class TallyScope:
     """What is counted."""
 
     experiment: str
@@ -38,10 +38,10 @@ class Scope:
 
 
 class Tally(BaseModel):
-    """Those of different readers add up."""
+    """Sums over some readers, by group and arm. Tallies of different readers can be added."""
 
-    warmths: Cells = {}
-    segments: dict[str, Cells] = {}
+    warmths: SumsByGroup = {}
+    segments: dict[str, SumsByGroup] = {}
     in_several_arms: int = 0  # readers, each counted in the first arm that they saw
     noted: Counter[str] = Counter()
     days: set[int] = set()  # on which impressions were counted
@@ -49,9 +49,9 @@ class Tally(BaseModel):
     first_click: int | None = None  # in the whole log
 
     def add(self, other: "Tally") -> None:
-        _add_cells(self.warmths, other.warmths)
+        _add_sums(self.warmths, other.warmths)
         for name, cells in other.segments.items():
-            _add_cells(self.segments.setdefault(name, {}), cells)
+            _add_sums(self.segments.setdefault(name, {}), cells)
             refuse_too_many_values(name, len(self.segments[name]))
         self.in_several_arms += other.in_several_arms
         self.noted += other.noted
@@ -61,15 +61,15 @@ class Tally(BaseModel):
         self.first_click = min(filter(None, [self.first_click, other.first_click]), default=None)
 
 
-def _add_cells(cells: Cells, others: Cells) -> None:
+def _add_sums(cells: SumsByGroup, others: SumsByGroup) -> None:
     for group, arms in others.items():
         known = cells.setdefault(group, {})
         for arm, sums in arms.items():
             known[arm] = known.get(arm, Sums()).plus(sums)
 
 
-def tally(events: pa.Table, scope: Scope) -> Tally:
-    """The events, in any order, are all that their readers have."""
+def tally_events(events: pa.Table, scope: TallyScope) -> Tally:
+    """The table must hold all events of each of its readers, in any order."""
     if not events.num_rows:
         return Tally()
     events, noted = _assembled(events)
@@ -117,29 +117,29 @@ def tally(events: pa.Table, scope: Scope) -> Tally:
     arm = _arm_numbers(events)
     strayed = our_views[arm[our_views] != arm[entry_of[reader[our_views]]]]
 
-    # A click that both a view and a row of its own tell of counts once. One on an impression that
-    # is counted is never history, whatever two clocks say.
+    # A click that is logged both on its view and as a row of its own counts once. A click on a
+    # counted impression is never history, even if its timestamp lies before the view's.
     told_twice = ~alone[click_rows] & np.isin(pair[click_rows], pair[click_rows[alone[click_rows]]])
     past = click_rows[~told_twice & ~is_counted[click_rows]]
     past = past[time[past] < time[entry_of[reader[past]]]]
     counted = np.bincount(reader[past], minlength=readers)[entered]
-    given = _column(events, "history_length")[entries]
+    logged = _column(events, "history_length")[entries]
     kind = np.where(
-        given == NO_LENGTH,
+        logged == NO_LENGTH,
         len(HEAVY_AND_COLD) + is_cold(counted, scope.cold_threshold),
-        is_cold(given, scope.cold_threshold),
+        is_cold(logged, scope.cold_threshold),
     )
 
     at_entry, terms = events.take(entries), Sums.terms(impressions[entered], clicks[entered])
-    warmths = pa.array([*HEAVY_AND_COLD, COUNTED_HEAVY, COUNTED_COLD]).take(kind)
+    buckets = pa.array([*HEAVY_AND_COLD, COUNTED_HEAVY, COUNTED_COLD]).take(kind)
     segments = {}
     for name in scope.segments:
         values = _values_at(entries, views, number, events[segment_role(name)])
-        segments[name] = _cells(values, at_entry["arm"], terms)
+        segments[name] = _sums_by_group(values, at_entry["arm"], terms)
         mixed = f"readers whose first impression has several values of {name}, taken as {MIXED}"
         noted[mixed] = pc.equal(values, MIXED).true_count
     return Tally(
-        warmths=_cells(warmths, at_entry["arm"], terms),
+        warmths=_sums_by_group(buckets, at_entry["arm"], terms),
         segments=segments,
         in_several_arms=len(np.unique(reader[strayed])),
         noted=+noted,
@@ -161,7 +161,7 @@ def _assembled(events: pa.Table) -> tuple[pa.Table, Counter[str]]:
     """Distinct events, in the order of reader, impression and time, with their impression's `number`."""
     place = events.schema.get_field_index("impression")
     events = events.set_column(place, "impression", pa.array(_with_views_found(events)))
-    events = _in_order(events, ["user", "impression", "time", "click_alone"])
+    events = events.take(_order(events, ["user", "impression", "time", "click_alone"]))
     user, impression, time = (_column(events, name) for name in ("user", "impression", "time"))
     begins = _differs(user) | _differs(impression) | (np.diff(time, prepend=time[0]) > PATIENCE)
     events = events.append_column("number", pa.array(np.cumsum(begins)))
@@ -193,12 +193,8 @@ def _with_views_found(events: pa.Table) -> Array:
     return impression
 
 
-def _in_order(events: pa.Table, keys: Sequence[str]) -> pa.Table:
-    return events.take(_order(events, keys))
-
-
 def _order(events: pa.Table, keys: Sequence[str]) -> Array:
-    """Ties go by all that an entry decides, so that the order of the files plays no part."""
+    """Ties are broken by history length, arm and segments, so the files' order does not matter."""
     texts = [field.name for field in events.schema if field.type == pa.string()]
     by = [(name, "ascending") for name in (*keys, "history_length", *texts)]
     return _column(pc.sort_indices(events, by)).astype(np.int64)
@@ -211,12 +207,14 @@ def _entries(events: pa.Table, heads: Array, reader: Array) -> Array:
     return entries
 
 
-def _cells(groups: pa.Array | pa.ChunkedArray, arms: pa.ChunkedArray, terms: Array) -> Cells:
+def _sums_by_group(
+    groups: pa.Array | pa.ChunkedArray, arms: pa.ChunkedArray, terms: Array
+) -> SumsByGroup:
     table = pa.table(
         [groups, arms, *np.ascontiguousarray(terms.T)], ["group", "arm", *Sums._fields]
     )
     summed = table.group_by(["group", "arm"]).aggregate([(name, "sum") for name in Sums._fields])
-    cells: Cells = {}
+    cells: SumsByGroup = {}
     for row in summed.to_pylist():
         sums = Sums(*(row[f"{name}_sum"] for name in Sums._fields))
         cells.setdefault(row["group"], {})[row["arm"]] = sums

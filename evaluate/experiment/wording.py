@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from bigfair.evaluate.experiment.results import Arm, Group, Lift, SegmentValue, Size
+from bigfair.evaluate.experiment.results import ArmResult, ArmSize, GroupLift, Lift, SegmentLift
 from bigfair.evaluate.experiment.statistics import FEWEST_READERS, SMALLEST_GAIN
 
 COLD, PER_READER = "cold", "per reader"
@@ -36,7 +36,9 @@ def _more_or_fewer(change: Lift, what: str) -> str:
     return f"{percent(abs(change.lift))} {direction} {what} ({span_of(change)})"
 
 
-def reason(arm: str, control: str, overall: Group, cold: Group, doubts: Sequence[str]) -> str:
+def reason(
+    arm: str, control: str, overall: GroupLift, cold: GroupLift, doubts: Sequence[str]
+) -> str:
     """A difference is stated as one only if its interval excludes zero."""
     if overall.interval is None:
         if min(overall.users, overall.control_users) >= FEWEST_READERS:
@@ -80,7 +82,10 @@ def finding(change: Lift, has_readers: bool = True) -> str:
 
 
 def warnings(
-    overall: Group, cold: Group, heavy: Group, segments: Mapping[str, Sequence[SegmentValue]]
+    overall: GroupLift,
+    cold: GroupLift,
+    heavy: GroupLift,
+    segments: Mapping[str, Sequence[SegmentLift]],
 ) -> list[str]:
     """What does not stop an arm, and should be known by whoever ships it."""
     found = []
@@ -98,7 +103,7 @@ def warnings(
     return found
 
 
-def next_step(arm: Arm, control: str, has_problems: bool, days: int) -> str:
+def next_step(arm: ArmResult, control: str, has_problems: bool, days: int) -> str:
     if has_problems:
         return f"Keep {control}. Mend the fault, and begin a new experiment."
     if arm.decision == "ship":
@@ -128,14 +133,14 @@ def _rough(count: int) -> int:
     return round(count, 2 - len(str(count)))
 
 
-def uneven_split(arms: Sequence[Size], control: str) -> str:
+def uneven_split(arms: Sequence[ArmSize], control: str) -> str:
     named = [size for size in arms if size.arm != control][:_MOST_NAMED] or arms
-    told = ", and ".join(
+    text = ", and ".join(
         f"{size.arm} has {size.share:.1%} of readers where {size.planned_share:.1%} was expected"
         for size in named
     )
     return (
-        f"The split is uneven, beyond chance: {told}. An arm may be losing readers before they are "
+        f"The split is uneven, beyond chance: {text}. An arm may be losing readers before they are "
         "logged. If another split was planned, give it with --share."
     )
 
@@ -165,7 +170,7 @@ def history_note(readers: int, of_all: int, days_before: float, can_tell: bool) 
     reach = counted(round(days_before), "day") if days_before >= 1 else "less than a day"
     return (
         f"{lacking}, so their clicks in it before they entered were counted. It reaches {reach} "
-        "back from the experiment's start, and a veteran who clicked little since then looks cold."
+        "back from the experiment's start, and a reader who clicked little in that time counts as cold."
     )
 
 

@@ -77,9 +77,7 @@ def line_chart(
                     axes.plot(x, values[xs.index(x)], color=colour, **marks[name])
         axes.set(xlabel=x_label, ylabel="AUC (points)")
         low, high = axes.get_ylim()
-        axes.set_ylim(
-            max(low, 0), min(high, 100)
-        )  # Few seeds can give a band wider than AUC's range.
+        axes.set_ylim(max(low, 0), min(high, 100))  # Few seeds can give a wider band than that.
         axes.grid(axis="y")
         if ticks:
             axes.set_xticks(range(len(ticks)), ticks, rotation=45 * (len(ticks) > 7))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from bigfair.evaluate.report.charts import Point, Series, bar_chart, dot_chart, line_chart
-from bigfair.evaluate.results import BucketResult, Evaluation, RunResult
+from bigfair.evaluate.results import BucketResult, Evaluation, RunEvaluation
 from bigfair.evaluate.statistics.outcomes import FEWEST_USERS
 
 _BUCKETS = ["All readers", "Heavy", "Cold"]
@@ -14,7 +14,7 @@ _BUCKETS = ["All readers", "Heavy", "Cold"]
 def figures_of(evaluation: Evaluation) -> dict[str, str]:
     runs = evaluation.runs
 
-    def each_run(points_of: Callable[[RunResult], list[Point]]) -> list[Series]:
+    def each_run(points_of: Callable[[RunEvaluation], list[Point]]) -> list[Series]:
         """A run has the same colour in every figure."""
         series = [Series(run.name, points_of(run)) for run in runs]
         if evaluation.comparisons:
@@ -59,14 +59,11 @@ def _enough(buckets: Iterable[BucketResult]) -> Iterable[tuple[int, BucketResult
 
 
 def _with_count(label: str, bucket: BucketResult) -> str:
-    return (
-        f"{label}\n({bucket.readers:,})"
-        if bucket.readers >= FEWEST_USERS
-        else f"{label}\n(too few)"
-    )
+    count = f"{bucket.readers:,}" if bucket.readers >= FEWEST_USERS else "too few"
+    return f"{label}\n({count})"
 
 
-def _what_if(run: RunResult) -> list[Point]:
+def _what_if(run: RunEvaluation) -> list[Point]:
     curve = run.what_if.curve if run.what_if else []
     return [Point(x, at.auc, at.auc_interval) for x, at in enumerate(curve)]
 
@@ -79,17 +76,17 @@ def _aucs(buckets: Iterable[tuple[int, BucketResult]]) -> list[Point]:
     ]
 
 
-def _curve(bucket: str, run: RunResult) -> list[Point]:
+def _curve(bucket: str, run: RunEvaluation) -> list[Point]:
     """One checkpoint is no curve, and a baseline's file has no step to draw it at."""
     checkpoints = run.checkpoints if len(run.checkpoints) > 1 else []
     return _aucs((checkpoint.step, checkpoint.buckets[bucket]) for checkpoint in checkpoints)
 
 
-def _best_steps(run: RunResult) -> dict[str, float | None]:
+def _best_steps(run: RunEvaluation) -> dict[str, float | None]:
     return {"best for all": run.best_overall_step, "best for cold readers": run.best_cold_step}
 
 
-def _differences(evaluation: Evaluation, run: RunResult) -> list[Point]:
+def _differences(evaluation: Evaluation, run: RunEvaluation) -> list[Point]:
     return [
         Point(row, change.difference, change.interval)
         for comparison in evaluation.comparisons

@@ -63,10 +63,9 @@ def _gap_outcome(evaluation: Evaluation) -> str:
 def _cold_against_heavy(evaluation: Evaluation) -> str:
     selected = evaluation.candidate.selected
     for name in ("cold", "heavy"):
-        if (users := selected.buckets[name].users) < FEWEST_USERS:
-            besides = ", besides logged-out visitors" * bool(
-                selected.buckets[name].logged_out_impressions
-            )
+        bucket = selected.buckets[name]
+        if (users := bucket.users) < FEWEST_USERS:
+            besides = ", besides logged-out visitors" if bucket.logged_out_impressions else ""
             return f"Too few {name} readers to tell: the data has {users or 'none'}{besides}."
     finding = {
         "worse": "so cold readers are clearly served worse",
@@ -88,21 +87,19 @@ def _worst_segment(evaluation: Evaluation) -> str:
     standing = "clearly behind the rest" if behind else "not clearly behind the rest"
     if is_at_chance(worst.value, bool(behind)):
         standing = "no better than chance"
-    told = f"{worst}, with AUC {points(worst.value.auc)}: {standing}"
+    text = f"{worst}, with AUC {points(worst.value.auc)}: {standing}"
     if not (losing := losing_groups(run)):
-        return f"{told}."
+        return f"{text}."
     loss = f"{points(-losing[0].change)} points below {evaluation.runs[0].name}"
-    return f"{told}, and {loss}." if losing[0] == worst else f"{told}. Also {losing[0]} is {loss}."
+    return f"{text}, and {loss}." if losing[0] == worst else f"{text}. Also {losing[0]} is {loss}."
 
 
 def crowding_of(evaluation: Evaluation) -> str:
     run, baseline = evaluation.candidate, evaluation.runs[0]
     if not (own := run.variety):
         return "Not measured, since that takes a news_id in every row."
-    crowding, coverage = (
-        f"{own.concentration:.0%} of the top-{own.top} places",
-        f"{own.coverage:.0%}",
-    )
+    crowding = f"{own.concentration:.0%} of the top-{own.top} places"
+    coverage = f"{own.coverage:.0%}"
     if baseline is not run and (before := baseline.variety):
         crowding += f" ({baseline.name}: {before.concentration:.0%})"
         coverage += f" (was {before.coverage:.0%})"

@@ -6,7 +6,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from bigfair.evaluate.results import Evaluation, JudgedDifference, RunResult, SegmentValue, Spread
+from bigfair.evaluate.results import (
+    Evaluation,
+    JudgedDifference,
+    RunEvaluation,
+    SegmentValue,
+    Spread,
+)
 
 Row = dict[str, Any]
 
@@ -77,7 +83,7 @@ def _flat(value: SegmentValue) -> Row:
     return row
 
 
-def _summary(run: RunResult) -> Row:
+def _summary(run: RunEvaluation) -> Row:
     row: Row = {"run": run.name, "drop_ratio": run.settings.get("drop_ratio")}
     for name, step in (("best_overall", run.best_overall_step), ("best_cold", run.best_cold_step)):
         row[f"{name}_step"] = step

@@ -9,9 +9,8 @@ from bigfair.evaluate.results import (
     BucketResult,
     Evaluation,
     Interval,
-    JudgedDifference,
     ListShape,
-    RunResult,
+    RunEvaluation,
     SegmentValue,
     Spread,
 )
@@ -33,18 +32,18 @@ def with_interval(value: float | None, interval: Interval | None, signed: bool =
 def audience_of(evaluation: Evaluation) -> str:
     selected = evaluation.candidate.selected
     overall = selected.overall
-    told = (
+    text = (
         f"{overall.impressions - overall.logged_out_impressions:,} impressions of {overall.users:,} "
         f"readers, {selected.cold.users:,} of them cold, with at most "
         f"{evaluation.cold_threshold} past clicks."
     )
     if logged_out := overall.logged_out_impressions:
-        told += (
+        text += (
             f" Another {logged_out:,} are of logged-out visitors, who are not counted as readers."
         )
     if skipped := selected.skipped_impressions:
-        told += f" Impressions skipped for having no click or no non-click: {skipped:,}."
-    return told
+        text += f" Impressions skipped for having no click or no non-click: {skipped:,}."
+    return text
 
 
 def listed_values(values: Sequence[SegmentValue]) -> list[SegmentValue]:
@@ -85,12 +84,12 @@ def _value_row(value: SegmentValue) -> list[str]:
         f"{value.users:,}",
         "-" if value.cold_share is None else f"{value.cold_share:.0%}",
         with_interval(value.auc, value.auc_interval),
-        *(_judged(each) for each in differences if each),
+        *(
+            with_interval(each.difference, each.interval, signed=True)
+            for each in differences
+            if each
+        ),
     ]
-
-
-def _judged(change: JudgedDifference) -> str:
-    return with_interval(change.difference, change.interval, signed=True)
 
 
 def variety_table(evaluation: Evaluation) -> Table:
@@ -117,7 +116,7 @@ def variety_table(evaluation: Evaluation) -> Table:
 def paper_table(evaluation: Evaluation) -> Table:
     """The paper's Table 2."""
 
-    def aucs(run: RunResult, step: int | None) -> list[str]:
+    def aucs(run: RunEvaluation, step: int | None) -> list[str]:
         if step is None:
             return ["-"] * 4
         return [f"{step:,}", *(points(bucket.auc) for bucket in run.at(step).buckets.values())]
@@ -230,15 +229,13 @@ def front_page_shape_of(evaluation: Evaluation) -> str:
         age = "not known" if hours is None else duration(3_600 * hours)
         return f"the median age is {age}, and ten articles take {share:.0%} of the places"
 
-    told = (
+    text = (
         f"On {evaluation.candidate.name}'s front pages {shape(page)}. For most read, which goes by "
         f"the last hour's clicks, {shape(page.most_read_lists)}."
     )
-    return (
-        told
-        if page.in_pool is None
-        else f"{told} The pool that it chooses from held {page.in_pool:.0%} of the clicks."
-    )
+    if page.in_pool is not None:
+        text += f" The pool that it chooses from held {page.in_pool:.0%} of the clicks."
+    return text
 
 
 def signals_table(evaluation: Evaluation) -> Table:

@@ -1,4 +1,4 @@
-"""A flat table of scores, as the kernel takes it. It is to a table what `survey.py` is to a dataset."""
+"""A flat table of scores, as the kernel takes it, with its segments and examples."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,15 +13,25 @@ from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
 from bigfair.core.position import PositionEffect, estimate_scrolling
 from bigfair.core.ragged import Array, Ragged
-from bigfair.evaluate.options import Question
-from bigfair.evaluate.sources.buckets import Buckets
-from bigfair.evaluate.sources.caveats import caveats_on
+from bigfair.evaluate.options import MeasureOptions
 from bigfair.evaluate.sources.checks import rank_likeness, refuse_ranks
-from bigfair.evaluate.sources.examples import ExampleChooser, Reader, reader_groups
-from bigfair.evaluate.sources.scope import Scope
-from bigfair.evaluate.sources.score_table import Numbering, ScoreTable
-from bigfair.evaluate.sources.segments import DAY, LOGGED_OUT, Segment, logged_out_texts
-from bigfair.evaluate.sources.shown import NEVER, Batch, Plan, packed_values
+from bigfair.evaluate.sources.scope import (
+    ExampleChooser,
+    ExampleReader,
+    Scope,
+    caveats_on,
+    reader_groups,
+)
+from bigfair.evaluate.sources.score_table import FlatTable, Numbering
+from bigfair.evaluate.sources.segments import (
+    DAY,
+    LOGGED_OUT,
+    Buckets,
+    Segment,
+    counts_by_value,
+    logged_out_texts,
+)
+from bigfair.evaluate.sources.shown import NEVER, CountingPlan, ScoredBatch, packed_values
 from bigfair.inputs.roles import places_of, segment_role
 from bigfair.store.manifest import EPOCH
 
@@ -30,7 +40,7 @@ _MICROSECONDS_PER_DAY = 86_400 * 10**6
 
 @dataclass(frozen=True)
 class FlatImpressions:
-    table: ScoreTable
+    table: FlatTable
     scope: Scope
     times: Array | None  # These three have a value for each impression.
     values: Sequence[Array]
@@ -38,20 +48,22 @@ class FlatImpressions:
 
     @classmethod
     def of(
-        cls, table: ScoreTable, news: Numbering, question: Question, data: str
+        cls, table: FlatTable, news: Numbering, options: MeasureOptions, data: str
     ) -> "FlatImpressions":
-        buckets, times = Buckets.of(question, COLD_THRESHOLD), None
+        buckets, times = Buckets.of(options, COLD_THRESHOLD), None
         if table.has_times:
             rows = table.impressions
             times = np.minimum.reduceat(table.columns["time"][rows.values], rows.starts)
         logged_out = table.first_rows("logged_out")
-        texts = [(name, _texts(table, name, times)) for name in question.segments]
+        texts = [(name, _texts(table, name, times)) for name in options.segments]
         if logged_out.any():
             texts.append((LOGGED_OUT, logged_out_texts(logged_out)))
-        segments = [Segment.of(name, _counts(each)) for name, each in texts]
+        segments = [Segment.of(name, counts_by_value(each)) for name, each in texts]
         examples, readers = _examples(table, buckets)
-        effect = _position_effect(table, question)
-        plan = Plan(buckets, segments, hash_text(news.texts), _born(table, len(news)), effect)
+        effect = _position_effect(table, options)
+        plan = CountingPlan(
+            buckets, segments, hash_text(news.texts), _born(table, len(news)), effect
+        )
         if effect:
             plan = replace(plan, scrolling=estimate_scrolling(table.pair_counts(), effect))
         titles = pa.array(map(table.titles.get, range(len(news))), pa.string())
@@ -65,12 +77,14 @@ class FlatImpressions:
             news_ids=news.texts,
             titles=pc.coalesce(titles, news.texts),
             readers=readers,
-            metric=question.metric,
+            metric=options.metric,
         )
         values = [segment.numbers(each) for segment, (_, each) in zip(segments, texts, strict=True)]
         return cls(table, scope, times, values, examples)
 
-    def batches(self, source: int, place: str, scores: Array, has_news: bool) -> Iterator[Batch]:
+    def batches(
+        self, source: int, place: str, scores: Array, has_news: bool
+    ) -> Iterator[ScoredBatch]:
         """`scores` has one for each of the table's rows."""
         columns, likeness = self.table.columns, 0
         for some, rows in self.table.slices():
@@ -93,20 +107,20 @@ class FlatImpressions:
             if self.times is not None:
                 shown["time"] = self.times[some]
             likeness += int(rank_likeness(Ragged(scores[rows.values], rows.lengths)).sum())
-            yield Batch(source, pa.table(shown), scores[rows.values])
+            yield ScoredBatch(source, pa.table(shown), scores[rows.values])
         refuse_ranks(place, likeness)
 
 
-def _position_effect(table: ScoreTable, question: Question) -> PositionEffect | None:
-    if question.given_effect and table.positions is None:
+def _position_effect(table: FlatTable, options: MeasureOptions) -> PositionEffect | None:
+    if options.effect_override and table.positions is None:
         raise InputError(
             f"--position-effect needs each row's position in {table.place}, as a whole number "
             "that differs within a list.\nName its column with --column position=NAME."
         )
-    return question.given_effect or table.estimated_position_effect()
+    return options.effect_override or table.estimated_position_effect()
 
 
-def _texts(table: ScoreTable, name: str, times: Array | None) -> pa.Array:
+def _texts(table: FlatTable, name: str, times: Array | None) -> pa.Array:
     if name in table.segment_values:
         return table.segment_values[name].texts.take(table.first_rows(segment_role(name)))
     if not places_of(name, [DAY]):
@@ -120,16 +134,11 @@ def _texts(table: ScoreTable, name: str, times: Array | None) -> pa.Array:
     return pa.array(days).cast(pa.date32()).cast(pa.string())
 
 
-def _counts(texts: pa.Array) -> dict[str, int]:
-    values, uses = pc.value_counts(texts).flatten()
-    return dict(zip(values.to_pylist(), uses.to_pylist(), strict=True))
-
-
 def _day(microseconds: int) -> date:
     return EPOCH + timedelta(int(microseconds) // _MICROSECONDS_PER_DAY)
 
 
-def _born(table: ScoreTable, articles: int) -> Array:
+def _born(table: FlatTable, articles: int) -> Array:
     published, first_view = np.full(articles, NEVER), np.full(articles, NEVER)
     for role, earliest in (("published", published), ("time", first_view)):
         if table.has_news and role in table.columns:
@@ -137,9 +146,9 @@ def _born(table: ScoreTable, articles: int) -> Array:
     return np.where(published < NEVER, published, first_view)
 
 
-def _examples(table: ScoreTable, buckets: Buckets) -> tuple[Array, list[Reader]]:
+def _examples(table: FlatTable, buckets: Buckets) -> tuple[Array, list[ExampleReader]]:
     chooser, columns = ExampleChooser(buckets.cold_threshold), table.columns
-    examples, readers = np.full(len(table.impressions), -1, np.int8), list[Reader]()
+    examples, readers = np.full(len(table.impressions), -1, np.int8), list[ExampleReader]()
     for some, rows in table.slices():
         if chooser.has_enough or not table.has_news:
             break
@@ -149,5 +158,5 @@ def _examples(table: ScoreTable, buckets: Buckets) -> tuple[Array, list[Reader]]
         for row in chooser.choose(lots, columns["logged_out"][first], lengths, labels):
             examples[some.start + row] = len(readers)
             [group] = reader_groups(columns["user_id"][first[[row]]]).tolist()
-            readers.append(Reader(int(lengths[row]), int(rows.lengths[row]), (), group))
+            readers.append(ExampleReader(int(lengths[row]), int(rows.lengths[row]), (), group))
     return examples, readers

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from bigfair.core.errors import InputError
 from bigfair.core.uris import split_secret
-from bigfair.evaluate.sources.scoring import scoring_options, with_torch
+from bigfair.evaluate.sources.scoring import scoring_flags, with_torch
 from bigfair.store.location import Location, Place
 from bigfair.store.run import Run
 
@@ -48,17 +48,13 @@ class TableFiles:
     def scores_of(self, run: Run, dataset: Place | None, split: str) -> str:
         """As `predict` writes them, in a folder that bears the run's name."""
         written = os.path.join(self.folder, "run.parquet")
-        with_torch("predict", run, "--out", written, *scoring_options(dataset, split))
-        os.renames(
-            written,
-            os.path.join(
-                named := os.path.join(self.folder, "runs", run.location.name), "scores.parquet"
-            ),
-        )
+        with_torch("predict", run, "--out", written, *scoring_flags(dataset, split))
+        named = os.path.join(self.folder, "runs", run.location.name)
+        os.renames(written, os.path.join(named, "scores.parquet"))
         return named
 
     def unnamed(self, text: str) -> str:
-        """Without the folder, which means nothing to the caller."""
+        """The text without the temporary folder, which means nothing to the caller."""
         return text.replace(self.folder + os.sep, "")
 
 

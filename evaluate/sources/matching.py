@@ -1,6 +1,6 @@
 """Anyone's predictions for a dataset's split, lined up with its impressions."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +10,8 @@ from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array, Ragged
 from bigfair.evaluate.sources.checks import rank_likeness, refuse_ranks
 from bigfair.evaluate.sources.predictions import PredictionFiles
-from bigfair.evaluate.sources.shown import SHOWN, Batch
+from bigfair.evaluate.sources.shown import SHOWN, ScoredBatch
 from bigfair.evaluate.sources.split import IDENTIFIED, SplitReader
-from bigfair.inputs.files import NamedFile
 
 MATCHED = pa.schema(
     [*IDENTIFIED, ("scores", pa.binary()), ("fault", pa.string()), ("ranks", pa.int8())]
@@ -33,12 +32,6 @@ class Fault:
 class Predictions:
     files: PredictionFiles
     split: SplitReader
-
-    def pieces(self) -> Sequence[tuple[NamedFile, range | None]]:
-        return self.files.pieces()
-
-    def read(self, piece: tuple[NamedFile, range | None]) -> Iterator[pa.Table]:
-        return self.files.read(*piece)
 
     def refuse_faults(self, faults: Iterable[Fault]) -> None:
         found = {fault.name: fault for fault in faults}
@@ -79,11 +72,11 @@ def line_up(both: pa.Table, news_hashes: Array) -> pa.Table:
         & (news.lengths > candidates.lengths)
         & (news.lengths % candidates.lengths.clip(1) == 0)
     )
+    copies = both["copies"].fill_null(0).to_numpy()
     faults = {
         "not in the split (extra)": candidates.lengths == 0,
         "missing": scores.lengths == 0,
-        "with an id that the dataset uses more than once": both["copies"].fill_null(0).to_numpy()
-        > 1,
+        "with an id that the dataset uses more than once": copies > 1,
         "repeated": repeated,
         "with a wrong number of candidates": scores.lengths != candidates.lengths,
         "with articles other than those shown": np.isin(np.arange(len(both)), differ),
@@ -100,6 +93,6 @@ def _by_news(lists: Ragged, wanted_rows: Array) -> Array:
     return places[np.lexsort((lists.values[places], lists.rows[places]))]
 
 
-def batch_of(source: int, matched: pa.Table) -> Batch:
+def batch_of(source: int, matched: pa.Table) -> ScoredBatch:
     scores = Ragged.from_bytes(matched["scores"], np.float64)
-    return Batch(source, matched.select(SHOWN.names), scores.values)
+    return ScoredBatch(source, matched.select(SHOWN.names), scores.values)

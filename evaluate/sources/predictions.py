@@ -35,7 +35,7 @@ _BYTES_OF_AN_IMPRESSION = 2_000  # generously, as text with a row for each candi
 
 @dataclass(frozen=True)
 class PredictionFiles:
-    """One checkpoint's."""
+    """The files that hold one checkpoint's predictions."""
 
     place: str
     files: Sequence[NamedFile]
@@ -45,10 +45,17 @@ class PredictionFiles:
         return [(file, piece) for file in self.files for piece in pieces_of(file)]
 
     def read(self, file: NamedFile, piece: range | None) -> Iterator[pa.Table]:
-        return read_predictions(file, self.roles, piece)
+        """`PREDICTED` rows."""
+        if not is_leaderboard(file):
+            yield from map(_from_table, filter(len, read_rows(file, self.roles, piece)))
+            return
+        text = zipped_lines(file, "prediction") if file.suffix == ".zip" else file.lines()
+        lines = ((number, line.strip()) for number, line in enumerate(text, 1) if line.strip())
+        while batch := list(itertools.islice(lines, _LINES_AT_ONCE)):
+            yield _from_leaderboard(file.name, batch)
 
     def cost(self, impressions: int) -> int:
-        """In stored scores' impressions. Matching holds them all in memory, so it weighs more."""
+        """As a number of stored scores' impressions. Matching needs them all in memory at once."""
         return 4 * max(
             impressions, sum(file.size for file in self.files) // _BYTES_OF_AN_IMPRESSION
         )
@@ -69,17 +76,6 @@ def is_leaderboard(file: NamedFile) -> bool:
     if file.suffix not in (".txt", "") or file.format != TEXT:
         return file.suffix == ".zip"
     return any(re.match(_LINE, line) for line in itertools.islice(file.lines(), 20))
-
-
-def read_predictions(file: NamedFile, roles: Roles, piece: range | None) -> Iterator[pa.Table]:
-    """`PREDICTED` rows."""
-    if not is_leaderboard(file):
-        yield from (_from_table(rows) for rows in read_rows(file, roles, piece) if len(rows))
-        return
-    text = zipped_lines(file, "prediction") if file.suffix == ".zip" else file.lines()
-    lines = ((number, line.strip()) for number, line in enumerate(text, 1) if line.strip())
-    while batch := list(itertools.islice(lines, _LINES_AT_ONCE)):
-        yield _from_leaderboard(file.name, batch)
 
 
 def _from_table(rows: Rows) -> pa.Table:

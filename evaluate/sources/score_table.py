@@ -25,7 +25,7 @@ from bigfair.inputs.numbers import numbers_of
 from bigfair.inputs.roles import Roles, segment_role
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.segments import segment_values
-from bigfair.inputs.tables import read_table_rows, rows_in_footers
+from bigfair.inputs.tables import read_table_rows
 from bigfair.inputs.times import times_if_any
 from bigfair.inputs.values import flags_of, ids_of, text_of
 
@@ -35,7 +35,7 @@ OPTIONAL = ("news_id", "position", "shuffled", "time", "published", "title")
 
 _IMPRESSIONS_AT_ONCE = 8_192
 
-Columns = dict[str, Array]
+ArraysByRole = dict[str, Array]
 
 
 class Numbering:
@@ -59,19 +59,19 @@ class Numbering:
 
 
 @dataclass(frozen=True)
-class ScoreTable:
+class FlatTable:
     """Ids are kept as hashes and numbers, which brings a row down to some 40 bytes."""
 
     place: str
     roles: Roles
-    columns: Columns  # by role, for those that the table has
+    columns: ArraysByRole  # by role, for those that the table has
     segment_values: dict[str, Numbering]
     titles: dict[int, str]  # by an article's number
 
     @classmethod
-    def read(cls, place: str, roles: Roles, news: Numbering) -> "ScoreTable":
+    def read(cls, place: str, roles: Roles, news: Numbering) -> "FlatTable":
         values = {name: Numbering() for name in roles.segments}
-        batches: list[Columns] = []
+        batches: list[ArraysByRole] = []
         present, count, titles = None, 0, dict[int, str]()
         for rows in read_table_rows(place, roles):
             count += len(rows)
@@ -93,17 +93,17 @@ class ScoreTable:
     @cached_property
     def positions(self) -> Array | None:
         """From 1, however the table counts. None unless it tells most lists' candidates apart."""
-        given = self.columns.get("position")
-        if given is None or 2 * np.count_nonzero(given >= 0) <= len(given):
+        logged = self.columns.get("position")
+        if logged is None or 2 * np.count_nonzero(logged >= 0) <= len(logged):
             return None
-        lists = Ragged(given[self.impressions.values], self.impressions.lengths)
+        lists = Ragged(logged[self.impressions.values], self.impressions.lengths)
         lowest, highest = (
             each.reduceat(lists.values, lists.starts) for each in (np.minimum, np.maximum)
         )
         if 2 * np.count_nonzero(highest > lowest) < np.count_nonzero(lists.lengths > 1):
             return None
-        first = first_position(*(int(np.count_nonzero(given == each)) for each in (0, 1)))
-        from_1: Array = (given + 1 - first).clip(UNKNOWN_POSITION, LAST_POSITION)
+        first = first_position(*(int(np.count_nonzero(logged == each)) for each in (0, 1)))
+        from_1: Array = (logged + 1 - first).clip(UNKNOWN_POSITION, LAST_POSITION)
         return from_1.astype(np.int8)
 
     def pair_counts(self, only_shuffled: bool = False) -> Array:
@@ -168,7 +168,7 @@ class ScoreTable:
         repeated[np.unique(self._hashed(keys, rows), return_index=True)[1]] = False
         return repeated
 
-    def scores_from(self, other: "ScoreTable") -> Array:
+    def scores_from(self, other: "FlatTable") -> Array:
         """Another table's scores for this one's rows. All that both tell of a row must be equal."""
         shared = [role for role in REQUIRED if role != "score" and role in other.columns]
         if self.has_news and other.has_news:
@@ -190,7 +190,7 @@ class ScoreTable:
         scores[our_order] = other.columns["score"][their_order]
         return scores
 
-    def _first_difference(self, other: "ScoreTable", ours: Array, theirs: Array) -> str:
+    def _first_difference(self, other: "FlatTable", ours: Array, theirs: Array) -> str:
         keys, which = np.unique(np.concatenate([ours, theirs]), return_inverse=True)
         sides = (which[: len(ours)], which[len(ours) :])
         counts = [np.bincount(side, minlength=len(keys)) for side in sides]
@@ -207,10 +207,6 @@ class ScoreTable:
         return next(str(found) for some in ids for found in some.filter(hash_text(some) == key))
 
 
-def refuse_known_excess(place: str) -> None:
-    refuse_too_many_rows(place, rows_in_footers(place))
-
-
 def refuse_too_many_rows(place: str, rows: int) -> None:
     if rows > MAX_ROWS:
         raise InputError(
@@ -219,7 +215,7 @@ def refuse_too_many_rows(place: str, rows: int) -> None:
         )
 
 
-def _checked(rows: Rows, present: Sequence[str], news: Numbering) -> Columns:
+def _checked(rows: Rows, present: Sequence[str], news: Numbering) -> ArraysByRole:
     impressions = ids_of(rows, "impression_id")
     rows, scores = scores_of(rows.reject(impressions.is_null(), "no impression id"))
     clicked = flags_of(rows, "clicked")
@@ -259,7 +255,7 @@ def _positions(texts: pa.Array) -> Array:
     return np.where(is_number.to_numpy(False), numbers, hashes)
 
 
-def _titles(rows: Rows, columns: Columns) -> dict[int, str]:
+def _titles(rows: Rows, columns: ArraysByRole) -> dict[int, str]:
     has_titles = "title" in rows.table.column_names and not pa.types.is_nested(rows["title"].type)
     if not (has_titles and "news_id" in columns):
         return {}
@@ -269,7 +265,7 @@ def _titles(rows: Rows, columns: Columns) -> dict[int, str]:
     return dict(zip(news.tolist(), titles.take(titled[first]).to_pylist(), strict=True))
 
 
-def _segments(rows: Rows, values: dict[str, Numbering]) -> Columns:
+def _segments(rows: Rows, values: dict[str, Numbering]) -> ArraysByRole:
     columns = {}
     for name, known in values.items():
         columns[segment_role(name)] = known.numbers(segment_values(rows, name).fill_null(UNKNOWN))

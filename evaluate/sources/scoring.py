@@ -18,7 +18,7 @@ from bigfair.store.signed_uris import environment_with_secrets
 
 
 def is_run(baseline: Place) -> bool:
-    """Or else a table. Our other folders hold no scores, and are refused."""
+    """Whether it is a run or a table. A dataset or a model holds no scores, and is refused."""
     folder = Location.of(baseline)
     if not folder.is_folder():
         return False
@@ -31,7 +31,7 @@ def is_run(baseline: Place) -> bool:
     return RUN.is_one(folder)
 
 
-def scoring_options(dataset: Place | None, split: str, plugins: Sequence[Path] = ()) -> list[str]:
+def scoring_flags(dataset: Place | None, split: str, plugins: Sequence[Path] = ()) -> list[str]:
     on_dataset = ["--dataset", Location.of(dataset).uri] if dataset else []
     return ["--split", split, *on_dataset, *(f"--plugin={file}" for file in plugins)]
 

@@ -1,12 +1,12 @@
 """A segment cuts impressions into *cells*, and sums are kept for each cell.
 
-History length is one such segment (`buckets.py`), of which cold and heavy are slices. This file has
-those that go by a column's values.
+Every evaluation has `Buckets`, which go by history length. A `Segment` goes by a column's values.
 """
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,11 @@ import pyarrow.compute as pc
 from bigfair.core.buckets import HEAVY_AND_COLD
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array
+from bigfair.evaluate.options import MeasureOptions
+
+HISTORY_EDGES = (0, 5, 10, 20, 50)
+_MOST_EDGES = 30
+
 
 DAY, LOGGED_OUT = BUILT_IN = ("day", "logged_out")
 UNKNOWN, POOLED = "(unknown)", "(other)"
@@ -22,6 +27,58 @@ UNKNOWN, POOLED = "(unknown)", "(other)"
 MOST_VALUES = 500  # Each takes 100 KB of sums for each model.
 FEWEST_IMPRESSIONS = 30
 MOST_DISTINCT_VALUES = 100_000
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """Sums are kept for *cells*, the ranges between all edges. A bucket is a slice of cells."""
+
+    cold_threshold: int
+    history_edges: Sequence[int] = HISTORY_EDGES  # the longest history of each range
+
+    @classmethod
+    def of(cls, options: MeasureOptions, usual_threshold: int) -> "Buckets":
+        asked, edges = options.cold_threshold, options.history_buckets
+        cold_threshold = usual_threshold if asked is None else asked
+        if edges is None:
+            return cls(cold_threshold)
+        words = str(edges).replace(",", " ").split()
+        if not (
+            0 < len(words) <= _MOST_EDGES and all(w.isdecimal() and len(w) < 10 for w in words)
+        ):
+            raise InputError(
+                f"--history-buckets is {edges!r}. Give the longest history of each bucket, "
+                f"as in 0,5,20,50: at most {_MOST_EDGES} whole numbers."
+            )
+        return cls(cold_threshold, sorted({int(word) for word in words}))
+
+    @cached_property
+    def _edges(self) -> list[int]:
+        return sorted({self.cold_threshold, *self.history_edges})
+
+    @property
+    def cells(self) -> int:
+        return len(self._edges) + 1
+
+    def cell_of(self, history_length: Array) -> Array:
+        return np.searchsorted(self._edges, history_length)
+
+    def between(self, shortest: int, longest: int | None) -> slice:
+        last = self.cells if longest is None else self._edges.index(longest) + 1
+        return slice(int(self.cell_of(np.array(shortest))), last)
+
+    @property
+    def named(self) -> dict[str, slice]:
+        return {
+            "overall": self.between(0, None),
+            "heavy": self.between(self.cold_threshold + 1, None),
+            "cold": self.between(0, self.cold_threshold),
+        }
+
+    @property
+    def history_ranges(self) -> list[tuple[int, int | None]]:
+        shortest = [0, *(edge + 1 for edge in self.history_edges)]
+        return list(zip(shortest, [*self.history_edges, None], strict=True))
 
 
 @dataclass(frozen=True)
@@ -64,6 +121,11 @@ class Segment:
         """A value's cells, and the rest's. Both have a column for each of `HEAVY_AND_COLD`."""
         cells = np.arange(self.cells).reshape(-1, len(HEAVY_AND_COLD))
         return cells[[number]], np.delete(cells, number, axis=0)
+
+
+def counts_by_value(texts: pa.Array | pa.ChunkedArray) -> dict[str, int]:
+    values, uses = pc.value_counts(texts.fill_null(UNKNOWN)).flatten()
+    return dict(zip(values.to_pylist(), uses.to_pylist(), strict=True))
 
 
 def logged_out_texts(logged_out: Array) -> pa.Array:

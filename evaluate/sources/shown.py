@@ -10,8 +10,7 @@ import pyarrow.compute as pc
 from bigfair.core.hashing import hash_text
 from bigfair.core.position import PositionEffect
 from bigfair.core.ragged import Array, Ragged
-from bigfair.evaluate.sources.buckets import Buckets
-from bigfair.evaluate.sources.segments import Segment
+from bigfair.evaluate.sources.segments import Buckets, Segment
 
 # Lists travel as bytes, which Spark moves far faster.
 BASICS = pa.schema(
@@ -39,17 +38,17 @@ NEVER = np.iinfo(np.int64).max
 
 
 @dataclass(frozen=True)
-class Plan:
+class CountingPlan:
     buckets: Buckets
     segments: Sequence[Segment]
     news_hashes: Array
-    born: Array  # when each article was published or first seen, in microseconds
+    first_seen: Array  # when each article was published or first seen, in microseconds
     position_effect: PositionEffect | None = None
     scrolling: float = 1.0  # as `estimate_scrolling` finds it, if there is an effect
 
 
 @dataclass(frozen=True)
-class Batch:
+class ScoredBatch:
     source: int  # which table of scores; the first has details, and its users are counted
     shown: pa.Table
     scores: Array  # of all candidates, end to end

@@ -57,9 +57,6 @@ class SplitReader:
     examples: Mapping[tuple[str, int, int], int]  # their numbers, by file, row group and row
     reads_positions: bool
 
-    def shown(self, group: RowGroup) -> pa.Table:
-        return self.identified(group).drop_columns("impression_id")
-
     def identified(self, group: RowGroup) -> pa.Table:
         rows = group.read(_COLUMNS)
         numbers = [segment.numbers(column.texts(group)) for column, segment in self.segments]

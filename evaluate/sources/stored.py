@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from bigfair.core.ragged import Array, Ragged
-from bigfair.evaluate.sources.shown import BASICS, basics_of
+from bigfair.evaluate.sources.shown import BASICS, SHOWN, basics_of
 from bigfair.evaluate.sources.split import SplitReader, positions_in
 from bigfair.signals.columns import stored_signals
 from bigfair.store import tables
@@ -18,7 +18,7 @@ from bigfair.store.scores import ScoreTable
 
 @dataclass(frozen=True)
 class StoredScores:
-    """They hold all that the metrics need, so the dataset is not read."""
+    """Stored scores alone. They hold all that plain metrics need, so the dataset is not read."""
 
     table: ScoreTable
     forgotten: Sequence[Forgotten] = ()
@@ -32,11 +32,15 @@ class StoredScores:
 
 
 @dataclass(frozen=True)
-class PositionedScores:
-    """Beside the positions that their candidates were shown in."""
+class JoinedScores:
+    """Stored scores, with what only the dataset holds of their impressions.
+
+    That is their positions. With a `split` it is also their segments, articles and times.
+    """
 
     table: ScoreTable
     index: RowGroupIndex
+    split: SplitReader | None = None
 
     def pieces(self) -> Sequence[tables.DataFile]:
         return self.table.files()
@@ -44,25 +48,11 @@ class PositionedScores:
     def read(self, piece: tables.DataFile) -> Iterator[tuple[pa.Table, Array]]:
         stored = self.table.read_file(piece)
         for group, rows, scored in self.index.split_up(stored, self.table.location):
-            shown = basics_of(scored, positions_in(group).take(rows))
-            yield pa.table(shown, BASICS), Ragged.from_arrow(scored["scores"]).values
-
-
-@dataclass(frozen=True)
-class DetailedScores:
-    """A selected checkpoint's, beside their impressions' segments, articles and times."""
-
-    table: ScoreTable
-    split: SplitReader
-    index: RowGroupIndex
-
-    def pieces(self) -> Sequence[tables.DataFile]:
-        return self.table.files()
-
-    def read(self, piece: tables.DataFile) -> Iterator[tuple[pa.Table, Array]]:
-        stored = self.table.read_file(piece)
-        for group, rows, scored in self.index.split_up(stored, self.table.location):
-            yield self.split.shown(group).take(rows), Ragged.from_arrow(scored["scores"]).values
+            if self.split:
+                shown = self.split.identified(group).select(SHOWN.names).take(rows)
+            else:
+                shown = pa.table(basics_of(scored, positions_in(group).take(rows)), BASICS)
+            yield shown, Ragged.from_arrow(scored["scores"]).values
 
 
 @dataclass(frozen=True)
@@ -78,4 +68,6 @@ class PopularityScores:
         assert piece.part.signals
         stored = tables.read_group(piece.root, piece.part.signals, piece.number, ["signals"])
         rates = stored_signals(stored, [])["click rate"]
-        yield self.split.shown(piece).select(BASICS.names), rates.astype(np.float32)
+        rows = piece.read(["impression_id", "user_id", "history_length", "labels"])
+        positions = positions_in(piece) if self.split.reads_positions else None
+        yield pa.table(basics_of(rows, positions), BASICS), rates.astype(np.float32)

@@ -13,24 +13,34 @@ from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text, mix
 from bigfair.core.position import LAST_POSITION, PositionEffect, estimate_scrolling, pair_counts
 from bigfair.core.ragged import Ragged
-from bigfair.evaluate.options import Question
-from bigfair.evaluate.sources.buckets import Buckets
-from bigfair.evaluate.sources.caveats import caveats_on
-from bigfair.evaluate.sources.examples import LATEST_CLICKS, ExampleChooser, Reader, reader_groups
-from bigfair.evaluate.sources.scope import Scope
-from bigfair.evaluate.sources.segments import LOGGED_OUT, UNKNOWN, Segment, refuse_too_many_values
-from bigfair.evaluate.sources.shown import NEVER, Plan
+from bigfair.evaluate.options import MeasureOptions
+from bigfair.evaluate.sources.scope import (
+    LATEST_CLICKS,
+    ExampleChooser,
+    ExampleReader,
+    Scope,
+    caveats_on,
+    reader_groups,
+)
+from bigfair.evaluate.sources.segments import (
+    LOGGED_OUT,
+    Buckets,
+    Segment,
+    counts_by_value,
+    refuse_too_many_values,
+)
+from bigfair.evaluate.sources.shown import NEVER, CountingPlan
 from bigfair.evaluate.sources.split import SegmentColumn, SplitReader, positions_in
 from bigfair.store import Dataset
 from bigfair.store.row_groups import RowGroup, row_groups
 
 _GROUPS_SEARCHED_FOR_EXAMPLES = 20
 
-# Shares row groups among tasks, and returns what each task has to say.
+# Shares row groups among tasks, and returns each task's result as JSON.
 Gather = Callable[[Sequence[RowGroup], Callable[[Iterator[RowGroup]], str]], list[str]]
 
 
-class _Seen(BaseModel):
+class _TaskFindings(BaseModel):
     """What one task found."""
 
     values: list[dict[str, int]]  # for each segment, the impressions of each value
@@ -40,22 +50,22 @@ class _Seen(BaseModel):
 
 
 @dataclass(frozen=True)
-class Survey:
+class DatasetSurvey:
     dataset: Dataset
-    question: Question
+    options: MeasureOptions
     buckets: Buckets
     asked: Mapping[str, SegmentColumn]
 
     @classmethod
-    def of(cls, dataset: Dataset, question: Question) -> "Survey":
+    def of(cls, dataset: Dataset, options: MeasureOptions) -> "DatasetSurvey":
         """Refuses, before any work, what the dataset cannot answer."""
-        buckets = Buckets.of(question, dataset.manifest.cold_threshold)
-        dataset.require_labels(question.split)
-        asked = {name: SegmentColumn.find(name, dataset) for name in question.segments}
-        survey = cls(dataset, question, buckets, asked)
-        if question.given_effect and not survey.has_positions:
+        buckets = Buckets.of(options, dataset.manifest.cold_threshold)
+        dataset.require_labels(options.split)
+        asked = {name: SegmentColumn.find(name, dataset) for name in options.segments}
+        survey = cls(dataset, options, buckets, asked)
+        if options.effect_override and not survey.has_positions:
             raise InputError(
-                f"--position-effect: the {question.split} split of {dataset.location} has no "
+                f"--position-effect: the {options.split} split of {dataset.location} has no "
                 "positions.\nBuild it with `bigfair etl events --column position=NAME`, and name "
                 "it here with --dataset."
             )
@@ -63,7 +73,7 @@ class Survey:
 
     @property
     def split(self) -> str:
-        return self.question.split
+        return self.options.split
 
     @property
     def has_positions(self) -> bool:
@@ -71,7 +81,7 @@ class Survey:
 
     @property
     def position_effect(self) -> PositionEffect | None:
-        effect = self.question.given_effect or self.dataset.manifest.position_effect
+        effect = self.options.effect_override or self.dataset.manifest.position_effect
         return effect if self.has_positions else None
 
     @property
@@ -87,26 +97,28 @@ class Survey:
             columns.append((LOGGED_OUT, SegmentColumn(LOGGED_OUT, is_built_in=True)))
         effect, pairs = self.position_effect, []
         news = dataset.read_news(["news_id", "title", "published"])
-        look = _Look(self.split, columns, len(news), counts_pairs=effect is not None)
+        look = _SurveyTask(self.split, columns, len(news), counts_pairs=effect is not None)
         last_day = max(part.day for part in parts)
         shown_so_far = [part for part in dataset.manifest.parts if part.day <= last_day]
-        said = gather(row_groups(dataset.location, shown_so_far), look)
+        texts = gather(row_groups(dataset.location, shown_so_far), look)
 
         counts = [Counter[str]() for _ in columns]
         first_views = np.full(len(news), NEVER)
-        for seen in map(_Seen.model_validate_json, said):
+        for seen in map(_TaskFindings.model_validate_json, texts):
             pairs += [seen.pairs] if seen.pairs else []
             np.minimum.at(first_views, np.array(seen.news, int), np.array(seen.first_views, int))
             for (name, _), total, some in zip(columns, counts, seen.values, strict=True):
                 total.update(some)
                 refuse_too_many_values(name, len(total))
         segments = [Segment.of(name, n) for (name, _), n in zip(columns, counts, strict=True)]
-        born = pc.coalesce(news["published"].cast(pa.int64()), pa.array(first_views)).to_numpy()
+        first_seen = pc.coalesce(
+            news["published"].cast(pa.int64()), pa.array(first_views)
+        ).to_numpy()
 
         groups = row_groups(dataset.location, parts)
         titles = pc.coalesce(news["title"], news["news_id"])
         places, readers = self._examples(groups, titles)
-        plan = Plan(self.buckets, segments, hash_text(news["news_id"]), born, effect)
+        plan = CountingPlan(self.buckets, segments, hash_text(news["news_id"]), first_seen, effect)
         if effect:
             summed = np.sum(pairs, axis=0).reshape(-1, LAST_POSITION, LAST_POSITION)
             plan = replace(plan, scrolling=estimate_scrolling(summed, effect))
@@ -120,7 +132,7 @@ class Survey:
             news_ids=news["news_id"],
             titles=titles,
             readers=readers,
-            metric=self.question.metric,
+            metric=self.options.metric,
         )
         paired = [(column, s) for (_, column), s in zip(columns, segments, strict=True)]
         name = f"the {self.split} split of {dataset.location}"
@@ -128,10 +140,10 @@ class Survey:
 
     def _examples(
         self, groups: Sequence[RowGroup], titles: pa.ChunkedArray
-    ) -> tuple[dict[tuple[str, int, int], int], list[Reader]]:
+    ) -> tuple[dict[tuple[str, int, int], int], list[ExampleReader]]:
         chooser = ExampleChooser(self.buckets.cold_threshold)
         places: dict[tuple[str, int, int], int] = {}
-        readers: list[Reader] = []
+        readers: list[ExampleReader] = []
         drawn = np.argsort(mix(np.arange(len(groups))))[:_GROUPS_SEARCHED_FOR_EXAMPLES]
         for group in (groups[number] for number in drawn if not chooser.has_enough):
             rows = group.read(["impression_id", "user_id", "history", "history_length", "labels"])
@@ -144,12 +156,14 @@ class Survey:
                 latest = rows["history"][row].as_py()[::-1][:LATEST_CLICKS]
                 clicks = [titles[index].as_py() for index in latest]
                 [among] = reader_groups(hash_text(rows["user_id"].slice(row, 1))).tolist()
-                readers.append(Reader(int(lengths[row]), int(labels.lengths[row]), clicks, among))
+                readers.append(
+                    ExampleReader(int(lengths[row]), int(labels.lengths[row]), clicks, among)
+                )
         return places, readers
 
 
 @dataclass(frozen=True)
-class _Look:
+class _SurveyTask:
     """One task's work."""
 
     split: str
@@ -172,12 +186,11 @@ class _Look:
                     labels = Ragged.from_arrow(group.read(["labels"])["labels"])
                     pairs += pair_counts(positions_in(group), labels.values > 0)
                 for (name, column), total in zip(self.columns, counts, strict=True):
-                    values, uses = pc.value_counts(column.texts(group).fill_null(UNKNOWN)).flatten()
-                    total.update(dict(zip(values.to_pylist(), uses.to_pylist(), strict=True)))
+                    total.update(counts_by_value(column.texts(group)))
                     refuse_too_many_values(name, len(total))
         seen = np.flatnonzero(first_views < NEVER)
         values = [dict(each) for each in counts]
-        found = _Seen(
+        found = _TaskFindings(
             values=values,
             news=seen.tolist(),
             first_views=first_views[seen].tolist(),

@@ -10,16 +10,42 @@ from bigfair.core.buckets import HEAVY_AND_COLD
 from bigfair.core.ragged import Array
 from bigfair.evaluate.counting.kernel import GROUPS, SUMS, VALUE_BITS, Kind, value_bits
 from bigfair.evaluate.counting.top import AGE_BINS
-from bigfair.evaluate.sources.shown import Plan
-from bigfair.evaluate.statistics.audience import Audience, Headcount
-from bigfair.evaluate.statistics.totals import Totals
+from bigfair.evaluate.results import RankedNews
+from bigfair.evaluate.sources.shown import CountingPlan
+from bigfair.evaluate.statistics.totals import MetricTotals
 
 
 @dataclass(frozen=True)
-class Placed:
-    news: int
-    rank: int
-    clicked: bool
+class Audience:
+    """How many users and logged-out impressions each cell of history length has."""
+
+    seen_in: Array  # sets of cells, written as bits
+    users_of_each: Array
+    logged_out_by_cell: Array  # impressions
+
+    def users(self, cells: slice) -> int:
+        wanted = np.sum(1 << np.arange(len(self.logged_out_by_cell))[cells])
+        return int(self.users_of_each[self.seen_in & wanted != 0].sum())
+
+    def logged_out(self, cells: slice) -> int:
+        return int(self.logged_out_by_cell[cells].sum())
+
+
+@dataclass(frozen=True)
+class Headcount:
+    """Of some impressions, such as those with one value of a segment."""
+
+    users: int
+    cold_users: int  # who have a cold impression among them
+    logged_out_impressions: int
+
+    @property
+    def readers(self) -> int:
+        return self.users + self.logged_out_impressions
+
+    @property
+    def cold_share(self) -> float | None:
+        return self.cold_users / self.users if self.users else None
 
 
 @dataclass(frozen=True)
@@ -32,32 +58,32 @@ class Exposure:
 
 
 @dataclass(frozen=True)
-class Counted:
+class CountedScores:
     """One table of scores. Once added up, a row about users counts the users with those bits."""
 
-    plan: Plan
+    plan: CountingPlan
     tallies: pa.Table
 
     @classmethod
-    def of(cls, plan: Plan, added_up: pa.Table, source: int) -> "Counted":
+    def of(cls, plan: CountingPlan, added_up: pa.Table, source: int) -> "CountedScores":
         return cls(plan, added_up.filter(pc.field("source") == source))
 
-    def totals(self, segment: int = 0) -> Totals:
+    def totals(self, segment: int = 0) -> MetricTotals:
         """By history length, or for the plan's segments from 1."""
         cells = self._cells(segment)
         sums = self._grid(Kind.METRICS, segment, GROUPS * cells).reshape(GROUPS, cells, -1)
-        return Totals(sums, rows=int(self._grid(Kind.IMPRESSIONS, 0, 1)[0, 0]))
+        return MetricTotals(sums, rows=int(self._grid(Kind.IMPRESSIONS, 0, 1)[0, 0]))
 
     def audience(self) -> Audience:
-        """Only the first source has one."""
+        """Users are counted only for the first table of scores."""
         bits, sums = self._rows(Kind.USER, 0)
         return Audience(bits, sums[:, 0], self._grid(Kind.LOGGED_OUT, 0, self._cells(0))[:, 0])
 
     def headcounts(self, segment: int) -> list[tuple[Headcount, Headcount]]:
         """For each value: of its own impressions, and of all others. Only the first source has them."""
         numbers = np.arange(len(self.plan.segments[segment - 1].values))
-        strangers = self._grid(Kind.LOGGED_OUT, segment, self._cells(segment))[:, 0]
-        strangers = strangers.reshape(-1, len(HEAVY_AND_COLD)).sum(1)
+        anonymous = self._grid(Kind.LOGGED_OUT, segment, self._cells(segment))[:, 0]
+        anonymous = anonymous.reshape(-1, len(HEAVY_AND_COLD)).sum(1)
 
         bits, sums = self._rows(Kind.USER_OF_VALUE, segment)
         values, is_cold = bits >> len(HEAVY_AND_COLD), bits >> HEAVY_AND_COLD.index("cold") & 1
@@ -68,24 +94,25 @@ class Counted:
             [sums[(seen != 0) & (seen != only), 0].sum() for only in value_bits(numbers)]
             for seen in np.divmod(bits, 2**VALUE_BITS)
         ]
-        sides = np.array([[*own, strangers], [*rest, strangers.sum() - strangers]], np.int64)
+        sides = np.array([[*own, anonymous], [*rest, anonymous.sum() - anonymous]], np.int64)
         return [(Headcount(*a), Headcount(*b)) for a, b in sides.transpose(2, 0, 1).tolist()]
 
     def exposure(self) -> Exposure | None:
         """None without news ids."""
-        articles = len(self.plan.born)
+        articles = len(self.plan.first_seen)
         sizes = {Kind.SHOWN: articles, Kind.ON_TOP: articles, Kind.AGES: AGE_BINS}
         grids = [
             self._grid(kind, 0, size)[:, : len(HEAVY_AND_COLD)] for kind, size in sizes.items()
         ]
         return Exposure(*grids) if grids[0].any() else None
 
-    def example(self, number: int) -> list[Placed]:
+    def example(self, number: int, titles: pa.Array | pa.ChunkedArray) -> list[RankedNews]:
         """Its first candidates and its clicks, best first."""
         news, sums = self._rows(Kind.EXAMPLE, number)
+        rows = zip(sums[:, 1].tolist(), news.tolist(), sums[:, 2].tolist(), strict=True)
         return [
-            Placed(int(news[row]), int(sums[row, 1]), bool(sums[row, 2]))
-            for row in np.argsort(sums[:, 1])
+            RankedNews(title=titles[article].as_py(), rank=rank, clicked=bool(clicked))
+            for rank, article, clicked in sorted(rows)
         ]
 
     def _cells(self, segment: int) -> int:

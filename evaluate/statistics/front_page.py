@@ -8,14 +8,13 @@ from bigfair.core.hashing import hash_text
 from bigfair.core.ragged import Ragged
 from bigfair.evaluate.results import FrontPage, HitRate, ListShape
 from bigfair.evaluate.statistics.totals import mean_over_users
+from bigfair.evaluate.statistics.variety import MOST_FREQUENT
 from bigfair.store.tables import FRONT_PAGE_PLACES
 
 CAVEAT = (
     "Readers could click only what the site showed them, so the front page's hit rate also rewards "
     "copying the site. It is a floor to clear: only an experiment tells what readers gain."
 )
-
-_FEW_ARTICLES = 10
 
 
 def front_page_of(replayed: pa.Table, cold_threshold: int) -> FrontPage:
@@ -59,5 +58,5 @@ def _shape(replayed: pa.Table, name: str) -> ListShape:
     ages, places = ages[~np.isnan(ages)], np.sort(np.unique(news, return_counts=True)[1])
     return ListShape(
         median_age_hours=float(np.median(ages)) if len(ages) else None,
-        concentration=places[-_FEW_ARTICLES:].sum() / len(news) if len(news) else None,
+        concentration=places[-MOST_FREQUENT:].sum() / len(news) if len(news) else None,
     )

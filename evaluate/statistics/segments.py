@@ -12,22 +12,22 @@ import numpy as np
 from bigfair.core.ragged import Array
 from bigfair.evaluate.results import Difference, JudgedDifference, SegmentValue
 from bigfair.evaluate.sources.segments import Segment
-from bigfair.evaluate.statistics.audience import Headcount
+from bigfair.evaluate.statistics.counted import Headcount
 from bigfair.evaluate.statistics.outcomes import (
     FEWEST_USERS,
     SMALLEST_CHANGE,
     SMALLEST_GAP,
     outcome_of,
 )
-from bigfair.evaluate.statistics.totals import Estimate, Totals, errors_for_all
+from bigfair.evaluate.statistics.totals import Estimate, MetricTotals, errors_for_all
 
 
 @dataclass(frozen=True)
 class SegmentTotals:
     segment: Segment
     headcounts: Sequence[tuple[Headcount, Headcount]]  # of each value, and of the rest
-    own: Totals
-    baseline: Totals | None
+    own: MetricTotals
+    baseline: MetricTotals | None
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _value(totals: SegmentTotals, number: int, metric: str) -> _Value:
     )
 
 
-def _as_cold_as(totals: Totals, own: Array, rest: Array) -> Estimate | None:
+def _as_cold_as(totals: MetricTotals, own: Array, rest: Array) -> Estimate | None:
     """The rest's AUC, if cold impressions were as large a share of theirs as of the value's."""
     counts = [max(totals.weight(cells), 0) for cells in own.T]
     weighed = []

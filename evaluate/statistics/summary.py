@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from bigfair.core.buckets import HEAVY_AND_COLD
 from bigfair.core.errors import InputError
 from bigfair.core.metrics import METRICS
 from bigfair.evaluate.results import (
@@ -13,29 +14,31 @@ from bigfair.evaluate.results import (
     Comparison,
     Difference,
     Evaluation,
+    Example,
+    ExampleRanking,
     Harm,
     HeldOut,
     HistoryResult,
-    RunResult,
+    RunEvaluation,
     SegmentValue,
     WhatIf,
     WhatIfPoint,
 )
-from bigfair.evaluate.sources.buckets import Buckets
 from bigfair.evaluate.sources.scope import Scope
-from bigfair.evaluate.statistics.audience import Audience
-from bigfair.evaluate.statistics.counted import Counted
-from bigfair.evaluate.statistics.examples import examples_of
+from bigfair.evaluate.sources.segments import Buckets
+from bigfair.evaluate.statistics.counted import Audience, CountedScores
 from bigfair.evaluate.statistics.outcomes import FEWEST_USERS
-from bigfair.evaluate.statistics.scored import Scored, auc_by_step
+from bigfair.evaluate.statistics.scored import Scored, auc_by_step, best_step, unfairness
 from bigfair.evaluate.statistics.segments import SegmentTotals, segment_results
-from bigfair.evaluate.statistics.totals import Estimate, Totals, errors_for_all
-from bigfair.evaluate.statistics.unfairness import best_step, unfairness
+from bigfair.evaluate.statistics.totals import Estimate, MetricTotals, errors_for_all
 from bigfair.evaluate.statistics.variety import variety_of
 
 
 def summarize(
-    scope: Scope, first: Counted, models: Sequence[Scored], popularity: Totals | None = None
+    scope: Scope,
+    first: CountedScores,
+    models: Sequence[Scored],
+    popularity: MetricTotals | None = None,
 ) -> Evaluation:
     """Each model's results, and how each later one differs from the first. `first` has the users."""
     buckets, (baseline, *others) = scope.plan.buckets, models
@@ -63,7 +66,7 @@ def summarize(
         runs=runs,
         comparisons=comparisons,
         popularity_alone=alone,
-        examples=examples_of(scope, [models[-1], baseline]),
+        examples=_examples(scope, [models[-1], baseline]),
     )
 
 
@@ -82,7 +85,7 @@ def _comparison(model: Scored, baseline: Scored, scope: Scope) -> Comparison:
 
 
 def _differences(
-    first: Totals, second: Totals, buckets: Buckets, metric: str = "auc"
+    first: MetricTotals, second: MetricTotals, buckets: Buckets, metric: str = "auc"
 ) -> dict[str, Difference]:
     return {
         name: difference(first.estimate(cells, metric), second.estimate(cells, metric))
@@ -91,8 +94,12 @@ def _differences(
 
 
 def _run_result(
-    model: Scored, baseline: Scored | None, scope: Scope, first: Counted, popularity: Totals | None
-) -> RunResult:
+    model: Scored,
+    baseline: Scored | None,
+    scope: Scope,
+    first: CountedScores,
+    popularity: MetricTotals | None,
+) -> RunEvaluation:
     buckets, audience, selected = scope.plan.buckets, first.audience(), model.selected_step
     overall, heavy, cold = (auc_by_step(model.totals, cells) for cells in buckets.named.values())
     best_overall = best_step(overall)
@@ -108,7 +115,7 @@ def _run_result(
         )
     papers, exposure = unfairness(overall, cold), model.selected.exposure()
     segments, logged_out = _segments(model, baseline, scope, first)
-    return RunResult(
+    return RunEvaluation(
         name=model.name,
         settings=dict(model.settings),
         checkpoints=[
@@ -140,7 +147,7 @@ def _run_result(
 
 
 def _segments(
-    model: Scored, baseline: Scored | None, scope: Scope, first: Counted
+    model: Scored, baseline: Scored | None, scope: Scope, first: CountedScores
 ) -> tuple[dict[str, list[SegmentValue]], SegmentValue | None]:
     """Those that were asked for, and the logged-out impressions."""
     totals = [
@@ -155,9 +162,8 @@ def _segments(
     if not scope.has_logged_out:
         return segment_results(totals, scope.metric), None
     [apart] = segment_results(totals[-1:], scope.metric).values()
-    return segment_results(totals[:-1], scope.metric), next(
-        value for value in apart if value.value == "true"
-    )
+    logged_out = next(value for value in apart if value.value == "true")
+    return segment_results(totals[:-1], scope.metric), logged_out
 
 
 def _what_if(model: Scored, buckets: Buckets, audience: Audience) -> WhatIf | None:
@@ -217,7 +223,7 @@ def _held_out(model: Scored, cold: Mapping[int, Estimate], buckets: Buckets) -> 
     )
 
 
-def _measured(totals: Totals, cells: slice, audience: Audience) -> dict[str, Any]:
+def _measured(totals: MetricTotals, cells: slice, audience: Audience) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "impressions": totals.impressions(cells),
         "users": audience.users(cells),
@@ -231,7 +237,7 @@ def _measured(totals: Totals, cells: slice, audience: Audience) -> dict[str, Any
 
 
 def _checkpoint_result(
-    step: int, totals: Totals, buckets: Buckets, audience: Audience
+    step: int, totals: MetricTotals, buckets: Buckets, audience: Audience
 ) -> CheckpointResult:
     measured = partial(_measured, totals, audience=audience)
     return CheckpointResult(
@@ -243,3 +249,23 @@ def _checkpoint_result(
         ],
         **{name: BucketResult(**measured(cells)) for name, cells in buckets.named.items()},
     )
+
+
+def _examples(scope: Scope, models: Sequence[Scored]) -> list[Example]:
+    examples = [
+        Example(
+            bucket=HEAVY_AND_COLD[reader.history_length <= scope.plan.buckets.cold_threshold],
+            history_length=reader.history_length,
+            latest_clicks=list(reader.latest_clicks),
+            candidates=reader.candidates,
+            rankings=_rankings(scope, models, number),
+            reader_group=reader.group,
+        )
+        for number, reader in enumerate(scope.readers)
+    ]
+    return sorted(examples, key=lambda example: example.history_length)
+
+
+def _rankings(scope: Scope, models: Sequence[Scored], number: int) -> list[ExampleRanking]:
+    news_by_run = {model.name: model.selected.example(number, scope.titles) for model in models}
+    return [ExampleRanking(run=run, news=news) for run, news in news_by_run.items() if news]

@@ -61,7 +61,7 @@ def errors_for_all(estimates: Sequence[Estimate]) -> float:
 
 
 @dataclass(frozen=True)
-class Totals:
+class MetricTotals:
     """One checkpoint on one split, by one segment."""
 
     sums: Array  # [groups, cells, 6]: the impressions, each of `METRICS`, and their weight

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 from bigfair import api
 from bigfair.etl.stats import dataset_stats
 from bigfair.etl.writing.stamps import stamps_of
-from bigfair.forget.stored_tables import write_without
+from bigfair.forget.rewriting import write_without
 from bigfair.store import Dataset, tables
 from bigfair.store.forgotten import Forgotten
 from bigfair.store.id_maps import IdMap

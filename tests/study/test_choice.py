@@ -10,16 +10,14 @@ import numpy as np
 import pytest
 
 from bigfair import api
-from bigfair.evaluate.options import Question
+from bigfair.evaluate.options import EvaluateOptions
 from bigfair.evaluate.runs import total_runs
 from bigfair.store import Dataset
 from bigfair.store.lock import LOCK_FILE
 from bigfair.store.run import Run
-from bigfair.store.selection import Selection
-from bigfair.study.choice import ranked
 from bigfair.study.plan import read_study
 from bigfair.study.report import write_study_report
-from bigfair.study.results import findings_of
+from bigfair.study.results import findings_of, ranked
 from bigfair.study.seeds import OverSeeds
 from bigfair.study.tables import tables_of
 from support import bigfair, mind_folder
@@ -147,7 +145,7 @@ def test_without_validation_the_test_split_does_not_choose_in_its_place(study, t
     dataset, out, _ = study
     file, cells = read_study(out.with_name("study.toml"))
     runs = [out / "runs" / cell.name for cell in cells]
-    totalled = total_runs(runs, dataset.location, Question(), Selection())
+    totalled = total_runs(EvaluateOptions(runs, dataset=str(dataset.location)))
     totalled = replace(totalled, models=[replace(m, validation={}) for m in totalled.models])
     findings = findings_of(cells, totalled, {}, [None] * len(cells), file)
     assert (findings.chosen, findings.choices, findings.cold_effects) == (None, [], [])

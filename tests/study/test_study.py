@@ -8,8 +8,8 @@ import pytest
 from bigfair.evaluate.statistics.totals import Estimate
 from bigfair.store import Dataset
 from bigfair.study.plan import read_study
-from bigfair.study.published import published_row
 from bigfair.study.seeds import over_seeds
+from bigfair.study.tables import published_row
 from support import ROOT, bigfair, finish, refused, start, wait_for
 
 STUDY = """

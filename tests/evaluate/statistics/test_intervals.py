@@ -9,17 +9,16 @@ import pytest
 
 from bigfair.core.hashing import mix
 from bigfair.core.ragged import Ragged
-from bigfair.evaluate.counting.in_process import added_up
 from bigfair.evaluate.counting.kernel import tally
+from bigfair.evaluate.counting.workers import added_up
 from bigfair.evaluate.decision.answer import decided
 from bigfair.evaluate.decision.gates import check_gates
 from bigfair.evaluate.options import RunGates
 from bigfair.evaluate.results import Difference
-from bigfair.evaluate.sources.buckets import Buckets
 from bigfair.evaluate.sources.scope import Scope
-from bigfair.evaluate.sources.segments import Segment
-from bigfair.evaluate.sources.shown import Batch, Plan, packed_values
-from bigfair.evaluate.statistics.counted import Counted
+from bigfair.evaluate.sources.segments import Buckets, Segment
+from bigfair.evaluate.sources.shown import CountingPlan, ScoredBatch, packed_values
+from bigfair.evaluate.statistics.counted import CountedScores
 from bigfair.evaluate.statistics.outcomes import outcome_of
 from bigfair.evaluate.statistics.scored import Scored
 from bigfair.evaluate.statistics.segments import SegmentTotals, segment_results
@@ -41,7 +40,7 @@ class Readers:
         self.keys = mix(seed, self.user).view(np.int64)
         self.value = self.user % max(values, 1)
         segments = [Segment("group", list(map(str, range(values))))] if values else []
-        self.plan = Plan(BUCKETS, segments, np.zeros(0), np.zeros(0))
+        self.plan = CountingPlan(BUCKETS, segments, np.zeros(0), np.zeros(0))
 
     def counted(self, cold_skill, heavy_skill):
         rows = len(self.user)
@@ -54,8 +53,8 @@ class Readers:
             "labels": Ragged(np.tile([1, 0, 0, 0], rows), np.full(rows, 4)).to_bytes(np.int8),
             "values": packed_values([self.value], rows),
         }
-        batch = Batch(0, pa.table(shown), scores.ravel())
-        return Counted.of(self.plan, added_up(tally([batch], self.plan)), 0)
+        batch = ScoredBatch(0, pa.table(shown), scores.ravel())
+        return CountedScores.of(self.plan, added_up(tally([batch], self.plan)), 0)
 
     def totals(self, cold_skill, heavy_skill):
         return self.counted(cold_skill, heavy_skill).totals()

@@ -8,7 +8,7 @@ from experiments import looks, one_test
 from scipy import special, stats
 
 from bigfair import api
-from bigfair.evaluate.experiment.statistics import Estimate, Sums, is_uneven, radius
+from bigfair.evaluate.experiment.statistics import LogRatio, Sums, is_uneven, radius
 from experiment_readers import event_log, simulate
 
 
@@ -25,7 +25,7 @@ def test_the_interval_ends_where_the_mixtures_likelihood_ratio_reaches_its_bound
 @pytest.mark.parametrize("counts", [(1, 300), (300, 1), (4, 40), (1e6, 1e7), (0.01, 500)])
 def test_with_few_clicks_the_interval_is_a_binomial_likelihood_ratios(counts):
     ours, theirs = counts
-    estimate = Estimate(math.log(ours / theirs), 1 / ours, 1 / theirs)
+    estimate = LogRatio(math.log(ours / theirs), 1 / ours, 1 / theirs)
     z = radius(estimate.variance, 0.05) / math.sqrt(estimate.variance)
 
     def likelihood(log_odds):

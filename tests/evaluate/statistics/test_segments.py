@@ -71,13 +71,13 @@ def test_each_value_equals_a_plain_loop(table, tmp_path):
 
 def test_logged_out_impressions_are_counted_apart_and_never_as_users(table, tmp_path):
     [run], looped = audit(table, tmp_path)["runs"], by_impression(table)
-    overall, strangers = run["checkpoints"][0]["overall"], looped[looped.user_id.isna()]
+    overall, anonymous = run["checkpoints"][0]["overall"], looped[looped.user_id.isna()]
     assert (overall["impressions"], overall["users"], overall["logged_out_impressions"]) == (
         800,
         380,
         40,
     )
-    assert (run["logged_out"]["auc"], run["segments"]) == (pytest.approx(strangers.auc.mean()), {})
+    assert (run["logged_out"]["auc"], run["segments"]) == (pytest.approx(anonymous.auc.mean()), {})
     all_cold_logged_out = table.assign(user_id=table.user_id.mask(table.history_length <= 5))
     assert audit(all_cold_logged_out, tmp_path)["verdicts"][0]["outcome"] == "unknown"
     few = scores_table(12).assign(user_id=lambda rows: rows.user_id.mask(rows.user_id == 0))
@@ -129,12 +129,12 @@ def test_a_wrong_segment_is_named(table, tmp_path, flags, cause):
 
 @pytest.mark.parametrize("has_published", [False, True])
 def test_what_gets_shown_equals_a_plain_loop(table, tmp_path, has_published):
-    born = table.groupby("news_id").time.transform("min")
+    first_seen = table.groupby("news_id").time.transform("min")
     if has_published:
-        born = START - pd.to_timedelta(table.news_id, "h")
-        table = table.assign(published=born)
+        first_seen = START - pd.to_timedelta(table.news_id, "h")
+        table = table.assign(published=first_seen)
     variety = audit(table, tmp_path)["runs"][0]["variety"]
-    aged = table.assign(age=(table.time - born) / pd.Timedelta("1h"))
+    aged = table.assign(age=(table.time - first_seen) / pd.Timedelta("1h"))
     cold = aged.history_length <= 5
     for found, rows in (
         (variety, aged),

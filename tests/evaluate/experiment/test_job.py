@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from bigfair import api
-from bigfair.evaluate.experiment import spark, workers
+from bigfair.evaluate.experiment import job, spark
 from bigfair.store.location import Location
 from bigfair.store.production import changing_production
 from bigfair.store.service_log import EVENTS
@@ -356,7 +356,7 @@ def test_spark_gives_the_figures_of_this_process(better, tmp_path, monkeypatch):
     expected = judged(tmp_path / "events", **options)
     assert expected["problems"] and expected["arms"][0]["heavy"]["users"]
     assert judged(tmp_path / "events", master="local[2]", **options) == expected
-    monkeypatch.setattr(workers, "ROWS_AT_ONCE", 5_000)
+    monkeypatch.setattr(job, "ROWS_AT_ONCE", 5_000)
     assert judged(tmp_path / "events", **options) == expected
 
 

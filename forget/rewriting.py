@@ -1,16 +1,21 @@
-"""Giving a file new content under its old name, which nothing but `forget` does.
+"""Rewriting stored files without some readers. Nothing but `forget` changes a stored file.
 
-A local disk does that in one step. Other stores may be left with no file or an empty one, so there
-a spare copy is written first.
+A local disk replaces a file in one step. Other stores may be left with no file or an empty one, so
+there a spare copy is written first.
 """
 
 import re
 from collections.abc import Iterable
 
+import numpy as np
+
 from bigfair.core.errors import InputError
+from bigfair.core.ragged import Array
+from bigfair.store import tables
 from bigfair.store.location import PARTIAL_ENDING, Location
 from bigfair.store.ownership import FolderKind, files_in
 from bigfair.store.records import Document
+from bigfair.store.tables import DataFile
 
 _SPARE = re.compile(r"(?P<folder>(.*/)?)\.(?P<name>[^/]+)\.bigfair-spare")
 
@@ -53,3 +58,18 @@ def refuse_links(root: Location, kind: FolderKind) -> None:
                     f"{link} is a link, and what lies behind it may belong to another folder.\n"
                     "Put a copy in its place, and repeat the command."
                 )
+
+
+def write_without(root: Location, file: DataFile, rows: Array) -> DataFile | None:
+    """Every other row stays in its row group. None if there is no other."""
+    kept = np.ones(file.rows, bool)
+    kept[rows] = False
+    if not kept.any():
+        return None
+    starts = np.cumsum([0, *file.group_sizes()[:-1]])
+    sizes = tuple(size for size in np.add.reduceat(kept, starts, dtype=int).tolist() if size)
+    shape = DataFile(path="", rows=sum(sizes), group_rows=file.group_rows)
+    if list(sizes) != shape.group_sizes():
+        shape = shape.model_copy(update={"uneven_groups": sizes})
+    folder = file.path.rpartition("/")[0]
+    return tables.write_beside(root, folder, tables.read_table(root, file).filter(kept), shape)

@@ -1,4 +1,4 @@
-"""The report as a browser shows it. `test_report_wording.py` tests what it says."""
+"""The report as a browser shows it. `decision/test_answer.py` tests what it says."""
 
 import csv
 import html

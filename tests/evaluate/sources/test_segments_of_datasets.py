@@ -111,9 +111,9 @@ def test_evaluate_gives_the_segments_that_audit_and_a_loop_give(run, flat):
 
 def test_age_runs_from_published_or_else_from_the_first_view_in_any_split(log, run, flat):
     _, events, news = log
-    born = news.set_index("news_id").published.fillna(events.groupby("news_id").time.min())
+    first_seen = news.set_index("news_id").published.fillna(events.groupby("news_id").time.min())
     top = flat.sort_values("score").groupby("impression_id").tail(3)
-    hours = (top.time - top.news_id.map(born)) / pd.Timedelta("1h")
+    hours = (top.time - top.news_id.map(first_seen)) / pd.Timedelta("1h")
     [measured] = bigfair("evaluate", run, "--json").json()["runs"]
     assert measured["variety"]["median_age_hours"] == pytest.approx(hours.median(), rel=0.02)
 

@@ -1,9 +1,13 @@
+from dataclasses import fields
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from bigfair import api
 from bigfair.core.errors import BigfairError
+from bigfair.evaluate.decision.gates import check_gates
+from bigfair.evaluate.options import RunGates
 from bigfair.evaluate.sources import segments
 from support import bigfair, refused, scores_table
 
@@ -191,3 +195,16 @@ def test_an_audit_takes_a_run_as_its_baseline(runs, tmp_path):
         ]
         assert comparison["baseline"] == "plain"
         assert comparison["overall"] == expected["comparisons"][0]["overall"]
+
+
+def test_every_gate_that_is_declared_is_checked():
+    evaluation = api.audit(scores=scores_table(100, 1.0, 1.0)).evaluation
+    names = [each.name for each in fields(RunGates)]
+    checks = check_gates(RunGates(**dict.fromkeys(names, 0.5)), evaluation)
+    assert {check.gate for check in checks} == {"--" + name.replace("_", "-") for name in names}
+
+
+def test_segments_may_come_from_a_generator():
+    table = scores_table(100, 1.0, 1.0).assign(device="tv")
+    result = api.audit(scores=table, by=(name for name in ["device"]))
+    assert list(result.to_dict()["runs"][0]["segments"]) == ["device"]

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from bigfair.evaluate.statistics.scored import best_step, unfairness
 from bigfair.evaluate.statistics.totals import Estimate
-from bigfair.evaluate.statistics.unfairness import best_step, unfairness
 
 # Overall and cold AUC at the checkpoints best for all and best for cold users, and unfairness.
 PAPER_TABLE_2 = {

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from bigfair.evaluate.decision.answer import decided, tally
+from bigfair.evaluate.decision.answer import decided, summary_of_checks
 from bigfair.evaluate.options import RunGates
 from bigfair.evaluate.report.glance import facts_of, title_of
 from bigfair.evaluate.results import Difference, GateResult, Harm, WhatIf
@@ -130,7 +130,7 @@ def test_a_hold_says_what_to_do_about_the_gate_that_stopped_it(good, flags, step
 def test_checks_are_counted_by_what_became_of_them(checks, told):
     same = {"gate": "", "limit": 0, "finding": "", "sentence": ""}
     results = [GateResult(**same, value=None if c == "U" else 0, passed=c == "P") for c in checks]
-    assert tally(results) == told
+    assert summary_of_checks(results) == told
 
 
 def test_a_comparison_is_named_by_its_metric(tmp_path):

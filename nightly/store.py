@@ -1,0 +1,132 @@
+"""The nights in a store: where their files lie, which is the baseline, and removing old ones.
+
+A night's model and its run share their day's name.
+"""
+
+import re
+from dataclasses import dataclass
+
+from bigfair.core.console import note, warn
+from bigfair.core.errors import InputError
+from bigfair.store.location import Location
+from bigfair.store.lock import LOCK_FILE, locked, was_begun_as
+from bigfair.store.model import CARD_FILE, MODEL, MODEL_FILE, ModelFolder, is_edited_card
+from bigfair.store.ownership import FolderKind
+from bigfair.store.production import Production, changing_production
+from bigfair.store.run import RUN, Run
+
+_DAY = r"\d{4}-\d\d-\d\d"
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Location
+
+    @property
+    def dataset(self) -> Location:
+        return self.root / "dataset"
+
+    @property
+    def production(self) -> Location:
+        return self.root / "production"
+
+    def run(self, day: str) -> Location:
+        return self.root / "runs" / day
+
+    def refit(self, day: str) -> Location:
+        return self.root / "runs" / f"{day}-refit"
+
+    def report(self, day: str) -> Location:
+        return self.root / "reports" / day
+
+    def model(self, day: str) -> Location:
+        return self.root / "models" / day
+
+    def days(self) -> list[str]:
+        """Of the nights that have a run or a model, oldest first."""
+        names = [*(self.root / "runs").names(), *(self.root / "models").names()]
+        days = {name.removesuffix("-refit") for name in names}
+        return sorted(day for day in days if re.fullmatch(_DAY, day))
+
+    def day_of(self, place: Location) -> str | None:
+        """Of the night that made this run or model, if one did."""
+        if not re.fullmatch(_DAY, day := place.name):
+            return None
+        is_ours = place.resolved() in (self.run(day).resolved(), self.model(day).resolved())
+        return day if is_ours else None
+
+    def run_of(self, model: Location | None, production: Production) -> Location | None:
+        """The one that was judged, and not its refit, which has seen the test days."""
+        if named := production.runs.get(model):
+            return named
+        return self.run(day) if model and (day := self.day_of(model)) else None
+
+
+def baseline_for(store: Store, production: Production, start_from: str | None) -> Location | None:
+    model = production.model
+    run = store.run_of(model, production)
+    if run and RUN.is_one(run):
+        return run
+    if start_from:
+        return Run.open(start_from).location
+    if run:
+        raise InputError(
+            f"{run}, the run of the model in production, is missing or damaged.\n"
+            "Restore it, or name another run with start_from."
+        )
+    if not model or ModelFolder.open(model).record.is_starter:
+        note("No trained model is in production, so this night trains from scratch.")
+        return None
+    # A model that was promoted by hand must not switch off the comparison with what went before.
+    earlier = (store.run_of(each, production) for each in reversed(production.models))
+    run = next((each for each in earlier if each and RUN.is_one(each)), None)
+    instead = f"starts from {run}" if run else "trains from scratch, and is compared with no run"
+    warn(f"no night made {model}, so this night {instead}. Name its run with start_from.")
+    return run
+
+
+def remove_old_nights(store: Store, keep: int, start_from: str | None) -> None:
+    """All but the latest `keep`, and those whose models must stay."""
+    if not (old := store.days()[:-keep]):
+        return
+    # The record changes first, so that going back never meets a model that is half removed.
+    with changing_production(store.production) as production:
+        staying = production.models_that_must_stay(keep)
+        runs = [store.run_of(model, production) for model in (production.model, *staying)]
+        needed = [*staying, *runs, Location.of(start_from) if start_from else None]
+        kept = {each.resolved() for each in needed if each}
+        going = [
+            (kind, folder)
+            for day in old
+            for kind, folder in [
+                (MODEL, store.model(day)),
+                (RUN, store.refit(day)),
+                (RUN, store.run(day)),
+            ]
+            if folder.resolved() not in kept and _is_removable(kind, folder)
+        ]
+        gone = {folder.resolved() for _, folder in going}
+        production.models = [model for model in production.models if model not in gone]
+    for kind, folder in going:
+        try:
+            _remove(kind, folder)
+        except InputError as error:  # The night itself has succeeded, and the next tries again.
+            warn(f"{folder} stays: {error}")
+
+
+def _is_removable(kind: FolderKind, folder: Location) -> bool:
+    if folder.is_link() or not folder.is_folder():
+        return False
+    return was_begun_as(folder, kind.name) or kind.is_one(folder)
+
+
+def _remove(kind: FolderKind, folder: Location) -> None:
+    """The lock's file goes last, so that a removal that was killed is finished by the next."""
+    with locked(folder, kind.name):
+        paths = kind.own_files(folder)
+        if kind is MODEL and is_edited_card(folder / CARD_FILE):
+            paths = [path for path in paths if path != CARD_FILE]
+        kind.remove(folder, sorted(paths, key=lambda path: path != MODEL_FILE))
+        (folder / LOCK_FILE).remove()
+    folder.remove_if_empty()
+    note(f"Removed {folder}" + (", except for your own files" if folder.exists() else ""))
