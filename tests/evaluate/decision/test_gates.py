@@ -46,9 +46,11 @@ def test_a_gate_with_nothing_to_measure_never_passes(tables, runs, tmp_path):
     assert "no cold readers" in bigfair(*command, "--min-cold-auc", 0, status=2).err
 
 
-@pytest.mark.parametrize("limit", [60, "nan"])
-def test_a_limit_must_be_a_fraction(tables, limit):
-    assert "fractions, not points" in refused("audit", *tables, "--min-cold-auc", limit)
+@pytest.mark.parametrize(
+    ("limit", "cause"), [(60, "fractions, not points"), ("nan", "should be a finite number")]
+)
+def test_a_limit_must_be_a_fraction(tables, limit, cause):
+    assert cause in refused("audit", *tables, "--min-cold-auc", limit)
 
 
 def test_gates_judge_the_last_run_by_its_held_out_figure_and_its_worst_bucket(runs):
