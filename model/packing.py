@@ -54,7 +54,7 @@ class PackedTitles:
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     """Where each of some titles lies."""
 
     row: Array
@@ -108,7 +108,7 @@ def pack(
     return packed, torch.from_numpy(layout.row * slots_per_row + layout.slot)
 
 
-def lay_out(lengths: Array, most_slots: int, width: int = ROW_TOKENS) -> Layout:
+def lay_out(lengths: Array, most_slots: int, width: int = ROW_TOKENS) -> RowLayout:
     """A row takes the longest title that is left, and then fills up.
 
     Titles of one length are interchangeable, so a row's pattern is repeated while they last. That
@@ -117,7 +117,7 @@ def lay_out(lengths: Array, most_slots: int, width: int = ROW_TOKENS) -> Layout:
     by_length = np.argsort(lengths, kind="stable")
     counts = np.bincount(lengths, minlength=width + 1)
     ends, left = np.cumsum(counts).tolist(), counts.tolist()
-    layout, rows = Layout(*np.zeros((3, len(lengths)), np.int64)), 0
+    layout, rows = RowLayout(*np.zeros((3, len(lengths)), np.int64)), 0
     while any(left):
         pattern = _next_pattern(left, most_slots, width)
         repeats = min(left[length] // pattern.count(length) for length in pattern)

@@ -19,7 +19,7 @@ class PopularityMix(nn.Module):
     def __init__(self, inputs: int = len(SIGNALS), units: int = 16) -> None:
         super().__init__()
         self.direct = nn.Parameter(F.pad(torch.ones(1), (0, inputs - 1)))
-        # From zero, a detail that a dataset lacks stays without effect wherever it is given.
+        # The details' weights start at zero, so one that training never saw has no effect.
         of_signals = 0.25 * torch.randn(units, len(SIGNALS))
         self.hidden = nn.Parameter(F.pad(of_signals, (0, inputs - len(SIGNALS))))
         self.hidden_bias = nn.Parameter(torch.zeros(units))

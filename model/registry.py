@@ -64,7 +64,7 @@ def find_loss(name: str) -> LossTerm:
 
 
 def build_network(architecture: Architecture, dropout: float) -> Network:
-    """The model's own parts, but for those that the run has chosen otherwise."""
+    """The named model, with the run's choice of user encoder and of categories."""
     model = find_model(architecture.model)
     if architecture.user_encoder:
         model = replace(model, user=USER_ENCODERS[architecture.user_encoder])

@@ -1,13 +1,15 @@
 """From news vectors, a history and popularity to scores: for training, scoring and serving alike."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from bigfair.core.ragged import Ragged
-from bigfair.model.kernels.dot_products import sampled_dot_products
 from bigfair.model.network import Histories, ManyVectorUserEncoder, UserEncoder
 from bigfair.model.popularity import PopularityMix
 
@@ -29,7 +31,7 @@ class Readers:
 
 @dataclass(frozen=True)
 class Scorer:
-    """Its ways to score differ only in how the candidates are laid out. All give fp32.
+    """The `of_` methods differ only in how the candidates are laid out. All give fp32.
 
     `appeal` is laid out as the scores are, and is None without popularity.
     """
@@ -43,7 +45,7 @@ class Scorer:
         return Readers(each, self.user.newcomer, histories.mask.sum(1))
 
     def user_vectors(self, readers: Readers) -> Tensor:
-        """[readers, size]. Unless it sums up several, its dot products are the interest."""
+        """[readers, size]. For an encoder with several vectors a reader, this is their summary."""
         users = self._trusted(readers)
         if isinstance(self.user, ManyVectorUserEncoder):
             return self.user.summary(users)
@@ -53,7 +55,7 @@ class Scorer:
         return self.popularity.appeal(inputs) if self.popularity else None
 
     def share_of_appeal(self, appeal: Tensor, clicks: Tensor) -> Tensor:
-        """What it adds to the scores of readers with so many clicks. The rest is their interest."""
+        """What `appeal` adds to the scores of readers with that many clicks."""
         assert self.popularity
         return self.popularity.weights(clicks)[..., 1] * appeal
 
@@ -70,8 +72,8 @@ class Scorer:
     def of_impressions(
         self, readers: Readers, vectors: Tensor, shown: Ragged, appeal: Tensor | None
     ) -> Tensor:
-        """End to end, for the rows of `vectors` that each reader's row of `shown` names."""
-        products = sampled_dot_products(self._trusted(readers), vectors, shown)
+        """Flat scores, for the rows of `vectors` that each reader's row of `shown` names."""
+        products = _sampled_dot_products(self._trusted(readers), vectors, shown)
         owners = torch.from_numpy(shown.rows).to(vectors.device)
         return self._scores(products, appeal, readers.clicks[owners])
 
@@ -81,7 +83,7 @@ class Scorer:
         return self._scores(candidates @ user.T, appeal, reader.clicks)
 
     def interest_of_several(self, readers: Readers, candidates: Sequence[Tensor]) -> Tensor:
-        """End to end, from each reader's [candidates, size]. Popularity is not mixed in yet."""
+        """Flat scores, from each reader's [candidates, size]. Popularity is not mixed in yet."""
         pairs = zip(candidates, self._trusted(readers).mT.unbind(), strict=True)
         return self._interest(torch.cat([shown @ user for shown, user in pairs]))
 
@@ -99,3 +101,31 @@ class Scorer:
     def _scores(self, products: Tensor, appeal: Tensor | None, clicks: Tensor) -> Tensor:
         interest = self._interest(products)
         return self.popularity(interest, appeal, clicks) if self.popularity else interest
+
+
+def _sampled_dot_products(users: Tensor, vectors: Tensor, shown: Ragged) -> Tensor:
+    """Of each user's [n, size] with the vectors that their row of `shown` names: [shown, n]."""
+    if users.is_cpu:
+        return _sparse_dot_products(users, vectors, shown)
+    owners, rows = (torch.from_numpy(a).to(users.device) for a in (shown.rows, shown.values))
+    candidates = F.embedding(rows, vectors)
+    products = [F.embedding(owners, each).mul_(candidates).sum(1) for each in users.unbind(1)]
+    return torch.stack(products, 1)
+
+
+def _sparse_dot_products(users: Tensor, vectors: Tensor, shown: Ragged) -> Tensor:
+    """A CPU is bound by its memory, and a sampled product reads each vector where it lies."""
+    pairs, which = np.unique(shown.rows * len(vectors) + shown.values, return_inverse=True)
+    starts = np.searchsorted(pairs, np.arange(len(users) + 1) * len(vectors))
+    with warnings.catch_warnings(action="ignore"):  # torch calls its sparse tensors beta.
+        wanted = torch.sparse_csr_tensor(
+            torch.from_numpy(starts),
+            torch.from_numpy(pairs % len(vectors)),
+            torch.zeros(len(pairs)),
+            (len(users), len(vectors)),
+        )
+    products = [
+        torch.sparse.sampled_addmm(wanted, each.contiguous(), vectors.T, beta=0).values()
+        for each in users.unbind(1)
+    ]
+    return torch.stack(products, 1)[torch.from_numpy(which)]

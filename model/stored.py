@@ -1,4 +1,4 @@
-"""A trained model again, from what a run or an exported folder keeps of it."""
+"""Rebuilding a trained model from what a run or an exported folder keeps of it."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -38,7 +38,7 @@ def fixed_weights(
     device: torch.device | str = "cpu",
     dtype: torch.dtype = torch.float32,
 ) -> Weights:
-    """Those that training never changes. All that are built from them share them."""
+    """The weights that training never changes. Networks share them without a copy."""
     if not architecture.has_fixed_weights:
         return {}
     return in_precision(architecture, read_weights(file), device, dtype)
@@ -47,7 +47,7 @@ def fixed_weights(
 def in_precision(
     architecture: Architecture, fixed: Weights, device: torch.device | str, dtype: torch.dtype
 ) -> Weights:
-    """But for those that the backbone asks for in fp32."""
+    """Move and cast the weights. Those that the backbone asks for in fp32 stay in fp32."""
     kept = architecture.backbone.kept_in_fp32(fixed, dtype) if architecture.backbone else set()
     return {n: each.to(device, torch.float32 if n in kept else dtype) for n, each in fixed.items()}
 
@@ -66,7 +66,7 @@ def network_with(
     architecture: Architecture, weights: Weights, fixed: Weights, dropout: float
 ) -> Network:
     network = build_network(architecture, dropout)
-    with _naming_a_misfit():
+    with _refusing_mismatched_weights():
         for half in halves_in(network):
             half.share(fixed)
         network.load_state_dict(weights)
@@ -82,14 +82,14 @@ def frozen_layers(
 ) -> Half | None:
     """On the device of `fixed`, which was read for this `dtype`."""
     if frozen := architecture.frozen():
-        with _naming_a_misfit():
+        with _refusing_mismatched_weights():
             frozen.share(fixed)
         frozen.to(next(iter(fixed.values())).device, dtype)
     return frozen
 
 
 @contextmanager
-def _naming_a_misfit() -> Iterator[None]:
+def _refusing_mismatched_weights() -> Iterator[None]:
     try:
         yield
     except (KeyError, RuntimeError) as error:

@@ -31,7 +31,7 @@ class Titles:
         return row_tokens_for(self.tokens.lengths)
 
     def spread(self, count: int) -> Array:
-        """About so many articles, from all over the catalogue."""
+        """About `count` articles, from all over the catalogue."""
         articles = np.flatnonzero(self.has_article)
         return articles[:: max(1, len(articles) // count)]
 

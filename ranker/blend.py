@@ -1,6 +1,6 @@
 """A score is a weighted sum of a few terms: the trees', and those that come from the network.
 
-The network flatters the days that it learned from, and trees that saw its output there would
+The network scores its own training days too well, and trees that saw its output there would
 trust it too much. So the trees never see it, and these weights are fitted on validation.
 """
 
@@ -25,7 +25,7 @@ POOL_WITHOUT_TREES: Weights = {HEAT: 1.0, INTEREST: 0.5}
 _GROUPS = {INTEREST: LANGUAGE_MODEL, APPEAL: POPULARITY, HEAT: POPULARITY} | {
     s.name: s.group for s in LIKENESSES
 }
-_LISTS_THAT_THE_PRIOR_WEIGHS = 100
+_PRIOR_WEIGHT_IN_LISTS = 100
 _NEWTON_STEPS = 8
 
 
@@ -40,7 +40,7 @@ class Evidence:
 
     @lazy
     def terms(self) -> dict[str, Array]:
-        """All but the trees'."""
+        """Every term of the score but the trees'."""
         alike = {signal.name: signal.of(self.likeness) for signal in LIKENESSES}
         heat = (
             {HEAT: self.lists.counted[HEAT].astype(np.float32)}
@@ -94,18 +94,18 @@ def fit_weights(terms: Mapping[str, Array], seen: Clicks, prior: Weights) -> Wei
     # In a list with several clicks, the non-clicks take turns among them.
     clicks_of = Ragged(clicks, np.bincount(labels.rows[clicks], minlength=len(labels)))
     partners = clicks[clicks_of.starts[lists] + labels.places[others] % clicks_of.lengths[lists]]
-    leads, shares = values[partners] - values[others], 1 / np.bincount(lists)[lists]
-    head_starts = 0 if seen.offsets is None else seen.offsets[partners] - seen.offsets[others]
+    margins, shares = values[partners] - values[others], 1 / np.bincount(lists)[lists]
+    offsets = 0 if seen.offsets is None else seen.offsets[partners] - seen.offsets[others]
     if seen.weights is not None:
         shares *= seen.weights[lists] / seen.weights.mean()
 
     start = np.array([prior.get(name, 0.0) for name in terms])
-    variances = np.average(leads**2, axis=0, weights=shares).clip(1e-6)
-    stiffness = _LISTS_THAT_THE_PRIOR_WEIGHS * variances / 4
+    variances = np.average(margins**2, axis=0, weights=shares).clip(1e-6)
+    stiffness = _PRIOR_WEIGHT_IN_LISTS * variances / 4
     weights = np.zeros(len(start))  # From zero, Newton's method does not overshoot.
     for _ in range(_NEWTON_STEPS):
-        wrong = (1 - np.tanh((leads @ weights + head_starts) / 2)) / 2
-        slope = leads.T @ (shares * wrong) - stiffness * (weights - start)
-        curvature = (leads.T * (shares * wrong * (1 - wrong))) @ leads + np.diag(stiffness)
+        wrong = (1 - np.tanh((margins @ weights + offsets) / 2)) / 2
+        slope = margins.T @ (shares * wrong) - stiffness * (weights - start)
+        curvature = (margins.T * (shares * wrong * (1 - wrong))) @ margins + np.diag(stiffness)
         weights += np.linalg.solve(curvature, slope)
     return dict(zip(terms, weights.round(4).tolist(), strict=True))

@@ -1,8 +1,8 @@
-"""What a sample of lists teaches: its clicks, and how much of them is owed to position.
+"""The labels of a sample of lists, with the correction for the effect of position.
 
 In a list that was shown, the logarithm of each candidate's chance of a look is added to its score
-while learning, so that scores need explain only the rest. The others of a pool were never shown and
-have no position. There, a click counts for the inverse of its own chance.
+while learning, so that scores need explain only the rest. A pool's other articles were never shown
+and have no position. There, a click is weighted by the inverse of its own chance.
 """
 
 from collections.abc import Sequence
@@ -34,9 +34,9 @@ class Clicks:
         )
 
     def by_weights(self) -> "Clicks":
-        """With each list counting for its clicks' mean inverse chance of a look, and no offsets.
+        """Replace the offsets by weights: each list's is its clicks' mean inverse chance of a look.
 
-        This is for judging an order. With offsets, a good incumbent's order would be hard to improve on.
+        This is for early stopping, where offsets would favour the order that was shown.
         """
         if self.offsets is None:
             return self

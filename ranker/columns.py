@@ -91,7 +91,7 @@ def table_of(columns: Sequence[Column], lists: Lists) -> Array:
 
 
 def _less_the_mean(values: Array, shown: Ragged) -> Array:
-    """Of the known values. Doubles add them exactly, so the candidates' order cannot matter."""
+    """The mean skips NaN. Doubles add them exactly, so the candidates' order cannot matter."""
     starts, lengths = (each[shown.lengths > 0] for each in (shown.starts, shown.lengths))
     known = ~np.isnan(values)
     sums, counts = (
@@ -129,6 +129,6 @@ def numbers_of(values: Sequence[str | None], known: Sequence[str]) -> Array:
 
 
 def audiences_of(vocabulary: Vocabulary) -> list[int]:
-    """Those whose counts it reads, besides everyone's."""
+    """The audiences whose counts a ranker reads, besides the counts of all readers."""
     values = ((name, value) for name, own in vocabulary.context.items() for value in own)
     return [ON_ARTICLE_PAGES, *itertools.starmap(audience_of, values)]

@@ -90,7 +90,7 @@ class Forest:
         self._booster = lightgbm.Booster(model_str=stored.trees)
 
     def scores(self, lists: Lists, threads: int = 1) -> Array:
-        """Less their mean in training, so that the groups' shares add up to them.
+        """The trees' scores less their mean in training, so that `by_group` adds up to them.
 
         For a request, starting more threads costs more than it saves.
         """

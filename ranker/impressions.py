@@ -14,6 +14,7 @@ from bigfair.core.keywords import plain_name
 from bigfair.core.ragged import Array, Ragged
 from bigfair.ranker.clicks import LOOKS
 from bigfair.ranker.columns import numbers_of
+from bigfair.ranker.pool import MICROSECONDS_PER_HOUR
 from bigfair.signals.columns import DETAILS, MIX_COLUMNS, RECENT_CLICKS, SIGNALS, stored_signals
 from bigfair.signals.definitions import IN_POOL, counted_signals
 from bigfair.signals.facts import NO_ARTICLE, PAGE, UNKNOWN_ARTICLE, UNKNOWN_PAGE, Lists
@@ -27,11 +28,10 @@ MOST_CATEGORIES = 1_000
 _MOST_ROW_GROUPS = 128
 _LONGEST_LIST = 10_000  # LightGBM's limit
 _SHORT_HISTORIES = np.array([0, 1, 3, 5, 10])
-_MICROSECONDS_PER_HOUR = 3_600 * 10**6
 
 
 def vocabulary_of(dataset: Dataset, context: Sequence[str]) -> Vocabulary:
-    """Of what the train split has."""
+    """The signals, categories and segment values that the train split has."""
     manifest, parts = dataset.manifest, dataset.parts("train")
     segments = [_segment_named(name, dataset) for name in context]
     values: dict[str, set[str]] = {name: set() for name in segments}
@@ -68,7 +68,7 @@ def _segment_named(name: str, dataset: Dataset) -> str:
 
 
 class ListReader:
-    """A signal that the dataset lacks is missing."""
+    """Reads impressions with their signals. A signal that the dataset lacks counts as missing."""
 
     def __init__(self, dataset: Dataset, vocabulary: Vocabulary) -> None:
         self._dataset, self._vocabulary = dataset, vocabulary
@@ -89,7 +89,7 @@ class ListReader:
             table = table.append_column(f"value of {name}", numbers.cast(pa.float32()))
         return table.append_column(PAGE, pa.array(self._pages(group)))
 
-    def beside_the_lists(self, group: RowGroup) -> Array:
+    def other_articles(self, group: RowGroup) -> Array:
         """The articles that are neither candidates nor in a history: pages and recent clicks."""
         pages, recent = self._pages(group), np.zeros(0, np.int64)
         if group.part.signals:
@@ -118,7 +118,7 @@ class ListReader:
             history=history.where(self._has_article[history.values]),
             recent=recent.where(self._has_article[recent.values]),
             pages=table[PAGE].to_numpy(),
-            hours=table["time"].cast(pa.int64()).to_numpy() // _MICROSECONDS_PER_HOUR % 24,
+            hours=table["time"].cast(pa.int64()).to_numpy() // MICROSECONDS_PER_HOUR % 24,
             context={n: table[f"value of {n}"].to_numpy() for n in self._vocabulary.context},
             counted=stored_signals(table, [*self._vocabulary.counted, *(s.name for s in IN_POOL)]),
             categories=self._categories,
@@ -134,7 +134,7 @@ class ListReader:
             table = self.read(group)
             if weights := self._dataset.view_weights:
                 table = table.append_column(LOOKS, group.looks(weights).to_arrow())
-            rows = np.flatnonzero(self._can_teach(table))
+            rows = np.flatnonzero(self._is_usable(table))
             rows = rows[np.argsort(mix(number, rows))]
             filled = Ragged.from_arrow(table["candidates"]).lengths[rows].cumsum()
             if count := filled.searchsorted(room // (len(groups) - number), "right"):
@@ -142,10 +142,10 @@ class ListReader:
                 room -= filled[count - 1]
         return sampled
 
-    def _can_teach(self, table: pa.Table) -> Array:
+    def _is_usable(self, table: pa.Table) -> Array:
         labels = Ragged.from_arrow(table["labels"])
         clicks = np.bincount(labels.rows, labels.values, len(labels))
-        can_teach: Array = (
+        is_usable: Array = (
             (clicks > 0) & (clicks < labels.lengths) & (labels.lengths <= _LONGEST_LIST)
         )
         if self._vocabulary.is_sampled:
@@ -153,8 +153,8 @@ class ListReader:
             # click that is one of those would teach how the others were drawn.
             lists = self.lists(table)
             is_odd = lists.is_in_history | (lists.counted.get("exposure", 1) == 0)
-            can_teach[lists.shown.rows[is_odd & (labels.values > 0)]] = False
-        return can_teach
+            is_usable[lists.shown.rows[is_odd & (labels.values > 0)]] = False
+        return is_usable
 
 
 def with_short_histories(table: pa.Table, chosen: Array) -> pa.Table:

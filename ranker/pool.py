@@ -17,7 +17,7 @@ from bigfair.signals.totals import CLICK, MICROSECONDS_PER_MINUTE, UNLABELLED_VI
 from bigfair.store import Dataset
 
 MOST_READ, NEWEST, NEAREST = 200, 30, 30
-LIVE = 2_000  # The nearest are looked for among so many, however large the catalogue is.
+LIVE = 2_000  # The nearest articles are searched among this many, whatever the catalogue's size.
 MICROSECONDS_PER_HOUR = 60 * MICROSECONDS_PER_MINUTE
 _NEARLY_ALL = 0.99
 
@@ -35,15 +35,15 @@ class Shelf:
     def as_it_was(cls, dataset: Dataset) -> "Shelf":
         """For a replay: an article exists from its publisher's date, or else once a view is reported."""
         news = dataset.read_news(["news_id", "title", "published"])
-        given, seen = map(_microseconds, (news["published"], first_views(dataset, len(news))))
-        available_from = np.where(np.isnan(given), -np.inf, given)
+        dated, seen = map(_microseconds, (news["published"], first_views(dataset, len(news))))
+        available_from = np.where(np.isnan(dated), -np.inf, dated)
         if popularity := dataset.manifest.popularity:
             reported = seen + popularity.delay_seconds * 10**6 + MICROSECONDS_PER_MINUTE
-            available_from = np.where(np.isnan(given), reported, given)
+            available_from = np.where(np.isnan(dated), reported, dated)
         is_offered = has_title(news["title"].to_pylist()) & ~np.isnan(available_from)
         return cls(
             keys=keys_of(news["news_id"].to_pylist()),
-            published=np.where(np.isnan(given), seen, given),
+            published=np.where(np.isnan(dated), seen, dated),
             available_from=np.where(is_offered, available_from, np.inf),
         )
 
@@ -60,7 +60,7 @@ class Shelf:
         return available
 
     def age_hours(self, rows: Array, now: int, counts: CountTable) -> Array:
-        """Without a date it runs from the first view, and is infinite if there was none."""
+        """Without a date, age counts from the first view, and is infinite if there was none."""
         hours: Array = (now - self.published[rows]) / MICROSECONDS_PER_HOUR
         undated = np.isnan(hours)
         hours[undated] = counts.hours_since_first_view(self.keys[rows[undated]])
@@ -96,7 +96,7 @@ def _microseconds(times: pa.Array | pa.ChunkedArray) -> Array:
 
 
 class Pool:
-    """Of one moment's counts. It goes by places and shares, so no site's pace needs a setting."""
+    """The pool at one moment. It uses only ranks and shares, so it suits sites of any size."""
 
     def __init__(self, shelf: Shelf, counts: CountTable, is_sampled: bool) -> None:
         self.shelf, self._counts = shelf, counts
@@ -137,7 +137,7 @@ class Pool:
         return live
 
     def current(self, now: int) -> Array:
-        """The live ones that are not over: those that have nearly all the heat, and the newest."""
+        """The articles that together have nearly all of the heat, and the newest."""
         being_read = 1 + self._heat.cumsum().searchsorted(_NEARLY_ALL * self._heat.sum())
         most_read, newest = (
             self.most_read[: min(being_read, LIVE)],
@@ -158,7 +158,7 @@ class Pool:
 
 
 def _first(number: int, rows: Array, passing: Filter) -> Array:
-    """Of those that pass. Usually few rows need a look."""
+    """The first `number` rows that pass. It filters a growing prefix, since most rows do."""
     looked_at = 2 * number
     while len(found := passing(rows[:looked_at])) < number and looked_at < len(rows):
         looked_at *= 8

@@ -1,4 +1,4 @@
-"""Clicks among others of their moment's pool, laid out as impressions, to learn a front page from."""
+"""Training lists for the front page: each click, among other articles of its moment's pool."""
 
 from collections import defaultdict
 from typing import Any
@@ -26,16 +26,16 @@ OTHERS = 60  # of the pool, beside each click
 def pool_sample(
     dataset: Dataset, split: str, clicks: int, vocabulary: Vocabulary
 ) -> list[pa.Table]:
-    """From about so many clicks. Those that their pool lacked teach nothing, and are left out."""
-    shelf, chance = Shelf.as_it_was(dataset), np.random.default_rng(0)
+    """From about `clicks` clicks. A click on an article that was not in its pool is left out."""
+    shelf, rng = Shelf.as_it_was(dataset), np.random.default_rng(0)
     moments, shown, signals = [], [], defaultdict(list)
     pool, counts = None, None
     for moment in moments_of(dataset, split, clicks, audiences_of(vocabulary)):
         if not pool or moment.counts is not counts:
             pool, counts = Pool(shelf, moment.counts, vocabulary.is_sampled), moment.counts
-        rows = _pool_of(moment, pool, chance)
+        rows = _pool_of(moment, pool, rng)
         if moment.clicked in rows and len(rows) > 1:
-            others = chance.permutation(rows[rows != moment.clicked])[:OTHERS]
+            others = rng.permutation(rows[rows != moment.clicked])[:OTHERS]
             shown.append(np.append(moment.clicked, others))
             for name, values in _signals(moment, pool, shown[-1], vocabulary).items():
                 signals[name].append(values)
@@ -50,13 +50,13 @@ def pool_sample(
     return [table.append_column(WEIGHT, pa.array([1 / each["look"] for each in moments]))]
 
 
-def _pool_of(moment: Moment, pool: Pool, chance: np.random.Generator) -> Array:
-    """There are no news vectors yet, so live articles drawn by lot stand for the nearest."""
+def _pool_of(moment: Moment, pool: Pool, rng: np.random.Generator) -> Array:
+    """There are no news vectors yet, so random live articles stand in for the nearest."""
 
     def passing(rows: Array) -> Array:
         return pool.shelf.available(rows[np.isin(rows, moment.history, invert=True)], moment.now)
 
-    return pool.draw(moment.now, passing, chance.permutation(pool.live(moment.now)))
+    return pool.draw(moment.now, passing, rng.permutation(pool.live(moment.now)))
 
 
 def _signals(moment: Moment, pool: Pool, rows: Array, vocabulary: Vocabulary) -> dict[str, Array]:

@@ -1,13 +1,17 @@
 """Putting a trainer together from a run's saved state."""
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from bigfair.core.console import log_file, note, warn
+from bigfair.core.console import duration, log_file, note, warn
 from bigfair.core.ragged import Array, Ragged
+from bigfair.model.architecture import Architecture
+from bigfair.model.kernels.selection import linear
 from bigfair.model.stored import network_with
 from bigfair.store import Dataset
 from bigfair.store.id_maps import IdMap
@@ -17,36 +21,36 @@ from bigfair.store.tables import read_table
 from bigfair.train.data.backward_draw import BackwardDraw
 from bigfair.train.data.batches import Batcher, fit_backward_share
 from bigfair.train.data.days import days_to_train_on
-from bigfair.train.data.parcel import Parcel
-from bigfair.train.data.prefetch import prefetched
 from bigfair.train.data.samples import NON_CLICKS, HistoryDropout
 from bigfair.train.data.shapes import fit_shapes, survey
-from bigfair.train.data.stream import SampleStream
+from bigfair.train.data.stream import SampleStream, prefetched
+from bigfair.train.data.transfer import TensorBundle
 from bigfair.train.distributed.deepspeed_config import deepspeed_config, precision_of, stage_of
 from bigfair.train.distributed.devices import DTYPES, inference_dtype
 from bigfair.train.distributed.ranks import Ranks
-from bigfair.train.loop import Trainer
-from bigfair.train.schedule import Schedule
+from bigfair.train.loop import Schedule, Trainer
 from bigfair.train.scoring.split_scorer import SplitScorer, TitleEncoding
 from bigfair.train.settings import TrainSettings
 from bigfair.train.state.metrics_log import MetricsLogger
 from bigfair.train.state.runs import architecture_of, load_fixed, titles_for
 from bigfair.train.state.states import States
-from bigfair.train.step.compiling import Replays, compile_step
-from bigfair.train.step.cpu_time import warn_if_slow
+from bigfair.train.step.compiling import CudaGraphs, compile_step
 from bigfair.train.step.frozen_cache import FrozenCache
-from bigfair.train.step.learner import Learner
+from bigfair.train.step.learner import Learner, StepModules
 from bigfair.train.step.memory_plan import gigabytes_needed, plan_memory
-from bigfair.train.step.modules import StepModules
 
 _MOST_STEPS_COUNTED = 10_000
+_USUAL_BATCH = 32
+_MOST_POPULARITY_LR_FACTOR = 8
+_SLOW_STEP_SECONDS = 5
+_SLOW_RUN_SECONDS = 1_800
 
 
 @contextmanager
 def assemble_trainer(
     run: Run, step: int, settings: TrainSettings, ranks: Ranks, claim: Claim | None
 ) -> Iterator[Trainer]:
-    """Ready for the steps that follow `step`. Only the leader has a claim."""
+    """A trainer for the steps that follow `step`. Only the first rank has a claim on the run."""
     device, architecture = ranks.device, architecture_of(run)
     config = deepspeed_config(settings, settings.batch_size, device, ranks.count)
     precision = precision_of(config)
@@ -58,7 +62,7 @@ def assemble_trainer(
     stream = _stream(run, dataset, titles.has_article, settings)
     schedule = Schedule.of(settings, stream.steps_per_epoch, settings.window_steps)
     validator = SplitScorer(run, dataset, "valid", titles, ranks)
-    validator.get_ready_to_blend()
+    validator.use_validation_pools()
     if not (validator.impressions or settings.refit):
         warn(
             "the dataset has no validation split: no early stopping, and the last step is selected."
@@ -66,13 +70,13 @@ def assemble_trainer(
     memory = plan_memory(architecture, device, DTYPES[precision], settings)
     surveyed = survey(stream, schedule.longest_window)
     lengths, backward_share = titles.tokens.lengths, None
-    shapes = fit_shapes(surveyed, lengths, ranks.count, memory.micro_batch_tokens)
-    tokens_per_step = shapes.row_counts[0] * titles.row_tokens / schedule.longest_window
     if settings.backward_share < 1:
         draw = BackwardDraw(settings.backward_share, settings.seed, lengths)
         shapes, backward_share = fit_backward_share(
             draw, surveyed, ranks.count, memory.micro_batch_tokens
         )
+    else:
+        shapes = fit_shapes(surveyed, lengths, ranks.count, memory.micro_batch_tokens)
 
     scoring_dtype = inference_dtype(precision, device)
     fixed_weights, frozen = load_fixed(run, device, scoring_dtype)
@@ -84,10 +88,13 @@ def assemble_trainer(
         f"{precision}, ZeRO {stage_of(config)}. DeepSpeed's log is {log_file().name}"
     )
     if device.type == "cpu":
-        warn_if_slow(architecture, tokens_per_step, schedule.steps)
+        # A forward pass alone is a third of the work.
+        forward_only = backward_share.forward_only_shapes.row_counts[0] / 3 if backward_share else 0
+        tokens = (shapes.row_counts[0] + forward_only) * titles.row_tokens
+        _warn_if_slow(architecture, tokens / schedule.longest_window, schedule.steps)
     else:
         cache_gb = settings.cache_gb if frozen else 0
-        _tell_memory(gigabytes_needed(fixed, tuned, cache_gb, DTYPES[precision], settings), device)
+        _note_memory(gigabytes_needed(fixed, tuned, cache_gb, DTYPES[precision], settings), device)
     cache = None
     if frozen:
         uses = _title_uses(dataset, stream, len(titles), schedule) + validator.in_use
@@ -97,20 +104,24 @@ def assemble_trainer(
         titles, shapes, settings.drop_ratio > 0, ranks.rank, cache, is_adaptive, backward_share
     )
     if is_adaptive:
-        settings = settings.with_popularity_lr_for_batch()
+        # A larger batch means fewer steps, so the mix gets a higher rate.
+        factor = min(max(settings.batch_size / _USUAL_BATCH, 1), _MOST_POPULARITY_LR_FACTOR)
+        settings = replace(settings, popularity_lr=factor * settings.popularity_lr)
 
     network = network_with(architecture, state.weights, fixed_weights, settings.dropout)
     modules = StepModules.of(network, cache, ranks, memory.kept_tokens, DTYPES[precision], settings)
     if settings.compile:
-        trial = Parcel.of(batcher.window(surveyed[0][:1]), device).deliver(device)
+        trial = TensorBundle.of(batcher.window(surveyed[0][:1]), device).to(device)
         recomputes = shapes.row_counts[-1] * titles.row_tokens > memory.kept_tokens
-        replays = Replays.possible(
+        graphs = CudaGraphs.possible(
             settings.window > 0, recomputes or bool(backward_share), stage_of(config)
         )
-        compile_step(modules, trial, DTYPES[precision], replays)
+        compile_step(modules, trial, DTYPES[precision], graphs)
 
     windows = schedule.windows(stream.batches(step, schedule.steps), step)
-    parcels = (Parcel.of(batcher.window(batches, first), device) for first, batches in windows)
+    bundles = (
+        TensorBundle.of(batcher.window(batches, first), device) for first, batches in windows
+    )
     with ExitStack() as cleanup:
         learner = cleanup.enter_context(closing(Learner(modules, ranks, settings, config, state)))
         del state  # Three copies of the weights need not stay in the host's memory.
@@ -124,7 +135,7 @@ def assemble_trainer(
             schedule=schedule,
             ranks=ranks,
             learner=learner,
-            parcels=cleanup.enter_context(closing(prefetched(parcels))),
+            bundles=cleanup.enter_context(closing(prefetched(bundles))),
             validator=validator,
             encoding=TitleEncoding(fixed_weights, cache, scoring_dtype, memory.micro_batch_tokens),
             progress=progress,
@@ -133,7 +144,7 @@ def assemble_trainer(
         )
 
 
-def _tell_memory(needs: dict[str, float], device: torch.device) -> None:
+def _note_memory(needs: dict[str, float], device: torch.device) -> None:
     room = torch.cuda.get_device_properties(device).total_memory / 2**30
     terms = ", ".join(f"{need:.1f} for {what}" for what, need in needs.items() if need)
     note(f"Planning for at most {sum(needs.values()):.1f} of the GPU's {room:.0f} GB: {terms}")
@@ -168,3 +179,29 @@ def _title_uses(dataset: Dataset, stream: SampleStream, titles: int, schedule: S
         uses += np.bincount(np.append(history.values, table["click"]), minlength=len(uses))
         uses += np.bincount(others.values, NON_CLICKS / others.lengths[others.rows], len(uses))
     return uses
+
+
+def _warn_if_slow(architecture: Architecture, tokens_per_step: float, steps: int) -> None:
+    """Tell a user with no GPU how long the run will take. `tokens_per_step` are one rank's."""
+    shape = architecture.backbone
+    if not shape or not architecture.trainable_layers:
+        return
+    weights_of_a_layer = 4 * shape.size**2 + 2 * shape.size * shape.inner_size
+    # Two operations for each weight and token going forward, and four going back.
+    operations = 6 * tokens_per_step * weights_of_a_layer * architecture.trainable_layers
+    seconds = operations / _matmul_rate()
+    if seconds > _SLOW_STEP_SECONDS or seconds * steps > _SLOW_RUN_SECONDS:
+        warn(
+            f"with no GPU this will take at least {duration(seconds * steps)} "
+            f"({duration(seconds)} a step), plus validation. --preset laptop takes minutes."
+        )
+
+
+def _matmul_rate(size: int = 1024, tries: int = 5) -> float:
+    """This CPU's best rate on a matrix product, in operations a second."""
+    square, seconds = torch.ones(size, size), []
+    for _ in range(tries):
+        started = time.perf_counter()
+        linear(square, square)
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)

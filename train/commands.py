@@ -36,14 +36,14 @@ class TrainOptions(TrainSettings):
     plugin: Plugins = None
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> Self:
-        options = super().of(given)
-        vars(options)["_given"] = [name for name in SETTING_NAMES if given.get(name) is not None]
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        options = super().of(values)
+        vars(options)["_chosen"] = [name for name in SETTING_NAMES if values.get(name) is not None]
         return options
 
     def given_settings(self) -> dict[str, Any]:
-        """Only these override the file and the preset, also where they equal the default."""
-        return {name: getattr(self, name) for name in vars(self)["_given"]}
+        """Those that the caller named. They override the file and the preset, even at a default."""
+        return {name: getattr(self, name) for name in vars(self)["_chosen"]}
 
 
 def _print_ending(run: "RunResult", _: object) -> None:
@@ -165,14 +165,9 @@ class PredictionFile:
 def _print_predicted(written: PredictionFile, options: PredictOptions) -> None:
     if written.rows is not None:
         is_flat = written.file.lower().endswith(".parquet")
-        what = (
-            f"scores {written.rows:,} candidates"
-            if is_flat
-            else f"ranks {written.rows:,} impressions"
-        )
-        say(
-            f"{written.file} {what} by step {written.step:,} of {split_secret(str(options.run))[0]}."
-        )
+        verb, noun = ("scores", "candidates") if is_flat else ("ranks", "impressions")
+        run, _ = split_secret(str(options.run))
+        say(f"{written.file} {verb} {written.rows:,} {noun} by step {written.step:,} of {run}.")
 
 
 @command(PredictOptions, _print_predicted)

@@ -1,7 +1,8 @@
-"""`train`: bring a run to its newest state, and let its trainer go on from there."""
+"""`train`: start a run or find its newest state, and train from there."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -23,7 +24,7 @@ from bigfair.train.settings import TrainSettings
 from bigfair.train.state.precision_check import check_precision_of_run, is_unchecked
 from bigfair.train.state.runs import reopen_run, titles_for
 from bigfair.train.state.start import start_run
-from bigfair.train.state.states import Progress, States
+from bigfair.train.state.states import States, TrainingProgress
 
 _IF_OUT_OF_MEMORY = (
     "Lower activation_gb, cache_gb or micro_batch_tokens in --config, and repeat the command."
@@ -31,7 +32,7 @@ _IF_OUT_OF_MEMORY = (
 
 
 def train_run(dataset_place: Place, out: Place, settings: TrainSettings) -> Run:
-    """Train until the run has ended. A run that has begun goes on from its newest sound state."""
+    """Train until the run has ended. A run that has begun resumes from its newest intact state."""
     location = Location.of(out)
     with chatter_to_log(), cluster_failures(_IF_OUT_OF_MEMORY):
         try:
@@ -50,7 +51,7 @@ def train_run(dataset_place: Place, out: Place, settings: TrainSettings) -> Run:
 def open_trainer(
     dataset_place: Place, location: Location, settings: TrainSettings
 ) -> Iterator[Trainer | None]:
-    """It holds the run against other jobs. A run that has ended has no trainer."""
+    """Lock the run against other jobs, and yield its trainer, or None if it has ended."""
     ranks = join_ranks(settings.timeout_minutes)
     # Refuse a bad file before any work.
     config = deepspeed_config(settings, settings.batch_size, ranks.device, ranks.count)
@@ -90,8 +91,8 @@ def _step_to_resume(
             states.remove()
             return None
         RUN.clear_partial_files(location)
-        if (step := states.newest_sound_step()) is not None:
-            if is_unchecked(run, precision):  # `auto` means another on another device.
+        if (step := states.newest_intact_step()) is not None:
+            if is_unchecked(run, precision):  # `auto` differs between a CPU and a GPU.
                 weights, titles = states.load(step)[1].weights, titles_for(run, run.dataset())
                 check_precision_of_run(run, weights, titles, precision, device)
             note(f"Resuming {location} from step {step:,}")
@@ -104,7 +105,10 @@ def _step_to_resume(
             "Restore that from a copy, or choose another --out."
         )
     days_to_train_on(dataset, settings).require_samples()
-    settings = settings.with_mix_for_ranker(dataset.manifest)
+    # A ranker's network gets a popularity mix, so that it learns what counts cannot tell. The mix
+    # reads views, so it is left out if the dataset's non-clicks were sampled.
+    if settings.ranker and dataset.manifest.popularity and not dataset.manifest.is_sampled:
+        settings = replace(settings, popularity=True)
     if settings.popularity:
         dataset.require_popularity()
     try:
@@ -112,7 +116,7 @@ def _step_to_resume(
     except InputError:
         RUN.clear(location, "maps")
         raise
-    states.save(Progress(), EngineState(weights))
+    states.save(TrainingProgress(), EngineState(weights))
     records_in(location).publish_and_forget(record)
     return 0
 

@@ -1,5 +1,6 @@
 """The training loop: step, log, validate, save, until the schedule or early stopping ends it."""
 
+import itertools
 import math
 import time
 from collections.abc import Iterator
@@ -15,18 +16,56 @@ from bigfair.store.lock import Claim
 from bigfair.store.run import Run
 from bigfair.store.selection import best_checkpoint
 from bigfair.train.data.batches import Window
-from bigfair.train.data.parcel import Parcel
+from bigfair.train.data.samples import Samples
+from bigfair.train.data.transfer import TensorBundle
 from bigfair.train.distributed.ranks import Ranks
-from bigfair.train.schedule import Schedule
 from bigfair.train.scoring.split_scorer import SplitScorer, TitleEncoding
 from bigfair.train.scoring.vector_scorer import NonFiniteScores
 from bigfair.train.settings import ScheduleSettings
 from bigfair.train.state.metrics_log import MetricsLogger
-from bigfair.train.state.states import Progress, States
-from bigfair.train.step.learner import Learner
-from bigfair.train.step.windows import Outcome
+from bigfair.train.state.states import States, TrainingProgress
+from bigfair.train.step.learner import Learner, Outcome
 
+MOST_STEPS_BETWEEN_VALIDATIONS = 30_000
 MOST_SKIPPED_IN_A_ROW = 40  # enough for a loss scale of 2³² to come down to 1
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """When a run validates, and where its windows end. Both follow from the step alone."""
+
+    steps: int
+    validate_every: int
+    window_steps: int = 1
+
+    @classmethod
+    def of(cls, settings: ScheduleSettings, steps_per_epoch: int, window: int = 1) -> "Schedule":
+        """`window` is in steps."""
+        steps = settings.epochs * steps_per_epoch
+        # In whole windows, since a validation cuts one short.
+        windows = min(
+            math.ceil(steps_per_epoch / 5 / window), MOST_STEPS_BETWEEN_VALIDATIONS // window
+        )
+        every = settings.eval_every or max(windows, 1) * window
+        return cls(min(steps, settings.max_steps or steps), every, window)
+
+    @property
+    def longest_window(self) -> int:
+        return min(self.window_steps, self.validate_every)
+
+    def validates_at(self, step: int) -> bool:
+        return step > 0 and (step % self.validate_every == 0 or step == self.steps)
+
+    def windows(self, batches: Iterator[Samples], step: int) -> Iterator[tuple[int, list[Samples]]]:
+        """Group the batches that follow `step`, which is the end of a window.
+
+        Each group comes with its first step.
+        """
+        while step < self.steps:
+            until_validation = self.validate_every - step % self.validate_every
+            size = min(self.window_steps, until_validation, self.steps - step)
+            yield step + 1, list(itertools.islice(batches, size))
+            step += size
 
 
 @dataclass
@@ -49,12 +88,12 @@ class Trainer:
     schedule: Schedule
     ranks: Ranks
     learner: Learner
-    parcels: Iterator[Parcel[Window]]
+    bundles: Iterator[TensorBundle[Window]]
     validator: SplitScorer
     encoding: TitleEncoding
-    progress: Progress
-    metrics: MetricsLogger | None  # the leader's
-    claim: Claim | None  # the leader's
+    progress: TrainingProgress
+    metrics: MetricsLogger | None  # only on the first rank
+    claim: Claim | None  # only on the first rank
 
     def __post_init__(self) -> None:
         self._saved_step = self.progress.step
@@ -84,9 +123,9 @@ class Trainer:
         """One window's steps. Unless it is time to log, the device may still be working on them."""
         before = self.progress.step
         asked = time.perf_counter()
-        parcel = next(self.parcels)
+        bundle = next(self.bundles)
         received = time.perf_counter()
-        window = parcel.deliver(self.ranks.device)
+        window = bundle.to(self.ranks.device)
         self._unread.append(self.learner.take(window, before + 1))
         self.progress.step += len(window.batches)
         self._clock.samples += sum(map(len, window.batches))
@@ -189,7 +228,7 @@ class Trainer:
             )
 
     def _save(self) -> None:
-        """A state that is not sound, or cannot be written, leaves the earlier ones in place."""
+        """A state that is not finite, or cannot be written, leaves the earlier ones in place."""
         self._saved_at = time.monotonic()
         self._read_outcomes()
         if self.progress.step == self._saved_step or self.progress.skipped_in_a_row:

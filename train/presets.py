@@ -17,12 +17,12 @@ _ONLY_FOR = {
     "backbone": ("backbone", "trainable_layers", "lora_rank", "projection_size"),
     "words": ("embedding_size", "hidden_size", "glove"),
 }
-_LORA_LR = 1e-4  # Adapters start from nothing, and a whole backbone's rate would leave them there.
+_LORA_LR = 1e-4  # Adapters start at zero, and a whole backbone's rate would hardly move them.
 
 _SMALL_MODELS = {"attention_heads": 20, "lr": 1e-4, "epochs": 3}
 # Smaller shares and windows are faster still, and cost AUC in short runs.
 _FAST = {"backward_share": 0.6, "projection_size": 256}
-# What `fast` meant before there was a backward share. A run that began so goes on so.
+# What `fast` meant before there was a backward share. A run that began with it resumes with it.
 _FORMER_FAST: dict[str, Any] = {"group_by_user": True, "window": 1_024, "projection_size": 256}
 
 # Each preset has one form for models with a backbone, and one for the small models.
@@ -53,19 +53,20 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
 def resolve_settings(
     preset: str | None, config: PathOrUri | None, flags: Mapping[str, Any], out: Place | None = None
 ) -> TrainSettings:
-    """`out` is the run's place, where one may have begun already."""
-    file_preset, from_file = read_config(config)
+    """`out` is the run's folder. If a run has begun there, `fast` keeps the meaning it had then."""
+    file_preset, from_file = _read_settings_file(config)
     chosen = from_file | {name: value for name, value in flags.items() if value is not None}
     return with_preset(preset or file_preset, chosen, out is not None and has_former_recipe(out))
 
 
 def has_former_recipe(run: Place) -> bool:
+    """Whether the run was begun by a release whose `fast` preset used windows."""
     folder = Location.of(run)
     record = records_in(folder).current() if RUN.is_one(folder) else None
     return record is not None and "backward_share" not in record.settings
 
 
-def read_config(config: PathOrUri | None) -> tuple[object, dict[str, Any]]:
+def _read_settings_file(config: PathOrUri | None) -> tuple[object, dict[str, Any]]:
     """The preset that a --config file names, if any, and its settings."""
     values = read_toml(Path(config)) if config else {}
     preset = values.pop("preset", None)
@@ -77,8 +78,8 @@ def with_preset(
     preset: object, chosen: Mapping[str, Any], former_recipe: bool = False
 ) -> TrainSettings:
     if preset is None and chosen.get("init_from"):
-        # A warm start goes on as its source did, except in how long it runs and in being a refit.
-        source = TrainSettings(**Run.open(chosen["init_from"]).record.settings)
+        # A warm start takes its source's settings, except for the length and --refit.
+        source = TrainSettings.of(Run.open(chosen["init_from"]).record.settings)
         base = source.defining() | {"max_steps": None, "eval_every": None, "refit": False}
     elif (name := str(preset or "paper")) in PRESETS:
         base = PRESETS[name][find_model(chosen.get("model", TrainSettings().model)).reads]
@@ -120,7 +121,7 @@ def resolve_score_settings(
     inherited = stored.without(["precision"])
     if stored.cache_folder and not Path(stored.cache_folder).is_dir():
         del inherited["cache_folder"]  # The run was trained on another machine.
-    _, from_file = read_config(config)
+    _, from_file = _read_settings_file(config)
     return TrainSettings.of(inherited | from_file | ({"precision": precision} if precision else {}))
 
 

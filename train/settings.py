@@ -3,43 +3,46 @@
 Users see one flat list. The defaults are the paper's Table 3, and `presets.py` has the others.
 """
 
+import math
 import re
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from bigfair.core.keywords import listed
 from bigfair.core.options import FileSetting, Option, Options, Switch
 from bigfair.core.uris import split_secret
 from bigfair.model.names import MixName, UserEncoderName
 
-if TYPE_CHECKING:
-    from bigfair.store.manifest import Manifest
-
 _FIELDS = ("title", "abstract", "category")
-_USUAL_BATCH = 32
-_MOST_POPULARITY_LR_FACTOR = 8
 
 
-def _fields_in_one_order(given: object) -> list[str]:
+def _fields_in_one_order(value: object) -> list[str]:
     """From a list, or from names between commas."""
-    names = re.findall(r"\w+", str(given).lower())
+    names = re.findall(r"\w+", str(value).lower())
     if "title" not in names or set(names) - set(_FIELDS):
         raise ValueError("should be title, and besides it abstract, category or both")
     return [name for name in _FIELDS if name in names]
 
 
-def _without_secret(given: object) -> object:
+def _without_secret(value: object) -> object:
     """Settings are stored and compared. `Location.of` keeps the secret for this process."""
-    if not (isinstance(given, str) and split_secret(given)[1]):
-        return given
+    if not (isinstance(value, str) and split_secret(value)[1]):
+        return value
     from bigfair.store.location import Location
 
-    return Location.of(given).uri
+    return Location.of(value).uri
 
 
-def _one_or_many(given: object) -> object:
-    return listed(given) if isinstance(given, str | tuple) else given
+def _finite(weights: object) -> object:
+    values = weights.values() if isinstance(weights, dict) else ()
+    if any(isinstance(each, float) and not math.isfinite(each) for each in values):
+        raise ValueError("should be finite numbers")
+    return weights
+
+
+def _one_or_many(value: object) -> object:
+    return listed(value) if isinstance(value, str | tuple) else value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +169,7 @@ class LossSettings(Options):
         float, Option("What a cold user's sample weighs.", "X", gt=0, le=1_000)
     ] = 1.0
     loss_terms: Annotated[
-        dict[str, float], FileSetting("The weight of each plugin's loss term.")
+        dict[str, float], FileSetting("The weight of each plugin's loss term.", convert=_finite)
     ] = field(default_factory=dict)
 
 
@@ -294,19 +297,6 @@ class TrainSettings(
         has_mix = self.popularity or (self.ranker and stored.popularity)
         mix = (self.popularity_mix or stored.popularity_mix) if has_mix else None
         return replace(self, popularity=has_mix, popularity_mix=mix)
-
-    def with_mix_for_ranker(self, manifest: "Manifest") -> Self:
-        """Beside a popularity mix, the language model learns only what counts cannot tell.
-
-        The mix reads views, so it stays out where those were made up.
-        """
-        is_wanted = self.ranker and manifest.popularity is not None and not manifest.is_sampled
-        return replace(self, popularity=self.popularity or is_wanted)
-
-    def with_popularity_lr_for_batch(self) -> Self:
-        """The adaptive mix has as far to go in a large batch's fewer steps."""
-        factor = min(max(self.batch_size / _USUAL_BATCH, 1), _MOST_POPULARITY_LR_FACTOR)
-        return replace(self, popularity_lr=factor * self.popularity_lr)
 
 
 SETTING_NAMES = tuple(each.name for each in fields(TrainSettings))

@@ -15,7 +15,7 @@ class Half(nn.Module):
     def __init__(self, size: int, description: object) -> None:
         super().__init__()
         self.size = size
-        self.description = str(description)  # With the weights, it says what this computes.
+        self.description = str(description)  # With the weights, it is the frozen cache's key.
         self.fixed_names: list[str] = []  # of the parameters that are stored once for a run
 
     def forward(self, titles: PackedTitles, states: Tensor | None = None) -> Tensor:

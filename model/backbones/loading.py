@@ -16,8 +16,7 @@ from bigfair.core.tokenizer import TITLE_TOKENS
 from bigfair.model.backbones.bert_family import as_our_transformer
 from bigfair.model.backbones.files import load_original, read_config
 from bigfair.model.backbones.half import Half
-from bigfair.model.backbones.rows import Packing
-from bigfair.model.backbones.stock import Cut, StockShape
+from bigfair.model.backbones.stock import Cut, Packing, StockShape
 from bigfair.model.backbones.transformer import TransformerShape
 from bigfair.model.backbones.unilm import load_unilm
 from bigfair.model.packing import pack
@@ -51,7 +50,7 @@ class Backbone:
 def load_backbone(
     name: str, tuned_layers: int | None = None, lora: bool = False, longest: int = TITLE_TOKENS
 ) -> Backbone:
-    """By name or folder, for texts of up to `longest` tokens. One that would run wrongly is refused."""
+    """By name or folder, for texts of up to `longest` tokens. It is checked against transformers."""
     config = read_config(name)
     if "rel_pos_bins" in config:
         if lora:
@@ -68,11 +67,11 @@ def load_backbone(
                 return ours
     weights = {key: each.detach() for key, each in original.named_parameters()}
 
-    def first_sound(shapes: Iterator[StockShape], tuned: int = 0) -> StockShape | None:
+    def first_that_agrees(shapes: Iterator[StockShape], tuned: int = 0) -> StockShape | None:
         return next((s for s in shapes if probe.agrees(Backbone(s, weights), tuned)), None)
 
     plain = _stock_shape(original)
-    shape = first_sound(replace(plain, packing=each) for each in _packings(original.config))
+    shape = first_that_agrees(replace(plain, packing=each) for each in _packings(original.config))
     if not shape:
         raise InputError(
             f"{name} gives other token states in a padded batch than for each text alone.\n"
@@ -80,7 +79,7 @@ def load_backbone(
         )
     if tuned_layers and tuned_layers < shape.layers:
         cuts = (replace(shape, cut=cut) for cut in get_args(Cut))
-        shape = first_sound(cuts, tuned_layers) or shape
+        shape = first_that_agrees(cuts, tuned_layers) or shape
     return Backbone(shape, weights)
 
 

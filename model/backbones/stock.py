@@ -11,26 +11,36 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bigfair.core.ragged import Ragged
 from bigfair.model.backbones.files import asked_for_in_fp32, text_encoder_of, transformers_config
 from bigfair.model.backbones.half import Half
 from bigfair.model.backbones.lora import add_adapters, is_adapter, name_without_adapters
-from bigfair.model.backbones.rows import Packing, run_by_length, run_packed
-from bigfair.model.backbones.standardizer import Standardizer
 from bigfair.model.packing import PackedTitles
 
 # T5's first layer makes the position bias for all the others, so it runs in both halves.
 Cut = Literal["clean", "keeps first layer"]
 
 _DROPOUT_RATE = re.compile("dropout|pdrop")
-_from_below = threading.local()  # An exported model may serve many threads.
+_lower_half = threading.local()  # An exported model may serve many threads.
+_TOKEN_NORM = 6.0  # about that of MiniLM's states
+_LENGTH_STEP = 4  # A finer step would pad less, and call the model more often.
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a model that expects one text in each row can be given several."""
+
+    causal: bool
+    first_position: int | None  # None if the model takes no positions
 
 
 @dataclass(frozen=True, kw_only=True)
 class StockShape:
-    """`loading.py` finds the last three, by trying them against the whole model."""
+    """`loading.py` finds `packing` and `cut`, by comparing each choice with the whole model."""
 
     config: dict[str, Any]
     vocabulary: int
@@ -89,7 +99,7 @@ class StockHalf(Half):
         if len(layers) < shape.layers:
             self._keep_only(layers)
         self.register_state_dict_post_hook(_leave_out_fixed)  # type: ignore[no-untyped-call]
-        self.register_load_state_dict_pre_hook(_ask_for_no_fixed)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_fill_in_fixed)  # type: ignore[no-untyped-call]
 
     @property
     def _layers(self) -> dict[str, nn.Module]:
@@ -105,7 +115,8 @@ class StockHalf(Half):
     def _keep_only(self, layers: Sequence[int]) -> None:
         for number in set(range(self.shape.layers)).difference(layers):
             del self._layers[str(number)]
-        if kinds := getattr(self.model.config, "layer_types", None):  # which go by place
+        # transformers looks up a layer's type by its position.
+        if kinds := getattr(self.model.config, "layer_types", None):
             self.model.config.layer_types = [kinds[number] for number in layers]
 
     def tune_top(self, layers: int, lora_rank: int) -> None:
@@ -120,7 +131,7 @@ class StockHalf(Half):
         self.fixed_names = [n for n, each in self.named_parameters() if not each.requires_grad]
 
     def input_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """A map in fp32 that adds to the states makes them fp32. T5's would not fit in fp16."""
+        """If a linear map in fp32 adds to the states, they are fp32 too. T5's overflow fp16."""
         adding = [
             f"{name}.weight"
             for name, each in self.named_modules()
@@ -139,25 +150,25 @@ class StockHalf(Half):
         if packing := self.shape.packing:
             # A tuned weight may have no values until its layer is called.
             like = self.standardizer.scale if self.standardizer else next(self.parameters())
-            tokens = run_packed(self._run, titles, states, packing, like.dtype)
+            tokens = _run_packed(self._run, titles, states, packing, like.dtype)
         else:
-            tokens = run_by_length(self._run, titles, states)
+            tokens = _run_by_length(self._run, titles, states)
         return self.standardizer(titles, tokens) if self.standardizer else tokens
 
     def _run(self, states: Tensor | None, **inputs: Tensor) -> Tensor:
-        _from_below.states = states
+        _lower_half.states = states
         try:
             last: Tensor = self.model(**inputs)[0]
         except _Stopped as stopped:
             last = stopped.states
         finally:
-            del _from_below.states
+            del _lower_half.states
         return last
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """All follows the device, but what the model asks for in fp32 keeps its precision.
+        """`.to()` moves everything, but weights that the model asks for in fp32 keep that type.
 
-        So do buffers, since rotary angles need all of theirs. The exception is a table of
+        So do buffers, since rotary angles need the precision. The exception is a table of
         positions, as XGLM's, which is added to the states and so must be of their type.
         """
         target, weights = fn(torch.zeros(0)), dict(self.named_parameters())
@@ -186,8 +197,8 @@ def _start_here(
     _layer: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if inputs:
-        return (_from_below.states, *inputs[1:]), keywords
-    return inputs, keywords | {"hidden_states": _from_below.states}
+        return (_lower_half.states, *inputs[1:]), keywords
+    return inputs, keywords | {"hidden_states": _lower_half.states}
 
 
 def _leave_out_fixed(half: StockHalf, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
@@ -195,7 +206,7 @@ def _leave_out_fixed(half: StockHalf, weights: dict[str, Tensor], prefix: str, *
         del weights[prefix + name]
 
 
-def _ask_for_no_fixed(half: StockHalf, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
+def _fill_in_fixed(half: StockHalf, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
     weights.update({prefix + name: half.get_parameter(name) for name in half.fixed_names})
 
 
@@ -203,3 +214,74 @@ def _with_dropout(config: Mapping[str, Any], rate: float) -> dict[str, Any]:
     """The run's rate wherever the model has dropout. No whole layer is ever dropped."""
     rates = {name: rate for name, own in config.items() if _DROPOUT_RATE.search(name) and own}
     return {**config, **rates, **{name: 0.0 for name in config if "layerdrop" in name}}
+
+
+class Standardizer(Half):
+    """Shifts and scales the token states by fixed figures, which a new run measures on its titles.
+
+    A few of GPT-2's dimensions are hundreds of times as large as the rest, and alike for all
+    texts. They would decide every score. If the whole backbone is frozen, this is its upper half.
+    """
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size, size)
+        self.center = nn.Parameter(torch.zeros(size), requires_grad=False)
+        self.scale = nn.Parameter(torch.ones(size), requires_grad=False)
+
+    def fit(self, tokens: Tensor) -> None:
+        """To the states of some real tokens, as [tokens, size]."""
+        spread, mean = torch.std_mean(tokens, 0, correction=0)
+        spread = spread.clamp(min=max(0.1 * float(spread.median()), 1e-3))
+        self.center.copy_(mean)
+        self.scale.copy_(_TOKEN_NORM / len(mean) ** 0.5 / spread)
+
+    def forward(self, titles: PackedTitles, states: Tensor | None = None) -> Tensor:
+        assert states is not None
+        return (states - self.center) * self.scale
+
+    def tuned_layers(self) -> list[nn.Module]:
+        return []
+
+    def pretrained(self) -> dict[str, nn.Parameter]:
+        return {}
+
+
+def _run_packed(
+    run: Callable[..., Tensor],
+    titles: PackedTitles,
+    states: Tensor | None,
+    packing: Packing,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The packed rows as they are, with a mask that keeps their titles apart."""
+    visible = titles.attention_mask.tril() if packing.causal else titles.attention_mask
+    mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
+    inputs = {"input_ids": titles.token_ids, "attention_mask": mask}
+    if packing.first_position is not None:
+        inputs["position_ids"] = titles.positions + packing.first_position
+    return run(states, **inputs)
+
+
+def _run_by_length(
+    run: Callable[..., Tensor], titles: PackedTitles, states: Tensor | None
+) -> Tensor:
+    """One title in each row, in groups of about equal length. This waits for the device."""
+    slots, positions = torch.stack([titles.slots, titles.positions]).flatten(1).cpu().numpy()
+    real = np.flatnonzero(slots >= 0)
+    if not len(real):  # Under ZeRO, a rank that has only filler must still use every weight.
+        real = np.zeros(1, np.int64)
+    cells = Ragged(real, np.diff(np.flatnonzero(positions[real] == 0), append=len(real)))
+    groups = -(-cells.lengths // _LENGTH_STEP)
+    ids, device = titles.token_ids.flatten(), titles.token_ids.device
+    found, order = [], []
+    for group in np.unique(groups):
+        some = cells.take(np.flatnonzero(groups == group))
+        places, mask = (torch.from_numpy(a).to(device) for a in some.padded(some.lengths.max()))
+        below = None if states is None else states.flatten(0, 1)[places]
+        found.append(run(below, input_ids=ids[places], attention_mask=mask.long())[mask])
+        order.append(some.values)
+    # Filler takes the first token's states, which are finite and which nothing looks at.
+    sources = np.zeros(len(slots), np.int64)
+    sources[np.concatenate(order)] = np.arange(len(real))
+    tokens = torch.cat(found).index_select(0, torch.from_numpy(sources).to(device))
+    return tokens.view(*titles.slots.shape, -1)

@@ -1,1 +1,1 @@
-"""Faster forms of torch's modules for a CPU. The models themselves know nothing of them."""
+"""Kernels and threads that make torch faster on a CPU. The models themselves know nothing of them."""

@@ -1,12 +1,112 @@
-"""Giving a model the kernels that suit its device."""
+"""Faster forms of torch's linear maps and dropout for a CPU, and how a model is given them."""
 
+import math
+from typing import Any
+
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from bigfair.model.attention import SelfAttention
-from bigfair.model.backbones.activated_linear import ActivatedLinear
-from bigfair.model.kernels.dropout import CpuDropout, CpuSelfAttention
-from bigfair.model.kernels.linear import CpuActivatedLinear, CpuLinear
+from bigfair.model.backbones.transformer import ActivatedLinear, linear_gradients
+
+_LEVELS = 2**16
+_DRAWS_IN_A_WORD = 4
+
+
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return output
+
+
+def onednn_works() -> bool:
+    """The operator is private to torch, so any release may drop or change it."""
+    inputs, weight = torch.arange(18.0).view(6, 3).split([2, 4])
+    example = inputs, weight, torch.arange(4.0)
+    try:
+        return torch.equal(_onednn_linear(*example), F.linear(*example))
+    except (AttributeError, RuntimeError):
+        return False
+
+
+_PROCESSOR: dict[str, Any] = getattr(
+    torch.cpu, "get_capabilities", dict
+)()  # Older releases lack it.
+# torch multiplies fp32 with MKL, which reaches half of oneDNN's speed on an AMD with AVX-512.
+_ONEDNN_IS_FASTER = (
+    "AMD" in _PROCESSOR.get("cpu_name", "")
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and onednn_works()
+)
+_WORTHWHILE_PRODUCTS = 2**24  # oneDNN spends a millisecond on each new shape.
+
+
+class OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(inputs, weight)
+        return _onednn_linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = context.saved_tensors
+        return linear_gradients(gradient, inputs, weight, context.needs_input_grad, linear)
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if (
+        _ONEDNN_IS_FASTER
+        and inputs.is_cpu
+        and inputs.dtype == torch.float32
+        and inputs.numel() * len(weight) >= _WORTHWHILE_PRODUCTS
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        output: Tensor = OneDnnLinear.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
+        return output
+    return F.linear(inputs, weight, bias)
+
+
+class CpuLinear(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return linear(inputs, self.weight, self.bias)
+
+
+class CpuActivatedLinear(ActivatedLinear):
+    multiply = staticmethod(linear)
+
+
+def dropout(values: Tensor, rate: float) -> Tensor:
+    """Like torch's, whose own random draws take a tenth of a step on a CPU.
+
+    It is seeded by torch's generator. The rate is cut to 16 bits.
+    """
+    source = np.random.SFC64(int(torch.randint(2**62, ())))
+    words = source.random_raw(math.ceil(values.numel() / _DRAWS_IN_A_WORD))
+    draws = words.view(np.uint16)[: values.numel()]
+    dropped = int(rate * _LEVELS)
+    # The backward pass keeps this mask. As bytes it is small, and quicker than as booleans.
+    kept = torch.from_numpy((draws >= dropped).view(np.uint8)).view(values.shape)
+    return (values * kept).mul_(_LEVELS / (_LEVELS - dropped))
+
+
+class CpuDropout(nn.Dropout):
+    def forward(self, values: Tensor) -> Tensor:
+        if self.training and 0 < self.p < 1:
+            return dropout(values, self.p)
+        return super().forward(values)
+
+
+class CpuSelfAttention(SelfAttention):
+    """A CPU has no fused attention with dropout, and torch's fallback uses its slow draws."""
+
+    def weigh_values(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        if not (self.training and self.dropout):
+            return super().weigh_values(query, key, value, mask)
+        bias = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
+        scores = torch.add(bias, query @ key.mT, alpha=query.shape[-1] ** -0.5)
+        return dropout(scores.softmax(-1).to(query.dtype), self.dropout) @ value
+
 
 _ON_A_CPU: dict[type[nn.Module], type[nn.Module]] = {
     nn.Linear: CpuLinear,

@@ -36,7 +36,7 @@ class GruUserEncoder(UserEncoder):
         """The same calls and shapes whatever the histories hold, as a training step needs."""
         places = F.embedding(histories.clicks.T, per_news).unbind()
         for inputs, clicked in zip(places, histories.mask.T[..., None].unbind(), strict=True):
-            state = torch.where(clicked, self._turn(inputs, state), state)
+            state = torch.where(clicked, self._cell(inputs, state), state)
         return state
 
     def _read_clicks_only(self, start: Tensor, per_news: Tensor, histories: Histories) -> Tensor:
@@ -49,10 +49,10 @@ class GruUserEncoder(UserEncoder):
         state, ended = start[order], []
         for inputs in turns.split(going.sum(1).tolist()):
             ended.append(state[len(inputs) :])
-            state = self._turn(inputs, state[: len(inputs)])
+            state = self._cell(inputs, state[: len(inputs)])
         return torch.cat([state, *reversed(ended)])[order.argsort()]
 
-    def _turn(self, inputs: Tensor, state: Tensor) -> Tensor:
+    def _cell(self, inputs: Tensor, state: Tensor) -> Tensor:
         reset, update, new = inputs.chunk(3, -1)
         recalled = F.linear(state, self.recurrent_weight, self.recurrent_bias).chunk(3, -1)
         proposal = (new + (reset + recalled[0]).sigmoid() * recalled[2]).tanh()

@@ -114,7 +114,7 @@ def test_compiling_changes_no_draw_of_dropout_in_any_shape(monkeypatch, like_a_v
     elif not ON_GPU:
         pytest.skip("Inductor is slow on a CPU, where the test above runs it")
     # A CPU's own dropout draws otherwise than torch's, which the compiler takes.
-    monkeypatch.setattr("bigfair.train.step.modules.use_kernels_for", lambda *_: None)
+    monkeypatch.setattr("bigfair.train.step.learner.use_kernels_for", lambda *_: None)
     flags = ["--dropout", 0.2, "--batch-size", 23, "--epochs", 4, "--precision", "fp16"]
     for name, more in (("plain", []), ("compiled", ["--compile"])):
         bigfair(*stored_command("plm-nr", name), *flags, *more)

@@ -7,14 +7,15 @@ from padded import PaddedRecommender, padded_titles
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from bigfair.core.errors import InputError
 from bigfair.model.architecture import Architecture
 from bigfair.model.backbones.transformer import TransformerShape
 from bigfair.model.registry import build_network
 from bigfair.store import Dataset
 from bigfair.store.run import Run
 from bigfair.store.selection import default_step
+from bigfair.train.loop import Schedule
 from bigfair.train.presets import resolve_settings
-from bigfair.train.schedule import Schedule
 from bigfair.train.settings import TrainSettings
 from bigfair.train.state.runs import titles_for
 from support import bigfair, config_file, losses_of, refused
@@ -44,6 +45,13 @@ def test_flags_override_the_file_which_overrides_the_preset(tmp_path):
     file.write_bytes(b"\xef\xbb\xbfpreset = 'laptop'\r\nLR = 1\r\nbatch-size = 4\r\n")
     settings = resolve_settings(None, file, {"batch_size": 2, "seed": None})
     assert (settings.trainable_layers, settings.lr, settings.batch_size) == (0, 1, 2)
+
+
+@pytest.mark.parametrize("weight", ["nan", "inf"])
+def test_a_loss_terms_weight_must_be_finite(tmp_path, weight):
+    (tmp_path / "settings.toml").write_text(f"loss_terms = {{ own = {weight} }}")
+    with pytest.raises(InputError, match="loss_terms should be finite"):
+        resolve_settings(None, tmp_path / "settings.toml", {})
 
 
 @pytest.mark.parametrize(

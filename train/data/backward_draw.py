@@ -16,9 +16,9 @@ from bigfair.train.data.samples import Samples, distinct_news
 
 LARGEST_WEIGHT = 16  # It costs fp16's loss scale at most four halvings.
 
-# Of a history, this many titles go back on average whatever the share, or noise would swamp it.
+# On average, at least this many titles of a history go back, or its gradient would be mostly noise.
 _LOWEST_SCALE = 1.0
-_HALVINGS = 24
+_BISECTION_STEPS = 24
 _ORDER_DRAWS, _OFFSET_DRAW = 7, 8
 
 
@@ -41,7 +41,7 @@ class BackwardDraw:
         return weights
 
     def chances(self, batches: Sequence[Samples]) -> Array:
-        """In proportion to the sizes, scaled until they add up to the share."""
+        """Proportional to each title's expected gradient, and scaled so that their mean is the share."""
         sizes = _gradient_sizes(batches)
 
         def scaled(scale: float) -> Array:
@@ -49,14 +49,14 @@ class BackwardDraw:
             return chances
 
         low, high = _LOWEST_SCALE, max(_LOWEST_SCALE, 1 / sizes.min())
-        for _ in range(_HALVINGS):
+        for _ in range(_BISECTION_STEPS):
             middle = (low + high) / 2
             low, high = (middle, high) if scaled(middle).mean() < self.share else (low, middle)
         return scaled(high)
 
 
 def _gradient_sizes(batches: Sequence[Samples]) -> Array:
-    """1/n in a history of n, where several uses add up as independent vectors do.
+    """Each title's expected gradient: 1/n in a history of n. Several uses add in quadrature.
 
     It is infinite for what always goes back: cold readers' histories, and all candidates. The
     gradients of a sample's candidates largely cancel, and drawing among them would undo that.

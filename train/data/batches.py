@@ -19,7 +19,7 @@ from bigfair.train.step.frozen_cache import FrozenCache, Lookup
 
 
 @dataclass(frozen=True)
-class Batch:
+class StepBatch:
     """One step's global batch. Histories and candidates refer to its distinct titles."""
 
     places: Tensor  # [titles], where each lies among its window's slots; padded with zeros
@@ -37,16 +37,16 @@ class MicroBatch:
     """The titles that go through the news encoder at a time."""
 
     titles: PackedTitles
-    lookup: Lookup | None  # of what the frozen layers make of them, if there are any
+    lookup: Lookup | None  # of their states in the frozen layers' cache, if there is one
 
 
 @dataclass(frozen=True)
 class Window:
-    """The batches that share one pass of the news encoder. On the exact path there is one."""
+    """The batches that share one pass of the news encoder. Without --window there is one."""
 
     micro_batches: list[MicroBatch]  # this rank's share
-    batches: list[Batch]
-    # With a backward share, those titles go back, and the slots of these follow theirs.
+    batches: list[StepBatch]
+    # With a backward share, these titles get no gradient. Their slots follow all of the others.
     forward_only: list[MicroBatch] = field(default_factory=list)
     gradient_weights: Tensor | None = None  # [slots of all ranks' `micro_batches`]
 
@@ -67,7 +67,7 @@ class BackwardShare:
 @dataclass(frozen=True)
 class Batcher:
     titles: Titles
-    shapes: Shapes  # of the titles that go back
+    shapes: Shapes  # of the titles that get a backward pass
     has_student: bool
     rank: int = 0
     cache: FrozenCache | None = None
@@ -104,7 +104,7 @@ class Batcher:
         pieces = micro_batches_of(share, shapes.micro_batch_rows(rows), self.cache)
         return pieces, places.numpy(), packed.news.numel()
 
-    def _batch(self, samples: Samples, news_of_window: Array, places_in_window: Array) -> Batch:
+    def _batch(self, samples: Samples, news_of_window: Array, places_in_window: Array) -> StepBatch:
         news = distinct_news([samples])
         places = places_in_window[np.searchsorted(news_of_window, news)]
         padding = self.shapes.padded_titles(len(news)) - len(news)
@@ -117,7 +117,7 @@ class Batcher:
         def for_each_view(values: Array) -> Tensor:
             return torch.from_numpy(np.concatenate([values] * len(masks)))
 
-        return Batch(
+        return StepBatch(
             places=torch.from_numpy(np.pad(places, (0, padding))),
             histories=Histories(
                 clicks=for_each_view(np.searchsorted(news, samples.history)),

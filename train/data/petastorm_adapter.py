@@ -38,7 +38,7 @@ finally:
 
 
 @dataclass(frozen=True)
-class RowGroup:
+class SampleGroup:
     file: tables.DataFile
     number: int
     rows: int
@@ -50,7 +50,7 @@ class _Plan:
     """Takes the place of pyarrow's legacy ParquetDataset. The manifest spares us its listing."""
 
     root: Location
-    pieces: Sequence[RowGroup]
+    pieces: Sequence[SampleGroup]
     metadata = common_metadata = partitions = None
 
 
@@ -82,7 +82,7 @@ class _TableWorker(WorkerBase):  # type: ignore[misc]
         self.publish_func((piece_index, table))
 
 
-def read_row_groups(root: Location, groups: Sequence[RowGroup]) -> list[pa.Table]:
+def read_row_groups(root: Location, groups: Sequence[SampleGroup]) -> list[pa.Table]:
     """The groups' tables in the order given, each checked against the manifest."""
     found: dict[int, pa.Table] = {}
     # Petastorm's pool can take a last, late result for the end of the data and lose it. An

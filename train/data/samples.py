@@ -1,4 +1,4 @@
-"""What is drawn afresh for each sample in each epoch: its turn, its non-clicks and BigFair's drops."""
+"""What is drawn afresh for each sample in each epoch: its order, its non-clicks and BigFair's drops."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from bigfair.store.id_maps import IdMap
 
 NON_CLICKS = 4
-MOST_KEPT_TOGETHER = 8  # or one avid reader would fill whole batches
+MOST_KEPT_TOGETHER = 8  # samples of one user, or an avid reader would fill whole batches
 
 LONGEST_SHORT_HISTORY = 5
-# So that the mix also serves a caller who keeps only the three signals.
+# These samples show only the three basic signals, so that the mix also works without the rest.
 SHARE_WITHOUT_DETAILS = 0.1
 
 _NON_CLICK_DRAWS, _DROP_DRAWS, _MODEL_DRAWS, _LENGTH_DRAWS, _SHORT_DRAWS, _DETAIL_DRAWS = range(
@@ -38,7 +38,7 @@ class Samples:
     uniform_draw: Array  # [samples], in [0, 1), for the model's own use
     cold: Array  # [samples]
     signals: Array  # [samples, 5, len(MIX_INPUTS)]; zeros if the run uses no popularity
-    short_length: Array  # [samples], of the history from which the mix learns how little that says
+    short_length: Array  # [samples], of the short history on which the adaptive mix also trains
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -71,7 +71,7 @@ def user_numbers(table: pa.Table, users: "IdMap | None") -> Array:
 
 
 def draw_order(table: pa.Table, keys: Array, group_by_user: bool) -> Array:
-    """The order of the table's rows. A user's neighbouring rows may share the first one's lot."""
+    """The order of the table's rows. If grouped, a user's neighbouring rows share a sort key."""
     if not group_by_user:
         return np.argsort(keys)
     rows = np.arange(table.num_rows)
@@ -133,16 +133,16 @@ class HistoryDropout:
     def apply(self, seen: Array, keys: Array) -> Array:
         if not self.drop_ratio:
             return seen
-        lots = mix(mix(keys, _DROP_DRAWS)[:, None], np.arange(seen.shape[1]))
-        lots[~seen] = np.iinfo(np.uint64).max
+        draws = mix(mix(keys, _DROP_DRAWS)[:, None], np.arange(seen.shape[1]))
+        draws[~seen] = np.iinfo(np.uint64).max
         dropped = self._dropped(seen.sum(1), keys).clip(0)[:, None]
-        last_dropped = np.take_along_axis(np.sort(lots, axis=1), (dropped - 1).clip(0), axis=1)
-        kept: Array = seen & ((lots > last_dropped) | (dropped == 0))
+        last_dropped = np.take_along_axis(np.sort(draws, axis=1), (dropped - 1).clip(0), axis=1)
+        kept: Array = seen & ((draws > last_dropped) | (dropped == 0))
         return kept
 
     def _dropped(self, clicks: Array, keys: Array) -> Array:
         if self.at_most is not None:
             return clicks - (uniform(keys, _LENGTH_DRAWS) * (self.at_most + 1)).astype(np.int64)
-        # The nudge keeps floor(0.58 · 50) at 29, and the bound keeps one click whatever P is.
+        # The 1e-9 keeps floor(0.58 · 50) at 29, and the bound keeps one click whatever P is.
         share: Array = (self.drop_ratio * clicks + 1e-9).astype(np.int64)
         return share.clip(max=clicks - 1)

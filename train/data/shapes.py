@@ -27,7 +27,7 @@ class Shapes:
     ranks: int
     most_micro_batch_rows: int
     slots_per_row: int
-    titles: int  # that a batch's head has room for
+    titles: int  # the number that a batch's distinct titles are padded to
     fewest_rows: int = 1  # that the survey saw a rank need
     row_counts: tuple[int, ...] = ()  # of one rank, rising
 
@@ -36,13 +36,13 @@ class Shapes:
         needed = math.ceil(filled / self.ranks)
         if _FAR_BELOW * self.fewest_rows <= needed <= self.row_counts[-1]:
             return self.ranks * next(count for count in self.row_counts if count >= needed)
-        return self.ranks * self.in_equal_micro_batches(_on_ladder(needed, self.row_counts[-1]))
+        return self.ranks * self.in_equal_micro_batches(_round_up(needed, self.row_counts[-1]))
 
     def padded_titles(self, titles: int) -> int:
-        return self.titles if titles <= self.titles else _on_ladder(titles, self.titles)
+        return self.titles if titles <= self.titles else _round_up(titles, self.titles)
 
     def micro_batch_rows(self, rows: int) -> int:
-        """Of a rank that has `rows` in all."""
+        """The rows of each micro-batch, for a rank that has `rows` in all."""
         return math.ceil(rows / math.ceil(rows / self.most_micro_batch_rows))
 
     def in_equal_micro_batches(self, rows: int) -> int:
@@ -86,7 +86,7 @@ def fit_shapes(
 
 
 def _least_padding(needed: Sequence[int]) -> tuple[int, ...]:
-    """Of the needed counts, give up one by one that whose batches lose least in the next."""
+    """Choose a few of the row counts, by merging into the next the one that adds least padding."""
     counts, batches = np.unique(needed, return_counts=True)
     while len(counts) > FITTED_ROW_COUNTS:
         cheapest = np.argmin(batches[:-1] * np.diff(counts))
@@ -95,7 +95,7 @@ def _least_padding(needed: Sequence[int]) -> tuple[int, ...]:
     return tuple(counts.tolist())
 
 
-def _on_ladder(needed: int, anchor: int) -> int:
-    """The smallest size that is large enough, of those a whole number of growths from `anchor`."""
+def _round_up(needed: int, anchor: int) -> int:
+    """The smallest size that is large enough, of `anchor` times a power of `_GROWTH`."""
     growths = math.ceil(math.log(needed / anchor, _GROWTH))
     return max(needed, math.ceil(anchor * _GROWTH**growths))

@@ -4,8 +4,10 @@ An epoch permutes the dataset's row groups, reads them a pool at a time, and shu
 pool. Memory holds two pools, however large the dataset is.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +16,12 @@ from bigfair.core.hashing import mix
 from bigfair.core.ragged import Array, ranges
 from bigfair.store import Dataset
 from bigfair.store.id_maps import IdMap
-from bigfair.train.data.petastorm_adapter import RowGroup, read_row_groups
-from bigfair.train.data.prefetch import prefetched
+from bigfair.train.data.petastorm_adapter import SampleGroup, read_row_groups
 from bigfair.train.data.samples import HistoryDropout, Samples, draw_order, draw_samples
 
 POOL_GROUPS = 64
 _DRAWN_AT_ONCE = 4096  # few enough to stay in the processor's cache
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class SampleStream:
         self._users = users
         self._group_by_user = group_by_user
         self._groups = [
-            RowGroup(part.samples, number, rows, part.sample_signals if with_signals else None)
+            SampleGroup(part.samples, number, rows, part.sample_signals if with_signals else None)
             for part in dataset.parts("train")
             if part.samples
             for number, rows in enumerate(part.samples.group_sizes())
@@ -106,3 +108,12 @@ class SampleStream:
     def _read(self, chosen: Array) -> pa.Table:
         groups = read_row_groups(self._root, [self._groups[index] for index in chosen])
         return pa.concat_tables(groups).combine_chunks()
+
+
+def prefetched(items: Iterator[Item]) -> Generator[Item, None, None]:
+    """The same items, each made one turn ahead on another thread. Its errors surface here."""
+    with ThreadPoolExecutor(1, "prefetch") as thread:
+        upcoming = thread.submit(next, items, None)
+        while (item := upcoming.result()) is not None:
+            upcoming = thread.submit(next, items, None)
+            yield item

@@ -41,7 +41,7 @@ def choose_device(local_rank: int) -> torch.device:
 
 
 def _keep_freed_memory() -> None:
-    """As torch does on a GPU. Faulting the activations' pages in anew took a quarter of each step."""
+    """Have glibc keep freed memory. Page faults on new activations took a quarter of each step."""
     if platform.libc_ver()[0] == "glibc":
         libc, trim_threshold, most_mappings = ctypes.CDLL(None), -1, -4
         libc.mallopt(trim_threshold, -1)

@@ -15,18 +15,19 @@ import torch
 from deepspeed import utils as sharded
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from bigfair.core.errors import InputError
 from bigfair.model.network import Weights
 from bigfair.store.records import Record
-from bigfair.train.distributed.assumptions import require_savable, require_scaled_once
 from bigfair.train.distributed.deepspeed_config import precision_of, stage_of
-from bigfair.train.distributed.flat_weights import FlatWeights
-from bigfair.train.distributed.optimizer import build_optimizer, clip_or_skip_next_step
-from bigfair.train.settings import EngineSettings
+from bigfair.train.distributed.flat_weights import POPULARITY, FlatWeights, refuse_library
+from bigfair.train.settings import EngineSettings, OptimizerSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+_LINKING = ("_hp_optimizer_states_linked", "_lazy_init_hp_params_optimizer_state")
+_NEEDED_TO_SAVE = {0: (), 1: _LINKING, 2: _LINKING, 3: ("fp32_partitioned_groups_flat",)}
 
 
 class Counters(Record):
@@ -59,8 +60,8 @@ class Engine:
         # ZeRO and half precision skip a gradient that is not finite. With neither, DeepSpeed would
         # apply it, and its clipping would wait for the device.
         autocasts = config.get("torch_autocast", {}).get("enabled")
-        self._guards_itself = not (self._stage or autocasts) and precision_of(config) == "fp32"
-        if self._guards_itself:
+        self._clips_itself = not (self._stage or autocasts) and precision_of(config) == "fp32"
+        if self._clips_itself:
             config = config | {"gradient_clipping": 0.0}
         self._engine = _initialize(module, self.optimizer, config, settings.deepspeed_config)
         self._engine.enable_backward_allreduce = averages_ranks
@@ -72,14 +73,14 @@ class Engine:
         return output
 
     def update(self, loss: Tensor) -> Tensor | bool:
-        """False if it was skipped, because the gradient was not finite."""
+        """Backward pass and optimizer step. False if that was skipped, for a non-finite gradient."""
         if self.scales_loss and not self._stage:
             self._backward_scaled(loss)
         else:
             self._engine.backward(loss, scale_wrt_gas=False)
-        self._module.take_back()
+        self._module.drop_views()
         applied: Tensor | bool
-        if self._guards_itself:
+        if self._clips_itself:
             applied = clip_or_skip_next_step(self.optimizer, self._clip_norm)
             self._engine.step()
         else:
@@ -115,7 +116,7 @@ class Engine:
     def _backward_scaled(self, loss: Tensor) -> None:
         """Without ZeRO, DeepSpeed divides gradients by the loss scale but never applies it."""
         if not self._has_checked_scaling:
-            loss.register_hook(partial(require_scaled_once, loss_scale=self.loss_scale))
+            loss.register_hook(partial(_require_scaled_once, loss_scale=self.loss_scale))
             self._has_checked_scaling = True
         self._engine.backward(loss * self.loss_scale, scale_wrt_gas=False)
 
@@ -212,3 +213,45 @@ def _initialize(
         if not config_file:
             raise
         raise InputError(f"{config_file}: DeepSpeed refuses it: {error}") from error
+
+
+def build_optimizer(weights: FlatWeights, settings: OptimizerSettings) -> Optimizer:
+    """One of torch's fused optimizers, since DeepSpeed would spend minutes compiling its own.
+
+    Its parameters are in the order of the buffers.
+    """
+    usual = [buffer.values for buffer in weights.flat_buffers if buffer.name != POPULARITY]
+    groups = [{"params": usual, "lr": settings.lr}]
+    # The mix's few weights have far to go, and a language model's rate would never move them.
+    if mix := [buffer.values for buffer in weights.flat_buffers if buffer.name == POPULARITY]:
+        groups.append({"params": mix, "lr": settings.popularity_lr})
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(groups, fused=True)
+    return torch.optim.Adam(groups, fused=True)
+
+
+def clip_or_skip_next_step(optimizer: Optimizer, clip_norm: float) -> Tensor:
+    """Whether the gradient is finite, so that the step will be applied. All stays on the device."""
+    gradients = [each.grad for group in optimizer.param_groups for each in group["params"]]
+    norm = torch.nn.utils.get_total_norm(gradients)
+    is_finite = norm < math.inf
+    # A fused optimizer takes these two from torch's loss scaler: it divides by the first, and
+    # does nothing if the second is 1.
+    vars(optimizer).update(
+        grad_scale=((norm + 1e-6) / clip_norm).clamp(min=1) if clip_norm else None,
+        found_inf=(~is_finite).float(),
+    )
+    return is_finite
+
+
+def require_savable(optimizer: Any, stage: int) -> None:
+    """Checked as a run starts, which would otherwise fail only at its first save."""
+    if missing := [name for name in _NEEDED_TO_SAVE[stage] if not hasattr(optimizer, name)]:
+        refuse_library("deepspeed", f"has no {missing[0]}, which saving a state needs")
+
+
+def _require_scaled_once(gradient_of_loss: Tensor, loss_scale: float) -> None:
+    """Adam would hide a loss that is scaled twice or never, and train on in worse precision."""
+    if float(gradient_of_loss) != loss_scale:
+        scales = f"{float(gradient_of_loss):g} and not by {loss_scale:g}"
+        refuse_library("deepspeed", f"multiplies an fp16 loss under ZeRO 0 by {scales}")

@@ -8,16 +8,18 @@ few for the rest, and the module computes with views of them. Stored weights kee
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from importlib.metadata import version
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from bigfair.core.errors import InputError
 from bigfair.model.backbones.half import halves_in
 from bigfair.model.network import Weights
-from bigfair.train.distributed.assumptions import require_lendable_weights
 
 POPULARITY = "popularity"  # It has a learning rate, and so a buffer, of its own.
-_LARGE = 2**22  # A table of embeddings lies alone, which spares its gradient a copy.
+_LARGE = 2**22  # A weight this large gets its own buffer, so its gradient is not copied.
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class _Weight:
     shape: torch.Size
 
     def point_to(self, view: Tensor | None) -> None:
-        # As torch.func.functional_call does, but until the backward pass has recomputed.
+        # As torch.func.functional_call does, but it lasts until after the backward pass.
         self.owner._parameters[self.attribute] = view  # type: ignore[assignment]
 
 
@@ -38,29 +40,29 @@ class FlatBuffer(nn.Module):
         self.name = name
         self._weights = weights
         self._sizes = [weight.shape.numel() for weight in weights]
-        self._is_lent = False
+        self._has_views = False
         tensors = [getattr(weight.owner, weight.attribute).detach() for weight in weights]
         self.values = nn.Parameter(torch.cat([tensor.flatten().to(dtype) for tensor in tensors]))
-        # DeepSpeed has one type for all. A weight that its model keeps in fp32 is lent as a copy
-        # of that type, so that the arithmetic with it has fp32's range.
+        # DeepSpeed has one type for all. A weight that its model keeps in fp32 is used as an fp32
+        # copy, so that the arithmetic with it has fp32's range.
         self._is_widened = [tensor.dtype != dtype for tensor in tensors]
 
     def forward(self) -> Tensor:
         """ZeRO 3 gathers a parameter when the module that holds it is called."""
         return self.values.view(-1)
 
-    def lend(self, *_: object) -> None:
+    def attach_views(self, *_: object) -> None:
         """Give the weights' owners their views, if they have none."""
-        if not self._is_lent:
+        if not self._has_views:
             views = zip(self._weights, self._views(self()), self._is_widened, strict=True)
             for weight, view, is_widened in views:
                 weight.point_to(view.float() if is_widened else view)
-            self._is_lent = True
+            self._has_views = True
 
-    def take_back(self) -> None:
+    def drop_views(self) -> None:
         for weight in self._weights:
             weight.point_to(None)
-        self._is_lent = False
+        self._has_views = False
 
     def named(self, flat: Tensor) -> Weights:
         """A tensor of this buffer's size, as copies under the stored names."""
@@ -99,7 +101,7 @@ class FlatWeights(nn.Module):
         for recurrent in (each for each in module.modules() if isinstance(each, nn.RNNBase)):
             # On a GPU, a plugin's GRU or LSTM would move its weights to a buffer of its own.
             recurrent.flatten_parameters = lambda: None  # type: ignore[method-assign]
-        require_lendable_weights()
+        _require_views_as_weights()
         self.flat_buffers = [FlatBuffer(name, weights, dtype) for name, weights in groups.items()]
         self.registered = nn.ModuleList(self.flat_buffers)
         self._compute = module.__call__  # A method is no child, so DeepSpeed does not look inside.
@@ -108,19 +110,19 @@ class FlatWeights(nn.Module):
         # so its gradient is whole, and on its way to other ranks, while lower layers are at work.
         for buffer in self.flat_buffers:
             if buffer.name in layers:
-                layers[buffer.name].register_forward_pre_hook(buffer.lend)
+                layers[buffer.name].register_forward_pre_hook(buffer.attach_views)
 
     def forward(self, *inputs: object) -> Tensor:
-        self.take_back()
+        self.drop_views()
         for buffer in self._outside_layers:
-            buffer.lend()
+            buffer.attach_views()
         output: Tensor = self._compute(*inputs)
         return output
 
-    def take_back(self) -> None:
+    def drop_views(self) -> None:
         """After the backward pass. Views would keep alive what ZeRO 3 has gathered."""
         for buffer in self.flat_buffers:
-            buffer.take_back()
+            buffer.drop_views()
 
 
 def _grouped(
@@ -141,3 +143,18 @@ def _grouped(
         owner, _, attribute = path.rpartition(".")
         groups[group].append(_Weight(name, module.get_submodule(owner), attribute, parameter.shape))
     return {name: groups[name] for name in sorted(groups, key=lambda name: name == POPULARITY)}
+
+
+def _require_views_as_weights() -> None:
+    layer, view = nn.Linear(1, 1, device="meta"), torch.empty(1, 1)
+    getattr(layer, "_parameters", {})["weight"] = view
+    if layer.weight is not view:
+        refuse_library("torch", "does not let a module compute with a view of a flat buffer")
+
+
+def refuse_library(library: str, finding: str) -> NoReturn:
+    """For a release whose private parts no longer work as the trainer assumes."""
+    raise InputError(
+        f"{library} {version(library)} {finding}.\n"
+        f"Install the version of {library} that bigfair's constraints.txt names."
+    )

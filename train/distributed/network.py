@@ -37,13 +37,13 @@ def _no_such_interface(variable: str, present: list[str]) -> InputError:
 
 
 def keep_to_loopback() -> None:
-    """For a rank that is alone, unless the user has chosen. Both would listen on the network."""
+    """For a rank that is alone, since gloo and NCCL would otherwise listen on the network."""
     for variable in (_GLOO, _NCCL):
         os.environ.setdefault(variable, LOOPBACK)
 
 
 def meet(rank: int, count: int, timeout: timedelta) -> Any:
-    """A store that all ranks share. Unless the user has chosen gloo's interface, this does."""
+    """A store that all ranks share. This also sets gloo's interface, unless the user has."""
     if os.environ["MASTER_ADDR"] not in ("127.0.0.1", "localhost"):
         store = _launchers_store(rank, count, timeout)
         _choose_interface(store, rank, count)

@@ -2,6 +2,8 @@
 
 import os
 import re
+import socket
+import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,14 +15,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bigfair.core.console import log_file, warn
+from bigfair.core.console import log_file, screen_descriptor, warn
 from bigfair.core.errors import BigfairError
 from bigfair.model.kernels.threads import limit_threads
 from bigfair.train.distributed import network
-from bigfair.train.distributed.crash_log import showing_log_after_crash
 from bigfair.train.distributed.devices import choose_device
 
 Result = TypeVar("Result")
+# A shell that waits for one line. If its input ends without one, this process has died.
+_WATCHER = 'trap "" INT TERM; read -r _ || { echo "$1"; tail -n 20 "$2"; }'
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Ranks:
         return values
 
     def together(self, work: Callable[[], Result]) -> list[Result]:
-        """Every rank's result. If any rank fails, all fail alike, and none is left waiting."""
+        """Run `work` on every rank, and return all results. If one rank fails, all raise its error."""
         try:
             outcome: Any = work()
         except (BigfairError, OSError) as error:
@@ -71,7 +74,7 @@ class Ranks:
             dist.broadcast(tensor, src=0)
 
     def exchange(self, share: Tensor) -> Tensor:
-        """All ranks' equally long shares end to end, differentiably."""
+        """Concatenate all ranks' shares, which are equally long. Gradients flow back through it."""
         if self.count == 1:
             return share
         whole: Tensor = _Exchange.apply(share, self.rank, self.count)  # type: ignore[no-untyped-call]
@@ -97,7 +100,7 @@ class _Exchange(torch.autograd.Function):
 def cluster_failures(if_out_of_memory: str) -> Iterator[None]:
     """Turn a lost rank or a full GPU into one message."""
     try:
-        with showing_log_after_crash():
+        with _showing_log_after_crash():
             yield
     except torch.OutOfMemoryError as error:
         raise BigfairError(f"the GPU is out of memory. {if_out_of_memory}") from error
@@ -112,7 +115,7 @@ def cluster_failures(if_out_of_memory: str) -> Iterator[None]:
 
 
 def local_ranks() -> int:
-    """How many share this node."""
+    """The number of ranks on this node."""
     return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1"))
 
 
@@ -163,3 +166,22 @@ def _current(timeout: timedelta) -> Ranks:
     control = dist.new_group(backend="gloo", timeout=timeout) if dist.get_world_size() > 1 else None
     device = choose_device(int(os.environ.get("LOCAL_RANK", 0)))
     return Ranks(dist.get_rank(), dist.get_world_size(), device, control)
+
+
+@contextmanager
+def _showing_log_after_crash() -> Iterator[None]:
+    """Print the end of this rank's log file if it is killed or aborts, as NCCL's watchdog makes it.
+
+    This is only for a launcher's job, whose user sees its output but not the files on its nodes.
+    """
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield
+        return
+    log = log_file().name
+    heading = f"error: rank {os.environ['RANK']} on {socket.gethostname()} has died. {log} ends:"
+    command = ["sh", "-c", _WATCHER, "watcher", heading, log]
+    watcher = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=screen_descriptor())
+    try:
+        yield
+    finally:
+        watcher.communicate(b"\n")

@@ -67,11 +67,8 @@ class FrontPageReplay:
     def _replayed(
         self, model: Model, catalogue: Catalogue, encoded: Array
     ) -> Iterator[dict[str, Any]]:
-        shelf, ids, choice = (
-            self._shelf,
-            self._news["news_id"].to_numpy(),
-            Choice.of(None, FRONT_PAGE_PLACES),
-        )
+        shelf, ids = self._shelf, self._news["news_id"].to_numpy()
+        choice = Choice.of(None, FRONT_PAGE_PLACES)
         most_read, lister = MostRead(self._dataset), None
         clicks = sum(part.clicks for part in self._dataset.parts(self._split))
         moments = moments_of(

@@ -35,7 +35,7 @@ def score_run(
     what_if: bool = False,
     front_page_step: int | None = None,
 ) -> Dataset:
-    """Score the wanted steps, and what explains the selected one. Returns the dataset used."""
+    """Score the wanted steps, with what-if scores for the selected one. Returns the dataset."""
     with chatter_to_log(), cluster_failures(_IF_OUT_OF_MEMORY):
         architecture = architecture_of(run)
         ranks = join_ranks(settings.timeout_minutes)
@@ -44,22 +44,20 @@ def score_run(
         if architecture.popularity or (run.uses_popularity and dataset.manifest.popularity):
             note(dataset.popularity_caveat(split))
         identity, selected = dataset.identity(split), default_step(run)
-        unscored, has_curve = ranks.by_leader(lambda: _stored_so_far(run, identity, wanted))
-        whole = {step for step in unscored if step in wanted}
-        curve = {selected} if what_if and dataset.has_labels(split) and not has_curve else set()
-        replay = None
-        if front_page_step is not None and not ranks.by_leader(
-            lambda: _is_sound(run.front_pages(identity, front_page_step))
-        ):
-            replay = FrontPageReplay(run, dataset, split)
-        if not (
-            steps := [
-                s for s in run.steps() if s in whole | curve or (replay and s == front_page_step)
-            ]
-        ):
+        unscored, is_explained = ranks.by_leader(lambda: _stored_so_far(run, identity, wanted))
+        to_score = set(unscored) & set(wanted)
+        needs_what_if = what_if and dataset.has_labels(split) and not is_explained
+        to_explain = {selected} if needs_what_if else set()
+        replay, to_replay = None, set()
+        if front_page_step is not None:
+            pages = run.front_pages(identity, front_page_step)
+            if not ranks.by_leader(lambda: _is_intact(pages)):
+                replay, to_replay = FrontPageReplay(run, dataset, split), {front_page_step}
+        steps = [step for step in run.steps() if step in to_score | to_explain | to_replay]
+        if not steps:
             return dataset
 
-        precision = scoring_precision(run, settings, ranks.device)
+        precision = _scoring_precision(run, settings, ranks.device)
         note(f"Scoring {len(steps)} checkpoints of {run.location} on {split}, in {precision}")
         find_model(architecture.model)  # A missing plugin should not wait for the cache to fill.
         titles = titles_for(run, dataset)
@@ -70,7 +68,7 @@ def score_run(
             )
         scorer = SplitScorer(run, dataset, split, titles, ranks)
         if replay:
-            scorer.also_use(replay.articles())
+            scorer.in_use[replay.articles()] = True
         dtype, cache = DTYPES[precision], None
         fixed, frozen = load_fixed(run, ranks.device, dtype)
         if frozen:
@@ -82,23 +80,23 @@ def score_run(
         encoding = TitleEncoding(fixed, cache, dtype, memory.micro_batch_tokens)
         for step in steps:
             ready = scorer.prepare(read_weights(run.weights(step)), encoding)
-            if step in curve:
+            if step in to_explain:
                 scorer.score_what_if(step, ready)
                 scorer.score_without_each(step, ready)
-            if step in whole:
+            if step in to_score:
                 scorer.score(step, ready)
-            if replay and step == front_page_step:
+            if replay and step in to_replay:
                 ranks.by_leader(partial(replay.store, step, ready, np.flatnonzero(scorer.in_use)))
     return dataset
 
 
-def _is_sound(table: ScoreTable) -> bool:
+def _is_intact(table: ScoreTable) -> bool:
     table.forget_if_damaged()
     return table.is_complete()
 
 
 def _stored_so_far(run: Run, identity: str, wanted: list[int]) -> tuple[list[int], bool]:
-    """The steps that lack sound scores, and whether the selected one has all its others."""
+    """The steps that lack intact scores, and whether the selected one has its what-if scores."""
     selected = default_step(run)
     others = [
         *run.what_if(identity, selected).values(),
@@ -109,7 +107,7 @@ def _stored_so_far(run: Run, identity: str, wanted: list[int]) -> tuple[list[int
     return run.unscored_steps(identity), all(table.is_complete() for table in others)
 
 
-def scoring_precision(run: Run, settings: ScoreSettings, device: torch.device) -> str:
+def _scoring_precision(run: Run, settings: ScoreSettings, device: torch.device) -> str:
     """The one that was asked for, or else the one that the run was validated in on such a device."""
     if settings.precision != "auto":
         return resolve_precision(settings.precision, device)

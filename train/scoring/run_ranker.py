@@ -37,17 +37,17 @@ class _Validation:
     def __init__(self, sample: list[pa.Table], reader: ListReader) -> None:
         colder = [with_short_histories(each, np.ones(len(each), bool)) for each in sample]
         self.lists = [(table, reader.lists(table)) for table in (*sample, *colder)]
-        self._of_trees: dict[Forest, Array] = {}
+        self._tree_scores: dict[Forest, Array] = {}
 
     def terms(self, scorer: VectorScorer) -> dict[str, Array]:
         each = [scorer.evidence(table, lists).terms for table, lists in self.lists]
         return {name: np.concatenate([some[name] for some in each]) for name in each[0]}
 
     def weights(self, terms: dict[str, Array], forest: Forest | None, prior: Weights) -> Weights:
-        if forest and forest not in self._of_trees:
+        if forest and forest not in self._tree_scores:
             scores = [forest.scores(lists, torch.get_num_threads()) for _, lists in self.lists]
-            self._of_trees[forest] = np.concatenate(scores)
-        trees = {TREES: self._of_trees[forest]} if forest else {}
+            self._tree_scores[forest] = np.concatenate(scores)
+        trees = {TREES: self._tree_scores[forest]} if forest else {}
         return fit_weights(terms | trees, Clicks.of([table for table, _ in self.lists]), prior)
 
 
@@ -55,7 +55,7 @@ class RunRanker:
     def __init__(self, run: Run, dataset: Dataset) -> None:
         self._run, self._dataset, stored = run, dataset, run.forests()
         self._vocabulary = vocabulary = stored.vocabulary
-        self._of_source = stored.source
+        self._inherited = stored.source
         self.reader = ListReader(dataset, vocabulary)
         self._whole, self._pool = (
             Forest(each, vocabulary) if each else None for each in (stored.whole, stored.pool)
@@ -84,7 +84,7 @@ class RunRanker:
         if not self._whole:
             return NETWORK_ALONE, {}
         if not self._lists.lists:
-            inherited = self._of_source.whole if self._of_source else {}
+            inherited = self._inherited.whole if self._inherited else {}
             return inherited if TREES in inherited else WITHOUT_VALIDATION, {}
         terms = self._terms(self._lists, scorer)
         without = {
@@ -101,7 +101,7 @@ class RunRanker:
         usual = WITHOUT_VALIDATION if self._pool else POOL_WITHOUT_TREES
         if self._pools.lists:
             return self._pools.weights(self._terms(self._pools, scorer), self._pool, usual)
-        inherited = self._of_source.pool if self._of_source else usual
+        inherited = self._inherited.pool if self._inherited else usual
         return inherited if (TREES in inherited) == (TREES in usual) else usual
 
     def _terms(self, validation: _Validation, scorer: VectorScorer) -> dict[str, Array]:

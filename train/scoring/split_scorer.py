@@ -27,7 +27,7 @@ from bigfair.store.row_groups import RowGroup, row_groups
 from bigfair.store.run import WHAT_IF_IMPRESSIONS, Checkpoint, Run
 from bigfair.store.scores import LOOKS, ScoreTable, auc_sums, aucs_of
 from bigfair.train.data.batches import micro_batches_of
-from bigfair.train.data.parcel import Parcel
+from bigfair.train.data.transfer import TensorBundle
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.scoring.run_ranker import RunRanker
 from bigfair.train.scoring.vector_scorer import VectorScorer
@@ -51,7 +51,7 @@ class TitleEncoding:
         rows = max(1, self.micro_batch_tokens // titles.slots.shape[1])
         pieces = micro_batches_of(titles, rows, self.cache)
         vectors = []
-        for piece in Parcel.of(pieces, device).deliver(device):
+        for piece in TensorBundle.of(pieces, device).to(device):
             states = self.cache.states(piece.lookup) if self.cache and piece.lookup else None
             vectors.append(encoder(piece.titles, states))
         return torch.cat(vectors)
@@ -74,22 +74,19 @@ class SplitScorer:
 
     @cached_property
     def in_use(self) -> Array:
-        """Whether the split names each title."""
+        """For each title, whether `prepare` encodes it. Callers may mark more."""
         used, columns = np.zeros(len(self._titles), bool), ["history", "candidates"]
         for group in self._own(self._groups):
             for lists in group.read(columns):
                 used[Ragged.from_arrow(lists).values] = True
             if self._ranker:
-                used[self._ranker.reader.beside_the_lists(group)] = True
+                used[self._ranker.reader.other_articles(group)] = True
         return np.logical_or.reduce(self._ranks.gather(used))  # type: ignore[no-any-return]
 
-    def also_use(self, news: Array) -> None:
-        """Before `prepare`, have these articles encoded too."""
-        self.in_use[news] = True
-
-    def get_ready_to_blend(self) -> None:
+    def use_validation_pools(self) -> None:
+        """Before `prepare`, mark the further articles whose vectors `blend` needs."""
         if self._ranker:
-            self.also_use(self._ranks.by_leader(self._ranker.in_validation_pools))
+            self.in_use[self._ranks.by_leader(self._ranker.in_validation_pools)] = True
 
     def prepare(self, weights: Weights, encoding: TitleEncoding) -> VectorScorer:
         """Encode the titles in use."""
@@ -163,7 +160,7 @@ class SplitScorer:
         groups: Sequence[RowGroup],
         latest_clicks: int | None = None,
     ) -> Array:
-        """Returns their `auc_sums`."""
+        """Score the groups into `table`, and return their `auc_sums`."""
 
         def own_share() -> tuple[list[tables.DataFile], Array]:
             files, sums = [], np.zeros((len(HEAVY_AND_COLD), 2), np.int64)
@@ -177,13 +174,7 @@ class SplitScorer:
                     if latest_clicks is not None:
                         shown = _heavy_with_latest(latest_clicks, shown)
                     if shown.num_rows:
-                        scores = Ragged(
-                            scoring(shown), Ragged.from_arrow(shown["candidates"]).lengths
-                        )
-                        keys = shown.select(tables.SCORE_KEYS)
-                        scored = keys.append_column("scores", scores.to_arrow())
-                        if self._effect:
-                            scored = scored.append_column(LOOKS.name, shown[LOOKS.name])
+                        scored = _with_scores(shown, scoring(shown))
                         files.append(table.add(scored))
                         sums += auc_sums(scored, self._cold_threshold)
                     meter.update(done)
@@ -196,8 +187,16 @@ class SplitScorer:
         return np.sum([sums for _, sums in shares], axis=0)  # type: ignore[no-any-return]
 
 
+def _with_scores(shown: pa.Table, scores: Array) -> pa.Table:
+    """The columns that a score table stores."""
+    lists = Ragged(scores, Ragged.from_arrow(shown["candidates"]).lengths)
+    scored = shown.select(tables.SCORE_KEYS).append_column("scores", lists.to_arrow())
+    has_looks = LOOKS.name in shown.column_names
+    return scored.append_column(LOOKS.name, shown[LOOKS.name]) if has_looks else scored
+
+
 def _heavy_with_latest(clicks: int, impressions: pa.Table) -> pa.Table:
-    """`history_length` stays what it was."""
+    """The heavy users' rows, with only their latest clicks. `history_length` stays the same."""
     heavy = impressions.filter(pc.invert(impressions["cold"]))
     history = latest(Ragged.from_arrow(heavy["history"]), clicks).to_arrow()
     return heavy.set_column(heavy.column_names.index("history"), "history", history)

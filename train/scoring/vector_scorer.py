@@ -42,7 +42,7 @@ class VectorScorer:
         self._rows, self._has_article, self._users = rows.clip(0), has_article, users
 
     def scores(self, impressions: pa.Table) -> Array:
-        """The network's, end to end."""
+        """The network's scores of all candidates, as one flat array."""
         return self._scores_and_appeal(impressions)[0]
 
     def evidence(self, impressions: pa.Table, lists: Lists) -> Evidence:
@@ -58,13 +58,15 @@ class VectorScorer:
 
     def _scores_and_appeal(self, impressions: pa.Table) -> tuple[Array, Array]:
         starts = range(0, impressions.num_rows, _IMPRESSIONS_AT_ONCE)
-        some = [self._some(impressions.slice(start, _IMPRESSIONS_AT_ONCE)) for start in starts]
-        scores, appeal = torch.cat(some, 1).cpu().numpy()
+        blocks = [
+            self._score_block(impressions.slice(start, _IMPRESSIONS_AT_ONCE)) for start in starts
+        ]
+        scores, appeal = torch.cat(blocks, 1).cpu().numpy()
         if not np.isfinite(scores).all():
             raise NonFiniteScores("the checkpoint's weights give non-finite scores.")
         return scores, appeal
 
-    def _some(self, impressions: pa.Table) -> Tensor:
+    def _score_block(self, impressions: pa.Table) -> Tensor:
         """[2, candidates]: the scores, and what popularity adds to them."""
         history, mask = fed_history(impressions, self._has_article)
         known = (self._rows[history], mask, user_numbers(impressions, self._users))

@@ -55,14 +55,16 @@ def check_precision(
     worst = float(torch.stack(errors).max())
     if not math.isfinite(worst):
         raise InputError(f"this model's output is not finite in {precision}.\n{remedy}")
-    told = f"in {precision}, the encoder's output is {worst:.2%} off fp32's on {len(some)} titles"
+    message = (
+        f"in {precision}, the encoder's output is {worst:.2%} off fp32's on {len(some)} titles"
+    )
     if worst > TOLERANCES[precision]:
-        raise InputError(f"{told}, and {TOLERANCES[precision]:.0%} is the limit.\n{remedy}")
-    note(f"Checked: {told}.")
+        raise InputError(f"{message}, and {TOLERANCES[precision]:.0%} is the limit.\n{remedy}")
+    note(f"Checked: {message}.")
 
 
 def is_unchecked(run: Run, precision: str) -> bool:
-    """Whether it is a half precision other than the one that the run has trained in."""
+    """Whether `precision` is a half precision other than the one that the run has trained in."""
     return precision not in ("fp32", run.record.precision)
 
 

@@ -1,5 +1,7 @@
 """A stored run as the trainer needs it: its settings, its model, and its dataset's titles."""
 
+from dataclasses import replace
+
 import torch
 
 from bigfair.core.console import note, warn
@@ -55,13 +57,18 @@ def titles_for(run: Run, dataset: Dataset) -> Titles:
 def reopen_run(location: Location, dataset: Dataset, settings: TrainSettings) -> Run:
     """An existing run, if the command asks for the same one again."""
     run = Run.open(location)
+    # `auto` may mean another precision on each device, so a resume may name one instead. That is
+    # the way out where the model fails the check of the precision that `auto` now picks.
+    may_name_it = run.record.status == "unfinished" or settings.precision == run.record.precision
+    if may_name_it and settings_of(run).precision == "auto":
+        settings = replace(settings, precision="auto")
     refuse_other_settings(run, settings)
     began_with = run.record.dataset
     if began_with.version < dataset.manifest.version:
         dataset = Dataset.open(dataset.location, began_with.version)
         note(f"Keeping to version {began_with.version} of the dataset, which this run began with.")
-    given = DatasetVersion.of(dataset)
-    refuse_changes(location, {"dataset": began_with.identity}, {"dataset": given.identity})
-    if given != began_with:  # The same data has moved.
-        run.update(dataset=given)
+    current = DatasetVersion.of(dataset)
+    refuse_changes(location, {"dataset": began_with.identity}, {"dataset": current.identity})
+    if current != began_with:  # The same data has moved.
+        run.update(dataset=current)
     return run

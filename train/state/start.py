@@ -43,7 +43,7 @@ from bigfair.train.presets import recorded
 from bigfair.train.settings import ARCHITECTURAL, TrainSettings
 from bigfair.train.state.first_weights import (
     USUAL_MIX,
-    Start,
+    InitialModel,
     backbone_for,
     from_backbone,
     from_words,
@@ -86,7 +86,6 @@ def start_run(
         note("Popularity, a ranker and the AUC on validation allow for the effect of position.")
     for text in notes:
         note(text)
-    _warn_if_without_details(dataset, start.architecture)
     signals, forests_digest = _mix_signals(dataset, start.architecture), None
     if settings.ranker:
         forests = _forests(dataset, context, settings)
@@ -120,7 +119,7 @@ def _titles_without_categories(
 
 
 def _context_in(dataset: Dataset, settings: TrainSettings) -> list[str]:
-    """A segment that a warm start only takes over from its source may be missing here."""
+    """The ranker's segments, less any that a warm start inherits and this dataset lacks."""
     inherited = settings_of(Run.open(settings.init_from)).context if settings.init_from else []
     kept = set(map(plain_name, dataset.manifest.segments))
     return [name for name in settings.context if plain_name(name) in kept or name not in inherited]
@@ -132,7 +131,7 @@ def _forests(dataset: Dataset, context: list[str], settings: TrainSettings) -> F
             f"{dataset.location} lacks most of the ranker's signals. A run does better with them: "
             f"bigfair etl popularity {dataset.location}"
         )
-    # The other ranks wait meanwhile, so it takes the threads of those on this node.
+    # The other ranks only wait, so LightGBM gets the threads of all ranks on this node.
     days, threads = days_to_train_on(dataset, settings), torch.get_num_threads() * local_ranks()
     forests = grow_forests(days, context, settings.seed, threads)
     if settings.init_from and (source := Run.open(settings.init_from)).has_ranker:
@@ -141,23 +140,21 @@ def _forests(dataset: Dataset, context: list[str], settings: TrainSettings) -> F
 
 
 def _mix_signals(dataset: Dataset, architecture: Architecture) -> list[str]:
-    if not architecture.popularity:
-        return []
-    reads_details = architecture.has_adaptive_mix and dataset.require_popularity().has_details
-    return [*SIGNALS, *(DETAILS if reads_details else ())]
-
-
-def _warn_if_without_details(dataset: Dataset, architecture: Architecture) -> None:
-    if architecture.has_adaptive_mix and not dataset.require_popularity().has_details:
-        warn(
-            f"{dataset.location} has only three popularity signals. A run does better with all of "
-            f"them: bigfair etl popularity {dataset.location}"
-        )
+    """The signals that the popularity mix will read."""
+    if not architecture.has_adaptive_mix:
+        return [*SIGNALS] if architecture.popularity else []
+    if dataset.require_popularity().has_details:
+        return [*SIGNALS, *DETAILS]
+    warn(
+        f"{dataset.location} has only three popularity signals. A run does better with all of "
+        f"them: bigfair etl popularity {dataset.location}"
+    )
+    return [*SIGNALS]
 
 
 def _fresh(
     location: Location, dataset: Dataset, settings: TrainSettings
-) -> tuple[Tokenizer, Start]:
+) -> tuple[Tokenizer, InitialModel]:
     if settings.reads_abstracts and not dataset.has_abstracts:
         raise InputError(
             f"--fields names abstract, but no article of {dataset.location} has one.\n"
@@ -203,7 +200,7 @@ def _write_maps(
     return maps
 
 
-def _warm(location: Location, source: Run, settings: TrainSettings) -> Start:
+def _warm(location: Location, source: Run, settings: TrainSettings) -> InitialModel:
     stored = settings_of(source)
     for name in ARCHITECTURAL:
         theirs, ours = getattr(stored, name), getattr(settings, name)
@@ -227,4 +224,4 @@ def _warm(location: Location, source: Run, settings: TrainSettings) -> Start:
         (location / file.path).write((source.location / file.path).read())
     note(f"Starting from step {default_step(source):,} of {source.location}")
     frozen = fixed_weights(architecture, source.location / FROZEN_FILE)
-    return Start(architecture, weights, frozen, record.maps, record.notes)
+    return InitialModel(architecture, weights, frozen, record.maps, record.notes)

@@ -19,8 +19,8 @@ KEPT_STATES = 2
 _INDEX = "state.json"
 
 
-class Progress(Record, frozen=False, serialize_by_alias=True):
-    """All that the loop knows. The stream's position follows from the step."""
+class TrainingProgress(Record, frozen=False, serialize_by_alias=True):
+    """The loop's own state. The stream's position follows from the step."""
 
     step: int = 0
     skipped_steps: int = 0
@@ -31,7 +31,7 @@ class Progress(Record, frozen=False, serialize_by_alias=True):
 
 
 class StateIndex(Document):
-    progress: Progress
+    progress: TrainingProgress
     updates: int
     scaler: dict[str, Any]
     encoder: Counters = Counters()
@@ -43,7 +43,7 @@ class States:
         self._run = run
         self._folder = run / STATES
 
-    def save(self, progress: Progress, state: EngineState) -> None:
+    def save(self, progress: TrainingProgress, state: EngineState) -> None:
         folder, checksums = self._of(progress.step), {}
         try:
             for name, tensors in {"weights": state.weights, **state.moments}.items():
@@ -64,14 +64,14 @@ class States:
         for step in self._steps()[KEPT_STATES:]:
             self._remove(step)
 
-    def load(self, step: int) -> tuple[Progress, EngineState]:
+    def load(self, step: int) -> tuple[TrainingProgress, EngineState]:
         index = StateIndex.read(self._of(step) / _INDEX)
         tensors = {name: load(self._checked(step, name, index)) for name in index.checksums}
         weights = tensors.pop("weights")
         counters = Counters(updates=index.updates, scaler=index.scaler)
         return index.progress, EngineState(weights, tensors, counters, index.encoder)
 
-    def newest_sound_step(self) -> int | None:
+    def newest_intact_step(self) -> int | None:
         """Newer states that are unfinished or damaged are reported and removed."""
         for step in self._steps():
             try:

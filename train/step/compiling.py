@@ -13,26 +13,26 @@ from torch import Tensor
 from bigfair.core.console import log_file, note
 from bigfair.core.errors import BigfairError
 from bigfair.model.backbones.transformer import Layer
-from bigfair.train.data.batches import Batch, Window
-from bigfair.train.step.forward import Head
-from bigfair.train.step.modules import StepModules
+from bigfair.train.data.batches import StepBatch, Window
+from bigfair.train.step.forward import LossHead
+from bigfair.train.step.learner import StepModules
 
 _TRIALS = 3  # A CUDA graph is warmed up, then recorded, and only then replayed.
-_LOSS_SCALE = 256.0  # or small fp16 gradients would be mostly rounding
+_LOSS_SCALE = 256.0  # Without it, small fp16 gradients would be mostly rounding error.
 # The distance from the plain result that rounding may cause, relative to its norm.
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}
 _FIRST_GENERATION_WITH_TRITON = 8  # Ampere. A V100 is of generation 7.
 
 
 @dataclass(frozen=True)
-class Replays:
+class CudaGraphs:
     """What may run as CUDA graphs."""
 
     layers: bool
     head: bool
 
     @classmethod
-    def possible(cls, has_windows: bool, runs_again: bool, zero_stage: int) -> "Replays":
+    def possible(cls, has_windows: bool, runs_again: bool, zero_stage: int) -> "CudaGraphs":
         """A graph needs its weights to stay in place, and its backward pass to come next.
 
         The layers run again before that if they recompute, or if some titles only go forward.
@@ -43,7 +43,9 @@ class Replays:
         return cls(layers=weights_stay and not runs_again, head=weights_stay)
 
 
-def compile_step(modules: StepModules, trial: Window, dtype: torch.dtype, replays: Replays) -> None:
+def compile_step(
+    modules: StepModules, trial: Window, dtype: torch.dtype, replays: CudaGraphs
+) -> None:
     """In place. The trial's one batch has the shape that nearly all of the run's have."""
     note("Compiling the step, and checking it against the plain one")
     expected = _losses_and_gradients(modules, trial)
@@ -56,7 +58,7 @@ def compile_step(modules: StepModules, trial: Window, dtype: torch.dtype, replay
     _compile_layers(modules, compiler_options(generation, replays.layers))
     _compile_head(modules.head, trial.batches[0], compiler_options(generation, replays.head))
     if replays.layers:
-        # Even of a batch beyond those surveyed: recomputing would overwrite the graphs' gradients.
+        # Keep all activations, even of a large batch: recomputing would overwrite the graphs' output.
         modules.titles.kept_tokens = sys.maxsize
     try:
         for _ in range(_TRIALS):
@@ -101,12 +103,12 @@ def _compile_layers(modules: StepModules, options: dict[str, Any]) -> None:
             module.forward = partial(forward, module)  # type: ignore[method-assign]
 
 
-def _compile_head(head: Head, usual: Batch, options: dict[str, Any]) -> None:
+def _compile_head(head: LossHead, usual: StepBatch, options: dict[str, Any]) -> None:
     plain, compiled = head.losses, _whole_graph(head.losses, options)
 
-    def losses(vectors: Tensor, batch: Batch) -> Tensor:
+    def losses(vectors: Tensor, batch: StepBatch) -> Tensor:
         # A rare shape is not worth a graph. To warm one up between the layers' replayed forward
-        # and their backward would also part attention's dropout from its seed.
+        # and their backward would also change the seed of attention's dropout.
         if (len(batch), len(vectors)) != (len(usual), len(usual.places)):
             return plain(vectors, batch)
         # The loop keeps losses until it logs them, and a graph's next replay overwrites its output.
@@ -124,7 +126,7 @@ def _losses_and_gradients(modules: StepModules, trial: Window) -> dict[str, Tens
     losses = modules.first_losses(trial, step=0)
     gradients = torch.autograd.grad(_LOSS_SCALE * losses.sum(), [values for _, values in buffers])
     for weights in modules.flat_weights:
-        weights.take_back()
+        weights.drop_views()
     results = {"losses": losses.detach()}
     for number, ((name, _), gradient) in enumerate(zip(buffers, gradients, strict=True), 1):
         results[f"{name} (buffer {number})"] = gradient.clone()

@@ -13,7 +13,7 @@ from bigfair.model.losses import Objective, Prediction, click_loss
 from bigfair.model.network import NewsEncoder, UserEncoder
 from bigfair.model.popularity import AdaptiveMix, PopularityMix
 from bigfair.model.scorer import Readers, Scorer
-from bigfair.train.data.batches import Batch, MicroBatch, Window
+from bigfair.train.data.batches import MicroBatch, StepBatch, Window
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.step.frozen_cache import FrozenCache
 
@@ -53,7 +53,7 @@ class TitlePass(nn.Module):
         going_back = self._of_all_ranks(vectors)
         if window.gradient_weights is None:
             return going_back
-        # Last, or the weights' views would be made without a gradient.
+        # These run last, because the weights' views must first be made with gradients enabled.
         with torch.no_grad():
             numbered = enumerate(window.forward_only, len(pieces))
             others = self._of_all_ranks([self._encode(piece, step, n) for n, piece in numbered])
@@ -71,7 +71,7 @@ class TitlePass(nn.Module):
         return vectors
 
 
-class Head(nn.Module):
+class LossHead(nn.Module):
     """From a batch's vectors to its losses. It is cheap, so every rank computes all of it."""
 
     def __init__(
@@ -88,7 +88,7 @@ class Head(nn.Module):
         self.objective = objective or Objective()
         self._seed = seed
 
-    def forward(self, vectors: Tensor, batch: Batch, step: int) -> Tensor:
+    def forward(self, vectors: Tensor, batch: StepBatch, step: int) -> Tensor:
         _seed_dropout(vectors.device, self._seed, step)
         return self.losses(vectors, batch)
 
@@ -97,8 +97,8 @@ class Head(nn.Module):
         learns_short = isinstance(self.popularity, AdaptiveMix)
         return [*self.objective.names, "short_history"] if learns_short else self.objective.names
 
-    def losses(self, vectors: Tensor, batch: Batch) -> Tensor:
-        """In the order of their names, from the [titles, size] vectors of the batch's titles."""
+    def losses(self, vectors: Tensor, batch: StepBatch) -> Tensor:
+        """In the order of `loss_names`, from the [titles, size] vectors of the batch's titles."""
         vectors = self.projection(vectors)
         scorer = Scorer(self.user, self.popularity)
         readers = scorer.readers(vectors, self.user.per_news(vectors), batch.histories)
@@ -121,7 +121,7 @@ class Head(nn.Module):
 
 
 class ExactStep(nn.Module):
-    def __init__(self, titles: TitlePass, head: Head) -> None:
+    def __init__(self, titles: TitlePass, head: LossHead) -> None:
         super().__init__()
         self.titles = titles
         self.head = head
@@ -134,7 +134,7 @@ class ExactStep(nn.Module):
 
 
 def _with_gradient_times(vectors: Tensor, weights: Tensor) -> Tensor:
-    """The same values, to the bit."""
+    """Exactly the same values, with each row's gradient multiplied by its weight."""
     fixed = vectors.detach()
     return fixed + (vectors - fixed) * weights[:, None].to(vectors.dtype)
 

@@ -110,7 +110,7 @@ class FrozenCache:
         return filled
 
     def look_up(self, titles: PackedTitles) -> Lookup:
-        """On the host, so that a step has nothing to find out."""
+        """Find each token's row. This runs on the host, so that a step never waits for the device."""
         slots, positions = titles.slots.numpy(), titles.positions.numpy()
         owners = np.take_along_axis(titles.news.numpy(), slots.clip(0), axis=1)
         real = slots >= 0

@@ -18,7 +18,7 @@ from bigfair.train.settings import MemorySettings
 _MICRO_BATCH_TOKENS = {"cpu": 2_048, "cuda": 16_384}
 _WORD_MODELS_MICRO_BATCH_TOKENS = 65_536  # Each makes a gradient for every word there is.
 _FEWEST_MICRO_BATCH_TOKENS = 512
-_SHARE_OF_A_HOST = 0.25  # Its allocator keeps what is freed, which nearly doubles this.
+_SHARE_OF_A_HOST = 0.25  # The allocator keeps freed memory, so real use is nearly twice this.
 _GB = 2**30
 
 
@@ -47,7 +47,7 @@ def plan_memory(
 def gigabytes_needed(
     fixed: int, tuned: int, cache_gb: float, dtype: torch.dtype, settings: MemorySettings
 ) -> dict[str, float]:
-    """By one rank that shares nothing with others, from its numbers of parameters."""
+    """What one rank needs without ZeRO. `fixed` and `tuned` count parameters."""
     weight_and_gradient = 2 * dtype.itemsize
     in_fp32 = 4 * 4  # a master weight, its gradient and Adam's two moments
     return {
@@ -103,7 +103,7 @@ def _kept_by_a_stock_layer(shape: StockShape, lora_rank: int, row: int) -> tuple
 
 
 def _kept_by_a_word_model(architecture: Architecture, row: int) -> tuple[int, int]:
-    """A bound that holds for all three."""
+    """An upper bound for NAML, LSTUR and NRMS."""
     words_with_neighbours = 6 * architecture.embedding_size
     contexts = 6 * architecture.hidden_size  # NRMS's queries, keys and values, and what follows
     scores = 2 * row * architecture.attention_heads

@@ -14,14 +14,13 @@ from transformers import BertConfig, BertModel
 
 from bigfair.model.registry import BUILT_IN, build_network, register_loss
 from bigfair.store.location import Location
-from bigfair.train.data.parcel import map_tensors
-from bigfair.train.distributed.optimizer import build_optimizer, clip_or_skip_next_step
+from bigfair.train.data.transfer import map_tensors
+from bigfair.train.distributed.engine import build_optimizer, clip_or_skip_next_step
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.job import open_trainer
 from bigfair.train.presets import resolve_settings
 from bigfair.train.state.runs import architecture_of
-from bigfair.train.step.modules import StepModules
-from bigfair.train.step.windows import take_exact_step, take_window
+from bigfair.train.step.learner import StepModules, take_exact_step, take_window
 from support import stored_training
 
 
@@ -92,7 +91,7 @@ class PlainEngine:
 
     def update(self, loss):
         loss.backward()
-        self.module.take_back()
+        self.module.drop_views()
         applied = clip_or_skip_next_step(self.optimizer, clip_norm=1.0)
         self.optimizer.zero_grad()
         return applied
@@ -102,17 +101,17 @@ def take_on_fake_tensors(case, **flags):
     """With dropout and recomputing, on a device that holds no values at all."""
     flags |= {"dropout": 0.2, "cold_weight": 2.0, "micro_batch_tokens": 512, "cache_gb": 1e-4}
     with trainer_of(case, **flags) as trainer:
-        parcel, settings, cache = next(trainer.parcels), trainer.settings, trainer.encoding.cache
+        bundle, settings, cache = next(trainer.bundles), trainer.settings, trainer.encoding.cache
         architecture = architecture_of(trainer.run)
     device = torch.device("meta")
     network = build_network(architecture, settings.dropout)
     if cache:
-        assert any(piece.lookup.misses for piece in parcel.content.micro_batches)
+        assert any(piece.lookup.misses for piece in bundle.content.micro_batches)
         cache._states, cache._frozen = cache._states.to(device), architecture.frozen().to(device)
     modules = StepModules.of(network, cache, Ranks(0, 1, device, None), 0, torch.float16, settings)
     engines = [PlainEngine(each, settings) for each in reversed(modules.flat_weights)]
     take = partial(take_window if modules.encoder else take_exact_step, *engines)
-    window = parcel.deliver(device)
+    window = bundle.to(device)
     with FakeTensorMode(allow_non_fake_inputs=True) as fake:
         return take(map_tensors(fake.from_tensor, window), 1), window
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bigfair.train.step import compiling
-from bigfair.train.step.compiling import Replays, compiler_options
+from bigfair.train.step.compiling import CudaGraphs, compiler_options
 from grids import slow
 from support import assert_losses_as_stored, bigfair, stored_command, stored_training
 
@@ -27,10 +27,10 @@ def test_a_v100_gets_cuda_graphs_without_triton():
 
 
 def test_nothing_is_replayed_whose_weights_move_or_whose_backward_pass_is_put_off():
-    assert Replays.possible(False, False, zero_stage=2) == Replays(layers=True, head=True)
-    assert Replays.possible(False, True, zero_stage=2) == Replays(layers=False, head=True)
-    assert Replays.possible(False, False, zero_stage=3) == Replays(layers=False, head=False)
-    assert Replays.possible(True, False, zero_stage=3) == Replays(layers=False, head=True)
+    assert CudaGraphs.possible(False, False, zero_stage=2) == CudaGraphs(layers=True, head=True)
+    assert CudaGraphs.possible(False, True, zero_stage=2) == CudaGraphs(layers=False, head=True)
+    assert CudaGraphs.possible(False, False, zero_stage=3) == CudaGraphs(layers=False, head=False)
+    assert CudaGraphs.possible(True, False, zero_stage=3) == CudaGraphs(layers=False, head=True)
 
 
 @pytest.mark.parametrize(

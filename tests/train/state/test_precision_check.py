@@ -14,10 +14,19 @@ from bigfair.serve.ranking.encoders import Encoders
 from bigfair.store.model import ModelFolder
 from bigfair.store.run import Run
 from bigfair.train.scoring.split_scorer import TitleEncoding
+from bigfair.train.state.precision_check import TOLERANCES
 from bigfair.train.state.runs import architecture_of, load_fixed, titles_for
 from bigfair.train.step.frozen_cache import FrozenCache
 from grids import slow
-from support import bigfair, generated_backbone, logged, refused
+from support import (
+    assert_losses_as_stored,
+    bigfair,
+    generated_backbone,
+    logged,
+    refused,
+    released_command,
+    stored_training,
+)
 
 CPU = torch.device("cpu")
 FLAN = "google/flan-t5-small"
@@ -143,3 +152,16 @@ def test_real_flan_t5_in_fp16_is_within_half_a_percent(planted, tiny_with, tmp_p
             states = distance(frozen(packed)[packed.slots >= 0].float().numpy(), expected.numpy())
         print(f"Its states are {states:.3%} off transformers' in fp32.")
         assert states < 0.005
+
+
+def test_a_resume_that_fails_the_check_can_follow_the_remedy(tmp_path, monkeypatch):
+    monkeypatch.chdir(stored_training(tmp_path))
+    resume = released_command("plm-nr", "runs/plm-nr")  # It began with the precision `auto`.
+    (tmp_path / "fp16.json").write_text('{"fp16": {"enabled": true}}')
+    resume += ["--deepspeed-config", tmp_path / "fp16.json"]  # As a GPU would, it picks fp16.
+    monkeypatch.setitem(TOLERANCES, "fp16", 0.0)
+    assert "--precision fp32" in refused(*resume)
+    assert "finished at step 20" in bigfair(*resume, "--precision", "fp32").out
+    assert_losses_as_stored("runs/plm-nr", "plm-nr", 2e-5)
+    assert "nothing to do" in bigfair(*resume, "--precision", "fp32").err
+    assert "precision: was" in refused(*resume, "--precision", "bf16")

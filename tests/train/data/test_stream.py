@@ -11,7 +11,7 @@ from bigfair.core.errors import InputError
 from bigfair.core.hashing import mix
 from bigfair.store import Dataset, tables
 from bigfair.train.data import stream as stream_module
-from bigfair.train.data.petastorm_adapter import RowGroup, read_row_groups
+from bigfair.train.data.petastorm_adapter import SampleGroup, read_row_groups
 from bigfair.train.data.samples import HistoryDropout, draw_samples
 from bigfair.train.data.stream import SampleStream
 
@@ -103,8 +103,8 @@ def test_rows_that_differ_from_the_manifest_are_noticed(dataset):
     opened = Dataset.open(dataset)
     file = opened.sample_files()[0]
     with pytest.raises(InputError, match="missing or damaged"):
-        read_row_groups(opened.location, [RowGroup(file, 0, file.rows + 1)])
+        read_row_groups(opened.location, [SampleGroup(file, 0, file.rows + 1)])
     with pytest.raises(InputError, match=r"gone\.parquet is missing"):
         read_row_groups(
-            opened.location, [RowGroup(file.model_copy(update={"path": "gone.parquet"}), 0, 1)]
+            opened.location, [SampleGroup(file.model_copy(update={"path": "gone.parquet"}), 0, 1)]
         )

@@ -1,4 +1,4 @@
-"""Which titles go back. test_step.py holds their mean gradient against the exact one."""
+"""Which titles go back. step/test_forward.py holds their mean gradient against the exact one."""
 
 from dataclasses import replace
 

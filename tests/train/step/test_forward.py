@@ -22,7 +22,7 @@ from bigfair.train.data.shapes import fit_shapes
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.settings import MemorySettings, TrainSettings
 from bigfair.train.state.first_weights import backbone_for, from_backbone
-from bigfair.train.step.forward import ExactStep, Head, TitlePass
+from bigfair.train.step.forward import ExactStep, LossHead, TitlePass
 from bigfair.train.step.frozen_cache import FrozenCache
 from bigfair.train.step.memory_plan import MemoryPlan, plan_memory
 from support import bytes_kept_by
@@ -101,7 +101,7 @@ def our_step(backbone, case, layers, memory, cache_gb, dropout=0.0, has_student=
         frozen.load_state_dict(start.frozen)
         cache = FrozenCache(frozen, tokens, np.ones(len(tokens), int), cache_gb)
     titles = TitlePass(network.news, cache, ALONE, memory.kept_tokens, 0)
-    return ExactStep(titles, Head(network.user, 0)), window_of(case, memory, has_student, cache)
+    return ExactStep(titles, LossHead(network.user, 0)), window_of(case, memory, has_student, cache)
 
 
 @pytest.mark.parametrize(

@@ -16,14 +16,14 @@ _ALIGNMENT = 64  # bytes, enough for any type and for vectorized kernels
 
 
 @dataclass(frozen=True)
-class Parcel(Generic[Content]):
+class TensorBundle(Generic[Content]):
     """Dataclasses and lists of tensors, with all their bytes in one buffer."""
 
     content: Content
     buffer: Tensor  # pinned, if it is bound for a GPU
 
     @classmethod
-    def of(cls, content: Content, device: torch.device) -> "Parcel[Content]":
+    def of(cls, content: Content, device: torch.device) -> "TensorBundle[Content]":
         tensors: list[Tensor] = []
         map_tensors(tensors.append, content)
         buffer = _host_buffer(sum(map(_padded_bytes, tensors)), device)
@@ -34,7 +34,7 @@ class Parcel(Generic[Content]):
             start += _padded_bytes(tensor)
         return cls(content, buffer)
 
-    def deliver(self, device: torch.device) -> Content:
+    def to(self, device: torch.device) -> Content:
         arrived, start = self.buffer.to(device, non_blocking=True), 0
 
         def next_view(like: Tensor) -> Tensor:
@@ -44,8 +44,8 @@ class Parcel(Generic[Content]):
             # Detached, so that a compiled function is not tied to the size of the whole buffer.
             return own_bytes.view(like.dtype).view(like.shape).detach()
 
-        delivered: Content = map_tensors(next_view, self.content)
-        return delivered
+        moved: Content = map_tensors(next_view, self.content)
+        return moved
 
 
 def map_tensors(change: Callable[[Tensor], object], content: Any) -> Any:

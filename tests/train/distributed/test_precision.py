@@ -11,9 +11,9 @@ from bigfair.core.errors import InputError
 from bigfair.model.registry import register_loss
 from bigfair.store import Dataset
 from bigfair.store.location import Location
-from bigfair.train.distributed.assumptions import require_savable
 from bigfair.train.distributed.deepspeed_config import deepspeed_config
 from bigfair.train.distributed.devices import refuse_undrivable
+from bigfair.train.distributed.engine import require_savable
 from bigfair.train.settings import TrainSettings
 from bigfair.train.state.states import States
 from grids import grid, slow
@@ -112,7 +112,7 @@ def test_a_loss_that_stays_non_finite_ends_the_run(dataset, tiny, tmp_path, prec
     told = bigfair("train", dataset, *tiny, *flags, "--out", tmp_path, status=1).err
     assert "stayed non-finite" in told
     states = States(Location.of(tmp_path))
-    _, state = states.load(states.newest_sound_step())
+    _, state = states.load(states.newest_intact_step())
     assert all(tensor.isfinite().all() for tensor in state.weights.values())
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from bigfair.model.backbones.activated_linear import ActivatedLinear
-from bigfair.model.kernels.linear import OneDnnLinear, onednn_is_sound
+from bigfair.model.backbones.transformer import ActivatedLinear
+from bigfair.model.kernels.selection import OneDnnLinear, onednn_works
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -25,9 +25,9 @@ def test_the_output_and_every_gradient_equal_torchs_in_double_precision(leading,
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_an_operator_that_has_changed_is_not_used(monkeypatch):
-    assert onednn_is_sound()
+    assert onednn_works()
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda x, w, *_: x @ w.T)
-    assert not onednn_is_sound()
+    assert not onednn_works()
 
 
 @pytest.mark.parametrize("activation", [F.gelu, F.relu])

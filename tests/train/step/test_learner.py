@@ -15,11 +15,11 @@ from bigfair.train.data.samples import HistoryDropout
 from bigfair.train.data.shapes import fit_shapes
 from bigfair.train.data.stream import SampleStream
 from bigfair.train.distributed.ranks import Ranks
-from bigfair.train.schedule import Schedule
+from bigfair.train.loop import Schedule
 from bigfair.train.settings import TrainSettings
 from bigfair.train.state.first_weights import backbone_for, from_backbone
 from bigfair.train.state.runs import settings_of, titles_for
-from bigfair.train.step.forward import ExactStep, Head, TitlePass
+from bigfair.train.step.forward import ExactStep, LossHead, TitlePass
 from grids import slow
 from support import assert_same_run, bigfair, finish, logged_steps, losses_of, start, wait_for
 
@@ -56,7 +56,7 @@ def test_a_window_equals_whole_backward_passes_with_the_encoder_held(dataset, ti
     network = build_network(begun.architecture, 0.0)
     network.load_state_dict(begun.weights)
     alone, roomy = Ranks(0, 1, torch.device("cpu"), None), 10**6
-    model = ExactStep(TitlePass(network.news, None, alone, roomy, 0), Head(network.user, 0))
+    model = ExactStep(TitlePass(network.news, None, alone, roomy, 0), LossHead(network.user, 0))
     stream = SampleStream(opened, titles.has_article, 8, HistoryDropout(0.5), 0, group_by_user=True)
     for step, samples in enumerate(stream.batches(0, 7), 1):
         shapes = fit_shapes([[samples]], titles.tokens.lengths, 1, roomy)

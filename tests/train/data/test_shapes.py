@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from bigfair.model.titles import Titles
 from bigfair.store import Dataset
 from bigfair.train.data.batches import Batcher
-from bigfair.train.data.parcel import Parcel, map_tensors
 from bigfair.train.data.samples import HistoryDropout, distinct_news
 from bigfair.train.data.shapes import Shapes, fit_shapes, survey
 from bigfair.train.data.stream import SampleStream
+from bigfair.train.data.transfer import TensorBundle, map_tensors
 from support import bigfair, real_data
 
 
@@ -71,11 +71,11 @@ def test_any_batch_fits_and_splits_into_equal_micro_batches(filled, ranks, most_
     assert shapes.padded_titles(filled) >= filled
 
 
-def test_a_parcel_delivers_every_tensor_from_one_buffer(dataset):
+def test_a_bundle_moves_every_tensor_from_one_buffer(dataset):
     titles, stream = opened(dataset, 5)
     [batches, *_] = survey(stream, 3)
     shapes = fit_shapes([batches], titles.tokens.lengths, 1, 256)
     window, cpu = Batcher(titles, shapes, True).window(batches), torch.device("cpu")
-    delivered = tensors_of(Parcel.of(window, cpu).deliver(cpu))
-    torch.testing.assert_close(delivered, tensors_of(window), rtol=0, atol=0)
-    assert len(np.unique([each.untyped_storage().data_ptr() for each in delivered])) == 1
+    moved = tensors_of(TensorBundle.of(window, cpu).to(cpu))
+    torch.testing.assert_close(moved, tensors_of(window), rtol=0, atol=0)
+    assert len(np.unique([each.untyped_storage().data_ptr() for each in moved])) == 1
