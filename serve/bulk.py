@@ -1,7 +1,5 @@
 """`embed`: users' tables of articles or histories, to a table of vectors with a row for each row."""
 
-import shutil
-import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
 
@@ -23,7 +21,7 @@ from bigfair.serve.ranking.recommender import Recommender
 from bigfair.store.location import Location, Place
 from bigfair.store.model import MODEL, vector_column
 from bigfair.store.ownership import replaceable_file
-from bigfair.store.tables import TIME
+from bigfair.store.tables import TIME, write_stream
 
 NEWS_ROLES = ("news_id", "title", "category", "abstract")
 HISTORY_ROLES = ("user_id", "history")
@@ -55,9 +53,9 @@ def read_articles(place: Place, names: ColumnNames) -> Iterator[pa.Table]:
         articles, untitled = articles + len(ids), untitled + titles.to_pylist().count("")
         columns = [ids, titles, names_of(rows, "category"), abstracts_of(rows)]
         published = times_if_any(rows, "published").cast(TIME)
-        given = rows["published"]
-        given = without_nulls(given) if pa.types.is_string(given.type) else given
-        undated += published.null_count - given.null_count
+        dates = rows["published"]
+        dates = without_nulls(dates) if pa.types.is_string(dates.type) else dates
+        undated += published.null_count - dates.null_count
         yield from _pieces(pa.table([*columns, published], [*NEWS_ROLES, "published"]))
     if undated:
         warn(
@@ -85,7 +83,7 @@ def user_vectors(recommender: Recommender, place: Place, names: ColumnNames) -> 
             histories = [(each or [])[-HISTORY_LIMIT:] for each in some["history"].to_pylist()]
             clicks += sum(map(len, histories))
             unknown += sum(each not in recommender for history in histories for each in history)
-            with warnings.catch_warnings(action="ignore"):  # They are counted instead.
+            with warnings.catch_warnings(action="ignore"):  # Unknown ids are counted above.
                 vectors = recommender.embed_histories(histories, some["user_id"].to_pylist())
             yield some.select(["user_id"]).append_column("vector", vector_column(vectors))
     finding = f"{unknown:,} of {clicks:,} clicks are on ids that the model has no article for"
@@ -96,13 +94,13 @@ def user_vectors(recommender: Recommender, place: Place, names: ColumnNames) -> 
 
 
 def file_for_vectors(out: Place, source: Place) -> Location:
-    asked = Location.of(out)
-    if asked.is_folder() or not asked.name.lower().endswith(".parquet"):
+    target = Location.of(out)
+    if target.is_folder() or not target.name.lower().endswith(".parquet"):
         raise InputError(f"--out is {out}. Give the name of a file that ends in .parquet.")
-    if MODEL.is_one(asked.resolved().parent):
+    if MODEL.is_one(target.resolved().parent):
         raise InputError(f"--out is {out}, which is in a model's folder. Choose another.")
     inputs = [file.location for file in list_files(source)]
-    return replaceable_file(asked, "`embed`", _holds_vectors, inputs)
+    return replaceable_file(target, "`embed`", _holds_vectors, inputs)
 
 
 def _holds_vectors(file: Location) -> bool:
@@ -113,7 +111,7 @@ def _holds_vectors(file: Location) -> bool:
             return False
         if schema.metadata:
             return bool(schema.metadata == _MARK)
-        # The first release left no mark. Other writers use a dictionary unless they are told not to.
+        # Older files of ours have no mark, but unlike other programs' they use no dictionary.
         return (
             pa.types.is_fixed_size_list(schema.field("vector").type)
             and not parquet.metadata.row_group(0).column(0).has_dictionary_page
@@ -121,25 +119,15 @@ def _holds_vectors(file: Location) -> bool:
 
 
 def write_vectors(batches: Iterable[pa.Table], out: Location) -> int:
-    """Returns how many. The file appears only once all the input has proved sound."""
-    rows, writer = 0, None
-    with tempfile.TemporaryFile() as whole:
-        try:
-            for batch in batches:
-                writer = writer or pq.ParquetWriter(
-                    whole, batch.schema.with_metadata(_MARK), use_dictionary=False
-                )
-                writer.write_table(batch)
-                rows += batch.num_rows
-                if batch.num_rows == _ROWS_AT_ONCE:
-                    note(f"Embedded {rows:,} rows")
-        finally:
-            if writer:
-                writer.close()
-        whole.seek(0)
-        with out.writer() as file:
-            shutil.copyfileobj(whole, file)
-    return rows
+    def with_progress() -> Iterator[pa.Table]:
+        rows = 0
+        for batch in batches:
+            yield batch
+            rows += len(batch)
+            if len(batch) == _ROWS_AT_ONCE:
+                note(f"Embedded {rows:,} rows")
+
+    return write_stream(out, with_progress(), _MARK, use_dictionary=False)
 
 
 def _pieces(table: pa.Table) -> Iterator[pa.Table]:

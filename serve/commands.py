@@ -76,10 +76,10 @@ def export(options: ExportOptions) -> ExportedModel:
         if options.news is None:
             raise InputError("give a RUN, or --news TABLE for a starter model that needs none.")
         of_a_run = "checkpoint", "max_heavy_loss", "cold_threshold", "dataset"
-        _refuse_given(options, of_a_run, "needs a RUN, and --news makes a model without one")
+        _refuse_options(options, of_a_run, "needs a RUN, and --news makes a model without one")
         return _export_starter(options.news, options.out, options)
     of_a_starter = "news", "backbone", "column"
-    _refuse_given(options, of_a_starter, "is for a starter model, which has no RUN")
+    _refuse_options(options, of_a_starter, "is for a starter model, which has no RUN")
     run = Run.open(options.run)
     step, dataset = Selection.of(options).step_of(run), run.dataset(options.dataset)
     _prepare_torch(options.plugin)
@@ -89,7 +89,7 @@ def export(options: ExportOptions) -> ExportedModel:
     return ExportedModel.of(export_model(run, step, dataset, out, options.cold_threshold))
 
 
-def _refuse_given(options: ExportOptions, names: tuple[str, ...], cause: str) -> None:
+def _refuse_options(options: ExportOptions, names: tuple[str, ...], cause: str) -> None:
     for name in names:
         if getattr(options, name) not in (None, [], (), {}):
             raise InputError(f"{flag_of(name)} {cause}. Leave one of the two out.")
@@ -180,12 +180,7 @@ def recommend(options: RecommendOptions) -> "Ranking":
     from bigfair.inputs.tables import refuse_unused_columns
     from bigfair.serve.bulk import NEWS_ROLES, news_roles, read_articles
     from bigfair.serve.ranking.arguments import as_ids
-    from bigfair.serve.ranking.given_counts import (
-        COUNT_ROLES,
-        DETAIL_ROLES,
-        count_roles,
-        read_counts,
-    )
+    from bigfair.serve.ranking.counts import COUNT_ROLES, DETAIL_ROLES, count_roles, read_counts
     from bigfair.serve.ranking.recommender import Recommender
 
     news, popularity = options.news, options.popularity
@@ -203,10 +198,10 @@ def recommend(options: RecommendOptions) -> "Ranking":
             warn(f"{strangers:,} of the {len(counts):,} ids in {popularity} have no article.")
     if unknown := [each for each in clicks if each not in recommender]:
         warn(f"these clicks are left out, as the model has no such article: {', '.join(unknown)}")
-    asked = {each.name: getattr(options, each.name) for each in fields(RankingOptions)}
-    asked["history"] = clicks
+    keywords = {each.name: getattr(options, each.name) for each in fields(RankingOptions)}
+    keywords["history"] = clicks
     with warnings.catch_warnings(action="ignore"):
-        ranking = recommender.recommend(**asked, user_id=options.user)
+        ranking = recommender.recommend(**keywords, user_id=options.user)
     if as_of := ranking.counts_as_of:
         note(f"Popularity is that of {as_of:%Y-%m-%d %H:%M} UTC. --popularity gives fresh counts.")
     return ranking
@@ -258,8 +253,7 @@ def remember(options: RememberOptions) -> int:
     Example:
         readers = api.remember("out/dataset", "out/state.db")
     """
-    from bigfair.serve.remembering import load_histories
-    from bigfair.serve.state.histories import Histories
+    from bigfair.serve.state.histories import Histories, load_histories
     from bigfair.serve.state.opening import open_log
     from bigfair.store import Dataset
 
@@ -279,7 +273,7 @@ def serve(options: ServeOptions) -> None:
 
 
 def _prepare_torch(plugin: OneOrMany) -> None:
-    """After the quick checks, since loading torch takes seconds."""
+    """Call it after the quick checks, since loading torch takes seconds."""
     from bigfair.model.kernels.threads import limit_threads
     from bigfair.model.registry import load_plugins
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from numbers import Real
 from typing import Annotated, Any
 
 from bigfair.core.errors import InputError
@@ -54,6 +55,12 @@ def _segments(pairs: list[str]) -> dict[str, str]:
     if unclear := [each for each in pairs if "=" not in each]:
         raise InputError(f"--context is {unclear[0]!r}. Write it as device=phone.")
     return dict(each.split("=", 1) for each in pairs)
+
+
+def _share(share: object) -> object:
+    if isinstance(share, Real) and not 0 < float(share) < 1:
+        raise ValueError("should lie between 0 and 1, such as 0.1 for a tenth of readers")
+    return share
 
 
 @dataclass(frozen=True)
@@ -154,8 +161,7 @@ class PromoteOptions(Options):
             "Begin an experiment: only this share of readers gets it, as in 0.1. The next promote "
             "without it ends the experiment.",
             "X",
-            gt=0,
-            lt=1,
+            convert=_share,
         ),
     ] = None
     back: Annotated[bool, Option("Instead, return to the control or the model before.")] = False
@@ -170,7 +176,7 @@ class RememberOptions(Options):
 
 @dataclass(frozen=True)
 class ServeOptions(Options):
-    """Each worker gets a copy."""
+    """They are sent to each worker process."""
 
     model: Annotated[str, Argument("An exported model, or the folder of `promote`.", "MODEL")]
     _: KW_ONLY

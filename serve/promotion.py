@@ -24,7 +24,7 @@ def load_and_try(folder: ModelFolder) -> Recommender:
 
 
 def _require_own_vectors(folder: ModelFolder, recommender: Recommender) -> None:
-    """Tables of formats 1 and 2 carry no stamp. But another network's vectors are far from ours."""
+    """Refuse another export's news table. Older ones have no stamp, so encode some titles again."""
     catalogue = recommender.catalogue
     rows = np.flatnonzero(catalogue.has_article)[:_TRIED_TITLES]
     if recommender.encoders.reads_abstracts or not len(rows):
@@ -59,7 +59,7 @@ def begin_experiment(candidate: ModelFolder, folder: Location, share: float) -> 
 
 
 def go_back(folder: Location) -> Location:
-    """The model that is then in production."""
+    """Returns the model that is in production afterwards."""
     with changing_production(folder) as production:
         if not (model := production.way_back):
             raise InputError(f"{folder} has no earlier model to go back to.")

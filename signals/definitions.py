@@ -14,7 +14,7 @@ import numpy as np
 
 from bigfair.core.ragged import Array
 from bigfair.signals.facts import PAGE, Likeness, Lists, Past, Standing
-from bigfair.signals.totals import REMEMBERED_DAYS, VIEW
+from bigfair.signals.totals import REMEMBERED_DAYS, SECONDS_PER_DAY, VIEW
 
 POPULARITY, LIST, VISIT, CONTEXT, TASTE = GROUPS = (
     "popularity",
@@ -28,7 +28,6 @@ LANGUAGE_MODEL = "language model"
 # What a request may lack, besides each segment's value and its page.
 READER, SHORT_COUNTS, AUDIENCE_COUNTS = "a reader's id", "short half-lives", "audiences' counts"
 
-_SECONDS_PER_DAY = 86_400
 _SMALL_SHARE = 1e-5
 
 Facts = TypeVar("Facts", Past, Lists, Likeness, Standing)
@@ -79,7 +78,7 @@ COUNTED: list[Signal[Past]] = [
     Signal(
         "time since the last view",
         VISIT,
-        lambda past: 1 + np.minimum(past.own.seconds_since_view, _SECONDS_PER_DAY),
+        lambda past: 1 + np.minimum(past.own.seconds_since_view, SECONDS_PER_DAY),
         (READER,),
         in_list=True,
     ),
@@ -153,7 +152,7 @@ def value_of(segment: str) -> Signal[Lists]:
     )
 
 
-# These compare news vectors, which flatter the days that the encoder learned from. So the trees
+# These compare news vectors, which look too good on the encoder's training days. So the trees
 # never see them, and their weights are fitted on validation. Each is 0 where it is missing.
 LIKENESSES: list[Signal[Likeness]] = [
     Signal("mean likeness to the history", TASTE, lambda like: like.trust * like.mean_to_history),
@@ -208,6 +207,6 @@ def counted_signals(contexts: tuple[str, ...], is_sampled: bool = False) -> list
 
 
 def count(signals: Sequence[Signal[Facts]], facts: Facts) -> dict[str, Array]:
-    """By name, as a dataset stores them."""
+    """Each signal's logarithm by name, in half precision, as a dataset stores it."""
     logs = np.log(np.array([signal.of(facts) for signal in signals], np.float32)).astype(np.float16)
     return dict(zip((signal.name for signal in signals), logs, strict=True))

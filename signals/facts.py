@@ -42,7 +42,7 @@ class Counts:
 
 
 @dataclass(frozen=True)
-class Own:
+class OwnCounts:
     """What each candidate's own reader has done with it, earlier on the same UTC day."""
 
     # These count at once, and are NaN for a reader who is not known.
@@ -54,7 +54,7 @@ class Own:
     reported_clicks: Array
 
     @classmethod
-    def unknown(cls, candidates: int) -> "Own":
+    def unknown(cls, candidates: int) -> "OwnCounts":
         missing, none = np.full(candidates, np.nan, np.float32), np.zeros(candidates, np.float32)
         return cls(missing, missing, missing, none, none)
 
@@ -64,12 +64,12 @@ class Past(Counts):
     """What events have told of some candidates, each at the moment of its impression."""
 
     age_hours: Array  # since the first view that is remembered; 0 if there is none
-    own: Own
+    own: OwnCounts
     within: Mapping[str, Counts] = field(default_factory=dict)  # by context
 
 
 def on_this_kind_of_page(everywhere: Array, on_articles: Array, is_on_article: Array) -> Array:
-    """Sums. Only articles' pages are counted apart, and the rest is every other page."""
+    """The sums for each candidate's kind of page. Other pages' are the total less articles'."""
     elsewhere = np.maximum(everywhere - on_articles, 0)
     return np.where(is_on_article[:, None, None], on_articles, elsewhere)
 
@@ -175,7 +175,7 @@ class Likeness:
 
 
 def trust_in(clicks: Array | int) -> Array:
-    """In a history of so many."""
+    """How far to trust a history of so many clicks, from 0 toward 1."""
     return np.asarray(clicks / (clicks + _CLICKS_FOR_HALF_TRUST))
 
 

@@ -1,4 +1,4 @@
-"""Replay a day's reports minute by minute, and let each of a part's impressions look."""
+"""Replaying a day's reports minute by minute, to give each impression the counts of its time."""
 
 import itertools
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from bigfair.signals.definitions import (
     counted_signals,
     counted_within,
 )
-from bigfair.signals.facts import PAGE, Counts, Own, Past, on_this_kind_of_page
+from bigfair.signals.facts import PAGE, Counts, OwnCounts, Past, on_this_kind_of_page
 from bigfair.signals.reports import NO_AUDIENCE, Reports, audiences_in, key_within, parts_of_key
 from bigfair.signals.totals import (
     EVERYONE,
@@ -58,7 +58,7 @@ class DayReplay:
             sums=self._replay(shown, minutes, np.full(len(shown), EVERYONE)),
             age_hours=age_minutes.clip(0) / 60,
             # A sampled non-click is never one of its reader's clicks, which would give it away.
-            own=Own.unknown(len(shown.values)) if is_sampled else visits.own(delay),
+            own=OwnCounts.unknown(len(shown.values)) if is_sampled else visits.own(delay),
         )
         usual = [*MIX_SIGNALS, *MIX_DETAILS, *counted_signals((), is_sampled)]
         found = _count_in_blocks(list(dict.fromkeys(usual)), past)
@@ -81,24 +81,24 @@ class DayReplay:
     def _replay(self, shown: Ragged, minutes: Array, audiences: Array) -> Array:
         """[candidates, kinds, half-lives]: what each found as its impression's minute began."""
         rows = self._rows_of(key_within(audiences[shown.rows], shown.values))
-        matter = np.isin(self._report_audiences, np.unique(audiences))
-        reported, cells, counts = (column[matter] for column in self._reports)
+        wanted = np.isin(self._report_audiences, np.unique(audiences))
+        reported, cells, counts = (column[wanted] for column in self._reports)
         sums = self._sums.copy()
         by_cell = sums.reshape(-1, len(HALF_LIVES))
         ends = np.searchsorted(reported, np.arange(MINUTES_PER_DAY + 1, dtype=reported.dtype))
         order = np.argsort(minutes)
         places = Ragged(np.arange(len(rows)), shown.lengths).take(order)
         bounds = np.append(places.starts, len(places.values))
-        looks = bounds[np.searchsorted(minutes[order], np.arange(MINUTES_PER_DAY + 1))]
+        bounds_by_minute = bounds[np.searchsorted(minutes[order], np.arange(MINUTES_PER_DAY + 1))]
         found = np.zeros((len(rows), *sums.shape[1:]), np.float32)
         # `take` is several times as fast as an index.
-        for minute, (first, last) in enumerate(itertools.pairwise(looks)):
+        for minute, (first, last) in enumerate(itertools.pairwise(bounds_by_minute)):
             if first < last:
-                looking = places.values[first:last]
-                found[looking] = sums.take(rows[looking], 0) / GROWTH_IN_A_DAY[minute]
-            if (told := slice(ends[minute], ends[minute + 1])).start < told.stop:
-                added = np.multiply.outer(GROWTH_IN_A_DAY[minute], counts[told]).T
-                by_cell[cells[told]] = by_cell.take(cells[told], 0) + added
+                candidates_now = places.values[first:last]
+                found[candidates_now] = sums.take(rows[candidates_now], 0) / GROWTH_IN_A_DAY[minute]
+            if (reports_now := slice(ends[minute], ends[minute + 1])).start < reports_now.stop:
+                added = np.multiply.outer(GROWTH_IN_A_DAY[minute], counts[reports_now]).T
+                by_cell[cells[reports_now]] = by_cell.take(cells[reports_now], 0) + added
         return found
 
 
@@ -110,7 +110,7 @@ def _count_in_blocks(signals: Sequence[Signal[Past]], past: Past) -> dict[str, A
         block = Past(
             np.asfortranarray(past.sums[some]),
             past.age_hours[some],
-            Own(*(each[some] for each in vars(past.own).values())),
+            OwnCounts(*(each[some] for each in vars(past.own).values())),
             {name: Counts(each.sums[some]) for name, each in past.within.items()},
         )
         found[:, some] = list(count(signals, block).values())

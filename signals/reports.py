@@ -13,21 +13,19 @@ from bigfair.signals.totals import (
     AUDIENCE_BITS,
     CLICK,
     EVERYONE,
+    MICROSECONDS_PER_DAY,
     MICROSECONDS_PER_MINUTE,
     MINUTES_PER_DAY,
+    MOST_CLICKS_OF_A_READER,
     MOST_VALUES,
+    MOST_VIEWS_OF_A_READER,
     ON_ARTICLE_PAGES,
+    SECONDS_PER_DAY,
     UNLABELLED_VIEW,
     VIEW,
     audience_of,
 )
-from bigfair.signals.visits import (
-    ARTICLE_BITS,
-    MICROSECONDS_PER_DAY,
-    PartEvents,
-    Visits,
-    weights_of_views,
-)
+from bigfair.signals.visits import ARTICLE_BITS, PartEvents, Visits, weights_of_views
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import Part
@@ -35,7 +33,6 @@ from bigfair.store.manifest import Part
 NO_AUDIENCE = -1
 
 _KEY_BITS, _KIND_BITS = AUDIENCE_BITS + ARTICLE_BITS, 2
-_SECONDS_PER_DAY = 86_400
 
 
 class Reports(NamedTuple):
@@ -58,8 +55,8 @@ def parts_of_key(keys: Array) -> tuple[Array, Array]:
 
 
 def days_reached(part: Part, delay: int) -> range:
-    """Those on which its events may be reported."""
-    later_days = -(-(delay + part.longest_wait_seconds) // _SECONDS_PER_DAY)
+    """The days on which the part's events may be reported."""
+    later_days = -(-(delay + part.longest_wait_seconds) // SECONDS_PER_DAY)
     return range(part.day_number, part.day_number + later_days + 1)
 
 
@@ -87,7 +84,7 @@ def count_reports(
     delay: int,
     weights: PositionEffect | None = None,
 ) -> Reports:
-    """Of those parts that reach the day. Memory does not grow with them."""
+    """The day's reports, from all parts that reach it. Memory does not grow with their number."""
     runs = [(np.zeros(0, np.int64), np.zeros(0, np.int64))]
     for part in parts:
         if part.shown and day in days_reached(part, delay):
@@ -132,19 +129,17 @@ def _stamps(
     audiences = [np.full(len(events.began), EVERYONE), *audiences_in(location, part).values()]
     later = delay * 10**6 + (part.day_number - day) * MICROSECONDS_PER_DAY
     view_kinds = np.where(events.labelled, VIEW, UNLABELLED_VIEW)
-    for acts, kinds, surplus, weighs in (
-        (
-            events.views,
-            view_kinds,
-            visits.surplus_views(),
-            weights_of_views(location, part, weights),
-        ),
-        (events.clicks, np.full(len(events.began), CLICK), visits.surplus_clicks(), None),
+    view_weights = weights_of_views(location, part, weights)
+    surplus_views = visits.views.beyond(MOST_VIEWS_OF_A_READER)
+    surplus_clicks = visits.clicks.beyond(MOST_CLICKS_OF_A_READER)
+    for some, kinds, surplus, weighs in (
+        (events.views, view_kinds, surplus_views, view_weights),
+        (events.clicks, np.full(len(events.began), CLICK), surplus_clicks, None),
     ):
-        minutes = (acts.times + later) // MICROSECONDS_PER_MINUTE
+        minutes = (some.times + later) // MICROSECONDS_PER_MINUTE
         counts = (minutes >= 0) & (minutes < MINUTES_PER_DAY)
         counts[surplus] = False
-        rows, news, minutes = acts.rows[counts], acts.news[counts], minutes[counts]
+        rows, news, minutes = some.rows[counts], some.news[counts], minutes[counts]
         for by_impression in audiences:
             theirs = by_impression[rows]
             stamps = (minutes << _KEY_BITS | key_within(theirs, news)) << _KIND_BITS | kinds[rows]

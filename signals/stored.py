@@ -83,7 +83,7 @@ def at_midnight(location: Location, days: Mapping[int, PopularityDay], day: int)
 
 
 def of_everyone(totals: Totals) -> Totals:
-    """Their keys are news indexes."""
+    """The totals that are not an audience's. Their keys are news indexes."""
     return totals.take(parts_of_key(totals.keys)[0] == EVERYONE)
 
 

@@ -11,27 +11,20 @@ import pyarrow.compute as pc
 from bigfair.core.histories import HISTORY_LIMIT
 from bigfair.core.position import PositionEffect
 from bigfair.core.ragged import Array, Ragged, ranges
-from bigfair.signals.facts import VISIT_MICROSECONDS, Own
-from bigfair.signals.totals import (
-    CLICK,
-    MICROSECONDS_PER_MINUTE,
-    MINUTES_PER_DAY,
-    MOST_CLICKS_OF_A_READER,
-    MOST_VIEWS_OF_A_READER,
-    VIEW,
-)
+from bigfair.signals.facts import VISIT_MICROSECONDS, OwnCounts
+from bigfair.signals.totals import CLICK, MICROSECONDS_PER_MINUTE, VIEW
+from bigfair.signals.totals import MICROSECONDS_PER_DAY as MICROSECONDS_PER_DAY
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import Part
 
 ARTICLE_BITS = 26
-MICROSECONDS_PER_DAY = MINUTES_PER_DAY * MICROSECONDS_PER_MINUTE
 
 _TIME_BITS = 37  # which hold a day's microseconds
 
 
 @dataclass(frozen=True)
-class Acts:
+class EventArrays:
     """Views, or clicks. Times are microseconds from the midnight that began the part's day."""
 
     rows: Array  # each one's impression
@@ -46,8 +39,8 @@ class PartEvents:
     began: Array  # by impression
     labelled: Array  # by impression
     shown: Ragged
-    views: Acts
-    clicks: Acts
+    views: EventArrays
+    clicks: EventArrays
     clicked: Array  # each click's place among the views
 
     @classmethod
@@ -63,8 +56,8 @@ class PartEvents:
             waits = Ragged.from_bytes(tables.read_table(location, part.waits)["waits"], np.int64)
             viewed_at = viewed_at + waits.values[::2]
             clicked_at = clicked_at + waits.values[1::2][clicked]
-        views = Acts(shown.rows, shown.values, viewed_at)
-        clicks = Acts(shown.rows[clicked], shown.values[clicked], clicked_at)
+        views = EventArrays(shown.rows, shown.values, viewed_at)
+        clicks = EventArrays(shown.rows[clicked], shown.values[clicked], clicked_at)
         return cls(part, table["user_id"], began, labels.lengths > 0, shown, views, clicks, clicked)
 
 
@@ -79,7 +72,7 @@ def weights_of_views(
 
 
 @dataclass(frozen=True)
-class Deeds:
+class ReaderEvents:
     """The views, or the clicks, of a part's readers in all parts of its day."""
 
     pairs: Array  # a reader and an article
@@ -87,7 +80,7 @@ class Deeds:
     places: Array  # among the part's own, or -1 for another part's
 
     def beyond(self, most: int) -> Array:
-        """The places of those that come after their pair's first `most`."""
+        """The places of the events after their pair's first `most`, which add nothing to counts."""
         in_order = np.sort(self.pairs)
         many = np.flatnonzero(np.isin(self.pairs, in_order[most:][_repeats(in_order, most)]))
         order = many[np.lexsort((self.times[many], self.pairs[many]))]
@@ -102,7 +95,7 @@ def _repeats(in_order: Array, steps: int) -> Array:
 
 
 class Visits:
-    """Logged-out readers cannot be told apart, so they have none."""
+    """What a part's readers did on its day. Logged-out readers cannot be told apart, and have none."""
 
     def __init__(self, location: Location, events: PartEvents, parts: Sequence[Part]) -> None:
         """`parts` include all of the day's."""
@@ -115,19 +108,12 @@ class Visits:
                 is_own = part.impressions == events.part.impressions
                 theirs = events if is_own else PartEvents.read(location, part)
                 readers = self._readers_of(theirs)
-                views.append(_deeds(theirs.views, readers, is_own))
-                clicks.append(_deeds(theirs.clicks, readers, is_own))
+                views.append(_by_pair(theirs.views, readers, is_own))
+                clicks.append(_by_pair(theirs.clicks, readers, is_own))
         self.views, self.clicks = _joined(views), _joined(clicks)
 
-    def surplus_views(self) -> Array:
-        """The places of those among the part's own that add nothing to the counts."""
-        return self.views.beyond(MOST_VIEWS_OF_A_READER)
-
-    def surplus_clicks(self) -> Array:
-        return self.clicks.beyond(MOST_CLICKS_OF_A_READER)
-
-    def own(self, delay: int) -> Own:
-        """For each of the part's candidates."""
+    def own(self, delay: int) -> OwnCounts:
+        """What each candidate's reader did with it earlier that day."""
         shown = self.events.shown
         is_known = (self.readers >= 0)[shown.rows]
         # Most candidates are new to their reader, and need no search: all those of the reader's
@@ -162,7 +148,7 @@ class Visits:
                 since[met] = ((pairs | now) - stamps[ends - 1]) / 10**6
         found[:3, ~is_known] = np.nan
         clicks[~self.events.labelled[shown.rows]] = np.nan
-        return Own(*found)
+        return OwnCounts(*found)
 
     def recent_clicks(self) -> Ragged:
         """For each impression, its reader's clicks of the last half hour, oldest first."""
@@ -180,16 +166,16 @@ class Visits:
     def before(self, impression: int) -> tuple[Array, Array, Array]:
         """Its reader's earlier views and clicks: their news indexes, kinds and times."""
         found = []
-        for kind, (deeds, order, readers) in zip((VIEW, CLICK), self._by_reader, strict=True):
+        for kind, (events, order, readers) in zip((VIEW, CLICK), self._by_reader, strict=True):
             own = order[slice(*readers.searchsorted(self.readers[impression] + np.arange(2)))]
-            news = deeds.pairs[own] % (1 << ARTICLE_BITS)
-            found.append((news, np.full(len(own), kind), deeds.times[own]))
+            news = events.pairs[own] % (1 << ARTICLE_BITS)
+            found.append((news, np.full(len(own), kind), events.times[own]))
         news, kinds, times = map(np.concatenate, zip(*found, strict=True))
         earlier = times < self.events.began[impression]
         return news[earlier], kinds[earlier], times[earlier]
 
     @cached_property
-    def _by_reader(self) -> list[tuple[Deeds, Array, Array]]:
+    def _by_reader(self) -> list[tuple[ReaderEvents, Array, Array]]:
         orders = [(each, np.argsort(each.pairs)) for each in (self.views, self.clicks)]
         return [(each, order, each.pairs[order] >> ARTICLE_BITS) for each, order in orders]
 
@@ -204,20 +190,20 @@ def _pairs(readers: Array, news: Array) -> Array:
     return pairs
 
 
-def _deeds(acts: Acts, readers: Array, is_own: bool) -> Deeds:
-    kept = np.flatnonzero((readers >= 0)[acts.rows])
-    pairs = _pairs(readers[acts.rows[kept]], acts.news[kept])
-    return Deeds(pairs, acts.times[kept], kept if is_own else np.full(len(kept), -1))
+def _by_pair(some: EventArrays, readers: Array, is_own: bool) -> ReaderEvents:
+    kept = np.flatnonzero((readers >= 0)[some.rows])
+    pairs = _pairs(readers[some.rows[kept]], some.news[kept])
+    return ReaderEvents(pairs, some.times[kept], kept if is_own else np.full(len(kept), -1))
 
 
-def _joined(several: Sequence[Deeds]) -> Deeds:
-    nothing = Deeds(*np.zeros((3, 0), np.int64))
+def _joined(several: Sequence[ReaderEvents]) -> ReaderEvents:
+    nothing = ReaderEvents(*np.zeros((3, 0), np.int64))
     columns = zip(*(vars(each).values() for each in (nothing, *several)), strict=True)
-    return several[0] if len(several) == 1 else Deeds(*map(np.concatenate, columns))
+    return several[0] if len(several) == 1 else ReaderEvents(*map(np.concatenate, columns))
 
 
-def _numbered(deeds: Deeds, pairs: pa.Array) -> tuple[Array, Array]:
-    """Those of these pairs, within the day: each one's pair by its place, and its time."""
-    numbers = pc.index_in(deeds.pairs, pairs).fill_null(-1).to_numpy().astype(np.int64)
-    kept = (numbers >= 0) & (deeds.times < MICROSECONDS_PER_DAY)
-    return numbers[kept], deeds.times[kept]
+def _numbered(events: ReaderEvents, pairs: pa.Array) -> tuple[Array, Array]:
+    """For the day's events of these pairs: each one's place in `pairs`, and its time."""
+    numbers = pc.index_in(events.pairs, pairs).fill_null(-1).to_numpy().astype(np.int64)
+    kept = (numbers >= 0) & (events.times < MICROSECONDS_PER_DAY)
+    return numbers[kept], events.times[kept]

@@ -74,11 +74,8 @@ class Dataset:
         if not location.is_folder() or not (manifest := manifests.current()):
             cause = "is not a folder that exists"
             if location.is_folder():
-                cause = (
-                    f"has a damaged {MANIFEST}"
-                    if (location / MANIFEST).exists()
-                    else f"has no {MANIFEST}"
-                )
+                is_damaged = (location / MANIFEST).exists()
+                cause = f"has a damaged {MANIFEST}" if is_damaged else f"has no {MANIFEST}"
             raise InputError(
                 f"{location} {cause}, so it is no finished dataset.\n"
                 "Check the path, or build the dataset with `bigfair etl`."

@@ -1,7 +1,5 @@
 """A checkpoint's scores as one table with a row for each candidate, as `audit --scores` reads it."""
 
-import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 
@@ -19,6 +17,7 @@ from bigfair.store.location import Location, Place
 from bigfair.store.ownership import replaceable_file
 from bigfair.store.row_groups import RowGroup, RowGroupIndex, row_groups
 from bigfair.store.scores import ScoreTable
+from bigfair.store.tables import write_stream
 
 _MARK = {b"written_by": b"bigfair predict", b"format_version": b"1"}
 
@@ -36,19 +35,7 @@ def write_flat_scores(scores: ScoreTable, dataset: Dataset, split: str, out: Loc
     """Returns the number of rows. The file appears only once it is whole."""
     groups = row_groups(dataset.location, dataset.parts(split))
     forgotten = [Forgotten.read(folder) for folder in (dataset.location, scores.run_folder)]
-    flat = _Flattener(dataset, groups, forgotten).tables(scores)
-    first = next(flat)
-    rows = len(first)
-    with tempfile.TemporaryFile() as whole:
-        with pq.ParquetWriter(whole, first.schema.with_metadata(_MARK)) as writer:
-            writer.write_table(first)
-            for table in flat:
-                writer.write_table(table)
-                rows += len(table)
-        whole.seek(0)
-        with out.writer() as file:
-            shutil.copyfileobj(whole, file)
-    return rows
+    return write_stream(out, _Flattener(dataset, groups, forgotten).tables(scores), _MARK)
 
 
 class _Flattener:

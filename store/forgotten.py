@@ -37,7 +37,7 @@ class Forgotten:
 
     @classmethod
     def read(cls, folder: Location) -> "Forgotten":
-        """Empty if the folder has no list. A damaged one is refused, or its readers would return."""
+        """Empty if the folder has no list. A damaged list is refused, or its readers would return."""
         file, spare = folder / FORGOTTEN_FILE, folder / _SPARE_FILE
         stored = _StoredList.read_if_whole(file) or _StoredList.read_if_whole(spare)
         if not stored and not file.exists():

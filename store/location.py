@@ -82,7 +82,10 @@ class Location:
         _refuse_short_uri(text)
         if "://" not in text and not text.startswith("file:/"):
             return cls(utf8_path(os.path.abspath(os.path.expanduser(text))))
-        uri = urlsplit(text)
+        try:
+            uri = urlsplit(text)
+        except ValueError:  # Its text may quote a password.
+            raise InputError("a URI's host is not valid. Write it as SCHEME://HOST/PATH.") from None
         if uri.password or holds_password(text):
             # Runs record their dataset's URI, and messages print it.
             raise InputError("a URI holds a password. Put credentials in the environment instead.")
@@ -105,7 +108,7 @@ class Location:
 
     @property
     def stored_name(self) -> str:
-        """For `stored`. It says whether there was a secret."""
+        """The name to record, which `stored` reads. It says only whether there was a secret."""
         return self.uri if self.secret == "" else self.uri + _WAS_SIGNED
 
     def __truediv__(self, name: str) -> "Location":
@@ -151,7 +154,7 @@ class Location:
         return Location((path.rpartition("/")[0] or "/") + mark + query, secret=self.secret)
 
     def resolved(self) -> "Location":
-        """With no link in its path. Two that name one place are then equal."""
+        """This place with no link in its path. Two that name one place are then equal."""
         if self.local:
             return Location(os.path.realpath(self.local))
         return Location(self.uri, secret=self.secret)

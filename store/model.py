@@ -15,7 +15,7 @@ from bigfair.core.position import PositionEffect
 from bigfair.core.ragged import Array
 from bigfair.store.location import Location, Place
 from bigfair.store.ownership import FolderKind
-from bigfair.store.production import promoted_to
+from bigfair.store.production import Production
 from bigfair.store.ranker import StoredRanker
 from bigfair.store.records import Document, IfAny
 from bigfair.store.run import RUN_FILE
@@ -42,9 +42,7 @@ class ModelRecord(Document):
     architecture: dict[str, Any]
     maps: dict[str, DataFile]
     popularity_day: date | None  # the counts are those at the start of this UTC day
-    popularity_delay_seconds: int = (
-        600  # Format 1 does not say, and is taken to have the usual one.
-    )
+    popularity_delay_seconds: int = 600  # Format 1 does not say, so it gets the usual delay.
     view_weights: IfAny[PositionEffect | None] = None  # what a view counts for, by position
     signals: list[str] = []  # the names of the counted ones that it reads; formats 1 and 2 lack it
     cold_threshold: int = 5
@@ -104,7 +102,7 @@ class ModelFolder:
     @classmethod
     def open(cls, place: Place) -> "ModelFolder":
         """A folder of `bigfair promote` stands for the model that is in production."""
-        location = promoted_to(Location.of(place)) or Location.of(place)
+        location = Production.read(Location.of(place)).model or Location.of(place)
         if location.is_folder() and (location / MODEL_FILE).has_content():
             return cls(location, ModelRecord.read(location / MODEL_FILE))
         is_run = location.is_folder() and (location / RUN_FILE).is_file()

@@ -52,9 +52,9 @@ class FolderKind:
                 f"{root} is not a {self.name}, and holds other files (such as {foreign}).\n"
                 "Give --out a new or empty folder."
             )
-        for given in _resolved(inputs):
-            if given == root.resolved() or self.holds(root, given):
-                raise _is_input(given)
+        for source in _resolved(inputs):
+            if source == root.resolved() or self.holds(root, source):
+                raise _is_input(source)
         with locked(root, self.name) as held:
             yield held
 
@@ -132,9 +132,9 @@ class SharedFolder:
     def refuse_taken(self, names: Iterable[str], inputs: Inputs = ()) -> None:
         if self.root.is_file():
             raise InputError(f"{self.root} is a file. Give --out a folder for the {self.purpose}.")
-        own, given = self._own(), _resolved(inputs)
+        own, sources = self._own(), _resolved(inputs)
         for name in names:
-            _refuse_inputs(self.root / name, given)
+            _refuse_inputs(self.root / name, sources)
             if name not in own and (self.root / name).exists():
                 raise _is_foreign(self.root / name, f"a {self.purpose}")
 

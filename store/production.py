@@ -43,7 +43,7 @@ class Experiment:
     share: float
 
     def assign(self, user_id: str) -> Assignment:
-        """By a hash, so that every replica agrees with no word between them."""
+        """The arm is a hash of the ids, so that replicas agree without coordination."""
         if key_of(f"{self.id}\0{user_id}") < self.share * 2**KEY_BITS:
             return Assignment(CANDIDATE, self.share, self.id)
         return Assignment(CONTROL, round(1 - self.share, 15), self.id)
@@ -136,7 +136,7 @@ class Production:
         self.promote(self.models[-1])
 
     def models_that_must_stay(self, latest: int) -> list[Location]:
-        """Those that are served and the way back: the `latest` promoted, and never just one."""
+        """The `latest` promoted models, at least two so that --back works, and any candidate."""
         return [*self.models[-max(latest, 2) :], *self.candidates]
 
     def _stored(self, folder: Location) -> Promotions:
@@ -163,7 +163,7 @@ class Production:
 
 
 def _promotions(folder: Location) -> Promotions | None:
-    """A run or a dataset has a versions/ too, which is none of our business."""
+    """None for any other kind of folder, though a run or a dataset has a versions/ too."""
     if folder.is_folder() and ((folder / _COPY).exists() or was_begun_as(folder, _KIND)):
         return _promotions_in(folder).current()
     return None
@@ -180,17 +180,9 @@ PRODUCTION = FolderKind(
 )
 
 
-def promoted_models(folder: Location) -> list[Location]:
-    return Production.read(folder).models
-
-
-def promoted_to(folder: Location) -> Location | None:
-    return Production.read(folder).model
-
-
 @contextmanager
 def changing_production(folder: Location) -> Iterator[Production]:
-    """It is published as it is left, in one step."""
+    """Yields the record to change, and publishes it in one step when the block ends."""
     with PRODUCTION.claim(folder) as held:
         production = Production.read(folder)
         yield production

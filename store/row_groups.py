@@ -55,7 +55,7 @@ class RowGroup:
         return Ragged.from_arrow(stored["positions"])
 
     def looks(self, effect: PositionEffect) -> Ragged:
-        """Each candidate's chance of one."""
+        """Each candidate's chance of being looked at."""
         if positions := self.positions():
             return Ragged(effect.at(positions.values), positions.lengths)
         shown = Ragged.from_arrow(self.read(["candidates"])["candidates"])

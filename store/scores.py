@@ -35,7 +35,7 @@ class ScoreTable:
         return (self.location / SCORE_INDEX).has_content()
 
     def forget_if_damaged(self) -> None:
-        """So that it is scored again."""
+        """Remove a damaged table's index, so that it is scored again."""
         if not self.is_complete():
             return
         index = ScoreIndex.read_if_whole(self.location / SCORE_INDEX)

@@ -63,11 +63,8 @@ class ServiceLog:
         self._news_ids: set[str] = set()
         if not SERVICE_LOG.is_one(folder):
             # No lock, since replicas begin it at the same moment.
-            others = (
-                [n for n in folder.names() if not n.startswith((".", f"{LOG_FILE}."))]
-                if folder.is_folder()
-                else []
-            )
+            names = folder.names() if folder.is_folder() else []
+            others = [name for name in names if not name.startswith((".", f"{LOG_FILE}."))]
             if folder.is_file() or (others and not SERVICE_LOG.is_one(folder)):
                 raise InputError(
                     f"{folder} is no service's log, and is not empty. Give --log a new folder."
@@ -83,7 +80,7 @@ class ServiceLog:
         _write(news, self.folder / "news" / f"{name}.parquet")
 
     def news_ids(self) -> set[str]:
-        """Those that any worker has written."""
+        """The ids of the articles that any worker has written."""
         names = {
             path for path in SERVICE_LOG.own_files(self.folder, "news") if path.endswith(".parquet")
         }

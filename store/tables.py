@@ -1,8 +1,10 @@
 """The Parquet tables of datasets and scores: their columns, stated once, and their files."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -117,6 +119,26 @@ def write_beside(root: Location, folder: str, table: pa.Table, file: DataFile) -
             writer.write_table(table.slice(start, rows).combine_chunks(), row_group_size=rows)
             start += rows
     return file.model_copy(update={"path": _store(root, folder, sink.getvalue())})
+
+
+def write_stream(
+    out: Location, pieces: Iterable[pa.Table], metadata: dict[bytes, bytes], **encoding: object
+) -> int:
+    """Returns the number of rows. The file appears only once the last piece has been made."""
+    rows, writer = 0, None
+    with tempfile.TemporaryFile() as whole:
+        with ExitStack() as closing:
+            for piece in pieces:
+                schema = piece.schema.with_metadata(metadata)
+                writer = writer or closing.enter_context(
+                    pq.ParquetWriter(whole, schema, **encoding)
+                )
+                writer.write_table(piece)
+                rows += len(piece)
+        whole.seek(0)
+        with out.writer() as file:
+            shutil.copyfileobj(whole, file)
+    return rows
 
 
 def _store(root: Location, folder: str, content: pa.Buffer) -> str:

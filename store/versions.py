@@ -58,7 +58,7 @@ class Versions(Generic[Kind]):
         document.write(self.root / self.copy_name)
 
     def publish_and_forget(self, document: Kind) -> None:
-        """For a document whose earlier versions are of no use."""
+        """Publish it as the next version, and remove all but the one before."""
         earlier = self.numbers()
         self.publish(document, max(earlier, default=0) + 1)
         for number in earlier[_KEPT_FOR_SLOW_READERS - 1 :]:

@@ -1,23 +1,37 @@
 """`export`: one checkpoint of a run, and its dataset's news, as a folder that stands alone."""
 
-from dataclasses import asdict
+import itertools
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, replace
 from datetime import timedelta
 from functools import partial
 
 import pyarrow as pa
+from safetensors.numpy import save as save_arrays
+from safetensors.torch import save
 
-from bigfair.core.hashing import digest_of
+from bigfair.core.errors import InputError
+from bigfair.core.hashing import digest_of, keys_of
+from bigfair.model.architecture import Architecture
+from bigfair.model.backbones.lora import merge_adapters
+from bigfair.model.backbones.stock import StockHalf
 from bigfair.model.registry import find_model
-from bigfair.model.stored import read_weights, stored_architecture
+from bigfair.model.stored import (
+    fixed_weights,
+    fixed_weights_as_stored,
+    read_weights,
+    stored_architecture,
+    trained_network,
+)
 from bigfair.ranker.columns import audiences_of
 from bigfair.serve.bulk import NEWS_ROLES
 from bigfair.serve.export.card import model_card
-from bigfair.serve.export.counts import counter_state, midnight_counts, next_day
-from bigfair.serve.export.merging import merged_architecture, merged_files
-from bigfair.serve.export.writing import is_of_first_releases, news_tables, write_model
+from bigfair.serve.export.writing import news_tables, predates_digests, write_model
+from bigfair.serve.ranking.counts import COUNT_ROLES, DETAIL_ROLES
 from bigfair.serve.ranking.encoders import read_tokenizer
-from bigfair.signals.stored import first_views
-from bigfair.signals.totals import USUAL_DELAY_SECONDS
+from bigfair.signals.live.tallies import tallies_of
+from bigfair.signals.stored import at_midnight, first_views, last_day_reached, of_everyone
+from bigfair.signals.totals import CLICK, REMEMBERED_DAYS, USUAL_DELAY_SECONDS, VIEW
 from bigfair.store import Dataset
 from bigfair.store.id_maps import IdMap
 from bigfair.store.location import Location
@@ -45,9 +59,9 @@ def export_model(
     with MODEL.claim(out, [run.location, dataset.location]) as held:
         copies = _copies(run, step)
         earlier = ModelRecord.read_if_whole(out / MODEL_FILE)
-        if run.uses_popularity and not is_of_first_releases(earlier):
+        if run.uses_popularity and not predates_digests(earlier):
             audiences = audiences_of(run.forests().vocabulary) if run.has_ranker else []
-            copies[COUNTER_FILE] = counter_state(dataset, audiences)
+            copies[COUNTER_FILE] = _counter_state(dataset, audiences)
         record = _record(run, step, dataset, copies, cold_threshold)
         card = model_card(record, run, step, dataset, cold_threshold)
         news = dataset.read_news([*NEWS_ROLES, "published"])
@@ -57,7 +71,9 @@ def export_model(
 def _record(
     run: Run, step: int, dataset: Dataset, copies: dict[str, bytes], cold_threshold: int | None
 ) -> ModelRecord:
-    manifest = dataset.manifest
+    manifest, architecture = dataset.manifest, stored_architecture(run.record.architecture)
+    if architecture.lora_rank:  # Once merged, the whole backbone is frozen.
+        architecture = replace(architecture, trainable_layers=0, lora_rank=0)
     return ModelRecord(
         source={
             "checkpoint": step,
@@ -66,9 +82,9 @@ def _record(
             **({"ranker": digest_of(copies[RANKER_FILE])} if run.has_ranker else {}),
         },
         settings={name: value for name, value in run.record.settings.items() if name not in _PATHS},
-        architecture=asdict(merged_architecture(stored_architecture(run.record.architecture))),
+        architecture=asdict(architecture),
         maps=run.record.maps,
-        popularity_day=EPOCH + timedelta(next_day(dataset)) if run.uses_popularity else None,
+        popularity_day=EPOCH + timedelta(_next_day(dataset)) if run.uses_popularity else None,
         popularity_delay_seconds=(
             manifest.popularity.delay_seconds if manifest.popularity else USUAL_DELAY_SECONDS
         ),
@@ -80,7 +96,7 @@ def _record(
 
 
 def _copies(run: Run, step: int) -> dict[str, bytes]:
-    """The files that a model takes from its run, which must not pass damage on."""
+    """The files that a model takes from its run. Each is parsed first, so a damaged one is refused."""
     sources = {WEIGHTS_FILE: run.weights(step), TOKENIZER_FILE: run.location / TOKENIZER_FILE}
     read_weights(run.weights(step))
     read_tokenizer(run.location / TOKENIZER_FILE)
@@ -91,7 +107,7 @@ def _copies(run: Run, step: int) -> dict[str, bytes]:
     for file in run.record.maps.values():
         sources[file.path] = run.location / file.path
         IdMap.read(run.location, file)
-    merged = merged_files(architecture, sources) if architecture.lora_rank else {}
+    merged = _merged_files(architecture, sources) if architecture.lora_rank else {}
     copies = {path: merged.get(path) or file.read() for path, file in sources.items()}
     if ranker := run.ranker(step):
         copies[RANKER_FILE] = ranker.model_dump_json(indent=1).encode()
@@ -101,5 +117,53 @@ def _copies(run: Run, step: int) -> dict[str, bytes]:
 def _tables(dataset: Dataset, news: pa.Table, folder: ModelFolder) -> dict[str, pa.Table]:
     tables = news_tables(folder, news, first_views(dataset, news.num_rows).cast(TIME))
     if folder.record.popularity_day:
-        tables[POPULARITY_FILE] = midnight_counts(dataset, news["news_id"])
+        tables[POPULARITY_FILE] = _midnight_counts(dataset, news["news_id"])
     return tables
+
+
+def _merged_files(architecture: Architecture, of_run: Mapping[str, Location]) -> dict[str, bytes]:
+    """Both files of weights, with LoRA's adapters merged in, so that serving needs no peft."""
+    fixed = fixed_weights(architecture, of_run[FROZEN_FILE])
+    network = trained_network(architecture, read_weights(of_run[WEIGHTS_FILE]), fixed)
+    adapted = [each for each in network.named_modules() if isinstance(each[1], StockHalf)]
+    if len(adapted) != 1:
+        raise InputError(
+            f"{architecture.model} adapts its backbone in several ways, which cannot be merged."
+        )
+    [(path, half)] = adapted
+    merge_adapters(half)
+    network.set_submodule(path, half.standardizer)
+    return {
+        WEIGHTS_FILE: save(network.state_dict()),
+        FROZEN_FILE: fixed_weights_as_stored(fixed | half.pretrained()),
+    }
+
+
+def _next_day(dataset: Dataset) -> int:
+    return max(dataset.require_popularity().days) + 1
+
+
+def _midnight_counts(dataset: Dataset, ids: pa.ChunkedArray) -> pa.Table:
+    """The counts at the end of the dataset's last day, as a table that other programs can read."""
+    days = dataset.require_popularity().days
+    totals = of_everyone(at_midnight(dataset.location, days, _next_day(dataset)))
+    usual, *short = ([each[CLICK], each[VIEW]] for each in totals.sums.T)
+    figures = [ids.take(totals.keys), *usual, -totals.first_minute / 60]
+    columns = dict(zip(COUNT_ROLES, figures, strict=True))
+    if dataset.require_popularity().has_details:
+        columns |= dict(zip(DETAIL_ROLES, itertools.chain(*short), strict=True))
+    return pa.table(columns)
+
+
+def _counter_state(dataset: Dataset, audiences: Collection[int]) -> bytes:
+    """Counts by the minute from the last day on, and by the day for the two weeks before it.
+
+    The second week lets a test day be replayed with the seven days before it.
+    """
+    keys = keys_of(dataset.read_news(["news_id"])["news_id"].to_pylist())
+    last = _next_day(dataset) - 1
+    by_day, by_minute = (
+        range(last - 2 * REMEMBERED_DAYS, last),
+        range(last, last_day_reached(dataset) + 1),
+    )
+    return save_arrays(tallies_of(dataset, keys, audiences, by_day, by_minute).to_arrays())

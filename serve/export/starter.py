@@ -33,7 +33,7 @@ from bigfair.ranker.blend import NETWORK_ALONE
 from bigfair.ranker.pool import has_title
 from bigfair.serve.bulk import read_articles
 from bigfair.serve.export.writing import news_tables, write_model
-from bigfair.serve.ranking.given_counts import COUNT_ROLES
+from bigfair.serve.ranking.counts import COUNT_ROLES
 from bigfair.signals.columns import MIX_INPUTS
 from bigfair.signals.definitions import HEAT
 from bigfair.signals.facts import PRIOR_CLICKS, PRIOR_VIEWS
@@ -56,7 +56,7 @@ from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE
 _CLICK_RATES = {"click rate": 0.5, "click rate, 3h": 0.5}
 _LIKENESS = 8.0  # Of 4, 6, 8 and 12, the best for cold readers on the MIND sample's training days.
 _CLICKS_FOR_HALF_TRUST = 3
-# Heat counts views, which the model's own lists cause. With more weight, its first picks would stay.
+# Heat counts views, which the model's own lists cause. A larger weight would lock in early picks.
 _HEAT = 0.1
 
 _TITLES_TO_CENTRE_BY = 256
@@ -81,7 +81,7 @@ def export_starter(table: Place, names: ColumnNames, backbone: str, out: Locatio
         record = ModelRecord(
             source={
                 "checkpoint": 0,
-                # What the weights follow from, since their last bits depend on the machine.
+                # A digest of their inputs, since the weights' last bits depend on the machine.
                 "weights": digest_of(f"{digests[FROZEN_FILE]} {articles}".encode()),
                 "news": articles,
             },
@@ -155,7 +155,7 @@ def _weights(architecture: Architecture, vectors: Tensor) -> Weights:
         if not name.startswith("news.transformer."):
             each.zero_()
     # All titles share a large common part. Without it, and at a typical length of 1, a dot product
-    # is about a cosine, whatever the backbone. The 1 leaves a lone title something of its own.
+    # is about a cosine, whatever the backbone. The + 1 keeps a single title from becoming 0.
     centre = vectors.sum(0) / (len(vectors) + 1)
     length = (vectors - centre).square().sum(1).mean().sqrt()
     weights["news.projection.weight"] = torch.eye(len(centre)) / length

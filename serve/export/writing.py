@@ -58,13 +58,13 @@ def write_model(
                 folder.write(name, table)
     _write_card(out / CARD_FILE, card)
     held.confirm()
-    if not is_of_first_releases(earlier):
+    if not predates_digests(earlier):
         folder.record.write(out / MODEL_FILE)
     return folder
 
 
-def is_of_first_releases(record: ModelRecord | None) -> bool:
-    """Such a model is mended as it was, since that release may be serving it."""
+def predates_digests(record: ModelRecord | None) -> bool:
+    """Such a model is repaired in its own format, since an older release may be serving it."""
     return record is not None and not record.digests
 
 
@@ -107,7 +107,7 @@ def _damaged(folder: ModelFolder, files: Mapping[str, bytes]) -> list[str]:
 
 
 def _write_card(file: Location, card: str) -> None:
-    # The first release left its cards unsealed.
+    # Older cards have no checksum line, so one that equals the new card counts as unedited.
     if is_edited_card(file) and file.read() != card.encode():
         note(f"{file} may have been edited, so it stays. Remove it to get a fresh card.")
     else:

@@ -1,4 +1,4 @@
-"""One worker: its replica, the chores that run beside its requests, and its FastAPI application."""
+"""One worker: its replica, its background tasks, and its FastAPI application."""
 
 import ctypes
 import gc
@@ -39,61 +39,61 @@ from bigfair.serve.state.watcher import first_model
 from bigfair.store.location import Location
 from bigfair.store.service_log import ServiceLog
 
-Chores = dict[Callable[[], None], float]  # and the seconds between two turns of each
+Tasks = dict[Callable[[], None], float]  # each with the seconds between its runs
 
-_SECONDS_FOR_CHORES_TO_END = 1
-_SECONDS_THAT_SHOW_NO_HURRY = 1  # between two turns of a chore
+_SECONDS_FOR_TASKS_TO_END = 1
+_LOW_PRIORITY_SECONDS = 1  # A task that runs this seldom gets a low priority.
 _SECONDS_FOR_THE_LOG = 3
-_SECONDS_OF_A_THREADS_TURN = 0.0002
+_SWITCH_INTERVAL_SECONDS = 0.0002
 
 
-def open_replica(settings: ServeOptions) -> Replica:
-    limit_threads(settings.workers)
-    load_plugins(paths(settings.plugin))
-    if settings.log:
-        ServiceLog(Location.of(settings.log))  # A bad one is named before the model loads.
+def open_replica(options: ServeOptions) -> Replica:
+    limit_threads(options.workers)
+    load_plugins(paths(options.plugin))
+    if options.log:
+        ServiceLog(Location.of(options.log))  # to refuse a bad folder before the model loads
     try:
-        (log := open_log(settings.state)).head()
-        return Replica(log, first_model(settings.model, log))
+        (log := open_log(options.state)).head()
+        return Replica(log, first_model(options.model, log))
     except StateAway as error:
         # Without its state it would show articles that were withdrawn.
         raise InputError(f"{error}.\nCheck --state, and that its server runs.") from error
 
 
-def build_app(settings: ServeOptions, more_chores: Chores | None = None) -> ASGIApp:
-    replica = open_replica(settings)
+def build_app(options: ServeOptions, more_tasks: Tasks | None = None) -> ASGIApp:
+    replica = open_replica(options)
     if as_of := replica.model.recommender.recommend(candidates=[]).counts_as_of:
         note(f"Popularity is that of {as_of:%Y-%m-%d %H:%M} UTC, until /events gets fresh views.")
-    worker = Worker(settings, replica)
-    worker.watcher.look()  # so that a restart gives each reader their arm from the first request
+    worker = Worker(options, replica)
+    worker.watcher.poll()  # so that a restart gives each reader their arm from the first request
     replica.try_writing()
-    chores = {
+    tasks = {
         worker.follow: 0.03,
         worker.apply_edits: 0.02,
         worker.keep_prepared: 0.02,
         replica.try_writing: 0.5,
         replica.save_snapshot_if_due: 1.0,
-        worker.watcher.look: 1.0,
+        worker.watcher.poll: 1.0,
         replica.remove_expired_readers: 1.0,
         _return_freed_memory: 60.0,
     }
     if worker.log_writer:
-        chores[worker.log_writer.write_if_due] = 1.0
-    app = app_of(worker, chores | (more_chores or {}))
-    # A request gives up the interpreter at every operator, and must soon get it back from a chore.
-    sys.setswitchinterval(_SECONDS_OF_A_THREADS_TURN)
+        tasks[worker.log_writer.write_if_due] = 1.0
+    app = app_of(worker, tasks | (more_tasks or {}))
+    # A request releases the GIL at every torch operator, and must get it back quickly from a task.
+    sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
     gc.freeze()  # A full collection over all of torch's objects would stall requests for 0.2 s.
     return app
 
 
-def app_of(worker: Worker, chores: Chores) -> ASGIApp:
+def app_of(worker: Worker, tasks: Tasks) -> ASGIApp:
     metrics = Metrics(worker)
     app = FastAPI(
         title="bigfair",
         version=__version__,
         docs_url=None,  # Those pages load their scripts from another host.
         redoc_url=None,
-        lifespan=partial(_doing, worker, chores),
+        lifespan=partial(_running_tasks, worker, tasks),
         responses={
             "4XX": {"model": Refusal, "description": "Refused, and why."},
             503: {"model": Refusal, "description": "It is busy, or its store is away."},
@@ -112,31 +112,31 @@ def app_of(worker: Worker, chores: Chores) -> ASGIApp:
 
 
 def _return_freed_memory() -> None:
-    """A failed request's body lies in a cycle with its error, and glibc keeps what is freed."""
+    """A failed request's body is in a reference cycle with its error, and glibc keeps freed memory."""
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 @asynccontextmanager
-async def _doing(worker: Worker, chores: Chores, _app: FastAPI) -> AsyncIterator[None]:
+async def _running_tasks(worker: Worker, tasks: Tasks, _app: FastAPI) -> AsyncIterator[None]:
     stopping = threading.Event()
 
-    def repeat(chore: Callable[[], None], seconds: float) -> None:
-        if seconds >= _SECONDS_THAT_SHOW_NO_HURRY:
+    def repeat(task: Callable[[], None], seconds: float) -> None:
+        if seconds >= _LOW_PRIORITY_SECONDS:
             yield_to_other_threads()
         while not stopping.wait(seconds):
             try:
-                chore()
-            except Exception:  # A thread that died would leave the service stale without a word.
+                task()
+            except Exception:  # A thread that died would silently leave the service stale.
                 warn(traceback.format_exc())
 
-    threads = [threading.Thread(target=repeat, args=each, daemon=True) for each in chores.items()]
+    threads = [threading.Thread(target=repeat, args=each, daemon=True) for each in tasks.items()]
     for thread in threads:
         thread.start()
     yield
     stopping.set()
-    deadline = time.monotonic() + _SECONDS_FOR_CHORES_TO_END
+    deadline = time.monotonic() + _SECONDS_FOR_TASKS_TO_END
     for thread in threads:
         thread.join(deadline - time.monotonic())
     if worker.log_writer:  # What it cannot write in time stays in the state, for the next start.

@@ -1,4 +1,4 @@
-"""Closing connections that say nothing, so that they cannot use up the worker's descriptors."""
+"""Closing silent connections, so that they cannot use up the worker's file descriptors."""
 
 import asyncio
 import math
@@ -16,25 +16,25 @@ _OTHER_DESCRIPTORS = 200
 
 
 class Connection(HttpToolsProtocol):
-    # Those that we owe no answer, the quietest first, and when each is to be closed.
-    _quiet: ClassVar[dict["Connection", float]] = {}
+    # When to close each connection that awaits no answer. The longest silent comes first.
+    _deadlines: ClassVar[dict["Connection", float]] = {}
     _is_within_request = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OTHER_DESCRIPTORS
-        if len(self.connections) > min(room, _MOST_CONNECTIONS) and self._quiet:
-            next(iter(self._quiet))._hang_up()
-        self._listen(SECONDS_OF_SILENCE)
-        self._watch()
+        if len(self.connections) > min(room, _MOST_CONNECTIONS) and self._deadlines:
+            next(iter(self._deadlines))._hang_up()
+        self._close_if_silent_for(SECONDS_OF_SILENCE)
+        self._check_deadline()
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         is_owed_an_answer = self.cycle and not self.cycle.response_complete
         if self._is_within_request or not is_owed_an_answer:
-            self._listen(SECONDS_OF_SILENCE)
+            self._close_if_silent_for(SECONDS_OF_SILENCE)
         else:
-            self._stop_listening()
+            self._deadlines.pop(self, None)
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -47,29 +47,26 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         super().on_response_complete()
         if self.cycle.response_complete and not self._is_within_request:
-            self._listen(SECONDS_TO_KEEP_ALIVE)
+            self._close_if_silent_for(SECONDS_TO_KEEP_ALIVE)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_listening()
+        self._deadlines.pop(self, None)
         super().connection_lost(exc)
 
-    def _listen(self, seconds: float) -> None:
-        self._stop_listening()
+    def _close_if_silent_for(self, seconds: float) -> None:
+        self._deadlines.pop(self, None)
         if not self.transport.is_closing():
-            self._quiet[self] = self.loop.time() + seconds
+            self._deadlines[self] = self.loop.time() + seconds
 
-    def _stop_listening(self) -> None:
-        self._quiet.pop(self, None)
-
-    def _watch(self) -> None:
-        """Now and then, since a timer for each request would cost as much as refusing it."""
-        if self._quiet.get(self, math.inf) < self.loop.time():
+    def _check_deadline(self) -> None:
+        """It polls, since setting a timer for each request would cost as much as refusing it."""
+        if self._deadlines.get(self, math.inf) < self.loop.time():
             self._hang_up()
         elif not self.transport.is_closing():
-            self.loop.call_later(_SECONDS_BETWEEN_LOOKS, self._watch)
+            self.loop.call_later(_SECONDS_BETWEEN_LOOKS, self._check_deadline)
 
     def _hang_up(self) -> None:
-        self._stop_listening()
+        self._deadlines.pop(self, None)
         self.transport.abort()
 
 

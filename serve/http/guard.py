@@ -1,4 +1,4 @@
-"""What every request passes first: the token, the limits on its size and on the queue, and the stopwatch."""
+"""Middleware that checks a request's token, size and queue, and measures its latency."""
 
 import hmac
 import time
@@ -55,7 +55,7 @@ class Guard:
             self._latency.labels(self._pattern_of(scope), status).observe(seconds)
 
     def _pattern_of(self, scope: Scope) -> str:
-        """Its route's, and not its path, so that callers cannot make up new series."""
+        """The route's pattern. With the path as a label, callers could create endless metric series."""
         if not (route := scope.get("route")):  # It was refused before it got there.
             routes = (each for each in self._app.routes if isinstance(each, Route))
             route = next((each for each in routes if each.path_regex.match(scope["path"])), None)
@@ -84,7 +84,7 @@ class Guard:
                 del self._waiting[queue]
 
     async def _body(self, receive: Receive) -> bytes | JSONResponse | None:
-        """Or else a refusal, or None if the sender has gone."""
+        """The whole body, or a refusal, or None if the sender has disconnected."""
         body = bytearray()
         try:
             while (message := await receive())["type"] != "http.disconnect":
@@ -103,8 +103,8 @@ class Guard:
     def _refusal_of(self, scope: Scope) -> JSONResponse | None:
         headers = Headers(scope=scope)
         if self._token and (scope["method"], scope["path"]) not in _OPEN:
-            scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
-            if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), self._token):
+            scheme, _, sent = headers.get("authorization", "").encode("latin-1").partition(b" ")
+            if scheme.lower() != b"bearer" or not hmac.compare_digest(sent.strip(), self._token):
                 message = f"send the service's {TOKEN_VARIABLE} as `Authorization: Bearer TOKEN`."
                 return refusal(401, message, {"WWW-Authenticate": "Bearer"})
         if int(headers.get("content-length", 0)) > MOST_BODY_BYTES:

@@ -1,4 +1,4 @@
-"""The bodies of requests and answers, with the limits that they must keep."""
+"""What requests and answers hold, and the limits on it. Class names are OpenAPI's schema names."""
 
 from datetime import datetime
 from typing import Annotated, Literal
@@ -14,6 +14,7 @@ from pydantic import (
     StringConstraints,
     WithJsonSchema,
 )
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from bigfair.core.errors import InputError
 from bigfair.inputs.times import parse_time
@@ -26,6 +27,7 @@ MOST_IDS = 10_000  # in a history, among candidates, or to exclude
 MOST_EVENTS = 10_000
 MOST_NEWS = 1_000
 LONGEST_ID = 256
+ANY_TEXT = "any_text"  # the type of an id in a path, where it may hold any character
 
 _NO_TIME = "this is no ISO time, nor epoch seconds or milliseconds. Write 2024-03-05T14:30:00Z"
 _EARLIEST, _LATEST = microseconds_of("1900-01-01"), microseconds_of("2201-01-01")
@@ -35,7 +37,7 @@ _TIME_SCHEMA = WithJsonSchema(
 
 
 def _microseconds(value: object) -> int:
-    """As the ETL reads a time unasked. A number that is no time gives 0, as an unset clock does."""
+    """Read a time as the ETL does by default. An implausible number gives 0, like an unset clock."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise ValueError(_NO_TIME)
     if not isinstance(value, str):
@@ -204,3 +206,16 @@ class Health(BaseModel):
 
 class Refusal(BaseModel):
     message: str
+
+
+class _AnyText(PathConvertor):
+    regex = r"[\s\S]*"  # Starlette's own stops at a line break.
+
+
+register_url_convertor(ANY_TEXT, _AnyText())
+
+
+def checked_id(text: str) -> str:
+    if not 0 < len(text) <= LONGEST_ID:
+        raise InputError(f"an id has from 1 to {LONGEST_ID} characters.")
+    return text

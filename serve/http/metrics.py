@@ -4,15 +4,15 @@ import math
 import os
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from bigfair.serve.http.worker import Worker
 from bigfair.serve.ranking.arguments import microseconds_now
-from bigfair.serve.state.arms import RunningExperiment
 from bigfair.serve.state.served import ServedModel
+from bigfair.serve.state.watcher import RunningExperiment
 from bigfair.store.production import CANDIDATE, CONTROL
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
@@ -56,9 +56,6 @@ class Metrics(Collector):
         if SHARED_FOLDER_VARIABLE in os.environ:
             self._counted = CollectorRegistry()
             MultiProcessCollector(self._counted)
-
-    def text(self) -> bytes:
-        return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
         yield from (counted := list(self._counted.collect()))

@@ -9,10 +9,10 @@ from starlette.concurrency import run_in_threadpool
 
 from bigfair.core.cpus import yield_to_other_threads
 from bigfair.serve.http import messages
-from bigfair.serve.http.paths import ANY_TEXT, checked_id
+from bigfair.serve.http.messages import ANY_TEXT, checked_id
 from bigfair.serve.http.worker import Worker
 from bigfair.serve.ranking.arguments import microseconds_now, time_at
-from bigfair.serve.state.edits import Edits, Rule, Story
+from bigfair.serve.state.edits import Edits, Rule, StoryFields
 from bigfair.serve.state.entries import Entry, Placement
 from bigfair.serve.state.log import StateAway
 
@@ -36,9 +36,10 @@ class NewsRoutes:
         """Add articles, or replace known ones. Without a time, a new one counts as published now."""
         if trouble := self._replica.trouble:
             raise StateAway(trouble)
-        if len(stories.news) > _FEW_STORIES:
-            await asyncio.wrap_future(self._encoding.submit(self._encoded, stories))
-        return await run_in_threadpool(self._add, stories)
+        if is_bulk := len(stories.news) > _FEW_STORIES:
+            encoded = self._encoding.submit(lambda: self._encode(self._dated(stories)))
+            await asyncio.wrap_future(encoded)
+        return await run_in_threadpool(self._add, stories, is_encoded=is_bulk)
 
     def show_article(self, news_id: str) -> messages.Article:
         """The article, and the editors' rules for it."""
@@ -54,7 +55,7 @@ class NewsRoutes:
         until = self.show_article(news_id).pin_until
         fields: Any = patch.model_dump(exclude_unset=True)
         if "pin" in fields and until and (not patch.pin or until <= time_at(microseconds_now())):
-            fields.setdefault("pin_until", None)  # It belonged to a pin that is over.
+            fields.setdefault("pin_until", None)  # That end date belonged to an earlier pin.
         rule: Any = {name: fields.pop(name) for name in Rule.__annotations__ if name in fields}
         corrected, rules = ({news_id: each} if each else {} for each in (fields, rule))
         self._write(Edits(corrected=corrected, rules=rules))
@@ -67,30 +68,35 @@ class NewsRoutes:
         self._write(Edits(removed={news_id: None}))
         return messages.Removed(removed=int(story is not None))
 
-    def _add(self, stories: messages.Stories) -> messages.Added:
-        self._write(Edits(added=(added := self._encoded(stories))))
+    def _add(self, stories: messages.Stories, is_encoded: bool) -> messages.Added:
+        added = self._dated(stories)  # now, since an editor may have changed a date meanwhile
+        if not is_encoded:
+            self._encode(added)
+        self._write(Edits(added=added))
         return messages.Added(added=len(added))
 
-    def _encoded(self, stories: messages.Stories) -> dict[str, Story]:
-        """Their vectors are in the store before the log tells of them, so no worker waits."""
+    def _encode(self, added: dict[str, StoryFields]) -> None:
+        """The vectors are stored before the articles are, so no other worker has to encode them."""
+        for model in self._worker.models():
+            model.vectors.of(model.reworded(added))
+
+    def _dated(self, stories: messages.Stories) -> dict[str, StoryFields]:
         self._replica.follow()
         now, added = time_at(microseconds_now()), {}
         for story in stories.news:
             known = self._worker.story(str(story.news_id))
-            added[str(story.news_id)] = Story(
+            added[str(story.news_id)] = StoryFields(
                 title=story.title,
                 abstract=story.abstract,
                 category=story.category,
                 published=story.published or (known.published if known else now),
                 is_dated=bool(story.published or (known and known.is_dated)),
             )
-        for model in self._worker.models():
-            model.vectors.of(model.reworded(added))
         return added
 
     def _write(self, edits: Edits) -> None:
         """When this returns, this worker's answers show them."""
-        # A log that is full takes these up later, from the state.
+        # If the log's queue is full, its writer later reads these articles from the state.
         is_logged = edits.added and self._log_writer and not self._log_writer.is_full
         for_the_log: list[Placement] | None = [] if is_logged else None
         self._worker.write(Entry(received=microseconds_now(), edits=edits, placements=for_the_log))

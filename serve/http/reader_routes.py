@@ -1,4 +1,4 @@
-"""The routes that hear of readers: their events, their histories, and their wish to be erased."""
+"""The routes for readers: their events, their histories, and erasing them."""
 
 import asyncio
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from fastapi import APIRouter, HTTPException
 from starlette.concurrency import run_in_threadpool
 
 from bigfair.serve.http import messages
+from bigfair.serve.http.messages import ANY_TEXT, checked_id
 from bigfair.serve.http.metrics import Metrics
-from bigfair.serve.http.paths import ANY_TEXT, checked_id
 from bigfair.serve.http.request_ids import position_of, read_request_id
 from bigfair.serve.http.worker import Worker
 from bigfair.serve.ranking.arguments import as_context, as_ids, as_optional_id, microseconds_now
@@ -43,11 +43,11 @@ class ReaderRoutes:
         counters = [arm.replica.model.recommender.counter for arm in arms]
         earlier = [counter.changes for counter in counters]
         counted = await run_in_threadpool(self._count, views)
-        # Late events change the present counts. Their sender waits for that, and readers do not.
+        # Late events change the current counts. Answer once recommendations reflect them.
         deadline = monotonic() + _SECONDS_FOR_LATE_EVENTS
         for arm, counter, before in zip(arms, counters, earlier, strict=True):
-            changes, prepared = counter.changes, arm.prepared
-            while changes > before and prepared.lacks(counter, changes) and monotonic() < deadline:
+            changes = counter.changes
+            while changes > before and arm.is_behind(counter, changes) and monotonic() < deadline:
                 await asyncio.sleep(0.01)
         return counted
 
@@ -57,10 +57,10 @@ class ReaderRoutes:
         ids, _ = self._worker.histories.of(checked_id(user_id)).before(None)
         return messages.Remembered(history=list(ids))
 
-    def replace_history(self, user_id: str, given: messages.Remembered) -> messages.Remembered:
+    def replace_history(self, user_id: str, body: messages.Remembered) -> messages.Remembered:
         """Later clicks go on from these."""
         self._require_remembering()
-        history = History.given(as_ids(given.history), len(given.history), microseconds_now())
+        history = History.given(as_ids(body.history), len(body.history), microseconds_now())
         self._worker.histories.replace(checked_id(user_id), history)
         return messages.Remembered(history=list(history.before(None)[0]))
 
@@ -75,7 +75,7 @@ class ReaderRoutes:
         return was_remembered
 
     def _require_remembering(self) -> None:
-        if not self._worker.settings.remember:
+        if not self._worker.options.remember:
             raise HTTPException(409, "this service keeps no histories. Start it with --remember.")
 
     def _count(self, views: messages.Views) -> messages.Counted:
@@ -83,13 +83,11 @@ class ReaderRoutes:
         events = [event for event, _ in joined]
         unknown = self._worker.unknown(event.news_id for event in events)
         placements = list(self._with_arms(joined)) if self._worker.log_writer else None
-        receipt = self._worker.write(
-            Entry(
-                received=microseconds_now(), events=events, unknown=unknown, placements=placements
-            )
-        )
-        if self._worker.settings.remember:
-            # Repeats too, since their first coming may have been cut off just here.
+        now = microseconds_now()
+        entry = Entry(received=now, events=events, unknown=unknown, placements=placements)
+        receipt = self._worker.write(entry)
+        if self._worker.options.remember:
+            # Repeats too, since the first attempt may have failed between these two writes.
             outcomes = zip(events, receipt.outcomes, strict=True)
             self._worker.histories.add(e for e, o in outcomes if o not in (TOO_OLD, IN_THE_FUTURE))
         for outcome, count in {"taken": receipt.taken, **receipt.left_out}.items():
@@ -98,9 +96,9 @@ class ReaderRoutes:
         return messages.Counted(taken=receipt.taken, left_out=left_out, reasons=receipt.left_out)
 
     def _with_arms(self, joined: list[tuple[Event, Placement]]) -> Iterator[Placement]:
-        """An event that names no request is of its reader's arm, if it came after the start."""
+        """An event without a request id gets its reader's arm, if the experiment had begun."""
         running, history_of = self._worker.watcher.experiment, cache(self._worker.histories.of)
-        remembers = self._worker.settings.remember and self._replica.can_read
+        remembers = self._worker.options.remember and self._replica.can_read
         for event, placement in joined:
             user_id, time = event.user_id, event.microseconds
             if running and user_id and not placement.model and time >= running.since:

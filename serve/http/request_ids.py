@@ -1,6 +1,6 @@
-"""A request's id spells out what was served, so any replica can join an event to it at any time.
+"""A request's id encodes what was served, so any replica can join an event to its list.
 
-Nothing is stored for a request, and no kill can lose it.
+So nothing is stored for a request, and a crash loses nothing.
 """
 
 import base64
@@ -21,7 +21,7 @@ _RANDOM_BYTES, _BYTES_OF_A_PLACE, _CHECKSUM_BYTES = 8, 3, 2
 _MOST_BYTES_OF_FIELDS = 1_000
 
 
-class Served(NamedTuple):
+class ServedList(NamedTuple):
     model: str
     arm: str | None
     history_length: int
@@ -32,10 +32,10 @@ class Served(NamedTuple):
     experiment: str | None = None
 
 
-_SERVED = TypeAdapter(Served)
+_SERVED = TypeAdapter(ServedList)
 
 
-def request_id(served: Served, listed: list[str]) -> str:
+def request_id(served: ServedList, listed: list[str]) -> str:
     if len(fields := _SERVED.dump_json(served)) > _MOST_BYTES_OF_FIELDS:
         fields = _SERVED.dump_json(served._replace(page=None, context={}))
     places = b"".join(map(_short_key, listed[:MOST_PLACES]))
@@ -44,8 +44,8 @@ def request_id(served: Served, listed: list[str]) -> str:
 
 
 @lru_cache(2**10)
-def read_request_id(text: str) -> tuple[Served, dict[bytes, int]] | None:
-    """Also the positions, for `position_of`. None for any other impression id."""
+def read_request_id(text: str) -> tuple[ServedList, dict[bytes, int]] | None:
+    """What was served, and the positions for `position_of`. None for any other impression id."""
     if not text.startswith(_MARK):
         return None
     try:

@@ -6,19 +6,19 @@ import shlex
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
+from typing import NamedTuple
 
 import fastapi
 from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from jinja2 import Environment, PackageLoader
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
 
 from bigfair.serve.http import messages
-from bigfair.serve.http.batches import Batches
 from bigfair.serve.http.metrics import Metrics
-from bigfair.serve.http.request_ids import Served, request_id
+from bigfair.serve.http.request_ids import ServedList, request_id
 from bigfair.serve.http.worker import Worker
 from bigfair.serve.options import TOKEN_VARIABLE, token
 from bigfair.serve.ranking.arguments import (
@@ -30,22 +30,23 @@ from bigfair.serve.ranking.arguments import (
 )
 from bigfair.serve.ranking.choice import Choice, Request
 from bigfair.serve.ranking.lists import Ranking
-from bigfair.serve.state.arms import Arm
+from bigfair.serve.state.arms import Prepared, ServedArm
 from bigfair.serve.state.log import StateAway
 from bigfair.serve.state.served import ServedModel
 
 _PAGES = Environment(loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
 _THREADS_FOR_HISTORIES = 4
 _SECONDS_FOR_A_HISTORY = 1
-_CHANCE = random.Random()  # Our own, since a plugin may seed the common one.
+_RANDOM = random.Random()  # Our own, since a plugin may seed the common one.
+_LARGEST_BATCH = 32  # Between two batches the loop takes in new requests, or refuses them.
 
 
 class Routes:
     def __init__(self, worker: Worker, metrics: Metrics) -> None:
         self._worker, self._replica, self._metrics = worker, worker.replica, metrics
-        self._batches = Batches()
-        # Its own, since writes that wait for the store may take all the common threads.
-        self._recalling = ThreadPoolExecutor(_THREADS_FOR_HISTORIES)
+        self._batches = _Batches()
+        # A separate pool, since writes that wait for the store may take all the shared threads.
+        self._history_threads = ThreadPoolExecutor(_THREADS_FOR_HISTORIES)
 
     def add_to(self, router: APIRouter) -> None:
         router.get("/", response_class=HTMLResponse)(self.welcome)
@@ -68,7 +69,7 @@ class Routes:
 
     async def recommend(self, question: messages.Question) -> Response:
         """Rank candidates, or choose a front page, for one reader."""
-        settings = self._worker.settings
+        options = self._worker.options
         choice = Choice.of(
             candidates=question.candidates,
             top=question.top,
@@ -79,8 +80,8 @@ class Routes:
             max_age_hours=question.max_age_hours,
             skip_read=question.skip_read,
             skip_unknown=True,
-            explore=settings.explore if question.explore is None else question.explore,
-            variety=settings.variety if question.variety is None else question.variety,
+            explore=options.explore if question.explore is None else question.explore,
+            variety=options.variety if question.variety is None else question.variety,
             explain=question.explain,
         )
         user_id, page = as_optional_id(question.user_id), as_optional_id(question.page)
@@ -93,13 +94,15 @@ class Routes:
         if question.time:
             model, ranking = await run_in_threadpool(self._replayed, arm, request, question.time)
         else:
-            ready = arm.prepared.take() or await run_in_threadpool(arm.prepared.prepare)
-            model, ranking = ready.model, await self._batches.rank(request, ready)
+            prepared = arm.prepared_for_request() or await run_in_threadpool(arm.prepare)
+            model, ranking = prepared.model, await self._batches.rank(request, prepared)
         listed = ranking.to_dicts()
-        if shuffled := self._leaves_to_chance(model, ranking, question.time):
-            _CHANCE.shuffle(listed)
+        if shuffled := self._should_shuffle(model, ranking, question.time):
+            _RANDOM.shuffle(listed)
         name, share, experiment = assigned
-        served = Served(model.identity, name, length, page, context, shuffled, share, experiment)
+        served = ServedList(
+            model.identity, name, length, page, context, shuffled, share, experiment
+        )
         if name:
             self._metrics.arm_requests.labels(name).inc()
         is_cold = length <= model.folder.record.cold_threshold
@@ -115,11 +118,9 @@ class Routes:
         }
         return Response(to_json(answer), media_type="application/json")
 
-    def _leaves_to_chance(
-        self, model: ServedModel, ranking: Ranking, time: datetime | None
-    ) -> bool:
-        """Never a list with a pinned story, whose places would not all get the same stories."""
-        if _CHANCE.random() >= self._worker.settings.shuffle_share or len(ranking) < 2:
+    def _should_shuffle(self, model: ServedModel, ranking: Ranking, time: datetime | None) -> bool:
+        """A list with a pinned story is never shuffled, since the pin must keep its place."""
+        if _RANDOM.random() >= self._worker.options.shuffle_share or len(ranking) < 2:
             return False
         now = microseconds_of(time) if time else microseconds_now()
         pinned = {pin.news_id for pin in model.recommender.catalogue.pins if now < pin.until}
@@ -129,10 +130,10 @@ class Routes:
         self, user_id: str | None, time: datetime | None
     ) -> tuple[list[str], int]:
         """The history and its length. If the store is away, those of a newcomer."""
-        if not (user_id and self._worker.settings.remember):
+        if not (user_id and self._worker.options.remember):
             return [], 0
         if self._replica.can_read:
-            recalled = self._recalling.submit(self._worker.histories.of, user_id)
+            recalled = self._history_threads.submit(self._worker.histories.of, user_id)
             with suppress(StateAway, TimeoutError):
                 async with asyncio.timeout(_SECONDS_FOR_A_HISTORY):
                     history = await asyncio.wrap_future(recalled)
@@ -140,7 +141,9 @@ class Routes:
         self._metrics.histories_missed.inc()
         return [], 0
 
-    def _replayed(self, arm: Arm, request: Request, time: datetime) -> tuple[ServedModel, Ranking]:
+    def _replayed(
+        self, arm: ServedArm, request: Request, time: datetime
+    ) -> tuple[ServedModel, Ranking]:
         """A replay runs faster than replicas follow each other, and must see all earlier writes."""
         if not self._replica.trouble:
             arm.replica.follow()
@@ -155,15 +158,56 @@ class Routes:
         if running := self._worker.watcher.experiment:
             plan, candidate = running.plan, running.candidate.answering.identity
             experiment = messages.Experiment(id=plan.id, candidate=candidate, share=plan.share)
-        return messages.Health.model_validate(
-            {
-                "status": "degraded" if problems else "ok",
-                "model": self._worker.control.answering.identity,
-                "experiment": experiment,
-                "problems": problems,
-            }
-        )
+        status, model = "degraded" if problems else "ok", self._worker.control.answering.identity
+        fields = {"status": status, "model": model, "experiment": experiment, "problems": problems}
+        return messages.Health.model_validate(fields)
 
     def metrics(self) -> Response:
         """For Prometheus."""
-        return Response(self._metrics.text(), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(self._metrics), media_type=CONTENT_TYPE_LATEST)
+
+
+class _Queued(NamedTuple):
+    request: Request
+    prepared: Prepared
+    answer: asyncio.Future[Ranking]
+
+
+class _Batches:
+    """Ranks the requests that are waiting at one moment together, and never waits for more.
+
+    Most of a ranking's time goes to starting small operators, which a batch does only once.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: list[_Queued] = []
+
+    def rank(self, request: Request, prepared: Prepared) -> asyncio.Future[Ranking]:
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_soon(self._rank_some)
+        self._waiting.append(_Queued(request, prepared, answer := loop.create_future()))
+        return answer
+
+    def _rank_some(self) -> None:
+        # An experiment's two arms arrive mixed, so a batch passes over the other arm's requests.
+        prepared, batch, rest = self._waiting[0].prepared, list[_Queued](), list[_Queued]()
+        for each in self._waiting:
+            (batch if each.prepared is prepared and len(batch) < _LARGEST_BATCH else rest).append(
+                each
+            )
+        self._waiting = rest
+        if self._waiting:
+            asyncio.get_running_loop().call_soon(self._rank_some)
+        batch = [each for each in batch if not each.answer.cancelled()]
+        try:
+            requests = [each.request for each in batch]
+            rankings = prepared.model.recommender.rank(
+                requests, prepared.lister, microseconds_now()
+            )
+        except Exception as error:  # Pass it on, or the requests would wait for ever.
+            for each in batch:
+                each.answer.set_exception(error)
+            return
+        for each, ranking in zip(batch, rankings, strict=True):
+            each.answer.set_result(ranking)

@@ -18,7 +18,7 @@ from bigfair.core.termination import noting_termination
 from bigfair.serve.http.connections import SECONDS_TO_KEEP_ALIVE, Connection, allow_many_connections
 from bigfair.serve.options import TOKEN_VARIABLE, ServeOptions, token
 
-_SECONDS_TO_FINISH_REQUESTS = 4  # `docker stop` gives 10, also for chores, the log and the state.
+_SECONDS_TO_FINISH_REQUESTS = 4  # `docker stop` gives 10, also for tasks, the log and the state.
 _BACKLOG = 2_048
 _SECONDS_BETWEEN_STARTS = 2
 _SECONDS_FOR_A_SIGN_OF_LIFE = 60  # Importing torch on a busy machine can take a worker that long.
@@ -51,8 +51,9 @@ def _refuse_unless_allowed(host: str, allow_no_token: bool) -> None:
     warn(f"anyone who can reach {host} can read and change what is recommended.")
 
 
-def run_service(settings: ServeOptions, bound: socket.socket) -> None:
+def run_service(options: ServeOptions, bound: socket.socket) -> None:
     from bigfair.serve.http.app import build_app, open_replica
+    from bigfair.serve.http.metrics import SHARED_FOLDER_VARIABLE
     from bigfair.serve.state.opening import open_log
 
     allow_many_connections()
@@ -68,22 +69,25 @@ def run_service(settings: ServeOptions, bound: socket.socket) -> None:
         ws="none",
         timeout_graceful_shutdown=_SECONDS_TO_FINISH_REQUESTS,
     )
-    if settings.workers == 1:
-        server = uvicorn.Server(configure(build_app(settings)))
-        _announce(settings, bound)
+    if options.workers == 1:
+        server = uvicorn.Server(configure(build_app(options)))
+        _announce(options, bound)
         with noting_termination():  # uvicorn raises the signal again once it has shut down.
             server.run([bound])
     else:
-        open_replica(settings)  # A bad model or state is then named once, and not by each worker.
+        open_replica(options)  # Report a bad model or state once, and not in each worker.
         config = configure(
-            partial(_worker_app, settings, os.getpid()),
+            partial(_worker_app, options, os.getpid()),
             factory=True,
-            workers=settings.workers,
+            workers=options.workers,
             timeout_worker_healthcheck=_SECONDS_FOR_A_SIGN_OF_LIFE,
         )
-        _supervise(config, settings, bound)
+        with tempfile.TemporaryDirectory(prefix="bigfair-metrics-") as folder:
+            os.environ[SHARED_FOLDER_VARIABLE] = folder
+            _announce(options, bound)
+            _Supervisor(config, [bound]).run()
     try:
-        open_log(settings.state).finish()
+        open_log(options.state).finish()
     except BigfairError as error:
         raise BigfairError(
             f"the latest writes are still in the state's -wal file, so keep the two together: {error}"
@@ -100,27 +104,18 @@ class _Supervisor(Multiprocess):
         super().keep_subprocess_alive()
 
 
-def _supervise(config: uvicorn.Config, settings: ServeOptions, bound: socket.socket) -> None:
-    from bigfair.serve.http.metrics import SHARED_FOLDER_VARIABLE
-
-    with tempfile.TemporaryDirectory(prefix="bigfair-metrics-") as folder:
-        os.environ[SHARED_FOLDER_VARIABLE] = folder
-        _announce(settings, bound)
-        _Supervisor(config, [bound]).run()
-
-
-def _worker_app(settings: ServeOptions, supervisor: int) -> ASGIApp:
+def _worker_app(options: ServeOptions, supervisor: int) -> ASGIApp:
     from bigfair.serve.http.app import build_app
 
     def stop_if_orphaned() -> None:
-        """Or the workers of a killed service would keep its port."""
+        """Otherwise the workers of a killed service would keep its port."""
         if os.getppid() != supervisor:
             signal.raise_signal(signal.SIGTERM)
 
     told = None
     while True:  # If it gave up, uvicorn would stop the other workers, which may be answering.
         try:
-            return build_app(settings, {stop_if_orphaned: 0.2})
+            return build_app(options, {stop_if_orphaned: 0.2})
         except BigfairError as error:
             if str(error) != told:
                 warn(f"a worker cannot start yet, and keeps trying: {(told := str(error))}")
@@ -128,9 +123,9 @@ def _worker_app(settings: ServeOptions, supervisor: int) -> ASGIApp:
         stop_if_orphaned()
 
 
-def _announce(settings: ServeOptions, bound: socket.socket) -> None:
+def _announce(options: ServeOptions, bound: socket.socket) -> None:
     bound.listen(_BACKLOG)
     host, port = bound.getsockname()[:2]
-    state = "on its server" if "://" in settings.state else f"in {settings.state}"
+    state = "on its server" if "://" in options.state else f"in {options.state}"
     address = f"[{host}]" if ":" in host else host
-    note(f"Serving {settings.model} at http://{address}:{port}, with its state {state}")
+    note(f"Serving {options.model} at http://{address}:{port}, with its state {state}")

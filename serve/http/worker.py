@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from bigfair.serve.options import ServeOptions
-from bigfair.serve.state.arms import Arm
-from bigfair.serve.state.edits import Story
+from bigfair.serve.state.arms import ServedArm
+from bigfair.serve.state.edits import StoryFields
 from bigfair.serve.state.entries import Entry
 from bigfair.serve.state.histories import Histories
 from bigfair.serve.state.log_writer import LogWriter
@@ -18,33 +18,33 @@ from bigfair.store.service_log import ServiceLog
 
 
 class Worker:
-    def __init__(self, settings: ServeOptions, replica: Replica) -> None:
-        self.settings, self.replica = settings, replica  # the control's, which takes the writes
-        self.control = Arm(replica)
-        self.watcher = ModelWatcher(settings.model, self.control)
+    def __init__(self, options: ServeOptions, replica: Replica) -> None:
+        self.options, self.replica = options, replica  # the control's, which takes the writes
+        self.control = ServedArm(replica)
+        self.watcher = ModelWatcher(options.model, self.control)
         self.arms = self.watcher.arms
         self.histories = Histories(replica.log)
         self.log_writer: LogWriter | None = None
-        if settings.log:
-            log = ServiceLog(Location.of(settings.log))
-            self.log_writer = LogWriter(log, replica, settings.log_days, self.models)
+        if options.log:
+            log = ServiceLog(Location.of(options.log))
+            self.log_writer = LogWriter(log, replica, options.log_days, self.models)
 
     def models(self) -> list[ServedModel]:
         return [arm.replica.model for arm in self.arms()]
 
-    def arm_for(self, user_id: str | None) -> tuple[Arm, Assignment]:
+    def arm_for(self, user_id: str | None) -> tuple[ServedArm, Assignment]:
         if not (user_id and (running := self.watcher.experiment)):
             return self.control, Assignment()
         assignment = running.plan.assign(user_id)
         return running.candidate if assignment.arm == CANDIDATE else self.control, assignment
 
-    def story(self, news_id: str) -> Story | None:
+    def story(self, news_id: str) -> StoryFields | None:
         """Editors must also reach an article that only the candidate's export has."""
         stories = (model.story(news_id, self.replica.state.edits) for model in self.models())
         return next(filter(None, stories), None)
 
     def unknown(self, ids: Iterable[str]) -> list[str]:
-        """Those that no arm has an article for."""
+        """The ids that no arm has an article for."""
         for model in self.models():
             ids = model.recommender.catalogue.unknown(ids)
         return sorted(ids)
@@ -66,7 +66,7 @@ class Worker:
 
     def keep_prepared(self) -> None:
         for arm in self.arms():
-            arm.prepared.keep_up()
+            arm.keep_prepared()
 
     def problems(self) -> dict[str, bool]:
         return {

@@ -29,7 +29,7 @@ from bigfair.store.tables import TIME, conformed
 _MOST_EMPTY_SHARE = 0.25  # of the rows. Past that, the rest are copied once.
 
 
-class Article(NamedTuple):
+class ListedArticle(NamedTuple):
     news_id: str
     title: str
     category: str | None
@@ -50,7 +50,7 @@ class Columns(NamedTuple):
     categories: Array
     published: Array  # in microseconds since 1970, as floats; NaN if not known
     is_dated: Array  # whether the publisher gave that time
-    available_from: Array  # infinite for what is never offered unasked
+    available_from: Array  # infinite for what is shown only if it is a candidate
     keys: Array
     lengths: Array  # of the vectors
     per_news: Array
@@ -136,7 +136,7 @@ class Catalogue:
         published = conformed(news, pa.schema({"published": TIME}))[0].cast("int64").to_pylist()
         if "is_dated" in news.column_names:
             is_dated = news["is_dated"].to_numpy()
-        else:  # Format 2 does not say. But no first view lies after the end of its logs.
+        else:  # Format 2 lacks it, but a time after the end of the logs cannot be a first view.
             day = folder.record.popularity_day
             end = microseconds_of(str(day)) if day else microseconds_now()
             is_dated = np.array(published, float) >= end
@@ -157,12 +157,12 @@ class Catalogue:
     def __contains__(self, news_id: str) -> bool:
         return news_id in self._rows and bool(self.has_article[self._rows[news_id]])
 
-    def article(self, news_id: str) -> Article | None:
+    def article(self, news_id: str) -> ListedArticle | None:
         if news_id not in self:
             return None
         row, columns = self._rows[news_id], self.columns
         published = None if np.isnan(when := columns.published[row]) else time_at(int(when))
-        return Article(news_id, columns.titles[row], columns.categories[row], published)
+        return ListedArticle(news_id, columns.titles[row], columns.categories[row], published)
 
     def changed(self, removed: Iterable[str], news: Columns | None = None) -> "Catalogue":
         """`news` get the last rows, also where their ids are here already. No vector is copied."""
@@ -184,7 +184,7 @@ class Catalogue:
             return Catalogue(Columns(*(column[kept] for column in columns)))
         return Catalogue(columns, rows, shared)
 
-    def with_rules(self, blocked: Iterable[str], pins: Sequence[Pin]) -> "Catalogue":
+    def with_rules(self, blocked: Iterable[str], pins: Iterable[Pin]) -> "Catalogue":
         """Of two pins on one place, the later holds it."""
         ruled, rows = copy.copy(self), self.known_rows(blocked)
         ruled.is_blocked, ruled.pins = None, [pin for pin in pins if pin.news_id in self]
@@ -198,7 +198,7 @@ class Catalogue:
         return np.fromiter(map(self._rows.get, ids, itertools.repeat(-1)), np.int64)
 
     def rows_of_keys(self, keys: Array) -> Array:
-        """Of those that are articles'."""
+        """The rows of the keys that have an article."""
         if not len(keys):
             return keys
         rows = self.shelf.find(keys)
@@ -211,7 +211,7 @@ class Catalogue:
         return Shelf(self.columns.keys, self.columns.published, self.columns.available_from)
 
     def is_dated(self, news_id: str) -> bool:
-        """Whether its publisher gave its time."""
+        """Whether its publication time came from the publisher, and not from its first view."""
         return news_id in self and bool(self.columns.is_dated[self._rows[news_id]])
 
     def category_numbers(self, known: Sequence[str]) -> Array:
@@ -229,8 +229,8 @@ class Catalogue:
     def unknown(self, ids: Iterable[str]) -> set[str]:
         return {news_id for news_id in ids if news_id not in self._rows}
 
-    def fed(self, history: Sequence[str]) -> tuple[Array, list[str]]:
-        """As in training, the rows of the latest 50 clicks less those with no article, and those."""
+    def history_rows(self, history: Sequence[str]) -> tuple[Array, list[str]]:
+        """The rows of the latest 50 clicks, as in training, and the ids among them with no article."""
         latest = history[-HISTORY_LIMIT:]
         rows = self.known_rows(latest)
         rows = rows[self.has_article[rows]]

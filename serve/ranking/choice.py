@@ -12,7 +12,7 @@ from bigfair.serve.ranking.arguments import as_ids, as_list, as_optional_id
 MOST_EXPLAINED = 100  # Each takes about a millisecond.
 
 
-class Options(TypedDict, total=False):
+class ChoiceKeywords(TypedDict, total=False):
     exclude: Iterable[str] | None
     categories: Iterable[str] | None
     exclude_categories: Iterable[str] | None

@@ -1,4 +1,4 @@
-"""One story, once: which articles tell a story that a list, or its reader, has already."""
+"""Finding copies of a story that is already in a list, or that its reader has read."""
 
 import re
 from collections import defaultdict
@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from bigfair.core.histories import HISTORY_LIMIT
 from bigfair.core.ragged import Array
-from bigfair.ranker.pool import MICROSECONDS_PER_HOUR
 from bigfair.serve.ranking.catalogue import Columns
+from bigfair.signals.totals import MICROSECONDS_PER_HOUR
 
 HOURS_APART = 48  # Beyond that it is another story: some headlines return every week.
 FEWEST_SHARED_WORDS = 4
@@ -38,8 +38,8 @@ def headline_of(title: str) -> Headline:
     return Headline(" ".join(words) or title, frozenset(words), names)
 
 
-class Stories:
-    """Those that a reader has read, and then those that get a place. Articles are rows."""
+class SeenStories:
+    """The stories that a reader has read, and those listed so far. Articles are catalogue rows."""
 
     def __init__(self, columns: Columns, read: Array, merges_near_copies: bool) -> None:
         self._columns = columns

@@ -69,8 +69,8 @@ class ReaderEncoder:
         clicks[mask] = rows
         numbers = self._users.numbers(_column(user_ids)) if self._users else 0 * lengths
         chance = np.zeros(len(mask), np.float32)
-        given = Histories(*map(torch.from_numpy, (clicks, mask, numbers, chance)))
-        return self.scorer.readers(news, worked, given)
+        padded = Histories(*map(torch.from_numpy, (clicks, mask, numbers, chance)))
+        return self.scorer.readers(news, worked, padded)
 
 
 class Encoders:

@@ -16,9 +16,9 @@ from bigfair.core.ragged import Array
 from bigfair.ranker.pool import Filter
 from bigfair.serve.ranking.arguments import time_at
 from bigfair.serve.ranking.choice import Choice
-from bigfair.serve.ranking.copies import Stories
+from bigfair.serve.ranking.copies import SeenStories
 from bigfair.serve.ranking.offers import Offer, Offers
-from bigfair.serve.ranking.scoring import Asked, Reader, Scoring
+from bigfair.serve.ranking.scoring import Reader, ReaderBatch, Scoring
 from bigfair.serve.ranking.variety import (
     NEW_STORY_VIEWS,
     UNSEEN,
@@ -31,9 +31,9 @@ from bigfair.serve.ranking.variety import (
 from bigfair.signals.live.table import NO_VISIT
 from bigfair.signals.totals import MICROSECONDS_PER_MINUTE
 
-_AT_ONCE = 32
+_READERS_AT_ONCE = 32
 _QUICKER_TO_SORT = 256
-_SPARE = 20  # more than are asked for, since some will be copies
+_SPARE_STORIES = 20  # more than are asked for, since some will be copies
 
 
 class Recommendation(NamedTuple):
@@ -80,7 +80,10 @@ class Lister:
     @torch.inference_mode()
     def rank(self, requests: Sequence[tuple[Reader, Choice]], now: int) -> list[Ranking]:
         """Several at once cost far less than each alone."""
-        pieces = (requests[first : first + _AT_ONCE] for first in range(0, len(requests), _AT_ONCE))
+        pieces = (
+            requests[first : first + _READERS_AT_ONCE]
+            for first in range(0, len(requests), _READERS_AT_ONCE)
+        )
         return [ranking for some in pieces for ranking in self._rank_some(some, now)]
 
     def warm_up(self, now: int) -> None:
@@ -91,11 +94,11 @@ class Lister:
 
     @torch.inference_mode()
     def score(self, reader: Reader, candidates: list[str], now: int) -> tuple[Array, list[str]]:
-        """Also the clicks that were left out."""
+        """The candidates' scores, and the unknown clicks that were left out."""
         rows, _ = self._rows_of(candidates, skip_unknown=False)
-        asked = self.scoring.ask([reader])
-        [scores] = self.scoring.scores(asked, [rows], now)
-        return scores, asked.unknown_clicks[0]
+        batch = self.scoring.encode([reader])
+        [scores] = self.scoring.scores(batch, [rows], now)
+        return scores, batch.unknown_clicks[0]
 
     @torch.inference_mode()
     def pool_of(self, reader: Reader, choice: Choice, now: int) -> Array | None:
@@ -103,22 +106,24 @@ class Lister:
         if not self.scoring.model.pool_ranker:
             return None
         return self._offers.pool(
-            self.scoring.ask([reader]), self._filter(reader, choice, now), 0, now
+            self.scoring.encode([reader]), self._filter(reader, choice, now), 0, now
         )
 
     def _rank_some(self, requests: Sequence[tuple[Reader, Choice]], now: int) -> Iterator[Ranking]:
-        asked = self.scoring.ask([reader for reader, _ in requests])
-        named, unknown = zip(*(self._named(*request, now) for request in requests), strict=True)
+        batch = self.scoring.encode([reader for reader, _ in requests])
+        named, unknown = zip(
+            *(self._candidate_rows(*request, now) for request in requests), strict=True
+        )
         # Given candidates are scored for all readers together.
-        scores = self.scoring.scores(asked, named, now) if any(map(len, named)) else named
+        scores = self.scoring.scores(batch, named, now) if any(map(len, named)) else named
         for n, (_, choice) in enumerate(requests):
-            own, (article, unknown_article) = asked.only(n), self._similar_to(choice)
+            own, (article, unknown_article) = batch.only(n), self._similar_to(choice)
             if choice.candidates is None:
                 offer, best = self._from_catalogue(own, choice, article, now)
             else:
                 offer = self._offers.of_candidates(own, named[n], scores[n], now)
                 if article is not None:
-                    offer = self._offers.toward(own, article, offer, now)
+                    offer = self._offers.related_to(own, article, offer, now)
                 best = self._varied(offer, _best(offer.scores, _places_to_fill(choice)), choice)
                 best = with_chance_for(partial(self._new_stories, offer, now), best, choice.explore)
                 pinned = self._pinned(choice, partial(np.intersect1d, offer.rows), now)
@@ -130,20 +135,20 @@ class Lister:
             yield ranking
 
     def _from_catalogue(
-        self, asked: Asked, choice: Choice, article: int | None, now: int
+        self, batch: ReaderBatch, choice: Choice, article: int | None, now: int
     ) -> tuple[Offer, Array]:
-        """Also the places to show. The offer grows until it has enough stories, or cannot."""
-        [reader], model = asked.readers, self.scoring.model
+        """An offer, and the places in it to show. It is enlarged until it has enough stories."""
+        [reader], model = batch.readers, self.scoring.model
         passing, wanted = self._filter(reader, choice, now), _places_to_fill(choice)
         read = self.catalogue.known_rows(_read_by(reader, choice))
-        size = len(self.catalogue.vectors) if wanted is None else wanted + _SPARE
+        size = len(self.catalogue.vectors) if wanted is None else wanted + _SPARE_STORIES
         pinned = self._pinned(choice, passing, now)
         while True:
             if article is None:
-                offer = self._offers.of_front_page(asked, passing, size, now, list(pinned))
+                offer = self._offers.of_front_page(batch, passing, size, now, list(pinned))
             else:
-                offer = self._offers.of_related(asked, article, passing, size, now)
-            stories = Stories(self.catalogue.columns, read, model.merges_near_copies)
+                offer = self._offers.of_related(batch, article, passing, size, now)
+            stories = SeenStories(self.catalogue.columns, read, model.merges_near_copies)
             for row in pinned:
                 stories.admit(row)
             distinct = (p for p in _best_first(offer.scores, size) if stories.admit(offer.rows[p]))
@@ -158,8 +163,10 @@ class Lister:
             return places[[p in admitted or not stories.has(offer.rows[p]) for p in places]]
 
         if model.pool_ranker and article is None:
-            lot = key_of(f"{reader.user_id} {reader.history[-1:]} {now // MICROSECONDS_PER_MINUTE}")
-            best = with_turn_for(partial(new_stories, UNSEEN), best, lot)
+            draw = key_of(
+                f"{reader.user_id} {reader.history[-1:]} {now // MICROSECONDS_PER_MINUTE}"
+            )
+            best = with_turn_for(partial(new_stories, UNSEEN), best, draw)
         best = with_chance_for(new_stories, best, choice.explore)
         return offer, _with_pins(offer, best, pinned, choice.top)
 
@@ -194,7 +201,7 @@ class Lister:
             ]
         return ranking
 
-    def _named(self, reader: Reader, choice: Choice, now: int) -> tuple[Array, list[str]]:
+    def _candidate_rows(self, reader: Reader, choice: Choice, now: int) -> tuple[Array, list[str]]:
         """The rows of the candidates that pass the filters, and those that are unknown."""
         if choice.candidates is None:
             return np.zeros(0, np.int64), []
@@ -202,7 +209,7 @@ class Lister:
         return self._filter(reader, choice, now)(rows), unknown
 
     def _similar_to(self, choice: Choice) -> tuple[int | None, list[str]]:
-        """Its row, or its id if that is unknown."""
+        """The row of `similar_to`. If it is unknown, None and a list with its id."""
         if choice.similar_to is None:
             return None, []
         if choice.similar_to in self.catalogue:

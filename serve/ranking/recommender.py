@@ -13,8 +13,10 @@ from bigfair.core.forks import fork_safe_lock
 from bigfair.core.ragged import Array
 from bigfair.model.registry import load_plugins
 from bigfair.serve.ranking.arguments import (
+    Events,
     Time,
     as_context,
+    as_events,
     as_id,
     as_ids,
     as_list,
@@ -25,12 +27,10 @@ from bigfair.serve.ranking.arguments import (
     microseconds_now,
     microseconds_of,
 )
-from bigfair.serve.ranking.catalogue import Article, Catalogue, Columns
-from bigfair.serve.ranking.choice import Choice, Options, Request
-from bigfair.serve.ranking.counts import CountKeeper
+from bigfair.serve.ranking.catalogue import Catalogue, Columns, ListedArticle
+from bigfair.serve.ranking.choice import Choice, ChoiceKeywords, Request
+from bigfair.serve.ranking.counts import CountsById, CountSource, Today, count_table, visit_in
 from bigfair.serve.ranking.encoders import Encoders, Texts
-from bigfair.serve.ranking.events import Events, as_events
-from bigfair.serve.ranking.given_counts import Counts, Today, count_table, visit_in
 from bigfair.serve.ranking.lists import Lister, Ranking
 from bigfair.serve.ranking.scoring import Model, Reader, Scoring
 from bigfair.signals.live.counter import PopularityCounter
@@ -60,7 +60,7 @@ class Recommender:
         self.record = folder.record
         self.encoders = Encoders(folder, device)
         self.catalogue = Catalogue.read(folder, self.encoders.reader)
-        self._counts = CountKeeper(folder)
+        self._counts = CountSource(folder)
         # An older export keeps its order, but for exact copies.
         self._model = Model(
             self.encoders.reader, folder.ranker(), folder.record.format_version >= 3
@@ -96,7 +96,7 @@ class Recommender:
         time: Time | None = None,
         page: str | None = None,
         context: Context | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[ChoiceKeywords],
     ) -> Ranking:
         """The best candidates, best first. Without candidates, a front page from all articles.
 
@@ -140,7 +140,7 @@ class Recommender:
         time: Time | None = None,
         page: str | None = None,
         context: Context | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[ChoiceKeywords],
     ) -> list[Ranking]:
         """What `recommend` gives each of these readers, from the same candidates and context."""
         choice = Choice.of(candidates, top, **options)
@@ -151,7 +151,7 @@ class Recommender:
         return rankings
 
     def rank(self, requests: Sequence[Request], lister: Lister, now: int) -> list[Ranking]:
-        """For the service, whose readers each make a choice of their own."""
+        """For the service, where each request of a batch has its own options."""
         readers = [self._reader(now, r.history, r.user_id, r.page, r.context) for r in requests]
         return lister.rank(
             [(r, each.choice) for r, each in zip(readers, requests, strict=True)], now
@@ -186,14 +186,14 @@ class Recommender:
         checked = as_events(events)
         unknown = self.catalogue.unknown(event.news_id for event in checked)
         receipt = self.counter.observe(checked, microseconds_now(), unknown)
-        self._counts.given = None
+        self._counts.supplied = None
         return receipt
 
-    def go_on_from(self, observations: Observations) -> None:
+    def use_observations(self, observations: Observations) -> None:
         """For the service, which keeps what was observed across restarts and models."""
-        self._counts.go_on_from(observations)
+        self._counts.use_observations(observations)
 
-    def set_popularity(self, counts: Counts) -> None:
+    def set_popularity(self, counts: CountsById) -> None:
         """Use these counts until the next `observe`. Each id has (clicks, views), or also age_hours.
 
         Best is (clicks, views, age_hours, clicks_3h, views_3h, clicks_30m, views_30m), whose last
@@ -202,7 +202,7 @@ class Recommender:
         """
         if not self.record.popularity_day:
             raise InputError("this model has no use for counts. Train one with --popularity.")
-        self._counts.given = count_table(counts)
+        self._counts.supplied = count_table(counts)
 
     def add_news(
         self,
@@ -214,7 +214,7 @@ class Recommender:
         """Take in articles by their ids, or new texts for known ones. Only this instance changes.
 
         Without a time, a known article keeps its own, and a new one counts as published now.
-        Before a time that is given, an article is not recommended unasked.
+        Before a time that is given, an article is listed only if it is a candidate.
         """
         if not isinstance(titles, Mapping) or not all(isinstance(t, str) for t in titles.values()):
             raise InputError("add_news takes each id's title as text, as in {'N1': 'A title'}.")
@@ -237,7 +237,7 @@ class Recommender:
         with self._updating:
             self.catalogue = self.catalogue.changed(listed)
 
-    def list_news(self, ids: Iterable[str] | None = None) -> list[Article]:
+    def list_news(self, ids: Iterable[str] | None = None) -> list[ListedArticle]:
         """All articles, or those of these ids, as (news_id, title, category, published)."""
         catalogue = self.catalogue
         wanted = catalogue.columns.ids[catalogue.has_article] if ids is None else as_ids(ids)
@@ -271,15 +271,15 @@ class Recommender:
         vectors = np.zeros((len(readers), self.encoders.size), np.float32)
         for first in range(0, len(readers), _USERS_AT_ONCE):
             some = slice(first, first + _USERS_AT_ONCE)
-            asked = lister.scoring.ask(readers[some])
-            vectors[some] = self.encoders.reader.scorer.user_vectors(asked.encoded).numpy()
-            _warn_of(any(asked.unknown_clicks))
+            batch = lister.scoring.encode(readers[some])
+            vectors[some] = self.encoders.reader.scorer.user_vectors(batch.encoded).numpy()
+            _warn_of(any(batch.unknown_clicks))
         return vectors
 
     def lister_at(self, time: Time | None) -> tuple[Lister, int]:
-        """For the service too. Also the moment, in microseconds."""
+        """The lister for that time, and the time in microseconds. The service calls this too."""
         now = microseconds_now() if time is None else microseconds_of(time)
-        counts, as_of = self._counts.at(now, is_named=time is not None)
+        counts, as_of = self._counts.at(now, is_explicit=time is not None)
         lister, catalogue = self._lister, self.catalogue
         is_same = lister and lister.counts is counts and lister.scoring.as_of == as_of
         if not (lister and is_same and lister.catalogue is catalogue):
@@ -313,9 +313,9 @@ class Recommender:
             raise InputError(f"there are {len(listed)} histories, but {len(users)} user ids.")
         return [self._reader(now, *each, page, context) for each in zip(listed, users, strict=True)]
 
-    def _published(self, news_id: str, given: Time | None) -> int | None:
-        if not is_missing(given):
-            return microseconds_of(given)
+    def _published(self, news_id: str, time: Time | None) -> int | None:
+        if not is_missing(time):
+            return microseconds_of(time)
         if known := self.catalogue.article(news_id):
             return None if known.published is None else microseconds_of(known.published)
         return microseconds_now()

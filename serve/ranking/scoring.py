@@ -14,7 +14,7 @@ from bigfair.core.ragged import Array, Ragged
 from bigfair.model.scorer import Readers
 from bigfair.ranker.blend import NETWORK_ALONE, Evidence, Ranker
 from bigfair.ranker.columns import counted_in
-from bigfair.ranker.pool import MICROSECONDS_PER_HOUR, Pool
+from bigfair.ranker.pool import Pool
 from bigfair.serve.ranking.catalogue import Catalogue
 from bigfair.serve.ranking.encoders import ReaderEncoder
 from bigfair.signals.definitions import count
@@ -27,6 +27,7 @@ from bigfair.signals.facts import (
     Past,
 )
 from bigfair.signals.live.table import NO_VISIT, CountTable, Visit, masks_of
+from bigfair.signals.totals import MICROSECONDS_PER_HOUR
 from bigfair.store.ranker import StoredRanker, Vocabulary
 
 _NO_SIGNALS = Vocabulary(counted=[], categories=[], context={}, has_pages=False, is_sampled=False)
@@ -61,17 +62,17 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Asked:
+class ReaderBatch:
     """Some readers, and what the user encoder made of them."""
 
     readers: Sequence[Reader]
-    histories: Sequence[Array]  # the rows that it was fed
+    histories: Sequence[Array]  # as rows of the catalogue
     encoded: Readers
     unknown_clicks: Sequence[list[str]]
 
-    def only(self, number: int) -> "Asked":
+    def only(self, number: int) -> "ReaderBatch":
         one = slice(number, number + 1)
-        return Asked(*(each[one] for each in vars(self).values()))
+        return ReaderBatch(*(each[one] for each in vars(self).values()))
 
 
 class Scoring:
@@ -84,28 +85,30 @@ class Scoring:
         self.model, self.catalogue, self.counts, self.as_of = model, catalogue, counts, as_of
         self._scorer = model.encoder.scorer
 
-    def ask(self, readers: Sequence[Reader]) -> Asked:
-        rows, unknown = zip(*(self.catalogue.fed(each.history) for each in readers), strict=True)
+    def encode(self, readers: Sequence[Reader]) -> ReaderBatch:
+        rows, unknown = zip(
+            *(self.catalogue.history_rows(each.history) for each in readers), strict=True
+        )
         columns, user_ids = self.catalogue.columns, [each.user_id for each in readers]
         encoded = self.model.encoder.readers(columns.vectors, columns.per_news, rows, user_ids)
-        return Asked(readers, rows, encoded, unknown)
+        return ReaderBatch(readers, rows, encoded, unknown)
 
-    def scores(self, asked: Asked, rows: Sequence[Array], now: int) -> list[Array]:
-        """Each reader's, for their own rows."""
+    def scores(self, batch: ReaderBatch, rows: Sequence[Array], now: int) -> list[Array]:
+        """Each reader's scores for their own rows."""
         if self.model.ranker.forest:
-            scores = self.model.ranker.scores(self.evidence(asked, rows, now))
+            scores = self.model.ranker.scores(self.evidence(batch, rows, now))
         else:
-            scores = self.of_network(asked, rows)
+            scores = self.of_network(batch, rows)
         bounds = itertools.accumulate(map(len, rows), initial=0)
         return [scores[start:end] for start, end in itertools.pairwise(bounds)]
 
-    def of_all(self, asked: Asked) -> Array:
+    def of_all(self, batch: ReaderBatch) -> Array:
         """The network's scores of the whole catalogue for one reader, with no copy of its vectors."""
         scores = self._scorer.of_one(
-            asked.encoded, self.catalogue.vectors, self._appeal_of_all
+            batch.encoded, self.catalogue.vectors, self._appeal_of_all
         ).numpy()
-        if len(met := self.catalogue.rows_of_keys(asked.readers[0].visit.keys)):
-            scores[met] = self.of_network(asked, [met])
+        if len(met := self.catalogue.rows_of_keys(batch.readers[0].visit.keys)):
+            scores[met] = self.of_network(batch, [met])
         return scores
 
     @lazy
@@ -113,25 +116,27 @@ class Scoring:
         return Pool(self.catalogue.shelf, self.counts, self.model.vocabulary.is_sampled)
 
     def evidence(
-        self, asked: Asked, rows: Sequence[Array], now: int, in_pool: bool = False
+        self, batch: ReaderBatch, rows: Sequence[Array], now: int, in_pool: bool = False
     ) -> Evidence:
-        past, vectors = self._past(asked.readers, rows), self.catalogue.columns.vectors
-        lists = self._lists(asked, Ragged.of(rows), past, self.as_of or now, in_pool)
+        past, vectors = self._past(batch.readers, rows), self.catalogue.columns.vectors
+        lists = self._lists(batch, Ragged.of(rows), past, self.as_of or now, in_pool)
         likeness = Likeness.of(lists, vectors, self.catalogue.columns.lengths)
-        return Evidence(lists, likeness, *self._terms(asked, rows, past))
+        return Evidence(lists, likeness, *self._terms(batch, rows, past))
 
-    def of_network(self, asked: Asked, rows: Sequence[Array]) -> Array:
-        past = self._past(asked.readers, rows) if self._scorer.popularity else None
-        scores: Array = np.add(*self._terms(asked, rows, past))
+    def of_network(self, batch: ReaderBatch, rows: Sequence[Array]) -> Array:
+        past = self._past(batch.readers, rows) if self._scorer.popularity else None
+        scores: Array = np.add(*self._terms(batch, rows, past))
         return scores
 
-    def _terms(self, asked: Asked, rows: Sequence[Array], past: Past | None) -> tuple[Array, Array]:
+    def _terms(
+        self, batch: ReaderBatch, rows: Sequence[Array], past: Past | None
+    ) -> tuple[Array, Array]:
         """What interest and appeal add to the network's scores."""
         vectors = [torch.from_numpy(self.catalogue.columns.vectors[each]) for each in rows]
-        interest = self._scorer.interest_of_several(asked.encoded, vectors).numpy()
+        interest = self._scorer.interest_of_several(batch.encoded, vectors).numpy()
         if not past or (appeal := self._appeal(past)) is None:
             return interest, np.zeros_like(interest)
-        by_reader = self.model.encoder.weights[[len(each) for each in asked.histories]]
+        by_reader = self.model.encoder.weights[[len(each) for each in batch.histories]]
         personal, popular = by_reader.repeat([len(each) for each in rows], axis=0).T
         return personal * interest, popular * appeal.numpy()
 
@@ -145,8 +150,10 @@ class Scoring:
             return None
         return self._scorer.appeal(torch.from_numpy(self.counts.mix_inputs(past)))
 
-    def _lists(self, asked: Asked, shown: Ragged, past: Past, now: int, in_pool: bool) -> Lists:
-        readers, model = asked.readers, self.model
+    def _lists(
+        self, batch: ReaderBatch, shown: Ragged, past: Past, now: int, in_pool: bool
+    ) -> Lists:
+        readers, model = batch.readers, self.model
         pages = np.array([self._page_of(reader) for reader in readers])
         own_masks = [masks_of(reader.context.items()) for reader in readers]
         masks, context = {}, {}
@@ -162,7 +169,7 @@ class Scoring:
             counted |= self.pool.signals(shown.values, now)
         return Lists(
             shown=shown,
-            history=Ragged.of(asked.histories),
+            history=Ragged.of(batch.histories),
             recent=Ragged.of([self.catalogue.rows_of_keys(r.visit.recent_clicks) for r in readers]),
             pages=pages,
             hours=np.full(len(readers), now // MICROSECONDS_PER_HOUR % 24),
@@ -181,6 +188,6 @@ class Scoring:
 
     @lazy
     def _appeal_of_all(self) -> Tensor | None:
-        """For a reader who has met none of them today."""
+        """Every article's appeal to a reader who has seen none of them today."""
         keys = self.catalogue.columns.keys
         return self._appeal(self.counts.past(keys, NO_VISIT.figures_of(keys)))

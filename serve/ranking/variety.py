@@ -33,13 +33,13 @@ def with_chance_for(new_stories: Callable[[], Array], best: Array, chance: float
     return np.insert(best[best != lucky], place, lucky)[: len(best)]
 
 
-def with_turn_for(unseen_stories: Callable[[], Array], best: Array, lot: int) -> Array:
+def with_turn_for(unseen_stories: Callable[[], Array], best: Array, draw: int) -> Array:
     """On one front page in ten, a new story that nobody has seen takes the last place.
 
-    Trees favour what is being read, so without this such a story might never be. `lot` is a hash
+    Trees favour what is being read, so without this such a story might never be. `draw` is a hash
     of the reader and the minute, so that every replica gives the same answer.
     """
-    which, turn = divmod(lot, ONE_FRONT_PAGE_IN)
+    which, turn = divmod(draw, ONE_FRONT_PAGE_IN)
     if turn or len(best) < EXPLORING_PLACE:
         return best
     waiting = np.setdiff1d(unseen_stories(), best)

@@ -27,22 +27,22 @@ class Rule(TypedDict, total=False):
     pin_until: datetime | None
 
 
-class Story(Record):
+class StoryFields(Record):
     title: str
     abstract: str | None
     category: str | None
     published: datetime | None
     is_dated: bool  # whether the publisher gave that time, which is then an embargo
 
-    def corrected(self, correction: Correction) -> "Story":
+    def corrected(self, correction: Correction) -> "StoryFields":
         is_dated = bool(correction.get("published", self.is_dated))
         return self.model_copy(update={**correction, "is_dated": is_dated})
 
 
 class Edits(Record):
-    """It belongs to no model. Each map has its latest entries last, and forgets the earliest."""
+    """They apply to any model. Each map is in order of editing, and drops its oldest when full."""
 
-    added: dict[str, Story] = {}
+    added: dict[str, StoryFields] = {}
     removed: dict[str, None] = {}
     corrected: dict[str, Correction] = {}  # of articles that came with an export
     rules: dict[str, Rule] = {}

@@ -1,4 +1,4 @@
-"""What a service has been told, as the log's entries and as its snapshots. Both carry a checksum."""
+"""A service's state, and the entries that change it. Both are stored with a checksum."""
 
 import json
 import zlib
@@ -15,12 +15,72 @@ from safetensors.numpy import load, save
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array
 from bigfair.serve.state.edits import Edits
-from bigfair.serve.state.unlogged import Unlogged, Waiting
 from bigfair.signals.live.events import Event
 from bigfair.signals.live.observations import Observations
 from bigfair.store.records import Document
 
+MOST_BYTES_SEALED = 8 * 2**20
 _FIRST_FORMAT_WITH_CHECKSUMS = 3
+
+
+class UnloggedEntry(NamedTuple):
+    content: bytes  # the entry, as it was stored
+    outcomes: bytes  # of its events
+
+
+class SealedEntries(NamedTuple):
+    name: str
+    entries: list[UnloggedEntry]
+
+
+@dataclass
+class Unlogged:
+    """The entries that `--log` has yet to write. They are part of the state, so a crash loses none.
+
+    A worker first *seals* the open ones under a name, through the store. That name then stands for
+    the same rows on every replica, so each event is logged once, whichever workers write the files.
+    """
+
+    open: list[UnloggedEntry] = field(default_factory=list)
+    sealed: SealedEntries | None = None
+    size: int = 0  # in bytes
+
+    def add(self, entry: UnloggedEntry) -> None:
+        self.open.append(entry)
+        self.size += len(entry.content)
+
+    def seal(self, name: str) -> None:
+        if self.open and not self.sealed:
+            sizes = np.cumsum([len(entry.content) for entry in self.open])
+            count = 1 + sizes.searchsorted(MOST_BYTES_SEALED)
+            self.sealed, self.open = SealedEntries(name, self.open[:count]), self.open[count:]
+
+    def drop(self, name: str) -> None:
+        if self.sealed and self.sealed.name == name:
+            self.sealed, self.size = None, sum(len(entry.content) for entry in self.open)
+
+    def lists(self) -> list[list[UnloggedEntry]]:
+        return [self.sealed.entries if self.sealed else [], self.open]
+
+    def to_arrays(self) -> dict[str, Array]:
+        sealed, unsealed = self.lists()
+        name = self.sealed.name.encode() if self.sealed else b""
+        pieces = [name, *(piece for entry in sealed + unsealed for piece in entry)]
+        return {
+            "unlogged/bytes": np.frombuffer(b"".join(pieces), np.uint8),
+            "unlogged/lengths": np.array([len(sealed), *map(len, pieces)], np.int64),
+        }
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> "Unlogged":
+        if "unlogged/bytes" not in arrays:
+            return cls()
+        count, *lengths = arrays["unlogged/lengths"].tolist()
+        split = np.split(arrays["unlogged/bytes"], np.cumsum(lengths)[:-1])
+        name, *pieces = (each.tobytes() for each in split)
+        entries = list(map(UnloggedEntry, pieces[::2], pieces[1::2]))
+        sealed = SealedEntries(name.decode(), entries[:count]) if name else None
+        return cls(entries[count:], sealed, sum(lengths[1::2]))
 
 
 class _Versioned(Document):
@@ -30,7 +90,7 @@ class _Versioned(Document):
 
 
 class _VersionedEdits(_Versioned, Edits):
-    """They carry a snapshot's version."""
+    """A snapshot's format version is stored with its edits."""
 
 
 class Placement(NamedTuple):
@@ -63,7 +123,7 @@ class Entry(_Versioned):
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Entry":
-        with _naming_damage():
+        with _reporting_damage():
             fields = json.loads(content)
             if _has_checksum(fields) and content != _with_checksum(content.partition(b",")[2]):
                 raise ValueError("an entry's checksum is wrong")
@@ -90,7 +150,7 @@ class State:
 
     @classmethod
     def from_bytes(cls, snapshot: bytes) -> "State":
-        with _naming_damage():
+        with _reporting_damage():
             arrays = load(snapshot)
             edits = json.loads(arrays["edits"].tobytes())
             if _has_checksum(edits) and arrays.pop("checksum")[0] != _checksum(arrays):
@@ -99,14 +159,14 @@ class State:
             return cls(observations, Edits.model_validate(edits), unlogged)
 
 
-def _without(user_id: str, waiting: Waiting) -> Waiting:
+def _without(user_id: str, waiting: UnloggedEntry) -> UnloggedEntry:
     entry = Entry.from_bytes(waiting.content)
     kept = [number for number, event in enumerate(entry.events) if event.user_id != user_id]
     events, placements = (
         [each[n] for n in kept] for each in (entry.events, entry.placements or [])
     )
     rest = entry.model_copy(update={"events": events, "placements": placements})
-    return Waiting(rest.to_bytes(), bytes(waiting.outcomes[number] for number in kept))
+    return UnloggedEntry(rest.to_bytes(), bytes(waiting.outcomes[number] for number in kept))
 
 
 def _has_checksum(fields: dict[str, int]) -> bool:
@@ -135,7 +195,7 @@ def damaged(cause: str) -> InputError:
 
 
 @contextmanager
-def _naming_damage() -> Iterator[None]:
+def _reporting_damage() -> Iterator[None]:
     try:
         yield
     except (SafetensorError, LookupError, TypeError, ValueError) as error:

@@ -2,23 +2,31 @@
 
 import bisect
 import hashlib
+import itertools
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from bigfair.core.hashing import key_of
 from bigfair.core.histories import HISTORY_LIMIT
-from bigfair.serve.state.log import Log
+from bigfair.core.ragged import Array, starts_of_runs
+from bigfair.serve.state.log import StateLog
 from bigfair.signals.live.events import Event
 from bigfair.signals.live.observations import MINUTES_THAT_AN_IMPRESSION_LASTS
-from bigfair.signals.totals import MICROSECONDS_PER_MINUTE
+from bigfair.signals.totals import MICROSECONDS_PER_MINUTE, SECONDS_PER_DAY
+from bigfair.store import Dataset, tables
+from bigfair.store.manifest import Part
 
 IDLE_DAYS = 90
 
 _FORMAT = 1
+_READERS_AT_ONCE = 500  # so that a running service's writes get their turn
+_COLUMNS = ["user_id", "time", "history", "history_length", "candidates", "labels"]
 
 
 class Click(NamedTuple):
@@ -36,16 +44,16 @@ class Click(NamedTuple):
 class History:
     clicks: list[Click] = field(default_factory=list)  # the latest, in the ETL's order
     length: int = 0  # of all that there were
-    given_until: int = 0  # up to this microsecond it was given whole, and not learned from events
+    imported_until: int = 0  # Up to this microsecond it came from a PUT or a dataset, not events.
 
     @classmethod
     def given(cls, ids: Sequence[str], length: int, until: int) -> "History":
-        """Such clicks have only an order, which small times keep."""
+        """From ids without times. Each click gets its place as its time, which keeps their order."""
         clicks = [Click(number, each, 0) for number, each in enumerate(ids[-HISTORY_LIMIT:])]
         return cls(clicks, length, until)
 
     def before(self, microseconds: int | None) -> tuple[list[str], int]:
-        """Its ids and its length."""
+        """The ids and the length that it had before that time, or now if that is None."""
         ids = [
             c.news_id for c in self.clicks if microseconds is None or c.microseconds < microseconds
         ]
@@ -54,48 +62,50 @@ class History:
     def with_clicks(self, clicks: Iterable[Click]) -> "History":
         latest, length = list(self.clicks), self.length
         for click in sorted(clicks):
-            # Behind a full list, a repeat could not be told from a new one.
+            # A click that is older than all of a full list could not be told from a repeat.
             is_out_of_reach = len(latest) == HISTORY_LIMIT and click < latest[0]
-            if not (is_out_of_reach or any(map(click.repeats, latest)) or self._was_given(click)):
+            if not (
+                is_out_of_reach or any(map(click.repeats, latest)) or self._was_imported(click)
+            ):
                 bisect.insort(latest, click)
                 latest, length = latest[-HISTORY_LIMIT:], length + 1
-        return History(latest, length, self.given_until)
+        return History(latest, length, self.imported_until)
 
-    def _was_given(self, click: Click) -> bool:
-        given = (each.news_id for each in self.clicks if each.microseconds < HISTORY_LIMIT)
-        return click.microseconds <= self.given_until and click.news_id in given
+    def _was_imported(self, click: Click) -> bool:
+        imported = (each.news_id for each in self.clicks if each.microseconds < HISTORY_LIMIT)
+        return click.microseconds <= self.imported_until and click.news_id in imported
 
-    def going_on_from(self, earlier: "History") -> "History":
-        """`earlier` is given up to its last impression's start, but has that one's clicks too."""
-        until = earlier.given_until + MINUTES_THAT_AN_IMPRESSION_LASTS * MICROSECONDS_PER_MINUTE
-        if self.given_until >= until:
+    def with_import(self, earlier: "History") -> "History":
+        """`earlier`, and then our later clicks. Its time is when its last impression began."""
+        until = earlier.imported_until + MINUTES_THAT_AN_IMPRESSION_LASTS * MICROSECONDS_PER_MINUTE
+        if self.imported_until >= until:
             return self
-        later = (click for click in self.clicks if click.microseconds > earlier.given_until)
-        return replace(earlier, given_until=until).with_clicks(later)
+        later = (click for click in self.clicks if click.microseconds > earlier.imported_until)
+        return replace(earlier, imported_until=until).with_clicks(later)
 
     def to_bytes(self) -> bytes:
-        fields = [_FORMAT, self.length, self.given_until, self.clicks]
+        fields = [_FORMAT, self.length, self.imported_until, self.clicks]
         return json.dumps(fields, separators=(",", ":")).encode()
 
     @classmethod
     def from_bytes(cls, content: bytes | None) -> "History":
-        """One that is damaged begins anew, and fails no request."""
+        """A damaged history counts as empty, so that no request fails."""
         try:
-            _, length, given_until, clicks = json.loads(content or b"[1,0,0,[]]")
-            return cls(list(map(Click._make, clicks)), int(length), int(given_until))
+            _, length, imported_until, clicks = json.loads(content or b"[1,0,0,[]]")
+            return cls(list(map(Click._make, clicks)), int(length), int(imported_until))
         except (ValueError, TypeError):
             return cls()
 
 
 class Histories:
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: StateLog) -> None:
         self._log = log
 
     def of(self, user_id: str) -> History:
         return History.from_bytes(self._log.reader(_key(user_id)))
 
     def add(self, events: Iterable[Event]) -> None:
-        """Their clicks. Doing it twice changes nothing, so a request can be sent again."""
+        """Add the events' clicks. Doing it twice changes nothing, so a request can be sent again."""
         clicks: dict[str, list[Click]] = defaultdict(list)
         for event in events:
             if event.clicked and event.user_id:
@@ -105,7 +115,7 @@ class Histories:
 
     def load(self, earlier: Mapping[str, History]) -> None:
         """Clicks that the service has heard of since then stay."""
-        self._change({u: partial(History.going_on_from, earlier=h) for u, h in earlier.items()})
+        self._change({u: partial(History.with_import, earlier=h) for u, h in earlier.items()})
 
     def replace(self, user_id: str, history: History) -> None:
         self._change({user_id: lambda _: history})
@@ -119,9 +129,37 @@ class Histories:
             return [change(History.from_bytes(content)).to_bytes() for change, content in pairs]
 
         if changes:
-            self._log.change_readers(list(map(_key, changes)), changed, IDLE_DAYS * 86_400)
+            self._log.change_readers(list(map(_key, changes)), changed, IDLE_DAYS * SECONDS_PER_DAY)
 
 
 def _key(user_id: str) -> str:
-    """Not the id itself, which an index could keep in its pages after the reader is gone."""
+    """A hash, since a database's index could keep the id itself after the reader is erased."""
     return hashlib.blake2b(user_id.encode(), digest_size=16, person=b"bigfair reader").hexdigest()
+
+
+def load_histories(dataset: Dataset, histories: Histories) -> int:
+    """For `remember`: each reader's history after their last impression. Returns how many readers."""
+    ids = dataset.read_news(["news_id"])["news_id"].to_numpy()
+    seen: set[int] = set()  # hashes, which take a third of the memory
+    for part in sorted(dataset.manifest.parts, key=lambda part: part.day, reverse=True):
+        latest = _latest_of_each(dataset, part, ids, seen)
+        while some := dict(itertools.islice(latest, _READERS_AT_ONCE)):
+            histories.load(some)
+    return len(seen)
+
+
+def _latest_of_each(
+    dataset: Dataset, part: Part, ids: Array, seen: set[int]
+) -> Iterator[tuple[str, History]]:
+    table = tables.read_table(dataset.location, part.impressions, _COLUMNS)
+    table = table.filter(table["user_id"].is_valid())
+    table = table.sort_by([("user_id", "ascending"), ("time", "descending")])
+    table = table.set_column(1, "time", table["time"].cast(tables.TIME).cast("int64"))
+    for batch in table.filter(starts_of_runs(table["user_id"])).to_batches(_READERS_AT_ONCE):
+        for row in batch.to_pylist():
+            if (key := hash(row["user_id"])) not in seen:
+                seen.add(key)
+                clicks = list(itertools.compress(row["candidates"], row["labels"] or ()))
+                history = ids[np.array(row["history"] + clicks, int)].tolist()
+                length = row["history_length"] + len(clicks)
+                yield row["user_id"], History.given(history, length, until=row["time"])

@@ -10,71 +10,71 @@ class StateAway(BigfairError):
     """The store did not answer, or could not write."""
 
 
-class Position(NamedTuple):
+class LogPosition(NamedTuple):
     number: int  # how many entries there have ever been
     stamp: str  # random, for each entry: a store that has lost some gives their numbers out again
 
 
-class Head(NamedTuple):
-    newest: Position
+class LogHead(NamedTuple):
+    newest: LogPosition
     snapshot_number: int
 
 
-class Stored(NamedTuple):
+class StoredEntry(NamedTuple):
     previous: str  # the stamp of the entry before
     stamp: str
     content: bytes
 
 
-class Log(Protocol):
+class StateLog(Protocol):
     """Each method may be called from any thread, and may raise StateAway."""
 
     name: str  # for messages
 
-    def head(self) -> Head | None:
+    def head(self) -> LogHead | None:
         """None if the store is empty."""
 
-    def refill(self, position: Position, snapshot: bytes) -> None:
-        """Put this state in the place of all, if the store is empty or has not come as far."""
+    def refill(self, position: LogPosition, snapshot: bytes) -> None:
+        """Replace all with this snapshot, if the store is empty or is behind `position`."""
 
     def append(self, known: int, stamp: str, content: bytes) -> None:
-        """Unless the store has fewer entries than the writer knows of."""
+        """Add an entry, unless the store has fewer entries than the `known` number."""
 
-    def entries_after(self, number: int, most: int) -> list[Stored]:
-        """None at all if the next one has made room."""
+    def entries_after(self, number: int, most: int) -> list[StoredEntry]:
+        """The next entries, or none if the first of them was removed after a snapshot."""
 
-    def snapshot(self) -> tuple[Position, bytes] | None: ...
+    def snapshot(self) -> tuple[LogPosition, bytes] | None: ...
 
-    def save_snapshot(self, position: Position, snapshot: bytes) -> None:
-        """If it is of this log, and the newest. Entries since the one before stay, for slow replicas."""
+    def save_snapshot(self, position: LogPosition, snapshot: bytes) -> None:
+        """Save it if it is this log's newest. Entries since the previous one stay, for slow replicas."""
 
     def try_writing(self, size: int) -> None:
-        """So many bytes. A store that is full or read-only still answers reads."""
+        """Write `size` bytes as a test, since a full or read-only store still answers reads."""
 
     def vectors(self, model: str, ids: Sequence[str]) -> list[bytes | None]:
-        """Those of added articles. They are only a cache, which spares encoding them again."""
+        """Added articles' vectors. They are only a cache, which spares encoding them again."""
 
     def save_vectors(self, model: str, vectors: Mapping[str, bytes | None]) -> None:
-        """None removes one."""
+        """A value of None removes that id's vector."""
 
     def remove_vectors(self, but_of: Collection[str]) -> None:
-        """Those of all other models."""
+        """Remove the vectors of all models but these."""
 
     def reader(self, key: str) -> bytes | None: ...
 
     def change_readers(
         self, keys: Sequence[str], change: Callable[[list[bytes | None]], list[bytes]], seconds: int
     ) -> None:
-        """In one transaction. They then expire after so many seconds."""
+        """Change them in one transaction. They expire `seconds` later."""
 
     def remove_reader(self, key: str) -> bool:
-        """Whether there was one."""
+        """Returns whether there was one."""
 
     def remove_expired_readers(self) -> None:
-        """Some of them, so that no other write waits for long."""
+        """Remove only some at a time, so that no other write waits for long."""
 
     def erase_entries(self, up_to: int) -> None:
-        """Leave no trace of those that the snapshot covers, nor of anything that was removed."""
+        """Leave no trace of entries that the snapshot covers, nor of anything that was removed."""
 
     def finish(self) -> None:
         """Leave the store fit to be copied."""

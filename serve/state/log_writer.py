@@ -1,4 +1,4 @@
-"""`serve --log`: writing what waits in the state as Parquet. Any worker may, and none has to."""
+"""`serve --log`: writing the state's unlogged entries as Parquet. Any worker may do it."""
 
 import itertools
 import time
@@ -17,19 +17,18 @@ from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError
 from bigfair.core.keywords import plain_name
 from bigfair.serve.ranking.arguments import microseconds_now
-from bigfair.serve.state.edits import Edits, Story
-from bigfair.serve.state.entries import Entry
+from bigfair.serve.state.edits import Edits, StoryFields
+from bigfair.serve.state.entries import MOST_BYTES_SEALED, Entry, SealedEntries, UnloggedEntry
 from bigfair.serve.state.log import StateAway
 from bigfair.serve.state.replica import Replica
 from bigfair.serve.state.served import ServedModel
-from bigfair.serve.state.unlogged import MOST_BYTES_SEALED, Sealed, Waiting
 from bigfair.signals.live.events import JOINED, TAKEN
 from bigfair.signals.totals import MOST_SEGMENTS
 from bigfair.store.service_log import CLICK_ALONE, EVENTS, NEWS, ServiceLog
 
 MOST_BYTES_WAITING = 64 * 2**20
 
-# A service writes often while it is young and watched, and then makes few files.
+# The pause between writes grows with uptime: a first file comes soon, and later ones are few.
 _FEWEST_SECONDS, _MOST_SECONDS, _SHARE_OF_ITS_AGE = 2, 300, 0.05
 _TAKEN_NAMES = {plain_name(name) for name in (*EVENTS.names, "day")}
 _SECONDS_BEFORE_TAKING_OVER, _SECONDS_THAT_ARE_SLOW = 4, 15
@@ -46,7 +45,7 @@ class LogWriter:
         """`models` gives those that answer, whose articles the log must have."""
         self._log, self._replica, self._kept_days, self._models = log, replica, kept_days, models
         self._began = self._oldest_since = self._tried_at = time.monotonic()
-        self._oldest: Waiting | None = None  # of the open entries
+        self._oldest: UnloggedEntry | None = None  # of the open entries
         self._seen: tuple[str, float] | None = None  # the sealed name, and since when
         self._failure: str | None = None
         self._all_news_of: WeakSet[ServedModel] = WeakSet()  # whose articles are all in the log
@@ -78,7 +77,7 @@ class LogWriter:
             self.write()
 
     def write(self) -> None:
-        """What was sealed, and then what is open. After a failure it all waits for the next try."""
+        """Write the sealed entries, and then the open ones. After a failure all wait for the next try."""
         with suppress(StateAway):
             if sealed := self._replica.state.unlogged.sealed:
                 self._write_sealed(sealed)
@@ -87,12 +86,12 @@ class LogWriter:
                 if (sealed := self._replica.state.unlogged.sealed) and sealed.name == name:
                     self._write_sealed(sealed)
 
-    def _age_of(self, sealed: Sealed) -> float:
+    def _age_of(self, sealed: SealedEntries) -> float:
         if not (seen := self._seen) or seen[0] != sealed.name:
             seen = self._seen = sealed.name, time.monotonic()
         return time.monotonic() - seen[1]
 
-    def _write_sealed(self, sealed: Sealed) -> None:
+    def _write_sealed(self, sealed: SealedEntries) -> None:
         entries = [(Entry.from_bytes(each.content), each.outcomes) for each in sealed.entries]
         try:
             self._write_news([entry.edits for entry, _ in entries if entry.edits])
@@ -114,10 +113,10 @@ class LogWriter:
         self._replica.write(Entry(received=microseconds_now(), logged=sealed.name))
 
     def _write_news(self, put: list[Edits]) -> None:
-        """Each article once, as the ETL keeps an id's first title. An unseen one is trained on too."""
+        """Write each article once, viewed or not, since the ETL keeps an id's first title."""
         models, edits, logged = self._models(), self._replica.state.edits, self._log.news_ids()
         unremoved = edits.model_copy(update={"removed": {}})
-        stories: dict[str, Story | None] = {}
+        stories: dict[str, StoryFields | None] = {}
         for model in models:
             if model not in self._all_news_of or not logged:
                 ids = sorted(model.all_ids(edits) - logged - stories.keys())

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from bigfair.core.errors import InputError
-from bigfair.serve.state.log import Log
+from bigfair.serve.state.log import StateLog
 from bigfair.serve.state.redis_log import RedisLog
 from bigfair.serve.state.sqlite_log import SqliteLog
 
 
-def open_log(state: str) -> Log:
+def open_log(state: str) -> StateLog:
     if state.startswith(("redis://", "rediss://")):
         return RedisLog(state)
     if "://" in state:

@@ -4,12 +4,20 @@ The log and its snapshot lie in one hash, so a server that evicts or loses it lo
 """
 
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
+from urllib.parse import urlsplit
 
-from bigfair.serve.state.log import Head, Position, Stored
-from bigfair.serve.state.redis_server import GLANCE, LARGE, RedisServer
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
 
+from bigfair.core.errors import InputError
+from bigfair.serve.state.log import LogHead, LogPosition, StateAway, StoredEntry
+
+# How long each kind of call may take, in seconds.
+_QUICK, _USUAL, _SLOW = 0.5, 3.0, 60.0
 KEY = "bigfair:state"
 
 _READER = "bigfair:reader:"
@@ -45,37 +53,93 @@ for number = (trimmed or 0) + 1, last do redis.call('HDEL', KEYS[1], string.form
 """
 
 
+class _Server:
+    """Connections to the server, which find the new primary after a failover."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            self._url = parts = urlsplit(url)
+            if "@" in parts.path + parts.query + parts.fragment:  # It is part of a password.
+                raise ValueError
+            self._clients = _clients(url)
+        except (ValueError, TypeError):  # Its text may quote a password.
+            raise InputError(
+                "--state is no valid URL. Write redis://:PASSWORD@HOST:PORT/DATABASE, and in the "
+                "password write / as %2F, ? as %3F and # as %23."
+            ) from None
+        self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        self._connect_anew(may_be_demoted=True)
+
+    @contextmanager
+    def client(self, seconds: float = _USUAL) -> Iterator[Any]:
+        clients = self._clients
+        try:
+            yield clients[seconds]
+        except redis.RedisError as error:
+            if clients is self._clients:
+                self._connect_anew(may_be_demoted=isinstance(error, redis.ReadOnlyError))
+            raise StateAway(f"{self.name}: {str(error).rstrip('.')}") from error
+
+    def _connect_anew(self, may_be_demoted: bool) -> None:
+        """The host name may now lead to another server. If that is a replica, use its primary."""
+        clients = _clients(self._url.geturl())
+        with suppress(redis.RedisError):
+            if may_be_demoted and (role := clients[_QUICK].info("replication")).get("master_host"):
+                login, at, _ = self._url.netloc.rpartition("@")
+                host = f"[{name}]" if ":" in (name := str(role["master_host"])) else name
+                primary = self._url._replace(netloc=f"{login}{at}{host}:{role['master_port']}")
+                if role["master_link_status"] == "up":
+                    clients = _clients(primary.geturl())
+        self._clients = clients
+
+
+def _clients(url: str) -> dict[float, Any]:
+    # No retries: an append that timed out may have been stored.
+    clients = {
+        seconds: redis.Redis.from_url(
+            url, socket_timeout=seconds, socket_connect_timeout=seconds, retry=Retry(NoBackoff(), 0)
+        )
+        for seconds in (_QUICK, _USUAL, _SLOW)
+    }
+    clients[_QUICK].connection_pool.make_connection()  # which checks the URL's options
+    return clients
+
+
 class RedisLog:
     def __init__(self, url: str) -> None:
-        self._server = RedisServer(url)
+        self._server = _Server(url)
         self.name = self._server.name
 
-    def head(self) -> Head | None:
-        with self._server.client(GLANCE) as client:
+    def head(self) -> LogHead | None:
+        with self._server.client(_QUICK) as client:
             number, stamp, snapshot = client.hmget(KEY, "number", "stamp", "snapshot_number")
-        return Head(Position(int(float(number)), stamp.decode()), int(snapshot)) if number else None
+        return (
+            LogHead(LogPosition(int(float(number)), stamp.decode()), int(snapshot))
+            if number
+            else None
+        )
 
-    def refill(self, position: Position, snapshot: bytes) -> None:
-        with self._server.client(LARGE) as client:
+    def refill(self, position: LogPosition, snapshot: bytes) -> None:
+        with self._server.client(_SLOW) as client:
             client.eval(_REFILL, 1, KEY, *position, snapshot)
 
     def append(self, known: int, stamp: str, content: bytes) -> None:
         with self._server.client() as client:
             client.eval(_APPEND, 1, KEY, known, stamp, content)
 
-    def entries_after(self, number: int, most: int) -> list[Stored]:
+    def entries_after(self, number: int, most: int) -> list[StoredEntry]:
         with self._server.client() as client:
             entries = client.hmget(KEY, list(range(number + 1, number + 1 + most)))
         return [_stored(entry) for entry in itertools.takewhile(bool, entries)]
 
-    def snapshot(self) -> tuple[Position, bytes] | None:
+    def snapshot(self) -> tuple[LogPosition, bytes] | None:
         fields = ("snapshot_number", "snapshot_stamp", "snapshot")
-        with self._server.client(LARGE) as client:
+        with self._server.client(_SLOW) as client:
             number, stamp, content = client.hmget(KEY, *fields)
-        return (Position(int(number), stamp.decode()), content) if content else None
+        return (LogPosition(int(number), stamp.decode()), content) if content else None
 
-    def save_snapshot(self, position: Position, snapshot: bytes) -> None:
-        with self._server.client(LARGE) as client:
+    def save_snapshot(self, position: LogPosition, snapshot: bytes) -> None:
+        with self._server.client(_SLOW) as client:
             client.eval(_SAVE_SNAPSHOT, 1, KEY, *position, snapshot)
 
     def try_writing(self, size: int) -> None:
@@ -101,7 +165,7 @@ class RedisLog:
                 client.srem(_MODELS, model)
 
     def reader(self, key: str) -> bytes | None:
-        with self._server.client(GLANCE) as client:
+        with self._server.client(_QUICK) as client:
             content: bytes | None = client.get(_READER + key)
         return content
 
@@ -127,15 +191,15 @@ class RedisLog:
         """The server does so by itself."""
 
     def erase_entries(self, up_to: int) -> None:
-        with self._server.client(LARGE) as client:
+        with self._server.client(_SLOW) as client:
             client.eval(_ERASE, 1, KEY, up_to)
 
     def finish(self) -> None:
         """The server keeps its own files."""
 
 
-def _stored(entry: bytes) -> Stored:
-    """Whatever its damage, which its reader then finds."""
+def _stored(entry: bytes) -> StoredEntry:
+    """It never fails. Damage is found later, by the entry's checksum and stamps."""
     previous, _, rest = entry.partition(b" ")
     stamp, _, content = rest.partition(b" ")
-    return Stored(previous.decode(errors="replace"), stamp.decode(errors="replace"), content)
+    return StoredEntry(previous.decode(errors="replace"), stamp.decode(errors="replace"), content)

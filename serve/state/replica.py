@@ -10,10 +10,9 @@ from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError
 from bigfair.core.hashing import key_of
 from bigfair.serve.ranking.arguments import microseconds_now
-from bigfair.serve.state.entries import Entry, State, damaged
-from bigfair.serve.state.log import Head, Log, Position, StateAway, Stored
+from bigfair.serve.state.entries import Entry, State, UnloggedEntry, damaged
+from bigfair.serve.state.log import LogHead, LogPosition, StateAway, StateLog, StoredEntry
 from bigfair.serve.state.served import ServedModel
-from bigfair.serve.state.unlogged import Waiting
 from bigfair.signals.live.events import Receipt
 
 LEAST_BYTES_BETWEEN_SNAPSHOTS = 4 * 2**20
@@ -25,10 +24,10 @@ _MOST_REFILLS, _WITHIN_SECONDS = 5, 30
 
 
 class Replica:
-    def __init__(self, log: Log, model: ServedModel) -> None:
+    def __init__(self, log: StateLog, model: ServedModel) -> None:
         self.log, self.model = log, model
         self.state = State()
-        self._position = Position(0, uuid.uuid4().hex)
+        self._position = LogPosition(0, uuid.uuid4().hex)
         self._changing = threading.Lock()
         self._troubles: dict[str, str] = {}  # why reading or writing fails just now
         self._failed_at = 0.0
@@ -37,7 +36,7 @@ class Replica:
         self._snapshot_number = 0
         self._snapshot_bytes = 0
         self._bytes_since_snapshot = 0
-        model.recommender.go_on_from(self.state.observations)
+        model.recommender.use_observations(self.state.observations)
         self._catch_up()
         self.apply_edits()
         self._count_what_waited()
@@ -61,7 +60,7 @@ class Replica:
                 receipts = self._catch_up()
             except BigfairError as error:
                 self._trial_bytes = len(content)
-                self._note("writing", str(error))
+                self._set_trouble("writing", str(error))
                 raise StateAway(str(error)) from error
         if stamp not in receipts:
             raise StateAway(f"{self.log.name} lost data during the write")
@@ -78,19 +77,19 @@ class Replica:
                     self._catch_up()
         except BigfairError as error:
             self._failed_at = time.monotonic()
-            self._note("reading", str(error))
+            self._set_trouble("reading", str(error))
         else:
-            self._note("reading", None)
+            self._set_trouble("reading", None)
 
     def try_writing(self) -> None:
-        """As much as last failed, since a full disk may still have room for a few bytes."""
+        """Try the size of the last failed write, since a full disk may still take a few bytes."""
         try:
             self.log.try_writing(self._trial_bytes)
         except StateAway as error:
-            self._note("writing", str(error))
+            self._set_trouble("writing", str(error))
         else:
             self._trial_bytes = 1
-            self._note("writing", None)
+            self._set_trouble("writing", None)
 
     def remove_expired_readers(self) -> None:
         if not self.trouble:
@@ -98,7 +97,7 @@ class Replica:
                 self.log.remove_expired_readers()
 
     def apply_edits(self) -> None:
-        """Outside the lock, since it may have to encode."""
+        """It takes no lock here, since it may have to encode articles."""
         self.model.apply(self.state)
 
     def swap(self, model: ServedModel) -> None:
@@ -106,7 +105,7 @@ class Replica:
             model.apply(self.state)  # The long part, while the old model answers.
             with self._changing:
                 if model.has_applied(self.state):
-                    model.recommender.go_on_from(self.state.observations)
+                    model.recommender.use_observations(self.state.observations)
                     self.model = model
         self._count_what_waited()
 
@@ -114,13 +113,13 @@ class Replica:
         """Earlier entries name the reader, so a new snapshot takes the place of them all."""
         self.write(Entry(received=microseconds_now(), forgotten=user_id))
         number = self._save_snapshot()
-        time.sleep(_SECONDS_FOR_OTHERS_TO_FOLLOW)  # or they would have to load that snapshot
+        time.sleep(_SECONDS_FOR_OTHERS_TO_FOLLOW)  # so that they need not load that snapshot
         if not (head := self.log.head()) or head.snapshot_number < number:
             raise StateAway(f"{self.log.name} lost data during the write")
         self.log.erase_entries(up_to=number)
 
     def save_snapshot_if_due(self) -> None:
-        """Once the entries since the last outweigh it. So each byte of them costs a fixed amount."""
+        """One is due when the entries since the last exceed its size, so the cost stays linear."""
         due = max(LEAST_BYTES_BETWEEN_SNAPSHOTS, self._snapshot_bytes)
         if self.trouble or self._bytes_since_snapshot < due:
             return
@@ -137,7 +136,7 @@ class Replica:
         return position.number
 
     def _count_what_waited(self) -> None:
-        """The events of ids that this model knows, and that the one before did not."""
+        """Count the held-back events of ids that this model knows and the one before did not."""
         with self._changing:
             waiting = self.state.observations.waiting.keys()
         arrived = waiting[self.model.recommender.catalogue.shelf.find(waiting) >= 0]
@@ -149,10 +148,10 @@ class Replica:
         """Each new entry's receipt, by its stamp."""
         receipts: dict[str, Receipt] = {}
         loaded = None
-        while (head := self._sound_head()).newest != self._position:
+        while (head := self._head_after_refill()).newest != self._position:
             entries = self.log.entries_after(self._position.number, _ENTRIES_AT_ONCE)
             if not entries or entries[0].previous != self._position.stamp:
-                # It is too far behind, or the store has taken another course.
+                # This replica is too far behind, or the store's entries have diverged from it.
                 loaded = self._load_snapshot(loaded)
                 continue
             receipts |= {entry.stamp: self._apply(entry) for entry in entries}
@@ -160,7 +159,7 @@ class Replica:
             self._snapshot_number, self._bytes_since_snapshot = head.snapshot_number, 0
         return receipts
 
-    def _sound_head(self) -> Head:
+    def _head_after_refill(self) -> LogHead:
         """A store that is empty, or has lost its latest entries, gets this replica's state."""
         while not (head := self.log.head()) or head.newest.number < self._position.number:
             now = time.monotonic()
@@ -175,7 +174,7 @@ class Replica:
             self._refills.append(now)
         return head
 
-    def _apply(self, stored: Stored) -> Receipt:
+    def _apply(self, stored: StoredEntry) -> Receipt:
         if stored.previous != self._position.stamp:
             raise damaged(f"{self.log.name} has a broken entry")
         entry, state = Entry.from_bytes(stored.content), self.state
@@ -188,28 +187,28 @@ class Replica:
         counter = self.model.recommender.counter
         receipt = counter.observe(entry.events, entry.received, unknown, arrived)
         if entry.placements is not None:
-            state.unlogged.add(Waiting(stored.content, receipt.outcomes))
+            state.unlogged.add(UnloggedEntry(stored.content, receipt.outcomes))
         if entry.seal:
             state.unlogged.seal(entry.seal)
         if entry.logged:
             state.unlogged.drop(entry.logged)
         if entry.forgotten:
             state.forget(entry.forgotten)
-        self._position = Position(self._position.number + 1, stored.stamp)
+        self._position = LogPosition(self._position.number + 1, stored.stamp)
         self._bytes_since_snapshot += len(stored.content)
         return receipt
 
-    def _load_snapshot(self, in_vain: Position | None) -> Position:
-        if not (found := self.log.snapshot()) or found[0] == in_vain:
+    def _load_snapshot(self, already_tried: LogPosition | None) -> LogPosition:
+        if not (found := self.log.snapshot()) or found[0] == already_tried:
             raise damaged(f"{self.log.name} lacks an entry or its snapshot")
         position, snapshot = found
         self.state = State.from_bytes(snapshot)
-        self.model.recommender.go_on_from(self.state.observations)
+        self.model.recommender.use_observations(self.state.observations)
         self._position, self._snapshot_number = position, position.number
         self._snapshot_bytes, self._bytes_since_snapshot = len(snapshot), 0
         return position
 
-    def _note(self, kind: str, trouble: str | None) -> None:
+    def _set_trouble(self, kind: str, trouble: str | None) -> None:
         before = self.trouble
         if trouble:
             self._troubles[kind] = trouble

@@ -2,21 +2,27 @@
 
 import math
 import threading
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 
 import numpy as np
 
+from bigfair.core.ragged import Array
 from bigfair.serve.promotion import load_and_try
 from bigfair.serve.ranking.arguments import microseconds_of
 from bigfair.serve.ranking.catalogue import Columns, Pin
-from bigfair.serve.state.edits import Edits, Story
+from bigfair.serve.ranking.encoders import Encoders
+from bigfair.serve.state.edits import Edits, StoryFields
 from bigfair.serve.state.entries import State
-from bigfair.serve.state.log import Log
-from bigfair.serve.state.vectors import SharedVectors
+from bigfair.serve.state.log import StateAway, StateLog
 from bigfair.store.model import NEWS_FILE, ModelFolder
+
+_VECTORS_AT_ONCE = 256
 
 
 class ServedModel:
-    def __init__(self, folder: ModelFolder, log: Log) -> None:
+    def __init__(self, folder: ModelFolder, log: StateLog) -> None:
         self.folder, self.identity = folder, folder.record.identity
         self.recommender = load_and_try(folder)
         self.vectors = SharedVectors(self.recommender.encoders, log)
@@ -27,15 +33,15 @@ class ServedModel:
         self._state: State | None = None
         self._applied = Edits()
 
-    def story(self, news_id: str, edits: Edits) -> Story | None:
+    def story(self, news_id: str, edits: Edits) -> StoryFields | None:
         return _edited(news_id, self._exported_story(news_id), edits)
 
     def all_ids(self, edits: Edits) -> set[str]:
-        """Also of the export's articles that were removed."""
+        """The ids of exported and added articles, with exported ones that were removed."""
         return {*self._exported.columns.ids[self._exported.has_article], *edits.added}
 
-    def reworded(self, stories: dict[str, Story]) -> dict[str, Story]:
-        """Those that cannot take their vectors from the export."""
+    def reworded(self, stories: dict[str, StoryFields]) -> dict[str, StoryFields]:
+        """The stories whose text is not in the export, and which therefore need encoding."""
         return {
             news_id: story
             for news_id, story in stories.items()
@@ -47,7 +53,7 @@ class ServedModel:
         return state is self._state and state.edits is self._applied
 
     def apply(self, state: State) -> None:
-        """Only what has changed since the last call, unless the state was loaded anew."""
+        """Apply the edits since the last call, or all of them if the state was loaded anew."""
         with self._editing:
             catalogue, before, edits = self.recommender.catalogue, self._applied, state.edits
             if state is not self._state:
@@ -69,11 +75,11 @@ class ServedModel:
             self._state, self._applied = state, edits
         self.vectors.remove(each for each in gone if each in before.added)
 
-    def _exported_story(self, news_id: str) -> Story | None:
+    def _exported_story(self, news_id: str) -> StoryFields | None:
         if not (article := self._exported.article(news_id)):
             return None
         [row] = self._exported.find([news_id])
-        return Story.model_construct(
+        return StoryFields.model_construct(
             title=article.title,
             abstract=None if self._abstracts is None else self._abstracts[row].as_py(),
             category=article.category,
@@ -81,25 +87,20 @@ class ServedModel:
             is_dated=self._exported.is_dated(news_id),
         )
 
-    def _is_as_exported(self, story: Story | None, exported: Story | None) -> bool:
-        """As most of what was added on earlier days is. The export's first view then dates it."""
+    def _is_as_exported(self, story: StoryFields | None, exported: StoryFields | None) -> bool:
+        """True for most stories added on earlier days. An undated one takes the export's date."""
         if not (story and exported):
             return False
-        is_dated_alike = (exported.published, exported.is_dated) == (
-            story.published,
-            story.is_dated,
-        ) or bool(exported.published and story.published and not story.is_dated)
-        return (
-            is_dated_alike
-            and story.category == exported.category
-            and self._reads_alike(story, exported)
-        )
+        has_same_date = (exported.published, exported.is_dated) == (story.published, story.is_dated)
+        takes_exported_date = bool(exported.published and story.published and not story.is_dated)
+        has_same_text = story.category == exported.category and self._reads_alike(story, exported)
+        return (has_same_date or takes_exported_date) and has_same_text
 
-    def _reads_alike(self, *stories: Story) -> bool:
+    def _reads_alike(self, *stories: StoryFields) -> bool:
         read = self.recommender.encoders.text_read
         return len({read(each.title, each.category, each.abstract) for each in stories}) == 1
 
-    def _columns(self, stories: dict[str, Story]) -> Columns:
+    def _columns(self, stories: dict[str, StoryFields]) -> Columns:
         listed, exported = stories.values(), self._exported
         reworded = self.reworded(stories)
         vectors = self.vectors.of(reworded)
@@ -118,7 +119,7 @@ class ServedModel:
         )
 
 
-def _edited(news_id: str, exported: Story | None, edits: Edits) -> Story | None:
+def _edited(news_id: str, exported: StoryFields | None, edits: Edits) -> StoryFields | None:
     if news_id in edits.removed:
         return None
     if news_id in edits.added:
@@ -127,11 +128,64 @@ def _edited(news_id: str, exported: Story | None, edits: Edits) -> Story | None:
     return exported.corrected(correction) if exported and correction else exported
 
 
-def _pins(edits: Edits) -> list[Pin]:
-    return [
-        Pin(
-            news_id, place, microseconds_of(until) if (until := rule.get("pin_until")) else math.inf
-        )
-        for news_id, rule in edits.rules.items()
-        if (place := rule.get("pin"))
-    ]
+def _pins(edits: Edits) -> Iterator[Pin]:
+    for news_id, rule in edits.rules.items():
+        if place := rule.get("pin"):
+            until = rule.get("pin_until")
+            yield Pin(news_id, place, microseconds_of(until) if until else math.inf)
+
+
+class SharedVectors:
+    """The vectors of added articles. One worker encodes each, and the others find it in the store.
+
+    A vector that is missing or damaged there is encoded again, so the store may fail at any time.
+    """
+
+    def __init__(self, encoders: Encoders, log: StateLog) -> None:
+        self._encoders, self._log = encoders, log
+
+    def of(self, stories: Mapping[str, StoryFields]) -> Array:
+        """[stories, size]"""
+        ids = list(stories)
+        vectors = np.empty((len(ids), self._encoders.size), np.float32)
+        for first in range(0, len(ids), _VECTORS_AT_ONCE):
+            some = {news_id: stories[news_id] for news_id in ids[first : first + _VECTORS_AT_ONCE]}
+            found = self._stored(some)
+            found |= self._encoded({each: some[each] for each in some if each not in found})
+            joined = np.frombuffer(b"".join(found[each] for each in some), np.float32)
+            vectors[first : first + len(some)] = joined.reshape(len(some), -1)
+        return vectors
+
+    def remove(self, ids: Iterable[str]) -> None:
+        if removals := dict.fromkeys(ids):
+            with suppress(StateAway):
+                self._log.save_vectors(self._encoders.identity, removals)
+
+    def _stored(self, stories: Mapping[str, StoryFields]) -> dict[str, bytes]:
+        try:
+            stored = self._log.vectors(self._encoders.identity, list(stories))
+        except StateAway:
+            return {}
+        return {
+            news_id: content[4:]
+            for (news_id, story), content in zip(stories.items(), stored, strict=True)
+            if content and content == self._with_checksum(story, content[4:])
+        }
+
+    def _encoded(self, stories: Mapping[str, StoryFields]) -> dict[str, bytes]:
+        if not stories:
+            return {}
+        texts = zip(*((s.title, s.category, s.abstract) for s in stories.values()), strict=True)
+        rows = self._encoders.news(*texts).numpy()
+        vectors = {news_id: row.tobytes() for news_id, row in zip(stories, rows, strict=True)}
+        checked = {
+            each: self._with_checksum(stories[each], vector) for each, vector in vectors.items()
+        }
+        with suppress(StateAway):
+            self._log.save_vectors(self._encoders.identity, checked)
+        return vectors
+
+    def _with_checksum(self, story: StoryFields, vector: bytes) -> bytes:
+        """The checksum covers the text too, so a corrected story never gets its old vector."""
+        text = self._encoders.text_read(story.title, story.category, story.abstract)
+        return zlib.crc32(vector, zlib.crc32(text)).to_bytes(4) + vector

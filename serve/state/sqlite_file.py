@@ -26,7 +26,7 @@ class SqliteFile:
         self._of_thread = threading.local()
         self._writing = threading.Lock()  # SQLite's own waiting would sleep and try again.
         try:
-            with self._alone():
+            with self._exclusively():
                 self._open()
         except (OSError, sqlite3.Error) as error:
             raise InputError(
@@ -37,23 +37,23 @@ class SqliteFile:
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
-        with self._naming_failures(), self._connection() as connection:
+        with self._reporting_failures(), self._connection() as connection:
             connection.execute("BEGIN")
             yield connection
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
-        with self._naming_failures(), self._writing:
+        with self._reporting_failures(), self._writing:
             with self._connection() as connection:
                 connection.execute("BEGIN IMMEDIATE")
                 yield connection
             if self._inodes() != self._of_thread.inodes:
                 raise OSError("it was deleted or replaced during a write")
 
-    def make_whole(self) -> None:
+    def checkpoint(self) -> None:
         """Move the latest writes from the -wal file into the file itself, and empty that."""
         deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_A_WRITER
-        with self._naming_failures():
+        with self._reporting_failures():
             # It does not wait for another worker's checkpoint, but says that it is busy.
             while self._connection().execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
                 if time.monotonic() > deadline:
@@ -81,7 +81,7 @@ class SqliteFile:
         keeper.execute("PRAGMA journal_mode = WAL")  # so that readers never wait
         keeper.execute("SELECT 1 FROM sqlite_master").fetchall()
         # While it is open the journals stay in place, and a deleted file can still be read.
-        self._keeper, self._opened = keeper, self._inodes()
+        self._kept_open, self._opened = keeper, self._inodes()
 
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(
@@ -93,7 +93,7 @@ class SqliteFile:
     def _connection(self) -> sqlite3.Connection:
         own = self._of_thread
         if getattr(own, "inodes", None) != self._inodes():
-            with self._alone():
+            with self._exclusively():
                 if self._inodes() != self._opened:
                     self._open_again()
                 own.connection, own.inodes = self._connect(), self._opened
@@ -112,7 +112,7 @@ class SqliteFile:
     def _write_anew(self) -> None:
         with tempfile.TemporaryDirectory(prefix=".bigfair-", dir=self._file.parent) as folder:
             with closing(sqlite3.connect(copy := Path(folder, "copy"))) as target:
-                self._keeper.backup(target)
+                self._kept_open.backup(target)
             copy.replace(self._file)
         self._remove_journals()
 
@@ -124,8 +124,8 @@ class SqliteFile:
         return [_inode(each) for each in (self._file, *self._journals)]
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
-        """Among threads and workers. The lock is on the folder, which outlasts the file."""
+    def _exclusively(self) -> Iterator[None]:
+        """A lock among threads and workers. It is on the folder, which outlasts the file."""
         self._file.parent.mkdir(parents=True, exist_ok=True)
         folder = os.open(self._file.parent, os.O_RDONLY)
         try:
@@ -135,7 +135,7 @@ class SqliteFile:
             os.close(folder)
 
     @contextmanager
-    def _naming_failures(self) -> Iterator[None]:
+    def _reporting_failures(self) -> Iterator[None]:
         try:
             yield
         except (OSError, sqlite3.Error) as error:

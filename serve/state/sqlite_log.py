@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
-from bigfair.serve.state.log import Head, Position, Stored
+from bigfair.serve.state.log import LogHead, LogPosition, StoredEntry
 from bigfair.serve.state.sqlite_file import SqliteFile
 
 _TABLES = (
@@ -28,11 +28,11 @@ class SqliteLog:
         self.name = str(file)
         self._file = SqliteFile(file, _TABLES)
 
-    def head(self) -> Head | None:
+    def head(self) -> LogHead | None:
         with self._file.reading() as database:
             return _head(database)
 
-    def refill(self, position: Position, snapshot: bytes) -> None:
+    def refill(self, position: LogPosition, snapshot: bytes) -> None:
         with self._file.writing() as database:
             if (head := _head(database)) and head.newest.number >= position.number:
                 return
@@ -49,19 +49,19 @@ class SqliteLog:
                 database.execute("INSERT INTO entries VALUES (?, ?, ?, ?)", row)
                 database.execute("UPDATE head SET number = ?, stamp = ?", [number, stamp])
 
-    def entries_after(self, number: int, most: int) -> list[Stored]:
+    def entries_after(self, number: int, most: int) -> list[StoredEntry]:
         with self._file.reading() as database:
             query = "SELECT * FROM entries WHERE number > ? ORDER BY number LIMIT ?"
             found = database.execute(query, [number, most]).fetchall()
         follows = found and found[0][0] == number + 1
-        return [Stored(*row[1:]) for row in found] if follows else []
+        return [StoredEntry(*row[1:]) for row in found] if follows else []
 
-    def snapshot(self) -> tuple[Position, bytes] | None:
+    def snapshot(self) -> tuple[LogPosition, bytes] | None:
         with self._file.reading() as database:
             row = database.execute("SELECT * FROM snapshot").fetchone()
-        return (Position(row[0], row[1]), row[2]) if row else None
+        return (LogPosition(row[0], row[1]), row[2]) if row else None
 
-    def save_snapshot(self, position: Position, snapshot: bytes) -> None:
+    def save_snapshot(self, position: LogPosition, snapshot: bytes) -> None:
         with self._file.writing() as database:
             query = "SELECT 1 FROM entries WHERE number = ? AND stamp = ?"
             is_of_this_log = database.execute(query, position).fetchone()
@@ -104,11 +104,9 @@ class SqliteLog:
         self, keys: Sequence[str], change: Callable[[list[bytes | None]], list[bytes]], seconds: int
     ) -> None:
         with self._file.writing() as database:
-            changed, expires = (
-                change([_reader(database, key) for key in keys]),
-                time.time() + seconds,
-            )
-            rows = ((key, int(expires), each) for key, each in zip(keys, changed, strict=True))
+            changed = change([_reader(database, key) for key in keys])
+            expires = int(time.time() + seconds)
+            rows = ((key, expires, each) for key, each in zip(keys, changed, strict=True))
             database.executemany("REPLACE INTO readers VALUES (?, ?, ?)", rows)
 
     def remove_reader(self, key: str) -> bool:
@@ -124,10 +122,10 @@ class SqliteLog:
         with self._file.writing() as database:
             covered = "min(?, (SELECT snapshot_number FROM head))"
             database.execute(f"DELETE FROM entries WHERE number <= {covered}", [up_to])
-        self._file.make_whole()
+        self._file.checkpoint()
 
     def finish(self) -> None:
-        self._file.make_whole()
+        self._file.checkpoint()
 
 
 def _reader(database: sqlite3.Connection, key: str) -> bytes | None:
@@ -136,6 +134,6 @@ def _reader(database: sqlite3.Connection, key: str) -> bytes | None:
     return row[0] if row else None
 
 
-def _head(database: sqlite3.Connection) -> Head | None:
+def _head(database: sqlite3.Connection) -> LogHead | None:
     row = database.execute("SELECT * FROM head").fetchone()
-    return Head(Position(row[0], row[1]), row[2]) if row else None
+    return LogHead(LogPosition(row[0], row[1]), row[2]) if row else None

@@ -7,26 +7,34 @@ from typing import NamedTuple
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError, InputError
-from bigfair.serve.state.arms import Arm, RunningExperiment
-from bigfair.serve.state.log import Log, StateAway
+from bigfair.serve.state.arms import ServedArm
+from bigfair.serve.state.log import StateAway, StateLog
 from bigfair.serve.state.replica import Replica
 from bigfair.serve.state.served import ServedModel
 from bigfair.store.location import Location
 from bigfair.store.model import ModelFolder
-from bigfair.store.production import Experiment, Production, promoted_models
+from bigfair.store.production import Experiment, Production
 
 SECONDS_BEFORE_ANOTHER_TRY = 10  # A model that failed may have been half copied.
 
 
-def first_model(place: str, log: Log) -> ServedModel:
-    """If the promoted one is damaged, the latest before it that works. A restart must not fail."""
+def first_model(place: str, log: StateLog) -> ServedModel:
+    """The promoted model, or if it is damaged the latest one that loads, so that a restart works."""
     try:
         return ServedModel(ModelFolder.open(Location.of(place).resolved()), log)
     except InputError:
-        for earlier in reversed(promoted_models(Location.of(place))[:-1]):
+        for earlier in reversed(Production.read(Location.of(place)).models[:-1]):
             with suppress(InputError):
                 return ServedModel(ModelFolder.open(earlier), log)
         raise
+
+
+class RunningExperiment(NamedTuple):
+    """An experiment whose two models this worker has loaded."""
+
+    plan: Experiment
+    candidate: ServedArm
+    since: int  # in microseconds
 
 
 class _Failure(NamedTuple):
@@ -36,19 +44,19 @@ class _Failure(NamedTuple):
 
 
 class ModelWatcher:
-    def __init__(self, place: str, control: Arm) -> None:
+    def __init__(self, place: str, control: ServedArm) -> None:
         self.trouble: str | None = None  # why what was promoted is not what is served
-        # None until both of its models are loaded, so that no reader is given an arm in name only.
+        # None until both of its models are loaded, so that each reader really gets their arm's.
         self.experiment: RunningExperiment | None = None
         self._place, self._control, self._log = place, control, control.replica.log
         self._failure: _Failure | None = None
         self._encoder_before: list[str] = []  # of the model that `--back` would return to
 
-    def arms(self) -> list[Arm]:
+    def arms(self) -> list[ServedArm]:
         running = self.experiment
         return [self._control, running.candidate] if running else [self._control]
 
-    def look(self) -> None:
+    def poll(self) -> None:
         try:
             self._follow_production()
         except Exception as error:  # Whatever is wrong with it, the old model serves on.
@@ -59,7 +67,7 @@ class ModelWatcher:
             self.trouble = None
 
     def _follow_production(self) -> None:
-        """Past any link, so that all files are one model's even if the link moves meanwhile."""
+        """Links are resolved first, so that all files are one model's even if a link moves meanwhile."""
         production = Production.read(location := Location.of(self._place).resolved())
         if self.experiment and self.experiment.plan != production.experiment:
             note(f"Experiment {self.experiment.plan.id} is over.")
@@ -72,19 +80,19 @@ class ModelWatcher:
             else:
                 self._begin(plan, candidate)
 
-    def _keep_current(self, arm: Arm, folder: ModelFolder) -> None:
+    def _keep_current(self, arm: ServedArm, folder: ModelFolder) -> None:
         if folder == arm.replica.model.folder:
             return
         before = arm.replica.model.recommender.encoders.identity
-        with self._trying(folder):
+        with self._backing_off(folder):
             arm.replica.swap(ServedModel(folder, self._log))
         self._encoder_before = [before]
         self._remove_unused_vectors()
         note(f"Now serving model {folder.record.identity}, from {folder.location}")
 
     def _begin(self, plan: Experiment, folder: ModelFolder) -> None:
-        with self._trying(folder):
-            candidate = Arm(Replica(self._log, ServedModel(folder, self._log)))
+        with self._backing_off(folder):
+            candidate = ServedArm(Replica(self._log, ServedModel(folder, self._log)))
         self._control.show_changes()  # It may have been swapped a moment ago.
         # From a whole second, since many trackers give no finer time.
         self.experiment = RunningExperiment(plan, candidate, since=int(time.time()) * 10**6)
@@ -95,7 +103,7 @@ class ModelWatcher:
         )
 
     @contextmanager
-    def _trying(self, folder: ModelFolder) -> Iterator[None]:
+    def _backing_off(self, folder: ModelFolder) -> Iterator[None]:
         failure = self._failure
         if failure and failure.folder == folder and time.monotonic() < failure.until:
             raise BigfairError(failure.cause)

@@ -12,9 +12,8 @@ import numpy as np
 from bigfair.core.position import PositionEffect
 from bigfair.signals.live.events import Event, Receipt
 from bigfair.signals.live.observations import Observations
-from bigfair.signals.live.positions import weighted
 from bigfair.signals.live.table import CountTable
-from bigfair.signals.live.tallies import NOTHING, Tallies, Tally, totals_of
+from bigfair.signals.live.tallies import NOTHING, Tallies, Tally, totals_of, weighted
 from bigfair.signals.totals import (
     MICROSECONDS_PER_MINUTE,
     MINUTES_PER_DAY,
@@ -52,29 +51,31 @@ class PopularityCounter:
         unknown: Container[str] = (),
         arrived: Iterable[int] = (),
     ) -> Receipt:
-        """`now` is in microseconds. `Observations.sift` explains the rest."""
+        """`now` is in microseconds. `Observations.record` explains the rest."""
         with self.observed.lock:
             was_empty = not self.observed.tallies.open_days
-            by_minute, receipt = self.observed.sift(events, now, unknown, arrived)
+            by_minute, receipt = self.observed.record(events, now, unknown, arrived)
             added: dict[int, Tally] = {}
             for minute, tally in by_minute.items():
                 is_exported = self.exported.at(minute) is not NOTHING
                 before = self._reports_of(minute) if is_exported else NOTHING
                 self.observed.tallies.add(minute, tally)
-                after = self._reports_of(minute) if is_exported else self._weighted(tally)
+                after = (
+                    self._reports_of(minute) if is_exported else weighted(tally, self.view_weights)
+                )
                 added[minute] = after.joined(-before)
             self._take_in_late(added)
             if by_minute and (was_empty or min(by_minute) < now // MICROSECONDS_PER_MINUTE):
                 self.changes += 1
             if self._newest and min(by_minute, default=sys.maxsize) < self._newest[0]:
                 self._newest = None
-            if self.observed.tallies.close_old_days(self._weighted):
+            if self.observed.tallies.close_old_days(self.view_weights):
                 self._summed.clear()
                 self._midnight = self._table = None
         return receipt
 
     def counts_at(self, minute: int) -> CountTable:
-        """Of the reports of all earlier minutes that are remembered."""
+        """The counts from the reports of all earlier minutes that are remembered."""
         if (ready := self._table) and ready[0] == minute:
             return ready[1]
         day, of_the_day = divmod(minute, MINUTES_PER_DAY)
@@ -86,7 +87,7 @@ class PopularityCounter:
         return table
 
     def newest_minute(self) -> int | None:
-        """Of any event, to within a minute."""
+        """The minute of the newest event."""
         newest = self.newest_report_before(sys.maxsize)
         return None if newest is None else newest - self.delay // 60
 
@@ -100,14 +101,11 @@ class PopularityCounter:
         return newest
 
     def _reports_of(self, minute: int) -> Tally:
-        observed = self._weighted(self.observed.tallies.at(minute))
+        observed = weighted(self.observed.tallies.at(minute), self.view_weights)
         return observed.joined(self.exported.at(minute), np.maximum)
 
-    def _weighted(self, observed: Tally) -> Tally:
-        return weighted(observed, self.view_weights)
-
     def _take_in_late(self, added: dict[int, Tally]) -> None:
-        """Reports of minutes that requests have passed already."""
+        """Add the reports of minutes that have been summed already."""
         for day, (until, totals) in self._summed.items():
             late = {m: each for m, each in added.items() if day * MINUTES_PER_DAY <= m < until}
             if late:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-# What may become of an event. One that has joined is a click that came apart from its view.
+# What may become of an event. JOINED is a click that was sent separately from its view.
 TAKEN, JOINED, REPEATED, TOO_OLD, IN_THE_FUTURE = range(5)
 LEFT_OUT = {REPEATED: "repeated", TOO_OLD: "too_old", IN_THE_FUTURE: "in_the_future"}
 

@@ -76,10 +76,10 @@ class FirstViews:
     def __init__(self) -> None:
         self._minutes: dict[int, int] = {}
 
-    def strays_among(self, events: Sequence[tuple[int, Event]]) -> list[int]:
-        """The numbers of those that are dated more than a day before that.
+    def misdated_among(self, events: Sequence[tuple[int, Event]]) -> list[int]:
+        """The numbers of the events that are dated over a day before their article's first view.
 
-        For an article that is new, the batch's own views stand in, unless it spans days throughout.
+        For a new article that is its first view in this batch, after any gap of more than a day.
         """
         minutes = [event.microseconds // MICROSECONDS_PER_MINUTE for _, event in events]
         in_order = np.sort(minutes)

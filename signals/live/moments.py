@@ -11,11 +11,16 @@ from bigfair.core.hashing import keys_of, uniform
 from bigfair.core.keywords import plain_name
 from bigfair.core.ragged import Array
 from bigfair.signals.live.counter import PopularityCounter
-from bigfair.signals.live.from_dataset import tallies_of
 from bigfair.signals.live.observations import Observations
 from bigfair.signals.live.table import NO_COUNTS, NO_VISIT, CountTable, Visit
-from bigfair.signals.totals import KINDS, MICROSECONDS_PER_MINUTE, REMEMBERED_DAYS
-from bigfair.signals.visits import MICROSECONDS_PER_DAY, PartEvents, Visits, weights_of_views
+from bigfair.signals.live.tallies import tallies_of
+from bigfair.signals.totals import (
+    KINDS,
+    MICROSECONDS_PER_DAY,
+    MICROSECONDS_PER_MINUTE,
+    REMEMBERED_DAYS,
+)
+from bigfair.signals.visits import PartEvents, Visits, weights_of_views
 from bigfair.store import Dataset, tables
 from bigfair.store.manifest import Part
 from bigfair.store.row_groups import evenly_spread
@@ -69,8 +74,8 @@ def _sampled(dataset: Dataset, part: Part, share: float, keys: Array) -> Iterato
     midnight, clicks = part.day_number * MICROSECONDS_PER_DAY, events.clicks
     times = midnight + events.began[clicks.rows]
     # Each minute's counts take time to add up, so a large log gives more clicks from fewer minutes.
-    lots = uniform(times // MICROSECONDS_PER_MINUTE), uniform(times, np.arange(len(times)))
-    chosen = np.flatnonzero(np.maximum(*lots) < math.sqrt(share))
+    draws = uniform(times // MICROSECONDS_PER_MINUTE), uniform(times, np.arange(len(times)))
+    chosen = np.flatnonzero(np.maximum(*draws) < math.sqrt(share))
     rows = clicks.rows[chosen]
     columns = ["impression_id", "user_id", "history", "history_length"]
     own = tables.read_table(location, part.impressions, columns).take(rows).to_pylist()

@@ -1,4 +1,4 @@
-"""All that events have taught. It belongs to no model, so it outlasts each."""
+"""All that is kept of observed events. It belongs to no model, so it survives a change of model."""
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
@@ -20,15 +20,14 @@ from bigfair.signals.live.events import (
     Receipt,
 )
 from bigfair.signals.live.limits import Audiences, FirstViews, key_of_article
-from bigfair.signals.live.positions import placed_cell
 from bigfair.signals.live.recent import MOST_REPORTS_OF_ONE, RecentReports
 from bigfair.signals.live.table import NO_VISIT, Visit
-from bigfair.signals.live.tallies import Tallies, Tally, cell_of
+from bigfair.signals.live.tallies import Tallies, Tally, cell_of, placed_cell
 from bigfair.signals.totals import (
     CLICK,
     KINDS,
+    MICROSECONDS_PER_DAY,
     MICROSECONDS_PER_MINUTE,
-    MINUTES_PER_DAY,
     MOST_CLICKS_OF_A_READER,
     MOST_VIEWS_OF_A_READER,
     UNLABELLED_VIEW,
@@ -37,7 +36,7 @@ from bigfair.signals.totals import (
 )
 
 Numbered = tuple[int, Event]
-_Counted = tuple[Event, list[int], list[int]]  # with its cells, and its audiences' masks
+_CountedEvent = tuple[Event, list[int], list[int]]  # with its cells, and its audiences' masks
 Report = tuple[int, int]  # a cell, and its event's time in microseconds
 
 _MINUTES_THAT_A_CLOCK_MAY_ERR = 60
@@ -45,7 +44,7 @@ MINUTES_THAT_AN_IMPRESSION_LASTS = 360  # As in the ETL, the same id then begins
 _MOST_OF_A_READER = {CLICK: MOST_CLICKS_OF_A_READER, VIEW: MOST_VIEWS_OF_A_READER}
 _SHARE_FOR_UNKNOWN_IDS = 0.25
 _FIRST_SOUND_TIME = 10**14  # in 1973. An unset clock counts up from 1970.
-# Among a reader's reports, this kind notes an audience of that instant, for a click that comes apart.
+# Among a reader's reports, this kind records a view's audience, for a click that is sent later.
 _AUDIENCE = UNLABELLED_VIEW
 _ANY_UNKNOWN_ID = cell_of(0, VIEW)  # which shows that events still come
 
@@ -73,7 +72,7 @@ class Observations:
                 self.tallies = self.tallies.later_by(minutes)
             self.delay = delay
 
-    def sift(
+    def record(
         self, events: Iterable[Event], now: int, unknown: Container[str], arrived: Iterable[int]
     ) -> tuple[dict[int, Tally], Receipt]:
         """Remember the events, and give their new reports by minute, for `tallies`.
@@ -83,7 +82,7 @@ class Observations:
         numbered = list(enumerate(events))
         outcomes = bytearray(self._timeliness(event, now) for _, event in numbered)
         timely = [(number, event) for number, event in numbered if outcomes[number] == TAKEN]
-        for number in self.first_views.strays_among(timely):
+        for number in self.first_views.misdated_among(timely):
             outcomes[number] = TOO_OLD
         by_id: dict[str, list[Report]] = defaultdict(list)
         for event, cells, masks in self._counted(
@@ -106,7 +105,7 @@ class Observations:
         is_closed = self._report_minute(time) < self.tallies.first_open_minute
         return TOO_OLD if time < _FIRST_SOUND_TIME or is_closed else TAKEN
 
-    def _counted(self, events: list[Numbered], outcomes: bytearray) -> Iterator[_Counted]:
+    def _counted(self, events: list[Numbered], outcomes: bytearray) -> Iterator[_CountedEvent]:
         # A lone click must find the views that came with it.
         lone = [each for each in events if _is_lone_click(each[1])]
         others = self._new_cells((each for each in events if not _is_lone_click(each[1])), outcomes)
@@ -116,16 +115,19 @@ class Observations:
             yield from self._within_bounds(counted)
 
     def _masks_for(self, event: Event) -> list[int]:
-        return self.audiences.masks_for(event, _day_of(event.microseconds))
+        return self.audiences.masks_for(event, event.microseconds // MICROSECONDS_PER_DAY)
 
-    def _within_bounds(self, events: Iterable[_Counted]) -> Iterator[_Counted]:
-        """Note each reader's reports, and give those that they may still add to all counts."""
+    def _within_bounds(self, events: Iterable[_CountedEvent]) -> Iterator[_CountedEvent]:
+        """Note each reader's reports, and yield those that are within the reader's daily limit."""
         by_visit: dict[tuple[str, int], list[Report]] = defaultdict(list)
         so_far: dict[tuple[str, int], Counter[int]] = {}
         noted: set[tuple[str, int]] = set()
         for event, cells, masks in events:
             if event.user_id:
-                visit, time = (event.user_id, _day_of(event.microseconds)), event.microseconds
+                visit, time = (
+                    (event.user_id, event.microseconds // MICROSECONDS_PER_DAY),
+                    event.microseconds,
+                )
                 if visit not in so_far:
                     so_far[visit] = Counter(self.readers.of(_visit_key(*visit))[:, 0].tolist())
                 by_visit[visit] += [(cell, time) for cell in cells]
@@ -137,11 +139,13 @@ class Observations:
         for visit, reports in by_visit.items():
             self.readers.add(_visit_key(*visit), reports)
 
-    def _joined(self, click: Event) -> tuple[int, list[_Counted]]:
-        """As in the ETL, it belongs to its reader's latest view of the article, if there is one."""
+    def _joined(self, click: Event) -> tuple[int, list[_CountedEvent]]:
+        """As in the ETL, join a click to its reader's latest view of the article, if there is one."""
         (view, clicked), time = _cells(click), click.microseconds
         since = time - MINUTES_THAT_AN_IMPRESSION_LASTS * MICROSECONDS_PER_MINUTE
-        days = {_visit_key(str(click.user_id), _day_of(each)) for each in (since, time)}
+        days = {
+            _visit_key(str(click.user_id), each // MICROSECONDS_PER_DAY) for each in (since, time)
+        }
         cells, times = np.concatenate([self.readers.of(day) for day in days]).T
         views = times[(cells == view) & (times >= since) & (times <= time)]
         clicks = times[cells == clicked]
@@ -154,7 +158,7 @@ class Observations:
         return JOINED, [(click, [clicked], sorted({0, *audiences.tolist()}))]
 
     def _due(self, key: int, reports: list[Report], is_known: bool) -> list[Report]:
-        """Those that count now. An unknown id's do once there are so many that it is no junk."""
+        """The reports that count now. An unknown id's wait, until there are too many to be junk."""
         if is_known or len(self.waiting.of(key)) + len(reports) > MOST_REPORTS_OF_ONE:
             self.first_views.note(key, min(time for _, time in reports))
             return [*self._no_longer_waiting(key), *reports]
@@ -188,7 +192,8 @@ class Observations:
             fresh = []
             for number, event in its_events:
                 minute = event.microseconds // MICROSECONDS_PER_MINUTE
-                cells = [cell for cell in _cells(event) if _is_new(known.get(cell), minute)]
+                since = minute - MINUTES_THAT_AN_IMPRESSION_LASTS
+                cells = [cell for cell in _cells(event) if cell not in known or known[cell] < since]
                 if not cells:
                     outcomes[number] = REPEATED
                     continue
@@ -203,7 +208,7 @@ class Observations:
         """What the reader has done earlier on this UTC day."""
         if not user_id:
             return NO_VISIT
-        reports = self.readers.of(_visit_key(user_id, _day_of(now)))
+        reports = self.readers.of(_visit_key(user_id, now // MICROSECONDS_PER_DAY))
         cells, times = reports[reports[:, 0] % len(KINDS) != _AUDIENCE].T
         return Visit.of(cells, times, now, self.delay)
 
@@ -250,23 +255,15 @@ def _is_lone_click(event: Event) -> bool:
 
 
 def _within_bound(cells: list[int], so_far: Counter[int]) -> list[int]:
-    """Those that the reader may still add to everybody's counts."""
+    """The cells that are within the reader's daily limit."""
     for cell in cells:
         so_far[cell] += 1
     return [cell for cell in cells if so_far[cell] <= _MOST_OF_A_READER[cell % len(KINDS)]]
 
 
-def _day_of(microseconds: int) -> int:
-    return microseconds // MICROSECONDS_PER_MINUTE // MINUTES_PER_DAY
-
-
 def _cells(event: Event) -> list[int]:
     key = key_of_article(event.news_id)
     return [cell_of(key, VIEW), cell_of(key, CLICK)] if event.clicked else [cell_of(key, VIEW)]
-
-
-def _is_new(known_minute: int | None, minute: int) -> bool:
-    return known_minute is None or minute - known_minute > MINUTES_THAT_AN_IMPRESSION_LASTS
 
 
 def _visit_key(user_id: str, day: int) -> int:

@@ -9,7 +9,14 @@ from bigfair.core.histories import HISTORY_LIMIT
 from bigfair.core.ragged import Array
 from bigfair.signals.columns import mix_inputs
 from bigfair.signals.definitions import MIX_DETAILS, MIX_SIGNALS, count
-from bigfair.signals.facts import PAGE, VISIT_MICROSECONDS, Counts, Own, Past, on_this_kind_of_page
+from bigfair.signals.facts import (
+    PAGE,
+    VISIT_MICROSECONDS,
+    Counts,
+    OwnCounts,
+    Past,
+    on_this_kind_of_page,
+)
 from bigfair.signals.live.tallies import mask_of
 from bigfair.signals.totals import (
     CLICK,
@@ -32,7 +39,7 @@ class Visit:
     """What one reader has done today, with a row for each article that they have met."""
 
     keys: Array  # sorted
-    figures: Array  # [articles, the fields of `Own`]
+    figures: Array  # [articles, the fields of `OwnCounts`]
     recent_clicks: Array  # their keys, oldest first
     is_known: bool = True
 
@@ -54,7 +61,7 @@ class Visit:
         return cls(keys, figures, recent)
 
     def figures_of(self, keys: Array) -> Array:
-        """[keys, the fields of `Own`]"""
+        """[keys, the fields of `OwnCounts`]"""
         unmet = [0, 0, np.inf, 0, 0] if self.is_known else [np.nan, np.nan, np.nan, 0, 0]
         [figures] = _look_up(keys, self.keys, self.figures, missing=unmet)
         return figures
@@ -76,7 +83,7 @@ class CountTable:
         sums, age_hours = _look_up(keys, self.keys, self.sums, self.age_hours)
         if not self.has_details:
             sums[:, :, 1:] = np.nan
-        return Past(sums, age_hours, Own(*own.T))
+        return Past(sums, age_hours, OwnCounts(*own.T))
 
     def with_audiences(
         self, past: Past, keys: Array, masks: Mapping[str, Array], is_on_article: Array

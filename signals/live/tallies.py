@@ -1,18 +1,31 @@
 """Reports by the minute for the latest days, and as totals for the days before."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from bigfair.core.hashing import KEY_BITS
+from bigfair.core.position import LAST_POSITION, PositionEffect
 from bigfair.core.ragged import Array
-from bigfair.signals.totals import KINDS, MINUTES_PER_DAY, REMEMBERED_DAYS, Totals
+from bigfair.signals.reports import parts_of_key
+from bigfair.signals.stored import read_totals, reports_on
+from bigfair.signals.totals import (
+    EVERYONE,
+    KINDS,
+    MINUTES_PER_DAY,
+    REMEMBERED_DAYS,
+    UNLABELLED_VIEW,
+    VIEW,
+    Totals,
+)
+from bigfair.store import Dataset
 
 OPEN_DAYS = 3  # Yesterday and today, and tomorrow for what the delay carries past midnight.
-_CLOSED_DAYS = REMEMBERED_DAYS
 _STORED_TOTALS = ("articles", "first_minute", "sums")
 _SCATTERING = 0x9E3779B97F4A7C15
+_PLACED = UNLABELLED_VIEW  # a kind that no observed event has
+_POSITIONS = 1 << LAST_POSITION.bit_length()
 
 
 def mask_of(audience: int) -> int:
@@ -107,14 +120,14 @@ class Tallies:
     def first_open_minute(self) -> int:
         return (max(self.closed_days, default=-1) + 1) * MINUTES_PER_DAY
 
-    def close_old_days(self, weighted: Callable[[Tally], Tally]) -> bool:
-        """Whether there were any. Their views keep the weights that they get now."""
+    def close_old_days(self, weights: PositionEffect | None) -> bool:
+        """Sum old days into totals, with these weights for good. Returns whether there were any."""
         closing = sorted(self.open_days)[:-OPEN_DAYS]
         for day in closing:
             earlier = [self.closed_days[day]] if day in self.closed_days else []
-            by_minute = {m: weighted(tally) for m, tally in self.open_days.pop(day).items()}
+            by_minute = {m: weighted(each, weights) for m, each in self.open_days.pop(day).items()}
             self.closed_days[day] = Totals.joined([*earlier, totals_of(by_minute)])
-        for day in sorted(self.closed_days)[:-_CLOSED_DAYS]:
+        for day in sorted(self.closed_days)[:-REMEMBERED_DAYS]:
             del self.closed_days[day]
         return bool(closing)
 
@@ -134,3 +147,54 @@ class Tallies:
             fields = (arrays[f"closed/{day}/{name}"] for name in _STORED_TOTALS)
             tallies.closed_days[int(day)] = Totals(*fields)
         return tallies
+
+
+def placed_cell(key: int, position: int) -> int:
+    """A view with a position is counted again here, unweighted, so each model can weigh it itself.
+
+    The position replaces the key's lowest bits. The other bits are enough to find the view's cell.
+    """
+    return cell_of(key - key % _POSITIONS + min(position, LAST_POSITION), _PLACED)
+
+
+def weighted(observed: Tally, weights: PositionEffect | None) -> Tally:
+    """As the ETL counts the same events with these weights of views."""
+    keys, kinds = np.divmod(observed.cells, len(KINDS))
+    is_placed = kinds == _PLACED
+    counts = observed.counts
+    if weights:
+        articles, positions = np.divmod(keys[is_placed], _POSITIONS)
+        views = np.flatnonzero(kinds == VIEW)
+        own_views = views[(keys[views] // _POSITIONS).searchsorted(articles)]
+        extra = counts[is_placed] * (weights.at(positions) - 1)
+        counts = counts + np.bincount(own_views, extra, len(counts)).astype(float)
+    return Tally(observed.cells[~is_placed], counts[~is_placed])
+
+
+def tallies_of(
+    dataset: Dataset, news_keys: Array, audiences: Collection[int], by_day: range, by_minute: range
+) -> Tallies:
+    """A dataset's counts, of everyone and of these audiences. `news_keys` is by news index."""
+    wanted = np.unique([EVERYONE, *audiences])
+    masks = np.array([mask_of(each) for each in wanted.tolist()])
+
+    def live_keys(stored_keys: Array) -> tuple[Array, Array]:
+        """Which rows are wanted, and their keys."""
+        whose, news = parts_of_key(stored_keys)
+        rows = np.flatnonzero(np.isin(whose, wanted))
+        return rows, news_keys[news[rows]] ^ masks[wanted.searchsorted(whose[rows])]
+
+    found = []
+    for day in by_minute:
+        reports = reports_on(dataset, day)
+        rows, keys = live_keys(reports.keys)
+        minutes = reports.minutes[rows].astype(np.int64) + day * MINUTES_PER_DAY
+        found.append((minutes, keys * len(KINDS) + reports.kinds[rows], reports.counts[rows]))
+    tallies = Tallies.of(*map(np.concatenate, zip(*found, strict=True)))
+    days = dataset.require_popularity().days
+    for day in days.keys() & by_day:
+        totals = read_totals(dataset.location, days[day])
+        rows, keys = live_keys(totals.keys)
+        keyed = Totals(keys, totals.first_minute[rows], totals.sums[rows])
+        tallies.closed_days[day] = keyed.take(np.argsort(keys))
+    return tallies

@@ -24,8 +24,8 @@ TOKEN, LATER = "sv=2019-12-12&se=2030&sig=HUSH%2B1", "sv=2019-12-12&se=2031&sig=
 @pytest.fixture(autouse=True)
 def new_process(monkeypatch):
     monkeypatch.delenv(signed_uris.VARIABLE, raising=False)
-    monkeypatch.setattr(signed_uris, "_given", given := {})
-    return given.clear
+    monkeypatch.setattr(signed_uris, "_remembered", remembered := {})
+    return remembered.clear
 
 
 @pytest.mark.parametrize(
@@ -62,6 +62,8 @@ def test_a_secret_goes_along_but_makes_no_other_place():
         "s3://key:12/HUSH@bucket/x",
         "abfs://account:a/HUSH@127.0.0.1:1/x",
         "s3:/key:HUSH@bucket/x",
+        "s3://key:a[HUSH]@bucket/x",
+        "s3://key:a[HUSH@bucket/x",
         "s3://bucket/x?region=r&endpoint_override=127.0.0.1:1&secret_key=HUSH",
     ],
 )
@@ -108,6 +110,28 @@ def test_a_stored_place_takes_its_holders_secret_only_in_one_container():
     assert Location.stored(f"{STORE}/dataset", holder).secret == ""
     assert Location.stored(f"{STORE}-2/dataset#signed", holder).secret is None
     assert Location.stored(f"{STORE}-2/dataset?{TOKEN}", holder).secret == TOKEN
+
+
+@pytest.mark.parametrize("field", ["blob_storage_authority", "dfs_storage_authority"])
+def test_a_secret_is_not_lent_to_the_same_path_on_another_server(field):
+    holder = Location.of(f"{STORE}?{TOKEN}")
+    elsewhere = f"{STORE}/dataset?{field}=127.0.0.1:2"
+    assert Location.of(elsewhere).secret == ""
+    assert Location.stored(f"{elsewhere}#signed", holder).secret is None
+    Location.of(f"{STORE}?{field}=127.0.0.1%3A2&{LATER}")
+    assert Location.of(elsewhere).secret == LATER
+    assert Location.of(f"{STORE}/dataset").secret == TOKEN
+
+
+def test_a_child_process_finds_the_same_secrets_as_its_parent(new_process, monkeypatch):
+    monkeypatch.setenv(signed_uris.VARIABLE, f"{STORE}/a%20b/run?{TOKEN} {STORE}/c?{TOKEN}")
+    Location.of(f"{STORE}/a b?{LATER}")
+    expected = {f"{STORE}/a b/run": LATER, f"{STORE}/c/run": TOKEN, f"{STORE}/d": ""}
+    assert {uri: Location.of(uri).secret for uri in expected} == expected
+    inherited = signed_uris.environment_with_secrets()[signed_uris.VARIABLE]
+    new_process()
+    monkeypatch.setenv(signed_uris.VARIABLE, inherited)
+    assert {uri: Location.of(uri).secret for uri in expected} == expected
 
 
 def test_a_production_folder_names_a_model_once_and_without_its_token(tmp_path):

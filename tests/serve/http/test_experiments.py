@@ -41,7 +41,7 @@ class Replica:
         }
         settings = ServeOptions(**places, **settings)
         self.worker, self._log = Worker(settings, open_replica(settings)), folder / "log"
-        self.look = self.worker.watcher.look
+        self.look = self.worker.watcher.poll
         self._client = TestClient(app_of(self.worker, {}))
 
     def call(self, method, path, body=None):
@@ -251,7 +251,7 @@ def test_a_bad_share_and_a_missing_control_are_refused(production, tmp_path):
 
 
 def test_a_share_of_lists_is_in_uniform_order_and_the_log_says_which(tmp_path, monkeypatch):
-    monkeypatch.setattr(routes, "_CHANCE", random.Random(0))
+    monkeypatch.setattr(routes, "_RANDOM", random.Random(0))
     replica, asked = Replica(CONTROL, tmp_path, shuffle_share=0.6), {"candidates": IDS[:3]}
     replica.call("PUT", "/news", {"news": STORIES})
     answers = [replica.ask(**asked) for _ in range(120)]
@@ -297,3 +297,15 @@ def test_real_replicas_begin_and_end_one_under_traffic_and_keep_it_through_a_kil
             eventually(lambda: one.model() == other.model() == identity(CANDIDATE))
             assert set(arms(one) + arms(other)) == {None}
         assert set(statuses) == {200} and "Traceback" not in one.told + other.told
+
+
+@pytest.mark.parametrize("count", [2, 40])
+def test_a_put_reads_its_vectors_back_once_however_many_they_are(tmp_path, monkeypatch, count):
+    replica, found = Replica(CANDIDATE, tmp_path), []
+    log = replica.worker.replica.log
+    read = log.vectors
+    monkeypatch.setattr(log, "vectors", lambda *a: (found.extend(got := read(*a)), got)[1])
+    news = [{"news_id": f"B{n}", "title": f"Pasta {n}"} for n in range(count)]
+    assert replica.call("PUT", "/news", {"news": news}) == {"added": count}
+    assert sum(each is not None for each in found) == count
+    assert ids_in(replica.ask(candidates=[f"B{count - 1}"])) == [f"B{count - 1}"]

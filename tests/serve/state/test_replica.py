@@ -14,9 +14,9 @@ from bigfair.serve.ranking.arguments import microseconds_now, microseconds_of
 from bigfair.serve.ranking.encoders import Encoders
 from bigfair.serve.state import edits
 from bigfair.serve.state import replica as replica_module
-from bigfair.serve.state.edits import Edits, Story
+from bigfair.serve.state.edits import Edits, StoryFields
 from bigfair.serve.state.entries import Entry
-from bigfair.serve.state.log import Position, StateAway
+from bigfair.serve.state.log import LogPosition, StateAway
 from bigfair.serve.state.opening import open_log
 from bigfair.serve.state.redis_log import KEY
 from bigfair.serve.state.replica import Replica
@@ -36,7 +36,7 @@ def replica_of(model, store):
 
 
 def story_and_click(number):
-    article = Story(
+    article = StoryFields(
         title=f"Pasta {number}", abstract=None, category="x", published=None, is_dated=False
     )
     return Entry(
@@ -123,7 +123,7 @@ def test_a_start_falls_back_to_the_model_before_a_damaged_one(model, tmp_path):
 def test_an_edit_of_an_exported_article_lasts_and_a_removal_can_be_undone(model, news, tmp_path):
     replica, news_id = replica_of(model, str(tmp_path)), news["news_id"][0]
     same = {"title": news["title"][0], "category": news["category"][0], "abstract": None}
-    article = Story(**same, published="2020-01-01T00:00Z", is_dated=True)
+    article = StoryFields(**same, published="2020-01-01T00:00Z", is_dated=True)
     for each in (Edits(removed={news_id: None}), Edits(added={news_id: article})):
         replica.write(Entry(received=0, edits=each))
         replica.apply_edits()
@@ -242,7 +242,7 @@ def test_a_server_that_keeps_losing_its_data_is_not_filled_again_and_again(model
 
 def test_the_hundred_millionth_entry_is_read(model, valkey):
     log = replica_of(model, valkey.url).log
-    log.refill(Position(10**8 - 1, "stamp"), log.snapshot()[1])
+    log.refill(LogPosition(10**8 - 1, "stamp"), log.snapshot()[1])
     replica_of(model, valkey.url).write(story_and_click(0))
     assert list(answer_of(replica_of(model, valkey.url))) == ["S0"]
 

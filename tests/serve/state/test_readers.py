@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from bigfair import api
-from bigfair.serve.http.request_ids import Served, position_of, read_request_id, request_id
-from bigfair.serve.ranking.events import as_events
+from bigfair.serve.http.request_ids import ServedList, position_of, read_request_id, request_id
+from bigfair.serve.ranking.arguments import as_events
 from bigfair.serve.state import histories, log_writer
 from bigfair.serve.state.entries import Entry, Placement
 from bigfair.serve.state.histories import Histories
@@ -153,7 +153,10 @@ def test_a_datasets_histories_are_loaded_once_under_later_clicks(dataset, tmp_pa
 
 
 def test_a_request_id_tells_what_was_served_and_no_other_id_does():
-    served, ids = Served("model", None, 7, "N\n1", {"device": "ü"}), [f"N{n}" for n in range(120)]
+    served, ids = (
+        ServedList("model", None, 7, "N\n1", {"device": "ü"}),
+        [f"N{n}" for n in range(120)],
+    )
     read, positions = read_request_id(text := request_id(served, ids))
     assert read == served and text != request_id(served, ids)
     assert [position_of(each, positions) for each in ids] == [*range(1, 101), *[None] * 20]
