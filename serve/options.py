@@ -57,9 +57,15 @@ def _segments(pairs: list[str]) -> dict[str, str]:
     return dict(each.split("=", 1) for each in pairs)
 
 
-def _share(share: object) -> object:
+def _share_of_readers(share: object) -> object:
     if isinstance(share, Real) and not 0 < float(share) < 1:
         raise ValueError("should lie between 0 and 1, such as 0.1 for a tenth of readers")
+    return share
+
+
+def _share_of_lists(share: object) -> object:
+    if isinstance(share, Real) and not 0 <= float(share) <= 1:
+        raise ValueError("should be from 0 to 1, such as 0.02 for one list in fifty")
     return share
 
 
@@ -161,7 +167,7 @@ class PromoteOptions(Options):
             "Begin an experiment: only this share of readers gets it, as in 0.1. The next promote "
             "without it ends the experiment.",
             "X",
-            convert=_share,
+            convert=_share_of_readers,
         ),
     ] = None
     back: Annotated[bool, Option("Instead, return to the control or the model before.")] = False
@@ -200,8 +206,7 @@ class ServeOptions(Options):
         Option(
             "Put this share of lists in random order, to learn the effect of position.",
             "X",
-            ge=0,
-            le=1,
+            convert=_share_of_lists,
         ),
     ] = 0.0
     allow_no_token: Annotated[bool, Option("Listen beyond loopback with no token.")] = False

@@ -122,7 +122,8 @@ class Visits:
         np.minimum.at(arrived, self.views.pairs >> ARTICLE_BITS, self.views.times)
         later = np.flatnonzero((arrived[self.readers] < self.events.began)[shown.rows])
         rows = shown.rows[later]
-        encoded = pa.array(_pairs(self.readers[rows], shown.values[later])).dictionary_encode()
+        pairs = self.readers[rows] << ARTICLE_BITS | shown.values[later]
+        encoded = pa.array(pairs).dictionary_encode()
         numbers, began = encoded.indices.to_numpy().astype(np.int64), self.events.began[rows]
         seen = _numbered(self.views, encoded.dictionary)
         first_view = np.full(len(encoded.dictionary), MICROSECONDS_PER_DAY)
@@ -185,14 +186,9 @@ class Visits:
         return numbers.astype(np.int64)
 
 
-def _pairs(readers: Array, news: Array) -> Array:
-    pairs: Array = readers << ARTICLE_BITS | news
-    return pairs
-
-
 def _by_pair(some: EventArrays, readers: Array, is_own: bool) -> ReaderEvents:
     kept = np.flatnonzero((readers >= 0)[some.rows])
-    pairs = _pairs(readers[some.rows[kept]], some.news[kept])
+    pairs = readers[some.rows[kept]] << ARTICLE_BITS | some.news[kept]
     return ReaderEvents(pairs, some.times[kept], kept if is_own else np.full(len(kept), -1))
 
 

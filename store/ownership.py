@@ -134,7 +134,8 @@ class SharedFolder:
             raise InputError(f"{self.root} is a file. Give --out a folder for the {self.purpose}.")
         own, sources = self._own(), _resolved(inputs)
         for name in names:
-            _refuse_inputs(self.root / name, sources)
+            if (self.root / name).resolved() in sources:
+                raise _is_input(self.root / name)
             if name not in own and (self.root / name).exists():
                 raise _is_foreign(self.root / name, f"a {self.purpose}")
 
@@ -188,7 +189,8 @@ def replaceable_file(
 ) -> Location:
     """Where to write a single file: through `out`, if that is a link."""
     file = Location.of(out)
-    _refuse_inputs(file, _resolved(inputs))
+    if file.resolved() in _resolved(inputs):
+        raise _is_input(file)
     file = file.resolved() if file.is_link() else file
     is_cut_off = not file.local and file.is_file() and not file.size()  # as Azure leaves an upload
     if file.exists() and not is_cut_off:
@@ -201,11 +203,6 @@ def replaceable_file(
 
 def _resolved(inputs: Inputs) -> set[Location]:
     return {Location.of(each).resolved() for each in inputs if each}
-
-
-def _refuse_inputs(file: Location, inputs: set[Location]) -> None:
-    if file.resolved() in inputs:
-        raise _is_input(file)
 
 
 def _is_input(place: Location) -> InputError:

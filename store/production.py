@@ -165,12 +165,8 @@ class Production:
 def _promotions(folder: Location) -> Promotions | None:
     """None for any other kind of folder, though a run or a dataset has a versions/ too."""
     if folder.is_folder() and ((folder / _COPY).exists() or was_begun_as(folder, _KIND)):
-        return _promotions_in(folder).current()
+        return Versions(folder, _COPY, Promotions).current()
     return None
-
-
-def _promotions_in(folder: Location) -> Versions[Promotions]:
-    return Versions(folder, _COPY, Promotions)
 
 
 PRODUCTION = FolderKind(
@@ -188,7 +184,7 @@ def changing_production(folder: Location) -> Iterator[Production]:
         yield production
         stored = production._stored(folder)
         held.confirm()
-        _promotions_in(folder).publish_and_forget(stored)
+        Versions(folder, _COPY, Promotions).publish_and_forget(stored)
 
 
 def _named(model: Location, folder: Location) -> str:

@@ -15,6 +15,9 @@ class Vocabulary(Record):
     is_sampled: bool  # whether it learned from non-clicks that were drawn
 
 
+NO_SIGNALS = Vocabulary(counted=[], categories=[], context={}, has_pages=False, is_sampled=False)
+
+
 class StoredForest(Record):
     columns: list[str]
     trees: str

@@ -1,10 +1,9 @@
 """An exported model's card: what it computes, and how well it served cold and heavy users."""
 
 import json
-from importlib.resources import files
 
 import torch
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bigfair.core.console import duration, points
 from bigfair.model.network import ManyVectorUserEncoder
@@ -16,6 +15,14 @@ from bigfair.store import Dataset
 from bigfair.store.model import ModelRecord
 from bigfair.store.run import Run
 from bigfair.store.selection import Selection
+
+# No escaping: all that a user wrote goes into one indented block, as JSON.
+CARDS = Environment(
+    loader=PackageLoader(__package__, "."),
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
+)
 
 _HISTORIES = (0, 1, 3, 5, 10, 20, 50)
 
@@ -42,12 +49,8 @@ def model_card(
     trust = []
     if isinstance(network.popularity, AdaptiveMix):
         trust = network.popularity.trust(torch.tensor(_HISTORIES)).tolist()
-    # No escaping: all that a user wrote goes into one indented block, as JSON.
-    jinja = Environment(undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     settings = {"run": run.location.name, "checkpoint": step} | record.settings
-    return jinja.from_string(
-        files(__package__).joinpath("card.md.jinja").read_text("utf-8")
-    ).render(
+    return CARDS.get_template("card.md.jinja").render(
         size=network.news.size,
         threshold=threshold,
         results={split: [points(auc) for auc in aucs] for split, aucs in results.items()},

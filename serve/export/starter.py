@@ -6,12 +6,10 @@ It is an ordinary PLM-NR with popularity and a ranker without trees, whose weigh
 import json
 import math
 from dataclasses import asdict
-from importlib.resources import files
 
 import numpy as np
 import pyarrow as pa
 import torch
-from jinja2 import Environment, StrictUndefined
 from safetensors.numpy import save as save_arrays
 from safetensors.torch import save
 from tokenizers import Tokenizer
@@ -32,6 +30,7 @@ from bigfair.model.titles import Titles
 from bigfair.ranker.blend import NETWORK_ALONE
 from bigfair.ranker.pool import has_title
 from bigfair.serve.bulk import read_articles
+from bigfair.serve.export.card import CARDS
 from bigfair.serve.export.writing import news_tables, write_model
 from bigfair.serve.ranking.counts import COUNT_ROLES
 from bigfair.signals.columns import MIX_INPUTS
@@ -49,7 +48,7 @@ from bigfair.store.model import (
     ModelFolder,
     ModelRecord,
 )
-from bigfair.store.ranker import StoredRanker, Vocabulary
+from bigfair.store.ranker import NO_SIGNALS, StoredRanker
 from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE
 
 # A score is the log of the odds of a click, so the log of the click rate weighs 1 in all.
@@ -61,7 +60,7 @@ _HEAT = 0.1
 
 _TITLES_TO_CENTRE_BY = 256
 _RANKER = StoredRanker(
-    vocabulary=Vocabulary(counted=[], categories=[], context={}, has_pages=False, is_sampled=False),
+    vocabulary=NO_SIGNALS,
     forest=None,
     weights=NETWORK_ALONE,
     pool_forest=None,
@@ -167,9 +166,7 @@ def _weights(architecture: Architecture, vectors: Tensor) -> Weights:
 
 
 def _card(record: ModelRecord, articles: int) -> str:
-    jinja = Environment(undefined=StrictUndefined, keep_trailing_newline=True)
-    template = files(__package__).joinpath("starter_card.md.jinja").read_text("utf-8")
-    return jinja.from_string(template).render(
+    return CARDS.get_template("starter_card.md.jinja").render(
         articles=f"{articles:,}",
         likeness=f"{_LIKENESS:g}",
         half_trust=_CLICKS_FOR_HALF_TRUST,

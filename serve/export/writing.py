@@ -41,8 +41,11 @@ def write_model(
         refuse_changes(out, earlier.source, record.source)
         record = record.model_copy(update={"format_version": earlier.format_version})
     folder = ModelFolder(out, record.model_copy(update={"stamp": record.identity}))
-    wanted = _damaged(folder, files) if earlier else [*files, *_table_names(folder)]
+    table_names = [NEWS_FILE, UNTITLED_FILE, *([POPULARITY_FILE] if record.popularity_day else [])]
+    wanted = [*files, *table_names]
     if earlier:
+        wanted = [path for path in files if not _has_content(out / path, files[path])]
+        wanted += [name for name in table_names if not folder.can_read(name)]
         note(
             f"Writing again what is missing or damaged in {out}: {', '.join(wanted)}"
             if wanted
@@ -93,17 +96,8 @@ def news_tables(
     }
 
 
-def _table_names(folder: ModelFolder) -> list[str]:
-    return [NEWS_FILE, UNTITLED_FILE, *([POPULARITY_FILE] if folder.record.popularity_day else [])]
-
-
-def _damaged(folder: ModelFolder, files: Mapping[str, bytes]) -> list[str]:
-    def is_sound(path: str) -> bool:
-        file = folder.location / path
-        return file.is_file() and file.read() == files[path]
-
-    unreadable_tables = [name for name in _table_names(folder) if not folder.can_read(name)]
-    return [path for path in files if not is_sound(path)] + unreadable_tables
+def _has_content(file: Location, content: bytes) -> bool:
+    return file.is_file() and file.read() == content
 
 
 def _write_card(file: Location, card: str) -> None:

@@ -31,7 +31,12 @@ def bind(host: str, port: int, allow_no_token: bool) -> socket.socket:
             host, port, type=socket.SOCK_STREAM
         )[0]
         if not (ipaddress.ip_address(address[0]).is_loopback or token()):
-            _refuse_unless_allowed(host, allow_no_token)
+            if not allow_no_token:
+                raise InputError(
+                    f"--host {host} lets other machines read and change what is recommended.\nSet "
+                    f"{TOKEN_VARIABLE} to a secret, or give --allow-no-token if a proxy guards it."
+                )
+            warn(f"anyone who can reach {host} can read and change what is recommended.")
         bound = socket.socket(family, kind, protocol)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(address)
@@ -40,15 +45,6 @@ def bind(host: str, port: int, allow_no_token: bool) -> socket.socket:
             f"cannot listen on {host}, port {port}: {error}. Choose another --host or --port."
         ) from error
     return bound
-
-
-def _refuse_unless_allowed(host: str, allow_no_token: bool) -> None:
-    if not allow_no_token:
-        raise InputError(
-            f"--host {host} lets other machines read and change what is recommended.\n"
-            f"Set {TOKEN_VARIABLE} to a secret, or give --allow-no-token if a proxy guards it."
-        )
-    warn(f"anyone who can reach {host} can read and change what is recommended.")
 
 
 def run_service(options: ServeOptions, bound: socket.socket) -> None:

@@ -20,10 +20,10 @@ from bigfair.serve.ranking.copies import SeenStories
 from bigfair.serve.ranking.offers import Offer, Offers
 from bigfair.serve.ranking.scoring import Reader, ReaderBatch, Scoring
 from bigfair.serve.ranking.variety import (
+    NEW_STORY_HOURS,
     NEW_STORY_VIEWS,
     UNSEEN,
     VARIED_POOL,
-    is_new_story,
     varied_order,
     with_chance_for,
     with_turn_for,
@@ -80,10 +80,8 @@ class Lister:
     @torch.inference_mode()
     def rank(self, requests: Sequence[tuple[Reader, Choice]], now: int) -> list[Ranking]:
         """Several at once cost far less than each alone."""
-        pieces = (
-            requests[first : first + _READERS_AT_ONCE]
-            for first in range(0, len(requests), _READERS_AT_ONCE)
-        )
+        starts = range(0, len(requests), _READERS_AT_ONCE)
+        pieces = (requests[first : first + _READERS_AT_ONCE] for first in starts)
         return [ranking for some in pieces for ranking in self._rank_some(some, now)]
 
     def warm_up(self, now: int) -> None:
@@ -237,7 +235,9 @@ class Lister:
             if choice.exclude_categories:
                 rows = rows[~catalogue.is_in_categories(rows, choice.exclude_categories)]
             if choice.max_age_hours is not None:
-                rows = rows[self._age_hours(rows, now) <= choice.max_age_hours]
+                rows = rows[
+                    catalogue.shelf.age_hours(rows, now, self.counts) <= choice.max_age_hours
+                ]
             return rows
 
         return passing
@@ -254,12 +254,10 @@ class Lister:
             )
         return rows[rows >= 0], unknown
 
-    def _age_hours(self, rows: Array, now: int) -> Array:
-        return self.catalogue.shelf.age_hours(rows, now, self.counts)
-
     def _new_stories(self, offer: Offer, now: int, most_views: float = NEW_STORY_VIEWS) -> Array:
         views = self.counts.views(self.catalogue.columns.keys[offer.rows])
-        return np.flatnonzero(is_new_story(self._age_hours(offer.rows, now), views, most_views))
+        ages = self.catalogue.shelf.age_hours(offer.rows, now, self.counts)
+        return np.flatnonzero((ages >= 0) & (ages <= NEW_STORY_HOURS) & (views < most_views))
 
     def _varied(self, offer: Offer, best: Array, choice: Choice) -> Array:
         if not choice.variety:

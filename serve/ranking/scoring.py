@@ -28,9 +28,7 @@ from bigfair.signals.facts import (
 )
 from bigfair.signals.live.table import NO_VISIT, CountTable, Visit, masks_of
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR
-from bigfair.store.ranker import StoredRanker, Vocabulary
-
-_NO_SIGNALS = Vocabulary(counted=[], categories=[], context={}, has_pages=False, is_sampled=False)
+from bigfair.store.ranker import NO_SIGNALS, StoredRanker
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ class Model:
         self, encoder: ReaderEncoder, stored: StoredRanker | None, merges_near_copies: bool
     ) -> None:
         self.encoder, self.merges_near_copies = encoder, merges_near_copies
-        self.vocabulary = vocabulary = stored.vocabulary if stored else _NO_SIGNALS
+        self.vocabulary = vocabulary = stored.vocabulary if stored else NO_SIGNALS
         self.ranker, self.pool_ranker = Ranker(None, NETWORK_ALONE), None
         if stored:
             self.ranker = Ranker.of(stored.forest, stored.weights, vocabulary)

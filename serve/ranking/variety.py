@@ -15,11 +15,6 @@ ONE_FRONT_PAGE_IN = 10
 VARIED_POOL = 100
 
 
-def is_new_story(age_hours: Array, views: Array, most_views: float) -> Array:
-    is_new: Array = (age_hours >= 0) & (age_hours <= NEW_STORY_HOURS) & (views < most_views)
-    return is_new
-
-
 def with_chance_for(new_stories: Callable[[], Array], best: Array, chance: float) -> Array:
     """With this chance, one of the new stories that rank lower moves up to the third place."""
     # Python's generator, unlike numpy's, starts afresh in each forked worker.

@@ -93,7 +93,7 @@ class Observations:
                 by_id[event.news_id] += [(cell_of(key ^ m, kind), time) for m in masks]
                 if position and kind == VIEW:
                     by_id[event.news_id] += [(placed_cell(key ^ m, position), time) for m in masks]
-        reports = [report for key in arrived for report in self._no_longer_waiting(key)]
+        reports = [report for key in arrived for report in self.waiting.pop(key).tolist()]
         for news_id, own in by_id.items():
             reports += self._due(key_of_article(news_id), own, is_known=news_id not in unknown)
         return self._by_minute(reports), Receipt.of(bytes(outcomes))
@@ -161,20 +161,16 @@ class Observations:
         """The reports that count now. An unknown id's wait, until there are too many to be junk."""
         if is_known or len(self.waiting.of(key)) + len(reports) > MOST_REPORTS_OF_ONE:
             self.first_views.note(key, min(time for _, time in reports))
-            return [*self._no_longer_waiting(key), *reports]
+            return [*self.waiting.pop(key).tolist(), *reports]
         self.waiting.add(key, reports)
         return [(_ANY_UNKNOWN_ID, time) for _, time in reports]
-
-    def _no_longer_waiting(self, key: int) -> list[Report]:
-        reports: list[Report] = self.waiting.pop(key).tolist() if key in self.waiting else []
-        return reports
 
     def _by_minute(self, reports: list[Report]) -> dict[int, Tally]:
         by_minute: dict[int, list[int]] = defaultdict(list)
         for cell, time in reports:
             by_minute[self._report_minute(time)].append(cell)
         first = self.tallies.first_open_minute
-        return {minute: _tally(cells) for minute, cells in by_minute.items() if minute >= first}
+        return {minute: Tally.of(cells) for minute, cells in by_minute.items() if minute >= first}
 
     def _report_minute(self, microseconds: int) -> int:
         return (microseconds + self.delay * 10**6) // MICROSECONDS_PER_MINUTE
@@ -217,8 +213,7 @@ class Observations:
         with self.lock:
             # Visits last for as long as there is room, so any day up to the newest may have one.
             for day in range(max(self.tallies.open_days, default=0) + 2):
-                if (visit := _visit_key(user_id, day)) in self.readers:
-                    self.readers.pop(visit)
+                self.readers.pop(_visit_key(user_id, day))
 
     def to_arrays(self) -> dict[str, Array]:
         return {
@@ -268,8 +263,3 @@ def _cells(event: Event) -> list[int]:
 
 def _visit_key(user_id: str, day: int) -> int:
     return key_of(f"{day}\0{user_id}")
-
-
-def _tally(cells: list[int]) -> Tally:
-    distinct, counts = np.unique(np.array(cells, np.int64), return_counts=True)
-    return Tally(distinct, counts.astype(np.int32))

@@ -31,9 +31,6 @@ class RecentReports:
     def add(self, key: int, reports: Iterable[tuple[int, int]]) -> None:
         self._append(key, b"".join(_REPORT.pack(*each) for each in reports))
 
-    def __contains__(self, key: int) -> bool:
-        return key in self._packed
-
     def keys(self) -> Array:
         return np.fromiter(self._packed, np.int64)
 

@@ -44,6 +44,11 @@ class Tally:
     cells: Array  # distinct and sorted
     counts: Array
 
+    @classmethod
+    def of(cls, cells: list[int]) -> "Tally":
+        distinct, counts = np.unique(np.array(cells, np.int64), return_counts=True)
+        return cls(distinct, counts.astype(np.int32))
+
     def joined(self, other: "Tally", how: np.ufunc = np.add) -> "Tally":
         if not len(self.cells) or not len(other.cells):
             return self if len(self.cells) else other

@@ -14,6 +14,7 @@ from bigfair.store.location import Location
 from bigfair.store.manifest import Ingestion
 from bigfair.store.production import Production, changing_production
 from bigfair.store.run import Run
+from bigfair.train.presets import recorded
 from bigfair.train.settings import TrainSettings
 from support import ROOT, refused
 
@@ -77,7 +78,7 @@ def test_a_port_and_an_at_sign_in_a_path_are_no_password():
 
 def test_a_warm_start_is_the_same_under_another_token():
     old, new = (TrainSettings(init_from=f"{STORE}/run?{token}") for token in (TOKEN, LATER))
-    assert old.recorded() == new.recorded() and old.init_from == f"{STORE}/run"
+    assert recorded(old) == recorded(new) and old.init_from == f"{STORE}/run"
     assert Location.of(new.init_from).secret == LATER
 
 
