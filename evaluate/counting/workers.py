@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,9 @@ from bigfair.evaluate.counting.kernel import KEYS, SUMS, TALLIES, Kind, tally
 from bigfair.evaluate.sources.matching import Fault, Predictions, batch_of, line_up
 from bigfair.evaluate.sources.predictions import PREDICTED
 from bigfair.evaluate.sources.shown import CountingPlan, ScoredBatch
+
+if TYPE_CHECKING:
+    from bigfair.evaluate.counting.spark import SparkWorkers
 
 # Scored impressions over all checkpoints, plus the dataset's. So many take about as long as
 # Spark's start alone.
@@ -33,26 +36,13 @@ class Scores(Protocol):
     def read(self, piece: Any) -> Iterator[tuple[pa.Table, Array]]: ...
 
 
-class Workers(Protocol):
-    def gather(self, items: Sequence[Item], work: Callable[[Iterator[Item]], str]) -> list[str]:
-        """Share the items among tasks, and return each task's result."""
-
-    def add_up(
-        self,
-        plan: CountingPlan,
-        scores: Mapping[int, Scores],
-        predictions: Mapping[int, Predictions],
-    ) -> pa.Table:
-        """The summed `TALLIES` of these sources, by their numbers."""
-
-
 def needs_spark(master: str | None, impressions: int) -> bool:
     is_submitted = "PYSPARK_GATEWAY_PORT" in os.environ  # which gives a master too
     return bool(master) or is_submitted or impressions > MOST_IMPRESSIONS_IN_PROCESS
 
 
 @contextmanager
-def workers_for(master: str | None, impressions: int) -> Iterator[Workers]:
+def workers_for(master: str | None, impressions: int) -> Iterator["LocalWorkers | SparkWorkers"]:
     # On demand, so that little data needs neither pyspark nor Java.
     if needs_spark(master, impressions):
         from bigfair.core.spark import spark_session, spark_work
@@ -65,7 +55,10 @@ def workers_for(master: str | None, impressions: int) -> Iterator[Workers]:
 
 
 class LocalWorkers:
+    """Arrow and NumPy in the place of Spark's joins and sums. `SparkWorkers` has the same methods."""
+
     def gather(self, items: Sequence[Item], work: Callable[[Iterator[Item]], str]) -> list[str]:
+        """Share the items among tasks, and return each task's result."""
         return [work(iter(items))]
 
     def add_up(
@@ -74,6 +67,8 @@ class LocalWorkers:
         scores: Mapping[int, Scores],
         predictions: Mapping[int, Predictions],
     ) -> pa.Table:
+        """The summed `TALLIES` of these sources, by their numbers."""
+
         def batches() -> Iterator[ScoredBatch]:
             for number, predicted in predictions.items():
                 yield from (batch_of(number, matched) for matched in _matched(predicted, plan))

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -24,17 +24,14 @@ from bigfair.evaluate.options import ExperimentOptions
 from bigfair.store.location import Location
 from bigfair.store.production import Production
 
+if TYPE_CHECKING:
+    from bigfair.evaluate.experiment.spark import SparkCounting
+
 _ROWS_IN_AN_IMPRESSION = 5  # for the limit, which `evaluate` sets in impressions
 
 
-class Counting(Protocol):
-    def survey(self) -> Survey: ...
-
-    def tally(self, scope: TallyScope) -> Tally: ...
-
-
 @contextmanager
-def counting_of(log: EventLog, master: str | None) -> Iterator[Counting]:
+def _counting_of(log: EventLog, master: str | None) -> Iterator["_LocalCounting | SparkCounting"]:
     # On demand, so that a small log needs neither pyspark nor Java.
     if needs_spark(master, log.about_how_many_rows() // _ROWS_IN_AN_IMPRESSION):
         from bigfair.core.spark import spark_session, spark_work
@@ -43,10 +40,10 @@ def counting_of(log: EventLog, master: str | None) -> Iterator[Counting]:
         with spark_work():
             yield SparkCounting(spark_session(master), log)
     else:
-        yield LocalCounting(log)
+        yield _LocalCounting(log)
 
 
-class LocalCounting:
+class _LocalCounting:
     def __init__(self, log: EventLog) -> None:
         self._survey = Survey()
         count = log.about_how_many_rows() // ROWS_AT_ONCE + 1
@@ -90,7 +87,7 @@ class ExperimentResult:
 
 def analyze(log: EventLog, options: ExperimentOptions) -> ExperimentFindings:
     shares = parse_shares(column_pairs(options.share))
-    with counting_of(log, options.master) as counting:
+    with _counting_of(log, options.master) as counting:
         survey = counting.survey()
         survey.refuse_malformed(options.max_rejected)
         chosen = choose_experiment(survey, options.experiment, log.name)
