@@ -20,7 +20,7 @@ from bigfair.etl.options import (
 )
 
 if TYPE_CHECKING:
-    from bigfair.etl.result import DatasetResult
+    from bigfair.etl.stats import DatasetResult
     from bigfair.store import Dataset
     from bigfair.store.pruning import Pruned
 
@@ -42,7 +42,7 @@ def _print_dataset_json(dataset: "Dataset", _: object) -> None:
 
 
 def _result(dataset: "Dataset") -> "DatasetResult":
-    from bigfair.etl.result import DatasetResult
+    from bigfair.etl.stats import DatasetResult
 
     return DatasetResult.of(dataset)
 
@@ -75,7 +75,7 @@ def etl_ebnerd(options: EbnerdOptions) -> "DatasetResult":
 def etl_events(options: EventsOptions) -> "DatasetResult":
     """Build a dataset from raw events, one row for each shown article. Run it again to add days.
 
-    Each PATH is a file, a folder or a quoted glob, in Parquet, CSV, TSV or JSON Lines.
+    Each PATH is a file, a folder or a quoted glob, in Parquet, CSV, TSV or JSON.
 
     Example:
         api.etl_events(spark.table("views"), "news.csv", "out/dataset", column={"user_id": "uid"})
@@ -141,8 +141,7 @@ def stats(options: StatsOptions) -> "DatasetResult":
     Example:
         api.stats("out/dataset", check=True).to_dict()
     """
-    from bigfair.etl.writing.health.alarm import sound_alarm
-    from bigfair.etl.writing.health.checks import findings_in
+    from bigfair.etl.writing.health.checks import findings_in, sound_alarm
     from bigfair.store import Dataset
 
     result = _result(Dataset.open(options.dataset))

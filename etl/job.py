@@ -15,15 +15,19 @@ from bigfair.core.position import PositionEffect
 from bigfair.core.spark import spark_session, spark_work
 from bigfair.etl.options import EtlOptions
 from bigfair.etl.writing.catalogue import write_news
-from bigfair.etl.writing.health.alarm import leak_caveats, sound_alarm
-from bigfair.etl.writing.health.checks import Finding, findings_in
+from bigfair.etl.writing.health.checks import HealthFinding, findings_in, leak_caveats, sound_alarm
+from bigfair.etl.writing.health.days import days_of, without_early_strays
 from bigfair.etl.writing.parts import count_users
 from bigfair.etl.writing.positions import measure_positions
 from bigfair.etl.writing.rejects import Ledger
 from bigfair.etl.writing.segments import with_added
 from bigfair.etl.writing.signals import add_signals, has_all_signals
-from bigfair.etl.writing.token_tables import Vocabulary, add_token_tables, tokenize_news
-from bigfair.etl.writing.vocabulary import build_word_tokenizer
+from bigfair.etl.writing.token_tables import (
+    Vocabulary,
+    add_token_tables,
+    build_word_tokenizer,
+    tokenize_news,
+)
 from bigfair.signals.view_weights import view_weights
 from bigfair.store.dataset import DATA_FOLDERS, DATASET, STAGING, Dataset, manifests_in, publish
 from bigfair.store.forgotten import FORGOTTEN_FILE, Forgotten
@@ -32,6 +36,8 @@ from bigfair.store.lock import Claim
 from bigfair.store.manifest import WORDS, Ingestion, Manifest, Part, Popularity, SourceLog
 from bigfair.store.ownership import Inputs
 from bigfair.store.tables import DataFile
+
+EARLY_STRAYS = "impressions dated long before the rest, kept but left out of the health checks"
 
 
 @dataclass
@@ -125,7 +131,7 @@ class Job:
         )
         return parts, popularity, effect
 
-    def check_health(self, parts: list[Part], ingestion: Ingestion | None) -> list[Finding]:
+    def check_health(self, parts: list[Part], ingestion: Ingestion | None) -> list[HealthFinding]:
         findings = pressing = findings_in(parts, ingestion)
         if ingestion and self.previous:
             # One bad day that was published must not fail all later nights.
@@ -163,6 +169,9 @@ class Job:
         logs: Mapping[str, SourceLog] | None = None,
     ) -> Dataset:
         findings = self.check_health(parts, ingestion)
+        days = days_of(parts)
+        strays = days[: len(days) - len(without_early_strays(days))]
+        self.ledger.noted[EARLY_STRAYS] = sum(day.impressions for day in strays)
         news_files = write_news(self.location, news)
         earlier = self.previous.manifest if self.previous else None
         token_tables = earlier.token_tables if earlier else []

@@ -5,10 +5,10 @@ from typing import Any
 
 from bigfair.core.console import print_table, say, warn
 from bigfair.core.position import FEWEST_SHUFFLED_CLICKS
-from bigfair.core.tables import Table
+from bigfair.core.tables import Table, notebook_html
 from bigfair.core.tokenizer import TITLE_TOKENS
 from bigfair.etl.options import MULTILINGUAL_TOKENIZER
-from bigfair.etl.writing.health.checks import Finding, findings_in
+from bigfair.etl.writing.health.checks import HealthFinding, findings_in
 from bigfair.etl.writing.health.days import SHARES, days_of
 from bigfair.store.dataset import Dataset
 from bigfair.store.manifest import SPLITS, WORDS, Part, TokenTable, day_text
@@ -45,7 +45,7 @@ def dataset_stats(dataset: Dataset) -> dict[str, Any]:
     }
 
 
-def _by_day(parts: Sequence[Part], findings: Sequence[Finding]) -> Iterator[dict[str, Any]]:
+def _by_day(parts: Sequence[Part], findings: Sequence[HealthFinding]) -> Iterator[dict[str, Any]]:
     shares = {day.number: {name: day.share(name) for name in SHARES} for day in days_of(parts)}
     for number in sorted({part.day_number for part in parts}):
         yield {
@@ -220,3 +220,27 @@ def print_details(stats: dict[str, Any]) -> None:
             for fit in stats["tokenizers"]
         ],
     )
+
+
+class DatasetResult(Dataset):
+    """A `Dataset` that stands for its path in later calls, and shows its counts in a notebook."""
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> "DatasetResult":
+        return cls(dataset.location, dataset.manifest)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `stats --json` prints."""
+        return dataset_stats(self)
+
+    def __fspath__(self) -> str:
+        return self.location.uri
+
+    def __repr__(self) -> str:
+        return f"<dataset {self.location}, version {self.manifest.version}>"
+
+    def _repr_html_(self) -> str:
+        stats = self.to_dict()
+        findings = [finding["message"] for finding in stats["health"]]
+        tables = [counts_table(stats, self), days_table(stats)]
+        return notebook_html([*findings, *stats["caveats"]], tables)

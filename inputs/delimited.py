@@ -5,19 +5,20 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from bigfair.core.errors import InputError
 from bigfair.inputs.files import NamedFile
-from bigfair.inputs.layout import find_layout
 from bigfair.inputs.roles import Roles
-from bigfair.inputs.rows import ROWS_AT_ONCE, Rows
+from bigfair.inputs.rows import ROWS_AT_ONCE, Rows, column_at
 from bigfair.inputs.text import MAX_LINE_BYTES, SEPARATORS, is_blank
 
 HEAD_LINES = 50
+
+_NUMBER_OR_TIME = re.compile(r"[+-]?\d[\d\WTZ]*(UTC|GMT|[AP]M)?")
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
 
@@ -41,6 +42,69 @@ def find_separator(lines: Sequence[str]) -> str:
     return max(SEPARATORS, key=regularity)
 
 
+@dataclass(frozen=True)
+class TextLayout:
+    names: list[str]
+    headings: int  # the rows of titles and header
+    by_position: bool = False
+
+
+def find_layout(head: Sequence[list[str]], roles: Roles) -> TextLayout:
+    """From the cells of a file's first rows. `roles.find` says what such a layout still lacks."""
+
+    def likeness_to_header(row: int) -> tuple[int, bool]:
+        return roles.count_required_in(head[row]), not _is_title(head[row])
+
+    top = max(range(len(head)), key=likeness_to_header)
+    named = TextLayout(head[top], top + 1)
+    rows = list(itertools.dropwhile(_is_title, head))
+    has_places = any(name.partition(".")[0].isdecimal() for name in roles.asked_names)
+    if has_places and rows and roles.count_required_in(named.names) < 2:  # One may be chance.
+        titles = len(head) - len(rows)
+        if _starts_with_header(rows, roles):
+            return TextLayout(rows[0], titles + 1)
+        [(width, _)] = Counter(map(len, rows)).most_common(1)
+        return TextLayout([str(place + 1) for place in range(width)], titles)
+    if roles.count_required_in(named.names) == len(roles.required) or not roles.by_position:
+        return named
+    if not rows or not (names := roles.by_position(rows)):
+        return named
+
+    ids_have_digits = 2 * sum(has_digit(cells[0]) for cells in rows) >= len(rows)
+
+    def is_heading(cells: list[str]) -> bool:
+        """A header with names that we do not know has no digits, unlike ids and times."""
+        names_a_role = roles.count_required_in(cells) and not has_digit(cells[0])
+        lacks_digits = ids_have_digits and not has_digit("".join(cells))
+        return bool(_is_title(cells) or names_a_role or lacks_digits)
+
+    headings = list(itertools.takewhile(is_heading, head))
+    width = len(headings[-1]) if headings else 0
+    unnamed = [f"#{place + 1}" for place in range(len(names), width)]
+    return TextLayout(names + unnamed, len(headings), by_position=True)
+
+
+def _starts_with_header(rows: Sequence[list[str]], roles: Roles) -> bool:
+    """A header names a role, or numbers the columns as pandas does, or lacks the numbers of other rows."""
+
+    def has_number(row: list[str]) -> bool:
+        return any(map(_NUMBER_OR_TIME.fullmatch, row))
+
+    filled = list(filter(None, rows[0]))
+    counted = [str(number) for number in range(len(filled) + 1)]
+    if has_number(rows[0]):
+        return filled in (counted[1:], counted[:-1])
+    return roles.count_required_in(rows[0]) > 0 or 2 * sum(map(has_number, rows)) >= len(rows)
+
+
+def _is_title(cells: Sequence[str]) -> bool:
+    return sum(map(bool, cells)) <= 1
+
+
+def has_digit(text: str) -> bool:
+    return any(character.isdigit() for character in text)
+
+
 def text_rows(file: NamedFile, roles: Roles) -> Iterator[Rows]:
     separator = separator_of(file)
     rows = cells_by_line(file, separator)
@@ -48,9 +112,10 @@ def text_rows(file: NamedFile, roles: Roles) -> Iterator[Rows]:
         return
     layout = find_layout([cells for _, cells in head], roles)
     names, headings = layout.names, layout.headings
-    places = roles.find(names, file.name)
+    places = roles.places_to_read(names, file.name)
     rows = itertools.chain(head[headings:], rows)
-    while batch := list(itertools.islice(rows, ROWS_AT_ONCE)):
+    # The first batch may be empty, so that the columns of a file with one row are checked too.
+    while (batch := list(itertools.islice(rows, ROWS_AT_ONCE))) or headings:
         # Files that were joined end to end repeat their header.
         body = [row for row in batch if row[1] != names]
         headings += len(batch) - len(body)
@@ -61,14 +126,14 @@ def text_rows(file: NamedFile, roles: Roles) -> Iterator[Rows]:
 
 
 def _from_cells(
-    file: str, names: list[str], places: dict[str, int], rows: list[tuple[int, list[str]]]
+    file: str, names: list[str], places: list[int], rows: list[tuple[int, list[str]]]
 ) -> Rows:
     width = len(names)
     while not names[width - 1]:
         width -= 1
     blank, reason = [""] * width, f"not {width} columns"
     sound = [c if len(c) >= width and not any(c[width:]) else blank for _, c in rows]
-    columns = {role: pa.array([c[i] for c in sound], pa.string()) for role, i in places.items()}
+    columns = {column_at(i): pa.array([c[i] for c in sound], pa.string()) for i in places}
     reasons = pa.array([reason if cells is blank else None for cells in sound], pa.string())
     lines = np.array([line for line, _ in rows], np.int64)
     return Rows(file, names, pa.table(columns), lines, reasons, lambda i: "\t".join(rows[i][1]))

@@ -1,21 +1,63 @@
-"""One log for all that readers do, with a column that tells views from clicks and from the rest."""
+"""The rows of an event log: which are views, which are clicks, and which are malformed."""
 
+import itertools
+import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
+from bigfair.inputs.files import JSON_ARRAY, JSON_LINES, ZIP, NamedFile
+from bigfair.inputs.json_text import cell_text
+from bigfair.inputs.roles import Roles
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.values import names_of
+from bigfair.inputs.tables import read_rows
+from bigfair.inputs.times import UNREADABLE_TIME, times_of
+from bigfair.inputs.values import (
+    WHOLE_AS_FLOAT,
+    are_lists,
+    flag_of,
+    flags_of,
+    ids_of,
+    items_of,
+    names_of,
+)
+from bigfair.store.forgotten import Forgotten
+from bigfair.store.service_log import CLICK_ALONE
 
 # Rows with one impression id belong together, and a click belongs to a view, within this time.
 PATIENCE = 6 * 3_600 * 10**6
-OTHER_TYPE = "events of another type"
+REQUIRED_ROLES, OPTIONAL_ROLES = ("user_id", "news_id", "time"), ("impression_id", "clicked")
 
+OTHER_TYPE = "events of another type"
+NO_CLICKS = "rows of the click log that are no clicks"
+
+_RECORDS = "records in the place of ids (name their field, as in --column shown=items.id)"
+_CUT_SHORT = "a list of ids that was cut short with ..."
+_WHICH_CLICK = (
+    "a list of ids that does not say which were clicked (give the list as --column shown=NAME, "
+    "and the clicks as news_id or --clicks)"
+)
+_FROM_SHOWN = "from_shown"  # a column that marks the views made from that role's lists
 _MOST_NAMED = 20
+
+
+def read_log_rows(file: NamedFile, roles: Roles, piece: range | None = None) -> Iterator[Rows]:
+    """JSON leaves out a null, so a file of events about no article may never name one."""
+    if file.format == ZIP:
+        return (rows for each in file.members() for rows in read_log_rows(each, roles))
+    is_json = file.format in (JSON_LINES, JSON_ARRAY)
+    sparse = [
+        role
+        for role in ("news_id", "title")
+        if role in roles and (is_json or "." in "".join(roles.given.get(role, ())))
+    ]
+    return read_rows(file, roles.making_optional(sparse), piece)
 
 
 @dataclass(frozen=True)
@@ -36,7 +78,7 @@ class EventTypes:
 
     def sort(self, rows: Rows) -> tuple[pa.Array, pa.Array, Counter[str]]:
         """Whether each row is a view, whether it is a click, and a count of the other sound rows."""
-        types = types_of(rows)
+        types = _types_of(rows)
         is_view, is_click = (
             pc.is_in(types, pa.array(some, pa.string())) for some in (self.views, self.clicks)
         )
@@ -50,5 +92,167 @@ class EventTypes:
         return is_view, is_click, Counter(named)
 
 
-def types_of(rows: Rows) -> pa.Array:
+def _types_of(rows: Rows) -> pa.Array:
     return pc.utf8_lower(pc.utf8_trim_whitespace(names_of(rows, "event")))
+
+
+def types_unclear(table: str, head: Rows, wanted: str) -> InputError:
+    seen = ", ".join(sorted(pc.unique(_types_of(head).drop_null()).to_pylist()))
+    return InputError(f"{table} has events of the types {seen[:200]}.\nSay which are {wanted}.")
+
+
+@dataclass(frozen=True)
+class CheckedEvents:
+    """Each array has a value for each of `rows`."""
+
+    rows: Rows  # one for each article, with their faults marked
+    matters: pa.Array  # whether it is a view or a click, sound or not
+    users: pa.Array  # null for a reader who is logged out
+    news: pa.Array
+    times: pa.Array
+    clicked: pa.Array
+    click_alone: pa.Array  # a click that has a row apart from its view's
+    noted: Counter[str]
+    forgotten: int  # the rows of readers who asked for that, which do not matter
+
+
+@dataclass(frozen=True)
+class EventRules:
+    """How the rows of one table, of events or of clicks, are read."""
+
+    types: EventTypes
+    time_format: str | None
+    anonymous: Sequence[str]
+    has_labels: bool  # as the first file of events has
+    has_shown: bool
+    all_clicks: bool  # each row's own article is a click, unless a column says otherwise
+    is_click_log: bool = False
+    forgotten: Forgotten = field(default_factory=Forgotten)
+
+    def for_click_log(self) -> "EventRules":
+        return replace(self, has_shown=False, all_clicks=True, is_click_log=True)
+
+    def check(self, rows: Rows) -> CheckedEvents:
+        if not self.is_click_log and "news_id" in rows and self.has_labels != ("clicked" in rows):
+            raise InputError(
+                f"{rows.file} {'lacks' if self.has_labels else 'has'} the column of clicks, "
+                "unlike the first file of events.\nGive all these files the same columns."
+            )
+        is_nested = pa.types.is_nested(rows["news_id"].type)
+        if len(rows) and ("shown" in rows or is_nested or are_lists(rows, "news_id").true_count):
+            rows = self._one_for_each_article(rows)
+        noted = Counter[str]()
+        matters, alone = self._by_type(rows, noted)
+        news, times = ids_of(rows, "news_id"), times_of(rows, self.time_format)
+        noted["events about no article, left out"] = pc.and_(matters, news.is_null()).true_count
+        matters = pc.and_(matters, news.is_valid())
+
+        anonymous = [re.sub(WHOLE_AS_FLOAT, r"\1", user) for user in self.anonymous]
+        users = ids_of(rows, "user_id")
+        users = pc.if_else(pc.is_in(users, pa.array(anonymous, pa.string())), None, users)
+        forgotten = pc.and_(matters, pa.array(self.forgotten.among(users)))
+        matters = pc.and_not(matters, forgotten)
+
+        several = pc.match_substring(news, "\n").fill_null(False)
+        rows = rows.reject(pc.and_(matters, several), "several news ids")
+        rows = rows.reject(pc.and_(matters, times.is_null()), UNREADABLE_TIME)
+        clicked = pa.repeat(self.all_clicks and not self.has_shown, len(rows))
+        if "clicked" in rows and (clicked := flags_of(rows, "clicked")).null_count:
+            empty = pc.and_(matters, ids_of(rows, "clicked").is_null())
+            unknown = pc.and_not(pc.and_(matters, clicked.is_null()), empty)
+            rows = rows.reject(unknown, "a clicked that is not 0, 1, true or false")
+            noted["rows with an empty clicked, taken as non-clicks"] = empty.true_count
+        clicked = clicked.fill_null(False)
+        if not self.is_click_log:
+            clicked = pc.or_(clicked, alone)
+        return CheckedEvents(
+            rows, matters, users, news, times, clicked, alone, noted, forgotten.true_count
+        )
+
+    def _by_type(self, rows: Rows, noted: Counter[str]) -> tuple[pa.Array, pa.Array]:
+        """Whether each row is a view or a click at all, and whether it is a click alone."""
+        matters = rows.reasons.is_null()
+        alone = pa.repeat(self.is_click_log or (self.all_clicks and self.has_shown), len(rows))
+        if CLICK_ALONE in rows:  # as in a service's log
+            alone = flags_of(rows, CLICK_ALONE).fill_null(False)
+        if "event" in rows:
+            is_view, is_click, others = self.types.sort(rows)
+            noted.update(others)
+            if self.is_click_log:
+                noted[NO_CLICKS] += pc.and_(matters, is_view).true_count
+                return pc.and_(matters, is_click), alone
+            matters = pc.and_(matters, pc.or_(is_view, is_click))
+            alone = alone if self.all_clicks else pc.or_(alone, is_click)
+        return matters, pc.and_not(alone, rows[_FROM_SHOWN]) if _FROM_SHOWN in rows else alone
+
+    def _one_for_each_article(self, rows: Rows) -> Rows:
+        cells = [rows[role].to_pylist() for role in ("shown", "news_id", "clicked", "position")]
+        for place, role in ((1, "news_id"), (2, "clicked")):
+            pairs = zip(cells[place], are_lists(rows, role).to_pylist(), strict=True)
+            cells[place] = [items_of(cell) if is_list else cell for cell, is_list in pairs]
+        matters, reasons = self._by_type(rows, Counter())[0].to_pylist(), rows.reasons.to_pylist()
+        # With nothing to tell clicks by, a list of views would pass for so many clicks.
+        all_clicks = self.all_clicks and not (
+            self.is_click_log or self.has_shown or "event" in rows
+        )
+        by_row = []
+        for row, (shown, own, label, position) in enumerate(zip(*cells, strict=True)):
+            try:
+                found = _articles(items_of(shown), own, label, position, all_clicks)
+            except ValueError as reason:
+                found, reasons[row] = [], str(reason) if matters[row] else reasons[row]
+            by_row.append(found if found and matters[row] else [_RowArticle()])
+        return _repeated(replace(rows, reasons=pa.array(reasons, pa.string())), by_row)
+
+
+class _RowArticle(NamedTuple):
+    news_id: object = None
+    clicked: object = None
+    position: object = None
+    from_shown: bool = False
+
+
+def _articles(
+    shown: list[object], own: object, label: object, position: object, all_clicks: bool
+) -> list[_RowArticle]:
+    """The views that a row lists, and then its own articles. A ValueError says why it is malformed.
+
+    Labels may be a list too, with one for each listed article.
+    """
+    owns = own if isinstance(own, list) else [own]
+    listed = shown or owns
+    if any(isinstance(each, dict | list) for each in (*shown, *owns)):
+        raise ValueError(_RECORDS)
+    if "..." in listed:
+        raise ValueError(_CUT_SHORT)
+    if isinstance(label, list):
+        labels, label = label or [False] * len(listed), False
+    else:
+        labels = [False if shown else label] * len(listed)
+        if not shown and len(listed) > 1 and (all_clicks or flag_of(str(label))):
+            raise ValueError(_WHICH_CLICK)
+    if len(labels) != len(listed):
+        raise ValueError(_WHICH_CLICK)
+    if not shown and len(listed) == 1:
+        return [_RowArticle(listed[0], labels[0], position)]
+    pairs = enumerate(zip(listed, labels, strict=True), 1)
+    views = [_RowArticle(each, flag, place, bool(shown)) for place, (each, flag) in pairs]
+    return views + [_RowArticle(each, label) for each in owns if shown and each not in (None, "")]
+
+
+def _repeated(rows: Rows, by_row: list[list[_RowArticle]]) -> Rows:
+    places = np.repeat(np.arange(len(rows)), [len(articles) for articles in by_row])
+    news, labels, positions, from_shown = zip(*itertools.chain(*by_row), strict=True)
+    cells = {"news_id": news, "position": positions} | (
+        {"clicked": labels} if "clicked" in rows else {}
+    )
+    kept = [name for name in rows.table.column_names if name not in (*cells, "shown")]
+    columns = {name: rows[name].take(places) for name in kept} | {_FROM_SHOWN: pa.array(from_shown)}
+    columns |= {role: pa.array(map(cell_text, each), pa.string()) for role, each in cells.items()}
+    return replace(
+        rows,
+        table=pa.table(columns),
+        lines=rows.lines[places],
+        reasons=rows.reasons.take(places),
+        content=lambda row: rows.content(int(places[row])),
+    )

@@ -3,38 +3,46 @@
 import codecs
 import fnmatch
 import re
+import shutil
+import tempfile
+import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import PurePosixPath
+from typing import IO
 from urllib.parse import unquote
 
 import pyarrow as pa
 from pyarrow import fs
 
 from bigfair.core.errors import InputError
-from bigfair.inputs.text import text_lines
+from bigfair.inputs.text import CHUNK_BYTES, is_binary, text_lines
 from bigfair.store.location import PARTIAL_ENDING, Location, Place
 
-PARQUET, JSON_LINES, TEXT = "Parquet", "JSON Lines", "text"
+PARQUET, JSON_LINES, JSON_ARRAY, TEXT, ZIP = "Parquet", "JSON Lines", "JSON", "text", "zip"
+MAX_UNPACKED_BYTES = 20 * 2**30
 
 # Hive, Athena and Spark give their files all sorts of names, so the first bytes come first.
 _BY_START = {
     b"PAR1": PARQUET,
-    b"PK\x03\x04": "zip or Excel",
+    b"PK\x03\x04": ZIP,
     b"Obj\x01": "Avro",
     b"\x28\xb5\x2f\xfd": "Zstandard",
 }
 _BY_SUFFIX = dict.fromkeys([".parquet", ".parq", ".pq"], PARQUET)
 _BY_SUFFIX |= dict.fromkeys([".jsonl", ".ndjson", ".json"], JSON_LINES)
-_BY_SUFFIX |= {
-    end: end
-    for end in (".zip", ".xlsx", ".xls", ".orc", ".avro", ".bz2", ".zst", ".pkl", ".pickle")
+_BY_SUFFIX |= {".zip": ZIP} | {
+    end: end for end in (".xlsx", ".xls", ".orc", ".avro", ".bz2", ".zst", ".pkl", ".pickle")
 }
+_PARTS_OF_A_SPREADSHEET = {
+    "[Content_Types].xml",
+    "mimetype",
+}  # Excel's and OpenDocument's are zips.
 _GZIP = b"\x1f\x8b"
-_JSON_OBJECT = re.compile(rb'\s*\{\s*"')
+_JSON_START = re.compile(r'\ufeff?\s*(?:\{\s*"|(?P<array>\[)\s*[{\]])')
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -45,38 +53,117 @@ class NamedFile:
     size: int = 0
     modified: int = 0
     partitions: tuple[tuple[str, str | None], ...] = ()  # the columns that its folders name
+    member: str | None = None  # its path in the zip at `location`
+    encoding: str | None = None  # None for a command that has no --encoding
 
     @property
     def suffix(self) -> str:
-        return PurePosixPath(self.location.name.lower().removesuffix(".gz")).suffix
+        name = self.member or self.location.name
+        return PurePosixPath(name.lower().removesuffix(".gz")).suffix
 
     @cached_property
     def format(self) -> str:
-        """PARQUET, JSON_LINES, TEXT, or the name of one that is not read."""
-        with self.reading(), self._unpacked() as stream:
-            start = stream.read(256)
-        if _JSON_OBJECT.match(start.removeprefix(codecs.BOM_UTF8)):
-            return JSON_LINES
-        return _BY_START.get(start[:4]) or _BY_SUFFIX.get(self.suffix, TEXT)
+        """PARQUET, JSON_LINES, JSON_ARRAY, TEXT, ZIP, or the name of one that is not read."""
+        with self._stream() as stream:
+            start = stream.read(1_024)
+        if start[:4] in _BY_START:
+            return _BY_START[start[:4]]
+        if json := _JSON_START.match(start.decode(self.encoding or "utf-8", "replace")):
+            return JSON_ARRAY if json["array"] else JSON_LINES
+        return _BY_SUFFIX.get(self.suffix) or ("binary" if is_binary(start) else TEXT)
 
-    def _unpacked(self) -> pa.NativeFile:
-        with self.location.open() as file:
-            packing = "gzip" if file.read(len(_GZIP)) == _GZIP else None
-        return self.location.filesystem.open_input_stream(self.location.path, packing)
+    def members(self) -> list["NamedFile"]:
+        """A zip's files, in the order of their names."""
+        with opened_zip(self.location) as archive:
+            if self.member or _PARTS_OF_A_SPREADSHEET & set(archive.namelist()):
+                raise self.not_a_table("spreadsheet" if not self.member else "twice zipped")
+            found = [i for i in archive.infolist() if i.file_size and not is_litter(i.filename)]
+        return [
+            replace(self, name=f"{self.name}:{i.filename}", size=i.file_size, member=i.filename)
+            for i in sorted(found, key=lambda info: info.filename)
+        ]
+
+    def not_a_table(self, kind: str) -> InputError:
+        return InputError(
+            f"{self.name}: {kind} files are not read. "
+            "Give Parquet, CSV, TSV or JSON, plain, gzipped or zipped."
+        )
+
+    def lines(self) -> Iterator[str]:
+        """The lines of a text, with their ends."""
+        other_remedy = ", or name its encoding with --encoding NAME" if self.encoding else ""
+        with self._as_utf8() as stream:
+            yield from text_lines(stream, self.name, other_remedy)
+
+    def blocks(self) -> Iterator[str]:
+        """A text in pieces, however long its lines are."""
+        with self._as_utf8() as stream:
+            yield from codecs.iterdecode(iter(lambda: stream.read(CHUNK_BYTES), b""), "utf-8-sig")
 
     @contextmanager
-    def reading(self) -> Iterator[None]:
+    def seekable(self) -> Iterator[IO[bytes]]:
+        with self._opened() as file:
+            if not self.member:
+                yield file
+                return
+            with tempfile.TemporaryFile() as unpacked:
+                shutil.copyfileobj(file, unpacked)
+                yield unpacked
+
+    @contextmanager
+    def _as_utf8(self) -> Iterator[IO[bytes]]:
+        encoding = self.encoding or "utf-8"
         try:
-            yield
+            with self._stream() as stream:
+                yield pa.transcoding_input_stream(stream, encoding, "utf-8")
+        except UnicodeError as error:
+            remedy = "Name its encoding with --encoding, which holds for all text tables."
+            raise InputError(
+                f"{self.name} is not {encoding.upper()} text ({error}).\n"
+                + (remedy if self.encoding else "Save the file as UTF-8.")
+            ) from error
+
+    @contextmanager
+    def _stream(self) -> Iterator[pa.NativeFile]:
+        with self._opened() as file:
+            packing = "gzip" if file.read(len(_GZIP)) == _GZIP else None
+            file.seek(0)
+            yield pa.input_stream(file, packing)
+
+    @contextmanager
+    def _opened(self) -> Iterator[IO[bytes]]:
+        try:
+            with ExitStack() as stack:
+                if self.member:
+                    archive = stack.enter_context(opened_zip(self.location))
+                    yield stack.enter_context(open_member(archive, self.member, self.name))
+                else:
+                    yield stack.enter_context(self.location.open())
         except (OSError, EOFError, zlib.error, pa.ArrowInvalid) as error:
             raise InputError(
                 f"{self.name} is cut short or damaged ({error}). Copy it again."
             ) from error
 
-    def lines(self) -> Iterator[str]:
-        """The lines of a plain or gzipped text, with their ends."""
-        with self.reading(), self._unpacked() as stream:
-            yield from text_lines(stream, self.name)
+
+@contextmanager
+def opened_zip(source: Location) -> Iterator[zipfile.ZipFile]:
+    try:
+        with source.open() as file, zipfile.ZipFile(file) as archive:
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise InputError(
+            f"{source} is cut short or damaged ({error}). Download it again."
+        ) from error
+
+
+def open_member(archive: zipfile.ZipFile, member: str, name: str) -> IO[bytes]:
+    # zipfile never reads past the declared size, so checking that is enough.
+    if archive.getinfo(member).file_size > MAX_UNPACKED_BYTES:
+        raise InputError(
+            f"{name} unpacks to more than the limit of {MAX_UNPACKED_BYTES // 2**30} GiB.\n"
+            "Unpack it yourself and give what it holds."
+        )
+    return archive.open(member)
 
 
 def is_litter(path: str) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bigfair.inputs.layout import has_digit
+from bigfair.inputs.delimited import has_digit
 from bigfair.inputs.roles import Roles
 from bigfair.inputs.times import parse_time
 

@@ -8,27 +8,27 @@ import pyarrow.parquet as pq
 
 from bigfair.inputs.files import NamedFile
 from bigfair.inputs.roles import Roles
-from bigfair.inputs.rows import ROWS_AT_ONCE, Rows
+from bigfair.inputs.rows import ROWS_AT_ONCE, Rows, column_at
 
 FieldPath = tuple[str, ...]
 
 
 def footer_of(file: NamedFile) -> pq.FileMetaData:
-    with file.reading(), file.location.open() as source:
+    with file.seekable() as source:
         return pq.read_metadata(source)
 
 
 def parquet_rows(file: NamedFile, roles: Roles, groups: range | None) -> Iterator[Rows]:
-    with file.reading(), file.location.open() as source:
+    with file.seekable() as source:
         parquet = pq.ParquetFile(source, coerce_int96_timestamp_unit="us")
-        paths = list(_paths(parquet.schema_arrow, roles.asked_names))
+        paths = sorted(_paths(parquet.schema_arrow, roles.asked_names), key=len)
         names = [".".join(path) for path in paths]
-        wanted = {role: paths[place] for role, place in roles.find(names, file.name).items()}
+        wanted = {column_at(n): paths[n] for n in roles.places_to_read(names, file.name)}
         earlier = range(groups.start if groups else 0)
         first = 1 + sum(parquet.metadata.row_group(group).num_rows for group in earlier)
         columns = list({path[0] for path in wanted.values()}) or None
         for batch in parquet.iter_batches(ROWS_AT_ONCE, groups, columns, use_threads=False):
-            table = pa.table({role: _column(batch, path) for role, path in wanted.items()})
+            table = pa.table({key: _column(batch, path) for key, path in wanted.items()})
             yield Rows.of(file.name, names, table, first)
             first += batch.num_rows
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from bigfair.core.console import note
 from bigfair.core.errors import InputError
 from bigfair.core.keywords import plain_name
 
@@ -17,7 +18,7 @@ def words_of(name: str) -> list[str]:
 
 
 def parse_columns(pairs: Sequence[str], roles: Sequence[str]) -> ColumnNames:
-    """From `--column ROLE=NAME`. A role may be given once for each table."""
+    """From `--column ROLE=NAME`. A role may have several names."""
     names: dict[str, list[str]] = {}
     for pair in pairs:
         role, _, name = (part.strip() for part in pair.partition("="))
@@ -57,48 +58,86 @@ class Roles:
     @property
     def asked_names(self) -> list[str]:
         """All that the user named."""
-        return [*(name for names in self.given.values() for name in names), *self.segments]
+        own = (names for role, names in self.given.items() if role in self)
+        return [*(name for names in own for name in names), *self.segments]
 
     def making_optional(self, roles: Sequence[str]) -> "Roles":
         required = [role for role in self.required if role not in roles]
-        return replace(self, required=required, optional=[*self.optional, *roles])
+        optional = list(dict.fromkeys([*self.optional, *roles]))
+        return replace(self, required=required, optional=optional)
 
-    def matches(self, role: str, names: Sequence[str]) -> list[int]:
-        for wanted in (*self.given.get(role, ()), role, *self.aliases.get(role, ())):
-            if places := places_of(wanted, names):
-                return places
-        return []
+    def matches(self, role: str, names: Sequence[str]) -> list[list[int]]:
+        """For each of the role's columns, the places that could be it."""
+        given = self.given.get(role, ())
+        if named := [places for name in given if (places := places_of(name, names))]:
+            return named
+        for usual in (role, *self.aliases.get(role, ())):
+            if places := places_of(usual, names):
+                return [places]
+        # A place comes last, as it is usually meant for another table, which has no header.
+        return [[place] for name in given for place in range(len(names)) if name == str(place + 1)]
 
-    def count_required_in(self, names: Sequence[str]) -> int:
-        return sum(bool(self.matches(role, names)) for role in self.required)
+    def count_required_in(self, cells: Sequence[str]) -> int:
+        """How many a row names. A number is no sign of a header."""
+        words = [cell for cell in cells if not cell.isdecimal()]
+        return sum(
+            any(
+                places_of(name, words)
+                for name in (*self.given.get(role, ()), role, *self.aliases.get(role, ()))
+            )
+            for role in self.required
+        )
 
     def find(self, names: Sequence[str], table: str) -> dict[str, int]:
-        """The place of each role, and of each other column, that the table has."""
-        matches = {role: self.matches(role, names) for role in (*self.required, *self.optional)}
-        matches |= {segment_role(name): places_of(name, names) for name in self.segments}
-        places = {}
-        for role, found in matches.items():
-            if len(found) > 1:
-                raise InputError(
-                    f"{table} has {len(found)} columns that could be {role} "
-                    f"({', '.join(names[place] for place in found)}). Rename all but one."
-                )
-            if found:
-                places[role] = found[0]
-            elif role in self.required:
+        return {role: places[0] for role, places in self.find_all(names, table).items()}
+
+    def find_all(self, names: Sequence[str], table: str) -> dict[str, list[int]]:
+        """The places of each role, and of each other column, that the table has."""
+        places = self._present(names, table)
+        for role in self.required:
+            if role not in places:
                 raise self._lacks(role, names, table)
+        return places
+
+    def places_to_read(self, names: Sequence[str], table: str) -> list[int]:
+        """Of a file's own columns. A role that it lacks may be in a cell or a folder's name."""
+        plain = [place for places in self._present(names, table).values() for place in places]
+        return list(dict.fromkeys([*plain, *self.holders(names)]))
+
+    def holders(self, names: Sequence[str]) -> list[int]:
+        """The columns whose cells may hold a field that was asked for, as `items` does `items.id`."""
+        found = []
+        for name in self.asked_names:
+            while "." in name and not places_of(name, names):
+                name = name.rpartition(".")[0]
+                found += places_of(name, names)[:1]
+        return list(dict.fromkeys(found))
+
+    def _present(self, names: Sequence[str], table: str) -> dict[str, list[int]]:
+        matches = {role: self.matches(role, names) for role in (*self.required, *self.optional)}
+        matches |= {segment_role(name): [places_of(name, names)] for name in self.segments}
+        places: dict[str, list[int]] = {}
+        for role, columns in matches.items():
+            for found in filter(None, columns):
+                if len(found) > 1:
+                    raise InputError(
+                        f"{table} has {len(found)} columns that could be {role} "
+                        f"({', '.join(names[place] for place in found)}). Rename all but one."
+                    )
+                places.setdefault(role, []).extend(found)
         if not self.also_reads:
             return places
-        taken = {place for role, place in places.items() if role in self}
+        taken = {place for role, found in places.items() if role in self for place in found}
         others = [place for place in range(len(names)) if place not in taken]
-        return places | {other_column(names[n]): n for n in others if self.also_reads(names[n])}
+        return places | {other_column(names[n]): [n] for n in others if self.also_reads(names[n])}
 
     def _lacks(self, role: str, names: Sequence[str], table: str) -> InputError:
         wanted = [*self.given.get(role, ()), role]
         return InputError(
             f"{table} has no column {' or '.join(wanted)}.{suggestion(wanted[0], names)} "
             f"Its columns are: {', '.join(names)[:300]}\n"
-            f"Name the right one with --column {role}=NAME. A text file needs a header row."
+            f"Name the right one with --column {role}=NAME. A text file needs a header row, or "
+            "each column's place for its NAME, where 1 is the first."
         )
 
 
@@ -123,12 +162,18 @@ class Header:
 def refuse_unmatched(given: ColumnNames, headers: Iterable[Header]) -> None:
     """A mistyped name would otherwise give way to the role's own, or pass for the role's absence.
 
-    It takes only as many headers as it needs.
+    It takes only as many headers as it needs, and notes where a role has several columns.
     """
     left = [(role, name) for role, names in given.items() for name in names]
     seen: list[Header] = []
     for header in headers if left else ():
         seen.append(header)
+        for role in dict.fromkeys(role for role, _ in left if role in header.roles):
+            columns = {
+                header.names[found[0]]: 1 for found in header.roles.matches(role, header.names)
+            }
+            if len(columns) > 1:
+                note(f"{role} is the first of {', '.join(columns)} that is not empty in each row.")
         left = [(r, name) for r, name in left if not is_matched(r, name, header)]
         if not left:
             return
@@ -142,7 +187,10 @@ def refuse_unmatched(given: ColumnNames, headers: Iterable[Header]) -> None:
 
 
 def is_matched(role: str, name: str, header: Header) -> bool:
-    return role in header.roles and bool(places_of(name, header.names))
+    if role not in header.roles:
+        return False
+    in_use = [str(found[0] + 1) for found in header.roles.matches(role, header.names)]
+    return bool(places_of(name, header.names)) or name in in_use
 
 
 def suggestion(wanted: str, names: Sequence[str]) -> str:

@@ -1,7 +1,7 @@
 """A batch of a user's table, with a column for each role and a reason for each malformed row."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -18,13 +18,14 @@ ROWS_AT_ONCE = 65_536
 class Rows:
     file: str
     names: Sequence[str]  # of all the table's columns
-    table: pa.Table  # a column for each role that was found
+    table: pa.Table  # a column for each role that was found; before that, by `column_at`
     lines: Array  # in Parquet, row numbers
     reasons: pa.Array  # why each row is malformed; null if it is sound
     content: Callable[[int], str]
     headings: int = 0
     separator: str | None = None
     decimal_mark: str | None = None  # None while the file has shown none
+    noted: Mapping[str, int] = field(default_factory=dict)  # cells not read as they were written
 
     @classmethod
     def of(cls, file: str, names: Sequence[str], table: pa.Table, first: int) -> "Rows":
@@ -36,12 +37,15 @@ class Rows:
         lines, sound = first + np.arange(table.num_rows), pa.nulls(table.num_rows, pa.string())
         return cls(file, names, table, lines, sound, content)
 
+    def __contains__(self, role: str) -> bool:
+        return role in self.table.column_names
+
     def __len__(self) -> int:
         return len(self.lines)
 
     def __getitem__(self, role: str) -> pa.Array:
         """All null, if the table lacks the role."""
-        if role not in self.table.column_names:
+        if role not in self:
             return pa.nulls(len(self), pa.string())
         column = self.table[role].combine_chunks()
         return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
@@ -65,6 +69,11 @@ class Rows:
         contents = [self.content(place) for place in places.tolist()]
         columns = [[self.file] * len(places), self.lines[places], self.reasons.take(places)]
         return pa.table([*columns, contents], tables.REJECTED)
+
+
+def column_at(place: int) -> str:
+    """What a table's column is called until it has its role."""
+    return f"c{place}"
 
 
 def _shown(cell: pa.Scalar) -> str:

@@ -1,37 +1,49 @@
-"""The one reader of users' tables: Parquet, CSV, TSV or JSON Lines, as batches of rows by role."""
+"""The one reader of users' tables: Parquet, CSV, TSV or JSON, as batches of rows by role."""
 
+import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from bigfair.core.console import note
 from bigfair.core.errors import InputError
 from bigfair.inputs.delimited import text_rows
-from bigfair.inputs.files import JSON_LINES, PARQUET, TEXT, NamedFile, list_files
-from bigfair.inputs.json_lines import json_rows
+from bigfair.inputs.files import JSON_ARRAY, JSON_LINES, PARQUET, TEXT, ZIP, NamedFile, list_files
+from bigfair.inputs.json_text import FieldPath, add_paths, field_column, json_rows, parsed
 from bigfair.inputs.numbers import with_decimal_mark
 from bigfair.inputs.parquet import footer_of, parquet_rows
 from bigfair.inputs.roles import ColumnNames, Header, Roles, places_of, refuse_unmatched
-from bigfair.inputs.rows import Rows
+from bigfair.inputs.rows import Rows, column_at
+from bigfair.inputs.values import are_lists, first_of_list, names_of, text_of
 from bigfair.store.location import Place
+
+LISTED_CATEGORIES = "articles whose category is a list, of which the first name is kept"
 
 _PIECE_BYTES = 64 * 2**20
 
 
 def read_rows(file: NamedFile, roles: Roles, piece: range | None = None) -> Iterator[Rows]:
-    batches = _with_partitions(file, roles, piece) if file.partitions else _own(file, roles, piece)
+    if file.format == ZIP:
+        return itertools.chain.from_iterable(read_rows(each, roles) for each in file.members())
+    batches = by_role(_in_its_format(file, roles, piece), roles, file.partitions)
     return with_decimal_mark(batches, roles.numeric) if roles.numeric else batches
 
 
 def read_table_rows(place: Place, roles: Roles) -> Iterator[Rows]:
     """Those of all of a table's files, in one process. A table that has none is refused."""
-    count = 0
+    count, noted = 0, Counter[str]()
     for file in list_files(place):
         for rows in read_rows(file, roles):
             count += len(rows)
+            noted.update(rows.noted)
             yield rows
     if not count:
         raise InputError(f"{place} has no rows. Check that it is the right table.")
+    for oddity, times in noted.items():
+        note(f"{place}: {times:,} × {oddity}")
 
 
 def pieces_of(file: NamedFile) -> Sequence[range | None]:
@@ -60,29 +72,83 @@ def refuse_unused_columns(given: ColumnNames, tables: Iterable[tuple[Place | Non
     refuse_unmatched(given, (each for files, roles in present for each in headers_of(files, roles)))
 
 
-def _own(file: NamedFile, roles: Roles, piece: range | None) -> Iterator[Rows]:
+def _in_its_format(file: NamedFile, roles: Roles, piece: range | None) -> Iterator[Rows]:
     if file.format == PARQUET:
         return parquet_rows(file, roles, piece)
-    if file.format == JSON_LINES:
+    if file.format in (JSON_LINES, JSON_ARRAY):
         return json_rows(file, roles)
     if file.format == TEXT:
         return text_rows(file, roles)
-    raise InputError(
-        f"{file.name}: {file.format} files are not read. "
-        "Give Parquet, CSV, TSV or JSON Lines, plain or gzipped."
-    )
+    raise file.not_a_table(file.format)
 
 
-def _with_partitions(file: NamedFile, roles: Roles, piece: range | None) -> Iterator[Rows]:
-    """Hive keeps a column in the names of folders, as in `clicked=1/`, and not in the files."""
-    values = dict(file.partitions)
-    in_folders = [role for role in roles.required if roles.matches(role, list(values))]
-    for rows in _own(file, roles.making_optional(in_folders), piece):
-        names = [*rows.names, *(name for name in values if not places_of(name, rows.names))]
-        columns = {
-            role: rows.table[role]
-            if place < len(rows.names)
-            else pa.repeat(pa.scalar(values[names[place]], pa.string()), len(rows))
-            for role, place in roles.find(names, file.name).items()
-        }
-        yield replace(rows, names=names, table=pa.table(columns))
+def by_role(
+    batches: Iterable[Rows], roles: Roles, partitions: Iterable[tuple[str, str | None]] = ()
+) -> Iterator[Rows]:
+    """From batches that hold `roles.places_to_read`.
+
+    Fields inside cells are columns too, and so are Hive's folders, as in `clicked=1/`.
+    """
+    in_folders = dict(partitions)
+    fields: dict[str, FieldPath] = {}
+    for batch in batches:
+        rows = with_roles(batch, roles, in_folders, fields)
+        if len(rows):
+            yield _with_one_category(rows)
+
+
+def with_roles(
+    rows: Rows, roles: Roles, in_folders: dict[str, str | None], fields: dict[str, FieldPath]
+) -> Rows:
+    """`fields` gathers those that the file's cells have shown so far."""
+    own, cells = rows.names, {}
+    for place in roles.holders(own):
+        name, key = own[place], column_at(place)
+        cells[name] = [parsed(c) if isinstance(c, str) else c for c in rows[key].to_pylist()]
+        add_paths(fields, cells[name], roles.asked_names, name)
+        if any(path[0] == name for path in fields.values()) and rows[key].type == pa.string():
+            unread = pa.array([each is None for each in cells[name]], pa.bool_())
+            is_cut = pc.and_(unread, pc.match_substring_regex(rows[key], r"^[\[{]"))
+            rows = rows.reject(is_cut.fill_null(False), f"malformed JSON in {name}")
+    names = [*own, *(name for name in (*in_folders, *fields) if not places_of(name, own))]
+
+    def column(place: int) -> pa.Array:
+        if place < len(own):
+            return rows[column_at(place)]
+        if names[place] in in_folders:
+            return pa.repeat(pa.scalar(in_folders[names[place]], pa.string()), len(rows))
+        holder, *path = fields[names[place]]
+        return field_column(cells.get(holder, [None] * len(rows)), tuple(path))
+
+    columns = {
+        role: _first_filled(rows, role, [column(place) for place in places])
+        for role, places in roles.find_all(names, rows.file).items()
+        if places[0] >= len(own) or column_at(places[0]) in rows
+    }
+    return replace(rows, names=names, table=pa.table(columns))
+
+
+def _first_filled(rows: Rows, role: str, columns: list[pa.Array]) -> pa.Array:
+    """Each row's first cell that is not empty. Columns of several types are read as text."""
+    if len(columns) == 1:
+        return columns[0]
+    kinds = {each.type for each in columns}
+    if len(kinds) == 1 and (pa.types.is_nested(*kinds) or pa.types.is_temporal(*kinds)):
+        return pc.coalesce(*columns)
+    return pc.coalesce(*(names_of(replace(rows, table=pa.table({role: c})), role) for c in columns))
+
+
+def _with_one_category(rows: Rows) -> Rows:
+    if "category" not in rows:
+        return rows
+    is_list, is_typed = are_lists(rows, "category"), pa.types.is_nested(rows["category"].type)
+    if not (is_list.true_count or is_typed):
+        return rows
+    cells = (rows["category"] if is_typed else text_of(rows, "category")).to_pylist()
+    firsts = [
+        first_of_list(cell) if listed else cell
+        for cell, listed in zip(cells, is_list.to_pylist(), strict=True)
+    ]
+    table = rows.table.drop_columns("category")
+    table = table.append_column("category", pa.array(firsts, pa.string()))
+    return replace(rows, table=table, noted={LISTED_CATEGORIES: is_list.true_count})

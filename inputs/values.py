@@ -1,4 +1,4 @@
-"""Cells as text, ids and flags, whether their column holds text or typed values."""
+"""Cells as text, ids, lists and flags, whether their column holds text or typed values."""
 
 import re
 from collections.abc import Callable
@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
+from bigfair.inputs.json_text import cell_text, parsed
 from bigfair.inputs.rows import Rows
 
 # How exports spell a missing value. As a user id, any of them would be one very heavy user.
@@ -24,6 +25,8 @@ _COUNT = re.compile(r"\d+([.,]\d*)?(e[+-]?\d\d?)?", re.IGNORECASE)
 _FLAGS = dict.fromkeys(["true", "t", "yes", "y"], True)
 _FLAGS |= dict.fromkeys(["false", "f", "no", "n"], False)
 _UUID = pa.binary(16)
+_BRACKETED = r"(?s)^(\[.*\]|\{.*\})$"
+_QUOTED = r"""'[^']*'|"[^"]*\""""
 
 
 def text_of(rows: Rows, role: str) -> pa.Array:
@@ -91,6 +94,38 @@ def without_nulls(texts: pa.Array) -> pa.Array:
 def split_ids(text: str, separators: str = ",;|") -> list[str]:
     """Between spaces or separators, also as Python or JSON prints a list."""
     return re.findall(rf"""[^\s{separators}\[\]"']+""", text)
+
+
+def are_lists(rows: Rows, role: str) -> pa.Array:
+    """Whether each cell is a list or a record, typed or as text in brackets."""
+    column = rows[role]
+    if pa.types.is_nested(column.type):
+        return column.is_valid()
+    if column.type in (pa.string(), pa.large_string()):
+        characters = bytes(column.buffers()[2] or b"")
+        if b"[" in characters or b"{" in characters:
+            return pc.match_substring_regex(column, _BRACKETED).fill_null(False)
+    return pa.repeat(False, len(column))
+
+
+def items_of(cell: object, by_spaces: bool = True) -> list[object]:
+    """Of a typed list, of one as JSON, Python, Spark or Postgres print it, or of separated text."""
+    if not isinstance(cell, str):
+        return cell if isinstance(cell, list) else [] if cell is None or cell != cell else [cell]
+    if re.match(_BRACKETED, cell):
+        if (value := parsed(cell)) is not None:
+            return items_of(value or None)
+        cell = cell[1:-1]
+    unquoted = re.sub(_QUOTED, "", cell)
+    separator = next((sign for sign in "|;," if sign in unquoted), r"\s" if by_spaces else "\n")
+    found = re.findall(rf"\s*({_QUOTED}|[^{separator}]+)", "" if cell in NULLS else cell)
+    return [item for each in found if (item := each.strip().strip("'\""))]
+
+
+def first_of_list(cell: object) -> str | None:
+    """None for an empty list, and for records, which have no one value."""
+    first = next(iter(items_of(cell, by_spaces=False)), None)
+    return None if isinstance(first, dict | list) else cell_text(first)
 
 
 def flags_of(rows: Rows, role: str) -> pa.Array:

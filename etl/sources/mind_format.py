@@ -14,12 +14,12 @@ from bigfair.etl.writing.rejects import MAX_CANDIDATES, PREAMBLE, TOO_MANY_CANDI
 from bigfair.inputs.delimited import (
     HEAD_LINES,
     cells_by_line,
+    find_layout,
     find_separator,
     separator_of,
     split_line,
 )
 from bigfair.inputs.files import NamedFile
-from bigfair.inputs.layout import find_layout
 from bigfair.inputs.mind import BEHAVIORS, NEWS
 from bigfair.inputs.text import Chunk, decode
 from bigfair.inputs.times import parse_time

@@ -83,6 +83,7 @@ def read_articles(
         articles.append(pa.table(columns, ARTICLES).filter(is_article))
         rejected.append(rows.rejected())
         ledger.noted[PREAMBLE] += max(rows.headings - 1, 0)
+        ledger.noted.update(rows.noted)
         total += len(rows)
     ledger.set_aside_rows(name, pa.concat_tables(rejected), total)
     table = pa.concat_tables(articles)

@@ -1,12 +1,14 @@
-"""Tokenizing each title once for each vocabulary."""
+"""Tokenizing each title once for each vocabulary, and the vocabulary of plain words."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import SparkSession
-from tokenizers import Tokenizer
+from pyspark.sql import functions as F
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from bigfair.core.console import note
 from bigfair.core.spark import scatter, spark_session
@@ -24,6 +26,8 @@ from bigfair.store.location import Location
 from bigfair.store.lock import Claim
 from bigfair.store.manifest import TokenFile, TokenTable
 from bigfair.store.run import RUN, TOKENIZER_FILE
+
+MOST_WORDS = 100_000
 
 _UNKNOWN_TOKENS = ("[UNK]", "<unk>")
 
@@ -135,3 +139,33 @@ def _tokenize_file(
         truncated_titles=truncated,
         abstracts=sum(map(bool, abstracts)),
     )
+
+
+def build_word_tokenizer(
+    spark: SparkSession, location: Location, news: Sequence[tables.DataFile]
+) -> Tokenizer:
+    """For the small models: of the titles' most frequent words, in lower case."""
+    schema = pa.schema({"word": pa.string(), "uses": pa.int64()})
+
+    def count(files: Iterator[tables.DataFile]) -> Iterator[pa.Table]:
+        plain = _word_tokenizer([])
+        for file in files:
+            titles = tables.read_table(location, file, ["title"])["title"].drop_null().to_pylist()
+            texts = map(plain.normalizer.normalize_str, titles)
+            uses = Counter(
+                word for t in texts for word, _ in plain.pre_tokenizer.pre_tokenize_str(t)
+            )
+            yield pa.table([list(uses), list(uses.values())], schema)
+
+    counted = scatter(spark, news, count, schema).groupBy("word").agg(F.sum("uses").alias("uses"))
+    return _word_tokenizer(
+        [word for word, _ in counted.orderBy(F.desc("uses"), "word").head(MOST_WORDS)]
+    )
+
+
+def _word_tokenizer(words: list[str]) -> Tokenizer:
+    ids = {word: number for number, word in enumerate(["[PAD]", "[UNK]", *words])}
+    tokenizer = Tokenizer(models.WordLevel(ids, "[UNK]"))
+    tokenizer.normalizer = normalizers.BertNormalizer(strip_accents=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    return tokenizer

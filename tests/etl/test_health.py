@@ -9,8 +9,8 @@ from datetime import date, datetime, timedelta
 import numpy as np
 import pytest
 
-from bigfair.etl.sources.events.strays import end_without_strays
 from bigfair.etl.writing.health.checks import findings_in
+from bigfair.etl.writing.health.days import end_without_strays
 from bigfair.store import Dataset
 from bigfair.store.manifest import EPOCH, HealthCounts, Ingestion, Part
 from bigfair.store.tables import DataFile
@@ -77,6 +77,17 @@ def test_sixty_days_with_a_weekly_rhythm_raise_no_alarm(size):
 )
 def test_a_planted_fault_is_found_on_its_day_and_nothing_else_is(fault, check, day):
     assert found(day, 1_000, faults={day: fault}) == [(day, check)]
+
+
+@pytest.mark.parametrize("days_before", [[FIRST], [FIRST, 8_000], [20]])
+def test_impressions_dated_long_before_the_rest_leave_no_empty_days(days_before):
+    rng = np.random.default_rng(0)
+    parts = [day_of_counts(rng, day, 1_000) for day in range(5)]
+    ingestion = Ingestion.model_construct(end=FIRST + 5, due=FIRST + 5)
+    strays = [day_of_counts(rng, -day, 30) for day in days_before]
+    assert findings_in(strays + parts, ingestion) == findings_in(strays + parts, None) == []
+    whole_day = day_of_counts(rng, -days_before[0], 2_000)
+    assert "no events" in [each.check for each in findings_in([whole_day, *parts], ingestion)]
 
 
 def test_a_lasting_change_is_reported_once():

@@ -1,18 +1,26 @@
 """Tables as people save them."""
 
 import gzip
+import io
 import json
+import pickle
+import random
+import zipfile
+from dataclasses import replace
 from datetime import UTC, datetime
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from bigfair.core.errors import InputError
+from bigfair.inputs import files
 from bigfair.inputs.files import list_files
 from bigfair.inputs.roles import Roles
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.tables import read_rows
+from bigfair.inputs.tables import read_rows, read_table_rows, refuse_unused_columns
+from bigfair.inputs.text import cut_into_chunks, read_toml
 from bigfair.inputs.times import parse_time, times_of
 from bigfair.inputs.values import flags_of, ids_of
 
@@ -25,10 +33,22 @@ CSV = 'news_id,title\n007,"Café, ""the best""; really"\n7,"Two\nlines"\n'
 SEMICOLONS = CSV.replace("d,", "d;").replace("7,", "7;")
 
 
-def read(file, content):
+def zipped(members):
+    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, member in members.items():
+            archive.writestr(name, member)
+    return content.getvalue()
+
+
+def parquet(rows):
+    pq.write_table(pa.Table.from_pylist(rows), content := io.BytesIO())
+    return content.getvalue()
+
+
+def read(file, content, roles=ROLES, encoding=None):
     file.write_bytes(content.encode() if isinstance(content, str) else content)
     [named] = list_files(file)
-    return list(read_rows(named, ROLES))
+    return list(read_rows(replace(named, encoding=encoding), roles))
 
 
 @pytest.mark.parametrize(
@@ -43,6 +63,11 @@ def read(file, content):
         ("a.tsv", SEMICOLONS.replace("d;", "d\t").replace("7;", "7\t")),
         ("A.CSV.GZ", gzip.compress(CSV.encode())),
         ("a.jsonl", "\n\n".join(map(json.dumps, EXPECTED)).replace('"7"', "7")),
+        ("a.json", json.dumps(EXPECTED, indent=1)),
+        ("array", gzip.compress(json.dumps(EXPECTED).encode("utf-8-sig"))),
+        ("a.csv.zip", zipped({"export/a.csv": CSV, "__MACOSX/._a.csv": "\0", "empty": ""})),
+        ("a.zip", zipped({"a.json.gz": gzip.compress(json.dumps(EXPECTED).encode())})),
+        ("a.zip", zipped({"a.parquet": parquet(EXPECTED)})),
     ],
 )
 def test_every_way_to_save_a_table_reads_the_same(tmp_path, name, content):
@@ -67,13 +92,127 @@ def test_quotes_in_tab_separated_text_are_plain_unless_all_are_quoting(tmp_path)
         ("a.csv", "news_id,Title,TITLE\n", "2 columns that could be title"),
         ("a.csv.gz", gzip.compress(CSV.encode())[:-12], "cut short or damaged"),
         ("a.parquet", CSV, "cut short or damaged"),
-        ("a.json", json.dumps(EXPECTED, indent=1), "not JSON Lines"),
+        ("a.json", json.dumps(EXPECTED[0], indent=1), "not JSON Lines"),
+        ("a.json", json.dumps(EXPECTED, indent=1)[:-9], "line 6: the JSON array is cut short"),
+        ("a.csv", CSV.encode("utf-16"), r"line 1: not UTF-8 text. Save the file as UTF-8\.$"),
+        ("a.csv", CSV.encode("utf-16-le"), "not UTF-8"),
+        ("a.csv", "1,Title\n", "needs a header row"),
         ("a.xlsx", "PK", "are not read"),
     ],
 )
 def test_what_cannot_be_read_is_named(tmp_path, name, content, cause):
     with pytest.raises(InputError, match=cause):
         read(tmp_path / name, content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        zipped({"[Content_Types].xml": "<Types/>", "xl/workbook.xml": "<workbook/>"}),
+        b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + random.Random(0).randbytes(500),
+        b"SQLite format 3\0\x10" + bytes(4_000),
+        b"Obj\x01\x04\x14avro.codec\x08null\xff",
+        b"%PDF-1.4\n%\xe2\xe3\xcf\xd3\n" + b"1 0 obj\n" * 100 + b"\0",
+        pickle.dumps(EXPECTED),
+        random.Random(1).randbytes(5_000),
+    ],
+)
+def test_no_reader_asks_to_save_as_utf8_what_is_no_text(tmp_path, content):
+    for encoding in (None, "utf-8", "latin-1"):
+        with pytest.raises(InputError, match="are not read"):
+            read(tmp_path / "a.csv", content, encoding=encoding)
+    [file] = list_files(tmp_path)
+    for reader in (
+        lambda: list(file.lines()),
+        lambda: cut_into_chunks(file.location, file.name),
+        lambda: read_toml(tmp_path / "a.csv"),
+    ):
+        with pytest.raises(InputError, match="is not a text file"):
+            reader()
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("text", [CSV, json.dumps(EXPECTED, ensure_ascii=False)])
+def test_another_encoding_is_read_only_when_it_is_named(tmp_path, text, encoding):
+    file, content = tmp_path / "table", text.encode(encoding)
+    assert read(file, content, encoding=encoding)[0].table.to_pylist() == EXPECTED
+    with pytest.raises(InputError, match="--encoding"):
+        read(file, content, encoding="utf-8")
+    with pytest.raises(InputError, match="not UTF-16 text"):
+        read(file, text, encoding="utf-16")
+
+
+def test_a_json_array_is_read_in_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "CHUNK_BYTES", 100_003)
+    articles = [{"news_id": str(number), "title": "é" * 1_000} for number in range(1_500)]
+    [rows] = read(tmp_path / "a.json", json.dumps(articles, ensure_ascii=False))
+    assert rows.table.to_pylist() == articles
+
+
+@pytest.mark.parametrize(
+    "header", ["", "My export\n", "kind\tuid\tcookie\twhen\n", "c1\tc2\tc3\tc4\n", "1\t2\t3\t4\n"]
+)
+def test_a_number_is_a_columns_place(tmp_path, header):
+    roles = Roles(("user_id", "time"), given={"user_id": ["2", "3"], "time": ["4"]})
+    text = header + "time\t4\tc1\t2024-03-01 10:00\nweb\t\tc2\t1709287200\n"
+    assert read(tmp_path / "a.tsv", text, roles)[0].table.to_pydict() == {
+        "user_id": ["4", "c2"],
+        "time": ["2024-03-01 10:00", "1709287200"],
+    }
+    refuse_unused_columns(roles.given, [(tmp_path, roles)])
+
+
+@pytest.mark.parametrize("text", ["0,1\nN1,Title\n", "news_id,title\nN1,Title\n"])
+def test_a_name_comes_before_a_place(tmp_path, text):
+    roles = Roles(("news_id", "title"), given={"news_id": ["0", "2"], "title": ["1"]})
+    [rows] = read(tmp_path / "a.csv", text, roles)
+    assert rows.table.to_pylist() == [{"news_id": "N1", "title": "Title"}]
+
+
+def test_a_role_with_several_columns_takes_the_first_that_is_not_empty(tmp_path, capsys):
+    table = [{"id": 7.0, "cookie": "a"}, {"id": float("nan"), "cookie": "b"}, {"cookie": "NULL"}]
+    roles = Roles(["user_id"], given={"user_id": ["id", "cookie"]})
+    [rows] = read(tmp_path / "a", parquet(table), roles)
+    assert ids_of(rows, "user_id").to_pylist() == ["7", "b", None]
+    refuse_unused_columns(roles.given, [(tmp_path, roles)])
+    assert "the first of id, cookie that" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        (["local news", "sport"], "local news"),
+        ([7, 8], "7"),
+        ('["local news", "sport"]', "local news"),
+        ("['arts, culture', 'sport']", "arts, culture"),
+        ("['local news' 'sport']", "local news"),
+        ("[local news, sport]", "local news"),
+        ('{"local news",sport}', "local news"),
+        ("[]", None),
+        ([{"name": "local"}], None),
+    ],
+)
+def test_a_list_of_categories_gives_its_first_with_a_note(tmp_path, capsys, cell, expected):
+    article = {"news_id": "N1", "title": "T", "category": cell}
+    (tmp_path / "a.parquet").write_bytes(parquet([article]))
+    (tmp_path / "b.jsonl").write_text(json.dumps(article))
+    (tmp_path / "c.csv").write_text('news_id,title,category\nN2,T,"[Video] arts, culture"')
+    found = [rows["category"][0].as_py() for rows in read_table_rows(tmp_path, ROLES)]
+    assert found == [expected, expected, "[Video] arts, culture"]
+    assert "2 × articles whose category is a list" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+def test_a_dotted_path_leads_into_text(tmp_path, spell):
+    cells = [spell({"page": {"id": 7}}), spell({}), None, '{"page": {"id']
+    table = [{"title": "T", "more": cell} for cell in cells]
+    roles = replace(ROLES, given={"news_id": ["more.page.id"]})
+    for content in (parquet(table), json.dumps(table), pd.DataFrame(table).to_csv()):
+        [rows] = read(tmp_path / "table", content, roles)
+        assert rows["news_id"].to_pylist() == ["7", None, None, None]
+        assert rows.reasons.to_pylist() == [None, None, None, "malformed JSON in more"]
+        with pytest.raises(InputError, match=r"Did you mean more\.page\.id"):
+            read(tmp_path / "table", content, replace(ROLES, given={"news_id": ["more.page.di"]}))
 
 
 def test_folders_and_globs_leave_litter_out(tmp_path):

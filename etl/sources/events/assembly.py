@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import DataFrame, Window
+from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from bigfair.core.errors import InputError
@@ -29,6 +29,32 @@ MIXED_SEGMENTS = f"impressions with several values of one --segment, kept as {MI
 MAX_ROWS_WITH_ONE_ID = 5_000_000
 
 _IDENTITY = ["user_id", "impression_id"]
+_GAPS_IN_A_PAGE = 30
+
+
+def join_near_views(fragments: DataFrame, gap: int) -> DataFrame:
+    """Views with no impression id that follow within `gap` microseconds get the id of the first.
+
+    A series that goes on for long is a bot's many pages, and is left as it is.
+    """
+    time, in_order = F.col("time"), Window.partitionBy("user_id").orderBy("time")
+    # Logged-out readers cannot be told apart.
+    nameless = F.col("user_id").isNotNull() & F.col("impression_id").eqNullSafe(_instant(time))
+    is_first = F.coalesce(time - F.lag(time).over(in_order) > gap, F.lit(True))
+    lasts = F.max(time).over(Window.partitionBy("user_id", "began")) - F.col("began")
+    page = F.when(lasts <= _GAPS_IN_A_PAGE * gap, F.col("began")).otherwise(time)
+    joined = (
+        fragments.where(nameless)
+        .withColumn("began", F.when(is_first, time))
+        .withColumn("began", F.max("began").over(in_order))
+        .withColumn("impression_id", _instant(page))
+    )
+    return fragments.where(~nameless).unionByName(joined.drop("began"))
+
+
+def _instant(time: Column) -> Column:
+    """The id of an impression that the log gives none."""
+    return F.concat(F.coalesce("user_id", F.lit("")), F.lit("@"), time.cast("string"))
 
 
 def attribute_clicks(fragments: DataFrame) -> DataFrame:
@@ -46,10 +72,9 @@ def attribute_clicks(fragments: DataFrame) -> DataFrame:
     view = F.when(~F.col("from_click_log"), F.struct("time", "impression_id"))
     latest = F.last(view, ignorenulls=True).over(in_order)
     found = F.when(F.col("time") - latest["time"] <= PATIENCE, latest["impression_id"])
-    instant = F.concat(F.coalesce("user_id", F.lit("")), F.lit("@"), F.col("time").cast("string"))
     attributed = (
         clicks.unionByName(views, allowMissingColumns=True)
-        .withColumn("impression_id", F.coalesce(found, instant))
+        .withColumn("impression_id", F.coalesce(found, _instant(F.col("time"))))
         .where("from_click_log")
     )
     return fragments.where(~nameless).unionByName(attributed)
@@ -85,7 +110,7 @@ class Assembler:
     def _assemble(
         self, fragments: pa.Table, news_ids: pa.Array, id_order: Array, accounts: dict[int, Account]
     ) -> Iterator[pa.Table]:
-        rows = _Rows.of(fragments, news_ids, self.patience)
+        rows = _LogRows.of(fragments, news_ids, self.patience)
         events, repeats = rows.distinct_events()
         shown, labels = rows.candidates()
         impressions, first, sizes = np.unique(
@@ -137,7 +162,7 @@ class Assembler:
         self._note(accounts, MIXED_SEGMENTS, mixed, max(self.first_day, self.since))
         self._note(accounts, UNSHOWN_CLICKS, times[~matched], max(self.first_day, self.since))
 
-    def _positions(self, fragments: pa.Table, rows: "_Rows", shown: Ragged) -> dict[str, object]:
+    def _positions(self, fragments: pa.Table, rows: "_LogRows", shown: Ragged) -> dict[str, object]:
         """A candidate has the first position that any of its views gives."""
         if self.first_position is None:
             return {}
@@ -170,7 +195,7 @@ class Assembler:
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _LogRows:
     """Sorted fragments, taken apart again. Each array has one value for each row of the log."""
 
     fragment: Array
@@ -184,7 +209,7 @@ class _Rows:
     superseded: Array
 
     @classmethod
-    def of(cls, fragments: pa.Table, news_ids: pa.Array, patience: int) -> "_Rows":
+    def of(cls, fragments: pa.Table, news_ids: pa.Array, patience: int) -> "_LogRows":
         flags = Ragged.from_bytes(fragments["clicked"], np.bool_)
         news = pc.index_in(news_ids_in(fragments), news_ids).to_numpy()
         times, fragment = fragments["time"].to_numpy(), flags.rows

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.etl.options import EventsOptions
-from bigfair.etl.sources.events.strays import end_without_strays
+from bigfair.etl.writing.health.days import end_without_strays
 from bigfair.etl.writing.rejects import Ledger
 from bigfair.inputs.times import day_number
 from bigfair.store.location import Location

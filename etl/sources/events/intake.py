@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 
 from pyspark.sql import DataFrame
@@ -14,14 +14,14 @@ from bigfair.core.errors import InputError
 from bigfair.core.spark import keeping
 from bigfair.etl.job import Job
 from bigfair.etl.sources.events.calendar import Calendar
-from bigfair.etl.sources.events.fragments import FRAGMENTS, Reader
-from bigfair.etl.sources.events.left_off import read_stored
+from bigfair.etl.sources.events.fragments import FRAGMENTS, FragmentReader
 from bigfair.etl.sources.events.sources import Source
+from bigfair.etl.sources.events.upgrade import read_stored
 from bigfair.etl.writing.rejects import reasons_of
 from bigfair.inputs.event_types import OTHER_TYPE
 from bigfair.store.manifest import Account, EventSource, Ingestion
 
-Log = tuple[Source, Reader]
+TableToRead = tuple[Source, FragmentReader]
 
 _ROWS_THAT_TELL = 100
 
@@ -41,7 +41,9 @@ def rows_by_day(sources: Mapping[str, EventSource]) -> Counter[int]:
     return total
 
 
-def files_to_read(logs: Sequence[Log], before: Ingestion, calendar: Calendar) -> dict[str, str]:
+def files_to_read(
+    logs: Sequence[TableToRead], before: Ingestion, calendar: Calendar
+) -> dict[str, str]:
     """The stamps of files that are new or changed, or that hold days which were not yet due."""
     stamps = {key: stamp for source, _ in logs for key, stamp in source.stamps().items()}
     known = {key: before.sources[key] for key in stamps if key in before.sources}
@@ -68,7 +70,7 @@ def files_of_open_days(source: Source, before: Ingestion) -> dict[str, str]:
     }
 
 
-def refuse_if_hopeless(job: Job, source: Source, reader: Reader) -> None:
+def refuse_if_hopeless(job: Job, source: Source, reader: FragmentReader) -> None:
     """A wrong time format should not have to wait for a pass over the whole log."""
     rows, sound, _ = reader.checked(source.head)
     if len(rows) >= _ROWS_THAT_TELL and not len(sound) and (rejected := rows.rejected()):
@@ -77,15 +79,16 @@ def refuse_if_hopeless(job: Job, source: Source, reader: Reader) -> None:
 
 
 def take_in(
-    job: Job, logs: Sequence[Log], stamps: Mapping[str, str], before: Ingestion, cleanup: ExitStack
+    job: Job,
+    logs: Sequence[TableToRead],
+    stamps: Mapping[str, str],
+    before: Ingestion,
+    cleanup: ExitStack,
 ) -> Intake:
     keys = list({**before.sources, **stamps})
     wanted = {key: number for number, key in enumerate(keys) if key in stamps}
     note(f"Reading {len(wanted):,} new or changed files")
-    frames = [
-        source.fragments(job.spark, wanted, replace(reader, forgotten=job.forgotten))
-        for source, reader in logs
-    ]
+    frames = [source.fragments(job.spark, wanted, reader) for source, reader in logs]
     read = keeping(cleanup, reduce(DataFrame.union, frames))
 
     found = {key: EventSource(stamp=stamp) for key, stamp in stamps.items()}

@@ -16,7 +16,7 @@ from bigfair.etl.job import Job, etl_job
 from bigfair.etl.options import EventsOptions
 from bigfair.etl.simulator.writing import caveats_for
 from bigfair.etl.sources.events import non_clicks
-from bigfair.etl.sources.events.assembly import Assembler, attribute_clicks
+from bigfair.etl.sources.events.assembly import Assembler, attribute_clicks, join_near_views
 from bigfair.etl.sources.events.calendar import Calendar
 from bigfair.etl.sources.events.fragments import FRAGMENTS, news_ids_in
 from bigfair.etl.sources.events.histories import (
@@ -33,14 +33,15 @@ from bigfair.etl.sources.events.intake import (
     rows_by_day,
     take_in,
 )
-from bigfair.etl.sources.events.left_off import before_strays, read_stored, stored_news
-from bigfair.etl.sources.events.logs import Logs
+from bigfair.etl.sources.events.logs import Logs, news_source
 from bigfair.etl.sources.events.positions import first_position
+from bigfair.etl.sources.events.upgrade import before_strays, read_stored, stored_news
 from bigfair.etl.writing.catalogue import ARTICLES, NewsFile, index_news, read_articles, unknown_ids
 from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY, impression_table, write_parts
 from bigfair.etl.writing.stored_frames import write_frame
 from bigfair.inputs.event_types import PATIENCE
 from bigfair.inputs.segments import refuse_absent
+from bigfair.inputs.times import check_time_format
 from bigfair.store import Dataset
 from bigfair.store.manifest import Account, Ingestion, Part, day_text
 from bigfair.store.tables import DataFile
@@ -64,20 +65,19 @@ def ingest_events(options: EventsOptions) -> Dataset:
     tables = options.events, options.clicks, options.news
     paths = [each for each in tables if not isinstance(each, DataFrame)]
     with etl_job(options.out, options, paths) as job:
-        logs = Logs.of(options, job.location, job.segments)
+        check_time_format(options.time_format)
+        news, known = news_source(options, job.location), stored_news(job)
+        articles = read_articles(news.name, news.batches(), job.ledger, options.time_format)
+        all_news = index_news(articles.articles, [], known)
+        logs = Logs.of(options, job, news, all_news["news_id"].combine_chunks())
         refuse_absent(options.segments, logs.events.headers(), "--segment")
         inputs = {"source": "events", **calendar.settings(), **logs.settings(), "seed": seed}
         if job.previous:
             job.refuse_other_settings(inputs, logs.in_effect(job.previous.manifest.settings))
-        left_off = (job.previous and job.previous.manifest.ingestion) or _NOTHING_YET
-        before = _mended(left_off, job, logs, calendar)
+        stored = (job.previous and job.previous.manifest.ingestion) or _NOTHING_YET
+        before = _mended(stored, job, logs, calendar)
         calendar.refuse_going_back(job.location, before.end)
 
-        articles = read_articles(
-            logs.news.name, logs.news.batches(), job.ledger, options.time_format
-        )
-        known = stored_news(job)
-        logs = logs.with_pages_if_among(articles.articles, known).with_positions_if_they_fit()
         readers = logs.readers(job, calendar, before.settled)
         stamps = files_to_read(readers, before, calendar)
         if job.adds_segments:
@@ -86,16 +86,16 @@ def ingest_events(options: EventsOptions) -> Dataset:
                 f"days before {day_text(before.settled)} are settled, and get no value for a new "
                 "segment. To give them one, build the dataset anew."
             )
-        is_unchanged = not stamps and before is left_off and not job.adds_segments
-        if job.previous and is_unchanged and index_news(articles.articles, [], known).equals(known):
+        is_unchanged = not stamps and before is stored and not job.adds_segments
+        if job.previous and is_unchanged and all_news.equals(known):
             tonight = before.model_copy(update={"due": calendar.due(before.end)})
             job.check_health(job.previous.manifest.parts, tonight)
             return job.keep(job.previous)
         with ExitStack() as cleanup:
             intake = take_in(job, readers, stamps, before, cleanup)
             catalogue = _catalogue(job, logs, intake, articles, known)
-            run = _Run(job, logs, calendar, before, seed, cleanup)
-            parts, after = run.process(intake, catalogue)
+            days = _OpenDays(job, logs, calendar, before, seed, cleanup)
+            parts, after = days.process(intake, catalogue)
         if logs.clicks_only:
             job.ledger.caveats.append(non_clicks.CAVEAT)
             job.ledger.noted[non_clicks.REREADS] = sum(part.rereads for part in parts)
@@ -104,11 +104,11 @@ def ingest_events(options: EventsOptions) -> Dataset:
         return job.publish(inputs, catalogue, parts, after)
 
 
-def _mended(left_off: Ingestion, job: Job, logs: Logs, calendar: Calendar) -> Ingestion:
+def _mended(stored: Ingestion, job: Job, logs: Logs, calendar: Calendar) -> Ingestion:
     if not job.previous:
-        return left_off
+        return stored
     present = [key for log in (logs.events, logs.clicks) if log for key in log.stamps()]
-    return before_strays(left_off, job.previous.manifest.parts, present, calendar.today)
+    return before_strays(stored, job.previous.manifest.parts, present, calendar.today)
 
 
 def _catalogue(
@@ -124,7 +124,7 @@ def _catalogue(
     return catalogue
 
 
-class _Run:
+class _OpenDays:
     """Works through the days from the last run's first unsettled one."""
 
     def __init__(
@@ -192,6 +192,8 @@ class _Run:
             since=self._calendar.since or 0,
             first_position=first,
         )
+        if self._logs.view_gap:
+            fragments = join_near_views(fragments, round(self._logs.view_gap * 10**6))
         named = attribute_clicks(fragments) if self._logs.has_own_clicks else fragments
         return assembler.timeline(named, news_ids)
 

@@ -3,7 +3,7 @@
 import itertools
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
@@ -14,11 +14,12 @@ from pyspark.sql.types import AtomicType, DataType, StructType
 
 from bigfair.core.errors import InputError
 from bigfair.core.spark import collect_table, map_tables, scatter
-from bigfair.etl.sources.events.fragments import READ, Reader
-from bigfair.inputs.files import JSON_LINES, NamedFile, list_files
-from bigfair.inputs.roles import Header, Roles, segment_role
-from bigfair.inputs.rows import Rows
-from bigfair.inputs.tables import pieces_of, read_rows
+from bigfair.etl.sources.events.fragments import READ, FragmentReader
+from bigfair.inputs.event_types import read_log_rows
+from bigfair.inputs.files import NamedFile, list_files
+from bigfair.inputs.roles import Header, Roles
+from bigfair.inputs.rows import Rows, column_at
+from bigfair.inputs.tables import by_role, pieces_of, with_roles
 from bigfair.store.dataset import DATASET
 from bigfair.store.location import Location, Place
 
@@ -39,14 +40,16 @@ class FileSource:
 
     def batches(self) -> Iterator[Rows]:
         """The whole table, on the driver."""
-        return (rows for file in self.files.values() for rows in _read(file, self.roles))
+        return (rows for file in self.files.values() for rows in read_log_rows(file, self.roles))
 
     def headers(self) -> Iterator[Header]:
         yield Header(self.roles, self.head.names)
         yield from (Header(self.roles, rows.names) for rows in self._starts(self.files.values()))
 
     def _starts(self, files: Iterable[NamedFile]) -> Iterator[Rows]:
-        return (rows for file in files for rows in itertools.islice(_read(file, self.roles), 1))
+        return (
+            rows for file in files for rows in itertools.islice(read_log_rows(file, self.roles), 1)
+        )
 
     @cached_property
     def head(self) -> Rows:
@@ -63,25 +66,18 @@ class FileSource:
         raise InputError(f"{self.name} holds no rows. Check that it is the right table.")
 
     def fragments(
-        self, spark: SparkSession, wanted: Mapping[str, int], reader: Reader
+        self, spark: SparkSession, wanted: Mapping[str, int], reader: FragmentReader
     ) -> DataFrame:
         """`wanted` holds the files to read, and the number that each is known by."""
         roles = self.roles
 
         def read(work: Iterator[tuple[int, NamedFile, range | None]]) -> Iterator[pa.Table]:
             for number, file, piece in work:
-                yield from reader.read(number, _read(file, roles, piece))
+                yield from reader.read(number, read_log_rows(file, roles, piece))
 
         files = [(wanted[key], file) for key, file in self.files.items() if key in wanted]
         work = [(number, file, piece) for number, file in files for piece in pieces_of(file)]
         return scatter(spark, work, read, READ)
-
-
-def _read(file: NamedFile, roles: Roles, piece: range | None = None) -> Iterator[Rows]:
-    """JSON leaves out a null, so a file of events about no article may never name one."""
-    if file.format == JSON_LINES:
-        roles = roles.making_optional([role for role in ("news_id", "title") if role in roles])
-    return read_rows(file, roles, piece)
 
 
 @dataclass(frozen=True)
@@ -95,19 +91,22 @@ class FrameSource:
         return {self.name: uuid.uuid4().hex}
 
     def batches(self) -> Iterator[Rows]:
-        yield Rows.of(self.name, self._names, collect_table(self._by_role()), 1)
+        whole = Rows.of(self.name, self._names, collect_table(self._selected()), 1)
+        return by_role([whole], self.roles)
 
     def headers(self) -> Iterator[Header]:
-        yield Header(self.roles, self._names)
+        yield Header(self.roles, self.head.names)
 
     @cached_property
     def head(self) -> Rows:
-        return Rows.of(self.name, self._names, collect_table(self._by_role().limit(100)), 1)
+        first = Rows.of(self.name, self._names, collect_table(self._selected().limit(100)), 1)
+        return with_roles(first, self.roles, {}, {})
 
     def fragments(
-        self, spark: SparkSession, wanted: Mapping[str, int], reader: Reader
+        self, spark: SparkSession, wanted: Mapping[str, int], reader: FragmentReader
     ) -> DataFrame:
         name, names, number = self.name, self._names, wanted[self.name]
+        roles = self.roles.making_optional(["news_id"])  # A partition's cells may never name one.
 
         def numbered(batches: Iterator[pa.Table]) -> Iterator[Rows]:
             task = TaskContext.get()
@@ -116,7 +115,9 @@ class FrameSource:
                 yield Rows.of(name, names, batch, first)
                 first += len(batch)
 
-        return map_tables(self._by_role(), lambda rows: reader.read(number, numbered(rows)), READ)
+        return map_tables(
+            self._selected(), lambda rows: reader.read(number, by_role(numbered(rows), roles)), READ
+        )
 
     @property
     def _names(self) -> list[str]:
@@ -131,14 +132,17 @@ class FrameSource:
             each for n, top in tops for each in _nested(top.name, plain[n], top.dataType)
         ]
 
-    def _by_role(self) -> DataFrame:
+    def _selected(self) -> DataFrame:
+        """Of the columns that play no role, nested ones are not worth moving."""
         plain, fields = self._fields
-        segments = set(map(segment_role, self.roles.segments))
+        needed = replace(self.roles, also_reads=None).places_to_read(self._names, self.name)
         chosen = [
-            fields[place][1].alias(role)
-            for role, place in self.roles.find(self._names, self.name).items()
-            if role in self.roles or role in segments or isinstance(fields[place][2], AtomicType)
+            fields[place][1].alias(column_at(place))
+            for place in self.roles.places_to_read(self._names, self.name)
+            if place in needed or isinstance(fields[place][2], AtomicType)
         ]
+        if not chosen:
+            self.roles.find(self._names, self.name)  # which names what is lacking
         return plain.select(*chosen)
 
 
@@ -151,11 +155,13 @@ def _nested(name: str, column: Column, kind: DataType) -> Iterator[tuple[str, Co
 Source: TypeAlias = FileSource | FrameSource
 
 
-def source_of(table: Table, kind: str, roles: Roles, out: Location) -> Source:
+def source_of(
+    table: Table, kind: str, roles: Roles, out: Location, encoding: str = "utf-8"
+) -> Source:
     """The dataset may lie inside a table's folder, and is no part of the table."""
     if isinstance(table, DataFrame):
         return FrameSource(f"the DataFrame of {kind}", roles, table)
-    files = list_files(table)
+    files = [replace(file, encoding=encoding) for file in list_files(table)]
     if out.resolved().below(Location.of(table).resolved()):
         files = [file for file in files if not DATASET.holds(out, file.location)]
     return FileSource(

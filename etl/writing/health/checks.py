@@ -1,12 +1,15 @@
-"""The checks. docs/data.md states their limits."""
+"""The checks, and telling the user what they found. docs/data.md states their limits."""
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from bigfair.etl.writing.health.days import Day, days_of
+from bigfair.core.console import warn
+from bigfair.core.errors import GateError
+from bigfair.etl.writing.health.days import Day, days_of, without_early_strays
 from bigfair.store.manifest import SPLITS, Ingestion, Part, day_text
 
 LEAK = "clicks in their own history"
@@ -19,6 +22,7 @@ _IRREGULAR_SPREAD = 0.3  # of the logarithm of a day's volume
 _QUIET_DAY = 100  # impressions
 _FEWEST_EXPECTED = 5  # for none at all to be a surprise
 _JUMP = 0.1
+_LISTED_FOR_A_CHECK = 3
 # Readers do come back to an article, and an event log's histories rightly hold that earlier click.
 _LEAK_IN_GIVEN_HISTORIES, _LEAK_IN_EVENTS = 0.1, 0.4
 
@@ -30,14 +34,14 @@ _JUMPING = {
 
 
 @dataclass(frozen=True, order=True)
-class Finding:
+class HealthFinding:
     day: int
     check: str
     sentence: str
 
 
-def findings_in(parts: Sequence[Part], ingestion: Ingestion | None) -> list[Finding]:
-    days = days_of(parts)
+def findings_in(parts: Sequence[Part], ingestion: Ingestion | None) -> list[HealthFinding]:
+    days = without_early_strays(days_of(parts))
     if ingestion:
         # A log may begin with earlier clicks alone, for the histories.
         days = list(itertools.dropwhile(lambda day: day.clicks and not day.has_samples, days))
@@ -46,13 +50,14 @@ def findings_in(parts: Sequence[Part], ingestion: Ingestion | None) -> list[Find
     else:
         # Each split may be another sample, which begins and ends at any hour.
         found = []
-        for own in (days_of(part for part in parts if part.split == split) for split in SPLITS):
+        for split in SPLITS:
+            own = without_early_strays(days_of(part for part in parts if part.split == split))
             found += [*gaps(own, due=0), *volumes(own[1:-1])]
     leak_limit = _LEAK_IN_EVENTS if ingestion else _LEAK_IN_GIVEN_HISTORIES
     return sorted([*found, *click_rates(days), *jumps(days), *leaks(days, leak_limit)])
 
 
-def gaps(days: Sequence[Day], due: int) -> Iterator[Finding]:
+def gaps(days: Sequence[Day], due: int) -> Iterator[HealthFinding]:
     """`due` is the day after the last that must be there. A finding bears a gap's last day."""
     volume = {day.number: float(day.impressions) for day in days}
     for before, after in itertools.pairwise([*volume, due]):
@@ -63,18 +68,18 @@ def gaps(days: Sequence[Day], due: int) -> Iterator[Finding]:
         if first == last and after in volume and _has_idle_days(earlier):
             continue
         span = day_text(last) if first == last else f"{day_text(first)} to {day_text(last)}"
-        yield Finding(last, "no events", f"{span}: no events, though they are due.")
+        yield HealthFinding(last, "no events", f"{span}: no events, though they are due.")
 
 
-def volumes(days: Sequence[Day]) -> Iterator[Finding]:
+def volumes(days: Sequence[Day]) -> Iterator[HealthFinding]:
     volume = {day.number: float(day.impressions) for day in days}
     for number, usual in _far_from_usual(volume, dict.fromkeys(volume, 1)):
         if volume[number] > usual or not _has_idle_days(_before(number, volume)):
             found = f"{volume[number]:,.0f} impressions, where about {usual:,.0f} are usual"
-            yield Finding(number, "volume", f"{day_text(number)}: {found}.")
+            yield HealthFinding(number, "volume", f"{day_text(number)}: {found}.")
 
 
-def click_rates(days: Sequence[Day]) -> Iterator[Finding]:
+def click_rates(days: Sequence[Day]) -> Iterator[HealthFinding]:
     days = [day for day in days if day.labelled]
     counted = all(day.counts for day in days)
     shown = {d.number: d.counts.candidates if counted and d.counts else d.labelled for d in days}
@@ -84,14 +89,14 @@ def click_rates(days: Sequence[Day]) -> Iterator[Finding]:
         expected = shown[day.number] * median(known.values()) if known else math.inf
         if not day.clicks and expected >= _FEWEST_EXPECTED:
             found = f"no clicks in {day.labelled:,} impressions"
-            yield Finding(day.number, "no clicks", f"{day_text(day.number)}: {found}.")
+            yield HealthFinding(day.number, "no clicks", f"{day_text(day.number)}: {found}.")
     unit = "candidates" if counted else "impressions"
     for number, usual in _far_from_usual(rates, shown):
         found = f"{100 * rates[number]:.3g} clicks in 100 {unit}, where about {100 * usual:.3g} are usual"
-        yield Finding(number, "click rate", f"{day_text(number)}: {found}.")
+        yield HealthFinding(number, "click rate", f"{day_text(number)}: {found}.")
 
 
-def jumps(days: Sequence[Day]) -> Iterator[Finding]:
+def jumps(days: Sequence[Day]) -> Iterator[HealthFinding]:
     sizes = {day.number: day.impressions for day in days}
     for name, what in _JUMPING.items():
         shares = {day.number: share for day in days if (share := day.share(name)) is not None}
@@ -104,10 +109,10 @@ def jumps(days: Sequence[Day]) -> Iterator[Finding]:
                 is_odd = name != "cold_share" and share > 0.5 + _chance(sizes[number])
                 found = f"{share:.0%} {what}"
             if is_odd:
-                yield Finding(number, name.replace("_", " "), f"{day_text(number)}: {found}.")
+                yield HealthFinding(number, name.replace("_", " "), f"{day_text(number)}: {found}.")
 
 
-def leaks(days: Sequence[Day], limit: float) -> Iterator[Finding]:
+def leaks(days: Sequence[Day], limit: float) -> Iterator[HealthFinding]:
     """With few articles any candidate may be in a history, so non-clicks serve as the control."""
     for day in days:
         if not day.counts or not (compared := day.clicks - day.counts.lone_rereads):
@@ -119,7 +124,7 @@ def leaks(days: Sequence[Day], limit: float) -> Iterator[Finding]:
                 f"{share:.0%} of the clicks are already in their own history, and {control:.0%} "
                 "of the non-clicks. That leaks the answer: end each history before its impression"
             )
-            yield Finding(day.number, LEAK, f"{day_text(day.number)}: {found}.")
+            yield HealthFinding(day.number, LEAK, f"{day_text(day.number)}: {found}.")
 
 
 def _far_from_usual(
@@ -180,3 +185,38 @@ def _before(day: int, values: Mapping[int, float]) -> dict[int, float]:
 def _chance(count: int) -> float:
     """Three standard deviations of a share among so many, at the most."""
     return 1.5 / math.sqrt(count)
+
+
+def sound_alarm(findings: Sequence[HealthFinding], fail: bool, consequence: str = "") -> None:
+    sentences = _latest_of_each_check(findings)
+    if fail and sentences:
+        listed = "".join(f"\n  {sentence}" for sentence in sentences)
+        raise GateError(f"the health checks failed:{listed}\n{consequence}".rstrip())
+    for sentence in sentences:
+        warn(sentence)
+
+
+def _latest_of_each_check(findings: Sequence[HealthFinding]) -> list[str]:
+    by_check = defaultdict(list)
+    for finding in findings:
+        by_check[finding.check].append(finding.sentence)
+    sentences = []
+    for check, own in by_check.items():
+        listed = 1 if check == LEAK else _LISTED_FOR_A_CHECK
+        sentences += own[-listed:]
+        if len(own) > listed:
+            sentences[-1] += f" So it is on {len(own):,} days in all, which `stats` lists."
+    return sentences
+
+
+def leak_caveats(findings: Sequence[HealthFinding]) -> list[str]:
+    """For every report on the dataset."""
+    if not (days := [finding.day for finding in findings if finding.check == LEAK]):
+        return []
+    when = (
+        f"On {len(days)} days from {day_text(days[0])}" if days[1:] else f"On {day_text(days[0])}"
+    )
+    return [
+        f"{when}, many clicks are already in their own history. That leaks the answer to the "
+        "model, so its figures on this dataset may not hold in production."
+    ]

@@ -1,10 +1,16 @@
-"""A dataset's counts by day."""
+"""A dataset's counts by day, and strays: days far from all others, by a wrong clock or unit."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median
 
 from bigfair.store.manifest import HealthCounts, Part
+
+_SHORTEST_GAP = 3
+_SHARE_FOR_AN_EMPTY_DAY, _LARGEST_SHARE = 1 / 30, 1 / 2
+_DAYS_COMPARED = 28
 
 
 @dataclass(frozen=True)
@@ -15,7 +21,7 @@ class Day:
     clicks: int
     cold_impressions: int
     has_samples: bool = True
-    counts: HealthCounts | None = None  # Parts of the first release have none.
+    counts: HealthCounts | None = None  # Parts of format 1 have none.
 
     def share(self, name: str) -> float | None:
         """One of `SHARES`, or None if the day has nothing to take it of."""
@@ -64,3 +70,31 @@ def _day(number: int, parts: list[Part]) -> Day:
         has_samples=any(part.samples for part in parts),
         counts=HealthCounts(**totals) if len(counted) == len(parts) else None,
     )
+
+
+def end_without_strays(volumes: Mapping[int, int], taken_until: int, today: int) -> int:
+    """The day after the last regular one. Days before `taken_until` are beyond doubt.
+
+    What follows a gap is stray if it lies in the future, or is little: a tenth of a usual day
+    after three empty days, and up to half of one after fifteen.
+    """
+    days = sorted(volumes)
+    for place, (day, following) in enumerate(pairwise(days)):
+        gap = following - day - 1
+        if not gap or following < taken_until:
+            continue
+        tomorrow = today + 1  # which has begun in some time zones
+        if day <= tomorrow < following:
+            return day + 1
+        usual = median(volumes[each] for each in days[: place + 1][-_DAYS_COMPARED:])
+        little = max(usual * min(gap * _SHARE_FOR_AN_EMPTY_DAY, _LARGEST_SHARE), 1)
+        if gap >= _SHORTEST_GAP and sum(volumes[each] for each in days[place + 1 :]) <= little:
+            return day + 1
+    return days[-1] + 1 if days else 0
+
+
+def without_early_strays(days: Sequence[Day]) -> list[Day]:
+    """By the same rule, with time running backward."""
+    backward = {-day.number: day.impressions for day in days}
+    end = end_without_strays(backward, taken_until=min(backward, default=0), today=0)
+    return [day for day in days if -day.number < end]

@@ -1,4 +1,4 @@
-"""What the last run left for this one, mended where the first release left it wrong."""
+"""What the last run stored for this one, mended where format 1 stored it wrongly."""
 
 from collections.abc import Collection, Sequence
 
@@ -9,8 +9,7 @@ from pyspark.sql import functions as F
 
 from bigfair.core.console import warn
 from bigfair.etl.job import Job
-from bigfair.etl.sources.events.strays import end_without_strays
-from bigfair.etl.writing.health.days import days_of
+from bigfair.etl.writing.health.days import days_of, end_without_strays
 from bigfair.etl.writing.stored_frames import read_frame
 from bigfair.inputs.values import WHOLE_AS_FLOAT
 from bigfair.store.manifest import Ingestion, Part, day_text
@@ -18,9 +17,9 @@ from bigfair.store.tables import DataFile
 
 
 def read_stored(job: Job, files: Sequence[DataFile], schema: pa.Schema) -> DataFrame:
-    """What the last run kept. The first release kept a user 7 who was saved as 7.0 that way."""
+    """What the last run kept. Format 1 kept a user 7 who was saved as 7.0 that way."""
     frame = read_frame(job.spark, job.location, files, schema)
-    if not _is_of_first_release(job):
+    if not _is_of_format_1(job):
         return frame
     if "news_ids" in schema.names:
         frame = frame.withColumn(
@@ -34,14 +33,14 @@ def read_stored(job: Job, files: Sequence[DataFile], schema: pa.Schema) -> DataF
 def stored_news(job: Job) -> pa.Table | None:
     """Likewise an article 7.0 becomes 7, at the same index, unless there is a 7 already."""
     news = job.previous.read_news() if job.previous else None
-    if news is None or not _is_of_first_release(job):
+    if news is None or not _is_of_format_1(job):
         return news
     ids = news["news_id"].combine_chunks()
     whole = pc.replace_substring_regex(ids, WHOLE_AS_FLOAT, r"\1")
     return news.set_column(1, "news_id", pc.if_else(pc.is_in(whole, ids), ids, whole))
 
 
-def _is_of_first_release(job: Job) -> bool:
+def _is_of_format_1(job: Job) -> bool:
     ingestion = job.previous.manifest.ingestion if job.previous else None
     return ingestion is not None and ingestion.due is None
 
@@ -49,7 +48,7 @@ def _is_of_first_release(job: Job) -> bool:
 def before_strays(
     before: Ingestion, parts: list[Part], present: Collection[str], today: int
 ) -> Ingestion:
-    """Mends a dataset of the first release, which a stray moved on to its own day for good.
+    """Mends a dataset of format 1, which a stray moved on to its own day for good.
 
     The days between are open again, so the `present` files that hold any are read again.
     """
