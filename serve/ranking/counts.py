@@ -17,7 +17,7 @@ from bigfair.inputs.values import ids_of
 from bigfair.serve.ranking.arguments import as_ids
 from bigfair.signals.live.counter import PopularityCounter
 from bigfair.signals.live.observations import Observations
-from bigfair.signals.live.table import NO_COUNTS, CountTable, Visit
+from bigfair.signals.live.table import NO_COUNTS, CountTable, ReaderVisit
 from bigfair.signals.live.tallies import Tallies
 from bigfair.signals.totals import (
     CLICK,
@@ -108,14 +108,14 @@ def count_table(counts: CountsById) -> CountTable:
     return CountTable(keys, sums[order], figures[order, 2], any(detailed), has_audiences=False)
 
 
-def visit_in(today: Today) -> Visit:
+def visit_in(today: Today) -> ReaderVisit:
     if not isinstance(today, Mapping):
         raise InputError("today takes each id's (views, clicks), as in {'N1': (2, 0)}.")
     rows = [_checked("today's record", *each, (2,), "(views, clicks)") for each in today.items()]
     keys, order = np.unique(keys_of(as_ids(today)), return_index=True)
     counts = np.reshape(rows, (-1, 2))[order]
     seconds_since_view = np.where(counts[:, 0], np.nan, np.inf)
-    return Visit(keys, np.column_stack([counts, seconds_since_view, counts]), keys[:0])
+    return ReaderVisit(keys, np.column_stack([counts, seconds_since_view, counts]), keys[:0])
 
 
 def _checked(

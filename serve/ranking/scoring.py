@@ -26,7 +26,7 @@ from bigfair.signals.facts import (
     Lists,
     Past,
 )
-from bigfair.signals.live.table import NO_VISIT, CountTable, Visit, masks_of
+from bigfair.signals.live.table import NO_VISIT, CountTable, ReaderVisit, masks_of
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR
 from bigfair.store.ranker import NO_SIGNALS, StoredRanker
 
@@ -35,7 +35,7 @@ from bigfair.store.ranker import NO_SIGNALS, StoredRanker
 class Reader:
     history: list[str]
     user_id: str | None
-    visit: Visit
+    visit: ReaderVisit
     page: str | None  # the article being read
     context: dict[str, str]  # by the plain names of segments
 

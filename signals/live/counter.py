@@ -13,7 +13,7 @@ from bigfair.core.position import PositionEffect
 from bigfair.signals.live.events import Event, Receipt
 from bigfair.signals.live.observations import Observations
 from bigfair.signals.live.table import CountTable
-from bigfair.signals.live.tallies import NOTHING, Tallies, Tally, totals_of, weighted
+from bigfair.signals.live.tallies import NOTHING, MinuteTally, Tallies, totals_of, weighted
 from bigfair.signals.totals import (
     MICROSECONDS_PER_MINUTE,
     MINUTES_PER_DAY,
@@ -55,7 +55,7 @@ class PopularityCounter:
         with self.observed.lock:
             was_empty = not self.observed.tallies.open_days
             by_minute, receipt = self.observed.record(events, now, unknown, arrived)
-            added: dict[int, Tally] = {}
+            added: dict[int, MinuteTally] = {}
             for minute, tally in by_minute.items():
                 is_exported = self.exported.at(minute) is not NOTHING
                 before = self._reports_of(minute) if is_exported else NOTHING
@@ -100,11 +100,11 @@ class PopularityCounter:
             self._newest = minute, newest
         return newest
 
-    def _reports_of(self, minute: int) -> Tally:
+    def _reports_of(self, minute: int) -> MinuteTally:
         observed = weighted(self.observed.tallies.at(minute), self.view_weights)
         return observed.joined(self.exported.at(minute), np.maximum)
 
-    def _take_in_late(self, added: dict[int, Tally]) -> None:
+    def _take_in_late(self, added: dict[int, MinuteTally]) -> None:
         """Add the reports of minutes that have been summed already."""
         for day, (until, totals) in self._summed.items():
             late = {m: each for m, each in added.items() if day * MINUTES_PER_DAY <= m < until}

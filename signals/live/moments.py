@@ -12,7 +12,7 @@ from bigfair.core.keywords import plain_name
 from bigfair.core.ragged import Array
 from bigfair.signals.live.counter import PopularityCounter
 from bigfair.signals.live.observations import Observations
-from bigfair.signals.live.table import NO_COUNTS, NO_VISIT, CountTable, Visit
+from bigfair.signals.live.table import NO_COUNTS, NO_VISIT, CountTable, ReaderVisit
 from bigfair.signals.live.tallies import tallies_of
 from bigfair.signals.totals import (
     KINDS,
@@ -41,7 +41,7 @@ class Moment:
     history_length: int
     page: str | None
     context: dict[str, str]  # by the plain names of segments
-    visit: Visit
+    visit: ReaderVisit
     counts: CountTable = NO_COUNTS
 
 
@@ -87,7 +87,7 @@ def _sampled(dataset: Dataset, part: Part, share: float, keys: Array) -> Iterato
         if own[number]["user_id"] is not None:
             news, kinds, earlier = visits.before(row)
             delay = popularity.delay_seconds if popularity else 0
-            visit = Visit.of(keys[news] * len(KINDS) + kinds, midnight + earlier, now, delay)
+            visit = ReaderVisit.of(keys[news] * len(KINDS) + kinds, midnight + earlier, now, delay)
         yield Moment(
             clicked=int(clicks.news[click]),
             look=1.0 if looks is None else float(looks[events.clicked[click]]),

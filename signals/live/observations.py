@@ -21,8 +21,8 @@ from bigfair.signals.live.events import (
 )
 from bigfair.signals.live.limits import Audiences, FirstViews, key_of_article
 from bigfair.signals.live.recent import MOST_REPORTS_OF_ONE, RecentReports
-from bigfair.signals.live.table import NO_VISIT, Visit
-from bigfair.signals.live.tallies import Tallies, Tally, cell_of, placed_cell
+from bigfair.signals.live.table import NO_VISIT, ReaderVisit
+from bigfair.signals.live.tallies import MinuteTally, Tallies, cell_of, placed_cell
 from bigfair.signals.totals import (
     CLICK,
     KINDS,
@@ -74,7 +74,7 @@ class Observations:
 
     def record(
         self, events: Iterable[Event], now: int, unknown: Container[str], arrived: Iterable[int]
-    ) -> tuple[dict[int, Tally], Receipt]:
+    ) -> tuple[dict[int, MinuteTally], Receipt]:
         """Remember the events, and give their new reports by minute, for `tallies`.
 
         The reports of `unknown` ids wait. `arrived` has the keys of ids that have become known.
@@ -165,12 +165,14 @@ class Observations:
         self.waiting.add(key, reports)
         return [(_ANY_UNKNOWN_ID, time) for _, time in reports]
 
-    def _by_minute(self, reports: list[Report]) -> dict[int, Tally]:
+    def _by_minute(self, reports: list[Report]) -> dict[int, MinuteTally]:
         by_minute: dict[int, list[int]] = defaultdict(list)
         for cell, time in reports:
             by_minute[self._report_minute(time)].append(cell)
         first = self.tallies.first_open_minute
-        return {minute: Tally.of(cells) for minute, cells in by_minute.items() if minute >= first}
+        return {
+            minute: MinuteTally.of(cells) for minute, cells in by_minute.items() if minute >= first
+        }
 
     def _report_minute(self, microseconds: int) -> int:
         return (microseconds + self.delay * 10**6) // MICROSECONDS_PER_MINUTE
@@ -200,13 +202,13 @@ class Observations:
             if fresh:
                 self.impressions.add(impression, fresh)
 
-    def visit(self, user_id: str | None, now: int) -> Visit:
+    def visit(self, user_id: str | None, now: int) -> ReaderVisit:
         """What the reader has done earlier on this UTC day."""
         if not user_id:
             return NO_VISIT
         reports = self.readers.of(_visit_key(user_id, now // MICROSECONDS_PER_DAY))
         cells, times = reports[reports[:, 0] % len(KINDS) != _AUDIENCE].T
-        return Visit.of(cells, times, now, self.delay)
+        return ReaderVisit.of(cells, times, now, self.delay)
 
     def forget(self, user_id: str) -> None:
         """What is kept under the reader's id. The counts that they added to stay."""

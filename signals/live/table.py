@@ -35,7 +35,7 @@ def masks_of(context: Iterable[tuple[str, str]]) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class Visit:
+class ReaderVisit:
     """What one reader has done today, with a row for each article that they have met."""
 
     keys: Array  # sorted
@@ -44,7 +44,7 @@ class Visit:
     is_known: bool = True
 
     @classmethod
-    def of(cls, cells: Array, times: Array, now: int, delay: int) -> "Visit":
+    def of(cls, cells: Array, times: Array, now: int, delay: int) -> "ReaderVisit":
         earlier = np.flatnonzero(times < now)
         cells, times = cells[earlier], times[earlier]
         in_order = np.lexsort((times, cells))
@@ -67,7 +67,9 @@ class Visit:
         return figures
 
 
-NO_VISIT = Visit(np.zeros(0, np.int64), np.zeros((0, 5)), np.zeros(0, np.int64), is_known=False)
+NO_VISIT = ReaderVisit(
+    np.zeros(0, np.int64), np.zeros((0, 5)), np.zeros(0, np.int64), is_known=False
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +81,7 @@ class CountTable:
     has_audiences: bool = True
 
     def past(self, keys: Array, own: Array) -> Past:
-        """`own` has each candidate's `Visit.figures_of`."""
+        """`own` has each candidate's `ReaderVisit.figures_of`."""
         sums, age_hours = _look_up(keys, self.keys, self.sums, self.age_hours)
         if not self.has_details:
             sums[:, :, 1:] = np.nan

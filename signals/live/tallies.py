@@ -38,18 +38,18 @@ def cell_of(key: int, kind: int) -> int:
 
 
 @dataclass(frozen=True)
-class Tally:
+class MinuteTally:
     """One minute's reports. A cell is an article and a kind of report."""
 
     cells: Array  # distinct and sorted
     counts: Array
 
     @classmethod
-    def of(cls, cells: list[int]) -> "Tally":
+    def of(cls, cells: list[int]) -> "MinuteTally":
         distinct, counts = np.unique(np.array(cells, np.int64), return_counts=True)
         return cls(distinct, counts.astype(np.int32))
 
-    def joined(self, other: "Tally", how: np.ufunc = np.add) -> "Tally":
+    def joined(self, other: "MinuteTally", how: np.ufunc = np.add) -> "MinuteTally":
         if not len(self.cells) or not len(other.cells):
             return self if len(self.cells) else other
         places = self.cells.searchsorted(other.cells)
@@ -57,27 +57,27 @@ class Tally:
         counts, shared = self.counts.copy(), places[~is_new]
         counts[shared] = how(counts[shared], other.counts[~is_new])
         if not is_new.any():
-            return Tally(self.cells, counts)
-        return Tally(
+            return MinuteTally(self.cells, counts)
+        return MinuteTally(
             np.insert(self.cells, places[is_new], other.cells[is_new]),
             np.insert(counts, places[is_new], other.counts[is_new]),
         )
 
-    def __neg__(self) -> "Tally":
-        return Tally(self.cells, -self.counts)
+    def __neg__(self) -> "MinuteTally":
+        return MinuteTally(self.cells, -self.counts)
 
 
-NOTHING = Tally(np.zeros(0, np.int64), np.zeros(0, np.int32))
+NOTHING = MinuteTally(np.zeros(0, np.int64), np.zeros(0, np.int32))
 
 
-def totals_of(by_minute: Mapping[int, Tally]) -> Totals:
+def totals_of(by_minute: Mapping[int, MinuteTally]) -> Totals:
     """The minutes must be of one day."""
     minutes, cells, counts = _end_to_end(by_minute)
     keys, kinds = np.divmod(cells, len(KINDS))
     return Totals.of(minutes % MINUTES_PER_DAY, keys, kinds, counts)
 
 
-def _end_to_end(by_minute: Mapping[int, Tally]) -> tuple[Array, Array, Array]:
+def _end_to_end(by_minute: Mapping[int, MinuteTally]) -> tuple[Array, Array, Array]:
     tallies = by_minute.values()
     return (
         np.repeat(np.array(list(by_minute), np.int64), [len(each.cells) for each in tallies]),
@@ -94,7 +94,7 @@ class Tallies:
     and one event with a wrong date forgets no more than one day.
     """
 
-    open_days: dict[int, dict[int, Tally]] = field(default_factory=dict)  # and then by minute
+    open_days: dict[int, dict[int, MinuteTally]] = field(default_factory=dict)  # and then by minute
     closed_days: dict[int, Totals] = field(default_factory=dict)
 
     @classmethod
@@ -103,13 +103,13 @@ class Tallies:
         distinct, starts = np.unique(minutes[order], return_index=True)
         tallies = cls()
         for minute, rows in zip(distinct.tolist(), np.split(order, starts)[1:], strict=True):
-            tallies.add(minute, Tally(cells[rows], counts[rows]))
+            tallies.add(minute, MinuteTally(cells[rows], counts[rows]))
         return tallies
 
-    def at(self, minute: int) -> Tally:
+    def at(self, minute: int) -> MinuteTally:
         return self.open_days.get(minute // MINUTES_PER_DAY, {}).get(minute, NOTHING)
 
-    def add(self, minute: int, tally: Tally) -> None:
+    def add(self, minute: int, tally: MinuteTally) -> None:
         day = self.open_days.setdefault(minute // MINUTES_PER_DAY, {})
         day[minute] = day.get(minute, NOTHING).joined(tally)
 
@@ -162,7 +162,7 @@ def placed_cell(key: int, position: int) -> int:
     return cell_of(key - key % _POSITIONS + min(position, LAST_POSITION), _PLACED)
 
 
-def weighted(observed: Tally, weights: PositionEffect | None) -> Tally:
+def weighted(observed: MinuteTally, weights: PositionEffect | None) -> MinuteTally:
     """As the ETL counts the same events with these weights of views."""
     keys, kinds = np.divmod(observed.cells, len(KINDS))
     is_placed = kinds == _PLACED
@@ -173,7 +173,7 @@ def weighted(observed: Tally, weights: PositionEffect | None) -> Tally:
         own_views = views[(keys[views] // _POSITIONS).searchsorted(articles)]
         extra = counts[is_placed] * (weights.at(positions) - 1)
         counts = counts + np.bincount(own_views, extra, len(counts)).astype(float)
-    return Tally(observed.cells[~is_placed], counts[~is_placed])
+    return MinuteTally(observed.cells[~is_placed], counts[~is_placed])
 
 
 def tallies_of(
