@@ -18,7 +18,7 @@ import operator
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from functools import wraps
 from types import NoneType, UnionType
@@ -123,9 +123,11 @@ class Field:
         return value
 
     def _as_declared(self, value: Any) -> object:
-        """A path stands for its text, and NumPy's numbers for Python's."""
+        """A path stands for its text, a generator for its list, and NumPy's numbers for Python's."""
         if isinstance(value, os.PathLike) and not _fits(value, self.type):
             return os.fspath(value)
+        if isinstance(value, Iterator):
+            return list(value)
         if self.plain_type is str:
             return value
         number = value.item() if getattr(value, "ndim", None) == 0 else value
@@ -208,8 +210,7 @@ def _fits_one(value: Any, kind: Any) -> bool:
     if origin in (Mapping, dict):
         return all(_fits(each, inner[1]) for each in value.values())
     if origin in (Iterable, list):
-        members = value if isinstance(value, Collection) else ()  # A generator would be used up.
-        return not isinstance(value, str | bytes) and all(_fits(one, inner[0]) for one in members)
+        return not isinstance(value, str | bytes) and all(_fits(one, inner[0]) for one in value)
     return True
 
 

@@ -63,7 +63,8 @@ def test_the_demo_and_then_every_command_of_the_readme_runs(tmp_path, monkeypatc
     assert served == re.findall(r"^ +\d  (N\d+)", front_page, re.M)
     assert len(served) == 5 and not set(served) & set(json.loads(curl[-1])["history"])
 
-    assert len(commands := commands_in("README.md")) == 3
+    commands = commands_in("README.md")
+    assert len(commands) == 3
     for words in commands:
         finish(start(*words))
 
