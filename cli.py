@@ -74,7 +74,7 @@ def main(arguments: list[str] | None = None) -> None:
         _start_spark_if_submitted(sys.argv[1:] if arguments is None else arguments)
         app(arguments, prog_name="bigfair")
     except ModuleNotFoundError as error:
-        remedy = "docs/environments.md says what each command needs."
+        remedy = "docs/guides/install.md says what each command needs."
         say_error(f"{error.name} is not installed here. {remedy}")
         sys.exit(InputError.exit_status)
     except (BigfairError, OSError) as error:

@@ -8,10 +8,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from measure import HEADER, Cost, measure
-
 from bigfair.core.console import print_table
 from bigfair.store import Dataset
+from bigfair.tests.tools.measure import HEADER, Cost, measure
 
 BIGFAIR = [sys.executable, "-m", "bigfair.cli"]
 ARTICLES = 161_013

@@ -8,7 +8,6 @@ import time
 
 import numpy as np
 import pyarrow as pa
-from measure import HEADER, measure
 from sklearn.metrics import roc_auc_score
 
 from bigfair.core.console import print_table
@@ -19,6 +18,7 @@ from bigfair.store.location import Location
 from bigfair.store.manifest import EPOCH, Manifest, Part
 from bigfair.store.row_groups import row_groups
 from bigfair.store.run import RUN, Checkpoint, DatasetVersion, Run, RunRecord
+from bigfair.tests.tools.measure import HEADER, measure
 
 IMPRESSIONS, USERS, ARTICLES, CHECKPOINTS, LOOPED = 2_400_000, 700_000, 161_013, 5, 5_000
 SEGMENTS = {"device": 3, "paying": 2, "region": 20}  # with how many values each has

@@ -16,7 +16,6 @@ from statistics import median
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from evaluation import stand_in_run, with_scores
 
 from bigfair import api
 from bigfair.core.console import print_table
@@ -24,6 +23,7 @@ from bigfair.store import Dataset, tables
 from bigfair.store.location import Location
 from bigfair.store.row_groups import row_groups
 from bigfair.store.service_log import ServiceLog
+from evaluation import stand_in_run, with_scores
 
 REPEATS, CHECKPOINTS = 3, 5
 PLACES = ("dataset", "run", "log")

@@ -14,8 +14,8 @@ import numpy as np
 from bigfair.core.console import print_table
 from bigfair.store.run import Run
 from bigfair.store.selection import default_step
-from live_service import Service
-from replay import earlier_that_day, events_of, impressions_in
+from bigfair.tests.tools.live_service import Service
+from bigfair.tests.tools.replay import earlier_that_day, events_of, impressions_in
 
 EVENTS_AT_ONCE = 5_000
 

@@ -28,7 +28,7 @@ from bigfair.etl.simulator.world import DAY, PAST_DAYS, START, World
 from bigfair.store.location import Location
 from bigfair.store.model import MODEL_FILE, WEIGHTS_FILE, ModelFolder
 from bigfair.store.production import changing_production
-from live_service import Service, eventually
+from bigfair.tests.tools.live_service import Service, eventually
 
 SEED, ARTICLES_A_DAY, DAYS_BEFORE, DAYS = 0, 60, 10, 3
 BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"

@@ -22,7 +22,7 @@ from bigfair.etl.simulator.live import PLACES, Readers, Visit
 from bigfair.etl.simulator.service_site import ServiceSite
 from bigfair.etl.simulator.world import DAY, PAST_DAYS, START, World
 from bigfair.store.model import ModelFolder
-from live_service import Service, eventually
+from bigfair.tests.tools.live_service import Service, eventually
 
 COLD, ARTICLES_A_DAY = 5, 60
 NIGHT = """

@@ -1,6 +1,6 @@
 """Scores 2.4M simulated impressions from ready news vectors: read, score, measure and write.
 
-python benchmarks/measure.py python benchmarks/scoring.py FOLDER [IMPRESSIONS]
+python tests/tools/measure.py python benchmarks/scoring.py FOLDER [IMPRESSIONS]
 """
 
 import sys
@@ -8,10 +8,9 @@ import time
 
 import numpy as np
 import torch
-from evaluation import ARTICLES, IMPRESSIONS, stand_in_dataset, stand_in_run
 
 from bigfair.core.ragged import Ragged
-from bigfair.model.kernels.selection import use_kernels_for
+from bigfair.model.kernels import use_kernels_for
 from bigfair.model.network import Network, NewsEncoder
 from bigfair.model.titles import Titles
 from bigfair.model.users.pooling import PoolingUserEncoder
@@ -19,6 +18,7 @@ from bigfair.store.location import Location
 from bigfair.train.distributed.devices import choose_device
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.scoring.split_scorer import SplitScorer
+from evaluation import ARTICLES, IMPRESSIONS, stand_in_dataset, stand_in_run
 
 SIZE = 768
 

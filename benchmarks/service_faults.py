@@ -23,7 +23,7 @@ import pyarrow.dataset as ds
 import pytest
 
 from bigfair import api
-from live_service import Service, Valkey, eventually
+from bigfair.tests.tools.live_service import Service, Valkey, eventually
 
 MODELS = [Path(__file__).parents[1] / f"tests/stored/{version}/model" for version in (2, 3)]
 EDITED = [f"E{number}" for number in range(200)]

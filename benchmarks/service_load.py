@@ -24,7 +24,7 @@ import torch
 
 from bigfair import Recommender
 from bigfair.core.console import print_table
-from live_service import Service
+from bigfair.tests.tools.live_service import Service
 
 SECONDS = 20
 READERS = 2_000

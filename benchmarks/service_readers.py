@@ -13,12 +13,12 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from service_load import Client, Traffic
 
 from bigfair import Recommender
-from bigfair.serve.state.histories import Histories, History
+from bigfair.serve.state.histories import History, HistoryStore
 from bigfair.serve.state.opening import open_log
-from live_service import Service
+from bigfair.tests.tools.live_service import Service
+from service_load import Client, Traffic
 
 READERS, REQUESTS, DISTINCT_HISTORIES = 2_000_000, 2_000, 1_000
 
@@ -45,7 +45,10 @@ def main(model: str, folder: str, state: str = "") -> None:
             return times, psutil.Process(service.process.pid).memory_info().rss / 10**6
 
     _, empty = measured()
-    kept, given = Histories(open_log(state)), [History.given(each, 50, 1) for each in histories]
+    kept, given = (
+        HistoryStore(open_log(state)),
+        [History.imported(each, 50, 1) for each in histories],
+    )
     for first in range(0, READERS, 20 * DISTINCT_HISTORIES):
         readers = range(first, first + 20 * DISTINCT_HISTORIES)
         kept.load({f"U{reader}": given[reader % DISTINCT_HISTORIES] for reader in readers})

@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 import psutil
-from service_load import SECONDS, Client, Traffic
 
 from bigfair import Recommender
-from live_service import Service
+from bigfair.tests.tools.live_service import Service
+from service_load import SECONDS, Client, Traffic
 
 BATCHES_A_SECOND = 10
 UNKNOWN_IDS, COUNTED_IDS, ADDED = 1_000_000, 50_000, 100_000

@@ -17,8 +17,6 @@ from bigfair.core.cpus import let_idle_threads_sleep
 let_idle_threads_sleep()  # as the command does, before torch loads
 
 import torch
-from peaks import with_peak
-from ways import Baselines, Ours, Work
 
 from bigfair.core.console import chatter_to_log, note, print_table
 from bigfair.store.location import Location
@@ -27,6 +25,8 @@ from bigfair.train.data.stream import SampleStream
 from bigfair.train.job import open_trainer
 from bigfair.train.presets import resolve_settings
 from bigfair.train.state.runs import titles_for
+from peaks import with_peak
+from ways import Baselines, Ours, Work
 
 PADDED, LONGEST, DISTINCT = "Padded", "Padded to the longest", "SpeedyFeed-style"
 EXACT, FAST = "Ours, exact", "Ours, fast"

@@ -4,9 +4,9 @@ import time
 from dataclasses import dataclass
 
 import torch
-from padded import PaddedRecommender, padded_titles
 
-from bigfair.model.kernels.selection import use_kernels_for
+from bigfair.model.kernels import use_kernels_for
+from bigfair.tests.tools.padded import PaddedRecommender, padded_titles
 
 HEADS, DROPOUT, LR = 16, 0.2, 3e-6  # the paper's
 

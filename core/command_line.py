@@ -1,6 +1,7 @@
 """A command's flags and help, made from its declared options. This module must import quickly."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -18,6 +19,8 @@ from bigfair.core.options import (
     fields_of,
     flag_of,
 )
+
+BIGFAIR = (sys.executable, "-P", "-m", "bigfair.cli")  # for a step in a process of its own
 
 _JSON = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 # DeepSpeed's launcher adds this flag. It also sets LOCAL_RANK, which is what we read.

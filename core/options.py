@@ -105,13 +105,17 @@ class Field:
         return self.default is inspect.Parameter.empty
 
     @property
+    def takes_none(self) -> bool:
+        return self.default is None or NoneType in get_args(self.type)
+
+    @property
     def plain_type(self) -> type:
         """bool, int or float if it is one of those alone, and otherwise str."""
         first, *others = _alternatives(self.type)
         return first if first in (bool, int, float) and not others else str
 
     def checked(self, given: object) -> object:
-        if given is None and self.default is None:
+        if given is None and self.takes_none:
             return None
         try:
             value = self._as_declared(self.option.convert(given) if self.option.convert else given)
@@ -154,7 +158,7 @@ class Options:
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
-        """From values by name, where None stands for the default."""
+        """From values by name, where None stands for the default unless the type allows it."""
         known = [field.name for field in fields_of(cls)]
         for name in given.keys() - known:
             close = difflib.get_close_matches(name, known, 1)
@@ -163,7 +167,8 @@ class Options:
         for field in fields_of(cls):
             if field.is_required and given.get(field.name) is None:
                 raise OptionError(field.name, f"is missing. {field.option.help}")
-        return cls(**{name: value for name, value in given.items() if value is not None})
+        nullable = {field.name for field in fields_of(cls) if field.takes_none}
+        return cls(**{n: value for n, value in given.items() if value is not None or n in nullable})
 
 
 def fields_of(options: type[Options]) -> tuple[Field, ...]:

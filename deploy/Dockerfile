@@ -1,4 +1,4 @@
-# The service, without Spark or DeepSpeed. docs/service.md says how to build and run it.
+# The service, without Spark or DeepSpeed. docs/guides/serve.md says how to build and run it.
 FROM python:3.11-slim
 
 # LightGBM needs OpenMP's library.

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# `bigfair nightly` for a scheduler that has variables and no TOML file. See docs/nightly.md.
+# `bigfair nightly` for a scheduler that has variables and no TOML file. See docs/guides/nightly.md.
 #
 #   nightly.sh [DAY]     takes in the events before that UTC day; by default, before today
 #   nightly.sh --back    returns to the model, and the run, that were in production before

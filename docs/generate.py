@@ -78,7 +78,10 @@ def settings_page() -> Iterator[str]:
         "The defaults are the paper's."
     )
     changeable = ", ".join(f"`{name}`" for name in OPERATIONAL)
-    yield f"A run that resumes may change only these: {changeable}."
+    yield (
+        f"A run that resumes may change only these: {changeable}. "
+        "One that began with the precision `auto` may also name a precision."
+    )
     for group in TrainSettings.__mro__:
         own = inspect.get_annotations(group)
         rows = [

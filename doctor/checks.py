@@ -150,7 +150,7 @@ def _outcome(name: str, *arguments: str) -> tuple[bool, str]:
     except BigfairError as error:
         return False, str(error)
     except ModuleNotFoundError as error:
-        return False, f"{error.name} is not installed.\ndocs/environments.md says what needs it."
+        return False, f"{error.name} is not installed.\ndocs/guides/install.md says what needs it."
     except Exception as error:  # A broken install can raise anything.
         return False, f"{error!r:.300}\nInstall the tested set: pip install -c constraints.txt ."
 

@@ -22,7 +22,7 @@ from bigfair.etl.options import (
 if TYPE_CHECKING:
     from bigfair.etl.stats import DatasetResult
     from bigfair.store import Dataset
-    from bigfair.store.pruning import Pruned
+    from bigfair.store.dataset import Pruned
 
 
 def _print_dataset(dataset: "Dataset", options: object) -> None:
@@ -96,7 +96,7 @@ def etl_prune(options: PruneOptions) -> "Pruned":
     Example:
         api.etl_prune("out/dataset", keep=14).size
     """
-    from bigfair.store.pruning import prune
+    from bigfair.store.dataset import prune
 
     return prune(options.dataset, options.keep)
 

@@ -23,7 +23,7 @@ from bigfair.etl.writing.rejects import Ledger
 from bigfair.etl.writing.segments import with_added
 from bigfair.etl.writing.signals import add_signals, has_all_signals
 from bigfair.etl.writing.token_tables import (
-    Vocabulary,
+    NamedTokenizer,
     add_token_tables,
     build_word_tokenizer,
     tokenize_news,
@@ -49,8 +49,8 @@ class Job:
     ledger: Ledger
 
     @cached_property
-    def vocabularies(self) -> list[Vocabulary]:
-        return [Vocabulary.load(name) for name in self.options.tokenizers if name != WORDS]
+    def vocabularies(self) -> list[NamedTokenizer]:
+        return [NamedTokenizer.load(name) for name in self.options.tokenizers if name != WORDS]
 
     @cached_property
     def spark(self) -> SparkSession:
@@ -154,11 +154,11 @@ class Job:
             note(f"{dataset.location} is up to date: nothing to do.")
         return kept
 
-    def _with_words(self, news: Sequence[DataFile], anew: bool) -> list[Vocabulary]:
+    def _with_words(self, news: Sequence[DataFile], anew: bool) -> list[NamedTokenizer]:
         if not anew:
             return self.vocabularies
         words = build_word_tokenizer(self.spark, self.location, news)
-        return [*self.vocabularies, Vocabulary.of(WORDS, words)]
+        return [*self.vocabularies, NamedTokenizer.of(WORDS, words)]
 
     def publish(
         self,

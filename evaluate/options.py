@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
-from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any
 
 from bigfair.core.errors import InputError
@@ -81,7 +80,7 @@ class MeasureOptions(Options):
     def columns(self) -> list[str]:
         return column_pairs(self.column)
 
-    @cached_property  # `by` may be a generator, which can be read only once.
+    @property
     def segments(self) -> list[str]:
         from bigfair.inputs.segments import segment_names
 

@@ -1,4 +1,4 @@
-"""All that a plugin needs. docs/plugins.md has an example."""
+"""All that a plugin needs. docs/guides/extend.md has an example."""
 
 from bigfair.model.architecture import Architecture, Model
 from bigfair.model.attention import AdditivePooling

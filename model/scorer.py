@@ -15,18 +15,18 @@ from bigfair.model.popularity import PopularityMix
 
 
 @dataclass(frozen=True)
-class Readers:
+class EncodedReaders:
     """What the user encoder made of some histories."""
 
     vectors: Tensor  # [readers, vectors, size]; most encoders give each reader one
     newcomer: Tensor  # [size]
     clicks: Tensor  # [readers], how many the encoder saw
 
-    def __getitem__(self, rows: slice) -> "Readers":
-        return Readers(self.vectors[rows], self.newcomer, self.clicks[rows])
+    def __getitem__(self, rows: slice) -> "EncodedReaders":
+        return EncodedReaders(self.vectors[rows], self.newcomer, self.clicks[rows])
 
-    def detach(self) -> "Readers":
-        return Readers(self.vectors.detach(), self.newcomer.detach(), self.clicks)
+    def detach(self) -> "EncodedReaders":
+        return EncodedReaders(self.vectors.detach(), self.newcomer.detach(), self.clicks)
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class Scorer:
     user: UserEncoder
     popularity: PopularityMix | None
 
-    def readers(self, vectors: Tensor, per_news: Tensor, histories: Histories) -> Readers:
+    def readers(self, vectors: Tensor, per_news: Tensor, histories: Histories) -> EncodedReaders:
         users = self.user(vectors, per_news, histories)
         each = users if isinstance(self.user, ManyVectorUserEncoder) else users[:, None]
-        return Readers(each, self.user.newcomer, histories.mask.sum(1))
+        return EncodedReaders(each, self.user.newcomer, histories.mask.sum(1))
 
-    def user_vectors(self, readers: Readers) -> Tensor:
+    def user_vectors(self, readers: EncodedReaders) -> Tensor:
         """[readers, size]. For an encoder with several vectors a reader, this is their summary."""
         users = self._trusted(readers)
         if isinstance(self.user, ManyVectorUserEncoder):
@@ -59,7 +59,9 @@ class Scorer:
         assert self.popularity
         return self.popularity.weights(clicks)[..., 1] * appeal
 
-    def of_samples(self, readers: Readers, candidates: Tensor, appeal: Tensor | None) -> Tensor:
+    def of_samples(
+        self, readers: EncodedReaders, candidates: Tensor, appeal: Tensor | None
+    ) -> Tensor:
         """[views, samples, 5], from [samples, 5, size]. Each view has a reader for each sample."""
         views = (-1, len(candidates))
         users = self._trusted(readers).float().unflatten(0, views)
@@ -70,24 +72,24 @@ class Scorer:
         return self._scores(products, appeal, readers.clicks.view(*views, 1))
 
     def of_impressions(
-        self, readers: Readers, vectors: Tensor, shown: Ragged, appeal: Tensor | None
+        self, readers: EncodedReaders, vectors: Tensor, shown: Ragged, appeal: Tensor | None
     ) -> Tensor:
         """Flat scores, for the rows of `vectors` that each reader's row of `shown` names."""
         products = _sampled_dot_products(self._trusted(readers), vectors, shown)
         owners = torch.from_numpy(shown.rows).to(vectors.device)
         return self._scores(products, appeal, readers.clicks[owners])
 
-    def of_one(self, reader: Readers, candidates: Tensor, appeal: Tensor | None) -> Tensor:
+    def of_one(self, reader: EncodedReaders, candidates: Tensor, appeal: Tensor | None) -> Tensor:
         """[candidates], from [candidates, size]."""
         [user] = self._trusted(reader)
         return self._scores(candidates @ user.T, appeal, reader.clicks)
 
-    def interest_of_several(self, readers: Readers, candidates: Sequence[Tensor]) -> Tensor:
+    def interest_of_several(self, readers: EncodedReaders, candidates: Sequence[Tensor]) -> Tensor:
         """Flat scores, from each reader's [candidates, size]. Popularity is not mixed in yet."""
         pairs = zip(candidates, self._trusted(readers).mT.unbind(), strict=True)
         return self._interest(torch.cat([shown @ user for shown, user in pairs]))
 
-    def _trusted(self, readers: Readers) -> Tensor:
+    def _trusted(self, readers: EncodedReaders) -> Tensor:
         if not self.popularity:
             return readers.vectors
         clicks = readers.clicks[:, None, None]

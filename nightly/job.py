@@ -19,7 +19,7 @@ from bigfair.store.location import Location
 from bigfair.store.lock import Claim, locked
 from bigfair.store.production import Production, changing_production
 from bigfair.store.run import RUN, Run
-from bigfair.store.signed_uris import as_given
+from bigfair.store.signed_uris import with_secret
 
 
 def run_night(file: Path, day: date) -> tuple[Location, bool]:
@@ -203,7 +203,7 @@ def _as_begun(run: Location, source: Location) -> str:
             f"{run} began from {began_from or 'scratch'}, but should now start from {source}.\n"
             "Wait for the next night, or remove this night's runs and model and repeat it."
         )
-    return str(began_from) if source.local else as_given(began_from)
+    return str(began_from) if source.local else with_secret(began_from)
 
 
 def _plugins(settings: NightSettings) -> list[str]:

@@ -1,4 +1,4 @@
-"""A night's file. docs/nightly.md explains each key."""
+"""A night's file. docs/reference/nightly.md explains each key."""
 
 import difflib
 import shlex
@@ -66,7 +66,7 @@ def read_settings(file: Path) -> NightSettings:
 
 def key_hint(name: str, known: list[str]) -> str:
     close = difflib.get_close_matches(name, known, 1)
-    return f"Did you mean {close[0]}?" if close else "docs/nightly.md lists the keys."
+    return f"Did you mean {close[0]}?" if close else "docs/reference/nightly.md lists the keys."
 
 
 def _with_underscores(table: dict[str, Any]) -> dict[str, Any]:

@@ -11,13 +11,13 @@ from typing import IO, TextIO
 
 import psutil
 
+from bigfair.core.command_line import BIGFAIR
 from bigfair.core.errors import BigfairError, GateError, InputError
 from bigfair.core.termination import noting_termination
 from bigfair.core.uris import split_secret, without_secrets
 from bigfair.store.location import Location
-from bigfair.store.signed_uris import as_given, environment_with_secrets
+from bigfair.store.signed_uris import environment_with_secrets, with_secret
 
-_BIGFAIR = (sys.executable, "-P", "-m", "bigfair.cli")
 _SECONDS_TO_SAVE = 120  # Training saves its state when it is told to stop.
 _SECONDS_FOR_LAST_LINES = 5  # A launcher may leave a process behind that keeps its output open.
 
@@ -32,10 +32,10 @@ def require_program(launcher: Sequence[str], name: str) -> None:
 
 def run_step(launcher: Sequence[str], command: str, *arguments: str | Location) -> None:
     """A step that fails prints its own error. Its exit status decides which error is raised."""
-    words = [as_given(each.uri) if isinstance(each, Location) else each for each in arguments]
+    words = [with_secret(each.uri) if isinstance(each, Location) else each for each in arguments]
     with (
         noting_termination() as cancelled,
-        _started([*(launcher or _BIGFAIR), *command.split(), *words]) as process,
+        _started([*(launcher or BIGFAIR), *command.split(), *words]) as process,
     ):
         while process.poll() is None and not cancelled.is_set():
             time.sleep(0.05)

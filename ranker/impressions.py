@@ -14,11 +14,10 @@ from bigfair.core.keywords import plain_name
 from bigfair.core.ragged import Array, Ragged
 from bigfair.ranker.clicks import LOOKS
 from bigfair.ranker.columns import numbers_of
-from bigfair.ranker.pool import MICROSECONDS_PER_HOUR
 from bigfair.signals.columns import DETAILS, MIX_COLUMNS, RECENT_CLICKS, SIGNALS, stored_signals
 from bigfair.signals.definitions import IN_POOL, counted_signals
 from bigfair.signals.facts import NO_ARTICLE, PAGE, UNKNOWN_ARTICLE, UNKNOWN_PAGE, Lists
-from bigfair.signals.totals import MOST_VALUES
+from bigfair.signals.totals import MICROSECONDS_PER_HOUR, MOST_VALUES
 from bigfair.store import Dataset, tables
 from bigfair.store.ranker import Vocabulary
 from bigfair.store.row_groups import RowGroup, evenly_spread, row_groups

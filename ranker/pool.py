@@ -13,12 +13,17 @@ from bigfair.signals.definitions import IN_POOL, count
 from bigfair.signals.facts import Counts, Standing
 from bigfair.signals.live.table import CountTable
 from bigfair.signals.stored import first_views
-from bigfair.signals.totals import CLICK, MICROSECONDS_PER_MINUTE, UNLABELLED_VIEW, VIEW
+from bigfair.signals.totals import (
+    CLICK,
+    MICROSECONDS_PER_HOUR,
+    MICROSECONDS_PER_MINUTE,
+    UNLABELLED_VIEW,
+    VIEW,
+)
 from bigfair.store import Dataset
 
 MOST_READ, NEWEST, NEAREST = 200, 30, 30
 LIVE = 2_000  # The nearest articles are searched among this many, whatever the catalogue's size.
-MICROSECONDS_PER_HOUR = 60 * MICROSECONDS_PER_MINUTE
 _NEARLY_ALL = 0.99
 
 Filter = Callable[[Array], Array]  # from rows to those that pass, in their order

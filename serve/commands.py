@@ -253,11 +253,11 @@ def remember(options: RememberOptions) -> int:
     Example:
         readers = api.remember("out/dataset", "out/state.db")
     """
-    from bigfair.serve.state.histories import Histories, load_histories
+    from bigfair.serve.state.histories import HistoryStore, load_histories
     from bigfair.serve.state.opening import open_log
     from bigfair.store import Dataset
 
-    return load_histories(Dataset.open(options.dataset), Histories(open_log(options.state)))
+    return load_histories(Dataset.open(options.dataset), HistoryStore(open_log(options.state)))
 
 
 @command(ServeOptions)
@@ -274,7 +274,7 @@ def serve(options: ServeOptions) -> None:
 
 def _prepare_torch(plugin: OneOrMany) -> None:
     """Call it after the quick checks, since loading torch takes seconds."""
-    from bigfair.model.kernels.threads import limit_threads
+    from bigfair.model.kernels import limit_threads
     from bigfair.model.registry import load_plugins
 
     limit_threads()

@@ -115,7 +115,7 @@ class RankingOptions(Options):
         Iterable[Any] | None,
         Option("By default a front page from all articles.", "ID,ID", parse=_candidates),
     ] = None
-    top: Annotated[int, Option("How many to give.", ge=1)] = 10
+    top: Annotated[int | None, Option("How many to give. In Python, None gives all.", ge=1)] = 10
     similar_to: Annotated[Any, Option("An article, to get related stories.", "ID")] = None
     exclude: Annotated[
         Iterable[Any] | None, Option("Articles to leave out.", "ID,ID", parse=_ids)

@@ -1,4 +1,4 @@
-"""Every signal, by name. To add one, add it to a list here: docs/ranker.md has an example.
+"""Every signal, by name. To add one, add it to a list here: docs/guides/extend.md has an example.
 
 A *counted* signal comes from past events. The ETL stores it, and the service computes it from its
 live counts with the same function. A *derived* one is computed when a list is ranked. A signal

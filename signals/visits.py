@@ -12,8 +12,7 @@ from bigfair.core.histories import HISTORY_LIMIT
 from bigfair.core.position import PositionEffect
 from bigfair.core.ragged import Array, Ragged, ranges
 from bigfair.signals.facts import VISIT_MICROSECONDS, OwnCounts
-from bigfair.signals.totals import CLICK, MICROSECONDS_PER_MINUTE, VIEW
-from bigfair.signals.totals import MICROSECONDS_PER_DAY as MICROSECONDS_PER_DAY
+from bigfair.signals.totals import CLICK, MICROSECONDS_PER_DAY, MICROSECONDS_PER_MINUTE, VIEW
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import Part

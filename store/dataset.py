@@ -1,4 +1,4 @@
-"""Reading a dataset, and publishing a new version of one."""
+"""Reading a dataset, publishing a new version of it, and pruning old ones."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -51,7 +51,7 @@ DATASET = FolderKind(
         rf"(news|rejected|ingestion/[a-z_]+|popularity/(totals|reports))/{tables.TABLE_NAME}",
         rf"(impressions|samples|segments|pages|positions|popularity)/{_DAY}/{tables.TABLE_NAME}",
         rf"tokens/[0-9a-f]{{16}}/(tokenizer\.json|{tables.TABLE_NAME})",
-        # A job of the first release that was killed may have left its `staging`.
+        # A job of release 4d18641 that was killed may have left its `staging`.
         rf"(\.bigfair-)?staging/reports/{tables.TABLE_NAME}",
         r"(\.bigfair-)?staging/(train|valid|test)/(behaviors|news|history|articles)\.(tsv|parquet)",
     ),
@@ -270,3 +270,37 @@ def publish(location: Location, manifest: Manifest) -> Dataset:
     )
     manifests.publish(manifest, manifest.version)
     return Dataset(location, manifest)
+
+
+@dataclass(frozen=True)
+class Pruned:
+    versions: int
+    files: int
+    size: int
+
+
+def prune(place: Place, keep: int) -> Pruned:
+    """Keep the newest `keep` versions. What killed and refused jobs left behind goes too."""
+    location = Dataset.open(place).location
+    with DATASET.claim(location) as held:
+        current = Dataset.open(location).manifest
+        manifests = manifests_in(location)
+        manifests.mend_copy(current)
+        Dataset(location, current).require_intact()  # or an older one may be the last that is
+        kept = [number for number in manifests.numbers() if number <= current.version][:keep]
+        needed = current.paths()
+        for number in kept:
+            needed |= Manifest.read(manifests.file(number)).paths()
+
+        # Manifests go first, so that no version is ever left with part of its files.
+        old = [number for number in manifests.numbers() if number not in kept]
+        for number in old:
+            held.confirm()
+            manifests.file(number).remove()
+        stored = [path for folder in DATA_FOLDERS for path in DATASET.own_files(location, folder)]
+        unused = [path for path in stored if path not in needed]
+        size = sum((location / path).size() for path in unused)
+        for path in unused:
+            held.confirm()
+            DATASET.remove(location, [path])
+    return Pruned(len(old), len(unused), size)

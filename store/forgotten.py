@@ -75,7 +75,7 @@ class Forgotten:
         (folder / _SPARE_FILE).remove()
 
     def _hash(self, user_id: str) -> str:
-        """7.0 is the reader 7, as pandas saves it and as the first release kept it."""
+        """7.0 is the reader 7, as pandas saves it and as release 4d18641 kept it."""
         whole = user_id.endswith("0") and _WHOLE_AS_FLOAT.fullmatch(user_id)
         content = (whole[1] if whole else user_id).encode(errors="replace")
         return hashlib.blake2b(content, key=self.salt, digest_size=16).hexdigest()

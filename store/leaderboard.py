@@ -27,7 +27,7 @@ def file_for_leaderboard(out: Place) -> Location:
 def _is_as_written(file: Location) -> bool:
     with file.open() as source, zipfile.ZipFile(source) as archive:
         [member] = archive.infolist()
-        # The first release left no mark. Its member has no date, unlike one zipped from a file.
+        # Release 4d18641 left no mark. Its member has no date, unlike one zipped from a file.
         undated = member.filename == "prediction.txt" and member.date_time[0] == 1980
         return archive.comment == _MARK or (
             undated and member.compress_type == zipfile.ZIP_DEFLATED

@@ -42,7 +42,7 @@ def locked(folder: Location, kind: str) -> Iterator[Claim]:
 
 
 def was_begun_as(folder: Location, kind: str) -> bool:
-    """The first release's locks name no kind, and pass for any."""
+    """Release 4d18641's locks name no kind, and pass for any."""
     return kind_begun(folder) in ("", kind)
 
 

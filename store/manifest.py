@@ -147,7 +147,7 @@ class Ingestion(Record):
     """Where `etl events` left off. Days are counted from 1970, in UTC."""
 
     end: int  # the day after the last one taken in
-    due: int | None = None  # the day after the last that should be whole; None in the first release
+    due: int | None = None  # the day after the last that should be whole; None in release 4d18641
     settled: int  # the first day that a late event can still change
     sources: dict[str, EventSource]  # by table and URI, in the order first seen
     days: dict[int, Account]

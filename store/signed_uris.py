@@ -28,7 +28,7 @@ def secret_for(uri: str) -> str:
     return _nearest(uri, _remembered.values()) or _nearest(uri, _in_variable())
 
 
-def as_given(uri: str) -> str:
+def with_secret(uri: str) -> str:
     """With its remembered secret, for the command line of a launcher that passes no variable on."""
     return with_query(uri, _nearest(uri, _remembered.values()))
 

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from bigfair.core.command_line import BIGFAIR
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.keywords import PathOrUri, paths
@@ -24,7 +25,7 @@ from bigfair.study.commands import StudyOptions, StudyResult
 from bigfair.study.plan import Cell, StudyFile, read_study
 from bigfair.study.report import choices_of, verdicts_of, write_study_report
 from bigfair.study.results import findings_of
-from bigfair.study.runner import BIGFAIR, Runner
+from bigfair.study.runner import Runner
 from bigfair.study.tables import tables_of
 from bigfair.train.data.days import days_to_train_on
 from bigfair.train.settings import TrainSettings

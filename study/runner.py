@@ -4,12 +4,12 @@ import json
 import re
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bigfair.core.command_line import BIGFAIR
 from bigfair.core.console import duration, note, warn
 from bigfair.core.cpus import usable_cpus
 from bigfair.core.errors import BigfairError, InputError, refuse_changes
@@ -24,8 +24,6 @@ from bigfair.study.plan import Cell
 from bigfair.train.presets import has_former_recipe, unused_by
 from bigfair.train.settings import TrainSettings
 from bigfair.train.state.runs import refuse_other_settings, settings_of
-
-BIGFAIR = (sys.executable, "-P", "-m", "bigfair.cli")
 
 
 @dataclass(frozen=True)

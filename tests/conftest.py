@@ -24,19 +24,19 @@ LONGEST_TEXT_IN_AN_ID = 60
 LONGEST_FILES = [
     "ranker/test_ranker.py",
     "ranker/test_front_page.py",
-    "train/test_resume.py",
-    "train/test_ranks.py",
+    "train/state/test_resume.py",
+    "train/distributed/test_ranks.py",
     "evaluate/test_evaluate.py",
     "etl/test_popularity.py",
-    "train/test_precision.py",
+    "train/distributed/test_precision.py",
     "test_stored.py",
-    "serve/test_service.py",
+    "serve/http/test_service.py",
     "test_ownership.py",
     "model/test_contract.py",
     "test_cases.py",
     "etl/test_events.py",
     "etl/test_ebnerd.py",
-    "train/test_windows.py",
+    "train/step/test_learner.py",
 ]
 
 

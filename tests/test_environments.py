@@ -1,4 +1,4 @@
-"""The small environments of docs/environments.md, each installed anew."""
+"""The small environments of docs/guides/install.md, each installed anew."""
 
 import shutil
 import sys

@@ -138,7 +138,7 @@ def test_a_resume_leaves_what_others_put_into_the_run(tmp_path, monkeypatch):
 
 
 def test_a_report_replaces_an_earlier_one_and_nothing_else(tmp_path):
-    """The earlier one is the first release's, which kept no list of its files."""
+    """The earlier one is release 4d18641's, which kept no list of its files."""
     folder = shutil.copytree(ROOT / "tests/stored/1-outputs/report", tmp_path / "report")
     planted = plant(folder, ["notes.csv", "logo.svg"])
     scores_table(users=40).to_csv(tmp_path / "scores.csv")

@@ -39,8 +39,9 @@ def test_every_function_takes_its_arguments_by_place_and_by_keyword(released):
         assert by_place[: len(earlier["by_place"])] == earlier["by_place"], name
         assert set(earlier["by_keyword"]) <= parameters.keys(), name
         for added in parameters.keys() - {*earlier["by_place"], *earlier["by_keyword"]}:
-            is_variadic = parameters[added].kind == inspect.Parameter.VAR_POSITIONAL
-            assert is_variadic or parameters[added].default is not inspect.Parameter.empty, name
+            new = parameters[added]
+            is_variadic = new.kind in (new.VAR_POSITIONAL, new.VAR_KEYWORD)
+            assert is_variadic or new.default is not new.empty, name
     assert all(inspect.isclass(resolve_name(name)) for name in released["classes"])
 
 

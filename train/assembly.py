@@ -11,7 +11,7 @@ import torch
 from bigfair.core.console import duration, log_file, note, warn
 from bigfair.core.ragged import Array, Ragged
 from bigfair.model.architecture import Architecture
-from bigfair.model.kernels.selection import linear
+from bigfair.model.kernels import linear
 from bigfair.model.stored import network_with
 from bigfair.store import Dataset
 from bigfair.store.id_maps import IdMap

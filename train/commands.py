@@ -41,7 +41,7 @@ class TrainOptions(TrainSettings):
         vars(options)["_chosen"] = [name for name in SETTING_NAMES if values.get(name) is not None]
         return options
 
-    def given_settings(self) -> dict[str, Any]:
+    def chosen_settings(self) -> dict[str, Any]:
         """Those that the caller named. They override the file and the preset, even at a default."""
         return {name: getattr(self, name) for name in vars(self)["_chosen"]}
 
@@ -69,7 +69,7 @@ def train(options: TrainOptions) -> "RunResult":
 
     load_plugins(paths(options.plugin))
     settings = resolve_settings(
-        options.preset, options.config, options.given_settings(), options.out
+        options.preset, options.config, options.chosen_settings(), options.out
     )
     with chatter_to_log():
         from bigfair.train.job import train_run

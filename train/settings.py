@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from bigfair.core.keywords import listed
 from bigfair.core.options import FileSetting, Option, Options, Switch
@@ -83,9 +83,7 @@ class ArchitectureSettings(Options):
     glove: Annotated[str | None, Option("Word vectors for the small models.", "FILE")] = None
     user_encoder: Annotated[
         UserEncoderName | None,
-        Option(
-            "pooling, self-attention, gru, fastformer or miner. By default the model's.", "NAME"
-        ),
+        Option(f"One of {', '.join(get_args(UserEncoderName))}. By default the model's.", "NAME"),
     ] = None
     interests: Annotated[
         int, FileSetting("The vectors that miner keeps for a user.", ge=1, le=64)

@@ -19,6 +19,7 @@ from bigfair.etl.job import Job
 from bigfair.etl.writing.catalogue import NewsFile, index_news, merge_news, unknown_ids
 from bigfair.etl.writing.parts import impression_table, write_parts
 from bigfair.etl.writing.rejects import DUPLICATES, FORGOTTEN
+from bigfair.signals.totals import MICROSECONDS_PER_HOUR
 from bigfair.store.dataset import Dataset
 from bigfair.store.forgotten import Forgotten
 from bigfair.store.manifest import SourceLog
@@ -47,8 +48,6 @@ LOG_ROWS = pa.schema(
 )
 
 NEVER_SHOWN = "impressions that nobody was shown, which count as no views"
-
-_MICROSECONDS_PER_HOUR = 3_600 * 10**6
 
 
 def log_rows(rows: Sequence[tuple[object, ...]]) -> pa.Table:
@@ -177,7 +176,7 @@ def _ids_outside_news_files(logs: Mapping[str, Log], rows: DataFrame) -> list[st
 def _hold_out_latest_tenth(rows: DataFrame) -> DataFrame:
     """Find the exact boundary by its hour first, so that no task sorts the whole log."""
     training = F.col("split") == "train"
-    hour = F.floor(F.col("time") / _MICROSECONDS_PER_HOUR)
+    hour = F.floor(F.col("time") / MICROSECONDS_PER_HOUR)
     by_hour = sorted(rows.where(training).groupBy(hour).count().collect(), reverse=True)
     latest = np.cumsum([count for _, count in by_hour])
     if latest[-1] < 2:

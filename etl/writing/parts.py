@@ -18,12 +18,12 @@ from bigfair.etl.writing.health.counts import count_for_health
 from bigfair.etl.writing.positions import write_positions
 from bigfair.etl.writing.rejects import RECORDS
 from bigfair.etl.writing.segments import unpacked_segments
+from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import EPOCH, MOST_IMPRESSIONS_IN_A_PART, SPLITS, Part
 
 IMPRESSIONS_PER_PART = MOST_IMPRESSIONS_IN_A_PART // 2
-MICROSECONDS_PER_DAY = 86_400 * 10**6
 
 _PART_KEY = ["split", "day", "shown", "bucket"]
 

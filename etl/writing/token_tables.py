@@ -33,7 +33,7 @@ _UNKNOWN_TOKENS = ("[UNK]", "<unk>")
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class NamedTokenizer:
     """A tokenizer as text, so that executors need no model hub."""
 
     name: str
@@ -41,7 +41,7 @@ class Vocabulary:
     json: str
 
     @classmethod
-    def load(cls, name: str) -> "Vocabulary":
+    def load(cls, name: str) -> "NamedTokenizer":
         """From a Hugging Face name, a model folder or a run."""
         folder = Location.of(name)
         if RUN.is_one(folder):
@@ -51,12 +51,12 @@ class Vocabulary:
         return cls.of(name, tokenizer)
 
     @classmethod
-    def of(cls, name: str, tokenizer: Tokenizer) -> "Vocabulary":
+    def of(cls, name: str, tokenizer: Tokenizer) -> "NamedTokenizer":
         return cls(name, fingerprint(tokenizer), tokenizer.to_str())
 
 
 def add_token_tables(
-    dataset: Dataset, vocabularies: Sequence[Vocabulary], claim: Claim, master: str | None
+    dataset: Dataset, vocabularies: Sequence[NamedTokenizer], claim: Claim, master: str | None
 ) -> Dataset:
     """Publish a version that also has these vocabularies, unless the dataset has them all."""
     manifest = dataset.manifest
@@ -75,7 +75,7 @@ def tokenize_news(
     spark: SparkSession,
     location: Location,
     news: list[tables.DataFile],
-    vocabularies: Sequence[Vocabulary],
+    vocabularies: Sequence[NamedTokenizer],
     existing: Sequence[TokenTable],
 ) -> list[TokenTable]:
     """Tables for old and new vocabularies. A news file that has its tokens is not done again."""

@@ -4,13 +4,13 @@ import numpy as np
 
 from bigfair.core.hashing import mix
 from bigfair.core.ragged import Array, Ragged
+from bigfair.signals.totals import MICROSECONDS_PER_MINUTE
 
 TOP = 3
 
 # Ages are counted in bins that are 1% wide, so that tasks' counts add up to a median.
 _BINS_PER_E = 100
 AGE_BINS = 2_000  # up to some 900 years
-_MICROSECONDS_PER_MINUTE = 60 * 10**6
 
 
 class TopRanking:
@@ -47,7 +47,7 @@ class TopRanking:
 
 
 def age_bins(microseconds: Array) -> Array:
-    minutes = microseconds.clip(0) / _MICROSECONDS_PER_MINUTE
+    minutes = microseconds.clip(0) / MICROSECONDS_PER_MINUTE
     bins: Array = np.rint(_BINS_PER_E * np.log1p(minutes)).astype(np.int64)
     return bins.clip(max=AGE_BINS - 1)
 

@@ -6,7 +6,6 @@ from datetime import timedelta
 from typing import Any
 
 from bigfair.evaluate.experiment import wording
-from bigfair.evaluate.experiment.events import MICROSECONDS_PER_DAY
 from bigfair.evaluate.experiment.plan import Plan
 from bigfair.evaluate.experiment.results import (
     ArmResult,
@@ -30,6 +29,7 @@ from bigfair.evaluate.experiment.statistics import (
 )
 from bigfair.evaluate.experiment.tally import COUNTED_COLD, COUNTED_HEAVY, SumsByGroup, Tally
 from bigfair.evaluate.sources.segments import POOLED
+from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store.manifest import EPOCH
 
 FEWEST_READERS_NAMED = 10  # A rarer value of a segment might identify a reader.
@@ -76,15 +76,15 @@ class _Judge:
         self._days = min(days, len(tally.days))  # One stray date adds a day, not its distance.
         self._error = ERROR / (len(plan.names) - 1)  # so that it holds for all arms at once
         # If no reader has many earlier clicks, the log is too short to tell who is cold.
-        self._can_count_history = COUNTED_HEAVY in tally.warmths
-        self._all = self._added(tally.warmths.values())
+        self._can_count_history = COUNTED_HEAVY in tally.buckets
+        self._all = self._added(tally.buckets.values())
         self._cold = self._of("cold", COUNTED_COLD) if self._can_count_history else self._of("cold")
         self._heavy = self._of("heavy", COUNTED_HEAVY)
         self._readers = _readers_in(self._all)
         self._segments = {name: self._pooled(cells) for name, cells in tally.segments.items()}
 
     def _of(self, *buckets: str) -> ByArm:
-        return self._added(self._tally.warmths.get(bucket, {}) for bucket in buckets)
+        return self._added(self._tally.buckets.get(bucket, {}) for bucket in buckets)
 
     def _added(self, groups: Iterable[ByArm]) -> ByArm:
         total = dict.fromkeys(self._plan.names, Sums())

@@ -34,9 +34,9 @@ from bigfair.inputs.segments import refuse_absent, segment_names, segment_values
 from bigfair.inputs.tables import pieces_of
 from bigfair.inputs.times import check_time_format, day_number
 from bigfair.inputs.values import each_distinct, ids_of
+from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store.service_log import CLICK_ALONE
 
-MICROSECONDS_PER_DAY = 86_400 * 10**6
 NO_LENGTH = 2**62  # It sorts after every history length.
 
 _OF_VIEWS = ("arm", "history_length", "arm_share", "experiment")

@@ -93,13 +93,13 @@ def analyze(log: EventLog, options: ExperimentOptions) -> ExperimentFindings:
         chosen = choose_experiment(survey, options.experiment, log.name)
         tally = counting.tally(TallyScope(chosen, log.since, options.cold_threshold, log.segments))
     noted = dict(sorted((survey.noted + tally.noted).items()))
-    if not tally.warmths:
+    if not tally.buckets:
         raise InputError(
             f"{log.name} has no impression of a logged-in reader in an arm.\n"
             + "".join(f"  {count:,} × {what}\n" for what, count in noted.items())
             + "Check --column user_id, --anonymous and --since."
         )
-    arms = sorted({arm for by_arm in tally.warmths.values() for arm in by_arm})
+    arms = sorted({arm for by_arm in tally.buckets.values() for arm in by_arm})
     plan = plan_of(survey, chosen, arms, options.control, shares)
     found = decide(tally, plan, options.cold_threshold)
     found.data, found.rows, found.noted = log.name, survey.rows, noted

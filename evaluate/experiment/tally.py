@@ -12,12 +12,13 @@ from pydantic import BaseModel
 from bigfair.core.buckets import HEAVY_AND_COLD, is_cold
 from bigfair.core.hashing import mix
 from bigfair.core.ragged import Array
-from bigfair.evaluate.experiment.events import MICROSECONDS_PER_DAY, NO_LENGTH
+from bigfair.evaluate.experiment.events import NO_LENGTH
 from bigfair.evaluate.experiment.statistics import Sums
 from bigfair.evaluate.sources.segments import UNKNOWN, refuse_too_many_values
 from bigfair.inputs.event_types import PATIENCE
 from bigfair.inputs.roles import segment_role
 from bigfair.inputs.segments import MIXED, one_value_each
+from bigfair.signals.totals import MICROSECONDS_PER_DAY
 
 ROWS_AT_ONCE = 500_000
 # For readers with no history_length, by their clicks in the log before they entered.
@@ -40,7 +41,7 @@ class TallyScope:
 class Tally(BaseModel):
     """Sums over some readers, by group and arm. Tallies of different readers can be added."""
 
-    warmths: SumsByGroup = {}
+    buckets: SumsByGroup = {}
     segments: dict[str, SumsByGroup] = {}
     in_several_arms: int = 0  # readers, each counted in the first arm that they saw
     noted: Counter[str] = Counter()
@@ -49,7 +50,7 @@ class Tally(BaseModel):
     first_click: int | None = None  # in the whole log
 
     def add(self, other: "Tally") -> None:
-        _add_sums(self.warmths, other.warmths)
+        _add_sums(self.buckets, other.buckets)
         for name, cells in other.segments.items():
             _add_sums(self.segments.setdefault(name, {}), cells)
             refuse_too_many_values(name, len(self.segments[name]))
@@ -139,7 +140,7 @@ def tally_events(events: pa.Table, scope: TallyScope) -> Tally:
         mixed = f"readers whose first impression has several values of {name}, taken as {MIXED}"
         noted[mixed] = pc.equal(values, MIXED).true_count
     return Tally(
-        warmths=_sums_by_group(buckets, at_entry["arm"], terms),
+        buckets=_sums_by_group(buckets, at_entry["arm"], terms),
         segments=segments,
         in_several_arms=len(np.unique(reader[strayed])),
         noted=+noted,

@@ -33,9 +33,8 @@ from bigfair.evaluate.sources.segments import (
 )
 from bigfair.evaluate.sources.shown import NEVER, CountingPlan, ScoredBatch, packed_values
 from bigfair.inputs.roles import places_of, segment_role
+from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store.manifest import EPOCH
-
-_MICROSECONDS_PER_DAY = 86_400 * 10**6
 
 
 @dataclass(frozen=True)
@@ -130,12 +129,12 @@ def _texts(table: FlatTable, name: str, times: Array | None) -> pa.Array:
             f"--by {name} needs a time in every row of {table.place}, as ISO text, epoch seconds "
             "or milliseconds.\nName its column with --column time=NAME."
         )
-    days = (times // _MICROSECONDS_PER_DAY).astype(np.int32)
+    days = (times // MICROSECONDS_PER_DAY).astype(np.int32)
     return pa.array(days).cast(pa.date32()).cast(pa.string())
 
 
 def _day(microseconds: int) -> date:
-    return EPOCH + timedelta(int(microseconds) // _MICROSECONDS_PER_DAY)
+    return EPOCH + timedelta(int(microseconds) // MICROSECONDS_PER_DAY)
 
 
 def _born(table: FlatTable, articles: int) -> Array:

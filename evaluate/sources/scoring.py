@@ -2,11 +2,11 @@
 
 import shlex
 import subprocess
-import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from bigfair.core.command_line import BIGFAIR
 from bigfair.core.console import screen_descriptor
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.store.dataset import DATASET
@@ -43,8 +43,8 @@ def with_torch(command: str, run: Run, *options: str) -> None:
             f"{run.location} lacks scores, and torch is not installed here.\n"
             f"Where it is, run: bigfair {shlex.join(arguments)}"
         )
-    cli, screen = [sys.executable, "-P", "-m", "bigfair.cli"], screen_descriptor()
-    command_line, variables = [*cli, *arguments], environment_with_secrets()
+    screen = screen_descriptor()
+    command_line, variables = [*BIGFAIR, *arguments], environment_with_secrets()
     if status := subprocess.run(
         command_line, stdout=screen, stderr=screen, env=variables
     ).returncode:

@@ -35,7 +35,7 @@ def weight_files(name: str) -> list[Path]:
     if (index := pretrained_file(name, "model.safetensors.index.json")) is None:
         raise InputError(
             f"{name} has no model.safetensors, and pickled weights can run code when loaded.\n"
-            "If you trust it, convert it once, as docs/models.md shows."
+            "If you trust it, convert it once, as docs/guides/backbones.md shows."
         )
     files = []
     for shard in sorted(set(map(str, _json_object(index).get("weight_map", {}).values()))):

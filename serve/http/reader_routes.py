@@ -60,7 +60,7 @@ class ReaderRoutes:
     def replace_history(self, user_id: str, body: messages.Remembered) -> messages.Remembered:
         """Later clicks go on from these."""
         self._require_remembering()
-        history = History.given(as_ids(body.history), len(body.history), microseconds_now())
+        history = History.imported(as_ids(body.history), len(body.history), microseconds_now())
         self._worker.histories.replace(checked_id(user_id), history)
         return messages.Remembered(history=list(history.before(None)[0]))
 

@@ -28,7 +28,7 @@ from bigfair.serve.ranking.arguments import (
     microseconds_now,
     microseconds_of,
 )
-from bigfair.serve.ranking.choice import Choice, Request
+from bigfair.serve.ranking.choice import ListOptions, Request
 from bigfair.serve.ranking.lists import Ranking
 from bigfair.serve.state.arms import Prepared, ServedArm
 from bigfair.serve.state.log import StateAway
@@ -70,7 +70,7 @@ class Routes:
     async def recommend(self, question: messages.Question) -> Response:
         """Rank candidates, or choose a front page, for one reader."""
         options = self._worker.options
-        choice = Choice.of(
+        choice = ListOptions(
             candidates=question.candidates,
             top=question.top,
             exclude=question.exclude,

@@ -6,7 +6,7 @@ from bigfair.serve.options import ServeOptions
 from bigfair.serve.state.arms import ServedArm
 from bigfair.serve.state.edits import StoryFields
 from bigfair.serve.state.entries import Entry
-from bigfair.serve.state.histories import Histories
+from bigfair.serve.state.histories import HistoryStore
 from bigfair.serve.state.log_writer import LogWriter
 from bigfair.serve.state.replica import Replica
 from bigfair.serve.state.served import ServedModel
@@ -23,7 +23,7 @@ class Worker:
         self.control = ServedArm(replica)
         self.watcher = ModelWatcher(options.model, self.control)
         self.arms = self.watcher.arms
-        self.histories = Histories(replica.log)
+        self.histories = HistoryStore(replica.log)
         self.log_writer: LogWriter | None = None
         if options.log:
             log = ServiceLog(Location.of(options.log))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import NamedTuple, TypedDict
 
@@ -12,7 +11,7 @@ from bigfair.serve.ranking.arguments import as_ids, as_list, as_optional_id
 MOST_EXPLAINED = 100  # Each takes about a millisecond.
 
 
-class ChoiceKeywords(TypedDict, total=False):
+class ListKeywords(TypedDict, total=False):
     exclude: Iterable[str] | None
     categories: Iterable[str] | None
     exclude_categories: Iterable[str] | None
@@ -25,24 +24,9 @@ class ChoiceKeywords(TypedDict, total=False):
     explain: bool
 
 
-@dataclass(frozen=True, kw_only=True)
-class Choice:
-    candidates: list[str] | None
-    top: int | None
-    exclude: list[str]
-    categories: list[str] | None
-    exclude_categories: list[str] | None
-    similar_to: str | None
-    max_age_hours: float | None
-    skip_read: bool
-    skip_unknown: bool
-    explore: float
-    variety: float
-    explain: bool
-
-    @classmethod
-    def of(
-        cls,
+class ListOptions:
+    def __init__(
+        self,
         candidates: Iterable[object] | None,
         top: int | None,
         exclude: Iterable[object] | None = None,
@@ -55,7 +39,7 @@ class Choice:
         explore: float = 0.0,
         variety: float = 0.0,
         explain: bool = False,
-    ) -> "Choice":
+    ) -> None:
         if top is not None and not (isinstance(top, Integral) and top >= 1):
             raise InputError(f"top is {top!r:.60}. Ask for a whole number, at least 1.")
         if explain and (top is None or top > MOST_EXPLAINED):
@@ -66,26 +50,24 @@ class Choice:
             _require_between("max_age_hours", max_age_hours, 0, math.inf)
         _require_between("explore", explore, 0, 1)
         _require_between("variety", variety, 0, 1)
-        return cls(
-            candidates=None if candidates is None else as_ids(candidates),
-            top=top,
-            exclude=[] if exclude is None else as_ids(exclude),
-            categories=_names(categories),
-            exclude_categories=_names(exclude_categories),
-            similar_to=as_optional_id(similar_to),
-            max_age_hours=max_age_hours,
-            skip_read=candidates is None if skip_read is None else skip_read,
-            skip_unknown=skip_unknown,
-            explore=explore,
-            variety=variety,
-            explain=explain,
-        )
+        self.candidates = None if candidates is None else as_ids(candidates)
+        self.top = top
+        self.exclude = [] if exclude is None else as_ids(exclude)
+        self.categories = _names(categories)
+        self.exclude_categories = _names(exclude_categories)
+        self.similar_to = as_optional_id(similar_to)
+        self.max_age_hours = max_age_hours
+        self.skip_read = candidates is None if skip_read is None else skip_read
+        self.skip_unknown = skip_unknown
+        self.explore = explore
+        self.variety = variety
+        self.explain = explain
 
 
 class Request(NamedTuple):
     history: list[str]
     user_id: str | None
-    choice: Choice
+    choice: ListOptions
     page: str | None = None
     context: Mapping[str, object] | None = None
 

@@ -12,9 +12,9 @@ from bigfair.core.errors import unreadable
 from bigfair.core.histories import HISTORY_LIMIT
 from bigfair.core.ragged import Array
 from bigfair.core.tokenizer import even_spaces, ids_with_abstracts, title_ids
-from bigfair.model.kernels.selection import use_kernels_for
+from bigfair.model.kernels import use_kernels_for
 from bigfair.model.network import Histories
-from bigfair.model.scorer import Readers, Scorer
+from bigfair.model.scorer import EncodedReaders, Scorer
 from bigfair.model.stored import (
     File,
     fixed_weights,
@@ -54,7 +54,7 @@ class ReaderEncoder:
 
     def readers(
         self, vectors: Array, per_news: Array, histories: Sequence[Array], user_ids: Texts
-    ) -> Readers:
+    ) -> EncodedReaders:
         """Each history holds rows of `vectors`."""
         lengths, rows = np.array([len(each) for each in histories]), np.concatenate(histories)
         if per_news.size:

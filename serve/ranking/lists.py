@@ -15,10 +15,10 @@ from bigfair.core.hashing import key_of
 from bigfair.core.ragged import Array
 from bigfair.ranker.pool import Filter
 from bigfair.serve.ranking.arguments import time_at
-from bigfair.serve.ranking.choice import Choice
+from bigfair.serve.ranking.choice import ListOptions
 from bigfair.serve.ranking.copies import SeenStories
 from bigfair.serve.ranking.offers import Offer, Offers
-from bigfair.serve.ranking.scoring import Reader, ReaderBatch, Scoring
+from bigfair.serve.ranking.scoring import ReaderBatch, ReaderState, Scoring
 from bigfair.serve.ranking.variety import (
     NEW_STORY_HOURS,
     NEW_STORY_VIEWS,
@@ -78,7 +78,7 @@ class Lister:
         self._offers = Offers(scoring)
 
     @torch.inference_mode()
-    def rank(self, requests: Sequence[tuple[Reader, Choice]], now: int) -> list[Ranking]:
+    def rank(self, requests: Sequence[tuple[ReaderState, ListOptions]], now: int) -> list[Ranking]:
         """Several at once cost far less than each alone."""
         starts = range(0, len(requests), _READERS_AT_ONCE)
         pieces = (requests[first : first + _READERS_AT_ONCE] for first in starts)
@@ -86,12 +86,14 @@ class Lister:
 
     def warm_up(self, now: int) -> None:
         """Do now what all requests share, so that the first does not wait for it."""
-        nobody = Reader([], None, NO_VISIT, None, {})
+        nobody = ReaderState([], None, NO_VISIT, None, {})
         self.catalogue.shelf.find(np.zeros(0, np.int64))
-        self.rank([(nobody, Choice.of(None, top=1))], now)
+        self.rank([(nobody, ListOptions(None, top=1))], now)
 
     @torch.inference_mode()
-    def score(self, reader: Reader, candidates: list[str], now: int) -> tuple[Array, list[str]]:
+    def score(
+        self, reader: ReaderState, candidates: list[str], now: int
+    ) -> tuple[Array, list[str]]:
         """The candidates' scores, and the unknown clicks that were left out."""
         rows, _ = self._rows_of(candidates, skip_unknown=False)
         batch = self.scoring.encode([reader])
@@ -99,7 +101,7 @@ class Lister:
         return scores, batch.unknown_clicks[0]
 
     @torch.inference_mode()
-    def pool_of(self, reader: Reader, choice: Choice, now: int) -> Array | None:
+    def pool_of(self, reader: ReaderState, choice: ListOptions, now: int) -> Array | None:
         """The rows that a front page would be chosen from, if the model has a pool."""
         if not self.scoring.model.pool_ranker:
             return None
@@ -107,7 +109,9 @@ class Lister:
             self.scoring.encode([reader]), self._filter(reader, choice, now), 0, now
         )
 
-    def _rank_some(self, requests: Sequence[tuple[Reader, Choice]], now: int) -> Iterator[Ranking]:
+    def _rank_some(
+        self, requests: Sequence[tuple[ReaderState, ListOptions]], now: int
+    ) -> Iterator[Ranking]:
         batch = self.scoring.encode([reader for reader, _ in requests])
         named, unknown = zip(
             *(self._candidate_rows(*request, now) for request in requests), strict=True
@@ -133,7 +137,7 @@ class Lister:
             yield ranking
 
     def _from_catalogue(
-        self, batch: ReaderBatch, choice: Choice, article: int | None, now: int
+        self, batch: ReaderBatch, choice: ListOptions, article: int | None, now: int
     ) -> tuple[Offer, Array]:
         """An offer, and the places in it to show. It is enlarged until it has enough stories."""
         [reader], model = batch.readers, self.scoring.model
@@ -168,7 +172,7 @@ class Lister:
         best = with_chance_for(new_stories, best, choice.explore)
         return offer, _with_pins(offer, best, pinned, choice.top)
 
-    def _pinned(self, choice: Choice, passing: Filter, now: int) -> dict[int, int]:
+    def _pinned(self, choice: ListOptions, passing: Filter, now: int) -> dict[int, int]:
         """The rows that editors have pinned within this list's length, and their places from 0."""
         catalogue, top = self.catalogue, choice.top or sys.maxsize
         if not catalogue.pins or choice.similar_to is not None:
@@ -182,7 +186,7 @@ class Lister:
                 places[row] = place
         return places
 
-    def _ranking(self, offer: Offer, best: Array, choice: Choice) -> Ranking:
+    def _ranking(self, offer: Offer, best: Array, choice: ListOptions) -> Ranking:
         columns, shown = self.catalogue.columns, offer.rows[best]
         listed = columns.ids[shown], offer.scores[best].tolist(), columns.titles[shown]
         ranking = Ranking(map(Recommendation, *listed))
@@ -199,14 +203,16 @@ class Lister:
             ]
         return ranking
 
-    def _candidate_rows(self, reader: Reader, choice: Choice, now: int) -> tuple[Array, list[str]]:
+    def _candidate_rows(
+        self, reader: ReaderState, choice: ListOptions, now: int
+    ) -> tuple[Array, list[str]]:
         """The rows of the candidates that pass the filters, and those that are unknown."""
         if choice.candidates is None:
             return np.zeros(0, np.int64), []
         rows, unknown = self._rows_of(list(dict.fromkeys(choice.candidates)), choice.skip_unknown)
         return self._filter(reader, choice, now)(rows), unknown
 
-    def _similar_to(self, choice: Choice) -> tuple[int | None, list[str]]:
+    def _similar_to(self, choice: ListOptions) -> tuple[int | None, list[str]]:
         """The row of `similar_to`. If it is unknown, None and a list with its id."""
         if choice.similar_to is None:
             return None, []
@@ -219,7 +225,7 @@ class Lister:
             )
         return None, [choice.similar_to]
 
-    def _filter(self, reader: Reader, choice: Choice, now: int) -> Filter:
+    def _filter(self, reader: ReaderState, choice: ListOptions, now: int) -> Filter:
         catalogue = self.catalogue
         left_out = catalogue.known_rows(choice.exclude + _read_by(reader, choice))
 
@@ -259,7 +265,7 @@ class Lister:
         ages = self.catalogue.shelf.age_hours(offer.rows, now, self.counts)
         return np.flatnonzero((ages >= 0) & (ages <= NEW_STORY_HOURS) & (views < most_views))
 
-    def _varied(self, offer: Offer, best: Array, choice: Choice) -> Array:
+    def _varied(self, offer: Offer, best: Array, choice: ListOptions) -> Array:
         if not choice.variety:
             return best
         head, columns = best[:VARIED_POOL], self.catalogue.columns
@@ -271,7 +277,7 @@ class Lister:
         return np.append(head[order], best[VARIED_POOL:])[: choice.top]
 
 
-def _read_by(reader: Reader, choice: Choice) -> list[str]:
+def _read_by(reader: ReaderState, choice: ListOptions) -> list[str]:
     """What is not to be shown again, with the latest last."""
     read = [*reader.history, *filter(None, [reader.page])] if choice.skip_read else []
     is_beside_it = choice.similar_to is not None and choice.candidates is None
@@ -287,7 +293,7 @@ def _with_pins(offer: Offer, best: Array, pinned: dict[int, int], top: int | Non
     return np.array(listed[:top], np.int64)
 
 
-def _places_to_fill(choice: Choice) -> int | None:
+def _places_to_fill(choice: ListOptions) -> int | None:
     return choice.top and (max(choice.top, VARIED_POOL) if choice.variety else choice.top)
 
 

@@ -28,11 +28,11 @@ from bigfair.serve.ranking.arguments import (
     microseconds_of,
 )
 from bigfair.serve.ranking.catalogue import Catalogue, Columns, ListedArticle
-from bigfair.serve.ranking.choice import Choice, ChoiceKeywords, Request
+from bigfair.serve.ranking.choice import ListKeywords, ListOptions, Request
 from bigfair.serve.ranking.counts import CountsById, CountSource, Today, count_table, visit_in
 from bigfair.serve.ranking.encoders import Encoders, Texts
 from bigfair.serve.ranking.lists import Lister, Ranking
-from bigfair.serve.ranking.scoring import Model, Reader, Scoring
+from bigfair.serve.ranking.scoring import RankingModel, ReaderState, Scoring
 from bigfair.signals.live.counter import PopularityCounter
 from bigfair.signals.live.events import Receipt
 from bigfair.signals.live.observations import Observations
@@ -62,7 +62,7 @@ class Recommender:
         self.catalogue = Catalogue.read(folder, self.encoders.reader)
         self._counts = CountSource(folder)
         # An older export keeps its order, but for exact copies.
-        self._model = Model(
+        self._model = RankingModel(
             self.encoders.reader, folder.ranker(), folder.record.format_version >= 3
         )
         self._lister: Lister | None = None
@@ -96,7 +96,7 @@ class Recommender:
         time: Time | None = None,
         page: str | None = None,
         context: Context | None = None,
-        **options: Unpack[ChoiceKeywords],
+        **options: Unpack[ListKeywords],
     ) -> Ranking:
         """The best candidates, best first. Without candidates, a front page from all articles.
 
@@ -123,7 +123,7 @@ class Recommender:
             explain: Give the result's `explanations`: each score by group of signals, and the
                 past click that is closest to the story.
         """
-        choice = Choice.of(candidates, top, **options)
+        choice = ListOptions(candidates, top, **options)
         lister, now = self.lister_at(time)
         reader = self._reader(now, history, user_id, page, context, today)
         [ranking] = lister.rank([(reader, choice)], now)
@@ -140,10 +140,10 @@ class Recommender:
         time: Time | None = None,
         page: str | None = None,
         context: Context | None = None,
-        **options: Unpack[ChoiceKeywords],
+        **options: Unpack[ListKeywords],
     ) -> list[Ranking]:
         """What `recommend` gives each of these readers, from the same candidates and context."""
-        choice = Choice.of(candidates, top, **options)
+        choice = ListOptions(candidates, top, **options)
         lister, now = self.lister_at(time)
         readers = self._readers(now, histories, user_ids, page, context)
         rankings = lister.rank([(reader, choice) for reader in readers], now)
@@ -294,10 +294,10 @@ class Recommender:
         page: object,
         context: Context | None,
         today: Today | None = None,
-    ) -> Reader:
+    ) -> ReaderState:
         user = as_optional_id(user_id)
         visit = self.counter.observed.visit(user, now) if today is None else visit_in(today)
-        return Reader(as_ids(history), user, visit, as_optional_id(page), as_context(context))
+        return ReaderState(as_ids(history), user, visit, as_optional_id(page), as_context(context))
 
     def _readers(
         self,
@@ -306,7 +306,7 @@ class Recommender:
         user_ids: Iterable[object] | None,
         page: object = None,
         context: Context | None = None,
-    ) -> list[Reader]:
+    ) -> list[ReaderState]:
         listed = as_list(histories, "histories")
         users = [None] * len(listed) if user_ids is None else as_list(user_ids, "user ids")
         if len(users) != len(listed):

@@ -11,7 +11,7 @@ from torch import Tensor
 from bigfair.core.forks import lazy
 from bigfair.core.keywords import plain_name
 from bigfair.core.ragged import Array, Ragged
-from bigfair.model.scorer import Readers
+from bigfair.model.scorer import EncodedReaders
 from bigfair.ranker.blend import NETWORK_ALONE, Evidence, Ranker
 from bigfair.ranker.columns import counted_in
 from bigfair.ranker.pool import Pool
@@ -32,7 +32,7 @@ from bigfair.store.ranker import NO_SIGNALS, StoredRanker
 
 
 @dataclass(frozen=True)
-class Reader:
+class ReaderState:
     history: list[str]
     user_id: str | None
     visit: ReaderVisit
@@ -40,7 +40,7 @@ class Reader:
     context: dict[str, str]  # by the plain names of segments
 
 
-class Model:
+class RankingModel:
     """An export's network and its ranker. Without one, the network's scores stand."""
 
     def __init__(
@@ -63,9 +63,9 @@ class Model:
 class ReaderBatch:
     """Some readers, and what the user encoder made of them."""
 
-    readers: Sequence[Reader]
+    readers: Sequence[ReaderState]
     histories: Sequence[Array]  # as rows of the catalogue
-    encoded: Readers
+    encoded: EncodedReaders
     unknown_clicks: Sequence[list[str]]
 
     def only(self, number: int) -> "ReaderBatch":
@@ -77,13 +77,17 @@ class Scoring:
     """Neither the catalogue nor the counts change. Times are in microseconds."""
 
     def __init__(
-        self, model: Model, catalogue: Catalogue, counts: CountTable, as_of: int | None = None
+        self,
+        model: RankingModel,
+        catalogue: Catalogue,
+        counts: CountTable,
+        as_of: int | None = None,
     ) -> None:
         """`as_of` is the moment of counts that are old. The signals are then those of that moment."""
         self.model, self.catalogue, self.counts, self.as_of = model, catalogue, counts, as_of
         self._scorer = model.encoder.scorer
 
-    def encode(self, readers: Sequence[Reader]) -> ReaderBatch:
+    def encode(self, readers: Sequence[ReaderState]) -> ReaderBatch:
         rows, unknown = zip(
             *(self.catalogue.history_rows(each.history) for each in readers), strict=True
         )
@@ -138,7 +142,7 @@ class Scoring:
         personal, popular = by_reader.repeat([len(each) for each in rows], axis=0).T
         return personal * interest, popular * appeal.numpy()
 
-    def _past(self, readers: Sequence[Reader], rows: Sequence[Array]) -> Past:
+    def _past(self, readers: Sequence[ReaderState], rows: Sequence[Array]) -> Past:
         keys = [self.catalogue.columns.keys[each] for each in rows]
         own = [reader.visit.figures_of(each) for reader, each in zip(readers, keys, strict=True)]
         return self.counts.past(np.concatenate(keys), np.concatenate(own))
@@ -176,7 +180,7 @@ class Scoring:
             categories=self.catalogue.category_numbers(model.vocabulary.categories),
         )
 
-    def _page_of(self, reader: Reader) -> int:
+    def _page_of(self, reader: ReaderState) -> int:
         if not self.model.vocabulary.has_pages:
             return UNKNOWN_PAGE
         if reader.page is None:

@@ -47,7 +47,7 @@ class History:
     imported_until: int = 0  # Up to this microsecond it came from a PUT or a dataset, not events.
 
     @classmethod
-    def given(cls, ids: Sequence[str], length: int, until: int) -> "History":
+    def imported(cls, ids: Sequence[str], length: int, until: int) -> "History":
         """From ids without times. Each click gets its place as its time, which keeps their order."""
         clicks = [Click(number, each, 0) for number, each in enumerate(ids[-HISTORY_LIMIT:])]
         return cls(clicks, length, until)
@@ -97,7 +97,7 @@ class History:
             return cls()
 
 
-class Histories:
+class HistoryStore:
     def __init__(self, log: StateLog) -> None:
         self._log = log
 
@@ -137,7 +137,7 @@ def _key(user_id: str) -> str:
     return hashlib.blake2b(user_id.encode(), digest_size=16, person=b"bigfair reader").hexdigest()
 
 
-def load_histories(dataset: Dataset, histories: Histories) -> int:
+def load_histories(dataset: Dataset, histories: HistoryStore) -> int:
     """For `remember`: each reader's history after their last impression. Returns how many readers."""
     ids = dataset.read_news(["news_id"])["news_id"].to_numpy()
     seen: set[int] = set()  # hashes, which take a third of the memory
@@ -162,4 +162,4 @@ def _latest_of_each(
                 clicks = list(itertools.compress(row["candidates"], row["labels"] or ()))
                 history = ids[np.array(row["history"] + clicks, int)].tolist()
                 length = row["history_length"] + len(clicks)
-                yield row["user_id"], History.given(history, length, until=row["time"])
+                yield row["user_id"], History.imported(history, length, until=row["time"])

@@ -16,7 +16,7 @@ from bigfair.core.command_line import add_command
 from bigfair.core.keywords import OneOrMany, listed
 from bigfair.core.options import Argument, Option, Options, command, command_of, fields_of
 from bigfair.etl import events
-from support import refused
+from support import ROOT, refused
 
 FUNCTIONS = [name for name in api.__all__ if hasattr(getattr(api, name), "command")]
 
@@ -103,7 +103,7 @@ def test_a_setting_that_equals_its_default_still_overrides_a_preset():
     options = command_of(api.train).options.of(
         {"dataset": "d", "out": "o", "lr": 3e-6, "seed": None}
     )
-    assert options.given_settings() == {"lr": 3e-6}
+    assert options.chosen_settings() == {"lr": 3e-6}
 
 
 @pytest.mark.parametrize("keyword", ["tokenizers", "tokenizer"])
@@ -113,3 +113,8 @@ def test_one_tokenizers_name_is_not_read_letter_by_letter(tmp_path, keyword):
     tables = tmp_path / "events.csv", tmp_path / "news.csv"
     with pytest.raises(api.InputError, match=r"^\./no-model: no such folder"):
         events.build_events(*tables, tmp_path / "out", **{keyword: "./no-model"})
+
+
+def test_none_keeps_its_meaning_where_it_has_one():
+    model = ROOT / "tests/stored/1/model"
+    assert len(api.recommend(model, top=None)) > len(api.recommend(model)) == 10

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from measure import measure
 
 from bigfair.core.spark import spark_session
 from bigfair.etl.events import build_events
 from bigfair.store import Dataset
+from measure import measure
 from support import BIN, bigfair, contents_of, impressions_of, refused
 
 Event = namedtuple("Event", ["user_id", "impression_id", "time", "news_id", "clicked"])

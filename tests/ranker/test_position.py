@@ -1,11 +1,11 @@
 """Learning from a simulated log whose clicks fall as 1/position, under a ranker with whims."""
 
 import numpy as np
-import placed_site
 import pyarrow.parquet as pq
 import pytest
 from scipy.stats import spearmanr
 
+import placed_site
 from bigfair import Recommender, api
 from bigfair.store.run import Run
 from bigfair.store.selection import Selection, default_step

@@ -20,6 +20,7 @@ from bigfair.study.report import write_study_report
 from bigfair.study.results import findings_of, ranked
 from bigfair.study.seeds import OverSeeds
 from bigfair.study.tables import tables_of
+from bigfair.train.presets import recorded
 from support import bigfair, mind_folder
 
 STUDY = """
@@ -67,7 +68,7 @@ def study(tmp_path_factory, backbone):
     (out / "cells").mkdir(parents=True)  # These two make the folder a study's.
     (out / LOCK_FILE).touch()
     for cell in read_study(file)[1]:
-        settings = {k: v for k, v in cell.settings.recorded().items() if v is not None}
+        settings = {k: v for k, v in recorded(cell.settings).items() if v is not None}
         api.score(api.train(dataset, out / "runs" / cell.name, **settings))
     return Dataset.open(dataset), out, bigfair("study", file, "--out", out).out
 

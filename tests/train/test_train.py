@@ -3,7 +3,6 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from padded import PaddedRecommender, padded_titles
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -18,6 +17,7 @@ from bigfair.train.loop import Schedule
 from bigfair.train.presets import resolve_settings
 from bigfair.train.settings import TrainSettings
 from bigfair.train.state.runs import titles_for
+from padded import PaddedRecommender, padded_titles
 from support import bigfair, config_file, losses_of, refused
 
 

@@ -59,7 +59,7 @@ def test_a_run_keeps_its_words_and_says_where_their_vectors_came_from(planted, t
 
 @pytest.mark.slow
 def test_the_documented_plugin_trains_and_is_loaded_only_when_named(planted, tmp_path):
-    page = (ROOT / "docs/plugins.md").read_text()
+    page = (ROOT / "docs/guides/extend.md").read_text()
     for kind, suffix in (("python", "py"), ("toml", "toml")):
         (tmp_path / f"fading.{suffix}").write_text(re.search(f"```{kind}\n(.*?)```", page, re.S)[1])
     run, plugin = tmp_path / "run", ["--plugin", tmp_path / "fading.py"]

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from bigfair.core.console import log_file, screen_descriptor, warn
 from bigfair.core.errors import BigfairError
-from bigfair.model.kernels.threads import limit_threads
+from bigfair.model.kernels import limit_threads
 from bigfair.train.distributed import network
 from bigfair.train.distributed.devices import choose_device
 

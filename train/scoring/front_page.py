@@ -10,19 +10,22 @@ import torch
 
 from bigfair.core.console import Meter
 from bigfair.core.ragged import Array
-from bigfair.model.kernels.selection import use_kernels_for
+from bigfair.model.kernels import use_kernels_for
 from bigfair.model.scorer import Scorer
 from bigfair.ranker.columns import audiences_of
-from bigfair.ranker.pool import MICROSECONDS_PER_HOUR, Shelf
+from bigfair.ranker.pool import Shelf
 from bigfair.serve.ranking.catalogue import Catalogue, Columns
-from bigfair.serve.ranking.choice import Choice
+from bigfair.serve.ranking.choice import ListOptions
 from bigfair.serve.ranking.encoders import ReaderEncoder
 from bigfair.serve.ranking.lists import Lister
-from bigfair.serve.ranking.scoring import Model, Reader, Scoring
+from bigfair.serve.ranking.scoring import RankingModel, ReaderState, Scoring
 from bigfair.signals.live.moments import moments_of
 from bigfair.signals.most_read import MostRead
-from bigfair.signals.totals import MICROSECONDS_PER_MINUTE
-from bigfair.signals.visits import MICROSECONDS_PER_DAY
+from bigfair.signals.totals import (
+    MICROSECONDS_PER_DAY,
+    MICROSECONDS_PER_HOUR,
+    MICROSECONDS_PER_MINUTE,
+)
 from bigfair.store import Dataset
 from bigfair.store.id_maps import IdMap
 from bigfair.store.run import Run
@@ -53,7 +56,7 @@ class FrontPageReplay:
         use_kernels_for(torch.device("cpu"), user.cpu())
         vectors, users = scorer.on_host[0], IdMap.of(self._run, "users")
         encoder = ReaderEncoder(Scorer(user, mix and mix.cpu()), users, vectors.shape[1])
-        model = Model(encoder, self._run.ranker(step), merges_near_copies=True)
+        model = RankingModel(encoder, self._run.ranker(step), merges_near_copies=True)
         news, published = self._news.iloc[encoded], self._shelf.published[encoded]
         ids, titles, categories = (news[name].tolist() for name in ("news_id", "title", "category"))
         columns = Columns.of(
@@ -65,10 +68,10 @@ class FrontPageReplay:
         stored.complete([stored.add(pa.Table.from_pylist(rows, FRONT_PAGES), FRONT_PAGES)], None)
 
     def _replayed(
-        self, model: Model, catalogue: Catalogue, encoded: Array
+        self, model: RankingModel, catalogue: Catalogue, encoded: Array
     ) -> Iterator[dict[str, Any]]:
         shelf, ids = self._shelf, self._news["news_id"].to_numpy()
-        choice = Choice.of(None, FRONT_PAGE_PLACES)
+        choice = ListOptions(None, FRONT_PAGE_PLACES)
         most_read, lister = MostRead(self._dataset), None
         clicks = sum(part.clicks for part in self._dataset.parts(self._split))
         moments = moments_of(
@@ -79,7 +82,9 @@ class FrontPageReplay:
                 if not lister or lister.counts is not moment.counts:
                     lister = Lister(Scoring(model, catalogue, moment.counts))
                 history, now = ids[moment.history].tolist(), moment.now
-                reader = Reader(history, moment.user_id, moment.visit, moment.page, moment.context)
+                reader = ReaderState(
+                    history, moment.user_id, moment.visit, moment.page, moment.context
+                )
                 [ranking] = lister.rank([(reader, choice)], now)
                 is_allowed = shelf.available_from <= now
                 is_allowed[moment.history] = False

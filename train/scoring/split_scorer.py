@@ -15,7 +15,7 @@ from bigfair.core.console import Meter
 from bigfair.core.hashing import mix
 from bigfair.core.histories import latest
 from bigfair.core.ragged import Array, Ragged
-from bigfair.model.kernels.selection import use_kernels_for
+from bigfair.model.kernels import use_kernels_for
 from bigfair.model.network import Network, NewsEncoder, Weights
 from bigfair.model.packing import PackedTitles
 from bigfair.model.stored import trained_network

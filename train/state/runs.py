@@ -8,7 +8,7 @@ from bigfair.core.console import note, warn
 from bigfair.core.errors import refuse_changes
 from bigfair.model.architecture import Architecture
 from bigfair.model.backbones.half import Half
-from bigfair.model.kernels.selection import use_kernels_for
+from bigfair.model.kernels import use_kernels_for
 from bigfair.model.network import Weights
 from bigfair.model.stored import fixed_weights, frozen_layers, stored_architecture
 from bigfair.model.titles import Titles

@@ -12,7 +12,7 @@ from bigfair.core.hashing import mix
 from bigfair.model.losses import Objective, Prediction, click_loss
 from bigfair.model.network import NewsEncoder, UserEncoder
 from bigfair.model.popularity import AdaptiveMix, PopularityMix
-from bigfair.model.scorer import Readers, Scorer
+from bigfair.model.scorer import EncodedReaders, Scorer
 from bigfair.train.data.batches import MicroBatch, StepBatch, Window
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.step.frozen_cache import FrozenCache
@@ -105,7 +105,7 @@ class LossHead(nn.Module):
         candidates = F.embedding(batch.candidates, vectors)
         appeal = scorer.appeal(batch.signals)
 
-        def objective_of(readers: Readers) -> Tensor:
+        def objective_of(readers: EncodedReaders) -> Tensor:
             teacher, *students = scorer.of_samples(readers, candidates, appeal).unbind()
             student = students[0] if students else None
             whole = readers[: len(batch)]

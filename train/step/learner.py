@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bigfair.model.backbones.half import halves_in
-from bigfair.model.kernels.selection import use_kernels_for
+from bigfair.model.kernels import use_kernels_for
 from bigfair.model.losses import Objective
 from bigfair.model.network import Network, Weights
 from bigfair.model.registry import find_loss

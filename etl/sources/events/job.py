@@ -37,11 +37,12 @@ from bigfair.etl.sources.events.logs import Logs, news_source
 from bigfair.etl.sources.events.positions import first_position
 from bigfair.etl.sources.events.upgrade import before_strays, read_stored, stored_news
 from bigfair.etl.writing.catalogue import ARTICLES, NewsFile, index_news, read_articles, unknown_ids
-from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY, impression_table, write_parts
+from bigfair.etl.writing.parts import impression_table, write_parts
 from bigfair.etl.writing.stored_frames import write_frame
 from bigfair.inputs.event_types import PATIENCE
 from bigfair.inputs.segments import refuse_absent
 from bigfair.inputs.times import check_time_format
+from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store import Dataset
 from bigfair.store.manifest import Account, Ingestion, Part, day_text
 from bigfair.store.tables import DataFile

@@ -19,7 +19,8 @@ from pyspark.sql import functions as F
 from bigfair.core.hashing import hash_text, mix, uniform
 from bigfair.core.ragged import Array, Ragged
 from bigfair.core.spark import map_tables
-from bigfair.etl.writing.parts import MICROSECONDS_PER_DAY, day_of, impression_table
+from bigfair.etl.writing.parts import day_of, impression_table
+from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.tables import DataFile

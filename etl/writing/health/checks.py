@@ -1,4 +1,4 @@
-"""The checks, and telling the user what they found. docs/data.md states their limits."""
+"""The checks, and telling the user what they found. docs/reference/datasets.md states their limits."""
 
 import itertools
 import math

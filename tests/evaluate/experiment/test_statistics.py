@@ -4,12 +4,11 @@ import math
 
 import numpy as np
 import pytest
-from experiments import looks, one_test
 from scipy import special, stats
 
 from bigfair import api
 from bigfair.evaluate.experiment.statistics import LogRatio, Sums, is_uneven, radius
-from experiment_readers import event_log, simulate
+from experiment_readers import event_log, looks, one_test, simulate
 
 
 @pytest.mark.parametrize("variance", [1e-9, 1e-5, 1e-3, 0.1, 3, 1e4])

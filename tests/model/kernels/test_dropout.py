@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from bigfair.model.kernels.selection import CpuSelfAttention, dropout
+from bigfair.model.kernels import CpuSelfAttention, dropout
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.2, 0.9])

@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional as F
 
 from bigfair.model.backbones.transformer import ActivatedLinear
-from bigfair.model.kernels.selection import OneDnnLinear, onednn_works
+from bigfair.model.kernels import OneDnnLinear, onednn_works
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")

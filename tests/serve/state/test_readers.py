@@ -14,7 +14,7 @@ from bigfair.serve.http.request_ids import ServedList, position_of, read_request
 from bigfair.serve.ranking.arguments import as_events
 from bigfair.serve.state import histories, log_writer
 from bigfair.serve.state.entries import Entry, Placement
-from bigfair.serve.state.histories import Histories
+from bigfair.serve.state.histories import HistoryStore
 from bigfair.serve.state.log_writer import LogWriter
 from bigfair.serve.state.opening import open_log
 from bigfair.serve.state.replica import Replica
@@ -115,7 +115,7 @@ def test_without_the_flag_or_the_store_a_reader_is_a_newcomer(model, news, valke
 
 
 def test_a_history_is_the_latest_clicks_however_they_arrive(store):
-    chance, kept = random.Random(0), Histories(open_log(store))
+    chance, kept = random.Random(0), HistoryStore(open_log(store))
     clicks = [Event(f"N{n % 7}", NOON + n // 2, True, "U", f"I{n}") for n in range(80)]
     for first in range(0, 80, 10):
         some = chance.sample(clicks[first : first + 10], 10)
@@ -134,7 +134,7 @@ def test_an_idle_history_expires(store):
 
 
 def test_a_datasets_histories_are_loaded_once_under_later_clicks(dataset, tmp_path):
-    kept, latest = Histories(open_log(str(tmp_path))), {}
+    kept, latest = HistoryStore(open_log(str(tmp_path))), {}
     opened = Dataset.open(dataset)
     shown = [
         each
@@ -278,8 +278,8 @@ def test_the_dataset_of_a_log_has_the_histories_and_signals_that_were_served(
 
 
 def test_a_click_that_a_given_history_has_is_not_added_again(tmp_path):
-    kept, click = Histories(open_log(str(tmp_path))), Event("N1", NOON + 20, True, "U", "I")
+    kept, click = HistoryStore(open_log(str(tmp_path))), Event("N1", NOON + 20, True, "U", "I")
     kept.add([click])
-    kept.load({"U": histories.History.given(["N0", "N1"], 9, until=NOON)})
+    kept.load({"U": histories.History.imported(["N0", "N1"], 9, until=NOON)})
     kept.add([click, click._replace(news_id="N2")])
     assert kept.of("U").before(None) == (["N0", "N1", "N2"], 10)

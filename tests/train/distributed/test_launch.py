@@ -105,7 +105,7 @@ if "SLURM_JOB_ID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ:
 def test_a_slurm_job_at_its_time_limit_requeues_and_ends_as_if_unbroken(dataset, tiny, tmp_path):
     (plugin := tmp_path / "slow_at_first.py").write_text(SLOW_AT_FIRST)
     flags = [*tiny, "--plugin", plugin, "--max-steps", 130, "--epochs", 99, "--batch-size", 8]
-    slurm = ["unshare", "--net", "--uts", ROOT / "tests/one_node_slurm.sh", tmp_path]
+    slurm = ["unshare", "--net", "--uts", ROOT / "tests/tools/one_node_slurm.sh", tmp_path]
     size = ["--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=1", "--gres=none"]
     job = [
         "--time=3",

@@ -6,12 +6,11 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from padded import PaddedRecommender, padded_titles
 
 from bigfair.core.ragged import Ragged
 from bigfair.model.architecture import Architecture
 from bigfair.model.backbones.transformer import TransformerShape
-from bigfair.model.kernels.selection import use_kernels_for
+from bigfair.model.kernels import use_kernels_for
 from bigfair.model.network import Network
 from bigfair.model.registry import build_network
 from bigfair.model.titles import Titles
@@ -25,6 +24,7 @@ from bigfair.train.state.first_weights import backbone_for, from_backbone
 from bigfair.train.step.forward import ExactStep, LossHead, TitlePass
 from bigfair.train.step.frozen_cache import FrozenCache
 from bigfair.train.step.memory_plan import MemoryPlan, plan_memory
+from padded import PaddedRecommender, padded_titles
 from support import bytes_kept_by
 
 ALONE = Ranks(0, 1, torch.device("cpu"), None)

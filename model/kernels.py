@@ -1,6 +1,7 @@
-"""Faster forms of torch's linear maps and dropout for a CPU, and how a model is given them."""
+"""What makes torch faster on a CPU: other linear maps and dropout, and the number of threads."""
 
 import math
+import os
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from bigfair.core.cpus import usable_cpus
 from bigfair.model.attention import SelfAttention
 from bigfair.model.backbones.transformer import ActivatedLinear, linear_gradients
 
+_CORES = torch.get_num_threads()  # torch counts the machine's, whatever a container allows.
 _LEVELS = 2**16
 _DRAWS_IN_A_WORD = 4
 
@@ -30,9 +33,8 @@ def onednn_works() -> bool:
         return False
 
 
-_PROCESSOR: dict[str, Any] = getattr(
-    torch.cpu, "get_capabilities", dict
-)()  # Older releases lack it.
+# Older releases of torch lack this call.
+_PROCESSOR: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 # torch multiplies fp32 with MKL, which reaches half of oneDNN's speed on an AMD with AVX-512.
 _ONEDNN_IS_FASTER = (
     "AMD" in _PROCESSOR.get("cpu_name", "")
@@ -121,3 +123,9 @@ def use_kernels_for(device: torch.device, model: nn.Module) -> None:
     if device.type == "cpu":
         for module in model.modules():
             module.__class__ = _ON_A_CPU.get(type(module), type(module))
+
+
+def limit_threads(processes: int = 1) -> None:
+    """To an equal share of the usable CPUs, unless the user has chosen a number."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, min(_CORES, usable_cpus()) // processes))

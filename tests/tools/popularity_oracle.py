@@ -1,4 +1,4 @@
-"""Signals by brute force, written from docs/ranker.md and sharing no code with the ETL."""
+"""Signals by brute force, written from docs/reference/signals.md and sharing no code with the ETL."""
 
 from collections import namedtuple
 from datetime import timedelta

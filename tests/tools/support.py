@@ -24,7 +24,7 @@ from bigfair.etl.stats import dataset_stats
 from bigfair.signals.columns import MIX_COLUMNS, MIX_INPUTS, RECENT_CLICKS
 from bigfair.store import tables
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 
 without_connect = pytest.mark.skipif("SPARK_REMOTE" in os.environ, reason="Connect needs no Java")
@@ -203,7 +203,7 @@ def torchrun(ranks, folder):
 
 def on_ranks(count, folder, commands):
     words = json.dumps([[str(word) for word in command] for command in commands])
-    return finish(start(*torchrun(count, folder), ROOT / "tests/in_turn.py", words))
+    return finish(start(*torchrun(count, folder), ROOT / "tests/tools/in_turn.py", words))
 
 
 def start_nodes(folder, slots, *arguments):

@@ -1,6 +1,6 @@
 """Wall time and peak memory of a command and all that it starts.
 
-python benchmarks/measure.py COMMAND...
+python tests/tools/measure.py COMMAND...
 """
 
 import contextlib
