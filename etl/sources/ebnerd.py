@@ -16,7 +16,7 @@ from bigfair.core.ragged import Ragged
 from bigfair.core.spark import scatter, table_of
 from bigfair.etl.job import Job, etl_job
 from bigfair.etl.options import EbnerdOptions
-from bigfair.etl.sources.impression_logs import LOG_ROWS, Log, build_from_logs, check_logs
+from bigfair.etl.sources.impression_logs import LOG_ROWS, SplitLog, build_from_logs, check_logs
 from bigfair.etl.writing.catalogue import NewsFile, read_articles
 from bigfair.etl.writing.rejects import MAX_CANDIDATES, TOO_MANY_CANDIDATES
 from bigfair.etl.writing.segments import packed_segments, pages_of
@@ -56,7 +56,7 @@ _FOLDERS = {"train": ("train",), "valid": ("validation",), "test": ("test", "val
 def build_ebnerd(options: EbnerdOptions) -> Dataset:
     sources, articles = options.sources, options.articles
     with etl_job(options.out, options, [*sources.values(), articles]) as job:
-        logs: dict[str, Log] = {}
+        logs: dict[str, SplitLog] = {}
         files: dict[str, list[NamedFile]] = {}
         news: dict[str, NewsFile] = {}
         for split, source in sources.items():
@@ -68,7 +68,7 @@ def build_ebnerd(options: EbnerdOptions) -> Dataset:
             if file.name not in news:
                 news[file.name] = read_articles(file.name, read_rows(file, _ARTICLES), job.ledger)
             behaviors = files[split][0]
-            logs[split] = Log(
+            logs[split] = SplitLog(
                 behaviors.name, _digest(files[split]), _is_labelled(behaviors), news[file.name]
             )
         check_logs(logs)

@@ -61,7 +61,7 @@ def log_rows(rows: Sequence[tuple[object, ...]]) -> pa.Table:
 
 
 @dataclass(frozen=True)
-class Log:
+class SplitLog:
     name: str
     digest: str
     labelled: bool
@@ -72,7 +72,7 @@ class Log:
         return f"log {self.digest}, news {self.news.digest()}"
 
 
-def check_logs(logs: Mapping[str, Log]) -> None:
+def check_logs(logs: Mapping[str, SplitLog]) -> None:
     for split, log in logs.items():
         if split != "test" and not log.labelled:
             raise InputError(
@@ -85,7 +85,7 @@ def check_logs(logs: Mapping[str, Log]) -> None:
 
 
 def build_from_logs(
-    job: Job, inputs: Mapping[str, object], logs: Mapping[str, Log], rows: DataFrame
+    job: Job, inputs: Mapping[str, object], logs: Mapping[str, SplitLog], rows: DataFrame
 ) -> Dataset:
     """`rows` has the columns of `LOG_ROWS`, for each split in `logs`."""
     files = {id(log.news): log.news for log in logs.values()}
@@ -136,7 +136,7 @@ def _mark_duplicates(rows: DataFrame) -> DataFrame:
     )
 
 
-def _account(job: Job, logs: Mapping[str, Log], rows: DataFrame) -> dict[str, SourceLog]:
+def _account(job: Job, logs: Mapping[str, SplitLog], rows: DataFrame) -> dict[str, SourceLog]:
     totals: Counter[str] = Counter()
     last_rows: Counter[str] = Counter()
     reasons: dict[str, Counter[str]] = defaultdict(Counter)
@@ -159,7 +159,7 @@ def _account(job: Job, logs: Mapping[str, Log], rows: DataFrame) -> dict[str, So
     return {split: SourceLog(name=log.name, rows=last_rows[split]) for split, log in logs.items()}
 
 
-def _ids_outside_news_files(logs: Mapping[str, Log], rows: DataFrame) -> list[str]:
+def _ids_outside_news_files(logs: Mapping[str, SplitLog], rows: DataFrame) -> list[str]:
     def ids_in(batch: pa.Table) -> pa.Array:
         return pa.concat_arrays([_words(batch["history"]).values, _candidates(batch)[0].values])
 

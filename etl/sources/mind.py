@@ -8,7 +8,7 @@ from bigfair.core.spark import scatter
 from bigfair.etl.job import etl_job
 from bigfair.etl.options import MindOptions
 from bigfair.etl.simulator.writing import caveats_for
-from bigfair.etl.sources.impression_logs import LOG_ROWS, Log, build_from_logs, check_logs
+from bigfair.etl.sources.impression_logs import LOG_ROWS, SplitLog, build_from_logs, check_logs
 from bigfair.etl.sources.mind_format import BehaviorsFormat, read_behaviors, read_news
 from bigfair.etl.writing.rejects import PREAMBLE
 from bigfair.inputs.archives import find_files
@@ -22,7 +22,7 @@ _Work = tuple[str, str, BehaviorsFormat, Chunk]
 def build_mind(options: MindOptions) -> Dataset:
     sources = options.sources
     with etl_job(options.out, options, sources.values()) as job:
-        logs: dict[str, Log] = {}
+        logs: dict[str, SplitLog] = {}
         work: list[_Work] = []
         for split, source in sources.items():
             if source is None:
@@ -33,7 +33,7 @@ def build_mind(options: MindOptions) -> Dataset:
             articles = read_news(news, job.ledger)
             layout = BehaviorsFormat.of(chunks, behaviors.name, articles.ids.to_pylist())
             job.ledger.noted[PREAMBLE] += layout.headings
-            logs[split] = Log(behaviors.name, digest, layout.labelled, articles)
+            logs[split] = SplitLog(behaviors.name, digest, layout.labelled, articles)
             work += [(split, behaviors.name, layout, chunk) for chunk in chunks]
         check_logs(logs)
         job.ledger.caveats += caveats_for(options.train)

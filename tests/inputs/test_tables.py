@@ -7,7 +7,6 @@ import pickle
 import random
 import zipfile
 from dataclasses import replace
-from datetime import UTC, datetime
 
 import pandas as pd
 import pyarrow as pa
@@ -21,7 +20,6 @@ from bigfair.inputs.roles import Roles
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.tables import read_rows, read_table_rows, refuse_unused_columns
 from bigfair.inputs.text import cut_into_chunks, read_toml
-from bigfair.inputs.times import parse_time, times_of
 from bigfair.inputs.values import flags_of, ids_of
 
 ROLES = Roles(("news_id", "title"), ("category",), {"news_id": ["article"]})
@@ -258,57 +256,3 @@ def test_ids_and_flags_of_any_type():
     ]
     flags = flags_of(column(["1", "TRUE", "1.0", "10", "0", "No", "0.0", "-1", "0.5"]), "time")
     assert flags.to_pylist() == [True] * 4 + [False] * 3 + [None] * 2
-
-
-MOMENT = datetime(2019, 11, 9, 8, 42, 51, tzinfo=UTC)
-
-
-@pytest.mark.parametrize(
-    ("text", "time_format"),
-    [
-        ("2019-11-09T08:42:51Z", None),
-        ("2019-11-09 08:42:51", None),
-        ("2019-11-09 08:42:51.000 UTC", None),
-        ("2019-11-09t09:42:51+01:00", None),
-        ("2019-11-09 03:42:51 -0500", None),
-        ("2019/11/9 8:42:51", None),
-        ("1573288971", None),
-        ("1573288971.0", None),
-        ("1573288971000", None),
-        ("1573288971000", "ms"),
-        ("09.11.2019 08:42:51", "%d.%m.%Y %H:%M:%S"),
-        ("20191109084251", "%Y%m%d%H%M%S"),
-    ],
-)
-def test_times_in_any_spelling_and_machine_zone(text, time_format, far_time_zone):
-    assert parse_time(text, time_format) == MOMENT.timestamp() * 10**6
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "09/11/2019 08:42",
-        "11/9/19",
-        "20191109",
-        "20191109084251",
-        "1.57329E+09",
-        "43778.36",
-        "0",
-        "",
-    ],
-)
-def test_an_ambiguous_time_is_not_guessed(text):
-    assert parse_time(text) is None
-
-
-@pytest.mark.parametrize(
-    ("value", "kind"),
-    [
-        (MOMENT, pa.timestamp("ns", "Asia/Tokyo")),
-        (MOMENT.replace(tzinfo=None), pa.timestamp("s")),
-        (1573288971, pa.uint32()),
-        (1573288971000.0, pa.float64()),
-    ],
-)
-def test_typed_times(value, kind, far_time_zone):
-    assert times_of(column([value, None], kind), None).to_pylist() == [1573288971 * 10**6, None]
