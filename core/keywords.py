@@ -78,11 +78,13 @@ class EventLogOptions(Options):
         Values, Option("A value of the role event that means a click.", "VALUE", repeats=True)
     ] = None
     since: Annotated[
-        date | str | None, Option("Events before this UTC day feed histories only.", "DATE")
+        date | str | None,
+        Option("Events before this UTC day feed histories only.", "DATE", convert=str),
     ] = None
-    until: Annotated[date | str | None, Option("Leave out this UTC day and all later.", "DATE")] = (
-        None
-    )
+    until: Annotated[
+        date | str | None,
+        Option("Leave out this UTC day and all later.", "DATE", convert=str),
+    ] = None
     anonymous: Annotated[
         Values, Option("A user id that stands for logged-out readers.", "VALUE", repeats=True)
     ] = None

@@ -124,16 +124,20 @@ class Field:
             self._require_within_bounds(value)
         except ValueError as rule:
             raise OptionError(self.name, f"{rule}, but is {given!r:.80}.") from None
+        except (TypeError, OverflowError):  # such as an array with no dimension, or a huge number
+            raise OptionError(self.name, f"cannot be {given!r:.80}.") from None
         return value
 
     def _as_declared(self, value: Any) -> object:
         """A path stands for its text, a generator for its list, and NumPy's numbers for Python's."""
+        if self.type is Any:
+            return value
         if isinstance(value, os.PathLike) and not _fits(value, self.type):
             return os.fspath(value)
         if isinstance(value, Iterator):
             return list(value)
         if self.plain_type is str:
-            return value
+            return getattr(value, "uri", value)  # A dataset's `location` has one.
         number = value.item() if getattr(value, "ndim", None) == 0 else value
         if not isinstance(number, int | float) or isinstance(number, self.plain_type | bool):
             return _finite(number)

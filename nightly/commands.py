@@ -20,7 +20,7 @@ class NightlyOptions(Options):
     _: KW_ONLY
     day: Annotated[
         date | str | None,
-        Option("Take in the events before this UTC day. By default today.", "DAY"),
+        Option("Take in the events before this UTC day. By default today.", "DAY", convert=str),
     ] = None
     back: Annotated[bool, Option("Instead, withdraw the model in production for good.")] = False
 

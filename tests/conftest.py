@@ -27,15 +27,15 @@ LONGEST_FILES = [
     "train/state/test_resume.py",
     "train/distributed/test_ranks.py",
     "evaluate/test_evaluate.py",
-    "etl/test_popularity.py",
+    "etl/writing/test_popularity.py",
     "train/distributed/test_precision.py",
     "test_stored.py",
     "serve/http/test_service.py",
     "test_ownership.py",
     "model/test_contract.py",
     "test_cases.py",
-    "etl/test_events.py",
-    "etl/test_ebnerd.py",
+    "etl/sources/events/test_events.py",
+    "etl/sources/test_ebnerd.py",
     "train/step/test_learner.py",
 ]
 

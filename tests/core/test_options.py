@@ -3,20 +3,23 @@
 import inspect
 import pydoc
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import typer
 from typer.testing import CliRunner
 
 from bigfair import api
 from bigfair.core.command_line import add_command
-from bigfair.core.keywords import OneOrMany, listed
+from bigfair.core.keywords import EventLogOptions, OneOrMany, listed
 from bigfair.core.options import Argument, Option, Options, command, command_of, fields_of
 from bigfair.etl import events
-from support import ROOT, refused
+from bigfair.store.location import Location
+from support import ROOT, refused, scores_table
 
 FUNCTIONS = [name for name in api.__all__ if hasattr(getattr(api, name), "command")]
 
@@ -72,6 +75,7 @@ def test_numpys_numbers_whole_floats_and_generators_are_taken_and_none_is_the_de
         ({"files": 5}, "files should be text or a path or a list of such values, but is 5."),
         ({"files": ["a", None]}, "files should be text"),
         ({"files": b"a"}, "files should be text"),
+        ({"files": np.array("a")}, "files cannot be array("),
         ({"files": None}, "files is missing. What to count."),
         ({"most_line": 1}, "there is no option most_line. Did you mean most_lines?"),
     ],
@@ -115,6 +119,14 @@ def test_one_tokenizers_name_is_not_read_letter_by_letter(tmp_path, keyword):
         events.build_events(*tables, tmp_path / "out", **{keyword: "./no-model"})
 
 
-def test_none_keeps_its_meaning_where_it_has_one():
-    model = ROOT / "tests/stored/1/model"
-    assert len(api.recommend(model, top=None)) > len(api.recommend(model)) == 10
+def test_none_keeps_its_meaning_where_it_has_one(tmp_path):
+    (news := tmp_path / "news.csv").write_text("news_id,title\nA,one\nB,two\nC,three\n")
+    ask = partial(api.recommend, ROOT / "tests/stored/1/model", news=news)
+    assert len(ask(top=None)) > len(ask()) == 10
+
+
+def test_a_location_numpys_day_and_a_stream_of_batches_are_taken_whole(tmp_path):
+    assert count(Location.of(tmp_path))[0] == [str(tmp_path)]
+    assert EventLogOptions(since=np.datetime64("2024-03-05")).since == "2024-03-05"
+    table = pa.table(scores_table(users=40))
+    assert api.audit(scores=table.to_reader(100)).to_dict() == api.audit(scores=table).to_dict()
