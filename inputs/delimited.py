@@ -15,6 +15,7 @@ from bigfair.inputs.files import NamedFile
 from bigfair.inputs.roles import Roles
 from bigfair.inputs.rows import ROWS_AT_ONCE, Rows, column_at
 from bigfair.inputs.text import MAX_LINE_BYTES, SEPARATORS, is_blank
+from bigfair.inputs.values import NULLS
 
 HEAD_LINES = 50
 
@@ -85,16 +86,16 @@ def find_layout(head: Sequence[list[str]], roles: Roles) -> TextLayout:
 
 
 def _starts_with_header(rows: Sequence[list[str]], roles: Roles) -> bool:
-    """A header names a role, or numbers the columns as pandas does, or lacks the numbers of other rows."""
-
-    def has_number(row: list[str]) -> bool:
-        return any(map(_NUMBER_OR_TIME.fullmatch, row))
-
+    """A header names a role, or numbers the columns as pandas does, or has a word above numbers."""
     filled = list(filter(None, rows[0]))
     counted = [str(number) for number in range(len(filled) + 1)]
-    if has_number(rows[0]):
+    if any(map(_NUMBER_OR_TIME.fullmatch, rows[0])):
         return filled in (counted[1:], counted[:-1])
-    return roles.count_required_in(rows[0]) > 0 or 2 * sum(map(has_number, rows)) >= len(rows)
+    return roles.count_required_in(rows[0]) > 0 or any(
+        2 * sum(bool(_NUMBER_OR_TIME.fullmatch(cell)) for cell in column) >= len(column)
+        for column in itertools.zip_longest(*rows, fillvalue="")
+        if column[0] not in NULLS
+    )
 
 
 def _is_title(cells: Sequence[str]) -> bool:
@@ -129,7 +130,7 @@ def _from_cells(
     file: str, names: list[str], places: list[int], rows: list[tuple[int, list[str]]]
 ) -> Rows:
     width = len(names)
-    while not names[width - 1]:
+    while not names[width - 1] and width - 1 not in places:
         width -= 1
     blank, reason = [""] * width, f"not {width} columns"
     sound = [c if len(c) >= width and not any(c[width:]) else blank for _, c in rows]

@@ -19,6 +19,7 @@ from bigfair.inputs.rows import Rows
 from bigfair.inputs.tables import read_rows
 from bigfair.inputs.times import UNREADABLE_TIME, times_of
 from bigfair.inputs.values import (
+    NULLS,
     WHOLE_AS_FLOAT,
     are_lists,
     flag_of,
@@ -50,14 +51,19 @@ _MOST_NAMED = 20
 def read_log_rows(file: NamedFile, roles: Roles, piece: range | None = None) -> Iterator[Rows]:
     """JSON leaves out a null, so a file of events about no article may never name one."""
     if file.format == ZIP:
-        return (rows for each in file.members() for rows in read_log_rows(each, roles))
+        yield from (rows for each in file.members() for rows in read_log_rows(each, roles))
+        return
     is_json = file.format in (JSON_LINES, JSON_ARRAY)
     sparse = [
         role
         for role in ("news_id", "title")
         if role in roles and (is_json or "." in "".join(roles.given.get(role, ())))
     ]
-    return read_rows(file, roles.making_optional(sparse), piece)
+    for rows in read_rows(file, roles.making_optional(sparse), piece):
+        if sparse and not is_json:  # Only cells that may hold the field excuse its absence.
+            held = [r for r in sparse if Roles([r], given=roles.given).holders(rows.names)]
+            roles.making_optional(held).find(rows.names, rows.file)
+        yield rows
 
 
 @dataclass(frozen=True)
@@ -225,19 +231,25 @@ def _articles(
         raise ValueError(_RECORDS)
     if "..." in listed:
         raise ValueError(_CUT_SHORT)
+    if shown and isinstance(own, str) and own not in shown and len(parts := items_of(own)) > 1:
+        owns = parts if set(parts) & set(map(cell_text, shown)) else owns
+    owns = [each for each in owns if each not in NULLS and each is not None]
+    flag = flag_of(str(label))
+    if shown and flag is not False and not (flag and owns):  # It is not about the row's own.
+        label = items_of(label) or label
     if isinstance(label, list):
         labels, label = label or [False] * len(listed), False
     else:
         labels = [False if shown else label] * len(listed)
-        if not shown and len(listed) > 1 and (all_clicks or flag_of(str(label))):
+        if not shown and len(listed) > 1 and (all_clicks or flag):
             raise ValueError(_WHICH_CLICK)
     if len(labels) != len(listed):
         raise ValueError(_WHICH_CLICK)
     if not shown and len(listed) == 1:
         return [_RowArticle(listed[0], labels[0], position)]
-    pairs = enumerate(zip(listed, labels, strict=True), 1)
-    views = [_RowArticle(each, flag, place, bool(shown)) for place, (each, flag) in pairs]
-    return views + [_RowArticle(each, label) for each in owns if shown and each not in (None, "")]
+    places = (len(listed) == 1 and items_of(position)[:1]) or range(1, len(listed) + 1)
+    views = [_RowArticle(*each, bool(shown)) for each in zip(listed, labels, places, strict=True)]
+    return views + [_RowArticle(each, label) for each in owns if shown]
 
 
 def _repeated(rows: Rows, by_row: list[list[_RowArticle]]) -> Rows:

@@ -78,10 +78,11 @@ class NamedFile:
             if self.member or _PARTS_OF_A_SPREADSHEET & set(archive.namelist()):
                 raise self.not_a_table("spreadsheet" if not self.member else "twice zipped")
             found = [i for i in archive.infolist() if i.file_size and not is_litter(i.filename)]
-        return [
-            replace(self, name=f"{self.name}:{i.filename}", size=i.file_size, member=i.filename)
-            for i in sorted(found, key=lambda info: info.filename)
-        ]
+        return [self._member(*each) for each in sorted((i.filename, i.file_size) for i in found)]
+
+    def _member(self, path: str, size: int) -> "NamedFile":
+        folders = self.partitions + _partitions(path)
+        return replace(self, name=f"{self.name}:{path}", size=size, member=path, partitions=folders)
 
     def not_a_table(self, kind: str) -> InputError:
         return InputError(
@@ -188,12 +189,15 @@ def list_files(place: Place) -> list[NamedFile]:
 
 
 def _named(location: Location, info: fs.FileInfo, path: str = "") -> NamedFile:
+    return NamedFile(str(location), location, info.size, info.mtime_ns or 0, _partitions(path))
+
+
+def _partitions(path: str) -> tuple[tuple[str, str | None], ...]:
     """As in Spark, only the folders below the one that was given are partitions."""
     pairs = [folder.split("=", 1) for folder in path.split("/")[:-1] if "=" in folder]
-    partitions = tuple(
+    return tuple(
         (unquote(name), None if value == _HIVE_NULL else unquote(value)) for name, value in pairs
     )
-    return NamedFile(str(location), location, info.size, info.mtime_ns or 0, partitions)
 
 
 def _split_glob(source: Location) -> tuple[Location, list[str]]:

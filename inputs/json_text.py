@@ -106,16 +106,19 @@ def add_paths(
 
 def field_column(values: Sequence[object], path: FieldPath) -> pa.Array:
     for key in path:
-        values = [
-            each.get(key) if isinstance(each, dict) else _of_each(each, key) for each in values
-        ]
+        values = [each.get(key) if isinstance(each, dict) else None for each in values]
     return pa.array([cell_text(value) for value in values], pa.string())
 
 
-def _of_each(records: object, key: str) -> list[object] | None:
-    if not isinstance(records, list):
-        return None
-    return [each.get(key) if isinstance(each, dict) else None for each in records]
+def field_of(value: object, path: Sequence[str]) -> object:
+    """Lists on the way give one flat list, or None if no record in them has the field."""
+    if not path:
+        return value
+    if not isinstance(value, list):
+        return field_of(value.get(path[0]), path[1:]) if isinstance(value, dict) else None
+    found = [field_of(each, path) for each in value]
+    flat = [item for each in found for item in (each if isinstance(each, list) else [each])]
+    return flat if flat.count(None) < len(flat) else None
 
 
 def cell_text(value: object) -> str | None:

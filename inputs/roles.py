@@ -48,6 +48,7 @@ class Roles:
     aliases: ColumnNames = field(default_factory=dict)  # usual names, which come last
     numeric: Sequence[str] = ()  # the roles whose text may have a decimal mark
     segments: Sequence[str] = ()  # columns that are read, if they are there, under `segment_role`
+    anonymous: Sequence[str] = ()  # user ids that give way to the role's next column
     also_reads: Callable[[str], bool] | None = None  # by name, columns that play no role
     # For a kind of file that comes with no header: its columns' names, from its first rows.
     by_position: Callable[[Sequence[list[str]]], list[str] | None] | None = None
@@ -75,7 +76,8 @@ class Roles:
             if places := places_of(usual, names):
                 return [places]
         # A place comes last, as it is usually meant for another table, which has no header.
-        return [[place] for name in given for place in range(len(names)) if name == str(place + 1)]
+        found = [[place] for name in given for place in range(len(names)) if name == str(place + 1)]
+        return found if found and self.count_required_in(names) < len(self.required) else []
 
     def count_required_in(self, cells: Sequence[str]) -> int:
         """How many a row names. A number is no sign of a header."""

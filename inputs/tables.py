@@ -1,6 +1,7 @@
 """The one reader of users' tables: Parquet, CSV, TSV or JSON, as batches of rows by role."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -12,16 +13,21 @@ from bigfair.core.console import note
 from bigfair.core.errors import InputError
 from bigfair.inputs.delimited import text_rows
 from bigfair.inputs.files import JSON_ARRAY, JSON_LINES, PARQUET, TEXT, ZIP, NamedFile, list_files
-from bigfair.inputs.json_text import FieldPath, add_paths, field_column, json_rows, parsed
+from bigfair.inputs.json_text import FieldPath, add_paths, cell_text, field_of, json_rows, parsed
 from bigfair.inputs.numbers import with_decimal_mark
 from bigfair.inputs.parquet import footer_of, parquet_rows
 from bigfair.inputs.roles import ColumnNames, Header, Roles, places_of, refuse_unmatched
 from bigfair.inputs.rows import Rows, column_at
-from bigfair.inputs.values import are_lists, first_of_list, names_of, text_of
+from bigfair.inputs.values import WHOLE_AS_FLOAT, are_lists, first_of_list, names_of, text_of
 from bigfair.store.location import Place
 
 LISTED_CATEGORIES = "articles whose category is a list, of which the first name is kept"
 
+_NAMELESS_CATEGORIES = (
+    "articles whose category is a list with no name, left without one (name a field of records "
+    "as in --column category=category.name)"
+)
+_MAY_BE_LISTS = ("news_id", "shown", "clicked", "position", "category", "history", "candidates")
 _PIECE_BYTES = 64 * 2**20
 
 
@@ -112,30 +118,46 @@ def with_roles(
             rows = rows.reject(is_cut.fill_null(False), f"malformed JSON in {name}")
     names = [*own, *(name for name in (*in_folders, *fields) if not places_of(name, own))]
 
-    def column(place: int) -> pa.Array:
+    def column(role: str, place: int) -> pa.Array:
+        nonlocal rows
         if place < len(own):
             return rows[column_at(place)]
         if names[place] in in_folders:
             return pa.repeat(pa.scalar(in_folders[names[place]], pa.string()), len(rows))
         holder, *path = fields[names[place]]
-        return field_column(cells.get(holder, [None] * len(rows)), tuple(path))
+        values = [field_of(cell, path) for cell in cells.get(holder, [None] * len(rows))]
+        if role in _MAY_BE_LISTS or not places_of(names[place], roles.asked_names):
+            return pa.array(map(cell_text, values), pa.string())
+        distinct = [{*map(cell_text, v if isinstance(v, list) else [v])} - {None} for v in values]
+        several = pa.array([len(each) > 1 for each in distinct], pa.bool_())
+        rows = rows.reject(several, f"several values of {names[place]}")
+        return pa.array([next(iter(each), None) for each in distinct], pa.string())
 
     columns = {
-        role: _first_filled(rows, role, [column(place) for place in places])
+        role: _first_filled(rows, role, [column(role, place) for place in places], roles)
         for role, places in roles.find_all(names, rows.file).items()
         if places[0] >= len(own) or column_at(places[0]) in rows
     }
     return replace(rows, names=names, table=pa.table(columns))
 
 
-def _first_filled(rows: Rows, role: str, columns: list[pa.Array]) -> pa.Array:
+def _first_filled(rows: Rows, role: str, columns: list[pa.Array], roles: Roles) -> pa.Array:
     """Each row's first cell that is not empty. Columns of several types are read as text."""
     if len(columns) == 1:
         return columns[0]
     kinds = {each.type for each in columns}
+    if len(kinds) == 1 and isinstance(columns[0], pa.ListArray | pa.LargeListArray):
+        columns = [pc.if_else(pc.equal(c.value_lengths(), 0), None, c) for c in columns]
     if len(kinds) == 1 and (pa.types.is_nested(*kinds) or pa.types.is_temporal(*kinds)):
         return pc.coalesce(*columns)
-    return pc.coalesce(*(names_of(replace(rows, table=pa.table({role: c})), role) for c in columns))
+    nobody = [re.sub(WHOLE_AS_FLOAT, r"\1", user) for user in roles.anonymous if role == "user_id"]
+
+    def filled(column: pa.Array) -> pa.Array:
+        texts = names_of(replace(rows, table=pa.table({role: column})), role)
+        plain = pc.replace_substring_regex(texts, WHOLE_AS_FLOAT, r"\1") if nobody else texts
+        return pc.if_else(pc.is_in(plain, pa.array(["[]", *nobody])), None, texts)
+
+    return pc.coalesce(*map(filled, columns))
 
 
 def _with_one_category(rows: Rows) -> Rows:
@@ -151,4 +173,6 @@ def _with_one_category(rows: Rows) -> Rows:
     ]
     table = rows.table.drop_columns("category")
     table = table.append_column("category", pa.array(firsts, pa.string()))
-    return replace(rows, table=table, noted={LISTED_CATEGORIES: is_list.true_count})
+    kept = table["category"].filter(is_list).is_valid().to_pylist()
+    noted = Counter(LISTED_CATEGORIES if each else _NAMELESS_CATEGORIES for each in kept)
+    return replace(rows, table=table, noted=noted)

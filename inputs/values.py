@@ -25,7 +25,11 @@ _COUNT = re.compile(r"\d+([.,]\d*)?(e[+-]?\d\d?)?", re.IGNORECASE)
 _FLAGS = dict.fromkeys(["true", "t", "yes", "y"], True)
 _FLAGS |= dict.fromkeys(["false", "f", "no", "n"], False)
 _UUID = pa.binary(16)
-_BRACKETED = r"(?s)^(\[.*\]|\{.*\})$"
+# One pair of brackets around it all, which `[Video] Sport [HD]` is not.
+_BRACKETED = r"""(?s)^(\[(\s*["'\[{].*|[^\[\]]*)\]|\{(\s*["'{].*|[^{}]*)\})$"""
+# An id may have brackets of its own, as a GUID has. A list is JSON or has a separator.
+_LISTED_IDS = r"""[\s,;|"']|^(\[(0|[1-9][0-9.]*)?\]|\{\})$"""
+_BETWEEN_ITEMS = "\x02|;,"  # The first is Hive's.
 _QUOTED = r"""'[^']*'|"[^"]*\""""
 
 
@@ -104,7 +108,10 @@ def are_lists(rows: Rows, role: str) -> pa.Array:
     if column.type in (pa.string(), pa.large_string()):
         characters = bytes(column.buffers()[2] or b"")
         if b"[" in characters or b"{" in characters:
-            return pc.match_substring_regex(column, _BRACKETED).fill_null(False)
+            found = pc.match_substring_regex(column, _BRACKETED)
+            if role == "news_id":
+                found = pc.and_(found, pc.match_substring_regex(column, _LISTED_IDS))
+            return found.fill_null(False)
     return pa.repeat(False, len(column))
 
 
@@ -117,7 +124,7 @@ def items_of(cell: object, by_spaces: bool = True) -> list[object]:
             return items_of(value or None)
         cell = cell[1:-1]
     unquoted = re.sub(_QUOTED, "", cell)
-    separator = next((sign for sign in "|;," if sign in unquoted), r"\s" if by_spaces else "\n")
+    separator = next((s for s in _BETWEEN_ITEMS if s in unquoted), r"\s" if by_spaces else "\n")
     found = re.findall(rf"\s*({_QUOTED}|[^{separator}]+)", "" if cell in NULLS else cell)
     return [item for each in found if (item := each.strip().strip("'\""))]
 

@@ -57,6 +57,7 @@ class EventLog:
         roles = [*REQUIRED_ROLES, *OPTIONAL_ROLES, "event", "shown", *_OF_VIEWS]
         self._given = parse_columns(column_pairs(options.column), roles)
         self._types = EventTypes.of(listed(options.view_event), listed(options.click_event))
+        self._anonymous = listed(options.anonymous)
         self._until = day_number(options.until, "--until")
         self.since = day_number(options.since, "--since") or 0
 
@@ -70,7 +71,7 @@ class EventLog:
         self._rules = EventRules(
             self._types,
             options.time_format,
-            listed(options.anonymous),
+            self._anonymous,
             has_labels="clicked" in head,
             has_shown="shown" in self._given,
             all_clicks=not ("clicked" in head or self.click_files or self._types.views),
@@ -84,13 +85,16 @@ class EventLog:
         given = self._given
         typed = ["event"] if self._types or "event" in given else []
         if of_clicks:
-            return Roles(REQUIRED_ROLES, [*OPTIONAL_ROLES, *typed], given)
+            return Roles(
+                REQUIRED_ROLES, [*OPTIONAL_ROLES, *typed], given, anonymous=self._anonymous
+            )
         roles = Roles(
             [*REQUIRED_ROLES, *typed],
             [*OPTIONAL_ROLES, *_OF_VIEWS, CLICK_ALONE],
             given,
             numeric=["history_length", "arm_share"],
             segments=self.segments,
+            anonymous=self._anonymous,
         )
         if "shown" in given:
             roles = roles.making_optional(["news_id", "shown"])

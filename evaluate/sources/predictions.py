@@ -14,7 +14,7 @@ from bigfair.core.hashing import hash_text
 from bigfair.core.ragged import Ragged, starts_of_runs
 from bigfair.evaluate.sources.checks import are_ranks, refuse_malformed, scores_of
 from bigfair.inputs.archives import zipped_lines
-from bigfair.inputs.files import TEXT, NamedFile, list_files
+from bigfair.inputs.files import JSON_ARRAY, JSON_LINES, PARQUET, TEXT, NamedFile, list_files
 from bigfair.inputs.roles import Roles, parse_columns, refuse_unmatched
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.tables import headers_of, pieces_of, read_rows
@@ -73,8 +73,12 @@ def open_predictions(places: Sequence[str], columns: Sequence[str]) -> list[Pred
 
 
 def is_leaderboard(file: NamedFile) -> bool:
+    if file.suffix == ".zip":
+        members, typed = file.members(), (PARQUET, JSON_LINES, JSON_ARRAY)
+        tables = (each.suffix in (".csv", ".tsv") or each.format in typed for each in members)
+        return any(each.suffix == ".txt" for each in members) or not any(tables)
     if file.suffix not in (".txt", "") or file.format != TEXT:
-        return file.suffix == ".zip"
+        return False
     return any(re.match(_LINE, line) for line in itertools.islice(file.lines(), 20))
 
 

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from bigfair.core.errors import InputError
+from bigfair.evaluate.sources.predictions import open_predictions
 from bigfair.inputs import files
 from bigfair.inputs.files import list_files
 from bigfair.inputs.roles import Roles
@@ -256,3 +257,33 @@ def test_ids_and_flags_of_any_type():
     ]
     flags = flags_of(column(["1", "TRUE", "1.0", "10", "0", "No", "0.0", "-1", "0.5"]), "time")
     assert flags.to_pylist() == [True] * 4 + [False] * 3 + [None] * 2
+
+
+@pytest.mark.parametrize("header", ["", "key,text,day\n"])
+@pytest.mark.parametrize("missing", ["", "\\N"])
+def test_a_first_row_that_lacks_a_date_is_no_header(tmp_path, header, missing):
+    places = {"news_id": ["1"], "title": ["2"], "published": ["3"]}
+    text = f"{header}N1,First,{missing}\nN2,Second,2024-03-01\nN3,Third,2024-03-02\n"
+    [rows] = read(tmp_path / "a.csv", text, Roles(("news_id", "title"), ["published"], places))
+    assert rows["news_id"].to_pylist() == ["N1", "N2", "N3"]
+
+
+def test_a_category_is_no_list_for_brackets_at_its_ends_and_records_are_noted(tmp_path, capsys):
+    cells = ["[Video] Sport [HD]", [{"name": "local"}]]
+    articles = [{"news_id": "N", "title": "T", "category": cell} for cell in cells]
+    (tmp_path / "a").write_text(json.dumps(articles))
+    [rows] = read_table_rows(tmp_path, ROLES)
+    assert rows["category"].to_pylist() == [cells[0], None]
+    assert "1 × articles whose category is a list with no name" in capsys.readouterr().err
+
+
+def test_a_zip_of_predictions_is_a_table_unless_it_holds_a_text_file(tmp_path):
+    (file := tmp_path / "p.zip").write_bytes(
+        zipped({"p.csv": "impression_id,news_id,score\n1,a,2"})
+    )
+    [opened] = open_predictions([str(file)], [])
+    assert next(opened.read(opened.files[0], None))["impression_id"].to_pylist() == ["1"]
+    for name, cause in (("prediction.txt", "not a leaderboard line"), ("p.md", "0 text files")):
+        file.write_bytes(zipped({name: "1 2,1"}))
+        with pytest.raises(InputError, match=cause):
+            open_predictions([str(file)], [])

@@ -85,6 +85,7 @@ class Logs:
         event_roles = replace(event_roles, segments=job.segments)
 
         def source(table: Table, kind: str, roles: Roles) -> Source:
+            roles = replace(roles, anonymous=listed(options.anonymous))
             return source_of(table, kind, roles, job.location, options.encoding)
 
         logs = cls(
@@ -101,10 +102,18 @@ class Logs:
         logs._require_meaning_of_types()
         logs = replace(
             logs,
-            events=_without_other_ids(logs.events, news_ids),
-            clicks=logs.clicks and _without_other_ids(logs.clicks, news_ids),
+            events=_without_other_ids(logs.events, news, news_ids),
+            clicks=logs.clicks and _without_other_ids(logs.clicks, news, news_ids),
             view_gap=logs._view_gap(options.view_gap, stored),
         )
+        heads = [(each.roles, each.head.names) for each in logs._sources() if stored]
+        if any(
+            len(r.matches(role, names)) > 1 for r, names in heads for role in given if role in r
+        ):
+            note(
+                "Earlier releases read only the first of a role's columns. If one of them began "
+                "this dataset, build it anew, so that all its days are read alike."
+            )
         logs = logs._watching_for_labels(news_ids)._with_pages_if_among(news_ids)
         return logs._with_positions_if_they_fit()
 
@@ -325,7 +334,7 @@ def _with_shown_if_it_fits(
     return events
 
 
-def _without_other_ids(log: Source, news_ids: pa.Array) -> Source:
+def _without_other_ids(log: Source, news: Source, news_ids: pa.Array) -> Source:
     """A further name for news_id may be meant for the news table. In a log, `id` is the event's."""
     given = log.roles.given
     if len(log.roles.matches("news_id", log.head.names)) < 2:
@@ -337,9 +346,12 @@ def _without_other_ids(log: Source, news_ids: pa.Array) -> Source:
 
     header = Header(log.roles, log.head.names)
     _, *others = (name for name in given["news_id"] if is_matched("news_id", name, header))
-    unfit = [n for n in others if not _lists_articles(naming([n]).head, "news_id", news_ids, 0)]
-    for name in unfit:
-        note(f"{log.name}: {name} is not taken for news_id here, as it holds no articles' ids.")
+    unfit = {n: "is the news table's name for it" for n in others if places_of(n, news.head.names)}
+    for name in others:
+        if not _lists_articles(naming([name]).head, "news_id", news_ids, 0):
+            unfit[name] = "holds no articles' ids"
+        if name in unfit:
+            note(f"{log.name}: {name} is not taken for news_id here, as it {unfit[name]}.")
     return naming([name for name in given["news_id"] if name not in unfit])
 
 
