@@ -22,6 +22,7 @@ from bigfair.core.options import (
 
 BIGFAIR = (sys.executable, "-P", "-m", "bigfair.cli")  # for a step in a process of its own
 
+_METAVARS: dict[object, str] = {int: "N", float: "X"}
 _JSON = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
 # DeepSpeed's launcher adds this flag. It also sets LOCAL_RANK, which is what we read.
 LocalRank = Annotated[int, typer.Option("--local_rank", hidden=True)]
@@ -85,7 +86,7 @@ def _annotation(field: Field) -> Any:
         typer.Option(
             *(option.flags or [both if isinstance(option, Switch) else field.flag]),
             help=option.help + (" Repeat for several." if option.repeats else ""),
-            metavar=None if kind is bool else option.metavar,
+            metavar=option.metavar or _METAVARS.get(kind),
             envvar=option.envvar,
         ),
     ]

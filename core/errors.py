@@ -1,6 +1,7 @@
 """The errors that reach a user as one message and an exit status, with no traceback."""
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from bigfair.core.uris import without_secrets
@@ -10,10 +11,10 @@ class BigfairError(Exception):
     """A failure with a known cause. The message names the place, the cause and the remedy."""
 
     exit_status = 1
-    result: Any = None  # what was measured, if it is a gate or a check that stops the work
 
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str, result: Any = None) -> None:
         super().__init__(without_secrets(message))
+        self.result = result  # what was measured, if it is a gate or a check that stops the work
 
 
 class InputError(BigfairError):
@@ -26,6 +27,10 @@ class GateError(BigfairError):
     """A measured figure is beyond the limit that the user set."""
 
     exit_status = 3
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    return "".join(f"Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
 
 
 def unreadable(file: object, cause: object) -> InputError:

@@ -58,7 +58,7 @@ Master = Annotated[
     str | None, Option("Spark's master. By default spark-submit's, or this machine.", "URL")
 ]
 MaxRejected = Annotated[
-    float, Option("The share of an input's rows that may be malformed.", "X", ge=0, le=1)
+    float, Option("The share of an input's rows that may be malformed.", ge=0, le=1)
 ]
 ReportFolder = Annotated[PathOrUri | None, Option("Also write a report there.", "REPORT_DIR")]
 ColdThreshold = Annotated[
@@ -82,8 +82,7 @@ class EventLogOptions(Options):
         Option("Events before this UTC day feed histories only.", "DATE", convert=str),
     ] = None
     until: Annotated[
-        date | str | None,
-        Option("Leave out this UTC day and all later.", "DATE", convert=str),
+        date | str | None, Option("Leave out this UTC day and all later.", "DATE", convert=str)
     ] = None
     anonymous: Annotated[
         Values, Option("A user id that stands for logged-out readers.", "VALUE", repeats=True)
@@ -102,8 +101,7 @@ class SelectionOptions(Options):
         float | None,
         Option(
             "Select the checkpoint that is best for cold users on validation, of those that cost "
-            "heavy users at most this much AUC. A fraction: 0.003.",
-            "X",
+            "heavy users at most this much AUC. A fraction: 0.003."
         ),
     ] = None
     cold_threshold: ColdThreshold = None

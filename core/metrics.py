@@ -124,8 +124,3 @@ def metric_sums(metrics: Array, cell: Array, cells: int) -> Array:
     units = np.rint(metrics[scored] * UNIT).astype(np.int64)
     np.add.at(sums, cell[scored], np.column_stack([np.ones(len(units), np.int64), units]))
     return sums
-
-
-def mean_of(sums: Array, metric: str = "auc") -> float | None:
-    """A metric's mean from one row of `metric_sums`, or None for an empty bucket."""
-    return int(sums[1 + METRICS.index(metric)]) / (int(sums[0]) * UNIT) if sums[0] else None

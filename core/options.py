@@ -12,7 +12,6 @@ The function then takes those fields as its parameters, and `command_line.py` ma
 This module must import quickly.
 """
 
-import difflib
 import inspect
 import operator
 import os
@@ -24,7 +23,7 @@ from functools import wraps
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Literal, ParamSpec, Self, TypeVar, Union, get_args, get_origin
 
-from bigfair.core.errors import InputError
+from bigfair.core.errors import InputError, did_you_mean
 
 Parameters = ParamSpec("Parameters")
 Declared = TypeVar("Declared", bound="Options")
@@ -54,7 +53,7 @@ class Option:
     """What an option means and may be. On the command line it is `--its-name VALUE`."""
 
     help: str
-    metavar: str = "N"
+    metavar: str | None = None  # by default N for an integer, and X for another number
     _: KW_ONLY
     ge: float | None = None
     gt: float | None = None
@@ -121,10 +120,14 @@ class Field:
             value = self._as_declared(self.option.convert(given) if self.option.convert else given)
             if not _fits(value, self.type):
                 raise ValueError(f"should be {' or '.join(_names_of(self.type))}")
-            self._require_within_bounds(value)
+            for relation, words in _BOUNDS.items():
+                bound = getattr(self.option, relation)
+                if bound is not None and not getattr(operator, relation)(value, bound):
+                    raise ValueError(f"should be {words} {bound:,}")
         except ValueError as rule:
-            raise OptionError(self.name, f"{rule}, but is {given!r:.80}.") from None
-        except (TypeError, OverflowError):  # such as an array with no dimension, or a huge number
+            complaint = f"{rule}, but is {given!r:.80}. {self.option.help}"
+            raise OptionError(self.name, complaint) from None
+        except TypeError:  # It only looked like a list, as an array with no dimension does.
             raise OptionError(self.name, f"cannot be {given!r:.80}.") from None
         return value
 
@@ -143,12 +146,6 @@ class Field:
             return _finite(number)
         return plain if (plain := self.plain_type(_finite(number))) == number else number
 
-    def _require_within_bounds(self, value: object) -> None:
-        for relation, words in _BOUNDS.items():
-            bound = getattr(self.option, relation)
-            if bound is not None and not getattr(operator, relation)(value, bound):
-                raise ValueError(f"should be {words} {bound:,}")
-
 
 @dataclass(frozen=True)
 class Options:
@@ -165,8 +162,7 @@ class Options:
         """From values by name, where None stands for the default unless the type allows it."""
         known = [field.name for field in fields_of(cls)]
         for name in given.keys() - known:
-            close = difflib.get_close_matches(name, known, 1)
-            hint = f"Did you mean {close[0]}?" if close else "The manual's reference lists them."
+            hint = did_you_mean(name, known) or "The manual's reference lists them."
             raise InputError(f"there is no {cls.NOUN} {name}. {hint}")
         for field in fields_of(cls):
             if field.is_required and given.get(field.name) is None:

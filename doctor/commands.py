@@ -84,9 +84,7 @@ def doctor(options: DoctorOptions) -> Diagnosis:
     with ThreadPoolExecutor(max(len(planned), 1)) as threads:
         diagnosis = Diagnosis(list(threads.map(_run, planned)))
     if failed := [each.check for each in diagnosis.findings if not each.passed]:
-        error = InputError(f"these checks failed: {', '.join(failed)}.")
-        error.result = diagnosis
-        raise error
+        raise InputError(f"these checks failed: {', '.join(failed)}.", diagnosis)
     return diagnosis
 
 

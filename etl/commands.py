@@ -173,9 +173,7 @@ def simulate(options: SimulateOptions) -> Path:
 
     if options.service and options.format != "live":
         raise InputError("--service needs --format live.")
-    folder = write_simulation(
-        options.out, options.format, options.users, options.articles, options.days, options.seed
-    )
+    folder = write_simulation(options)
     if options.service:
         day, visits = play_next_day(folder, options.service)
         clicks = sum(visit.clicks for visit in visits)

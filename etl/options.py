@@ -70,9 +70,6 @@ def _known_encoding(name: object) -> object:
 
 
 Out = Annotated[PathOrUri, Option("The folder or URI to write.", "DATASET")]
-Segments = Annotated[
-    OneOrMany, Option("Keep this column of the log, for evaluate --by.", "COLUMN", repeats=True)
-]
 PopularityDelay = Annotated[
     str | None,
     Option(
@@ -117,6 +114,17 @@ class EtlOptions(Options):
         return so_far if so_far and so_far.source == "given" else None
 
 
+@dataclass(frozen=True, kw_only=True)
+class SegmentOptions(EtlOptions):
+    segment: Annotated[
+        OneOrMany, Option("Keep this column of the log, for evaluate --by.", "COLUMN", repeats=True)
+    ] = None
+
+    @property
+    def segments(self) -> list[str]:
+        return listed(self.segment)
+
+
 @dataclass(frozen=True)
 class MindOptions(EtlOptions):
     train: Annotated[PathOrUri, Option("The training logs.", "PATH")]
@@ -133,25 +141,20 @@ class MindOptions(EtlOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EbnerdOptions(MindOptions):
+class EbnerdOptions(MindOptions, SegmentOptions):
     USUAL_TOKENIZERS = (MULTILINGUAL_TOKENIZER, DEFAULT_TOKENIZER)
 
     articles: Annotated[
         PathOrUri | None, Option("By default the articles.parquet beside the splits.", "PATH")
     ] = None
-    segment: Segments = None
     tokenizer: Annotated[
         OneOrMany,
         Option(f"By default {MULTILINGUAL_TOKENIZER}, and BERT's too.", "NAME", repeats=True),
     ] = None
 
-    @property
-    def segments(self) -> list[str]:
-        return listed(self.segment)
-
 
 @dataclass(frozen=True)
-class EventsOptions(EventLogOptions, EtlOptions):
+class EventsOptions(EventLogOptions, SegmentOptions):
     events: Annotated[
         PathOrUri | DataFrame,
         Option(
@@ -168,7 +171,6 @@ class EventsOptions(EventLogOptions, EtlOptions):
     clicks: Annotated[
         PathOrUri | DataFrame | None, Option("Clicks, if they are a log of their own.", "PATH")
     ] = None
-    segment: Segments = None
     encoding: Annotated[
         str, Option("The encoding of all text tables.", "NAME", convert=_known_encoding)
     ] = "utf-8"
@@ -198,10 +200,6 @@ class EventsOptions(EventLogOptions, EtlOptions):
             convert=str,
         ),
     ] = None
-
-    @property
-    def segments(self) -> list[str]:
-        return listed(self.segment)
 
     def given_effect(self, so_far: "PositionEffect | None") -> "PositionEffect | None":
         from bigfair.core.position import PositionEffect

@@ -124,7 +124,5 @@ def experiment(options: ExperimentOptions) -> "ExperimentResult":
 
     result = ExperimentResult(found, str(write_report(found, folder)) if folder else None)
     if found.decision == "hold":
-        error = GateError(" ".join([repr(result), *found.problems]))
-        error.result = result
-        raise error
+        raise GateError(" ".join([repr(result), *found.problems]), result)
     return result

@@ -100,20 +100,19 @@ class Gates(Options):
     """Limits that a scheduled job must keep. `decision/gates.py` has the check of each."""
 
     max_unfairness: Annotated[
-        float | None, Option("Exit 3 above this, held-out if possible. A fraction: 0.003.", "X")
+        float | None, Option("Exit 3 above this, held-out if possible. A fraction: 0.003.")
     ] = None
-    min_cold_auc: Annotated[float | None, Option("Exit 3 below this. A fraction: 0.6.", "X")] = None
+    min_cold_auc: Annotated[float | None, Option("Exit 3 below this. A fraction: 0.6.")] = None
     max_auc_drop: Annotated[
-        float | None, Option("Exit 3 if a bucket's AUC is this far below the baseline's.", "X")
+        float | None, Option("Exit 3 if a bucket's AUC is this far below the baseline's.")
     ] = None
     max_segment_drop: Annotated[
-        float | None, Option("Exit 3 if a segment's value is this far below the baseline's.", "X")
+        float | None, Option("Exit 3 if a segment's value is this far below the baseline's.")
     ] = None
     max_concentration: Annotated[
-        float | None,
-        Option("Exit 3 if ten articles take more of the top-3 places. As in 0.4.", "X"),
+        float | None, Option("Exit 3 if ten articles take more of the top-3 places. As in 0.4.")
     ] = None
-    max_drop: Annotated[float | None, Option("As --max-auc-drop, for the --metric.", "X")] = None
+    max_drop: Annotated[float | None, Option("As --max-auc-drop, for the --metric.")] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -135,10 +134,10 @@ class RunGates(Gates):
     """With those that need a run, and not only its scores."""
 
     min_front_page_gain: Annotated[
-        float | None, Option("Exit 3 if its hit rate leads most read's by less. As in 0.05.", "X")
+        float | None, Option("Exit 3 if its hit rate leads most read's by less. As in 0.05.")
     ] = None
     max_click_harm: Annotated[
-        float | None, Option("Exit 3 if more of a reader's clicks clearly cost this much AUC.", "X")
+        float | None, Option("Exit 3 if more of a reader's clicks clearly cost this much AUC.")
     ] = None
 
 

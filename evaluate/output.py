@@ -7,7 +7,7 @@ from itertools import filterfalse
 from typing import Any
 
 from bigfair.core.console import print_table, say
-from bigfair.core.errors import BigfairError
+from bigfair.core.errors import GateError, InputError
 from bigfair.core.tables import Table, notebook_html
 from bigfair.evaluate.decision.answer import (
     decided,
@@ -16,7 +16,6 @@ from bigfair.evaluate.decision.answer import (
     sentence_of,
     what_cannot_be_told,
 )
-from bigfair.evaluate.decision.gates import enforce
 from bigfair.evaluate.decision.verdicts import ONE_SEED
 from bigfair.evaluate.options import Gates
 from bigfair.evaluate.report import tables
@@ -66,11 +65,9 @@ def judged_result(evaluation: Evaluation, gates: Gates, out: Location | None) ->
 
         page = str(write_report(evaluation, out))
     result = EvaluationResult(evaluation, page)
-    try:
-        enforce(evaluation.gates)
-    except BigfairError as error:
-        error.result = result
-        raise
+    if stopped := [gate for gate in evaluation.gates if not gate.passed]:
+        kind = GateError if any(gate.value is not None for gate in stopped) else InputError
+        raise kind("\n".join(gate.sentence for gate in stopped), result)
     return result
 
 

@@ -81,9 +81,8 @@ def _warn_of_datasets_left(runs: Sequence[Location], user_ids: Sequence[str]) ->
 def _unfinished(failures: Sequence[tuple[Location, Exception]], result: Forgetting) -> BigfairError:
     causes = "\n".join(f"{place}: {error}" for place, error in failures)
     is_input = all(isinstance(error, InputError) for _, error in failures)
-    error = (InputError if is_input else BigfairError)(
+    return (InputError if is_input else BigfairError)(
         f"the readers may still be in {len(failures):,} of {len(failures) + len(result.places):,} "
-        f"places.\n{causes}\nMend that, and repeat the command."
+        f"places.\n{causes}\nMend that, and repeat the command.",
+        result,
     )
-    error.result = result
-    return error

@@ -1,13 +1,12 @@
 """A night's file. docs/reference/nightly.md explains each key."""
 
-import difflib
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
-from bigfair.core.errors import InputError
+from bigfair.core.errors import InputError, did_you_mean
 from bigfair.inputs.text import read_toml
 
 USUAL_GATES = {"min_cold_auc": 0.55, "max_unfairness": 0.005, "max_auc_drop": 0.005}
@@ -65,8 +64,7 @@ def read_settings(file: Path) -> NightSettings:
 
 
 def key_hint(name: str, known: list[str]) -> str:
-    close = difflib.get_close_matches(name, known, 1)
-    return f"Did you mean {close[0]}?" if close else "docs/reference/nightly.md lists the keys."
+    return did_you_mean(name, known) or "docs/reference/nightly.md lists the keys."
 
 
 def _with_underscores(table: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`embed`: users' tables of articles or histories, to a table of vectors with a row for each row."""
+"""Users' tables of articles, histories and counts, for `embed` and `recommend`."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -10,16 +10,20 @@ import pyarrow.parquet as pq
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.histories import HISTORY_LIMIT
+from bigfair.core.keywords import column_pairs
 from bigfair.inputs.files import list_files
 from bigfair.inputs.mind import behavior_columns, whole_news_columns
-from bigfair.inputs.roles import ColumnNames, Roles
+from bigfair.inputs.roles import ColumnNames, Roles, parse_columns
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.tables import read_table_rows
+from bigfair.inputs.tables import read_table_rows, refuse_unused_columns
 from bigfair.inputs.times import times_if_any
 from bigfair.inputs.values import abstracts_of, ids_of, names_of, split_ids, text_of, without_nulls
+from bigfair.serve.options import EmbedOptions, RecommendOptions
+from bigfair.serve.ranking.counts import COUNT_ROLES, DETAIL_ROLES, count_roles, read_counts
+from bigfair.serve.ranking.encoders import fastest_device
 from bigfair.serve.ranking.recommender import Recommender
 from bigfair.store.location import Location, Place
-from bigfair.store.model import MODEL, vector_column
+from bigfair.store.model import MODEL, ModelFolder, vector_column
 from bigfair.store.ownership import replaceable_file
 from bigfair.store.tables import TIME, write_stream
 
@@ -42,6 +46,32 @@ def news_roles(names: ColumnNames) -> Roles:
 
 def history_roles(names: ColumnNames) -> Roles:
     return Roles(HISTORY_ROLES, (), names, by_position=behavior_columns)
+
+
+def embed_table(model: ModelFolder, table: Place, options: EmbedOptions) -> int:
+    file, is_news = file_for_vectors(options.out, table), bool(options.news)
+    names = parse_columns(column_pairs(options.column), NEWS_ROLES if is_news else HISTORY_ROLES)
+    refuse_unused_columns(names, [(table, news_roles(names) if is_news else history_roles(names))])
+    vectors_of = news_vectors if is_news else user_vectors
+    return write_vectors(vectors_of(Recommender(model, fastest_device()), table, names), file)
+
+
+def recommender_with_tables(model: ModelFolder, options: RecommendOptions) -> Recommender:
+    """With the articles and the counts that `recommend` was given."""
+    news, popularity = options.news, options.popularity
+    names = parse_columns(
+        column_pairs(options.column), [*NEWS_ROLES, "published", *COUNT_ROLES[1:], *DETAIL_ROLES]
+    )
+    refuse_unused_columns(names, [(news, news_roles(names)), (popularity, count_roles(names))])
+    recommender = Recommender(model)
+    for table in read_articles(news, names) if news else ():
+        ids, *texts = table.to_pydict().values()
+        recommender.add_news(*(dict(zip(ids, each, strict=True)) for each in texts))
+    if popularity:
+        recommender.set_popularity(counts := read_counts(popularity, names))
+        if strangers := sum(each not in recommender for each in counts):
+            warn(f"{strangers:,} of the {len(counts):,} ids in {popularity} have no article.")
+    return recommender
 
 
 def read_articles(place: Place, names: ColumnNames) -> Iterator[pa.Table]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from bigfair.core.console import note, say, warn
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import OneOrMany, PathOrUri, column_pairs, paths
+from bigfair.core.keywords import OneOrMany, paths
 from bigfair.core.options import command, flag_of
 from bigfair.core.uris import split_secret
 from bigfair.serve.options import (
@@ -77,7 +77,11 @@ def export(options: ExportOptions) -> ExportedModel:
             raise InputError("give a RUN, or --news TABLE for a starter model that needs none.")
         of_a_run = "checkpoint", "max_heavy_loss", "cold_threshold", "dataset"
         _refuse_options(options, of_a_run, "needs a RUN, and --news makes a model without one")
-        return _export_starter(options.news, options.out, options)
+        _prepare_torch(None)
+        from bigfair.serve.export.starter import export_starter
+
+        backbone, out = options.backbone or STARTER_BACKBONE, Location.of(options.out)
+        return ExportedModel.of(export_starter(options.news, options.column, backbone, out))
     of_a_starter = "news", "backbone", "column"
     _refuse_options(options, of_a_starter, "is for a starter model, which has no RUN")
     run = Run.open(options.run)
@@ -95,21 +99,6 @@ def _refuse_options(options: ExportOptions, names: tuple[str, ...], cause: str) 
             raise InputError(f"{flag_of(name)} {cause}. Leave one of the two out.")
 
 
-def _export_starter(news: PathOrUri, out: PathOrUri, options: ExportOptions) -> ExportedModel:
-    from bigfair.inputs.roles import parse_columns
-    from bigfair.inputs.tables import refuse_unused_columns
-    from bigfair.store.location import Location
-
-    _prepare_torch(None)
-    from bigfair.serve.bulk import NEWS_ROLES, news_roles
-    from bigfair.serve.export.starter import export_starter
-
-    names = parse_columns(column_pairs(options.column), [*NEWS_ROLES, "published"])
-    refuse_unused_columns(names, [(news, news_roles(names))])
-    backbone = options.backbone or STARTER_BACKBONE
-    return ExportedModel.of(export_starter(news, names, backbone, Location.of(out)))
-
-
 def _print_embedded(rows: int, options: EmbedOptions) -> None:
     what = "articles" if options.news else "histories"
     say(f"{split_secret(str(options.out))[0]} has the vectors of {rows:,} {what}.")
@@ -122,8 +111,6 @@ def embed(options: EmbedOptions) -> int:
     Example:
         count = api.embed("out/model", "vectors.parquet", news="news.csv")
     """
-    from bigfair.inputs.roles import parse_columns
-    from bigfair.inputs.tables import refuse_unused_columns
     from bigfair.store.model import ModelFolder
 
     news, histories = options.news, options.histories
@@ -131,19 +118,9 @@ def embed(options: EmbedOptions) -> int:
         raise InputError("give either --news or --histories.")
     folder = ModelFolder.open(options.model)
     _prepare_torch(options.plugin)
-    from bigfair.serve import bulk
-    from bigfair.serve.ranking.encoders import fastest_device
-    from bigfair.serve.ranking.recommender import Recommender
+    from bigfair.serve.bulk import embed_table
 
-    file = bulk.file_for_vectors(options.out, source)
-    names = parse_columns(
-        column_pairs(options.column), bulk.NEWS_ROLES if news else bulk.HISTORY_ROLES
-    )
-    roles = bulk.news_roles(names) if news else bulk.history_roles(names)
-    refuse_unused_columns(names, [(source, roles)])
-    recommender = Recommender(folder, fastest_device())
-    vectors = (bulk.news_vectors if news else bulk.user_vectors)(recommender, source, names)
-    return bulk.write_vectors(vectors, file)
+    return embed_table(folder, source, options)
 
 
 def _print_ranking(best: "Ranking", _: object) -> None:
@@ -176,26 +153,10 @@ def recommend(options: RecommendOptions) -> "Ranking":
 
     folder = ModelFolder.open(options.model)
     _prepare_torch(options.plugin)
-    from bigfair.inputs.roles import parse_columns
-    from bigfair.inputs.tables import refuse_unused_columns
-    from bigfair.serve.bulk import NEWS_ROLES, news_roles, read_articles
+    from bigfair.serve.bulk import recommender_with_tables
     from bigfair.serve.ranking.arguments import as_ids
-    from bigfair.serve.ranking.counts import COUNT_ROLES, DETAIL_ROLES, count_roles, read_counts
-    from bigfair.serve.ranking.recommender import Recommender
 
-    news, popularity = options.news, options.popularity
-    names = parse_columns(
-        column_pairs(options.column), [*NEWS_ROLES, "published", *COUNT_ROLES[1:], *DETAIL_ROLES]
-    )
-    refuse_unused_columns(names, [(news, news_roles(names)), (popularity, count_roles(names))])
-    recommender, clicks = Recommender(folder), as_ids(options.history)
-    for table in read_articles(news, names) if news else ():
-        ids, *texts = table.to_pydict().values()
-        recommender.add_news(*(dict(zip(ids, each, strict=True)) for each in texts))
-    if popularity:
-        recommender.set_popularity(counts := read_counts(popularity, names))
-        if strangers := sum(each not in recommender for each in counts):
-            warn(f"{strangers:,} of the {len(counts):,} ids in {popularity} have no article.")
+    recommender, clicks = recommender_with_tables(folder, options), as_ids(options.history)
     if unknown := [each for each in clicks if each not in recommender]:
         warn(f"these clicks are left out, as the model has no such article: {', '.join(unknown)}")
     keywords = {each.name: getattr(options, each.name) for each in fields(RankingOptions)}

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
 from typing import Annotated, Any
 
 from bigfair.core.errors import InputError
@@ -14,11 +13,9 @@ STARTER_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
 TOKEN_VARIABLE = "BIGFAIR_TOKEN"
 
 ModelArgument = Annotated[PathOrUri, Argument("An exported model's folder or URI.", "MODEL")]
-Explore = Annotated[
-    float, Option("The chance that a new story gets the third place.", "X", ge=0, le=1)
-]
+Explore = Annotated[float, Option("The chance that a new story gets the third place.", ge=0, le=1)]
 Variety = Annotated[
-    float, Option("How much to favour unlike and little shown stories.", "X", ge=0, le=1)
+    float, Option("How much to favour unlike and little shown stories.", ge=0, le=1)
 ]
 State = Annotated[
     str,
@@ -55,18 +52,6 @@ def _segments(pairs: list[str]) -> dict[str, str]:
     if unclear := [each for each in pairs if "=" not in each]:
         raise InputError(f"--context is {unclear[0]!r}. Write it as device=phone.")
     return dict(each.split("=", 1) for each in pairs)
-
-
-def _share_of_readers(share: object) -> object:
-    if isinstance(share, Real) and not 0 < float(share) < 1:
-        raise ValueError("should lie between 0 and 1, such as 0.1 for a tenth of readers")
-    return share
-
-
-def _share_of_lists(share: object) -> object:
-    if isinstance(share, Real) and not 0 <= float(share) <= 1:
-        raise ValueError("should be from 0 to 1, such as 0.02 for one list in fifty")
-    return share
 
 
 @dataclass(frozen=True)
@@ -126,7 +111,7 @@ class RankingOptions(Options):
     exclude_categories: Annotated[
         Iterable[Any] | None, Option("None of these.", "NAME,NAME", repeats=True, parse=_categories)
     ] = None
-    max_age_hours: Annotated[float | None, Option("Only articles this young.", "X")] = None
+    max_age_hours: Annotated[float | None, Option("Only articles this young.")] = None
     skip_read: Annotated[
         bool | None, Switch("Leave out the history. By default only without candidates.")
     ] = None
@@ -164,10 +149,10 @@ class PromoteOptions(Options):
     share: Annotated[
         float | None,
         Option(
-            "Begin an experiment: only this share of readers gets it, as in 0.1. The next promote "
+            "Begin an experiment: only this share of readers gets it, such as 0.1. The next promote "
             "without it ends the experiment.",
-            "X",
-            convert=_share_of_readers,
+            gt=0,
+            lt=1,
         ),
     ] = None
     back: Annotated[bool, Option("Instead, return to the control or the model before.")] = False
@@ -204,9 +189,9 @@ class ServeOptions(Options):
     shuffle_share: Annotated[
         float,
         Option(
-            "Put this share of lists in random order, to learn the effect of position.",
-            "X",
-            convert=_share_of_lists,
+            "Shuffle this share of lists, such as 0.02, to learn the effect of position.",
+            ge=0,
+            le=1,
         ),
     ] = 0.0
     allow_no_token: Annotated[bool, Option("Listen beyond loopback with no token.")] = False

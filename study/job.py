@@ -68,12 +68,11 @@ def run_study(options: StudyOptions) -> StudyResult:
         result = _report(runner, place, done, failed, study) if done else StudyResult([], [])
     if failed:
         listed = "".join(f"  {name}: {cause}\n" for name, cause in failed.items())
-        error = BigfairError(
+        raise BigfairError(
             f"{len(failed)} of {len(cells)} cells failed:\n{listed}"
-            f"Their logs are in {folder / 'cells'}. Mend the cause and repeat the command."
+            f"Their logs are in {folder / 'cells'}. Mend the cause and repeat the command.",
+            result,
         )
-        error.result = result
-        raise error
     return result
 
 

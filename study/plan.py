@@ -1,6 +1,5 @@
 """A study's file, and the cells that its grids come to. A setting may list several values to try."""
 
-import difflib
 import itertools
 import json
 import math
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from bigfair.core.console import warn
-from bigfair.core.errors import InputError
+from bigfair.core.errors import InputError, did_you_mean
 from bigfair.inputs.text import read_toml
 from bigfair.model.registry import find_model
 from bigfair.train.presets import check_settings, unused_by, with_preset
@@ -176,8 +175,8 @@ def _parsed(kind: type[Parsed], values: Mapping[str, Any], place: str) -> Parsed
         rule = problem["msg"].removeprefix("Input ").removeprefix("List ")
         raise InputError(f"{place}: {name} {rule}, but is {problem['input']!r}.")
     is_setting = name in SETTING_NAMES and name not in _AXES
-    close = [] if is_setting else difflib.get_close_matches(name, kind.model_fields, 1)
-    hint = f"Did you mean {close[0]}?" if close else "Settings of a run go under [settings]."
+    close = "" if is_setting else did_you_mean(name, kind.model_fields)
+    hint = close or "Settings of a run go under [settings]."
     raise InputError(f"{place}: a study has no key {name}. {hint}")
 
 

@@ -21,6 +21,8 @@ from bigfair.core.uris import split_secret
 from bigfair.train.settings import SETTING_NAMES, TrainSettings
 
 if TYPE_CHECKING:
+    from bigfair.store import Dataset
+    from bigfair.store.run import Run
     from bigfair.train.result import RunResult
 
 
@@ -92,6 +94,16 @@ class _ScoringOptions(Options):
     plugin: Plugins = None
 
 
+def _score(run: "Run", steps: list[int], options: _ScoringOptions, **more: Any) -> "Dataset":
+    from bigfair.model.registry import load_plugins
+    from bigfair.train.presets import resolve_score_settings
+    from bigfair.train.scoring.job import score_run
+
+    load_plugins(paths(options.plugin))
+    settings = resolve_score_settings(run, options.config, options.precision)
+    return score_run(run, options.dataset, options.split, steps, settings, **more)
+
+
 @dataclass(frozen=True)
 class ScoreOptions(_ScoringOptions):
     run: RunArgument
@@ -125,21 +137,7 @@ def score(options: ScoreOptions) -> "RunResult":
         raise InputError("score takes every checkpoint. --checkpoint is for --front-page alone.")
     run = Run.open(options.run)
     step = Selection(options.checkpoint).step_of(run) if options.front_page else None
-    from bigfair.model.registry import load_plugins
-    from bigfair.train.presets import resolve_score_settings
-    from bigfair.train.scoring.job import score_run
-
-    load_plugins(paths(options.plugin))
-    settings = resolve_score_settings(run, options.config, options.precision)
-    score_run(
-        run,
-        options.dataset,
-        options.split,
-        run.steps(),
-        settings,
-        what_if=True,
-        front_page_step=step,
-    )
+    _score(run, run.steps(), options, what_if=True, front_page_step=step)
     return RunResult.of(run)
 
 
@@ -193,13 +191,7 @@ def predict(options: PredictOptions) -> PredictionFile:
     step = Selection.of(options).step_of(run)
     if not is_flat:
         require_every_row(run.dataset(options.dataset), split)
-    from bigfair.model.registry import load_plugins
-    from bigfair.train.presets import resolve_score_settings
-    from bigfair.train.scoring.job import score_run
-
-    load_plugins(paths(options.plugin))
-    settings = resolve_score_settings(run, options.config, options.precision)
-    scored = score_run(run, options.dataset, split, [step], settings)
+    scored = _score(run, [step], options)
     if not is_first_rank():
         return PredictionFile(str(file), step, None)
     scores = run.scores(scored.identity(split), step)

@@ -54,8 +54,7 @@ class ArchitectureSettings(Options):
         str, Option("A Hugging Face text model, perhaps as NAME@REVISION, or its folder.", "NAME")
     ] = "google-bert/bert-base-uncased"
     trainable_layers: Annotated[
-        int | None,
-        Option("Tune only the top N layers. The others run once for each title.", ge=0),
+        int | None, Option("Tune only the top N layers. The others run once for each title.", ge=0)
     ] = None
     lora_rank: Annotated[
         int, Option("Tune those layers by adapters of this rank.", ge=0, le=1_024)
@@ -111,7 +110,7 @@ class ModelSettings(Options):
     popularity_mix: Annotated[
         MixName | None, Option("By default adaptive, or a stored run's own.", "adaptive|basic")
     ] = None
-    dropout: Annotated[float, Option("The dropout of all that is tuned.", "X", ge=0, lt=1)] = 0.2
+    dropout: Annotated[float, Option("The dropout of all that is tuned.", ge=0, lt=1)] = 0.2
     init_from: Annotated[
         str | None,
         Option(
@@ -142,10 +141,9 @@ class StreamSettings(Options):
         Option("Update the news encoder once for N samples. 0: at every step.", ge=0, le=65_536),
     ] = 0
     backward_share: Annotated[
-        float,
-        Option("Send only this share of the titles back. Faster, and noisier.", "X", gt=0, le=1),
+        float, Option("Send only this share of the titles back. Faster, and noisier.", gt=0, le=1)
     ] = 1.0
-    drop_ratio: Annotated[float, Option("BigFair's P. 0 turns it off.", "X", ge=0, lt=1)] = 0.5
+    drop_ratio: Annotated[float, Option("BigFair's P. 0 turns it off.", ge=0, lt=1)] = 0.5
     drop_to_cold: Annotated[
         bool, Switch("Drop clicks until a history is as short as a cold user's.")
     ] = False
@@ -163,9 +161,7 @@ class LossSettings(Options):
         Literal["distillation", "click"],
         Option("What the thinned history learns from.", "distillation|click"),
     ] = "distillation"
-    cold_weight: Annotated[
-        float, Option("What a cold user's sample weighs.", "X", gt=0, le=1_000)
-    ] = 1.0
+    cold_weight: Annotated[float, Option("What a cold user's sample weighs.", gt=0, le=1_000)] = 1.0
     loss_terms: Annotated[
         dict[str, float], FileSetting("The weight of each plugin's loss term.", convert=_finite)
     ] = field(default_factory=dict)
@@ -176,7 +172,7 @@ class OptimizerSettings(Options):
     """How the weights are updated."""
 
     optimizer: Annotated[Literal["adam", "sgd"], FileSetting("adam or sgd.")] = "adam"
-    lr: Annotated[float, Option("The learning rate.", "X", gt=0)] = 3e-6
+    lr: Annotated[float, Option("The learning rate.", gt=0)] = 3e-6
     encoder_lr: Annotated[
         float | None,
         FileSetting("The news encoder's learning rate. By default it follows lr and window.", gt=0),

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from bigfair.core.errors import InputError, refuse_changes
 from bigfair.core.ragged import Array, Ragged
+from bigfair.etl.options import SimulateOptions
 from bigfair.etl.simulator.live import Progress, Readers, Visit
 from bigfair.etl.simulator.service_site import ServiceSite
 from bigfair.etl.simulator.titles import TOPICS
@@ -47,17 +48,17 @@ _FOLDER = FolderKind(
 )
 
 
-def write_simulation(
-    out: Place, log_format: str, users: int, articles: int | None, days: int, seed: int
-) -> Path:
+def write_simulation(options: SimulateOptions) -> Path:
     """Write the logs, unless they are there already."""
+    log_format, users, articles = options.format, options.users, options.articles
+    days, seed = options.days, options.seed
     if log_format not in _WRITERS:
         raise InputError(f"there is no format {log_format!r}. Choose mind, events or live.")
     if log_format == "live":
         articles = articles or _LIVE_ARTICLES_A_DAY * (PAST_DAYS + days)
     articles = articles or max(_FEWEST_ARTICLES, round(_ARTICLES_PER_USER * users))
     asked = _Simulation(format=log_format, users=users, articles=articles, days=days, seed=seed)
-    folder = local_folder(out, "the simulator's output")
+    folder = local_folder(options.out, "the simulator's output")
     location = Location.of(folder)
     if stored := _Simulation.read_if_whole(location / _MARKER):
         refuse_changes(

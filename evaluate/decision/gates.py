@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from bigfair.core.console import points
-from bigfair.core.errors import GateError, InputError
 from bigfair.core.metrics import METRIC_NAMES
 from bigfair.core.options import flag_of
 from bigfair.evaluate.options import Gates
@@ -273,9 +272,3 @@ def states_noise(check: GateResult) -> bool:
     """Whether its sentence states a gain or a loss whose interval includes zero."""
     low, high = check.interval or (0, 0)
     return check.gate in (*DROP_GATES, "--min-front-page-gain") and low < 0 < high
-
-
-def enforce(results: list[GateResult]) -> None:
-    if stopped := [result for result in results if not result.passed]:
-        failed = any(result.value is not None for result in stopped)
-        raise (GateError if failed else InputError)("\n".join(each.sentence for each in stopped))

@@ -15,7 +15,7 @@ from bigfair.core.ragged import Array
 from bigfair.evaluate.experiment.survey import ArmRows, Survey, arm_key
 from bigfair.evaluate.options import ExperimentOptions
 from bigfair.evaluate.sources.segments import DAY
-from bigfair.inputs.event_types import (
+from bigfair.inputs.events import (
     NO_CLICKS,
     OPTIONAL_ROLES,
     REQUIRED_ROLES,

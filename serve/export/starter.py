@@ -18,8 +18,10 @@ from torch import Tensor
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import digest_of
+from bigfair.core.keywords import ColumnMap, column_pairs
 from bigfair.core.tokenizer import even_spaces, load_tokenizer, title_ids
-from bigfair.inputs.roles import ColumnNames
+from bigfair.inputs.roles import ColumnNames, parse_columns
+from bigfair.inputs.tables import refuse_unused_columns
 from bigfair.model.architecture import Architecture
 from bigfair.model.backbones.half import Half
 from bigfair.model.backbones.loading import load_backbone
@@ -29,7 +31,7 @@ from bigfair.model.stored import fixed_weights_as_stored
 from bigfair.model.titles import Titles
 from bigfair.ranker.blend import NETWORK_ALONE
 from bigfair.ranker.pool import has_title
-from bigfair.serve.bulk import read_articles
+from bigfair.serve.bulk import NEWS_ROLES, news_roles, read_articles
 from bigfair.serve.export.card import CARDS
 from bigfair.serve.export.writing import news_tables, write_model
 from bigfair.serve.ranking.counts import COUNT_ROLES
@@ -69,7 +71,9 @@ _RANKER = StoredRanker(
 _NO_COUNTS = pa.schema({"news_id": pa.string()} | dict.fromkeys(COUNT_ROLES[1:], pa.float64()))
 
 
-def export_starter(table: Place, names: ColumnNames, backbone: str, out: Location) -> ModelFolder:
+def export_starter(table: Place, column: ColumnMap, backbone: str, out: Location) -> ModelFolder:
+    names = parse_columns(column_pairs(column), [*NEWS_ROLES, "published"])
+    refuse_unused_columns(names, [(table, news_roles(names))])
     with MODEL.claim(out, [table]) as held:
         news = _read_news(table, names)
         architecture, contents = _network_files(backbone, news["title"])

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import ndcg_score, roc_auc_score
 
-from bigfair.core.metrics import impression_metrics, mean_of, metric_sums
+from bigfair.core.metrics import UNIT, impression_metrics, metric_sums
 from bigfair.core.ragged import Ragged
 
 
@@ -51,4 +51,4 @@ def test_scores_that_differ_only_in_double_precision_do_not_tie():
 def test_means_leave_out_impressions_that_cannot_be_measured():
     metrics = measure([[(1, 2.0), (0, 1.0)], [(1, 1.0), (0, 1.0)], [(0, 1.0), (0, 2.0)]])
     first, second = metric_sums(metrics, np.array([0, 0, 1]), 2)
-    assert (first[0], mean_of(first), mean_of(second)) == (2, 0.75, None)
+    assert (first[0], first[1] / first[0] / UNIT, second[0]) == (2, 0.75, 0)

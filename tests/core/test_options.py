@@ -29,7 +29,7 @@ class CountOptions(Options):
     files: Annotated[OneOrMany, Argument("What to count.", "FILE...", repeats=True)]
     _: KW_ONLY
     most_lines: Annotated[int, Option("Stop after this many.", ge=1)] = 7
-    share: Annotated[float, Option("Of each file.", "X", gt=0, le=1)] = 1.0
+    share: Annotated[float, Option("Of each file.", gt=0, le=1)] = 1.0
     quiet: Annotated[bool, Option("Say less.")] = False
 
 

@@ -18,7 +18,7 @@ from bigfair.etl.sources.events.hidden_labels import LabelWatch
 from bigfair.etl.sources.events.positions import count_first_positions, position_columns
 from bigfair.etl.writing.rejects import FORGOTTEN, PREAMBLE, account_of
 from bigfair.etl.writing.segments import merged_segments, packed_segments, pages_of
-from bigfair.inputs.event_types import NO_CLICKS, PATIENCE, EventRules
+from bigfair.inputs.events import NO_CLICKS, PATIENCE, EventRules
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.values import ids_of
 from bigfair.signals.totals import MICROSECONDS_PER_DAY

@@ -18,7 +18,7 @@ from bigfair.etl.sources.events.fragments import FRAGMENTS, FragmentReader
 from bigfair.etl.sources.events.sources import Source
 from bigfair.etl.sources.events.upgrade import read_stored
 from bigfair.etl.writing.rejects import reasons_of
-from bigfair.inputs.event_types import OTHER_TYPE
+from bigfair.inputs.events import OTHER_TYPE
 from bigfair.store.manifest import Account, EventSource, Ingestion
 
 TableToRead = tuple[Source, FragmentReader]

@@ -39,7 +39,7 @@ from bigfair.etl.sources.events.upgrade import before_strays, read_stored, store
 from bigfair.etl.writing.catalogue import ARTICLES, NewsFile, index_news, read_articles, unknown_ids
 from bigfair.etl.writing.parts import impression_table, write_parts
 from bigfair.etl.writing.stored_frames import write_frame
-from bigfair.inputs.event_types import PATIENCE
+from bigfair.inputs.events import PATIENCE
 from bigfair.inputs.segments import refuse_absent
 from bigfair.inputs.times import check_time_format
 from bigfair.signals.totals import MICROSECONDS_PER_DAY

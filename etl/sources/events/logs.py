@@ -19,7 +19,7 @@ from bigfair.etl.sources.events.hidden_labels import LabelWatch
 from bigfair.etl.sources.events.intake import TableToRead, refuse_if_hopeless
 from bigfair.etl.sources.events.positions import POSITION_ROLES, fits
 from bigfair.etl.sources.events.sources import FileSource, Source, Table, source_of
-from bigfair.inputs.event_types import (
+from bigfair.inputs.events import (
     OPTIONAL_ROLES,
     REQUIRED_ROLES,
     EventRules,
