@@ -48,6 +48,6 @@ def test_a_containers_memory_limit_counts(tmp_path, groups, file):
 @pytest.mark.skipif(sys.platform != "linux", reason="it asks GNU's OpenMP")
 def test_a_commands_openmp_spins_only_briefly(tmp_path):
     dataset = ROOT / "tests/stored/1/dataset"
-    command = ["bigfair", "train", dataset, "--out", tmp_path, "--lr", "-1"]
+    command = ["bigfair", "train", dataset, "--out", tmp_path, "--model", "unknown"]
     told = finish(start(*command, OMP_DISPLAY_ENV="verbose"), status=2).err
     assert "GOMP_SPINCOUNT = '10000'" in told
