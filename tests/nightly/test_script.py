@@ -27,12 +27,13 @@ def test_of_five_nights_only_the_sound_ones_reach_production(backbone, tiny, tmp
     logs, store, named = tmp_path / "logs", tmp_path / "store", tmp_path / "production.txt"
     bigfair("simulate", "--out", logs, "--users", 2000, "--format", "events", "--days", 9)
     lose_the_clicks_of(date(2019, 11, 14), logs)
+    enough_cold = "--cold-threshold 10"  # A gate needs 30 cold readers on the test day.
     settings = {
         "EVENTS": logs / "events",
         "NEWS": logs / "news.parquet",
         "STORE": store,
         "PRODUCTION_FILE": named,
-        "ETL_FLAGS": f"--since 2019-11-09 --test-days 1 --tokenizer {backbone}",
+        "ETL_FLAGS": f"--since 2019-11-09 --test-days 1 --tokenizer {backbone} {enough_cold}",
         "LAST_DAYS": 3,
         "REFIT": 1,
         "MIN_COLD_AUC": 0.4,

@@ -169,7 +169,7 @@ class SplitScorer:
                     shown = self._read(group)
                     if self._effect:
                         shown = shown.append_column(
-                            LOOKS.name, group.looks(self._effect).to_arrow()
+                            LOOKS, group.looks(self._effect).to_arrow().cast(LOOKS.type)
                         )
                     if latest_clicks is not None:
                         shown = _heavy_with_latest(latest_clicks, shown)
