@@ -27,7 +27,7 @@ def ids_in(answer):
 
 
 def test_the_generated_pages_are_those_of_the_code():
-    for file, text in runpy.run_path(ROOT / "docs/generate.py")["pages"]().items():
+    for file, text in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]().items():
         assert file.read_text() == text, "Run make docs."
 
 
