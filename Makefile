@@ -28,7 +28,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	MYPYPATH=.venv/typing $(BIN)/mypy -m bigfair.cli -m bigfair.api \
-		$(addprefix -p bigfair.,core store signals ranker inputs events etl model train evaluate study nightly serve forget doctor)
+		$(addprefix -p bigfair.,core store signals inputs events model recommend etl train evaluate serve jobs)
 	$(BIN)/lint-imports --no-logo
 
 test: lint
@@ -39,7 +39,7 @@ test-slow: install
 	$(BIN)/pytest -m slow
 
 # Its parts: one for each of these folders, and one for all else, so each test is in exactly one.
-SLOW_FOLDERS := device etl evaluate model nightly serve study train
+SLOW_FOLDERS := device etl evaluate jobs model recommend serve train
 SLOW_PARTS := $(addprefix test-slow-,$(SLOW_FOLDERS))
 .PHONY: $(SLOW_PARTS) test-slow-rest
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from bigfair.serve.ranking.recommender import Recommender
+    from bigfair.recommend.recommender import Recommender
 
 __version__ = "0.4.0"
 __all__ = ["Recommender"]
@@ -12,7 +12,7 @@ __all__ = ["Recommender"]
 def __getattr__(name: str) -> object:
     # On demand, because it loads torch, which `--help` and the Spark side must do without.
     if name == "Recommender":
-        from bigfair.serve.ranking.recommender import Recommender
+        from bigfair.recommend.recommender import Recommender
 
         return Recommender
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

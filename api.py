@@ -10,7 +10,6 @@ A function takes its command's options as keywords, and loads Spark or torch onl
 """
 
 from bigfair.core.errors import BigfairError, GateError, InputError
-from bigfair.doctor.commands import doctor
 from bigfair.etl.commands import (
     etl_ebnerd,
     etl_events,
@@ -22,11 +21,13 @@ from bigfair.etl.commands import (
     stats,
 )
 from bigfair.evaluate.commands import audit, evaluate, experiment
-from bigfair.forget.commands import forget
-from bigfair.nightly.commands import nightly
-from bigfair.serve.commands import embed, export, promote, recommend, remember
-from bigfair.study.commands import study
-from bigfair.study.tracking import log_to_mlflow
+from bigfair.jobs.doctor.commands import doctor
+from bigfair.jobs.forget.commands import forget
+from bigfair.jobs.nightly.commands import nightly
+from bigfair.jobs.study.commands import study
+from bigfair.jobs.study.tracking import log_to_mlflow
+from bigfair.recommend.commands import embed, export, recommend
+from bigfair.serve.commands import promote, remember
 from bigfair.train.commands import predict, score, train
 
 # In the order of `bigfair --help`, which makes a command of each that declares its options.

@@ -17,7 +17,7 @@ import torch
 from bigfair import Recommender
 from bigfair.core.console import print_table
 from bigfair.core.hashing import keys_of
-from bigfair.serve.ranking.catalogue import Catalogue
+from bigfair.recommend.catalogue import Catalogue
 
 ARTICLES, BEING_READ, READERS, REQUESTS = 160_000, 3_000, 200, 500
 NOW = datetime.now(UTC)

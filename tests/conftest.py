@@ -1,13 +1,18 @@
 import os
 import random
 import re
+import shutil
 import time
 import tomllib
 
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import settings
 
 import newsroom
+from bigfair.store import Dataset
+from bigfair.store.run import Run
+from replay import first_test_day, without_the_test
 from support import NEWS, ROOT, bigfair, config_file, mind_folder
 
 # Two test processes share the cores, and no client may go looking for a cloud's metadata service.
@@ -22,8 +27,8 @@ settings.load_profile("seeded")
 LONGEST_TEXT_IN_AN_ID = 60
 # These start first, so that no worker is left alone with a long file at the end.
 LONGEST_FILES = [
-    "ranker/test_ranker.py",
-    "ranker/test_front_page.py",
+    "recommend/ranker/test_ranker.py",
+    "recommend/ranker/test_front_page.py",
     "train/state/test_resume.py",
     "train/distributed/test_ranks.py",
     "evaluate/test_evaluate.py",
@@ -159,6 +164,44 @@ def ranked(tmp_path_factory, site, tiny):
     bigfair("train", site, "--out", run, *tiny, *newsroom.FLAGS)
     bigfair("score", run)
     return run
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory, dataset, tiny):
+    """A model with frozen layers and popularity. Its run lies beside it, with test scores."""
+    folder = tmp_path_factory.mktemp("served")
+    flags = ["--trainable-layers", 1, "--popularity", "--max-steps", 30, "--eval-every", 15]
+    bigfair("train", dataset, "--out", folder / "run", *tiny, *flags)
+    bigfair("score", folder / "run")
+    bigfair("export", folder / "run", "--out", folder / "exported")
+    return shutil.move(folder / "exported", folder / "moved")
+
+
+@pytest.fixture(scope="session")
+def earlier_model(tmp_path_factory, model, dataset):
+    """The same weights, with counts that end before the test day."""
+    folder = tmp_path_factory.mktemp("earlier")
+    earlier = without_the_test(Dataset.open(dataset), folder / "dataset")
+    bigfair("export", model.parent / "run", "--dataset", earlier, "--out", folder / "model")
+    return folder / "model"
+
+
+@pytest.fixture(scope="session")
+def day(model):
+    """The test day's impressions in order of time, each with the scores that `score` gave."""
+    return first_test_day(Run.open(model.parent / "run"))
+
+
+@pytest.fixture(scope="session")
+def news(model):
+    return pq.read_table(model / "news.parquet").to_pydict()
+
+
+@pytest.fixture
+def recommender(model):
+    from bigfair import Recommender
+
+    return Recommender.load(model)
 
 
 @pytest.fixture

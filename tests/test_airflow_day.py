@@ -1,4 +1,4 @@
-"""Which day the DAG asks for. tests/nightly runs it under a real Airflow, where there is one."""
+"""Which day the DAG asks for. tests/jobs/nightly runs it under a real Airflow, where there is one."""
 
 import runpy
 import sys

@@ -11,7 +11,7 @@ from bigfair.etl.sources.events.non_clicks import REREADS
 from bigfair.inputs.numbers import numbers_of
 from bigfair.inputs.roles import Roles
 from bigfair.inputs.tables import read_table_rows
-from bigfair.ranker.impressions import vocabulary_of
+from bigfair.recommend.ranker.impressions import vocabulary_of
 from bigfair.store import Dataset
 from bigfair.store.manifest import SPLITS
 from support import ROOT, bigfair, files_below, impressions_of, refused

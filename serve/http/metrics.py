@@ -9,8 +9,8 @@ from prometheus_client.core import GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
+from bigfair.recommend.arguments import microseconds_now
 from bigfair.serve.http.worker import Worker
-from bigfair.serve.ranking.arguments import microseconds_now
 from bigfair.serve.state.served import ServedModel
 from bigfair.serve.state.watcher import RunningExperiment
 from bigfair.store.production import CANDIDATE, CONTROL

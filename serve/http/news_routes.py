@@ -9,10 +9,10 @@ from starlette.concurrency import run_in_threadpool
 
 from bigfair.core.cpus import yield_to_other_threads
 from bigfair.events.times import time_at
+from bigfair.recommend.arguments import microseconds_now
 from bigfair.serve.http import messages
 from bigfair.serve.http.messages import ANY_TEXT, Story, sound_rows
 from bigfair.serve.http.worker import Worker
-from bigfair.serve.ranking.arguments import microseconds_now
 from bigfair.serve.state.edits import Edits, Rule, StoryFields
 from bigfair.serve.state.entries import Entry, Placement
 from bigfair.serve.state.log import StateAway

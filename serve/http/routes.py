@@ -17,19 +17,19 @@ from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
 
 from bigfair.events.times import time_of
-from bigfair.serve.http import messages
-from bigfair.serve.http.metrics import Metrics
-from bigfair.serve.http.request_ids import ServedList, reader_mark, request_id
-from bigfair.serve.http.worker import Worker
-from bigfair.serve.options import TOKEN_VARIABLE, token
-from bigfair.serve.ranking.arguments import (
+from bigfair.recommend.arguments import (
     as_context,
     as_ids,
     as_optional_id,
     microseconds_now,
 )
-from bigfair.serve.ranking.choice import ListKeywords, ListOptions, Request
-from bigfair.serve.ranking.lists import Ranking
+from bigfair.recommend.choice import ListKeywords, ListOptions, Request
+from bigfair.recommend.lists import Ranking
+from bigfair.serve.http import messages
+from bigfair.serve.http.metrics import Metrics
+from bigfair.serve.http.request_ids import ServedList, reader_mark, request_id
+from bigfair.serve.http.worker import Worker
+from bigfair.serve.options import TOKEN_VARIABLE, token
 from bigfair.serve.state.arms import Prepared, ServedArm
 from bigfair.serve.state.log import StateAway
 from bigfair.serve.state.served import ServedModel

@@ -6,8 +6,8 @@ from contextlib import suppress
 from bigfair.core.errors import BigfairError
 from bigfair.core.keywords import listed
 from bigfair.events.ids import anonymous_ids, reader_of
+from bigfair.recommend.given import with_origin
 from bigfair.serve.options import ServeOptions
-from bigfair.serve.ranking.given import with_origin
 from bigfair.serve.state.arms import ServedArm
 from bigfair.serve.state.edits import StoryFields
 from bigfair.serve.state.entries import Entry

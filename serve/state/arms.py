@@ -8,8 +8,8 @@ import threading
 import time
 from typing import NamedTuple
 
-from bigfair.serve.ranking.arguments import microseconds_now
-from bigfair.serve.ranking.lists import Lister
+from bigfair.recommend.arguments import microseconds_now
+from bigfair.recommend.lists import Lister
 from bigfair.serve.state.replica import Replica
 from bigfair.serve.state.served import ServedModel
 from bigfair.signals.live.counter import PopularityCounter

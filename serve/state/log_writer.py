@@ -16,7 +16,7 @@ from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError
 from bigfair.core.keywords import plain_name
 from bigfair.events.times import time_of
-from bigfair.serve.ranking.arguments import microseconds_now
+from bigfair.recommend.arguments import microseconds_now
 from bigfair.serve.state.edits import Edits, StoryFields
 from bigfair.serve.state.entries import MOST_BYTES_SEALED, Entry, SealedEntries, UnloggedEntry
 from bigfair.serve.state.log import StateAway

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from safetensors.numpy import save
 
-from bigfair.serve.ranking.arguments import microseconds_now
+from bigfair.recommend.arguments import microseconds_now
 from bigfair.serve.state.entries import Entry
 from bigfair.serve.state.log import StateAway, StateLog
 from bigfair.serve.state.served import ServedModel

@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from bigfair.core.ragged import Array
 from bigfair.events.times import time_of
+from bigfair.recommend.catalogue import Columns, Pin
+from bigfair.recommend.encoders import Encoders
 from bigfair.serve.promotion import load_and_try
-from bigfair.serve.ranking.catalogue import Columns, Pin
-from bigfair.serve.ranking.encoders import Encoders
 from bigfair.serve.state.edits import Edits, StoryFields
 from bigfair.serve.state.entries import State
 from bigfair.serve.state.log import StateAway, StateLog

@@ -14,7 +14,7 @@ from safetensors.numpy import load
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError
 from bigfair.core.hashing import key_of, reader_key
-from bigfair.serve.ranking.arguments import microseconds_now
+from bigfair.recommend.arguments import microseconds_now
 from bigfair.serve.state.edits import Edits
 from bigfair.serve.state.entries import Entry, State, UnloggedEntry, damaged, is_erased
 from bigfair.serve.state.histories import HistoryStore

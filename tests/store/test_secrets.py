@@ -8,7 +8,7 @@ import pytest
 
 from bigfair.core.errors import InputError
 from bigfair.core.uris import split_secret, without_secrets
-from bigfair.nightly.steps import run_step
+from bigfair.jobs.nightly.steps import run_step
 from bigfair.store import signed_uris
 from bigfair.store.location import Location
 from bigfair.store.manifest import Ingestion

@@ -13,14 +13,14 @@ from bigfair.core.hashing import key_of
 from bigfair.core.ragged import Array
 from bigfair.model.kernels import use_kernels_for
 from bigfair.model.scorer import Scorer
-from bigfair.ranker.columns import audiences_of
-from bigfair.ranker.pool import Shelf
-from bigfair.ranker.rates_replay import RatesReplay
-from bigfair.serve.ranking.catalogue import Catalogue, Columns
-from bigfair.serve.ranking.choice import ListOptions
-from bigfair.serve.ranking.encoders import ReaderEncoder
-from bigfair.serve.ranking.lists import Lister
-from bigfair.serve.ranking.scoring import RankingModel, ReaderState, Scoring
+from bigfair.recommend.catalogue import Catalogue, Columns
+from bigfair.recommend.choice import ListOptions
+from bigfair.recommend.encoders import ReaderEncoder
+from bigfair.recommend.lists import Lister
+from bigfair.recommend.ranker.columns import audiences_of
+from bigfair.recommend.ranker.pool import Shelf
+from bigfair.recommend.ranker.rates_replay import RatesReplay
+from bigfair.recommend.scoring import RankingModel, ReaderState, Scoring
 from bigfair.signals.live.moments import moments_of
 from bigfair.signals.most_read import MostRead
 from bigfair.signals.totals import (

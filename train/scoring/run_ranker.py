@@ -7,7 +7,7 @@ import pyarrow as pa
 import torch
 
 from bigfair.core.ragged import Array
-from bigfair.ranker.blend import (
+from bigfair.recommend.ranker.blend import (
     APPEAL,
     NETWORK_ALONE,
     TREES,
@@ -16,11 +16,11 @@ from bigfair.ranker.blend import (
     fit_weights,
     needs,
 )
-from bigfair.ranker.clicks import Clicks
-from bigfair.ranker.forest import Forest
-from bigfair.ranker.growing import VALIDATION_CLICKS
-from bigfair.ranker.impressions import ListReader, with_short_histories
-from bigfair.ranker.pool_sample import pool_sample
+from bigfair.recommend.ranker.clicks import Clicks
+from bigfair.recommend.ranker.forest import Forest
+from bigfair.recommend.ranker.growing import VALIDATION_CLICKS
+from bigfair.recommend.ranker.impressions import ListReader, with_short_histories
+from bigfair.recommend.ranker.pool_sample import pool_sample
 from bigfair.signals.definitions import LANGUAGE_MODEL
 from bigfair.store import Dataset
 from bigfair.store.ranker import Blends, Weights

@@ -12,7 +12,7 @@ from bigfair.core.histories import fed_history
 from bigfair.core.ragged import Array, Ragged
 from bigfair.model.network import Histories, Network
 from bigfair.model.scorer import Scorer
-from bigfair.ranker.blend import Evidence
+from bigfair.recommend.ranker.blend import Evidence
 from bigfair.signals.columns import stored_mix_inputs
 from bigfair.signals.facts import Likeness, Lists, lengths_of
 from bigfair.store.id_maps import IdMap

@@ -20,8 +20,8 @@ from bigfair.model.network import Weights
 from bigfair.model.registry import find_model
 from bigfair.model.stored import fixed_weights, fixed_weights_as_stored, read_weights
 from bigfair.model.titles import Titles
-from bigfair.ranker.growing import grow_forests
-from bigfair.ranker.impressions import vocabulary_of
+from bigfair.recommend.ranker.growing import grow_forests
+from bigfair.recommend.ranker.impressions import vocabulary_of
 from bigfair.signals.columns import DETAILS, SIGNALS
 from bigfair.store import Dataset
 from bigfair.store.id_maps import write_map

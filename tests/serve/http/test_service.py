@@ -31,7 +31,7 @@ VIEW = {"news_id": "N1", "time": "2019-11-15T12:00:00Z", "clicked": True}
 ENCODING_WAITS = """
 import time
 from pathlib import Path
-from bigfair.serve.ranking.encoders import Encoders
+from bigfair.recommend.encoders import Encoders
 def waiting(self, titles, *more, encode=Encoders.news):
     while len(titles) > 100 and not Path({folder!r}, "go on").exists():
         Path({folder!r}, "begun").touch()

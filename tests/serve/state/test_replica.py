@@ -14,8 +14,8 @@ import redis
 
 from bigfair.core.errors import InputError
 from bigfair.events.times import time_of
-from bigfair.serve.ranking.arguments import microseconds_now
-from bigfair.serve.ranking.encoders import Encoders
+from bigfair.recommend.arguments import microseconds_now
+from bigfair.recommend.encoders import Encoders
 from bigfair.serve.state import edits, state_copy
 from bigfair.serve.state.edits import Edits, StoryFields
 from bigfair.serve.state.entries import Entry

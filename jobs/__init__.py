@@ -1,0 +1,1 @@
+"""What runs several stages, or works across their files."""

@@ -1,0 +1,185 @@
+"""`nightly`: take in a day, train, judge and ship. Repeated, each step keeps what is finished."""
+
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+from bigfair.core.console import note
+from bigfair.core.errors import BigfairError, GateError, InputError
+from bigfair.etl.commands import etl_events, etl_prune
+from bigfair.evaluate.commands import evaluate
+from bigfair.evaluate.report.folder import PAGE
+from bigfair.jobs.nightly.settings import NightSettings
+from bigfair.jobs.nightly.step_options import StepOptions
+from bigfair.jobs.nightly.steps import require_program, run_step
+from bigfair.jobs.nightly.store import Store, baseline_for, discard_night, remove_old_nights
+from bigfair.jobs.nightly.training import Training
+from bigfair.recommend.commands import export
+from bigfair.serve.commands import promote
+from bigfair.store.location import Location
+from bigfair.store.lock import Claim, locked
+from bigfair.store.production import Production
+from bigfair.store.run import RUN, Run
+from bigfair.train.commands import score, train
+
+
+def run_night(settings: NightSettings, file: Path, day: date) -> tuple[Location, bool]:
+    """The day's model, which is in production, and whether it was there before."""
+    options, store = StepOptions.of(settings, file), Store(Location.of(settings.store))
+    for name, launcher in settings.launchers:
+        require_program(launcher, name)
+    if store.root.is_file():
+        raise InputError(f"the store, {store.root}, is a file. Name a folder.")
+    with locked(store.root, "store") as claim:
+        night = _Night(settings, options, store, str(day), claim)
+        if not (was_there := night.is_in_production()):
+            try:
+                night.work()
+            except GateError:
+                night.tidy()  # or a site whose nights are held back would fill its disk
+                raise
+        night.tidy()
+    return night.model, was_there
+
+
+def go_back(settings: NightSettings) -> Location:
+    """Returns the model that is then in production. A night that is running will not promote."""
+    store, launcher = Store(Location.of(settings.store)), settings.launchers.one_machine
+    require_program(launcher, "one_machine")
+    if not (earlier := Production.read(store.production).way_back):
+        raise InputError(f"{store.production} has no earlier model to go back to.")
+    run_step(launcher, promote, "--back", "--to", store.production, *_plugins(settings))
+    _require_in_production(store, earlier)
+    return earlier
+
+
+@dataclass(frozen=True)
+class _Night:
+    settings: NightSettings
+    options: StepOptions
+    store: Store
+    day: str
+    claim: Claim
+
+    @property
+    def model(self) -> Location:
+        return self.store.model(self.day)
+
+    def is_in_production(self) -> bool:
+        return Production.read(self.store.production).model == self.model.resolved()
+
+    def work(self) -> None:
+        production = Production.read(self.store.production)
+        self._refuse_if_over(production)
+        if experiment := production.experiment:
+            note(f"Experiment {experiment.id} is running. While it lasts, no night is promoted.")
+        baseline = baseline_for(self.store, production, self.settings.start_from)
+        training, run = Training.of(self.settings, baseline), self.store.run(self.day)
+        self._take_in_events(training.new_backbone, baseline.uri if baseline else None)
+        if RUN.is_one(run) and not training.continues(Run.open(run), self.store.dataset):
+            note(f"{run} began with other settings or samples, so it starts again.")
+            discard_night(self.store, self.day, baseline)
+        self._train(run, training)
+        self._judge(baseline)
+        self._export()
+        self._promote(production.model)
+
+    def tidy(self) -> None:
+        if keep := self.settings.keep_nights:
+            remove_old_nights(self.store, keep, self.settings.start_from)
+
+    def _refuse_if_over(self, production: Production) -> None:
+        by_hand = f"bigfair promote {self.model} --to {self.store.production}"
+        if self.model.resolved() in production.candidates:  # A new export would change that arm.
+            raise GateError(
+                f"the night of {self.day} is done, and its model is the candidate of an "
+                f"experiment. To give it to all readers: {by_hand}"
+            )
+        if self.model.resolved() in production.withdrawn:
+            raise GateError(
+                f"the night of {self.day} was withdrawn. To promote it anyway: {by_hand}"
+            )
+        if self.model.resolved() in production.models:
+            raise InputError(
+                f"the night of {self.day} is done, and {production.model} has replaced its model. "
+                f"To return to it: {by_hand}"
+            )
+
+    def _take_in_events(self, *tokenizers: str | None) -> None:
+        settings = self.settings
+        places = f"--events={settings.events}", f"--news={settings.news}", "--out"
+        flags = [*self.options.etl, *(f"--tokenizer={name}" for name in tokenizers if name)]
+        flags += [f"--until={self.day}", "--check" if settings.check else "--accept-day=all"]
+        run_step(settings.launchers.spark, etl_events, *places, self.store.dataset, *flags)
+
+    def _train(self, run: Location, training: Training) -> None:
+        flags = *training.flags, *_plugins(self.settings)
+        run_step(self.settings.launchers.gpus, train, self.store.dataset, "--out", run, *flags)
+
+    def _judge(self, baseline: Location | None) -> None:
+        launchers, options, store = self.settings.launchers, self.options, self.store
+        runs = [*filter(None, [baseline]), store.run(self.day)]
+        dataset = "--dataset", store.dataset
+        for run in runs:
+            flags = _plugins(self.settings)
+            if options.scores_front_page:
+                step = options.selection.step_of(Run.open(run))
+                flags += ["--front-page", f"--checkpoint={step}"]
+            run_step(launchers.gpus, score, run, *dataset, *flags)
+        keep = f"--keep={self.settings.keep_versions}"
+        run_step(launchers.spark, etl_prune, store.dataset, keep)
+        gates = options.evaluate if baseline else options.evaluate_alone
+        report = store.report(self.day)
+        run_step(launchers.spark, evaluate, *runs, *dataset, "--out", report, *gates)
+        if not (report / PAGE).is_file():
+            raise _did_nothing("evaluate", f"there is no {report / PAGE}")
+
+    def _export(self) -> None:
+        run, selection = self.store.run(self.day), self.options.selection
+        if self.settings.refit:
+            self._train(self.store.refit(self.day), Training.of(self.settings, run, "--refit"))
+            run = self.store.refit(self.day)
+        chosen = {name.replace("_", "-"): value for name, value in vars(selection).items()}
+        flags = [f"--{name}={value}" for name, value in chosen.items() if value is not None]
+        places = run, "--dataset", self.store.dataset, "--out", self.model
+        launcher = self.settings.launchers.one_machine
+        run_step(launcher, export, *places, *flags, *_plugins(self.settings))
+
+    def _promote(self, judged_against: Location | None) -> None:
+        self.claim.confirm()
+        production = Production.read(self.store.production)
+        if experiment := production.experiment:
+            raise GateError(
+                f"{self.model} has passed its gates, but is not promoted while experiment "
+                f"{experiment.id} runs. Both of its arms stay.\nEnd it with `bigfair promote "
+                f"{experiment.candidate} --to {self.store.production}`, or with --back."
+            )
+        if (model := production.model) != judged_against:
+            raise GateError(
+                f"{model} was put in production while this night ran, so {self.model} is not "
+                "promoted. The next night starts from what is in production."
+            )
+        note(f"Promoting {self.model}")
+        launcher, plugins = self.settings.launchers.one_machine, _plugins(self.settings)
+        gate = ("--dataset", self.store.dataset) if self.settings.check_front_page else ()
+        run_step(launcher, promote, self.model, "--to", self.store.production, *gate, *plugins)
+        _require_in_production(self.store, self.model)
+
+
+def _plugins(settings: NightSettings) -> list[str]:
+    return [f"--plugin={file}" for file in settings.plugins]
+
+
+def _require_in_production(store: Store, model: Location) -> None:
+    production = Production.read(store.production)
+    if production.model != model.resolved():
+        raise _did_nothing("promote", f"{store.production} does not name {model}")
+    if production.experiment:
+        raise _did_nothing("promote", f"experiment {production.experiment.id} goes on")
+
+
+def _did_nothing(command: str, sign: str) -> BigfairError:
+    return BigfairError(
+        f"`{command}` exited with 0, but {sign}.\n"
+        "Its launcher must wait for the step, pass on its exit status and see the same store."
+    )

@@ -1,0 +1,254 @@
+"""Running a study's cells, each in processes of its own. A failed one stops no other."""
+
+import json
+import os
+import re
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+
+import psutil
+import torch
+
+from bigfair.core.command_line import BIGFAIR
+from bigfair.core.console import duration, note, warn
+from bigfair.core.cpus import usable_cpus
+from bigfair.core.errors import BigfairError, InputError, refuse_changes
+from bigfair.core.termination import noting_termination
+from bigfair.core.tokenizer import BERT, fingerprint, load_tokenizer
+from bigfair.inputs.files import list_files
+from bigfair.jobs.study.plan import Cell
+from bigfair.store import Dataset
+from bigfair.store.location import Location
+from bigfair.store.manifest import SPLITS, WORDS
+from bigfair.store.run import RUN, Run, records_in
+from bigfair.store.signed_uris import environment_with_secrets
+from bigfair.train.presets import unused_by
+from bigfair.train.settings import TrainSettings
+from bigfair.train.state.first_weights import backbone_for
+from bigfair.train.state.runs import (
+    architecture_of,
+    code_for,
+    refuse_other_settings,
+    retired_recipe,
+)
+
+_GPUS = "CUDA_VISIBLE_DEVICES"
+
+
+@dataclass(frozen=True)
+class Runner:
+    dataset: Dataset
+    out: Path
+    launcher: Sequence[str]  # all that comes before bigfair's own arguments
+    plugins: Sequence[Path]
+    gpus: Sequence[str] = ()  # to give each cell one of, as CUDA_VISIBLE_DEVICES names them
+
+    @property
+    def cache_folder(self) -> Path:
+        """Cells with the same frozen layers fill their cache once."""
+        return self.out / "cache"
+
+    def run_of(self, cell: Cell) -> Path:
+        return self.out / "runs" / cell.name
+
+    def has_begun(self, cell: Cell) -> bool:
+        """With the code that its plugins have now."""
+        return RUN.is_one(Location.of(self.run_of(cell))) and not self.edited_in(cell)
+
+    def edited_in(self, cell: Cell) -> list[str]:
+        """The parts of plugins that its stored run is not known to have had as they are now."""
+        if not (record := records_in(Location.of(self.run_of(cell))).current()):
+            return []
+        code, began = code_for(cell.settings), record.code
+        return [part for part in code if began.get(part) != code[part]]
+
+    def like_those_begun(self, cells: Sequence[Cell]) -> list[Cell]:
+        """Runs of a recipe that is gone keep their settings. No new run can be their like."""
+        begun = [cell for cell in cells if self.has_begun(cell)]
+        runs = {cell.name: Run.open(self.run_of(cell)) for cell in begun}
+        former = {cell.variant for cell in begun if _is_of_a_former_recipe(runs[cell.name])}
+        for cell in cells:
+            if cell.variant in former and cell.name not in runs:
+                raise InputError(
+                    f"{self.out} has runs of {cell.variant} by a recipe that no longer exists, so "
+                    f"{cell.name} would not be like them.\nLeave it out, or choose another --out."
+                )
+        return [
+            cell.as_begun(runs[cell.name]) if cell.variant in former else cell for cell in cells
+        ]
+
+    def work_left(self, cell: Cell) -> list[str]:
+        """Which of train and score remain. A cell that was begun with other settings is refused."""
+        if not self.has_begun(cell):
+            return ["train", "score"]
+        run = Run.open(self.run_of(cell))
+        refuse_other_settings(run, cell.settings)
+        began, asked = run.record.dataset.identity, self.dataset.identity(*SPLITS)
+        refuse_changes(run.location, {"dataset": began}, {"dataset": asked})
+        if run.record.status == "unfinished":
+            return ["train", "score"]
+        return ["score"] if run.unscored_steps(self.dataset.identity("test")) else []
+
+    def lacking_files(self, cells: Sequence[Cell]) -> dict[str, str]:
+        """Why each of these new cells cannot start, for want of its backbone or its word vectors."""
+
+        @cache
+        def fault(backbone: str | None, glove: str | None) -> str | None:
+            try:
+                if backbone:
+                    backbone_for(TrainSettings(backbone=backbone, trainable_layers=0))
+                    load_tokenizer(backbone, self.dataset.stored_tokenizer(BERT))
+                if glove:
+                    list_files(glove)
+            except InputError as error:
+                warn(f"the cells of {backbone or glove} are left out: {error}")
+                return str(error).partition("\n")[0]
+            return None
+
+        faults = {
+            cell.name: fault(cell.settings.backbone if cell.is_big else None, cell.settings.glove)
+            for cell in cells
+        }
+        return {name: cause for name, cause in faults.items() if cause}
+
+    def missing_tokenizers(self, cells: Sequence[Cell]) -> list[str]:
+        tables = self.dataset.manifest.token_tables
+        present, missing = {table.fingerprint for table in tables}, []
+        for backbone in dict.fromkeys(cell.settings.backbone for cell in cells if cell.is_big):
+            with suppress(InputError):  # A resumed or warm run has a tokenizer of its own.
+                vocabulary = fingerprint(
+                    load_tokenizer(backbone, self.dataset.stored_tokenizer(BERT))
+                )
+                missing += [] if vocabulary in present else [backbone]
+                present.add(vocabulary)
+        lacks_words = all(table.name != WORDS for table in tables)
+        if lacks_words and not all(cell.is_big for cell in cells):
+            missing.append(WORDS)
+        return missing
+
+    def add_token_tables(self, tokenizers: Sequence[str]) -> None:
+        flags = [f"--tokenizer={name}" for name in tokenizers]
+        command = [*BIGFAIR, "etl", "tokenize", self.dataset.location.uri, *flags]
+        if flags and subprocess.run(command, stdout=2, env=environment_with_secrets()).returncode:
+            warn("the token tables could not be added, so the cells that need them will fail.")
+
+    def run(self, cells: Sequence[Cell], jobs: int) -> dict[str, str]:
+        """Up to `jobs` cells at a time. Returns why each cell that failed did."""
+        waiting = list(reversed(cells))
+        failures: dict[str, str] = {}
+        running: list[_Attempt] = []
+        with noting_termination() as terminated:
+            while (waiting or running) and not terminated.is_set():
+                while waiting and len(running) < jobs:
+                    in_use = [attempt.environment.get(_GPUS) for attempt in running]
+                    gpu = min(self.gpus, key=in_use.count, default=None)
+                    running.append(self._attempt(waiting.pop(), jobs, gpu))
+                for attempt in [each for each in running if not each.advance()]:
+                    running.remove(attempt)
+                    done = f"[{len(cells) - len(waiting) - len(running)}/{len(cells)}]"
+                    note(f"{done} {attempt.name}: {attempt.ending()}")
+                    failures |= {attempt.name: attempt.failure} if attempt.failure else {}
+                time.sleep(0.1)
+            if terminated.is_set():
+                for attempt in running:
+                    attempt.stop()
+                raise BigfairError("stopped by a signal. Repeat the command to resume the study.")
+        return failures
+
+    def _attempt(self, cell: Cell, jobs: int, gpu: str | None) -> "_Attempt":
+        if edited := self.edited_in(cell):
+            kept = self.run_of(cell).with_name(
+                f"{cell.name}.until-{datetime.now(UTC):%Y%m%d-%H%M%S}"
+            )
+            self.run_of(cell).rename(kept)
+            note(
+                f"The {edited[0]} is not as it was, so {cell.name} trains again. Its old run is {kept}"
+            )
+        config, run = self.out / "cells" / f"{cell.name}.toml", str(self.run_of(cell))
+        folder = cell.settings.cache_folder or str(self.cache_folder)
+        settings = replace(cell.settings, cache_folder=folder)
+        Location.of(config).write("".join(_as_toml(settings)).encode())
+        dataset = self.dataset.location.uri
+        arguments = {
+            "train": ["train", dataset, "--out", run, "--config", str(config)],
+            "score": ["score", run, "--dataset", dataset],
+        }
+        plugins = [f"--plugin={file.absolute()}" for file in self.plugins]
+        commands = [[*self.launcher, *arguments[step], *plugins] for step in self.work_left(cell)]
+        threads = {"OMP_NUM_THREADS": str(max(1, usable_cpus() // jobs))} if jobs > 1 else {}
+        environment = threads | environment_with_secrets() | ({_GPUS: gpu} if gpu else {})
+        return _Attempt(cell.name, commands, environment, config.with_suffix(".log"))
+
+
+def visible_gpus() -> list[str]:
+    count = torch.cuda.device_count()
+    return (os.environ.get(_GPUS) or ",".join(map(str, range(count)))).split(",")[:count]
+
+
+def _is_of_a_former_recipe(run: Run) -> bool:
+    model = architecture_of(run)
+    has_basic_mix = model.popularity and not model.has_adaptive_mix
+    return bool(retired_recipe(run)) or (has_basic_mix and not run.record.settings.get("init_from"))
+
+
+def _as_toml(settings: TrainSettings) -> Iterator[str]:
+    def text(value: object) -> str:
+        return json.dumps(value, ensure_ascii=False)
+
+    unused = {"loss_terms", *unused_by(settings.model)}
+    for name, value in settings.without(unused).items():
+        if value is not None:
+            yield f"{name} = {text(value)}\n"
+    for name, weight in settings.loss_terms.items():
+        yield f"loss_terms.{text(name)} = {weight}\n"
+
+
+@dataclass
+class _Attempt:
+    name: str
+    commands: list[list[str]]
+    environment: dict[str, str]
+    log: Path
+    failure: str | None = None
+    _process: subprocess.Popen[bytes] | None = None
+    _started: float = 0.0
+    _logged: int = 0
+
+    def advance(self) -> bool:
+        """Start the next command if the last has ended. False once there is nothing to wait for."""
+        if self._process and self._process.poll() is None:
+            return True
+        if self._process and self._process.returncode:
+            text = self.log.read_bytes()[self._logged :].decode(errors="replace")
+            causes = re.findall(r"^error: (.*)", text, re.M)
+            self.failure = causes[0] if causes else f"exit status {self._process.returncode}"
+        if self.failure or not self.commands:
+            return False
+        if not self._process:
+            self._started = time.monotonic()
+            note(f"Starting {self.name}. Its log is {self.log}")
+        with self.log.open("ab") as log:
+            self._logged = log.tell()
+            self._process = subprocess.Popen(
+                self.commands.pop(0), stdout=log, stderr=log, env=self.environment
+            )
+        return True
+
+    def ending(self) -> str:
+        took = duration(time.monotonic() - self._started)
+        return f"failed: {self.failure}" if self.failure else f"done in {took}"
+
+    def stop(self) -> None:
+        """Training saves its state when it gets this signal, which some launchers do not pass on."""
+        if self._process and self._process.poll() is None:
+            ranks = psutil.Process(self._process.pid).children(recursive=True)
+            for process in (self._process, *ranks):
+                with suppress(psutil.NoSuchProcess):
+                    process.terminate()
+            self._process.wait()

@@ -1,0 +1,280 @@
+"""The articles that a loaded model knows, with their vectors."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from bigfair.core.errors import InputError, unreadable
+from bigfair.core.forks import lazy
+from bigfair.core.hashing import keys_of
+from bigfair.core.histories import HISTORY_LIMIT
+from bigfair.core.ragged import Array
+from bigfair.events.ids import id_of
+from bigfair.events.times import time_at
+from bigfair.inputs.values import plain_value
+from bigfair.recommend.encoders import ReaderEncoder
+from bigfair.recommend.ranker.columns import numbers_of
+from bigfair.recommend.ranker.pool import Shelf, has_title
+from bigfair.signals.facts import lengths_of
+from bigfair.signals.live.events import Event
+from bigfair.signals.live.rates import category_key
+from bigfair.store.migrations import news_with_dates
+from bigfair.store.model import NEWS_FILE, UNTITLED_FILE, ModelFolder
+from bigfair.store.tables import TIME
+
+_MOST_EMPTY_SHARE = 0.25  # of the rows. Past that, the rest are copied once.
+
+
+class ListedArticle(NamedTuple):
+    news_id: str
+    title: str
+    category: str | None
+    published: datetime | None  # or else when it was first shown, or added
+
+
+class Pin(NamedTuple):
+    news_id: str
+    place: int  # from 1
+    until: float  # in microseconds, and perhaps infinite
+
+
+class Columns(NamedTuple):
+    """Each has a row for each article."""
+
+    ids: Array  # None in a row whose article was removed, or has a later row
+    titles: Array  # None also for an id that the logs named, but that has no article
+    categories: Array
+    published: Array  # in microseconds since 1970, as floats; NaN if not known
+    is_dated: Array  # whether the publisher gave that time
+    available_from: Array  # infinite for what is shown only if it is a candidate
+    keys: Array
+    lengths: Array  # of the vectors
+    per_news: Array
+    vectors: Array
+
+    @classmethod
+    def of(
+        cls,
+        ids: Sequence[str],
+        titles: Sequence[str | None],
+        categories: Sequence[str | None],
+        published: Sequence[int | None] | Array,
+        is_dated: Sequence[bool] | Array,
+        vectors: Array,
+        encoder: ReaderEncoder,
+    ) -> "Columns":
+        times = np.array(published, float)
+        is_dated = np.logical_and(is_dated, ~np.isnan(times))
+        embargo = np.where(is_dated, times, -np.inf)
+        return cls(
+            ids=np.array(ids, object),
+            titles=np.array(titles, object),
+            categories=np.array(categories, object),
+            published=times,
+            is_dated=is_dated,
+            available_from=np.where(has_title(titles), embargo, np.inf),
+            keys=keys_of(ids),
+            lengths=lengths_of(vectors),
+            per_news=encoder.per_news(vectors),
+            vectors=vectors,
+        )
+
+
+class _Rows(dict[str, int]):
+    """Ids are first tried as written, since MIND and earlier releases have such ones as 7.0."""
+
+    def __missing__(self, news_id: str) -> int:
+        return self.get(plain_value(news_id) or "", -1)
+
+
+class _Vectors:
+    """Rows are only ever appended, so a catalogue can share them with the next."""
+
+    def __init__(self, array: Array, used: int) -> None:
+        self.array, self._used = array, used
+
+    @classmethod
+    def with_room(cls, blocks: Sequence[Array]) -> "_Vectors":
+        """The spare rows take no memory until they are written."""
+        used = sum(map(len, blocks))
+        array = np.empty((2 * used, blocks[0].shape[1]), np.float32)
+        np.concatenate(blocks, out=array[:used])
+        return cls(array, used)
+
+    def followed_by(self, rows: int, more: Array) -> "_Vectors":
+        """Its first `rows`, and then `more`."""
+        if not len(more):
+            return self
+        if rows != self._used or rows + len(more) > len(self.array):
+            return _Vectors.with_room([self.array[:rows], more])
+        self._used += len(more)
+        self.array[rows : self._used] = more
+        return self
+
+
+class Catalogue:
+    """It never changes, so a request in one thread is safe from an update in another."""
+
+    def __init__(
+        self, columns: Columns, rows: _Rows | None = None, shared: _Vectors | None = None
+    ) -> None:
+        self.columns = columns
+        self.vectors: Tensor = torch.from_numpy(columns.vectors)
+        self.has_article: Array = pd.notna(columns.titles)
+        self.blocked: frozenset[str] = frozenset()
+        self.is_blocked: Array | None = None
+        self.pins: Sequence[Pin] = ()
+        self._rows = rows or _Rows(
+            (news_id, row) for row, news_id in enumerate(columns.ids) if news_id is not None
+        )
+        self._shared = shared or _Vectors(columns.vectors, len(columns.vectors))
+        self._category_codes, self._category_names = pd.factorize(columns.categories)
+        self._numbered: tuple[Sequence[str], Array] | None = None
+
+    @classmethod
+    def read(cls, folder: ModelFolder, encoder: ReaderEncoder) -> "Catalogue":
+        wanted = ["news_id", "title", "category", "vector", "published", "is_dated"]
+        tables = [folder.read(name, wanted) for name in (NEWS_FILE, UNTITLED_FILE)]
+        news = pa.concat_tables(tables, promote_options="default")
+        news = news_with_dates(news, folder.record.popularity_day)
+        values = [chunk.to_numpy() for chunk in pc.list_flatten(news["vector"]).chunks]
+        if sum(map(len, values)) != len(news) * (size := encoder.size):
+            raise unreadable(folder.location / NEWS_FILE, "it belongs to another export")
+        shared = _Vectors.with_room([each.reshape(-1, size) for each in values])
+        columns = Columns.of(
+            ids=news["news_id"].to_pylist(),
+            titles=news["title"].to_pylist(),
+            categories=news["category"].to_pylist(),
+            published=news["published"].cast(TIME).cast("int64").to_pylist(),
+            is_dated=news["is_dated"].to_numpy(),
+            vectors=shared.array[: len(news)],
+            encoder=encoder,
+        )
+        blocked = tables[1].filter(pc.is_valid(tables[1]["title"]))["news_id"]
+        return cls(columns, shared=shared).with_rules(blocked.to_pylist(), ())
+
+    def __contains__(self, news_id: str) -> bool:
+        return (row := self._rows[news_id]) >= 0 and bool(self.has_article[row])
+
+    def own_id(self, news_id: str) -> str:
+        """The id that this article has, or will have once it is added."""
+        if (row := self._rows[news_id]) >= 0:
+            return str(self.columns.ids[row])
+        if not (plain := id_of(news_id)):
+            raise InputError(f"{news_id!r} stands for a missing value. Give the article's id.")
+        return plain
+
+    def article(self, news_id: str) -> ListedArticle | None:
+        if news_id not in self:
+            return None
+        row, columns = self._rows[news_id], self.columns
+        published = None if np.isnan(when := columns.published[row]) else time_at(int(when))
+        return ListedArticle(
+            columns.ids[row], columns.titles[row], columns.categories[row], published
+        )
+
+    def changed(self, removed: Iterable[str], news: Columns | None = None) -> "Catalogue":
+        """`news` get the last rows, also where their ids are here already. No vector is copied."""
+        news = news or Columns(*(column[:0] for column in self.columns))
+        gone, count = self.known_rows([*removed, *news.ids]), len(self.vectors)
+        if not len(gone) and not len(news.ids):
+            return self
+        rows, total = _Rows(self._rows), count + len(news.ids)
+        for news_id in self.columns.ids[gone]:
+            rows.pop(news_id, None)
+        rows.update(zip(news.ids, range(count, total), strict=True))
+        shared = self._shared.followed_by(count, news.vectors)
+        small = map(np.concatenate, zip(self.columns[:-1], news[:-1], strict=True))
+        columns = Columns._make([*small, shared.array[:total]])
+        columns.ids[gone] = columns.titles[gone] = None
+        columns.keys[gone], columns.available_from[gone] = -1, np.inf
+        if total - len(rows) > _MOST_EMPTY_SHARE * total:
+            kept = pd.notna(columns.ids)
+            changed = Catalogue(Columns(*(column[kept] for column in columns)))
+        else:
+            changed = Catalogue(columns, rows, shared)
+        return changed.with_rules(self.blocked, self.pins)
+
+    def with_rules(self, blocked: Iterable[str], pins: Iterable[Pin]) -> "Catalogue":
+        """Of two pins on one place, the later holds it."""
+        ruled = copy.copy(self)
+        ruled.blocked = frozenset(blocked)
+        ruled.is_blocked, ruled.pins = None, [pin for pin in pins if pin.news_id in self]
+        if len(rows := self.known_rows(ruled.blocked)):
+            ruled.is_blocked = np.zeros(len(self.vectors), bool)
+            ruled.is_blocked[rows] = True
+        return ruled
+
+    def find(self, ids: Iterable[str]) -> Array:
+        """Each id's row, or -1."""
+        return np.fromiter(map(self._rows.__getitem__, ids), np.int64)
+
+    def rows_of_keys(self, keys: Array) -> Array:
+        """The rows of the keys that have an article."""
+        if not len(keys):
+            return keys
+        rows = self.shelf.find(keys)
+        rows = rows[rows >= 0]
+        known: Array = rows[self.has_article[rows]]
+        return known
+
+    @lazy
+    def shelf(self) -> Shelf:
+        return Shelf(self.columns.keys, self.columns.published, self.columns.available_from)
+
+    def is_dated(self, news_id: str) -> bool:
+        """Whether its publication time came from the publisher, and not from its first view."""
+        return news_id in self and bool(self.columns.is_dated[self._rows[news_id]])
+
+    def category_numbers(self, known: Sequence[str]) -> Array:
+        """Each article's place among the known categories, or NaN."""
+        if self._numbered is None or self._numbered[0] is not known:
+            numbers = numbers_of([*self._category_names, None], known)
+            self._numbered = known, numbers[self._category_codes]
+        return self._numbered[1]
+
+    @lazy
+    def category_keys(self) -> Array:
+        keys: Array = np.take(
+            [*map(category_key, self._category_names), category_key(None)], self._category_codes
+        )
+        return keys
+
+    def described(self, event: Event) -> Event:
+        """With what the click rates need to know of its article."""
+        if (row := self._rows[event.news_id]) < 0:
+            return event
+        published = None if np.isnan(time := self.columns.published.item(row)) else int(time)
+        category = self.category_keys.item(row)
+        return event._replace(category=category, published=published)
+
+    def known_rows(self, ids: Iterable[str]) -> Array:
+        rows = self.find(ids)
+        known: Array = rows[rows >= 0]
+        return known
+
+    def unknown(self, ids: Iterable[str]) -> set[str]:
+        return {news_id for news_id in ids if news_id not in self._rows}
+
+    def history_rows(self, history: Sequence[str]) -> tuple[Array, list[str]]:
+        """The rows of the latest 50 clicks, as in training, and the ids among them with no article."""
+        latest = history[-HISTORY_LIMIT:]
+        rows = self.known_rows(latest)
+        rows = rows[self.has_article[rows]]
+        return rows, [] if len(rows) == len(latest) else [c for c in latest if c not in self]
+
+    def is_in_categories(self, rows: Array, categories: Iterable[str]) -> Array:
+        """In any letter case."""
+        wanted = {name.casefold() for name in categories}
+        codes = [
+            code for code, name in enumerate(self._category_names) if name.casefold() in wanted
+        ]
+        return np.isin(self._category_codes[rows], codes)

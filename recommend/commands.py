@@ -1,0 +1,174 @@
+"""The commands that make and use an exported model. Each loads torch only when it is run."""
+
+import json
+import warnings
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING
+
+from bigfair.core.console import note, say, warn
+from bigfair.core.errors import InputError
+from bigfair.core.keywords import OneOrMany, paths
+from bigfair.core.options import command, flag_of
+from bigfair.core.uris import split_secret
+from bigfair.recommend.options import (
+    STARTER_BACKBONE,
+    EmbedOptions,
+    ExportOptions,
+    RankingOptions,
+    RecommendOptions,
+)
+
+if TYPE_CHECKING:
+    from bigfair.recommend.lists import Ranking
+    from bigfair.store.model import ModelFolder
+
+
+@dataclass(frozen=True)
+class ExportedModel:
+    """An exported model. It stands for its path in later calls, and in `Recommender.load`."""
+
+    folder: str
+    identity: str  # as the service's /health gives it
+    step: int  # 0 for a starter model
+
+    @classmethod
+    def of(cls, model: "ModelFolder") -> "ExportedModel":
+        return cls(model.location.uri, model.record.identity, model.record.source["checkpoint"])
+
+    def __fspath__(self) -> str:
+        return self.folder
+
+
+def _print_exported(model: ExportedModel, options: ExportOptions) -> None:
+    from bigfair.store.location import Location
+    from bigfair.store.model import CARD_FILE
+    from bigfair.store.run import Run
+    from bigfair.store.selection import Selection
+
+    folder = Location.of(str(options.out))
+    if options.run is None:
+        say(f"{folder} is not trained. It ranks by likeness of titles, and by what is being read.")
+    else:
+        run = Run.open(options.run)
+        rule = Selection.of(options).rule_for(run)
+        say(f"{folder} holds step {model.step:,} of {run.location}: {rule}.")
+    say(f"Its card is {folder / CARD_FILE}")
+
+
+@command(ExportOptions, _print_exported)
+def export(options: ExportOptions) -> ExportedModel:
+    """Write a checkpoint and its news vectors as a folder that recommends on its own.
+
+    Example:
+        Recommender.load(api.export(run, "out/model"))
+        Recommender.load(api.export(news="news.csv", out="out/starter"))
+    """
+    from bigfair.store.location import Location
+    from bigfair.store.run import Run
+    from bigfair.store.selection import Selection
+
+    if options.out is None:
+        raise InputError("give --out, the model's folder.")
+    if options.run is None:
+        if options.news is None:
+            raise InputError("give a RUN, or --news TABLE for a starter model that needs none.")
+        of_a_run = "checkpoint", "max_heavy_loss", "cold_threshold", "dataset"
+        _refuse_options(options, of_a_run, "needs a RUN, and --news makes a model without one")
+        prepare_torch(None)
+        from bigfair.recommend.export.starter import export_starter
+
+        backbone, out = options.backbone or STARTER_BACKBONE, Location.of(options.out)
+        return ExportedModel.of(export_starter(options.news, options.column, backbone, out))
+    of_a_starter = "news", "backbone", "column"
+    _refuse_options(options, of_a_starter, "is for a starter model, which has no RUN")
+    run = Run.open(options.run)
+    step, dataset = Selection.of(options).step_of(run), run.dataset(options.dataset)
+    prepare_torch(options.plugin)
+    from bigfair.recommend.export.job import export_model
+
+    out = Location.of(options.out)
+    return ExportedModel.of(export_model(run, step, dataset, out, options.cold_threshold))
+
+
+def _refuse_options(options: ExportOptions, names: tuple[str, ...], cause: str) -> None:
+    for name in names:
+        if getattr(options, name) not in (None, [], (), {}):
+            raise InputError(f"{flag_of(name)} {cause}. Leave one of the two out.")
+
+
+def _print_embedded(rows: int, options: EmbedOptions) -> None:
+    what = "articles" if options.news else "histories"
+    say(f"{split_secret(str(options.out))[0]} has the vectors of {rows:,} {what}.")
+
+
+@command(EmbedOptions, _print_embedded)
+def embed(options: EmbedOptions) -> int:
+    """Write the vectors of articles, or of users' histories.
+
+    Example:
+        count = api.embed("out/model", "vectors.parquet", news="news.csv")
+    """
+    from bigfair.store.model import ModelFolder
+
+    news, histories = options.news, options.histories
+    if not (source := news or histories) or (news and histories):
+        raise InputError("give either --news or --histories.")
+    folder = ModelFolder.open(options.model)
+    prepare_torch(options.plugin)
+    from bigfair.recommend.bulk import embed_table
+
+    return embed_table(folder, source, options)
+
+
+def _print_ranking(best: "Ranking", _: object) -> None:
+    width = max((len(each.news_id) for each in best), default=0)
+    for rank, (news_id, score, title) in enumerate(best, 1):
+        _say_printable(f"{rank:>3}  {news_id:<{width}}  {score:8.3f}  {title or ''}")
+        if best.explanations:
+            groups, closest = best.explanations[rank - 1]
+            shares = ", ".join(f"{name} {share:+z.2f}" for name, share in groups.items())
+            _say_printable(f"     {shares}" + (f"; most like {closest}" if closest else ""))
+
+
+def _say_printable(line: str) -> None:
+    say("".join(sign if sign.isprintable() else " " for sign in line).rstrip())
+
+
+def _print_ranking_json(best: "Ranking", _: object) -> None:
+    as_of = best.counts_as_of and f"{best.counts_as_of:%Y-%m-%dT%H:%M:%SZ}"
+    say(json.dumps({"recommendations": best.to_dicts(), "counts_as_of": as_of}, indent=1))
+
+
+@command(RecommendOptions, _print_ranking, _print_ranking_json)
+def recommend(options: RecommendOptions) -> "Ranking":
+    """Rank candidates, or choose a front page, for one reader.
+
+    Example:
+        api.recommend("out/model", history=["N1", "N2"], top=3)  # For more, keep a `Recommender`.
+    """
+    from bigfair.store.model import ModelFolder
+
+    folder = ModelFolder.open(options.model)
+    prepare_torch(options.plugin)
+    from bigfair.recommend.arguments import as_ids
+    from bigfair.recommend.bulk import recommender_with_news
+
+    recommender, clicks = recommender_with_news(folder, options), as_ids(options.history)
+    if unknown := [each for each in clicks if each not in recommender]:
+        warn(f"these clicks are left out, as the model has no such article: {', '.join(unknown)}")
+    keywords = {each.name: getattr(options, each.name) for each in fields(RankingOptions)}
+    keywords["history"] = clicks
+    with warnings.catch_warnings(action="ignore"):
+        ranking = recommender.recommend(**keywords, user_id=options.user)
+    if as_of := ranking.counts_as_of:
+        note(f"Popularity is that of {as_of:%Y-%m-%d %H:%M} UTC. `serve` keeps it fresh.")
+    return ranking
+
+
+def prepare_torch(plugin: OneOrMany) -> None:
+    """Call it after the quick checks, since loading torch takes seconds."""
+    from bigfair.model.kernels import limit_threads
+    from bigfair.model.registry import load_plugins
+
+    limit_threads()
+    load_plugins(paths(plugin))

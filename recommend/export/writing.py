@@ -1,0 +1,119 @@
+"""Filling a model's folder. A second export keeps what is sound, and mends what is not."""
+
+from collections.abc import Callable, Mapping
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bigfair.core.console import Meter, note
+from bigfair.core.errors import refuse_changes
+from bigfair.core.hashing import digest_of
+from bigfair.recommend.bulk import NEWS_ROLES
+from bigfair.recommend.encoders import Encoders, fastest_device
+from bigfair.store.location import Location
+from bigfair.store.lock import Claim
+from bigfair.store.model import (
+    CARD_FILE,
+    FRONT_PAGE_FILE,
+    MODEL,
+    MODEL_FILE,
+    NEWS_FILE,
+    POPULARITY_FILE,
+    UNTITLED_FILE,
+    ModelFolder,
+    ModelRecord,
+    is_edited_card,
+    sealed_card,
+    vector_column,
+)
+from bigfair.store.ranker import StoredFrontPage
+from bigfair.store.tables import DELETED
+
+_TITLES_AT_ONCE = 1_024
+
+
+def write_model(
+    held: Claim,
+    record: ModelRecord,
+    files: Mapping[str, bytes],
+    news: pa.Table,
+    first_views: pa.Array,
+    card: str,
+    front_page: Callable[[ModelFolder], StoredFrontPage] | None = None,
+) -> ModelFolder:
+    out, tables = held.folder, [NEWS_FILE, UNTITLED_FILE]
+    folder = ModelFolder(out, record.model_copy(update={"stamp": record.identity}))
+    wanted = [*files, *tables, FRONT_PAGE_FILE]
+    if earlier := ModelRecord.read_if_whole(out / MODEL_FILE):
+        refuse_changes(out, earlier.source, record.source)
+        is_older = earlier.format_version < record.format_version
+        wanted = [path for path in files if not _has_content(out / path, files[path])]
+        wanted += [name for name in tables if is_older or not folder.can_read(name)]
+        if front_page and _digest(out / FRONT_PAGE_FILE) != earlier.digests.get(
+            FRONT_PAGE_FILE, ""
+        ):
+            wanted.append(FRONT_PAGE_FILE)
+        note(
+            f"Writing again what is missing, damaged or outdated in {out}: {', '.join(wanted)}"
+            if wanted
+            else f"{out} is exported already. Only its card is brought up to date."
+        )
+
+    MODEL.clear_partial_files(out)
+    for path in files.keys() & wanted:
+        (out / path).write(files[path])
+    if set(wanted) & set(tables):  # Encoding reads the files above.
+        for name, table in _news_tables(folder, news, first_views).items():
+            if name in wanted:
+                folder.write(name, table)
+    if front_page:
+        if FRONT_PAGE_FILE in wanted:  # It needs the vectors.
+            (out / FRONT_PAGE_FILE).write(front_page(folder).to_bytes())
+        digests = record.digests | {FRONT_PAGE_FILE: _digest(out / FRONT_PAGE_FILE)}
+        folder = ModelFolder(out, folder.record.model_copy(update={"digests": digests}))
+    _write_card(out / CARD_FILE, card)
+    held.confirm()
+    folder.record.write(out / MODEL_FILE)
+    (out / POPULARITY_FILE).remove()
+    return folder
+
+
+def _news_tables(folder: ModelFolder, news: pa.Table, first_views: pa.Array) -> dict[str, pa.Table]:
+    """The articles with their vectors. A first view stands in for a date that is missing."""
+    encoders, vectors = Encoders(folder, fastest_device()), []
+    with Meter("Encoding titles", news.num_rows) as meter:
+        for first in range(0, news.num_rows, _TITLES_AT_ONCE):
+            some = news.slice(first, _TITLES_AT_ONCE).to_pydict()
+            vectors.append(
+                vector_column(encoders.news(*(some[role] for role in NEWS_ROLES[1:])).numpy())
+            )
+            meter.update(first + len(vectors[-1]))
+    is_listed = pc.and_(pc.is_valid(news["title"]), pc.is_null(news["withheld"]))
+    is_deleted = pc.match_substring(news["withheld"], DELETED).fill_null(False)
+    news = (
+        news.drop_columns(["abstract", "published", "withheld"])
+        .append_column("vector", pa.chunked_array(vectors))
+        .append_column("published", pc.coalesce(news["published"], first_views))
+        .append_column("is_dated", pc.is_valid(news["published"]))
+        .append_column("abstract", news["abstract"])
+    )
+    return {
+        NEWS_FILE: news.filter(is_listed),
+        UNTITLED_FILE: news.filter(pc.invert(pc.or_(is_listed, is_deleted))),
+    }
+
+
+def _digest(file: Location) -> str | None:
+    return digest_of(file.read()) if file.is_file() else None
+
+
+def _has_content(file: Location, content: bytes) -> bool:
+    return file.is_file() and file.read() == content
+
+
+def _write_card(file: Location, card: str) -> None:
+    # Older cards have no checksum line, so one that equals the new card counts as unedited.
+    if is_edited_card(file) and file.read() != card.encode():
+        note(f"{file} may have been edited, so it stays. Remove it to get a fresh card.")
+    else:
+        file.write(sealed_card(card).encode())

@@ -1,0 +1,208 @@
+"""The score of a story on a front page: the logarithm of its chance of a click.
+
+That chance is learned from our own lists, so at first there is none to learn from. Until there is,
+the page follows what is shown and read *elsewhere* on the site, as the ranker's trees predict it.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from bigfair.core.forks import lazy
+from bigfair.core.ragged import Array
+from bigfair.recommend.ranker.blend import INTEREST
+from bigfair.recommend.ranker.pool import NEAREST, Filter, first_of
+from bigfair.recommend.ranker.taste import Stories, directions_of, liking
+from bigfair.recommend.scoring import ReaderBatch, Scoring
+from bigfair.signals.definitions import CONTEXT, HEAT, LANGUAGE_MODEL, POPULARITY, TASTE, VISIT
+from bigfair.signals.live.rates import were_ours
+from bigfair.signals.totals import MICROSECONDS_PER_HOUR, MICROSECONDS_PER_MINUTE
+from bigfair.store.ranker import Weights
+
+AGE, STORY, LIKING, LIKE_THE_PAGE, SKIPPED = "age", "story", "liking", "like the page", "skipped"
+# The terms that training weighs anew, with what they weigh without it.
+UNTRAINED: Weights = {AGE: 1, STORY: 1, LIKING: 1, LIKE_THE_PAGE: 1, SKIPPED: 0, INTEREST: 0}
+TRIAL, BEYOND_DOUBT = "trial", "beyond doubt"
+
+_GROUPS = {LIKING: TASTE, LIKE_THE_PAGE: CONTEXT, SKIPPED: VISIT, INTEREST: LANGUAGE_MODEL}
+_ELSEWHERE_WITHOUT_TREES: Weights = {HEAT: 1, INTEREST: 0.5}
+_SKIPS_TO_HALVE, _NEGLIGIBLE = 250, 0.02
+# The trees' counts are late. So a story moves at once if its rate is surely this far from usual.
+_FAR, _WEIGHT_BEYOND_DOUBT = np.log(2), 4
+
+_SHORTLIST = 500  # of the newest, and of the most read
+_PROMISING, _PROMISING_AT_FIRST = 150, 20
+_USUAL_FARE, _TO_CENTRE_BY = 32, 2_000
+_LEAST_EXPECTED = 0.01
+
+
+class FrontPage:
+    """Each method is for one reader. Times are in microseconds."""
+
+    def __init__(self, scoring: Scoring) -> None:
+        self._scoring, self._catalogue, self._rates = scoring, scoring.catalogue, scoring.rates
+        self._live: tuple[int, Array, Array] | None = None
+
+    def share_of_elsewhere(self) -> float:
+        share: float = 0.5 ** (self._rates.own_skips / _SKIPS_TO_HALVE)
+        return share if share > _NEGLIGIBLE else 0
+
+    def pool(self, batch: ReaderBatch, passing: Filter, at_least: int, now: int) -> Array:
+        live, vectors = self.live_at(now)
+        [user] = self._scoring.model.encoder.scorer.user_vectors(batch.encoded).numpy()
+        nearest, share = live[np.argsort(-(vectors @ user))], self.share_of_elsewhere()
+        shortlist, wanted = (0, _PROMISING_AT_FIRST) if share == 1 else (_SHORTLIST, _PROMISING)
+        promising = first_of(wanted, self._by_promise(shortlist, now), passing)
+        if share:
+            others = self._elsewhere().pool.draw(now, passing, nearest)
+        else:
+            others = first_of(NEAREST, nearest, passing)
+        return self._scoring.pool.filled(np.append(others, promising), now, passing, at_least)
+
+    def live_at(self, now: int) -> tuple[Array, Array]:
+        """The rows of the most read and the newest stories, and their vectors."""
+        minute = now // MICROSECONDS_PER_MINUTE
+        if not (live := self._live) or live[0] != minute:
+            rows = self._scoring.pool.live(now)
+            live = self._live = minute, rows, self._catalogue.columns.vectors[rows]
+        return live[1:]
+
+    def scores(self, batch: ReaderBatch, rows: Array, now: int) -> Array:
+        weights, of_trees = self._weights()
+        scores = sum(weights[name] * t for name, t in self.terms(weights, batch, rows, now).items())
+        if of_trees and (trees := self._scoring.model.pool_ranker):
+            evidence = self._elsewhere().evidence(_as_met_elsewhere(batch), [rows], now, True)
+            scores += of_trees * trees.scores(evidence)
+        return np.asarray(scores, np.float32)
+
+    def explained(
+        self, batch: ReaderBatch, rows: Array, now: int
+    ) -> tuple[dict[str, Array], Array]:
+        """What each group of signals adds to the scores, and the row of each one's closest click."""
+        (weights, of_trees), groups = self._weights(), dict[str, Array]()
+        evidence = self._elsewhere().evidence(_as_met_elsewhere(batch), [rows], now, True)
+        if of_trees and (trees := self._scoring.model.pool_ranker):
+            shares = trees.by_group(evidence, np.arange(len(rows)))
+            groups = {group: of_trees * share for group, share in shares.items()}
+        for name, term in self.terms(weights, batch, rows, now).items():
+            group = _GROUPS.get(name, POPULARITY)
+            groups[group] = groups.get(group, 0) + weights[name] * term
+        return dict(sorted(groups.items())), evidence.likeness.closest_click
+
+    def terms(
+        self, names: Iterable[str], batch: ReaderBatch, rows: Array, now: int
+    ) -> dict[str, Array]:
+        shared = self._for_everyone(rows, now)
+        return {
+            name: shared[name] if name in shared else self._term(name, batch, rows, now)
+            for name in names
+        }
+
+    def _term(self, name: str, batch: ReaderBatch, rows: Array, now: int) -> Array:
+        [reader], keys = batch.readers, self._catalogue.columns.keys[rows]
+        if name == LIKING:
+            return np.log(self._liking(batch, rows, now))
+        if name == INTEREST:
+            return self._scoring.interest(batch, rows)
+        if name == HEAT:
+            return self._elsewhere().pool.signals(rows, now)[HEAT].astype(float)
+        if name == SKIPPED:
+            skips: Array = np.log1p((keys[:, None] == reader.seen["key"]).sum(1))
+            return skips
+        if not len(page := self._catalogue.known_rows(filter(None, [reader.page]))):
+            return np.zeros(len(rows))
+        like_the_page: Array = self._stories(rows).directions @ self._stories(page).directions[0]
+        return like_the_page
+
+    def _weights(self) -> tuple[Weights, float]:
+        """Those of the terms, and that of the trees."""
+        share, model = self.share_of_elsewhere(), self._scoring.model
+        weights = (model.front_page.weights or UNTRAINED) | {TRIAL: 1}
+        if model.pool_ranker:
+            weights = {name: (1 - share) * weight for name, weight in weights.items()}
+        else:
+            more = _ELSEWHERE_WITHOUT_TREES.items()
+            weights |= {name: weights.get(name, 0) + share * weight for name, weight in more}
+        weights[BEYOND_DOUBT] = share * _WEIGHT_BEYOND_DOUBT
+        return {name: weight for name, weight in weights.items() if weight}, share
+
+    def _for_everyone(self, rows: Array, now: int) -> dict[str, Array]:
+        columns = self._catalogue.columns
+        hours = (self._clock(now) - columns.published[rows]) / MICROSECONDS_PER_HOUR
+        clicks, expected = self._rates.of_stories(columns.keys[rows])
+        story, doubt = np.log(clicks / expected), 1 / np.sqrt(clicks)
+        return {
+            AGE: np.log(self._rates.by_age(hours.clip(0))),
+            STORY: story,
+            TRIAL: np.log1p(doubt / 2),  # Half a standard deviation: a trial teaches us something.
+            BEYOND_DOUBT: np.sign(story) * (np.abs(story) - doubt - _FAR).clip(0),
+        }
+
+    def _clock(self, now: int) -> float:
+        """Ages stand still with counts that are old, until a newer story comes."""
+        if not (as_of := self._scoring.as_of):
+            return now
+        shelf = self._catalogue.shelf
+        return float(np.nanmax([as_of, *shelf.published[shelf.published_by(now)[:1]]]))
+
+    def _by_promise(self, shortlist: int, now: int) -> Array:
+        """Best first, for a reader of whom nothing is known."""
+        pool, clicked = self._scoring.pool, np.array(self._rates.latest_clicks.copy(), np.int64)
+        known = pool.shelf.published_by(now)[:shortlist], pool.most_read[:shortlist]
+        rows = pd.unique(np.concatenate([*known, self._catalogue.rows_of_keys(clicked)]))
+        terms = self._for_everyone(rows, now)
+        best_first: Array = rows[
+            np.argsort(-terms[AGE] - terms[STORY] - terms[TRIAL], kind="stable")
+        ]
+        return best_first
+
+    def _liking(self, batch: ReaderBatch, rows: Array, now: int) -> Array:
+        """A click whose view was not heard of counts against the site's usual fare."""
+        [reader], [history], shelf = batch.readers, batch.histories, self._catalogue.shelf
+        met = shelf.find(reader.seen["key"])
+        seen, met = reader.seen[met >= 0], met[met >= 0]
+        unheard = np.setdiff1d(history, met[seen["clicked"]])
+        usual = shelf.published_by(now)[: _USUAL_FARE if len(unheard) else 0]
+        evidence = [
+            (met, seen["clicked"], seen["expected"]),
+            (unheard, np.ones(len(unheard)), np.zeros(len(unheard))),
+            (usual, np.zeros(len(usual)), np.full(len(usual), len(unheard) / max(len(usual), 1))),
+        ]
+        all_rows, *sums = map(np.concatenate, zip(*evidence, strict=True))
+        if not len(all_rows):
+            return np.ones(len(rows))
+        distinct, which = np.unique(all_rows, return_inverse=True)
+        clicks, expected = (np.bincount(which, each) for each in sums)
+        return liking(
+            self._stories(rows), self._stories(distinct), clicks, expected.clip(_LEAST_EXPECTED)
+        )
+
+    def _stories(self, rows: Array) -> Stories:
+        vectors, subjects = self._catalogue.columns.vectors, self._scoring.model.front_page.subjects
+        directions = directions_of(vectors[rows], self._centre, subjects)
+        return Stories(directions, self._catalogue.category_keys[rows])
+
+    @lazy
+    def _centre(self) -> Array:
+        rows = self._catalogue.shelf.newest_first[:_TO_CENTRE_BY]
+        centre: Array = self._catalogue.columns.vectors[rows].sum(0) / max(len(rows), 1)
+        return centre
+
+    def _elsewhere(self) -> Scoring:
+        """Where a site reports clicks alone, they are all that there is to go by."""
+        return self._without_our_lists if self._rates.own_skips else self._scoring
+
+    @lazy
+    def _without_our_lists(self) -> Scoring:
+        scoring = self._scoring
+        counts = scoring.counts.elsewhere()
+        return Scoring(scoring.model, self._catalogue, counts, self._rates, scoring.as_of)
+
+
+def _as_met_elsewhere(batch: ReaderBatch) -> ReaderBatch:
+    """To the trees, a story that the reader was shown today is one that will be shown again."""
+    [reader] = batch.readers
+    ours = reader.seen["key"][were_ours(reader.seen)]
+    return replace(batch, readers=[replace(reader, visit=reader.visit.without(ours))])

@@ -1,1 +1,0 @@
-"""A model folder to lists of stories. `recommender.py` is the way in."""
