@@ -17,13 +17,13 @@ from bigfair.etl.commands import (
     etl_popularity,
     etl_prune,
     etl_tokenize,
-    simulate,
     stats,
 )
 from bigfair.evaluate.commands import audit, evaluate, experiment
 from bigfair.jobs.doctor.commands import doctor
 from bigfair.jobs.forget.commands import forget
 from bigfair.jobs.nightly.commands import nightly
+from bigfair.jobs.simulator.commands import simulate
 from bigfair.jobs.study.commands import study
 from bigfair.jobs.study.tracking import log_to_mlflow
 from bigfair.recommend.commands import embed, export, recommend

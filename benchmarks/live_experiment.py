@@ -21,10 +21,8 @@ from bigfair import api
 from bigfair.core.console import print_table
 from bigfair.core.errors import GateError
 from bigfair.core.hashing import digest_of
-from bigfair.etl.simulator.live import PLACES, Readers
-from bigfair.etl.simulator.service_site import ServiceSite
-from bigfair.etl.simulator.titles import TOPICS
-from bigfair.etl.simulator.world import DAY, PAST_DAYS, START, World
+from bigfair.jobs.simulator.live import PLACES, Readers, ServiceSite
+from bigfair.jobs.simulator.world import DAY, PAST_DAYS, START, TOPICS, World
 from bigfair.store.location import Location
 from bigfair.store.model import MODEL_FILE, WEIGHTS_FILE, ModelFolder
 from bigfair.store.production import changing_production

@@ -22,9 +22,8 @@ import pyarrow.parquet as pq
 from bigfair import Recommender, api
 from bigfair.core.console import print_table
 from bigfair.core.errors import BigfairError
-from bigfair.etl.simulator.live import HABITS, PLACES, Readers, Visit
-from bigfair.etl.simulator.service_site import ServiceSite
-from bigfair.etl.simulator.world import DAY, PAST_DAYS, START, World
+from bigfair.jobs.simulator.live import HABITS, PLACES, Readers, ServiceSite, Visit
+from bigfair.jobs.simulator.world import DAY, PAST_DAYS, START, World
 from bigfair.store.model import ModelFolder
 from bigfair.tests.tools.live_service import Service, eventually
 from rivals import BestPossible, MostRead, Newest, Rates

@@ -4,8 +4,8 @@ from collections import defaultdict, deque
 
 import numpy as np
 
-from bigfair.etl.simulator.live import PLACES, Readers
-from bigfair.etl.simulator.world import START
+from bigfair.jobs.simulator.live import PLACES, Readers
+from bigfair.jobs.simulator.world import START
 
 HOUR = 3_600
 

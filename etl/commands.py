@@ -1,11 +1,10 @@
 """The commands that make and describe datasets. Each loads Spark only when it is run."""
 
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bigfair.core.console import note, say
-from bigfair.core.errors import BigfairError, InputError
+from bigfair.core.console import say
+from bigfair.core.errors import BigfairError
 from bigfair.core.options import command
 from bigfair.etl.options import (
     EbnerdOptions,
@@ -13,7 +12,6 @@ from bigfair.etl.options import (
     MindOptions,
     PopularityOptions,
     PruneOptions,
-    SimulateOptions,
     StatsOptions,
     TokenizeOptions,
     UpdateOptions,
@@ -54,7 +52,7 @@ def etl_mind(options: MindOptions) -> "DatasetResult":
     Example:
         dataset = api.etl_mind(train="logs/train", test="logs/dev", out="out/dataset")
     """
-    from bigfair.etl.sources.mind import build_mind
+    from bigfair.etl.mind import build_mind
 
     return _result(build_mind(options))
 
@@ -66,7 +64,7 @@ def etl_ebnerd(options: EbnerdOptions) -> "DatasetResult":
     Example:
         api.etl_ebnerd("ebnerd/train", "ebnerd/validation", "out/dataset", segment="device_type")
     """
-    from bigfair.etl.sources.ebnerd import build_ebnerd
+    from bigfair.etl.ebnerd import build_ebnerd
 
     return _result(build_ebnerd(options))
 
@@ -80,7 +78,7 @@ def etl_events(options: EventsOptions) -> "DatasetResult":
     Example:
         api.etl_events(spark.table("views"), "news.csv", "out/dataset", column={"user_id": "uid"})
     """
-    from bigfair.etl.sources.events.job import ingest_events
+    from bigfair.etl.events.job import ingest_events
 
     return _result(ingest_events(options))
 
@@ -141,7 +139,7 @@ def stats(options: StatsOptions) -> "DatasetResult":
     Example:
         api.stats("out/dataset", check=True).to_dict()
     """
-    from bigfair.etl.writing.health.checks import findings_in, sound_alarm
+    from bigfair.etl.health import findings_in, sound_alarm
     from bigfair.store import Dataset
 
     result = _result(Dataset.open(options.dataset))
@@ -151,31 +149,3 @@ def stats(options: StatsOptions) -> "DatasetResult":
         error.result = result
         raise
     return result
-
-
-def _print_simulated(_: Path, options: SimulateOptions) -> None:
-    if options.format != "live":
-        say(f"Simulated logs of {options.users:,} users are in {options.out}")
-    elif not options.service:
-        say(f"The articles that a simulated site begins with are in {options.out}/news.parquet")
-
-
-@command(SimulateOptions, _print_simulated)
-def simulate(options: SimulateOptions) -> Path:
-    """Write simulated logs with MIND's shape, or play the readers of a live service.
-
-    The format live writes only articles. With --service, its readers then play their next day.
-
-    Example:
-        logs = api.simulate("out/logs", users=3000)
-    """
-    from bigfair.etl.simulator.writing import play_next_day, write_simulation
-
-    if options.service and options.format != "live":
-        raise InputError("--service needs --format live.")
-    folder = write_simulation(options)
-    if options.service:
-        day, visits = play_next_day(folder, options.service)
-        clicks = sum(visit.clicks for visit in visits)
-        note(f"{day}: simulated readers saw {len(visits):,} lists, and clicked {clicks:,} times.")
-    return folder

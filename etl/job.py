@@ -13,21 +13,19 @@ from bigfair.core.console import note
 from bigfair.core.errors import refuse_changes
 from bigfair.core.position import PositionEffect
 from bigfair.core.spark import spark_session, spark_work
+from bigfair.etl.health import days_of, findings_in, leak_caveats, sound_alarm, without_early_strays
 from bigfair.etl.options import EtlOptions
-from bigfair.etl.writing.catalogue import write_news
-from bigfair.etl.writing.health.checks import findings_in, leak_caveats, sound_alarm
-from bigfair.etl.writing.health.days import days_of, without_early_strays
-from bigfair.etl.writing.parts import count_users
-from bigfair.etl.writing.positions import measure_positions
-from bigfair.etl.writing.rejects import Ledger
-from bigfair.etl.writing.segments import with_added
-from bigfair.etl.writing.signals import add_signals, has_all_signals
-from bigfair.etl.writing.token_tables import (
+from bigfair.etl.writing.context import measure_positions, with_added
+from bigfair.etl.writing.news import (
     NamedTokenizer,
     add_token_tables,
     build_word_tokenizer,
     tokenize_news,
+    write_news,
 )
+from bigfair.etl.writing.parts import count_users
+from bigfair.etl.writing.rejects import Ledger
+from bigfair.etl.writing.signals import add_signals, has_all_signals
 from bigfair.signals.view_weights import view_weights
 from bigfair.store.dataset import DATA_FOLDERS, DATASET, STAGING, Dataset, manifests_in, publish
 from bigfair.store.forgotten import FORGOTTEN_FILE, Forgotten

@@ -223,20 +223,6 @@ class StatsOptions(Options):
     check: Annotated[bool, Option("Exit 3 if a health check fails.")] = False
 
 
-@dataclass(frozen=True)
-class SimulateOptions(Options):
-    out: Annotated[PathOrUri, Option("The folder to write.", "DIR")]
-    users: Annotated[int, Option("How many users there are.", ge=10, le=20_000_000)]
-    _: KW_ONLY
-    format: Annotated[str, Option("The logs' layout.", "mind|events|live")] = "mind"
-    seed: Annotated[int, Option("The same seed gives the same logs.", ge=0, le=2**63)] = 0
-    articles: Annotated[
-        int | None, Option("By default, in MIND's proportion to the users.", ge=500, le=10**9)
-    ] = None
-    days: Annotated[int, Option("The days that the logs span.", ge=2, le=366)] = 7
-    service: Annotated[str | None, Option("Let live readers visit it for a day.", "URL")] = None
-
-
 def _seconds(text: str) -> int:
     terms = re.findall(r"(\d{1,9}(?:\.\d+)?)([a-z]+)", plain := text.lower().replace(" ", ""))
     units = [_UNITS.get(unit) for _, unit in terms]

@@ -1,10 +1,13 @@
 """What a dataset keeps of each day, so that later days, exports and replays need not count again."""
 
-from collections.abc import Mapping
+import hashlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
+from bigfair.core.position import PositionEffect
 from bigfair.core.ragged import Array
 from bigfair.signals.reports import Reports, count_reports, days_reached, key_within, parts_of_key
 from bigfair.signals.totals import (
@@ -18,7 +21,7 @@ from bigfair.signals.totals import (
 )
 from bigfair.store import Dataset, tables
 from bigfair.store.location import Location
-from bigfair.store.manifest import PopularityDay
+from bigfair.store.manifest import Part, PopularityDay
 from bigfair.store.tables import DataFile
 
 # The columns of a day's totals besides their key and first_minute, by kind and then by half-life.
@@ -109,3 +112,23 @@ def _keys_in(table: pa.Table) -> Array:
     has_audiences = "audience" in table.column_names
     audiences = table["audience"].to_numpy() if has_audiences else EVERYONE
     return key_within(audiences, table["news_index"].to_numpy())
+
+
+def stamps_of(
+    parts: Sequence[Part], delay: int, weights: PositionEffect | None = None
+) -> dict[int, str]:
+    """For each day that the parts reach. A stamp changes with anything that its signals depend on."""
+    sources: dict[int, set[str]] = defaultdict(set)
+    for part in parts:
+        files = (part.impressions, part.waits, part.segments, part.pages)
+        for day in days_reached(part, delay):
+            # Impressions that nobody saw need their day's signals, but add no views to them.
+            sources[day].update(file.path for file in files if file and part.shown)
+            if weights and part.positions:
+                sources[day].update([part.positions.path, str(weights.looks)])
+
+    def stamp(day: int) -> str:
+        paths = {path for ago in range(REMEMBERED_DAYS + 1) for path in sources.get(day - ago, ())}
+        return hashlib.sha256(f"{delay} {sorted(paths)}".encode()).hexdigest()[:16]
+
+    return {day: stamp(day) for day in sources}

@@ -32,15 +32,15 @@ LONGEST_FILES = [
     "train/state/test_resume.py",
     "train/distributed/test_ranks.py",
     "evaluate/test_evaluate.py",
-    "etl/writing/test_popularity.py",
+    "etl/test_popularity.py",
     "train/distributed/test_precision.py",
     "test_stored.py",
     "serve/http/test_service.py",
     "test_ownership.py",
     "model/test_contract.py",
     "test_cases.py",
-    "etl/sources/events/test_events.py",
-    "etl/sources/test_ebnerd.py",
+    "etl/events/test_events.py",
+    "etl/test_ebnerd.py",
     "train/step/test_learner.py",
 ]
 
@@ -71,10 +71,10 @@ def backbone(tmp_path_factory):
     import torch
     from transformers import BertConfig, BertModel
 
-    from bigfair.etl.simulator import titles
+    from bigfair.jobs.simulator import world
 
     folder = tmp_path_factory.mktemp("tiny-bert")
-    text = f"{titles.TOPICS} {titles._VERBS} {titles._ENDINGS} {NEWS} the".lower()
+    text = f"{world.TOPICS} {world._VERBS} {world._ENDINGS} {NEWS} the".lower()
     words = [
         "[PAD]",
         "[UNK]",

@@ -6,8 +6,8 @@ import zipfile
 import pandas as pd
 import pytest
 
+from bigfair.etl.events.non_clicks import REREADS
 from bigfair.etl.job import EARLY_STRAYS
-from bigfair.etl.sources.events.non_clicks import REREADS
 from bigfair.inputs.numbers import numbers_of
 from bigfair.inputs.roles import Roles
 from bigfair.inputs.tables import read_table_rows

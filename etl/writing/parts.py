@@ -15,10 +15,9 @@ from bigfair.core.buckets import is_cold
 from bigfair.core.histories import latest
 from bigfair.core.ragged import Array, Ragged, ranges, starts_of_runs
 from bigfair.core.spark import map_tables, scatter
-from bigfair.etl.writing.health.counts import count_for_health
-from bigfair.etl.writing.positions import position_tables
+from bigfair.etl.health import count_for_health
+from bigfair.etl.writing.context import position_tables, unpacked_segments
 from bigfair.etl.writing.rejects import RECORDS
-from bigfair.etl.writing.segments import unpacked_segments
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store import tables
 from bigfair.store.location import Location

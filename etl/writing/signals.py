@@ -14,13 +14,12 @@ from bigfair.core.ragged import Array, Ragged
 from bigfair.core.spark import scatter
 from bigfair.etl.writing.parts import sample_places
 from bigfair.etl.writing.rejects import RECORDS
-from bigfair.etl.writing.stamps import stamps_of
 from bigfair.signals.columns import DETAILS, MIX_COLUMNS, RECENT_CLICKS, SIGNALS, packed
 from bigfair.signals.definitions import counted_signals
 from bigfair.signals.facts import PAGE
 from bigfair.signals.replay import DayReplay
 from bigfair.signals.reports import count_reports, days_reached
-from bigfair.signals.stored import at_midnight, read_reports, reports_table, totals_table
+from bigfair.signals.stored import at_midnight, read_reports, reports_table, stamps_of, totals_table
 from bigfair.signals.totals import REMEMBERED_DAYS, Totals
 from bigfair.store import tables
 from bigfair.store.location import Location

@@ -6,10 +6,9 @@ from functools import cache, partial
 import numpy as np
 
 from bigfair.core.ragged import Array
-from bigfair.etl.writing.health.counts import count_for_health
-from bigfair.etl.writing.stamps import stamps_of
-from bigfair.jobs.forget.removal import Removal
-from bigfair.jobs.forget.rewriting import overwrite, write_without
+from bigfair.etl.health import count_for_health
+from bigfair.jobs.forget.removal import Removal, overwrite, write_without
+from bigfair.signals.stored import stamps_of
 from bigfair.store import Dataset, tables
 from bigfair.store.dataset import DATA_FOLDERS, DATASET, MANIFEST, STAGING, manifests_in
 from bigfair.store.location import Location

@@ -43,9 +43,8 @@ def nightly(options: NightlyOptions) -> ExportedModel:
     """
     from bigfair.events.times import day_number
     from bigfair.jobs.nightly.job import go_back, run_night
-    from bigfair.jobs.nightly.script_files import take_in
     from bigfair.jobs.nightly.settings import read_settings
-    from bigfair.jobs.nightly.store import Store
+    from bigfair.jobs.nightly.store import Store, take_in
     from bigfair.store.location import Location
     from bigfair.store.manifest import EPOCH
     from bigfair.store.model import ModelFolder

@@ -1,13 +1,29 @@
-"""A night's file. docs/reference/nightly.md explains each key."""
+"""A night's file. docs/reference/nightly.md explains each key.
+
+Each step's options are checked by its command's own parser before the night begins. So a new option
+or gate of a command is one of the night's too, and a typo costs no hour of training.
+"""
 
 import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
+from bigfair.core.command_line import options_from
 from bigfair.core.errors import InputError, did_you_mean
+from bigfair.core.options import command_of, flag_of
+from bigfair.etl.commands import etl_events
+from bigfair.evaluate.commands import evaluate
+from bigfair.evaluate.decision.gates import DROP_GATES
+from bigfair.evaluate.options import RunGates
 from bigfair.inputs.text import read_toml
+from bigfair.jobs.nightly.steps import Step, parser_of
+from bigfair.store.selection import Selection
+from bigfair.train.commands import train
 
 Text = Annotated[str, Field(min_length=1)]
 Words = Annotated[
@@ -75,3 +91,97 @@ def _with_underscores(table: dict[str, Any]) -> dict[str, Any]:
         key.replace("-", "_"): _with_underscores(value) if isinstance(value, dict) else value
         for key, value in table.items()
     }
+
+
+USUAL_GATES = {"min_cold_auc": 0.55, "max_unfairness": 0.005, "max_auc_drop": 0.005}
+
+
+@dataclass(frozen=True)
+class _Command:
+    function: Step
+    required: tuple[str, ...]  # stand-ins, without which its parser would stop
+    set_by_the_night: tuple[str, ...]
+
+    def flags(self, table: StepTable, place: str) -> list[str]:
+        options = {each.name: each for each in parser_of(self.function).params}
+        known = [name for name in options if name not in self.set_by_the_night]
+        for key in table:
+            if key in self.set_by_the_night:
+                raise InputError(f"{place}: the night sets {key} itself. Leave it out.")
+            if key not in known:
+                raise InputError(f"{place} has no option {key}. {key_hint(key, known)}")
+        return [flag for key in table for flag in _flags_of(options[key], table[key], place)]
+
+    def parsed(self, flags: list[str], place: str) -> Any:
+        try:
+            words = [*self.required, *flags]
+            call = parser_of(self.function).make_context("", words, help_option_names=[])
+            return options_from(call, command_of(self.function))
+        except Exception as error:  # Typer keeps the class of its usage errors to itself.
+            cause = getattr(error, "format_message", error.__str__)()
+            raise InputError(f"{place}: {cause}") from None
+
+
+def _flags_of(option: Any, value: object, place: str) -> Iterator[str]:
+    if option.is_flag:
+        if not isinstance(value, bool):
+            raise InputError(f"{place}: {option.name} should be true or false, but is {value!r}.")
+        yield from (option.opts if value else option.secondary_opts)[:1]
+        return
+    for each in value if isinstance(value, list) and option.multiple else [value]:
+        if isinstance(each, bool) or not isinstance(each, str | int | float | date):
+            forms = "a text or a number" + (", or a list of them" if option.multiple else "")
+            raise InputError(f"{place}: {option.name} should be {forms}, but is {value!r}.")
+        yield f"{option.opts[0]}={each}"
+
+
+_ETL = _Command(
+    etl_events, ("--events=x", "--news=x", "--out=x"), ("events", "news", "out", "until", "check")
+)
+TRAIN = _Command(
+    train, ("x", "--out=x"), ("dataset", "out", "init_from", "refit", "plugin", "local_rank")
+)
+_EVALUATE = _Command(
+    evaluate,
+    ("x",),
+    ("runs", "dataset", "split", "out", "as_json", "baseline", "column", "checkpoint", "plugin"),
+)
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    etl: list[str]
+    evaluate: list[str]
+    evaluate_alone: list[str]  # for a night that has no run to compare with
+    selection: Selection  # of the checkpoint that is judged, and so of the one that is shipped
+    scores_front_page: bool
+
+    @classmethod
+    def of(cls, settings: NightSettings, file: Path) -> "StepOptions":
+        etl_flags = _ETL.flags(settings.etl, place := f"{file}: [etl]")
+        if _ETL.parsed(etl_flags, place).test_days == 0:
+            raise InputError(f"{place}: test_days is 0, which leaves no day to judge a run on.")
+
+        TRAIN.parsed(TRAIN.flags(settings.train, place := f"{file}: [train]"), place)
+
+        turned_off = [g.name for g in fields(RunGates) if settings.evaluate.get(g.name) is False]
+        table = {k: v for k, v in (USUAL_GATES | settings.evaluate).items() if k not in turned_off}
+        evaluate_flags = _EVALUATE.flags(table, place := f"{file}: [evaluate]")
+        asked = _EVALUATE.parsed(evaluate_flags, place)
+        alone = {key: value for key, value in table.items() if flag_of(key) not in DROP_GATES}
+        try:
+            selection = Selection.of(asked)
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+        if settings.refit and selection.max_heavy_loss is not None:
+            raise InputError(
+                f"{place}: max_heavy_loss chooses a checkpoint, and a refit would ship another. "
+                "Leave one of the two out."
+            )
+        return cls(
+            etl=etl_flags,
+            evaluate=evaluate_flags,
+            evaluate_alone=_EVALUATE.flags(alone, place),
+            selection=selection,
+            scores_front_page=asked.needs_front_page,
+        )

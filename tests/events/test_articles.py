@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from bigfair.core.errors import InputError
-from bigfair.etl.writing.catalogue import index_news, read_news_table
+from bigfair.etl.writing.news import index_news, read_news_table
 from bigfair.etl.writing.rejects import Ledger
 from bigfair.events.articles import ARTICLE_ROLES, plain_text, read_articles
 from bigfair.inputs.tables import read_table_rows

@@ -9,15 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.ragged import Ragged
+from bigfair.etl.events.assembly import IMPRESSION, Assembler
+from bigfair.etl.events.calendar import Calendar
+from bigfair.etl.events.fragments import news_ids_in
+from bigfair.etl.events.logs import Logs, news_source
 from bigfair.etl.job import Job
 from bigfair.etl.options import EventsOptions
-from bigfair.etl.sources.events.assembly import Assembler
-from bigfair.etl.sources.events.calendar import Calendar
-from bigfair.etl.sources.events.fragments import news_ids_in
-from bigfair.etl.sources.events.histories import IMPRESSION
-from bigfair.etl.sources.events.logs import Logs, news_source
-from bigfair.etl.sources.events.positions import first_position
-from bigfair.etl.writing.catalogue import index_news, read_news_table
+from bigfair.etl.writing.context import first_position
+from bigfair.etl.writing.news import index_news, read_news_table
 from bigfair.etl.writing.rejects import Ledger
 from bigfair.events.impressions import PATIENCE
 from bigfair.store import tables

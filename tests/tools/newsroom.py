@@ -12,7 +12,7 @@ from datetime import UTC, datetime, timedelta
 import pandas as pd
 
 from bigfair import api
-from bigfair.etl.simulator.titles import TOPICS
+from bigfair.jobs.simulator.world import TOPICS
 
 START, DAYS = datetime(2024, 3, 1, tzinfo=UTC), 5
 CATEGORIES = {"sports": "quarterback", "food": "pasta", "politics": "senator"}

@@ -3,9 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from bigfair.etl.simulator.live import PLACES, Readers
-from bigfair.etl.simulator.titles import TOPICS
-from bigfair.etl.simulator.world import DAY, PAST_DAYS, START, World
+from bigfair.jobs.simulator.live import PLACES, Readers
+from bigfair.jobs.simulator.world import DAY, PAST_DAYS, START, TOPICS, World
 
 DAYS, ARTICLES_A_DAY, CURRENT = 5, 40, 30
 

@@ -18,8 +18,8 @@ from safetensors.numpy import load_file
 from bigfair import api
 from bigfair.core.errors import InputError
 from bigfair.etl.stats import dataset_stats
-from bigfair.etl.writing.stamps import stamps_of
-from bigfair.jobs.forget.rewriting import write_without
+from bigfair.jobs.forget.removal import write_without
+from bigfair.signals.stored import stamps_of
 from bigfair.store import Dataset, tables
 from bigfair.store.forgotten import Forgotten
 from bigfair.store.id_maps import IdMap

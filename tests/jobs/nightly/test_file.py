@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
+from bigfair.jobs.nightly.job import Training
 from bigfair.jobs.nightly.settings import Launchers, read_settings
-from bigfair.jobs.nightly.training import Training
 from support import bigfair, config_file, refused
 
 DAY = ["--day", "2024-03-09"]

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 from bigfair import Recommender, api
-from bigfair.jobs.forget.places import found_in
+from bigfair.jobs.forget.job import found_in
 from bigfair.serve.http import routes
 from bigfair.serve.state import watcher
 from bigfair.store.location import Location

@@ -1,0 +1,253 @@
+"""From fragments to whole impressions and distinct clicks, and then to histories.
+
+An impression gets its user's clicks from strictly before it. All of a user's clicks and impressions
+are sorted into one timeline, and read as a stream. Only the latest 50 clicks pass from one batch to
+the next, so a bot costs no more than many readers.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from bigfair.core.histories import HISTORY_LIMIT
+from bigfair.core.ragged import Array, Ragged, ranges, starts_of_runs
+from bigfair.core.spark import map_tables, table_of
+from bigfair.etl.events.fragments import instant_ids, news_ids_in
+from bigfair.etl.writing.context import are_mixed, merged_segments
+from bigfair.etl.writing.rejects import account_of
+from bigfair.events.account import DUPLICATES, MAX_CANDIDATES, TOO_MANY_CANDIDATES
+from bigfair.events.impressions import Entries, Joined, differs, join, names_for, whole_readers
+from bigfair.inputs.segments import MIXED
+from bigfair.signals.totals import MICROSECONDS_PER_DAY
+from bigfair.store import tables
+from bigfair.store.location import Location
+from bigfair.store.manifest import Account
+
+UNSHOWN_CLICKS = "clicks on nothing that was shown, which feed histories only"
+MIXED_SEGMENTS = f"impressions with several values of one --segment, kept as {MIXED}"
+
+_READER = ["user_id", "stranger"]
+_MOST_BYTES_OF_A_READER = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Assembler:
+    location: Location
+    log_name: str
+    view_gap: int
+    patience: int
+    first_day: int  # earlier fragments are only context: their days are settled
+    since: int
+    first_position: int | None  # what the log counts from, if it has positions
+
+    def timeline(self, fragments: DataFrame, news_ids: pa.Array) -> DataFrame:
+        """`TIMELINE` rows. `superseded` marks stored fragments of a file that was read again."""
+        # A logged-out reader lasts for one impression.
+        impression = F.coalesce("impression_id", F.concat(F.lit("@"), F.col("time").cast("string")))
+        arranged = (
+            fragments.withColumn("stranger", F.when(F.col("user_id").isNull(), impression))
+            .repartition(*_READER)
+            .sortWithinPartitions(*_READER, "time", "superseded", "source", "line")
+        )
+        return map_tables(arranged, lambda batches: self.assemble(batches, news_ids), TIMELINE)
+
+    def assemble(self, batches: Iterable[pa.Table], news_ids: pa.Array) -> Iterator[pa.Table]:
+        """One task's work."""
+        accounts: dict[int, Account] = defaultdict(Account)
+        # Clicks at one instant go in the order of their ids, which no indexing can change.
+        id_order = pc.rank(news_ids).to_numpy()
+        for table in whole_readers(batches, _READER, most_bytes=_MOST_BYTES_OF_A_READER):
+            yield from self._assemble(table, news_ids, id_order, accounts)
+        reports = [account.model_dump_json() for account in accounts.values()]
+        times = [day * MICROSECONDS_PER_DAY for day in accounts]
+        yield table_of(TIMELINE, time=times, kind=[REPORT] * len(times), report=reports)
+
+    def _assemble(
+        self, fragments: pa.Table, news_ids: pa.Array, id_order: Array, accounts: dict[int, Account]
+    ) -> Iterator[pa.Table]:
+        rows = join(_entries(fragments, news_ids), self.view_gap, self.patience)
+        shown_rows, labels = rows.candidates()
+        starts = np.flatnonzero(differs(rows.impression[shown_rows]))
+        shown = Ragged(shown_rows, np.diff(starts, append=len(shown_rows)))
+        heads = fragments.take(rows.entry[shown_rows[starts]])
+
+        clicks, was_shown, times = rows.clicks(shown_rows)
+        single = Ragged(rows.news[clicks], np.ones(len(clicks), np.int64))
+        yield table_of(
+            TIMELINE,
+            user_id=fragments["user_id"].take(rows.entry[clicks]),
+            time=times,
+            kind=np.full(len(clicks), CLICK),
+            id_order=id_order[single.values],
+            history=single.to_bytes(np.int32),
+            history_length=single.lengths,
+        ).filter(times >= self.first_day * MICROSECONDS_PER_DAY)
+
+        first_day, began = max(self.first_day, self.since), heads["time"].to_numpy()
+        days, segments = began // MICROSECONDS_PER_DAY, _segments(fragments, rows)
+        wanted, oversized = days >= first_day, shown.lengths > MAX_CANDIDATES
+        yield table_of(
+            TIMELINE,
+            user_id=heads["user_id"],
+            time=heads["time"],
+            kind=np.full(len(heads), IMPRESSION),
+            impression_id=heads["impression_id"],
+            candidates=Ragged(rows.news[shown_rows], shown.lengths).to_bytes(np.int32),
+            labels=Ragged(labels, shown.lengths).to_bytes(np.int8),
+            waits=_waits(rows, shown, clicks, times).to_bytes(np.int64),
+            segments=segments,
+            page=heads["page"],
+            **self._positions(fragments, rows, shown),
+        ).filter(wanted & ~oversized)
+
+        for place in np.flatnonzero(wanted & oversized):
+            accounts[int(days[place])] += self._reject(heads.slice(place, 1), shown.lengths[place])
+        fresh = np.flatnonzero(~fragments["superseded"].to_numpy()[rows.entry])
+        repeated = np.delete(fresh, np.unique(rows.event[fresh], return_index=True)[1])
+        _note(accounts, DUPLICATES, rows.time[repeated], self.first_day)
+        _note(accounts, MIXED_SEGMENTS, began[are_mixed(segments)], first_day)
+        _note(accounts, UNSHOWN_CLICKS, times[~was_shown], first_day)
+
+    def _positions(self, fragments: pa.Table, rows: Joined, shown: Ragged) -> dict[str, object]:
+        """A candidate has the first position that any of its views gives."""
+        if self.first_position is None:
+            return {}
+        given = Ragged.from_bytes(fragments["positions"], np.int16)
+        logged = np.zeros(len(rows.pair), np.int16)
+        logged[(given.lengths > 0)[np.sort(rows.entry)]] = given.values - self.first_position
+        logged = logged[rows.row]
+        known = np.flatnonzero((logged > 0) & ~rows.click_alone)
+        positions = _first_of_each(rows.pair[shown.values], rows.pair[known], logged[known])
+        in_order = ~fragments["shuffled"].fill_null(False).to_numpy()[rows.entry[shown.values]]
+        return {
+            "positions": Ragged(positions, shown.lengths).to_bytes(np.int16),
+            "shuffled": np.bincount(shown.rows, in_order, len(shown)) == 0,
+        }
+
+    def _reject(self, head: pa.Table, size: int) -> Account:
+        [row] = head.to_pylist()
+        content = f"impression {row['impression_id']} of user {row['user_id']}: {size:,} articles"
+        rejected = {"file": self.log_name, "reason": TOO_MANY_CANDIDATES, "content": content}
+        return account_of(self.location, pa.Table.from_pylist([rejected], tables.REJECTED))
+
+
+def _entries(fragments: pa.Table, news_ids: pa.Array) -> Entries:
+    flags, ids = Ragged.from_bytes(fragments["clicked"], np.bool_), fragments["impression_id"]
+    return Entries(
+        reader=np.cumsum(starts_of_runs(*fragments.select(_READER).columns)),
+        name=names_for(pc.if_else(pc.equal(ids, instant_ids(fragments)), None, ids)),
+        time=fragments["time"].to_numpy(),
+        click_alone=fragments["from_click_log"].to_numpy(),
+        news=Ragged(pc.index_in(news_ids_in(fragments), news_ids).to_numpy(), flags.lengths),
+        clicked=flags.values,
+    )
+
+
+def _segments(fragments: pa.Table, rows: Joined) -> pa.ChunkedArray | pa.Array:
+    """Of each impression, from all its views."""
+    views = np.flatnonzero(differs(rows.entry) & ~rows.click_alone)
+    starts = np.flatnonzero(differs(rows.impression[views]))
+    return merged_segments(fragments["segments"].take(rows.entry[views]), starts)
+
+
+def _waits(rows: Joined, shown: Ragged, clicks: Array, click_times: Array) -> Ragged:
+    """From an impression's start to each candidate's view and first click. Empty if all are 0."""
+    viewed, in_order = rows.time[shown.values], np.argsort(clicks)
+    clicked = _first_of_each(
+        rows.pair[shown.values], rows.pair[clicks[in_order]], click_times[in_order]
+    )
+    waits = np.column_stack([viewed, np.maximum(viewed, clicked)])
+    waits -= viewed[shown.starts][shown.rows, None]
+    late = np.bincount(shown.rows, waits[:, 1], len(shown)) > 0
+    return Ragged(waits[late[shown.rows]].ravel(), 2 * shown.lengths * late)
+
+
+def _first_of_each(wanted: Array, keys: Array, values: Array) -> Array:
+    """For each wanted key, the value at its first place, or 0."""
+    places = pc.index_in(wanted, pa.array(keys)).fill_null(len(keys)).to_numpy()
+    found: Array = np.append(values, 0)[places]
+    return found
+
+
+def _note(accounts: dict[int, Account], oddity: str, times: Array, first_day: int) -> None:
+    days, counts = np.unique(times // MICROSECONDS_PER_DAY, return_counts=True)
+    for day, count in zip(days.tolist(), counts.tolist(), strict=True):
+        if day >= first_day:
+            accounts[day] += Account(noted={oddity: count})
+
+
+# At one instant, rows sort in this order. That is what keeps a click out of its own impression.
+IMPRESSION, SNAPSHOT, CLICK, REPORT = range(4)
+
+TIMELINE = pa.schema(
+    {
+        "user_id": pa.string(),
+        "time": pa.int64(),
+        "kind": pa.int8(),
+        "id_order": pa.int64(),
+        # What a click adds to a history, or what an impression or a snapshot finds in it.
+        "history": pa.binary(),
+        "history_length": pa.int64(),
+        "impression_id": pa.string(),
+        "candidates": pa.binary(),
+        "labels": pa.binary(),
+        "waits": pa.binary(),
+        "segments": pa.string(),
+        "page": pa.string(),
+        "positions": pa.binary(),
+        "shuffled": pa.bool_(),
+        "report": pa.string(),
+    }
+)
+HISTORIES = pa.schema([TIMELINE.field(n) for n in ("user_id", "history", "history_length")])
+
+
+def with_histories(timeline: DataFrame, earlier: DataFrame, snapshot_time: int) -> DataFrame:
+    """The impressions with their histories, and each user's history as of `snapshot_time`.
+
+    `earlier` is the last run's snapshot. It stands for all clicks before this timeline.
+    """
+    kind = F.col("kind")
+    past = earlier.withColumns({"time": F.lit(-1), "kind": F.lit(CLICK)})
+    is_click = (kind == CLICK) & F.col("user_id").isNotNull()
+    rows = timeline.where(is_click | (kind == IMPRESSION))
+    rows = rows.unionByName(past, allowMissingColumns=True)
+    users = rows.where((kind == CLICK) & (F.col("time") < snapshot_time))
+    users = users.select("user_id").distinct()
+    snapshots = users.withColumns({"time": F.lit(snapshot_time), "kind": F.lit(SNAPSHOT)})
+    arranged = (
+        rows.unionByName(snapshots, allowMissingColumns=True)
+        .repartition(F.coalesce("user_id", "impression_id"))
+        .sortWithinPartitions("user_id", "time", "kind", "id_order")
+    )
+    return map_tables(arranged, _follow_users, TIMELINE)
+
+
+def _follow_users(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    carried = TIMELINE.empty_table()
+    for batch in batches:
+        rows = pa.concat_tables([carried, batch.cast(TIMELINE)])
+        added = Ragged.from_bytes(rows["history"], np.int32)
+        clicks = rows["history_length"].fill_null(0).to_numpy()
+        new_user = starts_of_runs(rows["user_id"])
+        first = np.flatnonzero(new_user)[np.cumsum(new_user) - 1]
+        ends, counted = np.cumsum(added.lengths), np.cumsum(clicks)
+        kept = np.minimum(ends - added.starts[first], HISTORY_LIMIT)
+
+        # The last row's history goes on to the next batch, as one click that holds it all.
+        chosen = np.append(np.flatnonzero(rows["kind"].to_numpy() != CLICK), len(rows) - 1)
+        history = Ragged(added.values[ranges((ends - kept)[chosen], kept[chosen])], kept[chosen])
+        found = {name: rows[name].take(chosen) for name in TIMELINE.names} | {
+            "history": history.to_bytes(np.int32),
+            "history_length": (counted - (counted - clicks)[first])[chosen],
+        }
+        answers = table_of(TIMELINE, **found)
+        yield answers[:-1]
+        last = {name: answers[name][-1:] for name in HISTORIES.names}
+        carried = table_of(TIMELINE, kind=[CLICK], **last)

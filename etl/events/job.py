@@ -1,0 +1,299 @@
+"""`etl events`: read what is new, assemble impressions, add histories, and roll the splits."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from bigfair.core.console import note, warn
+from bigfair.core.errors import InputError
+from bigfair.core.ragged import Ragged
+from bigfair.core.spark import keeping
+from bigfair.etl.events import non_clicks
+from bigfair.etl.events.assembly import (
+    CLICK,
+    HISTORIES,
+    IMPRESSION,
+    SNAPSHOT,
+    Assembler,
+    with_histories,
+)
+from bigfair.etl.events.calendar import Calendar
+from bigfair.etl.events.fragments import FRAGMENTS, news_ids_in
+from bigfair.etl.events.intake import (
+    Intake,
+    files_of_open_days,
+    files_to_read,
+    read_frame,
+    rows_by_day,
+    take_in,
+    write_frame,
+)
+from bigfair.etl.events.logs import Logs, news_source
+from bigfair.etl.health import VOLUME, days_of, end_without_strays, simulation_caveats, sound_alarm
+from bigfair.etl.job import Job, etl_job
+from bigfair.etl.options import EventsOptions
+from bigfair.etl.writing.context import first_position
+from bigfair.etl.writing.news import NewsFile, index_news, read_news_table, unknown_ids
+from bigfair.etl.writing.parts import impression_table, write_parts
+from bigfair.events.articles import ARTICLES
+from bigfair.events.impressions import PATIENCE
+from bigfair.inputs.segments import refuse_absent
+from bigfair.signals.totals import MICROSECONDS_PER_DAY
+from bigfair.store import Dataset, migrations
+from bigfair.store.manifest import Account, Ingestion, Part, day_text
+from bigfair.store.tables import DataFile
+
+_OF_POSITIONS = ("positions", "shuffled")
+_NOTHING_YET = Ingestion(
+    end=0,
+    settled=0,
+    sources={},
+    days={},
+    late_rows=0,
+    histories=[],
+    open_events=[],
+    current_news={},
+)
+
+
+def ingest_events(options: EventsOptions) -> Dataset:
+    """Build the dataset, or bring it up to date."""
+    tables = options.events, options.clicks, options.news
+    paths = [each for each in tables if not isinstance(each, DataFrame)]
+    with etl_job(options.out, options, paths) as job:
+        earlier, seed = job.previous.manifest if job.previous else None, options.seed
+        calendar = Calendar.of(options, earlier)
+        news, known = news_source(options, job.location), _stored_news(job)
+        articles = read_news_table(
+            news.name, news.batches(), news.roles, job.ledger, options.time_format, known
+        )
+        all_news = index_news(articles.articles, [], known)
+        logs = Logs.of(options, job, news, all_news["news_id"].combine_chunks())
+        refuse_absent(options.segments, logs.events.headers(), "--segment")
+        inputs = {"source": "events", **calendar.settings(), **logs.settings(), "seed": seed}
+        if earlier:
+            in_effect = logs.in_effect(earlier.settings) | calendar.split_sizes
+            job.refuse_other_settings(inputs, in_effect)
+        stored = (earlier and earlier.ingestion) or _NOTHING_YET
+        before = _before_strays(stored, job, logs, calendar.today)
+        calendar.refuse_going_back(job.location, before.end)
+
+        readers = logs.readers(job, calendar, before.settled)
+        stamps = files_to_read(readers, before, calendar)
+        if job.adds_segments:
+            stamps |= files_of_open_days(logs.events, before)
+            warn(
+                f"days before {day_text(before.settled)} are settled, and get no value for a new "
+                "segment. To give them one, build the dataset anew."
+            )
+        is_unchanged = not stamps and before is stored and not job.adds_segments
+        if job.previous and is_unchanged and all_news.equals(known):
+            tonight = before.model_copy(update={"due": calendar.due(before.end)})
+            kept = job.previous.manifest
+            has_sizes = calendar.split_sizes.items() <= kept.settings.items()
+            if has_sizes and _checked_and_split(job, calendar, kept.parts, tonight) == kept.parts:
+                return job.keep(job.previous)
+        with ExitStack() as cleanup:
+            intake = take_in(job, readers, stamps, before, cleanup)
+            catalogue = _catalogue(job, logs, intake, articles, known)
+            days = _OpenDays(job, logs, calendar, before, seed, cleanup)
+            parts, after = days.process(intake, catalogue)
+        parts = _checked_and_split(job, calendar, parts, after)
+        if logs.clicks_only:
+            job.ledger.caveats.append(non_clicks.CAVEAT)
+            job.ledger.noted[non_clicks.REREADS] = sum(part.rereads for part in parts)
+        if not isinstance(options.events, DataFrame):
+            job.ledger.caveats += simulation_caveats(options.events)
+        return job.publish(inputs, catalogue, parts, after)
+
+
+def _checked_and_split(
+    job: Job, calendar: Calendar, parts: list[Part], ingestion: Ingestion
+) -> list[Part]:
+    if not any(part.samples for part in parts):
+        raise InputError(
+            "no impression has both a click and a non-click. Check the roles clicked and "
+            "impression_id, and any --click-event.\n"
+            "A log of clicks only must come without a column for clicked."
+        )
+    faults = calendar.faults(parts, ingestion)
+    # An odd volume spoils no label, so only a job that nobody watches leaves such a day out.
+    failed = {each.day for each in faults if job.options.check or each.check != VOLUME}
+    last = (ingestion.due or ingestion.end) - 1
+    remedy = "If it is sound, give --accept-day DAY, or accept_day in a night's [etl]."
+    if job.options.check and max(failed, default=0) >= last:  # An earlier day must stop no job.
+        sound_alarm(faults, True, f"Nothing is published. Later jobs leave the day out. {remedy}")
+    sound_alarm(faults, False)
+    if left_out := sorted(failed & {part.day_number for part in parts}):
+        warn(
+            f"days that fail a health check are in no split: {len(left_out):,}, the latest "
+            f"{day_text(left_out[-1])}. {remedy}"
+        )
+    earlier = job.previous.manifest.parts if job.previous else []
+    return calendar.assign_splits(parts, failed, earlier)
+
+
+def _stored_news(job: Job) -> pa.Table | None:
+    if not job.previous:
+        return None
+    has_floats = migrations.is_of_format_1(job.previous.manifest.ingestion)
+    news = job.previous.read_news()
+    return migrations.news_with_whole_ids(news) if has_floats else news
+
+
+def _before_strays(stored: Ingestion, job: Job, logs: Logs, today: int) -> Ingestion:
+    if not (job.previous and migrations.is_of_format_1(stored)):
+        return stored
+    volumes = {day.number: day.impressions for day in days_of(job.previous.manifest.parts)}
+    if (end := end_without_strays({stored.end - 1: 0} | volumes, 0, today)) >= stored.settled:
+        return stored
+    warn(
+        f"a stray event of {day_text(stored.end - 1)} had moved this dataset's splits. It goes "
+        f"back to {day_text(end - 1)}, and takes in the days since from the files that are given."
+    )
+    present = [key for log in (logs.events, logs.clicks) if log for key in log.stamps()]
+    return migrations.reopened_from(end, stored, present)
+
+
+def _catalogue(
+    job: Job, logs: Logs, intake: Intake, articles: NewsFile, known: pa.Table | None
+) -> pa.Table:
+    titled = index_news(articles.articles, [], known).select(ARTICLES.names)
+    ever_seen = replace(articles, articles=titled.filter(titled["title"].is_valid()))
+    # On a later night the table is known to be the right one, and may only be behind.
+    fresh = intake.fresh.select("news_ids")
+    unknown = unknown_ids(logs.events.name, fresh, news_ids_in, ever_seen, strict=known is None)
+    catalogue = index_news(articles.articles, unknown, known)
+    job.ledger.noted["news ids with no article"] = catalogue["title"].null_count
+    return catalogue
+
+
+class _OpenDays:
+    """Works through the days from the last run's first unsettled one."""
+
+    def __init__(
+        self,
+        job: Job,
+        logs: Logs,
+        calendar: Calendar,
+        before: Ingestion,
+        seed: int,
+        cleanup: ExitStack,
+    ) -> None:
+        self._job, self._logs, self._calendar = job, logs, calendar
+        self._before, self._seed, self._cleanup = before, seed, cleanup
+
+    def process(self, intake: Intake, news: pa.Table) -> tuple[list[Part], Ingestion]:
+        job, before, kind = self._job, self._before, F.col("kind")
+        volumes = rows_by_day(intake.sources)
+        end = self._calendar.end(volumes, before.end)
+        fragments = intake.fragments.where(F.col("time") < end * MICROSECONDS_PER_DAY)
+        settled = max(end - self._calendar.late_days, before.settled)
+
+        first = None if self._logs.clicks_only else first_position(intake.sources)
+        if first == 0:
+            note(f"{self._logs.events.name} counts positions from 0, so 1 is added to each.")
+
+        note("Assembling impressions")
+        timeline = keeping(
+            self._cleanup, self._timeline(fragments, news["news_id"].combine_chunks(), first)
+        )
+        days = self._accounts(timeline)
+        current = self._current_news(timeline.where(kind == CLICK))
+
+        note("Following histories")
+        earlier = read_frame(job, before.histories, HISTORIES)
+        snapshot_time = settled * MICROSECONDS_PER_DAY
+        followed = keeping(self._cleanup, with_histories(timeline, earlier, snapshot_time))
+        snapshot = followed.where(kind == SNAPSHOT)
+        histories = write_frame(snapshot, job.location, "ingestion/histories", HISTORIES)
+
+        note("Writing impressions and samples")
+        parts = self._parts(followed.where(kind == IMPRESSION), current, news)
+        still_open = fragments.where(F.col("time") >= snapshot_time - PATIENCE)
+        after = Ingestion(
+            end=end,
+            due=self._calendar.due(end),
+            settled=settled,
+            sources=intake.sources,
+            days=days,
+            late_rows=intake.late_rows,
+            histories=histories,
+            open_events=self._keep_open(still_open, has_positions=first is not None),
+            current_news={
+                d: f for d, f in current.items() if d >= settled - non_clicks.CURRENT_DAYS
+            },
+        )
+        self._calendar.account(job.ledger, after, volumes)
+        return parts, after
+
+    def _timeline(self, fragments: DataFrame, news_ids: pa.Array, first: int | None) -> DataFrame:
+        assembler = Assembler(
+            location=self._job.location,
+            log_name=self._logs.events.name,
+            view_gap=round(self._logs.gap * 10**6),
+            patience=0 if self._logs.clicks_only else PATIENCE,
+            first_day=self._before.settled,
+            since=self._calendar.since or 0,
+            first_position=first,
+        )
+        return assembler.timeline(fragments, news_ids)
+
+    def _accounts(self, timeline: DataFrame) -> dict[int, Account]:
+        fresh: dict[int, Account] = {}
+        for time, report in sorted(timeline.select("time", "report").dropna().collect()):
+            day = time // MICROSECONDS_PER_DAY
+            fresh[day] = fresh.get(day, Account()) + Account.model_validate_json(report)
+        if (account := sum(fresh.values(), Account())).rejected:
+            impressions = timeline.where(F.col("kind") == IMPRESSION).count()
+            total = impressions + sum(account.rejected.values())
+            self._job.ledger.check_stored(self._logs.events.name, account, total)
+        return {d: a for d, a in self._before.days.items() if d < self._before.settled} | fresh
+
+    def _current_news(self, clicks: DataFrame) -> dict[int, DataFile]:
+        if not self._logs.clicks_only:
+            return {}
+        return self._before.current_news | non_clicks.write_current_news(clicks, self._job.location)
+
+    def _parts(
+        self, impressions: DataFrame, current: Mapping[int, DataFile], news: pa.Table
+    ) -> list[Part]:
+        job, threshold = self._job, self._job.options.cold_threshold
+
+        def as_logged(rows: pa.Table) -> pa.Table:
+            history, shown = (
+                Ragged.from_bytes(rows[n], np.int32) for n in ("history", "candidates")
+            )
+            labels = Ragged.from_bytes(rows["labels"], np.int8).to_arrow()
+            lengths = rows["history_length"].to_numpy()
+            table = impression_table(rows, history, lengths, shown, labels, threshold)
+            for name in ("waits", *_OF_POSITIONS):
+                table = table.append_column(name, rows[name])
+            return table
+
+        sampler = non_clicks.NonClickSampler(job.location, current, threshold, self._seed)
+        # Every day gets samples, since today's test day is a training day next week.
+        rows = impressions.withColumns(
+            {"split": F.lit("train"), "shown": F.lit(True), "source_row": F.col("time")}
+        )
+        finish = sampler.impressions if self._logs.clicks_only else as_logged
+        earlier = job.previous.manifest.parts if job.previous else []
+        settled = [part for part in earlier if part.day_number < self._before.settled]
+        return settled + write_parts(rows, finish, job.location, ("train",), news, job.segments)
+
+    def _keep_open(self, fragments: DataFrame, has_positions: bool) -> list[DataFile]:
+        """So that the next run does not depend on today's files still being there."""
+        incidental = ("line", "segments", "page", *_OF_POSITIONS)
+        content = [name for name in FRAGMENTS.names if name not in incidental]
+        # A fragment of a file that was read again must not pile up night after night.
+        again = fragments.where("superseded").alias("old")
+        fresh = fragments.where("not superseded")
+        same = [F.col(f"old.{name}").eqNullSafe(F.col(f"new.{name}")) for name in content]
+        kept = fresh.union(again.join(fresh.alias("new"), same, "anti"))
+        schema = pa.schema(f for f in FRAGMENTS if has_positions or f.name not in _OF_POSITIONS)
+        return write_frame(kept, self._job.location, "ingestion/events", schema)

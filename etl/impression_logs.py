@@ -1,0 +1,221 @@
+"""From logs that come with histories and splits ready made, as MIND's do, to a dataset."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import DataFrame, Window
+from pyspark.sql import functions as F
+
+from bigfair.core.console import note, warn
+from bigfair.core.errors import InputError
+from bigfair.core.ragged import Ragged
+from bigfair.core.spark import keeping, map_tables
+from bigfair.etl.job import Job
+from bigfair.etl.writing.news import NewsFile, index_news, merge_news, unknown_ids
+from bigfair.etl.writing.parts import impression_table, write_parts
+from bigfair.events.account import DUPLICATES, FORGOTTEN
+from bigfair.signals.totals import MICROSECONDS_PER_HOUR
+from bigfair.store.dataset import Dataset
+from bigfair.store.forgotten import Forgotten
+from bigfair.store.manifest import SourceLog
+
+# What a reader makes of each row. Ids stay joined by spaces (`N1 N2`, or `N1-0 N2-1` with labels)
+# until they are written, since Spark moves one string far faster than a list of forty.
+LOG_ROWS = pa.schema(
+    {
+        "split": pa.string(),
+        "file": pa.string(),
+        "line": pa.int64(),
+        "source_row": pa.int64(),
+        "impression_id": pa.string(),
+        "user_id": pa.string(),
+        "time": pa.int64(),
+        "history": pa.string(),
+        "candidates": pa.string(),
+        "earlier_clicks": pa.int32(),  # those that `history` has been cut by already
+        "labelled": pa.bool_(),
+        "shown": pa.bool_(),
+        "reason": pa.string(),
+        "content": pa.string(),
+        "segments": pa.string(),
+        "page": pa.string(),
+    }
+)
+
+NEVER_SHOWN = "impressions that nobody was shown, which count as no views"
+
+
+def log_rows(rows: Sequence[tuple[object, ...]]) -> pa.Table:
+    """Of a log with no segments and no pages."""
+    columns = [list(column) for column in zip(*rows, strict=True)]
+    return (
+        pa.table([*columns, *[[None] * len(rows)] * 2], LOG_ROWS)
+        if rows
+        else LOG_ROWS.empty_table()
+    )
+
+
+@dataclass(frozen=True)
+class SplitLog:
+    name: str
+    digest: str
+    labelled: bool
+    news: NewsFile
+
+    def identity(self) -> str:
+        """By content, so that the same files in another place count as the same input."""
+        return f"log {self.digest}, news {self.news.digest()}"
+
+
+def check_logs(logs: Mapping[str, SplitLog]) -> None:
+    for split, log in logs.items():
+        if split != "test" and not log.labelled:
+            raise InputError(
+                f"{log.name} has no labels, so it cannot be --{split}. Only --test may lack them."
+            )
+        if split != "train" and log.digest == logs["train"].digest:
+            warn(f"--{split} is the same file as --train, so its results will flatter the model.")
+    if not logs["test"].labelled:
+        warn(f"{logs['test'].name} has no labels: the test split can be scored but not evaluated.")
+
+
+def build_from_logs(
+    job: Job, inputs: Mapping[str, object], logs: Mapping[str, SplitLog], rows: DataFrame
+) -> Dataset:
+    """`rows` has the columns of `LOG_ROWS`, for each split in `logs`."""
+    files = {id(log.news): log.news for log in logs.values()}
+    articles = merge_news(list(files.values()), job.ledger)
+    note("Reading the logs")
+    with ExitStack() as cleanup:
+        rows = keeping(cleanup, _mark_duplicates(_mark_forgotten(rows, job.forgotten)))
+        whole = _account(job, logs, rows)
+        sound = rows.where(F.col("reason").isNull() & ~F.col("duplicate"))
+        news = index_news(articles, _ids_outside_news_files(logs, sound))
+        job.ledger.noted["news ids with no article"] = news["title"].null_count
+        if "valid" not in logs:
+            sound = _hold_out_latest_tenth(sound)
+            del whole["train"]
+        note("Writing impressions and samples")
+        ids = news["news_id"].combine_chunks()
+        threshold = job.options.cold_threshold
+        parts = write_parts(
+            sound.drop("file", "line", "reason", "content", "duplicate"),
+            lambda batch: _indexed(batch, ids, threshold),
+            job.location,
+            splits_with_samples=("train",),
+            news=news,
+            segments=job.segments,
+        )
+    job.ledger.noted[NEVER_SHOWN] = sum(part.impressions.rows for part in parts if not part.shown)
+    job.check_health(parts)
+    return job.publish(inputs, news, parts, logs=whole)
+
+
+def _mark_forgotten(rows: DataFrame, forgotten: Forgotten) -> DataFrame:
+    def mark(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+        for batch in batches:
+            theirs = forgotten.among(batch["user_id"]) | forgotten.named_in(batch["content"])
+            reasons = pc.if_else(theirs, FORGOTTEN, batch["reason"])
+            yield batch.set_column(LOG_ROWS.get_field_index("reason"), "reason", reasons)
+
+    return map_tables(rows.select(*LOG_ROWS.names), mark, LOG_ROWS) if forgotten else rows
+
+
+def _mark_duplicates(rows: DataFrame) -> DataFrame:
+    content = F.xxhash64("history", "candidates")
+    copies = Window.partitionBy("split", "user_id", "time", "impression_id", content)
+    repeated = F.row_number().over(copies.orderBy("source_row")) > 1
+    # A log without labels is a leaderboard's, which wants every row back.
+    repeated &= F.col("reason").isNull() & F.col("labelled")
+    return rows.withColumn("duplicate", repeated).withColumn(
+        "impression_id", F.coalesce("impression_id", F.col("source_row").cast("string"))
+    )
+
+
+def _account(job: Job, logs: Mapping[str, SplitLog], rows: DataFrame) -> dict[str, SourceLog]:
+    totals: Counter[str] = Counter()
+    last_rows: Counter[str] = Counter()
+    reasons: dict[str, Counter[str]] = defaultdict(Counter)
+    groups = rows.groupBy("split", "reason", "duplicate").agg(F.count("*"), F.max("source_row"))
+    for split, reason, duplicate, count, last_row in groups.collect():
+        last_rows[split] = max(last_rows[split], last_row)
+        if reason == FORGOTTEN:
+            job.ledger.noted[FORGOTTEN] += count
+            continue
+        totals[split] += count
+        if reason:
+            reasons[split][reason] += count
+        elif duplicate:
+            job.ledger.noted[DUPLICATES] += count
+    for split, log in logs.items():
+        own_rows = rows.where((F.col("split") == split) & (F.col("reason") != FORGOTTEN))
+        job.ledger.set_aside(log.name, own_rows, reasons[split], totals[split])
+        if reasons[split].total() == totals[split]:
+            raise InputError(f"{log.name} holds no sound impression. Check that it is the log.")
+    return {split: SourceLog(name=log.name, rows=last_rows[split]) for split, log in logs.items()}
+
+
+def _ids_outside_news_files(logs: Mapping[str, SplitLog], rows: DataFrame) -> list[str]:
+    def ids_in(batch: pa.Table) -> pa.Array:
+        return pa.concat_arrays([_words(batch["history"]).values, _candidates(batch)[0].values])
+
+    columns = rows.select("split", "history", "candidates", "labelled")
+    return [
+        news_id
+        for split, log in logs.items()
+        for news_id in unknown_ids(
+            log.name, columns.where(F.col("split") == split), ids_in, log.news
+        )
+    ]
+
+
+def _hold_out_latest_tenth(rows: DataFrame) -> DataFrame:
+    """Find the exact boundary by its hour first, so that no task sorts the whole log."""
+    training = F.col("split") == "train"
+    hour = F.floor(F.col("time") / MICROSECONDS_PER_HOUR)
+    by_hour = sorted(rows.where(training).groupBy(hour).count().collect(), reverse=True)
+    latest = np.cumsum([count for _, count in by_hour])
+    if latest[-1] < 2:
+        raise InputError("--train holds one impression, too few to split. Give more, or --valid.")
+    held_out = max(1, int(latest[-1]) // 10)
+    index = int(np.searchsorted(latest, held_out))
+    order = F.struct("time", "source_row")
+    last_hour = rows.where(training & (hour == by_hour[index][0])).select(order.alias("key"))
+    first = last_hour.orderBy("key").offset(int(latest[index]) - held_out).head(1)[0]["key"]
+    boundary = F.struct(*(F.lit(v).cast("long").alias(k) for k, v in first.asDict().items()))
+    split = F.when(training & (order >= boundary), "valid").otherwise(F.col("split"))
+    return rows.withColumn("split", split)
+
+
+def _words(texts: pa.ChunkedArray) -> pa.ListArray:
+    texts = texts.combine_chunks()
+    return pc.split_pattern(pc.if_else(pc.equal(texts, ""), None, texts), " ")
+
+
+def _candidates(rows: pa.Table) -> tuple[pa.ListArray, pa.Array]:
+    """Ids and labels of rows that all come from one log, so all have labels or none does."""
+    words = _words(rows["candidates"])
+    if not rows["labelled"][0].as_py():
+        return words, pa.nulls(len(words), pa.list_(pa.int8()))
+    ids = pc.binary_slice(words.values.view(pa.binary()), 0, -2).view(pa.string())
+    clicks = pc.ends_with(words.values, "1").cast(pa.int8())
+    return (
+        pa.ListArray.from_arrays(words.offsets, ids),
+        pa.ListArray.from_arrays(words.offsets, clicks),
+    )
+
+
+def _indexed(rows: pa.Table, news_ids: pa.Array, cold_threshold: int) -> pa.Table:
+    def look_up(ids: pa.ListArray) -> Ragged:
+        lengths = pc.list_value_length(ids).fill_null(0).to_numpy()
+        return Ragged(pc.index_in(ids.flatten(), news_ids).to_numpy(), lengths)
+
+    history = look_up(_words(rows["history"]))
+    candidates, labels = _candidates(rows)
+    clicks = history.lengths + rows["earlier_clicks"].to_numpy()
+    return impression_table(rows, history, clicks, look_up(candidates), labels, cold_threshold)

@@ -1,1 +1,0 @@
-"""Health checks: whether each day of a dataset looks like the days before it."""

@@ -1,0 +1,134 @@
+"""Forgetting in files that keep their names: a service's log, single outputs, and reports."""
+
+import json
+import re
+from collections.abc import Callable, Container
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from bigfair.core.console import warn
+from bigfair.core.errors import unreadable
+from bigfair.core.hashing import hash_text, reader_key
+from bigfair.core.ragged import as_array
+from bigfair.evaluate.report.folder import PAGE, report_folder
+from bigfair.evaluate.sources.scope import reader_groups
+from bigfair.inputs.values import each_distinct, plain_value
+from bigfair.jobs.forget.removal import Removal, overwrite, remove_partial_copies
+from bigfair.store.location import Location
+from bigfair.store.lock import Claim
+from bigfair.store.migrations import spellings_of
+from bigfair.store.service_log import SERVICE_LOG, ServiceLog
+
+_OUTPUT_MARKS = {(b"written_by", b"bigfair predict"), (b"made_by", b"bigfair embed")}
+
+
+def is_output(file: Location) -> bool:
+    """Whether `predict` or `embed --histories` wrote it."""
+    try:
+        with file.open() as source:
+            schema = pq.read_schema(source)
+    except (OSError, pa.ArrowException):
+        return False
+    return "user_id" in schema.names and not _OUTPUT_MARKS.isdisjoint(
+        (schema.metadata or {}).items()
+    )
+
+
+def forget_in_output(removal: Removal) -> None:
+    remove_partial_copies(removal.place)
+    _forget_in_file(removal, removal.place, "rows")
+
+
+def forget_in_log(removal: Removal, _: Claim) -> None:
+    """The lists come first. A service then erases them from its state, and checks what it writes."""
+    root = removal.place
+    keys = (reader_key(each) for user_id in removal.user_ids for each in spellings_of(user_id))
+    ServiceLog(root).erasures.add(dict.fromkeys(keys, removal.asked_at))
+    removal.enter_in_list()
+    # If a writer is still at work on one of these, it tries again.
+    SERVICE_LOG.remove(
+        root, [p for p in SERVICE_LOG.own_files(root, "events") if p.endswith(".partial")]
+    )
+    for path in SERVICE_LOG.own_files(root, "events"):
+        # On Azure an upload that has just begun is an empty file.
+        if path.endswith(".parquet") and (root / path).has_content():
+            _forget_in_file(removal, root / path, "events")
+
+
+def _forget_in_file(removal: Removal, file: Location, name: str) -> None:
+    sink, start = pa.BufferOutputStream(), 0
+    try:
+        with file.open() as source:
+            parquet = pq.ParquetFile(source, page_checksum_verification=True)
+            # Release 0.3.0 logged ids as they were sent.
+            sent = as_array(parquet.read(["user_id"])[0])
+            user_ids = each_distinct(sent, lambda each: plain_value(each) or each, pa.string())
+            if not (theirs := removal.rows_among(user_ids, name)).any():
+                return
+            with pq.ParquetWriter(
+                sink, parquet.schema_arrow, compression="zstd", write_page_checksum=True
+            ) as writer:
+                for group in map(parquet.read_row_group, range(parquet.num_row_groups)):
+                    writer.write_table(group.filter(~theirs[start : start + len(group)]))
+                    start += len(group)
+    except (OSError, pa.ArrowException) as error:
+        raise unreadable(file, error) from error
+    if theirs.all():
+        file.remove()
+    else:
+        overwrite(file, sink.getvalue().to_pybytes())
+
+
+_METRICS = "metrics.json"
+_EXAMPLE = re.compile(
+    r'<section(?: data-reader-group="(?P<group>\d+)")?>\n<h3>A \w+ reader: .*?</section>\n',
+    re.DOTALL,
+)
+_NO_EXAMPLES_LEFT = re.compile(
+    r'<h2[^>]*>Example rankings</h2>\n[^\n]*\n<div class="examples">\n</div>\n'
+)
+_LINK_TO_EXAMPLES = '<a href="#example-rankings">Example rankings</a>\n'
+
+_Editing = Callable[[str, Container[int | None]], tuple[str, int]]
+
+
+def forget_in_report(removal: Removal) -> None:
+    # An earlier release did not note an example's group, so it may be anybody's.
+    groups = {None, *reader_groups(hash_text(pa.array(removal.user_ids))).tolist()}
+    folder = report_folder(removal.place)
+    editings: dict[str, _Editing] = {PAGE: _page_without, _METRICS: _metrics_without}
+    for name, without in editings.items():
+        if not (file := removal.place / name).is_file():
+            continue
+        remove_partial_copies(file)
+        text, removed = without(file.read().decode(errors="replace"), groups)
+        if removed and not folder.owns(name):
+            warn(f"{file} is not as bigfair wrote it, so its examples stay. Remove them by hand.")
+        elif removed:
+            with folder.amending(name, text.encode()):
+                overwrite(file, text.encode())
+            removal.counts["examples"] = removed
+
+
+def _page_without(page: str, groups: Container[int | None]) -> tuple[str, int]:
+    theirs = [
+        found[0]
+        for found in _EXAMPLE.finditer(page)
+        if (int(found["group"]) if found["group"] else None) in groups
+    ]
+    for example in theirs:
+        page = page.replace(example, "")
+    page, is_emptied = _NO_EXAMPLES_LEFT.subn("", page)
+    return (page.replace(_LINK_TO_EXAMPLES, "") if is_emptied else page), len(theirs)
+
+
+def _metrics_without(text: str, groups: Container[int | None]) -> tuple[str, int]:
+    try:
+        fields = json.loads(text)
+        examples = fields["examples"]
+        kept = [each for each in examples if each.get("reader_group") not in groups]
+    except (ValueError, LookupError, TypeError, AttributeError):  # A study's, or a user's own.
+        return text, 0
+    edited = json.dumps(fields | {"examples": kept}, indent=1, ensure_ascii=False)
+    return edited, len(examples) - len(kept)
