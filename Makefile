@@ -28,7 +28,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	MYPYPATH=.venv/typing $(BIN)/mypy -m bigfair.cli -m bigfair.api \
-		$(addprefix -p bigfair.,core store signals inputs events model recommend etl train evaluate serve jobs)
+		$(addprefix -p bigfair.,core store signals inputs events model recommend report etl train evaluate serve jobs)
 	$(BIN)/lint-imports --no-logo
 
 test: lint

@@ -25,7 +25,7 @@ from bigfair.jobs.forget.commands import forget
 from bigfair.jobs.nightly.commands import nightly
 from bigfair.jobs.simulator.commands import simulate
 from bigfair.jobs.study.commands import study
-from bigfair.jobs.study.tracking import log_to_mlflow
+from bigfair.jobs.tracking import log_to_mlflow
 from bigfair.recommend.commands import embed, export, recommend
 from bigfair.serve.commands import promote, remember
 from bigfair.train.commands import predict, score, train

@@ -27,7 +27,7 @@ def demo(
     out: Annotated[str, typer.Option(metavar="DIR", help="Where its files go.")] = "demo",
 ) -> None:
     """Go from simulated logs to a decision, and a model to serve."""
-    from bigfair.jobs.study.demo import run_demo
+    from bigfair.jobs.demo import run_demo
 
     run_demo(out, lambda arguments: app(arguments, prog_name="bigfair", standalone_mode=False))
 

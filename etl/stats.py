@@ -5,10 +5,10 @@ from typing import Any
 
 from bigfair.core.console import print_table, say, warn
 from bigfair.core.position import FEWEST_SHUFFLED_CLICKS
-from bigfair.core.tables import Table, notebook_html
 from bigfair.core.tokenizer import TITLE_TOKENS
 from bigfair.etl.health import SHARES, HealthFinding, days_of, findings_in
 from bigfair.etl.options import MULTILINGUAL_TOKENIZER
+from bigfair.report.tables import Table, notebook_html
 from bigfair.store.dataset import Dataset
 from bigfair.store.manifest import NO_SPLIT, SPLITS, WORDS, Part, TokenTable, by_day, day_text
 

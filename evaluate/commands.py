@@ -50,9 +50,9 @@ def evaluate(options: EvaluateOptions) -> "EvaluationResult":
         api.evaluate([production, tonight], by="device", max_auc_drop=0.005).decision
     """
     from bigfair.evaluate.output import judged_result
-    from bigfair.evaluate.report.folder import folder_for_report
     from bigfair.evaluate.runs import total_runs
     from bigfair.evaluate.sources.in_memory import table_files
+    from bigfair.report.page import folder_for_report
 
     if not (runs := listed(options.runs)):
         raise InputError("give at least one run.")
@@ -75,9 +75,9 @@ def audit(options: AuditOptions) -> "EvaluationResult":
     """
     from bigfair.evaluate.audit import audit_predictions, audit_scores
     from bigfair.evaluate.output import judged_result
-    from bigfair.evaluate.report.folder import folder_for_report
     from bigfair.evaluate.sources.in_memory import table_files
     from bigfair.evaluate.sources.scoring import is_run
+    from bigfair.report.page import folder_for_report
     from bigfair.store.run import Run
 
     with table_files() as files:

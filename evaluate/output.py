@@ -8,7 +8,6 @@ from typing import Any
 
 from bigfair.core.console import print_table, say
 from bigfair.core.errors import GateError, InputError
-from bigfair.core.tables import Table, notebook_html
 from bigfair.evaluate.decision.answer import (
     decided,
     is_about_simulation,
@@ -22,6 +21,7 @@ from bigfair.evaluate.report import tables
 from bigfair.evaluate.report.glance import crowding_of
 from bigfair.evaluate.report.tables import audience_of
 from bigfair.evaluate.results import Evaluation
+from bigfair.report.tables import Table, notebook_html
 from bigfair.store.location import Location
 
 _WIDTH = 100

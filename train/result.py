@@ -3,7 +3,7 @@
 from typing import Any
 
 from bigfair.core.console import points
-from bigfair.core.tables import Table, notebook_html
+from bigfair.report.tables import Table, notebook_html
 from bigfair.store.run import Run
 from bigfair.store.selection import best_checkpoint, default_step
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from bigfair.evaluate.decision.concerns import USUAL_DROP, Concern, drop_gate_of
-from bigfair.evaluate.decision.gates import (
+from bigfair.evaluate.gates import (
     BUCKET_DROP_GATES,
     DROP_GATES,
     changes_checked_by,

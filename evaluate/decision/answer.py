@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from bigfair.core.console import points
 from bigfair.evaluate.decision.advice import next_steps
 from bigfair.evaluate.decision.concerns import concerns_of
-from bigfair.evaluate.decision.gates import BUCKET_DROP_GATES, check_gates, states_noise
 from bigfair.evaluate.decision.verdicts import changes_of, judge
+from bigfair.evaluate.gates import BUCKET_DROP_GATES, check_gates, states_noise
 from bigfair.evaluate.options import Gates
 from bigfair.evaluate.results import Evaluation, GateResult, JudgedDifference
 from bigfair.evaluate.statistics.outcomes import FEWEST_USERS

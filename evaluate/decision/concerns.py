@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bigfair.core.console import points
-from bigfair.evaluate.decision.gates import BUCKET_DROP_GATES, changes_checked_by
 from bigfair.evaluate.decision.verdicts import READERS, changes_of
+from bigfair.evaluate.gates import BUCKET_DROP_GATES, changes_checked_by
 from bigfair.evaluate.results import BucketResult, Evaluation, RunEvaluation, SegmentValue
 from bigfair.evaluate.statistics.outcomes import FEWEST_USERS, SMALLEST_GAP, outcome_of
 

@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from bigfair.core.errors import InputError
 from bigfair.core.keywords import column_pairs
-from bigfair.core.tables import notebook_html
 from bigfair.evaluate.counting.workers import needs_spark
 from bigfair.evaluate.experiment.decision import decide
 from bigfair.evaluate.experiment.events import ArmReader, Piece, about_how_many_rows, pieces_to_read
@@ -30,6 +29,7 @@ from bigfair.evaluate.options import ExperimentOptions
 from bigfair.events.account import refuse_malformed
 from bigfair.events.log import EventLog
 from bigfair.events.sources import FileSource
+from bigfair.report.tables import notebook_html
 from bigfair.store.location import Location
 from bigfair.store.production import Production
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bigfair.core.console import print_table, say
-from bigfair.core.tables import Table
 from bigfair.evaluate.experiment import wording
 from bigfair.evaluate.experiment.results import (
     ArmResult,
@@ -14,10 +13,11 @@ from bigfair.evaluate.experiment.results import (
     Lift,
     SegmentLift,
 )
-from bigfair.evaluate.report.folder import PAGE, publish_page, report_folder
 from bigfair.evaluate.report.page_tables import JudgedCell
 from bigfair.evaluate.report.sheets import as_csv
 from bigfair.inputs.files import NamedFile
+from bigfair.report.page import PAGE, publish_page, report_folder
+from bigfair.report.tables import Table
 from bigfair.store.location import Location, Place
 
 GROUPS = {"overall": "All readers", "cold": "Cold readers", "heavy": "Heavy readers"}

@@ -16,11 +16,11 @@ from bigfair.evaluate.decision.answer import (
 from bigfair.evaluate.decision.verdicts import ONE_SEED
 from bigfair.evaluate.report import page_tables, tables
 from bigfair.evaluate.report.figures import figures_of
-from bigfair.evaluate.report.folder import publish_page
 from bigfair.evaluate.report.glance import facts_of, title_of
 from bigfair.evaluate.report.sheets import sheets_of
 from bigfair.evaluate.results import Evaluation
 from bigfair.evaluate.statistics.totals import DRAWS
+from bigfair.report.page import publish_page
 from bigfair.store.location import Location
 
 _HEADING = re.compile(r'<h2(?: id="(?P<id>[\w-]+)")?>(?P<title>.*?)</h2>', re.DOTALL)

@@ -1,6 +1,5 @@
 """The page's own tables. Each has a few columns, with the most useful first, to fit a phone."""
 
-from bigfair.core.tables import Table
 from bigfair.evaluate.decision.verdicts import READERS, changes_of
 from bigfair.evaluate.report.tables import POPULARITY_ALONE, listed_values, with_interval
 from bigfair.evaluate.results import (
@@ -9,6 +8,7 @@ from bigfair.evaluate.results import (
     JudgedDifference,
     SegmentValue,
 )
+from bigfair.report.tables import Table
 
 _NO_FIGURE = "-"
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from bigfair.core.console import duration, points
 from bigfair.core.metrics import METRICS
-from bigfair.core.tables import Table
 from bigfair.evaluate.results import (
     BucketResult,
     Evaluation,
@@ -15,6 +14,7 @@ from bigfair.evaluate.results import (
     Spread,
 )
 from bigfair.evaluate.statistics.outcomes import FEWEST_USERS
+from bigfair.report.tables import Table
 
 POPULARITY_ALONE = "Popularity alone"
 

@@ -16,8 +16,8 @@ from bigfair.core.console import is_first_rank, say
 from bigfair.core.errors import InputError
 from bigfair.core.keywords import Master, OneOrMany, PathOrUri, listed
 from bigfair.core.options import Option, Options, command
-from bigfair.core.tables import Table, notebook_html
 from bigfair.core.uris import without_secrets
+from bigfair.report.tables import Table, notebook_html
 
 SECONDS = 55
 USUAL_BACKBONE = "google-bert/bert-base-uncased"

@@ -11,10 +11,10 @@ from bigfair.core.console import warn
 from bigfair.core.errors import unreadable
 from bigfair.core.hashing import hash_text, reader_key
 from bigfair.core.ragged import as_array
-from bigfair.evaluate.report.folder import PAGE, report_folder
 from bigfair.evaluate.sources.scope import reader_groups
 from bigfair.inputs.values import each_distinct, plain_value
 from bigfair.jobs.forget.removal import Removal, overwrite, remove_partial_copies
+from bigfair.report.page import PAGE, report_folder
 from bigfair.store.location import Location
 from bigfair.store.lock import Claim
 from bigfair.store.migrations import spellings_of

@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError, InputError
-from bigfair.evaluate.report.folder import PAGE, is_report
 from bigfair.events.ids import ROUNDED
 from bigfair.jobs.forget.commands import Forgetting, ForgottenPlace
 from bigfair.jobs.forget.datasets import forget_in_dataset
 from bigfair.jobs.forget.files import forget_in_log, forget_in_output, forget_in_report, is_output
 from bigfair.jobs.forget.removal import Removal, parts_of, refuse_links, restore_from_spares
 from bigfair.jobs.forget.runs import forget_in_model, forget_in_run
+from bigfair.report.page import PAGE, is_report
 from bigfair.store.dataset import DATASET, MANIFEST
 from bigfair.store.forgotten import Forgotten
 from bigfair.store.location import Location

@@ -11,13 +11,13 @@ from bigfair.core.errors import BigfairError, GateError, InputError
 from bigfair.core.keywords import paths
 from bigfair.etl.commands import etl_events, etl_prune
 from bigfair.evaluate.commands import evaluate
-from bigfair.evaluate.report.folder import PAGE
 from bigfair.inputs.text import read_toml
 from bigfair.jobs.nightly.settings import TRAIN, NightSettings, StepOptions, StepTable
 from bigfair.jobs.nightly.steps import require_program, run_step
 from bigfair.jobs.nightly.store import Store, baseline_for, discard_night, remove_old_nights
 from bigfair.model.registry import find_model, load_plugins
 from bigfair.recommend.commands import export
+from bigfair.report.page import PAGE
 from bigfair.serve.commands import promote
 from bigfair.store.dataset import Dataset
 from bigfair.store.location import Location

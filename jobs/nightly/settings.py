@@ -18,7 +18,7 @@ from bigfair.core.errors import InputError, did_you_mean
 from bigfair.core.options import command_of, flag_of
 from bigfair.etl.commands import etl_events
 from bigfair.evaluate.commands import evaluate
-from bigfair.evaluate.decision.gates import DROP_GATES
+from bigfair.evaluate.gates import DROP_GATES
 from bigfair.evaluate.options import RunGates
 from bigfair.inputs.text import read_toml
 from bigfair.jobs.nightly.steps import Step, parser_of

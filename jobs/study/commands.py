@@ -6,7 +6,7 @@ from typing import Annotated
 from bigfair.core.console import print_table, say
 from bigfair.core.keywords import PathOrUri, Plugins
 from bigfair.core.options import Argument, Option, Options, command
-from bigfair.core.tables import Table, notebook_html
+from bigfair.report.tables import Table, notebook_html
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.keywords import PathOrUri, paths
 from bigfair.core.spark import require_java
-from bigfair.core.tables import Table
 from bigfair.evaluate.options import EvaluateOptions
 from bigfair.evaluate.runs import total_runs
 from bigfair.inputs.files import list_files
@@ -23,6 +22,7 @@ from bigfair.jobs.study.runner import Runner, visible_gpus
 from bigfair.jobs.study.tables import tables_of
 from bigfair.model.registry import load_plugins
 from bigfair.recommend.ranker.impressions import vocabulary_of
+from bigfair.report.tables import Table
 from bigfair.store import Dataset
 from bigfair.store.location import Location, local_folder
 from bigfair.store.lock import LOCK_FILE

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bigfair.core.console import points
-from bigfair.core.tables import Table
 from bigfair.evaluate.decision.verdicts import amount
-from bigfair.evaluate.report.folder import publish_page
 from bigfair.evaluate.report.page import render_page
 from bigfair.evaluate.report.sheets import as_csv
 from bigfair.evaluate.results import Difference, Verdict
@@ -16,6 +14,8 @@ from bigfair.jobs.study.results import Contrast, Findings
 from bigfair.jobs.study.seeds import OverSeeds
 from bigfair.jobs.study.tables import as_latex, numbers_of
 from bigfair.model.names import BIGFAIR_STUDENT
+from bigfair.report.page import publish_page
+from bigfair.report.tables import Table
 from bigfair.store.location import Location
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from bigfair.core.console import points
-from bigfair.core.tables import Table
 from bigfair.evaluate.report.tables import POPULARITY_ALONE, with_interval
 from bigfair.jobs.study.results import ArmChoice, Findings, Measured, StudyArm
 from bigfair.jobs.study.seeds import ByBucket, OverSeeds
+from bigfair.report.tables import Table
 
 _BUCKETS = ["overall", "heavy", "cold"]
 _COLUMNS = [bucket.title() for bucket in _BUCKETS]

@@ -97,7 +97,7 @@ def test_the_judged_checkpoint_is_the_one_predicted_with_and_exported(
     if not validated and choice[1] is not None:
         assert all("nothing to choose by" in refused(*command) for command in commands)
         return
-    with patch("bigfair.evaluate.decision.gates.FEWEST_USERS", 1):  # This dataset is small.
+    with patch("bigfair.evaluate.gates.FEWEST_USERS", 1):  # This dataset is small.
         judged, predicted, _ = (bigfair(*command) for command in commands)
     step = expected_step(run, validated, *choice, threshold)
     [result], gates = judged.json()["runs"], {g["gate"]: g["value"] for g in judged.json()["gates"]}

@@ -6,7 +6,7 @@ import pytest
 
 from bigfair import api
 from bigfair.core.errors import BigfairError
-from bigfair.evaluate.decision.gates import check_gates
+from bigfair.evaluate.gates import check_gates
 from bigfair.evaluate.options import RunGates
 from bigfair.evaluate.sources import segments
 from support import bigfair, refused, scores_table

@@ -10,9 +10,9 @@ from xml.etree import ElementTree
 import pytest
 from playwright.sync_api import sync_playwright
 
-from bigfair.core.tables import Table
-from bigfair.evaluate.report.folder import is_report
 from bigfair.evaluate.report.page import TEMPLATES, write_report
+from bigfair.report.page import is_report
+from bigfair.report.tables import Table
 from bigfair.store.location import Location
 from report_cases import audit_of
 from support import bigfair

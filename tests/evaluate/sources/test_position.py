@@ -8,7 +8,7 @@ import pytest
 
 from bigfair import api
 from bigfair.core.errors import GateError, InputError
-from bigfair.evaluate.decision.gates import check_gates
+from bigfair.evaluate.gates import check_gates
 from bigfair.evaluate.options import RunGates
 from support import bigfair, refused
 

@@ -12,7 +12,7 @@ from bigfair.core.ragged import Ragged
 from bigfair.evaluate.counting.kernel import tally
 from bigfair.evaluate.counting.workers import added_up
 from bigfair.evaluate.decision.answer import decided
-from bigfair.evaluate.decision.gates import check_gates
+from bigfair.evaluate.gates import check_gates
 from bigfair.evaluate.options import RunGates
 from bigfair.evaluate.results import Difference
 from bigfair.evaluate.sources.scope import Scope

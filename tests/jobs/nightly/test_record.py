@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from bigfair import api
-from bigfair.evaluate.report.folder import PAGE
+from bigfair.report.page import PAGE
 from support import ROOT, bigfair, files_below, finish, refused, start, wait_for
 
 DAYS = [f"2024-03-0{day}" for day in range(1, 7)]

@@ -1,0 +1,1 @@
+"""What was found, as findings, tables and charts, for a terminal, a page, CSV and LaTeX."""
