@@ -20,7 +20,7 @@ from bigfair.etl.commands import (
     stats,
 )
 from bigfair.evaluate.commands import audit, evaluate, experiment
-from bigfair.jobs.doctor.commands import doctor
+from bigfair.jobs.doctor import doctor
 from bigfair.jobs.forget.commands import forget
 from bigfair.jobs.nightly.commands import nightly
 from bigfair.jobs.simulator.commands import simulate

@@ -9,8 +9,8 @@ import typer
 from bigfair import __version__, api
 from bigfair.core.command_line import LocalRank, add_command
 from bigfair.core.console import hush, say_error
-from bigfair.core.cpus import let_idle_threads_sleep
 from bigfair.core.errors import BigfairError, InputError
+from bigfair.core.process import let_idle_threads_sleep
 from bigfair.serve.commands import serve
 
 app = typer.Typer(

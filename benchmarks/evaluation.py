@@ -16,8 +16,8 @@ from bigfair.store import Dataset, tables
 from bigfair.store.dataset import publish
 from bigfair.store.location import Location
 from bigfair.store.manifest import EPOCH, Manifest, Part
-from bigfair.store.row_groups import row_groups
 from bigfair.store.run import RUN, Checkpoint, DatasetVersion, Run, RunRecord
+from bigfair.store.scores import row_groups
 from bigfair.tests.tools.measure import HEADER, measure
 
 IMPRESSIONS, USERS, ARTICLES, CHECKPOINTS, LOOPED = 2_400_000, 700_000, 161_013, 5, 5_000

@@ -21,7 +21,7 @@ from bigfair import api
 from bigfair.core.console import print_table
 from bigfair.store import Dataset, tables
 from bigfair.store.location import Location
-from bigfair.store.row_groups import row_groups
+from bigfair.store.scores import row_groups
 from bigfair.store.service_log import ServiceLog
 from evaluation import stand_in_run, with_scores
 

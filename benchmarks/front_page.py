@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from bigfair.core.console import print_table
-from bigfair.store.run import Run
-from bigfair.store.selection import default_step
+from bigfair.store.run import Run, default_step
 from bigfair.tests.tools.live_service import Service
 from bigfair.tests.tools.replay import earlier_that_day, events_of, impressions_in
 

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from functools import partial
 from statistics import median
 
-from bigfair.core.cpus import let_idle_threads_sleep
+from bigfair.core.process import let_idle_threads_sleep
 
 let_idle_threads_sleep()  # as the command does, before torch loads
 

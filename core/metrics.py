@@ -1,6 +1,7 @@
-"""The metric kernel: AUC, MRR and nDCG inside each impression, for many impressions at once."""
+"""The metric kernel: AUC, MRR and nDCG inside each impression, and who is cold or heavy."""
 
 import numpy as np
+import pyarrow as pa
 
 from bigfair.core.errors import InputError
 from bigfair.core.keywords import plain_name
@@ -13,6 +14,9 @@ METRICS = tuple(METRIC_NAMES)
 # Sums are kept in integers of this unit. They are then exact, so no result depends on how
 # impressions were shared among tasks or ranks, and equal checkpoints really tie.
 UNIT = 2**32
+
+COLD_THRESHOLD = 5
+HEAVY_AND_COLD = ("heavy", "cold")  # in the order of `is_cold`'s false and true
 
 
 def metric_named(name: str) -> str:
@@ -124,3 +128,19 @@ def metric_sums(metrics: Array, cell: Array, cells: int) -> Array:
     units = np.rint(metrics[scored] * UNIT).astype(np.int64)
     np.add.at(sums, cell[scored], np.column_stack([np.ones(len(units), np.int64), units]))
     return sums
+
+
+def is_cold(history_lengths: Array, threshold: int) -> Array:
+    """The lengths are those before a history is cut to what a model is fed."""
+    return history_lengths <= threshold
+
+
+def sums_by_bucket(scored: pa.Table, threshold: int) -> Array:
+    """`metric_sums` for each of `HEAVY_AND_COLD`, from history_length, labels and scores."""
+    if scored["labels"].null_count:
+        return np.zeros((len(HEAVY_AND_COLD), 1 + len(METRICS)), np.int64)
+    labels, scores = (Ragged.from_arrow(scored[name]) for name in ("labels", "scores"))
+    cold = is_cold(scored["history_length"].to_numpy(), threshold)
+    return metric_sums(
+        impression_metrics(labels, scores.values), cold.astype(int), len(HEAVY_AND_COLD)
+    )

@@ -1,4 +1,4 @@
-"""Lists of unequal length as two flat arrays, so that no stage loops over rows in Python."""
+"""Lists of unequal length, such as histories, as two flat arrays, so that no stage loops over rows."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -10,9 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import DTypeLike, NDArray
 
-from bigfair.core.forks import lazy
+from bigfair.core.process import lazy
 
 Array: TypeAlias = NDArray[Any]
+
+HISTORY_LIMIT = 50
 
 
 def as_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -111,3 +113,14 @@ class Ragged:
         values = np.zeros(mask.shape, self.values.dtype)
         values[mask] = self.values
         return values, mask
+
+
+def latest(histories: Ragged, clicks: int | Array = HISTORY_LIMIT) -> Ragged:
+    """The part of each history that a model is fed. Histories are oldest first."""
+    return histories.where(histories.lengths[histories.rows] - histories.places <= clicks)
+
+
+def fed_history(table: pa.Table, has_article: Array) -> tuple[Array, Array]:
+    """Padded histories and their mask. A click on an id with no article is not fed to the model."""
+    history = Ragged.from_arrow(table["history"])
+    return history.where(has_article[history.values]).padded(HISTORY_LIMIT)

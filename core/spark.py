@@ -17,8 +17,8 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 
 from bigfair.core.console import chatter_to_log, log_file, note, warn
-from bigfair.core.cpus import usable_cpus
 from bigfair.core.errors import BigfairError, InputError
+from bigfair.core.process import usable_cpus
 
 Item = TypeVar("Item")
 

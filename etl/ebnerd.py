@@ -11,23 +11,19 @@ import pyarrow.compute as pc
 from pyspark.sql import DataFrame, SparkSession
 
 from bigfair.core.errors import InputError
-from bigfair.core.histories import latest
-from bigfair.core.ragged import Ragged
+from bigfair.core.ragged import Ragged, latest
 from bigfair.core.spark import scatter, table_of
 from bigfair.etl.impression_logs import LOG_ROWS, SplitLog, build_from_logs, check_logs
 from bigfair.etl.job import Job, etl_job
 from bigfair.etl.options import EbnerdOptions
 from bigfair.etl.writing.context import packed_segments, pages_of
 from bigfair.etl.writing.news import NewsFile, read_news_table
-from bigfair.events.account import MAX_CANDIDATES, TOO_MANY_CANDIDATES
 from bigfair.events.ids import ids_of
 from bigfair.events.times import times_of
-from bigfair.inputs.archives import find_files
-from bigfair.inputs.files import NamedFile, list_files
-from bigfair.inputs.roles import Roles
-from bigfair.inputs.rows import Rows
-from bigfair.inputs.segments import refuse_absent
-from bigfair.inputs.tables import headers_of, pieces_of, read_rows
+from bigfair.inputs.files import NamedFile, find_files, list_files
+from bigfair.inputs.reader import headers_of, pieces_of, read_rows
+from bigfair.inputs.roles import Roles, refuse_absent
+from bigfair.inputs.rows import MAX_CANDIDATES, TOO_MANY_CANDIDATES, Rows
 from bigfair.inputs.values import flags_of
 from bigfair.store import Dataset
 from bigfair.store.location import Location

@@ -18,7 +18,7 @@ from bigfair.core.spark import keeping, map_tables
 from bigfair.etl.job import Job
 from bigfair.etl.writing.news import NewsFile, index_news, merge_news, unknown_ids
 from bigfair.etl.writing.parts import impression_table, write_parts
-from bigfair.events.account import DUPLICATES, FORGOTTEN
+from bigfair.inputs.rows import DUPLICATES, FORGOTTEN
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR
 from bigfair.store.dataset import Dataset
 from bigfair.store.forgotten import Forgotten

@@ -30,9 +30,8 @@ from bigfair.signals.view_weights import view_weights
 from bigfair.store.dataset import DATA_FOLDERS, DATASET, STAGING, Dataset, manifests_in, publish
 from bigfair.store.forgotten import FORGOTTEN_FILE, Forgotten
 from bigfair.store.location import Location, Place
-from bigfair.store.lock import Claim
 from bigfair.store.manifest import SPLITS, WORDS, Ingestion, Manifest, Part, Popularity, SourceLog
-from bigfair.store.ownership import Inputs
+from bigfair.store.ownership import Claim, Inputs
 from bigfair.store.packs import pack_stored, repacked
 from bigfair.store.tables import DataFile
 

@@ -15,10 +15,8 @@ from bigfair.etl.job import etl_job
 from bigfair.etl.options import MindOptions
 from bigfair.etl.writing.news import NewsFile
 from bigfair.etl.writing.rejects import Ledger
-from bigfair.events.account import MAX_CANDIDATES, PREAMBLE, TOO_MANY_CANDIDATES
 from bigfair.events.mind import BEHAVIORS, NEWS
 from bigfair.events.times import parse_time
-from bigfair.inputs.archives import find_files
 from bigfair.inputs.delimited import (
     HEAD_LINES,
     cells_by_line,
@@ -27,7 +25,8 @@ from bigfair.inputs.delimited import (
     separator_of,
     split_line,
 )
-from bigfair.inputs.files import NamedFile
+from bigfair.inputs.files import NamedFile, find_files
+from bigfair.inputs.rows import MAX_CANDIDATES, PREAMBLE, TOO_MANY_CANDIDATES
 from bigfair.inputs.text import Chunk, cut_into_chunks, decode
 from bigfair.inputs.values import NULLS, split_ids
 from bigfair.store import tables

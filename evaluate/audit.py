@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bigfair.core.buckets import is_cold
+from bigfair.core.metrics import is_cold
 from bigfair.evaluate.counting.kernel import tally
 from bigfair.evaluate.counting.workers import added_up, workers_for
 from bigfair.evaluate.options import MeasureOptions
@@ -24,9 +24,8 @@ from bigfair.evaluate.statistics.scored import Scored, short_names
 from bigfair.evaluate.statistics.summary import summarize
 from bigfair.evaluate.statistics.totals import mean_over_users
 from bigfair.inputs.files import list_files
-from bigfair.inputs.roles import Roles, parse_columns, places_of
-from bigfair.inputs.segments import refuse_absent
-from bigfair.inputs.tables import headers_of, refuse_unused_columns, rows_in_footers
+from bigfair.inputs.reader import headers_of, refuse_unused_columns, rows_in_footers
+from bigfair.inputs.roles import Roles, parse_columns, places_of, refuse_absent
 from bigfair.store import Dataset
 from bigfair.store.location import Place
 

@@ -20,7 +20,7 @@ from bigfair.evaluate.results import (
 )
 from bigfair.evaluate.sources.segments import MOST_VALUES, UNKNOWN
 from bigfair.evaluate.statistics.outcomes import FEWEST_USERS
-from bigfair.inputs.segments import MIXED
+from bigfair.inputs.values import MIXED
 
 BUCKET_DROP_GATES = ("--max-auc-drop", "--max-drop")
 DROP_GATES = (*BUCKET_DROP_GATES, "--max-segment-drop")

@@ -83,7 +83,7 @@ class MeasureOptions(Options):
 
     @property
     def segments(self) -> list[str]:
-        from bigfair.inputs.segments import segment_names
+        from bigfair.inputs.values import segment_names
 
         return segment_names(listed(self.by), "--by")
 

@@ -30,10 +30,15 @@ from bigfair.signals.definitions import GROUPS, LANGUAGE_MODEL
 from bigfair.store import Dataset
 from bigfair.store.forgotten import Forgotten, without_forgotten
 from bigfair.store.location import Place
-from bigfair.store.row_groups import RowGroupIndex, row_groups
-from bigfair.store.run import WHAT_IF_CLICKS, WHAT_IF_IMPRESSIONS, Run
-from bigfair.store.scores import ScoreTable
-from bigfair.store.selection import Selection, best_checkpoint, default_step
+from bigfair.store.run import (
+    WHAT_IF_CLICKS,
+    WHAT_IF_IMPRESSIONS,
+    Run,
+    Selection,
+    best_checkpoint,
+    default_step,
+)
+from bigfair.store.scores import RowGroupIndex, ScoreTable, row_groups
 
 _EVALUATED, _VALIDATION, _WHAT_IF, _WITHOUT = "evaluated", "validation", "what if", "without"
 _SEEN_BEFORE = "This is not the test split. Training or the choice of checkpoint may have seen it."

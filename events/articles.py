@@ -14,14 +14,13 @@ from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.core.keywords import ColumnMap, column_pairs, plain_name
 from bigfair.core.tokenizer import even_spaces
-from bigfair.events.account import PREAMBLE, reasons_of
 from bigfair.events.ids import checked_ids
 from bigfair.events.mind import whole_news_columns
 from bigfair.events.times import times_if_any
 from bigfair.inputs.json_text import parsed
+from bigfair.inputs.reader import read_table_rows, refuse_unused_columns
 from bigfair.inputs.roles import Roles, other_column, parse_columns
-from bigfair.inputs.rows import Rows
-from bigfair.inputs.tables import read_table_rows, refuse_unused_columns
+from bigfair.inputs.rows import PREAMBLE, Rows, reasons_of
 from bigfair.inputs.values import (
     are_lists,
     characters_of,

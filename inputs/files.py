@@ -1,4 +1,4 @@
-"""The files that a path names: itself, those of a folder, or those that match a glob."""
+"""The files that a path names: itself, those of a folder or a zip, or those that match a glob."""
 
 import codecs
 import fnmatch
@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -33,6 +33,8 @@ _BY_START = {
     b"\x28\xb5\x2f\xfd": "Zstandard",
 }
 _BY_SUFFIX = dict.fromkeys([".parquet", ".parq", ".pq"], PARQUET)
+
+
 _BY_SUFFIX |= dict.fromkeys([".jsonl", ".ndjson", ".json"], JSON_LINES)
 _BY_SUFFIX |= {".zip": ZIP} | {
     end: end for end in (".xlsx", ".xls", ".orc", ".avro", ".bz2", ".zst", ".pkl", ".pickle")
@@ -252,3 +254,63 @@ def _matches(names: list[str], pattern: list[str]) -> bool:
     if pattern[0] == "**":
         return _matches(names, pattern[1:]) or _matches(names[1:], pattern)
     return fnmatch.fnmatchcase(names[0], pattern[0]) and _matches(names[1:], pattern[1:])
+
+
+def find_files(
+    source: Location, wanted: Sequence[str], staging: Location, folders: Sequence[str] = ()
+) -> list[NamedFile]:
+    """The `wanted` files of a folder or zip, in any letter case. A zip's go to `staging`.
+
+    Where it holds several splits, the first of `folders` that it has is taken.
+    """
+    if source.is_folder():
+        found = _pick(source, source.files(), wanted, folders)
+        return [
+            NamedFile(f"{source}/{path}", source / path, (source / path).size()) for path in found
+        ]
+    if not source.is_file():
+        raise InputError(f"{source}: no such folder or zip. Check the path.")
+    if not source.name.lower().endswith(".zip"):
+        raise InputError(f"{source} is a single file. Give the folder or zip with {_and(wanted)}.")
+    files = []
+    with opened_zip(source) as archive:
+        members = _pick(source, archive.namelist(), wanted, folders)
+        for member, plain_name in zip(members, wanted, strict=True):
+            name, target = f"{source}:{member}", staging / plain_name
+            with open_member(archive, member, name) as packed, target.writer() as unpacked:
+                shutil.copyfileobj(packed, unpacked, 2**20)
+            files.append(NamedFile(name, target, target.size()))
+    return files
+
+
+def zipped_lines(file: NamedFile, usual_name: str) -> Iterator[str]:
+    """The lines of a zip's one text file."""
+    texts = [each for each in file.members() if each.suffix == ".txt"]
+    texts = [each for each in texts if usual_name in str(each.member).lower()] or texts
+    if len(texts) != 1:
+        raise InputError(f"{file.name} holds {len(texts)} text files. Zip one {usual_name}.txt.")
+    return texts[0].lines()
+
+
+def _and(names: Sequence[str]) -> str:
+    return " and ".join(names)
+
+
+def _pick(
+    source: Location, paths: Sequence[str], wanted: Sequence[str], folders: Sequence[str]
+) -> list[str]:
+    picked = []
+    for name in wanted:
+        matches = [p for p in paths if PurePosixPath(p).name.lower() == name and not is_litter(p)]
+        matches = [path for path in matches if "/" not in path] or matches
+        for folder in folders:
+            matches = [p for p in matches if PurePosixPath(p).parent.name == folder] or matches
+        if not matches:
+            raise InputError(f"{source} has no {name}. Give the folder or zip with {_and(wanted)}.")
+        if len(matches) > 1:
+            raise InputError(
+                f"{source} has more than one {name} ({matches[0]}, {matches[1]}).\n"
+                "Give the folder of one split, after unpacking if this is a zip."
+            )
+        picked.append(matches[0])
+    return picked

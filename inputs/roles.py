@@ -212,3 +212,18 @@ def suggestion(wanted: str, names: Sequence[str]) -> str:
     by_words = {" ".join(sorted(words_of(name))): name for name in names}
     close = difflib.get_close_matches(" ".join(sorted(words_of(wanted))), by_words, 1, 0.75)
     return f" Did you mean {by_words[close[0]]}?" if close else ""
+
+
+def refuse_absent(segments: Sequence[str], headers: Iterable[Header], option: str) -> None:
+    """Some of a table's files may lack a segment's column, but not all of them."""
+    left, seen = list(segments), dict[str, None]()
+    for header in headers if left else ():
+        seen |= dict.fromkeys(header.names)
+        left = [name for name in left if not places_of(name, header.names)]
+        if not left:
+            return
+    for name in left:
+        raise InputError(
+            f"{option} {name}: the table has no such column.{suggestion(name, list(seen))}\n"
+            f"Its columns are: {', '.join(seen)[:300]}"
+        )

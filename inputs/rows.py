@@ -1,8 +1,9 @@
-"""A batch of a user's table, with a column for each role and a reason for each malformed row."""
+"""A batch of a user's table by role, and the count of its malformed rows. None goes uncounted."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,12 @@ BYTES_AT_ONCE = 4 * 2**20
 Item = TypeVar("Item")
 
 _LONGEST_CONTENT = 10_000  # of a malformed row, as it is kept
+
+MAX_CANDIDATES = 5_000
+TOO_MANY_CANDIDATES = f"more than the limit of {MAX_CANDIDATES:,} candidates"
+DUPLICATES = "exact duplicates, counted once"
+FORGOTTEN = "rows of forgotten readers, left out"
+PREAMBLE = "title or header lines, skipped"
 
 
 @dataclass(frozen=True)
@@ -109,3 +116,22 @@ def column_at(place: int) -> str:
 def _shown(cell: pa.Scalar) -> str:
     # A time may lie beyond what Python's own type can hold.
     return str(cell.cast(pa.string()) if pa.types.is_temporal(cell.type) else cell)
+
+
+def reasons_of(rejected: pa.Table) -> Counter[str]:
+    return Counter(rejected["reason"].to_pylist())
+
+
+def refuse_malformed(
+    name: str, reasons: Counter[str], total: int, first: Mapping[str, Any], most: float
+) -> None:
+    """If more than the share `most` of an input's rows is. `first` is one of those."""
+    if (count := reasons.total()) > most * total:
+        listed = "".join(f"  {rows:,} × {reason}\n" for reason, rows in reasons.most_common())
+        place = f"{first['file']}, line {first['line']}" if first["line"] else first["file"]
+        raise InputError(
+            f"{name}: {count:,} of {total:,} rows ({count / total:.1%}) are malformed, and "
+            f"--max-rejected allows {most:.1%}.\n{listed}"
+            f"The first is in {place}: {str(first['content'])[:120]!r}\n"
+            "Mend these rows, or raise --max-rejected to leave them out."
+        )

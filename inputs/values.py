@@ -1,17 +1,23 @@
-"""Cells as text, lists and flags, whether their column holds text or typed values."""
+"""Cells as text, lists, flags, numbers and segments, whether they hold text or typed values."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
+from bigfair.core.keywords import plain_name
+from bigfair.core.ragged import Array
 from bigfair.inputs.json_text import parsed
+from bigfair.inputs.roles import segment_role
 from bigfair.inputs.rows import Rows
+from bigfair.signals.totals import MOST_SEGMENTS
 
 # How exports spell a missing value. As a user id, any of them would be one very heavy user.
 NULLS: tuple[str, ...] = (
@@ -27,6 +33,16 @@ NULLS: tuple[str, ...] = (
     "NA",
     "N/A",
 )
+
+_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+_OTHER_SIGN = {".": ",", ",": "."}
+
+MIXED = "(mixed)"  # the value of an impression whose rows have several
+
+_NAMES_THAT_LOOK_MISSING = ("NA", "None")  # a region, and a kind of subscription
+_TRUE_AND_FALSE = ("true", "false")
+
+
 NULLS += ("NaT", "undefined", "(not set)")
 # pandas turns whole numbers into floats once one of them is missing, and saves 7 as 7.0.
 WHOLE_AS_FLOAT = r"^(0|-?[1-9][0-9]*)[.,]0+$"
@@ -159,3 +175,120 @@ def each_distinct(column: pa.Array, convert: Callable[[Any], object], to: pa.Dat
         convert(value) if value == value else None for value in encoded.dictionary.to_pylist()
     ]
     return pa.array(values, to).take(encoded.indices)
+
+
+def with_decimal_mark(batches: Iterable[Rows], roles: Sequence[str]) -> Iterator[Rows]:
+    """One file's batches, with the mark that the text of these roles has shown so far.
+
+    A file has one decimal mark, and the other sign can only group thousands.
+    """
+    shown: dict[str, str] = {}  # a cell that shows each mark
+    for rows in batches:
+        columns = [rows[role] for role in roles if _is_text(rows[role].type)]
+        texts = pa.chunked_array([column.cast(pa.string()) for column in columns], pa.string())
+        for mark in _OTHER_SIGN.keys() - shown.keys():
+            if cell := _showing(mark, texts):
+                shown[mark] = cell
+        if len(shown) > 1:
+            raise InputError(
+                f"{rows.file} has both decimal marks, as in {shown['.']} and {shown[',']}.\n"
+                "Save it with one, and with no separator of thousands."
+            )
+        if not shown and (unclear := _first(texts, _grouped_by(".", groups="{1}"))):
+            if rows.separator not in (None, ","):  # Any other may go with decimal commas.
+                raise InputError(
+                    f"{rows.file}: the point in {unclear} may be a decimal mark or separate "
+                    "thousands.\nSave the file with no separator of thousands, or with commas "
+                    "between its columns."
+                )
+            shown["."] = unclear
+        yield replace(rows, decimal_mark=next(iter(shown), None))
+
+
+def numbers_of(rows: Rows, role: str) -> pa.Array:
+    """Doubles, and null where a cell is no number."""
+    if pa.types.is_floating(rows[role].type):
+        return rows[role].cast(pa.float64())
+    texts = without_nulls(text_of(rows, role))
+    if rows.decimal_mark and _is_text(rows[role].type):
+        texts = _with_decimal_point(texts, rows.decimal_mark)
+    return pc.if_else(pc.match_substring_regex(texts, _NUMBER), texts, None).cast(pa.float64())
+
+
+def _with_decimal_point(texts: pa.Array, mark: str) -> pa.Array:
+    other = _OTHER_SIGN[mark]
+    if pc.any(pc.match_substring(texts, other)).as_py():
+        grouped = pc.match_substring_regex(texts, _grouped_by(other))
+        texts = pc.if_else(grouped, pc.replace_substring(texts, other, ""), texts)
+    return texts if mark == "." else pc.replace_substring(texts, mark, ".")
+
+
+def _showing(mark: str, texts: pa.ChunkedArray) -> str | None:
+    """A cell that can only be read with this decimal mark. 1,234 alone could be a thousand."""
+    with_mark = texts.filter(pc.match_substring(texts, mark))
+    decimals = with_mark.filter(pc.invert(pc.match_substring_regex(with_mark, _grouped_by(mark))))
+    fraction = _first(decimals, rf"(?i)^[+-]?[\d{_OTHER_SIGN[mark]}]*[{mark}]\d+(e[+-]?\d+)?$")
+    return fraction or _first(texts, _grouped_by(_OTHER_SIGN[mark], groups="{2,}"))
+
+
+def _grouped_by(sign: str, groups: str = "+") -> str:
+    return rf"^[+-]?[1-9]\d{{0,2}}([{sign}]\d{{3}}){groups}([{_OTHER_SIGN[sign]}]\d*)?$"
+
+
+def _first(texts: pa.ChunkedArray, pattern: str) -> str | None:
+    found = texts.filter(pc.match_substring_regex(texts, pattern))
+    return str(found[0]) if len(found) else None
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+def segment_names(names: Iterable[str], option: str) -> list[str]:
+    """The columns that put impressions into groups, as a device does. In order, each once."""
+    distinct: dict[str, str] = {}
+    for name in names:
+        if not plain_name(name):
+            raise InputError(f"{option} is {name!r}. Give the name of a column.")
+        distinct.setdefault(plain_name(name), name.strip())
+    if len(distinct) > MOST_SEGMENTS:
+        raise InputError(
+            f"{option} names {len(distinct)} segments, past the limit of {MOST_SEGMENTS}. Give fewer."
+        )
+    return list(distinct.values())
+
+
+def segment_values(rows: Rows, segment: str) -> pa.Array:
+    """Text that is the same however the table was saved, and null where there is no value."""
+    role = segment_role(segment)
+    if pa.types.is_nested(rows[role].type):
+        raise InputError(
+            f"{rows.file}: {segment} holds {rows[role].type}, and a segment needs one plain value "
+            "in each row.\nName a nested field as in device.type."
+        )
+    texts = text_of(rows, role)
+    is_name = pc.is_in(texts, pa.array(_NAMES_THAT_LOOK_MISSING))
+    values = pc.if_else(is_name, texts, values_of(rows, role))
+    lowered = pc.utf8_lower(values)
+    return pc.if_else(pc.is_in(lowered, pa.array(_TRUE_AND_FALSE)), lowered, values)
+
+
+def segment_value(value: object) -> str | None:
+    """`segment_values` for one value."""
+    if isinstance(value, list | tuple | dict):
+        raise InputError(f"a segment is {value!r:.60}. Give it one plain value.")
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if (text := str(value).strip()).lower() in _TRUE_AND_FALSE:
+        return text.lower()
+    return text if value is not None and text in _NAMES_THAT_LOOK_MISSING else plain_value(text)
+
+
+def one_value_each(values: pa.ChunkedArray, starts: Array) -> pa.Array:
+    """For each run of rows. A null gives way, and several values become `MIXED`."""
+    encoded = values.combine_chunks().dictionary_encode()
+    texts = pa.concat_arrays([encoded.dictionary, pa.array([MIXED, None])])
+    mixed, null = len(texts) - 2, len(texts) - 1
+    lowest = np.minimum.reduceat(encoded.indices.fill_null(null).to_numpy(), starts)
+    highest = np.maximum.reduceat(encoded.indices.fill_null(-1).to_numpy(), starts)
+    return texts.take(np.where(highest > lowest, mixed, lowest))

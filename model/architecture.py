@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from bigfair.core.histories import HISTORY_LIMIT
+from bigfair.core.ragged import HISTORY_LIMIT
 from bigfair.model.backbones.half import Half
 from bigfair.model.backbones.stock import StockShape
 from bigfair.model.backbones.transformer import TransformerShape

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bigfair.core.cpus import usable_cpus
+from bigfair.core.process import usable_cpus
 from bigfair.model.attention import SelfAttention
 
 _CORES = torch.get_num_threads()  # torch counts the machine's, whatever a container allows.

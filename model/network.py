@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from bigfair.core.histories import HISTORY_LIMIT
+from bigfair.core.ragged import HISTORY_LIMIT
 from bigfair.model.packing import PackedTitles
 from bigfair.model.popularity import PopularityMix
 

@@ -9,8 +9,7 @@ from bigfair.core.errors import InputError
 from bigfair.core.keywords import plain_name
 from bigfair.events.ids import id_of, in_python, type_of
 from bigfair.events.times import time_of
-from bigfair.inputs.segments import segment_value
-from bigfair.inputs.values import NULLS, flag_of
+from bigfair.inputs.values import NULLS, flag_of, segment_value
 from bigfair.signals.live.events import Event
 from bigfair.signals.totals import MOST_SEGMENTS
 

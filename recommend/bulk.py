@@ -9,15 +9,15 @@ import pyarrow.parquet as pq
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
-from bigfair.core.histories import HISTORY_LIMIT
 from bigfair.core.keywords import ColumnMap, column_pairs
+from bigfair.core.ragged import HISTORY_LIMIT
 from bigfair.events.articles import listed_articles, read_articles
 from bigfair.events.ids import ids_of
 from bigfair.events.mind import behavior_columns
 from bigfair.inputs.files import list_files
+from bigfair.inputs.reader import read_table_rows, refuse_unused_columns
 from bigfair.inputs.roles import Roles, parse_columns
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.tables import read_table_rows, refuse_unused_columns
 from bigfair.inputs.values import names_of, split_ids
 from bigfair.recommend.encoders import fastest_device
 from bigfair.recommend.options import EmbedOptions, RecommendOptions

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from bigfair.core.errors import InputError, unreadable
-from bigfair.core.forks import lazy
 from bigfair.core.hashing import keys_of
-from bigfair.core.histories import HISTORY_LIMIT
-from bigfair.core.ragged import Array
+from bigfair.core.process import lazy
+from bigfair.core.ragged import HISTORY_LIMIT, Array
 from bigfair.events.ids import id_of
 from bigfair.events.times import time_at
 from bigfair.inputs.values import plain_value

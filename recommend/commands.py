@@ -42,8 +42,7 @@ class ExportedModel:
 def _print_exported(model: ExportedModel, options: ExportOptions) -> None:
     from bigfair.store.location import Location
     from bigfair.store.model import CARD_FILE
-    from bigfair.store.run import Run
-    from bigfair.store.selection import Selection
+    from bigfair.store.run import Run, Selection
 
     folder = Location.of(str(options.out))
     if options.run is None:
@@ -64,8 +63,7 @@ def export(options: ExportOptions) -> ExportedModel:
         Recommender.load(api.export(news="news.csv", out="out/starter"))
     """
     from bigfair.store.location import Location
-    from bigfair.store.run import Run
-    from bigfair.store.selection import Selection
+    from bigfair.store.run import Run, Selection
 
     if options.out is None:
         raise InputError("give --out, the model's folder.")

@@ -9,8 +9,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from bigfair.core.errors import unreadable
-from bigfair.core.histories import HISTORY_LIMIT
-from bigfair.core.ragged import Array
+from bigfair.core.ragged import HISTORY_LIMIT, Array
 from bigfair.core.tokenizer import even_spaces, ids_with_abstracts, title_ids
 from bigfair.model.kernels import use_kernels_for
 from bigfair.model.network import Histories
@@ -24,9 +23,8 @@ from bigfair.model.stored import (
     trained_network,
 )
 from bigfair.model.titles import Titles, blocks_of
-from bigfair.store.id_maps import IdMap
 from bigfair.store.model import WEIGHTS_FILE, ModelFolder
-from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE
+from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE, IdMap
 
 Texts = Sequence[str | None]
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from bigfair.core.forks import lazy
+from bigfair.core.process import lazy
 from bigfair.core.ragged import Array
 from bigfair.recommend.ranker.blend import INTEREST
 from bigfair.recommend.ranker.pool import NEAREST, Filter, first_of

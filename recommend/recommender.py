@@ -9,7 +9,7 @@ from typing import Unpack
 import numpy as np
 
 from bigfair.core.errors import InputError
-from bigfair.core.forks import fork_safe_lock
+from bigfair.core.process import fork_safe_lock
 from bigfair.core.ragged import Array
 from bigfair.events.articles import plain_text
 from bigfair.events.ids import id_of

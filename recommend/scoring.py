@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bigfair.core.forks import lazy
 from bigfair.core.keywords import plain_name
+from bigfair.core.process import lazy
 from bigfair.core.ragged import Array, Ragged
 from bigfair.model.scorer import EncodedReaders
 from bigfair.recommend.catalogue import Catalogue

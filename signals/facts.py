@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bigfair.core.forks import lazy
+from bigfair.core.process import lazy
 from bigfair.core.ragged import Array, Ragged
 from bigfair.signals.totals import CLICK, UNLABELLED_VIEW, VIEW
 

@@ -13,12 +13,12 @@ from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.hashing import digest_of
 from bigfair.core.position import PositionEffect
 from bigfair.store import tables
+from bigfair.store.documents import VERSION_PATH, Versions
 from bigfair.store.forgotten import FORGOTTEN_PATH
 from bigfair.store.location import Location, Place
 from bigfair.store.manifest import DAY, SPLITS, WORDS, Manifest, Part, Popularity, TokenTable
 from bigfair.store.ownership import FolderKind
 from bigfair.store.packs import joined
-from bigfair.store.versions import VERSION_PATH, Versions
 
 MANIFEST = "manifest.json"
 STAGING = ".bigfair-staging"

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array
+from bigfair.store.documents import Document
 from bigfair.store.location import Location
-from bigfair.store.records import Document
 
 FORGOTTEN_FILE = "forgotten.json"
 # Not every store replaces a file in one step, so a second copy stands in while the list is written.

@@ -15,9 +15,8 @@ from urllib.parse import unquote, urlsplit
 import pyarrow as pa
 from pyarrow import fs
 
+from bigfair.core import uris
 from bigfair.core.errors import InputError, utf8_path
-from bigfair.core.uris import holds_password, split_secret, with_query
-from bigfair.store import signed_uris
 
 # The content of an upload to these appears whole when it ends. Others need a rename for that.
 _OBJECT_STORES = {"s3", "gcs", "abfs"}
@@ -39,11 +38,11 @@ def _connect(root: str, secret: str | None) -> tuple[fs.FileSystem, str]:
     if secret is None:
         raise InputError(
             f"{root} was reached with a secret in its URI, and bigfair stores none.\n"
-            f"Set {signed_uris.VARIABLE} to that URI with its secret. A run's dataset can also be "
+            f"Set {uris.SECRETS_VARIABLE} to that URI with its secret. A run's dataset can also be "
             "named with --dataset."
         )
     try:
-        filesystem, path = fs.FileSystem.from_uri(with_query(root, secret))
+        filesystem, path = fs.FileSystem.from_uri(uris.with_query(root, secret))
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"{root}: {error}\nCheck the URI and your credentials.") from None
     return filesystem, path.rstrip("/")
@@ -86,24 +85,26 @@ class Location:
             uri = urlsplit(text)
         except ValueError:  # Its text may quote a password.
             raise InputError("a URI's host is not valid. Write it as SCHEME://HOST/PATH.") from None
-        if uri.password or holds_password(text):
+        if uri.password or uris.holds_password(text):
             # Runs record their dataset's URI, and messages print it.
             raise InputError("a URI holds a password. Put credentials in the environment instead.")
         if uri.scheme == "file":
             return cls(os.path.abspath(unquote(uri.path)))
-        root, secret = split_secret(utf8_path(text.replace("s3a://", "s3://", 1)))
+        root, secret = uris.split_secret(utf8_path(text.replace("s3a://", "s3://", 1)))
         if secret:
-            signed_uris.remember(root, secret)
-        return cls(root, secret=signed_uris.secret_for(root))
+            uris.remember_secret(root, secret)
+        return cls(root, secret=uris.secret_for(root))
 
     @classmethod
     def stored(cls, name: str, holder: "Location") -> "Location":
         """The place that `holder` has recorded. In one container, the holder's secret serves both."""
-        uri, old_secret = split_secret(name.removesuffix(_WAS_SIGNED))  # Earlier releases kept it.
+        uri, old_secret = uris.split_secret(
+            name.removesuffix(_WAS_SIGNED)
+        )  # Earlier releases kept it.
         place = cls.of(uri)
         if place.local or place.secret or uri == name:
             return place
-        shared = holder.secret if signed_uris.in_one_container(uri, holder.uri) else None
+        shared = holder.secret if uris.in_one_container(uri, holder.uri) else None
         return replace(place, secret=shared or old_secret or None)
 
     @property

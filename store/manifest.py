@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 
 from bigfair.core.position import PositionEffect
+from bigfair.store.documents import Document, IfAny, Record
 from bigfair.store.migrations import sources_without_secrets
-from bigfair.store.records import Document, IfAny, Record
 from bigfair.store.tables import DataFile
 
 EPOCH = date(1970, 1, 1)

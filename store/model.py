@@ -13,11 +13,11 @@ from bigfair.core.errors import InputError, unreadable
 from bigfair.core.hashing import digest_of
 from bigfair.core.position import PositionEffect
 from bigfair.core.ragged import Array
+from bigfair.store.documents import Document, IfAny
 from bigfair.store.location import Location, Place
 from bigfair.store.ownership import FolderKind
 from bigfair.store.production import Production
 from bigfair.store.ranker import StoredFrontPage, StoredRanker
-from bigfair.store.records import Document, IfAny
 from bigfair.store.run import RUN_FILE
 from bigfair.store.tables import TABLE_NAME, DataFile
 

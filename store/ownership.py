@@ -1,4 +1,4 @@
-"""The rule for every write.
+"""The rule for every write, and the lock that leaves a folder one writer.
 
 A command replaces or deletes only what bigfair wrote for that purpose, and never its own input,
 also through a link. Each of the three kinds of output shows in its own way what is bigfair's:
@@ -8,23 +8,100 @@ also through a link. Each of the three kinds of output shows in its own way what
 - a single file, by what it holds.
 """
 
+import fcntl
 import hashlib
 import os
 import re
+import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from bigfair.core.console import warn
-from bigfair.core.errors import InputError
+from bigfair.core.console import note, warn
+from bigfair.core.errors import BigfairError, GateError, InputError
+from bigfair.store.documents import Document, Versions
 from bigfair.store.forgotten import FORGOTTEN_FILE
 from bigfair.store.location import PARTIAL_ENDING, Location, Place
-from bigfair.store.lock import Claim, locked, was_begun_as
-from bigfair.store.records import Document
-from bigfair.store.versions import Versions
 
 Inputs = Iterable[Place | None]
+
+LOCK_FILE = ".bigfair.lock"
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The right to write a folder. A killed holder leaves nothing to clean up."""
+
+    folder: Location
+    token: bytes
+
+    def confirm(self) -> None:
+        """Call before publishing anything.
+
+        Object stores have no locks that end with their holder. There the newest job takes the
+        folder over, and an older one that still lives stops here.
+        """
+        if not self.folder.on_disk and (self.folder / LOCK_FILE).read() != self.token:
+            raise BigfairError(f"another job has taken over {self.folder}, so this one stops.")
+
+
+@contextmanager
+def locked(folder: Location, kind: str, wait: bool = False) -> Iterator[Claim]:
+    """The lock's file stays, and says what kind of folder was begun."""
+    held = Claim(folder, f"{uuid.uuid4().hex} {kind}".encode())
+    if folder.on_disk:
+        with _locked_on_disk(folder.on_disk, kind, wait):
+            yield held
+    else:
+        (folder / LOCK_FILE).write(held.token)
+        yield held
+
+
+def was_begun_as(folder: Location, kind: str) -> bool:
+    """Release 4d18641's locks name no kind, and pass for any."""
+    return kind_begun(folder) in ("", kind)
+
+
+def kind_begun(folder: Location) -> str | None:
+    file = folder / LOCK_FILE
+    return file.read().partition(b" ")[2].decode(errors="replace") if file.is_file() else None
+
+
+@contextmanager
+def _locked_on_disk(folder: Path, kind: str, wait: bool) -> Iterator[None]:
+    is_new = not folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = os.fdopen(
+            os.open(folder / LOCK_FILE, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "w"
+        )
+    except OSError as error:
+        raise InputError(
+            f"cannot write {folder}: {error.strerror}. Mend that, or choose another folder."
+        ) from error
+    with file:
+        try:
+            # The kernel drops this lock when its holder dies, however it dies.
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if not wait:
+                raise InputError(
+                    f"another job is writing {folder}. Wait for it, or choose another folder."
+                ) from None
+            note(f"Waiting for the job that is writing {folder}")
+            fcntl.flock(file, fcntl.LOCK_EX)
+        file.write(f"local {kind}")
+        file.truncate()
+        try:
+            yield
+        except (InputError, GateError):
+            # A refused job leaves nothing behind.
+            if [path.name for path in folder.iterdir()] == [LOCK_FILE]:
+                (folder / LOCK_FILE).unlink()
+                if is_new:
+                    folder.rmdir()
+            raise
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from typing import TypeVar
 import pyarrow as pa
 
 from bigfair.store import tables
+from bigfair.store.documents import Record
 from bigfair.store.location import Location
 from bigfair.store.manifest import DAY, Manifest, Part, by_day
-from bigfair.store.records import Record
 from bigfair.store.tables import DataFile
 
 THIN_DAY = 1_024  # A day with fewer impressions is thin.

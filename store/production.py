@@ -12,11 +12,9 @@ from pydantic import Field
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import KEY_BITS, key_of
+from bigfair.store.documents import VERSION_PATH, Document, Record, Versions
 from bigfair.store.location import Location
-from bigfair.store.lock import was_begun_as
-from bigfair.store.ownership import FolderKind
-from bigfair.store.records import Document, Record
-from bigfair.store.versions import VERSION_PATH, Versions
+from bigfair.store.ownership import FolderKind, was_begun_as
 
 CONTROL, CANDIDATE = "control", "candidate"
 

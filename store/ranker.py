@@ -6,7 +6,7 @@ import numpy as np
 from safetensors.numpy import load, save
 
 from bigfair.core.ragged import Array
-from bigfair.store.records import Document, Record
+from bigfair.store.documents import Document, Record
 
 Weights = dict[str, float]  # of the terms that a score adds up, by name
 

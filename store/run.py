@@ -1,23 +1,30 @@
-"""A training run on disk: what it was, its checkpoints, and where its scores lie."""
+"""A training run on disk: its record, its checkpoints and scores, and which one it stands for."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset as ds
 from pydantic import AfterValidator
 
+from bigfair.core.console import points
 from bigfair.core.errors import InputError, unreadable
 from bigfair.core.hashing import digest_of
+from bigfair.core.keywords import SelectionOptions
+from bigfair.core.ragged import Array
 from bigfair.store.dataset import Dataset
+from bigfair.store.documents import VERSION_PATH, Document, IfAny, Record, Versions
 from bigfair.store.forgotten import FORGOTTEN_PATH
 from bigfair.store.location import Location, Place
 from bigfair.store.manifest import SPLITS
 from bigfair.store.migrations import settings_without_secret
 from bigfair.store.ownership import FolderKind
 from bigfair.store.ranker import Blends, Forests, StoredRanker
-from bigfair.store.records import Document, IfAny, Record
 from bigfair.store.scores import ScoreTable
-from bigfair.store.tables import TABLE_NAME, DataFile
-from bigfair.store.versions import VERSION_PATH, Versions
+from bigfair.store.tables import TABLE_NAME, DataFile, read_table, write_table
 
 RUN_FILE = "run.json"
 TOKENIZER_FILE = "tokenizer.json"
@@ -28,6 +35,9 @@ WHAT_IF_CLICKS = (0, 1, 3, 5, 10, 20, 50)
 WHAT_IF_IMPRESSIONS = 100_000  # of a larger split; they give the curve to a fifth of a point
 
 _SCORE_TABLE = r"[0-9a-f]{16}(-latest-\d+|-without-[a-z-]+|-front-pages?)?"
+
+
+MOST_IDS = 1_000_000  # Each has an embedding, and Adam updates them all at every step.
 
 
 class DatasetVersion(Record):
@@ -215,3 +225,118 @@ class Run:
         return [
             step for step in self.steps() if not self.scores(split_identity, step).is_complete()
         ]
+
+
+def best_checkpoint(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
+    """Best overall on validation. The earlier step wins a tie."""
+    measured = [checkpoint for checkpoint in checkpoints if checkpoint.overall is not None]
+    return max(measured, key=lambda checkpoint: checkpoint.overall or 0.0, default=None)
+
+
+def default_step(run: Run) -> int:
+    """The best overall on validation, or the last if the run had no validation."""
+    best = best_checkpoint(run.record.checkpoints)
+    return best.step if best else run.steps()[-1]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The options that choose a checkpoint. Gates, reports, `predict` and `export` all ask here.
+
+    Only validation has a say. The test split never does, so its figures stay honest.
+    """
+
+    checkpoint: int | None = None
+    max_heavy_loss: float | None = None
+    cold_threshold: int | None = None  # by default the one that the run was validated with
+
+    @classmethod
+    def of(cls, options: SelectionOptions) -> "Selection":
+        return cls(options.checkpoint, options.max_heavy_loss, options.cold_threshold)
+
+    def __post_init__(self) -> None:
+        if self.checkpoint is not None and self.max_heavy_loss is not None:
+            raise InputError("--checkpoint and --max-heavy-loss both choose a step. Give one.")
+        if self.max_heavy_loss is not None and not 0 <= self.max_heavy_loss < 0.5:
+            raise InputError(
+                f"--max-heavy-loss is {self.max_heavy_loss:g}. Give a fraction below 0.5, not "
+                "points: 0.003 is 0.3 points."
+            )
+
+    def step_of(self, run: Run) -> int:
+        if self.max_heavy_loss is not None:
+            return self._best_for_cold(run, self.max_heavy_loss)
+        if self.checkpoint is None:
+            return default_step(run)
+        if self.checkpoint not in run.steps():
+            steps = ", ".join(map(str, run.steps()))
+            raise InputError(
+                f"{run.location} has no checkpoint at step {self.checkpoint}. It has: {steps}."
+            )
+        return self.checkpoint
+
+    def rule_for(self, run: Run) -> str:
+        """Why the step is that one, as the end of a sentence."""
+        if self.checkpoint is not None:
+            return "the one that --checkpoint names"
+        if self.max_heavy_loss is not None:
+            return (
+                "the best for cold users on validation, of those that cost heavy users at most "
+                f"{points(self.max_heavy_loss)} points there"
+            )
+        if best_checkpoint(run.record.checkpoints):
+            return "the best for all users on validation"
+        return "the last, since the run had no validation"
+
+    def validated(self, run: Run, step: int) -> Checkpoint:
+        """A step's AUC on validation, for these options' cold users."""
+        recorded = run.record.checkpoints[run.steps().index(step)]
+        if self.cold_threshold is None or recorded.overall is None:
+            return recorded
+        scores = run.scores(run.record.dataset.valid_identity, step)
+        return Checkpoint(step=step, **scores.aucs(self.cold_threshold))
+
+    def _best_for_cold(self, run: Run, max_heavy_loss: float) -> int:
+        usual = self.validated(run, default_step(run))
+        if usual.cold is None or usual.heavy is None:
+            raise InputError(
+                f"{run.location} was not validated on both cold and heavy users, so "
+                "--max-heavy-loss has nothing to choose by. Leave it out."
+            )
+        checkpoints = (self.validated(run, step) for step in run.steps())
+        lowest = usual.heavy - max_heavy_loss
+        allowed = [each for each in checkpoints if (each.heavy or 0.0) >= lowest]
+        return max(allowed, key=lambda checkpoint: checkpoint.cold or 0.0).step
+
+
+class IdMap:
+    """Users or categories as numbers. A run keeps its maps, so newer data cannot shift them."""
+
+    def __init__(self, ids: pa.ChunkedArray) -> None:
+        """A null keeps the place of a reader who was forgotten."""
+        import pandas as pd  # Here, since few models have maps.
+
+        self._index = pd.Index(ids.drop_null().to_pandas())
+        self._numbers = np.append(np.flatnonzero(ids.is_valid()) + 1, 0)
+
+    @classmethod
+    def of(cls, run: Run, name: str) -> "IdMap | None":
+        return cls.read(run.location, run.record.maps.get(name))
+
+    @classmethod
+    def read(cls, folder: Location, file: DataFile | None) -> "IdMap | None":
+        return cls(read_table(folder, file)["id"]) if file else None
+
+    def numbers(self, ids: pa.ChunkedArray) -> Array:
+        """From 1, and 0 for a null or an id that the run does not know."""
+        numbers: Array = self._numbers[self._index.get_indexer(ids.to_pandas())]
+        return numbers
+
+
+def write_map(run: Location, table: ds.Dataset, column: str) -> DataFile:
+    """The column's most frequent values."""
+    uses: Counter[str] = Counter()
+    for batch in table.to_batches([column]):
+        uses.update(batch[column].drop_null().to_pylist())
+    ids = sorted(uses, key=lambda each: (-uses[each], each))[:MOST_IDS]
+    return write_table(run, "maps", pa.table({"id": pa.array(ids, pa.string())}))

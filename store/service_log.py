@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from bigfair.core.errors import InputError, unreadable
+from bigfair.store.documents import Document
 from bigfair.store.forgotten import (
     ERASURES_NAME,
     FORGOTTEN_PATH,
@@ -20,7 +21,6 @@ from bigfair.store.forgotten import (
 )
 from bigfair.store.location import Location
 from bigfair.store.ownership import FolderKind
-from bigfair.store.records import Document
 from bigfair.store.tables import TIME, conformed
 
 LOG_FILE = "log.json"

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bigfair.core.errors import InputError, unreadable
+from bigfair.store.documents import IfAny, Record
 from bigfair.store.forgotten import FORGOTTEN_FILE
 from bigfair.store.location import Location
-from bigfair.store.records import IfAny, Record
 
 SAMPLES_PER_ROW_GROUP = 1024
 ROWS_PER_ROW_GROUP = 8192

@@ -8,9 +8,9 @@ import pytest
 
 from bigfair.etl.events.non_clicks import REREADS
 from bigfair.etl.job import EARLY_STRAYS
-from bigfair.inputs.numbers import numbers_of
+from bigfair.inputs.reader import read_table_rows
 from bigfair.inputs.roles import Roles
-from bigfair.inputs.tables import read_table_rows
+from bigfair.inputs.values import numbers_of
 from bigfair.recommend.ranker.impressions import vocabulary_of
 from bigfair.store import Dataset
 from bigfair.store.manifest import SPLITS

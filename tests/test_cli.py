@@ -36,7 +36,7 @@ def test_an_unreachable_model_says_what_to_do(tmp_path):
 
 def test_a_hub_mirrors_bare_404_means_that_the_file_is_absent(tmp_path):
     empty = partial(SimpleHTTPRequestHandler, directory=tmp_path)
-    ask = "from bigfair.core.pretrained import *; print(pretrained_file('a/b', 'tokenizer.json'))"
+    ask = "from bigfair.core.tokenizer import *; print(pretrained_file('a/b', 'tokenizer.json'))"
     with HTTPServer(("127.0.0.1", 0), empty) as mirror:
         threading.Thread(target=mirror.serve_forever, daemon=True).start()
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{mirror.server_port}", "HF_HUB_OFFLINE": "0"}

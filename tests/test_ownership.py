@@ -9,8 +9,7 @@ import pandas as pd
 import pytest
 
 from bigfair.store import Dataset
-from bigfair.store.run import Run
-from bigfair.store.selection import default_step
+from bigfair.store.run import Run, default_step
 from support import (
     BIN,
     ROOT,

@@ -16,9 +16,8 @@ from bigfair.model.kernels import linear
 from bigfair.model.registry import find_student
 from bigfair.model.stored import network_with
 from bigfair.store import Dataset
-from bigfair.store.id_maps import IdMap
-from bigfair.store.lock import Claim
-from bigfair.store.run import Run
+from bigfair.store.ownership import Claim
+from bigfair.store.run import IdMap, Run
 from bigfair.store.tables import read_table
 from bigfair.train.data.batches import Batch, Batcher
 from bigfair.train.data.days import days_to_train_on

@@ -129,8 +129,7 @@ def score(options: ScoreOptions) -> "RunResult":
     Example:
         api.score(run, front_page=True)
     """
-    from bigfair.store.run import Run
-    from bigfair.store.selection import Selection
+    from bigfair.store.run import Run, Selection
     from bigfair.train.result import RunResult
 
     if options.checkpoint is not None and not options.front_page:
@@ -175,11 +174,15 @@ def predict(options: PredictOptions) -> PredictionFile:
     Example:
         api.predict(run, "out/scores.parquet").rows
     """
-    from bigfair.store.flat_scores import file_for_flat_scores, write_flat_scores
-    from bigfair.store.leaderboard import file_for_leaderboard, require_every_row, write_leaderboard
     from bigfair.store.location import Location
-    from bigfair.store.run import Run
-    from bigfair.store.selection import Selection
+    from bigfair.store.predictions import (
+        file_for_flat_scores,
+        file_for_leaderboard,
+        require_every_row,
+        write_flat_scores,
+        write_leaderboard,
+    )
+    from bigfair.store.run import Run, Selection
 
     run, asked, split = Run.open(options.run), Location.of(options.out), options.split
     is_flat = asked.name.lower().endswith(".parquet")

@@ -11,9 +11,8 @@ from bigfair.core.errors import BigfairError, InputError
 from bigfair.model.stored import read_weights
 from bigfair.store import Dataset
 from bigfair.store.location import Location, Place
-from bigfair.store.lock import Claim
-from bigfair.store.run import RUN, Run, records_in
-from bigfair.store.selection import default_step
+from bigfair.store.ownership import Claim
+from bigfair.store.run import RUN, Run, default_step, records_in
 from bigfair.train.assembly import assemble_trainer
 from bigfair.train.data.days import days_to_train_on
 from bigfair.train.distributed.deepspeed_config import deepspeed_config, precision_of

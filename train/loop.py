@@ -9,10 +9,9 @@ import numpy as np
 from safetensors.torch import save
 
 from bigfair.core.console import Meter, note, points, warn
-from bigfair.core.termination import noting_termination
-from bigfair.store.lock import Claim
-from bigfair.store.run import Run
-from bigfair.store.selection import best_checkpoint
+from bigfair.core.process import noting_termination
+from bigfair.store.ownership import Claim
+from bigfair.store.run import Run, best_checkpoint
 from bigfair.train.data.batches import Batch
 from bigfair.train.data.transfer import TensorBundle
 from bigfair.train.distributed.ranks import JointError, Ranks

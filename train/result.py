@@ -4,8 +4,7 @@ from typing import Any
 
 from bigfair.core.console import points
 from bigfair.report.tables import Table, notebook_html
-from bigfair.store.run import Run
-from bigfair.store.selection import best_checkpoint, default_step
+from bigfair.store.run import Run, best_checkpoint, default_step
 
 
 class RunResult(Run):

@@ -15,15 +15,14 @@ import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from bigfair.core.histories import HISTORY_LIMIT
-from bigfair.core.ragged import Array, Ragged, ranges, starts_of_runs
+from bigfair.core.ragged import HISTORY_LIMIT, Array, Ragged, ranges, starts_of_runs
 from bigfair.core.spark import map_tables, table_of
 from bigfair.etl.events.fragments import instant_ids, news_ids_in
 from bigfair.etl.writing.context import are_mixed, merged_segments
 from bigfair.etl.writing.rejects import account_of
-from bigfair.events.account import DUPLICATES, MAX_CANDIDATES, TOO_MANY_CANDIDATES
 from bigfair.events.impressions import Entries, Joined, differs, join, names_for, whole_readers
-from bigfair.inputs.segments import MIXED
+from bigfair.inputs.rows import DUPLICATES, MAX_CANDIDATES, TOO_MANY_CANDIDATES
+from bigfair.inputs.values import MIXED
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store import tables
 from bigfair.store.location import Location

@@ -23,10 +23,9 @@ from bigfair.etl.writing.context import (
     position_columns,
 )
 from bigfair.etl.writing.rejects import account_of
-from bigfair.events.account import FORGOTTEN
 from bigfair.events.impressions import PATIENCE
-from bigfair.events.rows import EventRules
-from bigfair.inputs.rows import Rows
+from bigfair.events.rules import EventRules
+from bigfair.inputs.rows import FORGOTTEN, Rows
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store.location import Location
 from bigfair.store.manifest import Account, EventSource

@@ -21,12 +21,12 @@ from bigfair.etl.events.calendar import Calendar
 from bigfair.etl.events.fragments import FRAGMENTS, READ, FragmentReader
 from bigfair.etl.job import Job
 from bigfair.etl.writing.rejects import RECORDS
-from bigfair.events.rows import OTHER_TYPE
-from bigfair.events.sources import FileSource, Source, read_log_rows
+from bigfair.events.log import FileSource, Source, read_log_rows
+from bigfair.events.rules import OTHER_TYPE
 from bigfair.inputs.files import NamedFile
+from bigfair.inputs.reader import by_role, pieces_of, with_roles
 from bigfair.inputs.roles import Roles
 from bigfair.inputs.rows import Rows, column_at
-from bigfair.inputs.tables import by_role, pieces_of, with_roles
 from bigfair.store import migrations, tables
 from bigfair.store.dataset import DATASET
 from bigfair.store.location import Location, Place

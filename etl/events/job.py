@@ -42,7 +42,7 @@ from bigfair.etl.writing.news import NewsFile, index_news, read_news_table, unkn
 from bigfair.etl.writing.parts import impression_table, write_parts
 from bigfair.events.articles import ARTICLES
 from bigfair.events.impressions import PATIENCE
-from bigfair.inputs.segments import refuse_absent
+from bigfair.inputs.roles import refuse_absent
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store import Dataset, migrations
 from bigfair.store.manifest import Account, Ingestion, Part, day_text

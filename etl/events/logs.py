@@ -20,8 +20,7 @@ from bigfair.etl.job import Job
 from bigfair.etl.options import EventsOptions
 from bigfair.etl.writing.context import POSITION_ROLES, fits
 from bigfair.events.articles import ARTICLE_ROLES
-from bigfair.events.log import LOG_ROLES, EventLog, log_roles
-from bigfair.events.sources import FileSource, Source
+from bigfair.events.log import LOG_ROLES, EventLog, FileSource, Source, log_roles
 from bigfair.events.times import check_time_format
 from bigfair.inputs.roles import Header, is_matched, other_column, parse_columns, places_of
 from bigfair.inputs.rows import Rows

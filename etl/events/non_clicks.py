@@ -24,9 +24,9 @@ from bigfair.etl.writing.parts import day_of, impression_table, runs
 from bigfair.etl.writing.rejects import RECORDS
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store import tables
+from bigfair.store.documents import Record
 from bigfair.store.location import Location
 from bigfair.store.packs import DAYS_IN_A_PACK, Batch
-from bigfair.store.records import Record
 from bigfair.store.tables import DataFile
 
 CURRENT_DAYS = 7

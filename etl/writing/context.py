@@ -17,8 +17,16 @@ from bigfair.core import position
 from bigfair.core.position import LAST_POSITION, UNKNOWN_POSITION, PositionEffect, position_counts
 from bigfair.core.ragged import Array, Ragged, ranges, starts_of_runs
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.segments import MIXED, one_value_each, segment_names, segment_values
-from bigfair.inputs.values import each_distinct, flags_of, names_of, values_of
+from bigfair.inputs.values import (
+    MIXED,
+    each_distinct,
+    flags_of,
+    names_of,
+    one_value_each,
+    segment_names,
+    segment_values,
+    values_of,
+)
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import EventSource, Part

@@ -32,8 +32,8 @@ from bigfair.inputs.rows import Rows
 from bigfair.store import tables
 from bigfair.store.dataset import Dataset, publish
 from bigfair.store.location import Location
-from bigfair.store.lock import Claim
 from bigfair.store.manifest import TokenFile, TokenTable
+from bigfair.store.ownership import Claim
 from bigfair.store.run import RUN, TOKENIZER_FILE
 
 NEWS_PER_FILE = 32_768

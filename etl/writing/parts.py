@@ -11,9 +11,8 @@ import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
-from bigfair.core.buckets import is_cold
-from bigfair.core.histories import latest
-from bigfair.core.ragged import Array, Ragged, ranges, starts_of_runs
+from bigfair.core.metrics import is_cold
+from bigfair.core.ragged import Array, Ragged, latest, ranges, starts_of_runs
 from bigfair.core.spark import map_tables, scatter
 from bigfair.etl.health import count_for_health
 from bigfair.etl.writing.context import position_tables, unpacked_segments

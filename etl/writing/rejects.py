@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from bigfair.core.spark import map_tables
-from bigfair.events.account import reasons_of, refuse_malformed
+from bigfair.inputs.rows import reasons_of, refuse_malformed
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import Account

@@ -22,10 +22,10 @@ from bigfair.signals.reports import count_reports, days_reached
 from bigfair.signals.stored import at_midnight, read_reports, reports_table, stamps_of, totals_table
 from bigfair.signals.totals import REMEMBERED_DAYS, Totals
 from bigfair.store import tables
+from bigfair.store.documents import Record
 from bigfair.store.location import Location
 from bigfair.store.manifest import Part, Popularity, PopularityDay, by_day
 from bigfair.store.packs import Batch, busy_days, in_batches
-from bigfair.store.records import Record
 from bigfair.store.tables import DataFile
 
 _WRITTEN = pa.schema({"place": pa.int64(), "part": pa.string(), "signals": pa.list_(pa.string())})

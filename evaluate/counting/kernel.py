@@ -6,9 +6,15 @@ from enum import IntEnum
 import numpy as np
 import pyarrow as pa
 
-from bigfair.core.buckets import HEAVY_AND_COLD, is_cold
 from bigfair.core.hashing import mix
-from bigfair.core.metrics import METRICS, UNIT, impression_metrics, weighted_metrics
+from bigfair.core.metrics import (
+    HEAVY_AND_COLD,
+    METRICS,
+    UNIT,
+    impression_metrics,
+    is_cold,
+    weighted_metrics,
+)
 from bigfair.core.ragged import Array, Ragged
 from bigfair.evaluate.counting.top import AGE_BINS, TOP, TopRanking, age_bins
 from bigfair.evaluate.sources.segments import MOST_VALUES

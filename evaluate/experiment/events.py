@@ -17,18 +17,23 @@ from bigfair.evaluate.experiment.survey import SERVED_ARMS, ArmRows, Survey, arm
 from bigfair.evaluate.options import ExperimentOptions
 from bigfair.evaluate.sources.segments import DAY
 from bigfair.events.impressions import UNNAMED, names_for
-from bigfair.events.log import LOG_ROLES, EventLog, log_roles
-from bigfair.events.rows import CheckedEvents, EventRules
-from bigfair.events.sources import FileSource, read_log_rows
+from bigfair.events.log import LOG_ROLES, EventLog, FileSource, log_roles, read_log_rows
+from bigfair.events.rules import CheckedEvents, EventRules
 from bigfair.events.times import day_number
 from bigfair.inputs.files import PARQUET, NamedFile
-from bigfair.inputs.numbers import numbers_of
 from bigfair.inputs.parquet import footer_of
-from bigfair.inputs.roles import Roles, parse_columns, places_of, segment_role
+from bigfair.inputs.reader import pieces_of
+from bigfair.inputs.roles import Roles, parse_columns, places_of, refuse_absent, segment_role
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.segments import refuse_absent, segment_names, segment_values
-from bigfair.inputs.tables import pieces_of
-from bigfair.inputs.values import each_distinct, names_of, text_of, values_of
+from bigfair.inputs.values import (
+    each_distinct,
+    names_of,
+    numbers_of,
+    segment_names,
+    segment_values,
+    text_of,
+    values_of,
+)
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
 
 NO_LENGTH = 2**62  # It sorts after every history length.

@@ -26,9 +26,8 @@ from bigfair.evaluate.experiment.tally import (
     tally_events,
 )
 from bigfair.evaluate.options import ExperimentOptions
-from bigfair.events.account import refuse_malformed
-from bigfair.events.log import EventLog
-from bigfair.events.sources import FileSource
+from bigfair.events.log import EventLog, FileSource
+from bigfair.inputs.rows import refuse_malformed
 from bigfair.report.tables import notebook_html
 from bigfair.store.location import Location
 from bigfair.store.production import Production

@@ -7,8 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from bigfair.core.errors import InputError
-from bigfair.events.account import reasons_of
-from bigfair.inputs.rows import Rows
+from bigfair.inputs.rows import Rows, reasons_of
 from bigfair.inputs.values import plain_value
 
 MOST_ARMS = 1_000

@@ -10,16 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel
 
-from bigfair.core.buckets import HEAVY_AND_COLD, is_cold
 from bigfair.core.hashing import mix
+from bigfair.core.metrics import HEAVY_AND_COLD, is_cold
 from bigfair.core.ragged import Array, Ragged, as_array
 from bigfair.evaluate.experiment.events import IGNORED, NO_LENGTH
 from bigfair.evaluate.experiment.statistics import Sums
 from bigfair.evaluate.sources.segments import UNKNOWN, refuse_too_many_values
-from bigfair.events.account import DUPLICATES
 from bigfair.events.impressions import Entries, Joined, among, differs, join, latest
 from bigfair.inputs.roles import segment_role
-from bigfair.inputs.segments import MIXED, one_value_each
+from bigfair.inputs.rows import DUPLICATES
+from bigfair.inputs.values import MIXED, one_value_each
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
 
 # For readers with no history_length, by their clicks in the log before they entered.

@@ -6,8 +6,8 @@ import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array, Ragged, starts_of_runs
-from bigfair.inputs.numbers import numbers_of
 from bigfair.inputs.rows import Rows
+from bigfair.inputs.values import numbers_of
 
 
 def scores_of(rows: Rows) -> tuple[Rows, pa.Array]:

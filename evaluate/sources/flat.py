@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bigfair.core.buckets import COLD_THRESHOLD
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
+from bigfair.core.metrics import COLD_THRESHOLD
 from bigfair.core.position import PositionEffect, estimate_scrolling
 from bigfair.core.ragged import Array, Ragged
 from bigfair.evaluate.options import MeasureOptions

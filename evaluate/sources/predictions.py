@@ -14,11 +14,18 @@ from bigfair.core.hashing import hash_text
 from bigfair.core.ragged import Ragged, starts_of_runs
 from bigfair.evaluate.sources.checks import are_ranks, refuse_malformed, scores_of
 from bigfair.events.ids import ids_of
-from bigfair.inputs.archives import zipped_lines
-from bigfair.inputs.files import JSON_ARRAY, JSON_LINES, PARQUET, TEXT, NamedFile, list_files
+from bigfair.inputs.files import (
+    JSON_ARRAY,
+    JSON_LINES,
+    PARQUET,
+    TEXT,
+    NamedFile,
+    list_files,
+    zipped_lines,
+)
+from bigfair.inputs.reader import headers_of, pieces_of, read_rows
 from bigfair.inputs.roles import Roles, parse_columns, refuse_unmatched
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.tables import headers_of, pieces_of, read_rows
 
 ROLES = ("impression_id", "news_id", "score")
 

@@ -7,7 +7,7 @@ from datetime import date
 import numpy as np
 import pyarrow as pa
 
-from bigfair.core.buckets import is_cold
+from bigfair.core.metrics import is_cold
 from bigfair.core.position import FEWEST_SHUFFLED_CLICKS
 from bigfair.core.ragged import Array, Ragged
 from bigfair.evaluate.sources.shown import CountingPlan

@@ -23,12 +23,10 @@ from bigfair.evaluate.sources.segments import UNKNOWN, refuse_too_many_values
 from bigfair.evaluate.sources.shown import NEVER, user_keys
 from bigfair.events.ids import ids_of
 from bigfair.events.times import times_if_any
-from bigfair.inputs.numbers import numbers_of
+from bigfair.inputs.reader import read_table_rows
 from bigfair.inputs.roles import Roles, segment_role
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.segments import segment_values
-from bigfair.inputs.tables import read_table_rows
-from bigfair.inputs.values import flags_of, text_of
+from bigfair.inputs.values import flags_of, numbers_of, segment_values, text_of
 
 MAX_ROWS = 150_000_000
 REQUIRED = ("impression_id", "user_id", "score", "clicked", "history_length")

@@ -9,12 +9,12 @@ from pathlib import Path
 from bigfair.core.command_line import BIGFAIR
 from bigfair.core.console import screen_descriptor
 from bigfair.core.errors import BigfairError, InputError
+from bigfair.core.uris import environment_with_secrets
 from bigfair.store.dataset import DATASET
 from bigfair.store.location import Location, Place
 from bigfair.store.model import MODEL
 from bigfair.store.production import PRODUCTION
 from bigfair.store.run import RUN, Run
-from bigfair.store.signed_uris import environment_with_secrets
 
 
 def is_run(baseline: Place) -> bool:

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bigfair.core.buckets import HEAVY_AND_COLD
 from bigfair.core.errors import InputError
+from bigfair.core.metrics import HEAVY_AND_COLD
 from bigfair.core.ragged import Array
 from bigfair.evaluate.options import MeasureOptions
 

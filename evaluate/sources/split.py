@@ -14,7 +14,7 @@ from bigfair.evaluate.sources.segments import BUILT_IN, DAY, Segment, logged_out
 from bigfair.evaluate.sources.shown import SHOWN, basics_of, packed_values
 from bigfair.inputs.roles import places_of, suggestion
 from bigfair.store import Dataset
-from bigfair.store.row_groups import RowGroup
+from bigfair.store.scores import RowGroup
 
 IDENTIFIED = SHOWN.append(pa.field("impression_id", pa.string()))
 

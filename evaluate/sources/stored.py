@@ -12,8 +12,7 @@ from bigfair.evaluate.sources.split import SplitReader, positions_in
 from bigfair.signals.columns import stored_signals
 from bigfair.store import tables
 from bigfair.store.forgotten import Forgotten, without_forgotten
-from bigfair.store.row_groups import RowGroup, RowGroupIndex
-from bigfair.store.scores import ScoreTable
+from bigfair.store.scores import RowGroup, RowGroupIndex, ScoreTable
 
 
 @dataclass(frozen=True)

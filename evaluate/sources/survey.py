@@ -32,7 +32,7 @@ from bigfair.evaluate.sources.segments import (
 from bigfair.evaluate.sources.shown import NEVER, CountingPlan
 from bigfair.evaluate.sources.split import SegmentColumn, SplitReader, positions_in
 from bigfair.store import Dataset
-from bigfair.store.row_groups import RowGroup, row_groups
+from bigfair.store.scores import RowGroup, row_groups
 
 _GROUPS_SEARCHED_FOR_EXAMPLES = 20
 

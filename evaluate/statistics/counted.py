@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bigfair.core.buckets import HEAVY_AND_COLD
+from bigfair.core.metrics import HEAVY_AND_COLD
 from bigfair.core.ragged import Array
 from bigfair.evaluate.counting.kernel import GROUPS, SUMS, VALUE_BITS, Kind, value_bits
 from bigfair.evaluate.counting.top import AGE_BINS

@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from bigfair.core.buckets import HEAVY_AND_COLD
 from bigfair.core.errors import InputError
-from bigfair.core.metrics import METRICS
+from bigfair.core.metrics import HEAVY_AND_COLD, METRICS
 from bigfair.evaluate.results import (
     BucketResult,
     CheckpointResult,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bigfair.core.buckets import HEAVY_AND_COLD
+from bigfair.core.metrics import HEAVY_AND_COLD
 from bigfair.core.ragged import Array
 from bigfair.evaluate.counting.top import TOP, median_hours
 from bigfair.evaluate.results import FrequentNews, Spread, Variety

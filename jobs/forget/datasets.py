@@ -12,7 +12,6 @@ from bigfair.signals.stored import stamps_of
 from bigfair.store import Dataset, tables
 from bigfair.store.dataset import DATA_FOLDERS, DATASET, MANIFEST, STAGING, manifests_in
 from bigfair.store.location import Location
-from bigfair.store.lock import Claim
 from bigfair.store.manifest import (
     SPLITS,
     Account,
@@ -22,6 +21,7 @@ from bigfair.store.manifest import (
     Part,
     Popularity,
 )
+from bigfair.store.ownership import Claim
 from bigfair.store.packs import pack_stored, repacked
 from bigfair.store.tables import DataFile
 

@@ -16,8 +16,8 @@ from bigfair.inputs.values import each_distinct, plain_value
 from bigfair.jobs.forget.removal import Removal, overwrite, remove_partial_copies
 from bigfair.report.page import PAGE, report_folder
 from bigfair.store.location import Location
-from bigfair.store.lock import Claim
 from bigfair.store.migrations import spellings_of
+from bigfair.store.ownership import Claim
 from bigfair.store.service_log import SERVICE_LOG, ServiceLog
 
 _OUTPUT_MARKS = {(b"written_by", b"bigfair predict"), (b"made_by", b"bigfair embed")}

@@ -21,9 +21,8 @@ from bigfair.report.page import PAGE, is_report
 from bigfair.store.dataset import DATASET, MANIFEST
 from bigfair.store.forgotten import Forgotten
 from bigfair.store.location import Location
-from bigfair.store.lock import LOCK_FILE, Claim, kind_begun, locked
 from bigfair.store.model import MODEL, MODEL_FILE
-from bigfair.store.ownership import FolderKind, files_in
+from bigfair.store.ownership import LOCK_FILE, Claim, FolderKind, files_in, kind_begun, locked
 from bigfair.store.production import Production
 from bigfair.store.run import RUN, RUN_FILE, Run
 from bigfair.store.service_log import LOG_FILE, SERVICE_LOG

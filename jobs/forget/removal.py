@@ -14,15 +14,15 @@ from bigfair.core.ragged import Array
 from bigfair.events.ids import ROUNDED, id_of, ids_of
 from bigfair.inputs.delimited import cells_by_line, separator_of
 from bigfair.inputs.files import TEXT, NamedFile, list_files
+from bigfair.inputs.reader import read_rows, refuse_unused_columns
 from bigfair.inputs.roles import ColumnNames, Roles
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.tables import read_rows, refuse_unused_columns
 from bigfair.inputs.values import are_lists, items_of, plain_value, split_ids, values_of
 from bigfair.store import tables
+from bigfair.store.documents import Document
 from bigfair.store.forgotten import Forgotten
 from bigfair.store.location import PARTIAL_ENDING, Location, Place
 from bigfair.store.ownership import FolderKind, files_in
-from bigfair.store.records import Document
 from bigfair.store.tables import DataFile
 
 ROLES = ("user_id",)

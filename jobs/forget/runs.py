@@ -19,11 +19,10 @@ from bigfair.core.errors import unreadable
 from bigfair.core.hashing import digest_of
 from bigfair.jobs.forget.removal import Removal, overwrite, write_without
 from bigfair.store import tables
+from bigfair.store.documents import Document
 from bigfair.store.location import Location
-from bigfair.store.lock import Claim
 from bigfair.store.model import MODEL, MODEL_FILE, WEIGHTS_FILE, ModelRecord
-from bigfair.store.ownership import FolderKind
-from bigfair.store.records import Document
+from bigfair.store.ownership import Claim, FolderKind
 from bigfair.store.run import RUN, RUN_FILE, Run
 from bigfair.store.scores import SCORE_INDEX, ScoreIndex, ScoreTable
 from bigfair.store.tables import DataFile

@@ -9,6 +9,7 @@ import torch
 from bigfair.core.console import note
 from bigfair.core.errors import BigfairError, GateError, InputError
 from bigfair.core.keywords import paths
+from bigfair.core.uris import with_secret
 from bigfair.etl.commands import etl_events, etl_prune
 from bigfair.evaluate.commands import evaluate
 from bigfair.inputs.text import read_toml
@@ -21,11 +22,10 @@ from bigfair.report.page import PAGE
 from bigfair.serve.commands import promote
 from bigfair.store.dataset import Dataset
 from bigfair.store.location import Location
-from bigfair.store.lock import Claim, locked
 from bigfair.store.model import ModelFolder
+from bigfair.store.ownership import Claim, locked
 from bigfair.store.production import Production
 from bigfair.store.run import RUN, Run
-from bigfair.store.signed_uris import with_secret
 from bigfair.train.commands import score, train
 from bigfair.train.presets import resolve_settings
 from bigfair.train.settings import ARCHITECTURAL, TrainSettings

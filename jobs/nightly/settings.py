@@ -22,7 +22,7 @@ from bigfair.evaluate.gates import DROP_GATES
 from bigfair.evaluate.options import RunGates
 from bigfair.inputs.text import read_toml
 from bigfair.jobs.nightly.steps import Step, parser_of
-from bigfair.store.selection import Selection
+from bigfair.store.run import Selection
 from bigfair.train.commands import train
 
 Text = Annotated[str, Field(min_length=1)]

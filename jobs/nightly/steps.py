@@ -14,11 +14,10 @@ from typer.main import get_command
 
 from bigfair.core.command_line import add_command
 from bigfair.core.errors import BigfairError, GateError, InputError
-from bigfair.core.termination import noting_termination
-from bigfair.core.uris import split_secret, without_secrets
+from bigfair.core.process import noting_termination
+from bigfair.core.uris import environment_with_secrets, split_secret, with_secret, without_secrets
 from bigfair.jobs.nightly import guard
 from bigfair.store.location import Location
-from bigfair.store.signed_uris import environment_with_secrets, with_secret
 
 Step = Callable[..., object]  # a command's function
 

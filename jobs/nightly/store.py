@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.store.location import Location
-from bigfair.store.lock import LOCK_FILE, locked, was_begun_as
 from bigfair.store.model import CARD_FILE, MODEL, MODEL_FILE, ModelFolder, is_edited_card
-from bigfair.store.ownership import FolderKind
+from bigfair.store.ownership import LOCK_FILE, FolderKind, locked, was_begun_as
 from bigfair.store.production import Production, changing_production
 from bigfair.store.run import RUN, Run
 

@@ -23,7 +23,7 @@ from bigfair.jobs.simulator.world import (
     TOPICS,
     World,
 )
-from bigfair.store.records import Document
+from bigfair.store.documents import Document
 
 PLACES = 10
 SHARE_THERE_AT_FIRST = 1 / 3  # The others arrive evenly over the days.

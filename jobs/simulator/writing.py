@@ -15,9 +15,9 @@ from bigfair.etl.health import SIMULATION_FILE
 from bigfair.jobs.simulator.commands import SimulateOptions
 from bigfair.jobs.simulator.live import GENERAL, Progress, Readers, ServiceSite, Visit
 from bigfair.jobs.simulator.world import DAY, PAST_DAYS, START, TOPICS, Block, World
+from bigfair.store.documents import Document
 from bigfair.store.location import Location, local_folder
 from bigfair.store.ownership import FolderKind
-from bigfair.store.records import Document
 
 _PROGRESS = "readers.json"
 _ARTICLES_PER_USER = 0.161013

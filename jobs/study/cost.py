@@ -17,9 +17,8 @@ from bigfair.model.registry import find_model
 from bigfair.model.stored import frozen_layers, in_precision, network_with
 from bigfair.model.titles import Titles
 from bigfair.store import Dataset
-from bigfair.store.id_maps import MOST_IDS
-from bigfair.store.row_groups import row_groups
-from bigfair.store.run import WHAT_IF_CLICKS, WHAT_IF_IMPRESSIONS
+from bigfair.store.run import MOST_IDS, WHAT_IF_CLICKS, WHAT_IF_IMPRESSIONS
+from bigfair.store.scores import row_groups
 from bigfair.train.assembly import drawing_of
 from bigfair.train.data.batches import Batcher
 from bigfair.train.data.days import days_to_train_on

@@ -25,8 +25,7 @@ from bigfair.recommend.ranker.impressions import vocabulary_of
 from bigfair.report.tables import Table
 from bigfair.store import Dataset
 from bigfair.store.location import Location, local_folder
-from bigfair.store.lock import LOCK_FILE
-from bigfair.store.ownership import FolderKind
+from bigfair.store.ownership import LOCK_FILE, FolderKind
 from bigfair.store.run import Run
 from bigfair.train.data.days import days_to_train_on
 from bigfair.train.settings import TrainSettings

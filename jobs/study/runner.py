@@ -17,17 +17,16 @@ import torch
 
 from bigfair.core.command_line import BIGFAIR
 from bigfair.core.console import duration, note, warn
-from bigfair.core.cpus import usable_cpus
 from bigfair.core.errors import BigfairError, InputError, refuse_changes
-from bigfair.core.termination import noting_termination
+from bigfair.core.process import noting_termination, usable_cpus
 from bigfair.core.tokenizer import BERT, fingerprint, load_tokenizer
+from bigfair.core.uris import environment_with_secrets
 from bigfair.inputs.files import list_files
 from bigfair.jobs.study.plan import Cell
 from bigfair.store import Dataset
 from bigfair.store.location import Location
 from bigfair.store.manifest import SPLITS, WORDS
 from bigfair.store.run import RUN, Run, records_in
-from bigfair.store.signed_uris import environment_with_secrets
 from bigfair.train.presets import unused_by
 from bigfair.train.settings import TrainSettings
 from bigfair.train.state.first_weights import backbone_for

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from bigfair.core.errors import InputError
-from bigfair.core.pretrained import pretrained_file
+from bigfair.core.tokenizer import pretrained_file
 
 # With these a configuration names code, kernels or further files to load.
 _NOT_FOLLOWED = ("auto_map", "custom_pipelines", "transformers_weights")

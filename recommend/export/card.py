@@ -13,8 +13,7 @@ from bigfair.model.stored import read_weights, stored_architecture
 from bigfair.signals import facts, totals
 from bigfair.store import Dataset
 from bigfair.store.model import ModelRecord
-from bigfair.store.run import Run
-from bigfair.store.selection import Selection
+from bigfair.store.run import Run, Selection
 
 # No escaping: all that a user wrote goes into one indented block, as JSON.
 CARDS = Environment(

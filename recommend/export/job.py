@@ -31,7 +31,6 @@ from bigfair.signals.live.tallies import tallies_of
 from bigfair.signals.stored import first_views, last_day_reached
 from bigfair.signals.totals import REMEMBERED_DAYS, USUAL_DELAY_SECONDS
 from bigfair.store import Dataset
-from bigfair.store.id_maps import IdMap
 from bigfair.store.location import Location
 from bigfair.store.manifest import EPOCH, SPLITS
 from bigfair.store.model import (
@@ -43,7 +42,7 @@ from bigfair.store.model import (
     ModelRecord,
 )
 from bigfair.store.ranker import NO_SIGNALS, StoredFrontPage
-from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE, Run
+from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE, IdMap, Run
 from bigfair.store.tables import TIME
 
 _PATHS = ("glove", "init_from", "deepspeed_config", "cache_folder")  # of the machine that trained

@@ -11,7 +11,6 @@ from bigfair.core.hashing import digest_of
 from bigfair.recommend.bulk import NEWS_ROLES
 from bigfair.recommend.encoders import Encoders, fastest_device
 from bigfair.store.location import Location
-from bigfair.store.lock import Claim
 from bigfair.store.model import (
     CARD_FILE,
     FRONT_PAGE_FILE,
@@ -26,6 +25,7 @@ from bigfair.store.model import (
     sealed_card,
     vector_column,
 )
+from bigfair.store.ownership import Claim
 from bigfair.store.ranker import StoredFrontPage
 from bigfair.store.tables import DELETED
 

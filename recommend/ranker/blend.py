@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bigfair.core.forks import lazy
+from bigfair.core.process import lazy
 from bigfair.core.ragged import Array, Ragged
 from bigfair.recommend.ranker.clicks import Clicks
 from bigfair.recommend.ranker.forest import Forest

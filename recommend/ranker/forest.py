@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bigfair.core.forks import lazy
+from bigfair.core.process import lazy
 from bigfair.core.ragged import Array
 from bigfair.recommend.ranker.clicks import Clicks
 from bigfair.recommend.ranker.columns import Column, columns_named, table_of

@@ -9,9 +9,8 @@ import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import mix
-from bigfair.core.histories import latest
 from bigfair.core.keywords import plain_name
-from bigfair.core.ragged import Array, Ragged
+from bigfair.core.ragged import Array, Ragged, latest
 from bigfair.recommend.ranker.clicks import LOOKS
 from bigfair.recommend.ranker.columns import numbers_of
 from bigfair.signals.columns import DETAILS, MIX_COLUMNS, RECENT_CLICKS, SIGNALS, stored_signals
@@ -20,7 +19,7 @@ from bigfair.signals.facts import NO_ARTICLE, PAGE, UNKNOWN_ARTICLE, UNKNOWN_PAG
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR, MOST_VALUES
 from bigfair.store import Dataset, tables
 from bigfair.store.ranker import Vocabulary
-from bigfair.store.row_groups import RowGroup, evenly_spread, row_groups
+from bigfair.store.scores import RowGroup, evenly_spread, row_groups
 
 MOST_CATEGORIES = 1_000
 

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bigfair.core.forks import lazy
 from bigfair.core.hashing import keys_of
+from bigfair.core.process import lazy
 from bigfair.core.ragged import Array
 from bigfair.signals.definitions import IN_POOL, count
 from bigfair.signals.facts import Counts, Standing

@@ -18,7 +18,7 @@ from bigfair.signals.live.rates import ClickRates, View, category_key
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR
 from bigfair.store import Dataset
 from bigfair.store.manifest import Part, by_day
-from bigfair.store.row_groups import RowGroup, row_groups
+from bigfair.store.scores import RowGroup, row_groups
 
 DAYS_BEFORE = 3
 MOST_IMPRESSIONS = 100_000  # A larger log gives those of a sample of its readers.

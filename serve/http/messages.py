@@ -26,7 +26,7 @@ from bigfair.events.articles import plain_text
 from bigfair.events.ids import LONGEST_ID, id_of
 from bigfair.events.times import time_at, time_of
 from bigfair.signals.totals import MOST_SEGMENTS
-from bigfair.store.records import IfAny
+from bigfair.store.documents import IfAny
 
 MOST_BODY_BYTES = 4 * 2**20
 MOST_IDS = 10_000  # in a history, among candidates, or to exclude

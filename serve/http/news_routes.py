@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, HTTPException
 from starlette.concurrency import run_in_threadpool
 
-from bigfair.core.cpus import yield_to_other_threads
+from bigfair.core.process import yield_to_other_threads
 from bigfair.events.times import time_at
 from bigfair.recommend.arguments import microseconds_now
 from bigfair.serve.http import messages

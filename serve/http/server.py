@@ -14,7 +14,7 @@ from uvicorn.supervisors import Multiprocess
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError, InputError
-from bigfair.core.termination import noting_termination
+from bigfair.core.process import noting_termination
 from bigfair.serve.http.connections import SECONDS_TO_KEEP_ALIVE, Connection, allow_many_connections
 from bigfair.serve.options import TOKEN_VARIABLE, ServeOptions, token
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from typing_extensions import TypedDict
 
-from bigfair.store.records import Record
+from bigfair.store.documents import Record
 
 MOST_ADDED = 100_000
 

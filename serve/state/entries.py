@@ -18,8 +18,8 @@ from bigfair.serve.state.edits import Edits
 from bigfair.signals.live.events import IN_THE_FUTURE, REPEATED, TOO_OLD, Event
 from bigfair.signals.live.observations import Observations
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
+from bigfair.store.documents import Document, IfAny
 from bigfair.store.forgotten import Erasures, later_erasures
-from bigfair.store.records import Document, IfAny
 
 MOST_BYTES_SEALED = 8 * 2**20
 _FIRST_FORMAT_WITH_CHECKSUMS = 3

@@ -12,8 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bigfair.core.hashing import key_of, reader_key
-from bigfair.core.histories import HISTORY_LIMIT
-from bigfair.core.ragged import Array, starts_of_runs
+from bigfair.core.ragged import HISTORY_LIMIT, Array, starts_of_runs
 from bigfair.serve.state.entries import is_erased
 from bigfair.serve.state.log import StateLog
 from bigfair.signals.live.events import Event

@@ -23,7 +23,7 @@ from bigfair.signals.totals import (
 from bigfair.signals.visits import PartEvents, Visits, weights_of_views
 from bigfair.store import Dataset, tables
 from bigfair.store.manifest import Part
-from bigfair.store.row_groups import evenly_spread
+from bigfair.store.scores import evenly_spread
 
 _MOST_IMPRESSIONS_READ = 3_000_000
 

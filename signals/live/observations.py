@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from bigfair.core.forks import fork_safe_lock
 from bigfair.core.hashing import key_of, reader_key
+from bigfair.core.process import fork_safe_lock
 from bigfair.core.ragged import Array
 from bigfair.signals.live.events import (
     IN_THE_FUTURE,

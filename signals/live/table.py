@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bigfair.core.histories import HISTORY_LIMIT
-from bigfair.core.ragged import Array
+from bigfair.core.ragged import HISTORY_LIMIT, Array
 from bigfair.signals.columns import mix_inputs
 from bigfair.signals.definitions import MIX_DETAILS, MIX_SIGNALS, count
 from bigfair.signals.facts import (

@@ -12,7 +12,7 @@ from bigfair.core.errors import InputError
 from bigfair.etl.writing.news import index_news, read_news_table
 from bigfair.etl.writing.rejects import Ledger
 from bigfair.events.articles import ARTICLE_ROLES, plain_text, read_articles
-from bigfair.inputs.tables import read_table_rows
+from bigfair.inputs.reader import read_table_rows
 from bigfair.store.location import Location
 from bigfair.store.service_log import NEWS, ServiceLog
 from support import ROOT

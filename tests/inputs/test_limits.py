@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from bigfair.core.errors import InputError
+from bigfair.inputs.reader import read_table_rows
 from bigfair.inputs.roles import Roles
 from bigfair.inputs.rows import BYTES_AT_ONCE
-from bigfair.inputs.tables import read_table_rows
 from support import finish, start
 
 ROLES = Roles(["x"])
@@ -58,7 +58,7 @@ def test_a_long_cell_that_many_rows_repeat_is_not_unpacked_for_all_at_once(
     pq.write_table(pa.table({"x": cells}), tmp_path / "t", store_schema=False)
     program = (
         "import sys, pyarrow as pa\n"
-        "from bigfair.inputs.tables import InputError, Roles, read_table_rows\n"
+        "from bigfair.inputs.reader import InputError, Roles, read_table_rows\n"
         "try: told = next(read_table_rows(sys.argv[1], Roles(['x']))).lines[0]\n"
         "except InputError: told = 'refused'\n"
         "print(told, pa.default_memory_pool().max_memory())"

@@ -13,10 +13,9 @@ import pytest
 from bigfair.core.errors import InputError
 from bigfair.events.ids import ids_of
 from bigfair.inputs import delimited
-from bigfair.inputs.numbers import numbers_of
+from bigfair.inputs.reader import read_table_rows, refuse_unused_columns
 from bigfair.inputs.roles import Roles
-from bigfair.inputs.tables import read_table_rows, refuse_unused_columns
-from bigfair.inputs.values import flags_of
+from bigfair.inputs.values import flags_of, numbers_of
 
 ID = uuid.UUID("c0ffee00-ffff-4bad-8bad-0123456789ab")
 

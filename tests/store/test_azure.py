@@ -16,7 +16,8 @@ from urllib.parse import urlencode
 
 import pytest
 
-from bigfair.store import Dataset, signed_uris
+from bigfair.core import uris
+from bigfair.store import Dataset
 from bigfair.store.location import Location
 from bigfair.store.run import Run
 from support import ROOT, bigfair, contents_of, finish, free_port, refused, start, wait_for
@@ -147,7 +148,7 @@ def test_no_token_is_stored_or_printed_and_a_new_one_makes_no_file_new(
     def command(*words, year=2099):
         """As a process of its own would, it knows only the tokens among its words."""
         words = [signed(on_azure(w[1:], year)) if str(w)[0] == "@" else w for w in words]
-        monkeypatch.setattr(signed_uris, "_remembered", {})
+        monkeypatch.setattr(uris, "_remembered", {})
         outcome = bigfair(*words)
         printed.append(outcome.out + outcome.err)
         return printed[-1]
@@ -178,7 +179,7 @@ def test_no_token_is_stored_or_printed_and_a_new_one_makes_no_file_new(
     command(*train, "--out", run)
     for year in (2096, 2095):
         command(*train, "--init-from", run, "--out", tmp_path / "warm", year=year)
-    monkeypatch.setattr(signed_uris, "_remembered", {})
+    monkeypatch.setattr(uris, "_remembered", {})
     assert "BIGFAIR_SIGNED_URIS" in refused("score", tmp_path / "warm")
     command("score", tmp_path / "warm", "--dataset", "@signed/dataset")
     command("evaluate", run, "--out", "@signed/report", year=2094)

@@ -5,7 +5,7 @@ import pytest
 from bigfair.core.errors import BigfairError
 from bigfair.store import location
 from bigfair.store.location import Location
-from bigfair.store.lock import LOCK_FILE, locked
+from bigfair.store.ownership import LOCK_FILE, locked
 from bigfair.train.state.metrics_log import MetricsLogger
 
 

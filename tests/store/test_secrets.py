@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
+from bigfair.core import uris
 from bigfair.core.errors import InputError
 from bigfair.core.uris import split_secret, without_secrets
 from bigfair.jobs.nightly.steps import run_step
-from bigfair.store import signed_uris
 from bigfair.store.location import Location
 from bigfair.store.manifest import Ingestion
 from bigfair.store.production import Production, changing_production
@@ -25,8 +25,8 @@ TOKEN, LATER = "sv=2019-12-12&se=2030&sig=HUSH%2B1", "sv=2019-12-12&se=2031&sig=
 
 @pytest.fixture(autouse=True)
 def new_process(monkeypatch):
-    monkeypatch.delenv(signed_uris.VARIABLE, raising=False)
-    monkeypatch.setattr(signed_uris, "_remembered", remembered := {})
+    monkeypatch.delenv(uris.SECRETS_VARIABLE, raising=False)
+    monkeypatch.setattr(uris, "_remembered", remembered := {})
     return remembered.clear
 
 
@@ -101,7 +101,7 @@ def test_a_run_says_how_to_give_its_datasets_secret(tmp_path, new_process, monke
     assert "HUSH" not in (tmp_path / "run/run.json").read_text()
     with pytest.raises(InputError, match=r"BIGFAIR_SIGNED_URIS.*--dataset"):
         run.dataset()
-    monkeypatch.setenv(signed_uris.VARIABLE, f"{STORE}-2?{TOKEN} {STORE}?{LATER}")
+    monkeypatch.setenv(uris.SECRETS_VARIABLE, f"{STORE}-2?{TOKEN} {STORE}?{LATER}")
     assert run.dataset_location.secret == LATER
 
 
@@ -126,13 +126,13 @@ def test_a_secret_is_not_lent_to_the_same_path_on_another_server(field):
 
 
 def test_a_child_process_finds_the_same_secrets_as_its_parent(new_process, monkeypatch):
-    monkeypatch.setenv(signed_uris.VARIABLE, f"{STORE}/a%20b/run?{TOKEN} {STORE}/c?{TOKEN}")
+    monkeypatch.setenv(uris.SECRETS_VARIABLE, f"{STORE}/a%20b/run?{TOKEN} {STORE}/c?{TOKEN}")
     Location.of(f"{STORE}/a b?{LATER}")
     expected = {f"{STORE}/a b/run": LATER, f"{STORE}/c/run": TOKEN, f"{STORE}/d": ""}
     assert {uri: Location.of(uri).secret for uri in expected} == expected
-    inherited = signed_uris.environment_with_secrets()[signed_uris.VARIABLE]
+    inherited = uris.environment_with_secrets()[uris.SECRETS_VARIABLE]
     new_process()
-    monkeypatch.setenv(signed_uris.VARIABLE, inherited)
+    monkeypatch.setenv(uris.SECRETS_VARIABLE, inherited)
     assert {uri: Location.of(uri).secret for uri in expected} == expected
 
 

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from bigfair.store import Dataset
-from bigfair.store.row_groups import row_groups
-from bigfair.store.run import Run
-from bigfair.store.selection import default_step
+from bigfair.store.run import Run, default_step
+from bigfair.store.scores import row_groups
 from bigfair.store.tables import IMPRESSIONS
 
 Impression = dict[str, Any]

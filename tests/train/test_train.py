@@ -11,8 +11,7 @@ from bigfair.model.architecture import Architecture
 from bigfair.model.backbones.transformer import TransformerShape
 from bigfair.model.registry import build_network
 from bigfair.store import Dataset
-from bigfair.store.run import Run
-from bigfair.store.selection import default_step
+from bigfair.store.run import Run, default_step
 from bigfair.train.loop import Schedule
 from bigfair.train.presets import resolve_settings
 from bigfair.train.settings import TrainSettings

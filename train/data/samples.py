@@ -8,13 +8,12 @@ import pyarrow as pa
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import mix, uniform
-from bigfair.core.histories import HISTORY_LIMIT, fed_history
-from bigfair.core.ragged import Array, Ragged
+from bigfair.core.ragged import HISTORY_LIMIT, Array, Ragged, fed_history
 from bigfair.signals.columns import MIX_INPUTS, SIGNALS, stored_mix_inputs
 
 if TYPE_CHECKING:
     from bigfair.model.registry import Student
-    from bigfair.store.id_maps import IdMap
+    from bigfair.store.run import IdMap
 
 LONGEST_SHORT_HISTORY = 5
 # These samples show only the three basic signals, so that the mix also works without the rest.

@@ -15,7 +15,7 @@ import pyarrow as pa
 from bigfair.core.hashing import mix
 from bigfair.core.ragged import Array, ranges
 from bigfair.store import Dataset
-from bigfair.store.id_maps import IdMap
+from bigfair.store.run import IdMap
 from bigfair.train.data.petastorm_adapter import SampleGroup, read_row_groups
 from bigfair.train.data.samples import Drawing, Samples, draw_samples
 

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from bigfair.core.errors import InputError
 from bigfair.model.network import Weights
-from bigfair.store.records import Record
+from bigfair.store.documents import Record
 from bigfair.train.distributed.deepspeed_config import autocasts, precision_of, stage_of
 from bigfair.train.distributed.flat_weights import (
     POPULARITY,

@@ -10,9 +10,8 @@ from bigfair.model.registry import find_model
 from bigfair.model.stored import read_weights
 from bigfair.store import Dataset
 from bigfair.store.location import Place
-from bigfair.store.run import Run
+from bigfair.store.run import Run, default_step
 from bigfair.store.scores import ScoreTable
-from bigfair.store.selection import default_step
 from bigfair.train.distributed.devices import DTYPES, resolve_precision
 from bigfair.train.distributed.ranks import cluster_failures, join_ranks
 from bigfair.train.scoring.front_page import FrontPageReplay

@@ -10,11 +10,10 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from bigfair.core.buckets import HEAVY_AND_COLD
 from bigfair.core.console import Meter
 from bigfair.core.hashing import mix
-from bigfair.core.histories import latest
-from bigfair.core.ragged import Array, Ragged
+from bigfair.core.metrics import HEAVY_AND_COLD
+from bigfair.core.ragged import Array, Ragged, latest
 from bigfair.model.kernels import use_kernels_for
 from bigfair.model.network import Network, NewsEncoder, Weights
 from bigfair.model.packing import PackedTitles
@@ -22,10 +21,8 @@ from bigfair.model.stored import trained_network
 from bigfair.model.titles import Titles, blocks_of
 from bigfair.signals.columns import MIX_COLUMNS
 from bigfair.store import Dataset, tables
-from bigfair.store.id_maps import IdMap
-from bigfair.store.row_groups import RowGroup, row_groups
-from bigfair.store.run import WHAT_IF_IMPRESSIONS, Checkpoint, Run
-from bigfair.store.scores import LOOKS, ScoreTable, auc_sums, aucs_of
+from bigfair.store.run import WHAT_IF_IMPRESSIONS, Checkpoint, IdMap, Run
+from bigfair.store.scores import LOOKS, RowGroup, ScoreTable, auc_sums, aucs_of, row_groups
 from bigfair.train.data.batches import micro_batches_of
 from bigfair.train.data.transfer import TensorBundle
 from bigfair.train.distributed.ranks import Ranks

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from bigfair.core.errors import BigfairError
-from bigfair.core.histories import fed_history
-from bigfair.core.ragged import Array, Ragged
+from bigfair.core.ragged import Array, Ragged, fed_history
 from bigfair.model.network import Histories, Network
 from bigfair.model.scorer import Scorer
 from bigfair.recommend.ranker.blend import Evidence
 from bigfair.signals.columns import stored_mix_inputs
 from bigfair.signals.facts import Likeness, Lists, lengths_of
-from bigfair.store.id_maps import IdMap
+from bigfair.store.run import IdMap
 from bigfair.train.data.samples import user_numbers
 
 _IMPRESSIONS_AT_ONCE = 512

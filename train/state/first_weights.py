@@ -12,8 +12,7 @@ from bigfair.core.console import note
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array
 from bigfair.core.tokenizer import TITLE_TOKENS, TOKENS_WITH_ABSTRACT
-from bigfair.inputs.archives import zipped_lines
-from bigfair.inputs.files import list_files
+from bigfair.inputs.files import list_files, zipped_lines
 from bigfair.model.architecture import Architecture
 from bigfair.model.backbones.half import halves_in
 from bigfair.model.backbones.loading import Backbone, load_backbone

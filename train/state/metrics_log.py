@@ -7,9 +7,9 @@ from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 
+from bigfair.store.documents import VERSIONS
 from bigfair.store.location import Location
 from bigfair.store.run import METRICS_FILE, RUN
-from bigfair.store.versions import VERSIONS
 
 EVENTS_FOLDER = "tensorboard"
 

@@ -14,9 +14,8 @@ from bigfair.model.registry import code_of
 from bigfair.model.stored import fixed_weights, frozen_layers, stored_architecture
 from bigfair.model.titles import Titles
 from bigfair.store import Dataset
-from bigfair.store.id_maps import IdMap
 from bigfair.store.location import Location
-from bigfair.store.run import FROZEN_FILE, DatasetVersion, Run, RunRecord
+from bigfair.store.run import FROZEN_FILE, DatasetVersion, IdMap, Run, RunRecord
 from bigfair.train.settings import TrainSettings
 
 # Records up to release 0.3.0 hold these settings. The first three are given as they are when off.

@@ -24,7 +24,6 @@ from bigfair.recommend.ranker.growing import grow_forests
 from bigfair.recommend.ranker.impressions import vocabulary_of
 from bigfair.signals.columns import DETAILS, SIGNALS
 from bigfair.store import Dataset
-from bigfair.store.id_maps import write_map
 from bigfair.store.location import Location
 from bigfair.store.ranker import Forests
 from bigfair.store.run import (
@@ -34,8 +33,9 @@ from bigfair.store.run import (
     DatasetVersion,
     Run,
     RunRecord,
+    default_step,
+    write_map,
 )
-from bigfair.store.selection import default_step
 from bigfair.store.tables import DataFile
 from bigfair.train.data.days import REFIT_NOTE, days_to_train_on
 from bigfair.train.distributed.ranks import local_ranks

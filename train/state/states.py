@@ -9,8 +9,8 @@ from safetensors.torch import load, save
 
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
+from bigfair.store.documents import Document, Record
 from bigfair.store.location import Location
-from bigfair.store.records import Document, Record
 from bigfair.store.run import RUN, Checkpoint
 from bigfair.train.distributed.engine import Counters, EngineState
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from bigfair.core.cpus import usable_memory
+from bigfair.core.process import usable_memory
 from bigfair.core.tokenizer import TOKENS_WITH_ABSTRACT
 from bigfair.model.architecture import Architecture
 from bigfair.model.attention import POOLING_UNITS

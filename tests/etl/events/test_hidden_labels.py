@@ -6,8 +6,8 @@ import pytest
 
 from bigfair.core.errors import InputError
 from bigfair.etl.events.hidden_labels import LabelWatch
+from bigfair.inputs.reader import read_table_rows
 from bigfair.inputs.roles import Roles
-from bigfair.inputs.tables import read_table_rows
 
 
 def log_with(tmp_path, name, cells, shown=1):

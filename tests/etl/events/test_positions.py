@@ -14,7 +14,7 @@ from bigfair.core.errors import InputError
 from bigfair.core.position import PositionEffect
 from bigfair.core.spark import spark_session
 from bigfair.signals.view_weights import view_weights
-from bigfair.store.row_groups import row_groups
+from bigfair.store.scores import row_groups
 from popularity_oracle import DELAY, View, signals_at
 from support import bigfair, files_below, impressions_of
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from bigfair.store import Dataset
-from bigfair.store.row_groups import row_groups
+from bigfair.store.scores import row_groups
 from support import bigfair
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from bigfair.store import Dataset
-from bigfair.store.row_groups import row_groups
+from bigfair.store.scores import row_groups
 from support import bigfair, refused
 
 START = pd.Timestamp("2024-03-01", tz="UTC")

@@ -11,7 +11,7 @@ import pytest
 
 import newsroom
 from bigfair import Recommender, api
-from bigfair.events.account import FORGOTTEN
+from bigfair.inputs.rows import FORGOTTEN
 from bigfair.store import Dataset, tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import SPLITS

@@ -22,11 +22,10 @@ from bigfair.jobs.forget.removal import write_without
 from bigfair.signals.stored import stamps_of
 from bigfair.store import Dataset, tables
 from bigfair.store.forgotten import Forgotten
-from bigfair.store.id_maps import IdMap
 from bigfair.store.location import Location
-from bigfair.store.lock import locked
 from bigfair.store.manifest import SPLITS
-from bigfair.store.run import Run
+from bigfair.store.ownership import locked
+from bigfair.store.run import IdMap, Run
 from bigfair.store.service_log import ServiceLog
 from support import ROOT, bigfair, files_below, impressions_of, refused, wait_for
 from traces import files_that_name, forget

@@ -18,7 +18,7 @@ from bigfair.jobs.study.results import findings_of, ranked
 from bigfair.jobs.study.seeds import OverSeeds
 from bigfair.jobs.study.tables import tables_of
 from bigfair.store import Dataset
-from bigfair.store.lock import LOCK_FILE
+from bigfair.store.ownership import LOCK_FILE
 from bigfair.store.run import Run
 from bigfair.train.presets import recorded
 from support import bigfair, mind_folder

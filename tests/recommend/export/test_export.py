@@ -11,8 +11,7 @@ from safetensors.numpy import load_file
 
 from bigfair import Recommender
 from bigfair.store import Dataset
-from bigfair.store.run import Run
-from bigfair.store.selection import default_step
+from bigfair.store.run import Run, default_step
 from popularity_oracle import all_views, counts_at
 from replay import events_of
 from support import ROOT, bigfair, files_below, finish, impressions_of, mind_folder, refused, start

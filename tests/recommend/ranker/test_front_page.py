@@ -18,8 +18,7 @@ from bigfair.recommend.ranker.impressions import ListReader
 from bigfair.recommend.ranker.pool import Shelf
 from bigfair.recommend.ranker.pool_sample import pool_sample
 from bigfair.store import Dataset
-from bigfair.store.run import Run
-from bigfair.store.selection import default_step
+from bigfair.store.run import Run, default_step
 from live_service import Service
 from replay import events_of, first_test_day, without_the_test
 from support import ROOT, bigfair, refused

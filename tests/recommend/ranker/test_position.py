@@ -7,8 +7,7 @@ from scipy.stats import spearmanr
 
 import placed_site
 from bigfair import Recommender, api
-from bigfair.store.run import Run
-from bigfair.store.selection import Selection, default_step
+from bigfair.store.run import Run, Selection, default_step
 from replay import events_of, first_test_day, without_the_test
 from support import bigfair, impressions_of
 

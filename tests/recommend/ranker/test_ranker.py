@@ -14,8 +14,7 @@ from bigfair import Recommender, api
 from bigfair.core.errors import InputError
 from bigfair.recommend.ranker.impressions import ListReader
 from bigfair.store import Dataset
-from bigfair.store.run import Run
-from bigfair.store.selection import default_step
+from bigfair.store.run import Run, default_step
 from live_service import Service
 from replay import events_of, first_test_day, question_of, replay, without_the_test
 from support import ROOT, assert_same_run, bigfair, on_ranks, refused

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from bigfair.core.errors import InputError
-from bigfair.core.pretrained import pretrained_file
+from bigfair.core.tokenizer import pretrained_file
 from bigfair.model.stored import read_weights, trained_network
 from bigfair.recommend.encoders import Encoders
 from bigfair.store.model import ModelFolder

@@ -14,8 +14,7 @@ from safetensors.torch import load_file
 
 from bigfair import cli
 from bigfair.store import Dataset
-from bigfair.store.run import Run
-from bigfair.store.selection import default_step
+from bigfair.store.run import Run, default_step
 from grids import slow
 from support import (
     assert_same_run,

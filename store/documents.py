@@ -1,18 +1,18 @@
-"""A document that changes, such as a manifest, kept so that a reader always finds a whole one.
+"""The JSON documents that describe stored things. Each carries its format's version."""
 
-Not every store can replace a file in one step: Azure empties it as the upload begins, and HDFS
-deletes it before the rename. So each version is first written under a new name. The file with
-the fixed name is then a copy, which spares readers a listing and which they can do without.
-"""
-
+import json
 import re
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Annotated, ClassVar, Generic, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
 
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.store.location import Location
-from bigfair.store.records import Document
+
+_Value = TypeVar("_Value")
+IfAny = Annotated[_Value, Field(exclude_if=lambda value: not value)]  # stored only if it has one
 
 VERSIONS = "versions"
 VERSION_PATH = rf"{VERSIONS}/\d+\.json"
@@ -20,11 +20,58 @@ VERSION_PATH = rf"{VERSIONS}/\d+\.json"
 _FIRST_BYTES = b'{\n "format_version"'
 _KEPT_FOR_SLOW_READERS = 2
 
-Kind = TypeVar("Kind", bound=Document)
+Kind = TypeVar("Kind", bound="Document")
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Document(Record):
+    NEWEST_FORMAT: ClassVar[int] = 1
+
+    format_version: int = 1
+
+    @classmethod
+    def read(cls, file: Location) -> Self:
+        if document := cls.read_if_whole(file):
+            return document
+        raise InputError(
+            f"{file} is missing or damaged, or was not written by bigfair. Restore it from a copy."
+        )
+
+    @classmethod
+    def read_if_whole(cls, file: Location) -> Self | None:
+        if not file.has_content():
+            return None
+        try:
+            fields = json.loads(file.read())
+            cls.refuse_newer(fields["format_version"], file)
+            return cls.model_validate(fields)
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return None
+
+    @classmethod
+    def refuse_newer(cls, version: int, holder: object) -> None:
+        if version > cls.NEWEST_FORMAT:
+            raise InputError(
+                f"{holder} has format version {version}, and this bigfair reads up to "
+                f"{cls.NEWEST_FORMAT}. Upgrade bigfair."
+            )
+
+    def write(self, file: Location) -> None:
+        file.write(self.model_dump_json(indent=1).encode())
 
 
 @dataclass(frozen=True)
 class Versions(Generic[Kind]):
+    """A document that changes, such as a manifest, kept so that a reader always finds a whole one.
+
+    Not every store can replace a file in one step: Azure empties it as the upload begins, and HDFS
+    deletes it before the rename. So each version is first written under a new name. The file with
+    the fixed name is then a copy, which spares readers a listing and which they can do without.
+    """
+
     root: Location
     copy_name: str
     kind: type[Kind]

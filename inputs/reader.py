@@ -11,11 +11,10 @@ from bigfair.core.errors import InputError
 from bigfair.inputs.delimited import text_rows
 from bigfair.inputs.files import JSON_ARRAY, JSON_LINES, PARQUET, TEXT, ZIP, NamedFile, list_files
 from bigfair.inputs.json_text import FieldPath, add_paths, cell_text, field_of, json_rows, parsed
-from bigfair.inputs.numbers import with_decimal_mark
 from bigfair.inputs.parquet import footer_of, parquet_rows
 from bigfair.inputs.roles import ColumnNames, Header, Roles, places_of, refuse_unmatched
 from bigfair.inputs.rows import Rows, column_at
-from bigfair.inputs.values import names_of, values_of
+from bigfair.inputs.values import names_of, values_of, with_decimal_mark
 from bigfair.store.location import Place
 
 _MAY_BE_LISTS = ("news_id", "shown", "clicked", "position", "category", "history", "candidates")

@@ -12,11 +12,10 @@ import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
 from bigfair.core.keywords import EventLogOptions, listed
-from bigfair.events.account import FORGOTTEN, MAX_CANDIDATES, PREAMBLE, TOO_MANY_CANDIDATES
 from bigfair.events.ids import checked_ids
 from bigfair.events.times import UNREADABLE_TIME, times_of
 from bigfair.inputs.json_text import cell_text
-from bigfair.inputs.rows import Rows
+from bigfair.inputs.rows import FORGOTTEN, MAX_CANDIDATES, PREAMBLE, TOO_MANY_CANDIDATES, Rows
 from bigfair.inputs.values import (
     NULLS,
     are_lists,

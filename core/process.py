@@ -1,13 +1,25 @@
-"""How much of the machine's processors and memory a job may use, and how it shares them."""
+"""This process: its share of the machine, its end, and staying alive after a fork."""
 
 import math
 import os
+import signal
 import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 # Under a millisecond, which bridges the gap between two operators. OpenMP's default spins thirty
 # times as long, on a core that the thread it waits for may need. A fifth of this costs 5% when idle.
 _SPINS_BEFORE_SLEEP = "10000"
+
+
+Value = TypeVar("Value")
+
+_locks: weakref.WeakSet[threading.Lock] = weakref.WeakSet()
+_held: list[threading.Lock] = []
 
 
 def let_idle_threads_sleep() -> None:
@@ -64,3 +76,68 @@ def yield_to_other_threads() -> None:
     """Lower the calling thread's priority, for good. Only Linux has one for each thread."""
     if sys.platform == "linux":
         os.nice(10)
+
+
+@contextmanager
+def noting_termination() -> Iterator[threading.Event]:
+    """Turn SIGTERM and Ctrl-C into a flag. A second Ctrl-C interrupts at once."""
+    flag = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield flag
+        return
+
+    def handle(number: int, _: object) -> None:
+        if number == signal.SIGINT and flag.is_set():
+            raise KeyboardInterrupt
+        flag.set()
+
+    earlier = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield flag
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def fork_safe_lock() -> threading.Lock:
+    """A fork, as under gunicorn's --preload, waits for it, so the child finds whole what it guards.
+
+    Never hold two at once.
+    """
+    _locks.add(lock := threading.Lock())
+    return lock
+
+
+class lazy(Generic[Value]):
+    """A cached property with no lock. Python 3.11's has one, which a forked child may find held."""
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self._compute = compute
+
+    def __get__(self, owner: object, _kind: object = None) -> Value:
+        if owner is None:
+            raise AttributeError(self._compute.__name__)
+        vars(owner)[self._compute.__name__] = value = self._compute(owner)
+        return value
+
+
+def _take_locks() -> None:
+    for lock in list(_locks):
+        lock.acquire()
+        _held.append(lock)
+
+
+def _give_locks_back() -> None:
+    while _held:
+        _held.pop().release()
+
+
+def _begin_child() -> None:
+    _give_locks_back()
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # OpenMP would wait for the parent's threads, which are not here.
+
+
+os.register_at_fork(
+    before=_take_locks, after_in_parent=_give_locks_back, after_in_child=_begin_child
+)

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from bigfair.events.rows import EventRules, EventTypes
-from bigfair.events.sources import read_log_rows
+from bigfair.events.log import read_log_rows
+from bigfair.events.rules import EventRules, EventTypes
 from bigfair.inputs.files import list_files
 from bigfair.inputs.roles import Roles
 

@@ -4,7 +4,7 @@ import sys
 import psutil
 import pytest
 
-from bigfair.core.cpus import usable_cpus, usable_memory
+from bigfair.core.process import usable_cpus, usable_memory
 from support import ROOT, finish, start
 
 VERSION_1 = "2:cpuset:/\n1:cpu,cpuacct:/docker/abc\n0::/\n"

@@ -1,1 +1,0 @@
-"""`doctor`: finding what would fail a job, before the job is paid for."""
