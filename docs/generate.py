@@ -11,7 +11,7 @@ from typer.main import get_command
 from bigfair import api, cli
 from bigfair.core.options import FileSetting, fields_of
 from bigfair.train.presets import PRESETS
-from bigfair.train.settings import OPERATIONAL, TrainSettings
+from bigfair.train.settings import OPERATIONAL, SETTING_NAMES, TrainSettings
 
 FOLDER = Path(__file__).parent / "reference"
 NOTICE = "<!-- `make docs` writes this page from the code. Change the code, and not this file. -->"
@@ -26,7 +26,7 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 
 def prose(text: str) -> str:
     """Flags as code, which also keeps a typographer from joining their hyphens."""
-    return re.sub(r"(?<![\w`])(--[a-z-]*[a-z])", r"`\1`", text)
+    return re.sub(r"`[^`]*`|(?<!\w)(--[\w-]*\w)", lambda m: f"`{m[1]}`" if m[1] else m[0], text)
 
 
 def default_of(value: object) -> str:
@@ -39,9 +39,10 @@ def commands(words: str, command) -> Iterator[str]:
     if hasattr(command, "commands"):
         return
     rows, usage = [], [words]
+    is_train = words == "bigfair train"
     for each in command.params:
         is_argument = each.param_type_name == "argument"
-        if getattr(each, "hidden", False):
+        if getattr(each, "hidden", False) or (is_train and each.name in SETTING_NAMES):
             continue
         flags = [] if is_argument else [" / ".join(each.opts + each.secondary_opts)]
         written = " ".join(filter(None, [*flags, each.metavar]))
@@ -57,6 +58,8 @@ def commands(words: str, command) -> Iterator[str]:
         example = inspect.cleandoc("\n" + function.__doc__.partition("Example:\n")[2])
         yield f"```python\n{example}\n```"
     yield table(["Option", "Default", "Meaning"], rows)
+    if is_train:
+        yield "[Training settings](settings.md) lists its other flags."
 
 
 def commands_page() -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""A night's file. docs/reference/nightly.md explains each key.
+"""A night's file. docs/guides/nightly.md explains each key.
 
 Each step's options are checked by its command's own parser before the night begins. So a new option
 or gate of a command is one of the night's too, and a typo costs no hour of training.
@@ -82,7 +82,7 @@ def read_settings(file: Path) -> NightSettings:
 
 
 def key_hint(name: str, known: list[str]) -> str:
-    return did_you_mean(name, known) or "docs/reference/nightly.md lists the keys."
+    return did_you_mean(name, known) or "docs/guides/nightly.md lists the keys."
 
 
 def _with_underscores(table: dict[str, Any]) -> dict[str, Any]:
