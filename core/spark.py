@@ -6,10 +6,12 @@ import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TypeVar
 
 import pyarrow as pa
 from py4j.protocol import Py4JError
+from pydantic import TypeAdapter
 from pyspark import StorageLevel
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
@@ -21,6 +23,7 @@ from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.process import usable_cpus
 
 Item = TypeVar("Item")
+Answer = TypeVar("Answer")
 
 # Used only when we start the JVM. Under spark-submit, the cluster's configuration rules.
 _OWN_DEFAULTS = {
@@ -212,3 +215,32 @@ def scatter(
     frame = map_tables(spark.range(len(items), numPartitions=tasks), task, schema)
     # Told that it is empty, Spark leaves out its task, and the unions and joins that it is in.
     return frame if items else frame.limit(0)
+
+
+def map_and_collect(
+    frame: DataFrame, work: Callable[[Iterator[pa.Table]], Iterable[Answer]], kind: type[Answer]
+) -> list[Answer]:
+    """As `map_tables`, for tasks that write files and answer with a few records of them."""
+    return _answers(partial(map_tables, frame), work, kind)
+
+
+def scatter_and_collect(
+    spark: SparkSession,
+    items: Sequence[Item],
+    work: Callable[[Iterator[Item]], Iterable[Answer]],
+    kind: type[Answer],
+) -> list[Answer]:
+    """As `scatter`, for such tasks."""
+    return _answers(partial(scatter, spark, items), work, kind)
+
+
+def _answers(
+    run: Callable[..., DataFrame],
+    work: Callable[[Iterator[Item]], Iterable[Answer]],
+    kind: type[Answer],
+) -> list[Answer]:
+    def task(inputs: Iterator[Item]) -> Iterator[pa.Table]:
+        yield pa.table({"json": list(map(TypeAdapter(kind).dump_json, work(inputs)))})
+
+    rows = run(task, pa.schema({"json": pa.string()})).collect()
+    return list(map(TypeAdapter(kind).validate_json, (row["json"] for row in rows)))

@@ -19,33 +19,23 @@ from bigfair.etl.options import (
 
 if TYPE_CHECKING:
     from bigfair.etl.stats import DatasetResult
-    from bigfair.store import Dataset
     from bigfair.store.dataset import Pruned
 
 
-def _print_dataset(dataset: "Dataset", options: object) -> None:
-    from bigfair.etl.stats import dataset_stats, print_details, print_stats, warn_of_faults
-
-    print_stats(figures := dataset_stats(dataset), dataset)
-    if isinstance(options, StatsOptions | TokenizeOptions):
-        print_details(figures)
-    warn_of_faults(figures, dataset)
+def _print_counts(dataset: "DatasetResult", _: object) -> None:
+    dataset.show()
 
 
-def _print_dataset_json(dataset: "Dataset", _: object) -> None:
-    from bigfair.etl.stats import dataset_stats, warn_of_faults
-
-    say(json.dumps(figures := dataset_stats(dataset), indent=1))
-    warn_of_faults(figures, dataset)
+def _print_details(dataset: "DatasetResult", _: object) -> None:
+    dataset.show(with_details=True)
 
 
-def _result(dataset: "Dataset") -> "DatasetResult":
-    from bigfair.etl.stats import DatasetResult
+def _print_json(dataset: "DatasetResult", _: object) -> None:
+    say(json.dumps(dataset.to_dict(), indent=1))
+    dataset.warn_of_faults()
 
-    return DatasetResult.of(dataset)
 
-
-@command(MindOptions, _print_dataset)
+@command(MindOptions, _print_counts)
 def etl_mind(options: MindOptions) -> "DatasetResult":
     """Build a dataset from MIND's folders or zips, each with behaviors.tsv and news.tsv.
 
@@ -54,10 +44,10 @@ def etl_mind(options: MindOptions) -> "DatasetResult":
     """
     from bigfair.etl.mind import build_mind
 
-    return _result(build_mind(options))
+    return build_mind(options)
 
 
-@command(EbnerdOptions, _print_dataset)
+@command(EbnerdOptions, _print_counts)
 def etl_ebnerd(options: EbnerdOptions) -> "DatasetResult":
     """Build a dataset from EB-NeRD's folders or zips, each with behaviors and history.parquet.
 
@@ -66,10 +56,10 @@ def etl_ebnerd(options: EbnerdOptions) -> "DatasetResult":
     """
     from bigfair.etl.ebnerd import build_ebnerd
 
-    return _result(build_ebnerd(options))
+    return build_ebnerd(options)
 
 
-@command(EventsOptions, _print_dataset)
+@command(EventsOptions, _print_counts)
 def etl_events(options: EventsOptions) -> "DatasetResult":
     """Build a dataset from raw events, one row for each shown article. Run it again to add days.
 
@@ -80,7 +70,7 @@ def etl_events(options: EventsOptions) -> "DatasetResult":
     """
     from bigfair.etl.events.job import ingest_events
 
-    return _result(ingest_events(options))
+    return ingest_events(options)
 
 
 def _print_pruned(gone: "Pruned", _: object) -> None:
@@ -99,40 +89,33 @@ def etl_prune(options: PruneOptions) -> "Pruned":
     return prune(options.dataset, options.keep)
 
 
-@command(TokenizeOptions, _print_dataset)
+@command(TokenizeOptions, _print_details)
 def etl_tokenize(options: TokenizeOptions) -> "DatasetResult":
     """Add a token table, so that the dataset serves another backbone.
 
     Example:
         api.etl_tokenize("out/dataset", "FacebookAI/roberta-base")
     """
-    from bigfair.etl.job import etl_job
-    from bigfair.store import Dataset
+    from bigfair.etl.job import update_dataset
 
-    location = Dataset.open(options.dataset).location
-    with etl_job(
-        location, UpdateOptions(tokenizer=options.tokenizer, master=options.master)
-    ) as job:
-        return _result(job.keep(Dataset.open(location)))
+    update = UpdateOptions(tokenizer=options.tokenizer, master=options.master)
+    return update_dataset(options.dataset, update, renew_signals=False)
 
 
-@command(PopularityOptions, _print_dataset)
+@command(PopularityOptions, _print_counts)
 def etl_popularity(options: PopularityOptions) -> "DatasetResult":
     """Compute popularity signals with another delay, or for a dataset that lacks some.
 
     Example:
         api.etl_popularity("out/dataset", popularity_delay="1h")
     """
-    from bigfair.etl.job import etl_job
-    from bigfair.store import Dataset
+    from bigfair.etl.job import update_dataset
 
-    location = Dataset.open(options.dataset).location
     update = UpdateOptions(popularity_delay=options.popularity_delay, master=options.master)
-    with etl_job(location, update) as job:
-        return _result(job.renew_popularity(Dataset.open(location)))
+    return update_dataset(options.dataset, update, renew_signals=True)
 
 
-@command(StatsOptions, _print_dataset, _print_dataset_json)
+@command(StatsOptions, _print_details, _print_json)
 def stats(options: StatsOptions) -> "DatasetResult":
     """Give a dataset's counts, its health by day, and how well its tokenizers suit the titles.
 
@@ -140,9 +123,11 @@ def stats(options: StatsOptions) -> "DatasetResult":
         api.stats("out/dataset", check=True).to_dict()
     """
     from bigfair.etl.health import findings_in, sound_alarm
+    from bigfair.etl.stats import DatasetResult
     from bigfair.store import Dataset
 
-    result = _result(Dataset.open(options.dataset))
+    dataset = Dataset.open(options.dataset)
+    result = DatasetResult(dataset.location, dataset.manifest)
     try:
         sound_alarm(findings_in(result.manifest.parts, result.manifest.ingestion), options.check)
     except BigfairError as error:

@@ -13,9 +13,10 @@ from pyspark.sql import DataFrame, SparkSession
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged, latest
 from bigfair.core.spark import scatter, table_of
-from bigfair.etl.impression_logs import LOG_ROWS, SplitLog, build_from_logs, check_logs
+from bigfair.etl.impression_logs import LOG_ROWS, SplitLog, build_from_logs
 from bigfair.etl.job import Job, etl_job
 from bigfair.etl.options import EbnerdOptions
+from bigfair.etl.stats import DatasetResult
 from bigfair.etl.writing.context import packed_segments, pages_of
 from bigfair.etl.writing.news import NewsFile, read_news_table
 from bigfair.events.ids import ids_of
@@ -25,7 +26,7 @@ from bigfair.inputs.reader import headers_of, pieces_of, read_rows
 from bigfair.inputs.roles import Roles, refuse_absent
 from bigfair.inputs.rows import MAX_CANDIDATES, TOO_MANY_CANDIDATES, Rows
 from bigfair.inputs.values import flags_of
-from bigfair.store import Dataset
+from bigfair.store.dataset import STAGING
 from bigfair.store.location import Location
 
 _ARTICLES = Roles(
@@ -50,7 +51,7 @@ _HISTORIES = pa.schema([LOG_ROWS.field(n) for n in ("user_id", "history", "earli
 _FOLDERS = {"train": ("train",), "valid": ("validation",), "test": ("test", "validation")}
 
 
-def build_ebnerd(options: EbnerdOptions) -> Dataset:
+def build_ebnerd(options: EbnerdOptions) -> DatasetResult:
     sources, articles = options.sources, options.articles
     with etl_job(options.out, options, [*sources.values(), articles]) as job:
         logs: dict[str, SplitLog] = {}
@@ -60,7 +61,9 @@ def build_ebnerd(options: EbnerdOptions) -> Dataset:
             if source is None:
                 continue
             wanted, folder = ("behaviors.parquet", "history.parquet"), Location.of(source)
-            files[split] = find_files(folder, wanted, job.staging / split, _FOLDERS[split])
+            files[split] = find_files(
+                folder, wanted, job.location / STAGING / split, _FOLDERS[split]
+            )
             file = list_files(articles)[0] if articles else _articles_of(job, folder, split)
             if file.name not in news:
                 news[file.name] = read_news_table(
@@ -70,17 +73,14 @@ def build_ebnerd(options: EbnerdOptions) -> Dataset:
             logs[split] = SplitLog(
                 behaviors.name, _digest(files[split]), _is_labelled(behaviors), news[file.name]
             )
-        check_logs(logs)
         roles = replace(_BEHAVIORS, segments=job.segments)
         refuse_absent(job.segments, headers_of((f for f, _ in files.values()), roles), "--segment")
 
-        inputs = {"source": "ebnerd"} | {split: log.identity() for split, log in logs.items()}
-        job.refuse_other_settings(inputs)
-        if job.previous and not job.adds_segments:
-            job.check_health(job.previous.manifest.parts)
-            return job.keep(job.previous)
-        frames = [_log_rows(job.spark, split, roles, *pair) for split, pair in files.items()]
-        return build_from_logs(job, inputs, logs, reduce(DataFrame.unionByName, frames))
+        def read() -> DataFrame:
+            frames = (_log_rows(job.spark, split, roles, *pair) for split, pair in files.items())
+            return reduce(DataFrame.unionByName, frames)
+
+        return build_from_logs(job, "ebnerd", logs, read)
 
 
 def _articles_of(job: Job, source: Location, split: str) -> NamedFile:
@@ -89,7 +89,7 @@ def _articles_of(job: Job, source: Location, split: str) -> NamedFile:
         source = source.parent
         if "articles.parquet" not in source.names():
             raise InputError(f"{source} has no articles.parquet. Give it with --articles.")
-    return find_files(source, ["articles.parquet"], job.staging / split)[0]
+    return find_files(source, ["articles.parquet"], job.location / STAGING / split)[0]
 
 
 def _digest(files: list[NamedFile]) -> str:

@@ -10,17 +10,62 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from itertools import pairwise
+from functools import cached_property
 from statistics import median
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from bigfair.core.console import warn
 from bigfair.core.errors import GateError
 from bigfair.core.ragged import Array, Ragged, ranges
 from bigfair.store.location import Location, Place
 from bigfair.store.manifest import EPOCH, SPLITS, HealthCounts, Ingestion, Part, by_day, day_text
+
+SIMULATION_FILE = "simulation.json"  # which the simulator leaves beside its logs
+LEAK, VOLUME = "clicks in their own history", "volume"
+
+SHARES = (
+    "cold_share",
+    "click_rate",
+    "untitled_candidate_share",
+    "untitled_history_share",
+    "clicks_in_history_share",
+)
+
+_SHORTEST_GAP = 3
+_SHARE_FOR_AN_EMPTY_DAY, _LARGEST_SHARE = 1 / 30, 1 / 2
+_DAYS_COMPARED = 28
+_FEWEST_DAYS = 2
+_FACTOR, _FACTOR_WITHOUT_WEEKDAYS = 2.0, 3.0
+_SPREADS = 4  # how many standard deviations are far
+_IRREGULAR_SPREAD = 0.3  # of the logarithm of a day's volume
+_QUIET_DAY = 100  # impressions
+_FEWEST_EXPECTED = 5  # for none at all to be a surprise
+_JUMP = 0.1
+_LEAST_OF_USUAL_CLICKS = 2 / 3  # A new model may honestly cost a quarter of them in a day.
+_LISTED_FOR_A_CHECK = 3
+# Readers do come back to an article, and an event log's histories rightly hold that earlier click.
+_LEAK_IN_GIVEN_HISTORIES, _LEAK_IN_EVENTS = 0.1, 0.4
+
+_JUMPING = {
+    "cold_share": "of the impressions are cold users'",
+    "untitled_candidate_share": "of the candidates have no article",
+    "untitled_history_share": "of the ids in histories have no article",
+}
+
+
+def count_impressions(impressions: pa.Table) -> dict[str, Any]:
+    """The counts that a part keeps of its impressions."""
+    return {
+        "labelled": pc.count(impressions["labels"]).as_py(),
+        "clicks": pc.sum(pc.list_flatten(impressions["labels"]), min_count=0).as_py(),
+        "cold_impressions": pc.sum(impressions["cold"]).as_py(),
+        "anonymous_impressions": impressions["user_id"].null_count,
+        "history_clicks": pc.sum(impressions["history_length"]).as_py(),
+    }
 
 
 def count_for_health(impressions: pa.Table, has_article: Array) -> HealthCounts:
@@ -48,11 +93,6 @@ def _count_in_own_history(news: Ragged, history: Ragged) -> int:
     return len(np.unique(own.rows[own.values == news.values[own.rows]]))
 
 
-_SHORTEST_GAP = 3
-_SHARE_FOR_AN_EMPTY_DAY, _LARGEST_SHARE = 1 / 30, 1 / 2
-DAYS_COMPARED = 28
-
-
 @dataclass(frozen=True)
 class Day:
     number: int  # since 1970
@@ -63,28 +103,19 @@ class Day:
     has_samples: bool = True
     counts: HealthCounts | None = None  # Parts of format 1 have none.
 
-    def share(self, name: str) -> float | None:
-        """One of `SHARES`, or None if the day has nothing to take it of."""
-        if name == "cold_share":
-            return self.cold_impressions / self.impressions
-        if not (counts := self.counts):
-            return None
-        part, whole = {
-            "click_rate": (self.clicks, counts.candidates if self.labelled else 0),
-            "untitled_candidate_share": (counts.untitled_candidates, counts.candidates),
-            "untitled_history_share": (counts.untitled_history_ids, counts.history_ids),
-            "clicks_in_history_share": (counts.clicks_in_history, self.clicks),
-        }[name]
-        return part / whole if whole else None
-
-
-SHARES = (
-    "cold_share",
-    "click_rate",
-    "untitled_candidate_share",
-    "untitled_history_share",
-    "clicks_in_history_share",
-)
+    @cached_property
+    def shares(self) -> dict[str, float | None]:
+        """Each of `SHARES`, or None if the day has nothing to take it of."""
+        fractions = {"cold_share": (self.cold_impressions, self.impressions)}
+        if counts := self.counts:
+            fractions |= {
+                "click_rate": (self.clicks, counts.candidates if self.labelled else 0),
+                "untitled_candidate_share": (counts.untitled_candidates, counts.candidates),
+                "untitled_history_share": (counts.untitled_history_ids, counts.history_ids),
+                "clicks_in_history_share": (counts.clicks_in_history, self.clicks),
+            }
+        known = {name: part / whole for name, (part, whole) in fractions.items() if whole}
+        return dict.fromkeys(SHARES) | known
 
 
 def days_of(parts: Iterable[Part]) -> list[Day]:
@@ -111,20 +142,23 @@ def _day(number: int, parts: list[Part]) -> Day:
 def end_without_strays(volumes: Mapping[int, int], taken_until: int, today: int) -> int:
     """The day after the last regular one. Days before `taken_until` are beyond doubt.
 
-    What follows a gap is stray if it lies in the future, or is little: a tenth of a usual day
-    after three empty days, and up to half of one after fifteen.
+    Days after a gap are strays if they are in the future or nearly empty: up to a tenth of a usual
+    day after three empty days, and up to half of one after fifteen.
     """
     days = sorted(volumes)
-    for place, (day, following) in enumerate(pairwise(days)):
+    for place, (day, following) in enumerate(itertools.pairwise(days)):
         gap = following - day - 1
         if not gap or following < taken_until:
             continue
         tomorrow = today + 1  # which has begun in some time zones
         if day <= tomorrow < following:
             return day + 1
-        usual = median(volumes[each] for each in days[: place + 1][-DAYS_COMPARED:])
-        little = max(usual * min(gap * _SHARE_FOR_AN_EMPTY_DAY, _LARGEST_SHARE), 1)
-        if gap >= _SHORTEST_GAP and sum(volumes[each] for each in days[place + 1 :]) <= little:
+        usual = median(volumes[each] for each in days[: place + 1][-_DAYS_COMPARED:])
+        nearly_empty = max(usual * min(gap * _SHARE_FOR_AN_EMPTY_DAY, _LARGEST_SHARE), 1)
+        if (
+            gap >= _SHORTEST_GAP
+            and sum(volumes[each] for each in days[place + 1 :]) <= nearly_empty
+        ):
             return day + 1
     return days[-1] + 1 if days else 0
 
@@ -136,33 +170,15 @@ def without_early_strays(days: Sequence[Day]) -> list[Day]:
     return [day for day in days if -day.number < end]
 
 
-SIMULATION_FILE = "simulation.json"  # which the simulator leaves beside its logs
-LEAK, VOLUME = "clicks in their own history", "volume"
-
-_FEWEST_DAYS = 2
-_FACTOR, _FACTOR_WITHOUT_WEEKDAYS = 2.0, 3.0
-_SPREADS = 4  # how many standard deviations are far
-_IRREGULAR_SPREAD = 0.3  # of the logarithm of a day's volume
-_QUIET_DAY = 100  # impressions
-_FEWEST_EXPECTED = 5  # for none at all to be a surprise
-_JUMP = 0.1
-_LEAST_OF_USUAL_CLICKS = 2 / 3  # A new model may honestly cost a quarter of them in a day.
-_LISTED_FOR_A_CHECK = 3
-# Readers do come back to an article, and an event log's histories rightly hold that earlier click.
-_LEAK_IN_GIVEN_HISTORIES, _LEAK_IN_EVENTS = 0.1, 0.4
-
-_JUMPING = {
-    "cold_share": "of the impressions are cold users'",
-    "untitled_candidate_share": "of the candidates have no article",
-    "untitled_history_share": "of the ids in histories have no article",
-}
-
-
 @dataclass(frozen=True, order=True)
 class HealthFinding:
     day: int
     check: str
     sentence: str
+
+
+def _finding(day: int, check: str, found: str) -> HealthFinding:
+    return HealthFinding(day, check, f"{day_text(day)}: {found}.")
 
 
 def findings_in(parts: Sequence[Part], ingestion: Ingestion | None) -> list[HealthFinding]:
@@ -202,7 +218,7 @@ def volumes(days: Sequence[Day]) -> Iterator[HealthFinding]:
     for number, usual in _far_from_usual(volume, dict.fromkeys(volume, 1)):
         if volume[number] > usual or not _has_idle_days(_before(number, volume)):
             found = f"{volume[number]:,.0f} impressions, where about {usual:,.0f} are usual"
-            yield HealthFinding(number, VOLUME, f"{day_text(number)}: {found}.")
+            yield _finding(number, VOLUME, found)
 
 
 def click_rates(days: Sequence[Day]) -> Iterator[HealthFinding]:
@@ -215,7 +231,7 @@ def click_rates(days: Sequence[Day]) -> Iterator[HealthFinding]:
         expected = shown[day.number] * median(known.values()) if known else math.inf
         if not day.clicks and expected >= _FEWEST_EXPECTED:
             found = f"no clicks in {day.labelled:,} impressions"
-            yield HealthFinding(day.number, "no clicks", f"{day_text(day.number)}: {found}.")
+            yield _finding(day.number, "no clicks", found)
     unit = "candidates" if counted else "impressions"
     for number, usual in _far_from_usual(rates, shown):
         if rates[number] > usual:
@@ -241,14 +257,14 @@ def lost_clicks(days: Sequence[Day]) -> Iterator[HealthFinding]:
 
 def _odd_rate(day: int, rate: float, usual: float, unit: str) -> HealthFinding:
     found = f"{100 * rate:.3g} clicks in 100 {unit}, where about {100 * usual:.3g} are usual"
-    return HealthFinding(day, "click rate", f"{day_text(day)}: {found}.")
+    return _finding(day, "click rate", found)
 
 
 def jumps(days: Sequence[Day]) -> Iterator[HealthFinding]:
     sizes = {day.number: day.impressions for day in days}
     for name, what in _JUMPING.items():
-        shares = {day.number: share for day in days if (share := day.share(name)) is not None}
-        sound: dict[int, float] = {}
+        shares = {day.number: share for day in days if (share := day.shares[name]) is not None}
+        check, sound = name.replace("_", " "), dict[int, float]()
         for number, share in shares.items():
             noise = _chance(sizes[number])
             if earlier := [sound[day] for day in range(number - 7, number) if day in sound]:
@@ -257,16 +273,12 @@ def jumps(days: Sequence[Day]) -> Iterator[HealthFinding]:
                 if share - usual <= _JUMP + noise:
                     sound[number] = share
                 elif share - min(weeks_before) > _JUMP + noise:  # or else it is a weekly rhythm
-                    yield _jump(number, name, f"{share:.0%} {what}, up from {usual:.0%}")
+                    yield _finding(number, check, f"{share:.0%} {what}, up from {usual:.0%}")
                 continue
             # A log's first users are all cold, but its ids should be known from the start.
             if not sound and name != "cold_share" and share > 0.5 + noise:
-                yield _jump(number, name, f"{share:.0%} {what}")
+                yield _finding(number, check, f"{share:.0%} {what}")
             sound[number] = share
-
-
-def _jump(day: int, share: str, found: str) -> HealthFinding:
-    return HealthFinding(day, share.replace("_", " "), f"{day_text(day)}: {found}.")
 
 
 def leaks(days: Sequence[Day], limit: float) -> Iterator[HealthFinding]:
@@ -281,7 +293,7 @@ def leaks(days: Sequence[Day], limit: float) -> Iterator[HealthFinding]:
                 f"{share:.0%} of the clicks are already in their own history, and {control:.0%} "
                 "of the non-clicks. That leaks the answer: end each history before its impression"
             )
-            yield HealthFinding(day.number, LEAK, f"{day_text(day.number)}: {found}.")
+            yield _finding(day.number, LEAK, found)
 
 
 def _far_from_usual(
@@ -340,7 +352,7 @@ def _has_idle_days(volume: Mapping[int, float]) -> bool:
 
 
 def _before(day: int, values: Mapping[int, float]) -> dict[int, float]:
-    return {each: values[each] for each in range(day - DAYS_COMPARED, day) if each in values}
+    return {each: values[each] for each in range(day - _DAYS_COMPARED, day) if each in values}
 
 
 def _chance(count: int) -> float:

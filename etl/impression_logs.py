@@ -1,7 +1,7 @@
 """From logs that come with histories and splits ready made, as MIND's do, to a dataset."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -15,14 +15,15 @@ from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged
 from bigfair.core.spark import keeping, map_tables
+from bigfair.etl.health import findings_in, sound_alarm
 from bigfair.etl.job import Job
+from bigfair.etl.stats import DatasetResult
 from bigfair.etl.writing.news import NewsFile, index_news, merge_news, unknown_ids
 from bigfair.etl.writing.parts import impression_table, write_parts
 from bigfair.inputs.rows import DUPLICATES, FORGOTTEN
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR
-from bigfair.store.dataset import Dataset
 from bigfair.store.forgotten import Forgotten
-from bigfair.store.manifest import SourceLog
+from bigfair.store.manifest import Part, SourceLog
 
 # What a reader makes of each row. Ids stay joined by spaces (`N1 N2`, or `N1-0 N2-1` with labels)
 # until they are written, since Spark moves one string far faster than a list of forty.
@@ -50,16 +51,6 @@ LOG_ROWS = pa.schema(
 NEVER_SHOWN = "impressions that nobody was shown, which count as no views"
 
 
-def log_rows(rows: Sequence[tuple[object, ...]]) -> pa.Table:
-    """Of a log with no segments and no pages."""
-    columns = [list(column) for column in zip(*rows, strict=True)]
-    return (
-        pa.table([*columns, *[[None] * len(rows)] * 2], LOG_ROWS)
-        if rows
-        else LOG_ROWS.empty_table()
-    )
-
-
 @dataclass(frozen=True)
 class SplitLog:
     name: str
@@ -72,7 +63,7 @@ class SplitLog:
         return f"log {self.digest}, news {self.news.digest()}"
 
 
-def check_logs(logs: Mapping[str, SplitLog]) -> None:
+def _check_labels(logs: Mapping[str, SplitLog]) -> None:
     for split, log in logs.items():
         if split != "test" and not log.labelled:
             raise InputError(
@@ -85,9 +76,16 @@ def check_logs(logs: Mapping[str, SplitLog]) -> None:
 
 
 def build_from_logs(
-    job: Job, inputs: Mapping[str, object], logs: Mapping[str, SplitLog], rows: DataFrame
-) -> Dataset:
-    """`rows` has the columns of `LOG_ROWS`, for each split in `logs`."""
+    job: Job, source: str, logs: Mapping[str, SplitLog], read: Callable[[], DataFrame]
+) -> DatasetResult:
+    """`read` gives the `LOG_ROWS` of each split in `logs`. It is not called if they are stored."""
+    _check_labels(logs)
+    inputs = {"source": source} | {split: log.identity() for split, log in logs.items()}
+    job.refuse_other_settings(inputs)
+    if job.previous and not job.adds_segments:
+        _check_health(job, job.previous.parts)
+        return job.keep(job.previous)
+    rows = read()
     files = {id(log.news): log.news for log in logs.values()}
     articles = merge_news(list(files.values()), job.ledger)
     note("Reading the logs")
@@ -96,7 +94,6 @@ def build_from_logs(
         whole = _account(job, logs, rows)
         sound = rows.where(F.col("reason").isNull() & ~F.col("duplicate"))
         news = index_news(articles, _ids_outside_news_files(logs, sound))
-        job.ledger.noted["news ids with no article"] = news["title"].null_count
         if "valid" not in logs:
             sound = _hold_out_latest_tenth(sound)
             del whole["train"]
@@ -107,13 +104,17 @@ def build_from_logs(
             sound.drop("file", "line", "reason", "content", "duplicate"),
             lambda batch: _indexed(batch, ids, threshold),
             job.location,
-            splits_with_samples=("train",),
             news=news,
             segments=job.segments,
         )
     job.ledger.noted[NEVER_SHOWN] = sum(part.impressions.rows for part in parts if not part.shown)
-    job.check_health(parts)
+    _check_health(job, parts)
     return job.publish(inputs, news, parts, logs=whole)
+
+
+def _check_health(job: Job, parts: list[Part]) -> None:
+    remedy = "Nothing is published. Mend the logs, or publish them as they are without --check."
+    sound_alarm(findings_in(parts, None), job.options.check, remedy)
 
 
 def _mark_forgotten(rows: DataFrame, forgotten: Forgotten) -> DataFrame:

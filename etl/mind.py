@@ -10,9 +10,10 @@ import pyarrow as pa
 from bigfair.core.errors import InputError
 from bigfair.core.spark import scatter
 from bigfair.etl.health import simulation_caveats
-from bigfair.etl.impression_logs import LOG_ROWS, SplitLog, build_from_logs, check_logs, log_rows
+from bigfair.etl.impression_logs import LOG_ROWS, SplitLog, build_from_logs
 from bigfair.etl.job import etl_job
 from bigfair.etl.options import MindOptions
+from bigfair.etl.stats import DatasetResult
 from bigfair.etl.writing.news import NewsFile
 from bigfair.etl.writing.rejects import Ledger
 from bigfair.events.mind import BEHAVIORS, NEWS
@@ -30,7 +31,7 @@ from bigfair.inputs.rows import MAX_CANDIDATES, PREAMBLE, TOO_MANY_CANDIDATES
 from bigfair.inputs.text import Chunk, cut_into_chunks, decode
 from bigfair.inputs.values import NULLS, split_ids
 from bigfair.store import tables
-from bigfair.store.dataset import Dataset
+from bigfair.store.dataset import STAGING
 from bigfair.store.location import Location
 
 _LABEL = re.compile(r"-[01]\b")
@@ -40,7 +41,7 @@ _ARTICLES = pa.schema(dict.fromkeys(["news_id", "title", "category", "abstract"]
 _Work = tuple[str, str, "BehaviorsFormat", Chunk]
 
 
-def build_mind(options: MindOptions) -> Dataset:
+def build_mind(options: MindOptions) -> DatasetResult:
     sources = options.sources
     with etl_job(options.out, options, sources.values()) as job:
         logs: dict[str, SplitLog] = {}
@@ -49,26 +50,21 @@ def build_mind(options: MindOptions) -> Dataset:
             if source is None:
                 continue
             wanted = ("behaviors.tsv", "news.tsv")
-            behaviors, news = find_files(Location.of(source), wanted, job.staging / split)
+            behaviors, news = find_files(
+                Location.of(source), wanted, job.location / STAGING / split
+            )
             chunks, digest = cut_into_chunks(behaviors.location, behaviors.name)
             articles = read_news(news, job.ledger)
             layout = BehaviorsFormat.of(chunks, behaviors.name, articles.ids.to_pylist())
             job.ledger.noted[PREAMBLE] += layout.headings
             logs[split] = SplitLog(behaviors.name, digest, layout.labelled, articles)
             work += [(split, behaviors.name, layout, chunk) for chunk in chunks]
-        check_logs(logs)
         job.ledger.caveats += simulation_caveats(options.train)
 
-        inputs = {"source": "mind"} | {split: log.identity() for split, log in logs.items()}
-        job.refuse_other_settings(inputs)
-        if job.previous:
-            job.check_health(job.previous.manifest.parts)
-            return job.keep(job.previous)
-        return build_from_logs(job, inputs, logs, scatter(job.spark, work, _read, LOG_ROWS))
+        def read(some: Iterator[_Work]) -> Iterator[pa.Table]:
+            return itertools.starmap(read_behaviors, some)
 
-
-def _read(work: Iterator[_Work]) -> Iterator[pa.Table]:
-    return (read_behaviors(*item) for item in work)
+        return build_from_logs(job, "mind", logs, lambda: scatter(job.spark, work, read, LOG_ROWS))
 
 
 class Malformed(Exception):
@@ -162,7 +158,7 @@ class BehaviorsFormat:
 
 
 def read_behaviors(split: str, name: str, layout: BehaviorsFormat, chunk: Chunk) -> pa.Table:
-    """One chunk as `LOG_ROWS`."""
+    """One chunk as `LOG_ROWS`, which has no segments and no pages."""
     rows: list[tuple[object, ...]] = []
     for line, row, text in chunk.rows():
         if row <= layout.headings:
@@ -173,7 +169,8 @@ def read_behaviors(split: str, name: str, layout: BehaviorsFormat, chunk: Chunk)
         except Malformed as reason:
             content = text.decode(errors="backslashreplace")
             rows.append((*place, *[None] * 8, str(reason), content))
-    return log_rows(rows)
+    columns = [*map(list, zip(*rows, strict=True)), *[[None] * len(rows)] * 2]
+    return pa.table(columns, LOG_ROWS) if rows else LOG_ROWS.empty_table()
 
 
 def _lacks_a_column(cells: Sequence[str]) -> bool:

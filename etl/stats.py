@@ -45,7 +45,7 @@ def dataset_stats(dataset: Dataset) -> dict[str, Any]:
 
 
 def _by_day(parts: Sequence[Part], findings: Sequence[HealthFinding]) -> Iterator[dict[str, Any]]:
-    shares = {day.number: {name: day.share(name) for name in SHARES} for day in days_of(parts)}
+    shares = {day.number: day.shares for day in days_of(parts)}
     for number, own in by_day(parts).items():
         yield {
             "day": day_text(number),
@@ -102,23 +102,7 @@ def _fit(table: TokenTable, articles: int) -> dict[str, Any]:
     }
 
 
-def warn_of_faults(stats: dict[str, Any], dataset: Dataset) -> None:
-    fits = [fit for fit in stats["tokenizers"] if fit["name"] != WORDS]
-    better = next((fit["name"] for fit in fits if not fit["warnings"]), None)
-    remedy = (
-        f"Train a backbone with the vocabulary of {better}."
-        if better
-        else "Try a backbone for their language: "
-        f"bigfair etl tokenize {dataset.location} --tokenizer {MULTILINGUAL_TOKENIZER}"
-    )
-    for fit in fits:
-        if fit["warnings"]:
-            warn(f"{fit['name']} suits these titles badly: {'; '.join(fit['warnings'])}. {remedy}")
-    if rejected := sum(stats["rejected"].values()):
-        warn(f"{rejected:,} malformed rows were set aside in {dataset.location / 'rejected'}")
-
-
-def counts_table(stats: dict[str, Any], dataset: Dataset) -> Table:
+def _counts_table(stats: dict[str, Any], dataset: Dataset) -> Table:
     columns = [*stats["splits"].values(), stats["all"]]
 
     def row(label: str, key: str, show: Callable[[Any], str] = "{:,}".format) -> list[str]:
@@ -143,20 +127,6 @@ def counts_table(stats: dict[str, Any], dataset: Dataset) -> Table:
     return Table(f"{dataset.location}, version {stats['version']}", ["", *SPLITS, "all"], rows)
 
 
-def print_stats(stats: dict[str, Any], dataset: Dataset) -> None:
-    print_table(**vars(counts_table(stats, dataset)))
-    if stats["segments"]:
-        say(f"Segments: {', '.join(stats['segments'])}")
-    if stats["has_positions"] or stats["position_effect"]:
-        say(_about_position(stats["has_positions"], stats["position_effect"]))
-    for reason, count in stats["rejected"].items():
-        say(f"Rejected: {count:,} × {reason}")
-    for oddity, count in stats["noted"].items():
-        say(f"Noted: {count:,} × {oddity}")
-    for caveat in stats["caveats"]:
-        say(caveat)
-
-
 def _about_position(has_positions: bool, effect: dict[str, Any] | None) -> str:
     if not effect:
         return (
@@ -177,7 +147,7 @@ def _about_position(has_positions: bool, effect: dict[str, Any] | None) -> str:
     )
 
 
-def days_table(stats: dict[str, Any]) -> Table:
+def _days_table(stats: dict[str, Any]) -> Table:
     shares = {
         "Cold share": "cold_share",
         "Click rate": "click_rate",
@@ -201,38 +171,62 @@ def days_table(stats: dict[str, Any]) -> Table:
     )
 
 
-def print_details(stats: dict[str, Any]) -> None:
-    print_table(**vars(days_table(stats)))
-    say("Health checks" if stats["health"] else "All health checks pass.")
-    for finding in stats["health"]:
-        say(f"  {finding['message']}")
-    say()
-    print_table(
-        "Token tables",
-        ["Tokenizer", "Tokens per title", "Pieces per word", "Unknown", "Truncated"],
+def _tokens_table(stats: dict[str, Any]) -> Table:
+    header = ["Tokenizer", "Tokens per title", "Pieces per word", "Unknown", "Truncated"]
+    rows = [
         [
-            [
-                fit["name"],
-                f"{fit['tokens_per_title']:.2f}",
-                f"{fit['pieces_per_word']:.2f}",
-                f"{fit['unknown_share']:.2%}",
-                f"{fit['truncated_share']:.2%}",
-            ]
-            for fit in stats["tokenizers"]
-        ],
-    )
+            fit["name"],
+            *(f"{fit[key]:.2f}" for key in ("tokens_per_title", "pieces_per_word")),
+            *(f"{fit[key]:.2%}" for key in ("unknown_share", "truncated_share")),
+        ]
+        for fit in stats["tokenizers"]
+    ]
+    return Table("Token tables", header, rows)
 
 
 class DatasetResult(Dataset):
     """A `Dataset` that stands for its path in later calls, and shows its counts in a notebook."""
 
-    @classmethod
-    def of(cls, dataset: Dataset) -> "DatasetResult":
-        return cls(dataset.location, dataset.manifest)
-
     def to_dict(self) -> dict[str, Any]:
         """What `stats --json` prints."""
         return dataset_stats(self)
+
+    def show(self, with_details: bool = False) -> None:
+        stats = self.to_dict()
+        print_table(**vars(_counts_table(stats, self)))
+        if stats["segments"]:
+            say(f"Segments: {', '.join(stats['segments'])}")
+        if stats["has_positions"] or stats["position_effect"]:
+            say(_about_position(stats["has_positions"], stats["position_effect"]))
+        for kind in ("rejected", "noted"):
+            for reason, count in stats[kind].items():
+                say(f"{kind.title()}: {count:,} × {reason}")
+        for caveat in stats["caveats"]:
+            say(caveat)
+        if with_details:
+            print_table(**vars(_days_table(stats)))
+            say("Health checks" if stats["health"] else "All health checks pass.")
+            for finding in stats["health"]:
+                say(f"  {finding['message']}")
+            say()
+            print_table(**vars(_tokens_table(stats)))
+        self.warn_of_faults()
+
+    def warn_of_faults(self) -> None:
+        tables, articles = self.manifest.token_tables, self.manifest.articles
+        faults = [(t.name, _fit(t, articles)["warnings"]) for t in tables if t.name != WORDS]
+        better = next((name for name, own in faults if not own), None)
+        remedy = (
+            f"Train a backbone with the vocabulary of {better}."
+            if better
+            else "Try a backbone for their language: "
+            f"bigfair etl tokenize {self.location} --tokenizer {MULTILINGUAL_TOKENIZER}"
+        )
+        for name, own in faults:
+            if own:
+                warn(f"{name} suits these titles badly: {'; '.join(own)}. {remedy}")
+        if rejected := sum(self.manifest.rejected.values()):
+            warn(f"{rejected:,} malformed rows were set aside in {self.location / 'rejected'}")
 
     def __fspath__(self) -> str:
         return self.location.uri
@@ -243,5 +237,5 @@ class DatasetResult(Dataset):
     def _repr_html_(self) -> str:
         stats = self.to_dict()
         findings = [finding["message"] for finding in stats["health"]]
-        tables = [counts_table(stats, self), days_table(stats)]
+        tables = [_counts_table(stats, self), _days_table(stats)]
         return notebook_html([*findings, *stats["caveats"]], tables)

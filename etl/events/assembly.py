@@ -28,6 +28,31 @@ from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import Account
 
+# At one instant, rows sort in this order. That is what keeps a click out of its own impression.
+IMPRESSION, SNAPSHOT, CLICK, ACCOUNT = range(4)
+
+TIMELINE = pa.schema(
+    {
+        "user_id": pa.string(),
+        "time": pa.int64(),
+        "kind": pa.int8(),
+        "id_order": pa.int64(),
+        # What a click adds to a history, or what an impression or a snapshot finds in it.
+        "history": pa.binary(),
+        "history_length": pa.int64(),
+        "impression_id": pa.string(),
+        "candidates": pa.binary(),
+        "labels": pa.binary(),
+        "waits": pa.binary(),
+        "segments": pa.string(),
+        "page": pa.string(),
+        "positions": pa.binary(),
+        "shuffled": pa.bool_(),
+        "account": pa.string(),
+    }
+)
+HISTORIES = pa.schema([TIMELINE.field(n) for n in ("user_id", "history", "history_length")])
+
 UNSHOWN_CLICKS = "clicks on nothing that was shown, which feed histories only"
 MIXED_SEGMENTS = f"impressions with several values of one --segment, kept as {MIXED}"
 
@@ -63,9 +88,9 @@ class Assembler:
         id_order = pc.rank(news_ids).to_numpy()
         for table in whole_readers(batches, _READER, most_bytes=_MOST_BYTES_OF_A_READER):
             yield from self._assemble(table, news_ids, id_order, accounts)
-        reports = [account.model_dump_json() for account in accounts.values()]
+        texts = [account.model_dump_json() for account in accounts.values()]
         times = [day * MICROSECONDS_PER_DAY for day in accounts]
-        yield table_of(TIMELINE, time=times, kind=[REPORT] * len(times), report=reports)
+        yield table_of(TIMELINE, time=times, kind=[ACCOUNT] * len(times), account=texts)
 
     def _assemble(
         self, fragments: pa.Table, news_ids: pa.Array, id_order: Array, accounts: dict[int, Account]
@@ -179,32 +204,6 @@ def _note(accounts: dict[int, Account], oddity: str, times: Array, first_day: in
     for day, count in zip(days.tolist(), counts.tolist(), strict=True):
         if day >= first_day:
             accounts[day] += Account(noted={oddity: count})
-
-
-# At one instant, rows sort in this order. That is what keeps a click out of its own impression.
-IMPRESSION, SNAPSHOT, CLICK, REPORT = range(4)
-
-TIMELINE = pa.schema(
-    {
-        "user_id": pa.string(),
-        "time": pa.int64(),
-        "kind": pa.int8(),
-        "id_order": pa.int64(),
-        # What a click adds to a history, or what an impression or a snapshot finds in it.
-        "history": pa.binary(),
-        "history_length": pa.int64(),
-        "impression_id": pa.string(),
-        "candidates": pa.binary(),
-        "labels": pa.binary(),
-        "waits": pa.binary(),
-        "segments": pa.string(),
-        "page": pa.string(),
-        "positions": pa.binary(),
-        "shuffled": pa.bool_(),
-        "report": pa.string(),
-    }
-)
-HISTORIES = pa.schema([TIMELINE.field(n) for n in ("user_id", "history", "history_length")])
 
 
 def with_histories(timeline: DataFrame, earlier: DataFrame, snapshot_time: int) -> DataFrame:

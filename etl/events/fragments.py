@@ -48,8 +48,8 @@ FRAGMENTS = pa.schema(
         "shuffled": pa.bool_(),
     }
 )
-# A reader ends with one row that holds what it counted.
-READ = FRAGMENTS.append(pa.field("report", pa.string()))
+# Reading a file ends with one row that holds what was counted in it.
+READ = FRAGMENTS.append(pa.field("account", pa.string()))
 
 
 @dataclass(frozen=True)
@@ -70,16 +70,20 @@ class FragmentReader:
             self.watch.check(rows)
         checked = self.rules.check(rows)
         rows, sound, noted = checked.rows, checked.sound, checked.noted
-        columns = {
-            "user_id": checked.users,
-            "impression_id": checked.impressions,
-            "time": checked.times,
-        }
-        columns |= {"line": rows.lines, "news_id": checked.news, "clicked": checked.clicked}
-        columns |= {"from_click_log": checked.click_alone}
-        columns |= {"segments": packed_segments(rows, self.segments), "page": pages_of(rows)}
-        columns |= position_columns(rows, sound, noted)
-        events = pa.table(columns)
+        events = pa.table(
+            {
+                "user_id": checked.users,
+                "impression_id": checked.impressions,
+                "time": checked.times,
+                "line": rows.lines,
+                "news_id": checked.news,
+                "clicked": checked.clicked,
+                "from_click_log": checked.click_alone,
+                "segments": packed_segments(rows, self.segments),
+                "page": pages_of(rows),
+                **position_columns(rows, sound, noted),
+            }
+        )
         return rows, events if not sound.false_count else events.filter(sound), noted
 
     def read(self, source: int, batches: Iterable[Rows]) -> Iterator[pa.Table]:
@@ -101,10 +105,10 @@ class FragmentReader:
             account += account_of(self.location, rejected.filter(~theirs)) + Account(noted=noted)
             if wanted.any():
                 yield self._joined(events if wanted.all() else events.filter(wanted), source)
-        report = EventSource(
+        counted = EventSource(
             stamp="", rows_by_day=rows_by_day, rows_by_position=rows_by_position, account=account
         )
-        yield table_of(READ, source=[source], report=[report.model_dump_json()])
+        yield table_of(READ, source=[source], account=[counted.model_dump_json()])
 
     def _joined(self, events: pa.Table, source: int) -> pa.Table:
         keys = events.select(["user_id", "impression_id", "time", "from_click_log"]).columns

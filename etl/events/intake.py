@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from typing import TypeAlias
 
 import pyarrow as pa
 from pyspark import TaskContext
@@ -16,11 +15,10 @@ from pyspark.sql.types import AtomicType, DataType, StructType
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
-from bigfair.core.spark import collect_table, keeping, map_tables, scatter
+from bigfair.core.spark import collect_table, keeping, map_and_collect, map_tables, scatter
 from bigfair.etl.events.calendar import Calendar
 from bigfair.etl.events.fragments import FRAGMENTS, READ, FragmentReader
 from bigfair.etl.job import Job
-from bigfair.etl.writing.rejects import RECORDS
 from bigfair.events.log import FileSource, Source, read_log_rows
 from bigfair.events.rules import OTHER_TYPE
 from bigfair.inputs.files import NamedFile
@@ -33,7 +31,9 @@ from bigfair.store.location import Location, Place
 from bigfair.store.manifest import Account, EventSource, Ingestion
 from bigfair.store.tables import DataFile
 
-Table: TypeAlias = DataFrame | Place
+TableToRead = tuple[Source, FragmentReader]
+
+_FILE_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def _nested(name: str, column: Column, kind: DataType) -> Iterator[tuple[str, Co
 
 
 def source_of(
-    table: Table, kind: str, roles: Roles, out: Location, encoding: str = "utf-8"
+    table: DataFrame | Place, kind: str, roles: Roles, out: Location, encoding: str = "utf-8"
 ) -> Source:
     """The dataset may lie inside a table's folder, and is no part of the table."""
     if isinstance(table, DataFrame):
@@ -130,9 +130,6 @@ def read_fragments(
     files = [(wanted[key], file) for key, file in source.files.items() if key in wanted]
     work = [(number, file, piece) for number, file in files for piece in pieces_of(file)]
     return scatter(spark, work, read, READ)
-
-
-TableToRead = tuple[Source, FragmentReader]
 
 
 @dataclass(frozen=True)
@@ -193,8 +190,8 @@ def take_in(
     read = keeping(cleanup, reduce(DataFrame.union, frames))
 
     found = {key: EventSource(stamp=stamp) for key, stamp in stamps.items()}
-    for number, report in read.select("source", "report").dropna().collect():
-        piece, file = EventSource.model_validate_json(report), found[keys[number]]
+    for number, text in read.select("source", "account").dropna().collect():
+        piece, file = EventSource.model_validate_json(text), found[keys[number]]
         days = Counter(file.rows_by_day) + Counter(piece.rows_by_day)
         found[keys[number]] = EventSource(
             stamp=file.stamp,
@@ -205,7 +202,7 @@ def take_in(
     for source, _ in logs:
         _check(job, source.name, [found[key] for key in source.stamps() if key in found])
 
-    fresh = read.where(F.col("report").isNull()).drop("report")
+    fresh = read.where(F.col("account").isNull()).drop("account")
     left_open = read_frame(job, before.open_events, FRAGMENTS)
     fragments = fresh.withColumn("superseded", F.lit(False)).union(
         left_open.withColumn("superseded", F.col("source").isin(list(wanted.values())))
@@ -237,26 +234,21 @@ def _late_rows(file: EventSource, known: EventSource | None, before: Ingestion) 
     return sum(rows for day, rows in added.items() if day < before.settled)
 
 
-_FILE_BYTES = 64 * 2**20
-
-
 def write_frame(
     frame: DataFrame, location: Location, folder: str, schema: pa.Schema
 ) -> list[DataFile]:
-    def write(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
-        for table in _gathered(batches):
-            file = tables.write_table(location, folder, table.cast(schema))
-            yield pa.table({"json": [file.model_dump_json()]})
+    """Keep a DataFrame in the dataset for the next job."""
 
-    written = map_tables(frame.select(*schema.names), write, RECORDS).collect()
-    return [DataFile.model_validate_json(row["json"]) for row in written]
+    def write(batches: Iterator[pa.Table]) -> Iterator[DataFile]:
+        for some in _gathered(batches):
+            yield tables.write_table(location, folder, some.cast(schema))
+
+    return map_and_collect(frame.select(*schema.names), write, DataFile)
 
 
 def read_frame(job: Job, files: Sequence[DataFile], schema: pa.Schema) -> DataFrame:
     location = job.location
-    has_floats = migrations.is_of_format_1(
-        job.previous.manifest.ingestion if job.previous else None
-    )
+    has_floats = migrations.is_of_format_1(job.previous.ingestion if job.previous else None)
 
     def read(some: Iterator[DataFile]) -> Iterator[pa.Table]:
         for file in some:

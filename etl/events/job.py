@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -33,14 +33,14 @@ from bigfair.etl.events.intake import (
     take_in,
     write_frame,
 )
-from bigfair.etl.events.logs import Logs, news_source
+from bigfair.etl.events.logs import Logs, read_news
 from bigfair.etl.health import VOLUME, days_of, end_without_strays, simulation_caveats, sound_alarm
 from bigfair.etl.job import Job, etl_job
 from bigfair.etl.options import EventsOptions
+from bigfair.etl.stats import DatasetResult
 from bigfair.etl.writing.context import first_position
-from bigfair.etl.writing.news import NewsFile, index_news, read_news_table, unknown_ids
+from bigfair.etl.writing.news import index_news, unknown_ids
 from bigfair.etl.writing.parts import impression_table, write_parts
-from bigfair.events.articles import ARTICLES
 from bigfair.events.impressions import PATIENCE
 from bigfair.inputs.roles import refuse_absent
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
@@ -61,21 +61,18 @@ _NOTHING_YET = Ingestion(
 )
 
 
-def ingest_events(options: EventsOptions) -> Dataset:
+def ingest_events(options: EventsOptions) -> DatasetResult:
     """Build the dataset, or bring it up to date."""
     tables = options.events, options.clicks, options.news
     paths = [each for each in tables if not isinstance(each, DataFrame)]
     with etl_job(options.out, options, paths) as job:
-        earlier, seed = job.previous.manifest if job.previous else None, options.seed
-        calendar = Calendar.of(options, earlier)
-        news, known = news_source(options, job.location), _stored_news(job)
-        articles = read_news_table(
-            news.name, news.batches(), news.roles, job.ledger, options.time_format, known
-        )
+        earlier, calendar = job.previous, Calendar.of(options, job.previous)
+        news, articles = read_news(options, job, known := _stored_news(job))
         all_news = index_news(articles.articles, [], known)
         logs = Logs.of(options, job, news, all_news["news_id"].combine_chunks())
         refuse_absent(options.segments, logs.events.headers(), "--segment")
-        inputs = {"source": "events", **calendar.settings(), **logs.settings(), "seed": seed}
+        inputs = {"source": "events", **calendar.settings(), **logs.settings()}
+        inputs["seed"] = options.seed
         if earlier:
             in_effect = logs.in_effect(earlier.settings) | calendar.split_sizes
             job.refuse_other_settings(inputs, in_effect)
@@ -92,24 +89,30 @@ def ingest_events(options: EventsOptions) -> Dataset:
                 "segment. To give them one, build the dataset anew."
             )
         is_unchanged = not stamps and before is stored and not job.adds_segments
-        if job.previous and is_unchanged and all_news.equals(known):
+        if earlier and is_unchanged and all_news.equals(known):
             tonight = before.model_copy(update={"due": calendar.due(before.end)})
-            kept = job.previous.manifest
-            has_sizes = calendar.split_sizes.items() <= kept.settings.items()
-            if has_sizes and _checked_and_split(job, calendar, kept.parts, tonight) == kept.parts:
-                return job.keep(job.previous)
+            has_sizes, parts = (
+                calendar.split_sizes.items() <= earlier.settings.items(),
+                earlier.parts,
+            )
+            if has_sizes and _checked_and_split(job, calendar, parts, tonight) == parts:
+                return job.keep(earlier)
         with ExitStack() as cleanup:
             intake = take_in(job, readers, stamps, before, cleanup)
-            catalogue = _catalogue(job, logs, intake, articles, known)
-            days = _OpenDays(job, logs, calendar, before, seed, cleanup)
-            parts, after = days.process(intake, catalogue)
+            titled = replace(articles, articles=all_news.filter(all_news["title"].is_valid()))
+            # On a later night the table is known to be the right one, and may only be behind.
+            fresh = intake.fresh.select("news_ids")
+            unknown = unknown_ids(logs.events.name, fresh, news_ids_in, titled, strict=not earlier)
+            all_news = index_news(articles.articles, unknown, known)
+            days = _OpenDays(job, logs, calendar, before, options.seed, all_news)
+            parts, after = days.process(intake, cleanup)
         parts = _checked_and_split(job, calendar, parts, after)
         if logs.clicks_only:
             job.ledger.caveats.append(non_clicks.CAVEAT)
             job.ledger.noted[non_clicks.REREADS] = sum(part.rereads for part in parts)
         if not isinstance(options.events, DataFrame):
             job.ledger.caveats += simulation_caveats(options.events)
-        return job.publish(inputs, catalogue, parts, after)
+        return job.publish(inputs, all_news, parts, after)
 
 
 def _checked_and_split(
@@ -134,22 +137,21 @@ def _checked_and_split(
             f"days that fail a health check are in no split: {len(left_out):,}, the latest "
             f"{day_text(left_out[-1])}. {remedy}"
         )
-    earlier = job.previous.manifest.parts if job.previous else []
-    return calendar.assign_splits(parts, failed, earlier)
+    return calendar.assign_splits(parts, failed, job.earlier_parts)
 
 
 def _stored_news(job: Job) -> pa.Table | None:
     if not job.previous:
         return None
-    has_floats = migrations.is_of_format_1(job.previous.manifest.ingestion)
-    news = job.previous.read_news()
+    has_floats = migrations.is_of_format_1(job.previous.ingestion)
+    news = Dataset(job.location, job.previous).read_news()
     return migrations.news_with_whole_ids(news) if has_floats else news
 
 
 def _before_strays(stored: Ingestion, job: Job, logs: Logs, today: int) -> Ingestion:
     if not (job.previous and migrations.is_of_format_1(stored)):
         return stored
-    volumes = {day.number: day.impressions for day in days_of(job.previous.manifest.parts)}
+    volumes = {day.number: day.impressions for day in days_of(job.earlier_parts)}
     if (end := end_without_strays({stored.end - 1: 0} | volumes, 0, today)) >= stored.settled:
         return stored
     warn(
@@ -160,65 +162,59 @@ def _before_strays(stored: Ingestion, job: Job, logs: Logs, today: int) -> Inges
     return migrations.reopened_from(end, stored, present)
 
 
-def _catalogue(
-    job: Job, logs: Logs, intake: Intake, articles: NewsFile, known: pa.Table | None
-) -> pa.Table:
-    titled = index_news(articles.articles, [], known).select(ARTICLES.names)
-    ever_seen = replace(articles, articles=titled.filter(titled["title"].is_valid()))
-    # On a later night the table is known to be the right one, and may only be behind.
-    fresh = intake.fresh.select("news_ids")
-    unknown = unknown_ids(logs.events.name, fresh, news_ids_in, ever_seen, strict=known is None)
-    catalogue = index_news(articles.articles, unknown, known)
-    job.ledger.noted["news ids with no article"] = catalogue["title"].null_count
-    return catalogue
-
-
+@dataclass(frozen=True)
 class _OpenDays:
     """Works through the days from the last run's first unsettled one."""
 
-    def __init__(
-        self,
-        job: Job,
-        logs: Logs,
-        calendar: Calendar,
-        before: Ingestion,
-        seed: int,
-        cleanup: ExitStack,
-    ) -> None:
-        self._job, self._logs, self._calendar = job, logs, calendar
-        self._before, self._seed, self._cleanup = before, seed, cleanup
+    job: Job
+    logs: Logs
+    calendar: Calendar
+    before: Ingestion
+    seed: int
+    news: pa.Table
 
-    def process(self, intake: Intake, news: pa.Table) -> tuple[list[Part], Ingestion]:
-        job, before, kind = self._job, self._before, F.col("kind")
+    def process(self, intake: Intake, cleanup: ExitStack) -> tuple[list[Part], Ingestion]:
+        job, before, kind = self.job, self.before, F.col("kind")
         volumes = rows_by_day(intake.sources)
-        end = self._calendar.end(volumes, before.end)
+        end = self.calendar.end(volumes, before.end)
         fragments = intake.fragments.where(F.col("time") < end * MICROSECONDS_PER_DAY)
-        settled = max(end - self._calendar.late_days, before.settled)
+        settled = max(end - self.calendar.late_days, before.settled)
 
-        first = None if self._logs.clicks_only else first_position(intake.sources)
+        first = None if self.logs.clicks_only else first_position(intake.sources)
         if first == 0:
-            note(f"{self._logs.events.name} counts positions from 0, so 1 is added to each.")
+            note(f"{self.logs.events.name} counts positions from 0, so 1 is added to each.")
 
         note("Assembling impressions")
-        timeline = keeping(
-            self._cleanup, self._timeline(fragments, news["news_id"].combine_chunks(), first)
+        assembler = Assembler(
+            location=job.location,
+            log_name=self.logs.events.name,
+            view_gap=round(self.logs.gap * 10**6),
+            patience=0 if self.logs.clicks_only else PATIENCE,
+            first_day=before.settled,
+            since=self.calendar.since or 0,
+            first_position=first,
         )
+        news_ids = self.news["news_id"].combine_chunks()
+        timeline = keeping(cleanup, assembler.timeline(fragments, news_ids))
         days = self._accounts(timeline)
-        current = self._current_news(timeline.where(kind == CLICK))
+        current = {}
+        if self.logs.clicks_only:
+            clicks = timeline.where(kind == CLICK)
+            current = before.current_news | non_clicks.write_current_news(clicks, job.location)
 
         note("Following histories")
         earlier = read_frame(job, before.histories, HISTORIES)
         snapshot_time = settled * MICROSECONDS_PER_DAY
-        followed = keeping(self._cleanup, with_histories(timeline, earlier, snapshot_time))
+        followed = keeping(cleanup, with_histories(timeline, earlier, snapshot_time))
         snapshot = followed.where(kind == SNAPSHOT)
         histories = write_frame(snapshot, job.location, "ingestion/histories", HISTORIES)
 
         note("Writing impressions and samples")
-        parts = self._parts(followed.where(kind == IMPRESSION), current, news)
+        parts = self._parts(followed.where(kind == IMPRESSION), current)
         still_open = fragments.where(F.col("time") >= snapshot_time - PATIENCE)
         after = Ingestion(
             end=end,
-            due=self._calendar.due(end),
+            due=self.calendar.due(end),
             settled=settled,
             sources=intake.sources,
             days=days,
@@ -229,41 +225,22 @@ class _OpenDays:
                 d: f for d, f in current.items() if d >= settled - non_clicks.CURRENT_DAYS
             },
         )
-        self._calendar.account(job.ledger, after, volumes)
+        self.calendar.account(job.ledger, after, volumes)
         return parts, after
-
-    def _timeline(self, fragments: DataFrame, news_ids: pa.Array, first: int | None) -> DataFrame:
-        assembler = Assembler(
-            location=self._job.location,
-            log_name=self._logs.events.name,
-            view_gap=round(self._logs.gap * 10**6),
-            patience=0 if self._logs.clicks_only else PATIENCE,
-            first_day=self._before.settled,
-            since=self._calendar.since or 0,
-            first_position=first,
-        )
-        return assembler.timeline(fragments, news_ids)
 
     def _accounts(self, timeline: DataFrame) -> dict[int, Account]:
         fresh: dict[int, Account] = {}
-        for time, report in sorted(timeline.select("time", "report").dropna().collect()):
+        for time, text in sorted(timeline.select("time", "account").dropna().collect()):
             day = time // MICROSECONDS_PER_DAY
-            fresh[day] = fresh.get(day, Account()) + Account.model_validate_json(report)
+            fresh[day] = fresh.get(day, Account()) + Account.model_validate_json(text)
         if (account := sum(fresh.values(), Account())).rejected:
             impressions = timeline.where(F.col("kind") == IMPRESSION).count()
             total = impressions + sum(account.rejected.values())
-            self._job.ledger.check_stored(self._logs.events.name, account, total)
-        return {d: a for d, a in self._before.days.items() if d < self._before.settled} | fresh
+            self.job.ledger.check_stored(self.logs.events.name, account, total)
+        return {d: a for d, a in self.before.days.items() if d < self.before.settled} | fresh
 
-    def _current_news(self, clicks: DataFrame) -> dict[int, DataFile]:
-        if not self._logs.clicks_only:
-            return {}
-        return self._before.current_news | non_clicks.write_current_news(clicks, self._job.location)
-
-    def _parts(
-        self, impressions: DataFrame, current: Mapping[int, DataFile], news: pa.Table
-    ) -> list[Part]:
-        job, threshold = self._job, self._job.options.cold_threshold
+    def _parts(self, impressions: DataFrame, current: Mapping[int, DataFile]) -> list[Part]:
+        job, threshold = self.job, self.job.options.cold_threshold
 
         def as_logged(rows: pa.Table) -> pa.Table:
             history, shown = (
@@ -276,15 +253,14 @@ class _OpenDays:
                 table = table.append_column(name, rows[name])
             return table
 
-        sampler = non_clicks.NonClickSampler(job.location, current, threshold, self._seed)
+        sampler = non_clicks.NonClickSampler(job.location, current, threshold, self.seed)
         # Every day gets samples, since today's test day is a training day next week.
         rows = impressions.withColumns(
             {"split": F.lit("train"), "shown": F.lit(True), "source_row": F.col("time")}
         )
-        finish = sampler.impressions if self._logs.clicks_only else as_logged
-        earlier = job.previous.manifest.parts if job.previous else []
-        settled = [part for part in earlier if part.day_number < self._before.settled]
-        return settled + write_parts(rows, finish, job.location, ("train",), news, job.segments)
+        finish = sampler.impressions if self.logs.clicks_only else as_logged
+        settled = [part for part in job.earlier_parts if part.day_number < self.before.settled]
+        return settled + write_parts(rows, finish, job.location, self.news, job.segments)
 
     def _keep_open(self, fragments: DataFrame, has_positions: bool) -> list[DataFile]:
         """So that the next run does not depend on today's files still being there."""
@@ -296,4 +272,4 @@ class _OpenDays:
         same = [F.col(f"old.{name}").eqNullSafe(F.col(f"new.{name}")) for name in content]
         kept = fresh.union(again.join(fresh.alias("new"), same, "anti"))
         schema = pa.schema(f for f in FRAGMENTS if has_positions or f.name not in _OF_POSITIONS)
-        return write_frame(kept, self._job.location, "ingestion/events", schema)
+        return write_frame(kept, self.job.location, "ingestion/events", schema)

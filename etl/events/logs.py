@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyspark.sql import DataFrame
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
@@ -18,14 +19,14 @@ from bigfair.etl.events.hidden_labels import LabelWatch
 from bigfair.etl.events.intake import TableToRead, source_of
 from bigfair.etl.job import Job
 from bigfair.etl.options import EventsOptions
-from bigfair.etl.writing.context import POSITION_ROLES, fits
+from bigfair.etl.writing.context import POSITION_ROLES, fits_role
+from bigfair.etl.writing.news import NewsFile, read_news_table, with_edits
 from bigfair.events.articles import ARTICLE_ROLES
 from bigfair.events.log import LOG_ROLES, EventLog, FileSource, Source, log_roles
 from bigfair.events.times import check_time_format
 from bigfair.inputs.roles import Header, is_matched, other_column, parse_columns, places_of
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.values import items_of, plain_value, values_of
-from bigfair.store.location import Location
 from bigfair.store.service_log import EVENTS
 
 _LATER_ROLES = ("page", *POSITION_ROLES, "status")  # which may be named from any night on
@@ -33,12 +34,17 @@ _ROLES = (*LOG_ROLES, *_LATER_ROLES, "title", "abstract", "category", "published
 _CELLS_THAT_TELL, _ITEMS_THAT_TELL = 200, 100
 
 
-def news_source(options: EventsOptions, out: Location) -> Source:
+def read_news(options: EventsOptions, job: Job, known: pa.Table | None) -> tuple[Source, NewsFile]:
     check_time_format(options.time_format)
     roles = replace(ARTICLE_ROLES, given=parse_columns(column_pairs(options.column), _ROLES))
-    source = source_of(options.news, "news", roles, out, options.encoding)
-    _ = source.head  # which names a role that is lacking
-    return source
+    source = source_of(options.news, "news", roles, job.location, options.encoding)
+    is_ours = source.head.is_ours  # Its head names a role that is lacking.
+    news = read_news_table(
+        source.name, source.batches(), roles, job.ledger, options.time_format, known
+    )
+    if is_ours or isinstance(options.events, DataFrame):
+        return source, news
+    return source, with_edits(news, options.events)
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class Logs(EventLog[Source]):
     @classmethod
     def of(cls, options: EventsOptions, job: Job, news: Source, news_ids: pa.Array) -> "Logs":
         """The articles' ids tell whether a column that was not named fits its role."""
-        given, stored = news.roles.given, job.previous.manifest.settings if job.previous else None
+        given, stored = news.roles.given, job.previous.settings if job.previous else None
         roles, click_roles = log_roles(options, given, options.clicks is not None)
         roles = roles.making_optional([role for role in ("page", *POSITION_ROLES) if role in given])
         opened = partial(source_of, out=job.location, encoding=options.encoding)
@@ -129,25 +135,19 @@ class Logs(EventLog[Source]):
 
     def readers(self, job: Job, calendar: Calendar, first_day: int) -> list[TableToRead]:
         self.refuse_if_hopeless(job.ledger.max_rejected)
-        reader = partial(
-            FragmentReader,
-            job.location,
-            first_day=first_day,
-            views_from=calendar.since or 0,
-            end_day=calendar.until,
-            segments=self.events.roles.segments,
-        )
-        watched = self.clicks or self.events
-        return [
-            (
-                table,
-                reader(
-                    replace(rules, forgotten=job.forgotten),
-                    self.watch if table is watched else None,
-                ),
+        readers = []
+        for table, rules in self.tables():
+            reader = FragmentReader(
+                job.location,
+                replace(rules, forgotten=job.forgotten),
+                watch=self.watch if table is (self.clicks or self.events) else None,
+                first_day=first_day,
+                views_from=calendar.since or 0,
+                end_day=calendar.until,
+                segments=self.events.roles.segments,
             )
-            for table, rules in self.tables()
-        ]
+            readers.append((table, reader))
+        return readers
 
 
 def _with_if_it_fits(
@@ -192,14 +192,14 @@ def _are_pages(news_ids: pa.Array, head: Rows) -> bool:
 def _with_positions_if_they_fit(events: Source) -> Source:
     names = events.head.names
     for role, meaning in POSITION_ROLES.items():
-        if role in events.roles and not fits(events.head, role):
+        if role in events.roles and not fits_role(events.head, role):
             raise InputError(
                 f"{events.head.file}: the column {events.roles.given[role][0]} does not "
                 f"hold {meaning}.\nName another with --column {role}=NAME, or leave that out."
             )
         if isinstance(events, FileSource) and not places_of(role, names):
             events = events.with_roles(role)  # A later file may have it.
-        events = _with_if_it_fits(events, role, partial(fits, role=role), meaning)
+        events = _with_if_it_fits(events, role, partial(fits_role, role=role), meaning)
     return events
 
 

@@ -19,9 +19,8 @@ from pyspark.sql import functions as F
 
 from bigfair.core.hashing import hash_text, mix, uniform
 from bigfair.core.ragged import Array, Ragged
-from bigfair.core.spark import map_tables
+from bigfair.core.spark import map_and_collect
 from bigfair.etl.writing.parts import day_of, impression_table, runs
-from bigfair.etl.writing.rejects import RECORDS
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store import tables
 from bigfair.store.documents import Record
@@ -49,9 +48,9 @@ class _CurrentNews(Record):
 def write_current_news(clicks: DataFrame, location: Location) -> dict[int, DataFile]:
     """For each day, a table of the articles clicked on it, in the order of their first clicks."""
 
-    def write(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    def write(batches: Iterator[pa.Table]) -> list[_CurrentNews]:
         if not (some := list(batches)):
-            return
+            return []
         whole = pa.concat_tables(some)
         news = Ragged.from_bytes(whole["history"], np.int32).values
         table, batch = pa.table({"news_index": news, "time": whole["time"]}), Batch(location)
@@ -62,7 +61,7 @@ def write_current_news(clicks: DataFrame, location: Location) -> dict[int, DataF
             )
             for start, end in runs(whole["day"])
         ]
-        yield pa.table({"json": [each.model_dump_json() for each in batch.write(days)]})
+        return batch.write(days)
 
     articles = clicks.groupBy(day_of("time").alias("day"), "history", "id_order")
     days = (
@@ -70,9 +69,7 @@ def write_current_news(clicks: DataFrame, location: Location) -> dict[int, DataF
         .repartition(F.floor(F.col("day") / _DAYS_IN_A_TASK))
         .sortWithinPartitions("time", "id_order")
     )
-    written = map_tables(days, write, RECORDS).collect()
-    found = (_CurrentNews.model_validate_json(row["json"]) for row in written)
-    return {each.day: each.file for each in found}
+    return {each.day: each.file for each in map_and_collect(days, write, _CurrentNews)}
 
 
 @dataclass

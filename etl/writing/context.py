@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import DTypeLike
 
 from bigfair.core import position
 from bigfair.core.position import LAST_POSITION, UNKNOWN_POSITION, PositionEffect, position_counts
@@ -23,7 +24,6 @@ from bigfair.inputs.values import (
     flags_of,
     names_of,
     one_value_each,
-    segment_names,
     segment_values,
     values_of,
 )
@@ -31,12 +31,15 @@ from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import EventSource, Part
 
+POSITION_ROLES = {
+    "position": "each article's place in its list",
+    "shuffled": "true for a list in random order",
+}
+UNREADABLE_POSITIONS = "rows whose position is no whole number from 0 to 9999, taken as unknown"
+
+_AXES = ("shuffled", "clicked", "length", "position")
+_SHAPE = (2, 2, LAST_POSITION, LAST_POSITION)
 _SEPARATOR = "\x1f"
-
-
-def with_added(stored: Sequence[str], asked: Sequence[str]) -> list[str]:
-    """A dataset keeps the segments that it has, in their order, and new ones follow."""
-    return segment_names([*stored, *asked], "--segment")
 
 
 def packed_segments(rows: Rows, segments: Sequence[str]) -> pa.Array:
@@ -76,14 +79,7 @@ def pages_of(rows: Rows) -> pa.Array:
     return values_of(rows, "page").fill_null("")
 
 
-POSITION_ROLES = {
-    "position": "each article's place in its list",
-    "shuffled": "true for a list in random order",
-}
-UNREADABLE_POSITIONS = "rows whose position is no whole number from 0 to 9999, taken as unknown"
-
-
-def fits(rows: Rows, role: str) -> bool:
+def fits_role(rows: Rows, role: str) -> bool:
     """By most of its values. One that is the same throughout a list may be the list's own place."""
     if pa.types.is_nested(rows[role].type):
         return False
@@ -124,9 +120,7 @@ def count_first_positions(positions: Array) -> Counter[int]:
 def first_position(sources: Mapping[str, EventSource]) -> int | None:
     """None if the log has no positions."""
     rows = sum((Counter(each.rows_by_position) for each in sources.values()), Counter[int]())
-    if not rows:
-        return None
-    return position.first_position(rows[0], rows[1])
+    return position.first_position(rows[0], rows[1]) if rows else None
 
 
 def _is_readable(rows: Rows, role: str) -> bool:
@@ -140,20 +134,21 @@ def _numbers(rows: Rows) -> pa.Array:
     return each_distinct(values_of(rows, "position"), number, pa.int16())
 
 
-_AXES = ("shuffled", "clicked", "length", "position")
-_SHAPE = (2, 2, LAST_POSITION, LAST_POSITION)
+def filled_up(lists: pa.ChunkedArray, dtype: DTypeLike, lengths: Array) -> Ragged:
+    """A list of nothing but zeros, such as unknown positions, travels empty."""
+    given, whole = Ragged.from_bytes(lists, dtype), Ragged(np.zeros(lengths.sum(), dtype), lengths)
+    whole.values[ranges(whole.starts, given.lengths)] = given.values
+    return whole
 
 
 def position_tables(impressions: pa.Table) -> dict[str, pa.Table]:
-    """A part's, or none if no position is known. An impression with none travels empty."""
+    """A part's, or none if no position is known."""
     if "positions" not in impressions.column_names:
         return {}
-    given = Ragged.from_bytes(impressions["positions"], np.int16)
-    if not given.values.any():
-        return {}
     labels = Ragged.from_arrow(impressions["labels"])
-    positions = Ragged(np.zeros(len(labels.values), np.int16), labels.lengths)
-    positions.values[ranges(positions.starts, given.lengths)] = given.values
+    positions = filled_up(impressions["positions"], np.int16, labels.lengths)
+    if not positions.values.any():
+        return {}
     shuffled = impressions["shuffled"].fill_null(False).to_numpy()
     by_view = positions.values, labels.values, labels.lengths[labels.rows]
     counts = np.array(

@@ -6,7 +6,8 @@ Each title is tokenized once for each vocabulary.
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,7 +18,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
-from bigfair.core.spark import collect_table, map_tables, scatter, spark_session
+from bigfair.core.spark import collect_table, map_tables, scatter, scatter_and_collect
 from bigfair.core.tokenizer import (
     TITLE_TOKENS,
     fingerprint,
@@ -25,18 +26,27 @@ from bigfair.core.tokenizer import (
     load_tokenizer,
     title_ids,
 )
-from bigfair.etl.writing.rejects import RECORDS, Ledger
-from bigfair.events.articles import ARTICLES, OTHER_TITLES, articles_of, distinct_articles
+from bigfair.etl.writing.rejects import Ledger
+from bigfair.events.articles import (
+    ARTICLE_ROLES,
+    ARTICLES,
+    OTHER_TITLES,
+    articles_of,
+    distinct_articles,
+)
+from bigfair.inputs.reader import read_table_rows
 from bigfair.inputs.roles import Roles
 from bigfair.inputs.rows import Rows
 from bigfair.store import tables
-from bigfair.store.dataset import Dataset, publish
-from bigfair.store.location import Location
-from bigfair.store.manifest import TokenFile, TokenTable
-from bigfair.store.ownership import Claim
+from bigfair.store.location import Location, Place
+from bigfair.store.manifest import Manifest, TokenFile, TokenTable
 from bigfair.store.run import RUN, TOKENIZER_FILE
+from bigfair.store.service_log import SERVICE_LOG, ServiceLog
 
 NEWS_PER_FILE = 32_768
+MOST_WORDS = 100_000
+
+_UNKNOWN_TOKENS = ("[UNK]", "<unk>")
 _IDENTIFYING = ["news_id", "title", "category"]
 
 
@@ -44,6 +54,7 @@ _IDENTIFYING = ["news_id", "title", "category"]
 class NewsFile:
     name: str
     articles: pa.Table
+    unpublished: Sequence[str] = ()  # ids that the file has, and that must not be recommended
 
     @classmethod
     def of(cls, name: str, articles: pa.Table, ledger: Ledger) -> "NewsFile":
@@ -74,10 +85,41 @@ def read_news_table(
     ledger.noted.update(found.noted)
     ledger.set_aside_rows(name, found.rejected, found.rows, found.is_ours)
     news = NewsFile.of(name, found.table, ledger)
+    news = replace(news, unpublished=found.unpublished.to_pylist())
     if known is None:
         return news
     gone = known.filter(pc.field("news_id").isin(found.unpublished)).select(["news_id"])
-    return NewsFile(name, pa.concat_tables([news.articles, tables.conformed(gone, ARTICLES)]))
+    articles = pa.concat_tables([news.articles, tables.conformed(gone, ARTICLES)])
+    return replace(news, articles=articles)
+
+
+def with_edits(news: NewsFile, events: Place) -> NewsFile:
+    """If the events are a service's log, its editors' changes hold here as they do in the service."""
+    if not (log := _log_around(Location.of(events))):
+        return news
+    times = ServiceLog(log).edit_times()
+    # What the publisher's own table has withdrawn stays so.
+    if not (ids := {each for each in times if times[each]}.difference(news.unpublished)):
+        return news
+    logged = articles_of(read_table_rows(log / "news", ARTICLE_ROLES), ARTICLE_ROLES).table
+    edited = logged.filter(pc.field("news_id").isin(list(ids)))
+    own = news.articles.take(pc.index_in(edited["news_id"], news.ids))
+    # A service that never had an article logs only that it is blocked or deleted.
+    has_texts = pc.or_(pc.not_equal(edited["title"], ""), own["title"].is_null())
+    columns = {name: pc.if_else(has_texts, edited[name], own[name]) for name in ARTICLES.names}
+    columns["published"] = pc.coalesce(edited["published"], own["published"])
+    columns["withheld"] = edited["withheld"]
+    others = news.articles.filter(~pc.field("news_id").isin(edited["news_id"].combine_chunks()))
+    return replace(news, articles=pa.concat_tables([others, pa.table(columns, ARTICLES)]))
+
+
+def _log_around(events: Location) -> Location | None:
+    """Of LOG/events, or of some days in it."""
+    for folder in (events.parent, events.parent.parent):
+        with suppress(OSError, InputError):  # It may lie beyond the bucket, or beyond our rights.
+            if SERVICE_LOG.is_one(folder):
+                return folder
+    return None
 
 
 def unknown_ids(
@@ -161,13 +203,8 @@ def write_news(location: Location, news: pa.Table) -> list[tables.DataFile]:
     return files
 
 
-MOST_WORDS = 100_000
-
-_UNKNOWN_TOKENS = ("[UNK]", "<unk>")
-
-
 @dataclass(frozen=True)
-class NamedTokenizer:
+class Vocabulary:
     """A tokenizer as text, so that executors need no model hub."""
 
     name: str
@@ -175,45 +212,23 @@ class NamedTokenizer:
     json: str
 
     @classmethod
-    def load(cls, name: str) -> "NamedTokenizer":
+    def load(cls, name: str) -> "Vocabulary":
         """From a Hugging Face name, a model folder or a run."""
         folder = Location.of(name)
         if RUN.is_one(folder):
-            tokenizer = Tokenizer.from_buffer((folder / TOKENIZER_FILE).read())
-        else:
-            tokenizer = load_tokenizer(name)
-        return cls.of(name, tokenizer)
+            return cls.of(name, Tokenizer.from_buffer((folder / TOKENIZER_FILE).read()))
+        return cls.of(name, load_tokenizer(name))
 
     @classmethod
-    def of(cls, name: str, tokenizer: Tokenizer) -> "NamedTokenizer":
+    def of(cls, name: str, tokenizer: Tokenizer) -> "Vocabulary":
         return cls(name, fingerprint(tokenizer), tokenizer.to_str())
 
 
-def add_token_tables(
-    dataset: Dataset, vocabularies: Sequence[NamedTokenizer], claim: Claim, master: str | None
-) -> Dataset:
-    """Publish a version that also has these vocabularies, unless the dataset has them all."""
-    manifest = dataset.manifest
-    present = {table.fingerprint for table in manifest.token_tables}
-    if all(vocabulary.fingerprint in present for vocabulary in vocabularies):
-        return dataset
-    token_tables = tokenize_news(
-        spark_session(master), dataset.location, manifest.news, vocabularies, manifest.token_tables
-    )
-    claim.confirm()
-    changes = {"version": manifest.version + 1, "token_tables": token_tables}
-    return publish(dataset.location, manifest.model_copy(update=changes))
-
-
 def tokenize_news(
-    spark: SparkSession,
-    location: Location,
-    news: list[tables.DataFile],
-    vocabularies: Sequence[NamedTokenizer],
-    existing: Sequence[TokenTable],
+    spark: SparkSession, location: Location, manifest: Manifest, vocabularies: Sequence[Vocabulary]
 ) -> list[TokenTable]:
     """Tables for old and new vocabularies. A news file that has its tokens is not done again."""
-    wanted = {table.fingerprint: table for table in existing}
+    wanted = {table.fingerprint: table for table in manifest.token_tables}
     for vocabulary in vocabularies:
         if vocabulary.fingerprint not in wanted:
             path = f"tokens/{vocabulary.fingerprint}/tokenizer.json"
@@ -224,24 +239,22 @@ def tokenize_news(
                 tokenizer_path=path,
                 files=[],
             )
-    return [_complete(spark, location, table, news) for table in wanted.values()]
+    return [_complete(spark, location, table, manifest.news) for table in wanted.values()]
 
 
 def _complete(
     spark: SparkSession, location: Location, table: TokenTable, news: list[tables.DataFile]
 ) -> TokenTable:
-    def tokenize(files: Iterator[tables.DataFile]) -> Iterator[pa.Table]:
+    def tokenize(files: Iterator[tables.DataFile]) -> Iterator[TokenFile]:
         tokenizer = Tokenizer.from_buffer((location / table.tokenizer_path).read())
         for file in files:
-            entry = _tokenize_file(location, file, tokenizer, f"tokens/{table.fingerprint}")
-            yield pa.table({"json": [entry.model_dump_json()]})
+            yield _tokenize_file(location, file, tokenizer, f"tokens/{table.fingerprint}")
 
     done = {entry.news_path: entry for entry in table.files}
     if missing := [file for file in news if file.path not in done]:
         note(f"Tokenizing titles for {table.name}")
-        for row in scatter(spark, missing, tokenize, RECORDS).collect():
-            entry = TokenFile.model_validate_json(row["json"])
-            done[entry.news_path] = entry
+        fresh = scatter_and_collect(spark, missing, tokenize, TokenFile)
+        done |= {entry.news_path: entry for entry in fresh}
     return table.model_copy(update={"files": [done[file.path] for file in news]})
 
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +13,9 @@ from pyspark.sql import functions as F
 
 from bigfair.core.metrics import is_cold
 from bigfair.core.ragged import Array, Ragged, latest, ranges, starts_of_runs
-from bigfair.core.spark import map_tables, scatter
-from bigfair.etl.health import count_for_health
-from bigfair.etl.writing.context import position_tables, unpacked_segments
-from bigfair.etl.writing.rejects import RECORDS
+from bigfair.core.spark import map_and_collect, scatter
+from bigfair.etl.health import count_for_health, count_impressions
+from bigfair.etl.writing.context import filled_up, position_tables, unpacked_segments
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store import tables
 from bigfair.store.location import Location
@@ -44,7 +43,6 @@ def write_parts(
     impressions: DataFrame,
     finish: Callable[[pa.Table], pa.Table],
     location: Location,
-    splits_with_samples: tuple[str, ...],
     news: pa.Table,
     segments: Sequence[str],
 ) -> list[Part]:
@@ -78,20 +76,14 @@ def write_parts(
             for table in _at_most(MOST_IMPRESSIONS_IN_A_PART, (rows for _, rows in own)):
                 yield key, table
 
-    def write(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    def write(batches: Iterator[pa.Table]) -> Iterator[Part]:
         for number, own in itertools.groupby(finished(batches), key=lambda each: each[0].batch):
             for together in ([each] for each in own) if number is None else [own]:
                 batch = Batch(location)
-                parts = [
-                    _part(
-                        batch, key, table, key.split in splits_with_samples, has_article, segments
-                    )
-                    for key, table in together
-                ]
-                yield pa.table({"json": [part.model_dump_json() for part in batch.write(parts)]})
+                parts = [_part(batch, key, table, has_article, segments) for key, table in together]
+                yield from batch.write(parts)
 
-    written = map_tables(arranged, write, RECORDS).collect()
-    parts = [Part.model_validate_json(row["json"]) for row in written]
+    parts = map_and_collect(arranged, write, Part)
     return sorted(parts, key=lambda part: (part.day, part.impressions.path))
 
 
@@ -179,21 +171,19 @@ def samples_of(impressions: pa.Table) -> pa.Table:
 
 
 def _part(
-    batch: Batch,
-    key: _PartKey,
-    table: pa.Table,
-    with_samples: bool,
-    has_article: Array,
-    segments: Sequence[str],
+    batch: Batch, key: _PartKey, table: pa.Table, has_article: Array, segments: Sequence[str]
 ) -> Part:
     day, longest_wait = EPOCH + timedelta(key.day), 0
-    files = {"impressions": batch.add(f"impressions/{day}", table.select(tables.IMPRESSIONS.names))}
-    if with_samples and (samples := samples_of(table)).num_rows:
+    files: dict[str, Any] = {}
+    files["impressions"] = batch.add(f"impressions/{day}", table.select(tables.IMPRESSIONS.names))
+    if key.split == "train" and (samples := samples_of(table)).num_rows:
         files["samples"] = batch.add(f"samples/{day}", samples, tables.SAMPLES_PER_ROW_GROUP)
     if "waits" in table.column_names:
         longest_wait = int(Ragged.from_bytes(table["waits"], np.int64).values.max(initial=0))
     if longest_wait:
-        files["waits"] = batch.add(f"popularity/{day}", _for_every_candidate(table))
+        lengths = 2 * Ragged.from_arrow(table["candidates"]).lengths
+        waits = filled_up(table["waits"], np.int64, lengths).to_bytes(np.int64)
+        files["waits"] = batch.add(f"popularity/{day}", pa.table({"waits": waits}))
     if segments:
         values = unpacked_segments(table["segments"], segments)
         files["segments"] = batch.add(f"segments/{day}", values)
@@ -202,29 +192,15 @@ def _part(
         files["pages"] = batch.add(f"pages/{day}", pa.table({"page": pages}))
     for name, values in position_tables(table).items():
         files[name] = batch.add(f"positions/{day}", values)
-    counted = Part(
+    return Part(
         day=day,
         split=key.split,
         shown=key.shown,
-        labelled=pc.count(table["labels"]).as_py(),
-        clicks=pc.sum(pc.list_flatten(table["labels"]), min_count=0).as_py(),
-        cold_impressions=pc.sum(table["cold"]).as_py(),
-        anonymous_impressions=table["user_id"].null_count,
-        history_clicks=pc.sum(table["history_length"]).as_py(),
         longest_wait_seconds=-(-longest_wait // 10**6),
         health=count_for_health(table, has_article),
-        impressions=files["impressions"],
+        **count_impressions(table),
+        **files,
     )
-    return counted.model_copy(update=files)
-
-
-def _for_every_candidate(impressions: pa.Table) -> pa.Table:
-    """An impression whose events all came at once travels without its zeros."""
-    given = Ragged.from_bytes(impressions["waits"], np.int64)
-    lengths = 2 * Ragged.from_arrow(impressions["candidates"]).lengths
-    waits = Ragged(np.zeros(lengths.sum(), np.int64), lengths)
-    waits.values[ranges(waits.starts, given.lengths)] = given.values
-    return pa.table({"waits": waits.to_bytes(np.int64)})
 
 
 def count_users(spark: SparkSession, location: Location, parts: list[Part]) -> dict[str, int]:

@@ -8,14 +8,12 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from bigfair.core.spark import map_tables
+from bigfair.core.spark import map_and_collect
 from bigfair.inputs.rows import reasons_of, refuse_malformed
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import Account
 from bigfair.store.tables import DataFile
-
-RECORDS = pa.schema({"json": pa.string()})
 
 
 @dataclass
@@ -51,14 +49,12 @@ class Ledger:
         self.rejected += reasons
         location = self.location
 
-        def write(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+        def write(batches: Iterator[pa.Table]) -> Iterator[DataFile]:
             for batch in batches:
-                file = tables.write_table(location, "rejected", batch.cast(tables.REJECTED))
-                yield pa.table({"json": [file.model_dump_json()]})
+                yield tables.write_table(location, "rejected", batch.cast(tables.REJECTED))
 
         ordered = rejected.repartition(1).sortWithinPartitions("file", "line", "content")
-        written = map_tables(ordered, write, RECORDS).collect()
-        self.files += [DataFile.model_validate_json(row["json"]) for row in written]
+        self.files += map_and_collect(ordered, write, DataFile)
 
     def check_stored(self, name: str, account: Account, total: int) -> None:
         if account.rejected_files:

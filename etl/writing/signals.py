@@ -1,7 +1,8 @@
 """Bringing a dataset's signals up to date. A day whose past has not changed is left alone."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +12,8 @@ from bigfair.core.console import note
 from bigfair.core.hashing import digest_of
 from bigfair.core.position import PositionEffect
 from bigfair.core.ragged import Array, Ragged
-from bigfair.core.spark import scatter
+from bigfair.core.spark import scatter_and_collect
 from bigfair.etl.writing.parts import sample_places
-from bigfair.etl.writing.rejects import RECORDS
 from bigfair.signals.columns import DETAILS, MIX_COLUMNS, RECENT_CLICKS, SIGNALS, packed
 from bigfair.signals.definitions import counted_signals
 from bigfair.signals.facts import PAGE
@@ -21,14 +21,18 @@ from bigfair.signals.replay import DayReplay
 from bigfair.signals.reports import count_reports, days_reached
 from bigfair.signals.stored import at_midnight, read_reports, reports_table, stamps_of, totals_table
 from bigfair.signals.totals import REMEMBERED_DAYS, Totals
-from bigfair.store import tables
+from bigfair.store import Dataset, tables
 from bigfair.store.documents import Record
 from bigfair.store.location import Location
-from bigfair.store.manifest import Part, Popularity, PopularityDay, by_day
+from bigfair.store.manifest import Manifest, Part, Popularity, PopularityDay, by_day
 from bigfair.store.packs import Batch, busy_days, in_batches
 from bigfair.store.tables import DataFile
 
-_WRITTEN = pa.schema({"place": pa.int64(), "part": pa.string(), "signals": pa.list_(pa.string())})
+
+class _RenewedPart(NamedTuple):
+    place: int
+    part: Part
+    signals: list[str]
 
 
 class _CountedDay(Record):
@@ -37,22 +41,28 @@ class _CountedDay(Record):
     totals: DataFile
 
 
-def has_all_signals(popularity: Popularity | None, is_sampled: bool) -> bool:
-    return popularity is not None and set(_usual_names(is_sampled)) <= set(popularity.signals)
+def is_up_to_date(manifest: Manifest, delay: int) -> bool:
+    stored = manifest.popularity
+    return bool(stored and _has_all_signals(stored, manifest) and stored.delay_seconds == delay)
+
+
+def _has_all_signals(popularity: Popularity, manifest: Manifest) -> bool:
+    counted = (signal.name for signal in counted_signals((), manifest.is_sampled))
+    return {*SIGNALS, *DETAILS, *counted} <= set(popularity.signals)
 
 
 def add_signals(
     spark: SparkSession,
-    location: Location,
-    parts: Sequence[Part],
-    delay: int,
+    dataset: Dataset,
     before: Popularity | None,
-    is_sampled: bool,
+    delay: int,
     weights: PositionEffect | None,
-) -> tuple[list[Part], Popularity]:
+) -> Manifest:
+    """First each day's totals are counted, and then each part's candidates look theirs up."""
+    parts = dataset.manifest.parts
     stamps, last = stamps_of(parts, delay, weights), max(part.day_number for part in parts)
     lacking = {part.day_number for part in parts if not part.signals}
-    if not (before and has_all_signals(before, is_sampled)):
+    if not (before and _has_all_signals(before, dataset.manifest)):
         before = Popularity(delay_seconds=delay, days={})
     days = {
         day: entry
@@ -62,19 +72,69 @@ def add_signals(
     reports = {day: before.reports[day] for day in days}
     stale = {place: part for place, part in enumerate(parts) if part.day_number not in days}
     note("Counting popularity")
-    for each in _counted(
-        spark, location, parts, [d for d in stamps if d not in days], delay, weights, is_sampled
-    ):
+    for each in _count_days(spark, dataset, stamps.keys() - days.keys(), delay, weights):
         reports[each.day] = each.reports
         if each.day <= last:  # A later one has only what the delay carries past the last midnight.
             days[each.day] = PopularityDay(stamp=stamps[each.day], totals=each.totals)
 
-    own_parts, busy = by_day(stale.values()), busy_days(parts)
+    renewed, names = list(parts), set(before.signals)
+    for place, part, own_names in _look_up(spark, dataset, stale, reports, days, delay):
+        renewed[place] = part
+        names.update(own_names)
+    popularity = Popularity(
+        delay_seconds=delay,
+        days=dict(sorted(days.items())),
+        reports=dict(sorted(reports.items())),
+        has_details=True,
+        signals=sorted(names),
+        view_weights=weights,
+    )
+    return dataset.manifest.model_copy(update={"parts": renewed, "popularity": popularity})
+
+
+def _count_days(
+    spark: SparkSession,
+    dataset: Dataset,
+    days: set[int],
+    delay: int,
+    weights: PositionEffect | None,
+) -> list[_CountedDay]:
+    location, is_sampled = dataset.location, dataset.manifest.is_sampled
+    # A task gets only the parts that it needs: those that reach its days, and their days' others.
+    sources: dict[int, list[Part]] = {day: [] for day in sorted(days)}
+    for own in by_day(dataset.manifest.parts).values():
+        for day in {day for part in own for day in days_reached(part, delay)} & days:
+            sources[day] += own
+
+    def count(batches: Iterator[list[int]]) -> Iterator[_CountedDay]:
+        for some_days in batches:
+            batch, done = Batch(location), []
+            for day in some_days:
+                counted = count_reports(location, sources[day], day, delay, weights, is_sampled)
+                reports = batch.add("popularity/reports", reports_table(counted), 2**20)
+                totals = batch.add("popularity/totals", totals_table(Totals.of(*counted)))
+                done.append(_CountedDay(day=day, reports=reports, totals=totals))
+            yield from batch.write(done)
+
+    batches = in_batches(list(sources), busy_days(dataset.manifest.parts).__contains__)
+    return scatter_and_collect(spark, batches, count, _CountedDay)
+
+
+def _look_up(
+    spark: SparkSession,
+    dataset: Dataset,
+    stale: Mapping[int, Part],
+    reports: Mapping[int, DataFile],
+    days: Mapping[int, PopularityDay],
+    delay: int,
+) -> list[_RenewedPart]:
+    location, is_sampled = dataset.location, dataset.manifest.is_sampled
+    own_parts, busy = by_day(stale.values()), busy_days(dataset.manifest.parts)
     own_reports = {day: reports[day] for day in own_parts}
     remembered = {day - ago for day in own_parts for ago in range(REMEMBERED_DAYS + 1)}
     totals = {day: days[day] for day in remembered & days.keys()}
 
-    def look(batches: Iterator[list[int]]) -> Iterator[pa.Table]:
+    def look_up(batches: Iterator[list[int]]) -> Iterator[_RenewedPart]:
         @lru_cache(1)
         def replay_of(day: int) -> DayReplay:
             today = read_reports(location, own_reports[day])
@@ -87,56 +147,10 @@ def add_signals(
                 signals, recent = replay.signals_of(location, part, others, delay, is_sampled)
                 done.append(_with_signals(location, batch, part, signals, recent))
                 names.append(list(signals))
-            texts = [part.model_dump_json() for part in batch.write(done)]
-            yield pa.table([places, texts, names], _WRITTEN)
+            yield from map(_RenewedPart, places, batch.write(done), names)
 
     batches = in_batches(list(stale), lambda place: stale[place].day_number in busy)
-    renewed, names = list(parts), set(before.signals)
-    for place, text, signals in scatter(spark, batches, look, _WRITTEN).collect():
-        renewed[place] = Part.model_validate_json(text)
-        names.update(signals)
-    return renewed, Popularity(
-        delay_seconds=delay,
-        days=dict(sorted(days.items())),
-        reports=dict(sorted(reports.items())),
-        has_details=True,
-        signals=sorted(names),
-        view_weights=weights,
-    )
-
-
-def _counted(
-    spark: SparkSession,
-    location: Location,
-    parts: Sequence[Part],
-    days: Sequence[int],
-    delay: int,
-    weights: PositionEffect | None,
-    is_sampled: bool,
-) -> list[_CountedDay]:
-    # A task gets only the parts that it needs: those that reach its days, and their days' others.
-    sources: dict[int, list[Part]] = {day: [] for day in sorted(days)}
-    for own in by_day(parts).values():
-        for day in {day for part in own for day in days_reached(part, delay)} & sources.keys():
-            sources[day] += own
-
-    def count(batches: Iterator[list[int]]) -> Iterator[pa.Table]:
-        for some_days in batches:
-            batch, done = Batch(location), []
-            for day in some_days:
-                counted = count_reports(location, sources[day], day, delay, weights, is_sampled)
-                reports = batch.add("popularity/reports", reports_table(counted), 2**20)
-                totals = batch.add("popularity/totals", totals_table(Totals.of(*counted)))
-                done.append(_CountedDay(day=day, reports=reports, totals=totals))
-            yield pa.table({"json": [each.model_dump_json() for each in batch.write(done)]})
-
-    batches = in_batches(list(sources), busy_days(parts).__contains__)
-    written = scatter(spark, batches, count, RECORDS).collect()
-    return [_CountedDay.model_validate_json(row["json"]) for row in written]
-
-
-def _usual_names(is_sampled: bool) -> list[str]:
-    return [*SIGNALS, *DETAILS, *(signal.name for signal in counted_signals((), is_sampled))]
+    return scatter_and_collect(spark, batches, look_up, _RenewedPart)
 
 
 def _with_signals(

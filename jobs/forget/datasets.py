@@ -6,7 +6,7 @@ from functools import cache, partial
 import numpy as np
 
 from bigfair.core.ragged import Array
-from bigfair.etl.health import count_for_health
+from bigfair.etl.health import count_for_health, count_impressions
 from bigfair.jobs.forget.removal import Removal, overwrite, write_without
 from bigfair.signals.stored import stamps_of
 from bigfair.store import Dataset, tables
@@ -115,15 +115,8 @@ class _Rewriter:
 
     def _counts_without_them(self, part: Part, manifest: Manifest) -> dict[str, object]:
         gone = tables.read_table(self._root, part.impressions).take(self._rows[part.impressions])
-        labels = gone["labels"].combine_chunks()
-        lost = {
-            "labelled": len(labels) - labels.null_count,
-            "clicks": labels.flatten().to_numpy().sum(),
-            "cold_impressions": gone["cold"].to_numpy().sum(),
-            "history_clicks": gone["history_length"].to_numpy().sum(),
-            "forgotten_impressions": -len(gone),
-        }
-        counts: dict[str, object] = {n: getattr(part, n) - int(each) for n, each in lost.items()}
+        lost = count_impressions(gone) | {"forgotten_impressions": -len(gone)}
+        counts: dict[str, object] = {name: getattr(part, name) - n for name, n in lost.items()}
         if part.health:
             theirs = count_for_health(gone, self._articles(manifest))
             # An id may have had no article when the part was written, and have one by now.

@@ -12,10 +12,16 @@ import pyarrow as pa
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.events.ids import ROUNDED
-from bigfair.jobs.forget.commands import Forgetting, ForgottenPlace
 from bigfair.jobs.forget.datasets import forget_in_dataset
 from bigfair.jobs.forget.files import forget_in_log, forget_in_output, forget_in_report, is_output
-from bigfair.jobs.forget.removal import Removal, parts_of, refuse_links, restore_from_spares
+from bigfair.jobs.forget.removal import (
+    Forgetting,
+    ForgottenPlace,
+    Removal,
+    parts_of,
+    refuse_links,
+    restore_from_spares,
+)
 from bigfair.jobs.forget.runs import forget_in_model, forget_in_run
 from bigfair.report.page import PAGE, is_report
 from bigfair.store.dataset import DATASET, MANIFEST
@@ -46,13 +52,11 @@ _LOCKED_FOLDERS: dict[str, tuple[FolderKind, Callable[[Removal, Claim], None]]] 
 }
 
 
-def forget_readers(
-    places: Sequence[Location], state: str | None, user_ids: Sequence[str]
-) -> Forgetting:
+def forget_readers(places: Sequence[str], state: str | None, user_ids: Sequence[str]) -> Forgetting:
     asked_at, runs = time.time_ns() // 1_000, []
     removed, readers, listed, failures = [], set[str](), set[str](), []
     with ExitStack() as held_stores:
-        for place, kind in _in_turn(places, state, held_stores):
+        for place, kind in _places_in_order(list(map(Location.of, places)), state, held_stores):
             note(f"Looking through {place}")
             removal = Removal(place, user_ids, asked_at)
             runs += [place] if kind == RUN.name else []
@@ -72,13 +76,15 @@ def forget_readers(
         raise _unfinished(failures, result)
     for user_id in itertools.compress(user_ids, ~were_found):
         if re.match(ROUNDED, user_id):
-            raise _no_reader("a long id that a spreadsheet has rounded, like 1.23457E+11", result)
+            raise _unclear_id("a long id that a spreadsheet has rounded, like 1.23457E+11", result)
         if listed.intersection(parts_of(user_id)):
-            raise _no_reader("a list of readers in one cell", result)
+            raise _unclear_id("a list of readers in one cell", result)
     return result
 
 
-def _in_turn(places: Sequence[Location], state: str | None, held: ExitStack) -> Iterator[Found]:
+def _places_in_order(
+    places: Sequence[Location], state: str | None, held: ExitStack
+) -> Iterator[Found]:
     """The service comes first. The rest waits for a night that is running, which reads those files."""
 
     def find() -> list[Found]:
@@ -98,7 +104,7 @@ def _in_turn(places: Sequence[Location], state: str | None, held: ExitStack) -> 
     yield from (each for each in found if each[1] not in _OF_A_SERVICE)
 
 
-def _no_reader(cause: str, result: Forgetting) -> InputError:
+def _unclear_id(cause: str, result: Forgetting) -> InputError:
     return InputError(
         f"no place holds one of the table's ids, which seems to be {cause}. Only the others are "
         "erased.\nWrite each id whole, on a line of its own, and repeat the command.",
@@ -214,7 +220,7 @@ def _below(root: Location) -> Iterator[Found]:
     for path, own in names.items():
         for file in (PurePosixPath(path, name) for name in sorted(own)):
             if not _is_in_one_of(kinds, file):
-                yield from _loose(root, root / str(file))
+                yield from _single_file(root, root / str(file))
 
 
 def _kind_of(folder: Location, names: set[str]) -> FolderKind | None:
@@ -235,7 +241,7 @@ def _is_in_one_of(kinds: dict[str, FolderKind], file: PurePosixPath) -> bool:
     return any(kind.wrote(str(path)) for kind, path in owners if kind)
 
 
-def _loose(root: Location, file: Location) -> Iterator[Found]:
+def _single_file(root: Location, file: Location) -> Iterator[Found]:
     if file.is_link():
         if file.is_folder() and not file.resolved().below(root):
             warn(f"{file} is a link, which is not followed. Give it as a place of its own.")

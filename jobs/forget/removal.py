@@ -3,19 +3,21 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
+from bigfair.core.keywords import ColumnMap, column_pairs
 from bigfair.core.ragged import Array
 from bigfair.events.ids import ROUNDED, id_of, ids_of
 from bigfair.inputs.delimited import cells_by_line, separator_of
 from bigfair.inputs.files import TEXT, NamedFile, list_files
 from bigfair.inputs.reader import read_rows, refuse_unused_columns
-from bigfair.inputs.roles import ColumnNames, Roles
+from bigfair.inputs.roles import Roles, parse_columns
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.values import are_lists, items_of, plain_value, split_ids, values_of
 from bigfair.store import tables
@@ -25,7 +27,26 @@ from bigfair.store.location import PARTIAL_ENDING, Location, Place
 from bigfair.store.ownership import FolderKind, files_in
 from bigfair.store.tables import DataFile
 
-ROLES = ("user_id",)
+_ROLES = ("user_id",)
+
+
+@dataclass(frozen=True)
+class ForgottenPlace:
+    place: str
+    kind: str
+    counts: dict[str, int]  # such as impressions, in all of a dataset's versions
+
+
+@dataclass(frozen=True)
+class Forgetting:
+    """What was removed. It names no reader, so it can be kept as a record."""
+
+    users: int  # in the table
+    found: int  # those of them whom some place held
+    places: list[ForgottenPlace]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
 
 
 @dataclass
@@ -56,10 +77,10 @@ class Removal:
         return theirs
 
 
-def read_user_ids(table: Place, columns: ColumnNames) -> list[str]:
+def read_user_ids(table: Place, column: ColumnMap) -> list[str]:
     """Distinct, and spelled as the ETL spells them."""
-    roles = Roles(ROLES, given=columns)
-    refuse_unused_columns(columns, [(table, roles)])
+    roles = Roles(_ROLES, given=parse_columns(column_pairs(column), _ROLES))
+    refuse_unused_columns(roles.given, [(table, roles)])
     ids: set[str] = set()
     for file in list_files(table):
         for rows in _bare_list(file, roles) or read_rows(file, roles):
@@ -100,7 +121,7 @@ def _bare_list(file: NamedFile, roles: Roles) -> Iterator[Rows] | None:
     if any(any(cells[1:]) or roles.count_required_in(cells) for cells in lines):
         return None
     ids = pa.array([cells[0] for cells in lines], pa.string())
-    return iter([Rows.of(file.name, ROLES, pa.table([ids], ROLES), 1)])
+    return iter([Rows.of(file.name, _ROLES, pa.table([ids], _ROLES), 1)])
 
 
 _SPARE = re.compile(r"(?P<folder>(.*/)?)\.(?P<name>[^/]+)\.bigfair-spare")

@@ -45,7 +45,6 @@ def nightly(options: NightlyOptions) -> ExportedModel:
     from bigfair.jobs.nightly.job import go_back, run_night
     from bigfair.jobs.nightly.settings import read_settings
     from bigfair.jobs.nightly.store import Store, take_in
-    from bigfair.store.location import Location
     from bigfair.store.manifest import EPOCH
     from bigfair.store.model import ModelFolder
 
@@ -53,7 +52,7 @@ def nightly(options: NightlyOptions) -> ExportedModel:
         raise InputError("--back withdraws whichever model is in production. Leave out --day.")
     number, settings = day_number(options.day, "--day"), read_settings(file := Path(options.file))
     if options.take_in:
-        take_in(os.fspath(options.take_in), Store(Location.of(settings.store)))
+        take_in(os.fspath(options.take_in), Store.at(settings.store))
     if options.back:
         return ExportedModel.of(ModelFolder.open(go_back(settings)))
     night = datetime.now(UTC).date() if number is None else EPOCH + timedelta(number)

@@ -36,7 +36,7 @@ _USUAL = {"ranker": True, "last_days": 28}
 
 def run_night(settings: NightSettings, file: Path, day: date) -> tuple[Location, bool]:
     """The day's model, which is in production, and whether it was there before."""
-    options, store = StepOptions.of(settings, file), Store(Location.of(settings.store))
+    options, store = StepOptions.of(settings, file), Store.at(settings.store)
     for name, launcher in settings.launchers:
         require_program(launcher, name)
     if store.root.is_file():
@@ -55,7 +55,7 @@ def run_night(settings: NightSettings, file: Path, day: date) -> tuple[Location,
 
 def go_back(settings: NightSettings) -> Location:
     """Returns the model that is then in production. A night that is running will not promote."""
-    store, launcher = Store(Location.of(settings.store)), settings.launchers.one_machine
+    store, launcher = Store.at(settings.store), settings.launchers.one_machine
     require_program(launcher, "one_machine")
     if not (earlier := Production.read(store.production).way_back):
         raise InputError(f"{store.production} has no earlier model to go back to.")
@@ -107,7 +107,7 @@ class Training:
 
 def _backbone_of_starter(night: NightSettings) -> StepTable:
     """It was chosen for the site's language, which a preset's may not know."""
-    model = Production.read(Store(Location.of(night.store)).production).model
+    model = Production.read(Store.at(night.store).production).model
     record = ModelFolder.open(model).record if model else None
     return {"backbone": record.settings["backbone"]} if record and record.is_starter else {}
 
@@ -149,16 +149,17 @@ class _Night:
 
     def _refuse_if_over(self, production: Production) -> None:
         by_hand = f"bigfair promote {self.model} --to {self.store.production}"
-        if self.model.resolved() in production.candidates:  # A new export would change that arm.
+        model = self.model.resolved()
+        if model in production.candidates:  # A new export would change that arm.
             raise GateError(
                 f"the night of {self.day} is done, and its model is the candidate of an "
                 f"experiment. To give it to all readers: {by_hand}"
             )
-        if self.model.resolved() in production.withdrawn:
+        if model in production.withdrawn:
             raise GateError(
                 f"the night of {self.day} was withdrawn. To promote it anyway: {by_hand}"
             )
-        if self.model.resolved() in production.models:
+        if model in production.models:
             raise InputError(
                 f"the night of {self.day} is done, and {production.model} has replaced its model. "
                 f"To return to it: {by_hand}"

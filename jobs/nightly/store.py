@@ -5,21 +5,27 @@ A night's model and its run share their day's name.
 
 import re
 from dataclasses import dataclass
+from datetime import date, timedelta
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.store.location import Location
+from bigfair.store.manifest import DAY
 from bigfair.store.model import CARD_FILE, MODEL, MODEL_FILE, ModelFolder, is_edited_card
 from bigfair.store.ownership import LOCK_FILE, FolderKind, locked, was_begun_as
 from bigfair.store.production import Production, changing_production
 from bigfair.store.run import RUN, Run
 
-_DAY = r"\d{4}-\d\d-\d\d"
+_LONGEST_LINE = 4_096
 
 
 @dataclass(frozen=True)
 class Store:
     root: Location
+
+    @classmethod
+    def at(cls, place: str) -> "Store":
+        return cls(Location.of(place))
 
     @property
     def dataset(self) -> Location:
@@ -48,11 +54,11 @@ class Store:
         """Of the nights that have a run or a model, oldest first."""
         names = [*(self.root / "runs").names(), *(self.root / "models").names()]
         days = {name.removesuffix("-refit") for name in names}
-        return sorted(day for day in days if re.fullmatch(_DAY, day))
+        return sorted(day for day in days if re.fullmatch(DAY, day))
 
     def day_of(self, place: Location) -> str | None:
         """Of the night that made this run or model, if one did."""
-        if not re.fullmatch(_DAY, day := place.name):
+        if not re.fullmatch(DAY, day := place.name):
             return None
         is_ours = place.resolved() in (self.run(day).resolved(), self.model(day).resolved())
         return day if is_ours else None
@@ -137,22 +143,37 @@ def _remove(kind: FolderKind, folder: Location) -> None:
     note(f"Removed {folder}" + (", except for your own files" if folder.exists() else ""))
 
 
-_LONGEST_LINE = 4_096
-
-
 def take_in(path: str, store: Store) -> None:
-    """`path` names the run in production. Beside it may lie PATH.withdrawn."""
+    """Move the record of release 0.1.0 to production/.
+
+    `path` names the run in production. Beside it may lie PATH.withdrawn and PATH.held.
+    """
     if Production.read(store.production).has_taken_in_files:
         note(f"{store.production} has taken in its files already. Leave out --take-in.")
         return
-    run, withdrawn = _line(path), _line(f"{path}.withdrawn")
-    if not (run or withdrawn):
+    run, withdrawn, held = (_line(path + ending) for ending in ("", ".withdrawn", ".held"))
+    if not (run or withdrawn or held):
         raise InputError(f"{path} is missing or empty. Give --take-in your PRODUCTION_FILE.")
+    if held:
+        _explain_held_night(held, f"{path}.held")
     with changing_production(store.production) as production:
         _take_in_withdrawals(store, production, run, withdrawn)
         if run:
             _take_in_run(store, production, Location.of(run), path)
         production.has_taken_in_files = True
+
+
+def _explain_held_night(night: str, file: str) -> None:
+    """That release would have trained on the failed day next. A dataset now keeps such a day out."""
+    try:
+        last_day = date.fromisoformat(night) - timedelta(1)
+    except (ValueError, OverflowError):
+        raise InputError(f"{file} holds {night!r}, which is no day. Remove the file.") from None
+    warn(
+        f"a health check held back the night of {night}. Later nights take in its events and are not "
+        "held by them, but leave a day that still fails out of every split. If its last day is "
+        f"sound, put accept_day = [{last_day}] under [etl]."
+    )
 
 
 def _take_in_withdrawals(store: Store, production: Production, run: str, withdrawn: str) -> None:

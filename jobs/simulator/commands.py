@@ -44,7 +44,8 @@ def simulate(options: SimulateOptions) -> Path:
 
     if options.service and options.format != "live":
         raise InputError("--service needs --format live.")
-    folder = write_simulation(options)
+    size = options.users, options.articles, options.days
+    folder = write_simulation(options.out, options.format, *size, options.seed)
     if options.service:
         day, visits = play_next_day(folder, options.service)
         clicks = sum(visit.clicks for visit in visits)

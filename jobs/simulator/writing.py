@@ -12,11 +12,10 @@ import pyarrow.parquet as pq
 from bigfair.core.errors import InputError, refuse_changes
 from bigfair.core.ragged import Array, Ragged
 from bigfair.etl.health import SIMULATION_FILE
-from bigfair.jobs.simulator.commands import SimulateOptions
 from bigfair.jobs.simulator.live import GENERAL, Progress, Readers, ServiceSite, Visit
 from bigfair.jobs.simulator.world import DAY, PAST_DAYS, START, TOPICS, Block, World
 from bigfair.store.documents import Document
-from bigfair.store.location import Location, local_folder
+from bigfair.store.location import Location, Place, local_folder
 from bigfair.store.ownership import FolderKind
 
 _PROGRESS = "readers.json"
@@ -44,17 +43,17 @@ _FOLDER = FolderKind(
 )
 
 
-def write_simulation(options: SimulateOptions) -> Path:
+def write_simulation(
+    out: Place, log_format: str, users: int, articles: int | None, days: int, seed: int
+) -> Path:
     """Write the logs, unless they are there already."""
-    log_format, users, articles = options.format, options.users, options.articles
-    days, seed = options.days, options.seed
     if log_format not in _WRITERS:
         raise InputError(f"there is no format {log_format!r}. Choose mind, events or live.")
     if log_format == "live":
         articles = articles or GENERAL.articles_a_day * (PAST_DAYS + days)
     articles = articles or max(_FEWEST_ARTICLES, round(_ARTICLES_PER_USER * users))
     asked = _Simulation(format=log_format, users=users, articles=articles, days=days, seed=seed)
-    folder = local_folder(options.out, "the simulator's output")
+    folder = local_folder(out, "the simulator's output")
     location = Location.of(folder)
     if stored := _Simulation.read_if_whole(location / SIMULATION_FILE):
         refuse_changes(

@@ -8,12 +8,14 @@ import pytest
 
 from bigfair.store import Dataset
 from bigfair.store.manifest import SPLITS
+from grids import slow
 from support import bigfair, impressions_of, real_data
 
 NOON = datetime(2023, 5, 18, 12)
 
 
-def test_a_download_is_read_as_its_zip(tmp_path, backbone, tiny):
+@pytest.mark.parametrize("is_segment_late", [False, slow(True)])
+def test_a_download_is_read_as_its_zip(tmp_path, backbone, tiny, is_segment_late):
     def write(name, **columns):
         (tmp_path / "demo" / name).parent.mkdir(parents=True, exist_ok=True)
         pq.write_table(pa.table(columns), tmp_path / "demo" / name)
@@ -41,7 +43,8 @@ def test_a_download_is_read_as_its_zip(tmp_path, backbone, tiny):
         write(f"{split}/history.parquet", user_id=[10], article_id_fixed=[list(range(60))])
     archive = shutil.make_archive(tmp_path / "download", "zip", tmp_path / "demo")
     flags = ["--out", tmp_path / "out", "--tokenizer", backbone, "--max-rejected", 0.5]
-    bigfair("etl", "ebnerd", "--train", archive, "--test", archive, *flags)
+    etl = ["etl", "ebnerd", "--train", archive, "--test", archive, *flags]
+    bigfair(*etl, *([] if is_segment_late else ["--segment", "device_type"]))
 
     dataset = Dataset.open(tmp_path / "out")
     heavy, newcomer = impressions_of(dataset, "train")["1"], impressions_of(dataset, "valid")["2"]
@@ -65,9 +68,7 @@ def test_a_download_is_read_as_its_zip(tmp_path, backbone, tiny):
     assert [line.split()[0] for line in lines] == ["1", "1", "3"]
 
     # A segment that is added later leaves the impressions, and so a run's scores, as they are.
-    bigfair(
-        "etl", "ebnerd", "--train", archive, "--test", archive, *flags, "--segment", "device_type"
-    )
+    bigfair(*etl, "--segment", "device_type")
     assert Dataset.open(tmp_path / "out").identity(*SPLITS) == dataset.identity(*SPLITS)
     bigfair(
         "predict", tmp_path / "run", "--dataset", tmp_path / "out", "--out", tmp_path / "p.parquet"

@@ -11,7 +11,14 @@ from bigfair.core.errors import InputError
 from bigfair.etl.options import EtlOptions
 from bigfair.signals.columns import DETAILS, SIGNALS
 from bigfair.store import Dataset
-from popularity_oracle import View, ranker_signals_at, recent_clicks_at, signals_at, views_of
+from popularity_oracle import (
+    View,
+    by_article,
+    ranker_signals_at,
+    recent_clicks_at,
+    signals_at,
+    views_of,
+)
 from support import bigfair, impressions_of, mind_folder, refused, tsv
 
 START, DAYS = datetime(2024, 3, 1, tzinfo=UTC), 11
@@ -45,25 +52,39 @@ def generated():
     return impressions
 
 
+def bot_and_witness():
+    """Every log has these too. Their articles are theirs alone, so no other signal changes."""
+
+    def look(user, minutes, clicks):
+        time = START + timedelta(minutes=minutes)
+        alike = (user, time.date()), "phone", ""
+        return [View("B0", time, clicks and time, *alike), View("B1", time, False, *alike)]
+
+    return [*(look("bot", minute, True) for minute in range(150)), look("witness", 200, False)]
+
+
 @pytest.fixture(scope="module")
 def build(tmp_path_factory, backbone):
     def run(impressions, out=None, **options):
         folder = tmp_path_factory.mktemp("events")
         header = ["user_id", "impression_id", "news_id", "time"]
         rows = [(v.visit[0], f"I{n}", v) for n, (_, views) in enumerate(impressions) for v in views]
+        rows += [
+            (v.visit[0], f"B{n}", v) for n, views in enumerate(bot_and_witness()) for v in views
+        ]
         tables = {
             "views": [
                 [*header, "device", "page"],
                 *([*ids, v.news_id, str(v.time), v.device, v.page] for *ids, v in rows),
             ],
             "clicks": [header, *([*i, v.news_id, str(v.clicked)] for *i, v in rows if v.clicked)],
-            "news": [["news_id", "title"], *([each, "Pasta"] for each in IDS)],
+            "news": [["news_id", "title"], *([each, "Pasta"] for each in [*IDS, "B0", "B1"])],
         }
         for name, table in tables.items():
             (folder / f"{name}.tsv").write_text(tsv(table))
         views, clicks, news = (folder / f"{name}.tsv" for name in tables)
         usual = {"clicks": clicks, "test_days": 1, "tokenizer": [str(backbone)]}
-        usual["segment"] = ["device"]
+        usual |= {"segment": ["device"], "accept_day": "all"}
         return api.etl_events(views, news, out or folder / "out", **usual | options)
 
     return run
@@ -76,12 +97,13 @@ def whole(build):
 
 def rows_of(dataset):
     splits = [impressions_of(dataset, split) for split in ("train", "valid", "test")]
-    return {key: row for split in splits for key, row in split.items()}
+    return {key: row for split in splits for key, row in split.items() if key[0] != "B"}
 
 
 def assert_signals(dataset, views, delay):
+    own = by_article(views)
     for row in (rows := rows_of(dataset).values()):
-        expected = [signals_at(row, news, views, delay) for news in row["candidates"]]
+        expected = [signals_at(row, news, own[news], delay) for news in row["candidates"]]
         np.testing.assert_allclose(row["signals"], expected, rtol=1e-3, atol=1e-3)
     varies = np.ptp(np.concatenate([row["signals"] for row in rows]), axis=0) > 0.5
     assert varies[:-2].all() and varies[-2:].all() == (delay < timedelta(days=1))
@@ -94,10 +116,11 @@ def test_every_signal_equals_the_oracles(whole):
 def test_every_signal_of_the_ranker_equals_the_oracles(whole):
     impressions, rows = generated(), rows_of(whole)
     views = [view for _, shown in impressions for view in shown]
+    own = by_article(views)
     for number, (_, [first, *_]) in enumerate(impressions):
         row = rows[f"I{number}"] | {"device": first.device, "page": first.page}
         for place, news_id in enumerate(row["candidates"]):
-            expected = ranker_signals_at(row, news_id, views)
+            expected = ranker_signals_at(row, news_id, own[news_id])
             assert expected.keys() == row["counted"].keys()
             ours = [row["counted"][name][place] for name in expected]
             np.testing.assert_allclose(
@@ -112,21 +135,15 @@ def test_every_signal_of_the_ranker_equals_the_oracles(whole):
     assert {*rows["I0"]["counted"], *SIGNALS, *DETAILS} == set(whole.manifest.popularity.signals)
 
 
-def test_one_reader_adds_ten_clicks_and_a_hundred_views_a_day_to_an_article(build):
-    def look(user, minutes, clicks):
-        time = START + timedelta(minutes=minutes)
-        alike = (user, time.date()), "phone", ""
-        return time, [View("N0", time, clicks and time, *alike), View("N1", time, False, *alike)]
-
-    bot = [look("bot", minute, True) for minute in range(150)]
-    later = [look("U1", minutes, False) for minutes in (200, 1_500, 3_000)]
-    row = rows_of(build(bot + later, accept_day="all"))["I150"]
-    counted = [view for _, views in bot[:100] for view in views]
+def test_one_reader_adds_ten_clicks_and_a_hundred_views_a_day_to_an_article(whole):
+    row = impressions_of(whole, "train")["B150"]
+    counted = [view for views in bot_and_witness()[:100] for view in views]
     counted = [v._replace(clicked=False) if n >= 20 else v for n, v in enumerate(counted)]
     expected = [signals_at(row, news_id, counted, DELAY) for news_id in row["candidates"]]
     np.testing.assert_allclose(row["signals"], expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_no_label_at_or_after_an_impressions_time_less_the_delay_reaches_it(build, whole):
     """Every click from the cut on is taken back, and each view from then on that had none gets one."""
 

@@ -15,7 +15,7 @@ from bigfair.etl.stats import dataset_stats
 from bigfair.store import Dataset, tables
 from bigfair.store.manifest import SPLITS
 from bigfair.train.data.days import days_to_train_on
-from popularity_oracle import signals_at, views_of
+from popularity_oracle import by_article, signals_at, views_of
 from support import bigfair, contents_of, files_below, impressions_of, real_data
 from traces import files_that_name, forget
 
@@ -99,7 +99,8 @@ def test_thin_days_share_files_64_at_a_time_and_a_busy_day_has_its_own(whole):
 def test_splits_histories_and_signals_equal_the_oracles(whole):
     logged = {row["impression_id"]: row for row in generated()}
     in_order = sorted(logged.values(), key=lambda row: row["time"])
-    views, ends = views_of(in_order), [0, DAYS - TEST_DAYS - VALID_DAYS, DAYS - TEST_DAYS, DAYS]
+    views = by_article(views_of(in_order))
+    ends = [0, DAYS - TEST_DAYS - VALID_DAYS, DAYS - TEST_DAYS, DAYS]
     for split, first, end in zip(SPLITS, ends, ends[1:], strict=False):
         rows = impressions_of(whole, split)
         assert rows.keys() == {key for key, row in logged.items() if first <= day_of(row) < end}
@@ -110,8 +111,8 @@ def test_splits_histories_and_signals_equal_the_oracles(whole):
             own = [each for each in in_order if each["user_id"] == row["user_id"]]
             history = [clicks_of([each])[0][1] for each in own if each["time"] < row["time"]]
             assert (row["history"], row["history_length"]) == (history[-50:], len(history))
-            week = [view for view in views if abs(view.time - row["time"]) < timedelta(9)]
-            expected = signals_at(row, row["candidates"][0], week, timedelta(minutes=10))
+            first_id = row["candidates"][0]
+            expected = signals_at(row, first_id, views[first_id], timedelta(minutes=10))
             np.testing.assert_allclose(row["signals"][0], expected, rtol=1e-3, atol=1e-3)
 
 

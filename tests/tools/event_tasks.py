@@ -12,11 +12,11 @@ from bigfair.core.ragged import Ragged
 from bigfair.etl.events.assembly import IMPRESSION, Assembler
 from bigfair.etl.events.calendar import Calendar
 from bigfair.etl.events.fragments import news_ids_in
-from bigfair.etl.events.logs import Logs, news_source
+from bigfair.etl.events.logs import Logs, read_news
 from bigfair.etl.job import Job
 from bigfair.etl.options import EventsOptions
 from bigfair.etl.writing.context import first_position
-from bigfair.etl.writing.news import index_news, read_news_table
+from bigfair.etl.writing.news import index_news
 from bigfair.etl.writing.rejects import Ledger
 from bigfair.events.impressions import PATIENCE
 from bigfair.store import tables
@@ -46,8 +46,7 @@ def opened(events, news, column="", **options):
     options = EventsOptions(events, news, "out", column=shlex.split(column), **options)
     out = Location.of("out")
     job = Job(out, options, None, None, Ledger(out, options.max_rejected))
-    source = news_source(options, out)
-    articles = read_news_table(source.name, source.batches(), source.roles, job.ledger)
+    source, articles = read_news(options, job, None)
     logs = Logs.of(options, job, source, articles.ids)
     return job, articles, logs, logs.readers(job, Calendar.of(options), 0)
 
@@ -55,8 +54,8 @@ def opened(events, news, column="", **options):
 def assembled(events, news="news.csv", column="", **options):
     job, articles, logs, readers = opened(events, news, column, **options)
     read = pa.concat_tables(t for table, reader in readers for t in reader.read(0, table.batches()))
-    sources = [EventSource.model_validate_json(r) for r in read["report"].drop_null().to_pylist()]
-    read = read.filter(read["report"].is_null())
+    sources = [EventSource.model_validate_json(r) for r in read["account"].drop_null().to_pylist()]
+    read = read.filter(read["account"].is_null())
     catalogue = index_news(articles.articles, news_ids_in(read).to_pylist())
     ids = catalogue["news_id"].combine_chunks()
 
@@ -68,7 +67,7 @@ def assembled(events, news="news.csv", column="", **options):
     arranged = read.append_column("stranger", strangers).sort_by(order)
     timeline = pa.concat_tables(assembler.assemble([arranged], ids))
 
-    days = map(Account.model_validate_json, timeline["report"].drop_null().to_pylist())
+    days = map(Account.model_validate_json, timeline["account"].drop_null().to_pylist())
     for account in (*(each.account for each in sources), *days):
         job.ledger.add(account)
     rows = timeline.filter(pc.field("kind") == IMPRESSION).sort_by("time")

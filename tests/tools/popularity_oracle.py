@@ -1,7 +1,8 @@
 """Signals by brute force, written from docs/reference/signals.md and sharing no code with the ETL."""
 
-from collections import namedtuple
+from collections import defaultdict, namedtuple
 from datetime import timedelta
+from functools import cache
 from math import log
 
 from bigfair.store import Dataset
@@ -36,12 +37,25 @@ def visit_of(row):
     return row["user_id"] and (row["user_id"], row["time"].date())
 
 
+@cache
+def minute_of(time, delay=timedelta(0)):
+    return (time + delay).replace(second=0, microsecond=0)
+
+
+def by_article(views):
+    """An article's signals need only its own views, which spares the oracle most of its search."""
+    found = defaultdict(list)
+    for view in views:
+        found[view.news_id].append(view)
+    return found
+
+
 def hours_ago(time, events, delay):
     """Of those that were reported before the time's minute, and are not forgotten."""
-    now = time.replace(second=0, microsecond=0)
+    now, hour = minute_of(time), timedelta(hours=1)
     horizon = now.replace(hour=0, minute=0) - timedelta(days=7)
-    reported = [(each + delay).replace(second=0, microsecond=0) for each in events]
-    return [(now - each) / timedelta(hours=1) for each in reported if horizon <= each < now]
+    reported = [minute_of(each, delay) for each in events]
+    return [(now - each) / hour for each in reported if horizon <= each < now]
 
 
 def counts_at(time, news_id, views, delay=DELAY, half_life=12):

@@ -11,7 +11,7 @@ import pytest
 from bigfair.core.errors import InputError
 from bigfair.events.articles import LISTED_CATEGORIES
 from bigfair.store.location import Location
-from bigfair.store.service_log import EVENTS, NEWS, ServiceLog
+from bigfair.store.service_log import EDITED, EVENTS, NEWS, ServiceLog
 from event_tasks import assembled
 from support import ROOT
 
@@ -214,3 +214,34 @@ def test_a_services_log_is_read_by_its_schema_and_a_bad_row_costs_only_itself(
     found = assembled("log/events", "log/news")
     assert [(row["candidates"], row["page"]) for row in found.impressions] == [(["[a, b]"], "gone")]
     assert (len(found.rejected), found.logs.most_rejected(0.01)) == (200, 1)
+
+
+def test_editors_changes_in_a_services_log_hold_over_the_publishers_own_table(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    log, view = ServiceLog(Location.of("log")), {"time": 10**15, "user_id": "u", "clicked": True}
+    log.add_events("1-a", date(2001, 9, 9), pa.Table.from_pylist([view | {"news_id": "a"}], EVENTS))
+    rows = [
+        {"news_id": "untouched", "title": "As an old model had it"},
+        {"news_id": "corrected", "title": "Typo", "withheld": "blocked", EDITED: 1},
+        {"news_id": "corrected", "title": "Corrected", EDITED: 2},
+        {"news_id": "blocked", "withheld": "blocked", EDITED: 3},
+        {"news_id": "trashed", "title": "Corrected", EDITED: 4},
+        {"news_id": "added", "title": "Added", EDITED: 5},
+    ]
+    log.add_news(pa.Table.from_pylist(rows, NEWS))
+    states = {"untouched": "live", "corrected": "live", "blocked": "live", "trashed": "trash"}
+    Path("news.csv").write_text(
+        "news_id,title,published,status\n"
+        + "".join(f"{news_id},Own,2001-09-01,{state}\n" for news_id, state in states.items())
+    )
+    for events in ("log/events", "log/events/day=2001-*"):
+        news = assembled(events).news.to_pylist()
+        assert {n["news_id"]: (n["title"], bool(n["published"]), n["withheld"]) for n in news} == {
+            "a": (None, False, None),
+            "untouched": ("Own", True, None),
+            "corrected": ("Corrected", True, None),
+            "blocked": ("Own", True, "blocked"),
+            "added": ("Added", False, None),
+        }

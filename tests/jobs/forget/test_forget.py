@@ -27,6 +27,7 @@ from bigfair.store.manifest import SPLITS
 from bigfair.store.ownership import locked
 from bigfair.store.run import IdMap, Run
 from bigfair.store.service_log import ServiceLog
+from grids import slow
 from support import ROOT, bigfair, files_below, impressions_of, refused, wait_for
 from traces import files_that_name, forget
 
@@ -115,7 +116,7 @@ def test_totals_stay_and_are_not_due_to_be_counted_again(stored):
     assert all(day.stamp == stamps[number] for number, day in after.popularity.days.items())
 
 
-@pytest.mark.parametrize("places", [["dataset"], ["runs"]])
+@pytest.mark.parametrize("places", [["dataset"], slow(["runs"])])
 def test_a_run_is_evaluated_without_them_whichever_has_forgotten(stored, places):
     user, run = a_tested_reader(stored), Run.open(stored / "runs/plm-nr")
     scored = run.scores(Dataset.open(stored / "dataset").identity("test"), 1).read().to_pylist()

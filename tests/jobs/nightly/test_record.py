@@ -141,6 +141,18 @@ def test_the_files_of_the_first_release_are_taken_in_once(nights):
     assert nights.source_of(DAYS[4]) == DAYS[0]
 
 
+def test_a_night_that_the_first_release_held_back_is_taken_in_once_and_stays_checked(nights):
+    named, held = (nights.folder / name for name in ("production.txt", "production.txt.held"))
+    night = ["nightly", nights.file(), "--day", DAYS[3], "--take-in", named]
+    held.write_text("soon\n")
+    assert "production.txt.held holds 'soon'" in refused(*night)
+    held.write_text(f"{DAYS[2]}\n")  # It was the first night, so no run is in production.
+    assert f"accept_day = [{DAYS[1]}]" in bigfair(*night, status=1).err
+    assert nights.production().has_taken_in_files
+    assert nights.steps()[0].endswith(f"--until={DAYS[3]} --check")
+    assert "accept_day" not in bigfair(*night, status=1).err
+
+
 def test_a_file_that_a_plain_going_back_left_stale_is_not_believed(nights):
     nights.with_nights(DAYS[0])
     nights.with_nights(DAYS[1], promoted=False)
