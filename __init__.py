@@ -2,11 +2,12 @@
 
 from typing import TYPE_CHECKING
 
+from bigfair.core import __version__
+
 if TYPE_CHECKING:
     from bigfair.recommend.recommender import Recommender
 
-__version__ = "0.4.0"
-__all__ = ["Recommender"]
+__all__ = ["Recommender", "__version__"]
 
 
 def __getattr__(name: str) -> object:

@@ -1,1 +1,3 @@
-"""What several stages share: errors, the console, Spark, tokenizers and the metric kernel."""
+"""What all stages share: errors, options, the console, processes, Spark and the metric kernel."""
+
+__version__ = "0.4.0"

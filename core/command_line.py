@@ -1,7 +1,6 @@
 """A command's flags and help, made from its declared options. This module must import quickly."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -19,8 +18,6 @@ from bigfair.core.options import (
     fields_of,
     flag_of,
 )
-
-BIGFAIR = (sys.executable, "-P", "-m", "bigfair.cli")  # for a step in a process of its own
 
 _METAVARS: dict[object, str] = {int: "N", float: "X"}
 _JSON = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
@@ -45,7 +42,7 @@ def add_command(app: typer.Typer, function: Callable[..., object], name: str | N
 
     parameters = [
         _parameter("call", typer.Context),
-        *(_parameter(each.name, _annotation(each), each.default) for each in flags_of(declared)),
+        *(_parameter(each.name, _annotation(each), each.default) for each in _flags_of(declared)),
         *([_parameter("as_json", _JSON, False)] if declared.show_json else []),
         _parameter("local_rank", LocalRank, -1),
     ]
@@ -53,14 +50,14 @@ def add_command(app: typer.Typer, function: Callable[..., object], name: str | N
     app.command(name or function.__name__, help=declared.summary)(run)
 
 
-def flags_of(declared: Command) -> list[Field]:
+def _flags_of(declared: Command) -> list[Field]:
     return [each for each in fields_of(declared.options) if type(each.option) is not FileSetting]
 
 
 def options_from(call: Any, declared: Command) -> Any:
     """From a parsed command line. Only what it names counts as given."""
     given = {}
-    for each in flags_of(declared):
+    for each in _flags_of(declared):
         if call.get_parameter_source(each.name).name != "DEFAULT":
             value = list(call.params[each.name]) if each.option.repeats else call.params[each.name]
             given[each.name] = each.option.parse(value) if each.option.parse else value

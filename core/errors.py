@@ -29,6 +29,11 @@ class GateError(BigfairError):
     exit_status = 3
 
 
+def error_of_status(status: int) -> type[BigfairError]:
+    """The kind that a child bigfair has ended with. It has printed the cause itself."""
+    return {kind.exit_status: kind for kind in (InputError, GateError)}.get(status, BigfairError)
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     return "".join(f"Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
 

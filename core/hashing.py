@@ -1,4 +1,7 @@
-"""Randomness as a pure function of keys, so that it survives a resume or a new partitioning."""
+"""Keys and digests that are the same in every process, and randomness as a function of keys.
+
+Such randomness survives a resume or a new partitioning.
+"""
 
 import hashlib
 from collections.abc import Iterable
@@ -9,6 +12,8 @@ import pyarrow as pa
 from bigfair.core.ragged import Array, as_array
 
 KEY_BITS = 61  # which leaves an int64 room for the kind of a report
+# pandas turns whole numbers into floats once one of them is missing, and saves the id 7 as 7.0.
+WHOLE_AS_FLOAT = r"(0|-?[1-9][0-9]*)[.,]0+"
 
 
 def mix(*keys: int | Array) -> Array:

@@ -1,7 +1,6 @@
 """The metric kernel: AUC, MRR and nDCG inside each impression, and who is cold or heavy."""
 
 import numpy as np
-import pyarrow as pa
 
 from bigfair.core.errors import InputError
 from bigfair.core.keywords import plain_name
@@ -17,6 +16,11 @@ UNIT = 2**32
 
 COLD_THRESHOLD = 5
 HEAVY_AND_COLD = ("heavy", "cold")  # in the order of `is_cold`'s false and true
+
+
+def is_cold(history_lengths: Array, threshold: int) -> Array:
+    """The lengths are those before a history is cut to what a model is fed."""
+    return history_lengths <= threshold
 
 
 def metric_named(name: str) -> str:
@@ -119,28 +123,3 @@ def _standing_of_clicks(labels: Ragged, scores: Array, clicked: Array) -> tuple[
     last = np.searchsorted(ordered, keys[clicked], "right")
     ends = (labels.starts + labels.lengths)[labels.rows[clicked]]
     return ends - last, last - first
-
-
-def metric_sums(metrics: Array, cell: Array, cells: int) -> Array:
-    """Exact totals as [cells, 5]: the scored impressions of each cell, then `METRICS` in `UNIT`."""
-    scored = ~np.isnan(metrics[:, 0])
-    sums = np.zeros((cells, 1 + len(METRICS)), np.int64)
-    units = np.rint(metrics[scored] * UNIT).astype(np.int64)
-    np.add.at(sums, cell[scored], np.column_stack([np.ones(len(units), np.int64), units]))
-    return sums
-
-
-def is_cold(history_lengths: Array, threshold: int) -> Array:
-    """The lengths are those before a history is cut to what a model is fed."""
-    return history_lengths <= threshold
-
-
-def sums_by_bucket(scored: pa.Table, threshold: int) -> Array:
-    """`metric_sums` for each of `HEAVY_AND_COLD`, from history_length, labels and scores."""
-    if scored["labels"].null_count:
-        return np.zeros((len(HEAVY_AND_COLD), 1 + len(METRICS)), np.int64)
-    labels, scores = (Ragged.from_arrow(scored[name]) for name in ("labels", "scores"))
-    cold = is_cold(scored["history_length"].to_numpy(), threshold)
-    return metric_sums(
-        impression_metrics(labels, scores.values), cold.astype(int), len(HEAVY_AND_COLD)
-    )

@@ -9,7 +9,8 @@
     def etl_prune(options: PruneOptions) -> Pruned: ...
 
 The function then takes those fields as its parameters, and `command_line.py` makes flags of them.
-This module must import quickly.
+This module must import quickly. pydantic does not check the values, as it passes any `Iterable`
+without a look at its items.
 """
 
 import inspect

@@ -1,6 +1,5 @@
 """A pretrained model's files and its tokenizer: from titles to token ids, without torch."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from tokenizers import AddedToken, Encoding, Tokenizer
 from tokenizers.implementations import BertWordPieceTokenizer
 
 from bigfair.core.errors import InputError, utf8_path
+from bigfair.core.hashing import digest_of
 
 TITLE_TOKENS = 30  # special tokens included
 TOKENS_WITH_ABSTRACT = 64  # of a title and its abstract together
@@ -143,7 +143,7 @@ def _settings(model: str, filename: str) -> dict[str, Any]:
 def fingerprint(tokenizer: Tokenizer) -> str:
     """Equal for tokenizers whose token tables are interchangeable."""
     behaviour = [sorted(tokenizer.get_vocab().items()), tokenizer.encode(_PROBE).ids]
-    return hashlib.sha256(json.dumps(behaviour).encode()).hexdigest()[:16]
+    return digest_of(json.dumps(behaviour).encode())
 
 
 def even_spaces(titles: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:

@@ -39,10 +39,8 @@ _BY_SUFFIX |= dict.fromkeys([".jsonl", ".ndjson", ".json"], JSON_LINES)
 _BY_SUFFIX |= {".zip": ZIP} | {
     end: end for end in (".xlsx", ".xls", ".orc", ".avro", ".bz2", ".zst", ".pkl", ".pickle")
 }
-_PARTS_OF_A_SPREADSHEET = {
-    "[Content_Types].xml",
-    "mimetype",
-}  # Excel's and OpenDocument's are zips.
+# Excel's and OpenDocument's files are zips.
+_PARTS_OF_A_SPREADSHEET = {"[Content_Types].xml", "mimetype"}
 _GZIP = b"\x1f\x8b"
 _JSON_START = re.compile(r'\ufeff?\s*(?:\{\s*"|(?P<array>\[)\s*[{\]])')
 _DEFLATE_64 = 9
@@ -93,7 +91,7 @@ class NamedFile:
             raise self.not_a_table("spreadsheet")
         found = sorted((each.filename, each.file_size) for each in archive.infolist())
         zipped = replace(self, archive=archive)
-        return [zipped._member(path, size) for path, size in found if size and not is_litter(path)]
+        return [zipped._member(path, size) for path, size in found if size and not _is_litter(path)]
 
     def _member(self, path: str, size: int) -> "NamedFile":
         folders = self.partitions + _partitions(path)
@@ -115,6 +113,18 @@ class NamedFile:
         """A text in pieces, however long its lines are."""
         with self._as_utf8() as stream:
             yield from codecs.iterdecode(iter(lambda: stream.read(size), b""), "utf-8-sig")
+
+    def unpacked_to(self, target: Location) -> "NamedFile":
+        def blocks() -> Iterator[
+            bytes
+        ]:  # A generator, so that a failed write is not called damage.
+            with self._opened() as packed:
+                yield from iter(lambda: packed.read(2**20), b"")
+
+        with target.writer() as unpacked:
+            for block in blocks():
+                unpacked.write(block)
+        return NamedFile(self.name, target, self.size)
 
     @contextmanager
     def seekable(self) -> Iterator[IO[bytes]]:
@@ -148,49 +158,36 @@ class NamedFile:
 
     @contextmanager
     def _opened(self) -> Iterator[IO[bytes]]:
-        with _refusing_damage(self.name):
-            if self.archive and self.member:
-                opened = open_member(self.archive, self.member, self.name)
-            else:
-                opened = self.location.open()
-            with opened as file:
-                yield file
+        with _refusing_damage(self.name), self._open() as file:
+            yield file
+
+    def _open(self) -> IO[bytes]:
+        if not (self.archive and self.member):
+            file: IO[bytes] = self.location.open()
+            return file
+        remedy = "Unpack it yourself and give what it holds."
+        if self.size > MAX_UNPACKED_BYTES:  # zipfile never reads past the declared size.
+            limit = f"the limit of {MAX_UNPACKED_BYTES // 2**30} GiB"
+            raise InputError(f"{self.name} unpacks to more than {limit}.\n{remedy}")
+        try:
+            return self.archive.open(self.member)
+        except RuntimeError as error:
+            is_64 = self.archive.getinfo(self.member).compress_type == _DEFLATE_64
+            cause = "Deflate64, which Windows uses for large files" if is_64 else error
+            raise InputError(
+                f"{self.name} is packed in a way that is not read ({cause}).\n{remedy}"
+            ) from error
 
 
 @contextmanager
-def opened_zip(source: Location) -> Iterator[zipfile.ZipFile]:
-    damage = (EOFError, zlib.error, zipfile.BadZipFile)  # An OSError may be the caller's own.
-    with _refusing_damage(source, damage), source.open() as file, zipfile.ZipFile(file) as archive:
-        yield archive
-
-
-@contextmanager
-def _refusing_damage(name: object, signs: tuple[type[Exception], ...] = _DAMAGE) -> Iterator[None]:
+def _refusing_damage(name: str) -> Iterator[None]:
     try:
         yield
-    except signs as error:
+    except _DAMAGE as error:
         raise InputError(f"{name} is cut short or damaged ({error}). Copy it again.") from error
 
 
-def open_member(archive: zipfile.ZipFile, member: str, name: str) -> IO[bytes]:
-    # zipfile never reads past the declared size, so checking that is enough.
-    if archive.getinfo(member).file_size > MAX_UNPACKED_BYTES:
-        raise InputError(
-            f"{name} unpacks to more than the limit of {MAX_UNPACKED_BYTES // 2**30} GiB.\n"
-            "Unpack it yourself and give what it holds."
-        )
-    try:
-        return archive.open(member)
-    except RuntimeError as error:
-        method = archive.getinfo(member).compress_type
-        cause = "Deflate64, which Windows uses for large files" if method == _DEFLATE_64 else error
-        raise InputError(
-            f"{name} is packed in a way that is not read ({cause}).\n"
-            "Unpack it yourself and give what it holds."
-        ) from error
-
-
-def is_litter(path: str) -> bool:
+def _is_litter(path: str) -> bool:
     """What macOS, Spark and editors leave beside data files, and what we are still writing."""
     parts = PurePosixPath(path).parts
     is_hidden = any(re.match(r"\.|~\$|_[^=]*$", part) for part in parts)  # _day=1 is a partition.
@@ -205,7 +202,7 @@ def list_files(place: Place) -> list[NamedFile]:
     folder, pattern = (source, []) if source.is_folder() else _split_glob(source)
     listing = folder.listing(recursive=True)
     found = {path: info for path, info in listing.items() if info.is_file and info.size}
-    paths = [p for p in sorted(found) if not is_litter(p) and _matches(p.split("/"), pattern)]
+    paths = [p for p in sorted(found) if not _is_litter(p) and _matches(p.split("/"), pattern)]
     if not paths:
         raise InputError(f"{source} names no file that holds anything. Check the path.")
     _refuse_tables_with_a_log(folder, listing, paths)
@@ -240,11 +237,11 @@ def _partitions(path: str) -> tuple[tuple[str, str | None], ...]:
 
 def _split_glob(source: Location) -> tuple[Location, list[str]]:
     """The folder before the first wildcard, and the names from there on."""
-    path, mark, query = (source.uri, "", "") if source.local else source.uri.partition("?")
+    path, query = source.split_query()
     if not (wildcard := re.search(r"/[^/]*[*?\[]", path)):
         raise InputError(f"{source}: no such file or folder. Check the path.")
     folder, pattern = path[: wildcard.start()], path[wildcard.start() + 1 :]
-    return Location((folder or "/") + mark + query, secret=source.secret), pattern.split("/")
+    return Location((folder or "/") + query, secret=source.secret), pattern.split("/")
 
 
 def _matches(names: list[str], pattern: list[str]) -> bool:
@@ -271,16 +268,12 @@ def find_files(
     if not source.is_file():
         raise InputError(f"{source}: no such folder or zip. Check the path.")
     if not source.name.lower().endswith(".zip"):
-        raise InputError(f"{source} is a single file. Give the folder or zip with {_and(wanted)}.")
-    files = []
-    with opened_zip(source) as archive:
-        members = _pick(source, archive.namelist(), wanted, folders)
-        for member, plain_name in zip(members, wanted, strict=True):
-            name, target = f"{source}:{member}", staging / plain_name
-            with open_member(archive, member, name) as packed, target.writer() as unpacked:
-                shutil.copyfileobj(packed, unpacked, 2**20)
-            files.append(NamedFile(name, target, target.size()))
-    return files
+        raise InputError(f"{source} is a single file. {_ask_for(wanted)}")
+    members = {str(each.member): each for each in NamedFile(str(source), source).members()}
+    found = _pick(source, list(members), wanted, folders)
+    return [
+        members[path].unpacked_to(staging / name) for path, name in zip(found, wanted, strict=True)
+    ]
 
 
 def zipped_lines(file: NamedFile, usual_name: str) -> Iterator[str]:
@@ -292,8 +285,8 @@ def zipped_lines(file: NamedFile, usual_name: str) -> Iterator[str]:
     return texts[0].lines()
 
 
-def _and(names: Sequence[str]) -> str:
-    return " and ".join(names)
+def _ask_for(wanted: Sequence[str]) -> str:
+    return f"Give the folder or zip with {' and '.join(wanted)}."
 
 
 def _pick(
@@ -301,12 +294,12 @@ def _pick(
 ) -> list[str]:
     picked = []
     for name in wanted:
-        matches = [p for p in paths if PurePosixPath(p).name.lower() == name and not is_litter(p)]
+        matches = [p for p in paths if PurePosixPath(p).name.lower() == name and not _is_litter(p)]
         matches = [path for path in matches if "/" not in path] or matches
         for folder in folders:
             matches = [p for p in matches if PurePosixPath(p).parent.name == folder] or matches
         if not matches:
-            raise InputError(f"{source} has no {name}. Give the folder or zip with {_and(wanted)}.")
+            raise InputError(f"{source} has no {name}. {_ask_for(wanted)}")
         if len(matches) > 1:
             raise InputError(
                 f"{source} has more than one {name} ({matches[0]}, {matches[1]}).\n"

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
+from bigfair.core.hashing import WHOLE_AS_FLOAT
 from bigfair.core.keywords import plain_name
 from bigfair.core.ragged import Array
 from bigfair.inputs.json_text import parsed
@@ -20,33 +21,14 @@ from bigfair.inputs.rows import Rows
 from bigfair.signals.totals import MOST_SEGMENTS
 
 # How exports spell a missing value. As a user id, any of them would be one very heavy user.
-NULLS: tuple[str, ...] = (
-    "",
-    "\\N",
-    "null",
-    "NULL",
-    "Null",
-    "None",
-    "nan",
-    "NaN",
-    "<NA>",
-    "NA",
-    "N/A",
-)
-
-_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
-_OTHER_SIGN = {".": ",", ",": "."}
-
-MIXED = "(mixed)"  # the value of an impression whose rows have several
+NULLS: tuple[str, ...] = ("", "\\N", "null", "NULL", "Null", "None", "undefined", "(not set)")
+NULLS += ("nan", "NaN", "NaT", "<NA>", "NA", "N/A")
+MIXED = "(mixed)"  # the segment of an impression whose rows have several
 
 _NAMES_THAT_LOOK_MISSING = ("NA", "None")  # a region, and a kind of subscription
 _TRUE_AND_FALSE = ("true", "false")
-
-
-NULLS += ("NaT", "undefined", "(not set)")
-# pandas turns whole numbers into floats once one of them is missing, and saves 7 as 7.0.
-WHOLE_AS_FLOAT = r"^(0|-?[1-9][0-9]*)[.,]0+$"
-
+_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+_OTHER_SIGN = {".": ",", ",": "."}
 _NULLS = pa.array(NULLS)
 _SPARKS_DOUBLE = r"^[1-9]\.[0-9]+E([7-9]|1[0-5])$"  # from ten million on, as in 1.2345678E7
 _COUNT = re.compile(r"\d+([.,]\d*)?(e[+-]?\d\d?)?", re.IGNORECASE)
@@ -98,7 +80,7 @@ def values_of(rows: Rows, role: str) -> pa.Array:
     if b"E" in characters and pc.any(pc.match_substring_regex(texts, _SPARKS_DOUBLE)).as_py():
         return each_distinct(texts, plain_value, pa.string())
     if b".0" in characters or b",0" in characters:
-        return pc.replace_substring_regex(texts, WHOLE_AS_FLOAT, r"\1")
+        return pc.replace_substring_regex(texts, f"^{WHOLE_AS_FLOAT}$", r"\1")
     return texts
 
 

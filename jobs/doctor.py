@@ -7,14 +7,13 @@ Each check says what it found, or raises an error with the remedy. They run side
 import json
 import os
 import re
-import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from typing import Annotated, Any
@@ -26,7 +25,8 @@ from bigfair.core.options import Option, Options, command
 from bigfair.core.uris import without_secrets
 from bigfair.report.tables import Table, notebook_html
 
-SECONDS = 55
+SECONDS = 55  # for each check
+SECONDS_TO_MEET = 30  # for the ranks
 USUAL_BACKBONE = "google-bert/bert-base-uncased"
 
 _IF_SILENT = {
@@ -35,8 +35,6 @@ _IF_SILENT = {
     "storage": "Check the URI's endpoint, and that this machine can reach it.",
     "ranks": "Check that every rank has started, and can reach MASTER_ADDR at MASTER_PORT.",
 }
-
-SECONDS_TO_MEET = 30
 
 
 @dataclass(frozen=True)
@@ -110,24 +108,20 @@ def _plan(backbone: list[str], storage: list[str], master: str | None) -> list[l
 
 
 def _run(check: list[str]) -> CheckResult:
-    name, command = check[0], [sys.executable, "-P", "-m", "bigfair.jobs.doctor", *check]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
-    ) as process:
+    from bigfair.core.children import PYTHON, Child
+
+    name, command = check[0], [*PYTHON, __name__, *check]
+    with tempfile.TemporaryFile() as output, Child(command, output, seconds_to_stop=0) as child:
         try:
-            printed, _ = process.communicate(timeout=SECONDS)
+            status = child.process.wait(SECONDS)
         except subprocess.TimeoutExpired:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # with its JVM
             remedy = _IF_SILENT.get(name, "Try again when the machine is less busy.")
             return CheckResult(name, False, f"no answer in {SECONDS} seconds.\n{remedy}")
-    try:
-        return CheckResult(name, *json.loads(printed.splitlines()[-1]))
-    except (IndexError, ValueError):
-        cause = f"it crashed, with status {process.returncode}."
-        return CheckResult(
-            name, False, without_secrets(f"{cause}\nTo see why, run: {' '.join(command)}")
-        )
+        output.seek(0)
+        if outcome := re.search(rb"\[(true|false), .*", output.read()):  # among libraries' chatter
+            return CheckResult(name, *json.loads(outcome[0]))
+    advice = without_secrets(f"To see why, run: {' '.join(command)}")
+    return CheckResult(name, False, f"it crashed, with status {status}.\n{advice}")
 
 
 def java() -> str:
@@ -156,9 +150,9 @@ def spark(master: str | None = None) -> str:
     schema = pa.schema({"version": pa.string()})
 
     def on_an_executor(_: Iterator[int]) -> list[pa.Table]:
-        import bigfair
+        from bigfair.core import __version__
 
-        return [pa.table([[bigfair.__version__]], schema)]
+        return [pa.table([[__version__]], schema)]
 
     with spark_work():
         session = spark_session(master)

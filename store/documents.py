@@ -59,17 +59,22 @@ class Document(Record):
                 f"{cls.NEWEST_FORMAT}. Upgrade bigfair."
             )
 
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json(indent=1).encode()
+
     def write(self, file: Location) -> None:
-        file.write(self.model_dump_json(indent=1).encode())
+        file.write(self.to_bytes())
+
+    def overwrite(self, file: Location) -> None:
+        file.overwrite(self.to_bytes())
 
 
 @dataclass(frozen=True)
 class Versions(Generic[Kind]):
-    """A document that changes, such as a manifest, kept so that a reader always finds a whole one.
+    """A document with a history, such as a manifest, of which a reader always finds a whole one.
 
-    Not every store can replace a file in one step: Azure empties it as the upload begins, and HDFS
-    deletes it before the rename. So each version is first written under a new name. The file with
-    the fixed name is then a copy, which spares readers a listing and which they can do without.
+    Each version is first written under a new name. The file with the fixed name is then a copy,
+    which saves readers a listing, and which they can do without.
     """
 
     root: Location

@@ -13,20 +13,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
+from bigfair.core.hashing import WHOLE_AS_FLOAT
 from bigfair.core.ragged import Array
 from bigfair.store.documents import Document
 from bigfair.store.location import Location
 
 FORGOTTEN_FILE = "forgotten.json"
-# Not every store replaces a file in one step, so a second copy stands in while the list is written.
-_SPARE_FILE = "forgotten.spare.json"
 FORGOTTEN_PATH = r"forgotten(\.spare)?\.json"
 ERASURES_NAME = r"\d+-[0-9a-f]+\.json"
 
 # For each `reader_key`, the microsecond up to which a service has erased that reader.
 Erasures = Mapping[str, int]
 
-_WHOLE_AS_FLOAT = re.compile(r"(0|-?[1-9][0-9]*)[.,]0+")
 # Where an id may stand in a row that could not be read: as a cell or a word, or within a word.
 _CELLS = tuple(map(re.compile, (r"[^\t]+", r"""[^\t,;|"']+""", r"""[^\s,;|"'=(){}\[\]]+""")))
 _PIECES = tuple(map(re.compile, (r"[\w.@+-]+", r"[\w-]+", r"\w+")))
@@ -45,8 +43,8 @@ class Forgotten:
     @classmethod
     def read(cls, folder: Location) -> "Forgotten":
         """Empty if the folder has no list. A damaged list is refused, or its readers would return."""
-        file, spare = folder / FORGOTTEN_FILE, folder / _SPARE_FILE
-        stored = _StoredList.read_if_whole(file) or _StoredList.read_if_whole(spare)
+        file = folder / FORGOTTEN_FILE
+        stored = _StoredList.read_if_whole(file) or _StoredList.read_if_whole(file.spare)
         if not stored and not file.exists():
             return cls()
         stored = stored or _StoredList.read(file)
@@ -77,13 +75,11 @@ class Forgotten:
 
     def write(self, folder: Location) -> None:
         stored = _StoredList(salt=self.salt.decode(), hashes=sorted(self.hashes))
-        stored.write(folder / _SPARE_FILE)
-        stored.write(folder / FORGOTTEN_FILE)
-        (folder / _SPARE_FILE).remove()
+        stored.overwrite(folder / FORGOTTEN_FILE)
 
     def _hash(self, user_id: str) -> str:
         """7.0 is the reader 7, as pandas saves it and as release 4d18641 kept it."""
-        whole = user_id.endswith("0") and _WHOLE_AS_FLOAT.fullmatch(user_id)
+        whole = user_id.endswith("0") and re.fullmatch(WHOLE_AS_FLOAT, user_id)
         content = (whole[1] if whole else user_id).encode(errors="replace")
         return hashlib.blake2b(content, key=self.salt, digest_size=16).hexdigest()
 

@@ -24,6 +24,12 @@ _OBJECT_STORES = {"s3", "gcs", "abfs"}
 _MOUNTED_STORES = () if sys.platform == "darwin" else ("/Volumes/", "/dbfs/")
 _WAS_SIGNED = "#signed"  # ends a stored URI whose secret was left out
 PARTIAL_ENDING = r"\.(?:[0-9a-f]{8}|[0-9a-f]{32})\.partial"
+SPARE_NAME = r"\.(?P<name>[^/]+)\.bigfair-spare"
+# Released folders may hold spare copies of these two files, under names of their own.
+_NAMED_SPARES = {
+    "forgotten.json": "forgotten.spare.json",
+    "metrics.jsonl": "versions/metrics.jsonl",
+}
 
 _FULL_FORMS = {
     "dbfs": "Give its path under /dbfs or /Volumes, or the URI of the store behind it.",
@@ -118,8 +124,12 @@ class Location:
     @property
     def uri(self) -> str:
         """Without any secret."""
+        return "".join(self.split_query())
+
+    def split_query(self) -> tuple[str, str]:
+        """`uri` up to its query, and the rest. In a local path a ? is a character like any other."""
         base, mark, query = (self.root, "", "") if self.local else self.root.partition("?")
-        return "/".join([base.rstrip("/"), *self.parts]) + mark + query
+        return "/".join([base.rstrip("/"), *self.parts]), mark + query
 
     def __str__(self) -> str:
         """The short form, for messages."""
@@ -151,8 +161,8 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        path, mark, query = (self.uri, "", "") if self.local else self.uri.partition("?")
-        return Location((path.rpartition("/")[0] or "/") + mark + query, secret=self.secret)
+        path, query = self.split_query()
+        return Location((path.rpartition("/")[0] or "/") + query, secret=self.secret)
 
     def resolved(self) -> "Location":
         """This place with no link in its path. Two that name one place are then equal."""
@@ -204,8 +214,8 @@ class Location:
         try:
             return {info.path[len(self.path) :].strip("/"): info for info in found}
         except UnicodeDecodeError as error:
-            name = os.fsdecode(error.object)
-            raise InputError(f"{name}: this name is not UTF-8. Rename it.") from error
+            utf8_path(os.fsdecode(error.object))  # which names it
+            raise
 
     def open(self) -> pa.NativeFile:
         return self.filesystem.open_input_file(self.path)
@@ -222,6 +232,28 @@ class Location:
             return
         with self.writer() as file:
             file.write(content)
+
+    def overwrite(self, content: bytes) -> None:
+        """For a file that must not be lost. After a kill, `restore` gives the old content or the new.
+
+        Not every store replaces a file in one step: Azure empties it as the upload begins, and HDFS
+        deletes it before the rename. So off a disk, a spare copy is written first.
+        """
+        self.restore()
+        if not self.on_disk:
+            self.spare.write(content)
+        self.write(content)
+        self.spare.remove()
+
+    def restore(self) -> None:
+        """Finish what a killed `overwrite` began. Only the file's writer may."""
+        if self.spare.has_content() and not self.has_content():
+            self.write(self.spare.read())
+        self.spare.remove()
+
+    @property
+    def spare(self) -> "Location":
+        return self.parent / _NAMED_SPARES.get(self.name, f".{self.name}.bigfair-spare")
 
     @contextmanager
     def writer(self) -> Iterator[pa.NativeFile]:

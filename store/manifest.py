@@ -168,6 +168,11 @@ class Ingestion(Record):
     open_events: list[DataFile]  # all that can still bear on days from `settled` on
     current_news: dict[int, DataFile]  # for logs of clicks only: what was clicked on each day
 
+    @property
+    def is_of_format_1(self) -> bool:
+        """Until its next update. Other commands raise only the manifest's version."""
+        return self.due is None
+
     def files(self) -> list[DataFile]:
         return [*self.histories, *self.open_events, *self.current_news.values()]
 

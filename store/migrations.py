@@ -7,36 +7,31 @@ tests/stored has an example of every version.
 import time
 from collections.abc import Collection, Mapping
 from datetime import date
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bigfair.core.hashing import WHOLE_AS_FLOAT
 from bigfair.core.ragged import Array
 from bigfair.core.uris import split_secret
 from bigfair.store.tables import TIME
 
-if TYPE_CHECKING:
-    from bigfair.store.manifest import Ingestion
-
 Source = TypeVar("Source")
 
-# Datasets of format 1 kept an id 7 that pandas had saved as 7.0 that way.
-_AS_FLOAT = r"^(0|-?[1-9][0-9]*)[.,]0+"
-
-
-def is_of_format_1(ingestion: "Ingestion | None") -> bool:
-    """Until its next update. Other commands raise its manifest's version and leave this as it is."""
-    return ingestion is not None and ingestion.due is None
+# Runs up to format 3 hold these settings. The approximations are given as they are when off.
+_APPROXIMATIONS = {"window": 0, "backward_share": 1, "group_by_user": False}
+_RETIRED_SETTINGS = {*_APPROXIMATIONS, "encoder_lr", "popularity_mix"}
 
 
 def events_with_whole_ids(table: pa.Table) -> pa.Table:
-    """For the histories and open events of a dataset of format 1."""
+    """The histories and open events of a dataset of format 1 kept an id 7.0 apart from 7."""
     for place, name in enumerate(table.column_names):
         if name in ("user_id", "impression_id", "news_ids"):
             # Articles stand one to a line, and an id that we made ends in an instant.
-            pattern = f"(?m){_AS_FLOAT}()$" if name == "news_ids" else rf"{_AS_FLOAT}(@\d+)?$"
+            is_list = name == "news_ids"
+            pattern = f"(?m)^{WHOLE_AS_FLOAT}()$" if is_list else rf"^{WHOLE_AS_FLOAT}(@\d+)?$"
             whole = pc.replace_substring_regex(table[name], pattern, r"\1\2")
             table = table.set_column(place, name, whole)
     return table
@@ -45,28 +40,29 @@ def events_with_whole_ids(table: pa.Table) -> pa.Table:
 def news_with_whole_ids(news: pa.Table) -> pa.Table:
     """Likewise an article 7.0 becomes 7, at the same index, unless there is a 7 already."""
     ids = news["news_id"].combine_chunks()
-    whole = pc.replace_substring_regex(ids, f"{_AS_FLOAT}$", r"\1")
+    whole = pc.replace_substring_regex(ids, f"^{WHOLE_AS_FLOAT}$", r"\1")
     return news.set_column(1, "news_id", pc.if_else(pc.is_in(whole, ids), ids, whole))
 
 
-def reopened_from(day: int, before: "Ingestion", present: Collection[str]) -> "Ingestion":
+def ingestion_reopened(
+    day: int, before: dict[str, Any], present: Collection[str]
+) -> dict[str, Any]:
     """A stray event moved a dataset of format 1 on to its own day for good.
 
-    The days between are open again, so the `present` files that hold any are read again.
+    The days from `day` on are open again, so the `present` files that hold any are read again.
     """
     no_longer_late = sum(
         rows
-        for key, source in before.sources.items()
-        for each, rows in source.rows_by_day.items()
-        if key in present and day <= each < before.settled
+        for key, source in before["sources"].items()
+        for each, rows in source["rows_by_day"].items()
+        if key in present and day <= each < before["settled"]
     )
-    changes = {
+    return before | {
         "end": day,
         "settled": day,
-        "late_rows": max(before.late_rows - no_longer_late, 0),
-        "current_news": {each: file for each, file in before.current_news.items() if each < day},
+        "late_rows": max(before["late_rows"] - no_longer_late, 0),
+        "current_news": {each: file for each, file in before["current_news"].items() if each < day},
     }
-    return before.model_copy(update=changes)
 
 
 def sources_without_secrets(sources: dict[str, Source]) -> dict[str, Source]:
@@ -86,6 +82,25 @@ def settings_without_secret(settings: dict[str, Any]) -> dict[str, Any]:
     """Runs of formats 1 and 2 kept the one in a warm start's URI."""
     source = settings.get("init_from")
     return settings | {"init_from": split_secret(source)[0]} if source else settings
+
+
+def settings_in_use(settings: dict[str, Any]) -> dict[str, Any]:
+    """A run's, without those that no longer exist."""
+    return {name: value for name, value in settings.items() if name not in _RETIRED_SETTINGS}
+
+
+def retired_recipe(settings: dict[str, Any]) -> list[str]:
+    """The approximations that a run began with, and that no longer exist."""
+    return [name for name, off in _APPROXIMATIONS.items() if settings.get(name, off) != off]
+
+
+def state_with_one_optimizer(index: dict[str, Any]) -> dict[str, Any]:
+    """Up to format 3, a run might update its encoder once for several steps, with its own counters.
+
+    Those hold the loss scale, and their fewer updates only make Adam more careful.
+    """
+    encoder = index.get("encoder") or {}
+    return index | encoder if encoder.get("updates") else index
 
 
 def news_with_dates(news: pa.Table, day_after_logs: date | None) -> pa.Table:

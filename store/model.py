@@ -1,6 +1,5 @@
 """An exported model on disk: its files, and the record that is written after all of them."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from datetime import date
@@ -19,7 +18,7 @@ from bigfair.store.ownership import FolderKind
 from bigfair.store.production import Production
 from bigfair.store.ranker import StoredFrontPage, StoredRanker
 from bigfair.store.run import RUN_FILE
-from bigfair.store.tables import TABLE_NAME, DataFile
+from bigfair.store.tables import TABLE_NAME, DataFile, opened_parquet
 
 MODEL_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
@@ -139,11 +138,8 @@ class ModelFolder:
 
     def read(self, name: str, columns: list[str] | None = None) -> pa.Table:
         """Those of the columns that it has."""
-        try:
-            with (self.location / name).open() as file:
-                table = pq.ParquetFile(file, page_checksum_verification=True).read(columns)
-        except (OSError, pa.ArrowException) as error:
-            raise unreadable(self.location / name, error) from error
+        with opened_parquet(self.location / name) as parquet:
+            table = parquet.read(columns)
         stamp = (table.schema.metadata or {}).get(_STAMP_KEY)
         if stamp and stamp.decode() != self.record.first_identity:
             raise unreadable(self.location / name, "it belongs to another export")
@@ -169,7 +165,7 @@ def vector_column(vectors: Array) -> pa.Array:
 
 
 def sealed_card(card: str) -> str:
-    return f"{card}\n<!-- as exported: {hashlib.sha256(card.encode()).hexdigest()[:16]} -->\n"
+    return f"{card}\n<!-- as exported: {digest_of(card.encode())} -->\n"
 
 
 def is_edited_card(file: Location) -> bool:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from safetensors.numpy import load, save
 
 from bigfair.core.ragged import Array
 from bigfair.store.documents import Document, Record
@@ -66,6 +65,8 @@ class StoredFrontPage:
     rates: dict[str, Array] = field(default_factory=dict)  # as the log's last days left them
 
     def to_bytes(self) -> bytes:
+        from safetensors.numpy import save  # Here, since the Spark side reads runs without it.
+
         arrays = {f"weights/{name}": np.array([each]) for name, each in self.weights.items()}
         if self.subjects is not None:
             arrays["subjects"] = np.ascontiguousarray(self.subjects)
@@ -73,6 +74,8 @@ class StoredFrontPage:
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "StoredFrontPage":
+        from safetensors.numpy import load
+
         arrays = load(content)
         names = sorted(name for name in arrays if name.startswith("weights/"))
         weights = {name.partition("/")[2]: arrays.pop(name).item() for name in names}

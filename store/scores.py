@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from bigfair.core.console import warn
 from bigfair.core.errors import BigfairError, InputError
-from bigfair.core.metrics import HEAVY_AND_COLD, UNIT, is_cold, sums_by_bucket, weighted_metrics
+from bigfair.core.metrics import HEAVY_AND_COLD, UNIT, impression_metrics, is_cold, weighted_metrics
 from bigfair.core.position import PositionEffect
 from bigfair.core.ragged import Array, Ragged
 from bigfair.store import tables
@@ -89,11 +89,15 @@ class ScoreTable:
 
 def auc_sums(scored: pa.Table, cold_threshold: int) -> Array:
     """For each of `HEAVY_AND_COLD`, the impressions' weight and their weighted AUC, both in `UNIT`."""
-    if LOOKS.name not in scored.column_names or scored["labels"].null_count:
-        sums: Array = sums_by_bucket(scored, cold_threshold)[:, :2] * [UNIT, 1]
-        return sums
-    labels, scores, looks = (Ragged.from_arrow(scored[n]) for n in ("labels", "scores", LOOKS.name))
-    metrics, weights = weighted_metrics(labels, scores.values, looks.values.astype(float))
+    if scored["labels"].null_count:
+        return np.zeros((len(HEAVY_AND_COLD), 2), np.int64)
+    labels, scores = (Ragged.from_arrow(scored[name]) for name in ("labels", "scores"))
+    if LOOKS.name in scored.column_names:
+        looks = Ragged.from_arrow(scored[LOOKS.name]).values.astype(float)
+        metrics, weights = weighted_metrics(labels, scores.values, looks)
+    else:
+        metrics = impression_metrics(labels, scores.values)
+        metrics, weights = np.nan_to_num(metrics), ~np.isnan(metrics[:, 0])
     units = np.rint(np.column_stack([weights, metrics[:, 0]]) * UNIT).astype(np.int64)
     cold = is_cold(scored["history_length"].to_numpy(), cold_threshold)
     return np.array([units[cold == number].sum(0) for number in range(len(HEAVY_AND_COLD))])
@@ -110,6 +114,8 @@ def aucs_of(sums: Array) -> dict[str, float | None]:
 
 @dataclass(frozen=True)
 class RowGroup:
+    """Some impressions of a part: the unit in which a split is scored and evaluated."""
+
     root: Location
     part: Part
     number: int
@@ -160,9 +166,10 @@ def evenly_spread(items: Sequence[Item], most: int) -> list[Item]:
 
 
 class RowGroupIndex:
-    """A file of scores holds whole row groups, each in its own order, so its first row tells which.
+    """Finds the row groups that a file of scores is for.
 
-    A dataset and a run may have forgotten different readers, so those of both are left out of both.
+    The file holds whole groups, each in the dataset's order, so a group's first row identifies it.
+    It skips readers who were erased from either the dataset or the run.
     """
 
     def __init__(

@@ -170,23 +170,26 @@ def is_intact(file: Location) -> bool:
 
 
 @contextmanager
-def _opened(root: Location, file: DataFile) -> Iterator[pq.ParquetFile]:
+def opened_parquet(file: Location, root: Location | None = None) -> Iterator[pq.ParquetFile]:
+    """One of our own, with damage named. `root` is its folder, if `forget` may have replaced it."""
     try:
-        with (root / file.path).open() as source:
-            yield pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=not root.local)
-    except (OSError, pa.ArrowInvalid) as error:
-        if isinstance(error, FileNotFoundError) and (root / FORGOTTEN_FILE).exists():
+        with file.open() as source:
+            yield pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=not file.local)
+    except MemoryError:  # Arrow's is an ArrowException too, and no sign of damage.
+        raise
+    except (OSError, pa.ArrowException) as error:
+        if isinstance(error, FileNotFoundError) and root and (root / FORGOTTEN_FILE).exists():
             raise InputError(  # A backup of that file would bring them back.
-                f"{root / file.path} is gone. `forget` replaces the files that hold erased readers.\n"
+                f"{file} is gone. `forget` replaces the files that hold erased readers.\n"
                 "If it ran while this job did, repeat the command, which goes on without them."
             ) from error
-        raise unreadable(root / file.path, error) from error
+        raise unreadable(file, error) from error
 
 
 def read_table(root: Location, file: DataFile, columns: Sequence[str] | None = None) -> pa.Table:
     if file.pack:
         return _read_rows(root, file.pack, file.start, file.rows, columns)
-    with _opened(root, file) as parquet:
+    with opened_parquet(root / file.path, root) as parquet:
         return parquet.read(columns, use_threads=False)
 
 
@@ -237,5 +240,5 @@ def read_group(
     if file.pack:
         sizes = file.group_sizes()
         return _read_rows(root, file.pack, file.start + sum(sizes[:group]), sizes[group], columns)
-    with _opened(root, file) as parquet:
+    with opened_parquet(root / file.path, root) as parquet:
         return parquet.read_row_group(group, columns, use_threads=False)

@@ -10,9 +10,10 @@ from bigfair.core.keywords import PathOrUri
 from bigfair.inputs.text import read_toml
 from bigfair.model.registry import find_loss, find_model, find_student
 from bigfair.store.location import Location, Place
+from bigfair.store.migrations import retired_recipe
 from bigfair.store.run import RUN, Run
 from bigfair.train.settings import ScoreSettings, TrainSettings
-from bigfair.train.state.runs import retired_recipe, settings_of
+from bigfair.train.state.runs import settings_of
 
 _ONLY_FOR = {
     "backbone": ("backbone", "trainable_layers", "lora_rank", "projection_size"),
@@ -72,7 +73,7 @@ def _read_settings_file(config: PathOrUri | None) -> tuple[object, dict[str, Any
 def with_preset(
     preset: object, chosen: Mapping[str, Any], begun: Run | None = None
 ) -> TrainSettings:
-    if begun and retired_recipe(begun):  # No preset of today's gives its settings.
+    if begun and retired_recipe(begun.record.settings):  # No preset of today's gives its settings.
         base = settings_of(begun).defining()
     elif preset is None and chosen.get("init_from"):
         # A warm start takes its source's settings, except for the length and --refit.

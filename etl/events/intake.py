@@ -248,7 +248,8 @@ def write_frame(
 
 def read_frame(job: Job, files: Sequence[DataFile], schema: pa.Schema) -> DataFrame:
     location = job.location
-    has_floats = migrations.is_of_format_1(job.previous.ingestion if job.previous else None)
+    stored = job.previous.ingestion if job.previous else None
+    has_floats = bool(stored and stored.is_of_format_1)
 
     def read(some: Iterator[DataFile]) -> Iterator[pa.Table]:
         for file in some:

@@ -143,13 +143,12 @@ def _checked_and_split(
 def _stored_news(job: Job) -> pa.Table | None:
     if not job.previous:
         return None
-    has_floats = migrations.is_of_format_1(job.previous.ingestion)
-    news = Dataset(job.location, job.previous).read_news()
-    return migrations.news_with_whole_ids(news) if has_floats else news
+    stored, news = job.previous.ingestion, Dataset(job.location, job.previous).read_news()
+    return migrations.news_with_whole_ids(news) if stored and stored.is_of_format_1 else news
 
 
 def _before_strays(stored: Ingestion, job: Job, logs: Logs, today: int) -> Ingestion:
-    if not (job.previous and migrations.is_of_format_1(stored)):
+    if not (job.previous and stored.is_of_format_1):
         return stored
     volumes = {day.number: day.impressions for day in days_of(job.earlier_parts)}
     if (end := end_without_strays({stored.end - 1: 0} | volumes, 0, today)) >= stored.settled:
@@ -159,7 +158,7 @@ def _before_strays(stored: Ingestion, job: Job, logs: Logs, today: int) -> Inges
         f"back to {day_text(end - 1)}, and takes in the days since from the files that are given."
     )
     present = [key for log in (logs.events, logs.clicks) if log for key in log.stamps()]
-    return migrations.reopened_from(end, stored, present)
+    return Ingestion(**migrations.ingestion_reopened(end, stored.model_dump(), present))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import re
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from bigfair import __version__
+from bigfair.core import __version__
 from bigfair.evaluate.counting.kernel import GROUPS
 from bigfair.evaluate.decision.answer import (
     is_about_simulation,

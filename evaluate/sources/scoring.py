@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from bigfair.core.command_line import BIGFAIR
+from bigfair.core.children import BIGFAIR
 from bigfair.core.console import screen_descriptor
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.uris import environment_with_secrets

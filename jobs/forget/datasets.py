@@ -7,7 +7,7 @@ import numpy as np
 
 from bigfair.core.ragged import Array
 from bigfair.etl.health import count_for_health, count_impressions
-from bigfair.jobs.forget.removal import Removal, overwrite, write_without
+from bigfair.jobs.forget.removal import Removal, write_without
 from bigfair.signals.stored import stamps_of
 from bigfair.store import Dataset, tables
 from bigfair.store.dataset import DATA_FOLDERS, DATASET, MANIFEST, STAGING, manifests_in
@@ -42,7 +42,7 @@ def forget_in_dataset(removal: Removal, held: Claim) -> None:
         needed |= after.paths()
         if after != before:
             held.confirm()
-            overwrite(file, after)
+            after.overwrite(file)
     # What killed and refused jobs left behind goes too, since it may hold anybody.
     folders = (*DATA_FOLDERS, STAGING, "staging")
     stored = [path for folder in folders for path in DATASET.own_files(root, folder)]

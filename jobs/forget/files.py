@@ -13,7 +13,7 @@ from bigfair.core.hashing import hash_text, reader_key
 from bigfair.core.ragged import as_array
 from bigfair.evaluate.sources.scope import reader_groups
 from bigfair.inputs.values import each_distinct, plain_value
-from bigfair.jobs.forget.removal import Removal, overwrite, remove_partial_copies
+from bigfair.jobs.forget.removal import Removal, remove_partial_copies
 from bigfair.report.page import PAGE, report_folder
 from bigfair.store.location import Location
 from bigfair.store.migrations import spellings_of
@@ -77,7 +77,7 @@ def _forget_in_file(removal: Removal, file: Location, name: str) -> None:
     if theirs.all():
         file.remove()
     else:
-        overwrite(file, sink.getvalue().to_pybytes())
+        file.overwrite(sink.getvalue().to_pybytes())
 
 
 _METRICS = "metrics.json"
@@ -107,7 +107,7 @@ def forget_in_report(removal: Removal) -> None:
             warn(f"{file} is not as bigfair wrote it, so its examples stay. Remove them by hand.")
         elif removed:
             with folder.amending(name, text.encode()):
-                overwrite(file, text.encode())
+                file.overwrite(text.encode())
             removal.counts["examples"] = removed
 
 

@@ -21,9 +21,8 @@ from bigfair.inputs.roles import Roles, parse_columns
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.values import are_lists, items_of, plain_value, split_ids, values_of
 from bigfair.store import tables
-from bigfair.store.documents import Document
 from bigfair.store.forgotten import Forgotten
-from bigfair.store.location import PARTIAL_ENDING, Location, Place
+from bigfair.store.location import PARTIAL_ENDING, SPARE_NAME, Location, Place
 from bigfair.store.ownership import FolderKind, files_in
 from bigfair.store.tables import DataFile
 
@@ -124,21 +123,6 @@ def _bare_list(file: NamedFile, roles: Roles) -> Iterator[Rows] | None:
     return iter([Rows.of(file.name, _ROLES, pa.table([ids], _ROLES), 1)])
 
 
-_SPARE = re.compile(r"(?P<folder>(.*/)?)\.(?P<name>[^/]+)\.bigfair-spare")
-
-
-def overwrite(file: Location, content: bytes | Document) -> None:
-    if isinstance(content, Document):
-        content = content.model_dump_json(indent=1).encode()
-    if file.local:
-        file.write(content)
-        return
-    spare = file.parent / f".{file.name}.bigfair-spare"
-    spare.write(content)
-    file.write(content)
-    spare.remove()
-
-
 def remove_partial_copies(file: Location) -> None:
     """Of a file that lies among a user's. A killed writer leaves them."""
     for name in file.parent.names():
@@ -148,11 +132,9 @@ def remove_partial_copies(file: Location) -> None:
 
 def restore_from_spares(root: Location, paths: Iterable[str]) -> None:
     """Finish what a killed `overwrite` began."""
-    for found in filter(None, map(_SPARE.fullmatch, paths)):
-        spare, file = root / found[0], root / (found["folder"] + found["name"])
-        if spare.has_content() and not file.has_content():
-            file.write(spare.read())
-        spare.remove()
+    for path in paths:
+        if found := re.fullmatch(f"(?P<folder>(.*/)?){SPARE_NAME}", path):
+            (root / (found["folder"] + found["name"])).restore()
 
 
 def refuse_links(root: Location, kind: FolderKind) -> None:

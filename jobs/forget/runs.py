@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from bigfair.core.console import warn
 from bigfair.core.errors import unreadable
 from bigfair.core.hashing import digest_of
-from bigfair.jobs.forget.removal import Removal, overwrite, write_without
+from bigfair.jobs.forget.removal import Removal, write_without
 from bigfair.store import tables
 from bigfair.store.documents import Document
 from bigfair.store.location import Location
@@ -86,10 +86,10 @@ def forget_in_model(removal: Removal, held: Claim) -> None:
         # The map changes last, so that after a kill it still says which vectors are theirs.
         record = _with_weights(record, digest_of(before), digest_of(after))
         held.confirm()
-        overwrite(root / MODEL_FILE, record)
-        overwrite(root / WEIGHTS_FILE, after)
+        record.overwrite(root / MODEL_FILE)
+        (root / WEIGHTS_FILE).overwrite(after)
         record = _with_maps(record, vectors, removal)
-        overwrite(root / MODEL_FILE, record)
+        record.overwrite(root / MODEL_FILE)
     remove_unused_maps(root, MODEL, record.maps)
 
 
@@ -144,7 +144,7 @@ def forget_in_run(removal: Removal, held: Claim) -> None:
     if vectors := UserVectors.find(removal, run.record.maps):
         for path in RUN.own_files(root, "checkpoints"):
             if path.endswith(".safetensors"):
-                overwrite(root / path, vectors.zeroed_in((root / path).read(), root / path))
+                (root / path).overwrite(vectors.zeroed_in((root / path).read(), root / path))
         for path in RUN.own_files(root, "states"):
             if path.endswith(".safetensors"):
                 _forget_in_state(root / path, vectors)
@@ -169,7 +169,7 @@ def _forget_in_scores(removal: Removal, table: ScoreTable) -> set[str]:
     if before and not after:  # Its readers need one file to take the columns from.
         after = [tables.write_table(table.location, "parts", table.read_file(before[0])[:0])]
     if after != before:
-        overwrite(table.location / SCORE_INDEX, ScoreIndex(files=after))
+        ScoreIndex(files=after).overwrite(table.location / SCORE_INDEX)
     return {SCORE_INDEX, *(file.path for file in after)}
 
 
@@ -184,5 +184,5 @@ def _forget_in_state(file: Location, vectors: UserVectors) -> None:
     # A checksum that does not fit is the new one already, or shows damage.
     if index.checksums.get(name) == zlib.crc32(before):
         checksums = index.checksums | {name: zlib.crc32(after)}
-        overwrite(index_file, index.model_copy(update={"checksums": checksums}))
-    overwrite(file, after)
+        index.model_copy(update={"checksums": checksums}).overwrite(index_file)
+    file.overwrite(after)

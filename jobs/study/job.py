@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from bigfair.core.command_line import BIGFAIR
+from bigfair.core.children import BIGFAIR
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.keywords import PathOrUri, paths

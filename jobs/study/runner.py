@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from bigfair.core.command_line import BIGFAIR
+from bigfair.core.children import BIGFAIR
 from bigfair.core.console import duration, note, warn
 from bigfair.core.errors import BigfairError, InputError, refuse_changes
 from bigfair.core.process import noting_termination, usable_cpus
@@ -26,6 +26,7 @@ from bigfair.jobs.study.plan import Cell
 from bigfair.store import Dataset
 from bigfair.store.location import Location
 from bigfair.store.manifest import SPLITS, WORDS
+from bigfair.store.migrations import retired_recipe
 from bigfair.store.run import RUN, Run, records_in
 from bigfair.train.presets import unused_by
 from bigfair.train.settings import TrainSettings
@@ -34,7 +35,6 @@ from bigfair.train.state.runs import (
     architecture_of,
     code_for,
     refuse_other_settings,
-    retired_recipe,
 )
 
 _GPUS = "CUDA_VISIBLE_DEVICES"
@@ -193,7 +193,9 @@ def visible_gpus() -> list[str]:
 def _is_of_a_former_recipe(run: Run) -> bool:
     model = architecture_of(run)
     has_basic_mix = model.popularity and not model.has_adaptive_mix
-    return bool(retired_recipe(run)) or (has_basic_mix and not run.record.settings.get("init_from"))
+    return bool(retired_recipe(run.record.settings)) or (
+        has_basic_mix and not run.record.settings.get("init_from")
+    )
 
 
 def _as_toml(settings: TrainSettings) -> Iterator[str]:

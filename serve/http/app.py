@@ -17,7 +17,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from bigfair import __version__
+from bigfair.core import __version__
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.keywords import paths

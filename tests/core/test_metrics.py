@@ -1,13 +1,15 @@
 import itertools
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import ndcg_score, roc_auc_score
 
-from bigfair.core.metrics import UNIT, impression_metrics, metric_sums
+from bigfair.core.metrics import UNIT, impression_metrics
 from bigfair.core.ragged import Ragged
+from bigfair.store.scores import auc_sums
 
 
 def impressions(most_candidates):
@@ -49,6 +51,6 @@ def test_scores_that_differ_only_in_double_precision_do_not_tie():
 
 
 def test_means_leave_out_impressions_that_cannot_be_measured():
-    metrics = measure([[(1, 2.0), (0, 1.0)], [(1, 1.0), (0, 1.0)], [(0, 1.0), (0, 2.0)]])
-    first, second = metric_sums(metrics, np.array([0, 0, 1]), 2)
-    assert (first[0], first[1] / first[0] / UNIT, second[0]) == (2, 0.75, 0)
+    scored = {"labels": [[1, 0], [1, 0], [0, 0]], "scores": [[2.0, 1.0], [1.0, 1.0], [1.0, 2.0]]}
+    heavy, cold = auc_sums(pa.table(scored | {"history_length": [9, 9, 0]}), 5)
+    assert (heavy[0] / UNIT, heavy[1] / heavy[0], cold[0]) == (2, 0.75, 0)

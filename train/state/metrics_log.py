@@ -7,7 +7,6 @@ from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 
-from bigfair.store.documents import VERSIONS
 from bigfair.store.location import Location
 from bigfair.store.run import METRICS_FILE, RUN
 
@@ -21,11 +20,8 @@ class MetricsLogger:
         self._run = run
         # Object stores cannot append, so there we write locally and upload with each state.
         self._folder = run.on_disk or Path(tempfile.mkdtemp(prefix="bigfair-"))
-        # A killed upload can empty or delete its target, so a spare is uploaded first.
-        self._spare = run / VERSIONS / METRICS_FILE
         stored = run / METRICS_FILE
-        if self._spare.has_content() and not stored.has_content():
-            stored.write(self._spare.read())
+        stored.restore()
         kept = stored.read()[:kept_bytes] if stored.is_file() else b""
         kept = kept[: kept.rfind(b"\n") + 1]
         Location.of(self._folder / METRICS_FILE).write(kept)
@@ -44,9 +40,9 @@ class MetricsLogger:
         """Make the log last, and return its length in bytes."""
         self._events.flush()
         if not self._run.on_disk:
-            self._spare.write((self._folder / METRICS_FILE).read_bytes())
-            for name in Location.of(self._folder).files():
-                (self._run / name).write((self._folder / name).read_bytes())
+            (self._run / METRICS_FILE).overwrite((self._folder / METRICS_FILE).read_bytes())
+            for name in (events := Location.of(self._folder / EVENTS_FOLDER)).files():
+                (self._run / EVENTS_FOLDER / name).write((events / name).read())
         return self._lines.tell()
 
     def close(self) -> None:

@@ -15,12 +15,9 @@ from bigfair.model.stored import fixed_weights, frozen_layers, stored_architectu
 from bigfair.model.titles import Titles
 from bigfair.store import Dataset
 from bigfair.store.location import Location
+from bigfair.store.migrations import retired_recipe, settings_in_use
 from bigfair.store.run import FROZEN_FILE, DatasetVersion, IdMap, Run, RunRecord
 from bigfair.train.settings import TrainSettings
-
-# Records up to release 0.3.0 hold these settings. The first three are given as they are when off.
-_APPROXIMATIONS = {"window": 0, "backward_share": 1, "group_by_user": False}
-_RETIRED = {*_APPROXIMATIONS, "encoder_lr", "popularity_mix"}
 
 
 def architecture_of(run: Run) -> Architecture:
@@ -28,14 +25,7 @@ def architecture_of(run: Run) -> Architecture:
 
 
 def settings_of(run: Run) -> TrainSettings:
-    stored = run.record.settings
-    return TrainSettings.of({name: stored[name] for name in stored.keys() - _RETIRED})
-
-
-def retired_recipe(run: Run) -> list[str]:
-    """The approximations that it began with, and that no longer exist."""
-    stored = run.record.settings
-    return [name for name, off in _APPROXIMATIONS.items() if stored.get(name, off) != off]
+    return TrainSettings.of(settings_in_use(run.record.settings))
 
 
 def refuse_other_settings(run: Run, settings: TrainSettings) -> None:
@@ -99,7 +89,7 @@ def reopen_run(location: Location, dataset: Dataset, settings: TrainSettings) ->
     refuse_changes(location, {"dataset": began_with.identity}, {"dataset": current.identity})
     if current != began_with:  # The same data has moved.
         run.update(dataset=current)
-    if run.record.status == "unfinished" and (retired := retired_recipe(run)):
+    if run.record.status == "unfinished" and (retired := retired_recipe(run.record.settings)):
         told = f"This run began with {' and '.join(retired)}, and went on with the exact step."
         note(told)
         run.update(notes=list(dict.fromkeys([*run.record.notes, told])))

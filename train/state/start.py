@@ -9,7 +9,7 @@ import pyarrow.dataset as ds
 import torch
 from tokenizers import Tokenizer
 
-from bigfair import __version__
+from bigfair.core import __version__
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import digest_of

@@ -4,13 +4,14 @@ import zlib
 from contextlib import suppress
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from safetensors.torch import load, save
 
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.store.documents import Document, Record
 from bigfair.store.location import Location
+from bigfair.store.migrations import state_with_one_optimizer
 from bigfair.store.run import RUN, Checkpoint
 from bigfair.train.distributed.engine import Counters, EngineState
 
@@ -34,8 +35,12 @@ class StateIndex(Document):
     progress: TrainingProgress
     updates: int
     scaler: dict[str, Any]
-    encoder: Counters = Counters()  # of runs up to 0.3.0 that updated it once for several steps
     checksums: dict[str, int]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return state_with_one_optimizer(fields)
 
 
 class States:
@@ -66,8 +71,6 @@ class States:
         tensors = {name: load(self._checked(step, name, index)) for name in index.checksums}
         weights = tensors.pop("weights")
         counters = Counters(updates=index.updates, scaler=index.scaler)
-        # The encoder's hold the loss scale, and its fewer updates only make Adam more careful.
-        counters = index.encoder if index.encoder.updates else counters
         return index.progress, EngineState(weights, tensors, counters)
 
     def newest_intact_step(self) -> int | None:
