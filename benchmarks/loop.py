@@ -59,11 +59,15 @@ class InProcess:
         )
         self._recommender.add_news(titles, categories, published=dates)
 
+    def interests_of(self, reader: int) -> list[str]:
+        return []
+
     def front_page(self, reader: int, time: int, beside: list[int]) -> list[int]:
         self._ranking = self._recommender.recommend(
             [f"N{each + 1}" for each in self._readers.clicks.get(reader, [])],
             user_id=f"U{reader + 1}",
             time=time,
+            interests=self.interests_of(reader),
             top=PLACES - len(beside),
             exclude=[f"N{each + 1}" for each in beside],
         )

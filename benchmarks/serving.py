@@ -3,7 +3,8 @@
 python benchmarks/serving.py MODEL...
 
 A model's own articles are repeated under new ids until there are that many. Then 3,000 of them get
-two hours of events. The models take turns, so compare them within one run.
+two hours of events. Half have the tag `free`, and each has one of 20 regions and one of 3,000
+subjects. The models take turns, so compare them within one run.
 """
 
 import os
@@ -22,6 +23,14 @@ from bigfair.recommend.catalogue import Catalogue
 ARTICLES, BEING_READ, READERS, REQUESTS = 160_000, 3_000, 200, 500
 NOW = datetime.now(UTC)
 CONTEXT = {"device_type": 1, "is_subscriber": False}
+OPTIONS = {
+    "no option": {},
+    "exclude_tags, half": {"exclude_tags": ["paid"]},
+    "tags, 1 in 20": {"tags": ["region 1"]},
+    "tags, 1 in 3,000": {"tags": ["subject 1"]},
+    "both": {"tags": ["region 1", "region 2"], "exclude_tags": ["paid"]},
+    "an interest": {"interests": ["cycling"]},
+}
 
 
 def enlarged(place: str, impression_id: str | None) -> Recommender:
@@ -29,9 +38,14 @@ def enlarged(place: str, impression_id: str | None) -> Recommender:
     own, ids = recommender.catalogue.columns, [f"A{row}" for row in range(ARTICLES)]
     rows = np.resize(np.flatnonzero(recommender.catalogue.has_article), ARTICLES)
     repeated = type(own)(*(column[rows] for column in own))
-    recommender.catalogue = Catalogue(
-        repeated._replace(ids=np.array(ids, object), keys=keys_of(ids))
-    )
+    drawn = rng.integers([2, 20, 3_000], size=(ARTICLES, 3)).tolist()
+    tags = ([("free", "paid")[a], f"region {b}", f"subject {c}"] for a, b, c in drawn)
+    own_columns = {
+        "ids": np.array(ids, object),
+        "keys": keys_of(ids),
+        "tags": np.fromiter(tags, object),
+    }
+    recommender.catalogue = Catalogue(repeated._replace(**own_columns))
     recommender.observe(
         {
             "news_id": f"A{int(BEING_READ * rng.random() ** 3)}",
@@ -46,17 +60,18 @@ def enlarged(place: str, impression_id: str | None) -> Recommender:
     return recommender
 
 
-def milliseconds(recommenders: list[Recommender], candidates: int) -> list[str]:
-    rng, times = np.random.default_rng(0), np.zeros((len(recommenders), REQUESTS))
+def milliseconds(recommenders: list[Recommender], candidates: int, ways=({},)) -> list[list[str]]:
+    """For each way of asking, and each model."""
+    rng, times = np.random.default_rng(0), np.zeros((len(ways), len(recommenders), REQUESTS))
     for turn in range(REQUESTS):
         history = [f"A{row}" for row in rng.integers(ARTICLES, size=50)]
         shown = [f"A{row}" for row in rng.choice(BEING_READ, candidates, replace=False)]
         asked = {"user_id": f"U{rng.integers(READERS)}", "time": NOW, "context": CONTEXT}
-        for own, recommender in zip(times, recommenders, strict=True):
+        for way, model in rng.permutation(list(np.ndindex(times.shape[:2]))):
             started = time.thread_time()
-            recommender.recommend(history, shown or None, **asked)
-            own[turn] = 1_000 * (time.thread_time() - started)
-    return [f"{median:.2f} ({worst:.1f})" for median, worst in np.percentile(times, [50, 99], 1).T]
+            recommenders[model].recommend(history, shown or None, **asked, **ways[way])
+            times[way, model, turn] = 1_000 * (time.thread_time() - started)
+    return [["{:.2f} ({:.1f})".format(*np.percentile(t, [50, 99])) for t in own] for own in times]
 
 
 if __name__ == "__main__":
@@ -64,10 +79,9 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     ready = [enlarged(place, "an editor's") for place in sys.argv[1:]]
     on_its_own = [enlarged(place, None) for place in sys.argv[1:]]
-    rows = [
-        ["The best 10 of 100 candidates", *milliseconds(ready, 100)],
-        ["A front page, after others' lists", *milliseconds(ready, 0)],
-        ["A front page, after its own", *milliseconds(on_its_own, 0)],
-    ]
+    rows = [["The best 10 of 100 candidates", *milliseconds(ready, 100)[0]]]
+    for lists, models in {"others' lists": ready, "its own": on_its_own}.items():
+        by_way = zip(OPTIONS, milliseconds(models, 0, list(OPTIONS.values())), strict=True)
+        rows += [[f"A front page, after {lists}: {name}", *times] for name, times in by_way]
     title = "Milliseconds for a history of 50: the median, and the 99th percentile"
     print_table(title, ["Ranking", *sys.argv[1:]], rows)

@@ -4,11 +4,13 @@ import html
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from unicodedata import normalize
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from pydantic_core import from_json, to_json
 
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
@@ -47,7 +49,7 @@ ARTICLES = tables.WHOLE_NEWS.remove(0)
 _OF_A_SERVICE = ("withheld", EDITED)
 ARTICLE_ROLES = Roles(
     ("news_id", "title"),
-    ("abstract", "category", "published", "status"),
+    ("abstract", "category", "published", "status", "tags", "data"),
     aliases={
         "abstract": ["subtitle"],
         "published": ["published_at", "published_time"],
@@ -64,7 +66,12 @@ UNREADABLE_PUBLISHED = (
     "articles whose published is no time: no embargo, and aged from their first view"
 )
 LISTED_CATEGORIES = "articles whose category is a list, of which the first name is kept"
+MOST_BYTES_OF_DATA = 2_048
 
+_NAMELESS_TAGS = (
+    "articles whose tags are records, left out (name their field, as in --column tags=tags.name)"
+)
+_UNFIT_DATA = f"data that is no JSON object of at most {MOST_BYTES_OF_DATA:,} bytes, left out"
 _NAMELESS_CATEGORIES = (
     "articles whose category is a list with no name, left without one (name a field of records "
     "as in --column category=category.name)"
@@ -190,6 +197,24 @@ def plain_text(text: str) -> str:
     return _ENTITY.sub(lambda entity: html.unescape(f"&{entity[1]};"), text)
 
 
+def plain_tags(tags: Iterable[object]) -> list[str] | None:
+    return list(dict.fromkeys(filter(None, (str(each).strip() for each in tags)))) or None
+
+
+def data_text(data: object) -> str | None:
+    """An article's `data` as it is stored, so that any answer can hold it."""
+    if data is None or data == {}:
+        return None
+    with suppress(ValueError):  # It is nested too deeply, or holds half of a character.
+        text = to_json(data, inf_nan_mode="null", fallback=str)
+        if len(text) <= MOST_BYTES_OF_DATA and isinstance(from_json(text), dict):
+            return text.decode()
+    raise InputError(
+        f"data must be a JSON object of at most {MOST_BYTES_OF_DATA:,} bytes, such as "
+        '{"link": "/a/1"}.'
+    )
+
+
 def _checked(
     rows: Rows, roles: Roles, time_format: str | None, noted: Counter[str]
 ) -> tuple[Rows, pa.Table]:
@@ -217,7 +242,8 @@ def _checked(
     withheld = pc.if_else(
         other_column(EDITED) in rows, _words(rows, other_column("withheld")), None
     )
-    return rows, pa.table([*columns, withheld, states, edited], _READ).filter(is_article)
+    columns += [withheld, _tags(rows, noted), _data(rows, noted), states, edited]
+    return rows, pa.table(columns, _READ).filter(is_article)
 
 
 def _nested(rows: Rows, role: str, roles: Roles) -> Iterator[tuple[pa.Array, str]]:
@@ -297,3 +323,34 @@ def _categories(rows: Rows, noted: Counter[str]) -> pa.Array:
         cells[row] = None if isinstance(first, dict | list | None) else str(first).strip()
         noted[LISTED_CATEGORIES if cells[row] else _NAMELESS_CATEGORIES] += 1
     return pa.array(cells, pa.string())
+
+
+def _tags(rows: Rows, noted: Counter[str]) -> pa.Array:
+    """From a list, or from text with separators."""
+    by_row = []
+    for cell in rows["tags"].to_pylist():
+        items = [each for each in items_of(cell, by_spaces=False) if each is not None]
+        names = [each for each in items if not isinstance(each, dict | list | tuple)]
+        noted[_NAMELESS_TAGS] += len(names) < len(items)
+        by_row.append(plain_tags(names) if names else None)
+    return pa.array(by_row, ARTICLES.field("tags").type)
+
+
+def _data(rows: Rows, noted: Counter[str]) -> pa.Array:
+    """A column of this name may mean something else, so a cell that does not fit costs no article."""
+    by_row: list[str | None] = []
+    column = rows["data"] if pa.types.is_nested(rows["data"].type) else names_of(rows, "data")
+    for cell in column.to_pylist(maps_as_pydicts="lossy"):
+        try:
+            by_row.append(data_text(_record_in(cell) if isinstance(cell, str) else cell))
+        except InputError:
+            by_row.append(None)
+            noted[_UNFIT_DATA] += 1
+    return pa.array(by_row, pa.string())
+
+
+def _record_in(text: str) -> object:
+    try:
+        return from_json(text)  # which keeps numbers as numbers
+    except ValueError:
+        return parsed(text) or text

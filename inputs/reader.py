@@ -17,7 +17,16 @@ from bigfair.inputs.rows import Rows, column_at
 from bigfair.inputs.values import names_of, values_of, with_decimal_mark
 from bigfair.store.location import Place
 
-_MAY_BE_LISTS = ("news_id", "shown", "clicked", "position", "category", "history", "candidates")
+_MAY_BE_LISTS = (
+    "news_id",
+    "shown",
+    "clicked",
+    "position",
+    "category",
+    "tags",
+    "history",
+    "candidates",
+)
 _PIECE_BYTES = 64 * 2**20
 
 

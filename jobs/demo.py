@@ -17,6 +17,8 @@ USERS = 3_000
 ARTICLES = 1_500
 STORIES = 5
 
+_EXAMPLE_SITE = Path(__file__).resolve().parents[1] / "examples/site/backend.py"
+
 
 def run_demo(out: str, run_command: Callable[[list[str]], object]) -> None:
     local_folder(out, "the demo's output")
@@ -58,10 +60,13 @@ def run_demo(out: str, run_command: Callable[[list[str]], object]) -> None:
     say(
         "\nTo get that reader's front page over HTTP, start the service, and call it from another terminal:"
     )
-    say(f"  {shlex.join([_program(), 'serve', model])}")
+    say(f"  {shlex.join([_program(), 'serve', model, '--remember'])}")
     say(
         f"  curl localhost:8000/recommend -H 'Content-Type: application/json' -d {shlex.quote(question)}"
     )
+    say("To try it as a reader, start the example site there too, and open http://127.0.0.1:8080:")
+    say(f"  {shlex.join([sys.executable, str(_EXAMPLE_SITE)])}")
+    say("The editors' page is http://127.0.0.1:8000.")
 
 
 def _clicks_of_a_cold_reader(dataset: Dataset) -> dict[str, str]:

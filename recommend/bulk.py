@@ -1,5 +1,6 @@
 """Users' tables of articles and histories, for `embed` and `recommend`."""
 
+import json
 import warnings
 from collections.abc import Iterable, Iterator
 
@@ -50,7 +51,10 @@ def recommender_with_news(model: ModelFolder, options: RecommendOptions) -> Reco
         articles = listed_articles(options.news, options.column)
         recommender.remove_news(articles.unpublished)
         news = _with_warning(articles.table)
-        ids, *fields = news.select([*NEWS_ROLES, "published"]).to_pydict().values()
+        ids, *fields, data = (
+            news.select([*NEWS_ROLES, "published", "tags", "data"]).to_pydict().values()
+        )
+        fields.append([each and json.loads(each) for each in data])
         recommender.add_news(*(dict(zip(ids, each, strict=True)) for each in fields))
     return recommender
 

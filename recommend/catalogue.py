@@ -27,7 +27,7 @@ from bigfair.signals.live.events import Event
 from bigfair.signals.live.rates import category_key
 from bigfair.store.migrations import news_with_dates
 from bigfair.store.model import NEWS_FILE, UNTITLED_FILE, ModelFolder
-from bigfair.store.tables import TIME
+from bigfair.store.tables import TAGS_AND_DATA, TIME, conformed
 
 _MOST_EMPTY_SHARE = 0.25  # of the rows. Past that, the rest are copied once.
 
@@ -51,6 +51,8 @@ class Columns(NamedTuple):
     ids: Array  # None in a row whose article was removed, or has a later row
     titles: Array  # None also for an id that the logs named, but that has no article
     categories: Array
+    tags: Array  # each a list, or None
+    data: Array  # each a JSON object's text, or None
     published: Array  # in microseconds since 1970, as floats; NaN if not known
     is_dated: Array  # whether the publisher gave that time
     available_from: Array  # infinite for what is shown only if it is a candidate
@@ -69,6 +71,8 @@ class Columns(NamedTuple):
         is_dated: Sequence[bool] | Array,
         vectors: Array,
         encoder: ReaderEncoder,
+        tags: Sequence[list[str] | None] = (),
+        data: Sequence[str | None] = (),
     ) -> "Columns":
         times = np.array(published, float)
         is_dated = np.logical_and(is_dated, ~np.isnan(times))
@@ -77,6 +81,8 @@ class Columns(NamedTuple):
             ids=np.array(ids, object),
             titles=np.array(titles, object),
             categories=np.array(categories, object),
+            tags=np.fromiter(tags or [None] * len(ids), object),
+            data=np.array(data or [None] * len(ids), object),
             published=times,
             is_dated=is_dated,
             available_from=np.where(has_title(titles), embargo, np.inf),
@@ -92,6 +98,30 @@ class _Rows(dict[str, int]):
 
     def __missing__(self, news_id: str) -> int:
         return self.get(plain_value(news_id) or "", -1)
+
+
+class NameIndex:
+    """The rows that have each category, or each tag, in any letter case."""
+
+    def __init__(self, names: pa.Array, rows: Array, articles: int) -> None:
+        """A row comes once for each of its names."""
+        encoded, self._articles = names.dictionary_encode(), articles
+        codes = encoded.indices.fill_null(len(encoded.dictionary)).to_numpy()
+        self._rows, self._bounds = rows[codes.argsort()], np.append(0, np.bincount(codes).cumsum())
+        self._codes: dict[str, list[int]] = {}
+        for code, name in enumerate(encoded.dictionary.to_pylist()):
+            self._codes.setdefault(name.strip().casefold(), []).append(code)
+
+    def __contains__(self, name: str) -> bool:
+        return name.strip().casefold() in self._codes
+
+    def has_any(self, names: Iterable[str]) -> Array:
+        """For each row of the catalogue."""
+        found = np.zeros(self._articles, bool)
+        for name in {each.strip().casefold() for each in names}:
+            for code in self._codes.get(name, ()):
+                found[self._rows[self._bounds[code] : self._bounds[code + 1]]] = True
+        return found
 
 
 class _Vectors:
@@ -140,7 +170,7 @@ class Catalogue:
 
     @classmethod
     def read(cls, folder: ModelFolder, encoder: ReaderEncoder) -> "Catalogue":
-        wanted = ["news_id", "title", "category", "vector", "published", "is_dated"]
+        wanted = ["news_id", "title", "category", "vector", "published", "is_dated", *TAGS_AND_DATA]
         tables = [folder.read(name, wanted) for name in (NEWS_FILE, UNTITLED_FILE)]
         news = pa.concat_tables(tables, promote_options="default")
         news = news_with_dates(news, folder.record.popularity_day)
@@ -156,6 +186,7 @@ class Catalogue:
             is_dated=news["is_dated"].to_numpy(),
             vectors=shared.array[: len(news)],
             encoder=encoder,
+            **conformed(news, pa.schema(TAGS_AND_DATA)).to_pydict(),
         )
         blocked = tables[1].filter(pc.is_valid(tables[1]["title"]))["news_id"]
         return cls(columns, shared=shared).with_rules(blocked.to_pylist(), ())
@@ -193,7 +224,8 @@ class Catalogue:
         shared = self._shared.followed_by(count, news.vectors)
         small = map(np.concatenate, zip(self.columns[:-1], news[:-1], strict=True))
         columns = Columns._make([*small, shared.array[:total]])
-        columns.ids[gone] = columns.titles[gone] = None
+        for column in (columns.ids, columns.titles, columns.categories, columns.tags):
+            column[gone] = None
         columns.keys[gone], columns.available_from[gone] = -1, np.inf
         if total - len(rows) > _MOST_EMPTY_SHARE * total:
             kept = pd.notna(columns.ids)
@@ -228,6 +260,16 @@ class Catalogue:
     @lazy
     def shelf(self) -> Shelf:
         return Shelf(self.columns.keys, self.columns.published, self.columns.available_from)
+
+    @lazy
+    def categories(self) -> NameIndex:
+        names = pa.array(self.columns.categories, pa.string(), from_pandas=True)
+        return NameIndex(names, np.arange(len(names)), len(names))
+
+    @lazy
+    def tags(self) -> NameIndex:
+        lists = pa.array(self.columns.tags, TAGS_AND_DATA["tags"])
+        return NameIndex(lists.flatten(), lists.value_parent_indices().to_numpy(), len(lists))
 
     def is_dated(self, news_id: str) -> bool:
         """Whether its publication time came from the publisher, and not from its first view."""
@@ -269,11 +311,3 @@ class Catalogue:
         rows = self.known_rows(latest)
         rows = rows[self.has_article[rows]]
         return rows, [] if len(rows) == len(latest) else [c for c in latest if c not in self]
-
-    def is_in_categories(self, rows: Array, categories: Iterable[str]) -> Array:
-        """In any letter case."""
-        wanted = {name.casefold() for name in categories}
-        codes = [
-            code for code, name in enumerate(self._category_names) if name.casefold() in wanted
-        ]
-        return np.isin(self._category_codes[rows], codes)

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from bigfair.core.console import note, say, warn
@@ -14,9 +14,9 @@ from bigfair.recommend.options import (
     STARTER_BACKBONE,
     EmbedOptions,
     ExportOptions,
-    RankingOptions,
     RecommendOptions,
 )
+from bigfair.recommend.request import DECLARED
 
 if TYPE_CHECKING:
     from bigfair.recommend.lists import Ranking
@@ -154,10 +154,15 @@ def recommend(options: RecommendOptions) -> "Ranking":
     recommender, clicks = recommender_with_news(folder, options), as_ids(options.history)
     if unknown := [each for each in clicks if each not in recommender]:
         warn(f"these clicks are left out, as the model has no such article: {', '.join(unknown)}")
-    keywords = {each.name: getattr(options, each.name) for each in fields(RankingOptions)}
+    keywords = {name: getattr(options, name) for name in DECLARED}
     keywords["history"] = clicks
     with warnings.catch_warnings(action="ignore"):
         ranking = recommender.recommend(**keywords, user_id=options.user)
+    for name, unknown in ranking.unknown_filters.items():
+        # The command line gives a text with commas both whole and in parts. Either may be meant.
+        known = {part.strip() for n in keywords[name] if n not in unknown for part in n.split(",")}
+        if missing := [each for each in unknown if "," not in each and each not in known]:
+            warn(f"{flag_of(name)}: no article has {', '.join(missing)}. Check the spelling.")
     if as_of := ranking.counts_as_of:
         note(f"Popularity is that of {as_of:%Y-%m-%d %H:%M} UTC. `serve` keeps it fresh.")
     return ranking

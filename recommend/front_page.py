@@ -21,6 +21,8 @@ from bigfair.signals.live.rates import were_ours
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR, MICROSECONDS_PER_MINUTE
 from bigfair.store.ranker import Weights
 
+Terms = dict[str, Array]
+
 AGE, STORY, LIKING, LIKE_THE_PAGE, SKIPPED = "age", "story", "liking", "like the page", "skipped"
 # The terms that training weighs anew, with what they weigh without it.
 UNTRAINED: Weights = {AGE: 1, STORY: 1, LIKING: 1, LIKE_THE_PAGE: 1, SKIPPED: 0, INTEREST: 0}
@@ -49,17 +51,28 @@ class FrontPage:
         share: float = 0.5 ** (self._rates.own_skips / _SKIPS_TO_HALVE)
         return share if share > _NEGLIGIBLE else 0
 
-    def pool(self, batch: ReaderBatch, passing: Filter, at_least: int, now: int) -> Array:
+    def pool(
+        self, batch: ReaderBatch, passing: Filter, at_least: int, now: int, also: Iterable[int] = ()
+    ) -> tuple[Array, Terms]:
+        """The rows to score, and those of their terms that are the same for everyone."""
         live, vectors = self.live_at(now)
         [user] = self._scoring.model.encoder.scorer.user_vectors(batch.encoded).numpy()
         nearest, share = live[np.argsort(-(vectors @ user))], self.share_of_elsewhere()
-        shortlist, wanted = (0, _PROMISING_AT_FIRST) if share == 1 else (_SHORTLIST, _PROMISING)
-        promising = first_of(wanted, self._by_promise(shortlist, now), passing)
         if share:
-            others = self._elsewhere().pool.draw(now, passing, nearest)
+            sure = self._elsewhere().pool.draw(now, passing, nearest)
         else:
-            others = first_of(NEAREST, nearest, passing)
-        return self._scoring.pool.filled(np.append(others, promising), now, passing, at_least)
+            sure = first_of(NEAREST, nearest, passing)
+        sure = self._scoring.pool.filled(sure, now, passing, at_least)
+        sure = np.append(sure, np.fromiter(also, np.int64))
+        shortlist, wanted = (0, _PROMISING_AT_FIRST) if share == 1 else (_SHORTLIST, _PROMISING)
+        rows = np.append(sure, passing(self._shortlist(shortlist, now)))
+        shared = self._for_everyone(rows, now)
+        promise = (shared[AGE] + shared[STORY] + shared[TRIAL])[len(sure) :]
+        kept = np.append(
+            np.arange(len(sure)), len(sure) + (-promise).argsort(kind="stable")[:wanted]
+        )
+        kept = kept[np.sort(np.unique(rows[kept], return_index=True)[1])]
+        return rows[kept], {name: term[kept] for name, term in shared.items()}
 
     def live_at(self, now: int) -> tuple[Array, Array]:
         """The rows of the most read and the newest stories, and their vectors."""
@@ -69,9 +82,10 @@ class FrontPage:
             live = self._live = minute, rows, self._catalogue.columns.vectors[rows]
         return live[1:]
 
-    def scores(self, batch: ReaderBatch, rows: Array, now: int) -> Array:
+    def scores(self, batch: ReaderBatch, rows: Array, now: int, shared: Terms | None) -> Array:
         weights, of_trees = self._weights()
-        scores = sum(weights[name] * t for name, t in self.terms(weights, batch, rows, now).items())
+        terms = self.terms(weights, batch, rows, now, shared)
+        scores = sum(weights[name] * term for name, term in terms.items())
         if of_trees and (trees := self._scoring.model.pool_ranker):
             evidence = self._elsewhere().evidence(_as_met_elsewhere(batch), [rows], now, True)
             scores += of_trees * trees.scores(evidence)
@@ -92,9 +106,14 @@ class FrontPage:
         return dict(sorted(groups.items())), evidence.likeness.closest_click
 
     def terms(
-        self, names: Iterable[str], batch: ReaderBatch, rows: Array, now: int
-    ) -> dict[str, Array]:
-        shared = self._for_everyone(rows, now)
+        self,
+        names: Iterable[str],
+        batch: ReaderBatch,
+        rows: Array,
+        now: int,
+        shared: Terms | None = None,
+    ) -> Terms:
+        shared = shared or self._for_everyone(rows, now)
         return {
             name: shared[name] if name in shared else self._term(name, batch, rows, now)
             for name in names
@@ -128,7 +147,7 @@ class FrontPage:
         weights[BEYOND_DOUBT] = share * _WEIGHT_BEYOND_DOUBT
         return {name: weight for name, weight in weights.items() if weight}, share
 
-    def _for_everyone(self, rows: Array, now: int) -> dict[str, Array]:
+    def _for_everyone(self, rows: Array, now: int) -> Terms:
         columns = self._catalogue.columns
         hours = (self._clock(now) - columns.published[rows]) / MICROSECONDS_PER_HOUR
         clicks, expected = self._rates.of_stories(columns.keys[rows])
@@ -147,16 +166,12 @@ class FrontPage:
         shelf = self._catalogue.shelf
         return float(np.nanmax([as_of, *shelf.published[shelf.published_by(now)[:1]]]))
 
-    def _by_promise(self, shortlist: int, now: int) -> Array:
-        """Best first, for a reader of whom nothing is known."""
+    def _shortlist(self, size: int, now: int) -> Array:
+        """The newest, the most read and the latest clicked."""
         pool, clicked = self._scoring.pool, np.array(self._rates.latest_clicks.copy(), np.int64)
-        known = pool.shelf.published_by(now)[:shortlist], pool.most_read[:shortlist]
-        rows = pd.unique(np.concatenate([*known, self._catalogue.rows_of_keys(clicked)]))
-        terms = self._for_everyone(rows, now)
-        best_first: Array = rows[
-            np.argsort(-terms[AGE] - terms[STORY] - terms[TRIAL], kind="stable")
-        ]
-        return best_first
+        known = pool.shelf.published_by(now)[:size], pool.most_read[:size]
+        rows: Array = pd.unique(np.concatenate([*known, self._catalogue.rows_of_keys(clicked)]))
+        return rows
 
     def _liking(self, batch: ReaderBatch, rows: Array, now: int) -> Array:
         """A click whose view was not heard of counts against the site's usual fare."""

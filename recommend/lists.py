@@ -1,6 +1,7 @@
 """One request's work: which articles may be shown, what each scores, and the best of them."""
 
 import itertools
+import json
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,10 +16,11 @@ import torch
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array
 from bigfair.events.times import time_at
-from bigfair.recommend.choice import ListOptions
+from bigfair.recommend.catalogue import NameIndex
 from bigfair.recommend.copies import SeenStories
 from bigfair.recommend.offers import Offer, Offers
 from bigfair.recommend.ranker.pool import Filter
+from bigfair.recommend.request import Request
 from bigfair.recommend.scoring import ReaderBatch, ReaderState, Scoring
 from bigfair.recommend.variety import VARIED_POOL, varied_order
 from bigfair.signals.live.events import OWN_LIST_MARK
@@ -45,6 +47,8 @@ class Ranking(list[Recommendation]):
 
     Attributes:
         unknown: The clicks and candidates that the model does not know.
+        unknown_filters: By option, the categories and tags that no article has.
+        data: Each recommendation's `data`, or None.
         explanations: With `explain`, one for each recommendation.
         counts_as_of: If the counts are not those of now, the moment that they are of.
         request_id: Give it as the `impression_id` of this list's events, also in your own log.
@@ -53,6 +57,8 @@ class Ranking(list[Recommendation]):
     def __init__(self, best: Iterable[Recommendation] = ()) -> None:
         super().__init__(best)
         self.unknown: list[str] = []
+        self.unknown_filters: dict[str, list[str]] = {}
+        self.data: list[dict[str, object] | None] = []
         self.explanations: list[Explanation] = []
         self.counts_as_of: datetime | None = None
         self.request_id = OWN_LIST_MARK + os.urandom(12).hex()
@@ -60,6 +66,8 @@ class Ranking(list[Recommendation]):
     def to_dicts(self) -> list[dict[str, object]]:
         """As JSON gives them."""
         listed = [each._asdict() for each in self]
+        for fields, data in zip(listed, self.data, strict=False):
+            fields |= {"data": data} if data else {}
         for fields, explanation in zip(listed, self.explanations, strict=False):
             fields["explanation"] = explanation._asdict()
         return listed
@@ -71,9 +79,10 @@ class Lister:
     def __init__(self, scoring: Scoring) -> None:
         self.scoring, self.catalogue, self.counts = scoring, scoring.catalogue, scoring.counts
         self._offers = Offers(scoring)
+        self.front_page = self._offers.front_page
 
     @torch.inference_mode()
-    def rank(self, requests: Sequence[tuple[ReaderState, ListOptions]], now: int) -> list[Ranking]:
+    def rank(self, requests: Sequence[tuple[ReaderState, Request]], now: int) -> list[Ranking]:
         """Several at once cost far less than each alone."""
         starts = range(0, len(requests), _READERS_AT_ONCE)
         pieces = (requests[first : first + _READERS_AT_ONCE] for first in starts)
@@ -83,7 +92,7 @@ class Lister:
         """Do now what all requests share, so that the first does not wait for it."""
         nobody = ReaderState([], None, NO_VISIT, None, {})
         self.catalogue.shelf.find(np.zeros(0, np.int64))
-        self.rank([(nobody, ListOptions(None, top=1))], now)
+        self.rank([(nobody, Request(top=1, exclude_categories=[], exclude_tags=[]))], now)
 
     @torch.inference_mode()
     def score(
@@ -96,46 +105,44 @@ class Lister:
         return scores, batch.unknown_clicks[0]
 
     @torch.inference_mode()
-    def pool_of(self, reader: ReaderState, choice: ListOptions, now: int) -> Array:
+    def pool_of(self, reader: ReaderState, request: Request, now: int) -> Array:
         """The rows that a front page would be chosen from."""
-        batch, passing = self.scoring.encode([reader]), self._filter(reader, choice, now)
-        return self._offers.front_page.pool(batch, passing, 0, now)
+        batch, passing = self.scoring.encode([reader]), self._filter(reader, request, now)
+        return self.front_page.pool(batch, passing, 0, now)[0]
 
     def _rank_some(
-        self, requests: Sequence[tuple[ReaderState, ListOptions]], now: int
+        self, requests: Sequence[tuple[ReaderState, Request]], now: int
     ) -> Iterator[Ranking]:
         batch = self.scoring.encode([reader for reader, _ in requests])
-        named, unknown = zip(
-            *(self._candidate_rows(*request, now) for request in requests), strict=True
-        )
+        named, unknown = zip(*(self._candidate_rows(*each, now) for each in requests), strict=True)
         # Given candidates are scored for all readers together.
         scores = self.scoring.scores(batch, named, now) if any(map(len, named)) else named
-        for n, (_, choice) in enumerate(requests):
-            own, (article, unknown_article) = batch.only(n), self._similar_to(choice)
-            if choice.candidates is None:
-                offer, best = self._from_catalogue(own, choice, article, now)
+        for n, (_, request) in enumerate(requests):
+            own, (article, unknown_article) = batch.only(n), self._similar_to(request)
+            if request.candidates is None:
+                offer, best = self._from_catalogue(own, request, article, now)
             else:
                 offer = self._offers.of_candidates(own, named[n], scores[n], now)
                 if article is not None:
                     offer = self._offers.related_to(own, article, offer, now)
-                best = self._varied(offer, _best(offer.scores, _places_to_fill(choice)), choice)
-                pinned = self._pinned(choice, partial(np.intersect1d, offer.rows), now)
-                best = _with_pins(offer, best, pinned, choice.top)
-            ranking = self._ranking(offer, best, choice)
+                best = self._varied(offer, _best(offer.scores, _places_to_fill(request)), request)
+                pinned = self._pinned(request, partial(np.intersect1d, offer.rows), now)
+                best = _with_pins(offer, best, pinned, request.top)
+            ranking = self._ranking(offer, best, request)
             ranking.unknown = list(
                 dict.fromkeys(own.unknown_clicks[0] + unknown[n] + unknown_article)
             )
             yield ranking
 
     def _from_catalogue(
-        self, batch: ReaderBatch, choice: ListOptions, article: int | None, now: int
+        self, batch: ReaderBatch, request: Request, article: int | None, now: int
     ) -> tuple[Offer, Array]:
         """An offer, and the places in it to show. It is enlarged until it has enough stories."""
         [reader] = batch.readers
-        passing, wanted = self._filter(reader, choice, now), _places_to_fill(choice)
-        had = self.catalogue.known_rows(choice.exclude + _read_by(reader, choice))
+        passing, wanted = self._filter(reader, request, now), _places_to_fill(request)
+        had = self.catalogue.known_rows(_left_out(reader, request))
         size = len(self.catalogue.vectors) if wanted is None else wanted + _SPARE_STORIES
-        pinned = self._pinned(choice, passing, now)
+        pinned = self._pinned(request, passing, now)
         while True:
             if article is None:
                 offer = self._offers.of_front_page(batch, passing, size, now, list(pinned))
@@ -149,12 +156,12 @@ class Lister:
             if len(best) == wanted or len(offer.rows) < size or wanted is None:
                 break
             size = 4 * len(offer.rows)
-        return offer, _with_pins(offer, self._varied(offer, best, choice), pinned, choice.top)
+        return offer, _with_pins(offer, self._varied(offer, best, request), pinned, request.top)
 
-    def _pinned(self, choice: ListOptions, passing: Filter, now: int) -> dict[int, int]:
+    def _pinned(self, request: Request, passing: Filter, now: int) -> dict[int, int]:
         """The rows that editors have pinned within this list's length, and their places from 0."""
-        catalogue, top = self.catalogue, choice.top or sys.maxsize
-        if not catalogue.pins or choice.similar_to is not None:
+        catalogue, top = self.catalogue, request.top or sys.maxsize
+        if not catalogue.pins or request.similar_to is not None:
             return {}
         pins = [pin for pin in reversed(catalogue.pins) if now < pin.until and pin.place <= top]
         rows = catalogue.find(pin.news_id for pin in pins)
@@ -165,13 +172,17 @@ class Lister:
                 places[row] = place
         return places
 
-    def _ranking(self, offer: Offer, best: Array, choice: ListOptions) -> Ranking:
+    def _ranking(self, offer: Offer, best: Array, request: Request) -> Ranking:
         columns, shown = self.catalogue.columns, offer.rows[best]
         listed = columns.ids[shown], offer.scores[best].tolist(), columns.titles[shown]
         ranking = Ranking(map(Recommendation, *listed))
+        ranking.data = [json.loads(each) if each else None for each in columns.data[shown]]
+        for option, names, index in self._name_filters(request):
+            if unknown := [name for name in names if name not in index]:
+                ranking.unknown_filters[option] = list(dict.fromkeys(unknown))
         if as_of := self.scoring.as_of:
             ranking.counts_as_of = time_at(as_of)
-        if choice.explain and len(best):
+        if request.explain and len(best):
             groups, closest = offer.explain(best)
             ranking.explanations = [
                 Explanation(
@@ -183,49 +194,56 @@ class Lister:
         return ranking
 
     def _candidate_rows(
-        self, reader: ReaderState, choice: ListOptions, now: int
+        self, reader: ReaderState, request: Request, now: int
     ) -> tuple[Array, list[str]]:
         """The rows of the candidates that pass the filters, and those that are unknown."""
-        if choice.candidates is None:
+        if request.candidates is None:
             return np.zeros(0, np.int64), []
-        rows, unknown = self._rows_of(choice.candidates, choice.skip_unknown)
-        return self._filter(reader, choice, now)(pd.unique(rows)), unknown
+        rows, unknown = self._rows_of(list(request.candidates), request.skip_unknown)
+        return self._filter(reader, request, now)(pd.unique(rows)), unknown
 
-    def _similar_to(self, choice: ListOptions) -> tuple[int | None, list[str]]:
+    def _similar_to(self, request: Request) -> tuple[int | None, list[str]]:
         """The row of `similar_to`. If it is unknown, None and a list with its id."""
-        if choice.similar_to is None:
+        if request.similar_to is None:
             return None, []
-        if choice.similar_to in self.catalogue:
-            return int(self.catalogue.find([choice.similar_to])[0]), []
-        if not choice.skip_unknown:
+        if request.similar_to in self.catalogue:
+            return int(self.catalogue.find([request.similar_to])[0]), []
+        if not request.skip_unknown:
             raise InputError(
-                f"similar_to is {choice.similar_to!r}, which the model does not know.\n"
+                f"similar_to is {request.similar_to!r}, which the model does not know.\n"
                 "Give it that title, with add_news or --news."
             )
-        return None, [choice.similar_to]
+        return None, [request.similar_to]
 
-    def _filter(self, reader: ReaderState, choice: ListOptions, now: int) -> Filter:
+    def _filter(self, reader: ReaderState, request: Request, now: int) -> Filter:
         catalogue = self.catalogue
-        left_out = catalogue.known_rows(choice.exclude + _read_by(reader, choice))
+        left_out = catalogue.known_rows(_left_out(reader, request))
+        masks = [
+            index.has_any(names) != option.startswith("exclude_")
+            for option, names, index in self._name_filters(request)
+        ]
 
         def passing(rows: Array) -> Array:
-            if choice.candidates is None:
+            for is_allowed in masks:
+                rows = rows[is_allowed[rows]]
+            if request.candidates is None:
                 rows = catalogue.shelf.available(rows, now)
             if catalogue.is_blocked is not None:
                 rows = rows[~catalogue.is_blocked[rows]]
             if len(left_out):
                 rows = rows[np.isin(rows, left_out, invert=True)]
-            if choice.categories is not None:
-                rows = rows[catalogue.is_in_categories(rows, choice.categories)]
-            if choice.exclude_categories:
-                rows = rows[~catalogue.is_in_categories(rows, choice.exclude_categories)]
-            if choice.max_age_hours is not None:
+            if request.max_age_hours is not None:
                 rows = rows[
-                    catalogue.shelf.age_hours(rows, now, self.counts) <= choice.max_age_hours
+                    catalogue.shelf.age_hours(rows, now, self.counts) <= request.max_age_hours
                 ]
             return rows
 
         return passing
+
+    def _name_filters(self, request: Request) -> Iterator[tuple[str, list[str], NameIndex]]:
+        for option in ("categories", "exclude_categories", "tags", "exclude_tags"):
+            if (names := getattr(request, option)) is not None:
+                yield option, names, getattr(self.catalogue, option.removeprefix("exclude_"))
 
     def _rows_of(self, candidates: list[str], skip_unknown: bool) -> tuple[Array, list[str]]:
         rows = self.catalogue.find(candidates)
@@ -239,23 +257,23 @@ class Lister:
             )
         return rows[rows >= 0], unknown
 
-    def _varied(self, offer: Offer, best: Array, choice: ListOptions) -> Array:
-        if not choice.variety:
+    def _varied(self, offer: Offer, best: Array, request: Request) -> Array:
+        if not request.variety:
             return best
         head, columns = best[:VARIED_POOL], self.catalogue.columns
         rows = offer.rows[head]
         views = self.counts.views(columns.keys[rows])
         order = varied_order(
-            offer.scores[head], columns.vectors[rows], views, choice.variety, choice.top
+            offer.scores[head], columns.vectors[rows], views, request.variety, request.top
         )
-        return np.append(head[order], best[VARIED_POOL:])[: choice.top]
+        return np.append(head[order], best[VARIED_POOL:])[: request.top]
 
 
-def _read_by(reader: ReaderState, choice: ListOptions) -> list[str]:
-    """What is not to be shown again, with the latest last."""
-    read = [*reader.history, *filter(None, [reader.page])] if choice.skip_read else []
-    is_beside_it = choice.similar_to is not None and choice.candidates is None
-    return [*read, str(choice.similar_to)] if is_beside_it else read
+def _left_out(reader: ReaderState, request: Request) -> list[str]:
+    is_page, left_out = request.candidates is None, list(request.exclude or ())
+    if is_page if request.skip_read is None else request.skip_read:
+        left_out += [*reader.history, *filter(None, [reader.page])]
+    return [*left_out, request.similar_to] if is_page and request.similar_to else left_out
 
 
 def _with_pins(offer: Offer, best: Array, pinned: dict[int, int], top: int | None) -> Array:
@@ -267,8 +285,8 @@ def _with_pins(offer: Offer, best: Array, pinned: dict[int, int], top: int | Non
     return np.array(listed[:top], np.int64)
 
 
-def _places_to_fill(choice: ListOptions) -> int | None:
-    return choice.top and (max(choice.top, VARIED_POOL) if choice.variety else choice.top)
+def _places_to_fill(request: Request) -> int | None:
+    return request.top and (max(request.top, VARIED_POOL) if request.variety else request.top)
 
 
 def _best_first(scores: Array, usually: int) -> Iterator[int]:

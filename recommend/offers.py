@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from bigfair.core.ragged import Array
-from bigfair.recommend.front_page import FrontPage
-from bigfair.recommend.ranker.pool import Filter
+from bigfair.recommend.front_page import FrontPage, Terms
+from bigfair.recommend.interests import INTERESTS, NamedInterests
+from bigfair.recommend.ranker.pool import NEAREST, Filter, first_of
+from bigfair.recommend.ranker.taste import directions_of
 from bigfair.recommend.scoring import ReaderBatch, Scoring
-from bigfair.signals.facts import lengths_of, trust_in
+from bigfair.signals.facts import trust_in
 
 RELATED = "related"
 MOST_RELATED = 30
@@ -39,15 +41,19 @@ class Offers:
             groups = self._scoring.model.ranker.by_group(evidence, places)
             return groups, evidence.likeness.closest_click[places]
 
-        return Offer(rows, scores, explain)
+        return self._with_interests(Offer(rows, scores, explain), self._interests(batch, now))
 
     def of_front_page(
         self, batch: ReaderBatch, passing: Filter, at_least: int, now: int, pinned: list[int]
     ) -> Offer:
-        rows = self.front_page.pool(batch, passing, at_least, now)
-        if pinned:
-            rows = np.append(rows, np.setdiff1d(pinned, rows))
-        return self._scored(batch, rows, now)
+        also = list(pinned)
+        if interests := self._interests(batch, now):
+            best_first = self.front_page.live_at(now)[0][interests.live_best_first]
+            also += first_of(
+                NEAREST * len(batch.readers[0].interests), best_first, passing
+            ).tolist()
+        rows, shared = self.front_page.pool(batch, passing, at_least, now, also)
+        return self._with_interests(self._scored(batch, rows, now, shared), interests)
 
     def of_related(
         self, batch: ReaderBatch, article: int, passing: Filter, at_least: int, now: int
@@ -78,17 +84,32 @@ class Offers:
     def _likeness(self, batch: ReaderBatch, article: int, rows: Array, now: int) -> Array:
         """Each row's likeness to the article, and with less weight to the reader's history."""
         vectors, live = self._catalogue.columns.vectors, self.front_page.live_at(now)[1]
-        # News vectors share a large common part, which would make all of them look alike.
         centre, [history] = live.sum(0) / max(len(live), 1), batch.histories
-        wanted = vectors[[article]] - centre
-        if len(history):
-            wanted = np.append(wanted, [vectors[history].mean(0) - centre], axis=0)
+        wanted = np.stack([vectors[each].mean(0) for each in ([article], history) if len(each)])
         weights = np.array([1, _HISTORY_WEIGHT * trust_in(len(history))][: len(wanted)], np.float32)
-        centred = vectors[rows] - centre
-        likeness: Array = centred @ ((weights / lengths_of(wanted)) @ wanted) / lengths_of(centred)
+        likeness: Array = directions_of(vectors[rows], centre) @ (
+            weights @ directions_of(wanted, centre)
+        )
         return likeness
 
-    def _scored(self, batch: ReaderBatch, rows: Array, now: int) -> Offer:
+    def _interests(self, batch: ReaderBatch, now: int) -> NamedInterests | None:
+        [reader] = batch.readers
+        return NamedInterests(reader, self.front_page.live_at(now)[1]) if reader.interests else None
+
+    def _with_interests(self, offer: Offer, interests: NamedInterests | None) -> Offer:
+        if not interests:
+            return offer
+        added = interests.scores(self._catalogue.columns.vectors[offer.rows])
+
+        def explain(places: Array) -> tuple[dict[str, Array], Array]:
+            groups, closest = offer.explain(places)
+            return {INTERESTS: added[places]} | groups, closest
+
+        return Offer(offer.rows, offer.scores + added, explain)
+
+    def _scored(
+        self, batch: ReaderBatch, rows: Array, now: int, shared: Terms | None = None
+    ) -> Offer:
         page = self.front_page
-        scores = page.scores(batch, rows, now)
+        scores = page.scores(batch, rows, now, shared)
         return Offer(rows, scores, lambda places: page.explained(batch, rows[places], now))

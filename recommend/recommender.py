@@ -3,38 +3,36 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 
 from bigfair.core.errors import InputError
 from bigfair.core.process import fork_safe_lock
 from bigfair.core.ragged import Array
-from bigfair.events.articles import plain_text
-from bigfair.events.ids import id_of
+from bigfair.events.articles import data_text, plain_tags, plain_text
 from bigfair.events.times import time_of
 from bigfair.model.registry import load_plugins
 from bigfair.recommend.arguments import (
     Events,
     Time,
-    as_context,
     as_events,
     as_id,
     as_ids,
     as_list,
-    as_optional_id,
     as_texts,
     by_id,
     is_missing,
     microseconds_now,
 )
 from bigfair.recommend.catalogue import Catalogue, Columns, ListedArticle
-from bigfair.recommend.choice import ListKeywords, ListOptions, Request
 from bigfair.recommend.counts import exported_tallies, stale_since
 from bigfair.recommend.encoders import Encoders, Texts
 from bigfair.recommend.given import GivenLists
 from bigfair.recommend.lists import Lister, Ranking
+from bigfair.recommend.request import Request
 from bigfair.recommend.scoring import RankingModel, ReaderState, Scoring
 from bigfair.signals.live.counter import PopularityCounter
 from bigfair.signals.live.events import Receipt
@@ -46,6 +44,7 @@ from bigfair.store.model import ModelFolder
 Context = Mapping[str, object]
 
 _USERS_AT_ONCE = 512
+_INTERESTS_KEPT = 4_096
 
 
 class Recommender:
@@ -68,6 +67,7 @@ class Recommender:
         self.counter = PopularityCounter(exported_tallies(folder), delay, Observations(), weights)
         self.model = RankingModel(self.encoders.reader, folder.ranker(), folder.front_page())
         self.counter.observed.rates.start_from(self.model.front_page.rates)
+        self.interest_vector = lru_cache(_INTERESTS_KEPT)(partial(_vector_of, self.encoders))
         self._given = GivenLists()
         self._lister: Lister | None = None
         self._updating = fork_safe_lock()
@@ -95,7 +95,7 @@ class Recommender:
         time: Time | None = None,
         page: str | None = None,
         context: Context | None = None,
-        **options: Unpack[ListKeywords],
+        **options: Any,
     ) -> Ranking:
         """The best candidates, best first. Without candidates, a front page from all articles.
 
@@ -106,27 +106,14 @@ class Recommender:
             user_id: Whose own views and clicks of the day count, as `observe` was told them.
             time: The moment whose counts and ages hold. By default now. Where the counts are old,
                 the last ones are used, and the result's `counts_as_of` says of when.
-            page: For a ranker, the id of the article being read. None on any other page.
+            page: The id of the article being read. None on any other page.
             context: For a ranker, the reader's segments, as in {"device": "phone"}.
-            exclude: Ids to leave out.
-            categories: Only articles of these.
-            exclude_categories: No articles of these.
-            similar_to: An article's id, to get live stories that are related to it.
-            max_age_hours: Only articles that were published, or first shown, no longer ago.
-            skip_read: Leave out the history's articles. By default only without `candidates`.
-            skip_unknown: List unknown candidates in the result's `unknown`, and do not raise.
-            variety: From 0 to 1, how much to favour articles that are unlike each other and
-                little shown.
-            explain: Give the result's `explanations`: each score by group of signals, and the
-                past click that is closest to the story.
+            options: Such as `interests`, `tags` and `explain`, as `help(api.recommend)` lists
+                them. `skip_unknown=True` lists unknown ids, categories and tags in the result, and
+                neither raises nor warns.
         """
-        choice = ListOptions(candidates, top, **options)
-        lister, now = self.lister_at(time)
-        reader = self._reader(now, history, user_id, page, context)
-        [ranking] = lister.rank([(reader, choice)], now)
-        self._note_given([reader], [ranking], choice)
-        _warn_of(ranking.unknown and not choice.skip_unknown)
-        return ranking
+        asked = {"time": time, "page": page, "context": context, **options}
+        return self.recommend_many([history], candidates, top=top, user_ids=[user_id], **asked)[0]
 
     def recommend_many(
         self,
@@ -138,23 +125,25 @@ class Recommender:
         time: Time | None = None,
         page: str | None = None,
         context: Context | None = None,
-        **options: Unpack[ListKeywords],
+        **options: Any,
     ) -> list[Ranking]:
         """What `recommend` gives each of these readers, from the same candidates and context."""
-        choice = ListOptions(candidates, top, **options)
-        lister, now = self.lister_at(time)
-        readers = self._readers(now, histories, user_ids, page, context)
-        rankings = lister.rank([(reader, choice) for reader in readers], now)
-        self._note_given(readers, rankings, choice)
-        _warn_of(any(each.unknown for each in rankings) and not choice.skip_unknown)
+        shared = Request(candidates=candidates, top=top, page=page, context=context, **options)
+        requests = _for_each(histories, user_ids, shared)
+        rankings = self.rank(requests, *self.lister_at(time))
+        if candidates is None:
+            with self._updating:
+                for request, ranking in zip(requests, rankings, strict=True):
+                    self._given.add(request.user_id, [each.news_id for each in ranking])
+        if rankings and not shared.skip_unknown:
+            _warn_of(any(each.unknown for each in rankings))
+            for option, names in rankings[0].unknown_filters.items():
+                warnings.warn(f"{option}: no article has {', '.join(names)}.", stacklevel=1)
         return rankings
 
     def rank(self, requests: Sequence[Request], lister: Lister, now: int) -> list[Ranking]:
         """For the service, where each request of a batch has its own options."""
-        readers = [self._reader(now, r.history, r.user_id, r.page, r.context) for r in requests]
-        return lister.rank(
-            [(r, each.choice) for r, each in zip(readers, requests, strict=True)], now
-        )
+        return lister.rank([(self._reader(each, now), each) for each in requests], now)
 
     def score(
         self,
@@ -168,7 +157,9 @@ class Recommender:
     ) -> Array:
         """The candidates' scores, in their order. A ranker's depend on the others in the list."""
         lister, now = self.lister_at(time)
-        reader = self._reader(now, history, user_id, page, context)
+        reader = self._reader(
+            Request(history=history, user_id=user_id, page=page, context=context), now
+        )
         scores, unknown_clicks = lister.score(reader, as_ids(candidates), now)
         _warn_of(unknown_clicks)
         return scores
@@ -201,6 +192,8 @@ class Recommender:
         categories: Mapping[str, str | None] | None = None,
         abstracts: Mapping[str, str | None] | None = None,
         published: Mapping[str, Time | None] | None = None,
+        tags: Mapping[str, Iterable[str] | None] | None = None,
+        data: Mapping[str, Mapping[str, object] | None] | None = None,
     ) -> None:
         """Take in articles by their ids, or new texts for known ones. Only this instance changes.
 
@@ -209,9 +202,9 @@ class Recommender:
         """
         if not isinstance(titles, Mapping) or not all(isinstance(t, str) for t in titles.values()):
             raise InputError("add_news takes each id's title as text, as in {'N1': 'A title'}.")
-        *fields, times = (
+        *fields, times, own_tags, own_data = (
             by_id(each, self.catalogue.own_id)
-            for each in (titles, categories, abstracts, published)
+            for each in (titles, categories, abstracts, published, tags, data)
         )
         ids = list(fields[0])
         texts = _plain(*(as_texts([field.get(each) for each in ids]) for field in fields))
@@ -219,8 +212,15 @@ class Recommender:
         is_dated = [
             not is_missing(times.get(each)) or self.catalogue.is_dated(each) for each in ids
         ]
-        vectors = self.encoders.news(*texts).numpy()
-        news = Columns.of(ids, texts[0], texts[1], dates, is_dated, vectors, self.encoders.reader)
+        tagged = [
+            None if is_missing(t) else plain_tags(as_list(t, "tags"))
+            for t in map(own_tags.get, ids)
+        ]
+        stored = [None if is_missing(each) else data_text(each) for each in map(own_data.get, ids)]
+        vectors, encoder = self.encoders.news(*texts).numpy(), self.encoders.reader
+        news = Columns.of(
+            ids, texts[0], texts[1], dates, is_dated, vectors, encoder, tagged, stored
+        )
         with self._updating:
             self.catalogue = self.catalogue.changed([], news)
         self.counter.observe([], microseconds_now(), arrived=news.keys.tolist())
@@ -261,7 +261,7 @@ class Recommender:
         With `miner` it is the mean of the reader's interests, and only approximates that.
         """
         lister, now = self.lister_at(None)
-        readers = self._readers(now, histories, user_ids)
+        readers = [self._reader(each, now) for each in _for_each(histories, user_ids, Request())]
         vectors = np.zeros((len(readers), self.encoders.size), np.float32)
         for first in range(0, len(readers), _USERS_AT_ONCE):
             some = slice(first, first + _USERS_AT_ONCE)
@@ -284,40 +284,17 @@ class Recommender:
             lister = self._lister = Lister(scoring)
         return lister, now
 
-    def _reader(
-        self,
-        now: int,
-        history: Iterable[str],
-        user_id: object,
-        page: object,
-        context: Context | None,
-    ) -> ReaderState:
-        user = id_of(user_id)
-        visit, seen = self.counter.observed.visit(user, now), self.counter.observed.seen_by(user)
-        where = as_optional_id(page), as_context(context)
-        return ReaderState(as_ids(history), user, visit, *where, seen)
-
-    def _note_given(
-        self, readers: list[ReaderState], rankings: list[Ranking], choice: ListOptions
-    ) -> None:
-        if choice.candidates is None:
-            with self._updating:
-                for reader, ranking in zip(readers, rankings, strict=True):
-                    self._given.add(reader.user_id, [each.news_id for each in ranking])
-
-    def _readers(
-        self,
-        now: int,
-        histories: Iterable[Iterable[str]],
-        user_ids: Iterable[object] | None,
-        page: object = None,
-        context: Context | None = None,
-    ) -> list[ReaderState]:
-        listed = as_list(histories, "histories")
-        users = [None] * len(listed) if user_ids is None else as_list(user_ids, "user ids")
-        if len(users) != len(listed):
-            raise InputError(f"there are {len(listed)} histories, but {len(users)} user ids.")
-        return [self._reader(now, *each, page, context) for each in zip(listed, users, strict=True)]
+    def _reader(self, request: Request, now: int) -> ReaderState:
+        observed, user_id = self.counter.observed, request.user_id
+        return ReaderState(
+            history=list(request.history),
+            user_id=user_id,
+            visit=observed.visit(user_id, now),
+            page=request.page,
+            context=dict(request.context or {}),
+            seen=observed.seen_by(user_id),
+            interests=list(map(self.interest_vector, request.interests or ())),
+        )
 
     def _published(self, news_id: str, time: Time | None) -> int | None:
         if not is_missing(time):
@@ -325,6 +302,21 @@ class Recommender:
         if known := self.catalogue.article(news_id):
             return None if known.published is None else time_of(known.published)
         return microseconds_now()
+
+
+def _for_each(
+    histories: Iterable[Iterable[str]], user_ids: Iterable[object] | None, shared: Request
+) -> list[Request]:
+    listed = as_list(histories, "histories")
+    users = [None] * len(listed) if user_ids is None else as_list(user_ids, "user ids")
+    if len(users) != len(listed):
+        raise InputError(f"there are {len(listed)} histories, but {len(users)} user ids.")
+    return [shared.for_reader(*each) for each in zip(listed, users, strict=True)]
+
+
+def _vector_of(encoders: Encoders, subject: str) -> Array:
+    vector: Array = encoders.news([subject], [None], [None]).numpy()[0]
+    return vector
 
 
 def _plain(titles: Texts, categories: Texts, abstracts: Texts) -> list[Texts]:

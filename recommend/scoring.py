@@ -41,6 +41,7 @@ class ReaderState:
     page: str | None  # the article being read
     context: dict[str, str]  # by the plain names of segments
     seen: Array = field(default_factory=NOTHING_SEEN.copy)  # their latest views, of any day
+    interests: Sequence[Array] = ()  # the vectors of the subjects that they named
 
 
 class RankingModel:

@@ -11,7 +11,7 @@ from bigfair.core.keywords import (
     Values,
 )
 from bigfair.core.options import Argument, Option, Options
-from bigfair.recommend.options import Variety
+from bigfair.recommend.request import Variety
 
 TOKEN_VARIABLE = "BIGFAIR_TOKEN"
 

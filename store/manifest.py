@@ -167,6 +167,7 @@ class Ingestion(Record):
     histories: list[DataFile]  # each user's, as `settled` began
     open_events: list[DataFile]  # all that can still bear on days from `settled` on
     current_news: dict[int, DataFile]  # for logs of clicks only: what was clicked on each day
+    merges: IfAny[list[DataFile]] = []  # all that a service's log has had
 
     @property
     def is_of_format_1(self) -> bool:
@@ -174,7 +175,7 @@ class Ingestion(Record):
         return self.due is None
 
     def files(self) -> list[DataFile]:
-        return [*self.histories, *self.open_events, *self.current_news.values()]
+        return [*self.histories, *self.open_events, *self.current_news.values(), *self.merges]
 
 
 class SourceLog(Record):

@@ -1,4 +1,4 @@
-"""What `serve --log` writes: immutable Parquet files of events, by day, and of their articles."""
+"""What `serve --log` writes: immutable Parquet files of events, articles and merged readers."""
 
 import re
 import time
@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from bigfair.core.errors import InputError, unreadable
+from bigfair.core.hashing import reader_key
 from bigfair.store.documents import Document
 from bigfair.store.forgotten import (
     ERASURES_NAME,
@@ -21,7 +22,7 @@ from bigfair.store.forgotten import (
 )
 from bigfair.store.location import Location
 from bigfair.store.ownership import FolderKind
-from bigfair.store.tables import TIME, conformed
+from bigfair.store.tables import TAGS_AND_DATA, TIME, conformed
 
 LOG_FILE = "log.json"
 CLICK_ALONE = "click_alone"  # a click that belongs to an earlier row's view
@@ -49,8 +50,12 @@ EVENTS = pa.schema(
 NEWS = pa.schema(
     {name: pa.string() for name in ("news_id", "title", "abstract", "category")}
     | {"published": TIME, "withheld": pa.string(), EDITED: TIME}
+    | TAGS_AND_DATA
 )
-_NEWS_WITHOUT_EDITS = pa.schema(list(NEWS)[:-2])  # of release 0.3.0
+_FIRST_NEWS_COLUMNS = 5  # which are all that release 0.3.0 wrote
+# Up to that time, the events of `user_id` are those of the account that it was merged into.
+MERGES = pa.schema({"time": TIME, "user_id": pa.string(), "merged_into": pa.string()})
+ERASED = "erased:"
 
 _NAME = r"\d+-[0-9a-f]+\.parquet"
 _DAY = r"day=\d{4}-\d\d-\d\d"
@@ -65,7 +70,7 @@ SERVICE_LOG = FolderKind(
     paths=(
         r"log\.json",
         FORGOTTEN_PATH,
-        f"events/{_DAY}/{_NAME}",
+        f"(events|merges)/{_DAY}/{_NAME}",
         f"news/{_NAME}",
         f"erased/{ERASURES_NAME}",
     ),
@@ -77,7 +82,13 @@ def is_of_a_service(name: str, schema: pa.Schema) -> bool:
     """Whether a Parquet file is one of a log's, wherever it has been copied to."""
     if schema.names[: len(EVENTS)] == EVENTS.names:
         return bool(schema.types[: len(EVENTS)] == EVENTS.types)
-    return bool(schema in (NEWS, _NEWS_WITHOUT_EDITS) and re.fullmatch(_NAME, name))
+    is_news = list(schema) == list(NEWS)[: max(len(schema), _FIRST_NEWS_COLUMNS)]
+    return bool(is_news and re.fullmatch(_NAME, name))
+
+
+def erased_id(user_id: str) -> str:
+    """What a merge calls a reader who was erased before it was logged. `forget` follows it."""
+    return ERASED + reader_key(user_id)
 
 
 class ServiceLog:
@@ -97,13 +108,13 @@ class ServiceLog:
                 )
             _LogRecord(kind=SERVICE_LOG.name).write(folder / LOG_FILE)
 
-    def add_events(self, name: str, day: date, events: pa.Table) -> None:
+    def add_events(self, name: str, day: date, events: pa.Table, kind: str = "events") -> None:
         """A name stands for its rows, so a second writer of it adds nothing.
 
         `forget` cannot see an upload that is under way. So its list is read again afterwards, by
         this writer or, if that is killed, by the one that takes over.
         """
-        file = self.folder / "events" / f"day={day}" / f"{name}.parquet"
+        file = self.folder / kind / f"day={day}" / f"{name}.parquet"
         while True:
             if (events := without_forgotten(events, [Forgotten.read(self.folder)])).num_rows:
                 _write(events, file)
@@ -112,6 +123,19 @@ class ServiceLog:
             if not forgotten.among(_read(file, ["user_id"])[0]).any():
                 return
             file.remove()
+
+    def merges(self) -> pa.Table:
+        return self._whole("merges", MERGES)
+
+    def readers(self) -> list[str]:
+        user_ids = self._whole("events", pa.schema([EVENTS.field("user_id")]))[0]
+        return list(pc.unique(user_ids).drop_null().to_pylist())
+
+    def _whole(self, kind: str, schema: pa.Schema) -> pa.Table:
+        """On Azure an upload that has just begun is an empty file."""
+        files = (self.folder / path for path in SERVICE_LOG.own_files(self.folder, kind))
+        whole = (file for file in files if file.name.endswith(".parquet") and file.has_content())
+        return pa.concat_tables([schema.empty_table(), *(_read(f, schema.names) for f in whole)])
 
     def add_news(self, news: pa.Table) -> None:
         """A file's name begins with a time that none of its edits is later than."""
@@ -146,9 +170,10 @@ class ServiceLog:
         return conformed(_read(self.folder / path, columns), NEWS)
 
     def remove_days_before(self, day: date) -> None:
-        for name in (self.folder / "events").names():
-            if name.startswith("day=") and name < f"day={day}":
-                SERVICE_LOG.clear(self.folder, f"events/{name}")
+        for kind in ("events", "merges"):
+            for name in (self.folder / kind).names():
+                if name.startswith("day=") and name < f"day={day}":
+                    SERVICE_LOG.clear(self.folder, f"{kind}/{name}")
 
 
 def new_name(not_before: int = 0) -> str:

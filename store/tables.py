@@ -30,8 +30,11 @@ NEWS = pa.schema(
         "category": pa.string(),
     }
 )
+TAGS_AND_DATA = {"tags": pa.list_(pa.string()), "data": pa.string()}  # `data` is a JSON object.
 # A file of news has each of these only if some article of it does.
-NEWS_DETAILS = pa.schema({"published": TIME, "abstract": pa.string(), "withheld": pa.string()})
+NEWS_DETAILS = pa.schema(
+    {"published": TIME, "abstract": pa.string(), "withheld": pa.string()} | TAGS_AND_DATA
+)
 BLOCKED, DELETED = "blocked", "deleted"  # `withheld` has one of these words, or both, or is null.
 WHOLE_NEWS = pa.schema([*NEWS, *NEWS_DETAILS])
 TOKENS = pa.schema({"news_index": pa.int32(), "token_ids": _INDEXES, "has_article": pa.bool_()})

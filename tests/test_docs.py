@@ -57,8 +57,9 @@ def test_the_demo_and_then_every_command_of_the_readme_runs(tmp_path, monkeypatc
     told = finish(start("bigfair", "demo"), timeout=1_800).out
     front_page, _, ending = told.rpartition("$ bigfair recommend")[2].partition("\n\n")
     assert ending.startswith("Ship mended")
-    serve, curl = map(shlex.split, ending.splitlines()[-2:])
-    with Service(serve[-1]) as service:
+    serve, curl, site = [shlex.split(line) for line in ending.splitlines() if line[:2] == "  "][-3:]
+    assert "--service" in finish(start(*site, "--help")).out
+    with Service(*serve[2:]) as service:
         served = ids_in(answer_to(curl, service.ready()))
     assert served == re.findall(r"^ +\d  (N\d+)", front_page, re.M)
     assert len(served) == 5 and not set(served) & set(json.loads(curl[-1])["history"])

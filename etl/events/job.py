@@ -34,6 +34,7 @@ from bigfair.etl.events.intake import (
     write_frame,
 )
 from bigfair.etl.events.logs import Logs, read_news
+from bigfair.etl.events.merges import known_merges, with_accounts
 from bigfair.etl.health import VOLUME, days_of, end_without_strays, simulation_caveats, sound_alarm
 from bigfair.etl.job import Job, etl_job
 from bigfair.etl.options import EventsOptions
@@ -46,7 +47,7 @@ from bigfair.inputs.roles import refuse_absent
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store import Dataset, migrations
 from bigfair.store.manifest import Account, Ingestion, Part, day_text
-from bigfair.store.tables import DataFile
+from bigfair.store.tables import DataFile, write_table
 
 _OF_POSITIONS = ("positions", "shuffled")
 _NOTHING_YET = Ingestion(
@@ -105,7 +106,7 @@ def ingest_events(options: EventsOptions) -> DatasetResult:
             unknown = unknown_ids(logs.events.name, fresh, news_ids_in, titled, strict=not earlier)
             all_news = index_news(articles.articles, unknown, known)
             days = _OpenDays(job, logs, calendar, before, options.seed, all_news)
-            parts, after = days.process(intake, cleanup)
+            parts, after = days.process(intake, known_merges(job, before, options.events), cleanup)
         parts = _checked_and_split(job, calendar, parts, after)
         if logs.clicks_only:
             job.ledger.caveats.append(non_clicks.CAVEAT)
@@ -172,11 +173,15 @@ class _OpenDays:
     seed: int
     news: pa.Table
 
-    def process(self, intake: Intake, cleanup: ExitStack) -> tuple[list[Part], Ingestion]:
+    def process(
+        self, intake: Intake, merges: pa.Table, cleanup: ExitStack
+    ) -> tuple[list[Part], Ingestion]:
         job, before, kind = self.job, self.before, F.col("kind")
         volumes = rows_by_day(intake.sources)
         end = self.calendar.end(volumes, before.end)
         fragments = intake.fragments.where(F.col("time") < end * MICROSECONDS_PER_DAY)
+        began = before.settled * MICROSECONDS_PER_DAY
+        fragments = with_accounts(job, fragments, merges, began - PATIENCE).drop("until")
         settled = max(end - self.calendar.late_days, before.settled)
 
         first = None if self.logs.clicks_only else first_position(intake.sources)
@@ -202,7 +207,9 @@ class _OpenDays:
             current = before.current_news | non_clicks.write_current_news(clicks, job.location)
 
         note("Following histories")
-        earlier = read_frame(job, before.histories, HISTORIES)
+        earlier = read_frame(job, before.histories, HISTORIES).withColumn("time", F.lit(began))
+        # A stored history has no times, so a visitor's comes after their account's own.
+        earlier = with_accounts(job, earlier, merges, began).withColumnRenamed("until", "id_order")
         snapshot_time = settled * MICROSECONDS_PER_DAY
         followed = keeping(cleanup, with_histories(timeline, earlier, snapshot_time))
         snapshot = followed.where(kind == SNAPSHOT)
@@ -223,6 +230,7 @@ class _OpenDays:
             current_news={
                 d: f for d, f in current.items() if d >= settled - non_clicks.CURRENT_DAYS
             },
+            merges=[write_table(job.location, "ingestion/merges", merges)] if len(merges) else [],
         )
         self.calendar.account(job.ledger, after, volumes)
         return parts, after

@@ -29,7 +29,8 @@ from bigfair.inputs.rows import Rows
 from bigfair.inputs.values import items_of, plain_value, values_of
 from bigfair.store.service_log import EVENTS
 
-_LATER_ROLES = ("page", *POSITION_ROLES, "status")  # which may be named from any night on
+# These may be named from any night on.
+_LATER_ROLES = ("page", *POSITION_ROLES, "status", "tags", "data")
 _ROLES = (*LOG_ROLES, *_LATER_ROLES, "title", "abstract", "category", "published")
 _CELLS_THAT_TELL, _ITEMS_THAT_TELL = 200, 100
 

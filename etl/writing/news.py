@@ -95,7 +95,7 @@ def read_news_table(
 
 def with_edits(news: NewsFile, events: Place) -> NewsFile:
     """If the events are a service's log, its editors' changes hold here as they do in the service."""
-    if not (log := _log_around(Location.of(events))):
+    if not (log := log_around(Location.of(events))):
         return news
     times = ServiceLog(log).edit_times()
     # What the publisher's own table has withdrawn stays so.
@@ -107,13 +107,14 @@ def with_edits(news: NewsFile, events: Place) -> NewsFile:
     # A service that never had an article logs only that it is blocked or deleted.
     has_texts = pc.or_(pc.not_equal(edited["title"], ""), own["title"].is_null())
     columns = {name: pc.if_else(has_texts, edited[name], own[name]) for name in ARTICLES.names}
-    columns["published"] = pc.coalesce(edited["published"], own["published"])
+    for name in ("published", "tags", "data"):  # The service may never have been told these.
+        columns[name] = pc.coalesce(edited[name], own[name])
     columns["withheld"] = edited["withheld"]
     others = news.articles.filter(~pc.field("news_id").isin(edited["news_id"].combine_chunks()))
     return replace(news, articles=pa.concat_tables([others, pa.table(columns, ARTICLES)]))
 
 
-def _log_around(events: Location) -> Location | None:
+def log_around(events: Location) -> Location | None:
     """Of LOG/events, or of some days in it."""
     for folder in (events.parent, events.parent.parent):
         with suppress(OSError, InputError):  # It may lie beyond the bucket, or beyond our rights.

@@ -149,6 +149,7 @@ class _Rewriter:
             "days": {day: account(own) for day, own in before.days.items()},
             "histories": self._files(before.histories, "histories"),
             "open_events": self._files(before.open_events, "events of open days"),
+            "merges": self._files(before.merges, "merges"),
         }
         return before.model_copy(update=changes)
 

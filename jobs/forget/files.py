@@ -46,14 +46,19 @@ def forget_in_log(removal: Removal, _: Claim) -> None:
     keys = (reader_key(each) for user_id in removal.user_ids for each in spellings_of(user_id))
     ServiceLog(root).erasures.add(dict.fromkeys(keys, removal.asked_at))
     removal.enter_in_list()
+    forget_in_logged(removal, "events")
+
+
+def forget_in_logged(removal: Removal, kind: str) -> None:
+    root = removal.place
     # If a writer is still at work on one of these, it tries again.
     SERVICE_LOG.remove(
-        root, [p for p in SERVICE_LOG.own_files(root, "events") if p.endswith(".partial")]
+        root, [p for p in SERVICE_LOG.own_files(root, kind) if p.endswith(".partial")]
     )
-    for path in SERVICE_LOG.own_files(root, "events"):
+    for path in SERVICE_LOG.own_files(root, kind):
         # On Azure an upload that has just begun is an empty file.
         if path.endswith(".parquet") and (root / path).has_content():
-            _forget_in_file(removal, root / path, "events")
+            _forget_in_file(removal, root / path, kind)
 
 
 def _forget_in_file(removal: Removal, file: Location, name: str) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import PurePosixPath
@@ -13,7 +14,14 @@ from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.events.ids import ROUNDED
 from bigfair.jobs.forget.datasets import forget_in_dataset
-from bigfair.jobs.forget.files import forget_in_log, forget_in_output, forget_in_report, is_output
+from bigfair.jobs.forget.files import (
+    forget_in_log,
+    forget_in_logged,
+    forget_in_output,
+    forget_in_report,
+    is_output,
+)
+from bigfair.jobs.forget.merges import with_merged
 from bigfair.jobs.forget.removal import (
     Forgetting,
     ForgottenPlace,
@@ -55,10 +63,15 @@ _LOCKED_FOLDERS: dict[str, tuple[FolderKind, Callable[[Removal, Claim], None]]] 
 def forget_readers(places: Sequence[str], state: str | None, user_ids: Sequence[str]) -> Forgetting:
     asked_at, runs = time.time_ns() // 1_000, []
     removed, readers, listed, failures = [], set[str](), set[str](), []
+    by_kind = defaultdict(list)
+    for place, kind in (*named_state(state), *(found := _find(places))):
+        by_kind[kind].append(place)
+    states, logs = [str(each.local or state) for each in by_kind[STATE]], by_kind[SERVICE_LOG.name]
+    everyone = with_merged(user_ids, states, logs, by_kind[DATASET.name])
     with ExitStack() as held_stores:
-        for place, kind in _places_in_order(list(map(Location.of, places)), state, held_stores):
+        for place, kind in _places_in_order(places, found, state, held_stores):
             note(f"Looking through {place}")
-            removal = Removal(place, user_ids, asked_at)
+            removal = Removal(place, everyone, asked_at)
             runs += [place] if kind == RUN.name else []
             try:
                 _forget_in(kind, removal, state)
@@ -74,6 +87,9 @@ def forget_readers(places: Sequence[str], state: str | None, user_ids: Sequence[
     result = Forgetting(len(user_ids), int(were_found.sum()), removed)
     if failures:
         raise _unfinished(failures, result)
+    for log in logs:  # Only now, since a command that is repeated must find their visitors again.
+        with locked(log, SERVICE_LOG.name):
+            forget_in_logged(Removal(log, everyone, asked_at), "merges")
     for user_id in itertools.compress(user_ids, ~were_found):
         if re.match(ROUNDED, user_id):
             raise _unclear_id("a long id that a spreadsheet has rounded, like 1.23457E+11", result)
@@ -82,16 +98,15 @@ def forget_readers(places: Sequence[str], state: str | None, user_ids: Sequence[
     return result
 
 
+def _find(places: Sequence[str]) -> list[Found]:
+    found = {(each.resolved(), kind) for one in places for each, kind in found_in(Location.of(one))}
+    return sorted(found, key=lambda each: (each[0].uri, each[1]))
+
+
 def _places_in_order(
-    places: Sequence[Location], state: str | None, held: ExitStack
+    places: Sequence[str], found: list[Found], state: str | None, held: ExitStack
 ) -> Iterator[Found]:
     """The service comes first. The rest waits for a night that is running, which reads those files."""
-
-    def find() -> list[Found]:
-        found = {(each.resolved(), kind) for place in places for each, kind in found_in(place)}
-        return sorted(found, key=lambda each: (each[0].uri, each[1]))
-
-    found = find()
     if not (state or any(kind in _OF_A_SERVICE for _, kind in found)):
         note("These places lead to no service. If you run one, also give its log, or --state.")
     yield from dict.fromkeys([*named_state(state), *(each for each in found if each[1] == STATE)])
@@ -100,7 +115,7 @@ def _places_in_order(
     if stores := {store for place in stored for store in stores_above(place)}:
         for store in sorted(stores, key=str):
             held.enter_context(locked(store, NIGHTS_STORE, wait=True))
-        found = find()  # A night has added to them, and removed some.
+        found = _find(places)  # A night has added to them, and removed some.
     yield from (each for each in found if each[1] not in _OF_A_SERVICE)
 
 

@@ -88,7 +88,7 @@ class Readers:
         rng, progress = np.random.default_rng([seed, 2]), progress or Progress()
         self.world, self.habits, self._seed = world, habits, seed
         interests = rng.dirichlet([INTEREST_CONCENTRATION] * len(TOPICS), world.users)
-        self._taste = np.log(interests + 0.01)
+        self.taste = np.log(interests + 0.01)
         self._rates = rng.lognormal(np.log(MEDIAN_VISITS_A_DAY), VISIT_SPREAD, world.users)
         is_early = rng.random(world.users) < SHARE_THERE_AT_FIRST
         self._first_days = np.where(is_early, 0, rng.integers(world.days, size=world.users))
@@ -105,7 +105,7 @@ class Readers:
         """The hidden truth: each one's chance of a click, if the reader looks at it."""
         world, habits = self.world, self.habits
         age = (time - world.published[articles]) / habits.life
-        liking = habits.weight_of_taste * self._taste[reader, world.topics[articles]]
+        liking = habits.weight_of_taste * self.taste[reader, world.topics[articles]]
         liking += habits.weight_of_appeal * world.appeal[articles]
         is_open = (age >= 0) & ~np.isin(articles, self.clicks.get(reader, []))
         chances: Array = is_open / (1 + np.exp((age - liking - habits.eagerness).clip(max=50)))

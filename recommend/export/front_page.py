@@ -129,7 +129,7 @@ def _own_lists(
     needed = np.unique([news for each in sample for news in (*each.candidates, *each.history)])
     scorings = []
     for recommender, model in models:
-        _add_missing(recommender, dataset, needed)
+        _add_missing(recommender, dataset, needed, replay.shelf)
         scorings.append(Scoring(model, recommender.catalogue, NO_COUNTS, rates))
     pages, looks = list(map(FrontPage, scorings)), []
     found: list[list[list[Array]]] = [[] for _ in models]
@@ -154,13 +154,12 @@ def _news_ids(dataset: Dataset) -> Array:
     return ids
 
 
-def _add_missing(recommender: Recommender, dataset: Dataset, needed: Array) -> None:
+def _add_missing(recommender: Recommender, dataset: Dataset, needed: Array, shelf: Shelf) -> None:
     """Production's model has only the articles that there were when it was made."""
     news = dataset.read_news(["news_id", "title", "category", "abstract"]).take(needed).to_pylist()
-    published = Shelf.as_it_was(dataset).published[needed]
     missing = {
         row["news_id"]: (row["title"] or "", row["category"], row["abstract"], _time(time))
-        for row, time in zip(news, published, strict=True)
+        for row, time in zip(news, shelf.published[needed], strict=True)
         if row["news_id"] not in recommender
     }
     if missing:

@@ -20,11 +20,10 @@ from bigfair.model.stored import (
     stored_architecture,
     trained_network,
 )
-from bigfair.recommend.bulk import NEWS_ROLES
 from bigfair.recommend.encoders import read_tokenizer
 from bigfair.recommend.export.card import model_card
 from bigfair.recommend.export.front_page import learn_front_page
-from bigfair.recommend.export.writing import write_model
+from bigfair.recommend.export.writing import EXPORTED, write_model
 from bigfair.recommend.ranker.columns import audiences_of
 from bigfair.recommend.recommender import Recommender
 from bigfair.signals.live.tallies import tallies_of
@@ -59,7 +58,7 @@ def export_model(
             copies[COUNTER_FILE] = _counter_state(dataset, audiences)
         record = _record(run, step, dataset, copies, cold_threshold)
         card = model_card(record, run, step, dataset, cold_threshold)
-        news = dataset.read_news([*NEWS_ROLES, "published", "withheld"])
+        news = dataset.read_news(EXPORTED)
         dates = first_views(dataset, news.num_rows).cast(TIME)
 
         def front_page(model: ModelFolder) -> StoredFrontPage:

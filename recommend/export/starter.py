@@ -26,10 +26,10 @@ from bigfair.model.network import Weights
 from bigfair.model.registry import build_network
 from bigfair.model.stored import fixed_weights_as_stored
 from bigfair.model.titles import Titles
-from bigfair.recommend.bulk import NEWS_ROLES, read_news
+from bigfair.recommend.bulk import read_news
 from bigfair.recommend.export.card import CARDS
 from bigfair.recommend.export.scripts import require_known_script
-from bigfair.recommend.export.writing import write_model
+from bigfair.recommend.export.writing import EXPORTED, write_model
 from bigfair.recommend.ranker.pool import has_title
 from bigfair.signals.columns import MIX_INPUTS
 from bigfair.signals.facts import PRIOR_CLICKS, PRIOR_VIEWS
@@ -55,7 +55,7 @@ _TITLES_TO_CENTRE_BY = 256
 
 def export_starter(table: Place, column: ColumnMap, backbone: str, out: Location) -> ModelFolder:
     with MODEL.claim(out, [table]) as held:
-        news = read_news(table, column).select([*NEWS_ROLES, "published", "withheld"])
+        news = read_news(table, column).select(EXPORTED)
         if not has_title(news["title"].to_pylist()).any():
             raise InputError(
                 f"{table} has no article with a title. Check that it is the news table."

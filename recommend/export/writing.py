@@ -27,7 +27,9 @@ from bigfair.store.model import (
 )
 from bigfair.store.ownership import Claim
 from bigfair.store.ranker import StoredFrontPage
-from bigfair.store.tables import DELETED
+from bigfair.store.tables import DELETED, TAGS_AND_DATA
+
+EXPORTED = [*NEWS_ROLES, *TAGS_AND_DATA, "published", "withheld"]
 
 _TITLES_AT_ONCE = 1_024
 
@@ -91,11 +93,13 @@ def _news_tables(folder: ModelFolder, news: pa.Table, first_views: pa.Array) -> 
     is_listed = pc.and_(pc.is_valid(news["title"]), pc.is_null(news["withheld"]))
     is_deleted = pc.match_substring(news["withheld"], DELETED).fill_null(False)
     news = (
-        news.drop_columns(["abstract", "published", "withheld"])
+        news.drop_columns(["abstract", "published", "withheld", *TAGS_AND_DATA])
         .append_column("vector", pa.chunked_array(vectors))
         .append_column("published", pc.coalesce(news["published"], first_views))
         .append_column("is_dated", pc.is_valid(news["published"]))
         .append_column("abstract", news["abstract"])
+        .append_column("tags", news["tags"])
+        .append_column("data", news["data"])
     )
     return {
         NEWS_FILE: news.filter(is_listed),

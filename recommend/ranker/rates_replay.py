@@ -51,7 +51,7 @@ class Shown(NamedTuple):
 class RatesReplay:
     def __init__(self, dataset: Dataset, first_day: int, last_day: int) -> None:
         """It begins a few days before `first_day`. In a log of clicks only it hears nothing."""
-        self.rates, self._dataset, self._shelf = ClickRates(), dataset, Shelf.as_it_was(dataset)
+        self.rates, self._dataset, self.shelf = ClickRates(), dataset, Shelf.as_it_was(dataset)
         categories = dataset.read_news(["category"])["category"].to_pylist()
         self._categories = list(map(category_key, categories))
         self._parts = [
@@ -85,8 +85,8 @@ class RatesReplay:
         return shown.time + (popularity.delay_seconds * 10**6 if popularity else 0)
 
     def _views(self, shown: Shown) -> Iterator[View]:
-        hours = (shown.time - self._shelf.published[shown.candidates]) / MICROSECONDS_PER_HOUR
-        keys, is_ours = self._shelf.keys[shown.candidates].tolist(), shown.is_ours
+        hours = (shown.time - self.shelf.published[shown.candidates]) / MICROSECONDS_PER_HOUR
+        keys, is_ours = self.shelf.keys[shown.candidates].tolist(), shown.is_ours
         columns = shown.candidates, keys, hours.tolist(), shown.positions, shown.labels
         for news, key, age, position, label in zip(*columns, strict=True):
             yield View(key, self._categories[news], age, position, is_ours, True, bool(label))

@@ -1,15 +1,21 @@
-"""Closing silent connections, so that they cannot use up the worker's file descriptors."""
+"""Telling a proxy's connections, and closing silent ones before they use up our file descriptors."""
 
 import asyncio
 import math
 import resource
+from contextlib import suppress
+from functools import cache, lru_cache, partial
 from typing import ClassVar
 
+import psutil
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 SECONDS_OF_SILENCE = 10  # before a first request, or within one
 SECONDS_TO_KEEP_ALIVE = 75  # A load balancer's is often 60, and it must be the one that closes.
 
+IS_A_PROXYS = "is a proxy's"  # in a request's state: a function that tells so of its connection
+
+_SILENT_PROXIES = {"nginx", "openresty", "haproxy", "socat"}  # which add no header by default
 _SECONDS_BETWEEN_LOOKS = 3
 _MOST_CONNECTIONS = 10_000
 _OTHER_DESCRIPTORS = 200
@@ -22,6 +28,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.app_state = self.app_state | {IS_A_PROXYS: cache(partial(_is_a_proxy, self.client))}
         room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OTHER_DESCRIPTORS
         if len(self.connections) > min(room, _MOST_CONNECTIONS) and self._deadlines:
             next(iter(self._deadlines))._hang_up()
@@ -68,6 +75,23 @@ class Connection(HttpToolsProtocol):
     def _hang_up(self) -> None:
         self._deadlines.pop(self, None)
         self.transport.abort()
+
+
+def _is_a_proxy(client: object) -> bool:
+    """While a proxy runs here, a program of another user may be that proxy, as we cannot see which it is."""
+    if _SILENT_PROXIES.isdisjoint(map(_program_of, psutil.pids())):
+        return False
+    with suppress(psutil.AccessDenied):  # macOS tells only root.
+        pid = next((c.pid for c in psutil.net_connections("tcp") if c.laddr == client), None)
+        return pid is None or _program_of.__wrapped__(pid) in _SILENT_PROXIES
+    return False
+
+
+@lru_cache(2**12)
+def _program_of(pid: int) -> str:
+    with suppress(psutil.Error):
+        return str(psutil.Process(pid).name())
+    return ""
 
 
 def allow_many_connections() -> None:

@@ -1,9 +1,11 @@
 """Middleware that checks a request's token or origin, size and queue, and measures its latency."""
 
+import base64
 import hmac
 import re
 import time
 from collections import Counter
+from contextlib import suppress
 
 from prometheus_client import Histogram
 from starlette.applications import Starlette
@@ -12,6 +14,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
+from bigfair.serve.http.connections import IS_A_PROXYS
 from bigfair.serve.http.messages import MOST_BODY_BYTES
 from bigfair.serve.options import TOKEN_VARIABLE, ServeOptions, token
 
@@ -19,12 +22,16 @@ MOST_WAITING = 128  # for each route and method, in each worker
 
 _MOST_BYTES_ARRIVING = 64 * MOST_BODY_BYTES
 _OPEN = [("GET", "/health"), ("HEAD", "/health")]
+# A browser sends the password along with any site's request, so it opens only pages that read.
+_IN_A_BROWSER = [("GET", "/"), ("GET", "/metrics"), ("GET", "/openapi.json")]
 _GONE = 499  # as nginx counts a caller who did not wait for an answer
 _BUSY = "too many such requests are waiting already. Send it again later."
 _NOT_LOCAL = (
     "with no token, this service answers only programs on its own machine, and no proxy or web "
     f"page. Start it with {TOKEN_VARIABLE} set to a secret."
 )
+_AS_A_PASSWORD = "In a browser, give it as the password, with any user name."
+_ASKING_FOR_A_PASSWORD = {"WWW-Authenticate": 'Basic realm="bigfair", charset="UTF-8"'}
 _OF_A_PROXY = re.compile(r"forwarded|^via$|-ip$|^x-(original|envoy)-")  # in a header's name
 _TOO_LARGE = f"the body is over the limit of {MOST_BODY_BYTES:,} bytes. Send it in parts."
 
@@ -110,8 +117,14 @@ class Guard:
         is_guarded = (scope["method"], scope["path"]) not in _OPEN
         if is_guarded and self._token:
             scheme, _, sent = headers.get("authorization", "").encode("latin-1").partition(b" ")
+            takes_password = (scope["method"], scope["path"]) in _IN_A_BROWSER
+            if takes_password and scheme.lower() == b"basic":
+                with suppress(ValueError):
+                    scheme, sent = b"bearer", base64.b64decode(sent).partition(b":")[2]
             if scheme.lower() != b"bearer" or not hmac.compare_digest(sent.strip(), self._token):
                 message = f"send the service's {TOKEN_VARIABLE} as `Authorization: Bearer TOKEN`."
+                if takes_password:
+                    return refusal(401, f"{message} {_AS_A_PASSWORD}", _ASKING_FOR_A_PASSWORD)
                 return refusal(401, message, {"WWW-Authenticate": "Bearer"})
         elif is_guarded and not (self._options.allow_no_token or self._is_local(scope, headers)):
             return refusal(403, _NOT_LOCAL)
@@ -122,7 +135,7 @@ class Guard:
     def _is_local(self, scope: Scope, headers: Headers) -> bool:
         """Listening on loopback is not enough: a proxy or a browser there passes on others' requests.
 
-        A proxy says so, or keeps the caller's Host, or speaks HTTP/1.0, as older nginx does.
+        A proxy says so, or keeps the caller's Host, or speaks HTTP/1.0, or is known by its program.
         """
         address, port = scope["server"]
         names = {
@@ -136,4 +149,5 @@ class Guard:
             all(each.lower().removeprefix("http://") in own for each in named)
             and not any(map(_OF_A_PROXY.search, headers))
             and scope["http_version"] != "1.0"
+            and not scope.get("state", {}).get(IS_A_PROXYS, bool)()
         )

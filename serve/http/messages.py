@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -18,13 +18,15 @@ from pydantic import (
     StringConstraints,
     ValidationError,
     WithJsonSchema,
+    create_model,
 )
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from bigfair.core.errors import InputError
-from bigfair.events.articles import plain_text
+from bigfair.events.articles import data_text, plain_tags, plain_text
 from bigfair.events.ids import LONGEST_ID, id_of
 from bigfair.events.times import time_at, time_of
+from bigfair.recommend.request import DECLARED, IdList, NameList, OneId
 from bigfair.signals.totals import MOST_SEGMENTS
 from bigfair.store.documents import IfAny
 
@@ -32,6 +34,7 @@ MOST_BODY_BYTES = 4 * 2**20
 MOST_IDS = 10_000  # in a history, among candidates, or to exclude
 MOST_EVENTS = 10_000
 MOST_NEWS = 1_000
+MOST_TAGS = 100
 ANY_TEXT = "any_text"  # the type of an id in a path, where it may hold any character
 
 _MOST_FAULTS_NAMED = 100
@@ -86,36 +89,36 @@ Time = Annotated[datetime, BeforeValidator(_validator(_moment)), _TIME_SCHEMA]
 AnyTime = Annotated[int, BeforeValidator(_validator(_any_time)), _TIME_SCHEMA]
 Title = Annotated[str, StringConstraints(max_length=1_000), AfterValidator(plain_text)]
 Abstract = Annotated[str, StringConstraints(max_length=10_000), AfterValidator(plain_text)]
+Tags = Annotated[list[Name], Field(max_length=MOST_TAGS), AfterValidator(plain_tags)]
+Data = Annotated[str | None, BeforeValidator(_validator(data_text), dict[str, Any] | None)]
 Faults = Annotated[IfAny[list[str]], Field(description="Of the first rows that were malformed.")]
 Context = Annotated[
     dict[Name, Name | StrictBool | StrictInt | StrictFloat | None],
     Field(max_length=MOST_SEGMENTS, description="Segments' values, as in the log."),
 ]
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-class Question(_Body):
-    history: Ids | None = Field(
-        None, description="The reader's clicks, oldest first. By default the remembered ones."
-    )
-    candidates: Ids | None = Field(None, description="By default all articles.")
-    top: int = Field(10, ge=1, le=MOST_IDS, strict=True)
-    exclude: Ids | None = None
-    categories: Names | None = None
-    exclude_categories: Names | None = None
-    similar_to: Id | None = Field(None, description="An article, to get related stories.")
-    max_age_hours: float | None = Field(None, ge=0)
-    user_id: OptionalId = None
-    time: Time | None = Field(None, description="By default now. It is for replaying a log.")
-    skip_read: bool | None = Field(None, description="By default only without candidates.")
-    variety: Share | None = Field(None, description="By default the service's --variety.")
-    page: Id | None = Field(None, description="The article being read, if any.")
-    context: Context | None = None
-    explain: bool = False
+def _question() -> type[BaseModel]:
+    """A request's options, with JSON's types and our limits. Null stands for the default."""
+    by_kind = {IdList: Ids, NameList: Names, OneId: Id}
+    top = Annotated[StrictInt, Field(le=MOST_IDS)]
+    by_name = {"top": top, "time": Time, "context": Context}
+    fields: dict[str, Any] = {"user_id": (OptionalId, None)}
+    for name, (kind, option) in DECLARED.items():
+        in_json = by_name.get(name) or by_kind.get(type(option), kind)
+        bounded = Annotated[in_json, Field(ge=option.ge, le=option.le)]  # type: ignore[valid-type]
+        fields[name] = bounded | None, Field(None, description=option.help)
+    return create_model("Question", __base__=_Body, **fields)
+
+
+if TYPE_CHECKING:
+    Question = BaseModel
+else:
+    Question = _question()
 
 
 class Explained(BaseModel):
@@ -127,12 +130,14 @@ class Recommended(BaseModel):
     news_id: str
     score: float
     title: str | None
+    data: dict[str, Any] | None = None
     explanation: Explained | None = None
 
 
 class Answer(BaseModel):
     recommendations: list[Recommended]
     unknown: list[str]
+    unknown_filters: dict[str, list[str]] = Field(description="Names that no article has.")
     counts_as_of: datetime | None = Field(description="Null unless the counts are old.")
     request_id: str = Field(description="Send it as the impression_id of this list's events.")
     model: str
@@ -166,6 +171,8 @@ class Story(_Body):
     title: Title
     abstract: Abstract | None = None
     category: Name | None = None
+    tags: Tags | None = None
+    data: Data = Field(None, description="Such as a link. It comes back with each recommendation.")
     published: Time | None = None
 
 
@@ -179,6 +186,8 @@ class Patch(_Body):
     title: Title = ""
     abstract: Abstract | None = None
     category: Name | None = None
+    tags: Tags | None = None
+    data: Data = None
     published: Time | None = None
     blocked: StrictBool | None = False
     pin: int | None = Field(None, ge=1, le=MOST_IDS, strict=True, description="A place, from 1.")
@@ -190,6 +199,8 @@ class Article(BaseModel):
     title: str
     abstract: str | None
     category: str | None
+    tags: list[str]
+    data: dict[str, Any] | None
     published: datetime | None
     blocked: bool = False
     pin: int | None = None
@@ -209,6 +220,10 @@ class Remembered(_Body):
     history: Ids = Field(description="Oldest first. The latest 50 are kept.")
 
 
+class Merge(_Body):
+    visitor: OptionalId = Field(alias="from", description="The id that they had until now.")
+
+
 class Experiment(BaseModel):
     id: str
     candidate: str = Field(description="Its model's identity.")
@@ -219,7 +234,7 @@ class Health(BaseModel):
     status: Literal["ok", "degraded"]
     model: str = Field(description="The identity of the model that answers, or the control.")
     experiment: Experiment | None = Field(description="Null until both arms are loaded.")
-    problems: list[Literal["state_away", "promoted_model_failed", "log_behind"]]
+    problems: list[Literal["state_away", "promoted_model_failed", "log_behind", "counts_old"]]
 
 
 class Refusal(BaseModel):

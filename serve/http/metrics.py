@@ -5,14 +5,14 @@ import os
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
-from prometheus_client.core import GaugeMetricFamily, InfoMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from bigfair.recommend.arguments import microseconds_now
-from bigfair.serve.http.worker import Worker
+from bigfair.serve.http.worker import PROBLEMS, Worker
 from bigfair.serve.state.served import ServedModel
 from bigfair.serve.state.watcher import RunningExperiment
+from bigfair.signals.live.hourly import BUCKETS
 from bigfair.store.production import CANDIDATE, CONTROL
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
@@ -60,20 +60,20 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from (counted := list(self._counted.collect()))
         model = self._worker.control.answering
-        newest = model.recommender.counter.newest_minute()
-        age = math.nan if newest is None else max(microseconds_now() / 10**6 - 60 * (newest + 1), 0)
-        problems = self._worker.problems()
         gauges = {
             "cold_share": ("Of all requests so far.", _cold_share(counted)),
-            "counts_age_seconds": ("Since the newest event, to a minute.", age),
+            "counts_age_seconds": ("Since the newest event, to a minute.", model.counts_age()),
             "articles": ("Those that can be recommended.", model.recommender.count_news()),
-            "state_away": ("1 while writes get 503.", problems["state_away"]),
-            "promoted_model_failed": (
-                "1 while an older one serves, or a candidate does not load.",
-                problems["promoted_model_failed"],
-            ),
-            "log_behind": ("1 while --log is slow or fails.", problems["log_behind"]),
         }
+        for name, is_so in self._worker.problems().items():
+            gauges[name] = f"1 while this is so: {PROBLEMS[name]}", is_so
+        totals = model.recommender.counter.observed.hourly.at()
+        for name, counts in zip(("views", "clicks"), totals.T.tolist(), strict=True):
+            meaning = "All that the state has had, so the same on every replica."
+            family = CounterMetricFamily(f"bigfair_{name}", meaning, labels=["bucket"])
+            for bucket, count in zip(BUCKETS.values(), counts, strict=True):
+                family.add_metric([bucket], count)
+            yield family
         for name, (meaning, value) in gauges.items():
             yield GaugeMetricFamily(f"bigfair_{name}", meaning, value)
         yield InfoMetricFamily("bigfair_model", "What answers.", {"id": model.identity})

@@ -1,6 +1,7 @@
 """The routes of a newsroom: adding, correcting, blocking, pinning and withdrawing articles."""
 
 import asyncio
+import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -52,6 +53,7 @@ class NewsRoutes:
             raise HTTPException(404, "there is no article with this id. PUT /news adds one.")
         fields = dict(story) | {k: v for k, v in edits.rules.get(news_id, {}).items() if v}
         blocked = any(model.is_blocked(news_id, edits) for model in self._worker.models())
+        fields |= {"tags": story.tags or [], "data": story.data and json.loads(story.data)}
         return messages.Article.model_validate(fields | {"news_id": news_id, "blocked": blocked})
 
     def change_article(self, news_id: str, patch: messages.Patch) -> messages.Article:
@@ -103,6 +105,8 @@ class NewsRoutes:
                 title=story.title,
                 abstract=story.abstract,
                 category=story.category,
+                tags=story.tags,
+                data=story.data,
                 published=story.published or (known.published if known else now),
                 is_dated=bool(story.published or (known and known.is_dated)),
             )

@@ -1,4 +1,4 @@
-"""The routes for readers: their events, their histories, and erasing them."""
+"""The routes for readers: their events, their histories, and merging and erasing them."""
 
 import asyncio
 from collections.abc import Iterator
@@ -33,15 +33,14 @@ class ReaderRoutes:
     def add_to(self, router: APIRouter) -> None:
         path = f"/users/{{user_id:{ANY_TEXT}}}"
         router.post("/events")(self.count_events)
+        router.post(f"{path}/merge")(self.merge_readers)
         router.get(path)(self.show_history)
         router.put(path)(self.replace_history)
         router.delete(path)(self.forget_reader)
 
     async def count_events(self, views: messages.Views) -> messages.Counted:
         """Count views and clicks. With its impression id, an event that comes again counts once."""
-        if (writer := self._worker.log_writer) and writer.is_full:
-            message = "the log cannot be written, and can wait no longer. Send this again later."
-            raise HTTPException(503, message, {"Retry-After": "10"})
+        self._require_room_in_the_log()
         arms = self._worker.arms()
         counters = [arm.replica.model.recommender.counter for arm in arms]
         earlier = [counter.changes for counter in counters]
@@ -71,6 +70,19 @@ class ReaderRoutes:
         self._worker.histories.replace(reader, history)
         return messages.Remembered(history=list(history.before(None)[0]))
 
+    def merge_readers(self, user_id: str, body: messages.Merge) -> messages.Remembered:
+        """When a visitor logs in: all that they have done so far becomes this reader's."""
+        account, visitor = map(self._worker.reader, (user_id, body.visitor))
+        if not (account and visitor):
+            raise InputError("an id that stands for all logged-out readers cannot be merged.")
+        if account != visitor:
+            self._require_room_in_the_log()
+            for_the_log: list[Placement] | None = [] if self._worker.log_writer else None
+            now, pair = microseconds_now(), (visitor, account)
+            self._worker.write(Entry(received=now, merged=pair, placements=for_the_log))
+            self._worker.histories.merge(visitor, account)
+        return messages.Remembered(history=list(self._worker.histories.of(account).before(None)[0]))
+
     async def forget_reader(self, user_id: str) -> messages.Removed:
         """Erase the reader from the state. `bigfair forget` does so everywhere."""
         if not user_id:
@@ -79,6 +91,11 @@ class ReaderRoutes:
         erased = self._erasing.submit(self._worker.eraser.erase, spellings)
         return messages.Removed(removed=int(bool(await asyncio.wrap_future(erased))))
 
+    def _require_room_in_the_log(self) -> None:
+        if (writer := self._worker.log_writer) and writer.is_full:
+            message = "the log cannot be written, and can wait no longer. Send this again later."
+            raise HTTPException(503, message, {"Retry-After": "10"})
+
     def _require_remembering(self) -> None:
         if not self._worker.options.remember:
             raise HTTPException(409, "this service keeps no histories. Start it with --remember.")
@@ -86,9 +103,10 @@ class ReaderRoutes:
     def _count(self, views: messages.Views) -> messages.Counted:
         sound, faults = sound_rows(views.events, "events", self._joined_to_its_list)
         joined = [each for each in sound if not is_erased(each[0], self._replica.state.erased)]
+        joined = list(self._with_what_we_remember(joined))
         events = [self._worker.described(event) for event, _ in joined]
         unknown = self._worker.unknown(event.news_id for event in events)
-        placements = list(self._with_arms(joined)) if self._worker.log_writer else None
+        placements = [placement for _, placement in joined] if self._worker.log_writer else None
         now = microseconds_now()
         entry = Entry(received=now, events=events, unknown=unknown, placements=placements)
         receipt = self._worker.write(entry)
@@ -105,18 +123,23 @@ class ReaderRoutes:
             taken=receipt.taken, left_out=left_out, reasons=reasons, faults=faults
         )
 
-    def _with_arms(self, joined: list[tuple[Event, Placement]]) -> Iterator[Placement]:
-        """An event without a request id gets its reader's arm, if the experiment had begun."""
+    def _with_what_we_remember(
+        self, joined: list[tuple[Event, Placement]]
+    ) -> Iterator[tuple[Event, Placement]]:
+        """Whether each reader was cold. Without a request id, also their arm in a running experiment."""
         running, history_of = self._worker.watcher.experiment, cache(self._worker.histories.of)
         remembers = self._worker.options.remember and self._replica.can_read
+        threshold = self._replica.model.folder.record.cold_threshold
         for event, placement in joined:
-            user_id, time = event.user_id, event.microseconds
+            user_id, time, length = event.user_id, event.microseconds, placement.history_length
+            if length is None and not user_id:
+                length = 0
+            elif length is None and user_id and remembers:
+                length = history_of(user_id).before(time)[1]
             if running and user_id and not placement.model and time >= running.since:
-                length = history_of(user_id).before(time)[1] if remembers else None
                 assigned = running.plan.assign(user_id)._asdict()
-                yield Placement(placement.position, history_length=length, **assigned)
-            else:
-                yield placement
+                placement = Placement(placement.position, history_length=length, **assigned)
+            yield event._replace(is_cold=None if length is None else length <= threshold), placement
 
     def _joined_to_its_list(self, row: object) -> tuple[Event, Placement]:
         """What the event says itself wins, since a site may reorder a list."""

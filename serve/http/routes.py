@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import shlex
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
@@ -11,31 +10,25 @@ from typing import Any, NamedTuple
 import fastapi
 from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
-from jinja2 import Environment, PackageLoader
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
 
 from bigfair.events.times import time_of
 from bigfair.recommend.arguments import (
-    as_context,
-    as_ids,
-    as_optional_id,
     microseconds_now,
 )
-from bigfair.recommend.choice import ListKeywords, ListOptions, Request
 from bigfair.recommend.lists import Ranking
+from bigfair.recommend.request import Request
 from bigfair.serve.http import messages
+from bigfair.serve.http.editors_page import editors_page
 from bigfair.serve.http.metrics import Metrics
 from bigfair.serve.http.request_ids import ServedList, reader_mark, request_id
 from bigfair.serve.http.worker import Worker
-from bigfair.serve.options import TOKEN_VARIABLE, token
 from bigfair.serve.state.arms import Prepared, ServedArm
 from bigfair.serve.state.log import StateAway
 from bigfair.serve.state.served import ServedModel
 
-_PAGES = Environment(loader=PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
-_CHOICES = ListKeywords.__optional_keys__
 _THREADS_FOR_HISTORIES = 4
 _SECONDS_FOR_A_HISTORY = 1
 _RANDOM = random.Random()  # Our own, since a plugin may seed the common one.
@@ -50,46 +43,40 @@ class Routes:
         self._history_threads = ThreadPoolExecutor(_THREADS_FOR_HISTORIES)
 
     def add_to(self, router: APIRouter) -> None:
-        router.get("/", response_class=HTMLResponse)(self.welcome)
+        router.get("/", response_class=HTMLResponse)(self.editors_page)
         router.post("/recommend", response_model=messages.Answer)(self.recommend)
         router.get("/health", openapi_extra={"security": []})(self.health)
         router.get("/metrics", response_class=PlainTextResponse)(self.metrics)
 
-    def welcome(self, request: fastapi.Request) -> HTMLResponse:
-        """How to make a first request."""
-        recommender = self._replica.model.recommender
-        page = _PAGES.get_template("welcome.html.jinja").render(
-            address=shlex.quote(f"{request.base_url}recommend"),
-            token_variable=TOKEN_VARIABLE if token() else None,
-            model=recommender.record.identity,
-            articles=recommender.count_news(),
-            counts_as_of=recommender.recommend(candidates=[]).counts_as_of,
-        )
-        return HTMLResponse(page)
+    def editors_page(self, request: fastapi.Request) -> HTMLResponse:
+        """Today's click rates, a newcomer's front page, editors' rules and any problem."""
+        page = editors_page(self._worker, str(request.base_url))
+        return HTMLResponse(page, headers={"Cache-Control": "no-store"})
 
     async def recommend(self, question: messages.Question) -> Response:
-        """Rank candidates, or choose a front page, for one reader."""
-        options = self._worker.options
-        usual: Any = {"variety": options.variety, "skip_unknown": True}
-        asked = {name: value for name, value in question if name in _CHOICES and value is not None}
-        choice = ListOptions(question.candidates, question.top, **usual | asked)
-        user_id, page = self._worker.reader(question.user_id), as_optional_id(question.page)
-        if question.history is None:
-            history, length = await self._remembered(user_id, question.time)
+        """Rank candidates, or choose a front page. Without a history, the remembered one counts."""
+        asked: Any = {"variety": self._worker.options.variety, "skip_unknown": True}
+        asked |= {name: value for name, value in question if value is not None}
+        user_id = asked["user_id"] = self._worker.reader(asked.get("user_id"))
+        if "history" in asked:
+            length = len(asked["history"])
         else:
-            history, length = as_ids(question.history), len(question.history)
-        request = Request(history, user_id, choice, page, context := as_context(question.context))
+            asked["history"], length = await self._remembered(user_id, asked.get("time"))
+        request = Request(**asked)
         arm, assigned = self._worker.arm_for(user_id)
-        if question.time:
-            model, ranking = await run_in_threadpool(self._replayed, arm, request, question.time)
+        for subject in request.interests or ():  # Encoding it must not hold up other requests.
+            await run_in_threadpool(arm.answering.recommender.interest_vector, subject)
+        if request.time:
+            model, ranking = await run_in_threadpool(self._replayed, arm, request, request.time)
         else:
             prepared = arm.prepared_for_request() or await run_in_threadpool(arm.prepare)
             model, ranking = prepared.model, await self._batches.rank(request, prepared)
         listed = ranking.to_dicts()
-        if shuffled := self._should_shuffle(model, ranking, question.time):
+        if shuffled := self._should_shuffle(model, ranking, request.time):
             _RANDOM.shuffle(listed)
         name, share, experiment = assigned
         reader = reader_mark(user_id, self._replica.state.secret)
+        page, context = request.page, dict(request.context or {})
         served = ServedList(
             model.identity, name, length, page, context, shuffled, share, experiment, reader
         )
@@ -102,6 +89,7 @@ class Routes:
         answer = {
             "recommendations": listed,
             "unknown": ranking.unknown,
+            "unknown_filters": ranking.unknown_filters,
             "counts_as_of": ranking.counts_as_of,
             "request_id": request_id(served, ids, self._replica.state.secret),
             "model": served.model,

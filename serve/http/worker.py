@@ -17,9 +17,17 @@ from bigfair.serve.state.replica import Replica
 from bigfair.serve.state.served import ServedModel
 from bigfair.serve.state.watcher import ModelWatcher
 from bigfair.signals.live.events import Event, Receipt
+from bigfair.signals.totals import SECONDS_PER_DAY
 from bigfair.store.location import Location
 from bigfair.store.production import CANDIDATE, Assignment
 from bigfair.store.service_log import ServiceLog
+
+PROBLEMS = {
+    "state_away": "The service cannot reach its store, so new articles and clicks are refused.",
+    "promoted_model_failed": "The newest model did not load, so an older one is answering.",
+    "log_behind": "The log for training cannot be written, or is slow.",
+    "counts_old": "No view or click has come for over a day, so what is popular is out of date.",
+}
 
 
 class Worker:
@@ -103,4 +111,5 @@ class Worker:
             "state_away": bool(self.replica.trouble),
             "promoted_model_failed": bool(self.watcher.trouble),
             "log_behind": bool(self.log_writer and self.log_writer.is_behind),
+            "counts_old": self.control.answering.counts_age() > SECONDS_PER_DAY,
         }

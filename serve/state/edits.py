@@ -18,6 +18,8 @@ class Correction(TypedDict, total=False):
     title: str
     abstract: str | None
     category: str | None
+    tags: list[str] | None
+    data: str | None
     published: datetime | None
 
 
@@ -33,6 +35,8 @@ class StoryFields(Record):
     category: str | None
     published: datetime | None
     is_dated: bool  # whether the publisher gave that time, which is then an embargo
+    tags: list[str] | None = None
+    data: str | None = None  # a JSON object
 
     def corrected(self, correction: Correction) -> "StoryFields":
         is_dated = bool(correction.get("published", self.is_dated))
@@ -40,7 +44,8 @@ class StoryFields(Record):
 
     @property
     def texts(self) -> Correction:
-        return Correction(title=self.title, abstract=self.abstract, category=self.category)
+        texts = Correction(title=self.title, abstract=self.abstract, category=self.category)
+        return texts | {"tags": self.tags, "data": self.data}
 
     def as_correction(self) -> Correction:
         return self.texts | {"published": self.published} if self.is_dated else self.texts

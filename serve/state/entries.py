@@ -20,6 +20,7 @@ from bigfair.signals.live.observations import Observations
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store.documents import Document, IfAny
 from bigfair.store.forgotten import Erasures, later_erasures
+from bigfair.store.service_log import erased_id
 
 MOST_BYTES_SEALED = 8 * 2**20
 _FIRST_FORMAT_WITH_CHECKSUMS = 3
@@ -120,6 +121,7 @@ class Entry(_Versioned):
     restored: IfAny[Edits | None] = None  # edits that the store had lost
     erased: IfAny[dict[str, int]] = {}
     forgotten: IfAny[str | None] = None  # a reader's id, in the erasures of release 0.3.0
+    merged: IfAny[tuple[str, str] | None] = None  # a visitor's id, and their account's
     placements: list[Placement] | None = None  # for each event, if the entry is for the log
     seal: str | None = None  # `Unlogged` explains these two
     logged: str | None = None
@@ -187,7 +189,8 @@ def is_erased(event: Event, erased: Erasures) -> bool:
 
 def _without(readers: Collection[str], waiting: UnloggedEntry) -> UnloggedEntry:
     """Only each event's day stays, so that the log's writer looks for a file that it had begun."""
-    user_ids = {Event(*fields).user_id for fields in json.loads(waiting.content)["events"]}
+    fields = json.loads(waiting.content)
+    user_ids = {*(Event(*each).user_id for each in fields["events"]), *fields.get("merged", ())}
     if not (theirs := {each for each in user_ids if each and reader_key(each) in readers}):
         return waiting
     entry, outcomes = Entry.from_bytes(waiting.content), bytearray(waiting.outcomes)
@@ -198,7 +201,8 @@ def _without(readers: Collection[str], waiting: UnloggedEntry) -> UnloggedEntry:
             events[number], placements[number] = Event("", midnight, False), Placement()
             if outcomes[number] not in (TOO_OLD, IN_THE_FUTURE):
                 outcomes[number] = REPEATED
-    rest = entry.model_copy(update={"events": events, "placements": placements})
+    merged = entry.merged and tuple(erased_id(i) if i in theirs else i for i in entry.merged)
+    rest = entry.model_copy(update={"events": events, "placements": placements, "merged": merged})
     return UnloggedEntry(rest.to_bytes(), bytes(outcomes))
 
 

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import json
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -26,6 +27,7 @@ from bigfair.store.migrations import spellings_of
 IDLE_DAYS = 90
 
 _FORMAT = 1
+_MOST_MERGED = 100
 _LIFETIME = IDLE_DAYS * SECONDS_PER_DAY
 _READERS_AT_ONCE = 500  # so that a running service's writes get their turn
 _COLUMNS = ["user_id", "time", "history", "history_length", "candidates", "labels"]
@@ -48,6 +50,7 @@ class History:
     length: int = 0  # of all that there were
     imported_until: int = 0  # Up to this microsecond it came from a PUT or a dataset, not events.
     after_erasure: int = 0  # the reader's last, when it was begun. A later one makes it void.
+    merged: list[str] = field(default_factory=list)  # the visitors who are erased with them
 
     @classmethod
     def imported(cls, ids: Sequence[str], length: int, until: int) -> "History":
@@ -74,6 +77,11 @@ class History:
                 latest, length = latest[-HISTORY_LIMIT:], length + 1
         return replace(self, clicks=latest, length=length)
 
+    def with_visitor(self, visitor: "History", visitor_id: str) -> "History":
+        joined, unlisted = self.with_clicks(visitor.clicks), visitor.length - len(visitor.clicks)
+        merged = list(dict.fromkeys([*self.merged, *visitor.merged, visitor_id]))
+        return replace(joined, length=joined.length + unlisted, merged=merged[-_MOST_MERGED:])
+
     def _was_imported(self, click: Click) -> bool:
         imported = (each.news_id for each in self.clicks if each.microseconds < HISTORY_LIMIT)
         return click.microseconds <= self.imported_until and click.news_id in imported
@@ -87,18 +95,20 @@ class History:
         if self.imported_until >= until or self.after_erasure:
             return self
         later = (click for click in self.clicks if click.microseconds > earlier.imported_until)
-        return replace(earlier, imported_until=until).with_clicks(later)
+        return replace(earlier, imported_until=until, merged=self.merged).with_clicks(later)
 
     def to_bytes(self) -> bytes:
         fields = [_FORMAT, self.length, self.imported_until, self.clicks, self.after_erasure]
-        return json.dumps(fields, separators=(",", ":")).encode()
+        return json.dumps([*fields, *self.merged], separators=(",", ":")).encode()
 
     @classmethod
     def from_bytes(cls, content: bytes | None) -> "History":
         """A damaged history counts as empty, so that no request fails."""
         try:
-            _, length, until, clicks, *erasure = json.loads(content or b"[1,0,0,[]]")
-            return cls(list(map(Click._make, clicks)), *map(int, (length, until, *erasure)))
+            _, length, until, clicks, *later = json.loads(content or b"[1,0,0,[]]")
+            erasure, *merged = later or [0]
+            numbers = int(length), int(until), int(erasure)
+            return cls(list(map(Click._make, clicks)), *numbers, merged)
         except (ValueError, TypeError):
             return cls()
 
@@ -124,7 +134,18 @@ class HistoryStore:
         self._change({u: partial(History.with_import, earlier=h) for u, h in earlier.items()})
 
     def replace(self, user_id: str, history: History) -> None:
-        self._change({user_id: lambda old: replace(history, after_erasure=old.after_erasure)})
+        def replaced(old: History) -> History:
+            return replace(history, after_erasure=old.after_erasure, merged=old.merged)
+
+        self._change({user_id: replaced})
+
+    def merge(self, visitor_id: str, user_id: str) -> None:
+        """In one transaction, so that no click is lost or counted twice."""
+
+        def moved(visitor: History, account: History) -> list[History]:
+            return [History(), account.with_visitor(visitor, visitor_id)]
+
+        self._change_together([visitor_id, user_id], moved)
 
     def erase(self, erasures: Erasures) -> dict[str, History]:
         """Remove and return the histories that were begun before these."""
@@ -147,18 +168,23 @@ class HistoryStore:
         return history if history.after_erasure >= until else History(after_erasure=until)
 
     def _change(self, changes: Mapping[str, Callable[[History], History]]) -> None:
-        keys = {user_id: keys_of_reader(user_id) for user_id in changes}
+        if changes:
+            self._change_together(changes, lambda *old: map(operator.call, changes.values(), old))
+
+    def _change_together(
+        self, users: Iterable[str], change: Callable[..., Iterable[History]]
+    ) -> None:
+        keys = {user_id: keys_of_reader(user_id) for user_id in users}
         all_keys = list(itertools.chain(*keys.values()))
 
         def changed(stored: list[bytes | None]) -> list[bytes | None]:
             contents, after = dict(zip(all_keys, stored, strict=True)), {}
-            for user_id, change in changes.items():
-                history = change(self._valid(user_id, map(contents.get, keys[user_id])))
-                after[keys[user_id][0]] = history.to_bytes() if history.length else None
+            old = [self._valid(user_id, map(contents.get, own)) for user_id, own in keys.items()]
+            for own, history in zip(keys.values(), change(*old), strict=True):
+                after[own[0]] = history.to_bytes() if history.length or history.merged else None
             return list(map(after.get, all_keys))
 
-        if changes:
-            self._log.change_readers(all_keys, changed, _LIFETIME)
+        self._log.change_readers(all_keys, changed, _LIFETIME)
 
 
 def keys_of_reader(user_id: str) -> list[str]:

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError
 from bigfair.core.keywords import plain_name
-from bigfair.events.times import time_of
+from bigfair.events.times import time_at, time_of
 from bigfair.recommend.arguments import microseconds_now
 from bigfair.serve.state.edits import Edits, StoryFields
 from bigfair.serve.state.entries import MOST_BYTES_SEALED, Entry, SealedEntries, UnloggedEntry
@@ -31,7 +31,15 @@ from bigfair.signals.live.events import (
     TOO_OLD,
 )
 from bigfair.signals.totals import MOST_SEGMENTS
-from bigfair.store.service_log import CLICK_ALONE, EDITED, EVENTS, NEWS, ServiceLog, new_name
+from bigfair.store.service_log import (
+    CLICK_ALONE,
+    EDITED,
+    EVENTS,
+    MERGES,
+    NEWS,
+    ServiceLog,
+    new_name,
+)
 from bigfair.store.tables import BLOCKED, DELETED, TIME
 
 MOST_BYTES_WAITING = 64 * 2**20
@@ -108,6 +116,9 @@ class LogWriter:
             days = events["time"].cast(pa.date32())
             for day in _days_of(entries):
                 self._log.add_events(sealed.name, day.as_py(), events.filter(pc.equal(days, day)))
+            if merges := [(each.received, *each.merged) for each, _ in entries if each.merged]:
+                table = pa.table(list(zip(*merges, strict=True)), MERGES)
+                self._log.add_events(sealed.name, time_at(merges[0][0]).date(), table, "merges")
             if self._kept_days:
                 self._log.remove_days_before(datetime.now(UTC).date() - timedelta(self._kept_days))
         except (OSError, BigfairError) as error:

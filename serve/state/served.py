@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -17,6 +18,8 @@ from bigfair.serve.promotion import load_and_try
 from bigfair.serve.state.edits import Edits, StoryFields
 from bigfair.serve.state.entries import State
 from bigfair.serve.state.log import StateAway, StateLog
+from bigfair.signals.totals import MINUTES_PER_DAY
+from bigfair.store.manifest import EPOCH
 from bigfair.store.model import NEWS_FILE, UNTITLED_FILE, ModelFolder
 
 _VECTORS_AT_ONCE = 256
@@ -53,6 +56,13 @@ class ServedModel:
             if not (exported := self._exported_story(news_id))
             or not self._reads_alike(story, exported)
         }
+
+    def counts_age(self) -> float:
+        """Seconds since the newest event, to a minute. NaN if there has been none."""
+        newest, record = self.recommender.counter.newest_minute(), self.folder.record
+        if newest is None and record.popularity_day and not record.is_starter:
+            newest = (record.popularity_day - EPOCH).days * MINUTES_PER_DAY - 1
+        return math.nan if newest is None else max(time.time() - 60 * (newest + 1), 0)
 
     def has_applied(self, state: State) -> bool:
         return state is self._state and state.edits is self._applied
@@ -91,6 +101,8 @@ class ServedModel:
             category=article.category,
             published=article.published,
             is_dated=self._exported.is_dated(news_id),
+            tags=self._exported.columns.tags[row],
+            data=self._exported.columns.data[row],
         )
 
     def _is_as_exported(self, story: StoryFields | None, exported: StoryFields | None) -> bool:
@@ -99,7 +111,8 @@ class ServedModel:
             return False
         has_same_date = (exported.published, exported.is_dated) == (story.published, story.is_dated)
         takes_exported_date = bool(exported.published and story.published and not story.is_dated)
-        has_same_text = story.category == exported.category and self._reads_alike(story, exported)
+        ours, theirs = ((each.category, each.tags, each.data) for each in (story, exported))
+        has_same_text = ours == theirs and self._reads_alike(story, exported)
         return (has_same_date or takes_exported_date) and has_same_text
 
     def _reads_alike(self, *stories: StoryFields) -> bool:
@@ -122,6 +135,8 @@ class ServedModel:
             is_dated=[each.is_dated for each in listed],
             vectors=vectors,
             encoder=self.recommender.encoders.reader,
+            tags=[each.tags for each in listed],
+            data=[each.data for each in listed],
         )
 
 

@@ -122,6 +122,7 @@ class StateCopy:
         erased = {key: max(until, self.state.erased.get(key, 0)) for key, until in erasures.items()}
         for key, history in removed.items():  # A reader's clock may be ahead of ours.
             erased[key] = max([erased[key], *(click.microseconds for click in history.clicks)])
+            erased = dict.fromkeys(map(reader_key, history.merged), erased[key]) | erased
         self.write(Entry(received=microseconds_now(), erased=erased))
         time.sleep(_SECONDS_FOR_OTHERS_TO_FOLLOW)  # Until then they may store more clicks.
         self.histories.erase(erased)
@@ -221,6 +222,8 @@ class StateCopy:
                 else entry.model_copy(update={"events": events}).to_bytes()
             )
             state.unlogged.add(UnloggedEntry(kept, receipt.outcomes))
+        if entry.merged:
+            state.observations.merge(*entry.merged)
         if entry.first_rates:
             state.observations.rates.start_from(load(base64.b64decode(entry.first_rates)))
         state.erase(entry.erased)

@@ -87,8 +87,9 @@ class PopularityCounter:
         return table
 
     def newest_minute(self) -> int | None:
-        """The minute of the newest event."""
-        newest = self.newest_report_before(sys.maxsize)
+        """The minute of the newest event. It waits for no lock."""
+        days = (*self.exported.open_days.values(), *self.observed.tallies.open_days.values())
+        newest = max(map(max, filter(None, days)), default=None)
         return None if newest is None else newest - self.delay // 60
 
     def newest_report_before(self, minute: int) -> int | None:

@@ -35,6 +35,7 @@ class Event(NamedTuple):
     is_ours: bool = False  # whether bigfair chose the list
     category: int | None = None  # its `category_key`; None for an id that has no article
     published: int | None = None  # in microseconds
+    is_cold: bool | None = None  # whether its reader was, if a service can tell
 
 
 @dataclass

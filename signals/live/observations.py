@@ -21,6 +21,7 @@ from bigfair.signals.live.events import (
     Event,
     Receipt,
 )
+from bigfair.signals.live.hourly import HourlyCounts
 from bigfair.signals.live.limits import Audiences, FirstViews, key_of_article
 from bigfair.signals.live.logged_out import LoggedOutClicks, Sighting
 from bigfair.signals.live.rates import ClickRates, View
@@ -71,6 +72,7 @@ class Observations:
     first_views: FirstViews = field(default_factory=FirstViews)
     logged_out: LoggedOutClicks = field(default_factory=LoggedOutClicks)
     rates: ClickRates = field(default_factory=ClickRates)
+    hourly: HourlyCounts = field(default_factory=HourlyCounts)
     delay: int = USUAL_DELAY_SECONDS  # from an event to its report
 
     def __post_init__(self) -> None:
@@ -142,6 +144,8 @@ class Observations:
         events = list(events)
         admitted = self.logged_out.admitted([_sighting(e, cells) for _, e, cells, _ in events])
         for (number, event, cells, masks), counts in zip(events, admitted, strict=True):
+            kinds = {cell % len(KINDS) for cell in cells}
+            self.hourly.add(event, VIEW in kinds, CLICK in kinds)
             if event.user_id:
                 visit, time = (
                     (event.user_id, event.microseconds // MICROSECONDS_PER_DAY),
@@ -235,6 +239,15 @@ class Observations:
         earlier = self.earlier_readers.of(key_of(f"{day}\0{user_id}"))
         return np.concatenate([earlier, reports]) if len(earlier) else reports
 
+    def merge(self, visitor_id: str, user_id: str) -> None:
+        """The visitor's latest views, and what they have done in this visit, become the account's."""
+        with self.lock:
+            visitor, account = (_short(reader_key(each)) for each in (visitor_id, user_id))
+            self.rates.readers.move(visitor, account)
+            # The days of the events, and not of the clock, so that a replay is merged too.
+            for day in {each + back for each in self.tallies.open_days for back in (-1, 0)}:
+                self.readers.move(_visit_key(visitor_id, day), _visit_key(user_id, day))
+
     def forget(self, readers: Collection[str]) -> None:
         """All that is kept of the readers with these `reader_key`s. Articles' counts stay."""
         with self.lock:
@@ -254,6 +267,7 @@ class Observations:
             **self.waiting.to_arrays("waiting"),
             **self.rates.to_arrays(),
             **self.rates.readers.to_arrays("seen"),
+            **self.hourly.to_arrays(),
             **self.logged_out.to_arrays(),
             **self.audiences.to_arrays(),
             **self.first_views.to_arrays(),
@@ -271,6 +285,7 @@ class Observations:
             readers=RecentReports().load(arrays, "reader_days"),
             earlier_readers=RecentReports().load(snapshot_with_visits(arrays), "visits"),
             waiting=RecentReports(_SHARE_FOR_UNKNOWN_IDS).load(arrays, "waiting"),
+            hourly=HourlyCounts.from_arrays(arrays),
             logged_out=LoggedOutClicks.from_arrays(arrays),
             audiences=Audiences.from_arrays(arrays),
             first_views=FirstViews.from_arrays(arrays),

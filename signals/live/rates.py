@@ -42,6 +42,8 @@ _START_BY_AGE = (0.25 / (1 + _HOURS / 12)).tolist()
 _POSITIONS = 32
 _START_BY_PLACE = 2 * [0.5, *(np.arange(1, _POSITIONS) ** -0.5).tolist()]
 _LATEST_CLICKS = 200
+# Of logged-out readers' latest views, one story may have so many, and twice those of the next story.
+_FREE_VIEWS, _LATEST_VIEWS = 100, 4_000
 
 Tally = list[float]  # clicks, and expected clicks
 
@@ -74,6 +76,7 @@ class ClickRates:
         self.readers = RecentReports(most_of_one=MOST_SEEN)
         self.own_skips = 0  # in our own lists, less their clicks; so 0 if clicks alone are reported
         self.latest_clicks: deque[int] = deque(maxlen=_LATEST_CLICKS)
+        self._logged_out_views = Counter[int]()  # by story
         self._site: Tally = [0.0, 0.0]
         self._ages: list[Tally] = [[0.0, 0.0] for _ in _START_BY_AGE]
         self._places: list[Tally] = [[0.0, 0.0] for _ in _START_BY_PLACE]
@@ -115,10 +118,22 @@ class ClickRates:
             by_reader[reader].append(view)
         for reader, own in by_reader.items():
             if reader is None:
-                for view in own:
+                for view in self._without_a_flood(own):
                     self._learn(view, _place(view.position, view.is_ours), liking=1)
             elif len(seen := self._hear_reader(own, self.seen_by(reader))):
                 self.readers.add(reader, seen.view("<i8").reshape(-1, 2).tolist())
+
+    def _without_a_flood(self, views: list[View]) -> list[View]:
+        """Real views come in lists. So many of one story alone are a robot's, and would sink it."""
+        counts = self._logged_out_views
+        counts.update(view.key for view in views)
+        (key, most), (_, second), *_ = [*counts.most_common(2), (0, 0)]
+        surplus = max(most - _FREE_VIEWS - 2 * second, 0)
+        dropped = set([n for n, view in enumerate(views) if view.key == key][::-1][:surplus])
+        counts[key] -= len(dropped)
+        if counts.total() > _LATEST_VIEWS:
+            self._logged_out_views = Counter({key: n // 2 for key, n in counts.items() if n > 1})
+        return [view for number, view in enumerate(views) if number not in dropped]
 
     def _hear_reader(self, views: Sequence[View], before: Array) -> Array:
         categories = np.array([view.category for view in views])[:, None] == before["category"]
@@ -189,6 +204,7 @@ class ClickRates:
             "rates/stories": np.array(list(self._stories.values())).reshape(-1, 2),
             "rates/latest_clicks": np.array(self.latest_clicks, np.int64),
             "rates/own_skips": np.array([self.own_skips]),
+            "rates/logged_out": np.array(list(self._logged_out_views.items()), np.int64),
         }
 
     def start_from(self, arrays: Mapping[str, Array]) -> None:
@@ -201,6 +217,8 @@ class ClickRates:
             self._likelihoods = arrays["rates/likelihoods"].tolist()
             self.latest_clicks.extend(arrays["rates/latest_clicks"].tolist())
             self.own_skips = int(arrays["rates/own_skips"][0])
+            views = arrays.get("rates/logged_out", np.zeros(0)).tolist()
+            self._logged_out_views = Counter(dict(views))
 
 
 def _factor(tally: Tally, k: float) -> float:

@@ -40,6 +40,10 @@ class RecentReports:
             self._bytes -= _BYTES_OF_AN_ENTRY + reports.nbytes
         return reports
 
+    def move(self, key: int, to: int) -> None:
+        if len(reports := self.pop(key)):
+            self._append(to, reports.tobytes())
+
     def _append(self, key: int, packed: bytes) -> None:
         # Requests read without a lock, so a key must never be away for a moment.
         before = self._packed.get(key, b"")

@@ -137,6 +137,16 @@ def test_a_burst_of_clicks_counts_as_a_few(burst):
     assert page(recommender, top=None).index("S39") > 20
 
 
+@pytest.mark.parametrize("at_once", [10, 2_000])
+def test_a_flood_of_logged_out_skips_counts_as_a_few_lists(at_once):
+    recommender = with_fresh_stories("1")
+    usual = (views(each, 50, 25 if each == "S0" else 2) for each in STORIES)
+    recommender.observe(np.random.default_rng(0).permutation([e for own in usual for e in own]))
+    for _ in range(2_000 // at_once):
+        assert recommender.observe(views("S0", at_once)).taken == at_once
+    assert "S0" in page(recommender)
+
+
 def test_a_site_that_reports_clicks_alone_keeps_them_all_despite_a_stray_view():
     recommender, early = with_fresh_stories("1"), NOON - timedelta(minutes=30)
     clicks = [

@@ -14,12 +14,12 @@ from bigfair.core.ragged import Array
 from bigfair.model.kernels import use_kernels_for
 from bigfair.model.scorer import Scorer
 from bigfair.recommend.catalogue import Catalogue, Columns
-from bigfair.recommend.choice import ListOptions
 from bigfair.recommend.encoders import ReaderEncoder
 from bigfair.recommend.lists import Lister
 from bigfair.recommend.ranker.columns import audiences_of
 from bigfair.recommend.ranker.pool import Shelf
 from bigfair.recommend.ranker.rates_replay import RatesReplay
+from bigfair.recommend.request import Request
 from bigfair.recommend.scoring import RankingModel, ReaderState, Scoring
 from bigfair.signals.live.moments import moments_of
 from bigfair.signals.most_read import MostRead
@@ -73,7 +73,7 @@ class FrontPageReplay:
         self, model: RankingModel, catalogue: Catalogue, encoded: Array
     ) -> Iterator[dict[str, Any]]:
         shelf, ids = self._shelf, self._news["news_id"].to_numpy()
-        choice = ListOptions(None, FRONT_PAGE_PLACES)
+        choice = Request(top=FRONT_PAGE_PLACES)
         most_read, lister = MostRead(self._dataset), None
         clicks = sum(part.clicks for part in self._dataset.parts(self._split))
         moments = moments_of(

@@ -187,7 +187,7 @@ def test_another_model_in_an_arms_folder_is_not_served_under_its_experiment(tmp_
         answer = each.ask(user)
         assert answer["arm"] is None
         assert answer["model"] in (identity(CONTROL), identity(folders["control"]))
-        assert each.call("GET", "/health")["problems"] == ["promoted_model_failed"]
+        assert each.call("GET", "/health")["problems"] == ["promoted_model_failed", "counts_old"]
     if replaced == "candidate":
         assert "another model" in refused("promote", folders["candidate"], "--to", production)
 
@@ -238,7 +238,7 @@ def test_a_damaged_candidate_gives_no_reader_an_arm_until_it_is_mended(
     for arm, problems in ((None, ["promoted_model_failed"]), ("control", [])):
         replica.look()
         assert replica.ask(user)["arm"] == arm
-        assert replica.call("GET", "/health")["problems"] == problems
+        assert replica.call("GET", "/health")["problems"] == [*problems, "counts_old"]
         shutil.copy(CANDIDATE / "weights.safetensors", copy)
 
 

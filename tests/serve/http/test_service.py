@@ -28,6 +28,7 @@ from support import ROOT, bigfair, finish, refused, start
 
 STORY = {"news_id": "new/1", "title": "Pasta", "category": "breaking"}
 VIEW = {"news_id": "N1", "time": "2019-11-15T12:00:00Z", "clicked": True}
+OLD = ["counts_old"]  # The logs are of 2019.
 ENCODING_WAITS = """
 import time
 from pathlib import Path
@@ -98,7 +99,7 @@ def test_without_the_token_nothing_is_read_or_changed(guarded, news):
     for header in ("", "Bearer ", "Bearer wrong", f"Basic {guarded.token}", guarded.token):
         for call in calls:
             assert guarded.exchange(*call, Authorization=header)[0] == 401
-    assert guarded.exchange("GET", "/health", Authorization="")[1]["status"] == "ok"
+    assert guarded.exchange("GET", "/health", Authorization="")[1]["problems"] == OLD
     assert breaking(guarded) == []
     assert guarded.call("POST", "/recommend", {"history": [kept]})["unknown"] == []
     assert guarded.call("POST", "/events", {"events": [view]})["taken"] == 1
@@ -168,7 +169,7 @@ def test_schemathesis_finds_no_server_error(model, tmp_path):
         command += ["--header", "Authorization: Bearer secret", "--max-examples", 25]
         command += ["--generation-deterministic", "--suppress-health-check", "all"]
         told = finish(start("env", "-C", tmp_path, *command, "--phases", "coverage,fuzzing")).out
-        assert "Tested: 12" in told
+        assert "Tested: 13" in told
         assert "Traceback" not in service.told
 
 
@@ -207,15 +208,13 @@ def test_a_day_is_scored_as_offline_through_a_kill_and_promotions(
             bigfair("promote", damaged, "--to", production)
             (damaged / "weights.safetensors").write_bytes(b"")
             service.process.send_signal(signal.SIGCONT)
-            eventually(
-                lambda: service.call("GET", "/health")["problems"] == ["promoted_model_failed"]
-            )
+            eventually(lambda: service.problems() == ["promoted_model_failed", *OLD])
             assert service.model() == first and "weights.safetensors" in service.told
             assert_replays_as_scored(day[third : 2 * third], service)
             assert bigfair("promote", "--back", "--to", production).out.strip() == str(
                 earlier_model
             )
-            eventually(lambda: service.call("GET", "/health")["status"] == "ok")
+            eventually(lambda: service.problems() == OLD)
             bigfair("promote", other, "--to", production)
             eventually(lambda: service.model() != first)
             assert_replays_as_scored(day[2 * third :], service)
@@ -255,10 +254,10 @@ def test_replicas_share_a_server_and_outlast_it(earlier_model, day, tmp_path):
             assert replica.exchange("POST", "/events", {"events": [VIEW]})[0] == 503
             assert replica.exchange("DELETE", "/news/new%2F1")[0] == 503
             assert replica.call("POST", "/recommend", asked)["recommendations"] == before
-            assert replica.call("GET", "/health")["problems"] == ["state_away"]
+            assert replica.problems() == ["state_away", *OLD]
         shutil.rmtree(valkey.folder)  # It comes back empty, and the replicas fill it again.
         valkey.start()
-        eventually(lambda: all(r.call("GET", "/health")["status"] == "ok" for r in (one, other)))
+        eventually(lambda: all(r.problems() == OLD for r in (one, other)))
         assert_replays_as_scored(day[half:], one, other)
         assert breaking(one) == breaking(other) == [STORY["news_id"]]
 
@@ -380,7 +379,7 @@ def test_silent_connections_do_not_block_health(guarded):
         for number in range(500):
             opened.enter_context(socket.create_connection(("127.0.0.1", guarded.port)))
             if number % 100 == 99:
-                assert guarded.problems() == []
+                assert guarded.problems() == OLD
         assert process.num_fds() < 400
 
 
@@ -396,7 +395,7 @@ def test_a_silent_connection_is_closed(guarded):
             line.sendall(beginning)
         while any(line.recv(4_096) for line in lines):
             pass
-    assert guarded.problems() == []
+    assert guarded.problems() == OLD
 
 
 @pytest.mark.slow
@@ -427,10 +426,10 @@ def test_a_workers_death_while_the_store_is_away_ends_nothing(model, valkey):
             )
         idle.kill()
         eventually(lambda: "keeps trying" in service.told)
-        assert service.process.poll() is None and service.problems() == ["state_away"]
+        assert service.process.poll() is None and service.problems() == ["state_away", *OLD]
         assert service.call("POST", "/recommend", {"history": []})["recommendations"]
         valkey.start()
-        eventually(lambda: service.problems() == [] and len(service.workers()) == 2)
+        eventually(lambda: service.problems() == OLD and len(service.workers()) == 2)
 
 
 @pytest.mark.slow
