@@ -22,7 +22,7 @@ from bigfair.core.console import print_table
 from bigfair.store import Dataset, tables
 from bigfair.store.location import Location
 from bigfair.store.scores import row_groups
-from bigfair.store.service_log import ServiceLog
+from bigfair.store.service import ServiceLog
 from evaluation import stand_in_run, with_scores
 
 REPEATS, CHECKPOINTS = 3, 5

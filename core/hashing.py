@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from bigfair.core.ragged import Array, as_array
 
-KEY_BITS = 61  # which leaves an int64 room for the kind of a report
+KEY_BITS = 61  # so that an int64 can hold a key and the kind of an event
 # pandas turns whole numbers into floats once one of them is missing, and saves the id 7 as 7.0.
 WHOLE_AS_FLOAT = r"(0|-?[1-9][0-9]*)[.,]0+"
 

@@ -20,7 +20,7 @@ ColumnMap: TypeAlias = str | Iterable[str] | Mapping[str, str | float | Iterable
 
 
 def listed(values: OneOrMany | Values) -> list[str]:
-    """For an option that the command line repeats."""
+    """The texts of an option that takes one value, several or none."""
     if values is None:
         return []
     several = [values] if isinstance(values, str | os.PathLike) else values

@@ -38,7 +38,7 @@ def impression_metrics(labels: Ragged, scores: Array) -> Array:
     """
     clicked = labels.values.astype(bool)
     owner = labels.rows[clicked]
-    above, tied = _standing_of_clicks(labels, scores, clicked)
+    above, tied = _above_and_tied(labels, scores, clicked)
     clicks = np.bincount(owner, minlength=len(labels))
     non_clicks = labels.lengths - clicks
     ranks = np.arange(1, labels.lengths.max(initial=0) + 1)
@@ -79,7 +79,7 @@ def weighted_metrics(
     """
     clicked = labels.values.astype(bool)
     owner, looks = labels.rows[clicked], looks[clicked]
-    above, tied = _standing_of_clicks(labels, scores, clicked)
+    above, tied = _above_and_tied(labels, scores, clicked)
     others = labels.lengths[owner] - 1
 
     clicks = labels.where(clicked)
@@ -114,7 +114,7 @@ def _expected_gain(gain_at_rank: Array, above: Array, tied: Array) -> Array:
     return gains
 
 
-def _standing_of_clicks(labels: Ragged, scores: Array, clicked: Array) -> tuple[Array, Array]:
+def _above_and_tied(labels: Ragged, scores: Array, clicked: Array) -> tuple[Array, Array]:
     """For each click: the candidates scored higher, and those scored the same, itself included."""
     levels, level = np.unique(scores, return_inverse=True)
     keys = labels.rows * len(levels) + level

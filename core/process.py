@@ -1,22 +1,32 @@
-"""This process: its share of the machine, its end, and staying alive after a fork."""
+"""This process: its share of the machine, its signals and forks, and the children that it runs."""
 
 import math
 import os
 import signal
+import subprocess
 import sys
 import threading
+import time
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import IO, Any, Generic, Self, TextIO, TypeVar
+
+from bigfair.core.errors import BigfairError
+from bigfair.core.uris import environment_with_secrets, split_secret, without_secrets
+
+PYTHON = (sys.executable, "-P", "-m")  # A module's name follows.
+BIGFAIR = (*PYTHON, "bigfair.cli")
+
+Value = TypeVar("Value")
 
 # Under a millisecond, which bridges the gap between two operators. OpenMP's default spins thirty
 # times as long, on a core that the thread it waits for may need. A fifth of this costs 5% when idle.
 _SPINS_BEFORE_SLEEP = "10000"
-
-
-Value = TypeVar("Value")
+_SECONDS_TO_SAVE = 120  # Training saves its state when it is told to stop.
+_SECONDS_FOR_LAST_LINES = 5  # A launcher may leave a process behind that keeps its output open.
+_SECONDS_BETWEEN_LOOKS = 0.05
 
 _locks: weakref.WeakSet[threading.Lock] = weakref.WeakSet()
 _held: list[threading.Lock] = []
@@ -141,3 +151,96 @@ def _begin_child() -> None:
 os.register_at_fork(
     before=_take_locks, after_in_parent=_give_locks_back, after_in_child=_begin_child
 )
+
+
+class Child:
+    """A process, such as a launcher, that ends with ours, as do all below it.
+
+    It starts at once, and knows the secrets of our URIs. `stop` it, or use it in a `with`.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        output: IO[Any] | int | None = None,  # for both of its streams; by default they are ours
+        variables: Mapping[str, str] | None = None,  # to add to our environment
+        seconds_to_stop: float = _SECONDS_TO_SAVE,  # between SIGTERM and SIGKILL
+    ) -> None:
+        # Launchers such as DeepSpeed's print their command line, so a secret in it is filtered out.
+        is_filtered = output is None and any(split_secret(word)[1] for word in command)
+        output = subprocess.PIPE if is_filtered else output
+        environment = environment_with_secrets() | dict(variables or {})
+        self.process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
+        guard = [*PYTHON, __name__, str(self.process.pid), str(seconds_to_stop)]
+        self._guard = subprocess.Popen(guard, stdin=subprocess.PIPE, start_new_session=True)
+        pipes = [(self.process.stdout, sys.stdout), (self.process.stderr, sys.stderr)]
+        self._relays = [
+            threading.Thread(target=_relay, args=pair, daemon=True) for pair in pipes if is_filtered
+        ]
+        for relay in self._relays:
+            relay.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> int:
+        """End it, unless it has ended, and return its exit status."""
+        if self.process.poll() is not None:
+            self._guard.kill()
+        self._guard.communicate()
+        for relay in self._relays:
+            relay.join(_SECONDS_FOR_LAST_LINES)
+        return self.process.wait()
+
+
+def run_child(command: Sequence[str], name: str, output: IO[Any] | int | None = None) -> int:
+    """Returns its exit status. On SIGTERM or Ctrl-C it is stopped first, and then we fail."""
+    with noting_termination() as cancelled, Child(command, output) as child:
+        while child.process.poll() is None and not cancelled.is_set():
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+    if cancelled.is_set():
+        raise BigfairError(f"stopped by a signal during `{name}`. Repeat the command to go on.")
+    return child.process.returncode
+
+
+def _relay(lines: IO[bytes], screen: TextIO) -> None:
+    with lines:
+        for line in lines:
+            with suppress(OSError):  # The child must not wait for a reader who has gone.
+                screen.write(without_secrets(line.decode(errors="replace")))
+                screen.flush()
+
+
+def _guard(child: int, seconds: float) -> None:
+    """Wait for our input to close, which the kernel does when the parent dies, however it dies.
+
+    Then stop the child. Not every launcher passes a signal on, so each process below gets its own.
+    """
+    import psutil  # Here, since every command and Spark task imports this module.
+
+    def is_at_work(process: psutil.Process) -> bool:
+        with suppress(psutil.Error):
+            return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+        return False
+
+    family = []
+    with suppress(psutil.Error):
+        family.append(psutil.Process(child))
+        sys.stdin.read()
+        family += family[0].children(recursive=True)
+    for each in family:
+        with suppress(psutil.Error):
+            each.terminate()
+    deadline = time.monotonic() + seconds
+    while any(map(is_at_work, family)) and time.monotonic() < deadline:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    for each in family:
+        with suppress(psutil.Error):
+            each.kill()
+
+
+if __name__ == "__main__":  # as `Child` runs it
+    _guard(int(sys.argv[1]), float(sys.argv[2]))

@@ -41,8 +41,8 @@ def starts_of_runs(*columns: pa.Array | pa.ChunkedArray) -> Array:
 
 @dataclass(frozen=True)
 class Ragged:
-    values: Array
-    lengths: Array
+    values: Array  # of all rows, end to end
+    lengths: Array  # of each row
 
     @classmethod
     def of(cls, rows: Sequence[Array]) -> "Ragged":

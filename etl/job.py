@@ -25,9 +25,18 @@ from bigfair.signals.view_weights import view_weights
 from bigfair.store.dataset import DATA_FOLDERS, DATASET, STAGING, Dataset, manifests_in, publish
 from bigfair.store.forgotten import FORGOTTEN_FILE, Forgotten
 from bigfair.store.location import Location, Place
-from bigfair.store.manifest import SPLITS, WORDS, Ingestion, Manifest, Part, Popularity, SourceLog
+from bigfair.store.manifest import (
+    SPLITS,
+    WORDS,
+    Ingestion,
+    Manifest,
+    Part,
+    Popularity,
+    SourceLog,
+    pack_stored,
+    repacked,
+)
 from bigfair.store.ownership import Claim, Inputs
-from bigfair.store.packs import pack_stored, repacked
 from bigfair.store.tables import DataFile
 
 EARLY_STRAYS = "impressions dated long before the rest, kept but left out of the health checks"

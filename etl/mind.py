@@ -20,15 +20,16 @@ from bigfair.events.mind import BEHAVIORS, NEWS
 from bigfair.events.times import parse_time
 from bigfair.inputs.delimited import (
     HEAD_LINES,
+    Chunk,
     cells_by_line,
+    cut_into_chunks,
     find_layout,
     find_separator,
     separator_of,
     split_line,
 )
-from bigfair.inputs.files import NamedFile, find_files
+from bigfair.inputs.files import NamedFile, decode, find_files
 from bigfair.inputs.rows import MAX_CANDIDATES, PREAMBLE, TOO_MANY_CANDIDATES
-from bigfair.inputs.text import Chunk, cut_into_chunks, decode
 from bigfair.inputs.values import NULLS, split_ids
 from bigfair.store import tables
 from bigfair.store.dataset import STAGING

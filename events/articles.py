@@ -35,7 +35,7 @@ from bigfair.inputs.values import (
 )
 from bigfair.store import tables
 from bigfair.store.location import Place
-from bigfair.store.service_log import EDITED
+from bigfair.store.service import EDITED
 
 
 def _state_marked_by(column: str) -> str | None:

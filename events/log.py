@@ -19,7 +19,7 @@ from bigfair.inputs.roles import ColumnNames, Header, Roles, refuse_unmatched
 from bigfair.inputs.rows import BYTES_AT_ONCE, Rows, reasons_of, refuse_malformed
 from bigfair.inputs.values import names_of
 from bigfair.store.location import Location, Place
-from bigfair.store.service_log import CLICK_ALONE
+from bigfair.store.service import CLICK_ALONE
 
 _FILES_TRIED = 10
 
@@ -115,7 +115,7 @@ def read_log_rows(file: NamedFile, roles: Roles, piece: range | None = None) -> 
 def log_roles(
     options: EventLogOptions, given: ColumnNames, has_clicks: bool
 ) -> tuple[Roles, Roles]:
-    """Those of the table of events, and those of a table of clicks."""
+    """The roles of the table of events, and those of a table of clicks."""
     check_time_format(options.time_format)
     types, anonymous = EventTypes.of(options), anonymous_ids(listed(options.anonymous))
     required, optional = LOG_ROLES[:3], LOG_ROLES[3:5]

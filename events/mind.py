@@ -7,16 +7,8 @@ from bigfair.inputs.delimited import has_digit
 from bigfair.inputs.roles import Roles
 
 _BEHAVIORS = ["impression_id", "user_id", "time", "history", "candidates"]
-_NEWS = [
-    "news_id",
-    "category",
-    "subcategory",
-    "title",
-    "abstract",
-    "url",
-    "entities",
-    "more entities",
-]
+_NEWS = ["news_id", "category", "subcategory", "title", "abstract", "url"]
+_NEWS += ["entities", "more entities"]
 
 
 def _around_the_time(rows: Sequence[list[str]]) -> list[str] | None:

@@ -25,7 +25,7 @@ from bigfair.inputs.values import (
     names_of,
 )
 from bigfair.store.forgotten import Forgotten
-from bigfair.store.service_log import CLICK_ALONE
+from bigfair.store.service import CLICK_ALONE
 
 OTHER_TYPE = "events of another type"
 NO_CLICKS = "rows of the click log that are no clicks"

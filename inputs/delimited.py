@@ -1,6 +1,8 @@
 """Rows and cells of a delimited file, as programs and spreadsheets save them."""
 
+import codecs
 import csv
+import hashlib
 import itertools
 import re
 from collections import Counter
@@ -11,17 +13,24 @@ import numpy as np
 import pyarrow as pa
 
 from bigfair.core.errors import InputError
-from bigfair.inputs.files import NamedFile
+from bigfair.inputs.files import MAX_LINE_BYTES, NamedFile, whole_lines
 from bigfair.inputs.roles import Roles
 from bigfair.inputs.rows import ROWS_AT_ONCE, Rows, batched, column_at
-from bigfair.inputs.text import MAX_LINE_BYTES, SEPARATORS, is_blank
 from bigfair.inputs.values import NULLS
+from bigfair.store.location import Location
 
 HEAD_LINES = 50
 
+_SEPARATORS = "\t;,|"
+# A spreadsheet saves an empty row as its separators alone.
+_FILLER = f'{_SEPARATORS} "\r\n'.encode()
 _NUMBER_OR_TIME = re.compile(r"[+-]?\d[\d\WTZ]*(UTC|GMT|[AP]M)?")
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+
+
+def _is_blank(line: bytes) -> bool:
+    return not line.strip(_FILLER)
 
 
 def split_line(line: str, separator: str) -> list[str]:
@@ -40,7 +49,7 @@ def find_separator(lines: Sequence[str]) -> str:
         widths = Counter(len(split_line(line, separator)) for line in lines)
         return max(((count, width) for width, count in widths.items() if width > 1), default=(0, 0))
 
-    return max(SEPARATORS, key=regularity)
+    return max(_SEPARATORS, key=regularity)
 
 
 @dataclass(frozen=True)
@@ -142,7 +151,7 @@ def _from_cells(
 
 
 def separator_of(file: NamedFile) -> str:
-    filled = (line.rstrip("\r\n") for line in file.lines() if not is_blank(line.encode()))
+    filled = (line.rstrip("\r\n") for line in file.lines() if not _is_blank(line.encode()))
     return find_separator(list(itertools.islice(filled, HEAD_LINES)))
 
 
@@ -189,3 +198,40 @@ def _is_quoted(lines: Iterable[str]) -> bool:
                 return False
             row = row if inside else ""
     return not inside
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Whole lines of a file, which an executor reads for itself."""
+
+    file: Location
+    start: int
+    size: int
+    lines_before: int
+    rows_before: int
+
+    def rows(self) -> Iterator[tuple[int, int, bytes]]:
+        """Each line that is not blank: its line number, its number among such rows, its text."""
+        with self.file.open() as source:
+            content = source.read_at(self.size, self.start).removeprefix(codecs.BOM_UTF8)
+        row = self.rows_before
+        for number, line in enumerate(content.splitlines(), self.lines_before + 1):
+            if not _is_blank(line):
+                row += 1
+                yield number, row, line
+
+
+def cut_into_chunks(file: Location, name: str) -> tuple[list[Chunk], str]:
+    """The file's chunks and a digest of its content, from one pass that keeps no rows."""
+    chunks, digest = [], hashlib.sha256()
+    start = lines_before = rows_before = 0
+    with file.open() as stream:
+        for block, lines in whole_lines(stream, name):
+            chunks.append(Chunk(file, start, len(block), lines_before, rows_before))
+            digest.update(block)
+            if not start:
+                lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
+            start += len(block)
+            lines_before += len(lines)
+            rows_before += sum(not _is_blank(line) for line in lines)
+    return chunks, digest.hexdigest()[:12]

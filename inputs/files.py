@@ -1,29 +1,32 @@
-"""The files that a path names: itself, those of a folder or a zip, or those that match a glob."""
+"""The files that a path, a folder, a glob or a zip names, and their text, within stated limits."""
 
 import codecs
 import fnmatch
+import io
 import re
 import shutil
 import tempfile
+import tomllib
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import PurePosixPath
-from typing import IO
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
 from urllib.parse import unquote
 
 import pyarrow as pa
 from pyarrow import fs
 
 from bigfair.core.errors import InputError
-from bigfair.inputs.text import is_binary, text_lines
 from bigfair.store.location import PARTIAL_ENDING, Location, Place
 
 PARQUET, JSON_LINES, JSON_ARRAY, TEXT, ZIP = "Parquet", "JSON Lines", "JSON", "text", "zip"
 MAX_UNPACKED_BYTES = 20 * 2**30
+MAX_LINE_BYTES = 2**20
+CHUNK_BYTES = 16 * 2**20
 
 # Hive, Athena and Spark give their files all sorts of names, so the first bytes come first.
 _BY_START = {
@@ -33,16 +36,17 @@ _BY_START = {
     b"\x28\xb5\x2f\xfd": "Zstandard",
 }
 _BY_SUFFIX = dict.fromkeys([".parquet", ".parq", ".pq"], PARQUET)
-
-
 _BY_SUFFIX |= dict.fromkeys([".jsonl", ".ndjson", ".json"], JSON_LINES)
-_BY_SUFFIX |= {".zip": ZIP} | {
-    end: end for end in (".xlsx", ".xls", ".orc", ".avro", ".bz2", ".zst", ".pkl", ".pickle")
-}
+_BY_SUFFIX[".zip"] = ZIP
+_UNREAD_SUFFIXES = (".xlsx", ".xls", ".orc", ".avro", ".bz2", ".zst", ".pkl", ".pickle")
+_BY_SUFFIX |= {suffix: suffix for suffix in _UNREAD_SUFFIXES}
 # Excel's and OpenDocument's files are zips.
 _PARTS_OF_A_SPREADSHEET = {"[Content_Types].xml", "mimetype"}
 _GZIP = b"\x1f\x8b"
 _JSON_START = re.compile(r'\ufeff?\s*(?:\{\s*"|(?P<array>\[)\s*[{\]])')
+_CONTROL_CODE = re.compile(rb"[\x00\x04-\x08\x0e-\x19]")  # Hive separates cells with 1 to 3.
+_UTF_16_OR_32 = re.compile(rb"\xff\xfe|(\0\0)?\xfe\xff|\0?([\t-~]\0){6}")
+_BYTES_THAT_TELL = 1_024
 _DEFLATE_64 = 9
 _DAMAGE = (OSError, EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowInvalid)
 # What marks a table whose log says which of its files still count.
@@ -56,6 +60,8 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 @dataclass(frozen=True)
 class NamedFile:
+    """A user's file, which may be gzipped or lie in a zip."""
+
     name: str  # as the user knows it, also when it was unpacked elsewhere
     location: Location
     size: int = 0
@@ -74,12 +80,12 @@ class NamedFile:
     def format(self) -> str:
         """PARQUET, JSON_LINES, JSON_ARRAY, TEXT, ZIP, or the name of one that is not read."""
         with self._stream() as stream:
-            start = stream.read(1_024)
+            start = stream.read(_BYTES_THAT_TELL)
         if start[:4] in _BY_START:
             return _BY_START[start[:4]]
         if json := _JSON_START.match(start.decode(self.encoding or "utf-8", "replace")):
             return JSON_ARRAY if json["array"] else JSON_LINES
-        return _BY_SUFFIX.get(self.suffix) or ("binary" if is_binary(start) else TEXT)
+        return _BY_SUFFIX.get(self.suffix) or ("binary" if _is_binary(start) else TEXT)
 
     def members(self) -> list["NamedFile"]:
         """A zip's files, in the order of their names."""
@@ -107,7 +113,10 @@ class NamedFile:
         """The lines of a text, with their ends."""
         other_remedy = ", or name its encoding with --encoding NAME" if self.encoding else ""
         with self._as_utf8() as stream:
-            yield from text_lines(stream, self.name, other_remedy)
+            seen = 0
+            for block, lines in whole_lines(stream, self.name):
+                yield from io.StringIO(decode(block, self.name, seen, other_remedy), newline="")
+                seen += len(lines)
 
     def blocks(self, size: int) -> Iterator[str]:
         """A text in pieces, however long its lines are."""
@@ -307,3 +316,62 @@ def _pick(
             )
         picked.append(matches[0])
     return picked
+
+
+def _is_binary(content: bytes) -> bool:
+    """Whether a file that starts so is no text in any encoding. This only chooses a message."""
+    start = content[:_BYTES_THAT_TELL]
+    if _UTF_16_OR_32.match(start):
+        return False
+    has_many_codes = 100 * len(_CONTROL_CODE.findall(start)) > len(start)
+    return start.startswith(b"%PDF") or (has_many_codes and (b"\0" in start or not start.isascii()))
+
+
+def _refuse_binary(content: bytes, name: object) -> None:
+    if _is_binary(content):
+        raise InputError(f"{name} is not a text file. Check that it is the right file.")
+
+
+def decode(content: bytes, name: str, lines_before: int = 0, other_remedy: str = "") -> str:
+    wrong_at = 0
+    if not _UTF_16_OR_32.match(content):  # With no mark at its start, it would pass for UTF-8.
+        try:
+            return content.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            wrong_at = error.start
+    line = lines_before + content.count(b"\n", 0, wrong_at) + 1
+    raise InputError(f"{name}, line {line}: not UTF-8 text. Save the file as UTF-8{other_remedy}.")
+
+
+def whole_lines(stream: IO[bytes], name: str) -> Iterator[tuple[bytes, list[bytes]]]:
+    """Blocks that end at a line's end, each with its lines."""
+    rest, seen = b"", 0
+    while block := rest + (fresh := stream.read(CHUNK_BYTES)):
+        if not seen:
+            _refuse_binary(block, name)
+        cut = (block.rfind(b"\n") + 1 or block.rfind(b"\r", 0, -1) + 1) if fresh else len(block)
+        block, rest = block[:cut], block[cut:]
+        lines = block.splitlines()
+        for number, line in enumerate([*lines, rest], seen + 1):
+            if len(line) > MAX_LINE_BYTES:
+                raise InputError(
+                    f"{name}, line {number}: longer than the limit of {MAX_LINE_BYTES // 2**20} MiB."
+                    "\nCheck that this is the right file, with one row on each line."
+                )
+        seen += len(lines)
+        if block:
+            yield block, lines
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Its keys may be spelled as flags are."""
+    try:
+        _refuse_binary(content := path.read_bytes(), path)
+        values = tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise InputError(
+            f'{path} is not TOML in UTF-8: {error}.\nWrite one key a line, as in name = "text".'
+        ) from error
+    return {name.lower().replace("-", "_"): value for name, value in values.items()}

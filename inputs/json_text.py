@@ -13,10 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from bigfair.core.errors import InputError
-from bigfair.inputs.files import JSON_ARRAY, NamedFile
+from bigfair.inputs.files import JSON_ARRAY, MAX_LINE_BYTES, NamedFile
 from bigfair.inputs.roles import Roles
 from bigfair.inputs.rows import BYTES_AT_ONCE, ROWS_AT_ONCE, Rows, batched, column_at
-from bigfair.inputs.text import MAX_LINE_BYTES
 
 FieldPath = tuple[str, ...]
 

@@ -13,7 +13,7 @@ from bigfair.inputs.files import NamedFile
 from bigfair.inputs.json_text import FieldPath
 from bigfair.inputs.roles import Roles
 from bigfair.inputs.rows import BYTES_AT_ONCE, ROWS_AT_ONCE, Rows, batched, column_at
-from bigfair.store.service_log import is_of_a_service
+from bigfair.store.service import is_of_a_service
 
 _MOST_ROWS_IN_A_READ, _VALUES_IN_A_READ = 2_048, 500_000
 _BYTES_IN_A_READ = 64 * 2**20

@@ -17,16 +17,8 @@ from bigfair.inputs.rows import Rows, column_at
 from bigfair.inputs.values import names_of, values_of, with_decimal_mark
 from bigfair.store.location import Place
 
-_MAY_BE_LISTS = (
-    "news_id",
-    "shown",
-    "clicked",
-    "position",
-    "category",
-    "tags",
-    "history",
-    "candidates",
-)
+_MAY_BE_LISTS = ["news_id", "shown", "clicked", "position", "history", "candidates"]
+_MAY_BE_LISTS += ["category", "tags"]
 _PIECE_BYTES = 64 * 2**20
 
 
@@ -102,7 +94,7 @@ def by_role(
 def with_roles(
     rows: Rows, roles: Roles, in_folders: dict[str, str | None], fields: dict[str, FieldPath]
 ) -> Rows:
-    """`fields` gathers those that the file's cells have shown so far."""
+    """Give one batch its columns by role. `fields` gathers the nested ones that the file has shown."""
     own, cells = rows.names, {}
     for place in roles.holders(own):
         name, key = own[place], column_at(place)

@@ -44,6 +44,8 @@ def segment_role(name: str) -> str:
 
 @dataclass(frozen=True)
 class Roles:
+    """The columns that a command wants of a table, and the names that each may have there."""
+
     required: Sequence[str]
     optional: Sequence[str] = ()
     given: ColumnNames = field(default_factory=dict)  # the user's names, which come first
@@ -85,12 +87,12 @@ class Roles:
         return found if found and self.count_required_in(names) < len(self.required) else []
 
     def _gives_way(self, role: str, places: Sequence[int], names: Sequence[str]) -> bool:
-        """A column that the user gave a role does not also keep that of its name, unless it must."""
+        """A column that --column gave one role loses the role of its name, if that is optional."""
         named = {place for name in self._role_names for place in places_of(name, names)}
         return role not in (*self.required, *_KEYS) and named.issuperset(places)
 
     def count_required_in(self, cells: Sequence[str]) -> int:
-        """How many a row names. A number is no sign of a header."""
+        """How many required roles a row names. A number is no sign of a header."""
         words = [cell for cell in cells if not cell.isdecimal()]
         return sum(
             any(
@@ -156,7 +158,7 @@ class Roles:
 
 
 def places_of(wanted: str, names: Sequence[str]) -> list[int]:
-    """Those with that very name, or else another spelling of it, the outermost first."""
+    """The columns with exactly that name, or else with another spelling, the outermost first."""
     exact = [place for place, name in enumerate(names) if name == wanted]
     alike = [place for place, name in enumerate(names) if _is_spelling(name, wanted)]
     return exact or [place for place in alike if "." not in names[place]] or alike
@@ -169,12 +171,14 @@ def _is_spelling(name: str, wanted: str) -> bool:
 
 @dataclass(frozen=True)
 class Header:
+    """The names of one file's columns, and the roles that it is read with."""
+
     roles: Roles
     names: Sequence[str]
 
 
 def refuse_unmatched(given: ColumnNames, headers: Iterable[Header]) -> None:
-    """A mistyped name would otherwise give way to the role's own, or pass for the role's absence.
+    """Refuse a --column that no table has, since the role's usual name would silently stand in.
 
     It takes only as many headers as it needs, and notes where a role has several columns.
     """

@@ -71,7 +71,7 @@ class Rows:
         return replace(self, reasons=pc.coalesce(self.reasons, pc.if_else(malformed, reason, None)))
 
     def only(self, malformed: pa.Array) -> "Rows":
-        """With no other row's reason."""
+        """Keep the reasons of these rows, and count all others as sound."""
         return replace(self, reasons=pc.if_else(malformed, self.reasons, None))
 
     def emptied(self, role: str, cells: pa.Array) -> "Rows":
@@ -80,7 +80,7 @@ class Rows:
         return replace(self, table=self.table.drop_columns(role).append_column(role, column))
 
     def insist(self) -> None:
-        """For a command that has no place to set malformed rows aside."""
+        """Refuse the first malformed row, for a command that has no place to set it aside."""
         for row in self.rejected().slice(0, 1).to_pylist():
             raise InputError(
                 f"{self.file}, line {row['line']}: {row['reason']}: {row['content'][:120]!r}\n"

@@ -44,6 +44,7 @@ _QUOTED = r"""'[^']*'|"[^"]*\""""
 
 
 def text_of(rows: Rows, role: str) -> pa.Array:
+    """Each cell as text. A word such as `null` stays a word."""
     column = rows[role]
     if pa.types.is_decimal(column.type):
         return each_distinct(column, _without_trailing_zeros, pa.string())

@@ -22,6 +22,7 @@ from bigfair.core.console import chatter_to_log, is_first_rank, say
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.keywords import Master, OneOrMany, PathOrUri, listed
 from bigfair.core.options import Option, Options, command
+from bigfair.core.process import PYTHON, Child
 from bigfair.core.uris import without_secrets
 from bigfair.report.tables import Table, notebook_html
 
@@ -108,8 +109,6 @@ def _plan(backbone: list[str], storage: list[str], master: str | None) -> list[l
 
 
 def _run(check: list[str]) -> CheckResult:
-    from bigfair.core.children import PYTHON, Child
-
     name, command = check[0], [*PYTHON, __name__, *check]
     with tempfile.TemporaryFile() as output, Child(command, output, seconds_to_stop=0) as child:
         try:

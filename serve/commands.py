@@ -73,7 +73,7 @@ def serve(options: ServeOptions) -> None:
     """Answer over HTTP, learn what is popular from events, and pick up promoted models."""
     from bigfair.serve.http.server import bind, run_service
     from bigfair.store.location import Location
-    from bigfair.store.service_states import default_state
+    from bigfair.store.service import default_state
 
     with bind(options.host, options.port, options.allow_no_token) as bound:
         state = options.state or str(default_state(Location.of(options.model)))

@@ -16,9 +16,17 @@ from bigfair.store import tables
 from bigfair.store.documents import VERSION_PATH, Versions
 from bigfair.store.forgotten import FORGOTTEN_PATH
 from bigfair.store.location import Location, Place
-from bigfair.store.manifest import DAY, SPLITS, WORDS, Manifest, Part, Popularity, TokenTable
+from bigfair.store.manifest import (
+    DAY,
+    SPLITS,
+    WORDS,
+    Manifest,
+    Part,
+    Popularity,
+    TokenTable,
+    joined,
+)
 from bigfair.store.ownership import FolderKind
-from bigfair.store.packs import joined
 
 MANIFEST = "manifest.json"
 STAGING = ".bigfair-staging"
@@ -197,8 +205,7 @@ class Dataset:
     def identity(self, *splits: str) -> str:
         """Equal for equal news, impressions and signals, wherever the dataset lies.
 
-        A segment that is added later leaves it as it is, and with it the scores that are stored.
-        So does forgetting a reader.
+        Adding a segment or forgetting a reader does not change it, so stored scores stay valid.
         """
         digest = self.content_digest(*splits)
         return self.manifest.former_identities.get(digest, digest)
@@ -308,7 +315,7 @@ def prune(place: Place, keep: int) -> Pruned:
         current = Dataset.open(location).manifest
         manifests = manifests_in(location)
         manifests.mend_copy(current)
-        Dataset(location, current).require_intact()  # or an older one may be the last that is
+        Dataset(location, current).require_intact()  # If it is not, an older one may be the last.
         kept = [number for number in manifests.numbers() if number <= current.version][:keep]
         needed = current.paths()
         for number in kept:

@@ -78,7 +78,7 @@ class Promotions(Document):
 
 @dataclass
 class Production:
-    """All its locations are resolved, and in each list the latest is last."""
+    """The model in production and its history. Locations are resolved, and the latest is last."""
 
     models: list[Location]  # the one in production, and before it the way back
     withdrawn: list[Location]  # by going back

@@ -228,7 +228,7 @@ def read_beside(
     group: int,
     columns: Sequence[str] | None = None,
 ) -> pa.Table:
-    """A row group, with those of these columns that the file of its signals has, if that is given."""
+    """A row group, joined with its signals if their file is given. `columns` picks among those."""
     table = read_group(root, file, group)
     if signals:
         beside = read_group(root, signals, group, columns)

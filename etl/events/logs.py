@@ -27,7 +27,7 @@ from bigfair.events.times import check_time_format
 from bigfair.inputs.roles import Header, is_matched, other_column, parse_columns, places_of
 from bigfair.inputs.rows import Rows
 from bigfair.inputs.values import items_of, plain_value, values_of
-from bigfair.store.service_log import EVENTS
+from bigfair.store.service import EVENTS
 
 # These may be named from any night on.
 _LATER_ROLES = ("page", *POSITION_ROLES, "status", "tags", "data")

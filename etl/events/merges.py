@@ -11,7 +11,7 @@ from bigfair.etl.writing.news import log_around
 from bigfair.store import tables
 from bigfair.store.location import Location, Place
 from bigfair.store.manifest import Ingestion
-from bigfair.store.service_log import MERGES, ServiceLog
+from bigfair.store.service import MERGES, ServiceLog
 
 _MOVES = pa.schema(
     {"old_id": pa.string(), "after": pa.int64(), "until": pa.int64(), "new_id": pa.string()}

@@ -25,7 +25,7 @@ from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store import tables
 from bigfair.store.documents import Record
 from bigfair.store.location import Location
-from bigfair.store.packs import DAYS_IN_A_PACK, Batch
+from bigfair.store.manifest import DAYS_IN_A_PACK, Batch
 from bigfair.store.tables import DataFile
 
 CURRENT_DAYS = 7

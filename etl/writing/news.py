@@ -41,7 +41,7 @@ from bigfair.store import tables
 from bigfair.store.location import Location, Place
 from bigfair.store.manifest import Manifest, TokenFile, TokenTable
 from bigfair.store.run import RUN, TOKENIZER_FILE
-from bigfair.store.service_log import SERVICE_LOG, ServiceLog
+from bigfair.store.service import SERVICE_LOG, ServiceLog
 
 NEWS_PER_FILE = 32_768
 MOST_WORDS = 100_000

@@ -19,8 +19,17 @@ from bigfair.etl.writing.context import filled_up, position_tables, unpacked_seg
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store import tables
 from bigfair.store.location import Location
-from bigfair.store.manifest import EPOCH, MOST_IMPRESSIONS_IN_A_PART, NO_SPLIT, SPLITS, Part
-from bigfair.store.packs import DAYS_IN_A_PACK, THIN_DAY, Batch, joined
+from bigfair.store.manifest import (
+    DAYS_IN_A_PACK,
+    EPOCH,
+    MOST_IMPRESSIONS_IN_A_PART,
+    NO_SPLIT,
+    SPLITS,
+    THIN_DAY,
+    Batch,
+    Part,
+    joined,
+)
 from bigfair.store.tables import DataFile
 
 IMPRESSIONS_PER_PART = MOST_IMPRESSIONS_IN_A_PART // 2

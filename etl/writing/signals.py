@@ -24,8 +24,16 @@ from bigfair.signals.totals import REMEMBERED_DAYS, Totals
 from bigfair.store import Dataset, tables
 from bigfair.store.documents import Record
 from bigfair.store.location import Location
-from bigfair.store.manifest import Manifest, Part, Popularity, PopularityDay, by_day
-from bigfair.store.packs import Batch, busy_days, in_batches
+from bigfair.store.manifest import (
+    Batch,
+    Manifest,
+    Part,
+    Popularity,
+    PopularityDay,
+    busy_days,
+    by_day,
+    in_batches,
+)
 from bigfair.store.tables import DataFile
 
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from bigfair.core.children import BIGFAIR
 from bigfair.core.console import screen_descriptor
 from bigfair.core.errors import BigfairError, InputError
+from bigfair.core.process import BIGFAIR
 from bigfair.core.uris import environment_with_secrets
 from bigfair.store.dataset import DATASET
 from bigfair.store.location import Location, Place

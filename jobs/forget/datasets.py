@@ -20,9 +20,10 @@ from bigfair.store.manifest import (
     Manifest,
     Part,
     Popularity,
+    pack_stored,
+    repacked,
 )
 from bigfair.store.ownership import Claim
-from bigfair.store.packs import pack_stored, repacked
 from bigfair.store.tables import DataFile
 
 # The files of a part that have a row for each impression, and for each sample.

@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bigfair.core.console import warn
-from bigfair.core.errors import unreadable
 from bigfair.core.hashing import hash_text, reader_key
 from bigfair.core.ragged import as_array
 from bigfair.evaluate.sources.scope import reader_groups
@@ -18,7 +17,8 @@ from bigfair.report.page import PAGE, report_folder
 from bigfair.store.location import Location
 from bigfair.store.migrations import spellings_of
 from bigfair.store.ownership import Claim
-from bigfair.store.service_log import SERVICE_LOG, ServiceLog
+from bigfair.store.service import SERVICE_LOG, ServiceLog
+from bigfair.store.tables import opened_parquet
 
 _OUTPUT_MARKS = {(b"written_by", b"bigfair predict"), (b"made_by", b"bigfair embed")}
 
@@ -63,22 +63,18 @@ def forget_in_logged(removal: Removal, kind: str) -> None:
 
 def _forget_in_file(removal: Removal, file: Location, name: str) -> None:
     sink, start = pa.BufferOutputStream(), 0
-    try:
-        with file.open() as source:
-            parquet = pq.ParquetFile(source, page_checksum_verification=True)
-            # Release 0.3.0 logged ids as they were sent.
-            sent = as_array(parquet.read(["user_id"])[0])
-            user_ids = each_distinct(sent, lambda each: plain_value(each) or each, pa.string())
-            if not (theirs := removal.rows_among(user_ids, name)).any():
-                return
-            with pq.ParquetWriter(
-                sink, parquet.schema_arrow, compression="zstd", write_page_checksum=True
-            ) as writer:
-                for group in map(parquet.read_row_group, range(parquet.num_row_groups)):
-                    writer.write_table(group.filter(~theirs[start : start + len(group)]))
-                    start += len(group)
-    except (OSError, pa.ArrowException) as error:
-        raise unreadable(file, error) from error
+    with opened_parquet(file) as parquet:
+        # Release 0.3.0 logged ids as they were sent.
+        sent = as_array(parquet.read(["user_id"])[0])
+        user_ids = each_distinct(sent, lambda each: plain_value(each) or each, pa.string())
+        if not (theirs := removal.rows_among(user_ids, name)).any():
+            return
+        with pq.ParquetWriter(
+            sink, parquet.schema_arrow, compression="zstd", write_page_checksum=True
+        ) as writer:
+            for group in map(parquet.read_row_group, range(parquet.num_row_groups)):
+                writer.write_table(group.filter(~theirs[start : start + len(group)]))
+                start += len(group)
     if theirs.all():
         file.remove()
     else:

@@ -39,8 +39,7 @@ from bigfair.store.model import MODEL, MODEL_FILE
 from bigfair.store.ownership import LOCK_FILE, Claim, FolderKind, files_in, kind_begun, locked
 from bigfair.store.production import Production
 from bigfair.store.run import RUN, RUN_FILE, Run
-from bigfair.store.service_log import LOG_FILE, SERVICE_LOG
-from bigfair.store.service_states import is_state, state_beside
+from bigfair.store.service import LOG_FILE, SERVICE_LOG, is_state, state_beside
 
 REPORT, OUTPUT, STATE = "report", "table", "service's state"
 NIGHTS_STORE = "store"  # as its lock names it

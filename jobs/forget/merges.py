@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from bigfair.core.errors import BigfairError
 from bigfair.store import Dataset, tables
 from bigfair.store.location import Location
-from bigfair.store.service_log import ERASED, MERGES, ServiceLog, erased_id
+from bigfair.store.service import ERASED, MERGES, ServiceLog, erased_id
 
 # Such a place is passed over here, and reported when its turn comes.
 _FAULTS = BigfairError, OSError, ModuleNotFoundError

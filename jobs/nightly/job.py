@@ -12,7 +12,7 @@ from bigfair.core.keywords import paths
 from bigfair.core.uris import with_secret
 from bigfair.etl.commands import etl_events, etl_prune
 from bigfair.evaluate.commands import evaluate
-from bigfair.inputs.text import read_toml
+from bigfair.inputs.files import read_toml
 from bigfair.jobs.nightly.settings import TRAIN, NightSettings, StepOptions, StepTable
 from bigfair.jobs.nightly.steps import require_program, run_step
 from bigfair.jobs.nightly.store import Store, baseline_for, discard_night, remove_old_nights

@@ -20,7 +20,7 @@ from bigfair.etl.commands import etl_events
 from bigfair.evaluate.commands import evaluate
 from bigfair.evaluate.gates import DROP_GATES
 from bigfair.evaluate.options import RunGates
-from bigfair.inputs.text import read_toml
+from bigfair.inputs.files import read_toml
 from bigfair.jobs.nightly.steps import Step, parser_of
 from bigfair.store.run import Selection
 from bigfair.train.commands import train

@@ -7,9 +7,9 @@ from typing import Any
 import typer
 from typer.main import get_command
 
-from bigfair.core.children import run_child
 from bigfair.core.command_line import add_command
 from bigfair.core.errors import BigfairError, GateError, InputError, error_of_status
+from bigfair.core.process import run_child
 from bigfair.core.uris import with_secret
 from bigfair.store.location import Location
 

@@ -5,10 +5,10 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from bigfair.core.children import BIGFAIR
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.keywords import PathOrUri, paths
+from bigfair.core.process import BIGFAIR
 from bigfair.core.spark import require_java
 from bigfair.evaluate.options import EvaluateOptions
 from bigfair.evaluate.runs import total_runs

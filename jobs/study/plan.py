@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError, did_you_mean
-from bigfair.inputs.text import read_toml
+from bigfair.inputs.files import read_toml
 from bigfair.model.names import BIGFAIR_STUDENT
 from bigfair.model.registry import find_model
 from bigfair.store.run import Run

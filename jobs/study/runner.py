@@ -15,10 +15,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from bigfair.core.children import BIGFAIR
 from bigfair.core.console import duration, note, warn
 from bigfair.core.errors import BigfairError, InputError, refuse_changes
-from bigfair.core.process import noting_termination, usable_cpus
+from bigfair.core.process import BIGFAIR, noting_termination, usable_cpus
 from bigfair.core.tokenizer import BERT, fingerprint, load_tokenizer
 from bigfair.core.uris import environment_with_secrets
 from bigfair.inputs.files import list_files

@@ -37,7 +37,7 @@ from bigfair.serve.state.opening import open_log
 from bigfair.serve.state.replica import Replica
 from bigfair.serve.state.watcher import first_model
 from bigfair.store.location import Location
-from bigfair.store.service_log import ServiceLog
+from bigfair.store.service import ServiceLog
 
 Tasks = dict[Callable[[], None], float]  # each with the seconds between its runs
 

@@ -20,7 +20,7 @@ from bigfair.signals.live.events import Event, Receipt
 from bigfair.signals.totals import SECONDS_PER_DAY
 from bigfair.store.location import Location
 from bigfair.store.production import CANDIDATE, Assignment
-from bigfair.store.service_log import ServiceLog
+from bigfair.store.service import ServiceLog
 
 PROBLEMS = {
     "state_away": "The service cannot reach its store, so new articles and clicks are refused.",

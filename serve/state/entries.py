@@ -20,7 +20,7 @@ from bigfair.signals.live.observations import Observations
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store.documents import Document, IfAny
 from bigfair.store.forgotten import Erasures, later_erasures
-from bigfair.store.service_log import erased_id
+from bigfair.store.service import erased_id
 
 MOST_BYTES_SEALED = 8 * 2**20
 _FIRST_FORMAT_WITH_CHECKSUMS = 3

@@ -31,15 +31,7 @@ from bigfair.signals.live.events import (
     TOO_OLD,
 )
 from bigfair.signals.totals import MOST_SEGMENTS
-from bigfair.store.service_log import (
-    CLICK_ALONE,
-    EDITED,
-    EVENTS,
-    MERGES,
-    NEWS,
-    ServiceLog,
-    new_name,
-)
+from bigfair.store.service import CLICK_ALONE, EDITED, EVENTS, MERGES, NEWS, ServiceLog, new_name
 from bigfair.store.tables import BLOCKED, DELETED, TIME
 
 MOST_BYTES_WAITING = 64 * 2**20

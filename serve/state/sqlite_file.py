@@ -17,7 +17,7 @@ from pathlib import Path
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.serve.state.log import StateAway
-from bigfair.store.service_states import APPLICATION_ID
+from bigfair.store.service import APPLICATION_ID
 
 _SECONDS_TO_WAIT_FOR_A_WRITER = 10
 _SMALLEST_DATABASE = 512  # SQLite would take a file of one byte for an empty database.

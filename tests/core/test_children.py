@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from bigfair.core.children import Child, run_child
+from bigfair.core.process import Child, run_child
 from support import finish, start, wait_for
 
 
@@ -43,7 +43,7 @@ def test_a_family_that_ignores_sigterm_is_killed_after_its_time(tmp_path):
 
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGTERM, 1), (signal.SIGKILL, -9)])
 def test_a_family_ends_with_the_parent(tmp_path, ending, status):
-    code = "import sys; from bigfair.core.children import *; run_child(sys.argv[1:], 'step')"
+    code = "import sys; from bigfair.core.process import *; run_child(sys.argv[1:], 'step')"
     parent = start(sys.executable, "-c", code, *launcher(tmp_path / "pid"))
     rank = rank_in(tmp_path / "pid")
     wait_for(lambda: len(psutil.Process(parent.pid).children()) == 2)  # with the guard

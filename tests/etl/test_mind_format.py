@@ -9,7 +9,8 @@ import pytest
 from bigfair.core.errors import InputError
 from bigfair.etl.mind import BehaviorsFormat, read_behaviors, read_news
 from bigfair.etl.writing.rejects import Ledger
-from bigfair.inputs import text
+from bigfair.inputs import files
+from bigfair.inputs.delimited import cut_into_chunks
 from bigfair.inputs.files import list_files
 from bigfair.store.location import Location
 from support import BEHAVIORS, NEWS, tsv
@@ -33,7 +34,7 @@ def saved_forms(rows, header):
 
 def behaviors(folder, content):
     (folder / "behaviors.tsv").write_bytes(content.encode())
-    chunks, _ = text.cut_into_chunks(Location.of(folder / "behaviors.tsv"), "")
+    chunks, _ = cut_into_chunks(Location.of(folder / "behaviors.tsv"), "")
     layout = BehaviorsFormat.of(chunks, "")
     tables = [read_behaviors("train", "", layout, chunk).drop_columns("line") for chunk in chunks]
     return [row for table in tables for row in table.to_pylist()]
@@ -58,7 +59,7 @@ def test_behaviors_read_the_same(tmp_path, content):
 def test_chunks_may_end_anywhere(tmp_path, monkeypatch):
     expected = behaviors(tmp_path, tsv(BEHAVIORS))
     for size in range(40, 120):
-        monkeypatch.setattr(text, "CHUNK_BYTES", size)
+        monkeypatch.setattr(files, "CHUNK_BYTES", size)
         assert behaviors(tmp_path, tsv(BEHAVIORS, end="\r\n")) == expected
 
 

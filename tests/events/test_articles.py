@@ -14,7 +14,7 @@ from bigfair.etl.writing.rejects import Ledger
 from bigfair.events.articles import ARTICLE_ROLES, plain_text, read_articles
 from bigfair.inputs.reader import read_table_rows
 from bigfair.store.location import Location
-from bigfair.store.service_log import NEWS, ServiceLog
+from bigfair.store.service import NEWS, ServiceLog
 from support import ROOT
 
 CASES = ROOT / "tests/cases"

@@ -13,6 +13,7 @@ from bigfair.core.errors import InputError
 from bigfair.inputs.reader import read_table_rows
 from bigfair.inputs.roles import Roles
 from bigfair.inputs.rows import BYTES_AT_ONCE
+from grids import grid
 from support import finish, start
 
 ROLES = Roles(["x"])
@@ -48,8 +49,10 @@ def test_a_parquet_row_past_the_limit_is_refused(tmp_path, lengths):
     assert sum(map(len, read_table_rows(tmp_path, Roles(["y"])))) == len(lengths)
 
 
-@pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize("length", [1_000_000, 5_000_000])
+@pytest.mark.parametrize(
+    ("length", "nested"),
+    grid([1_000_000, 5_000_000], [False, True], quick=[(1_000_000, False), (5_000_000, True)]),
+)
 def test_a_long_cell_that_many_rows_repeat_is_not_unpacked_for_all_at_once(
     tmp_path, length, nested
 ):

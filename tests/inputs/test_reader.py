@@ -17,11 +17,11 @@ from bigfair.core.errors import InputError
 from bigfair.evaluate.sources.predictions import open_predictions
 from bigfair.events.ids import ids_of
 from bigfair.inputs import json_text
-from bigfair.inputs.files import list_files
+from bigfair.inputs.delimited import cut_into_chunks
+from bigfair.inputs.files import list_files, read_toml
 from bigfair.inputs.reader import read_rows, refuse_unused_columns
 from bigfair.inputs.roles import Roles
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.text import cut_into_chunks, read_toml
 from bigfair.inputs.values import flags_of
 
 ROLES = Roles(("news_id", "title"), ("category",), {"news_id": ["article"]})

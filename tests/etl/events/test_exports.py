@@ -11,7 +11,7 @@ import pytest
 from bigfair.core.errors import InputError
 from bigfair.events.articles import LISTED_CATEGORIES
 from bigfair.store.location import Location
-from bigfair.store.service_log import EDITED, EVENTS, NEWS, ServiceLog
+from bigfair.store.service import EDITED, EVENTS, NEWS, ServiceLog
 from event_tasks import assembled
 from support import ROOT
 

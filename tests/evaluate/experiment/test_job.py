@@ -14,7 +14,7 @@ from bigfair import api
 from bigfair.evaluate.experiment import job
 from bigfair.store.location import Location
 from bigfair.store.production import changing_production
-from bigfair.store.service_log import EVENTS
+from bigfair.store.service import EVENTS
 from experiment_readers import START, event_log, simulate
 from support import bigfair, files_below, refused
 

@@ -9,7 +9,7 @@ import pytest
 from bigfair import api
 from bigfair.evaluate.experiment.tally import IN_SEVERAL_ARMS, NO_ARM
 from bigfair.store.location import Location
-from bigfair.store.service_log import EVENTS, ServiceLog
+from bigfair.store.service import EVENTS, ServiceLog
 from support import BIN, ROOT, finish, start
 
 TYPED = {"view_event": "view", "click_event": "click"}

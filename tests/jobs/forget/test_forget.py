@@ -26,7 +26,7 @@ from bigfair.store.location import Location
 from bigfair.store.manifest import SPLITS
 from bigfair.store.ownership import locked
 from bigfair.store.run import IdMap, Run
-from bigfair.store.service_log import ServiceLog
+from bigfair.store.service import ServiceLog
 from grids import slow
 from support import ROOT, bigfair, files_below, impressions_of, refused, wait_for
 from traces import files_that_name, forget

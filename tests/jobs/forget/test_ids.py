@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from bigfair.store import service_log
+from bigfair.store import service
 from bigfair.store.forgotten import Forgotten
 from bigfair.store.location import Location
-from bigfair.store.service_log import EVENTS, ServiceLog
+from bigfair.store.service import EVENTS, ServiceLog
 from support import ROOT, bigfair
 
 READERS = ["U100", "U1001", "1.23457E+11", "1.2345678E7", "auth0|5"]
@@ -70,10 +70,10 @@ def test_an_id_that_looks_rounded_is_erased_if_a_service_logged_it_and_else_refu
 
 
 def test_a_write_that_was_under_way_leaves_out_who_was_forgotten_meanwhile(tmp_path, monkeypatch):
-    def slow_write(table, file, write=service_log._write):
+    def slow_write(table, file, write=service._write):
         Forgotten().adding(["U100"]).write(Location.of(tmp_path))
         write(table, file)
 
-    monkeypatch.setattr(service_log, "_write", slow_write)
+    monkeypatch.setattr(service, "_write", slow_write)
     write_log(tmp_path)
     assert erased_from(tmp_path) == {"U100"}

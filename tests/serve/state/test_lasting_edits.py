@@ -14,7 +14,7 @@ from bigfair.events.articles import read_articles
 from bigfair.serve.state import edits
 from bigfair.store.location import Location
 from bigfair.store.production import changing_production
-from bigfair.store.service_states import default_state
+from bigfair.store.service import default_state
 from live_service import Service
 from local_service import LocalService
 from support import ROOT, bigfair

@@ -26,7 +26,7 @@ from bigfair.store.forgotten import Forgotten
 from bigfair.store.location import Location
 from bigfair.store.model import ModelFolder
 from bigfair.store.run import Run
-from bigfair.store.service_log import ServiceLog
+from bigfair.store.service import ServiceLog
 from live_service import Service, eventually
 from local_service import LocalService
 from support import bigfair, impressions_of, refused

@@ -1,16 +1,23 @@
-"""What `serve --log` writes: immutable Parquet files of events, articles and merged readers."""
+"""What a service stores: its log, and the file of its state.
 
+`serve --log` writes immutable Parquet files of events, articles and merged readers.
+"""
+
+import os
 import re
+import sqlite3
 import time
 import uuid
 from collections.abc import Mapping
+from contextlib import closing, suppress
 from datetime import date
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from bigfair.core.errors import InputError, unreadable
+from bigfair.core.errors import InputError
 from bigfair.core.hashing import reader_key
 from bigfair.store.documents import Document
 from bigfair.store.forgotten import (
@@ -21,8 +28,10 @@ from bigfair.store.forgotten import (
     without_forgotten,
 )
 from bigfair.store.location import Location
+from bigfair.store.model import ModelFolder
 from bigfair.store.ownership import FolderKind
-from bigfair.store.tables import TAGS_AND_DATA, TIME, conformed
+from bigfair.store.production import Production
+from bigfair.store.tables import TAGS_AND_DATA, TIME, conformed, opened_parquet
 
 LOG_FILE = "log.json"
 CLICK_ALONE = "click_alone"  # a click that belongs to an earlier row's view
@@ -59,6 +68,10 @@ ERASED = "erased:"
 
 _NAME = r"\d+-[0-9a-f]+\.parquet"
 _DAY = r"day=\d{4}-\d\d-\d\d"
+
+APPLICATION_ID = int.from_bytes(b"bigf")
+
+_STATE_ENDING = ".state.db"
 
 
 class _LogRecord(Document):
@@ -182,11 +195,8 @@ def new_name(not_before: int = 0) -> str:
 
 def _read(file: Location, columns: list[str]) -> pa.Table:
     """Those of the columns that it has."""
-    try:
-        with file.open() as source:
-            return pq.ParquetFile(source, page_checksum_verification=True).read(columns)
-    except (OSError, pa.ArrowException) as error:
-        raise unreadable(file, error) from error
+    with opened_parquet(file) as parquet:
+        return parquet.read(columns)
 
 
 def _write(table: pa.Table, file: Location) -> None:
@@ -194,3 +204,55 @@ def _write(table: pa.Table, file: Location) -> None:
         content = pa.BufferOutputStream()
         pq.write_table(table, content, compression="zstd", write_page_checksum=True)
         file.write(content.getvalue())
+
+
+def is_state(file: Location) -> bool:
+    if not file.local:
+        return False
+    uri = f"{file.local.as_uri()}?mode=ro&immutable=1"  # which neither locks nor makes a file
+    with suppress(sqlite3.Error), closing(sqlite3.connect(uri, uri=True)) as database:
+        database.execute("PRAGMA writable_schema = ON")  # Without its journal it may seem damaged.
+        return bool(database.execute("PRAGMA application_id").fetchone() == (APPLICATION_ID,))
+    return False
+
+
+def default_state(place: Location) -> Path:
+    """`PLACE.state.db`, or a link to the state that one of its models has under another path.
+
+    Which state a service gets must not depend on how its model was named.
+    """
+    if (own := state_beside(place)).exists() or own.is_symlink():
+        return own
+    models, identities = _models_of(place), _identities_of(place)
+    beside = set(own.parent.glob(f"*{_STATE_ENDING}"))
+    owners = {file: Location.of(str(file).removesuffix(_STATE_ENDING)) for file in beside}
+    related = {file for file, owner in owners.items() if identities & _identities_of(owner)}
+    related |= {file for file in map(state_beside, models) if file.exists()}
+    if len(states := {file.resolve() for file in related}) == 1:
+        own.symlink_to(os.path.relpath(states.pop(), own.parent.resolve()))
+    elif identities and (states or beside):  # If there is no model, that is said next.
+        raise InputError(
+            f"{place} has no state yet, but there is {' and '.join(map(str, sorted(states or beside)))}. "
+            "A new one would lack its editors' changes and its erasures.\n"
+            f"Give --state the one to go on with, or for another site --state {own}."
+        )
+    return own
+
+
+def state_beside(place: Location) -> Path:
+    """That of a URI is in the current folder."""
+    return Path(f"{place.local or place.name}{_STATE_ENDING}").absolute()
+
+
+def _models_of(place: Location) -> list[Location]:
+    production = Production.read(place)
+    return [place.resolved(), *production.models, *production.withdrawn, *production.candidates]
+
+
+def _identities_of(place: Location) -> set[str]:
+    identities = set()
+    with suppress(InputError):
+        for model in _models_of(place):
+            with suppress(InputError):
+                identities.add(ModelFolder.open(model).record.identity)
+    return identities
