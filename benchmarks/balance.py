@@ -10,9 +10,8 @@ import numpy as np
 from bigfair.core.console import print_table
 from bigfair.model.titles import Titles
 from bigfair.store import Dataset
-from bigfair.train.data.batches import Batcher
+from bigfair.train.data.batches import Batcher, Shapes, fit_shapes, survey
 from bigfair.train.data.samples import Drawing, Samples
-from bigfair.train.data.shapes import Shapes, fit_shapes, survey
 from bigfair.train.data.stream import SampleStream
 
 RANKS = 8

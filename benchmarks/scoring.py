@@ -13,7 +13,7 @@ from bigfair.core.ragged import Ragged
 from bigfair.model.kernels import use_kernels_for
 from bigfair.model.network import Network, NewsEncoder
 from bigfair.model.titles import Titles
-from bigfair.model.users.pooling import PoolingUserEncoder
+from bigfair.model.users import PoolingUserEncoder
 from bigfair.store.location import Location
 from bigfair.train.distributed.devices import choose_device
 from bigfair.train.distributed.ranks import Ranks

@@ -39,6 +39,7 @@ class Architecture:
     user_encoder: UserEncoderName | None = None  # in the place of the model's own
     interests: int = 0
     history_length: int = HISTORY_LIMIT
+    cosine_scale: float = 0.0  # 0 leaves the vectors at the lengths that they learn
 
     # Known ones are numbered from 1. Number 0 stands for none, or one that training never saw.
     categories: int = 0

@@ -22,50 +22,34 @@ class Prediction:
 LossTerm = Callable[[Prediction], Tensor]
 
 
-def click_loss(scores: Tensor, weights: Tensor | float = 1.0) -> Tensor:
+def click_loss(scores: Tensor) -> Tensor:
     """InfoNCE: the mean cross-entropy of each click among its sample's candidates."""
-    return -(weights * scores.float().log_softmax(-1)[:, 0]).mean()
+    return -scores.float().log_softmax(-1)[:, 0].mean()
 
 
-def self_distillation_loss(
-    teacher: Tensor, student: Tensor, weights: Tensor | float = 1.0
-) -> Tensor:
+def self_distillation_loss(teacher: Tensor, student: Tensor) -> Tensor:
     """BigFair's term, the paper's equation 1: the mean of KL(softmax teacher ‖ softmax student)."""
     # Detached, or the full history's scores would be drawn toward those of the thinned one.
     target = teacher.detach().float().log_softmax(-1)
     guess = student.float().log_softmax(-1)
-    return (weights * F.kl_div(guess, target, reduction="none", log_target=True).sum(-1)).mean()
+    return F.kl_div(guess, target, reduction="none", log_target=True).sum(-1).mean()
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The loss that BigFair and its rivals are settings of."""
+    """The paper's two losses, and any that plugins add, each with its weight."""
 
-    student_loss: str = "distillation"  # or "click"
-    cold_weight: float = 1.0
     added: Mapping[str, tuple[LossTerm, float]] = field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
-        distils = self.student_loss == "distillation"
-        return ["click", "distillation" if distils else "student_click", *self.added]
+        return ["click", "distillation", *self.added]
 
-    def terms(self, prediction: Prediction, cold: Tensor) -> Tensor:
-        """In the order of `names`. `cold` marks the samples of cold users."""
+    def terms(self, prediction: Prediction) -> Tensor:
+        """In the order of `names`."""
         teacher, student = prediction.teacher, prediction.student
-        weights = self._weights(cold)
-        if student is None:
-            thinned = teacher.new_zeros(())
-        elif self.student_loss == "distillation":
-            thinned = self_distillation_loss(teacher, student, weights)
-        else:
-            thinned = click_loss(student, weights)
+        distillation = (
+            teacher.new_zeros(()) if student is None else self_distillation_loss(teacher, student)
+        )
         added = [weight * term(prediction).float() for term, weight in self.added.values()]
-        return torch.stack([click_loss(teacher, weights), thinned, *added])
-
-    def _weights(self, cold: Tensor) -> Tensor | float:
-        """Each sample's, with a mean of 1."""
-        if self.cold_weight == 1:
-            return 1.0
-        weights = torch.where(cold, self.cold_weight, 1.0)
-        return weights / weights.mean()
+        return torch.stack([click_loss(teacher), distillation, *added])

@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from bigfair.core.ragged import HISTORY_LIMIT
-from bigfair.model.packing import PackedTitles
 from bigfair.model.popularity import PopularityMix
+from bigfair.model.titles import PackedTitles
 
 Weights = dict[str, Tensor]
 
@@ -44,6 +45,7 @@ class NewsEncoder(nn.Module):
 
 class UserEncoder(nn.Module):
     history_length = HISTORY_LIMIT  # It is given no more than that many of the latest clicks.
+    vector_length = 0.0  # What it encodes is brought to this length, unless that is 0.
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -60,6 +62,8 @@ class UserEncoder(nn.Module):
 
     def forward(self, vectors: Tensor, per_news: Tensor, histories: Histories) -> Tensor:
         encoded = self.encode(vectors, per_news, histories)
+        if self.vector_length:
+            encoded = self.vector_length * _unit_length(encoded)
         has_clicks = histories.mask.any(1).view(-1, *[1] * (encoded.dim() - 1))
         # Selecting, not branching: under ZeRO every parameter must take part in every step.
         return torch.where(has_clicks, encoded, self.newcomer)
@@ -85,3 +89,17 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.news, self.user, self.popularity = news, user, popularity
+
+    def score_by_cosine(self, scale: float) -> None:
+        """From now on, the dot product of a history and an article is `scale` times their cosine.
+
+        An article can then win only by its direction. With a free length, those that were often
+        clicked in training grow long and lead for every reader, long after their day.
+        """
+        self.news.register_forward_hook(lambda _news, _titles, vectors: _unit_length(vectors))
+        self.user.vector_length = scale
+
+
+def _unit_length(vectors: Tensor) -> Tensor:
+    """In fp32, since the guard against a length of 0 is itself 0 in fp16."""
+    return F.normalize(vectors.float(), dim=-1).to(vectors.dtype)

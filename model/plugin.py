@@ -4,9 +4,9 @@ from bigfair.model.architecture import Architecture, Model
 from bigfair.model.attention import AdditivePooling
 from bigfair.model.losses import Prediction
 from bigfair.model.network import Histories, NewsEncoder, UserEncoder
-from bigfair.model.news.words import WordEmbeddings
-from bigfair.model.packing import PackedTitles
+from bigfair.model.news import WordEmbeddings
 from bigfair.model.registry import find_model, register_loss, register_model, register_student
+from bigfair.model.titles import PackedTitles
 
 __all__ = [
     "AdditivePooling",

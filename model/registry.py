@@ -15,16 +15,20 @@ from bigfair.model.architecture import Architecture, Model
 from bigfair.model.losses import LossTerm
 from bigfair.model.names import BIGFAIR_STUDENT, UserEncoderName
 from bigfair.model.network import Network, UserEncoder
-from bigfair.model.news.category import WithCategory
-from bigfair.model.news.cnn import CnnTitleEncoder
-from bigfair.model.news.language_model import LanguageModelEncoder
-from bigfair.model.news.self_attention import AttentionTitleEncoder
-from bigfair.model.news.two_views import naml_encoder
-from bigfair.model.users.fastformer import FastformerUserEncoder
-from bigfair.model.users.gru import GruUserEncoder
-from bigfair.model.users.miner import MinerUserEncoder
-from bigfair.model.users.pooling import PoolingUserEncoder
-from bigfair.model.users.self_attention import AttentionUserEncoder
+from bigfair.model.news import (
+    AttentionTitleEncoder,
+    CnnTitleEncoder,
+    LanguageModelEncoder,
+    WithCategory,
+    naml_encoder,
+)
+from bigfair.model.users import (
+    AttentionUserEncoder,
+    FastformerUserEncoder,
+    GruUserEncoder,
+    MinerUserEncoder,
+    PoolingUserEncoder,
+)
 
 Entry = TypeVar("Entry")
 # Which clicks the student sees, as [samples, 50], oldest first. It is given those that the teacher
@@ -59,7 +63,7 @@ def register_model(name: str, model: Model) -> None:
 
 
 def register_loss(name: str, term: LossTerm) -> None:
-    if name in ("click", "distillation", "student_click"):
+    if name in ("click", "distillation"):
         raise ValueError(f"the {name} loss is built in. Give your term another name")
     _loss_terms[name] = term
 
@@ -97,6 +101,8 @@ def build_network(architecture: Architecture, dropout: float) -> Network:
     network = model.network(architecture, dropout)
     if architecture.categories and not model.uses_categories:
         network.news = WithCategory(network.news, architecture.categories)
+    if architecture.cosine_scale:
+        network.score_by_cosine(architecture.cosine_scale)
     return network
 
 

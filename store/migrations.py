@@ -20,9 +20,16 @@ from bigfair.store.tables import TIME
 
 Source = TypeVar("Source")
 
-# Runs up to format 3 hold these settings. The approximations are given as they are when off.
-_APPROXIMATIONS = {"window": 0, "backward_share": 1, "group_by_user": False}
-_RETIRED_SETTINGS = {*_APPROXIMATIONS, "encoder_lr", "popularity_mix"}
+# Runs up to format 3 hold these settings. Those of a recipe are given as they are when off.
+_RECIPES = {
+    "window": 0,
+    "backward_share": 1,
+    "group_by_user": False,
+    "drop_to_cold": False,
+    "student_loss": "distillation",
+    "cold_weight": 1,
+}
+_RETIRED_SETTINGS = {*_RECIPES, "encoder_lr", "popularity_mix"}
 
 
 def events_with_whole_ids(table: pa.Table) -> pa.Table:
@@ -90,8 +97,8 @@ def settings_in_use(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def retired_recipe(settings: dict[str, Any]) -> list[str]:
-    """The approximations that a run began with, and that no longer exist."""
-    return [name for name, off in _APPROXIMATIONS.items() if settings.get(name, off) != off]
+    """The approximations and remedies that a run began with, and that no longer exist."""
+    return [name for name, off in _RECIPES.items() if settings.get(name, off) != off]
 
 
 def state_with_one_optimizer(index: dict[str, Any]) -> dict[str, Any]:

@@ -19,10 +19,10 @@ from bigfair.store import Dataset
 from bigfair.store.ownership import Claim
 from bigfair.store.run import IdMap, Run
 from bigfair.store.tables import read_table
-from bigfair.train.data.batches import Batch, Batcher
+from bigfair.train.data.batches import Batch, Batcher, fit_shapes, survey
 from bigfair.train.data.days import days_to_train_on
+from bigfair.train.data.frozen_cache import FrozenCache
 from bigfair.train.data.samples import Drawing, Samples
-from bigfair.train.data.shapes import fit_shapes, survey
 from bigfair.train.data.stream import SampleStream, prefetched
 from bigfair.train.data.transfer import TensorBundle
 from bigfair.train.distributed.deepspeed_config import (
@@ -35,12 +35,12 @@ from bigfair.train.distributed.devices import DTYPES, inference_dtype
 from bigfair.train.distributed.engine import Engine, EngineState
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.loop import Schedule, Trainer
+from bigfair.train.presets import settings_of
 from bigfair.train.scoring.split_scorer import SplitScorer, TitleEncoding
 from bigfair.train.settings import USUAL_BATCH, TrainSettings
 from bigfair.train.state.metrics_log import MetricsLogger
-from bigfair.train.state.runs import architecture_of, load_fixed, settings_of, titles_for
+from bigfair.train.state.runs import architecture_of, load_fixed, titles_for
 from bigfair.train.state.states import States
-from bigfair.train.step.frozen_cache import FrozenCache
 from bigfair.train.step.learner import Learner, step_of
 from bigfair.train.step.memory_plan import MemoryPlan, gigabytes_needed, plan_memory
 
@@ -182,17 +182,16 @@ def _stream(
         dataset,
         has_article,
         settings.batch_size,
-        drawing_of(settings, dataset),
+        drawing_of(settings),
         settings.seed,
         IdMap.of(run, "users"),
         architecture_of(run).popularity,
     )
 
 
-def drawing_of(settings: TrainSettings, dataset: Dataset) -> Drawing:
+def drawing_of(settings: TrainSettings) -> Drawing:
     return Drawing(
         settings.drop_ratio,
-        dataset.manifest.cold_threshold if settings.drop_to_cold else None,
         find_student(settings.student),
         settings.non_clicks,
         settings.history_length,

@@ -169,7 +169,7 @@ class Trainer:
     def _validate(self) -> None:
         # Validation can outlast the notice that a scheduler gives, so the state is saved first.
         self._save()
-        step, weights = self.progress.step, self.learner.engine.weights()
+        step, weights = self.progress.step, self.learner.engine.checkpoint()
         try:
             scorer = self.validator.prepare(weights, self.encoding)
             self.validator.blend(step, scorer)

@@ -10,10 +10,9 @@ from bigfair.core.keywords import PathOrUri
 from bigfair.inputs.files import read_toml
 from bigfair.model.registry import find_loss, find_model, find_student
 from bigfair.store.location import Location, Place
-from bigfair.store.migrations import retired_recipe
+from bigfair.store.migrations import retired_recipe, settings_in_use
 from bigfair.store.run import RUN, Run
 from bigfair.train.settings import ScoreSettings, TrainSettings
-from bigfair.train.state.runs import settings_of
 
 _ONLY_FOR = {
     "backbone": ("backbone", "trainable_layers", "lora_rank", "projection_size"),
@@ -50,6 +49,10 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         },
     },
 }
+
+
+def settings_of(run: Run) -> TrainSettings:
+    return TrainSettings.of(settings_in_use(run.record.settings))
 
 
 def resolve_settings(
@@ -91,12 +94,8 @@ def with_preset(
     settings = TrainSettings.of(base | dict(chosen))
     for term in settings.loss_terms:
         find_loss(term)
-    if find_student(settings.student) and (settings.drop_to_cold or not settings.drop_ratio):
-        raise InputError(
-            f"the student {settings.student} needs a drop_ratio above 0, and no drop_to_cold."
-        )
-    if not settings.drop_ratio and (settings.drop_to_cold or settings.student_loss == "click"):
-        warn("with drop_ratio 0 there is no student, so drop_to_cold and student_loss do nothing.")
+    if find_student(settings.student) and not settings.drop_ratio:
+        raise InputError(f"the student {settings.student} needs a drop_ratio above 0.")
     if chosen.get("context") and not settings.ranker:
         raise InputError("--context names segments for the ranker. Add --ranker.")
     unused = unused_by(settings.model)

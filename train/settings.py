@@ -92,6 +92,9 @@ class ArchitectureSettings(Options):
         int,
         FileSetting("The latest clicks that the model reads. A dataset keeps 50.", ge=1, le=50),
     ] = 50
+    cosine_scale: Annotated[
+        float, FileSetting("Score by the cosine times this. 0: by the dot product.", ge=0, le=100)
+    ] = 0.0
 
     @property
     def reads_abstracts(self) -> bool:
@@ -150,20 +153,12 @@ class StreamSettings(Options):
         str, FileSetting("Who chooses the student's clicks: bigfair, or a plugin's name.")
     ] = BIGFAIR_STUDENT
     drop_ratio: Annotated[float, Option("BigFair's P. 0 turns it off.", ge=0, lt=1)] = 0.5
-    drop_to_cold: Annotated[
-        bool, Switch("Drop clicks until a history is as short as a cold user's.")
-    ] = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossSettings(Options):
     """What a step minimizes."""
 
-    student_loss: Annotated[
-        Literal["distillation", "click"],
-        Option("What the thinned history learns from.", "distillation|click"),
-    ] = "distillation"
-    cold_weight: Annotated[float, Option("What a cold user's sample weighs.", gt=0, le=1_000)] = 1.0
     loss_terms: Annotated[
         dict[str, float], FileSetting("The weight of each plugin's loss term.", convert=_finite)
     ] = field(default_factory=dict)
@@ -183,6 +178,9 @@ class OptimizerSettings(Options):
     clip_norm: Annotated[
         float, FileSetting("The gradient's largest norm. 0: no clipping.", ge=0)
     ] = 1.0
+    average_weights: Annotated[
+        bool, FileSetting("Checkpoints hold a running mean of the weights, mostly of recent steps.")
+    ] = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,10 +20,10 @@ from bigfair.store import Dataset
 from bigfair.store.run import MOST_IDS, WHAT_IF_CLICKS, WHAT_IF_IMPRESSIONS
 from bigfair.store.scores import row_groups
 from bigfair.train.assembly import drawing_of
-from bigfair.train.data.batches import Batcher
+from bigfair.train.data.batches import Batcher, fit_shapes
 from bigfair.train.data.days import days_to_train_on
+from bigfair.train.data.frozen_cache import FrozenCache
 from bigfair.train.data.samples import Samples
-from bigfair.train.data.shapes import fit_shapes
 from bigfair.train.data.stream import SampleStream
 from bigfair.train.data.transfer import TensorBundle
 from bigfair.train.distributed.devices import DTYPES, choose_device, resolve_precision
@@ -31,8 +31,7 @@ from bigfair.train.distributed.engine import build_optimizer
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.loop import Schedule
 from bigfair.train.settings import ARCHITECTURAL, TrainSettings
-from bigfair.train.state.first_weights import InitialModel, backbone_for, from_backbone, from_words
-from bigfair.train.step.frozen_cache import FrozenCache
+from bigfair.train.state.start import InitialModel, backbone_for, from_backbone, from_words
 from bigfair.train.step.learner import step_of
 from bigfair.train.step.memory_plan import plan_memory
 
@@ -86,7 +85,7 @@ class Costs:
         days = days_to_train_on(self._dataset, settings)
         days.require_samples()
         settings = settings.fitted_to(sum(file.rows for file in days.sample_files()))
-        titles, drawing = self._titles(settings.reads_abstracts), drawing_of(settings, days)
+        titles, drawing = self._titles(settings.reads_abstracts), drawing_of(settings)
         stream = SampleStream(days, titles.has_article, settings.batch_size, drawing, seed=0)
         schedule, lengths = Schedule.of(settings, stream.steps_per_epoch), titles.tokens.lengths
         batches = list(stream.batches(0, min(_COUNTED_STEPS, schedule.steps)))

@@ -29,7 +29,7 @@ from bigfair.store.ownership import LOCK_FILE, FolderKind
 from bigfair.store.run import Run
 from bigfair.train.data.days import days_to_train_on
 from bigfair.train.settings import TrainSettings
-from bigfair.train.state.first_weights import backbone_for
+from bigfair.train.state.start import backbone_for
 
 # Each run is a folder of its own kind, and the report keeps its own list.
 _STUDY = FolderKind(

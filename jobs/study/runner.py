@@ -29,12 +29,12 @@ from bigfair.store.migrations import retired_recipe
 from bigfair.store.run import RUN, Run, records_in
 from bigfair.train.presets import unused_by
 from bigfair.train.settings import TrainSettings
-from bigfair.train.state.first_weights import backbone_for
 from bigfair.train.state.runs import (
     architecture_of,
     code_for,
     refuse_other_settings,
 )
+from bigfair.train.state.start import backbone_for
 
 _GPUS = "CUDA_VISIBLE_DEVICES"
 

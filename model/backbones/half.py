@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from bigfair.model.packing import PackedTitles
+from bigfair.model.titles import PackedTitles
 
 
 class Half(nn.Module):

@@ -19,7 +19,7 @@ from bigfair.model.backbones.half import Half
 from bigfair.model.backbones.stock import Cut, Packing, StockShape
 from bigfair.model.backbones.transformer import TransformerShape
 from bigfair.model.backbones.unilm import load_unilm
-from bigfair.model.packing import pack
+from bigfair.model.titles import pack
 
 Shape = TransformerShape | StockShape
 Filled = TypeVar("Filled", bound=Half)

@@ -19,7 +19,7 @@ from bigfair.core.ragged import Ragged
 from bigfair.model.backbones.files import asked_for_in_fp32, text_encoder_of, transformers_config
 from bigfair.model.backbones.half import Half
 from bigfair.model.backbones.lora import add_adapters, is_adapter, name_without_adapters
-from bigfair.model.packing import PackedTitles
+from bigfair.model.titles import PackedTitles
 
 # T5's first layer makes the position bias for all the others, so it runs in both halves.
 Cut = Literal["clean", "keeps first layer"]

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from bigfair.model.attention import SelfAttention
 from bigfair.model.backbones.half import Half
-from bigfair.model.packing import PackedTitles
+from bigfair.model.titles import PackedTitles
 
 Activation = Literal["gelu", "gelu_tanh", "relu"]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from bigfair.model.packing import PackedTitles
+from bigfair.model.titles import PackedTitles
 from bigfair.train import assembly
 from bigfair.train.loop import Trainer
 from bigfair.train.step.replay import RecordedStep
@@ -64,7 +64,7 @@ def assert_as_plain(run, plain="plain"):
         ("plm-nr", {"zero_stage": 0, "trainable_layers": 1, "user_encoder": "miner"}),
         slow("plm-nr", {"zero_stage": 1, **OVERFLOWING}),
         slow("plm-nr", {"zero_stage": 0, **OVERFLOWING}),
-        slow("plm-nr", {"zero_stage": 2, "user_encoder": "fastformer", "cold_weight": 2.0}),
+        slow("plm-nr", {"zero_stage": 2, "user_encoder": "fastformer", "cosine_scale": 6.0}),
         slow("plm-nr", {"backbone": "llama", "lora_rank": 4, "trainable_layers": 2}),
         slow("naml", {}),
         slow("lstur", {}),

@@ -14,9 +14,9 @@ from bigfair.core.ragged import Ragged
 from bigfair.model.architecture import Architecture
 from bigfair.model.backbones.transformer import TransformerShape
 from bigfair.model.network import Histories
-from bigfair.model.packing import pack
 from bigfair.model.registry import BUILT_IN, USER_ENCODERS, build_network
 from bigfair.model.scorer import Scorer
+from bigfair.model.titles import pack
 from bigfair.signals.columns import MIX_INPUTS
 from bigfair.store import Dataset
 from bigfair.store.run import Run

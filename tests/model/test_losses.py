@@ -6,7 +6,7 @@ import torch
 from bigfair.model.losses import click_loss, self_distillation_loss
 from bigfair.model.network import Histories
 from bigfair.model.scorer import Scorer
-from bigfair.model.users.pooling import PoolingUserEncoder
+from bigfair.model.users import PoolingUserEncoder
 
 
 def test_bigfair_matches_a_case_worked_out_by_hand():

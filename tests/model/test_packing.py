@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bigfair.core.ragged import Ragged
-from bigfair.model.packing import pack
+from bigfair.model.titles import pack
 
 
 def titles_of(lengths):

@@ -8,8 +8,8 @@ from torch.nn import functional as F
 from bigfair.core.ragged import Ragged
 from bigfair.model.architecture import Architecture
 from bigfair.model.network import Histories
-from bigfair.model.packing import pack
 from bigfair.model.registry import build_network
+from bigfair.model.titles import pack
 
 TITLES = Ragged(np.arange(2, 14), np.array([1, 4, 7]))
 CATEGORIES = np.array([2, 0, 1])

@@ -16,8 +16,8 @@ from bigfair.model.architecture import Architecture
 from bigfair.model.backbones.half import halves_in
 from bigfair.model.backbones.loading import load_backbone
 from bigfair.model.backbones.stock import StockShape
-from bigfair.model.packing import pack
 from bigfair.model.registry import build_network
+from bigfair.model.titles import pack
 from bigfair.store.run import Run
 from bigfair.train.settings import MemorySettings
 from bigfair.train.step.memory_plan import bytes_per_token, gigabytes_needed, plan_memory

@@ -1,25 +1,26 @@
-"""Popularity, BigFair's rivals, the choice of a checkpoint, and the what-if curve."""
+"""Popularity, our own remedy, the choice of a checkpoint, and the what-if curve."""
 
 import random
-from collections import Counter
-from math import exp, log
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
+from safetensors.torch import load_file
 from sklearn.metrics import roc_auc_score
+from sklearn.metrics.pairwise import cosine_similarity
 
-from bigfair.core.hashing import mix
-from bigfair.model.losses import Objective, Prediction
+from bigfair import Recommender
 from bigfair.model.network import Histories
 from bigfair.model.popularity import AdaptiveMix
 from bigfair.model.registry import BUILT_IN
 from bigfair.model.scorer import Scorer
-from bigfair.model.users.pooling import PoolingUserEncoder
+from bigfair.model.users import PoolingUserEncoder
 from bigfair.store import Dataset
 from bigfair.store.run import Run
 from bigfair.train.data.samples import Drawing
 from bigfair.train.data.stream import SampleStream
+from grids import slow
 from support import (
     bigfair,
     config_file,
@@ -123,40 +124,27 @@ def test_a_new_run_gets_the_adaptive_mix_and_a_warm_start_keeps_its_sources(tmp_
     ]
 
 
-@pytest.mark.parametrize("student_loss", ["distillation", "click"])
-def test_the_rivals_losses_equal_a_sum_in_plain_python(student_loss):
-    teacher, student = [[1.0, 0.0], [0.5, 2.0], [0.0, 0.0]], [[0.2, 0.3], [1.0, 0.0], [0.0, 1.0]]
-    shares = [3 / 5, 1 / 5, 1 / 5]  # The first user is cold, and weighs 3.
-
-    def chances(scores):
-        return [exp(score) / sum(map(exp, scores)) for score in scores]
-
-    def thinned(whole, part):
-        if student_loss == "click":
-            return -log(chances(part)[0])
-        return sum(p * log(p / q) for p, q in zip(chances(whole), chances(part), strict=True))
-
-    expected = [
-        np.dot(shares, [-log(chances(row)[0]) for row in teacher]),
-        np.dot(shares, list(map(thinned, teacher, student))),
-    ]
-    prediction = Prediction(torch.tensor(teacher), torch.tensor(student), None, None, None)
-    terms = Objective(student_loss, 3.0).terms(prediction, torch.tensor([True, False, False]))
-    assert terms.tolist() == pytest.approx(expected, abs=1e-6)
+@pytest.mark.parametrize(
+    "settings", [{}, {"zero_stage": 2, "precision": "fp16"}, slow({"zero_stage": 3})], ids=str
+)
+def test_a_checkpoint_is_the_weighted_mean_of_its_steps(dataset, tiny_with, tmp_path, settings):
+    for name, is_on in (("plain", False), ("mean", True)):
+        flags = tiny_with(max_steps=4, eval_every=1, average_weights=is_on, **settings)
+        bigfair("train", dataset, *flags, "--out", tmp_path / name)
+    plain, mean = (Run.open(tmp_path / name) for name in ("plain", "mean"))
+    steps = [load_file(plain.weights(step).path) for step in (1, 2, 3, 4)]
+    shares = [1 / 35, 4 / 35, 10 / 35, 20 / 35]  # Step t counts as t (t + 1) (t + 2).
+    for name, found in load_file(mean.weights(4).path).items():
+        expected = sum(share * each[name] for share, each in zip(shares, steps, strict=True))
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-6, msg=name)
 
 
-def test_dropping_to_cold_leaves_each_cold_length_as_often():
-    seen = np.tile(np.arange(50) < 40, (6_000, 1))
-    kept = Drawing(0.5, at_most=5).for_student(seen, mix(np.arange(6_000)))
-    lengths = Counter(kept.sum(1).tolist())
-    assert sorted(lengths) == [0, 1, 2, 3, 4, 5]
-    assert all(900 < count < 1_100 for count in lengths.values())
-    assert not (kept & ~seen).any()
-
-
-def test_each_rival_trains_to_other_weights(dataset, tiny, tmp_path):
-    rivals = [[], ["--drop-to-cold"], ["--student-loss", "click"], ["--cold-weight", 3]]
-    for number, flags in enumerate(rivals):
-        run = ["--out", tmp_path / str(number), "--max-steps", 2, "--batch-size", 32]
-        bigfair("train", dataset, *tiny, *run, *flags)
-    assert len({Run.open(tmp_path / str(n)).weights(2).read() for n in range(4)}) == 4
+def test_a_model_that_scores_by_cosine_serves_cosines(dataset, tiny_with, tmp_path):
+    bigfair("train", dataset, *tiny_with(max_steps=2, cosine_scale=6.0), "--out", tmp_path / "run")
+    bigfair("export", tmp_path / "run", "--out", tmp_path / "model")
+    news = pq.read_table(tmp_path / "model" / "news.parquet").to_pydict()
+    ids, vectors = news["news_id"][:20], np.array(news["vector"][:20])
+    # A history of one click points where that article does.
+    ranking = Recommender.load(tmp_path / "model").recommend(ids[:1], candidates=ids, top=None)
+    expected = dict(zip(ids, 6 * cosine_similarity(vectors[:1], vectors)[0], strict=True))
+    assert {each.news_id: each.score for each in ranking} == pytest.approx(expected, abs=1e-4)

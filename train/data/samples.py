@@ -19,9 +19,7 @@ LONGEST_SHORT_HISTORY = 5
 # These samples show only the three basic signals, so that the mix also works without the rest.
 SHARE_WITHOUT_DETAILS = 0.1
 
-_NON_CLICK_DRAWS, _DROP_DRAWS, _MODEL_DRAWS, _LENGTH_DRAWS, _SHORT_DRAWS, _DETAIL_DRAWS = range(
-    1, 7
-)
+_NON_CLICK_DRAWS, _DROP_DRAWS, _MODEL_DRAWS, _SHORT_DRAWS, _DETAIL_DRAWS = 1, 2, 3, 5, 6
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,6 @@ class Samples:
     candidates: Array  # [samples, 1 + non-clicks], the click first
     users: Array  # [samples], numbers in the run's map of users
     uniform_draw: Array  # [samples], in [0, 1), for the model's own use
-    cold: Array  # [samples]
     signals: Array  # [samples, candidates, len(MIX_INPUTS)]; zeros if the run uses no popularity
     short_length: Array  # [samples], of the short history on which the adaptive mix also trains
 
@@ -91,7 +88,6 @@ def draw_samples(
         candidates=np.column_stack([table["click"].to_numpy(), drawn]),
         users=user_numbers(table, users),
         uniform_draw=uniform(keys, _MODEL_DRAWS).astype(np.float32),
-        cold=table["cold"].to_numpy(),
         signals=signals,
         short_length=(uniform(keys, _SHORT_DRAWS) * (LONGEST_SHORT_HISTORY + 1)).astype(np.int64),
     )
@@ -119,8 +115,7 @@ class Drawing:
     """How a sample is drawn. The clicks that BigFair drops are chosen uniformly at random."""
 
     drop_ratio: float  # BigFair's P: floor(P·n) of n clicks go
-    at_most: int | None = None  # instead, from 0 to this many stay, each number as often
-    student: "Student | None" = None  # a plugin's, in the place of both
+    student: "Student | None" = None  # a plugin's, in the place of that
     non_clicks: int = 4
     history_length: int = HISTORY_LIMIT
 
@@ -133,14 +128,12 @@ class Drawing:
             return _checked(self.student(seen.copy(), chances, self.drop_ratio), seen)
         draws = mix(mix(keys, _DROP_DRAWS)[:, None], np.arange(seen.shape[1]))
         draws[~seen] = np.iinfo(np.uint64).max
-        dropped = self._dropped(seen.sum(1), keys).clip(0)[:, None]
+        dropped = self._dropped(seen.sum(1)).clip(0)[:, None]
         last_dropped = np.take_along_axis(np.sort(draws, axis=1), (dropped - 1).clip(0), axis=1)
         kept: Array = seen & ((draws > last_dropped) | (dropped == 0))
         return kept
 
-    def _dropped(self, clicks: Array, keys: Array) -> Array:
-        if self.at_most is not None:
-            return clicks - (uniform(keys, _LENGTH_DRAWS) * (self.at_most + 1)).astype(np.int64)
+    def _dropped(self, clicks: Array) -> Array:
         # The 1e-9 keeps floor(0.58 · 50) at 29, and the bound keeps one click whatever P is.
         share: Array = (self.drop_ratio * clicks + 1e-9).astype(np.int64)
         return share.clip(max=clicks - 1)

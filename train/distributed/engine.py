@@ -30,6 +30,10 @@ from bigfair.train.distributed.flat_weights import (
 from bigfair.train.settings import EngineSettings, OptimizerSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+# The running mean of the weights lies beside Adam's moments, so ZeRO shards and gathers it alike.
+MEAN = "mean"
+# Step t counts in it about as t to this power, so it follows a run of any length by a fifth.
+_MEAN_POWER = 3
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 _LINKING = ("_hp_optimizer_states_linked", "_lazy_init_hp_params_optimizer_state")
 _NEEDED_TO_SAVE = {0: (), 1: _LINKING, 2: _LINKING, 3: ("fp32_partitioned_groups_flat",)}
@@ -70,6 +74,9 @@ class Engine:
         self._engine = _initialize(module, self.optimizer, config, settings.deepspeed_config)
         require_savable(self._engine.optimizer, self._stage)
         self._has_checked_scaling = False
+        self._averages, self._share_in_mean = settings.average_weights, 1.0
+        if self._averages:
+            self.optimizer.register_step_post_hook(self._add_to_mean)
         if self.scales_loss and getattr(self._engine.optimizer, "compute_grad_norm", False):
             # ZeRO 1 and 2 see an overflow in the norm too, with no more passes, messages or waiting.
             self._engine.optimizer.check_grad_overflow = self._engine.optimizer.cpu_offload
@@ -78,7 +85,7 @@ class Engine:
         output: Tensor = self._engine(compute)
         return output
 
-    def update(self, loss: Tensor, rate_factor: float) -> Tensor | bool:
+    def update(self, loss: Tensor, step: int, rate_factor: float) -> Tensor | bool:
         """Backward pass and optimizer step. False if that was skipped, for a non-finite gradient."""
         if self.scales_loss and not self._stage:
             self._backward_scaled(loss)
@@ -87,6 +94,7 @@ class Engine:
         self.module.drop_views()
         for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * rate_factor
+        self._share_in_mean = (_MEAN_POWER + 1) / (_MEAN_POWER + step)
         applied: Tensor | bool
         if self._clips_itself:
             applied = clip_or_skip_next_step(self.optimizer, self._clip_norm)
@@ -97,6 +105,16 @@ class Engine:
         self._updates = self._updates + applied
         return applied
 
+    @torch.no_grad()
+    def _add_to_mean(self, *_: object) -> None:
+        """ZeRO steps the optimizer once for each partition, and only that one has a gradient."""
+        for master in (each for group in self.optimizer.param_groups for each in group["params"]):
+            if master.grad is not None:
+                state = self.optimizer.state[master]
+                if MEAN not in state:
+                    state[MEAN] = master.detach().clone()
+                state[MEAN].lerp_(master, self._share_in_mean)
+
     @property
     def loss_scale(self) -> float:
         return float(self._scaler.cur_scale) if self._scaler else 1.0
@@ -105,15 +123,23 @@ class Engine:
         """The fp32 master weights."""
         return self._gather(None) | self.module.untuned
 
+    def checkpoint(self) -> Weights:
+        """The weights to validate and keep."""
+        if not (self._averages and int(self._updates)):
+            return self.weights()
+        self._link_moments()
+        return self._gather(MEAN) | self.module.untuned
+
     def state(self) -> EngineState:
         return EngineState(self.weights(), self._moments(), self._counters())
 
     def _moments(self) -> dict[str, Weights]:
-        has_moments = int(self._updates) and isinstance(self.optimizer, torch.optim.Adam)
-        if not has_moments:
+        names = [*MOMENTS] if isinstance(self.optimizer, torch.optim.Adam) else []
+        names += [MEAN] if self._averages else []
+        if not (names and int(self._updates)):
             return {}
         self._link_moments()
-        return {name: self._gather(name) for name in MOMENTS}
+        return {name: self._gather(name) for name in names}
 
     def _counters(self) -> Counters:
         names = [name for name in _SCALER_FIELDS if hasattr(self._scaler, name)]
@@ -177,7 +203,7 @@ class Engine:
             for master in self._masters():
                 self.optimizer.state[master] = {
                     "step": torch.tensor(float(counters.updates), device=master.device),
-                    **{name: torch.zeros_like(master) for name in MOMENTS},
+                    **{name: torch.zeros_like(master) for name in state.moments},
                 }
             self._link_moments()
             for name, values in state.moments.items():

@@ -16,20 +16,19 @@ from bigfair.core.metrics import HEAVY_AND_COLD
 from bigfair.core.ragged import Array, Ragged, latest
 from bigfair.model.kernels import use_kernels_for
 from bigfair.model.network import Network, NewsEncoder, Weights
-from bigfair.model.packing import PackedTitles
 from bigfair.model.stored import trained_network
-from bigfair.model.titles import Titles, blocks_of
+from bigfair.model.titles import PackedTitles, Titles, blocks_of
 from bigfair.signals.columns import MIX_COLUMNS
 from bigfair.store import Dataset, tables
 from bigfair.store.run import WHAT_IF_IMPRESSIONS, Checkpoint, IdMap, Run
 from bigfair.store.scores import LOOKS, RowGroup, ScoreTable, auc_sums, aucs_of, row_groups
 from bigfair.train.data.batches import micro_batches_of
+from bigfair.train.data.frozen_cache import FrozenCache
 from bigfair.train.data.transfer import TensorBundle
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.scoring.run_ranker import RunRanker
 from bigfair.train.scoring.vector_scorer import VectorScorer
 from bigfair.train.state.runs import architecture_of
-from bigfair.train.step.frozen_cache import FrozenCache
 
 _Scoring = Callable[[pa.Table], Array]
 

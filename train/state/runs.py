@@ -15,17 +15,14 @@ from bigfair.model.stored import fixed_weights, frozen_layers, stored_architectu
 from bigfair.model.titles import Titles
 from bigfair.store import Dataset
 from bigfair.store.location import Location
-from bigfair.store.migrations import retired_recipe, settings_in_use
+from bigfair.store.migrations import retired_recipe
 from bigfair.store.run import FROZEN_FILE, DatasetVersion, IdMap, Run, RunRecord
+from bigfair.train.presets import settings_of
 from bigfair.train.settings import TrainSettings
 
 
 def architecture_of(run: Run) -> Architecture:
     return stored_architecture(run.record.architecture)
-
-
-def settings_of(run: Run) -> TrainSettings:
-    return TrainSettings.of(settings_in_use(run.record.settings))
 
 
 def refuse_other_settings(run: Run, settings: TrainSettings) -> None:
@@ -90,7 +87,7 @@ def reopen_run(location: Location, dataset: Dataset, settings: TrainSettings) ->
     if current != began_with:  # The same data has moved.
         run.update(dataset=current)
     if run.record.status == "unfinished" and (retired := retired_recipe(run.record.settings)):
-        told = f"This run began with {' and '.join(retired)}, and went on with the exact step."
+        told = f"This run began with {' and '.join(retired)}, and went on without."
         note(told)
         run.update(notes=list(dict.fromkeys([*run.record.notes, told])))
     return run

@@ -1,1 +1,1 @@
-"""What one step, or one window of steps, computes."""
+"""What one step computes."""

@@ -16,8 +16,8 @@ from bigfair.model.network import NewsEncoder, UserEncoder
 from bigfair.model.popularity import AdaptiveMix, PopularityMix
 from bigfair.model.scorer import EncodedReaders, Scorer
 from bigfair.train.data.batches import Batch, MicroBatch
+from bigfair.train.data.frozen_cache import FrozenCache
 from bigfair.train.distributed.ranks import Ranks
-from bigfair.train.step.frozen_cache import FrozenCache
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class LossHead:
             whole = readers[: len(batch)]
             users = scorer.user_vectors(whole)
             prediction = Prediction(teacher, student, users, candidates, whole.clicks)
-            return self.objective.terms(prediction, batch.cold)
+            return self.objective.terms(prediction)
 
         if not isinstance(self.popularity, AdaptiveMix):
             return objective_of(readers)

@@ -13,13 +13,13 @@ from bigfair.model.losses import Objective
 from bigfair.model.network import Network
 from bigfair.model.registry import find_loss
 from bigfair.train.data.batches import Batch, BatchShape
+from bigfair.train.data.frozen_cache import FrozenCache
 from bigfair.train.data.transfer import TensorBundle
 from bigfair.train.distributed.engine import Engine
 from bigfair.train.distributed.flat_weights import FlatWeights
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.settings import TrainSettings
 from bigfair.train.step.forward import LossHead, Step, TitlePass
-from bigfair.train.step.frozen_cache import FrozenCache
 from bigfair.train.step.replay import RecordedStep, record_steps
 
 
@@ -36,7 +36,7 @@ def step_of(
     states_dtype = next((half.input_dtype(dtype) for half in halves_in(network)), dtype)
     titles = TitlePass(network.news, cache, kept_tokens, states_dtype)
     added = {name: (find_loss(name), weight) for name, weight in settings.loss_terms.items()}
-    objective = Objective(settings.student_loss, settings.cold_weight, added)
+    objective = Objective(added)
     head = LossHead(network.user, objective, network.popularity)
     weights = FlatWeights(network, ranks.device, dtype, has_decay=settings.weight_decay > 0)
     return Step(titles, head, ranks, settings.seed), weights
@@ -65,7 +65,7 @@ class Learner:
     def take(self, bundle: TensorBundle[Batch], number: int, rate_factor: float) -> Outcome:
         compute = self.recorded.get(bundle.content.shape, self._plain)
         losses = self.engine(partial(compute, bundle, number))
-        return Outcome(losses.detach(), self.engine.update(losses.sum(), rate_factor))
+        return Outcome(losses.detach(), self.engine.update(losses.sum(), number, rate_factor))
 
     def _plain(self, bundle: TensorBundle[Batch], number: int) -> Tensor:
         self.engine.module.attach_views()

@@ -10,7 +10,7 @@ from bigfair.model.architecture import Architecture
 from bigfair.model.attention import POOLING_UNITS
 from bigfair.model.backbones.stock import StockShape
 from bigfair.model.backbones.transformer import TransformerShape
-from bigfair.model.packing import ROW_TOKENS
+from bigfair.model.titles import ROW_TOKENS
 from bigfair.train.distributed.ranks import local_ranks
 from bigfair.train.settings import MemorySettings
 

@@ -45,7 +45,7 @@ def test_lists_for_all_grids_and_for_one_are_crossed(cells_of):
         ('ranker = true\ncontext = [[], ["a", "b"]]', "context", [[], ["a", "b"]]),
         ("popularity = [false, true]", "popularity", [False, True]),
         ('preset = ["paper", "laptop"]', "hidden_size", [400, 100]),
-        ("cold_weight = [3, 3.0, 3]", "cold_weight", [3]),
+        ("clip_norm = [3, 3.0, 3]", "clip_norm", [3]),
     ],
 )
 def test_each_kind_of_setting_tells_one_value_from_several(cells_of, line, name, values):
@@ -79,7 +79,7 @@ def test_a_file_without_lists_keeps_the_folders_of_earlier_releases():
     names = {cell.name for cell in read_study(ROOT / "study/remedies.toml")[1]}
     assert {
         "plm-nr-all-minilm-l6-v2-p0.5-s2",
-        "plm-nr-all-minilm-l6-v2-cold-weight-3-p0-s0",
+        "plm-nr-all-minilm-l6-v2-popularity-p0.5-s0",
     } < names
 
 

@@ -17,7 +17,7 @@ from bigfair.core.ragged import Ragged
 from bigfair.core.tokenizer import load_tokenizer
 from bigfair.model.backbones.loading import load_backbone
 from bigfair.model.backbones.transformer import TransformerShape
-from bigfair.model.packing import pack
+from bigfair.model.titles import pack
 from support import NEWS, finish, generated_backbone, start
 
 LENGTHS = np.array([3, 30, 12, 17, 2, 8, 22])

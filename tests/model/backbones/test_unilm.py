@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged
 from bigfair.model.backbones.loading import load_backbone
-from bigfair.model.packing import pack
+from bigfair.model.titles import pack
 from support import bigfair
 
 BIAS = "bert.encoder.rel_pos_bias.weight"

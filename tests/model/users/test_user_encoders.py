@@ -8,8 +8,7 @@ from torch.nn import functional as F
 from bigfair.model.architecture import Architecture
 from bigfair.model.network import Histories
 from bigfair.model.scorer import Scorer
-from bigfair.model.users.fastformer import FastformerUserEncoder
-from bigfair.model.users.miner import MinerUserEncoder
+from bigfair.model.users import FastformerUserEncoder, MinerUserEncoder
 
 SIZE, HEADS = 6, 2
 

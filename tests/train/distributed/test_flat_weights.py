@@ -1,7 +1,7 @@
 import torch
 
 from bigfair.model.backbones.transformer import Transformer, TransformerShape
-from bigfair.model.packing import PackedTitles
+from bigfair.model.titles import PackedTitles
 from bigfair.train.distributed.flat_weights import FlatWeights
 
 

@@ -30,12 +30,13 @@ from support import (
 # Adam hides a wrong gradient scale, and so does clipping.
 SGD = {"optimizer": "sgd", "lr": 0.1, "clip_norm": 0.0}
 CLIPPED_SGD = {"optimizer": "sgd", "lr": 1.0, "clip_norm": 0.05}
-ADAM = {"lr": 1e-4}
+ADAM = {"lr": 1e-4, "average_weights": True}
 RECOMPUTED = SGD | {"micro_batch_tokens": 256, "activation_gb": 0.0}
 FROZEN = SGD | {"trainable_layers": 1}
 ONE_SAMPLE = SGD | {"batch_size": 1}
 DECAYED = RECOMPUTED | {"weight_decay": 0.5, "warmup": 0.4, "projection_size": 8}
-POPULAR = SGD | {"popularity": True, "cold_weight": 2.0, "drop_to_cold": True}
+DECAYED |= {"average_weights": True}
+POPULAR = SGD | {"popularity": True, "cosine_scale": 6.0, "average_weights": True}
 
 EACH_STAGE = [(0, SGD), (1, ADAM), (2, DECAYED), (3, POPULAR)]
 MIXED = [(0, SGD), (1, ADAM), (2, RECOMPUTED), (2, CLIPPED_SGD), (3, FROZEN), (3, ONE_SAMPLE)]

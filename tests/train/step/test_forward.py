@@ -12,14 +12,13 @@ from bigfair.model.kernels import use_kernels_for
 from bigfair.model.network import Network
 from bigfair.model.registry import build_network
 from bigfair.model.titles import Titles
-from bigfair.train.data.batches import Batcher
+from bigfair.train.data.batches import Batcher, fit_shapes
+from bigfair.train.data.frozen_cache import FrozenCache
 from bigfair.train.data.samples import Drawing, Samples
-from bigfair.train.data.shapes import fit_shapes
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.settings import MemorySettings, TrainSettings
-from bigfair.train.state.first_weights import backbone_for, from_backbone
+from bigfair.train.state.start import backbone_for, from_backbone
 from bigfair.train.step.forward import LossHead, Step, TitlePass
-from bigfair.train.step.frozen_cache import FrozenCache
 from bigfair.train.step.memory_plan import MemoryPlan, plan_memory
 from padded import PaddedRecommender, padded_titles
 from support import bytes_kept_by

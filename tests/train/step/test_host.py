@@ -73,7 +73,7 @@ def take_on_fake_tensors(case, **flags):
 
     It is all of a step that is ours. DeepSpeed itself cannot start on fake tensors.
     """
-    flags |= {"dropout": 0.2, "cold_weight": 2.0, "micro_batch_tokens": 512, "cache_gb": 1e-4}
+    flags |= {"dropout": 0.2, "cosine_scale": 6.0, "micro_batch_tokens": 512, "cache_gb": 1e-4}
     with trainer_of(case, **flags) as trainer:
         bundle, settings, cache = next(trainer.bundles), trainer.settings, trainer.encoding.cache
         architecture = architecture_of(trainer.run)

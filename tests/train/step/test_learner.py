@@ -10,14 +10,14 @@ from transformers import get_linear_schedule_with_warmup
 from bigfair.model.registry import build_network
 from bigfair.store import Dataset
 from bigfair.store.run import Run
-from bigfair.train.data.batches import Batcher
+from bigfair.train.data.batches import Batcher, fit_shapes
 from bigfair.train.data.samples import Drawing
-from bigfair.train.data.shapes import fit_shapes
 from bigfair.train.data.stream import SampleStream
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.loop import Schedule
-from bigfair.train.state.first_weights import backbone_for, from_backbone
-from bigfair.train.state.runs import settings_of, titles_for
+from bigfair.train.presets import settings_of
+from bigfair.train.state.runs import titles_for
+from bigfair.train.state.start import backbone_for, from_backbone
 from bigfair.train.step.forward import LossHead, Step, TitlePass
 from grids import slow
 from support import assert_same_run, bigfair

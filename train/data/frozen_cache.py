@@ -16,8 +16,7 @@ from bigfair.core.console import Meter, warn
 from bigfair.core.errors import BigfairError
 from bigfair.core.ragged import Array, Ragged, ranges
 from bigfair.model.backbones.half import Half
-from bigfair.model.packing import PackedTitles, pack
-from bigfair.model.titles import TITLES_PER_BLOCK, blocks_of
+from bigfair.model.titles import TITLES_PER_BLOCK, PackedTitles, blocks_of, pack
 from bigfair.store.location import local_folder
 
 

@@ -1,1 +1,0 @@
-"""News encoders, one in each file. Each goes with any user encoder."""

@@ -1,1 +1,0 @@
-"""User encoders, one in each file. Each goes with any news encoder."""
