@@ -1,6 +1,7 @@
-"""Remedies for cold readers, tried with a stand-in that trains in seconds. It never reads the test split.
+"""Remedies for cold readers, tried with a stand-in that trains in seconds.
 
-python benchmarks/remedies.py DATASET [SEEDS]
+python benchmarks/remedies.py DATASET SEEDS         all of them, on validation
+python benchmarks/remedies.py DATASET SEEDS NAME    the winner, once, on test
 
 The stand-in is a title's mean word vector through one hidden layer, and additive pooling over the
 history. Each remedy is set against BigFair seed by seed, at its best epoch on validation, both as
@@ -81,25 +82,41 @@ class MeanOfWords(torch.autograd.Function):
         return product(context.transposed, gradient), None, None
 
 
+class Split:
+    def __init__(self, dataset, name):
+        table = dataset.impressions(name).to_table()
+        self.histories, self.shown, self.labels = (
+            Ragged.from_arrow(table[column]) for column in ("history", "candidates", "labels")
+        )
+        cold, clicks = table["cold"].to_numpy(), table["history_length"].to_numpy()
+        self.buckets = [clicks >= 0, cold, ~cold, clicks == 0]
+        shown, size = self.shown.values.astype(int), (len(table), dataset.manifest.articles)
+        starts = np.append(self.shown.starts, len(shown))
+        self.wanted = torch.sparse_csr_tensor(starts, shown, torch.zeros(len(shown)), size)
+
+    @torch.no_grad()
+    def aucs(self, model, log):
+        """Of all, cold, heavy and no-click readers. Each impression has one click."""
+        news, owners, others = model.news(log), self.shown.rows, self.shown.lengths - 1
+        readers = model.readers(*news, self.histories)
+        scores = torch.sparse.sampled_addmm(self.wanted, readers, news[0].T).values().numpy()
+        beaten = np.bincount(owners, scores < scores[self.labels.values == 1][owners])
+        auc = 100 * beaten / others.clip(1)
+        return [auc[bucket & (others > 0)].mean() for bucket in self.buckets]
+
+
 class Log:
-    def __init__(self, dataset):
-        days = days_to_train_on(dataset, StreamSettings(last_days=DAYS))
-        samples, valid = days.samples().to_table(), dataset.impressions("valid").to_table()
+    def __init__(self, dataset, splits):
+        samples = days_to_train_on(dataset, StreamSettings(last_days=DAYS)).samples().to_table()
         self.clicks, self.cold = samples["click"].to_numpy(), samples["cold"].to_numpy()
         self.histories, self.others = (
             Ragged.from_arrow(samples[name]) for name in ("history", "non_clicks")
         )
-        self.valid = [Ragged.from_arrow(valid[n]) for n in ("history", "candidates", "labels")]
-        cold, clicks = valid["cold"].to_numpy(), valid["history_length"].to_numpy()
-        self.buckets = [clicks >= 0, cold, ~cold, clicks == 0]
+        self.splits = [Split(dataset, name) for name in splits]
         titles = Ragged.from_arrow(dataset.tokens(dataset.word_table())["token_ids"])
         places = np.stack([titles.rows, np.unique(titles.values, return_inverse=True)[1]])
         shares = torch.sparse_coo_tensor(places, 1 / titles.lengths[titles.rows], dtype=torch.float)
         self.shares = shares.to_sparse_csr(), shares.T.to_sparse_csr()
-        shown = self.valid[1]
-        starts, zeros = np.append(shown.starts, len(shown.values)), torch.zeros(len(shown.values))
-        size = len(shown), len(titles)
-        self.shown = torch.sparse_csr_tensor(starts, shown.values.astype(int), zeros, size)
 
 
 class StandIn(nn.Module):
@@ -140,18 +157,6 @@ class StandIn(nn.Module):
         return (shown * self.readers(*news, histories)[:, None]).sum(-1)
 
 
-@torch.no_grad()
-def validation_auc(model, log):
-    """Of all, cold, heavy and no-click readers. Each impression has one click."""
-    histories, shown, labels = log.valid
-    news = model.news(log)
-    readers = model.readers(*news, histories)
-    scores = torch.sparse.sampled_addmm(log.shown, readers, news[0].T).values().numpy()
-    beaten = np.bincount(shown.rows, scores < scores[labels.values == 1][shown.rows])
-    others = shown.lengths - 1
-    return [100 * (beaten / others.clip(1))[each & (others > 0)].mean() for each in log.buckets]
-
-
 def thinned(histories, student, chance):
     lengths = histories.lengths
     kept = lengths - lengths // 2
@@ -184,7 +189,7 @@ def loss_of(model, mean, log, rows, draws, drops):
 
 
 def best_aucs(log, remedy, seed):
-    """[plain and mean weights, buckets]"""
+    """[plain and mean weights, buckets] on the last split, at the epochs that the first chooses."""
     torch.manual_seed(seed)
     order, draws, drops = np.random.default_rng(seed).spawn(3)
     model = StandIn(log.shares[0].shape[1], remedy)
@@ -201,18 +206,19 @@ def best_aucs(log, remedy, seed):
             step += 1
             for average, weights in zip(mean.parameters(), model.parameters(), strict=True):
                 average.lerp_(weights.detach(), 4 / (3 + step))
-        curves.append([validation_auc(each, log) for each in (model, mean)])
-        best = np.array(curves)[..., 0].argmax(0)
+        curves.append([[split.aucs(each, log) for split in log.splits] for each in (model, mean)])
+        best = np.array(curves)[:, :, 0, 0].argmax(0)
         if epoch - best.max() >= PATIENCE:
             break
-    return np.array(curves)[best, [0, 1]]
+    return np.array(curves)[best, [0, 1], -1]
 
 
-def main(dataset, seeds=5):
-    log, seeds, bigfair = Log(Dataset.open(dataset)), range(int(seeds)), None
+def main(dataset, seeds, winner=None):
+    log = Log(Dataset.open(dataset), ["valid", "test"] if winner else ["valid"])
+    seeds, bigfair = range(int(seeds)), None
     print("Remedy | cold | heavy | no click | and with the running mean: cold | heavy | no click")
-    for name, remedy in REMEDIES.items():
-        found = np.array([best_aucs(log, remedy, seed) for seed in seeds])[..., 1:]
+    for name in ["BigFair", winner] if winner else REMEDIES:
+        found = np.array([best_aucs(log, REMEDIES[name], seed) for seed in seeds])[..., 1:]
         bigfair = found[:, :1] if bigfair is None else bigfair
         gains = (found - bigfair).reshape(len(seeds), -1)
         margins = stats.t.ppf(0.975, len(seeds) - 1) * stats.sem(gains)

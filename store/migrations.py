@@ -101,6 +101,11 @@ def retired_recipe(settings: dict[str, Any]) -> list[str]:
     return [name for name, off in _RECIPES.items() if settings.get(name, off) != off]
 
 
+def predates_remedy(settings: dict[str, Any]) -> bool:
+    """Whether a run began when no preset scored by cosine or averaged its weights."""
+    return "cosine_scale" not in settings
+
+
 def state_with_one_optimizer(index: dict[str, Any]) -> dict[str, Any]:
     """Up to format 3, a run might update its encoder once for several steps, with its own counters.
 

@@ -10,7 +10,7 @@ from bigfair.core.keywords import PathOrUri
 from bigfair.inputs.files import read_toml
 from bigfair.model.registry import find_loss, find_model, find_student
 from bigfair.store.location import Location, Place
-from bigfair.store.migrations import retired_recipe, settings_in_use
+from bigfair.store.migrations import predates_remedy, retired_recipe, settings_in_use
 from bigfair.store.run import RUN, Run
 from bigfair.train.settings import ScoreSettings, TrainSettings
 
@@ -20,9 +20,11 @@ _ONLY_FOR = {
 }
 _LORA_LR = 1e-4  # Adapters start at zero, and a whole backbone's rate would hardly move them.
 
+# Our own remedy for cold readers. docs/results.md has what it gains.
+_REMEDY = {"cosine_scale": 6.0, "average_weights": True}
 _SMALL_MODELS = {"attention_heads": 20, "lr": 1e-4, "epochs": 3}
 # Much of the gain comes as the rate falls, so it never stops early.
-_FAST = {"batch_size": 1_024, "fewest_steps": 150, "warmup": 0.1, "patience": 0}
+_FAST = {"batch_size": 1_024, "fewest_steps": 150, "warmup": 0.1, "patience": 0} | _REMEDY
 
 # Each preset has one form for models with a backbone, and one for the small models.
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
@@ -39,6 +41,7 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "projection_size": 384,
             "lr": 1e-4,
             "patience": 0,
+            **_REMEDY,
         },
         "words": {
             "embedding_size": 100,
@@ -46,6 +49,7 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "attention_heads": 5,
             "lr": 1e-3,
             "patience": 0,
+            **_REMEDY,
         },
     },
 }
@@ -80,12 +84,16 @@ def with_preset(
         base = settings_of(begun).defining()
     elif preset is None and chosen.get("init_from"):
         # A warm start takes its source's settings, except for the length and --refit.
-        source = settings_of(Run.open(chosen["init_from"]))
-        base = source.defining() | {"max_steps": None, "eval_every": None, "refit": False}
+        inherited = settings_of(Run.open(chosen["init_from"])).defining()
+        base = inherited | {"max_steps": None, "eval_every": None, "refit": False}
     elif (name := str(preset or "paper")) in PRESETS:
         base = PRESETS[name][find_model(chosen.get("model", TrainSettings().model)).reads]
         if chosen.get("lora_rank"):
             base = base | {"lr": max(_LORA_LR, base.get("lr", 0))}
+        if begun and predates_remedy(begun.record.settings):
+            base = {name: value for name, value in base.items() if name not in _REMEDY}
+        if source := chosen.get("init_from"):  # Its weights are of use only as it scored with them.
+            base = base | {"cosine_scale": settings_of(begun or Run.open(source)).cosine_scale}
     else:
         raise InputError(f"there is no preset {name!r}. Choose one of {', '.join(PRESETS)}.")
     if "batch_size" in chosen and base.get("fewest_steps"):  # It is taken as it is given.

@@ -25,7 +25,7 @@ from bigfair.jobs.study.plan import Cell
 from bigfair.store import Dataset
 from bigfair.store.location import Location
 from bigfair.store.manifest import SPLITS, WORDS
-from bigfair.store.migrations import retired_recipe
+from bigfair.store.migrations import predates_remedy, retired_recipe
 from bigfair.store.run import RUN, Run, records_in
 from bigfair.train.presets import unused_by
 from bigfair.train.settings import TrainSettings
@@ -70,7 +70,7 @@ class Runner:
         """Runs of a recipe that is gone keep their settings. No new run can be their like."""
         begun = [cell for cell in cells if self.has_begun(cell)]
         runs = {cell.name: Run.open(self.run_of(cell)) for cell in begun}
-        former = {cell.variant for cell in begun if _is_of_a_former_recipe(runs[cell.name])}
+        former = {cell.variant for cell in begun if _is_of_a_former_recipe(runs[cell.name], cell)}
         for cell in cells:
             if cell.variant in former and cell.name not in runs:
                 raise InputError(
@@ -189,11 +189,14 @@ def visible_gpus() -> list[str]:
     return (os.environ.get(_GPUS) or ",".join(map(str, range(count)))).split(",")[:count]
 
 
-def _is_of_a_former_recipe(run: Run) -> bool:
+def _is_of_a_former_recipe(run: Run, cell: Cell) -> bool:
     model = architecture_of(run)
     has_basic_mix = model.popularity and not model.has_adaptive_mix
-    return bool(retired_recipe(run.record.settings)) or (
-        has_basic_mix and not run.record.settings.get("init_from")
+    stored = run.record.settings
+    return bool(
+        retired_recipe(stored)
+        or (has_basic_mix and not stored.get("init_from"))
+        or (predates_remedy(stored) and cell.as_begun(run) != cell)
     )
 
 

@@ -63,7 +63,7 @@ def gigabytes_needed(
 ) -> dict[str, float]:
     """What one rank needs besides activations, without ZeRO. `fixed` and `tuned` count parameters."""
     weight_and_gradient = 2 * dtype.itemsize
-    in_fp32 = 4 * 4  # a master weight, its gradient and Adam's two moments
+    in_fp32 = 5 * 4  # a master weight, its gradient, its running mean and Adam's two moments
     return {
         "fixed weights": fixed * dtype.itemsize / _GB,
         "tuned weights and their optimizer": tuned * (weight_and_gradient + in_fp32) / _GB,

@@ -30,6 +30,14 @@ STEPS = ["--max-steps", 80, "--eval-every", 20]
 
 
 @pytest.fixture(scope="module")
+def tiny(tiny, tmp_path_factory):
+    """With a running mean, which a state must hold too."""
+    config = tmp_path_factory.mktemp("config") / "mean.toml"
+    config.write_text(f"average_weights = true\n{tiny[1].read_text()}")
+    return ["--config", config, *tiny[2:]]
+
+
+@pytest.fixture(scope="module")
 def unbroken(tmp_path_factory, dataset, tiny):
     run = tmp_path_factory.mktemp("unbroken") / "run"
     bigfair("train", dataset, *tiny, *STEPS, "--out", run)

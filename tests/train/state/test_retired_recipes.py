@@ -7,6 +7,7 @@ import pytest
 
 from bigfair.store.location import Location
 from bigfair.store.run import Run
+from bigfair.train.presets import with_preset
 from bigfair.train.state.states import States
 from support import bigfair, config_of, logged, refused, released_command, stored_training
 
@@ -58,3 +59,11 @@ def test_a_study_keeps_such_a_run_and_adds_none_beside_it():
     Path("runs/fast").rename("out/runs/plm-nr-bert-p0.5-s0")
     assert "train, score" in bigfair(*study([0])).out
     assert "a recipe that no longer exists" in refused(*study([0, 1]))
+
+
+def test_a_run_from_before_our_remedy_keeps_its_presets_former_settings():
+    old = Run.open("runs/plm-nr")
+    new, resumed = (with_preset("laptop", {}, begun) for begun in (None, old))
+    warm = with_preset("laptop", {"init_from": "runs/plm-nr"})
+    found = [(each.cosine_scale, each.average_weights) for each in (new, resumed, warm)]
+    assert found == [(6, True), (0, False), (0, True)]
