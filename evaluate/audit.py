@@ -4,71 +4,85 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from bigfair.core.metrics import is_cold
-from bigfair.evaluate.counting.kernel import tally
-from bigfair.evaluate.counting.workers import added_up, workers_for
+from bigfair.core.errors import InputError
+from bigfair.core.hashing import hash_text
+from bigfair.core.keywords import listed
+from bigfair.core.metrics import COLD_THRESHOLD, is_cold
+from bigfair.core.position import estimate_scrolling
+from bigfair.core.ragged import Array, Ragged
+from bigfair.evaluate.bootstrap import mean_over_users
+from bigfair.evaluate.counted import CountedScores
+from bigfair.evaluate.dataset import DatasetSurvey
+from bigfair.evaluate.kernel import tally
 from bigfair.evaluate.options import MeasureOptions
+from bigfair.evaluate.plan import (
+    BUILT_IN,
+    DAY,
+    LOGGED_OUT,
+    Buckets,
+    CountingPlan,
+    ExampleChooser,
+    Scope,
+    ScoredBatch,
+    Segment,
+    counts_by_value,
+    day_of,
+    day_texts,
+    logged_out_texts,
+    notes_on,
+    packed_values,
+)
+from bigfair.evaluate.predictions import open_predictions, rank_likeness, refuse_ranks
 from bigfair.evaluate.results import Evaluation, Unclicked
-from bigfair.evaluate.sources import score_table
-from bigfair.evaluate.sources.flat import FlatImpressions
-from bigfair.evaluate.sources.matching import Predictions
-from bigfair.evaluate.sources.predictions import open_predictions
-from bigfair.evaluate.sources.scope import Scope
-from bigfair.evaluate.sources.score_table import FlatTable, Numbering
-from bigfair.evaluate.sources.segments import BUILT_IN
-from bigfair.evaluate.sources.shown import ScoredBatch
-from bigfair.evaluate.sources.survey import DatasetSurvey
-from bigfair.evaluate.statistics.counted import CountedScores
-from bigfair.evaluate.statistics.scored import Scored, short_names
-from bigfair.evaluate.statistics.summary import summarize
-from bigfair.evaluate.statistics.totals import mean_over_users
+from bigfair.evaluate.score_table import (
+    OPTIONAL,
+    REQUIRED,
+    FlatTable,
+    Numbering,
+    refuse_too_many_rows,
+)
+from bigfair.evaluate.summary import Scored, short_names, summarize
+from bigfair.evaluate.workers import added_up, workers_for
 from bigfair.inputs.files import list_files
 from bigfair.inputs.reader import headers_of, refuse_unused_columns, rows_in_footers
-from bigfair.inputs.roles import Roles, parse_columns, places_of, refuse_absent
+from bigfair.inputs.roles import Roles, parse_columns, places_of, refuse_absent, segment_role
 from bigfair.store import Dataset
 from bigfair.store.location import Place
 
 _FAR_FEWER = 0.8  # of heavy readers' share of lists with a click
 
 
-def audit_predictions(
-    dataset_place: Place, places: Sequence[str], options: MeasureOptions
-) -> Evaluation:
-    dataset = Dataset.open(dataset_place)
-    survey = DatasetSurvey.of(dataset, options)
-    files = open_predictions(_with_baseline(places, options), options.columns)
+def audit_predictions(place: Place, places: Sequence[str], options: MeasureOptions) -> Evaluation:
+    survey = DatasetSurvey.of(dataset := Dataset.open(place), options)
+    files = open_predictions([*places, *listed(options.baseline)], options.columns)
     rows = sum(part.impressions.rows for part in dataset.parts(options.split))
     work = survey.impressions + sum(each.cost(rows) for each in files)
     with workers_for(options.master, work) as workers:
         scope, split = survey.run(workers.gather)
-        predictions = {number: Predictions(each, split) for number, each in enumerate(files)}
-        sums = workers.add_up(scope.plan, {}, predictions)
-    counted = [CountedScores.of(scope.plan, sums, number) for number in predictions]
-    return _summarized(scope, counted, places, options)
+        sums = workers.add_up(scope.plan, split, [], files)
+    return _summarized(scope, sums, places, options)
 
 
 def audit_scores(places: Sequence[str], options: MeasureOptions) -> Evaluation:
     """The first table gives the impressions and their segments, and the others only their scores."""
-    everything = _with_baseline(places, options)
-    column_names = parse_columns(options.columns, [*score_table.REQUIRED, *score_table.OPTIONAL])
-    whole = Roles(
-        score_table.REQUIRED,
-        score_table.OPTIONAL,
-        column_names,
-        numeric=["score", "history_length"],
-    )
+    everything = [*places, *listed(options.baseline)]
+    column_names = parse_columns(options.columns, [*REQUIRED, *OPTIONAL])
+    whole = Roles(REQUIRED, OPTIONAL, column_names, numeric=["score", "history_length"])
     roles = [whole] * len(places)
     if options.baseline:
         roles.append(whole.making_optional(["user_id", "clicked", "history_length"]))
     for place in everything:
-        score_table.refuse_too_many_rows(place, rows_in_footers(place))
+        refuse_too_many_rows(place, rows_in_footers(place))
     refuse_unused_columns(column_names, zip(everything, roles, strict=True))
 
     news, columns = Numbering(), _segment_columns(places[0], whole, options.segments)
     first = FlatTable.read(places[0], replace(whole, segments=columns), news)
     first.refuse_mixed()
-    flat = FlatImpressions.of(first, news, options, ", ".join(places))
+    flat = _FlatImpressions(first, news, options)
+    scope = flat.scope(", ".join(places))
 
     def batches() -> Iterator[ScoredBatch]:
         yield from flat.batches(0, first.place, first.columns["score"], first.has_news)
@@ -77,11 +91,115 @@ def audit_scores(places: Sequence[str], options: MeasureOptions) -> Evaluation:
             has_news = first.has_news and other.has_news
             yield from flat.batches(number, place, first.scores_from(other), has_news)
 
-    sums = added_up(tally(batches(), flat.scope.plan))
-    counted = [CountedScores.of(flat.scope.plan, sums, number) for number in range(len(everything))]
-    evaluation = _summarized(flat.scope, counted, places, options)
+    evaluation = _summarized(scope, added_up(tally(batches(), scope.plan)), places, options)
     evaluation.unclicked = _uneven_misses(first, evaluation.cold_threshold)
     return evaluation
+
+
+def _summarized(
+    scope: Scope, sums: pa.Table, places: Sequence[str], options: MeasureOptions
+) -> Evaluation:
+    names = short_names([*places, *listed(options.baseline)])
+    counted = [CountedScores.of(scope.plan, sums, number) for number in range(len(names))]
+    models = [Scored.of_files(names[: len(places)], counted[: len(places)])]
+    if options.baseline:
+        models.insert(0, Scored.of_files(names[-1:], counted[-1:]))
+    return summarize(scope, counted[0], models)
+
+
+class _FlatImpressions:
+    """A flat table as the kernel takes it. Each array here has a value for each impression."""
+
+    def __init__(self, table: FlatTable, news: Numbering, options: MeasureOptions) -> None:
+        self._table, self._news, self._options, rows = table, news, options, table.impressions
+        self._times = None
+        if table.has_times:
+            self._times = np.minimum.reduceat(table.columns["time"][rows.values], rows.starts)
+        texts = [(name, self._texts(name)) for name in options.segments]
+        if (logged_out := table.first_rows("logged_out")).any():
+            texts.append((LOGGED_OUT, logged_out_texts(logged_out)))
+        segments = [Segment.of(name, counts_by_value(each)) for name, each in texts]
+        self._values = [s.numbers(each) for s, (_, each) in zip(segments, texts, strict=True)]
+        self._examples = np.full(len(rows), -1, np.int8)
+        if options.effect_override and table.positions is None:
+            raise InputError(
+                f"--position-effect needs each row's position in {table.place}, as a whole number "
+                "that differs within a list.\nName its column with --column position=NAME."
+            )
+        effect = options.effect_override or table.estimated_position_effect()
+        self._plan = CountingPlan(
+            Buckets.of(options, COLD_THRESHOLD),
+            segments,
+            hash_text(news.texts),
+            table.first_seen(len(news)),
+            effect,
+            estimate_scrolling(table.pair_counts(), effect) if effect else 1.0,
+        )
+
+    def scope(self, data: str) -> Scope:
+        """It draws the examples, which batches mark from then on."""
+        table, times, ids = self._table, self._times, self._news.texts
+        chooser = ExampleChooser(self._plan.buckets.cold_threshold)
+        for some, rows in table.slices():
+            if table.has_news and not chooser.has_enough:
+                for row, number in chooser.choose(self._shown(some, rows, has_news=False)):
+                    self._examples[some.start + row] = number
+        titles = pa.array(map(table.titles.get, range(len(ids))), pa.string())
+        return Scope(
+            data=data,
+            split=None,
+            days=None if times is None else (day_of(times.min()), day_of(times.max())),
+            caveats=[],
+            notes=list(notes_on(self._plan, has_positions=table.positions is not None)),
+            plan=self._plan,
+            has_logged_out=len(self._plan.segments) > len(self._options.segments),
+            news_ids=ids,
+            titles=pc.coalesce(titles, ids),
+            examples=chooser.examples,
+            metric=self._options.metric,
+        )
+
+    def batches(
+        self, source: int, place: str, scores: Array, has_news: bool
+    ) -> Iterator[ScoredBatch]:
+        """`scores` has one for each of the table's rows."""
+        likeness = 0
+        for some, rows in self._table.slices():
+            likeness += int(rank_likeness(Ragged(scores[rows.values], rows.lengths)).sum())
+            yield ScoredBatch(source, self._shown(some, rows, has_news), scores[rows.values])
+        refuse_ranks(place, likeness)
+
+    def _shown(self, some: slice, rows: Ragged, has_news: bool) -> pa.Table:
+        columns, first = self._table.columns, rows.values[rows.starts]
+        shown = {
+            "user": columns["user_id"][first].view(np.int64),
+            "logged_out": columns["logged_out"][first],
+            "history_length": columns["history_length"][first],
+            "labels": Ragged(columns["clicked"][rows.values], rows.lengths).to_bytes(np.int8),
+            "impression": columns["impression_id"][first].view(np.int64),
+            "values": packed_values([each[some] for each in self._values], len(rows)),
+            "example": self._examples[some],
+        }
+        if self._plan.position_effect and (positions := self._table.positions) is not None:
+            shown["positions"] = Ragged(positions[rows.values], rows.lengths).to_bytes(np.int16)
+        if has_news:
+            shown["news"] = Ragged(columns["news_id"][rows.values], rows.lengths).to_bytes(np.int32)
+        if self._times is not None:
+            shown["time"] = self._times[some]
+        return pa.table(shown)
+
+    def _texts(self, name: str) -> pa.Array:
+        table = self._table
+        if name in table.segment_values:
+            return table.segment_values[name].texts.take(table.first_rows(segment_role(name)))
+        if not places_of(name, [DAY]):
+            return logged_out_texts(table.first_rows("logged_out"))
+        if self._times is None:
+            raise InputError(
+                f"--by {name} needs a time in every row of {table.place}, as ISO text, epoch "
+                "seconds or milliseconds.\nName its column with --column time=NAME."
+            )
+        return day_texts(self._times)
 
 
 def _uneven_misses(table: FlatTable, cold_threshold: int) -> Unclicked | None:
@@ -104,17 +222,3 @@ def _segment_columns(place: str, roles: Roles, asked: Sequence[str]) -> list[str
     columns = [name for name in asked if places_of(name, names) or not places_of(name, BUILT_IN)]
     refuse_absent(columns, headers_of(files, roles), "--by")
     return columns
-
-
-def _with_baseline(places: Sequence[str], options: MeasureOptions) -> list[str]:
-    return [*places, options.baseline] if options.baseline else list(places)
-
-
-def _summarized(
-    scope: Scope, counted: Sequence[CountedScores], places: Sequence[str], options: MeasureOptions
-) -> Evaluation:
-    names = short_names(_with_baseline(places, options))
-    models = [Scored.of_files(names[: len(places)], counted[: len(places)])]
-    if options.baseline:
-        models.insert(0, Scored.of_files(names[-1:], counted[-1:]))
-    return summarize(scope, counted[0], models)

@@ -1,46 +1,45 @@
-"""The commands that measure.
+"""The commands that measure. This module must import quickly.
 
 A gate that fails raises GateError, after the report is written. The error's `result` has the figures.
 """
 
 import json
-from dataclasses import replace
-from typing import TYPE_CHECKING
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from bigfair.core.console import note, say
 from bigfair.core.errors import GateError, InputError
-from bigfair.core.keywords import listed
+from bigfair.core.keywords import PathOrUri, listed
 from bigfair.core.options import command
-from bigfair.evaluate.options import AuditOptions, EvaluateOptions, ExperimentOptions
+from bigfair.core.uris import split_secret
+from bigfair.evaluate.options import AuditOptions, EvaluateOptions, ExperimentOptions, Gates
 
 if TYPE_CHECKING:
-    from bigfair.evaluate.experiment.job import ExperimentResult
-    from bigfair.evaluate.output import EvaluationResult
+    from bigfair.evaluate.experiment.report import ExperimentResult
+    from bigfair.evaluate.report import EvaluationResult
+    from bigfair.evaluate.results import Evaluation
+    from bigfair.report.findings import Result
+    from bigfair.store.location import Location
 
 
-def _print_evaluation(result: "EvaluationResult", _: object) -> None:
-    from bigfair.evaluate.output import print_evaluation
-
-    print_evaluation(result.evaluation)
-    if result.report:
-        say(f"The report is {result.report}")
-
-
-def _print_experiment(result: "ExperimentResult", _: object) -> None:
-    from bigfair.evaluate.experiment.report import print_experiment
-
-    print_experiment(result.experiment)
-    if result.report:
-        say(f"The report is {result.report}")
+def _print(result: "Result[Any]", _: object) -> None:
+    result.answer.print()
+    say(
+        f"The report is {result.report}" if result.report else "Add --out DIR for the whole report."
+    )
 
 
-def _print_json(result: "EvaluationResult | ExperimentResult", _: object) -> None:
+def _print_json(result: "Result[Any]", _: object) -> None:
     say(json.dumps(result.to_dict(), indent=1))
     if result.report:
         note(f"The report is {result.report}")
 
 
-@command(EvaluateOptions, _print_evaluation, _print_json)
+@command(EvaluateOptions, _print, _print_json)
 def evaluate(options: EvaluateOptions) -> "EvaluationResult":
     """Say ship or hold, from AUC for cold and heavy users and any segment, and what gets shown.
 
@@ -49,21 +48,18 @@ def evaluate(options: EvaluateOptions) -> "EvaluationResult":
     Example:
         api.evaluate([production, tonight], by="device", max_auc_drop=0.005).decision
     """
-    from bigfair.evaluate.output import judged_result
     from bigfair.evaluate.runs import total_runs
-    from bigfair.evaluate.sources.in_memory import table_files
-    from bigfair.report.page import folder_for_report
 
     if not (runs := listed(options.runs)):
         raise InputError("give at least one run.")
-    with table_files() as files:
+    with _table_files() as files:
         baseline = files.one_place(options.baseline, "baseline")
-        report = None if options.out is None else folder_for_report(options.out, listed(baseline))
-        totalled = total_runs(replace(options, runs=runs, baseline=baseline))
-    return judged_result(totalled.evaluation(), options, report)
+        folder = _folder_for(options.out, listed(baseline))
+        evaluation = total_runs(replace(options, runs=runs, baseline=baseline)).evaluation
+    return _judged(evaluation, options, folder)
 
 
-@command(AuditOptions, _print_evaluation, _print_json)
+@command(AuditOptions, _print, _print_json)
 def audit(options: AuditOptions) -> "EvaluationResult":
     """Evaluate any recommender's predictions, with no torch and no training.
 
@@ -74,20 +70,15 @@ def audit(options: AuditOptions) -> "EvaluationResult":
         api.audit(scores=frame, by="device").to_dict()
     """
     from bigfair.evaluate.audit import audit_predictions, audit_scores
-    from bigfair.evaluate.output import judged_result
-    from bigfair.evaluate.sources.in_memory import table_files
-    from bigfair.evaluate.sources.scoring import is_run
-    from bigfair.report.page import folder_for_report
-    from bigfair.store.run import Run
+    from bigfair.evaluate.runs import is_run, predicted_by
 
-    with table_files() as files:
+    with _table_files() as files:
         flat = files.places(options.scores, "scores")
         beside = files.places(options.predictions, "predictions")
         baseline = files.one_place(options.baseline, "baseline")
-        inputs = [*flat, *beside, *listed(baseline)]
-        report = None if options.out is None else folder_for_report(options.out, inputs)
+        folder = _folder_for(options.out, [*flat, *beside, *listed(baseline)])
         if baseline and is_run(baseline):
-            baseline = files.scores_of(Run.open(baseline), options.dataset, options.split)
+            baseline = predicted_by(baseline, files.folder, options.dataset, options.split)
         on_disk = replace(options, scores=flat, predictions=beside, baseline=baseline)
         if flat and options.dataset is None and not beside:
             evaluation = audit_scores(flat, on_disk)
@@ -96,10 +87,10 @@ def audit(options: AuditOptions) -> "EvaluationResult":
         else:
             raise InputError("give either DATASET PREDICTIONS..., or --scores TABLE alone.")
         evaluation.data = files.unnamed(evaluation.data)
-    return judged_result(evaluation, options, report)
+    return _judged(evaluation, options, folder)
 
 
-@command(ExperimentOptions, _print_experiment, _print_json)
+@command(ExperimentOptions, _print, _print_json)
 def experiment(options: ExperimentOptions) -> "ExperimentResult":
     """Say ship, hold or wait, from an A/B test's clicks for all, cold and heavy readers.
 
@@ -109,19 +100,97 @@ def experiment(options: ExperimentOptions) -> "ExperimentResult":
     Example:
         api.experiment("logs/events", control="old", share={"new": 0.1}, by="device").decision
     """
-    from bigfair.evaluate.experiment.events import files_of, open_log
-    from bigfair.evaluate.experiment.job import ExperimentResult, analyze
-    from bigfair.evaluate.experiment.report import folder_for_experiment, write_report
-    from bigfair.evaluate.sources.in_memory import table_files
+    from bigfair.evaluate.experiment.job import analyze
+    from bigfair.evaluate.experiment.log import files_of, open_log
+    from bigfair.evaluate.experiment.report import FILES, result_of
+    from bigfair.report.page import folder_for_report
 
-    with table_files() as files:
+    with _table_files() as files:
         events = files.one_place(options.events, "events")
         log = open_log(str(events), files.one_place(options.clicks, "clicks"), options)
-        folder = None if options.out is None else folder_for_experiment(options.out, files_of(log))
+        inputs = [file.location for file in files_of(log)]
+        folder = None if options.out is None else folder_for_report(options.out, FILES, inputs)
         found = analyze(log, options)
         found.data = files.unnamed(found.data)
-
-    result = ExperimentResult(found, str(write_report(found, folder)) if folder else None)
+    result = result_of(found, folder)
     if found.decision == "hold":
-        raise GateError(" ".join([repr(result), *found.problems]), result)
+        raise GateError(
+            " ".join([f"{result.answer.headline}: {found.reason}.", *found.problems]), result
+        )
     return result
+
+
+def _folder_for(out: PathOrUri | None, tables: list[str]) -> "Location | None":
+    from bigfair.evaluate.report import FILES
+    from bigfair.inputs.files import list_files
+    from bigfair.report.page import folder_for_report
+
+    if out is None:
+        return None
+    return folder_for_report(
+        out, FILES, [file.location for each in tables for file in list_files(each)]
+    )
+
+
+def _judged(
+    evaluation: "Evaluation", gates: Gates, folder: "Location | None"
+) -> "EvaluationResult":
+    from bigfair.evaluate.gates import decided
+    from bigfair.evaluate.report import result_of
+
+    result = result_of(decided(evaluation, gates), folder)
+    if stopped := [check for check in result.evaluation.gates if not check.passed]:
+        kind = GateError if any(check.value is not None for check in stopped) else InputError
+        raise kind("\n".join(check.sentence for check in stopped), result)
+    return result
+
+
+@dataclass(frozen=True)
+class _TableFiles:
+    """Tables that a caller holds in memory go through a file, and so through the one reader."""
+
+    folder: str
+
+    def places(self, tables: Any, name: str) -> list[str]:
+        """Of one table or several, each a path or a pandas or Arrow table."""
+        if not isinstance(tables, list | tuple):
+            return [] if tables is None else [self._place(tables, name)]
+        return [self._place(each, f"{name}-{number}") for number, each in enumerate(tables, 1)]
+
+    def one_place(self, table: Any, name: str) -> str | None:
+        if len(found := self.places(table, name)) > 1:
+            raise InputError(f"give one {name} table. For several files, give a folder or a glob.")
+        return found[0] if found else None
+
+    def _place(self, table: Any, name: str) -> str:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        from bigfair.store.location import Location
+
+        if isinstance(table, str | os.PathLike):
+            place = str(os.fspath(table))
+            return Location.of(place).uri if split_secret(place)[1] else place  # Reports name it.
+        try:
+            pq.write_table(pa.table(table), file := os.path.join(self.folder, name))
+        except (pa.ArrowException, TypeError, ValueError) as error:
+            raise InputError(
+                f"{name} cannot be read as a table ({error!s:.200}).\n"
+                "Give a path, or a pandas or Arrow table in which each column has one type."
+            ) from error
+        return file
+
+    def unnamed(self, text: str) -> str:
+        """The text without the temporary folder, which means nothing to the caller."""
+        return text.replace(self.folder + os.sep, "")
+
+
+@contextmanager
+def _table_files() -> Iterator[_TableFiles]:
+    with tempfile.TemporaryDirectory(prefix="bigfair-") as folder:
+        files = _TableFiles(folder)
+        try:
+            yield files
+        except InputError as error:
+            error.args = (files.unnamed(str(error)),)
+            raise

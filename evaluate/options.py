@@ -27,7 +27,7 @@ from bigfair.core.options import Argument, Option, Options, flag_of
 if TYPE_CHECKING:
     from bigfair.core.position import PositionEffect
 
-TableInput = Any  # a path, or a pandas or Arrow table. `sources/in_memory.py` checks it.
+TableInput = Any  # a path, or a pandas or Arrow table. `commands.py` checks it.
 
 
 def _with_commas(value: object) -> object:
@@ -98,14 +98,17 @@ class MeasureOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Gates(Options):
-    """Limits that a scheduled job must keep. `decision/gates.py` has the check of each."""
+    """Limits that a scheduled job must keep. `gates.py` has the check of each."""
 
     max_unfairness: Annotated[
         float | None, Option("Exit 3 above this, held-out if possible. A fraction: 0.003.")
     ] = None
     min_cold_auc: Annotated[float | None, Option("Exit 3 below this. A fraction: 0.6.")] = None
     max_auc_drop: Annotated[
-        float | None, Option("Exit 3 if a bucket's AUC is this far below the baseline's.")
+        float | None,
+        Option(
+            "Exit 3 if a bucket's AUC is this far below the baseline's. With any other gate, a clear 0.005."
+        ),
     ] = None
     max_segment_drop: Annotated[
         float | None, Option("Exit 3 if a segment's value is this far below the baseline's.")

@@ -5,10 +5,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from bigfair.core.console import points
 from bigfair.core.metrics import METRIC_NAMES
 from bigfair.core.position import PositionEffect
-
-Interval = tuple[float, float]
+from bigfair.report.findings import Finding, Outcome
+from bigfair.report.tables import Interval
 
 
 class BucketResult(BaseModel):
@@ -28,6 +29,9 @@ class BucketResult(BaseModel):
     def readers(self) -> int:
         """As intervals resample them: users, and each logged-out impression."""
         return self.users + self.logged_out_impressions
+
+    def of(self, metric: str) -> tuple[float | None, Interval | None]:
+        return getattr(self, metric), getattr(self, f"{metric}_interval")
 
 
 class HistoryResult(BucketResult):
@@ -58,6 +62,16 @@ class Difference(BaseModel):
     difference: float | None = None
     interval: Interval | None = None
 
+    def __str__(self) -> str:
+        """As in "1.20 points lower (95% interval 0.40 to 2.00)"."""
+        size, side = (self.negated(), "lower") if self.loss > 0 else (self, "higher")
+        ends = " to ".join(map(points, size.interval or ()))
+        return f"{points(size.difference)} points {side}" + (ends and f" (95% interval {ends})")
+
+    @property
+    def loss(self) -> float:
+        return -(self.difference or 0.0)
+
     def negated(self) -> "Difference":
         if self.difference is None:
             return Difference()
@@ -66,7 +80,7 @@ class Difference(BaseModel):
 
 
 class JudgedDifference(Difference):
-    outcome: str  # worse, better, none or unknown
+    outcome: Outcome = "unknown"
 
 
 class SegmentValue(BaseModel):
@@ -81,9 +95,9 @@ class SegmentValue(BaseModel):
     cold_share: float | None  # of its users
     rest_cold_share: float | None
     pooled_values: int  # how many rare ones it stands for
-    against_rest: JudgedDifference
-    like_for_like: JudgedDifference  # against a rest with the same share of cold impressions
-    against_baseline: JudgedDifference | None  # in the evaluation's metric
+    against_rest: JudgedDifference = JudgedDifference()
+    like_for_like: JudgedDifference = JudgedDifference()  # against a rest with as many cold ones
+    against_baseline: JudgedDifference | None = None  # in the evaluation's metric
     crowded_out: int = 0  # the pooled values that are frequent, but past the limit on values
 
     @property
@@ -135,9 +149,9 @@ class ExampleRanking(BaseModel):
 class Example(BaseModel):
     bucket: str
     history_length: int
-    latest_clicks: list[str]
+    latest_clicks: list[str] = []  # titles, newest first
     candidates: int
-    rankings: list[ExampleRanking]
+    rankings: list[ExampleRanking] = []
     reader_group: int | None = None  # by which `forget` finds it; many readers share one
 
 
@@ -146,8 +160,9 @@ class HeldOut(BaseModel):
 
     best_overall_step: int
     best_cold_step: int | None
-    unfairness: float | None
-    interval: Interval | None
+    unfairness: float | None = None
+    interval: Interval | None = None
+    heavy_loss: float | None = None  # by cold users' best checkpoint, on validation
 
 
 class WhatIfPoint(BaseModel):
@@ -175,10 +190,10 @@ class WhatIf(BaseModel):
 class HitRate(BaseModel):
     """How often the clicked story was among the ten."""
 
-    hit_rate: float | None
-    most_read: float | None
-    gain: float | None
-    interval: Interval | None  # of the gain
+    hit_rate: float | None = None
+    most_read: float | None = None
+    gain: float | None = None
+    interval: Interval | None = None  # of the gain
     clicks: int
     users: int
 
@@ -214,12 +229,13 @@ class RunEvaluation(BaseModel):
     unfairness_interval: Interval | None
     selected_step: int
     selected_because: str
+    selected_by_option: bool = False  # by --checkpoint or --max-heavy-loss
     gap: Difference
     held_out: HeldOut | None
     what_if: WhatIf | None
     # What a ranker loses without each group of signals, by bucket, at the what-if curve's step.
-    signals: dict[str, dict[str, Difference]] = {}
-    against_popularity: dict[str, Difference] | None  # by bucket, if a run uses it
+    signals: dict[str, dict[str, JudgedDifference]] = {}
+    against_popularity: dict[str, JudgedDifference] | None  # by bucket, if a run uses it
     # These are at the selected checkpoint.
     segments: dict[str, list[SegmentValue]]
     logged_out: SegmentValue | None
@@ -240,10 +256,6 @@ class RunEvaluation(BaseModel):
         student = {self.settings.get("student")} - {None, "bigfair"}
         return f"{self.name} ({', '.join([*map(str, student), thinning, *extras[:1]])})"
 
-    @property
-    def selection(self) -> str:
-        return f"{self.name if self.files else f'step {self.selected_step:,}'}, {self.selected_because}"
-
     def at(self, step: int) -> CheckpointResult:
         return next(checkpoint for checkpoint in self.checkpoints if checkpoint.step == step)
 
@@ -257,22 +269,14 @@ class Comparison(BaseModel):
 
     run: str
     baseline: str
-    overall: Difference
-    heavy: Difference
-    cold: Difference
-    metrics: dict[str, dict[str, Difference]] = {}  # by metric and bucket
+    overall: JudgedDifference
+    heavy: JudgedDifference
+    cold: JudgedDifference
+    metrics: dict[str, dict[str, JudgedDifference]] = {}  # by metric and bucket
 
     @property
-    def buckets(self) -> dict[str, Difference]:
+    def buckets(self) -> dict[str, JudgedDifference]:
         return {"overall": self.overall, "heavy": self.heavy, "cold": self.cold}
-
-
-class Verdict(BaseModel):
-    run: str
-    topic: str
-    outcome: str  # worse, better, none or unknown
-    sentence: str
-    question: str | None = None  # what cannot be told, in short
 
 
 class GateResult(BaseModel):
@@ -280,9 +284,11 @@ class GateResult(BaseModel):
     limit: float
     value: float | None
     interval: Interval | None = None  # of the value, where it has one
+    bucket: str | None = None  # whose figure it is
     passed: bool
     finding: str
     sentence: str
+    remedy: str = ""  # if it did not pass
 
     @property
     def could_go_either_way(self) -> bool:
@@ -316,12 +322,13 @@ class Evaluation(BaseModel):
     cold_threshold: int
     metric: str = "auc"  # of every comparison with the baseline
     caveats: list[str]
+    notes: list[str] = []  # those of the caveats that are on the method, and not on this data
     position_effect: PositionEffect | None = None  # that all figures allow for
     unclicked: Unclicked | None = None  # only if far more of cold readers' lists are
     runs: list[RunEvaluation]
     comparisons: list[Comparison]
     popularity_alone: dict[str, BucketResult] | None = None  # by bucket, if a run uses it
-    verdicts: list[Verdict] = []
+    verdicts: list[Finding] = []
     gates: list[GateResult] = []
     examples: list[Example]
 
@@ -335,20 +342,14 @@ class Evaluation(BaseModel):
         return METRIC_NAMES[self.metric]
 
     @property
-    def headline(self) -> str:
-        return f"{(self.decision or 'no decision on').capitalize()} {self.candidate.name}"
+    def baseline(self) -> RunEvaluation | None:
+        return self.runs[0] if self.comparisons else None
 
     @property
-    def place(self) -> str:
-        days = " to ".join(
-            str(day) for day in dict.fromkeys([self.first_day, self.last_day]) if day
-        )
-        return ", ".join(filter(None, [self.data, self.split and f"{self.split} split", days]))
+    def changes(self) -> dict[str, JudgedDifference]:
+        """The run that is judged against the baseline, by bucket. Empty with no baseline."""
+        return self.comparisons[-1].buckets if self.comparisons else {}
 
-    def verdicts_on(self, run: RunEvaluation) -> list[Verdict]:
-        return [verdict for verdict in self.verdicts if verdict.run == run.name]
-
-    def findings_on(self, run: RunEvaluation) -> list[Verdict]:
-        """What could be told, the bad news first."""
-        known = [verdict for verdict in self.verdicts_on(run) if verdict.outcome != "unknown"]
-        return sorted(known, key=lambda verdict: verdict.outcome != "worse")
+    @property
+    def drop_gate(self) -> str:
+        return "--max-auc-drop" if self.metric == "auc" else "--max-drop"

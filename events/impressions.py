@@ -57,9 +57,18 @@ class Joined:
     clicked: Array
     click_alone: Array
 
+    @property
+    def views(self) -> Array:
+        return np.flatnonzero(~self.click_alone)
+
+    def heads(self, rows: Array) -> Array:
+        """The first of these rows in each impression, which begins with its first view."""
+        found: Array = rows[differs(self.impression[rows])]
+        return found
+
     def candidates(self) -> tuple[Array, Array]:
         """The first row that shows each article of each impression, and whether it was clicked."""
-        views = np.flatnonzero(~self.click_alone)
+        views = self.views
         first = np.sort(views[np.unique(self.pair[views], return_index=True)[1]])
         return first, among(self.pair[first], self.pair[self.clicked])
 
@@ -73,7 +82,7 @@ class Joined:
         was_shown = among(self.pair[rows], self.pair[shown])
         # It cannot precede its impression, whatever two clocks say, or it would leak into it.
         began = np.zeros(self.impression[-1] + 1, np.int64)
-        heads = shown[differs(self.impression[shown])]
+        heads = self.heads(shown)
         began[self.impression[heads]] = self.time[heads]
         earliest = was_shown * began[self.impression[rows]]
         return rows, was_shown, np.maximum(self.time[rows], earliest)

@@ -1,6 +1,7 @@
 """`demo`: from simulated logs to a decision and a front page, by the commands that a user types."""
 
 import json
+import os
 import shlex
 import shutil
 import sys
@@ -23,6 +24,8 @@ _EXAMPLE_SITE = Path(__file__).resolve().parents[1] / "examples/site/backend.py"
 def run_demo(out: str, run_command: Callable[[list[str]], object]) -> None:
     local_folder(out, "the demo's output")
     require_java()
+    # Its one Spark job ends before Java's optimizing compiler would pay for itself.
+    os.environ.setdefault("SPARK_SUBMIT_OPTS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
     names = ("logs", "dataset", "plain", "mended", "report", "model")
     logs, dataset, plain, mended, report, model = (str(Path(out) / name) for name in names)
 

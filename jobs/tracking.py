@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from bigfair.core.errors import InputError
 
 if TYPE_CHECKING:
-    from bigfair.evaluate.output import EvaluationResult
+    from bigfair.evaluate.report import EvaluationResult
     from bigfair.train.result import RunResult
 
 
@@ -21,7 +21,7 @@ def log_to_mlflow(*results: "RunResult | EvaluationResult") -> str:
     Example:
         api.log_to_mlflow(run, api.evaluate(run, out="out/report"))
     """
-    from bigfair.evaluate.output import EvaluationResult
+    from bigfair.evaluate.report import EvaluationResult
     from bigfair.train.result import RunResult
 
     if not all(isinstance(each, RunResult | EvaluationResult) for each in results):

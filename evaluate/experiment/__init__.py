@@ -1,1 +1,1 @@
-"""Judging an A/B test from its event log: events, tally, statistics, decision, report."""
+"""Judging an A/B test from its event log: log, tally, statistics, decision, report."""

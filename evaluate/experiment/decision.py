@@ -1,21 +1,27 @@
 """From the sums to ship, hold or wait."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from datetime import timedelta
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from bigfair.evaluate.experiment import wording
-from bigfair.evaluate.experiment.plan import Plan
 from bigfair.evaluate.experiment.results import (
+    COLD,
+    LATER,
+    PER_READER,
     ArmResult,
     ArmSize,
     Decision,
-    ExperimentFindings,
+    Experiment,
     GroupLift,
     Lift,
     SegmentLift,
     Wait,
+    findings_in,
+    findings_on,
+    next_step_of,
+    reason_for,
 )
 from bigfair.evaluate.experiment.statistics import (
     ERROR,
@@ -29,9 +35,9 @@ from bigfair.evaluate.experiment.statistics import (
     is_uneven,
 )
 from bigfair.evaluate.experiment.tally import COUNTED_COLD, COUNTED_HEAVY, SumsByGroup, Tally
-from bigfair.evaluate.sources.segments import POOLED
+from bigfair.evaluate.plan import POOLED, day_of
+from bigfair.report.findings import counted, listing
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
-from bigfair.store.manifest import EPOCH
 
 FEWEST_READERS_NAMED = 10  # A rarer value of a segment might identify a reader.
 
@@ -42,29 +48,44 @@ _DOMINANT = 0.25  # a concentration of impressions that is worth a note
 ByArm = Mapping[str, Sums]
 
 
-def decide(tally: Tally, plan: Plan, cold_threshold: int) -> ExperimentFindings:
+@dataclass(frozen=True)
+class Plan:
+    """Arms go by their `arm_key`."""
+
+    control: str
+    names: Mapping[str, str]
+    shares: Mapping[str, float]  # which add up to 1
+    experiment: str = ""
+    is_served_here: bool = False  # whether the log is that of `bigfair serve`
+    notes: Sequence[str] = field(default_factory=list)
+    problems: Sequence[str] = field(default_factory=list)
+
+
+def decide(tally: Tally, plan: Plan, cold_threshold: int) -> Experiment:
     assert tally.span is not None
     judge = _Judge(tally, plan, days=(tally.span[1] - tally.span[0]) / MICROSECONDS_PER_DAY)
     problems = [*plan.problems, *judge.problems()]
     arms = [judge.arm(key, bool(problems)) for key in plan.names if key != plan.control]
-    leading, control = max(arms, key=_rank), plan.names[plan.control]
-    first, last = (EPOCH + timedelta(time // MICROSECONDS_PER_DAY) for time in tally.span)
-    return ExperimentFindings(
+    leading = max(arms, key=_rank)
+    experiment = Experiment(
         decision=leading.decision,
         arm=leading.arm,
         reason=leading.reason,
-        next_step=wording.next_step(leading, control, bool(problems)),
+        next_step="",
         wait=leading.wait,
-        control=control,
+        control=plan.names[plan.control],
         problems=problems,
         arms=arms,
         control_arm=judge.size(plan.control),
         experiment=plan.experiment or None,
-        first_day=first,
-        last_day=last,
+        first_day=day_of(tally.span[0]),
+        last_day=day_of(tally.span[1]),
         cold_threshold=cold_threshold,
         notes=[*judge.notes(), *plan.notes],
     )
+    experiment.next_step = next_step_of(experiment)
+    experiment.warnings = [each.sentence for each in findings_in(experiment) if each.is_warning]
+    return experiment
 
 
 def _rank(arm: ArmResult) -> tuple[int, float]:
@@ -121,16 +142,31 @@ class _Judge:
         # With two arms, the test of one is the test of the other.
         error = SPLIT_ERROR / (len(sizes) if len(sizes) > 2 else 1)
         uneven = [s for s in sizes if is_uneven(s.users, self._readers, s.planned_share, error)]
-        control = self._plan.names[self._plan.control]
-        advice = wording.if_no_arm(sizes, control)
+        names, control, unjoined = self._plan.names, self._plan.control, self._tally.unjoined
+        advice = _if_no_arm(sizes, names[control])
         if uneven and not self._plan.problems:
-            yield wording.uneven_split(uneven, control) + advice
+            shares = ", and ".join(
+                f"{size.arm} has {size.share:.1%} of readers where {size.planned_share:.1%} was expected"
+                for size in [size for size in uneven if size.arm != names[control]][:3] or uneven
+            )
+            yield (
+                f"The split is uneven, beyond chance: {shares}. An arm may be losing readers before "
+                f"they are logged. If another split was planned, give it with --share.{advice}"
+            )
         if strays := self._tally.in_several_arms:
-            yield wording.in_several_arms(strays, self._readers, len(sizes)) + advice
-        for key, name in self._plan.names.items():
-            if key != self._plan.control and self._unjoined_clicks_matter(key):
-                unjoined = self._tally.unjoined
-                yield wording.unjoined(name, unjoined[key], control, unjoined[self._plan.control])
+            yield (
+                f"{strays:,} of {self._readers:,} readers {'was' if strays == 1 else 'were'} in "
+                f"{'both arms' if len(sizes) == 2 else 'more than one arm'}. Each reader must stay "
+                f"in one. If an id stands for many people, name it with --anonymous.{advice}"
+            )
+        for key, name in names.items():
+            if key != control and self._unjoined_clicks_matter(key):
+                yield (
+                    f"{unjoined[key]:,} clicks in {name} and {unjoined[control]:,} in {names[control]} "
+                    "are on articles that the reader was shown, yet belong to no impression, which "
+                    "may explain the arms' difference. They came over 6 hours late, or name another "
+                    "impression. Log each click with its view's impression_id."
+                )
 
     def _unjoined_clicks_matter(self, key: str) -> bool:
         """Whether they differ from the control's beyond chance, and by half of the arm's effect."""
@@ -143,25 +179,42 @@ class _Judge:
         return differ and effect != 0 and missed / effect >= 0.5
 
     def notes(self) -> Iterator[str]:
-        if counted := _readers_in(self._of(COUNTED_COLD, COUNTED_HEAVY)):
-            assert self._tally.span is not None
-            start = self._tally.span[0]
-            earlier = max(start - (self._tally.first_click or start), 0) / MICROSECONDS_PER_DAY
-            yield wording.history_note(counted, self._readers, earlier, self._can_count_history)
+        if readers := _readers_in(self._of(COUNTED_COLD, COUNTED_HEAVY)):
+            yield self._history_note(readers)
         dominated = [
             self._plan.names[key]
             for key, sums in self._all.items()
             if sums.users >= 10 * FEWEST_READERS and sums.concentration > _DOMINANT
         ]
         if dominated:
-            yield wording.dominated_note(dominated)
+            yield (
+                f"A few readers have much of the impressions in {listing(dominated, 3)}, which "
+                "widens the ranges. If they are robots, leave them out with --anonymous."
+            )
+
+    def _history_note(self, readers: int) -> str:
+        lacking, whom = "The log has no history_length", "cold cannot be told from heavy"
+        if readers < self._readers:
+            lacking += f" for {readers:,} of {self._readers:,} readers"
+            whom = "they are neither cold nor heavy"
+        if not self._can_count_history:
+            return (
+                f"{lacking}, and too few clicks from before they entered, so {whom}. Add that "
+                "column, or earlier events with an empty arm."
+            )
+        start = min(self._tally.span or ())
+        days = (start - (self._tally.first_click or start)) / MICROSECONDS_PER_DAY
+        reach = counted(round(days), "day") if days >= 1 else "less than a day"
+        return (
+            f"{lacking}, so their clicks in it before they entered were counted. It reaches {reach} "
+            "back from the experiment's start, and a reader who clicked little in that time counts as cold."
+        )
 
     def arm(self, key: str, has_problems: bool) -> ArmResult:
         overall, cold, heavy = (
             GroupLift(**self._compared(readers, key, self._error))
             for readers in (self._all, self._cold, self._heavy)
         )
-        segments = self._by_segment(key)
         later = Lift(**_lift(self._later[key], self._later[self._plan.control], self._error))
         doubts = dict(self._doubts(key)) if overall.outcome == "better" else {}
 
@@ -178,42 +231,43 @@ class _Judge:
         else:
             decision = "ship"
 
-        names = self._plan.names[key], self._plan.names[self._plan.control]
-        reason = wording.reason(*names, overall, cold, later, doubts)
-        return ArmResult(
+        arm = ArmResult(
             **dict(self.size(key)),
             decision=decision,
-            reason=wording.UNSOUND if has_problems else reason,
-            warnings=[] if has_problems else wording.warnings(overall, cold, heavy, segments),
+            reason="the experiment itself has a fault, so its figures may mislead in either direction",
             wait=wait,
             overall=overall,
             cold=cold,
             heavy=heavy,
             later=later,
-            segments=segments,
+            segments=self._by_segment(key),
         )
+        if not has_problems:
+            arm.reason = reason_for(arm, self._plan.names[self._plan.control], doubts)
+            arm.warnings = [each.sentence for each in findings_on(arm) if each.is_warning]
+        return arm
 
     def _doubts(self, key: str) -> Iterator[tuple[str, float]]:
         """Each harm that is not ruled out, and how many times today's data it takes to settle it."""
         control = self._plan.control
         guarded = {
-            wording.COLD: (self._cold[key], self._cold[control]),
-            wording.PER_READER: (self._all[key].per_reader(), self._all[control].per_reader()),
+            COLD: (self._cold[key], self._cold[control]),
+            PER_READER: (self._all[key].per_reader(), self._all[control].per_reader()),
         }
         # First visits say nothing of whether readers come back. But where they hardly ever do,
         # even the loss of all later clicks would be no large one.
         are_later_clicks_few = self._later[control].clicks < LARGE_LOSS * self._all[control].clicks
         if len(self._tally.days) < _DAYS_TO_RETURN or not are_later_clicks_few:
-            guarded[wording.LATER] = self._later[key], self._later[control]
+            guarded[LATER] = self._later[key], self._later[control]
             if not self._later[control].clicks:
-                yield wording.LATER, 2
+                yield LATER, 2
         for name, sums in guarded.items():
             if (change := LogRatio.of(*sums)) and change.may_be_a_loss(self._error):
                 yield name, change.growth_to_settle(self._error)
         # Too few cold readers are awaited if they are frequent enough that waiting will bring more.
-        fewest = min(sums.users for sums in guarded[wording.COLD])
+        fewest = min(sums.users for sums in guarded[COLD])
         if fewest < FEWEST_READERS and _readers_in(self._cold) >= _RAREST_COLD * self._readers:
-            yield wording.COLD, FEWEST_READERS / max(fewest, 1)
+            yield COLD, FEWEST_READERS / max(fewest, 1)
 
     def _by_segment(self, key: str) -> dict[str, list[SegmentLift]]:
         """The intervals hold for all values of all segments at once."""
@@ -272,6 +326,15 @@ def _lift(ours: Sums, theirs: Sums, error: float) -> dict[str, Any]:
         low = -1.0
     outcome = "better" if low > 0 else "worse" if high < 0 else "unknown"
     return {"lift": lift, "interval": (low, high), "outcome": outcome}
+
+
+def _if_no_arm(arms: Sequence[ArmSize], control: str) -> str:
+    """Of three or more, the one whose size is least like the control's may be no arm at all."""
+    if len(arms) < 3:
+        return ""
+    filled = {size.arm: math.log(size.share / size.planned_share) for size in arms}
+    odd = max(sorted(filled.keys() - {control}), key=lambda arm: abs(filled[arm] - filled[control]))
+    return f" If {odd} marks readers outside the test, give --ignore-arm {shlex.quote(odd)}."
 
 
 def _readers_in(by_arm: ByArm) -> int:

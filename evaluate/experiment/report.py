@@ -1,228 +1,180 @@
-"""An experiment as tables, in a terminal, and as a page with its files."""
+"""An experiment as its answer, its tables, its chart and its page."""
 
-import textwrap
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from bigfair.core.console import print_table, say
-from bigfair.evaluate.experiment import wording
 from bigfair.evaluate.experiment.results import (
-    ArmResult,
-    ExperimentFindings,
+    ArmSize,
+    Experiment,
     GroupLift,
     Lift,
-    SegmentLift,
+    findings_in,
+    signed,
 )
-from bigfair.evaluate.report.page_tables import JudgedCell
-from bigfair.evaluate.report.sheets import as_csv
-from bigfair.inputs.files import NamedFile
-from bigfair.report.page import PAGE, publish_page, report_folder
-from bigfair.report.tables import Table
-from bigfair.store.location import Location, Place
+from bigfair.report.charts import Series, row_chart
+from bigfair.report.findings import Answer, Finding, Result, counted, listing, period
+from bigfair.report.page import write_report
+from bigfair.report.tables import Entry, Table
+from bigfair.store.location import Location
 
-GROUPS = {"overall": "All readers", "cold": "Cold readers", "heavy": "Heavy readers"}
+FILES = ("arms.csv", "segments.csv", "lifts.svg")
 
-_FILES = ("metrics.json", "arms.csv", "segments.csv", "lifts.svg")
+_GROUPS = {"overall": "All readers", "cold": "Cold readers", "heavy": "Heavy readers"}
 _MOST_ROWS = 12  # of a segment, besides its harmed values
-_WIDTH = 100
+_MOST_ARMS_DRAWN = 4
 
 
-def sentences_of(experiment: ExperimentFindings) -> list[str]:
-    return [
-        experiment.answer,
-        *experiment.problems,
-        *experiment.leading.warnings,
-        f"Next: {experiment.next_step}",
-        *filter(None, [experiment.command]),
-        audience_of(experiment),
-        *experiment.notes,
-    ]
+class ExperimentResult(Result[Experiment]):
+    @property
+    def experiment(self) -> Experiment:
+        return self.figures
 
 
-def audience_of(experiment: ExperimentFindings) -> str:
+def result_of(experiment: Experiment, folder: Location | None = None) -> ExperimentResult:
+    """With a folder, it writes the report."""
+    arm, findings = experiment.leading, findings_in(experiment)
+    groups = {_GROUPS[name]: group for name, group in arm.groups.items()}
+    tables = {
+        "arms": _arms_table(experiment),
+        "impressions": _per_impression("Clicks per impression", "Group", experiment, groups),
+        "readers": _per_reader(experiment, groups),
+        **{f"by {name}": _segment_table(experiment, name) for name in arm.segments},
+        "rows": _rows_table(experiment),
+    }
+    main = "arms" if len(experiment.arms) > 1 or experiment.problems else "impressions"
     sizes = [experiment.control_arm, *experiment.arms]
-    days = dict.fromkeys(map(str, (experiment.first_day, experiment.last_day)))
-    return (
-        f"{sum(size.users for size in sizes):,} readers and "
-        f"{sum(size.impressions for size in sizes):,} impressions in {len(sizes)} arms, "
-        f"{' to '.join(days)}."
+    days = period(experiment.first_day, experiment.last_day)
+    name = f", experiment {experiment.experiment}" if experiment.experiment else ""
+    answer = Answer(
+        decision=experiment.decision,
+        headline=_headline(experiment, findings),
+        reason=experiment.reason,
+        findings=findings,
+        next_steps=[experiment.next_step],
+        tables={main: tables[main]} | tables,
+        data=f"{experiment.data}{name}, {days}: {sum(size.users for size in sizes):,} readers and "
+        f"{sum(size.impressions for size in sizes):,} impressions in {len(sizes)} arms.",
+        caveats=experiment.notes,
+        command=experiment.command,
     )
+    sheets = {
+        "arms": [
+            {"arm": each.arm, "group": name, **group.model_dump()}
+            for each in experiment.arms
+            for name, group in each.groups.items()
+        ],
+        "segments": [
+            {"arm": each.arm, "segment": name, "value": value.value, **value.model_dump()}
+            for each in experiment.arms
+            for name, values in each.segments.items()
+            for value in values
+        ],
+    }
+    if not folder:
+        return ExperimentResult(experiment, answer, None)
+    charts = _charts(experiment)
+    page = write_report(folder, "evaluate/experiment", answer, experiment, sheets, charts)
+    return ExperimentResult(experiment, answer, page)
 
 
-def print_experiment(experiment: ExperimentFindings) -> None:
-    for sentence in sentences_of(experiment):
-        lines = textwrap.fill(sentence, _WIDTH, break_long_words=False, break_on_hyphens=False)
-        say(f"  {sentence}\n" if sentence == experiment.command else f"{lines}\n")
-    for table in tables_of(experiment):
-        if table.rows:
-            print_table(table.title, table.header, table.rows)
+def _headline(experiment: Experiment, findings: Sequence[Finding]) -> str:
+    """An arm that does harm is named, whatever becomes of the best one."""
+    arm, losers = experiment.arm, listing([each.arm for each in experiment.losers], 3)
+    if experiment.decision == "hold":
+        return f"Hold {arm}" if len(experiment.arms) == 1 else "Hold every arm"
+    if losers:
+        return f"Stop {losers}, and {'ship' if experiment.decision == 'ship' else 'wait on'} {arm}"
+    if experiment.decision == "ship":
+        return (
+            f"Ship {arm}, but it {findings[0].claim}" if findings[0].is_warning else f"Ship {arm}"
+        )
+    is_harm = findings[0].is_warning and findings[0].outcome == "worse"
+    return f"Wait, but {arm} {findings[0].claim}" if is_harm else "Wait"
 
 
-def tables_of(experiment: ExperimentFindings) -> list[Table]:
-    return [
-        *lift_tables(experiment),
-        *segment_tables(experiment),
-        arms_table(experiment),
-        rows_table(experiment),
-    ]
-
-
-def lift_tables(experiment: ExperimentFindings) -> list[Table]:
-    """Of the arm that the decision is about."""
-    arm, control = experiment.leading, experiment.control
-    groups = {GROUPS[name]: group for name, group in arm.groups.items()}
-    per_reader = [
-        [label, *_change(g.per_user), _rate(g.clicks_per_user), _rate(g.control_clicks_per_user)]
-        for label, g in groups.items()
-    ]
-    per_reader.append(["All, after their first day", *_change(arm.later), "", ""])
-    return [
-        _per_impression("Clicks per impression", "Group", arm, control, groups),
-        Table("Clicks per reader", ["Group", "Lift", "Outcome", arm.arm, control], per_reader),
-    ]
-
-
-def segment_tables(experiment: ExperimentFindings) -> list[Table]:
-    arm, tables = experiment.leading, []
-    for name, values in arm.segments.items():
-        shown = _most_telling(values)
-        title = f"Clicks per impression, by {name} at entry"
-        if len(shown) < len(values):
-            title += f": the harmed and the largest of {len(values):,} values"
-        groups: dict[str, GroupLift] = {value.value: value for value in shown}
-        tables.append(_per_impression(title, name, arm, experiment.control, groups))
-    return tables
-
-
-def _most_telling(values: Sequence[SegmentLift]) -> list[SegmentLift]:
-    harmed = [value for value in values if value.outcome == "worse"]
-    return harmed + [value for value in values if value.outcome != "worse"][:_MOST_ROWS]
-
-
-def _per_impression(
-    title: str, label: str, arm: ArmResult, control: str, groups: dict[str, GroupLift]
-) -> Table:
-    rows = [
-        [
-            name,
-            *_change(group),
-            _rate(group.clicks_per_impression),
-            _rate(group.control_clicks_per_impression),
-            f"{group.users + group.control_users:,}",
-        ]
-        for name, group in groups.items()
-    ]
-    return Table(title, [label, "Lift", "Outcome", arm.arm, control, "Readers"], rows)
-
-
-def arms_table(experiment: ExperimentFindings) -> Table:
-    sizes = [experiment.control_arm, *experiment.arms]
-    header = ["Arm", "Readers", "Share", "Expected", "Impressions", "Clicks"]
-    rows = [
-        [
-            s.arm,
-            f"{s.users:,}",
-            f"{s.share:.1%}",
-            f"{s.planned_share:.1%}",
-            f"{s.impressions:,}",
-            f"{s.clicks:,}",
-        ]
-        for s in sizes
-    ]
-    if len(experiment.arms) > 1:
-        header[1:1] = ["Decision", "Lift", "Cold lift"]
-        rows[0][1:1] = ["control", "-", "-"]
-        for row, arm in zip(rows[1:], experiment.arms, strict=True):
-            row[1:1] = [arm.decision, _change(arm.overall)[0], _change(arm.cold)[0]]
-    return Table("Arms", header, rows)
-
-
-def rows_table(experiment: ExperimentFindings) -> Table:
-    counts = {f"rows rejected for {reason}": n for reason, n in experiment.rejected.items()}
-    rows = [[what, f"{count:,}"] for what, count in (counts | experiment.noted).items()]
-    return Table(f"Among the log's {experiment.rows:,} rows", ["What", "Count"], rows)
-
-
-def _change(change: Lift) -> list[str]:
+def _lift(change: Lift) -> Entry:
     if change.lift is None or change.interval is None:
-        return ["-", "too few"]
-    low, high = map(wording.signed, change.interval)
-    outcome = "cannot tell" if change.outcome == "unknown" else change.outcome
-    cell = JudgedCell(f"{wording.signed(change.lift)} [{low}, {high}]")
-    cell.outcome = change.outcome
-    return [cell, outcome]
+        return Entry("too few")
+    return Entry(signed(change.lift), ", ".join(map(signed, change.interval)), change.outcome)
 
 
 def _rate(rate: float | None) -> str:
     return "-" if rate is None else f"{rate:,.{3 if rate >= 0.01 or not rate else 5}f}"
 
 
-def folder_for_experiment(out: Place, inputs: Sequence[NamedFile]) -> Location:
-    """Refuses, before any work, a folder where these files would not be safe to write."""
-    folder = Location.of(out)
-    report_folder(folder).refuse_taken([PAGE, *_FILES], [file.location for file in inputs])
-    return folder
-
-
-def write_report(experiment: ExperimentFindings, folder: Location) -> Location:
-    from bigfair.evaluate.report.page import render_page
-
-    files = {"metrics.json": experiment.model_dump_json(indent=1)}
-    arms = experiment.arms
-    files["arms.csv"] = as_csv(
-        [{"arm": a.arm, "group": name, **_flat(g)} for a in arms for name, g in a.groups.items()]
-    )
-    if rows := list(_segment_rows(arms)):
-        files["segments.csv"] = as_csv(rows)
-    if chart := _chart(experiment):
-        files["lifts.svg"] = chart
-    text = render_page(
-        "bigfair.evaluate.experiment",
-        "experiment.html.jinja",
-        experiment=experiment,
-        arm=experiment.leading,
-        groups=GROUPS,
-        wording=wording,
-        audience=audience_of(experiment),
-        lift_tables=lift_tables(experiment),
-        segment_tables=segment_tables(experiment),
-        arms_table=arms_table(experiment),
-        rows_table=rows_table(experiment),
-        chart=chart,
-        files=files,
-    )
-    return publish_page(folder, text, files)
-
-
-def _segment_rows(arms: Sequence[ArmResult]) -> Iterator[dict[str, Any]]:
-    for arm in arms:
-        for name, values in arm.segments.items():
-            for value in values:
-                yield {"arm": arm.arm, "segment": name, "value": value.value, **_flat(value)}
-
-
-def _flat(group: GroupLift) -> dict[str, Any]:
-    row = group.model_dump()
-    per_user = row.pop("per_user")
-    return row | {f"per_user_{name}": figure for name, figure in per_user.items()}
-
-
-def _chart(experiment: ExperimentFindings) -> str | None:
-    from bigfair.evaluate.report.charts import Point, Series, dot_chart
-
-    arm = experiment.leading
-    points = [
-        Point(row, group.lift, group.interval)
-        for row, group in enumerate(arm.groups.values())
-        if group.lift is not None and group.interval
+def _per_impression(
+    title: str, label: str, experiment: Experiment, groups: Mapping[str, GroupLift]
+) -> Table:
+    rows = [
+        [
+            Entry(name, counted(group.users + group.control_users, "reader")),
+            _lift(group),
+            *map(_rate, (group.clicks_per_impression, group.control_clicks_per_impression)),
+        ]
+        for name, group in groups.items()
     ]
-    if not points:
-        return None
-    series = [Series(f"{arm.arm} against {experiment.control}", points)]
-    return dot_chart(
-        "Cold against heavy",
-        "Change in clicks per impression (%)",
-        series,
-        [*GROUPS.values()],
-        zero=True,
-    )
+    return Table(title, [label, "Lift", experiment.arm, experiment.control], rows)
+
+
+def _per_reader(experiment: Experiment, groups: Mapping[str, GroupLift]) -> Table:
+    rows = [
+        [
+            name,
+            _lift(each.per_user),
+            _rate(each.clicks_per_user),
+            _rate(each.control_clicks_per_user),
+        ]
+        for name, each in groups.items()
+    ]
+    rows.append(["All, after their first day", _lift(experiment.leading.later), "", ""])
+    return Table("Clicks per reader", ["Group", "Lift", experiment.arm, experiment.control], rows)
+
+
+def _segment_table(experiment: Experiment, name: str) -> Table:
+    values, title = experiment.leading.segments[name], f"Clicks per impression, by {name} at entry"
+    shown = [value for value in values if value.outcome == "worse"]
+    shown += [value for value in values if value.outcome != "worse"][:_MOST_ROWS]
+    if len(shown) < len(values):
+        title += f": the harmed and the largest of {len(values):,} values"
+    return _per_impression(title, name, experiment, {value.value: value for value in shown})
+
+
+def _arms_table(experiment: Experiment) -> Table:
+    def row(size: ArmSize, *judged: str) -> list[str]:
+        share = Entry(f"{size.share:.1%}", f"planned {size.planned_share:.1%}")
+        return [
+            size.arm,
+            *judged,
+            share,
+            *(f"{n:,}" for n in (size.users, size.impressions, size.clicks)),
+        ]
+
+    rows = [row(experiment.control_arm, "control", "-", "-")]
+    rows += [row(arm, arm.decision, _lift(arm.overall), _lift(arm.cold)) for arm in experiment.arms]
+    header = ["Arm", "Decision", "Lift", "Cold lift", "Share", "Readers", "Impressions", "Clicks"]
+    return Table(f"Each arm against {experiment.control}", header, rows)
+
+
+def _rows_table(experiment: Experiment) -> Table:
+    counts = {f"rows rejected for {reason}": n for reason, n in experiment.rejected.items()}
+    rows = [[what, f"{count:,}"] for what, count in (counts | experiment.noted).items()]
+    return Table(f"Among the log's {experiment.rows:,} rows", ["What", "Count"], rows)
+
+
+def _charts(experiment: Experiment) -> dict[str, str]:
+    """Of many arms, it draws the leading one and those that do most harm."""
+    arms = {arm.arm: arm for arm in (experiment.leading, *experiment.losers, *experiment.arms)}
+    series = [
+        Series(
+            f"{arm.arm} against {experiment.control}",
+            [
+                (row, each.lift, each.interval)
+                for row, each in enumerate(arm.groups.values())
+                if each.interval
+            ],
+        )
+        for arm in list(arms.values())[:_MOST_ARMS_DRAWN]
+    ]
+    if not any(each.points for each in series):
+        return {}
+    x_label = "Change in clicks per impression (%)"
+    return {"lifts": row_chart("Cold against heavy", x_label, series, [*_GROUPS.values()], 0)}

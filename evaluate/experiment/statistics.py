@@ -8,6 +8,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import brentq
+from scipy.special import betaln
 
 from bigfair.core.ragged import Array
 
@@ -20,6 +22,7 @@ FEWEST_READERS = 30  # in each arm, since the test rests on a normal approximati
 # The sizes of effect, as log ratios, that the test looks for. With one alone, a doubling in a small
 # test or 2% in a large one would need far more readers.
 _SCALES = (0.03, 0.15, 0.75)
+_MOST_GROWTH = 1e6
 _PRIOR_READERS = 100  # How strongly the split's test expects a fault to be small.
 
 
@@ -95,18 +98,19 @@ class LogRatio(NamedTuple):
         missed. So each rate is taken for a Poisson count of 1 / variance, and the interval ends
         where their likelihood ratio is that of a normal estimate at the radius.
         """
-        reach = radius(self.variance, error)
         ours, theirs = 1 / self.arm_variance, 1 / self.control_variance
-        bound = reach**2 / self.variance / 2
+        bound = radius(self.variance, error) ** 2 / self.variance / 2
 
         def distance(rising: float, other: float) -> float:
-            """How far one count's rate may rise against the other's, by Newton's method."""
-            part, shift = rising / (rising + other), reach
-            for _ in range(8):
-                fall = (1 - part) * math.expm1(-shift)
-                excess = other * shift + (rising + other) * math.log1p(fall) - bound
-                shift -= excess / ((rising + other) * part / (1 + fall) - rising)
-            return shift
+            """How far one count's rate may rise against the other's."""
+            both = rising + other
+
+            def excess(shift: float) -> float:
+                return other * shift + both * math.log1p(other / both * math.expm1(-shift)) - bound
+
+            # The logarithm's term never falls below this.
+            farthest = (2 * bound - both * math.log(rising / both)) / other
+            return float(brentq(excess, 0, farthest))
 
         return self.value - distance(theirs, ours), self.value + distance(ours, theirs)
 
@@ -132,39 +136,32 @@ class LogRatio(NamedTuple):
 
 def radius(variance: float, error: float) -> float:
     """Half the width of the confidence sequence, where an estimate has this variance."""
-    # At a distance of z standard errors, each scale's likelihood ratio is exp(a + b z²).
-    shrinkages = [scale**2 / (scale**2 + variance) for scale in _SCALES]
-    terms = [
-        (-math.log1p(s**2 / variance) / 2, w / 2) for s, w in zip(_SCALES, shrinkages, strict=True)
-    ]
-    bound = math.log(len(_SCALES) / error)
-    # Newton's method on a convex function, from where the first of them reaches the bound alone.
-    square = min((bound - a) / b for a, b in terms)
-    for _ in range(8):
-        ratios = [math.exp(a + b * square - bound) for a, b in terms]
-        slope = sum(b * ratio for (_, b), ratio in zip(terms, ratios, strict=True)) / sum(ratios)
-        square -= math.log(sum(ratios)) / slope
+    # In squared standard errors, the widest scale alone has passed the bound by here.
+    widest = _SCALES[-1] ** 2 / variance
+    farthest = (math.log1p(widest) + 2 * math.log(2 * len(_SCALES) / error)) * (1 + 1 / widest)
+    square = brentq(lambda square: _log_ratio(square, variance) + math.log(error), 0, farthest)
     return math.sqrt(square * variance)
 
 
 def growth_needed(variance: float, effect: float, error: float) -> float:
     """How many times today's data it takes until the radius is down to this effect."""
-    enough, too_little = 1e6, 1.0
-    while enough > 1.01 * too_little:
-        middle = math.sqrt(enough * too_little)
-        if radius(variance / middle, error) > effect:
-            too_little = middle
-        else:
-            enough = middle
-    return enough
+
+    def excess(growth: float) -> float:
+        return _log_ratio(effect**2 * growth / variance, variance / growth) + math.log(error)
+
+    if excess(1) >= 0:
+        return 1
+    return _MOST_GROWTH if excess(_MOST_GROWTH) <= 0 else brentq(excess, 1, _MOST_GROWTH, rtol=1e-3)
+
+
+def _log_ratio(square: float, variance: float) -> float:
+    """The mixture's log likelihood ratio, for an estimate so many squared standard errors away."""
+    logs = [(square / (1 + variance / s**2) - math.log1p(s**2 / variance)) / 2 for s in _SCALES]
+    return (top := max(logs)) + math.log(sum(math.exp(each - top) for each in logs) / len(logs))
 
 
 def is_uneven(readers: int, of_all: int, share: float, error: float) -> bool:
     """Whether an arm's readers are too many or too few for its share: a beta-binomial mixture test."""
     a, b, others = _PRIOR_READERS * share, _PRIOR_READERS * (1 - share), of_all - readers
     if_planned = readers * math.log(share) + others * math.log1p(-share)
-    return _log_beta(a + readers, b + others) - _log_beta(a, b) - if_planned > -math.log(error)
-
-
-def _log_beta(a: float, b: float) -> float:
-    return math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
+    return bool(betaln(a + readers, b + others) - betaln(a, b) - if_planned > -math.log(error))

@@ -1,7 +1,11 @@
-"""From readers' events to sums over readers, for each arm and group."""
+"""From readers' events to sums over readers, for each arm and group.
+
+`events/impressions.py` says what an impression is and which clicks are its own, as for the ETL.
+Here is only which impressions count for an experiment.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -13,9 +17,9 @@ from pydantic import BaseModel
 from bigfair.core.hashing import mix
 from bigfair.core.metrics import HEAVY_AND_COLD, is_cold
 from bigfair.core.ragged import Array, Ragged, as_array
-from bigfair.evaluate.experiment.events import IGNORED, NO_LENGTH
+from bigfair.evaluate.experiment.log import IGNORED, NO_LENGTH
 from bigfair.evaluate.experiment.statistics import Sums
-from bigfair.evaluate.sources.segments import UNKNOWN, refuse_too_many_values
+from bigfair.evaluate.plan import UNKNOWN, refuse_too_many_values
 from bigfair.events.impressions import Entries, Joined, among, differs, join, latest
 from bigfair.inputs.roles import segment_role
 from bigfair.inputs.rows import DUPLICATES
@@ -57,19 +61,25 @@ class Tally(BaseModel):
     span: tuple[int, int] | None = None  # the first and the last impression's time
     first_click: int | None = None  # in the whole log
 
-    def add(self, other: "Tally") -> None:
-        _add_sums(self.buckets, other.buckets)
-        _add_sums(self.later, other.later)
-        for name, cells in other.segments.items():
-            _add_sums(self.segments.setdefault(name, {}), cells)
-            refuse_too_many_values(name, len(self.segments[name]))
-        self.in_several_arms += other.in_several_arms
-        self.unjoined += other.unjoined
-        self.noted += other.noted
-        self.days |= other.days
-        times = [*(self.span or ()), *(other.span or ())]
-        self.span = (min(times), max(times)) if times else None
-        self.first_click = min(filter(None, [self.first_click, other.first_click]), default=None)
+    @classmethod
+    def of(cls, parts: Iterable["Tally"]) -> "Tally":
+        total = cls()
+        for part in parts:
+            _add_sums(total.buckets, part.buckets)
+            _add_sums(total.later, part.later)
+            for name, cells in part.segments.items():
+                _add_sums(total.segments.setdefault(name, {}), cells)
+                refuse_too_many_values(name, len(total.segments[name]))
+            total.in_several_arms += part.in_several_arms
+            total.unjoined += part.unjoined
+            total.noted += part.noted
+            total.days |= part.days
+            times = [*(total.span or ()), *(part.span or ())]
+            total.span = (min(times), max(times)) if times else None
+            total.first_click = min(
+                filter(None, [total.first_click, part.first_click]), default=None
+            )
+        return total
 
     def total(self) -> Sums:
         return reduce(
@@ -92,10 +102,7 @@ def tally_events(events: pa.Table, scope: TallyScope) -> Tally:
     events = _with_our_arms(events, scope).filter(events["is_event"])
     rows = join(_entries(events), scope.view_gap)
     events = events.take(rows.entry)
-    reader, views = (
-        np.cumsum(differs(_column(events, "user"))) - 1,
-        np.flatnonzero(~rows.click_alone),
-    )
+    reader, views = np.cumsum(differs(_column(events, "user"))) - 1, rows.views
     heads, noted = _counted_impressions(events, rows, views, scope)
     # A row that comes again with another arm or experiment is no duplicate.
     told = mix(rows.event, *(_numbered(events[name]) for name in ("arm", "experiment")))
@@ -131,7 +138,10 @@ def tally_events(events: pa.Table, scope: TallyScope) -> Tally:
     past = clicks[~is_counted & (click_times < entered_at[reader[clicks]])]
     astray = clicks[~was_shown & (click_times >= entered_at[reader[clicks]])]
     seen = views[among(rows.impression[views], rows.impression[heads])]
-    unjoined = _only_on(astray, seen, earned, reader * (int(rows.news.max()) + 1) + rows.news)
+    # One for each reader and article that was seen, and that earned no click.
+    pair = reader * (int(rows.news.max()) + 1) + rows.news
+    astray = astray[np.unique(pair[astray], return_index=True)[1]]
+    unjoined = astray[among(pair[astray], pair[seen]) & ~among(pair[astray], pair[earned])]
     logged = _column(events, "history_length")[entries]
     kind = np.where(
         logged == NO_LENGTH,
@@ -158,13 +168,6 @@ def tally_events(events: pa.Table, scope: TallyScope) -> Tally:
         span=(int(rows.time[heads].min()), int(rows.time[heads].max())),
         first_click=first_click,
     )
-
-
-def _only_on(clicks: Array, seen: Array, earned: Array, pair: Array) -> Array:
-    """One of the `clicks` for each `pair` of a reader and an article that is seen and not earned."""
-    clicks = clicks[np.unique(pair[clicks], return_index=True)[1]]
-    found: Array = clicks[among(pair[clicks], pair[seen]) & ~among(pair[clicks], pair[earned])]
-    return found
 
 
 def _with_our_arms(events: pa.Table, scope: TallyScope) -> pa.Table:
@@ -198,7 +201,7 @@ def _counted_impressions(
     """The first view with an arm of each that counts, and how many others there are for each reason."""
     ours, has_own_arm = events["our_arm"], _column(events["arm"].is_valid())
     has_ours, noted = _column(ours.is_valid()), Counter[str]()
-    began = views[differs(rows.impression[views])]
+    began = rows.heads(views)
     day = np.zeros(rows.impression[-1] + 1, np.int64)
     day[rows.impression[began]] = rows.time[began] // MICROSECONDS_PER_DAY
     day = day[rows.impression]
@@ -215,7 +218,7 @@ def _counted_impressions(
         ),
     ):
         views = views[is_kept[views]]
-        heads = views[differs(rows.impression[views])]
+        heads = rows.heads(views)
         noted[reason], left = left - len(heads), len(heads)
     noted["impressions that keep the arm of their reader's earlier row"] = int(
         (~has_own_arm[heads]).sum()

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from bigfair.core.console import warn
 from bigfair.core.hashing import hash_text, reader_key
 from bigfair.core.ragged import as_array
-from bigfair.evaluate.sources.scope import reader_groups
+from bigfair.evaluate.plan import reader_groups
 from bigfair.inputs.values import each_distinct, plain_value
 from bigfair.jobs.forget.removal import Removal, remove_partial_copies
 from bigfair.report.page import PAGE, report_folder

@@ -1,1 +1,1 @@
-"""Work that spans several stages."""
+"""A study: a grid of runs with several seeds, and the paper's tables and figures from them."""

@@ -1,12 +1,18 @@
-"""The commands that run many others. This module must import quickly."""
+"""The command `study`. This module must import quickly."""
 
-from dataclasses import KW_ONLY, dataclass
-from typing import Annotated
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from bigfair.core.console import print_table, say
-from bigfair.core.keywords import PathOrUri, Plugins
+from bigfair.core.console import note, say
+from bigfair.core.errors import BigfairError, InputError
+from bigfair.core.keywords import PathOrUri, Plugins, paths
 from bigfair.core.options import Argument, Option, Options, command
 from bigfair.report.tables import Table, notebook_html
+
+if TYPE_CHECKING:
+    from bigfair.jobs.study.results import Study
+    from bigfair.report.findings import Answer, Result
 
 
 @dataclass(frozen=True)
@@ -38,18 +44,25 @@ class StudyResult:
     sentences: list[str]
     report: str | None = None
     chosen: str | None = None  # the arm that is best on validation
+    answer: "Answer | None" = field(default=None, repr=False)  # A dry run has none.
+
+    @classmethod
+    def of(cls, result: "Result[Study]") -> "StudyResult":
+        answer, (_, *tables) = result.answer, result.answer.tables.values()
+        sentences = [f"{answer.reason}.", *(f.sentence for f in answer.findings), *answer.caveats]
+        return cls(tables, sentences, result.report, result.figures.chosen, answer)
 
     def _repr_html_(self) -> str:
         return notebook_html(self.sentences, self.tables)
 
 
 def _print_study(result: StudyResult, _: object) -> None:
-    for table in result.tables:
-        print_table(table.title, table.header, table.rows)
-    for sentence in result.sentences:
-        say(sentence)
-    if result.report:
+    if result.answer:
+        result.answer.print()
         say(f"The report is {result.report}")
+    elif result.tables:
+        result.tables[0].print()
+        say("\n".join(result.sentences))
 
 
 @command(StudyOptions, _print_study)
@@ -62,6 +75,57 @@ def study(options: StudyOptions) -> StudyResult:
     Example:
         api.study("study/laptop.toml", "out/study", dataset="out/dataset").chosen
     """
-    from bigfair.jobs.study.job import run_study
+    from bigfair.core.process import BIGFAIR
+    from bigfair.core.spark import require_java
+    from bigfair.jobs.study.cost import work_left_of
+    from bigfair.jobs.study.plan import read_study
+    from bigfair.jobs.study.report import report_on
+    from bigfair.jobs.study.runner import STUDY, Runner, launcher_of, visible_gpus
+    from bigfair.model.registry import load_plugins
+    from bigfair.store import Dataset
+    from bigfair.store.location import Location, local_folder
 
-    return run_study(options)
+    load_plugins(plugins := paths(options.plugin))
+    study, cells = read_study(file := Path(options.file))
+    if not (place := options.dataset or study.dataset):
+        raise InputError(f'{file} names no dataset. Add dataset = "PATH", or give --dataset.')
+    folder = local_folder(options.out, "a study, which its launcher's nodes share,")
+    launcher = launcher_of(options.launcher or study.launcher)
+    gpus = visible_gpus() if launcher is BIGFAIR else []  # A launcher chooses its own.
+    runner = Runner(Dataset.open(place), folder, launcher, plugins, gpus)
+    runner.dataset.require_labels("test")
+    if any(cell.settings.popularity for cell in cells):
+        runner.dataset.require_popularity()
+    cells = runner.like_those_begun(cells)
+    left = [cell for cell in cells if runner.work_left(cell)]
+    runner.refuse_unsuitable_values(left, file)
+    new = [cell for cell in left if not (runner.has_begun(cell) or cell.settings.init_from)]
+    failed = runner.lacking_files(new)
+    left = [cell for cell in left if cell.name not in failed]
+    tokenizers = runner.missing_tokenizers(left)
+    jobs = options.jobs or len(gpus) or 1
+    if options.dry_run:
+        table, sentences = work_left_of(runner, cells, failed, tokenizers, jobs)
+        return StudyResult([table], sentences)
+
+    require_java()
+    with STUDY.claim(Location.of(folder), [file, *plugins]):
+        note(f"{len(cells) - len(left)} of {len(cells)} cells are done already.")
+        runner.add_token_tables(tokenizers)
+        failed |= runner.run(left, jobs)
+        edited = [cell.name for cell in cells if runner.edited_in(cell)]
+        failed = dict.fromkeys(edited, "its plugin was edited while the study ran") | failed
+        if not failed:
+            STUDY.clear(Location.of(folder), runner.cache_folder.name)
+        result = StudyResult([], [])
+        if done := [cell for cell in cells if cell.name not in failed]:
+            runs = [runner.run_of(cell) for cell in done]
+            result = StudyResult.of(report_on(done, runs, place, failed, study, folder))
+    if failed:
+        listed = "".join(f"  {name}: {cause}\n" for name, cause in failed.items())
+        raise BigfairError(
+            f"{len(failed)} of {len(cells)} cells failed:\n{listed}"
+            f"Their logs are in {folder / 'cells'}. Mend the cause and repeat the command.",
+            result,
+        )
+    return result

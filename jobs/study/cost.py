@@ -1,8 +1,9 @@
-"""What a cell will cost: counts from the dataset, and rates from a few real steps on this machine."""
+"""What a study will cost: counts from the dataset, and rates from a few real steps on this machine."""
 
 import math
+import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
@@ -12,10 +13,14 @@ import torch
 from tokenizers import Tokenizer
 
 from bigfair.core.console import duration, note
+from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array, Ragged
+from bigfair.jobs.study.plan import Cell
+from bigfair.jobs.study.runner import Runner
 from bigfair.model.registry import find_model
 from bigfair.model.stored import frozen_layers, in_precision, network_with
 from bigfair.model.titles import Titles
+from bigfair.report.tables import Table
 from bigfair.store import Dataset
 from bigfair.store.run import MOST_IDS, WHAT_IF_CLICKS, WHAT_IF_IMPRESSIONS
 from bigfair.store.scores import row_groups
@@ -183,3 +188,37 @@ class Costs:
             torch.get_device_module(self.device).synchronize()
             seconds.append(time.perf_counter() - began)
         return min(seconds)
+
+
+def work_left_of(
+    runner: Runner,
+    cells: Sequence[Cell],
+    lacking: dict[str, str],
+    tokenizers: Sequence[str],
+    jobs: int,
+) -> tuple[Table, list[str]]:
+    """What a dry run shows."""
+    costs, rows, priced = Costs(runner.dataset), [], []
+    doubts = [f"Some cells cannot start: {cause}" for cause in lacking.values()]
+    for cell in cells:
+        work, figures = runner.work_left(cell), ["-"] * 4
+        if cell.name in lacking:
+            work = ["cannot start"]
+        elif "train" in work:
+            try:
+                priced.append(costs.of(cell.settings))
+                figures = priced[-1].texts()
+            except InputError as error:
+                doubts.append(f"The cost of {cell.variant} is not known: {error}")
+        rows.append([cell.name, ", ".join(work) or "done", *figures])
+    rows.append(["All", "", *Cost(*map(sum, zip(Cost(), *priced, strict=True))).texts()])
+    header = ["Cell", "Work left", "Steps", "Tokens", "Disk", "Time"]
+    table = Table(f"{len(cells)} cells on {runner.dataset.location}", header, rows)
+    sentences = [
+        f"Times are for one {costs.device.type.upper()} device like this machine's, and {jobs} "
+        f"{'cell runs' if jobs == 1 else 'cells run'} at a time.",
+        *dict.fromkeys(doubts),
+        *(f"A token table will be added for {name}." for name in tokenizers),
+        f"Each step starts with: {shlex.join(runner.launcher)}",
+    ]
+    return table, sentences

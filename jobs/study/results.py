@@ -3,26 +3,47 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
+import numpy as np
 from pydantic import BaseModel
+from scipy.special import stdtrit
 
 from bigfair.core.console import points
 from bigfair.etl.stats import dataset_stats
-from bigfair.evaluate.results import BucketResult, RunEvaluation
+from bigfair.evaluate.bootstrap import (
+    ERRORS_FOR_ONE,
+    Estimate,
+    MetricTotals,
+    auc_by_step,
+    best_step,
+    minus,
+)
+from bigfair.evaluate.plan import Buckets
+from bigfair.evaluate.results import BucketResult, Difference, RunEvaluation
 from bigfair.evaluate.runs import TotalledRuns
-from bigfair.evaluate.sources.segments import Buckets
-from bigfair.evaluate.statistics.scored import Scored, auc_by_step, best_step
-from bigfair.evaluate.statistics.totals import Estimate, MetricTotals
+from bigfair.evaluate.summary import Scored
 from bigfair.jobs.study.plan import Cell, StudyFile
-from bigfair.jobs.study.seeds import ByBucket, OverSeeds, over_seeds
 from bigfair.model.names import BIGFAIR_STUDENT
+from bigfair.report.tables import Interval
 
 Split = Literal["valid", "test"]
 SPLIT_NAMES: dict[Split, str] = {"valid": "validation", "test": "test"}
+COLD_LESS_HEAVY = "cold less heavy"
 
 
-Key = TypeVar("Key")
+class OverSeeds(BaseModel):
+    mean: float
+    spread: float | None  # the standard deviation between seeds
+    interval: Interval | None  # None with one seed, which says nothing of the others
+    seeds: int
+
+    @property
+    def change(self) -> Difference:
+        return Difference(difference=self.mean, interval=self.interval)
+
+
+ByBucket = dict[str, OverSeeds | None]
 
 
 class Measured(BaseModel):
@@ -36,6 +57,7 @@ class Measured(BaseModel):
     selected: ByBucket  # at the checkpoints chosen on validation, as are the differences
     by_history: ByBucket
     curve: dict[int, ByBucket]  # at the steps that all seeds reached
+    decline: ByBucket  # the last checkpoint less the selected one, and that of cold less heavy
     bigfair_effect: ByBucket | None  # less the same model at P = 0, seed by seed
     against_first: ByBucket | None  # less the study's baseline, seed by seed
 
@@ -68,6 +90,11 @@ class StudyArm(Measured):
     def on(self, split: Split) -> Measured | None:
         return self if split == "test" else self.validation
 
+    def figures(self, name: str, split: Split = "test") -> dict[Any, Any]:
+        """A field by bucket, or by what else it goes by. Empty if it was not measured on that split."""
+        found = getattr(self.on(split), name, None)
+        return found if isinstance(found, dict) else {"cold": found} if found else {}
+
 
 class Contrast(BaseModel):
     """One arm less another, seed by seed."""
@@ -76,6 +103,7 @@ class Contrast(BaseModel):
     against: str
     validation: OverSeeds | None
     test: OverSeeds | None
+    heavy: OverSeeds | None  # on test, whichever bucket the others are of
 
 
 class ArmChoice(BaseModel):
@@ -88,12 +116,13 @@ class ArmChoice(BaseModel):
     lead: Contrast | None  # in that bucket, over the next best on validation
 
 
-class Findings(BaseModel):
+class Study(BaseModel):
     format_version: int = 1
     data: str
     split: Literal["test"] = "test"  # of `runs` and `popularity_alone`
     dataset: dict[str, Any]
     caveats: list[str]
+    notes: list[str]  # those of the caveats that are on the method, and not on this data
     failed: dict[str, str]
     chosen: str | None  # of all arms, on validation
     choices: list[ArmChoice]
@@ -106,13 +135,23 @@ class Findings(BaseModel):
     def arm(self, label: str) -> StudyArm:
         return next(arm for arm in self.arms if arm.label == label)
 
+    def chosen_variants(self) -> list[list[StudyArm]]:
+        """For each family, every drop ratio of its best settings on validation, or of its first."""
+        variants = []
+        for family in dict.fromkeys(arm.family for arm in self.arms):
+            own = [arm for arm in self.arms if arm.family == family]
+            validated = [arm.label for arm in own if arm.validation]
+            chosen = [choice.chosen for choice in self.choices if choice.arms == validated]
+            best = self.arm([*chosen, *validated, own[0].label][0])
+            variants.append([arm for arm in own if arm.variant == best.variant])
+        return variants
+
 
 @dataclass(frozen=True)
 class _CellRun:
     cell: Cell
     result: RunEvaluation
     scored: Scored
-    parameters: int | None
 
     def totals(self, split: Split) -> Mapping[int, MetricTotals]:
         return self.scored.totals if split == "test" else self.scored.validation
@@ -127,26 +166,29 @@ class _CellRun:
     def best_step(self, split: Split, cells: slice) -> int | None:
         return best_step(auc_by_step(self.totals(split), cells))
 
-    def cold_loss(
-        self, split: Split, for_cold: int | None, for_all: int | None, cold: slice
+    def change(
+        self, split: Split, to: int | None, since: int | None, cells: slice
     ) -> Estimate | None:
-        loss = _less(self.auc(split, for_cold, cold), self.auc(split, for_all, cold))
-        return loss if len(self.totals(split)) > 1 else None
+        """None with one checkpoint, since then nothing was chosen."""
+        change = minus(self.auc(split, to, cells), self.auc(split, since, cells))
+        return change if len(self.totals(split)) > 1 else None
+
+    def decline(self, split: Split, cells: slice) -> Estimate | None:
+        return self.change(split, max(self.totals(split)), self.result.selected_step, cells)
 
 
 _Runs = dict[int, _CellRun]  # an arm's, by seed
 
 
-def findings_of(
+def study_of(
     cells: Sequence[Cell],
     totalled: TotalledRuns,
     failed: dict[str, str],
-    parameters: Sequence[int | None],
     study: StudyFile,
-) -> Findings:
-    evaluation, buckets = totalled.evaluation(), totalled.scope.plan.buckets
+) -> Study:
+    evaluation, buckets = totalled.evaluation, totalled.buckets
     runs: dict[tuple[str, float], _Runs] = defaultdict(dict)
-    for parts in zip(cells, evaluation.runs, totalled.models, parameters, strict=True):
+    for parts in zip(cells, evaluation.runs, totalled.models, strict=True):
         cell = (run := _CellRun(*parts)).cell
         runs[cell.variant, cell.settings.drop_ratio][cell.settings.seed] = run
     variants = list(dict.fromkeys(variant for variant, _ in runs))
@@ -154,10 +196,11 @@ def findings_of(
     first = next((key for key in keys if key == (variants[0], study.baseline_drop_ratio)), keys[0])
     arms = [_arm(runs[key], runs.get((key[0], 0)), runs[first], buckets) for key in keys]
     chooser = _Chooser({_label(*key): runs[key] for key in keys}, buckets, study.max_heavy_loss)
-    return Findings(
+    return Study(
         data=evaluation.data,
         dataset=dataset_stats(totalled.dataset),
         caveats=[*evaluation.caveats, *_caveats(arms)],
+        notes=evaluation.notes,
         failed=failed,
         chosen=next(iter(chooser.ranked(arms)), None),
         choices=list(chooser.choices(arms)),
@@ -169,11 +212,25 @@ def findings_of(
     )
 
 
-def families_of(arms: Sequence[StudyArm]) -> dict[str, list[StudyArm]]:
-    families = defaultdict(list)
-    for arm in arms:
-        families[arm.family].append(arm)
-    return families
+def over_seeds(estimates: Sequence[Estimate | None]) -> OverSeeds | None:
+    """From one estimate for each seed, all on the same users.
+
+    Users' share of the error comes from resampling the mean over seeds. Seeds' share is a t
+    interval, since resampling three seeds would miss most of their spread. What a seed does by
+    luck on these users is in both, so the interval errs on the wide side.
+    """
+    if not (measured := [estimate for estimate in estimates if estimate]):
+        return None
+    values, seeds = np.array([estimate.value for estimate in measured]), len(measured)
+    mean = float(values.mean())
+    if seeds == 1:
+        return OverSeeds(mean=mean, spread=None, interval=None, seeds=1)
+    spread, t = float(values.std(ddof=1)), stdtrit(seeds - 1, 0.975)
+    of_users = ERRORS_FOR_ONE * np.nanstd(
+        np.mean([estimate.draws for estimate in measured], axis=0)
+    )
+    reach = float(np.hypot(of_users, t * spread / seeds**0.5))
+    return OverSeeds(mean=mean, spread=spread, interval=(mean - reach, mean + reach), seeds=seeds)
 
 
 @dataclass(frozen=True)
@@ -192,7 +249,10 @@ class _Chooser:
         for arm in (arm for arm in arms if arm.validation):
             for among in ("all arms", arm.family, _label(arm.family, arm.drop_ratio)):
                 groups[among].append(arm)
-        bucket, seen = _deciding_bucket(self.max_heavy_loss), []
+        bucket, seen = "overall" if self.max_heavy_loss is None else "cold", []
+        rule = f"the highest {bucket} AUC on validation, as a mean over seeds"
+        if self.max_heavy_loss is not None:
+            rule += f", of those that cost heavy readers at most {points(self.max_heavy_loss)} points there"
         for among, own in groups.items():
             if len(labels := [arm.label for arm in own]) > 1 and labels not in seen:
                 seen.append(labels)
@@ -202,7 +262,7 @@ class _Chooser:
                     arms=labels,
                     chosen=chosen,
                     bucket=bucket,
-                    rule=_rule_of(self.max_heavy_loss),
+                    rule=rule,
                     lead=self._contrast(chosen, rest[0], bucket) if rest else None,
                 )
 
@@ -226,6 +286,7 @@ class _Chooser:
             against=against,
             validation=_difference(*pair, "valid", cells),
             test=_difference(*pair, "test", cells),
+            heavy=_difference(*pair, "test", self.buckets.named["heavy"]),
         )
 
 
@@ -249,7 +310,7 @@ def _arm(runs: _Runs, plain: _Runs | None, first: _Runs, buckets: Buckets) -> St
     cold, heavy, one = buckets.named["cold"], buckets.named["heavy"], next(iter(runs.values()))
 
     def held_out(run: _CellRun) -> Estimate | None:
-        return run.cold_loss("test", run.best_step("valid", cold), run.result.selected_step, cold)
+        return run.change("test", run.best_step("valid", cold), run.result.selected_step, cold)
 
     is_validated = all(run.totals("valid") for run in runs.values())
     what_ifs = [run.scored.what_if for run in runs.values() if run.scored.what_if]
@@ -261,7 +322,7 @@ def _arm(runs: _Runs, plain: _Runs | None, first: _Runs, buckets: Buckets) -> St
         values=one.cell.values,
         drop_ratio=one.cell.settings.drop_ratio,
         is_big=one.cell.is_big,
-        parameters=one.parameters,
+        parameters=one.scored.parameters,
         seeds=list(runs),
         settings={k: v for k, v in one.result.settings.items() if k != "seed"},
         held_out_unfairness=over_seeds([held_out(run) for run in runs.values()]),
@@ -288,13 +349,16 @@ def _measured(
     def at(step: int) -> ByBucket:
         return aucs(lambda _: step, buckets.named)
 
+    def decline(name: str) -> list[Estimate | None]:
+        return [run.decline(split, buckets.named[name]) for run in runs.values()]
+
     def less(other: _Runs | None) -> ByBucket | None:
         if other is None or other is runs:
             return None
         return {name: _difference(runs, other, split, each) for name, each in buckets.named.items()}
 
     def unfairness(run: _CellRun) -> Estimate | None:
-        return run.cold_loss(split, run.best_step(split, cold), run.best_step(split, overall), cold)
+        return run.change(split, run.best_step(split, cold), run.best_step(split, overall), cold)
 
     lengths = {b.label: buckets.between(b.min, b.max) for b in one.result.selected.by_history}
     steps = [s for s in one.totals(split) if all(s in run.totals(split) for run in runs.values())]
@@ -306,6 +370,8 @@ def _measured(
         selected=aucs(lambda run: run.result.selected_step, buckets.named),
         by_history=aucs(lambda run: run.result.selected_step, lengths),
         curve={step: at(step) for step in steps},
+        decline={name: over_seeds(decline(name)) for name in buckets.named}
+        | {COLD_LESS_HEAVY: over_seeds(list(map(minus, decline("cold"), decline("heavy"))))},
         bigfair_effect=less(plain),
         against_first=less(first),
     )
@@ -313,21 +379,17 @@ def _measured(
 
 def _difference(runs: _Runs, other: _Runs, split: Split, cells: slice) -> OverSeeds | None:
     pairs = [(runs[seed], other[seed]) for seed in runs if seed in other]
-    return over_seeds([_less(a.selected(split, cells), b.selected(split, cells)) for a, b in pairs])
-
-
-def _less(first: Estimate | None, second: Estimate | None) -> Estimate | None:
-    return first - second if first and second else None
+    return over_seeds([minus(a.selected(split, cells), b.selected(split, cells)) for a, b in pairs])
 
 
 def _label(model: str, drop_ratio: float) -> str:
     return f"{model}, P = {drop_ratio:g}"
 
 
-def ranked(validated: Mapping[Key, ByBucket], max_heavy_loss: float | None) -> Sequence[Key]:
+def ranked(validated: Mapping[str, ByBucket], max_heavy_loss: float | None) -> Sequence[str]:
     """The best on validation first, by the rule that selects a checkpoint. Earlier arms win ties."""
 
-    def auc(arm: Key, bucket: str) -> float:
+    def auc(arm: str, bucket: str) -> float:
         figure = validated[arm][bucket]
         return figure.mean if figure else 0.0
 
@@ -337,15 +399,3 @@ def ranked(validated: Mapping[Key, ByBucket], max_heavy_loss: float | None) -> S
     lowest = auc(best[0], "heavy") - max_heavy_loss
     allowed = [arm for arm in validated if auc(arm, "heavy") >= lowest]
     return sorted(allowed, key=lambda arm: -auc(arm, "cold"))
-
-
-def _deciding_bucket(max_heavy_loss: float | None) -> str:
-    return "overall" if max_heavy_loss is None else "cold"
-
-
-def _rule_of(max_heavy_loss: float | None) -> str:
-    """As the end of a sentence."""
-    rule = f"the highest {_deciding_bucket(max_heavy_loss)} AUC on validation, as a mean over seeds"
-    if max_heavy_loss is None:
-        return rule
-    return f"{rule}, of those that cost heavy users at most {points(max_heavy_loss)} points there"

@@ -3,7 +3,8 @@
 import json
 import os
 import re
-import subprocess
+import shlex
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,30 +13,33 @@ from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 
-import psutil
 import torch
 
-from bigfair.core.console import duration, note, warn
+from bigfair.core.console import chatter_to_log, duration, note, warn
 from bigfair.core.errors import BigfairError, InputError, refuse_changes
-from bigfair.core.process import BIGFAIR, noting_termination, usable_cpus
+from bigfair.core.process import BIGFAIR, Child, noting_termination, run_child, usable_cpus
 from bigfair.core.tokenizer import BERT, fingerprint, load_tokenizer
-from bigfair.core.uris import environment_with_secrets
 from bigfair.inputs.files import list_files
 from bigfair.jobs.study.plan import Cell
+from bigfair.recommend.ranker.impressions import vocabulary_of
 from bigfair.store import Dataset
 from bigfair.store.location import Location
 from bigfair.store.manifest import SPLITS, WORDS
 from bigfair.store.migrations import predates_remedy, retired_recipe
+from bigfair.store.ownership import LOCK_FILE, FolderKind
 from bigfair.store.run import RUN, Run, records_in
+from bigfair.train.data.days import days_to_train_on
 from bigfair.train.presets import unused_by
 from bigfair.train.settings import TrainSettings
-from bigfair.train.state.runs import (
-    architecture_of,
-    code_for,
-    refuse_other_settings,
-)
+from bigfair.train.state.runs import architecture_of, code_for, refuse_other_settings
 from bigfair.train.state.start import backbone_for
 
+# Each run is a folder of its own kind, and the report keeps its own list.
+STUDY = FolderKind(
+    name="study",
+    paths=(r"cells/[^/]+\.(toml|log)", r"cache/frozen-\d+-[0-9a-f]{20}(\.safetensors)?"),
+    is_one=lambda folder: (folder / LOCK_FILE).is_file() and (folder / "cells").is_folder(),
+)
 _GPUS = "CUDA_VISIBLE_DEVICES"
 
 
@@ -93,6 +97,19 @@ class Runner:
             return ["train", "score"]
         return ["score"] if run.unscored_steps(self.dataset.identity("test")) else []
 
+    def refuse_unsuitable_values(self, cells: Sequence[Cell], file: Path) -> None:
+        """Before anything trains, or the study would choose among the values that happened to work."""
+        distinct = {
+            (name, value, cell.family, cell.settings.trainable_layers): cell
+            for cell in cells
+            for name, value in cell.values.items()
+        }
+        for (name, value, *_), cell in distinct.items():
+            try:
+                _check_value(name, cell.settings, self.dataset)
+            except InputError as error:
+                raise InputError(f"{file}: {name} = {value}: {error}") from error
+
     def lacking_files(self, cells: Sequence[Cell]) -> dict[str, str]:
         """Why each of these new cells cannot start, for want of its backbone or its word vectors."""
 
@@ -100,7 +117,8 @@ class Runner:
         def fault(backbone: str | None, glove: str | None) -> str | None:
             try:
                 if backbone:
-                    backbone_for(TrainSettings(backbone=backbone, trainable_layers=0))
+                    with chatter_to_log():
+                        backbone_for(TrainSettings(backbone=backbone, trainable_layers=0))
                     load_tokenizer(backbone, self.dataset.stored_tokenizer(BERT))
                 if glove:
                     list_files(glove)
@@ -133,7 +151,7 @@ class Runner:
     def add_token_tables(self, tokenizers: Sequence[str]) -> None:
         flags = [f"--tokenizer={name}" for name in tokenizers]
         command = [*BIGFAIR, "etl", "tokenize", self.dataset.location.uri, *flags]
-        if flags and subprocess.run(command, stdout=2, env=environment_with_secrets()).returncode:
+        if flags and run_child(command, "etl tokenize", output=2):
             warn("the token tables could not be added, so the cells that need them will fail.")
 
     def run(self, cells: Sequence[Cell], jobs: int) -> dict[str, str]:
@@ -144,7 +162,7 @@ class Runner:
         with noting_termination() as terminated:
             while (waiting or running) and not terminated.is_set():
                 while waiting and len(running) < jobs:
-                    in_use = [attempt.environment.get(_GPUS) for attempt in running]
+                    in_use = [attempt.variables.get(_GPUS) for attempt in running]
                     gpu = min(self.gpus, key=in_use.count, default=None)
                     running.append(self._attempt(waiting.pop(), jobs, gpu))
                 for attempt in [each for each in running if not each.advance()]:
@@ -154,8 +172,8 @@ class Runner:
                     failures |= {attempt.name: attempt.failure} if attempt.failure else {}
                 time.sleep(0.1)
             if terminated.is_set():
-                for attempt in running:
-                    attempt.stop()
+                for child in filter(None, (attempt.child for attempt in running)):
+                    child.stop()
                 raise BigfairError("stopped by a signal. Repeat the command to resume the study.")
         return failures
 
@@ -179,14 +197,46 @@ class Runner:
         }
         plugins = [f"--plugin={file.absolute()}" for file in self.plugins]
         commands = [[*self.launcher, *arguments[step], *plugins] for step in self.work_left(cell)]
-        threads = {"OMP_NUM_THREADS": str(max(1, usable_cpus() // jobs))} if jobs > 1 else {}
-        environment = threads | environment_with_secrets() | ({_GPUS: gpu} if gpu else {})
-        return _Attempt(cell.name, commands, environment, config.with_suffix(".log"))
+        variables = {_GPUS: gpu} if gpu else {}
+        if jobs > 1 and "OMP_NUM_THREADS" not in os.environ:
+            variables["OMP_NUM_THREADS"] = str(max(1, usable_cpus() // jobs))
+        return _Attempt(cell.name, commands, variables, config.with_suffix(".log"))
+
+
+def launcher_of(command: str | None) -> Sequence[str]:
+    """Split as a shell would, but never run by one."""
+    try:
+        words = shlex.split(command or "")
+    except ValueError as error:
+        raise InputError(f"the launcher {command!r} cannot be read: {error}.") from error
+    if not words:
+        return BIGFAIR
+    if not shutil.which(words[0]):
+        raise InputError(f"the launcher {words[0]} is not on the PATH.")
+    if any(Path(word).name in ("bigfair", "bigfair.cli", "cli.py") for word in words):
+        return words
+    runs_modules = Path(words[0]).name in ("deepspeed", "torchrun")
+    return [*words, *(("--module", "bigfair.cli") if runs_modules else BIGFAIR)]
 
 
 def visible_gpus() -> list[str]:
     count = torch.cuda.device_count()
     return (os.environ.get(_GPUS) or ",".join(map(str, range(count)))).split(",")[:count]
+
+
+def _check_value(name: str, settings: TrainSettings, dataset: Dataset) -> None:
+    """With training's own checks, where it has them apart."""
+    if name == "context" and settings.context:
+        vocabulary_of(dataset, settings.context)
+    elif name == "refit":
+        days_to_train_on(dataset, settings)
+    elif name == "glove" and settings.glove:
+        list_files(settings.glove)
+    elif name in ("trainable_layers", "lora_rank") and not settings.init_from:
+        with chatter_to_log():
+            backbone_for(settings)
+    elif name == "fields" and settings.reads_abstracts and not dataset.has_abstracts:
+        raise InputError(f"no article of {dataset.location} has an abstract. Leave that value out.")
 
 
 def _is_of_a_former_recipe(run: Run, cell: Cell) -> bool:
@@ -216,42 +266,32 @@ def _as_toml(settings: TrainSettings) -> Iterator[str]:
 class _Attempt:
     name: str
     commands: list[list[str]]
-    environment: dict[str, str]
+    variables: dict[str, str]
     log: Path
     failure: str | None = None
-    _process: subprocess.Popen[bytes] | None = None
+    child: Child | None = None
     _started: float = 0.0
     _logged: int = 0
 
     def advance(self) -> bool:
         """Start the next command if the last has ended. False once there is nothing to wait for."""
-        if self._process and self._process.poll() is None:
+        if self.child and self.child.process.poll() is None:
             return True
-        if self._process and self._process.returncode:
+        if self.child and (status := self.child.stop()):
             text = self.log.read_bytes()[self._logged :].decode(errors="replace")
-            causes = re.findall(r"^error: (.*)", text, re.M)
-            self.failure = causes[0] if causes else f"exit status {self._process.returncode}"
+            self.failure = next(
+                iter(re.findall(r"^error: (.*)", text, re.M)), f"exit status {status}"
+            )
         if self.failure or not self.commands:
             return False
-        if not self._process:
+        if not self.child:
             self._started = time.monotonic()
             note(f"Starting {self.name}. Its log is {self.log}")
         with self.log.open("ab") as log:
             self._logged = log.tell()
-            self._process = subprocess.Popen(
-                self.commands.pop(0), stdout=log, stderr=log, env=self.environment
-            )
+            self.child = Child(self.commands.pop(0), log, self.variables)
         return True
 
     def ending(self) -> str:
         took = duration(time.monotonic() - self._started)
         return f"failed: {self.failure}" if self.failure else f"done in {took}"
-
-    def stop(self) -> None:
-        """Training saves its state when it gets this signal, which some launchers do not pass on."""
-        if self._process and self._process.poll() is None:
-            ranks = psutil.Process(self._process.pid).children(recursive=True)
-            for process in (self._process, *ranks):
-                with suppress(psutil.NoSuchProcess):
-                    process.terminate()
-            self._process.wait()

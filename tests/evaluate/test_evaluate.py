@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import ndcg_score, roc_auc_score
 
-from bigfair.evaluate.counting import workers
+from bigfair.evaluate import workers
 from bigfair.store import Dataset
 from bigfair.store.run import Run
 from support import bigfair, refused, without_connect
@@ -64,11 +64,16 @@ def test_a_comparison_is_the_run_less_the_baseline(evaluation):
 
 def test_tables_show_points_and_the_drop_ratio(evaluation, runs):
     text = bigfair("evaluate", *runs).out
-    best = max(checkpoint["overall"]["auc"] for checkpoint in evaluation["runs"][1]["checkpoints"])
+    fair = evaluation["runs"][1]
+    [judged] = (
+        c["overall"]["auc"] for c in fair["checkpoints"] if c["step"] == fair["selected_step"]
+    )
     assert any(
-        line.startswith("fair (P = 0.5)") and f"{100 * best:.2f}" in line
+        line.startswith("fair (P = 0.5)") and f"{100 * judged:.2f}" in line
         for line in text.splitlines()
     )
+    assert len(text.splitlines()) <= 22
+    assert sum(line.startswith("───") for line in text.splitlines()) == 1
 
 
 def test_spark_gives_the_very_figures_of_this_process(runs):

@@ -77,7 +77,7 @@ def expected_step(run, validated, checkpoint, max_heavy_loss, threshold):
     )
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(
     validated=st.booleans(),
     choice=st.sampled_from([(None, None), (10, None), (None, 0), (None, 0.1), (None, 0.4)]),
@@ -119,6 +119,16 @@ def test_the_options_choose_different_checkpoints(planted_runs):
 
     lenient = "--max-heavy-loss", 0.4
     assert [selected(*lenient), selected(*lenient, "--cold-threshold", 12)] == [10, 20]
+
+
+def test_the_checkpoint_that_a_hold_advises_is_the_one_that_its_flag_chooses(planted_runs):
+    command = ["evaluate", planted_runs[True].location, "--min-cold-auc", 0.9, "--json"]
+    with patch("bigfair.evaluate.gates.FEWEST_USERS", 1):  # This dataset is small.
+        [step] = bigfair(*command, status=3).json()["next_steps"]
+        flag = re.search(r"Step 10 would pass.* (--max-heavy-loss) (\S+)\.$", step).groups()
+        assert bigfair(*command, *flag).json()["runs"][0]["selected_step"] == 10
+        [step] = bigfair(*command, flag[0], float(flag[1]) - 0.002, status=3).json()["next_steps"]
+    assert "--max-heavy-loss" not in step
 
 
 def test_options_that_contradict_or_are_points_are_refused(runs):

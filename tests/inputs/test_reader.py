@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from bigfair.core.errors import InputError
-from bigfair.evaluate.sources.predictions import open_predictions
+from bigfair.evaluate.predictions import open_predictions
 from bigfair.events.ids import ids_of
 from bigfair.inputs import json_text
 from bigfair.inputs.delimited import cut_into_chunks

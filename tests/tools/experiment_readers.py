@@ -11,8 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from bigfair.evaluate.experiment.decision import decide
-from bigfair.evaluate.experiment.plan import Plan
+from bigfair.evaluate.experiment.decision import Plan, decide
 from bigfair.evaluate.experiment.statistics import Sums
 from bigfair.evaluate.experiment.tally import Tally
 from bigfair.signals.totals import MICROSECONDS_PER_DAY

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from bigfair import api
+from bigfair.evaluate.results import HeldOut
 
 ARTICLES = 100
 
@@ -51,6 +52,18 @@ def audit(folder, new, old=None, **options):
         return error.result
 
 
+def trained(skills, judged, for_cold=None, users=800):
+    """As if a run without a ranker had steps 10, 20… with these cold and heavy skills."""
+    evaluation = api.audit(scores=[scores(users, *each) for each in skills]).evaluation
+    run = evaluation.candidate
+    run.name, run.files, run.settings, run.selected_step = "run", [], {"drop_ratio": 0}, judged
+    for checkpoint in run.checkpoints:
+        checkpoint.step *= 10
+    run.best_overall_step, run.best_cold_step = 10 * run.best_overall_step, 10 * run.best_cold_step
+    run.held_out = HeldOut(best_overall_step=judged, best_cold_step=for_cold, heavy_loss=0.0123)
+    return evaluation
+
+
 # The new model's scores, the baseline's, and the options.
 CASES = {
     "ship": ({}, {"cold": 0.6, "heavy": 0.7}, {"max_auc_drop": 0.005, "by": "device"}),
@@ -67,7 +80,7 @@ CASES = {
     "warned": (
         {"cold": 0.25, "heavy": 0.9, "tv": 0, "crowding": 5},
         {},
-        {"min_cold_auc": 0.5, "by": ["device", "country"]},
+        {"min_cold_auc": 0.5, "max_auc_drop": 1, "by": ["device", "country"]},
     ),
     "no gate": ({"cold": 0.6}, None, {}),
     "thin": (

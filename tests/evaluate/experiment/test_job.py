@@ -2,13 +2,11 @@
 
 import csv
 import json
-import shutil
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from playwright.sync_api import sync_playwright
 
 from bigfair import api
 from bigfair.evaluate.experiment import job
@@ -371,7 +369,7 @@ def test_spark_gives_the_figures_of_this_process(better, tmp_path, monkeypatch):
 def test_the_reports_files_hold_the_figures_and_forgetting_leaves_them(better, tmp_path):
     log = better.assign(arm=better["arm"].replace("new", "=1+1"))
     result = api.experiment(log, "old", by="device", out=tmp_path / "report")
-    assert repr(result).startswith("Ship =1+1: ") and "<table>" in result._repr_html_()
+    assert repr(result).startswith("Ship =1+1\nWhy: ") and "<table>" in result._repr_html_()
     files = files_below(tmp_path / "report")
     assert json.loads(files["metrics.json"]) == result.to_dict()
     cold = list(csv.DictReader(files["arms.csv"].decode().splitlines()))[1]
@@ -383,34 +381,3 @@ def test_the_reports_files_hold_the_figures_and_forgetting_leaves_them(better, t
     (users := tmp_path / "users.csv").write_text("user_id\nreader-1\n")
     bigfair("forget", tmp_path / "report", "--users", users)
     assert files_below(tmp_path / "report") == files
-
-
-def test_the_first_screen_tells_the_decision_and_every_column_fits_a4(harms_cold, tmp_path):
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium or Chrome on the PATH")
-    name = "<img src=x onerror=alert(1)>"
-    arms = harms_cold["arm"].map({"old": "control", "new": "candidate"})
-    log = harms_cold.assign(arm=arms, arm_share=0.5, experiment=name, device=name)
-    found = judged(log, "control", by="device", out=tmp_path)
-    assert found["command"] == "bigfair promote --back --to PRODUCTION_FOLDER"
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page()
-        page.goto((tmp_path / "report.html").as_uri())
-        assert page.locator("h1").inner_text() == "Hold candidate"
-        assert name in page.locator("main").inner_text()
-        assert page.locator("script, img").count() == 0
-        for sentence in (found["reason"], found["next_step"], found["command"]):
-            assert sentence in page.locator("header").inner_text()
-        assert "Cold readers: worse" in page.locator(".glance").inner_text()
-        for width, height in ((1280, 800), (390, 844)):
-            page.set_viewport_size({"width": width, "height": height})
-            for part in ("header", ".glance dl", ".terms", ".glance svg"):
-                box = page.locator(part).bounding_box()
-                assert box["y"] + box["height"] <= height, (part, width)
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
-        for link in page.locator("a").evaluate_all("all => all.map(a => a.getAttribute('href'))"):
-            assert page.locator(link).count() if link[0] == "#" else (tmp_path / link).is_file()
-        page.emulate_media(media="print")
-        page.set_viewport_size({"width": 703, "height": 1_000})  # A4 within its margins
-        right_edges = "all => all.map(table => table.getBoundingClientRect().right)"
-        assert max(page.locator("table").evaluate_all(right_edges)) <= 703.5

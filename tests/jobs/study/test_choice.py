@@ -14,9 +14,7 @@ from bigfair.evaluate.options import EvaluateOptions
 from bigfair.evaluate.runs import total_runs
 from bigfair.jobs.study.plan import read_study
 from bigfair.jobs.study.report import write_study_report
-from bigfair.jobs.study.results import findings_of, ranked
-from bigfair.jobs.study.seeds import OverSeeds
-from bigfair.jobs.study.tables import tables_of
+from bigfair.jobs.study.results import OverSeeds, ranked, study_of
 from bigfair.store import Dataset
 from bigfair.store.ownership import LOCK_FILE
 from bigfair.store.run import Run
@@ -135,10 +133,55 @@ def test_every_table_and_chart_names_its_split(study):
         assert {column.split()[-1] for column in columns} == {"validation", "test"}
     charts = {file.stem: file.read_text() for file in out.glob("*.svg")}
     assert re.search(">validation<.*>test<", charts.pop("values-nrms-lr"), re.S)
+    assert re.search(">Test: cold readers<.*>Test: heavy readers<", charts["figure1"], re.S)
     assert {"curve-nrms-cold", "valid-curve-nrms-cold"} < charts.keys()
     for name, svg in charts.items():
         assert (">Validation: " if name.startswith("valid-") else ">Test: ") in svg
         assert "1e-09" not in svg
+
+
+@pytest.mark.slow
+def test_figure_1_and_table_2_have_every_arm_with_its_intervals(study):
+    _, out, printed = study
+    arms = json.loads((out / "metrics.json").read_text())["arms"]
+    curves = {
+        (r["model"], float(r["drop_ratio"]), r["step"], r["bucket"]): r
+        for r in rows_of(out / "curves.csv")
+    }
+    latex, chart = (out / "table2.tex").read_text(), (out / "figure1-cold.svg").read_text()
+    for arm in arms:
+        low, high = (100 * end for end in arm["best_for_all"]["cold"]["interval"])
+        assert f"{low:z.2f}, {high:z.2f}]" in latex
+        for step, figures in arm["curve"].items():
+            row = curves[arm["variant"], arm["drop_ratio"], step, "cold"]
+            assert [float(row["low"]), float(row["high"])] == figures["cold"]["interval"]
+        assert (f"{arm['variant']}, P = {arm['drop_ratio']:g}<" in chart) == (
+            arm["variant"] == TAUGHT
+        )
+    assert "Training step" in chart
+    assert sum(line.startswith("───") for line in printed.splitlines()) == 1
+
+
+@pytest.mark.slow
+def test_the_decline_is_the_last_checkpoint_less_the_selected_one(study):
+    file, cells = read_study(study[1].with_name("study.toml"))
+    totalled = total_runs(EvaluateOptions([study[1] / "runs" / cell.name for cell in cells]))
+    for run in totalled.evaluation.runs:
+        run.selected_step = 4  # Validation chose the last step of those that learned anything.
+    found = study_of(cells, totalled, {}, file).model_dump()
+
+    def decline(run, bucket):
+        aucs = {each["step"]: each[bucket]["auc"] for each in run["checkpoints"]}
+        return aucs[max(aucs)] - aucs[run["selected_step"]]
+
+    expected = []
+    for arm in found["arms"]:
+        runs = [run for run in found["runs"] if run["settings"].items() >= arm["settings"].items()]
+        cold, heavy = (np.mean([decline(run, b) for run in runs]) for b in ("cold", "heavy"))
+        means = [arm["decline"][name]["mean"] for name in ("cold", "heavy", "cold less heavy")]
+        assert len(runs) == 2 and means == pytest.approx([cold, heavy, cold - heavy])
+        expected.append(cold - heavy)
+    assert any(expected)
 
 
 @pytest.mark.slow
@@ -148,10 +191,10 @@ def test_without_validation_the_test_split_does_not_choose_in_its_place(study, t
     runs = [out / "runs" / cell.name for cell in cells]
     totalled = total_runs(EvaluateOptions(runs, dataset=str(dataset.location)))
     totalled = replace(totalled, models=[replace(m, validation={}) for m in totalled.models])
-    findings = findings_of(cells, totalled, {}, [None] * len(cells), file)
+    findings = study_of(cells, totalled, {}, file)
     assert (findings.chosen, findings.choices, findings.cold_effects) == (None, [], [])
-    page = write_study_report(findings, tables_of(findings, False), False, tmp_path)
-    assert b"No arm is chosen" in page.read()
+    write_study_report(findings, False, tmp_path)
+    assert "No arm is chosen, since" in (tmp_path / "report.html").read_text()
 
 
 def test_max_heavy_loss_chooses_the_best_for_cold_users_that_heavy_ones_can_bear():

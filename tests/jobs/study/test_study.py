@@ -5,10 +5,10 @@ import shutil
 import numpy as np
 import pytest
 
-from bigfair.evaluate.statistics.totals import Estimate
+from bigfair.evaluate.bootstrap import Estimate
 from bigfair.jobs.study.plan import read_study
-from bigfair.jobs.study.seeds import over_seeds
-from bigfair.jobs.study.tables import published_row
+from bigfair.jobs.study.report import published_row
+from bigfair.jobs.study.results import over_seeds
 from bigfair.store import Dataset
 from support import ROOT, bigfair, finish, refused, start, wait_for
 
@@ -89,7 +89,7 @@ def test_its_tables_hold_the_means_of_what_evaluate_gives(study):
     assert r"50\% \textless{}b\textgreater{}\_" in latex
     assert "<b>_" not in page
     assert "failed, and is left out" in page
-    assert {"sizes-cold", "parameters", "bigfair-effect", "curve-nrms-heavy", "history-nrms"} <= {
+    assert {"figure1-cold", "parameters", "bigfair-effect", "curve-nrms-heavy", "history-nrms"} <= {
         f.stem for f in out.glob("*.svg")
     }
     assert len(json.loads((out / "metrics.json").read_text())["arms"]) == 3

@@ -1,1 +1,0 @@
-"""One pass over scored impressions, on Spark or in this process, that leaves small sums."""

@@ -1,1 +1,0 @@
-"""From figures to what they mean, and to ship or hold."""

@@ -1,1 +1,0 @@
-"""Where scores come from: a run, popularity, anyone's predictions, or one flat table."""

@@ -1,1 +1,0 @@
-"""From sums to figures with their intervals."""
