@@ -8,7 +8,7 @@ import typer
 
 from bigfair import __version__, api
 from bigfair.core.command_line import LocalRank, add_command
-from bigfair.core.console import hush, say_error
+from bigfair.core.console import say_error, send_progress_to_log
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.process import let_idle_threads_sleep
 from bigfair.serve.commands import serve
@@ -69,7 +69,7 @@ def _start_spark_if_submitted(arguments: list[str]) -> None:
 def main(arguments: list[str] | None = None) -> None:
     let_idle_threads_sleep()
     if "--json" in sys.argv and "PYSPARK_GATEWAY_PORT" in os.environ:
-        hush()  # spark-submit joins standard error to standard output.
+        send_progress_to_log()  # spark-submit joins standard error to standard output.
     try:
         _start_spark_if_submitted(sys.argv[1:] if arguments is None else arguments)
         app(arguments, prog_name="bigfair")

@@ -45,8 +45,7 @@ def screen_descriptor() -> int:
         return 2
 
 
-def hush() -> None:
-    """Send progress to the log, from now on."""
+def send_progress_to_log() -> None:
     _visible.insert(0, log_file())
 
 

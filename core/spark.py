@@ -132,7 +132,7 @@ def spark_work() -> Iterator[None]:
         ) from error
 
 
-def keeping(cleanup: ExitStack, frame: DataFrame) -> DataFrame:
+def persisted(cleanup: ExitStack, frame: DataFrame) -> DataFrame:
     """Compute a frame once, and hold it on the executors' disks until `cleanup` ends."""
     try:
         kept = frame.persist(StorageLevel.DISK_ONLY)

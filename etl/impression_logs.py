@@ -14,7 +14,7 @@ from pyspark.sql import functions as F
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged
-from bigfair.core.spark import keeping, map_tables
+from bigfair.core.spark import map_tables, persisted
 from bigfair.etl.health import findings_in, sound_alarm
 from bigfair.etl.job import Job
 from bigfair.etl.stats import DatasetResult
@@ -90,7 +90,7 @@ def build_from_logs(
     articles = merge_news(list(files.values()), job.ledger)
     note("Reading the logs")
     with ExitStack() as cleanup:
-        rows = keeping(cleanup, _mark_duplicates(_mark_forgotten(rows, job.forgotten)))
+        rows = persisted(cleanup, _mark_duplicates(_mark_forgotten(rows, job.forgotten)))
         whole = _account(job, logs, rows)
         sound = rows.where(F.col("reason").isNull() & ~F.col("duplicate"))
         news = index_news(articles, _ids_outside_news_files(logs, sound))

@@ -31,7 +31,7 @@ from bigfair.inputs.files import (
 from bigfair.inputs.reader import headers_of, pieces_of, read_rows
 from bigfair.inputs.roles import Roles, parse_columns, refuse_unmatched
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.values import numbers_of
+from bigfair.inputs.values import floats_of
 
 ROLES = ("impression_id", "news_id", "score")
 
@@ -201,7 +201,7 @@ def batch_of(source: int, matched: pa.Table) -> ScoredBatch:
 
 def checked_scores(rows: Rows) -> pa.Array:
     """It refuses rows of which any is rejected, for its score or for an earlier reason."""
-    scores = numbers_of(rows, "score")
+    scores = floats_of(rows, "score")
     rows = rows.reject(
         pc.is_null(scores, nan_is_null=True), "a score that is NaN, empty or no number"
     )

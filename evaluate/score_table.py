@@ -25,7 +25,7 @@ from bigfair.events.times import times_if_any
 from bigfair.inputs.reader import read_table_rows
 from bigfair.inputs.roles import Roles, segment_role
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.values import flags_of, numbers_of, segment_values, text_of
+from bigfair.inputs.values import flags_of, floats_of, segment_values, text_of
 
 MAX_ROWS = 150_000_000
 REQUIRED = ("impression_id", "user_id", "score", "clicked", "history_length")
@@ -225,7 +225,7 @@ def _checked(rows: Rows, present: Sequence[str], news: Numbering) -> ArraysByRol
     impressions = ids_of(rows, "impression_id")
     rows = rows.reject(impressions.is_null(), "no impression id")
     clicked = flags_of(rows, "clicked")
-    lengths = numbers_of(rows, "history_length").fill_null(-1).to_numpy()
+    lengths = floats_of(rows, "history_length").fill_null(-1).to_numpy()
     if "clicked" in present:
         rows = rows.reject(clicked.is_null(), "a clicked that is not 0, 1, true or false")
     if "history_length" in present:

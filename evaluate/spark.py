@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
-from bigfair.core.spark import collect_table, keeping, map_tables, scatter, usual_tasks
+from bigfair.core.spark import collect_table, map_tables, persisted, scatter, usual_tasks
 from bigfair.evaluate.dataset import IDENTIFIED, Piece, SplitReader
 from bigfair.evaluate.kernel import KEYS, SUMS, TALLIES, Kind, tally
 from bigfair.evaluate.plan import CountingPlan, ScoredBatch
@@ -53,10 +53,10 @@ class SparkWorkers:
             tallies = [self._of_scores(plan, scores)] if scores else []
             if predictions:
                 read = partial(map, split.identified)
-                shown = keeping(cleanup, scatter(self.spark, split.groups, read, IDENTIFIED))
+                shown = persisted(cleanup, scatter(self.spark, split.groups, read, IDENTIFIED))
             for number, files in enumerate(predictions, len(scores)):
                 predicted = scatter(self.spark, files.pieces(), files.read, PREDICTED)
-                matched = keeping(cleanup, _match(shown, predicted, plan))
+                matched = persisted(cleanup, _match(shown, predicted, plan))
                 figures = [F.count("*"), F.min("impression_id"), F.sum("ranks")]
                 files.refuse_faults(split.name, matched.groupBy("fault").agg(*figures).collect())
                 tallies.append(map_tables(matched, partial(_of_matched, plan, number), TALLIES))

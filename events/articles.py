@@ -27,9 +27,9 @@ from bigfair.inputs.values import (
     are_lists,
     characters_of,
     each_distinct,
-    flag_of,
     items_of,
     names_of,
+    parse_flag,
     text_of,
     values_of,
 )
@@ -292,7 +292,7 @@ def _states(
 
 def _is_set(rows: Rows, role: str) -> pa.Array:
     """Whether each cell is a true flag or a time."""
-    flags = each_distinct(_words(rows, role), flag_of, pa.bool_())
+    flags = each_distinct(_words(rows, role), parse_flag, pa.bool_())
     return pc.coalesce(flags, pc.greater(times_if_any(rows, role), 0), False)
 
 

@@ -1,9 +1,9 @@
 """What an impression is: the joining of a reader's views and clicks.
 
-- Views with one impression id are one impression, until they pause for longer than `PATIENCE`.
+- Views with one impression id are one impression, until they pause for longer than `LONGEST_PAUSE`.
 - Views with no id are one if each follows the last within the view gap.
 - A click that names its impression belongs to it, however late it comes.
-- A click that names none belongs to the reader's latest view of the article, within `PATIENCE`.
+- A click that names none belongs to the reader's latest view of the article, within `LONGEST_PAUSE`.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +15,7 @@ import pyarrow as pa
 from bigfair.core.hashing import hash_text
 from bigfair.core.ragged import Array, Ragged, ranges, starts_of_runs
 
-PATIENCE = 6 * 3_600 * 10**6
+LONGEST_PAUSE = 6 * 3_600 * 10**6
 UNNAMED = -1
 
 _GAPS_IN_A_PAGE = 30  # A longer series is a bot's many pages.
@@ -88,8 +88,8 @@ class Joined:
         return rows, was_shown, np.maximum(self.time[rows], earliest)
 
 
-def join(entries: Entries, view_gap: int, patience: int = PATIENCE) -> Joined:
-    """Times are in microseconds. In a log of clicks only, `patience` is 0."""
+def join(entries: Entries, view_gap: int, longest_pause: int = LONGEST_PAUSE) -> Joined:
+    """Times are in microseconds. In a log of clicks only, `longest_pause` is 0."""
     names = _with_clicks_named(entries, _with_views_named(entries, view_gap))
     order = np.lexsort((names, entries.reader))
     lengths, time = entries.news.lengths[order], entries.time[order]
@@ -99,13 +99,13 @@ def join(entries: Entries, view_gap: int, patience: int = PATIENCE) -> Joined:
 
     begins = differs(entries.reader[order]) | differs(names[order])
     name = np.cumsum(begins) - 1
-    if (time - time[begins][name] > patience).any():
+    if (time - time[begins][name] > longest_pause).any():
         is_view = ~alone
-        if patience:
+        if longest_pause:
             is_view &= ~_repeat_views_as_clicks(
                 name[news.rows] * articles + news.values, news, clicked, alone
             )
-        begins |= _after_pauses(name, time, is_view, patience)
+        begins |= _after_pauses(name, time, is_view, longest_pause)
     impression, instant = (
         np.cumsum(new)[news.rows] - 1 for new in (begins, begins | differs(time))
     )
@@ -146,8 +146,8 @@ def _with_clicks_named(entries: Entries, names: Array) -> Array:
     entry, pair = entry[matters], pair[matters]
     order = np.lexsort((names[entry], seeks[entry], entries.time[entry], pair))
     entry, pair = entry[order], pair[order]
-    view = latest(~seeks[entry], pair)
-    found = (view >= 0) & (entries.time[entry] - entries.time[entry[view]] <= PATIENCE)
+    view = last_marked(~seeks[entry], pair)
+    found = (view >= 0) & (entries.time[entry] - entries.time[entry[view]] <= LONGEST_PAUSE)
     names[entry[found]] = names[entry[view[found]]]
     return names
 
@@ -161,15 +161,17 @@ def _repeat_views_as_clicks(pair: Array, news: Ragged, clicked: Array, alone: Ar
     return repeats
 
 
-def _after_pauses(name: Array, time: Array, is_view: Array, patience: int) -> Array:
+def _after_pauses(name: Array, time: Array, is_view: Array, longest_pause: int) -> Array:
     """Where a name begins another impression: at a view, or at a click stamped just before it."""
-    before = np.roll(latest(is_view | (latest(is_view, name) < 0), name), 1)
-    views = np.flatnonzero(is_view & ~differs(name) & (time - time[before] > patience))
+    before = np.roll(last_marked(is_view | (last_marked(is_view, name) < 0), name), 1)
+    views = np.flatnonzero(is_view & ~differs(name) & (time - time[before] > longest_pause))
     begins = np.zeros(len(name), bool)
     begins[views] = True
-    coming = len(name) - 1 - latest(begins[::-1], name[::-1])[::-1]
+    coming = len(name) - 1 - last_marked(begins[::-1], name[::-1])[::-1]
     is_near = coming < len(name)
-    is_near[is_near] = time[coming[is_near]] - time[is_near] <= min(_CLOCKS_MAY_DIFFER_BY, patience)
+    is_near[is_near] = time[coming[is_near]] - time[is_near] <= min(
+        _CLOCKS_MAY_DIFFER_BY, longest_pause
+    )
     first_of_the_near: Array = is_near & (differs(coming) | differs(is_near))
     return first_of_the_near
 
@@ -187,7 +189,7 @@ def among(values: Array, others: Array) -> Array:
     return found
 
 
-def latest(marked: Array, group: Array) -> Array:
+def last_marked(marked: Array, group: Array) -> Array:
     """For each place, the last marked one up to it in its run of `group`, or -1."""
     found = np.maximum.accumulate(np.where(marked, np.arange(len(marked)), -1))
     return np.where(group[found] == group, found, -1)

@@ -19,10 +19,10 @@ from bigfair.inputs.rows import FORGOTTEN, MAX_CANDIDATES, PREAMBLE, TOO_MANY_CA
 from bigfair.inputs.values import (
     NULLS,
     are_lists,
-    flag_of,
     flags_of,
     items_of,
     names_of,
+    parse_flag,
 )
 from bigfair.store.forgotten import Forgotten
 from bigfair.store.service import CLICK_ALONE
@@ -218,7 +218,7 @@ def _articles(
     if shown and isinstance(own, str) and own not in shown and len(parts := items_of(own)) > 1:
         owns = parts if set(parts) & set(map(cell_text, shown)) else owns
     owns = [each for each in owns if each not in NULLS and each is not None]
-    flag = flag_of(str(label))
+    flag = parse_flag(str(label))
     if shown and flag is not False and not (flag and owns):  # It is not about the row's own.
         label = items_of(label) or label
     if isinstance(label, list):

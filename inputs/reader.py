@@ -86,12 +86,12 @@ def by_role(
     in_folders = dict(partitions)
     fields: dict[str, FieldPath] = {}
     for batch in batches:
-        rows = with_roles(batch, roles, in_folders, fields)
+        rows = batch_by_role(batch, roles, in_folders, fields)
         if len(rows):
             yield rows
 
 
-def with_roles(
+def batch_by_role(
     rows: Rows, roles: Roles, in_folders: dict[str, str | None], fields: dict[str, FieldPath]
 ) -> Rows:
     """Give one batch its columns by role. `fields` gathers the nested ones that the file has shown."""

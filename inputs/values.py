@@ -141,10 +141,10 @@ def flags_of(rows: Rows, role: str) -> pa.Array:
     """True or false, and null where a cell is neither. A count above zero is true."""
     if pa.types.is_boolean((column := rows[role]).type):
         return column
-    return each_distinct(text_of(rows, role), flag_of, pa.bool_())
+    return each_distinct(text_of(rows, role), parse_flag, pa.bool_())
 
 
-def flag_of(text: str) -> bool | None:
+def parse_flag(text: str) -> bool | None:
     if not _COUNT.fullmatch(text):
         return _FLAGS.get(text.lower())
     count = Decimal(text.replace(",", "."))
@@ -188,7 +188,7 @@ def with_decimal_mark(batches: Iterable[Rows], roles: Sequence[str]) -> Iterator
         yield replace(rows, decimal_mark=next(iter(shown), None))
 
 
-def numbers_of(rows: Rows, role: str) -> pa.Array:
+def floats_of(rows: Rows, role: str) -> pa.Array:
     """Doubles, and null where a cell is no number."""
     if pa.types.is_floating(rows[role].type):
         return rows[role].cast(pa.float64())

@@ -9,7 +9,7 @@ from bigfair.core.errors import InputError
 from bigfair.core.keywords import plain_name
 from bigfair.events.ids import id_of, in_python, type_of
 from bigfair.events.times import time_of
-from bigfair.inputs.values import NULLS, flag_of, segment_value
+from bigfair.inputs.values import NULLS, parse_flag, segment_value
 from bigfair.signals.live.events import Event
 from bigfair.signals.totals import MOST_SEGMENTS
 
@@ -108,7 +108,7 @@ def _event(row: object, article_id: Callable[[str], str]) -> Event:
     for name in ("news_id", "time", "clicked"):
         if row.get(name) is None:
             raise InputError(f"it has no {name}. {_EVENT_FORM}")
-    if (clicked := flag_of(str(row["clicked"]))) is None:
+    if (clicked := parse_flag(str(row["clicked"]))) is None:
         raise InputError(f"clicked is {row['clicked']!r:.60}. Give True or False, or 1 or 0.")
     return Event(
         news_id=article_id(as_id(row["news_id"])),

@@ -23,7 +23,7 @@ from bigfair.recommend.ranker.pool import Filter
 from bigfair.recommend.request import Request
 from bigfair.recommend.scoring import ReaderBatch, ReaderState, Scoring
 from bigfair.recommend.variety import VARIED_POOL, varied_order
-from bigfair.signals.live.events import OWN_LIST_MARK
+from bigfair.signals.facts import OWN_LIST_MARK
 from bigfair.signals.live.table import NO_VISIT
 
 _READERS_AT_ONCE = 32

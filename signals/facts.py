@@ -10,6 +10,7 @@ from bigfair.core.ragged import Array, Ragged
 from bigfair.signals.totals import CLICK, UNLABELLED_VIEW, VIEW
 
 PAGE = "(page)"  # Among the contexts, beside the names of segments.
+OWN_LIST_MARK = "r1."  # how the `request_id` of each of our lists begins
 # In the place of a page's article:
 NO_ARTICLE, UNKNOWN_ARTICLE, UNKNOWN_PAGE = -1, -2, -3
 

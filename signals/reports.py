@@ -9,8 +9,7 @@ import pyarrow.compute as pc
 
 from bigfair.core.position import PositionEffect
 from bigfair.core.ragged import Array
-from bigfair.signals.facts import PAGE
-from bigfair.signals.live.events import OWN_LIST_MARK
+from bigfair.signals.facts import OWN_LIST_MARK, PAGE
 from bigfair.signals.totals import (
     AUDIENCE_BITS,
     CLICK,

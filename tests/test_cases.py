@@ -10,7 +10,7 @@ from bigfair.etl.events.non_clicks import REREADS
 from bigfair.etl.job import EARLY_STRAYS
 from bigfair.inputs.reader import read_table_rows
 from bigfair.inputs.roles import Roles
-from bigfair.inputs.values import numbers_of
+from bigfair.inputs.values import floats_of
 from bigfair.recommend.ranker.impressions import vocabulary_of
 from bigfair.store import Dataset
 from bigfair.store.manifest import SPLITS
@@ -77,7 +77,7 @@ def test_points_beside_decimal_commas_group_thousands(case):
     names = list(pd.read_csv("en.csv"))[1:]
     [rows] = read_table_rows("de.csv", Roles(names, numeric=names))
     expected = pd.read_csv("en.csv", thousands=",")[names].to_dict("list")
-    assert {name: numbers_of(rows, name).to_pylist() for name in names} == expected
+    assert {name: floats_of(rows, name).to_pylist() for name in names} == expected
 
 
 def test_escape_codes_reach_no_terminal(case):

@@ -65,7 +65,7 @@ class Assembler:
     location: Location
     log_name: str
     view_gap: int
-    patience: int
+    longest_pause: int
     first_day: int  # earlier fragments are only context: their days are settled
     since: int
     first_position: int | None  # what the log counts from, if it has positions
@@ -95,7 +95,7 @@ class Assembler:
     def _assemble(
         self, fragments: pa.Table, news_ids: pa.Array, id_order: Array, accounts: dict[int, Account]
     ) -> Iterator[pa.Table]:
-        rows = join(_entries(fragments, news_ids), self.view_gap, self.patience)
+        rows = join(_entries(fragments, news_ids), self.view_gap, self.longest_pause)
         shown_rows, labels = rows.candidates()
         starts = np.flatnonzero(differs(rows.impression[shown_rows]))
         shown = Ragged(shown_rows, np.diff(starts, append=len(shown_rows)))

@@ -23,7 +23,7 @@ from bigfair.etl.writing.context import (
     position_columns,
 )
 from bigfair.etl.writing.rejects import account_of
-from bigfair.events.impressions import PATIENCE
+from bigfair.events.impressions import LONGEST_PAUSE
 from bigfair.events.rules import EventRules
 from bigfair.inputs.rows import FORGOTTEN, Rows
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
@@ -96,7 +96,7 @@ class FragmentReader:
             if "position" in events.column_names:
                 views = events["position"].filter(pc.invert(events["from_click_log"]))
                 rows_by_position += count_first_positions(views.to_numpy())
-            views_from = self.views_from * MICROSECONDS_PER_DAY - PATIENCE
+            views_from = self.views_from * MICROSECONDS_PER_DAY - LONGEST_PAUSE
             wanted = events["clicked"].to_numpy() | (events["time"].to_numpy() >= views_from)
             wanted = wanted & (days >= self.first_day) & (days < (self.end_day or np.inf))
             rejected = rows.rejected()

@@ -12,7 +12,7 @@ from bigfair.core.errors import InputError
 from bigfair.core.keywords import plain_name
 from bigfair.inputs.roles import other_column, words_of
 from bigfair.inputs.rows import Rows
-from bigfair.inputs.values import flag_of, names_of
+from bigfair.inputs.values import names_of, parse_flag
 
 Values = frozenset[str | None]  # some of a column's, in lower case
 
@@ -98,19 +98,19 @@ def _refuse_if_telling(file: str, name: str, values: Values) -> None:
 
 def _looks_like_labels(name: str, values: Values) -> bool:
     words, present = set(words_of(name)), list(filter(None, values))
-    has_non_clicks = None in values or not all(map(flag_of, present))
+    has_non_clicks = None in values or not all(map(parse_flag, present))
     if plain_name(name) in _NAMES_OF_LABELS:
         return has_non_clicks
     if words & _CLICK_WORDS and words & _TIME_WORDS:
         return bool(present) and None in values
     if words & _CLICK_WORDS and words & _COUNT_WORDS:
-        return any(flag_of(value) is False for value in present)
+        return any(parse_flag(value) is False for value in present)
     return bool(words & _LABEL_WORDS) and _are_flags(values) and has_non_clicks
 
 
 def _are_flags(values: Values) -> bool:
     present = list(filter(None, values))
-    return 0 < len(present) <= 2 and all(v == "-1" or flag_of(v) is not None for v in present)
+    return 0 < len(present) <= 2 and all(v == "-1" or parse_flag(v) is not None for v in present)
 
 
 def _looks_like_event_types(name: str, values: list[str]) -> bool:

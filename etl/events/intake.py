@@ -15,14 +15,14 @@ from pyspark.sql.types import AtomicType, DataType, StructType
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
-from bigfair.core.spark import collect_table, keeping, map_and_collect, map_tables, scatter
+from bigfair.core.spark import collect_table, map_and_collect, map_tables, persisted, scatter
 from bigfair.etl.events.calendar import Calendar
 from bigfair.etl.events.fragments import FRAGMENTS, READ, FragmentReader
 from bigfair.etl.job import Job
 from bigfair.events.log import FileSource, Source, read_log_rows
 from bigfair.events.rules import OTHER_TYPE
 from bigfair.inputs.files import NamedFile
-from bigfair.inputs.reader import by_role, pieces_of, with_roles
+from bigfair.inputs.reader import batch_by_role, by_role, pieces_of
 from bigfair.inputs.roles import Roles
 from bigfair.inputs.rows import Rows, column_at
 from bigfair.store import migrations, tables
@@ -51,7 +51,7 @@ class FrameSource(Source):
     @cached_property
     def head(self) -> Rows:
         first = Rows.of(self.name, self._names, collect_table(self._selected().limit(100)), 1)
-        return with_roles(first, self.roles, {}, {})
+        return batch_by_role(first, self.roles, {}, {})
 
     def fragments(self, number: int, reader: FragmentReader) -> DataFrame:
         name, names = self.name, self._names
@@ -187,7 +187,7 @@ def take_in(
     wanted = {key: number for number, key in enumerate(keys) if key in stamps}
     note(f"Reading {len(wanted):,} new or changed files")
     frames = [read_fragments(source, job.spark, wanted, reader) for source, reader in logs]
-    read = keeping(cleanup, reduce(DataFrame.union, frames))
+    read = persisted(cleanup, reduce(DataFrame.union, frames))
 
     found = {key: EventSource(stamp=stamp) for key, stamp in stamps.items()}
     for number, text in read.select("source", "account").dropna().collect():

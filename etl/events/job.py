@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged
-from bigfair.core.spark import keeping
+from bigfair.core.spark import persisted
 from bigfair.etl.events import non_clicks
 from bigfair.etl.events.assembly import (
     CLICK,
@@ -42,7 +42,7 @@ from bigfair.etl.stats import DatasetResult
 from bigfair.etl.writing.context import first_position
 from bigfair.etl.writing.news import index_news, unknown_ids
 from bigfair.etl.writing.parts import impression_table, write_parts
-from bigfair.events.impressions import PATIENCE
+from bigfair.events.impressions import LONGEST_PAUSE
 from bigfair.inputs.roles import refuse_absent
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store import Dataset, migrations
@@ -181,7 +181,7 @@ class _OpenDays:
         end = self.calendar.end(volumes, before.end)
         fragments = intake.fragments.where(F.col("time") < end * MICROSECONDS_PER_DAY)
         began = before.settled * MICROSECONDS_PER_DAY
-        fragments = with_accounts(job, fragments, merges, began - PATIENCE).drop("until")
+        fragments = with_accounts(job, fragments, merges, began - LONGEST_PAUSE).drop("until")
         settled = max(end - self.calendar.late_days, before.settled)
 
         first = None if self.logs.clicks_only else first_position(intake.sources)
@@ -193,13 +193,13 @@ class _OpenDays:
             location=job.location,
             log_name=self.logs.events.name,
             view_gap=round(self.logs.gap * 10**6),
-            patience=0 if self.logs.clicks_only else PATIENCE,
+            longest_pause=0 if self.logs.clicks_only else LONGEST_PAUSE,
             first_day=before.settled,
             since=self.calendar.since or 0,
             first_position=first,
         )
         news_ids = self.news["news_id"].combine_chunks()
-        timeline = keeping(cleanup, assembler.timeline(fragments, news_ids))
+        timeline = persisted(cleanup, assembler.timeline(fragments, news_ids))
         days = self._accounts(timeline)
         current = {}
         if self.logs.clicks_only:
@@ -211,13 +211,13 @@ class _OpenDays:
         # A stored history has no times, so a visitor's comes after their account's own.
         earlier = with_accounts(job, earlier, merges, began).withColumnRenamed("until", "id_order")
         snapshot_time = settled * MICROSECONDS_PER_DAY
-        followed = keeping(cleanup, with_histories(timeline, earlier, snapshot_time))
+        followed = persisted(cleanup, with_histories(timeline, earlier, snapshot_time))
         snapshot = followed.where(kind == SNAPSHOT)
         histories = write_frame(snapshot, job.location, "ingestion/histories", HISTORIES)
 
         note("Writing impressions and samples")
         parts = self._parts(followed.where(kind == IMPRESSION), current)
-        still_open = fragments.where(F.col("time") >= snapshot_time - PATIENCE)
+        still_open = fragments.where(F.col("time") >= snapshot_time - LONGEST_PAUSE)
         after = Ingestion(
             end=end,
             due=self.calendar.due(end),

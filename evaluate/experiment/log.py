@@ -29,8 +29,8 @@ from bigfair.inputs.roles import Roles, parse_columns, places_of, refuse_absent,
 from bigfair.inputs.rows import Rows, reasons_of
 from bigfair.inputs.values import (
     each_distinct,
+    floats_of,
     names_of,
-    numbers_of,
     plain_value,
     segment_names,
     segment_values,
@@ -274,7 +274,7 @@ def _history_lengths(rows: Rows, matters: pa.Array) -> tuple[Rows, Array]:
     column = rows["history_length"]
     is_plain = pa.types.is_integer(column.type) or column.null_count == len(column)
     numbers = (
-        column.cast(pa.float64(), safe=False) if is_plain else numbers_of(rows, "history_length")
+        column.cast(pa.float64(), safe=False) if is_plain else floats_of(rows, "history_length")
     )
     lengths = numbers.fill_null(-1).to_numpy()
     is_count = (lengths >= 0) & (lengths < NO_LENGTH) & (np.floor(lengths) == lengths)
@@ -285,7 +285,7 @@ def _history_lengths(rows: Rows, matters: pa.Array) -> tuple[Rows, Array]:
 
 
 def _shares(rows: Rows, matters: pa.Array) -> tuple[Rows, pa.Array]:
-    shares = numbers_of(rows, "arm_share")
+    shares = floats_of(rows, "arm_share")
     shares = pc.if_else(pc.is_nan(shares), None, shares)
     is_unsound = pc.or_(pc.less_equal(shares, 0), pc.greater(shares, 1)).fill_null(False)
     reason = "an arm_share that is no share of readers (give it as a fraction, as in 0.1)"

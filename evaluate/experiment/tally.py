@@ -20,7 +20,7 @@ from bigfair.core.ragged import Array, Ragged, as_array
 from bigfair.evaluate.experiment.log import IGNORED, NO_LENGTH
 from bigfair.evaluate.experiment.statistics import Sums
 from bigfair.evaluate.plan import UNKNOWN, refuse_too_many_values
-from bigfair.events.impressions import Entries, Joined, among, differs, join, latest
+from bigfair.events.impressions import Entries, Joined, among, differs, join, last_marked
 from bigfair.inputs.roles import segment_role
 from bigfair.inputs.rows import DUPLICATES
 from bigfair.inputs.values import MIXED, one_value_each
@@ -175,7 +175,7 @@ def _with_our_arms(events: pa.Table, scope: TallyScope) -> pa.Table:
     user, arms = _column(events, "user"), events["arm"].combine_chunks()
     ours = pc.if_else(pc.equal(events["experiment"].combine_chunks(), scope.experiment), arms, None)
     if scope.carries_arms:
-        named = latest(_column(ours.is_valid()), user)
+        named = last_marked(_column(ours.is_valid()), user)
         ours = pc.if_else(arms.is_valid(), ours, ours.take(pa.array(named, mask=named < 0)))
     day = _column(events, "time") // MICROSECONDS_PER_DAY
     is_due = (scope.since <= day) & (day < scope.until)

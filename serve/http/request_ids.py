@@ -14,7 +14,7 @@ from typing import NamedTuple
 from pydantic import TypeAdapter
 
 from bigfair.core.hashing import key_of
-from bigfair.signals.live.events import OWN_LIST_MARK
+from bigfair.signals.facts import OWN_LIST_MARK
 
 MOST_PLACES = 100
 

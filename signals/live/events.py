@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from bigfair.signals.facts import OWN_LIST_MARK
+
 # What may become of an event. JOINED is a click that was sent separately from its view. The last
 # two are TAKEN and JOINED for one that is too late for the counts. TOO_OLD has an unset clock.
 TAKEN, JOINED, REPEATED, TOO_OLD, IN_THE_FUTURE, TAKEN_LATE, JOINED_LATE = range(7)
@@ -12,8 +14,6 @@ LEFT_OUT = {
     "too_old": [TOO_OLD, *LATE.values()],
     "in_the_future": [IN_THE_FUTURE],
 }
-
-OWN_LIST_MARK = "r1."  # how the `request_id` of each of our lists begins
 
 
 def is_own_list(impression_id: str) -> bool:

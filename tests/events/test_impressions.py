@@ -110,7 +110,7 @@ def test_a_click_never_precedes_its_impression_whatever_the_clocks_say():
 
 def test_in_a_log_of_clicks_each_instant_is_an_impression():
     rows = [view(time, 1, 5, clicked=True) for time in (0, 0, 1, 9 * HOUR)]
-    assert [time for _, time, _ in joined(rows, 0, patience=0)[0]] == [0, 1, 9 * HOUR]
+    assert [time for _, time, _ in joined(rows, 0, longest_pause=0)[0]] == [0, 1, 9 * HOUR]
 
 
 def test_batches_are_cut_between_readers_unless_one_has_too_many_rows():

@@ -15,7 +15,7 @@ from bigfair.events.ids import ids_of
 from bigfair.inputs import delimited
 from bigfair.inputs.reader import read_table_rows, refuse_unused_columns
 from bigfair.inputs.roles import Roles
-from bigfair.inputs.values import flags_of, numbers_of
+from bigfair.inputs.values import flags_of, floats_of
 
 ID = uuid.UUID("c0ffee00-ffff-4bad-8bad-0123456789ab")
 
@@ -66,7 +66,7 @@ def test_nested_fields_in_parquet_and_json_under_any_name(tmp_path):
             [str(10**25 + 10), "0"],
         ),
         (pa.array([Decimal(1), 0], pa.decimal128(38, 9)), flags_of, [True, False]),
-        (pa.array([Decimal("1.250"), 0], pa.decimal128(38, 9)), numbers_of, [1.25, 0]),
+        (pa.array([Decimal("1.250"), 0], pa.decimal128(38, 9)), floats_of, [1.25, 0]),
         (
             ["7.0", "7,00", "07.0", "7.10", "v7.0", "611.170000"],
             ids_of,
@@ -107,9 +107,9 @@ def test_a_file_has_one_decimal_mark_in_all_columns_and_batches(
     roles = Roles(["x", "y"], numeric=["x", "y"])
     if isinstance(expected, str):
         with pytest.raises(InputError, match=expected):
-            values(tmp_path, numbers_of, roles)
+            values(tmp_path, floats_of, roles)
     else:
-        assert values(tmp_path, numbers_of, roles) == expected
+        assert values(tmp_path, floats_of, roles) == expected
 
 
 def test_a_given_name_may_match_any_file_of_a_table_with_that_role(tmp_path):

@@ -18,7 +18,7 @@ from bigfair.etl.options import EventsOptions
 from bigfair.etl.writing.context import first_position
 from bigfair.etl.writing.news import index_news
 from bigfair.etl.writing.rejects import Ledger
-from bigfair.events.impressions import PATIENCE
+from bigfair.events.impressions import LONGEST_PAUSE
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import Account, EventSource
@@ -62,7 +62,10 @@ def assembled(events, news="news.csv", column="", **options):
     read = read.append_column("superseded", pa.repeat(False, len(read)))
     strangers = pc.if_else(read["user_id"].is_null(), read["impression_id"], None)
     order = [(name, "ascending") for name in ("user_id", "stranger", "time", "line")]
-    patience, first = 0 if logs.clicks_only else PATIENCE, first_position(dict(enumerate(sources)))
+    patience, first = (
+        0 if logs.clicks_only else LONGEST_PAUSE,
+        first_position(dict(enumerate(sources))),
+    )
     assembler = Assembler(job.location, "log", round(logs.gap * 10**6), patience, 0, 0, first)
     arranged = read.append_column("stranger", strangers).sort_by(order)
     timeline = pa.concat_tables(assembler.assemble([arranged], ids))
