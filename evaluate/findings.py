@@ -37,6 +37,7 @@ FOR_CLICK_HARM = "Train it on more short histories, such as those of newer reade
 FOR_FRONT_PAGE = "Show the most read stories for now, and {}."
 FOR_A_DROP = "Find what differs from {} in the training data or the settings."
 FOR_A_GROUP = "Check that {} is in the training data, and that its logging has not changed."
+FOR_UNCLICKED = "Score lists that hold each reader's click, and not only the model's top ones."
 _IF_REVERSED = "These scores look reversed. Check that the highest is the best, and a click is 1."
 
 _FAR_BEHIND = 0.1
@@ -108,7 +109,7 @@ def _gap(run: RunEvaluation, unclicked: Unclicked | None, may_warn: bool) -> Fin
     cold, heavy, gap = run.selected.cold, run.selected.heavy, run.gap.negated()
     if unclicked:
         claim = "serves cold readers worse than heavy ones"
-        return Finding.of("gap", "worse", claim, str(unclicked)).warning()
+        return Finding.of("gap", "worse", claim, str(unclicked)).warning(FOR_UNCLICKED)
     figures = f"AUC {points(cold.auc)} against {points(heavy.auc)}, {gap}"
     if cold.logged_out_impressions:
         figures += f". {cold.logged_out_impressions:,} of the cold impressions are logged out"

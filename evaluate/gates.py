@@ -20,6 +20,7 @@ from bigfair.evaluate.findings import (
     FOR_CLICK_HARM,
     FOR_CROWDING,
     FOR_FRONT_PAGE,
+    FOR_UNCLICKED,
     NEAR_CHANCE,
     READERS,
     USUAL_DROP,
@@ -99,8 +100,8 @@ def check_gates(gates: Gates, evaluation: Evaluation) -> Iterator[GateResult]:
     for name, limit in gates.limits.items():
         gate = _Gate(flag_of(name), limit, evaluation)
         if evaluation.unclicked and name != "max_concentration":  # The others judge only the hits.
-            remedy = "score lists that hold each reader's click, and not only the model's top ones"
-            yield gate.unjudged(str(evaluation.unclicked), remedy)
+            check = gate.unjudged(str(evaluation.unclicked))
+            yield check.model_copy(update={"remedy": FOR_UNCLICKED})
         else:
             yield from getattr(gate, name)()
 

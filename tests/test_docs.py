@@ -75,7 +75,7 @@ def test_every_command_of_the_tutorial_runs_and_gives_what_it_says(tmp_path, mon
     monkeypatch.chdir(tmp_path)
     *steps, serve, ask, click, ask_again = commands_in("docs/tutorial.md")
     told = "".join(finish(start(*words)).out for words in steps)
-    assert "Ship run: it passes both gates" in told
+    assert re.search(r"^Ship run\b.*\n(.*\n)?Why: it passes both gates", told, re.M)
 
     with Service(*serve[2:]) as service:
         before = ids_in(answer_to(ask, service.ready()))
