@@ -110,7 +110,7 @@ def study(options: StudyOptions) -> StudyResult:
 
     require_java()
     with STUDY.claim(Location.of(folder), [file, *plugins]):
-        note(f"{len(cells) - len(left)} of {len(cells)} cells are done already.")
+        note(f"{len(cells) - len(left) - len(failed)} of {len(cells)} cells are done already.")
         runner.add_token_tables(tokenizers)
         failed |= runner.run(left, jobs)
         edited = [cell.name for cell in cells if runner.edited_in(cell)]

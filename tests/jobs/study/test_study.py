@@ -124,7 +124,7 @@ def test_the_papers_file_has_every_row_of_its_table_2():
     assert len(read_study(ROOT / "study/laptop.toml")[1]) == 27
 
 
-@pytest.mark.parametrize(("name", "cells"), [("sizes", 15), ("parts", 24), ("remedies-ebnerd", 9)])
+@pytest.mark.parametrize(("name", "cells"), [("sizes", 15), ("parts", 24), ("remedies-ebnerd", 12)])
 def test_the_other_files_can_be_planned(name, cells):
     assert len(read_study(ROOT / f"study/{name}.toml")[1]) == cells
 
