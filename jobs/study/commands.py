@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from bigfair.core.console import note, say
+from bigfair.core.console import chatter_to_log, note, say
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.keywords import PathOrUri, Plugins, paths
 from bigfair.core.options import Argument, Option, Options, command
@@ -77,13 +77,15 @@ def study(options: StudyOptions) -> StudyResult:
     """
     from bigfair.core.process import BIGFAIR
     from bigfair.core.spark import require_java
-    from bigfair.jobs.study.cost import work_left_of
-    from bigfair.jobs.study.plan import read_study
-    from bigfair.jobs.study.report import report_on
-    from bigfair.jobs.study.runner import STUDY, Runner, launcher_of, visible_gpus
     from bigfair.model.registry import load_plugins
     from bigfair.store import Dataset
     from bigfair.store.location import Location, local_folder
+
+    with chatter_to_log():  # DeepSpeed talks as it is imported.
+        from bigfair.jobs.study.cost import work_left_of
+        from bigfair.jobs.study.plan import read_study
+        from bigfair.jobs.study.report import report_on
+        from bigfair.jobs.study.runner import STUDY, Runner, launcher_of, visible_gpus
 
     load_plugins(plugins := paths(options.plugin))
     study, cells = read_study(file := Path(options.file))
