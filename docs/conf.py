@@ -11,6 +11,8 @@ myst_heading_anchors = 4
 html_theme = "furo"
 html_title = f"bigfair {__version__}"
 html_show_copyright = False
+html_static_path = ["_static"]
+html_css_files = ["tables.css"]
 
 
 def add_sidebar(_app, page, source):

@@ -1,4 +1,7 @@
-"""The manual builds, and the commands of the README and the tutorial run, with real backbones."""
+"""The manual builds and suits a phone, and the README and the tutorial run with real backbones.
+
+test_guides.py runs the guides.
+"""
 
 import json
 import re
@@ -7,14 +10,44 @@ import shlex
 import shutil
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 from live_service import Service
+from manual import commands_in
 from support import ROOT, finish, start
 
+PHONE = {"width": 390, "height": 844}
+# Scrolls each table to its end, and measures each row's first and last cell there.
+ROWS_AT_THE_END = """() => [...document.querySelectorAll(".table-wrapper")].flatMap(table => {
+    table.scrollLeft = table.scrollWidth;
+    return [...table.querySelectorAll("tr")].map(row => {
+        const [name, last] = [row.firstElementChild, row.lastElementChild];
+        return {
+            text: name.innerText,
+            scrolled: table.scrollLeft,
+            name: name.getBoundingClientRect().toJSON(),
+            last: last.getBoundingClientRect().toJSON(),
+            spills: name.scrollWidth > name.clientWidth,
+            background: getComputedStyle(name).backgroundColor,
+        };
+    });
+})"""
 
-def commands_in(page):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.S)
-    return [shlex.split(line) for b in blocks for line in b.replace("\\\n", "").splitlines()]
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """A broken link or anchor fails the build."""
+    folder = tmp_path_factory.mktemp("manual")
+    finish(start("sphinx-build", "--quiet", "--fail-on-warning", ROOT / "docs", folder))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def phone():
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium or Chrome on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium).new_page(viewport=PHONE)
 
 
 def answer_to(curl, service):
@@ -31,9 +64,8 @@ def test_the_generated_pages_are_those_of_the_code():
         assert file.read_text() == text, "Run make docs."
 
 
-def test_the_site_builds_with_no_broken_link_and_the_readme_has_none(tmp_path):
-    finish(start("sphinx-build", "--quiet", "--fail-on-warning", ROOT / "docs", tmp_path))
-    assert "tutorial" in (tmp_path / "searchindex.js").read_text()
+def test_the_site_builds_with_no_broken_link_and_the_readme_has_none(built):
+    assert "tutorial" in (built / "searchindex.js").read_text()
     links = re.findall(r"\]\(([^)#]+)#?([^)]*)\)", (ROOT / "README.md").read_text())
     assert links
     for path, anchor in links:
@@ -41,6 +73,27 @@ def test_the_site_builds_with_no_broken_link_and_the_readme_has_none(tmp_path):
         if anchor:
             headings = re.findall(r"^#+ (.*)", (ROOT / path).read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("pages", ["results.html", pytest.param("*.html", marks=pytest.mark.slow)])
+def test_on_a_phone_a_table_keeps_each_rows_name_beside_its_last_cell(built, phone, pages):
+    rows = []
+    for page in (each for each in built.rglob(pages) if "table-wrapper" in each.read_text()):
+        phone.goto(page.as_uri())
+        assert phone.evaluate("document.documentElement.scrollWidth") <= PHONE["width"], page
+        rows += phone.evaluate(ROWS_AT_THE_END)
+    assert any(row["scrolled"] > 100 for row in rows)
+    for row in rows:
+        name, last = row["name"], row["last"]
+        assert name["left"] >= 0 and last["right"] <= PHONE["width"], row
+        assert name["right"] <= last["left"] + 1 and not row["spills"], row
+        assert row["background"].startswith("rgb("), row  # or the other cells would show through
+
+
+@pytest.mark.parametrize("words", ["GDPR", "right to be forgotten", "delete personal data"])
+def test_a_search_finds_the_page_on_erasure_first(built, phone, words):
+    phone.goto(f"{(built / 'search.html').as_uri()}?q={words}")
+    assert "guides/erase-a-reader.html" in phone.locator("ul.search a").first.get_attribute("href")
 
 
 def test_every_page_that_the_code_names_exists():
