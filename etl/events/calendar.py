@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.keywords import listed
-from bigfair.etl.health import HealthFinding, days_of, end_without_strays, findings_in
+from bigfair.etl.health import VOLUME, days_of, end_without_strays, findings_in, sound_alarm
 from bigfair.etl.options import EventsOptions
 from bigfair.etl.writing.rejects import Ledger
 from bigfair.events.times import day_number
@@ -17,6 +17,7 @@ from bigfair.store.manifest import EPOCH, NO_SPLIT, SPLITS, Ingestion, Manifest,
 
 STRAYS = "rows dated long after the rest, left for a later run"
 
+_REMEDY = "If it is sound, give --accept-day DAY, or accept_day in a night's [etl]."
 _MOST_TEST_DAYS, _DAYS_FOR_A_TEST_DAY = 7, 5
 
 
@@ -31,6 +32,7 @@ class Calendar:
     late_days: int
     today: int
     accepted: Collection[int] | None  # the days that health checks do not keep out; None is all
+    is_strict: bool  # with --check
 
     @classmethod
     def of(cls, options: EventsOptions, earlier: Manifest | None = None) -> "Calendar":
@@ -45,6 +47,7 @@ class Calendar:
             late_days=options.late_days,
             today=(datetime.now(UTC).date() - EPOCH).days,
             accepted=set(filter(None, days)) if len(days) == len(named) else None,
+            is_strict=options.check,
         )
 
     @property
@@ -86,10 +89,36 @@ class Calendar:
     def _leaves_out(self, day: int) -> bool:
         return self.until is not None and day >= self.until
 
-    def faults(self, parts: Sequence[Part], ingestion: Ingestion) -> list[HealthFinding]:
-        if (accepted := self.accepted) is None:
-            return []
-        return [each for each in findings_in(parts, ingestion) if each.day not in accepted]
+    def keeps_splits(self, stored: Manifest, before: Ingestion) -> bool:
+        """Whether today's checks and sizes leave a dataset that has no new events as it is."""
+        if before != stored.ingestion or not self.split_sizes.items() <= stored.settings.items():
+            return False
+        tonight = before.model_copy(update={"due": self.due(before.end)})
+        return self.check_and_split(stored.parts, tonight, stored.parts) == stored.parts
+
+    def check_and_split(
+        self, parts: Sequence[Part], ingestion: Ingestion, earlier: Sequence[Part]
+    ) -> list[Part]:
+        if not any(part.samples for part in parts):
+            raise InputError(
+                "no impression has both a click and a non-click. Check the roles clicked and "
+                "impression_id, and any --click-event.\n"
+                "A log of clicks only must come without a column for clicked."
+            )
+        faults = []
+        if self.accepted is not None:
+            faults = [f for f in findings_in(parts, ingestion) if f.day not in self.accepted]
+        # An odd volume spoils no label, so only a job that nobody watches leaves such a day out.
+        failed = {each.day for each in faults if self.is_strict or each.check != VOLUME}
+        # An earlier day than the last must stop no job.
+        stops = self.is_strict and max(failed, default=0) >= (ingestion.due or ingestion.end) - 1
+        sound_alarm(faults, stops, f"Nothing is published. Later jobs leave the day out. {_REMEDY}")
+        if left_out := sorted(failed & {part.day_number for part in parts}):
+            warn(
+                f"days that fail a health check are in no split: {len(left_out):,}, the latest "
+                f"{day_text(left_out[-1])}. {_REMEDY}"
+            )
+        return self.assign_splits(parts, failed, earlier)
 
     def assign_splits(
         self, parts: Sequence[Part], failed: Collection[int], earlier: Sequence[Part]
@@ -119,8 +148,8 @@ class Calendar:
             note("Some days were learned from already, so the splits grow only as new days come.")
         return [p.model_copy(update={"split": splits.get(p.day_number, NO_SPLIT)}) for p in parts]
 
-    def account(self, ledger: Ledger, ingestion: Ingestion, rows_by_day: Counter[int]) -> None:
-        """Enter the counts of all runs so far."""
+    def count_rows(self, ledger: Ledger, ingestion: Ingestion, rows_by_day: Counter[int]) -> None:
+        """Enter in the ledger what all runs so far have left out or found odd."""
         for source in ingestion.sources.values():
             ledger.add(source.account)
         for account in ingestion.days.values():

@@ -28,7 +28,7 @@ from bigfair.inputs.rows import Rows, column_at
 from bigfair.store import migrations, tables
 from bigfair.store.dataset import DATASET
 from bigfair.store.location import Location, Place
-from bigfair.store.manifest import Account, EventSource, Ingestion
+from bigfair.store.manifest import Account, EventSource, Ingestion, day_text
 from bigfair.store.tables import DataFile
 
 TableToRead = tuple[Source, FragmentReader]
@@ -166,8 +166,12 @@ def files_to_read(
     return {key: stamp for key, stamp in stamps.items() if key in changed | waiting}
 
 
-def files_of_open_days(source: Source, before: Ingestion) -> dict[str, str]:
+def files_for_a_new_segment(source: Source, before: Ingestion) -> dict[str, str]:
     """The stamps of files that were read already, and hold days that can still change."""
+    warn(
+        f"days before {day_text(before.settled)} are settled, and get no value for a new "
+        "segment. To give them one, build the dataset anew."
+    )
     known = before.sources
     return {
         key: stamp

@@ -10,7 +10,6 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from bigfair.core.console import note, warn
-from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged
 from bigfair.core.spark import persisted
 from bigfair.etl.events import non_clicks
@@ -26,7 +25,7 @@ from bigfair.etl.events.calendar import Calendar
 from bigfair.etl.events.fragments import FRAGMENTS, news_ids_in
 from bigfair.etl.events.intake import (
     Intake,
-    files_of_open_days,
+    files_for_a_new_segment,
     files_to_read,
     read_frame,
     rows_by_day,
@@ -35,7 +34,7 @@ from bigfair.etl.events.intake import (
 )
 from bigfair.etl.events.logs import Logs, read_news
 from bigfair.etl.events.merges import known_merges, with_accounts
-from bigfair.etl.health import VOLUME, days_of, end_without_strays, simulation_caveats, sound_alarm
+from bigfair.etl.health import days_of, end_without_strays, simulation_caveats
 from bigfair.etl.job import Job, etl_job
 from bigfair.etl.options import EventsOptions
 from bigfair.etl.stats import DatasetResult
@@ -72,32 +71,21 @@ def ingest_events(options: EventsOptions) -> DatasetResult:
         all_news = index_news(articles.articles, [], known)
         logs = Logs.of(options, job, news, all_news["news_id"].combine_chunks())
         refuse_absent(options.segments, logs.events.headers(), "--segment")
-        inputs = {"source": "events", **calendar.settings(), **logs.settings()}
-        inputs["seed"] = options.seed
+        settings = calendar.settings() | logs.settings()
+        inputs = {"source": "events", **settings, "seed": options.seed}
         if earlier:
             in_effect = logs.in_effect(earlier.settings) | calendar.split_sizes
             job.refuse_other_settings(inputs, in_effect)
-        stored = (earlier and earlier.ingestion) or _NOTHING_YET
-        before = _before_strays(stored, job, logs, calendar.today)
+        before = _where_it_left_off(job, logs, calendar.today)
         calendar.refuse_going_back(job.location, before.end)
 
         readers = logs.readers(job, calendar, before.settled)
         stamps = files_to_read(readers, before, calendar)
         if job.adds_segments:
-            stamps |= files_of_open_days(logs.events, before)
-            warn(
-                f"days before {day_text(before.settled)} are settled, and get no value for a new "
-                "segment. To give them one, build the dataset anew."
-            )
-        is_unchanged = not stamps and before is stored and not job.adds_segments
-        if earlier and is_unchanged and all_news.equals(known):
-            tonight = before.model_copy(update={"due": calendar.due(before.end)})
-            has_sizes, parts = (
-                calendar.split_sizes.items() <= earlier.settings.items(),
-                earlier.parts,
-            )
-            if has_sizes and _checked_and_split(job, calendar, parts, tonight) == parts:
-                return job.keep(earlier)
+            stamps |= files_for_a_new_segment(logs.events, before)
+        is_unchanged = not (stamps or job.adds_segments) and known and all_news.equals(known)
+        if earlier and is_unchanged and calendar.keeps_splits(earlier, before):
+            return job.keep(earlier)
         with ExitStack() as cleanup:
             intake = take_in(job, readers, stamps, before, cleanup)
             titled = replace(articles, articles=all_news.filter(all_news["title"].is_valid()))
@@ -107,38 +95,13 @@ def ingest_events(options: EventsOptions) -> DatasetResult:
             all_news = index_news(articles.articles, unknown, known)
             days = _OpenDays(job, logs, calendar, before, options.seed, all_news)
             parts, after = days.process(intake, known_merges(job, before, options.events), cleanup)
-        parts = _checked_and_split(job, calendar, parts, after)
+        parts = calendar.check_and_split(parts, after, job.earlier_parts)
         if logs.clicks_only:
             job.ledger.caveats.append(non_clicks.CAVEAT)
             job.ledger.noted[non_clicks.REREADS] = sum(part.rereads for part in parts)
         if not isinstance(options.events, DataFrame):
             job.ledger.caveats += simulation_caveats(options.events)
         return job.publish(inputs, all_news, parts, after)
-
-
-def _checked_and_split(
-    job: Job, calendar: Calendar, parts: list[Part], ingestion: Ingestion
-) -> list[Part]:
-    if not any(part.samples for part in parts):
-        raise InputError(
-            "no impression has both a click and a non-click. Check the roles clicked and "
-            "impression_id, and any --click-event.\n"
-            "A log of clicks only must come without a column for clicked."
-        )
-    faults = calendar.faults(parts, ingestion)
-    # An odd volume spoils no label, so only a job that nobody watches leaves such a day out.
-    failed = {each.day for each in faults if job.options.check or each.check != VOLUME}
-    last = (ingestion.due or ingestion.end) - 1
-    remedy = "If it is sound, give --accept-day DAY, or accept_day in a night's [etl]."
-    if job.options.check and max(failed, default=0) >= last:  # An earlier day must stop no job.
-        sound_alarm(faults, True, f"Nothing is published. Later jobs leave the day out. {remedy}")
-    sound_alarm(faults, False)
-    if left_out := sorted(failed & {part.day_number for part in parts}):
-        warn(
-            f"days that fail a health check are in no split: {len(left_out):,}, the latest "
-            f"{day_text(left_out[-1])}. {remedy}"
-        )
-    return calendar.assign_splits(parts, failed, job.earlier_parts)
 
 
 def _stored_news(job: Job) -> pa.Table | None:
@@ -148,7 +111,9 @@ def _stored_news(job: Job) -> pa.Table | None:
     return migrations.news_with_whole_ids(news) if stored and stored.is_of_format_1 else news
 
 
-def _before_strays(stored: Ingestion, job: Job, logs: Logs, today: int) -> Ingestion:
+def _where_it_left_off(job: Job, logs: Logs, today: int) -> Ingestion:
+    """A dataset of format 1 that a stray event had moved on goes back to its last regular day."""
+    stored = (job.previous and job.previous.ingestion) or _NOTHING_YET
     if not (job.previous and stored.is_of_format_1):
         return stored
     volumes = {day.number: day.impressions for day in days_of(job.earlier_parts)}
@@ -232,7 +197,7 @@ class _OpenDays:
             },
             merges=[write_table(job.location, "ingestion/merges", merges)] if len(merges) else [],
         )
-        self.calendar.account(job.ledger, after, volumes)
+        self.calendar.count_rows(job.ledger, after, volumes)
         return parts, after
 
     def _accounts(self, timeline: DataFrame) -> dict[int, Account]:

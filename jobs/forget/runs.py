@@ -27,6 +27,8 @@ from bigfair.store.run import RUN, RUN_FILE, Run
 from bigfair.store.scores import SCORE_INDEX, ScoreIndex, ScoreTable
 from bigfair.store.tables import DataFile
 
+_STATE_INDEX = "state.json"
+
 _MAP = "users"
 _TENSOR = "user.long_term"
 _LENGTH_BYTES = 8
@@ -112,9 +114,6 @@ def _with_maps(record: ModelRecord, vectors: UserVectors, removal: Removal) -> M
             del digests[record.maps[name].path]
             digests[file.path] = digest_of((removal.place / file.path).read())
     return record.model_copy(update={"maps": vectors.maps, "digests": digests})
-
-
-_STATE_INDEX = "state.json"
 
 
 class _StateIndex(Document, extra="allow"):

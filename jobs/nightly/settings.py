@@ -25,12 +25,14 @@ from bigfair.jobs.nightly.steps import Step, parser_of
 from bigfair.store.run import Selection
 from bigfair.train.commands import train
 
+USUAL_GATES = {"min_cold_auc": 0.55, "max_unfairness": 0.005, "max_auc_drop": 0.005}
+
 Text = Annotated[str, Field(min_length=1)]
 Words = Annotated[
     list[str],
     BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value),
 ]
-StepTable = dict[str, Any]  # a command's, which `step_options.py` checks against that command
+StepTable = dict[str, Any]  # a command's, which `StepOptions` checks against that command
 
 
 class Launchers(BaseModel, frozen=True, extra="forbid", strict=True):
@@ -91,9 +93,6 @@ def _with_underscores(table: dict[str, Any]) -> dict[str, Any]:
         key.replace("-", "_"): _with_underscores(value) if isinstance(value, dict) else value
         for key, value in table.items()
     }
-
-
-USUAL_GATES = {"min_cold_auc": 0.55, "max_unfairness": 0.005, "max_auc_drop": 0.005}
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,19 @@ import numpy as np
 
 from bigfair.core.ragged import Array, Ragged
 
-# (category, subcategory): who is in the news, and what about.
+DAY = 86_400
+START = 1_573_257_600  # 2019-11-09 00:00 UTC, in seconds
+PAST_DAYS = 7  # histories hold articles from this long before the logs begin
+USERS_PER_BLOCK = 10_000
+
+IMPRESSIONS_PER_USER_AND_WEEK = 2.23
+MEDIAN_HISTORY, HISTORY_SPREAD, EMPTY_HISTORY_SHARE = 22.0, 1.03, 0.02
+MEDIAN_CANDIDATES, CANDIDATE_SPREAD, MOST_CANDIDATES = 26.0, 0.9, 300
+EXTRA_CLICKS_PER_CANDIDATE = 0.5 / 37
+MEAN_ARTICLE_LIFE = 0.7 * DAY
+INTEREST_CONCENTRATION = 0.25
+
+# Titles give their topic away. For each (category, subcategory): who is in the news, and what about.
 TOPICS = {
     ("sports", "football"): (
         "Quarterback|Football coach|Rookie receiver|Linebacker",
@@ -96,19 +108,6 @@ def write_titles(topics: Array, rng: np.random.Generator) -> list[str]:
         )
         titles.append(f"{subject} {verb} the {matter} {ending}".strip())
     return titles
-
-
-DAY = 86_400
-START = 1_573_257_600  # 2019-11-09 00:00 UTC, in seconds
-PAST_DAYS = 7  # histories hold articles from this long before the logs begin
-USERS_PER_BLOCK = 10_000
-
-IMPRESSIONS_PER_USER_AND_WEEK = 2.23
-MEDIAN_HISTORY, HISTORY_SPREAD, EMPTY_HISTORY_SHARE = 22.0, 1.03, 0.02
-MEDIAN_CANDIDATES, CANDIDATE_SPREAD, MOST_CANDIDATES = 26.0, 0.9, 300
-EXTRA_CLICKS_PER_CANDIDATE = 0.5 / 37
-MEAN_ARTICLE_LIFE = 0.7 * DAY
-INTEREST_CONCENTRATION = 0.25
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from bigfair.store.location import Location
-from bigfair.store.production import Production
+from bigfair.store.production import Production, changing_production
 from support import ROOT, bigfair
 
 STORED = ROOT / "tests/stored/3"
@@ -29,8 +29,11 @@ class Nights:
             model = shutil.copytree(STORED / "model", self.store / "models" / day)
             for each, kind in ((run, "run"), (model, "model")):
                 (each / ".bigfair.lock").write_text(f"local {kind}")
-            if promoted:
-                self.promote(model)
+            if (
+                promoted
+            ):  # The command would first load the model, which takes most of a test's time.
+                with changing_production(Location.of(self.store / "production")) as production:
+                    production.promote(Location.of(model))
 
     def promote(self, model):
         bigfair("promote", model, "--to", self.store / "production")
