@@ -32,9 +32,7 @@ CLICK, VIEW, UNLABELLED_VIEW = KINDS = range(3)
 # What one reader can add to an article's counts in a UTC day. Among EB-NeRD's readers the most
 # was 8 clicks and 27 views.
 MOST_CLICKS_OF_A_READER, MOST_VIEWS_OF_A_READER = 10, 100
-# Logged-out readers cannot be told apart. In a UTC hour, their clicks on an article count up to
-# the number of times that they passed it over, and this many more.
-FREE_CLICKS_OF_THE_LOGGED_OUT = 3
+_FREE_CLICKS_OF_THE_LOGGED_OUT = 3
 
 # An event counts for everyone, and again for each *audience* that it belongs to: the readers with
 # one value of a segment, or those who are on an article's page.
@@ -42,6 +40,14 @@ EVERYONE, ON_ARTICLE_PAGES = 0, 1
 AUDIENCE_BITS = 24
 MOST_SEGMENTS = 10
 MOST_VALUES = 250  # of a segment that is counted apart. With more, each has too few events to tell.
+
+
+def logged_out_clicks_allowed(skips: Array | int) -> Array | int:
+    """On one article in a UTC hour, in which logged-out readers passed it over so many times.
+
+    They cannot be told apart, so no bound on one reader's clicks holds them.
+    """
+    return skips + _FREE_CLICKS_OF_THE_LOGGED_OUT
 
 
 @lru_cache(2**12)

@@ -13,11 +13,11 @@ from bigfair.core.ragged import HISTORY_LIMIT, Array, Ragged, ranges
 from bigfair.signals.facts import VISIT_MICROSECONDS, OwnCounts
 from bigfair.signals.totals import (
     CLICK,
-    FREE_CLICKS_OF_THE_LOGGED_OUT,
     MICROSECONDS_PER_DAY,
     MICROSECONDS_PER_HOUR,
     MICROSECONDS_PER_MINUTE,
     VIEW,
+    logged_out_clicks_allowed,
 )
 from bigfair.store import tables
 from bigfair.store.location import Location
@@ -79,7 +79,7 @@ class PartEvents:
         clicks = clicks[theirs]
         earlier = np.arange(len(clicks)) - clicks.searchsorted(clicks)
         earned = skips.searchsorted(clicks, "right") - skips.searchsorted(clicks)
-        surplus: Array = theirs[earlier >= FREE_CLICKS_OF_THE_LOGGED_OUT + earned]
+        surplus: Array = theirs[earlier >= logged_out_clicks_allowed(earned)]
         return surplus
 
 

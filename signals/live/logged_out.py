@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bigfair.core.ragged import Array
-from bigfair.signals.totals import FREE_CLICKS_OF_THE_LOGGED_OUT, MICROSECONDS_PER_HOUR
+from bigfair.signals.totals import MICROSECONDS_PER_HOUR, logged_out_clicks_allowed
 
 _HOURS_KEPT, _MOST_ARTICLES_AN_HOUR = 48, 5_000
 _ALL = -1  # in the place of an article's key
@@ -49,7 +49,7 @@ class LoggedOutClicks:
     def _admit(self, click: Sighting, spare: Counter[tuple[int, int]]) -> bool:
         hour, key = click.microseconds // MICROSECONDS_PER_HOUR, click.key
         skips, clicks = self._skips[hour], self._clicks[hour]
-        allowed: float = FREE_CLICKS_OF_THE_LOGGED_OUT + skips[key]
+        allowed = float(logged_out_clicks_allowed(skips[key]))
         if skips[_ALL] <= clicks[_ALL]:  # The site reports clicks alone.
             allowed += _SHARE_OF_OTHER_CLICKS * (clicks[_ALL] - clicks[key])
         elif not click.had_its_view and spare[hour, key] + _SHARE_OF_EARLIER_SKIPS * skips[key] < 0:
