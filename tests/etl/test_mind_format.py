@@ -80,7 +80,7 @@ def test_news_read_the_same(tmp_path, content):
     (tmp_path / "news.tsv").write_bytes(content.encode())
     news = read_news(list_files(tmp_path)[0], Ledger(Location.of(tmp_path), 0))
     assert [list(row.values()) for row in news.articles.to_pylist()] == [
-        [row[0], row[3], row[1], None, None, None] for row in NEWS
+        [row[0], row[3], row[1], *[None] * 5] for row in NEWS
     ]
 
 
