@@ -3,7 +3,7 @@
 python benchmarks/interests.py titles FOLDER news.tsv     the share of a first page, on MIND's titles
 python benchmarks/interests.py worlds FOLDER [SEED...]    simulated readers' clicks
 
-The constants of `recommend/interests.py` were chosen on `FOR_TUNING` and on seed 9.
+The constants of `recommend/interests.py` were chosen on `FOR_TUNING`, and on seeds 0, 1 and 9.
 """
 
 import csv

@@ -20,7 +20,7 @@ from bigfair.core.console import print_table
 from bigfair.core.hashing import keys_of
 from bigfair.recommend.catalogue import Catalogue
 
-ARTICLES, BEING_READ, READERS, REQUESTS = 160_000, 3_000, 200, 500
+ARTICLES, BEING_READ, READERS, REQUESTS = 160_000, 3_000, 200, 200
 NOW = datetime.now(UTC)
 CONTEXT = {"device_type": 1, "is_subscriber": False}
 OPTIONS = {

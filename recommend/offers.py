@@ -99,7 +99,7 @@ class Offers:
     def _with_interests(self, offer: Offer, interests: NamedInterests | None) -> Offer:
         if not interests:
             return offer
-        added = interests.scores(self._catalogue.columns.vectors[offer.rows])
+        added = interests.added_to(offer.scores, self._catalogue.columns.vectors[offer.rows])
 
         def explain(places: Array) -> tuple[dict[str, Array], Array]:
             groups, closest = offer.explain(places)

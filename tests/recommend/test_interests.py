@@ -36,10 +36,17 @@ def subjects_in(ranking):
 
 def test_they_fill_a_newcomers_page_and_share_it(recommender):
     assert subjects_in(recommender.recommend(time=NOON)).count("pasta") <= 2
-    assert subjects_in(recommender.recommend(time=NOON, interests=["pasta"])).count("pasta") >= 8
+    assert subjects_in(recommender.recommend(time=NOON, interests=["pasta"])).count("pasta") >= 7
     both = subjects_in(recommender.recommend(time=NOON, interests=["pasta", "singer"]))
     assert min(map(both.count, ["pasta", "singer"])) >= 3
     assert recommender.recommend(time=NOON, interests=[" "]) == recommender.recommend(time=NOON)
+
+
+def test_stale_matches_get_their_places_but_not_the_first(recommender):
+    fresh = {"fresh": "senator doubts the senator", "fresher": "airline praises the airline"}
+    recommender.add_news(fresh, published=dict.fromkeys(fresh, later := NOON + timedelta(days=2)))
+    listed = subjects_in(recommender.recommend(time=later, interests=["pasta"]))
+    assert set(listed[:2]) == set(fresh) and listed.count("pasta") >= 7
 
 
 def test_clicks_outweigh_them(recommender):

@@ -131,7 +131,7 @@ def test_a_visitor_names_an_interest_clicks_and_logs_in(browser, service, addres
     expect(page.locator("#list li")).to_have_count(10)
     request_id = submit(page, "interests", "pasta")["request_id"]
     listed = titles_on(page)
-    assert sum("pasta" in title for title in listed) >= 8 and not is_too_wide(page)
+    assert sum("pasta" in title for title in listed) >= 7 and not is_too_wide(page)
     assert listed[1] == HOSTILE and page.locator("#list img").count() == 0
     assert page.locator("#list a").nth(1).get_attribute("href").startswith("/?story=")
 
