@@ -16,7 +16,7 @@ import psutil
 
 from bigfair import Recommender
 from bigfair.serve.state.histories import History, HistoryStore
-from bigfair.serve.state.opening import open_log
+from bigfair.serve.state.state_copy import open_log
 from bigfair.tests.tools.live_service import Service
 from service_load import Client, Traffic
 

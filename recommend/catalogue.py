@@ -21,7 +21,7 @@ from bigfair.events.times import time_at
 from bigfair.inputs.values import plain_value
 from bigfair.recommend.encoders import ReaderEncoder
 from bigfair.recommend.ranker.columns import numbers_of
-from bigfair.recommend.ranker.pool import Shelf, has_title
+from bigfair.recommend.ranker.pool import ArticleIndex, has_title
 from bigfair.signals.facts import lengths_of
 from bigfair.signals.live.events import Event
 from bigfair.signals.live.rates import category_key
@@ -252,14 +252,14 @@ class Catalogue:
         """The rows of the keys that have an article."""
         if not len(keys):
             return keys
-        rows = self.shelf.find(keys)
+        rows = self.article_index.find(keys)
         rows = rows[rows >= 0]
         known: Array = rows[self.has_article[rows]]
         return known
 
     @lazy
-    def shelf(self) -> Shelf:
-        return Shelf(self.columns.keys, self.columns.published, self.columns.available_from)
+    def article_index(self) -> ArticleIndex:
+        return ArticleIndex(self.columns.keys, self.columns.published, self.columns.available_from)
 
     @lazy
     def categories(self) -> NameIndex:

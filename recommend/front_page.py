@@ -163,23 +163,29 @@ class FrontPage:
         """Ages stand still with counts that are old, until a newer story comes."""
         if not (as_of := self._scoring.as_of):
             return now
-        shelf = self._catalogue.shelf
-        return float(np.nanmax([as_of, *shelf.published[shelf.published_by(now)[:1]]]))
+        article_index = self._catalogue.article_index
+        return float(
+            np.nanmax([as_of, *article_index.published[article_index.published_by(now)[:1]]])
+        )
 
     def _shortlist(self, size: int, now: int) -> Array:
         """The newest, the most read and the latest clicked."""
         pool, clicked = self._scoring.pool, np.array(self._rates.latest_clicks.copy(), np.int64)
-        known = pool.shelf.published_by(now)[:size], pool.most_read[:size]
+        known = pool.article_index.published_by(now)[:size], pool.most_read[:size]
         rows: Array = pd.unique(np.concatenate([*known, self._catalogue.rows_of_keys(clicked)]))
         return rows
 
     def _liking(self, batch: ReaderBatch, rows: Array, now: int) -> Array:
         """A click whose view was not heard of counts against the site's usual fare."""
-        [reader], [history], shelf = batch.readers, batch.histories, self._catalogue.shelf
-        met = shelf.find(reader.seen["key"])
+        [reader], [history], article_index = (
+            batch.readers,
+            batch.histories,
+            self._catalogue.article_index,
+        )
+        met = article_index.find(reader.seen["key"])
         seen, met = reader.seen[met >= 0], met[met >= 0]
         unheard = np.setdiff1d(history, met[seen["clicked"]])
-        usual = shelf.published_by(now)[: _USUAL_FARE if len(unheard) else 0]
+        usual = article_index.published_by(now)[: _USUAL_FARE if len(unheard) else 0]
         evidence = [
             (met, seen["clicked"], seen["expected"]),
             (unheard, np.ones(len(unheard)), np.zeros(len(unheard))),
@@ -201,7 +207,7 @@ class FrontPage:
 
     @lazy
     def _centre(self) -> Array:
-        rows = self._catalogue.shelf.newest_first[:_TO_CENTRE_BY]
+        rows = self._catalogue.article_index.newest_first[:_TO_CENTRE_BY]
         centre: Array = self._catalogue.columns.vectors[rows].sum(0) / max(len(rows), 1)
         return centre
 

@@ -17,12 +17,11 @@ from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array
 from bigfair.events.times import time_at
 from bigfair.recommend.catalogue import NameIndex
-from bigfair.recommend.copies import SeenStories
 from bigfair.recommend.offers import Offer, Offers
 from bigfair.recommend.ranker.pool import Filter
 from bigfair.recommend.request import Request
 from bigfair.recommend.scoring import ReaderBatch, ReaderState, Scoring
-from bigfair.recommend.variety import VARIED_POOL, varied_order
+from bigfair.recommend.variety import VARIED_POOL, SeenStories, varied_order
 from bigfair.signals.facts import OWN_LIST_MARK
 from bigfair.signals.live.table import NO_VISIT
 
@@ -91,7 +90,7 @@ class Lister:
     def warm_up(self, now: int) -> None:
         """Do now what all requests share, so that the first does not wait for it."""
         nobody = ReaderState([], None, NO_VISIT, None, {})
-        self.catalogue.shelf.find(np.zeros(0, np.int64))
+        self.catalogue.article_index.find(np.zeros(0, np.int64))
         self.rank([(nobody, Request(top=1, exclude_categories=[], exclude_tags=[]))], now)
 
     @torch.inference_mode()
@@ -227,14 +226,15 @@ class Lister:
             for is_allowed in masks:
                 rows = rows[is_allowed[rows]]
             if request.candidates is None:
-                rows = catalogue.shelf.available(rows, now)
+                rows = catalogue.article_index.available(rows, now)
             if catalogue.is_blocked is not None:
                 rows = rows[~catalogue.is_blocked[rows]]
             if len(left_out):
                 rows = rows[np.isin(rows, left_out, invert=True)]
             if request.max_age_hours is not None:
                 rows = rows[
-                    catalogue.shelf.age_hours(rows, now, self.counts) <= request.max_age_hours
+                    catalogue.article_index.age_hours(rows, now, self.counts)
+                    <= request.max_age_hours
                 ]
             return rows
 

@@ -62,7 +62,7 @@ class Offers:
         pool, wanted = self._scoring.pool, max(MOST_RELATED, at_least)
         rows = passing(pool.current(now))
         if len(rows) < at_least or not len(pool.most_read):
-            rows = passing(self._catalogue.shelf.newest_first)
+            rows = passing(self._catalogue.article_index.newest_first)
         nearest = rows[
             np.argsort(-self._likeness(batch, article, rows, now), kind="stable")[:wanted]
         ]

@@ -1,4 +1,4 @@
-"""The Python API of an exported model."""
+"""The Python API of an exported model, and the counts that it starts from."""
 
 import os
 import warnings
@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors.numpy import load
 
 from bigfair.core.errors import InputError
+from bigfair.core.hashing import keys_of
 from bigfair.core.process import fork_safe_lock
 from bigfair.core.ragged import Array
 from bigfair.events.articles import data_text, plain_tags, plain_text
@@ -28,7 +30,6 @@ from bigfair.recommend.arguments import (
     microseconds_now,
 )
 from bigfair.recommend.catalogue import Catalogue, Columns, ListedArticle
-from bigfair.recommend.counts import exported_tallies, stale_since
 from bigfair.recommend.encoders import Encoders, Texts
 from bigfair.recommend.given import GivenLists
 from bigfair.recommend.lists import Lister, Ranking
@@ -37,14 +38,27 @@ from bigfair.recommend.scoring import RankingModel, ReaderState, Scoring
 from bigfair.signals.live.counter import PopularityCounter
 from bigfair.signals.live.events import Receipt
 from bigfair.signals.live.observations import Observations
-from bigfair.signals.totals import MICROSECONDS_PER_MINUTE
+from bigfair.signals.live.tallies import Tallies
+from bigfair.signals.totals import (
+    CLICK,
+    HALF_LIVES,
+    KINDS,
+    MICROSECONDS_PER_MINUTE,
+    MINUTES_PER_DAY,
+    SHORT_HALF_LIVES,
+    VIEW,
+    Totals,
+)
 from bigfair.store.location import Place
-from bigfair.store.model import ModelFolder
+from bigfair.store.manifest import EPOCH
+from bigfair.store.model import COUNTER_FILE, POPULARITY_FILE, ModelFolder, ModelRecord
 
 Context = Mapping[str, object]
 
 _USERS_AT_ONCE = 512
 _INTERESTS_KEPT = 4_096
+
+STALE_HOURS = 6
 
 
 class Recommender:
@@ -331,3 +345,28 @@ def _warn_of(unknown_clicks: object) -> None:
     if unknown_clicks:
         # It names no id, so Python shows it once and not for each request.
         warnings.warn("clicks on ids with no article are left out. See add_news.", stacklevel=1)
+
+
+def exported_tallies(folder: ModelFolder) -> Tallies:
+    if not (day := folder.record.popularity_day):
+        return Tallies()
+    if COUNTER_FILE in folder.record.digests:
+        return Tallies.from_arrays(load(folder.file(COUNTER_FILE).read()))
+    # The first exports have only that midnight's sums, which then stand for the day before it.
+    table = folder.read(POPULARITY_FILE).to_pandas()
+    keys, rows = np.unique(keys_of(table["news_id"].tolist()), return_index=True)
+    sums = np.zeros((len(table), len(KINDS), len(HALF_LIVES)))
+    for kind, name in ((CLICK, "clicks"), (VIEW, "views")):
+        columns = [name, *(f"{name}_{half_life}" for half_life in SHORT_HALF_LIVES)]
+        sums[:, kind] = table.reindex(columns=columns, fill_value=0)
+    first_minute = (-60 * table["age_hours"].to_numpy()).round().astype(np.int64)
+    totals = Totals(keys, first_minute[rows], sums[rows])
+    return Tallies(closed_days={(day - EPOCH).days - 1: totals.days_later(-1)})
+
+
+def stale_since(counter: PopularityCounter, record: ModelRecord, minute: int) -> int | None:
+    """Once events have stopped, the minute whose counts are kept instead of fading to nothing."""
+    newest, day = counter.newest_report_before(minute), record.popularity_day
+    if day and record.counts_end_at_midnight and not counter.observed.tallies.open_days:
+        newest = (day - EPOCH).days * MINUTES_PER_DAY - 1
+    return None if newest is None or minute - newest <= 60 * STALE_HOURS else newest + 1

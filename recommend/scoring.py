@@ -23,9 +23,9 @@ from bigfair.signals.facts import (
     NO_ARTICLE,
     UNKNOWN_ARTICLE,
     UNKNOWN_PAGE,
+    CountFeatures,
     Likeness,
     Lists,
-    Past,
 )
 from bigfair.signals.live.rates import NOTHING_SEEN, ClickRates
 from bigfair.signals.live.table import CountTable, ReaderVisit, masks_of
@@ -123,7 +123,7 @@ class Scoring:
 
     @lazy
     def pool(self) -> Pool:
-        return Pool(self.catalogue.shelf, self.counts, self.model.vocabulary.is_sampled)
+        return Pool(self.catalogue.article_index, self.counts, self.model.vocabulary.is_sampled)
 
     def evidence(
         self, batch: ReaderBatch, rows: Sequence[Array], now: int, in_pool: bool = False
@@ -139,7 +139,7 @@ class Scoring:
         return scores
 
     def _terms(
-        self, batch: ReaderBatch, rows: Sequence[Array], past: Past | None
+        self, batch: ReaderBatch, rows: Sequence[Array], past: CountFeatures | None
     ) -> tuple[Array, Array]:
         """What interest and appeal add to the network's scores."""
         vectors = [torch.from_numpy(self.catalogue.columns.vectors[each]) for each in rows]
@@ -150,18 +150,18 @@ class Scoring:
         personal, popular = by_reader.repeat([len(each) for each in rows], axis=0).T
         return personal * interest, popular * appeal.numpy()
 
-    def _past(self, readers: Sequence[ReaderState], rows: Sequence[Array]) -> Past:
+    def _past(self, readers: Sequence[ReaderState], rows: Sequence[Array]) -> CountFeatures:
         keys = [self.catalogue.columns.keys[each] for each in rows]
         own = [reader.visit.figures_of(each) for reader, each in zip(readers, keys, strict=True)]
         return self.counts.past(np.concatenate(keys), np.concatenate(own))
 
-    def _appeal(self, past: Past) -> Tensor | None:
+    def _appeal(self, past: CountFeatures) -> Tensor | None:
         if not self._scorer.popularity:
             return None
         return self._scorer.appeal(torch.from_numpy(self.counts.mix_inputs(past)))
 
     def _lists(
-        self, batch: ReaderBatch, shown: Ragged, past: Past, now: int, in_pool: bool
+        self, batch: ReaderBatch, shown: Ragged, past: CountFeatures, now: int, in_pool: bool
     ) -> Lists:
         readers, model = batch.readers, self.model
         pages = np.array([self._page_of(reader) for reader in readers])

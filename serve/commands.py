@@ -57,10 +57,8 @@ def remember(options: RememberOptions) -> int:
     Example:
         readers = api.remember("out/dataset", "out/state.db")
     """
-    from bigfair.serve.state.erasing import Eraser
     from bigfair.serve.state.histories import load_histories
-    from bigfair.serve.state.opening import open_log
-    from bigfair.serve.state.state_copy import StateCopy
+    from bigfair.serve.state.state_copy import Eraser, StateCopy, open_log
     from bigfair.store import Dataset
 
     dataset, copy = Dataset.open(options.dataset), StateCopy(open_log(options.state))

@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from bigfair.core.ragged import Array
-from bigfair.signals.facts import PAGE, Likeness, Lists, Past, Standing
+from bigfair.signals.facts import PAGE, CountFeatures, Likeness, Lists, PoolFeatures
 from bigfair.signals.totals import REMEMBERED_DAYS, SECONDS_PER_DAY, VIEW
 
 POPULARITY, LIST, VISIT, CONTEXT, TASTE = GROUPS = (
@@ -30,7 +30,7 @@ READER, SHORT_COUNTS, AUDIENCE_COUNTS = "a reader's id", "short half-lives", "au
 
 _SMALL_SHARE = 1e-5
 
-Facts = TypeVar("Facts", Past, Lists, Likeness, Standing)
+Facts = TypeVar("Facts", CountFeatures, Lists, Likeness, PoolFeatures)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Signal(Generic[Facts]):
     survives_sampling: bool = False
 
 
-def _popularity(suffix: str, half_life: int) -> list[Signal[Past]]:
+def _popularity(suffix: str, half_life: int) -> list[Signal[CountFeatures]]:
     needs = (SHORT_COUNTS,) if half_life else ()
     return [
         Signal(f"click rate{suffix}", POPULARITY, lambda p: p.rates[:, half_life], needs, True),
@@ -62,7 +62,7 @@ def _popularity(suffix: str, half_life: int) -> list[Signal[Past]]:
 
 
 # Each of these gives a positive number, and the signal is its logarithm, in half precision.
-COUNTED: list[Signal[Past]] = [
+COUNTED: list[Signal[CountFeatures]] = [
     *_popularity("", 0),
     *_popularity(", 3h", 1),
     *_popularity(", 30m", 2),
@@ -85,7 +85,7 @@ COUNTED: list[Signal[Past]] = [
 ]
 
 
-def counted_within(context: str) -> list[Signal[Past]]:
+def counted_within(context: str) -> list[Signal[CountFeatures]]:
     """Among the readers who share this one's value of a segment, or this one's kind of page."""
     needs = (context, AUDIENCE_COUNTS)
     where = "on this kind of page" if context == PAGE else f"within {context}"
@@ -106,7 +106,7 @@ def counted_within(context: str) -> list[Signal[Past]]:
 # The popularity mix reads these, in this order. Its own counts wait for the delay, as others' do.
 _BY_NAME = {signal.name: signal for signal in COUNTED}
 MIX_SIGNALS = [_BY_NAME[name] for name in ("click rate", "exposure", "age")]
-MIX_DETAILS: list[Signal[Past]] = [
+MIX_DETAILS: list[Signal[CountFeatures]] = [
     *(
         _BY_NAME[f"{name}, {hours}"]
         for hours in ("3h", "30m")
@@ -164,7 +164,7 @@ LIKENESSES: list[Signal[Likeness]] = [
 ]
 
 
-def _shares(suffix: str, half_life: int) -> list[Signal[Standing]]:
+def _shares(suffix: str, half_life: int) -> list[Signal[PoolFeatures]]:
     needs = (SHORT_COUNTS,) if half_life else ()
     return [
         Signal(
@@ -183,13 +183,13 @@ def _shares(suffix: str, half_life: int) -> list[Signal[Standing]]:
     ]
 
 
-def _in_pool(name: str, of: Callable[[Standing], Array]) -> Signal[Standing]:
+def _in_pool(name: str, of: Callable[[PoolFeatures], Array]) -> Signal[PoolFeatures]:
     return Signal(name, POPULARITY, of, survives_sampling=True)
 
 
 # On a front page these take the place of the list's signals. They are logarithms too.
 HEAT = "heat"
-IN_POOL: list[Signal[Standing]] = [
+IN_POOL: list[Signal[PoolFeatures]] = [
     *_shares("", 0),
     *_shares(", 3h", 1),
     *_shares(", 30m", 2),
@@ -200,7 +200,9 @@ IN_POOL: list[Signal[Standing]] = [
 
 
 @cache
-def counted_signals(contexts: tuple[str, ...], is_sampled: bool = False) -> list[Signal[Past]]:
+def counted_signals(
+    contexts: tuple[str, ...], is_sampled: bool = False
+) -> list[Signal[CountFeatures]]:
     """Those of the ranker. `contexts` are segments' names, and perhaps `PAGE`."""
     signals = [*COUNTED, *(signal for name in contexts for signal in counted_within(name))]
     return [signal for signal in signals if signal.survives_sampling or not is_sampled]

@@ -61,7 +61,7 @@ class OwnCounts:
 
 
 @dataclass(frozen=True)
-class Past(Counts):
+class CountFeatures(Counts):
     """What events have told of some candidates, each at the moment of its impression."""
 
     age_hours: Array  # since the first view that is remembered; 0 if there is none
@@ -187,7 +187,7 @@ def lengths_of(vectors: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Standing:
+class PoolFeatures:
     """How some articles stand among all of the site's, just now."""
 
     shares: Counts  # of the site's clicks and views

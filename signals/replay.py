@@ -16,7 +16,7 @@ from bigfair.signals.definitions import (
     counted_signals,
     counted_within,
 )
-from bigfair.signals.facts import PAGE, Counts, OwnCounts, Past, on_this_kind_of_page
+from bigfair.signals.facts import PAGE, CountFeatures, Counts, OwnCounts, on_this_kind_of_page
 from bigfair.signals.reports import NO_AUDIENCE, Reports, audiences_in, key_within, parts_of_key
 from bigfair.signals.totals import (
     EVERYONE,
@@ -53,7 +53,7 @@ class DayReplay:
         visits, shown = Visits(location, events, parts), events.shown
         minutes = events.began // MICROSECONDS_PER_MINUTE
         age_minutes = minutes[shown.rows] - self._first_minute[self._rows_of(shown.values)]
-        past = Past(
+        past = CountFeatures(
             sums=self._replay(shown, minutes, np.full(len(shown), EVERYONE)),
             age_hours=age_minutes.clip(0) / 60,
             # A sampled non-click is never one of its reader's clicks, which would give it away.
@@ -102,12 +102,14 @@ class DayReplay:
         return found
 
 
-def _count_in_blocks(signals: Sequence[Signal[Past]], past: Past) -> dict[str, Array]:
+def _count_in_blocks(
+    signals: Sequence[Signal[CountFeatures]], past: CountFeatures
+) -> dict[str, Array]:
     found = np.empty((len(signals), len(past.sums)), np.float16)
     for start in range(0, len(past.sums), _CANDIDATES_AT_ONCE):
         some = slice(start, start + _CANDIDATES_AT_ONCE)
         # In Fortran's order NumPy loops over the candidates, and not over three half-lives.
-        block = Past(
+        block = CountFeatures(
             np.asfortranarray(past.sums[some]),
             past.age_hours[some],
             OwnCounts(*(each[some] for each in vars(past.own).values())),

@@ -19,8 +19,8 @@ from bigfair.core.hashing import key_of, keys_of
 from bigfair.serve.http.app import open_replica
 from bigfair.serve.http.worker import Worker
 from bigfair.serve.options import ServeOptions
+from bigfair.signals.live.limits import RecentReports
 from bigfair.signals.live.observations import Observations
-from bigfair.signals.live.recent import RecentReports
 from bigfair.signals.live.tallies import cell_of
 from bigfair.signals.totals import VIEW
 from bigfair.store import Dataset

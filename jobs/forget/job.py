@@ -143,9 +143,7 @@ def _forget_in(kind: str, removal: Removal, state: str | None) -> None:
 def _forget_in_state(removal: Removal, state: str) -> None:
     """As `DELETE /users/{id}` does. Only this needs the service's packages."""
     try:
-        from bigfair.serve.state.erasing import Eraser
-        from bigfair.serve.state.opening import open_log
-        from bigfair.serve.state.state_copy import StateCopy
+        from bigfair.serve.state.state_copy import Eraser, StateCopy, open_log
     except ModuleNotFoundError as error:
         raise InputError(
             f"{error.name} is not installed here. Run it where `serve` runs."

@@ -46,7 +46,7 @@ def _remembered(user_ids: Sequence[str], states: list[str]) -> Iterator[str]:
     for state in states:
         with suppress(*_FAULTS):
             from bigfair.serve.state.histories import HistoryStore
-            from bigfair.serve.state.opening import open_log
+            from bigfair.serve.state.state_copy import open_log
 
             histories = HistoryStore(open_log(state))
             yield from (visitor for each in user_ids for visitor in histories.of(each).merged)

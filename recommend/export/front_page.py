@@ -18,8 +18,8 @@ from bigfair.core.ragged import Array, Ragged
 from bigfair.events.times import time_at
 from bigfair.recommend.front_page import UNTRAINED, FrontPage
 from bigfair.recommend.ranker.blend import INTEREST, fit_weights
-from bigfair.recommend.ranker.clicks import Clicks
-from bigfair.recommend.ranker.pool import Shelf
+from bigfair.recommend.ranker.columns import Clicks
+from bigfair.recommend.ranker.pool import ArticleIndex
 from bigfair.recommend.ranker.rates_replay import RatesReplay, Shown
 from bigfair.recommend.ranker.taste import subjects_of
 from bigfair.recommend.recommender import Recommender
@@ -129,7 +129,7 @@ def _own_lists(
     needed = np.unique([news for each in sample for news in (*each.candidates, *each.history)])
     scorings = []
     for recommender, model in models:
-        _add_missing(recommender, dataset, needed, replay.shelf)
+        _add_missing(recommender, dataset, needed, replay.article_index)
         scorings.append(Scoring(model, recommender.catalogue, NO_COUNTS, rates))
     pages, looks = list(map(FrontPage, scorings)), []
     found: list[list[list[Array]]] = [[] for _ in models]
@@ -154,12 +154,14 @@ def _news_ids(dataset: Dataset) -> Array:
     return ids
 
 
-def _add_missing(recommender: Recommender, dataset: Dataset, needed: Array, shelf: Shelf) -> None:
+def _add_missing(
+    recommender: Recommender, dataset: Dataset, needed: Array, article_index: ArticleIndex
+) -> None:
     """Production's model has only the articles that there were when it was made."""
     news = dataset.read_news(["news_id", "title", "category", "abstract"]).take(needed).to_pylist()
     missing = {
         row["news_id"]: (row["title"] or "", row["category"], row["abstract"], _time(time))
-        for row, time in zip(news, shelf.published[needed], strict=True)
+        for row, time in zip(news, article_index.published[needed], strict=True)
         if row["news_id"] not in recommender
     }
     if missing:

@@ -21,9 +21,8 @@ from bigfair.model.stored import (
     trained_network,
 )
 from bigfair.recommend.encoders import read_tokenizer
-from bigfair.recommend.export.card import model_card
 from bigfair.recommend.export.front_page import learn_front_page
-from bigfair.recommend.export.writing import EXPORTED, write_model
+from bigfair.recommend.export.writing import EXPORTED, model_card, write_model
 from bigfair.recommend.ranker.columns import audiences_of
 from bigfair.recommend.recommender import Recommender
 from bigfair.signals.live.tallies import tallies_of

@@ -1,10 +1,12 @@
-"""`export --news`: a model for a site that has no logs yet.
+"""`export --news`: a model for a site that has no logs yet, if its backbone can read the titles.
 
 It is an ordinary PLM-NR with popularity, whose weights are set by hand.
 """
 
 import json
 import math
+import re
+import unicodedata
 from dataclasses import asdict
 
 import numpy as np
@@ -15,6 +17,7 @@ from safetensors.torch import save
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import digest_of
 from bigfair.core.keywords import ColumnMap
@@ -27,9 +30,7 @@ from bigfair.model.registry import build_network
 from bigfair.model.stored import fixed_weights_as_stored
 from bigfair.model.titles import Titles
 from bigfair.recommend.bulk import read_news
-from bigfair.recommend.export.card import CARDS
-from bigfair.recommend.export.scripts import require_known_script
-from bigfair.recommend.export.writing import EXPORTED, write_model
+from bigfair.recommend.export.writing import CARDS, EXPORTED, write_model
 from bigfair.recommend.ranker.pool import has_title
 from bigfair.signals.columns import MIX_INPUTS
 from bigfair.signals.facts import PRIOR_CLICKS, PRIOR_VIEWS
@@ -51,6 +52,14 @@ _LIKENESS = 8.0  # Of 4, 6, 8 and 12, the best for cold readers on the MIND samp
 _CLICKS_FOR_HALF_TRUST = 3
 
 _TITLES_TO_CENTRE_BY = 256
+
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+
+_MOST_TITLES = 2_000
+_UNKNOWN_TOKENS = ("[UNK]", "<unk>")
+_WORD = re.compile(r"[^\s\x00-\x7f]+")
+_MOST_UNKNOWN_SHARE = 0.25  # of a title's characters
+_MOST_TOKENS_A_COLUMN = 0.7  # A tokenizer spells out a script that it has no words of.
 
 
 def export_starter(table: Place, column: ColumnMap, backbone: str, out: Location) -> ModelFolder:
@@ -148,3 +157,34 @@ def _card(record: ModelRecord, articles: int) -> str:
         delay_minutes=record.popularity_delay_seconds // 60,
         settings=json.dumps(record.settings),
     )
+
+
+def require_known_script(backbone: str, tokenizer: Tokenizer, titles: list[str]) -> None:
+    titles = list(filter(None, titles))
+    titles = titles[:: 1 + len(titles) // _MOST_TITLES]
+    if not (unread := [title for title in titles if _is_unread(tokenizer, title)]):
+        return
+    finding = (
+        f"{backbone} does not know the script of {len(unread) / len(titles):.0%} of the titles, "
+        f"such as {unread[0]!r:.60}, so their likeness would mean nothing.\n"
+        f"Give a multilingual --backbone, such as {MULTILINGUAL}."
+    )
+    if 2 * len(unread) >= len(titles):
+        raise InputError(finding)
+    warn(finding)
+
+
+def _is_unread(tokenizer: Tokenizer, title: str) -> bool:
+    foreign = " ".join(_WORD.findall(title))
+    if 2 * _columns(foreign) <= _columns(title):
+        return False
+    tokens = tokenizer.encode(foreign, add_special_tokens=False)
+    spans = zip(map(tokenizer.id_to_token, tokens.ids), tokens.offsets, strict=True)
+    unknown = sum(end - start for token, (start, end) in spans if token in _UNKNOWN_TOKENS)
+    is_spelled_out = len(tokens) > _MOST_TOKENS_A_COLUMN * _columns(foreign)
+    return is_spelled_out or unknown > _MOST_UNKNOWN_SHARE * len(foreign)
+
+
+def _columns(text: str) -> int:
+    """A Chinese or a Korean character says about as much as two letters, and is as wide."""
+    return sum(1 + (unicodedata.east_asian_width(each) == "W") for each in text if each != " ")

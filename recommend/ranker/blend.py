@@ -11,7 +11,7 @@ import numpy as np
 
 from bigfair.core.process import lazy
 from bigfair.core.ragged import Array, Ragged
-from bigfair.recommend.ranker.clicks import Clicks
+from bigfair.recommend.ranker.columns import Clicks
 from bigfair.recommend.ranker.forest import Forest
 from bigfair.signals.definitions import HEAT, LANGUAGE_MODEL, LIKENESSES, POPULARITY, VISIT
 from bigfair.signals.facts import Likeness, Lists

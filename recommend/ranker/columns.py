@@ -1,10 +1,16 @@
-"""The table that trees read: a row for each candidate, and columns that are made of signals."""
+"""What trees learn from: a row for each candidate, columns that are made of signals, and labels.
+
+In a list that was shown, the logarithm of each candidate's chance of a look is added to its score
+while learning, so that scores need explain only the rest. A pool's other articles were never shown
+and have no position. There, a click is weighted by the inverse of its own chance.
+"""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Array, Ragged
@@ -17,11 +23,14 @@ from bigfair.signals.definitions import (
     counted_signals,
     value_of,
 )
-from bigfair.signals.facts import PAGE, Lists, Past, Standing
+from bigfair.signals.facts import PAGE, CountFeatures, Lists, PoolFeatures
 from bigfair.signals.totals import IN_OUR_LISTS, ON_ARTICLE_PAGES, audience_of
 from bigfair.store.ranker import Vocabulary
 
 _ROOM_OF_A_LIST = 128  # No signal that is compared within its list lies 64 from zero.
+
+# A sample has one of these columns, if the effect of position is known.
+LOOKS, WEIGHT = "looks", "weight"
 
 
 @dataclass(frozen=True)
@@ -38,7 +47,7 @@ class Column:
         return LIST if self.compared and self.signal.group == POPULARITY else self.signal.group
 
 
-def counted_in(vocabulary: Vocabulary) -> list[Signal[Past]]:
+def counted_in(vocabulary: Vocabulary) -> list[Signal[CountFeatures]]:
     signals = counted_signals((PAGE, *vocabulary.context), vocabulary.is_sampled)
     return [signal for signal in signals if signal.name in vocabulary.counted]
 
@@ -69,7 +78,7 @@ def columns_named(names: Sequence[str], vocabulary: Vocabulary) -> list[Column]:
     return [known[name] for name in names]
 
 
-def _as_counted(signal: Signal[Past] | Signal[Standing]) -> Signal[Lists]:
+def _as_counted(signal: Signal[CountFeatures] | Signal[PoolFeatures]) -> Signal[Lists]:
     def look_up(lists: Lists) -> Array:
         return lists.counted.get(signal.name, np.array(np.nan))
 
@@ -132,3 +141,36 @@ def audiences_of(vocabulary: Vocabulary) -> list[int]:
     """The audiences whose counts a ranker reads, besides the counts of all readers."""
     values = ((name, value) for name, own in vocabulary.context.items() for value in own)
     return [ON_ARTICLE_PAGES, IN_OUR_LISTS, *itertools.starmap(audience_of, values)]
+
+
+@dataclass(frozen=True)
+class Clicks:
+    labels: Ragged
+    offsets: Array | None = None  # by candidate
+    weights: Array | None = None  # by list
+
+    @classmethod
+    def of(cls, sample: Sequence[pa.Table]) -> "Clicks":
+        names = [name for name in ("labels", LOOKS, WEIGHT) if name in sample[0].column_names]
+        table = pa.concat_tables(each.select(names) for each in sample)
+        return cls(
+            Ragged.from_arrow(table["labels"]),
+            np.log(Ragged.from_arrow(table[LOOKS]).values) if LOOKS in names else None,
+            table[WEIGHT].to_numpy() if WEIGHT in names else None,
+        )
+
+    def by_weights(self) -> "Clicks":
+        """Replace the offsets by weights: each list's is its clicks' mean inverse chance of a look.
+
+        This is for early stopping, where offsets would favour the order that was shown.
+        """
+        if self.offsets is None:
+            return self
+        rows, clicked = self.labels.rows, self.labels.values
+        inverses = np.bincount(rows, clicked * np.exp(-self.offsets)) / np.bincount(rows, clicked)
+        return Clicks(self.labels, weights=inverses)
+
+    def reordered(self, order: Array) -> "Clicks":
+        """`order` moves candidates only within their lists."""
+        labels = Ragged(self.labels.values[order], self.labels.lengths)
+        return Clicks(labels, None if self.offsets is None else self.offsets[order], self.weights)

@@ -11,8 +11,7 @@ import numpy as np
 
 from bigfair.core.process import lazy
 from bigfair.core.ragged import Array
-from bigfair.recommend.ranker.clicks import Clicks
-from bigfair.recommend.ranker.columns import Column, columns_named, table_of
+from bigfair.recommend.ranker.columns import Clicks, Column, columns_named, table_of
 from bigfair.signals.facts import Lists
 from bigfair.store.ranker import StoredForest, Vocabulary
 

@@ -11,8 +11,7 @@ from bigfair.core.errors import InputError
 from bigfair.core.hashing import mix
 from bigfair.core.keywords import plain_name
 from bigfair.core.ragged import Array, Ragged, latest
-from bigfair.recommend.ranker.clicks import LOOKS
-from bigfair.recommend.ranker.columns import numbers_of
+from bigfair.recommend.ranker.columns import LOOKS, numbers_of
 from bigfair.signals.columns import DETAILS, MIX_COLUMNS, RECENT_CLICKS, SIGNALS, stored_signals
 from bigfair.signals.definitions import IN_POOL, counted_signals
 from bigfair.signals.facts import NO_ARTICLE, PAGE, UNKNOWN_ARTICLE, UNKNOWN_PAGE, Lists

@@ -10,7 +10,7 @@ from bigfair.core.hashing import keys_of
 from bigfair.core.process import lazy
 from bigfair.core.ragged import Array
 from bigfair.signals.definitions import IN_POOL, count
-from bigfair.signals.facts import Counts, Standing
+from bigfair.signals.facts import Counts, PoolFeatures
 from bigfair.signals.live.table import CountTable
 from bigfair.signals.stored import first_views
 from bigfair.signals.totals import (
@@ -29,7 +29,7 @@ _NEARLY_ALL = 0.99
 Filter = Callable[[Array], Array]  # from rows to those that pass, in their order
 
 
-class Shelf:
+class ArticleIndex:
     """What a pool needs to know of each article."""
 
     def __init__(self, keys: Array, published: Array, available_from: Array) -> None:
@@ -37,7 +37,7 @@ class Shelf:
         self.keys, self.published, self.available_from = keys, published, available_from
 
     @classmethod
-    def as_it_was(cls, dataset: Dataset) -> "Shelf":
+    def as_it_was(cls, dataset: Dataset) -> "ArticleIndex":
         """For a replay: an article exists from its publisher's date, or else once a view is reported."""
         news = dataset.read_news(["news_id", "title", "published"])
         dated, seen = map(_microseconds, (news["published"], first_views(dataset, len(news))))
@@ -103,9 +103,9 @@ def _microseconds(times: pa.Array | pa.ChunkedArray) -> Array:
 class Pool:
     """The pool at one moment. It uses only ranks and shares, so it suits sites of any size."""
 
-    def __init__(self, shelf: Shelf, counts: CountTable, is_sampled: bool) -> None:
-        self.shelf, self._counts = shelf, counts
-        rows = shelf.find(counts.keys)
+    def __init__(self, article_index: ArticleIndex, counts: CountTable, is_sampled: bool) -> None:
+        self.article_index, self._counts = article_index, counts
+        rows = article_index.find(counts.keys)
         rows, sums = rows[rows >= 0], counts.sums[rows >= 0]
         sums[:, VIEW] += sums[:, UNLABELLED_VIEW]
         shares = sums / sums.sum(0).clip(1e-9)
@@ -115,14 +115,14 @@ class Pool:
         # One more row stands for all that nobody is reading.
         self._shares = np.append(shares[order], np.zeros((1, *shares.shape[1:])), axis=0)
         self._heat = np.append(heat[order], 0)
-        self._places = np.full(len(shelf.keys), len(order), np.int32)
+        self._places = np.full(len(article_index.keys), len(order), np.int32)
         self._places[self.most_read] = np.arange(len(order))
 
     def draw(self, now: int, passing: Filter, nearest: Array) -> Array:
         """What is being read, what is new, and the first of `nearest`."""
         parts = [
             first_of(MOST_READ, self.most_read, passing),
-            first_of(NEWEST, self.shelf.published_by(now), passing),
+            first_of(NEWEST, self.article_index.published_by(now), passing),
             first_of(NEAREST, nearest, passing),
         ]
         return self.filled(np.concatenate(parts), now, passing, MOST_READ)
@@ -130,7 +130,11 @@ class Pool:
     def filled(self, rows: Array, now: int, passing: Filter, wanted: int) -> Array:
         """The distinct rows, and as many more as are wanted, by heat and then by date."""
         rows = np.asarray(pd.unique(rows))
-        for rest in (self.most_read, self.shelf.published_by(now), self.shelf.newest_first):
+        for rest in (
+            self.most_read,
+            self.article_index.published_by(now),
+            self.article_index.newest_first,
+        ):
             if len(rows) < wanted:
                 rows = pd.unique(np.append(rows, first_of(wanted, rest, passing)))[:wanted]
         return rows
@@ -138,7 +142,7 @@ class Pool:
     def live(self, now: int) -> Array:
         """The most read and the newest."""
         most_read = self.most_read[: LIVE - NEWEST]
-        newest = self.shelf.published_by(now)[:LIVE]
+        newest = self.article_index.published_by(now)[:LIVE]
         live: Array = pd.unique(np.append(most_read, newest))[:LIVE]
         return live
 
@@ -147,7 +151,7 @@ class Pool:
         being_read = 1 + self._heat.cumsum().searchsorted(_NEARLY_ALL * self._heat.sum())
         most_read, newest = (
             self.most_read[: min(being_read, LIVE)],
-            self.shelf.published_by(now)[:NEWEST],
+            self.article_index.published_by(now)[:NEWEST],
         )
         current: Array = pd.unique(np.append(most_read, newest))
         return current
@@ -155,10 +159,10 @@ class Pool:
     def signals(self, rows: Array, now: int) -> dict[str, Array]:
         places = self._places[rows]
         shares = self._shares[places]
-        hours = self.shelf.age_hours(rows, now, self._counts).clip(0)
+        hours = self.article_index.age_hours(rows, now, self._counts).clip(0)
         hours[np.isinf(hours)] = np.nan
         place = np.where(places < len(self.most_read), places, LIVE).clip(max=LIVE)
-        return count(IN_POOL, Standing(Counts(shares), self._heat[places], place, hours))
+        return count(IN_POOL, PoolFeatures(Counts(shares), self._heat[places], place, hours))
 
 
 def first_of(number: int, rows: Array, passing: Filter) -> Array:

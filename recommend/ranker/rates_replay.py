@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from bigfair.core.hashing import hash_text, key_of
 from bigfair.core.ragged import Ragged
-from bigfair.recommend.ranker.pool import Shelf
+from bigfair.recommend.ranker.pool import ArticleIndex
 from bigfair.signals.live.events import is_own_list
 from bigfair.signals.live.logged_out import LoggedOutClicks, Sighting
 from bigfair.signals.live.rates import ClickRates, View, category_key
@@ -51,7 +51,11 @@ class Shown(NamedTuple):
 class RatesReplay:
     def __init__(self, dataset: Dataset, first_day: int, last_day: int) -> None:
         """It begins a few days before `first_day`. In a log of clicks only it hears nothing."""
-        self.rates, self._dataset, self.shelf = ClickRates(), dataset, Shelf.as_it_was(dataset)
+        self.rates, self._dataset, self.article_index = (
+            ClickRates(),
+            dataset,
+            ArticleIndex.as_it_was(dataset),
+        )
         categories = dataset.read_news(["category"])["category"].to_pylist()
         self._categories = list(map(category_key, categories))
         self._parts = [
@@ -85,8 +89,10 @@ class RatesReplay:
         return shown.time + (popularity.delay_seconds * 10**6 if popularity else 0)
 
     def _views(self, shown: Shown) -> Iterator[View]:
-        hours = (shown.time - self.shelf.published[shown.candidates]) / MICROSECONDS_PER_HOUR
-        keys, is_ours = self.shelf.keys[shown.candidates].tolist(), shown.is_ours
+        hours = (
+            shown.time - self.article_index.published[shown.candidates]
+        ) / MICROSECONDS_PER_HOUR
+        keys, is_ours = self.article_index.keys[shown.candidates].tolist(), shown.is_ours
         columns = shown.candidates, keys, hours.tolist(), shown.positions, shown.labels
         for news, key, age, position, label in zip(*columns, strict=True):
             yield View(key, self._categories[news], age, position, is_ours, True, bool(label))

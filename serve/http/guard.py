@@ -1,20 +1,26 @@
-"""Middleware that checks a request's token or origin, size and queue, and measures its latency."""
+"""What gets in: a request's token or origin, its size and queue, and how long a connection may idle."""
 
+import asyncio
 import base64
 import hmac
+import math
 import re
+import resource
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import cache, lru_cache, partial
+from typing import ClassVar
 
+import psutil
 from prometheus_client import Histogram
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from bigfair.serve.http.connections import IS_A_PROXYS
 from bigfair.serve.http.messages import MOST_BODY_BYTES
 from bigfair.serve.options import TOKEN_VARIABLE, ServeOptions, token
 
@@ -34,6 +40,16 @@ _AS_A_PASSWORD = "In a browser, give it as the password, with any user name."
 _ASKING_FOR_A_PASSWORD = {"WWW-Authenticate": 'Basic realm="bigfair", charset="UTF-8"'}
 _OF_A_PROXY = re.compile(r"forwarded|^via$|-ip$|^x-(original|envoy)-")  # in a header's name
 _TOO_LARGE = f"the body is over the limit of {MOST_BODY_BYTES:,} bytes. Send it in parts."
+
+SECONDS_OF_SILENCE = 10  # before a first request, or within one
+SECONDS_TO_KEEP_ALIVE = 75  # A load balancer's is often 60, and it must be the one that closes.
+
+IS_A_PROXYS = "is a proxy's"  # in a request's state: a function that tells so of its connection
+
+_SILENT_PROXIES = {"nginx", "openresty", "haproxy", "socat"}  # which add no header by default
+_SECONDS_BETWEEN_LOOKS = 3
+_MOST_CONNECTIONS = 10_000
+_OTHER_DESCRIPTORS = 200
 
 
 def refusal(status: int, message: str, headers: dict[str, str] | None = None) -> JSONResponse:
@@ -151,3 +167,85 @@ class Guard:
             and scope["http_version"] != "1.0"
             and not scope.get("state", {}).get(IS_A_PROXYS, bool)()
         )
+
+
+class Connection(HttpToolsProtocol):
+    # When to close each connection that awaits no answer. The longest silent comes first.
+    _deadlines: ClassVar[dict["Connection", float]] = {}
+    _is_within_request = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = self.app_state | {IS_A_PROXYS: cache(partial(_is_a_proxy, self.client))}
+        room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OTHER_DESCRIPTORS
+        if len(self.connections) > min(room, _MOST_CONNECTIONS) and self._deadlines:
+            next(iter(self._deadlines))._hang_up()
+        self._close_if_silent_for(SECONDS_OF_SILENCE)
+        self._check_deadline()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        is_owed_an_answer = self.cycle and not self.cycle.response_complete
+        if self._is_within_request or not is_owed_an_answer:
+            self._close_if_silent_for(SECONDS_OF_SILENCE)
+        else:
+            self._deadlines.pop(self, None)
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._is_within_request = True
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self._is_within_request = False
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self.cycle.response_complete and not self._is_within_request:
+            self._close_if_silent_for(SECONDS_TO_KEEP_ALIVE)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadlines.pop(self, None)
+        super().connection_lost(exc)
+
+    def _close_if_silent_for(self, seconds: float) -> None:
+        self._deadlines.pop(self, None)
+        if not self.transport.is_closing():
+            self._deadlines[self] = self.loop.time() + seconds
+
+    def _check_deadline(self) -> None:
+        """It polls, since setting a timer for each request would cost as much as refusing it."""
+        if self._deadlines.get(self, math.inf) < self.loop.time():
+            self._hang_up()
+        elif not self.transport.is_closing():
+            self.loop.call_later(_SECONDS_BETWEEN_LOOKS, self._check_deadline)
+
+    def _hang_up(self) -> None:
+        self._deadlines.pop(self, None)
+        self.transport.abort()
+
+
+def _is_a_proxy(client: object) -> bool:
+    """While a proxy runs here, a program of another user may be that proxy, as we cannot see which it is."""
+    if _SILENT_PROXIES.isdisjoint(map(_program_of, psutil.pids())):
+        return False
+    with suppress(psutil.AccessDenied):  # macOS tells only root.
+        pid = next((c.pid for c in psutil.net_connections("tcp") if c.laddr == client), None)
+        return pid is None or _program_of.__wrapped__(pid) in _SILENT_PROXIES
+    return False
+
+
+@lru_cache(2**12)
+def _program_of(pid: int) -> str:
+    with suppress(psutil.Error):
+        return str(psutil.Process(pid).name())
+    return ""
+
+
+def allow_many_connections() -> None:
+    """The usual limit of 1,024 descriptors is a soft one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_CONNECTIONS + _OTHER_DESCRIPTORS
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))

@@ -15,8 +15,8 @@ from bigfair.inputs.values import plain_value
 from bigfair.recommend.arguments import as_context, as_ids, microseconds_now
 from bigfair.serve.http import messages
 from bigfair.serve.http.messages import ANY_TEXT, sound_rows
-from bigfair.serve.http.metrics import Metrics
 from bigfair.serve.http.request_ids import position_of, read_request_id, reader_mark
+from bigfair.serve.http.status import Metrics
 from bigfair.serve.http.worker import Worker
 from bigfair.serve.state.entries import Entry, Placement, is_erased
 from bigfair.serve.state.histories import History

@@ -21,13 +21,12 @@ from bigfair.recommend.arguments import (
 from bigfair.recommend.lists import Ranking
 from bigfair.recommend.request import Request
 from bigfair.serve.http import messages
-from bigfair.serve.http.editors_page import editors_page
-from bigfair.serve.http.metrics import Metrics
 from bigfair.serve.http.request_ids import ServedList, reader_mark, request_id
+from bigfair.serve.http.status import Metrics, editors_page
 from bigfair.serve.http.worker import Worker
 from bigfair.serve.state.arms import Prepared, ServedArm
 from bigfair.serve.state.log import StateAway
-from bigfair.serve.state.served import ServedModel
+from bigfair.serve.state.replica import ServedModel
 
 _THREADS_FOR_HISTORIES = 4
 _SECONDS_FOR_A_HISTORY = 1

@@ -8,14 +8,12 @@ from bigfair.core.keywords import listed
 from bigfair.events.ids import anonymous_ids, reader_of
 from bigfair.recommend.given import with_origin
 from bigfair.serve.options import ServeOptions
-from bigfair.serve.state.arms import ServedArm
+from bigfair.serve.state.arms import ModelWatcher, ServedArm
 from bigfair.serve.state.edits import StoryFields
 from bigfair.serve.state.entries import Entry
-from bigfair.serve.state.erasing import Eraser
 from bigfair.serve.state.log_writer import LogWriter
-from bigfair.serve.state.replica import Replica
-from bigfair.serve.state.served import ServedModel
-from bigfair.serve.state.watcher import ModelWatcher
+from bigfair.serve.state.replica import Replica, ServedModel
+from bigfair.serve.state.state_copy import Eraser
 from bigfair.signals.live.events import Event, Receipt
 from bigfair.signals.totals import SECONDS_PER_DAY
 from bigfair.store.location import Location

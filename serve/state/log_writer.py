@@ -20,8 +20,7 @@ from bigfair.recommend.arguments import microseconds_now
 from bigfair.serve.state.edits import Edits, StoryFields
 from bigfair.serve.state.entries import MOST_BYTES_SEALED, Entry, SealedEntries, UnloggedEntry
 from bigfair.serve.state.log import StateAway
-from bigfair.serve.state.replica import Replica
-from bigfair.serve.state.served import ServedModel
+from bigfair.serve.state.replica import Replica, ServedModel
 from bigfair.signals.live.events import (
     IN_THE_FUTURE,
     JOINED,

@@ -1,16 +1,222 @@
-"""One worker's copy of the state, with the model that answers from it."""
+"""One worker's copy of the state, with the model that answers from it.
+
+That model's catalogue is derived from its export and the service's edits alone."""
 
 import base64
+import math
+import threading
+import time
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
+import numpy as np
+import pyarrow as pa
 from safetensors.numpy import save
 
+from bigfair.core.ragged import Array
+from bigfair.events.times import time_of
 from bigfair.recommend.arguments import microseconds_now
-from bigfair.serve.state.entries import Entry
+from bigfair.recommend.catalogue import Columns, Pin
+from bigfair.recommend.encoders import Encoders
+from bigfair.serve.promotion import load_and_try
+from bigfair.serve.state.edits import Edits, StoryFields
+from bigfair.serve.state.entries import Entry, State
 from bigfair.serve.state.log import StateAway, StateLog
-from bigfair.serve.state.served import ServedModel
 from bigfair.serve.state.state_copy import StateCopy
 from bigfair.signals.live.counter import PopularityCounter
+from bigfair.signals.totals import MINUTES_PER_DAY
+from bigfair.store.manifest import EPOCH
+from bigfair.store.model import NEWS_FILE, UNTITLED_FILE, ModelFolder
+
+_VECTORS_AT_ONCE = 256
+
+
+class ServedModel:
+    def __init__(self, folder: ModelFolder, log: StateLog) -> None:
+        self.folder, self.identity = folder, folder.record.identity
+        self.recommender = load_and_try(folder)
+        self.vectors = SharedVectors(self.recommender.encoders, log)
+        self._exported = self.recommender.catalogue
+        texts = [folder.read(name, ["abstract"]) for name in (NEWS_FILE, UNTITLED_FILE)]
+        has_abstracts = all(each.num_columns for each in texts)  # Formats 1 and 2 keep none.
+        self._abstracts = pa.concat_tables(texts)[0] if has_abstracts else None
+        self._editing = threading.Lock()
+        self._state: State | None = None
+        self._applied = Edits()
+
+    def story(self, news_id: str, edits: Edits) -> StoryFields | None:
+        return _edited(news_id, self._exported_story(news_id), edits)
+
+    def is_blocked(self, news_id: str, edits: Edits) -> bool:
+        return bool(edits.rules.get(news_id, {}).get("blocked", news_id in self._exported.blocked))
+
+    def all_ids(self, edits: Edits) -> set[str]:
+        """The ids of exported and added articles, with exported ones that were removed."""
+        return {*self._exported.columns.ids[self._exported.has_article], *edits.added}
+
+    def reworded(self, stories: dict[str, StoryFields]) -> dict[str, StoryFields]:
+        """The stories whose text is not in the export, and which therefore need encoding."""
+        return {
+            news_id: story
+            for news_id, story in stories.items()
+            if not (exported := self._exported_story(news_id))
+            or not self._reads_alike(story, exported)
+        }
+
+    def counts_age(self) -> float:
+        """Seconds since the newest event, to a minute. NaN if there has been none."""
+        newest, record = self.recommender.counter.newest_minute(), self.folder.record
+        if newest is None and record.popularity_day and not record.is_starter:
+            newest = (record.popularity_day - EPOCH).days * MINUTES_PER_DAY - 1
+        return math.nan if newest is None else max(time.time() - 60 * (newest + 1), 0)
+
+    def has_applied(self, state: State) -> bool:
+        return state is self._state and state.edits is self._applied
+
+    def apply(self, state: State) -> None:
+        """Apply the edits since the last call, or all of them if the state was loaded anew."""
+        with self._editing:
+            catalogue, before, edits = self.recommender.catalogue, self._applied, state.edits
+            if state is not self._state:
+                catalogue, before = self._exported, Edits()
+            elif edits is before:
+                return
+            gone, fresh = [], {}
+            for news_id in edits.differences(before):
+                exported = self._exported_story(news_id)
+                if not (story := _edited(news_id, exported, edits)):
+                    gone.append(news_id)
+                elif not self._is_as_exported(story, exported):
+                    fresh[news_id] = story
+                elif not self._is_as_exported(_edited(news_id, exported, before), exported):
+                    fresh[news_id] = exported or story
+            catalogue = catalogue.changed(gone, self._columns(fresh) if fresh else None)
+            ruled = [*self._exported.blocked, *edits.rules]
+            blocked = [news_id for news_id in ruled if self.is_blocked(news_id, edits)]
+            self.recommender.catalogue = catalogue.with_rules(blocked, _pins(edits))
+            self._state, self._applied = state, edits
+        self.vectors.remove(each for each in gone if each in before.added)
+
+    def _exported_story(self, news_id: str) -> StoryFields | None:
+        if not (article := self._exported.article(news_id)):
+            return None
+        [row] = self._exported.find([news_id])
+        return StoryFields.model_construct(
+            title=article.title,
+            abstract=None if self._abstracts is None else self._abstracts[row].as_py(),
+            category=article.category,
+            published=article.published,
+            is_dated=self._exported.is_dated(news_id),
+            tags=self._exported.columns.tags[row],
+            data=self._exported.columns.data[row],
+        )
+
+    def _is_as_exported(self, story: StoryFields | None, exported: StoryFields | None) -> bool:
+        """True for most stories added on earlier days. An undated one takes the export's date."""
+        if not (story and exported):
+            return False
+        has_same_date = (exported.published, exported.is_dated) == (story.published, story.is_dated)
+        takes_exported_date = bool(exported.published and story.published and not story.is_dated)
+        ours, theirs = ((each.category, each.tags, each.data) for each in (story, exported))
+        has_same_text = ours == theirs and self._reads_alike(story, exported)
+        return (has_same_date or takes_exported_date) and has_same_text
+
+    def _reads_alike(self, *stories: StoryFields) -> bool:
+        read = self.recommender.encoders.text_read
+        return len({read(each.title, each.category, each.abstract) for each in stories}) == 1
+
+    def _columns(self, stories: dict[str, StoryFields]) -> Columns:
+        listed, exported = stories.values(), self._exported
+        reworded = self.reworded(stories)
+        vectors = self.vectors.of(reworded)
+        if len(reworded) < len(stories):
+            is_reworded = np.array([news_id in reworded for news_id in stories])
+            encoded, vectors = vectors, exported.columns.vectors[exported.find(stories)]
+            vectors[is_reworded] = encoded
+        return Columns.of(
+            ids=list(stories),
+            titles=[each.title for each in listed],
+            categories=[each.category for each in listed],
+            published=[time_of(e.published) if e.published else None for e in listed],
+            is_dated=[each.is_dated for each in listed],
+            vectors=vectors,
+            encoder=self.recommender.encoders.reader,
+            tags=[each.tags for each in listed],
+            data=[each.data for each in listed],
+        )
+
+
+def _edited(news_id: str, exported: StoryFields | None, edits: Edits) -> StoryFields | None:
+    if news_id in edits.removed:
+        return None
+    if news_id in edits.added:
+        return edits.added[news_id]
+    correction = edits.corrected.get(news_id)
+    return exported.corrected(correction) if exported and correction else exported
+
+
+def _pins(edits: Edits) -> Iterator[Pin]:
+    for news_id, rule in edits.rules.items():
+        if place := rule.get("pin"):
+            until = rule.get("pin_until")
+            yield Pin(news_id, place, time_of(until) if until else math.inf)
+
+
+class SharedVectors:
+    """The vectors of added articles. One worker encodes each, and the others find it in the store.
+
+    A vector that is missing or damaged there is encoded again, so the store may fail at any time.
+    """
+
+    def __init__(self, encoders: Encoders, log: StateLog) -> None:
+        self._encoders, self._log = encoders, log
+
+    def of(self, stories: Mapping[str, StoryFields]) -> Array:
+        """[stories, size]"""
+        ids = list(stories)
+        vectors = np.empty((len(ids), self._encoders.size), np.float32)
+        for first in range(0, len(ids), _VECTORS_AT_ONCE):
+            some = {news_id: stories[news_id] for news_id in ids[first : first + _VECTORS_AT_ONCE]}
+            found = self._stored(some)
+            found |= self._encoded({each: some[each] for each in some if each not in found})
+            joined = np.frombuffer(b"".join(found[each] for each in some), np.float32)
+            vectors[first : first + len(some)] = joined.reshape(len(some), -1)
+        return vectors
+
+    def remove(self, ids: Iterable[str]) -> None:
+        if removals := dict.fromkeys(ids):
+            with suppress(StateAway):
+                self._log.save_vectors(self._encoders.identity, removals)
+
+    def _stored(self, stories: Mapping[str, StoryFields]) -> dict[str, bytes]:
+        try:
+            stored = self._log.vectors(self._encoders.identity, list(stories))
+        except StateAway:
+            return {}
+        return {
+            news_id: content[4:]
+            for (news_id, story), content in zip(stories.items(), stored, strict=True)
+            if content and content == self._with_checksum(story, content[4:])
+        }
+
+    def _encoded(self, stories: Mapping[str, StoryFields]) -> dict[str, bytes]:
+        if not stories:
+            return {}
+        texts = zip(*((s.title, s.category, s.abstract) for s in stories.values()), strict=True)
+        rows = self._encoders.news(*texts).numpy()
+        vectors = {news_id: row.tobytes() for news_id, row in zip(stories, rows, strict=True)}
+        checked = {
+            each: self._with_checksum(stories[each], vector) for each, vector in vectors.items()
+        }
+        with suppress(StateAway):
+            self._log.save_vectors(self._encoders.identity, checked)
+        return vectors
+
+    def _with_checksum(self, story: StoryFields, vector: bytes) -> bytes:
+        """The checksum covers the text too, so a corrected story never gets its old vector."""
+        text = self._encoders.text_read(story.title, story.category, story.abstract)
+        return zlib.crc32(vector, zlib.crc32(text)).to_bytes(4) + vector
 
 
 class Replica(StateCopy):
@@ -52,7 +258,7 @@ class Replica(StateCopy):
         """Count the held-back events of ids that this model knows and the one before did not."""
         with self._changing:
             waiting = self.state.observations.waiting.keys()
-        arrived = waiting[self.model.recommender.catalogue.shelf.find(waiting) >= 0]
+        arrived = waiting[self.model.recommender.catalogue.article_index.find(waiting) >= 0]
         if len(arrived):
             with suppress(StateAway):  # Each one's next event then does it.
                 self.write(Entry(received=microseconds_now(), arrived=arrived.tolist()))

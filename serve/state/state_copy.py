@@ -1,4 +1,4 @@
-"""A copy of the state. It changes only by following the log, also for its own writes."""
+"""A copy of the state. It changes only by following the log, also for its own writes and erasures."""
 
 import base64
 import secrets
@@ -6,23 +6,27 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
+from itertools import chain
+from pathlib import Path
 
 from safetensors.numpy import load
 
 from bigfair.core.console import note, warn
-from bigfair.core.errors import BigfairError
+from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.hashing import key_of, reader_key
 from bigfair.recommend.arguments import microseconds_now
 from bigfair.serve.state.edits import Edits
 from bigfair.serve.state.entries import Entry, State, UnloggedEntry, damaged, is_erased
-from bigfair.serve.state.histories import HistoryStore
+from bigfair.serve.state.histories import HistoryStore, keys_of_reader
 from bigfair.serve.state.log import LogHead, LogPosition, StateAway, StateLog, StoredEntry
+from bigfair.serve.state.redis_log import RedisLog
+from bigfair.serve.state.sqlite_log import SqliteLog
 from bigfair.signals.live.counter import PopularityCounter
 from bigfair.signals.live.events import Event, Receipt
 from bigfair.signals.live.tallies import Tallies
-from bigfair.store.forgotten import Erasures, later_erasures
+from bigfair.store.forgotten import ErasureList, Erasures, later_erasures
 
 LEAST_BYTES_BETWEEN_SNAPSHOTS = 4 * 2**20
 
@@ -260,3 +264,47 @@ class StateCopy:
                 warn(f"{trouble}\nAnswers go on from the last counts, and writes get 503.")
             elif before and not self.trouble:
                 note(f"{self.log.name} is back.")
+
+
+class Eraser:
+    """The state's erasures are also in lists outside it, which no backup of it rolls back."""
+
+    def __init__(self, copy: StateCopy, of_log: ErasureList | None = None) -> None:
+        self._copy, self._lists = copy, [*filter(None, [of_log]), copy.log.erasures]
+        self._taken_in: list[Erasures] = []
+
+    def erase(self, user_ids: Collection[str]) -> set[str]:
+        """Returns those of them who had a history."""
+        keys = {user_id: keys_of_reader(user_id) for user_id in user_ids}
+        remembered = self._copy.erase(self._copy.new_erasures(chain(*keys.values())))
+        self._write_lists()
+        return {user_id for user_id, own in keys.items() if remembered.intersection(own)}
+
+    def take_in_lists(self) -> None:
+        """They have more than the state after a restore, or if `forget` could reach only the log."""
+        listed = [each.read() for each in self._lists]
+        if listed != self._taken_in:
+            for erasures in listed:
+                self._copy.restore(Edits(), erasures)
+            self._taken_in = listed
+
+    def _write_lists(self) -> None:
+        """One is enough, since a container may have no disk that it can write."""
+        failures = []
+        for each in self._lists:
+            try:
+                each.add(self._copy.state.erased)
+            except (OSError, BigfairError) as error:
+                failures.append(f"cannot note an erasure in {each.folder}: {error}")
+                warn(failures[-1])
+        if len(failures) == len(self._lists):
+            raise StateAway(failures[0])
+
+
+def open_log(state: str) -> StateLog:
+    if state.startswith(("redis://", "rediss://")):
+        return RedisLog(state)
+    if "://" in state:
+        raise InputError("--state takes a file's path, or redis://HOST:PORT, for Valkey too.")
+    path = Path(state).expanduser().absolute()
+    return SqliteLog(path / "state.db" if path.is_dir() else path)

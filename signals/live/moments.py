@@ -1,9 +1,10 @@
-"""A sample of a dataset's clicks, each with what a live service would have known at that moment."""
+"""What a replay of the front page needs: clicks with what was known at each, and the most read list."""
 
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -14,10 +15,15 @@ from bigfair.signals.live.counter import PopularityCounter
 from bigfair.signals.live.observations import Observations
 from bigfair.signals.live.table import NO_COUNTS, NO_VISIT, CountTable, ReaderVisit
 from bigfair.signals.live.tallies import tallies_of
+from bigfair.signals.reports import parts_of_key
+from bigfair.signals.stored import reports_on
 from bigfair.signals.totals import (
+    CLICK,
+    EVERYONE,
     KINDS,
     MICROSECONDS_PER_DAY,
     MICROSECONDS_PER_MINUTE,
+    MINUTES_PER_DAY,
     REMEMBERED_DAYS,
 )
 from bigfair.signals.visits import PartEvents, Visits, weights_of_views
@@ -26,6 +32,9 @@ from bigfair.store.manifest import Part
 from bigfair.store.scores import evenly_spread
 
 _MOST_IMPRESSIONS_READ = 3_000_000
+
+_FIRST_MINUTES = 60
+_LONGEST_MINUTES = REMEMBERED_DAYS * MINUTES_PER_DAY
 
 
 @dataclass(frozen=True)
@@ -106,3 +115,38 @@ def _rows_of(
         return [{}] * len(rows)
     taken: list[dict[str, str]] = tables.read_table(dataset.location, file).take(rows).to_pylist()
     return taken
+
+
+class MostRead:
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self._clicks_on = lru_cache(REMEMBERED_DAYS + 2)(self._read_clicks)
+
+    def at(self, minute: int, is_allowed: Array, top: int) -> Array:
+        """By the clicks of the hour that ended one delay ago, doubled until it has enough stories.
+
+        Of two with as many, the one that was clicked last comes first.
+        """
+        span = _FIRST_MINUTES
+        while len(best := self._within(minute - span, minute, is_allowed)) < top:
+            if span == _LONGEST_MINUTES:
+                break
+            span = min(2 * span, _LONGEST_MINUTES)
+        return best[:top]
+
+    def _within(self, first: int, until: int, is_allowed: Array) -> Array:
+        days = map(self._clicks_on, range(first // MINUTES_PER_DAY, until // MINUTES_PER_DAY + 1))
+        spans = [day[:, slice(*day[0].searchsorted([first, until]))] for day in days]
+        _, news, counts = np.concatenate(spans, axis=1)[:, ::-1]
+        distinct, latest, rows = np.unique(news, return_index=True, return_inverse=True)
+        best = distinct[np.lexsort((latest, -np.bincount(rows, counts, len(distinct))))]
+        allowed: Array = best[is_allowed[best]]
+        return allowed
+
+    def _read_clicks(self, day: int) -> Array:
+        """[3, reports]: their minutes since 1970, news indexes and counts."""
+        reports = reports_on(self._dataset, day)
+        audiences, news = parts_of_key(reports.keys)
+        minutes = reports.minutes.astype(np.int64) + day * MINUTES_PER_DAY
+        wanted = (audiences == EVERYONE) & (reports.kinds == CLICK)
+        return np.stack([minutes[wanted], news[wanted], reports.counts[wanted].astype(int)])

@@ -19,13 +19,18 @@ from bigfair.signals.live.events import (
     TAKEN,
     TOO_OLD,
     Event,
+    HourlyCounts,
     Receipt,
 )
-from bigfair.signals.live.hourly import HourlyCounts
-from bigfair.signals.live.limits import Audiences, FirstViews, key_of_article
+from bigfair.signals.live.limits import (
+    MOST_REPORTS_OF_ONE,
+    Audiences,
+    FirstViews,
+    RecentReports,
+    key_of_article,
+)
 from bigfair.signals.live.logged_out import LoggedOutClicks, Sighting
 from bigfair.signals.live.rates import ClickRates, View
-from bigfair.signals.live.recent import MOST_REPORTS_OF_ONE, RecentReports
 from bigfair.signals.live.table import NO_VISIT, ReaderVisit
 from bigfair.signals.live.tallies import MinuteTally, Tallies, cell_of, placed_cell
 from bigfair.signals.totals import (

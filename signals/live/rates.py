@@ -17,7 +17,7 @@ import numpy as np
 
 from bigfair.core.hashing import key_of
 from bigfair.core.ragged import Array
-from bigfair.signals.live.recent import RecentReports
+from bigfair.signals.live.limits import RecentReports
 
 # What is kept of each of a reader's latest views. Its expected clicks are those of an average reader.
 SEEN = np.dtype(

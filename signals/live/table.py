@@ -11,9 +11,9 @@ from bigfair.signals.definitions import MIX_DETAILS, MIX_SIGNALS, count
 from bigfair.signals.facts import (
     PAGE,
     VISIT_MICROSECONDS,
+    CountFeatures,
     Counts,
     OwnCounts,
-    Past,
     on_this_kind_of_page,
 )
 from bigfair.signals.live.tallies import mask_of
@@ -98,14 +98,14 @@ class CountTable:
         sums, ages = (self.sums * shares)[kept], self.age_hours[kept]
         return CountTable(self.keys[kept], sums, ages, shares[kept])
 
-    def past(self, keys: Array, own: Array) -> Past:
+    def past(self, keys: Array, own: Array) -> CountFeatures:
         """`own` has each candidate's `ReaderVisit.figures_of`."""
         sums, age_hours = _look_up(keys, self.keys, self.sums, self.age_hours)
-        return Past(sums, age_hours, OwnCounts(*own.T))
+        return CountFeatures(sums, age_hours, OwnCounts(*own.T))
 
     def with_audiences(
-        self, past: Past, keys: Array, masks: Mapping[str, Array], is_on_article: Array
-    ) -> Past:
+        self, past: CountFeatures, keys: Array, masks: Mapping[str, Array], is_on_article: Array
+    ) -> CountFeatures:
         """`masks` has each candidate's for each segment, and is 0 where the value is not known."""
         within = {}
         for context, mask in {PAGE: np.int64(mask_of(ON_ARTICLE_PAGES)), **masks}.items():
@@ -118,7 +118,7 @@ class CountTable:
             within[context] = Counts(sums)
         return replace(past, within=within)
 
-    def mix_inputs(self, past: Past) -> Array:
+    def mix_inputs(self, past: CountFeatures) -> Array:
         signals = np.array(list(count([*MIX_SIGNALS, *MIX_DETAILS], past).values())).T
         basic, details = signals[:, : len(MIX_SIGNALS)], signals[:, len(MIX_SIGNALS) :]
         return mix_inputs(basic, details)

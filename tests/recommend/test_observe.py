@@ -15,7 +15,7 @@ from bigfair.core.hashing import keys_of
 from bigfair.core.position import PositionEffect
 from bigfair.events.times import time_of
 from bigfair.recommend.arguments import microseconds_now
-from bigfair.signals.live import limits, recent
+from bigfair.signals.live import limits
 from bigfair.signals.live.counter import PopularityCounter
 from bigfair.signals.live.events import Event
 from bigfair.signals.live.observations import Observations
@@ -206,7 +206,7 @@ def test_an_export_of_the_first_release_goes_on_from_its_midnight():
 
 
 def test_memory_stops_growing_after_ten_days(monkeypatch):
-    monkeypatch.setattr(recent, "MOST_BYTES", 50_000)
+    monkeypatch.setattr(limits, "MOST_BYTES", 50_000)
     monkeypatch.setattr(limits, "MOST_FIRST_VIEWS", 200)
     counter, used = PopularityCounter(Tallies(), 600, Observations()), {}
     tracemalloc.start()
@@ -277,7 +277,7 @@ def test_a_lone_click_counts_for_the_page_and_context_of_its_view():
 
 
 def test_unknown_ids_take_bounded_room_and_count_once_their_articles_come(model, monkeypatch):
-    monkeypatch.setattr(recent, "MOST_BYTES", 400_000)
+    monkeypatch.setattr(limits, "MOST_BYTES", 400_000)
     early, late = Recommender.load(model), Recommender.load(model)
     clicks = [NOON | {"news_id": "new", "clicked": True, "impression_id": n} for n in range(30)]
     early.add_news({"new": "Pasta"})

@@ -17,12 +17,11 @@ from bigfair.recommend.catalogue import Catalogue, Columns
 from bigfair.recommend.encoders import ReaderEncoder
 from bigfair.recommend.lists import Lister
 from bigfair.recommend.ranker.columns import audiences_of
-from bigfair.recommend.ranker.pool import Shelf
+from bigfair.recommend.ranker.pool import ArticleIndex
 from bigfair.recommend.ranker.rates_replay import RatesReplay
 from bigfair.recommend.request import Request
 from bigfair.recommend.scoring import RankingModel, ReaderState, Scoring
-from bigfair.signals.live.moments import moments_of
-from bigfair.signals.most_read import MostRead
+from bigfair.signals.live.moments import MostRead, moments_of
 from bigfair.signals.totals import (
     MICROSECONDS_PER_DAY,
     MICROSECONDS_PER_HOUR,
@@ -44,13 +43,15 @@ class FrontPageReplay:
         dataset.require_labels(split)
         dataset.require_popularity()
         self._run, self._dataset, self._split = run, dataset, split
-        self._shelf = Shelf.as_it_was(dataset)
+        self._article_index = ArticleIndex.as_it_was(dataset)
         self._news = dataset.read_news(["news_id", "title", "category"]).to_pandas()
 
     def articles(self) -> Array:
         """Those that exist by the split's end."""
         last_day = max(part.day_number for part in self._dataset.parts(self._split))
-        return np.flatnonzero(self._shelf.available_from < (last_day + 1) * MICROSECONDS_PER_DAY)
+        return np.flatnonzero(
+            self._article_index.available_from < (last_day + 1) * MICROSECONDS_PER_DAY
+        )
 
     def store(self, step: int, scorer: VectorScorer, encoded: Array) -> None:
         """`scorer` has the vectors of the news indexes `encoded`."""
@@ -59,12 +60,12 @@ class FrontPageReplay:
         vectors, users = scorer.on_host[0], IdMap.of(self._run, "users")
         encoder = ReaderEncoder(Scorer(user, mix and mix.cpu()), users, vectors.shape[1])
         model = RankingModel(encoder, self._run.ranker(step), StoredFrontPage())
-        news, published = self._news.iloc[encoded], self._shelf.published[encoded]
+        news, published = self._news.iloc[encoded], self._article_index.published[encoded]
         ids, titles, categories = (news[name].tolist() for name in ("news_id", "title", "category"))
         columns = Columns.of(
             ids, titles, categories, published, np.zeros(len(ids), bool), vectors, encoder
         )
-        columns = columns._replace(available_from=self._shelf.available_from[encoded])
+        columns = columns._replace(available_from=self._article_index.available_from[encoded])
         rows = list(self._replayed(model, Catalogue(columns), encoded))
         stored = self._run.front_pages(self._dataset.identity(self._split), step)
         stored.complete([stored.add(pa.Table.from_pylist(rows, FRONT_PAGES), FRONT_PAGES)], None)
@@ -72,7 +73,7 @@ class FrontPageReplay:
     def _replayed(
         self, model: RankingModel, catalogue: Catalogue, encoded: Array
     ) -> Iterator[dict[str, Any]]:
-        shelf, ids = self._shelf, self._news["news_id"].to_numpy()
+        article_index, ids = self._article_index, self._news["news_id"].to_numpy()
         choice = Request(top=FRONT_PAGE_PLACES)
         most_read, lister = MostRead(self._dataset), None
         clicks = sum(part.clicks for part in self._dataset.parts(self._split))
@@ -92,7 +93,7 @@ class FrontPageReplay:
                     history, moment.user_id, moment.visit, moment.page, moment.context, seen
                 )
                 [ranking] = lister.rank([(reader, choice)], now)
-                is_allowed = shelf.available_from <= now
+                is_allowed = article_index.available_from <= now
                 is_allowed[moment.history] = False
                 lists = {
                     "listed": encoded[catalogue.find(each.news_id for each in ranking)],
@@ -109,7 +110,7 @@ class FrontPageReplay:
                     **lists,
                     **{
                         f"{name}_ages": (
-                            (now - shelf.published[news]) / MICROSECONDS_PER_HOUR
+                            (now - article_index.published[news]) / MICROSECONDS_PER_HOUR
                         ).tolist()
                         for name, news in lists.items()
                     },

@@ -16,11 +16,10 @@ from bigfair.recommend.ranker.blend import (
     fit_weights,
     needs,
 )
-from bigfair.recommend.ranker.clicks import Clicks
+from bigfair.recommend.ranker.columns import Clicks
 from bigfair.recommend.ranker.forest import Forest
-from bigfair.recommend.ranker.growing import VALIDATION_CLICKS
+from bigfair.recommend.ranker.growing import VALIDATION_CLICKS, pool_sample
 from bigfair.recommend.ranker.impressions import ListReader, with_short_histories
-from bigfair.recommend.ranker.pool_sample import pool_sample
 from bigfair.signals.definitions import LANGUAGE_MODEL
 from bigfair.store import Dataset
 from bigfair.store.ranker import Blends, Weights

@@ -14,9 +14,9 @@ from bigfair import Recommender
 from bigfair.core.errors import InputError
 from bigfair.recommend.ranker import growing
 from bigfair.recommend.ranker.columns import pool_columns_of
+from bigfair.recommend.ranker.growing import pool_sample
 from bigfair.recommend.ranker.impressions import ListReader
-from bigfair.recommend.ranker.pool import Shelf
-from bigfair.recommend.ranker.pool_sample import pool_sample
+from bigfair.recommend.ranker.pool import ArticleIndex
 from bigfair.store import Dataset
 from bigfair.store.run import Run, default_step
 from live_service import Service
@@ -276,7 +276,7 @@ def test_a_column_that_only_has_a_roles_name_costs_no_event(recommender):
 
 
 def test_threads_may_ask_at_once_just_after_the_catalogue_has_changed():
-    shelf = Shelf(np.arange(300_000)[::-1].copy(), *np.zeros((2, 300_000)))
+    article_index = ArticleIndex(np.arange(300_000)[::-1].copy(), *np.zeros((2, 300_000)))
     with ThreadPoolExecutor(4) as threads:
-        found = list(threads.map(shelf.find, [np.array([299_999, -5])] * 8))
+        found = list(threads.map(article_index.find, [np.array([299_999, -5])] * 8))
     assert all(each.tolist() == [0, -1] for each in found)

@@ -11,7 +11,7 @@ import pytest
 import newsroom
 from bigfair import Recommender
 from bigfair.core.hashing import digest_of, key_of
-from bigfair.recommend.ranker.pool_sample import pool_sample
+from bigfair.recommend.ranker.growing import pool_sample
 from bigfair.signals.live.counter import PopularityCounter
 from bigfair.signals.live.observations import Observations
 from bigfair.signals.totals import CLICK, VIEW

@@ -13,8 +13,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged
 from bigfair.recommend.ranker.blend import fit_weights
-from bigfair.recommend.ranker.clicks import Clicks
-from bigfair.recommend.ranker.columns import columns_named, columns_of, table_of
+from bigfair.recommend.ranker.columns import Clicks, columns_named, columns_of, table_of
 from bigfair.signals.facts import NO_ARTICLE, UNKNOWN_PAGE, Likeness, Lists, lengths_of
 from bigfair.store.ranker import Vocabulary
 

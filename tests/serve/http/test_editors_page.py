@@ -6,8 +6,8 @@ import time
 import pytest
 from starlette.testclient import TestClient
 
-from bigfair.serve.http import editors_page
 from bigfair.serve.http.app import app_of
+from bigfair.serve.http.status import editors_page
 from bigfair.signals.live.observations import Observations
 from local_service import LocalService
 from support import ROOT
@@ -18,7 +18,7 @@ MODEL, DAY = ROOT / "tests/stored/2/served/model", 86_400
 
 
 def text_of(service):
-    page = editors_page.editors_page(service.worker, "http://localhost/")
+    page = editors_page(service.worker, "http://localhost/")
     return " ".join(re.sub(r"<[^>]*>", " ", page).split())
 
 

@@ -11,7 +11,7 @@ from scipy import stats
 from bigfair import Recommender, api
 from bigfair.jobs.forget.job import found_in
 from bigfair.serve.http import routes
-from bigfair.serve.state import watcher
+from bigfair.serve.state import arms
 from bigfair.store.location import Location
 from bigfair.store.model import ModelFolder
 from bigfair.store.production import Experiment, Production
@@ -231,7 +231,7 @@ def test_going_back_ends_it_at_the_control_and_forget_still_finds_the_candidate(
 def test_a_damaged_candidate_gives_no_reader_an_arm_until_it_is_mended(
     production, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(watcher, "SECONDS_BEFORE_ANOTHER_TRY", 0)
+    monkeypatch.setattr(arms, "SECONDS_BEFORE_ANOTHER_TRY", 0)
     api.promote(copy := shutil.copytree(CANDIDATE, tmp_path / "copy"), to=production, share=0.5)
     (copy / "weights.safetensors").write_bytes(b"")
     replica, user = LocalService(production, tmp_path), reader_in("control", production)

@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
 from bigfair import Recommender
-from bigfair.serve.http import connections, guard, messages
+from bigfair.serve.http import guard, messages
 from bigfair.serve.http.app import app_of
 from live_service import Service, Valkey, asked_all_along, eventually
 from local_service import LocalService
@@ -387,7 +387,7 @@ def test_silent_connections_do_not_block_health(guarded):
 def test_a_silent_connection_is_closed(guarded):
     beginnings = [b"", b"GET /hea", b"POST /health HTTP/1.1\r\nContent-Length: 9\r\n\r\n{"]
     with ExitStack() as opened:
-        address, patience = ("127.0.0.1", guarded.port), 6 * connections.SECONDS_OF_SILENCE
+        address, patience = ("127.0.0.1", guarded.port), 6 * guard.SECONDS_OF_SILENCE
         lines = [
             opened.enter_context(socket.create_connection(address, patience)) for _ in range(3)
         ]

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from bigfair.serve.state.opening import open_log
+from bigfair.serve.state.state_copy import open_log
 from bigfair.store import Dataset
 from live_service import eventually
 from local_service import LocalService

@@ -14,12 +14,10 @@ from bigfair.recommend.arguments import as_events
 from bigfair.serve.http.request_ids import ServedList, position_of, read_request_id, request_id
 from bigfair.serve.state import histories, log_writer
 from bigfair.serve.state.entries import Entry, Placement
-from bigfair.serve.state.erasing import Eraser
 from bigfair.serve.state.histories import HistoryStore
 from bigfair.serve.state.log_writer import LogWriter
-from bigfair.serve.state.opening import open_log
-from bigfair.serve.state.replica import Replica
-from bigfair.serve.state.served import ServedModel
+from bigfair.serve.state.replica import Replica, ServedModel
+from bigfair.serve.state.state_copy import Eraser, open_log
 from bigfair.signals.live.events import Event
 from bigfair.store import Dataset
 from bigfair.store.forgotten import Forgotten

@@ -17,14 +17,13 @@ from bigfair.events.times import time_of
 from bigfair.recommend.arguments import microseconds_now
 from bigfair.recommend.encoders import Encoders
 from bigfair.serve.state import edits, state_copy
+from bigfair.serve.state.arms import first_model
 from bigfair.serve.state.edits import Edits, StoryFields
 from bigfair.serve.state.entries import Entry
 from bigfair.serve.state.log import LogPosition, StateAway
-from bigfair.serve.state.opening import open_log
 from bigfair.serve.state.redis_log import KEY
-from bigfair.serve.state.replica import Replica
-from bigfair.serve.state.served import ServedModel
-from bigfair.serve.state.watcher import first_model
+from bigfair.serve.state.replica import Replica, ServedModel
+from bigfair.serve.state.state_copy import open_log
 from bigfair.signals.live.events import Event
 from bigfair.store.model import ModelFolder
 from live_service import Valkey, eventually
