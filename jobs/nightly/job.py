@@ -1,5 +1,7 @@
 """`nightly`: take in a day, train, judge and ship. Repeated, each step keeps what is finished."""
 
+import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -7,14 +9,21 @@ from pathlib import Path
 import torch
 
 from bigfair.core.console import note
-from bigfair.core.errors import BigfairError, GateError, InputError
+from bigfair.core.errors import BigfairError, GateError, InputError, error_of_status
 from bigfair.core.keywords import paths
+from bigfair.core.process import run_child
 from bigfair.core.uris import with_secret
 from bigfair.etl.commands import etl_events, etl_prune
 from bigfair.evaluate.commands import evaluate
 from bigfair.inputs.files import read_toml
-from bigfair.jobs.nightly.settings import TRAIN, NightSettings, StepOptions, StepTable
-from bigfair.jobs.nightly.steps import require_program, run_step
+from bigfair.jobs.nightly.settings import (
+    TRAIN,
+    NightSettings,
+    Step,
+    StepOptions,
+    StepTable,
+    parser_of,
+)
 from bigfair.jobs.nightly.store import Store, baseline_for, discard_night, remove_old_nights
 from bigfair.model.registry import find_model, load_plugins
 from bigfair.recommend.commands import export
@@ -38,7 +47,7 @@ def run_night(settings: NightSettings, file: Path, day: date) -> tuple[Location,
     """The day's model, which is in production, and whether it was there before."""
     options, store = StepOptions.of(settings, file), Store.at(settings.store)
     for name, launcher in settings.launchers:
-        require_program(launcher, name)
+        _require_program(launcher, name)
     if store.root.is_file():
         raise InputError(f"the store, {store.root}, is a file. Name a folder.")
     with locked(store.root, "store") as claim:
@@ -56,7 +65,7 @@ def run_night(settings: NightSettings, file: Path, day: date) -> tuple[Location,
 def go_back(settings: NightSettings) -> Location:
     """Returns the model that is then in production. A night that is running will not promote."""
     store, launcher = Store.at(settings.store), settings.launchers.one_machine
-    require_program(launcher, "one_machine")
+    _require_program(launcher, "one_machine")
     if not (earlier := Production.read(store.production).way_back):
         raise InputError(f"{store.production} has no earlier model to go back to.")
     run_step(launcher, promote, "--back", "--to", store.production, *_plugins(settings))
@@ -243,3 +252,30 @@ def _did_nothing(command: str, sign: str) -> BigfairError:
         f"`{command}` exited with 0, but {sign}.\n"
         "Its launcher must wait for the step, pass on its exit status and see the same store."
     )
+
+
+def _require_program(launcher: Sequence[str], name: str) -> None:
+    if launcher and not shutil.which(launcher[0]):
+        raise InputError(
+            f"the {name} launcher begins with {launcher[0]}, and there is no such program here.\n"
+            "Give its whole path, or put it on PATH."
+        )
+
+
+def run_step(launcher: Sequence[str], step: Step, *arguments: str | Location) -> None:
+    """In this process, or through a launcher that starts it on a cluster."""
+    words = [with_secret(each.uri) if isinstance(each, Location) else each for each in arguments]
+    if launcher:
+        command = step.__name__.replace("_", " ")
+        status = run_child([*launcher, *command.split(), *words], command)
+        if status == GateError.exit_status:
+            raise GateError(f"`{command}` held the night back.")
+        if status:
+            raise error_of_status(status)(f"`{command}` failed with exit status {status}.")
+        return
+    parser = parser_of(step)
+    try:  # Here Spark and torch start once a night, and no step can outlive it.
+        parser.invoke(parser.make_context("", words))
+    except BigfairError as error:
+        error.result = None  # The step has printed it, and it is not the night's.
+        raise

@@ -5,15 +5,17 @@ or gate of a command is one of the night's too, and a typo costs no hour of trai
 """
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any
 
+import typer
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from typer.main import get_command
 
-from bigfair.core.command_line import options_from
+from bigfair.core.command_line import add_command, options_from
 from bigfair.core.errors import InputError, did_you_mean
 from bigfair.core.options import command_of, flag_of
 from bigfair.etl.commands import etl_events
@@ -21,7 +23,6 @@ from bigfair.evaluate.commands import evaluate
 from bigfair.evaluate.gates import DROP_GATES
 from bigfair.evaluate.options import RunGates
 from bigfair.inputs.files import read_toml
-from bigfair.jobs.nightly.steps import Step, parser_of
 from bigfair.store.run import Selection
 from bigfair.train.commands import train
 
@@ -32,6 +33,7 @@ Words = Annotated[
     list[str],
     BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value),
 ]
+Step = Callable[..., object]  # a command's function
 StepTable = dict[str, Any]  # a command's, which `StepOptions` checks against that command
 
 
@@ -93,6 +95,11 @@ def _with_underscores(table: dict[str, Any]) -> dict[str, Any]:
         key.replace("-", "_"): _with_underscores(value) if isinstance(value, dict) else value
         for key, value in table.items()
     }
+
+
+def parser_of(step: Step) -> Any:
+    add_command(app := typer.Typer(add_completion=False), step)
+    return get_command(app)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pytest
 from bigfair.core import uris
 from bigfair.core.errors import InputError
 from bigfair.core.uris import split_secret, without_secrets
-from bigfair.jobs.nightly.steps import run_step
+from bigfair.jobs.nightly.job import run_step
 from bigfair.store.location import Location
 from bigfair.store.manifest import Ingestion
 from bigfair.store.production import Production, changing_production
