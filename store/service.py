@@ -137,6 +137,13 @@ class ServiceLog:
                 return
             file.remove()
 
+    def add_merges(self, name: str, merges: pa.Table) -> None:
+        accounts = merges["merged_into"].to_pylist()
+        for row in Forgotten.read(self.folder).among(merges["merged_into"]).nonzero()[0]:
+            accounts[row] = erased_id(accounts[row])
+        day = merges["time"][0].as_py().date()
+        self.add_events(name, day, merges.set_column(2, "merged_into", [accounts]), "merges")
+
     def merges(self) -> pa.Table:
         return self._whole("merges", MERGES)
 

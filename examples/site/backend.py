@@ -11,17 +11,19 @@ import json
 import os
 import secrets
 import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.error import HTTPError
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
 TOKEN = os.environ.get("BIGFAIR_TOKEN", "").strip()
-SECRET = (TOKEN or secrets.token_hex()).encode()  # With no token, cookies last until a restart.
+# It signs the cookies. Without it, they last until a restart.
+SECRET = (os.environ.get("SITE_SECRET") or secrets.token_hex()).encode()
 FILES = {"/": ("index.html", "text/html"), "/site.js": ("site.js", "text/javascript")}
 POLICY = "default-src 'self'; style-src 'unsafe-inline'; img-src * data:"
-VISITOR, ACCOUNT = "visitor-", "account-"
+VISITOR = "visitor-"
 MOST_BYTES, MOST_LETTERS = 100_000, 100
 
 
@@ -35,7 +37,7 @@ def service(method: str, path: str, body: dict | None = None) -> dict:
 
 def signed(reader: str) -> str:
     """So that nobody can make up another reader's cookie."""
-    return f"{reader}.{hmac.new(SECRET, reader.encode(), 'sha256').hexdigest()}"
+    return f"{quote(reader, safe='')}.{hmac.new(SECRET, reader.encode(), 'sha256').hexdigest()}"
 
 
 class Site(BaseHTTPRequestHandler):
@@ -49,6 +51,8 @@ class Site(BaseHTTPRequestHandler):
         try:
             if self.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin":
                 raise ValueError("another site's page sent this")
+            if self.cookie != signed(self.reader):  # or each such request would be a new reader
+                raise ValueError("it has no cookie of ours")
             if not 0 <= (size := int(self.headers["Content-Length"])) <= MOST_BYTES:
                 raise ValueError("it is too long")
             status, result = 200, self.call(json.loads(self.rfile.read(size)))
@@ -56,8 +60,8 @@ class Site(BaseHTTPRequestHandler):
             status, result = error.code, {"message": error.read().decode()}
         except OSError:
             status, result = 502, {"message": f"No answer from {options.service}."}
-        except (ValueError, LookupError, TypeError) as error:
-            status, result = 400, {"message": f"A bad request: {error}"}
+        except (ValueError, LookupError, TypeError):  # Its text may quote the token.
+            status, result = 400, {"message": "A bad request. Allow cookies, and reload the page."}
         self.answer(status, json.dumps(result).encode(), "application/json")
 
     def call(self, sent: dict) -> dict:
@@ -68,7 +72,7 @@ class Site(BaseHTTPRequestHandler):
                 # A paywall goes here, as in asked["exclude_tags"] = ["premium"] for a visitor.
                 answer = service("POST", "/recommend", asked | {"user_id": self.reader})
                 listed = {name: answer[name] for name in ("recommendations", "request_id")}
-                return listed | {"is_logged_in": self.reader.startswith(ACCOUNT)}
+                return listed | {"is_logged_in": not self.reader.startswith(VISITOR)}
             case "/api/events":
                 ours = {"user_id": self.reader, "time": time.time()}
                 theirs = ("news_id", "clicked", "impression_id")
@@ -79,10 +83,13 @@ class Site(BaseHTTPRequestHandler):
                 is_out = not story["blocked"] and is_past(story["published"])
                 return {"title": story["title"] if is_out else "This story is not available."}
             case "/api/login":  # Your site checks a password here.
-                account = ACCOUNT + quote(sent["name"][:MOST_LETTERS], safe="")
+                account = str(sent["name"])[:MOST_LETTERS]  # the user_id that your logs have
+                if not account or account.startswith(VISITOR):
+                    raise ValueError("that is no account")
                 if self.reader.startswith(VISITOR):
                     path = f"/users/{quote(account, safe='')}/merge"
-                    service("POST", path, {"from": self.reader})
+                    with suppress(OSError):  # Logging in must work while the service is away.
+                        service("POST", path, {"from": self.reader})
                 self.reader = account
             case "/api/logout":  # The next person at this browser is a newcomer.
                 self.reader = VISITOR + secrets.token_hex(16)
@@ -95,7 +102,7 @@ class Site(BaseHTTPRequestHandler):
             each.strip().partition("=") for each in self.headers.get("Cookie", "").split(";")
         )
         self.cookie = next((value for name, _, value in cookies if name == "reader"), "")
-        reader = self.cookie.rpartition(".")[0]
+        reader = unquote(self.cookie.rpartition(".")[0])
         is_ours = hmac.compare_digest(self.cookie.encode(), signed(reader).encode())
         return reader if is_ours else VISITOR + secrets.token_hex(16)
 

@@ -6,6 +6,7 @@ const page = new URLSearchParams(location.search).get("story");
 const unseen = new Map(); // from a story's element to its event
 const timers = new Map();
 const waiting = [];
+let sending;
 
 // With keepalive, the browser delivers a request even if the page unloads.
 async function call(name, fields) {
@@ -17,8 +18,10 @@ async function call(name, fields) {
   return result;
 }
 
-async function send() {
-  if (waiting.length) await call("events", { events: waiting.splice(0) });
+// It resolves once all that was sent so far has been answered.
+function send() {
+  const sent = waiting.length && call("events", { events: waiting.splice(0) });
+  return (sending = Promise.allSettled([sending, sent]).then(() => {}));
 }
 
 function report(item, event) {

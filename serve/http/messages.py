@@ -89,7 +89,9 @@ Time = Annotated[datetime, BeforeValidator(_validator(_moment)), _TIME_SCHEMA]
 AnyTime = Annotated[int, BeforeValidator(_validator(_any_time)), _TIME_SCHEMA]
 Title = Annotated[str, StringConstraints(max_length=1_000), AfterValidator(plain_text)]
 Abstract = Annotated[str, StringConstraints(max_length=10_000), AfterValidator(plain_text)]
-Tags = Annotated[list[Name], Field(max_length=MOST_TAGS), AfterValidator(plain_tags)]
+Tags = Annotated[
+    list[Name], Field(max_length=MOST_TAGS), AfterValidator(lambda tags: plain_tags(tags) or [])
+]
 Data = Annotated[str | None, BeforeValidator(_validator(data_text), dict[str, Any] | None)]
 Faults = Annotated[IfAny[list[str]], Field(description="Of the first rows that were malformed.")]
 Context = Annotated[

@@ -18,6 +18,7 @@ from bigfair.serve.state.edits import Edits, Rule, StoryFields
 from bigfair.serve.state.entries import Entry, Placement
 from bigfair.serve.state.log import StateAway
 
+_CLEARED = {"tags": [], "data": "{}"}  # since None would let the export's hold
 _ENCODING_THREADS = 2
 _FEW_STORIES = 16  # Breaking news does not queue behind an archive.
 
@@ -53,7 +54,7 @@ class NewsRoutes:
             raise HTTPException(404, "there is no article with this id. PUT /news adds one.")
         fields = dict(story) | {k: v for k, v in edits.rules.get(news_id, {}).items() if v}
         blocked = any(model.is_blocked(news_id, edits) for model in self._worker.models())
-        fields |= {"tags": story.tags or [], "data": story.data and json.loads(story.data)}
+        fields |= {"tags": story.tags or [], "data": json.loads(story.data or "{}") or None}
         return messages.Article.model_validate(fields | {"news_id": news_id, "blocked": blocked})
 
     def change_article(self, news_id: str, patch: messages.Patch) -> messages.Article:
@@ -61,6 +62,7 @@ class NewsRoutes:
         before = self.show_article(news_id)
         news_id, until = before.news_id, before.pin_until
         fields: Any = patch.model_dump(exclude_unset=True)
+        fields |= {name: empty for name, empty in _CLEARED.items() if fields.get(name, "") is None}
         if "pin" in fields and until and (not patch.pin or until <= time_at(microseconds_now())):
             fields.setdefault("pin_until", None)  # That end date belonged to an earlier pin.
         rule: Any = {name: fields.pop(name) for name in Rule.__annotations__ if name in fields}

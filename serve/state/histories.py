@@ -94,7 +94,8 @@ class History:
         until = earlier.imported_until + MINUTES_THAT_AN_IMPRESSION_LASTS * MICROSECONDS_PER_MINUTE
         if self.imported_until >= until or self.after_erasure:
             return self
-        later = (click for click in self.clicks if click.microseconds > earlier.imported_until)
+        # The dataset may have a merged visitor's clicks under the visitor's id.
+        later = (c for c in self.clicks if self.merged or c.microseconds > earlier.imported_until)
         return replace(earlier, imported_until=until, merged=self.merged).with_clicks(later)
 
     def to_bytes(self) -> bytes:

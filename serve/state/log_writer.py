@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError
 from bigfair.core.keywords import plain_name
-from bigfair.events.times import time_at, time_of
+from bigfair.events.times import time_of
 from bigfair.recommend.arguments import microseconds_now
 from bigfair.serve.state.edits import Edits, StoryFields
 from bigfair.serve.state.entries import MOST_BYTES_SEALED, Entry, SealedEntries, UnloggedEntry
@@ -108,8 +108,7 @@ class LogWriter:
             for day in _days_of(entries):
                 self._log.add_events(sealed.name, day.as_py(), events.filter(pc.equal(days, day)))
             if merges := [(each.received, *each.merged) for each, _ in entries if each.merged]:
-                table = pa.table(list(zip(*merges, strict=True)), MERGES)
-                self._log.add_events(sealed.name, time_at(merges[0][0]).date(), table, "merges")
+                self._log.add_merges(sealed.name, pa.table(list(zip(*merges, strict=True)), MERGES))
             if self._kept_days:
                 self._log.remove_days_before(datetime.now(UTC).date() - timedelta(self._kept_days))
         except (OSError, BigfairError) as error:

@@ -150,10 +150,16 @@ class ServedModel:
 def _edited(news_id: str, exported: StoryFields | None, edits: Edits) -> StoryFields | None:
     if news_id in edits.removed:
         return None
-    if news_id in edits.added:
-        return edits.added[news_id]
-    correction = edits.corrected.get(news_id)
-    return exported.corrected(correction) if exported and correction else exported
+    if not exported:
+        return edits.added.get(news_id)
+    if not (story := edits.added.get(news_id)):
+        correction = edits.corrected.get(news_id)
+        story = exported.corrected(correction) if correction else exported
+    # A story that was sent without tags must not lose the paywall that the export gives it.
+    untold = {
+        name: getattr(exported, name) for name in ("tags", "data") if getattr(story, name) is None
+    }
+    return story.model_copy(update=untold)
 
 
 def _pins(edits: Edits) -> Iterator[Pin]:

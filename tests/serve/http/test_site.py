@@ -1,7 +1,6 @@
 """`examples/site` and the editors' page in a real browser, and a proxy that adds no header."""
 
 import json
-import re
 import shutil
 import socket
 import subprocess
@@ -160,9 +159,7 @@ def test_a_visitor_names_an_interest_clicks_and_logs_in(browser, service, addres
     before = titles_on(page)
     assert listed[-1] not in before and before != listed
     assert submit(page, "login", "Ann B")["is_logged_in"] and titles_on(page) == before
-    assert service.worker.histories.of("account-Ann%20B").before(None)[0] == [
-        service.ids[listed[-1]]
-    ]
+    assert service.worker.histories.of("Ann B").before(None)[0] == [service.ids[listed[-1]]]
     assert page.evaluate("document.cookie") == "" and page.title() == "The Example Times"
     assert TOKEN not in str(page.context.cookies())
     page.close()
@@ -186,14 +183,14 @@ def exchange(address, body=None, **headers):
 
 
 def test_the_backend_alone_says_who_the_reader_is(service, addresses):
-    view = {"news_id": "S/0", "clicked": True, "impression_id": "I", "user_id": "account-ann"}
-    answer = exchange(
-        f"{addresses[0]}/api/events", {"events": [view]}, Cookie="reader=account-ann.0"
-    )
+    sent = {"events": [{"news_id": "S/0", "clicked": True, "impression_id": "I", "user_id": "ann"}]}
+    cookie = exchange(addresses[0]).headers["Set-Cookie"].partition(";")[0]
+    for each, status in (("", 400), ("reader=ann.0", 400), (cookie, 200)):
+        assert exchange(f"{addresses[0]}/api/events", sent, Cookie=each).status == status
     [row] = service.logged()
-    assert re.match(f"reader={row['user_id']}", answer.headers["Set-Cookie"])
-    assert row["user_id"].startswith("visitor-")
-    assert exchange(f"{addresses[0]}/api/login", {"nom": "ann"}).status == 400
+    assert cookie.startswith(f"reader={row['user_id']}.") and row["user_id"].startswith("visitor-")
+    for login in ({"nom": "ann"}, {"name": "visitor-0"}):
+        assert exchange(f"{addresses[0]}/api/login", login, Cookie=cookie).status == 400
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells whose a connection is")

@@ -77,6 +77,20 @@ def test_an_edit_changes_only_its_field_and_reaches_the_next_model(service, back
         assert found == {"free": DATA, "paid": {"link": "/p"}, "N1": None}
 
 
+def test_a_story_that_was_sent_without_tags_keeps_its_exports_until_they_are_cleared(
+    backbone, tmp_path
+):
+    (file := tmp_path / "news.csv").write_text(
+        "news_id,title,tags\npaid,Pasta,premium\nfree,Senator,"
+    )
+    model = api.export(news=file, backbone=backbone, out=tmp_path / "model")
+    service = LocalService(model.folder, tmp_path)
+    service.call("PUT", "/news", {"news": [{"news_id": "paid", "title": "The best pasta"}]})
+    assert ids_in(service.ask(exclude_tags=["premium"])) == {"free"}
+    service.call("PATCH", "/news/paid", {"tags": None})
+    assert ids_in(service.ask(exclude_tags=["premium"])) == {"free", "paid"}
+
+
 def nested(depth):
     return json.loads('{"a":' * depth + "1" + "}" * depth)
 

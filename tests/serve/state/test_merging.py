@@ -8,6 +8,7 @@ import pytest
 
 from bigfair import api
 from bigfair.serve.http import reader_routes
+from bigfair.serve.state.histories import History
 from bigfair.store import Dataset
 from local_service import LocalService
 from support import ROOT, bigfair, impressions_of, real_data
@@ -108,22 +109,38 @@ def test_forgetting_the_account_erases_the_visitors_rows(tmp_path, merge_was):
         assert set(files_that_name(erased, folder)) <= {"erase.csv"}
 
 
+def test_a_forgotten_account_does_not_return_to_the_log_by_a_merge(tmp_path):
+    (folder := tmp_path / "site").mkdir()
+    service = serving(folder)
+    forget([ACCOUNT], folder / "log")
+    merge(service)
+    assert len(service.logged("merges")) == 1 and files_that_name(ACCOUNT, folder / "log") == []
+
+
+def test_loading_a_datasets_history_keeps_the_merged_clicks(tmp_path):
+    service = serving(tmp_path)
+    clicks = read(service, COOKIE, 2, time=START)
+    merge(service)
+    service.worker.histories.load({ACCOUNT: History.imported(["old"], 1, (START + DAY) * 10**6)})
+    assert service.call("GET", f"/users/{ACCOUNT}")["history"] == ["old", *sorted(clicks)]
+
+
 def test_an_experiment_has_each_id_in_one_arm_and_finds_the_better_one(tmp_path):
     api.promote(MODEL, to=(production := tmp_path / "production"))
     api.promote(shutil.copytree(MODEL, tmp_path / "copy"), to=production, share=0.5)
     service, chance, events = serving(tmp_path, production), random.Random(0), []
     service.look()
-    for number in range(100):
-        for user_id in (f"cookie-{number}", f"account-{number}"):
-            answer = service.ask(user_id, candidates=["N140", "N141"])
+    for kind in ("cookie", "account"):
+        for number in range(100):
+            if kind == "account":
+                merge(service, f"cookie-{number}", f"account-{number}")
+            answer = service.ask(user_id := f"{kind}-{number}", candidates=["N140", "N141"])
             own = {"user_id": user_id, "impression_id": answer["request_id"]}
             rate = 0.8 if answer["arm"] == "candidate" else 0.2
             events += [
                 own | {"news_id": n, "clicked": chance.random() < rate} for n in ("N140", "N141")
             ]
-    service.tell(*events)
-    for number in range(100):
-        merge(service, f"cookie-{number}", f"account-{number}")
+        service.tell(*events[-200:])
     service.logged()
     result = api.experiment(events=service.log / "events", control="control").to_dict()
     assert result["problems"] == [] and result["arms"][0]["overall"]["outcome"] == "better"
