@@ -1,7 +1,7 @@
 """Remedies for cold readers, tried with a stand-in that trains in seconds.
 
 python benchmarks/remedies.py DATASET SEEDS         all of them, on validation
-python benchmarks/remedies.py DATASET SEEDS NAME    the winner, once, on test
+python benchmarks/remedies.py DATASET SEEDS NAME... these, against the first, once on test
 
 The stand-in is a title's mean word vector through one hidden layer, and additive pooling over the
 history. Each remedy is set against BigFair seed by seed, at its best epoch on validation, both as
@@ -45,6 +45,7 @@ REMEDIES = {
     "BigFair": Remedy(),
     "No remedy": Remedy(student=None),
     "Three times the rate": Remedy(rate=3e-2),
+    "Ten times the rate": Remedy(rate=1e-1),
     "The student keeps 0 to 5 clicks": Remedy(student="0 to 5"),
     "The student keeps the latest half": Remedy(student="latest half"),
     "The student learns the click": Remedy(target="click"),
@@ -57,6 +58,7 @@ REMEDIES = {
     "Weight decay": Remedy(weight_decay=0.3),
     "16 non-clicks": Remedy(non_clicks=16),
     "Cosine": Remedy(cosine_scale=6),
+    "Cosine, at three times the rate": Remedy(cosine_scale=6, rate=3e-2),
     "Cosine, with no student": Remedy(cosine_scale=6, student=None),
     "Cosine, and the mean teaches": Remedy(cosine_scale=6, target="mean teacher"),
     "Cosine, and clicks fade": Remedy(cosine_scale=6, fades=True),
@@ -88,6 +90,7 @@ class Split:
         self.histories, self.shown, self.labels = (
             Ragged.from_arrow(table[column]) for column in ("history", "candidates", "labels")
         )
+        assert self.labels.values.sum() == len(table), "it takes a log of clicks only"
         cold, clicks = table["cold"].to_numpy(), table["history_length"].to_numpy()
         self.buckets = [clicks >= 0, cold, ~cold, clicks == 0]
         shown, size = self.shown.values.astype(int), (len(table), dataset.manifest.articles)
@@ -213,18 +216,18 @@ def best_aucs(log, remedy, seed):
     return np.array(curves)[best, [0, 1], -1]
 
 
-def main(dataset, seeds, winner=None):
-    log = Log(Dataset.open(dataset), ["valid", "test"] if winner else ["valid"])
+def main(dataset, seeds, *finalists):
+    log = Log(Dataset.open(dataset), ["valid", "test"] if finalists else ["valid"])
     seeds, bigfair = range(int(seeds)), None
     print("Remedy | cold | heavy | no click | and with the running mean: cold | heavy | no click")
-    for name in ["BigFair", winner] if winner else REMEDIES:
+    for name in finalists or REMEDIES:
         found = np.array([best_aucs(log, REMEDIES[name], seed) for seed in seeds])[..., 1:]
         bigfair = found[:, :1] if bigfair is None else bigfair
         gains = (found - bigfair).reshape(len(seeds), -1)
         margins = stats.t.ppf(0.975, len(seeds) - 1) * stats.sem(gains)
         cells = (f"{gain:+.2f} ± {m:.2f}" for gain, m in zip(gains.mean(0), margins, strict=True))
         print(name, *cells, sep=" | ", flush=True)
-    print("BigFair's own:", bigfair.mean(0).round(2))
+    print("The first one's own:", bigfair.mean(0).round(2))
 
 
 if __name__ == "__main__":

@@ -21,10 +21,10 @@ _ONLY_FOR = {
 _LORA_LR = 1e-4  # Adapters start at zero, and a whole backbone's rate would hardly move them.
 
 # Our own remedy for cold readers. docs/results.md has what it gains.
-_REMEDY = {"cosine_scale": 6.0, "average_weights": True}
+REMEDY = {"cosine_scale": 6.0, "average_weights": True}
 _SMALL_MODELS = {"attention_heads": 20, "lr": 1e-4, "epochs": 3}
 # Much of the gain comes as the rate falls, so it never stops early.
-_FAST = {"batch_size": 1_024, "fewest_steps": 150, "warmup": 0.1, "patience": 0} | _REMEDY
+_FAST = {"batch_size": 1_024, "fewest_steps": 150, "warmup": 0.1, "patience": 0} | REMEDY
 
 # Each preset has one form for models with a backbone, and one for the small models.
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
@@ -41,7 +41,7 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "projection_size": 384,
             "lr": 1e-4,
             "patience": 0,
-            **_REMEDY,
+            **REMEDY,
         },
         "words": {
             "embedding_size": 100,
@@ -49,7 +49,7 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "attention_heads": 5,
             "lr": 1e-3,
             "patience": 0,
-            **_REMEDY,
+            **REMEDY,
         },
     },
 }
@@ -91,7 +91,7 @@ def with_preset(
         if chosen.get("lora_rank"):
             base = base | {"lr": max(_LORA_LR, base.get("lr", 0))}
         if begun and predates_remedy(begun.record.settings):
-            base = {name: value for name, value in base.items() if name not in _REMEDY}
+            base = {name: value for name, value in base.items() if name not in REMEDY}
         if source := chosen.get("init_from"):  # Its weights are of use only as it scored with them.
             base = base | {"cosine_scale": settings_of(begun or Run.open(source)).cosine_scale}
     else:

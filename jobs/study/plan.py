@@ -18,7 +18,7 @@ from bigfair.inputs.files import read_toml
 from bigfair.model.names import BIGFAIR_STUDENT
 from bigfair.model.registry import find_model
 from bigfair.store.run import Run
-from bigfair.train.presets import check_settings, unused_by, with_preset
+from bigfair.train.presets import REMEDY, check_settings, unused_by, with_preset
 from bigfair.train.settings import SETTING_NAMES, TrainSettings
 
 MOST_CELLS = 2_000
@@ -79,6 +79,10 @@ class Cell:
 
     def as_begun(self, run: Run) -> "Cell":
         return replace(self, settings=with_preset(self.preset, self.overrides, run))
+
+    def without_presets_remedy(self) -> "Cell":
+        off = {name: getattr(TrainSettings(), name) for name in REMEDY}
+        return replace(self, settings=with_preset(self.preset, off | self.overrides))
 
     @property
     def is_big(self) -> bool:

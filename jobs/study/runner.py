@@ -71,16 +71,21 @@ class Runner:
         return [part for part in code if began.get(part) != code[part]]
 
     def like_those_begun(self, cells: Sequence[Cell]) -> list[Cell]:
-        """Runs of a recipe that is gone keep their settings. No new run can be their like."""
+        """A study that began before the presets had our remedy goes on without it.
+
+        Runs of a recipe that is gone keep their settings. No new run can be their like.
+        """
         begun = [cell for cell in cells if self.has_begun(cell)]
         runs = {cell.name: Run.open(self.run_of(cell)) for cell in begun}
-        former = {cell.variant for cell in begun if _is_of_a_former_recipe(runs[cell.name], cell)}
+        former = {cell.variant for cell in begun if _is_of_a_former_recipe(runs[cell.name])}
         for cell in cells:
             if cell.variant in former and cell.name not in runs:
                 raise InputError(
                     f"{self.out} has runs of {cell.variant} by a recipe that no longer exists, so "
                     f"{cell.name} would not be like them.\nLeave it out, or choose another --out."
                 )
+        is_older = any(predates_remedy(run.record.settings) for run in runs.values())
+        cells = [cell.without_presets_remedy() if is_older else cell for cell in cells]
         return [
             cell.as_begun(runs[cell.name]) if cell.variant in former else cell for cell in cells
         ]
@@ -239,15 +244,11 @@ def _check_value(name: str, settings: TrainSettings, dataset: Dataset) -> None:
         raise InputError(f"no article of {dataset.location} has an abstract. Leave that value out.")
 
 
-def _is_of_a_former_recipe(run: Run, cell: Cell) -> bool:
+def _is_of_a_former_recipe(run: Run) -> bool:
     model = architecture_of(run)
     has_basic_mix = model.popularity and not model.has_adaptive_mix
     stored = run.record.settings
-    return bool(
-        retired_recipe(stored)
-        or (has_basic_mix and not stored.get("init_from"))
-        or (predates_remedy(stored) and cell.as_begun(run) != cell)
-    )
+    return bool(retired_recipe(stored)) or (has_basic_mix and not stored.get("init_from"))
 
 
 def _as_toml(settings: TrainSettings) -> Iterator[str]:

@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from bigfair.jobs.study.plan import read_study
+from bigfair.jobs.study.runner import Runner
+from bigfair.store import Dataset
 from bigfair.store.location import Location
 from bigfair.store.run import Run
 from bigfair.train.presets import with_preset
@@ -67,3 +70,15 @@ def test_a_run_from_before_our_remedy_keeps_its_presets_former_settings():
     warm = with_preset("laptop", {"init_from": "runs/plm-nr"})
     found = [(each.cosine_scale, each.average_weights) for each in (new, resumed, warm)]
     assert found == [(6, True), (0, False), (0, True)]
+
+
+def test_a_study_from_before_our_remedy_gives_it_to_no_new_cell():
+    Path("out/runs").mkdir(parents=True)
+    Path("runs/lstur").rename("out/runs/lstur-p0-s0")
+    Path("study.toml").write_text(
+        'preset = "laptop"\nmodels = ["lstur", "nrms"]\ndrop_ratios = [0]'
+    )
+    _, cells = read_study(Path("study.toml"))
+    runner = Runner(Dataset.open("dataset"), Path("out"), [], [], [])
+    assert {cell.settings.cosine_scale for cell in cells} == {6}
+    assert {cell.settings.cosine_scale for cell in runner.like_those_begun(cells)} == {0}
