@@ -14,13 +14,15 @@ async function call(name, fields) {
   const answer = await fetch(`/api/${name}`, { method: "POST", body, keepalive: true });
   const result = await answer.json();
   $("trouble").textContent = answer.ok ? "" : result.message;
-  if (!answer.ok) throw new Error(result.message);
+  if (!answer.ok) throw Object.assign(new Error(result.message), { isFinal: answer.status < 500 });
   return result;
 }
 
 // It resolves once all that was sent so far has been answered.
 function send() {
-  const sent = waiting.length && call("events", { events: waiting.splice(0) });
+  const events = waiting.splice(0);
+  const again = (error) => error.isFinal || waiting.unshift(...events); // A repeat counts once.
+  const sent = events.length && call("events", { events }).catch(again);
   return (sending = Promise.allSettled([sending, sent]).then(() => {}));
 }
 

@@ -80,7 +80,7 @@ class ReaderRoutes:
             for_the_log: list[Placement] | None = [] if self._worker.log_writer else None
             now, pair = microseconds_now(), (visitor, account)
             self._worker.write(Entry(received=now, merged=pair, placements=for_the_log))
-            self._worker.histories.merge(visitor, account)
+            self._worker.histories.merge(visitor, account, now)
         return messages.Remembered(history=list(self._worker.histories.of(account).before(None)[0]))
 
     async def forget_reader(self, user_id: str) -> messages.Removed:

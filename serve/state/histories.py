@@ -28,6 +28,7 @@ IDLE_DAYS = 90
 
 _FORMAT = 1
 _MOST_MERGED = 100
+_IMPRESSION_LASTS = MINUTES_THAT_AN_IMPRESSION_LASTS * MICROSECONDS_PER_MINUTE
 _LIFETIME = IDLE_DAYS * SECONDS_PER_DAY
 _READERS_AT_ONCE = 500  # so that a running service's writes get their turn
 _COLUMNS = ["user_id", "time", "history", "history_length", "candidates", "labels"]
@@ -39,8 +40,8 @@ class Click(NamedTuple):
     impression: int  # a short hash, to know a repeat; 0 without an impression id
 
     def repeats(self, other: "Click") -> bool:
-        minutes = MINUTES_THAT_AN_IMPRESSION_LASTS if self.impression else 0
-        is_near = abs(self.microseconds - other.microseconds) <= minutes * MICROSECONDS_PER_MINUTE
+        longest = _IMPRESSION_LASTS if self.impression else 0
+        is_near = abs(self.microseconds - other.microseconds) <= longest
         return self[1:] == other[1:] and is_near
 
 
@@ -91,7 +92,7 @@ class History:
 
         A reader who was erased takes none, since a dataset may still have their old clicks.
         """
-        until = earlier.imported_until + MINUTES_THAT_AN_IMPRESSION_LASTS * MICROSECONDS_PER_MINUTE
+        until = earlier.imported_until + _IMPRESSION_LASTS
         if self.imported_until >= until or self.after_erasure:
             return self
         # The dataset may have a merged visitor's clicks under the visitor's id.
@@ -140,11 +141,13 @@ class HistoryStore:
 
         self._change({user_id: replaced})
 
-    def merge(self, visitor_id: str, user_id: str) -> None:
+    def merge(self, visitor_id: str, user_id: str, now: int) -> None:
         """In one transaction, so that no click is lost or counted twice."""
 
         def moved(visitor: History, account: History) -> list[History]:
-            return [History(), account.with_visitor(visitor, visitor_id)]
+            # Dated, or `remember` would give the visitor their settled clicks again.
+            emptied = History(imported_until=now + _IMPRESSION_LASTS)
+            return [emptied, account.with_visitor(visitor, visitor_id)]
 
         self._change_together([visitor_id, user_id], moved)
 
@@ -182,7 +185,8 @@ class HistoryStore:
             contents, after = dict(zip(all_keys, stored, strict=True)), {}
             old = [self._valid(user_id, map(contents.get, own)) for user_id, own in keys.items()]
             for own, history in zip(keys.values(), change(*old), strict=True):
-                after[own[0]] = history.to_bytes() if history.length or history.merged else None
+                is_kept = history.length or history.merged or history.imported_until
+                after[own[0]] = history.to_bytes() if is_kept else None
             return list(map(after.get, all_keys))
 
         self._log.change_readers(all_keys, changed, _LIFETIME)

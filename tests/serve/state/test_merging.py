@@ -125,6 +125,15 @@ def test_loading_a_datasets_history_keeps_the_merged_clicks(tmp_path):
     assert service.call("GET", f"/users/{ACCOUNT}")["history"] == ["old", *sorted(clicks)]
 
 
+def test_loading_a_datasets_history_gives_a_merged_visitor_nothing_back(tmp_path):
+    service = serving(tmp_path)
+    clicks = read(service, COOKIE, 2, time=START)
+    merge(service)
+    service.worker.histories.load({COOKIE: History.imported(clicks, 2, START * 10**6)})
+    assert service.call("GET", f"/users/{COOKIE}")["history"] == []
+    assert merge(service) == sorted(clicks)
+
+
 def test_an_experiment_has_each_id_in_one_arm_and_finds_the_better_one(tmp_path):
     api.promote(MODEL, to=(production := tmp_path / "production"))
     api.promote(shutil.copytree(MODEL, tmp_path / "copy"), to=production, share=0.5)
