@@ -1,1 +1,1 @@
-"""An exported model: a folder that recommends with no dataset, Spark, DeepSpeed or network."""
+"""The HTTP service and its state. Events come in at `http/reader_routes.py`."""

@@ -69,6 +69,7 @@ class LogWriter:
         return bool(is_slow) or self.is_full
 
     def write_if_due(self) -> None:
+        """The service calls it in the background, so no request waits for a file."""
         unlogged, now = self._replica.state.unlogged, time.monotonic()
         pause = min(max(_SHARE_OF_ITS_AGE * (now - self._began), _FEWEST_SECONDS), _MOST_SECONDS)
         if any(model not in self._all_news_of for model in self._models()):

@@ -226,6 +226,8 @@ class SharedVectors:
 
 
 class Replica(StateCopy):
+    """A copy of the state, with a model. `StateCopy` writes entries and applies them."""
+
     def __init__(self, log: StateLog, model: ServedModel) -> None:
         self.model = model
         super().__init__(log)

@@ -1,4 +1,4 @@
-"""A run's ranker: its trees, and the weights that each checkpoint gets on validation."""
+"""A run's ranker: the trees that it began with, and each checkpoint's blend on validation."""
 
 from functools import cached_property
 

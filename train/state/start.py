@@ -1,4 +1,4 @@
-"""Starting a run: its first weights, and all that it takes from its dataset and keeps for good."""
+"""Starting a run: its first weights, its trees, and all that it keeps from its dataset."""
 
 import platform
 from collections.abc import Mapping
