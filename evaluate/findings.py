@@ -258,6 +258,7 @@ def _segment(name: str, values: Sequence[SegmentValue], may_warn: bool) -> Itera
         for each in values
         if each.against_rest.outcome == "worse" or (may_warn and _against_chance(each, False))
     ]
+    behind.sort(key=lambda each: not _is_badly_served(each))
     for value in behind[:1]:
         group, gap = f"{name} {value.label}", value.against_rest
         standing = _against_chance(value, is_behind=gap.outcome == "worse")
@@ -267,7 +268,7 @@ def _segment(name: str, values: Sequence[SegmentValue], may_warn: bool) -> Itera
         figures = f"{_against_the_rest(value)}, {gap}{_share_of_cold_readers(value)}"
         found = Finding.of(topic, "worse", claim, figures + _and_others(behind[1:]))
         remedy = _IF_REVERSED if standing == _BELOW_CHANCE else FOR_A_GROUP.format(group)
-        yield found.warning(remedy) if may_warn and (standing or far) else found
+        yield found.warning(remedy) if may_warn and _is_badly_served(value) else found
 
     suspects = [each for each in values if _seems_far_behind(each, among=len(values))]
     for value in suspects[:1]:
@@ -287,6 +288,11 @@ def _segment(name: str, values: Sequence[SegmentValue], may_warn: bool) -> Itera
         yield Finding.cannot_tell(
             topic, question, f"{figures}with {counted(lowest.readers, 'reader')}"
         )
+
+
+def _is_badly_served(value: SegmentValue) -> bool:
+    gap = value.against_rest
+    return bool(_against_chance(value, gap.outcome == "worse")) or _is_far_behind(value.auc, gap)
 
 
 def _against_chance(readers: BucketResult | SegmentValue, is_behind: bool) -> str | None:

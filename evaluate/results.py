@@ -66,6 +66,8 @@ class Difference(BaseModel):
         """As in "1.20 points lower (95% interval 0.40 to 2.00)"."""
         size, side = (self.negated(), "lower") if self.loss > 0 else (self, "higher")
         ends = " to ".join(map(points, size.interval or ()))
+        if self.interval and self.interval[0] < 0 < self.interval[1]:
+            ends = f"{points(-self.interval[0])} lower to {points(self.interval[1])} higher"
         return f"{points(size.difference)} points {side}" + (ends and f" (95% interval {ends})")
 
     @property

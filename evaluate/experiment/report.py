@@ -44,6 +44,7 @@ def result_of(experiment: Experiment, folder: Location | None = None) -> Experim
     sizes = [experiment.control_arm, *experiment.arms]
     days = period(experiment.first_day, experiment.last_day)
     name = f", experiment {experiment.experiment}" if experiment.experiment else ""
+    rejected = [f"Rows rejected for {why}: {n:,}." for why, n in experiment.rejected.items()]
     answer = Answer(
         decision=experiment.decision,
         headline=_headline(experiment, findings),
@@ -53,7 +54,7 @@ def result_of(experiment: Experiment, folder: Location | None = None) -> Experim
         tables={main: tables[main]} | tables,
         data=f"{experiment.data}{name}, {days}: {sum(size.users for size in sizes):,} readers and "
         f"{sum(size.impressions for size in sizes):,} impressions in {len(sizes)} arms.",
-        caveats=experiment.notes,
+        caveats=[*experiment.notes, *rejected],
         command=experiment.command,
     )
     sheets = {

@@ -127,7 +127,8 @@ def _answer(study: Study, tables: dict[str, Table]) -> Answer:
 
 
 def _choice(study: Study, choice: ArmChoice) -> str:
-    valid, test = (points(each.mean) for each in _figures_of(choice, study)["selected"] if each)
+    selected = _figures_of(choice, study)["selected"]
+    valid, test = (points(each.mean if each else None) for each in selected)
     text = (
         f"Chosen on validation: {choice.chosen}. Of {len(choice.arms):,} arms it has {choice.rule}. "
         f"That AUC is {valid} on validation, and {test} on test"

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from bigfair.evaluate.gates import decided, summary_of_checks
@@ -194,3 +195,19 @@ def test_the_terminal_gives_the_warnings_right_after_the_decision(tmp_path):
         "Warning:",
         "Next:",
     ]
+
+
+def test_a_value_far_behind_is_warned_of_though_a_smaller_one_is_lower(tmp_path):
+    table = scores(users=8000, cold=0, heavy=0)
+    turn = table["user_id"] % 20
+    table["device"] = np.select([turn == 0, turn <= 12], ["tablet", "phone"], "desktop")
+    skills = table["device"].map({"tablet": 0.33, "phone": 0.4, "desktop": 1.0})
+    table["score"] += skills * table["clicked"]
+    found = audit(tmp_path, table, by="device", min_cold_auc=0.55).evaluation
+    assert min(found.candidate.segments["device"], key=lambda each: each.auc).label == "tablet"
+    assert "device phone far worse" in headline_of(found)
+
+
+def test_an_interval_on_both_sides_of_zero_names_each_side():
+    told = str(Difference(difference=-0.0007, interval=(-0.012, 0.0106)))
+    assert told == "0.07 points lower (95% interval 1.20 lower to 1.06 higher)"
