@@ -173,6 +173,7 @@ def test_schemathesis_finds_no_server_error(model, tmp_path):
         assert "Traceback" not in service.told
 
 
+@pytest.mark.slow
 def test_a_day_is_scored_as_offline_through_a_kill_and_promotions(
     earlier_model, model, day, news, tmp_path
 ):
