@@ -72,7 +72,6 @@ def case():
         candidates,
         np.zeros(6, int),
         np.zeros(6),
-        seen.sum(1) <= 5,
         rng.normal(size=(6, 5, 3)),
         np.arange(6),
     )
