@@ -24,8 +24,7 @@ from bigfair.events.times import times_of
 from bigfair.inputs.files import NamedFile, find_files, list_files
 from bigfair.inputs.reader import headers_of, pieces_of, read_rows
 from bigfair.inputs.roles import Roles, refuse_absent
-from bigfair.inputs.rows import MAX_CANDIDATES, TOO_MANY_CANDIDATES, Rows
-from bigfair.inputs.values import flags_of
+from bigfair.inputs.rows import MAX_CANDIDATES, TOO_MANY_CANDIDATES, Rows, flags_of
 from bigfair.store.dataset import STAGING
 from bigfair.store.location import Location
 

@@ -29,8 +29,7 @@ from bigfair.inputs.delimited import (
     split_line,
 )
 from bigfair.inputs.files import NamedFile, decode, find_files
-from bigfair.inputs.rows import MAX_CANDIDATES, PREAMBLE, TOO_MANY_CANDIDATES
-from bigfair.inputs.values import NULLS, split_ids
+from bigfair.inputs.rows import MAX_CANDIDATES, NULLS, PREAMBLE, TOO_MANY_CANDIDATES, split_ids
 from bigfair.store import tables
 from bigfair.store.dataset import STAGING
 from bigfair.store.location import Location

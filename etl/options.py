@@ -7,22 +7,23 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Annotated, ClassVar, Protocol, runtime_checkable
 
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import (
+from bigfair.core.options import (
     DatasetArgument,
     EventLogOptions,
     Master,
     MaxRejected,
     OneOrMany,
+    Option,
+    Options,
     PathOrUri,
     Values,
     listed,
 )
-from bigfair.core.options import Option, Options
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
-    from bigfair.core.position import PositionEffect
+    from bigfair.core.metrics import PositionEffect
 else:
 
     @runtime_checkable
@@ -174,7 +175,7 @@ class EventsOptions(EventLogOptions, SegmentOptions):
     ] = None
 
     def given_effect(self, so_far: "PositionEffect | None") -> "PositionEffect | None":
-        from bigfair.core.position import PositionEffect
+        from bigfair.core.metrics import PositionEffect
 
         if (text := self.position_effect) is None:
             return super().given_effect(so_far)

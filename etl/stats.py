@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from bigfair.core.console import print_table, say, warn
-from bigfair.core.position import FEWEST_SHUFFLED_CLICKS
+from bigfair.core.metrics import FEWEST_SHUFFLED_CLICKS
 from bigfair.core.tokenizer import TITLE_TOKENS
 from bigfair.etl.health import SHARES, HealthFinding, days_of, findings_in
 from bigfair.etl.options import MULTILINGUAL_TOKENIZER

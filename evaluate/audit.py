@@ -9,9 +9,8 @@ import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
-from bigfair.core.keywords import listed
-from bigfair.core.metrics import COLD_THRESHOLD, is_cold
-from bigfair.core.position import estimate_scrolling
+from bigfair.core.metrics import COLD_THRESHOLD, estimate_scrolling, is_cold
+from bigfair.core.options import listed
 from bigfair.core.ragged import Array, Ragged
 from bigfair.evaluate.bootstrap import mean_over_users
 from bigfair.evaluate.counted import CountedScores

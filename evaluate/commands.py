@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from bigfair.core.console import note, say
 from bigfair.core.errors import GateError, InputError
-from bigfair.core.keywords import PathOrUri, listed
-from bigfair.core.options import command
+from bigfair.core.options import PathOrUri, command, listed
 from bigfair.core.uris import split_secret
 from bigfair.evaluate.options import AuditOptions, EvaluateOptions, ExperimentOptions, Gates
 

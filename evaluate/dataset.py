@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text, mix
-from bigfair.core.position import LAST_POSITION, UNKNOWN_POSITION, estimate_scrolling, pair_counts
+from bigfair.core.metrics import LAST_POSITION, UNKNOWN_POSITION, estimate_scrolling, pair_counts
 from bigfair.core.ragged import Array, Ragged
 from bigfair.evaluate.options import MeasureOptions
 from bigfair.evaluate.plan import (

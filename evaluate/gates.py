@@ -39,7 +39,7 @@ from bigfair.evaluate.results import (
     RunEvaluation,
     SegmentValue,
 )
-from bigfair.inputs.values import MIXED
+from bigfair.inputs.rows import MIXED
 from bigfair.report.findings import Finding
 from bigfair.report.tables import Interval
 

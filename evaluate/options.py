@@ -5,13 +5,16 @@ from dataclasses import KW_ONLY, dataclass, fields
 from typing import TYPE_CHECKING, Annotated, Any
 
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import (
+from bigfair.core.options import (
+    Argument,
     ColdThreshold,
     Columns,
     EventLogOptions,
     Master,
     MaxRejected,
     OneOrMany,
+    Option,
+    Options,
     OtherDataset,
     PathOrUri,
     Plugins,
@@ -20,12 +23,12 @@ from bigfair.core.keywords import (
     Split,
     Values,
     column_pairs,
+    flag_of,
     listed,
 )
-from bigfair.core.options import Argument, Option, Options, flag_of
 
 if TYPE_CHECKING:
-    from bigfair.core.position import PositionEffect
+    from bigfair.core.metrics import PositionEffect
 
 TableInput = Any  # a path, or a pandas or Arrow table. `commands.py` checks it.
 
@@ -83,14 +86,14 @@ class MeasureOptions(Options):
 
     @property
     def segments(self) -> list[str]:
-        from bigfair.inputs.values import segment_names
+        from bigfair.inputs.rows import segment_names
 
         return segment_names(listed(self.by), "--by")
 
     @property
     def effect_override(self) -> "PositionEffect | None":
         """It replaces the effect of position that is estimated from the data."""
-        from bigfair.core.position import PositionEffect
+        from bigfair.core.metrics import PositionEffect
 
         text = self.position_effect
         return None if text is None else PositionEffect.parse(str(text))

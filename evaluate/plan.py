@@ -16,8 +16,7 @@ import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
-from bigfair.core.metrics import HEAVY_AND_COLD, is_cold
-from bigfair.core.position import FEWEST_SHUFFLED_CLICKS, PositionEffect
+from bigfair.core.metrics import FEWEST_SHUFFLED_CLICKS, HEAVY_AND_COLD, PositionEffect, is_cold
 from bigfair.core.ragged import Array, Ragged
 from bigfair.evaluate.options import MeasureOptions
 from bigfair.evaluate.results import Example

@@ -30,8 +30,7 @@ from bigfair.inputs.files import (
 )
 from bigfair.inputs.reader import headers_of, pieces_of, read_rows
 from bigfair.inputs.roles import Roles, parse_columns, refuse_unmatched
-from bigfair.inputs.rows import Rows
-from bigfair.inputs.values import floats_of
+from bigfair.inputs.rows import Rows, floats_of
 
 ROLES = ("impression_id", "news_id", "score")
 

@@ -6,8 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from bigfair.core.console import points
-from bigfair.core.metrics import METRIC_NAMES
-from bigfair.core.position import PositionEffect
+from bigfair.core.metrics import METRIC_NAMES, PositionEffect
 from bigfair.report.findings import Finding, Outcome
 from bigfair.report.tables import Interval
 

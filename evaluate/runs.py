@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bigfair.core.console import note, screen_descriptor, warn
 from bigfair.core.errors import BigfairError, InputError
-from bigfair.core.keywords import listed, paths
+from bigfair.core.options import listed, paths
 from bigfair.core.process import BIGFAIR, run_child
 from bigfair.evaluate.counted import CountedScores
 from bigfair.evaluate.dataset import (

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text, mix
-from bigfair.core.position import (
+from bigfair.core.metrics import (
     LAST_POSITION,
     UNKNOWN_POSITION,
     PositionEffect,
@@ -24,8 +24,7 @@ from bigfair.events.ids import ids_of
 from bigfair.events.times import times_if_any
 from bigfair.inputs.reader import read_table_rows
 from bigfair.inputs.roles import Roles, segment_role
-from bigfair.inputs.rows import Rows
-from bigfair.inputs.values import flags_of, floats_of, segment_values, text_of
+from bigfair.inputs.rows import Rows, flags_of, floats_of, segment_values, text_of
 
 MAX_ROWS = 150_000_000
 REQUIRED = ("impression_id", "user_id", "score", "clicked", "history_length")

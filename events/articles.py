@@ -14,22 +14,24 @@ from pydantic_core import from_json, to_json
 
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import ColumnMap, column_pairs, plain_name
+from bigfair.core.options import ColumnMap, column_pairs, plain_name
 from bigfair.core.tokenizer import even_spaces
 from bigfair.events.ids import checked_ids
 from bigfair.events.mind import whole_news_columns
 from bigfair.events.times import times_if_any
-from bigfair.inputs.json_text import parsed
 from bigfair.inputs.reader import read_table_rows, refuse_unused_columns
 from bigfair.inputs.roles import Roles, other_column, parse_columns
-from bigfair.inputs.rows import PREAMBLE, Rows, reasons_of
-from bigfair.inputs.values import (
+from bigfair.inputs.rows import (
+    PREAMBLE,
+    Rows,
     are_lists,
     characters_of,
     each_distinct,
     items_of,
     names_of,
     parse_flag,
+    parsed,
+    reasons_of,
     text_of,
     values_of,
 )

@@ -13,8 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
-from bigfair.inputs.rows import Rows
-from bigfair.inputs.values import characters_of, plain_value, values_of
+from bigfair.inputs.rows import Rows, characters_of, plain_value, values_of
 
 LONGEST_ID = 2_048
 ROUNDED = r"^[1-9]([.,][0-9]{1,5})?E\+[0-9][0-9]$"

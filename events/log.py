@@ -9,15 +9,14 @@ from typing import Generic, Self, TypeVar
 
 from bigfair.core.console import note
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import USUAL_VIEW_GAP, EventLogOptions, listed
+from bigfair.core.options import USUAL_VIEW_GAP, EventLogOptions, listed
 from bigfair.events.ids import anonymous_ids
 from bigfair.events.rules import EventRules, EventTypes, types_unclear
 from bigfair.events.times import check_time_format
 from bigfair.inputs.files import JSON_ARRAY, JSON_LINES, ZIP, NamedFile, list_files
 from bigfair.inputs.reader import read_rows
 from bigfair.inputs.roles import ColumnNames, Header, Roles, refuse_unmatched
-from bigfair.inputs.rows import BYTES_AT_ONCE, Rows, reasons_of, refuse_malformed
-from bigfair.inputs.values import names_of
+from bigfair.inputs.rows import BYTES_AT_ONCE, Rows, names_of, reasons_of, refuse_malformed
 from bigfair.store.location import Location, Place
 from bigfair.store.service import CLICK_ALONE
 

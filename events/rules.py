@@ -11,13 +11,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import EventLogOptions, listed
+from bigfair.core.options import EventLogOptions, listed
 from bigfair.events.ids import checked_ids
 from bigfair.events.times import UNREADABLE_TIME, times_of
 from bigfair.inputs.json_text import cell_text
-from bigfair.inputs.rows import FORGOTTEN, MAX_CANDIDATES, PREAMBLE, TOO_MANY_CANDIDATES, Rows
-from bigfair.inputs.values import (
+from bigfair.inputs.rows import (
+    FORGOTTEN,
+    MAX_CANDIDATES,
     NULLS,
+    PREAMBLE,
+    TOO_MANY_CANDIDATES,
+    Rows,
     are_lists,
     flags_of,
     items_of,

@@ -9,8 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
-from bigfair.inputs.rows import Rows
-from bigfair.inputs.values import each_distinct, text_of
+from bigfair.inputs.rows import Rows, each_distinct, text_of
 from bigfair.store.manifest import EPOCH
 
 UNREADABLE_TIME = (

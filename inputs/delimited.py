@@ -15,8 +15,7 @@ import pyarrow as pa
 from bigfair.core.errors import InputError
 from bigfair.inputs.files import MAX_LINE_BYTES, NamedFile, whole_lines
 from bigfair.inputs.roles import Roles
-from bigfair.inputs.rows import ROWS_AT_ONCE, Rows, batched, column_at
-from bigfair.inputs.values import NULLS
+from bigfair.inputs.rows import NULLS, ROWS_AT_ONCE, Rows, batched, column_at
 from bigfair.store.location import Location
 
 HEAD_LINES = 50

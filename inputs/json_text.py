@@ -3,7 +3,6 @@
 Arrow's reader is of no use here: it gives up at one malformed line or one id of another type.
 """
 
-import ast
 import json
 import re
 import shlex
@@ -15,12 +14,18 @@ import pyarrow as pa
 from bigfair.core.errors import InputError
 from bigfair.inputs.files import JSON_ARRAY, MAX_LINE_BYTES, NamedFile
 from bigfair.inputs.roles import Roles
-from bigfair.inputs.rows import BYTES_AT_ONCE, ROWS_AT_ONCE, Rows, batched, column_at
+from bigfair.inputs.rows import (
+    BYTES_AT_ONCE,
+    JSON_DECODER,
+    ROWS_AT_ONCE,
+    Rows,
+    batched,
+    column_at,
+    parsed,
+)
 
 FieldPath = tuple[str, ...]
 
-# Numbers stay as they were written, since they may be ids.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 _BEFORE_AN_ELEMENT = re.compile(r"\s*[\[,]\s*")
 _SPACE = re.compile(r"\s*")
 _WHOLE_LINE = re.compile(r"[^\r\n]*[^\s{\[,][ \t]*[\r\n]")  # unlike the first of indented JSON
@@ -53,7 +58,7 @@ def _elements(file: NamedFile) -> Iterator[tuple[int, str]]:
         start = gap.end() if gap else place
         line += text.count("\n", place, start)
         try:
-            place = _DECODER.raw_decode(text, start)[1]
+            place = JSON_DECODER.raw_decode(text, start)[1]
             is_sound = place - start <= MAX_LINE_BYTES
         except (ValueError, RecursionError):
             if text[start:].strip() == ("]" if is_array else ""):
@@ -107,14 +112,6 @@ def _rows(
     reasons = pa.array([None if each else "not a JSON object" for each in objects], pa.string())
     numbers = np.array([number for number, _ in lines])
     return Rows(file, names, pa.table(columns), numbers, reasons, lambda i: lines[i][1].rstrip())
-
-
-def parsed(text: str) -> object:
-    """None if it is malformed. pandas saves records as Python prints them, so that is read too."""
-    try:
-        return ast.literal_eval(text) if text.startswith(("{'", "[{'")) else _DECODER.decode(text)
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return None
 
 
 def add_paths(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from bigfair.core.console import note
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import plain_name
+from bigfair.core.options import plain_name
 
 ColumnNames = Mapping[str, Sequence[str]]  # for each role
 

@@ -20,8 +20,7 @@ from typing import Annotated, Any
 
 from bigfair.core.console import chatter_to_log, is_first_rank, say
 from bigfair.core.errors import BigfairError, InputError
-from bigfair.core.keywords import Master, OneOrMany, PathOrUri, listed
-from bigfair.core.options import Option, Options, command
+from bigfair.core.options import Master, OneOrMany, Option, Options, PathOrUri, command, listed
 from bigfair.core.process import PYTHON, Child
 from bigfair.core.uris import without_secrets
 from bigfair.report.tables import Table, notebook_html

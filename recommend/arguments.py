@@ -6,10 +6,10 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import plain_name
+from bigfair.core.options import plain_name
 from bigfair.events.ids import id_of, in_python, type_of
 from bigfair.events.times import time_of
-from bigfair.inputs.values import NULLS, parse_flag, segment_value
+from bigfair.inputs.rows import NULLS, parse_flag, segment_value
 from bigfair.signals.live.events import Event
 from bigfair.signals.totals import MOST_SEGMENTS
 

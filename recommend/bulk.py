@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import ColumnMap, column_pairs
+from bigfair.core.options import ColumnMap, column_pairs
 from bigfair.core.ragged import HISTORY_LIMIT
 from bigfair.events.articles import listed_articles, read_articles
 from bigfair.events.ids import ids_of
@@ -18,8 +18,7 @@ from bigfair.events.mind import behavior_columns
 from bigfair.inputs.files import list_files
 from bigfair.inputs.reader import read_table_rows, refuse_unused_columns
 from bigfair.inputs.roles import Roles, parse_columns
-from bigfair.inputs.rows import Rows
-from bigfair.inputs.values import names_of, split_ids
+from bigfair.inputs.rows import Rows, names_of, split_ids
 from bigfair.recommend.encoders import fastest_device
 from bigfair.recommend.options import EmbedOptions, RecommendOptions
 from bigfair.recommend.recommender import Recommender

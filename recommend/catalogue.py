@@ -18,7 +18,7 @@ from bigfair.core.process import lazy
 from bigfair.core.ragged import HISTORY_LIMIT, Array
 from bigfair.events.ids import id_of
 from bigfair.events.times import time_at
-from bigfair.inputs.values import plain_value
+from bigfair.inputs.rows import plain_value
 from bigfair.recommend.encoders import ReaderEncoder
 from bigfair.recommend.ranker.columns import numbers_of
 from bigfair.recommend.ranker.pool import ArticleIndex, has_title

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from bigfair.core.console import note, say, warn
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import OneOrMany, paths
-from bigfair.core.options import command, flag_of
+from bigfair.core.options import OneOrMany, command, flag_of, paths
 from bigfair.core.uris import split_secret
 from bigfair.recommend.options import (
     STARTER_BACKBONE,

@@ -19,7 +19,7 @@ from bigfair.recommend.scoring import ReaderBatch, Scoring
 from bigfair.signals.definitions import CONTEXT, HEAT, LANGUAGE_MODEL, POPULARITY, TASTE, VISIT
 from bigfair.signals.live.rates import were_ours
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR, MICROSECONDS_PER_MINUTE
-from bigfair.store.ranker import Weights
+from bigfair.store.run import Weights
 
 Terms = dict[str, Array]
 

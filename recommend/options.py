@@ -3,13 +3,15 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any
 
-from bigfair.core.keywords import (
+from bigfair.core.options import (
+    Argument,
     Columns,
+    Option,
+    Options,
     PathOrUri,
     Plugins,
     SelectionOptions,
 )
-from bigfair.core.options import Argument, Option, Options
 from bigfair.recommend.request import RankingOptions
 
 STARTER_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"

@@ -23,7 +23,7 @@ Several = Iterable[Any] | None
 
 
 def _ids(text: str) -> list[str]:
-    from bigfair.inputs.values import split_ids
+    from bigfair.inputs.rows import split_ids
 
     return split_ids(text)
 

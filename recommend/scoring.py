@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bigfair.core.keywords import plain_name
+from bigfair.core.options import plain_name
 from bigfair.core.process import lazy
 from bigfair.core.ragged import Array, Ragged
 from bigfair.model.scorer import EncodedReaders
@@ -30,7 +30,8 @@ from bigfair.signals.facts import (
 from bigfair.signals.live.rates import NOTHING_SEEN, ClickRates
 from bigfair.signals.live.table import CountTable, ReaderVisit, masks_of
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR
-from bigfair.store.ranker import NO_SIGNALS, StoredFrontPage, StoredRanker
+from bigfair.store.model import StoredFrontPage
+from bigfair.store.run import NO_SIGNALS, StoredRanker
 
 
 @dataclass(frozen=True)

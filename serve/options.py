@@ -4,13 +4,15 @@ import os
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
-from bigfair.core.keywords import (
+from bigfair.core.options import (
+    Argument,
     DatasetArgument,
+    Option,
+    Options,
     PathOrUri,
     Plugins,
     Values,
 )
-from bigfair.core.options import Argument, Option, Options
 from bigfair.recommend.request import Variety
 
 TOKEN_VARIABLE = "BIGFAIR_TOKEN"

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bigfair.core.position import PositionEffect
+from bigfair.core.metrics import PositionEffect
 from bigfair.core.ragged import Array
 from bigfair.signals.facts import OWN_LIST_MARK, PAGE
 from bigfair.signals.totals import (

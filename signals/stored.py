@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from bigfair.core.position import PositionEffect
+from bigfair.core.metrics import PositionEffect
 from bigfair.core.ragged import Array
 from bigfair.signals.reports import Reports, count_reports, days_reached, key_within, parts_of_key
 from bigfair.signals.totals import (

@@ -11,7 +11,7 @@ from functools import lru_cache
 import numpy as np
 
 from bigfair.core.hashing import key_of
-from bigfair.core.keywords import plain_name
+from bigfair.core.options import plain_name
 from bigfair.core.ragged import Array
 
 USUAL_DELAY_SECONDS = 600

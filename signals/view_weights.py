@@ -7,7 +7,7 @@ unseen article's prior record keeps its meaning.
 
 import numpy as np
 
-from bigfair.core.position import PositionEffect
+from bigfair.core.metrics import PositionEffect
 from bigfair.core.ragged import Array
 
 CHANGE_THAT_MATTERS = 0.05  # in the average view's weight

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bigfair.core.position import PositionEffect
+from bigfair.core.metrics import PositionEffect
 from bigfair.core.ragged import HISTORY_LIMIT, Array, Ragged, ranges
 from bigfair.signals.facts import VISIT_MICROSECONDS, OwnCounts
 from bigfair.signals.totals import (

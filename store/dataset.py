@@ -11,7 +11,7 @@ import pyarrow.dataset as ds
 from bigfair.core.console import duration
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.hashing import digest_of
-from bigfair.core.position import PositionEffect
+from bigfair.core.metrics import PositionEffect
 from bigfair.store import tables
 from bigfair.store.documents import VERSION_PATH, Versions
 from bigfair.store.forgotten import FORGOTTEN_PATH

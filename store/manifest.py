@@ -13,7 +13,7 @@ from typing import Annotated, Any, TypeVar
 import pyarrow as pa
 from pydantic import AfterValidator
 
-from bigfair.core.position import PositionEffect
+from bigfair.core.metrics import PositionEffect
 from bigfair.store import tables
 from bigfair.store.documents import Document, IfAny, Record
 from bigfair.store.location import Location

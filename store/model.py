@@ -1,23 +1,23 @@
 """An exported model on disk: its files, and the record that is written after all of them."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bigfair.core.errors import InputError, unreadable
 from bigfair.core.hashing import digest_of
-from bigfair.core.position import PositionEffect
+from bigfair.core.metrics import PositionEffect
 from bigfair.core.ragged import Array
 from bigfair.store.documents import Document, IfAny
 from bigfair.store.location import Location, Place
 from bigfair.store.ownership import FolderKind
 from bigfair.store.production import Production
-from bigfair.store.ranker import StoredFrontPage, StoredRanker
-from bigfair.store.run import RUN_FILE
+from bigfair.store.run import RUN_FILE, StoredRanker, Weights
 from bigfair.store.tables import TABLE_NAME, DataFile, opened_parquet
 
 MODEL_FILE = "model.json"
@@ -72,6 +72,32 @@ class ModelRecord(Document):
     def first_identity(self) -> str:
         """As it was exported. Erasing a reader's vector changes `identity`, and not this."""
         return self.stamp or self.identity
+
+
+@dataclass(frozen=True)
+class StoredFrontPage:
+    """What an export has learned for its front page. It holds nothing of any one reader."""
+
+    weights: Weights = field(default_factory=dict)
+    subjects: Array | None = None  # [a news vector's size, subjects]
+    rates: dict[str, Array] = field(default_factory=dict)  # as the log's last days left them
+
+    def to_bytes(self) -> bytes:
+        from safetensors.numpy import save  # Here, since the Spark side reads runs without it.
+
+        arrays = {f"weights/{name}": np.array([each]) for name, each in self.weights.items()}
+        if self.subjects is not None:
+            arrays["subjects"] = np.ascontiguousarray(self.subjects)
+        return save(arrays | self.rates)
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "StoredFrontPage":
+        from safetensors.numpy import load
+
+        arrays = load(content)
+        names = sorted(name for name in arrays if name.startswith("weights/"))
+        weights = {name.partition("/")[2]: arrays.pop(name).item() for name in names}
+        return cls(weights, arrays.pop("subjects", None), arrays)
 
 
 @dataclass(frozen=True)

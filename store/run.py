@@ -1,4 +1,4 @@
-"""A training run on disk: its record, its checkpoints and scores, and which one it stands for."""
+"""A training run on disk: its record, checkpoints, ranker and scores, and the step it stands for."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from pydantic import AfterValidator
 from bigfair.core.console import points
 from bigfair.core.errors import InputError, unreadable
 from bigfair.core.hashing import digest_of
-from bigfair.core.keywords import SelectionOptions
+from bigfair.core.options import SelectionOptions
 from bigfair.core.ragged import Array
 from bigfair.store.dataset import Dataset
 from bigfair.store.documents import VERSION_PATH, Document, IfAny, Record, Versions
@@ -22,9 +22,57 @@ from bigfair.store.location import Location, Place
 from bigfair.store.manifest import SPLITS
 from bigfair.store.migrations import settings_without_secret
 from bigfair.store.ownership import FolderKind
-from bigfair.store.ranker import Blends, Forests, StoredRanker
 from bigfair.store.scores import ScoreTable
 from bigfair.store.tables import TABLE_NAME, DataFile, read_table, write_table
+
+Weights = dict[str, float]  # of the terms that a score adds up, by name
+
+
+class Vocabulary(Record):
+    """The signals that a ranker may read, and the values that it tells apart."""
+
+    counted: list[str]  # the names of those that come from past events
+    categories: list[str]
+    context: dict[str, list[str]]  # each segment's values
+    has_pages: bool
+    is_sampled: bool  # whether it learned from non-clicks that were drawn
+
+
+NO_SIGNALS = Vocabulary(counted=[], categories=[], context={}, has_pages=False, is_sampled=False)
+
+
+class StoredForest(Record):
+    columns: list[str]
+    trees: str
+
+
+class Blends(Document):
+    """A checkpoint's weights, for each of its run's forests."""
+
+    whole: Weights
+    without: dict[str, Weights]
+    pool: Weights
+
+
+class Forests(Document):
+    """A run's, which do not depend on its checkpoint. A small log has none."""
+
+    vocabulary: Vocabulary
+    whole: StoredForest | None  # for a list that is given
+    without: dict[str, StoredForest]  # the same, by the group of signals that each one lacks
+    pool: StoredForest | None  # for a front page
+    source: Blends | None = None  # those of --init-from, which hold where there is no validation
+
+
+class StoredRanker(Document):
+    """All that an exported model needs."""
+
+    vocabulary: Vocabulary
+    forest: StoredForest | None
+    weights: Weights
+    pool_forest: StoredForest | None
+    pool_weights: Weights
+
 
 RUN_FILE = "run.json"
 TOKENIZER_FILE = "tokenizer.json"

@@ -10,7 +10,7 @@ from bigfair.etl.events.non_clicks import REREADS
 from bigfair.etl.job import EARLY_STRAYS
 from bigfair.inputs.reader import read_table_rows
 from bigfair.inputs.roles import Roles
-from bigfair.inputs.values import floats_of
+from bigfair.inputs.rows import floats_of
 from bigfair.recommend.ranker.impressions import vocabulary_of
 from bigfair.store import Dataset
 from bigfair.store.manifest import SPLITS

@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from bigfair.core.console import chatter_to_log, is_first_rank, say
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import (
+from bigfair.core.options import (
     DatasetArgument,
+    Option,
+    Options,
     OtherDataset,
     PathOrUri,
     Plugins,
     RunArgument,
     SelectionOptions,
     Split,
+    command,
     paths,
 )
-from bigfair.core.options import Option, Options, command
 from bigfair.core.uris import split_secret
 from bigfair.train.settings import SETTING_NAMES, TrainSettings
 
@@ -175,14 +177,14 @@ def predict(options: PredictOptions) -> PredictionFile:
         api.predict(run, "out/scores.parquet").rows
     """
     from bigfair.store.location import Location
-    from bigfair.store.predictions import (
+    from bigfair.store.run import Run, Selection
+    from bigfair.store.scores import (
         file_for_flat_scores,
         file_for_leaderboard,
         require_every_row,
         write_flat_scores,
         write_leaderboard,
     )
-    from bigfair.store.run import Run, Selection
 
     run, asked, split = Run.open(options.run), Location.of(options.out), options.split
     is_flat = asked.name.lower().endswith(".parquet")

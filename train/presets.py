@@ -6,7 +6,7 @@ from typing import Any
 
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import PathOrUri
+from bigfair.core.options import PathOrUri
 from bigfair.inputs.files import read_toml
 from bigfair.model.registry import find_loss, find_model, find_student
 from bigfair.store.location import Location, Place

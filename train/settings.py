@@ -9,8 +9,7 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Annotated, Any, Literal, Self, get_args
 
-from bigfair.core.keywords import listed
-from bigfair.core.options import FileSetting, Option, Options, Switch
+from bigfair.core.options import FileSetting, Option, Options, Switch, listed
 from bigfair.core.uris import split_secret
 from bigfair.model.names import BIGFAIR_STUDENT, UserEncoderName
 

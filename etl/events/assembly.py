@@ -21,8 +21,7 @@ from bigfair.etl.events.fragments import instant_ids, news_ids_in
 from bigfair.etl.writing.context import are_mixed, merged_segments
 from bigfair.etl.writing.rejects import account_of
 from bigfair.events.impressions import Entries, Joined, differs, join, names_for, whole_readers
-from bigfair.inputs.rows import DUPLICATES, MAX_CANDIDATES, TOO_MANY_CANDIDATES
-from bigfair.inputs.values import MIXED
+from bigfair.inputs.rows import DUPLICATES, MAX_CANDIDATES, MIXED, TOO_MANY_CANDIDATES
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store import tables
 from bigfair.store.location import Location

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import listed
+from bigfair.core.options import listed
 from bigfair.etl.health import VOLUME, days_of, end_without_strays, findings_in, sound_alarm
 from bigfair.etl.options import EventsOptions
 from bigfair.etl.writing.rejects import Ledger

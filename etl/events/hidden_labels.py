@@ -9,10 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import plain_name
+from bigfair.core.options import plain_name
 from bigfair.inputs.roles import other_column, words_of
-from bigfair.inputs.rows import Rows
-from bigfair.inputs.values import names_of, parse_flag
+from bigfair.inputs.rows import Rows, names_of, parse_flag
 
 Values = frozenset[str | None]  # some of a column's, in lower case
 

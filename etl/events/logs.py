@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import column_pairs, listed
+from bigfair.core.options import column_pairs, listed
 from bigfair.etl.events.calendar import Calendar
 from bigfair.etl.events.fragments import FragmentReader
 from bigfair.etl.events.hidden_labels import LabelWatch
@@ -25,8 +25,7 @@ from bigfair.events.articles import ARTICLE_ROLES
 from bigfair.events.log import LOG_ROLES, EventLog, FileSource, Source, log_roles
 from bigfair.events.times import check_time_format
 from bigfair.inputs.roles import Header, is_matched, other_column, parse_columns, places_of
-from bigfair.inputs.rows import Rows
-from bigfair.inputs.values import items_of, plain_value, values_of
+from bigfair.inputs.rows import Rows, items_of, plain_value, values_of
 from bigfair.store.service import EVENTS
 
 # These may be named from any night on.

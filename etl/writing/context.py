@@ -14,12 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import DTypeLike
 
-from bigfair.core import position
-from bigfair.core.position import LAST_POSITION, UNKNOWN_POSITION, PositionEffect, position_counts
+from bigfair.core import metrics
+from bigfair.core.metrics import LAST_POSITION, UNKNOWN_POSITION, PositionEffect, position_counts
 from bigfair.core.ragged import Array, Ragged, ranges, starts_of_runs
-from bigfair.inputs.rows import Rows
-from bigfair.inputs.values import (
+from bigfair.inputs.rows import (
     MIXED,
+    Rows,
     each_distinct,
     flags_of,
     names_of,
@@ -120,7 +120,7 @@ def count_first_positions(positions: Array) -> Counter[int]:
 def first_position(sources: Mapping[str, EventSource]) -> int | None:
     """None if the log has no positions."""
     rows = sum((Counter(each.rows_by_position) for each in sources.values()), Counter[int]())
-    return position.first_position(rows[0], rows[1]) if rows else None
+    return metrics.first_position(rows[0], rows[1]) if rows else None
 
 
 def _is_readable(rows: Rows, role: str) -> bool:

@@ -10,7 +10,7 @@ from pyspark.sql import SparkSession
 
 from bigfair.core.console import note
 from bigfair.core.hashing import digest_of
-from bigfair.core.position import PositionEffect
+from bigfair.core.metrics import PositionEffect
 from bigfair.core.ragged import Array, Ragged
 from bigfair.core.spark import scatter_and_collect
 from bigfair.etl.writing.parts import sample_places

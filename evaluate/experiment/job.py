@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import column_pairs
+from bigfair.core.options import column_pairs
 from bigfair.evaluate.experiment.decision import Plan, decide
 from bigfair.evaluate.experiment.log import (
     SERVED_ARMS,

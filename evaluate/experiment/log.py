@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
-from bigfair.core.keywords import column_pairs, listed, plain_name
+from bigfair.core.options import column_pairs, listed, plain_name
 from bigfair.core.ragged import Array
 from bigfair.evaluate.options import ExperimentOptions
 from bigfair.evaluate.plan import DAY, day_texts
@@ -23,15 +23,15 @@ from bigfair.events.log import LOG_ROLES, EventLog, FileSource, log_roles, read_
 from bigfair.events.rules import CheckedEvents, EventRules
 from bigfair.events.times import day_number
 from bigfair.inputs.files import PARQUET, NamedFile
-from bigfair.inputs.parquet import footer_of
-from bigfair.inputs.reader import pieces_of
+from bigfair.inputs.reader import footer_of, pieces_of
 from bigfair.inputs.roles import Roles, parse_columns, places_of, refuse_absent, segment_role
-from bigfair.inputs.rows import Rows, reasons_of
-from bigfair.inputs.values import (
+from bigfair.inputs.rows import (
+    Rows,
     each_distinct,
     floats_of,
     names_of,
     plain_value,
+    reasons_of,
     segment_names,
     segment_values,
     text_of,

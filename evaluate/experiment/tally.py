@@ -22,8 +22,7 @@ from bigfair.evaluate.experiment.statistics import Sums
 from bigfair.evaluate.plan import UNKNOWN, refuse_too_many_values
 from bigfair.events.impressions import Entries, Joined, among, differs, join, last_marked
 from bigfair.inputs.roles import segment_role
-from bigfair.inputs.rows import DUPLICATES
-from bigfair.inputs.values import MIXED, one_value_each
+from bigfair.inputs.rows import DUPLICATES, MIXED, one_value_each
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
 
 # For readers with no history_length, by their clicks in the log before they entered.

@@ -5,8 +5,16 @@ from typing import TYPE_CHECKING, Annotated
 
 from bigfair.core.console import say
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import Columns, OneOrMany, PathOrUri, listed
-from bigfair.core.options import Argument, Option, Options, command
+from bigfair.core.options import (
+    Argument,
+    Columns,
+    OneOrMany,
+    Option,
+    Options,
+    PathOrUri,
+    command,
+    listed,
+)
 
 if TYPE_CHECKING:
     from bigfair.jobs.forget.removal import Forgetting

@@ -11,7 +11,7 @@ from bigfair.core.console import warn
 from bigfair.core.hashing import hash_text, reader_key
 from bigfair.core.ragged import as_array
 from bigfair.evaluate.plan import reader_groups
-from bigfair.inputs.values import each_distinct, plain_value
+from bigfair.inputs.rows import each_distinct, plain_value
 from bigfair.jobs.forget.removal import Removal, remove_partial_copies
 from bigfair.report.page import PAGE, report_folder
 from bigfair.store.location import Location

@@ -11,15 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import ColumnMap, column_pairs
+from bigfair.core.options import ColumnMap, column_pairs
 from bigfair.core.ragged import Array
 from bigfair.events.ids import ROUNDED, id_of, ids_of
 from bigfair.inputs.delimited import cells_by_line, separator_of
 from bigfair.inputs.files import TEXT, NamedFile, list_files
 from bigfair.inputs.reader import read_rows, refuse_unused_columns
 from bigfair.inputs.roles import Roles, parse_columns
-from bigfair.inputs.rows import Rows
-from bigfair.inputs.values import are_lists, items_of, plain_value, split_ids, values_of
+from bigfair.inputs.rows import Rows, are_lists, items_of, plain_value, split_ids, values_of
 from bigfair.store import tables
 from bigfair.store.forgotten import Forgotten
 from bigfair.store.location import PARTIAL_ENDING, SPARE_NAME, Location, Place

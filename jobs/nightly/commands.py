@@ -8,8 +8,7 @@ from typing import Annotated
 
 from bigfair.core.console import say
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import PathOrUri
-from bigfair.core.options import Argument, Option, Options, command
+from bigfair.core.options import Argument, Option, Options, PathOrUri, command
 from bigfair.recommend.commands import ExportedModel
 
 

@@ -10,7 +10,7 @@ import torch
 
 from bigfair.core.console import note
 from bigfair.core.errors import BigfairError, GateError, InputError, error_of_status
-from bigfair.core.keywords import paths
+from bigfair.core.options import paths
 from bigfair.core.process import run_child
 from bigfair.core.uris import with_secret
 from bigfair.etl.commands import etl_events, etl_prune

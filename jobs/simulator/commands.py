@@ -6,8 +6,7 @@ from typing import Annotated
 
 from bigfair.core.console import note, say
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import PathOrUri
-from bigfair.core.options import Option, Options, command
+from bigfair.core.options import Option, Options, PathOrUri, command
 
 
 @dataclass(frozen=True)

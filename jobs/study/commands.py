@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from bigfair.core.console import chatter_to_log, note, say
 from bigfair.core.errors import BigfairError, InputError
-from bigfair.core.keywords import PathOrUri, Plugins, paths
-from bigfair.core.options import Argument, Option, Options, command
+from bigfair.core.options import Argument, Option, Options, PathOrUri, Plugins, command, paths
 from bigfair.report.tables import Table, notebook_html
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from bigfair.core.console import points, warn
-from bigfair.core.keywords import PathOrUri
+from bigfair.core.options import PathOrUri
 from bigfair.evaluate.bootstrap import FEWEST_USERS, SMALLEST_CHANGE, outcome_of
 from bigfair.evaluate.findings import READERS
 from bigfair.evaluate.options import EvaluateOptions

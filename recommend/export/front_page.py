@@ -26,7 +26,8 @@ from bigfair.recommend.recommender import Recommender
 from bigfair.recommend.scoring import RankingModel, ReaderState, Scoring
 from bigfair.signals.live.table import NO_COUNTS, NO_VISIT
 from bigfair.store import Dataset
-from bigfair.store.ranker import StoredFrontPage, Weights
+from bigfair.store.model import StoredFrontPage
+from bigfair.store.run import Weights
 
 FEWEST_LISTS, MOST_LISTS = 100, 3_000
 

@@ -38,9 +38,9 @@ from bigfair.store.model import (
     WEIGHTS_FILE,
     ModelFolder,
     ModelRecord,
+    StoredFrontPage,
 )
-from bigfair.store.ranker import NO_SIGNALS, StoredFrontPage
-from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE, IdMap, Run
+from bigfair.store.run import FROZEN_FILE, NO_SIGNALS, TOKENIZER_FILE, IdMap, Run
 from bigfair.store.tables import TIME
 
 _PATHS = ("glove", "init_from", "deepspeed_config", "cache_folder")  # of the machine that trained

@@ -20,7 +20,7 @@ from torch import Tensor
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import digest_of
-from bigfair.core.keywords import ColumnMap
+from bigfair.core.options import ColumnMap
 from bigfair.core.tokenizer import even_spaces, load_tokenizer, title_ids
 from bigfair.model.architecture import Architecture
 from bigfair.model.backbones.half import Half

@@ -30,12 +30,12 @@ from bigfair.store.model import (
     UNTITLED_FILE,
     ModelFolder,
     ModelRecord,
+    StoredFrontPage,
     is_edited_card,
     sealed_card,
     vector_column,
 )
 from bigfair.store.ownership import Claim
-from bigfair.store.ranker import StoredFrontPage
 from bigfair.store.run import Run, Selection
 from bigfair.store.tables import DELETED, TAGS_AND_DATA
 

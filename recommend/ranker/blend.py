@@ -15,7 +15,7 @@ from bigfair.recommend.ranker.columns import Clicks
 from bigfair.recommend.ranker.forest import Forest
 from bigfair.signals.definitions import HEAT, LANGUAGE_MODEL, LIKENESSES, POPULARITY, VISIT
 from bigfair.signals.facts import Likeness, Lists
-from bigfair.store.ranker import StoredForest, Vocabulary, Weights
+from bigfair.store.run import StoredForest, Vocabulary, Weights
 
 TREES, INTEREST, APPEAL = "trees", "interest", "appeal"
 NETWORK_ALONE: Weights = {INTEREST: 1.0, APPEAL: 1.0}

@@ -25,7 +25,7 @@ from bigfair.signals.definitions import (
 )
 from bigfair.signals.facts import PAGE, CountFeatures, Lists, PoolFeatures
 from bigfair.signals.totals import IN_OUR_LISTS, ON_ARTICLE_PAGES, audience_of
-from bigfair.store.ranker import Vocabulary
+from bigfair.store.run import Vocabulary
 
 _ROOM_OF_A_LIST = 128  # No signal that is compared within its list lies 64 from zero.
 

@@ -13,7 +13,7 @@ from bigfair.core.process import lazy
 from bigfair.core.ragged import Array
 from bigfair.recommend.ranker.columns import Clicks, Column, columns_named, table_of
 from bigfair.signals.facts import Lists
-from bigfair.store.ranker import StoredForest, Vocabulary
+from bigfair.store.run import StoredForest, Vocabulary
 
 MOST_TREES = 200  # A request's time grows with them.
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from bigfair.core.console import note
 from bigfair.core.hashing import uniform
-from bigfair.core.keywords import plain_name
+from bigfair.core.options import plain_name
 from bigfair.core.ragged import Array, Ragged
 from bigfair.recommend.ranker.columns import (
     WEIGHT,
@@ -38,7 +38,7 @@ from bigfair.signals.live.events import is_own_list
 from bigfair.signals.live.moments import Moment, moments_of
 from bigfair.signals.live.table import NO_COUNTS, masks_of
 from bigfair.store import Dataset
-from bigfair.store.ranker import Forests, StoredForest, Vocabulary
+from bigfair.store.run import Forests, StoredForest, Vocabulary
 
 MOST_CANDIDATES = 2_000_000
 MOST_CLICKS, VALIDATION_CLICKS = 25_000, 3_000  # for the front page

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import mix
-from bigfair.core.keywords import plain_name
+from bigfair.core.options import plain_name
 from bigfair.core.ragged import Array, Ragged, latest
 from bigfair.recommend.ranker.columns import LOOKS, numbers_of
 from bigfair.signals.columns import DETAILS, MIX_COLUMNS, RECENT_CLICKS, SIGNALS, stored_signals
@@ -17,7 +17,7 @@ from bigfair.signals.definitions import IN_POOL, counted_signals
 from bigfair.signals.facts import NO_ARTICLE, PAGE, UNKNOWN_ARTICLE, UNKNOWN_PAGE, Lists
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR, MOST_VALUES
 from bigfair.store import Dataset, tables
-from bigfair.store.ranker import Vocabulary
+from bigfair.store.run import Vocabulary
 from bigfair.store.scores import RowGroup, evenly_spread, row_groups
 
 MOST_CATEGORIES = 1_000

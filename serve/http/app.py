@@ -20,7 +20,7 @@ from starlette.types import ASGIApp
 from bigfair.core import __version__
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
-from bigfair.core.keywords import paths
+from bigfair.core.options import paths
 from bigfair.core.process import yield_to_other_threads
 from bigfair.model.kernels import limit_threads
 from bigfair.model.registry import load_plugins

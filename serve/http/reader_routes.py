@@ -11,7 +11,7 @@ from starlette.concurrency import run_in_threadpool
 
 from bigfair.core.errors import InputError
 from bigfair.events.ids import id_of
-from bigfair.inputs.values import plain_value
+from bigfair.inputs.rows import plain_value
 from bigfair.recommend.arguments import as_context, as_ids, microseconds_now
 from bigfair.serve.http import messages
 from bigfair.serve.http.messages import ANY_TEXT, sound_rows

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from bigfair.core.errors import BigfairError
-from bigfair.core.keywords import listed
+from bigfair.core.options import listed
 from bigfair.events.ids import anonymous_ids, reader_of
 from bigfair.recommend.given import with_origin
 from bigfair.serve.options import ServeOptions

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError
-from bigfair.core.keywords import plain_name
+from bigfair.core.options import plain_name
 from bigfair.events.times import time_of
 from bigfair.recommend.arguments import microseconds_now
 from bigfair.serve.state.edits import Edits, StoryFields

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable
 
 import numpy as np
 
-from bigfair.core.position import PositionEffect
+from bigfair.core.metrics import PositionEffect
 from bigfair.signals.live.events import Event, Receipt
 from bigfair.signals.live.observations import Observations
 from bigfair.signals.live.table import CountTable

@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from bigfair.core.hashing import keys_of, uniform
-from bigfair.core.keywords import plain_name
+from bigfair.core.options import plain_name
 from bigfair.core.ragged import Array
 from bigfair.signals.live.counter import PopularityCounter
 from bigfair.signals.live.observations import Observations

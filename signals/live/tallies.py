@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bigfair.core.hashing import KEY_BITS
-from bigfair.core.position import LAST_POSITION, PositionEffect
+from bigfair.core.metrics import LAST_POSITION, PositionEffect
 from bigfair.core.ragged import Array
 from bigfair.signals.reports import parts_of_key
 from bigfair.signals.stored import read_totals, reports_on

@@ -15,8 +15,17 @@ from typer.testing import CliRunner
 
 from bigfair import api
 from bigfair.core.command_line import add_command
-from bigfair.core.keywords import EventLogOptions, OneOrMany, listed
-from bigfair.core.options import Argument, Option, Options, command, command_of, fields_of
+from bigfair.core.options import (
+    Argument,
+    EventLogOptions,
+    OneOrMany,
+    Option,
+    Options,
+    command,
+    command_of,
+    fields_of,
+    listed,
+)
 from bigfair.store.location import Location
 from support import ROOT, refused, scores_table
 

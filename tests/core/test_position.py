@@ -6,8 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bigfair.core.errors import InputError
-from bigfair.core.metrics import impression_metrics, weighted_metrics
-from bigfair.core.position import PositionEffect, position_counts
+from bigfair.core.metrics import (
+    PositionEffect,
+    impression_metrics,
+    position_counts,
+    weighted_metrics,
+)
 from bigfair.core.ragged import Ragged
 
 CANDIDATE = st.tuples(

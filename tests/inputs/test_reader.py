@@ -21,8 +21,7 @@ from bigfair.inputs.delimited import cut_into_chunks
 from bigfair.inputs.files import list_files, read_toml
 from bigfair.inputs.reader import read_rows, refuse_unused_columns
 from bigfair.inputs.roles import Roles
-from bigfair.inputs.rows import Rows
-from bigfair.inputs.values import flags_of
+from bigfair.inputs.rows import Rows, flags_of
 
 ROLES = Roles(("news_id", "title"), ("category",), {"news_id": ["article"]})
 EXPECTED = [

@@ -15,7 +15,7 @@ from bigfair.events.ids import ids_of
 from bigfair.inputs import delimited
 from bigfair.inputs.reader import read_table_rows, refuse_unused_columns
 from bigfair.inputs.roles import Roles
-from bigfair.inputs.values import flags_of, floats_of
+from bigfair.inputs.rows import flags_of, floats_of
 
 ID = uuid.UUID("c0ffee00-ffff-4bad-8bad-0123456789ab")
 

@@ -12,7 +12,7 @@ import pytest
 from bigfair import Recommender
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import keys_of
-from bigfair.core.position import PositionEffect
+from bigfair.core.metrics import PositionEffect
 from bigfair.events.times import time_of
 from bigfair.recommend.arguments import microseconds_now
 from bigfair.signals.live import limits

@@ -28,7 +28,7 @@ from bigfair.signals.totals import (
     MICROSECONDS_PER_MINUTE,
 )
 from bigfair.store import Dataset
-from bigfair.store.ranker import StoredFrontPage
+from bigfair.store.model import StoredFrontPage
 from bigfair.store.run import IdMap, Run
 from bigfair.store.tables import FRONT_PAGE_PLACES, FRONT_PAGES
 from bigfair.train.scoring.vector_scorer import VectorScorer

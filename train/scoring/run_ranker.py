@@ -22,8 +22,7 @@ from bigfair.recommend.ranker.growing import VALIDATION_CLICKS, pool_sample
 from bigfair.recommend.ranker.impressions import ListReader, with_short_histories
 from bigfair.signals.definitions import LANGUAGE_MODEL
 from bigfair.store import Dataset
-from bigfair.store.ranker import Blends, Weights
-from bigfair.store.run import Run
+from bigfair.store.run import Blends, Run, Weights
 from bigfair.train.scoring.vector_scorer import VectorScorer
 
 MOST_CANDIDATES_TO_BLEND_BY = 200_000

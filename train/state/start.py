@@ -15,7 +15,7 @@ from bigfair.core import __version__
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import digest_of
-from bigfair.core.keywords import plain_name
+from bigfair.core.options import plain_name
 from bigfair.core.ragged import Array
 from bigfair.core.tokenizer import (
     BERT,
@@ -40,12 +40,12 @@ from bigfair.recommend.ranker.impressions import vocabulary_of
 from bigfair.signals.columns import DETAILS, SIGNALS
 from bigfair.store import Dataset
 from bigfair.store.location import Location
-from bigfair.store.ranker import Forests
 from bigfair.store.run import (
     FORESTS_FILE,
     FROZEN_FILE,
     TOKENIZER_FILE,
     DatasetVersion,
+    Forests,
     Run,
     RunRecord,
     default_step,

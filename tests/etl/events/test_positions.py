@@ -11,7 +11,7 @@ import pytest
 
 from bigfair import api
 from bigfair.core.errors import InputError
-from bigfair.core.position import PositionEffect
+from bigfair.core.metrics import PositionEffect
 from bigfair.core.spark import spark_session
 from bigfair.signals.view_weights import view_weights
 from bigfair.store.scores import row_groups

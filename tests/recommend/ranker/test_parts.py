@@ -15,7 +15,7 @@ from bigfair.core.ragged import Ragged
 from bigfair.recommend.ranker.blend import fit_weights
 from bigfair.recommend.ranker.columns import Clicks, columns_named, columns_of, table_of
 from bigfair.signals.facts import NO_ARTICLE, UNKNOWN_PAGE, Likeness, Lists, lengths_of
-from bigfair.store.ranker import Vocabulary
+from bigfair.store.run import Vocabulary
 
 CATEGORIES = [0, 0, 1, 1, 2, math.nan]
 VOCABULARY = Vocabulary(
