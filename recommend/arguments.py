@@ -1,7 +1,8 @@
-"""A caller's ids, times and events, in whatever container, as plain text and microseconds."""
+"""What a caller gives: ids, times and events in whatever container, and whose list an event is of."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ from bigfair.core.options import plain_name
 from bigfair.events.ids import id_of, in_python, type_of
 from bigfair.events.times import time_of
 from bigfair.inputs.rows import NULLS, parse_flag, segment_value
-from bigfair.signals.live.events import Event
+from bigfair.signals.live.events import Event, is_own_list
 from bigfair.signals.totals import MOST_SEGMENTS
 
 Time = datetime | str | float
@@ -136,3 +137,45 @@ def _if_it_fits(read: Callable[[object], Value], value: object) -> Value | None:
         return read(value)
     except InputError:
         return None
+
+
+_MOST_READERS, _MOST_PLACES = 20_000, 100
+_LISTS_OF_A_READER, _LISTS_OF_THE_LOGGED_OUT = 3, 100
+
+
+def with_origin(event: Event) -> Event:
+    """Without an id nobody can tell, and it is safer not to count it as others' exposure."""
+    return event._replace(is_ours=not event.impression_id or is_own_list(event.impression_id))
+
+
+class GivenLists:
+    """The latest front pages of one `Recommender`. A service has them in its request ids."""
+
+    def __init__(self) -> None:
+        self._lists: OrderedDict[str | None, deque[list[str]]] = OrderedDict()
+
+    def add(self, user_id: str | None, listed: list[str]) -> None:
+        kept = _LISTS_OF_A_READER if user_id else _LISTS_OF_THE_LOGGED_OUT
+        self._lists.setdefault(user_id, deque(maxlen=kept)).appendleft(listed[:_MOST_PLACES])
+        self._lists.move_to_end(user_id)
+        if len(self._lists) > _MOST_READERS:
+            self._lists.popitem(last=False)
+
+    def placed(self, events: Sequence[Event]) -> list[Event]:
+        """Those of a list that we gave are ours under any id, and get a position if they have none."""
+        placed, impressions = list(map(with_origin, events)), defaultdict(list)
+        for number, event in enumerate(events):
+            impressions[event.user_id, event.impression_id].append(number)
+        for (user_id, _), numbers in impressions.items():
+            shown = list(dict.fromkeys(events[number].news_id for number in numbers))
+            if listed := self._list_with(shown, user_id):
+                for number in numbers:
+                    event = events[number]
+                    position = event.position or listed.index(event.news_id) + 1
+                    placed[number] = event._replace(is_ours=True, position=position)
+        return placed
+
+    def _list_with(self, shown: list[str], user_id: str | None) -> list[str] | None:
+        """In the same order, since an editor may well choose the same few stories."""
+        lists, ids = self._lists.get(user_id, ()), set(shown)
+        return next((each for each in lists if [n for n in each if n in ids] == shown), None)

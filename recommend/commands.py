@@ -72,7 +72,7 @@ def export(options: ExportOptions) -> ExportedModel:
         of_a_run = "checkpoint", "max_heavy_loss", "cold_threshold", "dataset"
         _refuse_options(options, of_a_run, "needs a RUN, and --news makes a model without one")
         prepare_torch(None)
-        from bigfair.recommend.export.starter import export_starter
+        from bigfair.recommend.starter import export_starter
 
         backbone, out = options.backbone or STARTER_BACKBONE, Location.of(options.out)
         return ExportedModel.of(export_starter(options.news, options.column, backbone, out))
@@ -81,7 +81,7 @@ def export(options: ExportOptions) -> ExportedModel:
     run = Run.open(options.run)
     step, dataset = Selection.of(options).step_of(run), run.dataset(options.dataset)
     prepare_torch(options.plugin)
-    from bigfair.recommend.export.job import export_model
+    from bigfair.recommend.export import export_model
 
     out = Location.of(options.out)
     return ExportedModel.of(export_model(run, step, dataset, out, options.cold_threshold))

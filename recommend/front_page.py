@@ -14,8 +14,8 @@ from bigfair.core.process import lazy
 from bigfair.core.ragged import Array
 from bigfair.recommend.ranker.blend import INTEREST
 from bigfair.recommend.ranker.pool import NEAREST, Filter, first_of
-from bigfair.recommend.ranker.taste import Stories, directions_of, liking
 from bigfair.recommend.scoring import ReaderBatch, Scoring
+from bigfair.recommend.taste import Stories, directions_of, liking
 from bigfair.signals.definitions import CONTEXT, HEAT, LANGUAGE_MODEL, POPULARITY, TASTE, VISIT
 from bigfair.signals.live.rates import were_ours
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR, MICROSECONDS_PER_MINUTE

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from bigfair.core.ragged import Array
-from bigfair.recommend.ranker.taste import directions_of
 from bigfair.recommend.scoring import ReaderState
+from bigfair.recommend.taste import directions_of
 from bigfair.signals.facts import lengths_of
 
 INTERESTS = "interests"

@@ -9,8 +9,8 @@ from bigfair.core.ragged import Array
 from bigfair.recommend.front_page import FrontPage, Terms
 from bigfair.recommend.interests import INTERESTS, NamedInterests
 from bigfair.recommend.ranker.pool import NEAREST, Filter, first_of
-from bigfair.recommend.ranker.taste import directions_of
 from bigfair.recommend.scoring import ReaderBatch, Scoring
+from bigfair.recommend.taste import directions_of
 from bigfair.signals.facts import trust_in
 
 RELATED = "related"

@@ -19,6 +19,7 @@ from bigfair.events.times import time_of
 from bigfair.model.registry import load_plugins
 from bigfair.recommend.arguments import (
     Events,
+    GivenLists,
     Time,
     as_events,
     as_id,
@@ -31,7 +32,6 @@ from bigfair.recommend.arguments import (
 )
 from bigfair.recommend.catalogue import Catalogue, Columns, ListedArticle
 from bigfair.recommend.encoders import Encoders, Texts
-from bigfair.recommend.given import GivenLists
 from bigfair.recommend.lists import Lister, Ranking
 from bigfair.recommend.request import Request
 from bigfair.recommend.scoring import RankingModel, ReaderState, Scoring

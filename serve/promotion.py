@@ -4,7 +4,7 @@ import numpy as np
 
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError, unreadable
-from bigfair.recommend.export.front_page import require_no_worse
+from bigfair.recommend.own_lists import require_no_worse
 from bigfair.recommend.recommender import Recommender
 from bigfair.store import Dataset
 from bigfair.store.location import Location, Place

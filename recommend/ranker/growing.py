@@ -17,6 +17,7 @@ from bigfair.core.console import note
 from bigfair.core.hashing import uniform
 from bigfair.core.options import plain_name
 from bigfair.core.ragged import Array, Ragged
+from bigfair.recommend.ranker.blend import Examples, fit_forest
 from bigfair.recommend.ranker.columns import (
     WEIGHT,
     Clicks,
@@ -28,7 +29,6 @@ from bigfair.recommend.ranker.columns import (
     pool_columns_of,
     table_of,
 )
-from bigfair.recommend.ranker.forest import Examples, fit_forest
 from bigfair.recommend.ranker.impressions import ListReader, vocabulary_of, with_short_histories
 from bigfair.recommend.ranker.pool import ArticleIndex, Pool
 from bigfair.signals.columns import MIX_COLUMNS, RECENT_CLICKS, packed

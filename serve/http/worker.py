@@ -6,7 +6,7 @@ from contextlib import suppress
 from bigfair.core.errors import BigfairError
 from bigfair.core.options import listed
 from bigfair.events.ids import anonymous_ids, reader_of
-from bigfair.recommend.given import with_origin
+from bigfair.recommend.arguments import with_origin
 from bigfair.serve.options import ServeOptions
 from bigfair.serve.state.arms import ModelWatcher, ServedArm
 from bigfair.serve.state.edits import StoryFields

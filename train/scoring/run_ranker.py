@@ -12,12 +12,12 @@ from bigfair.recommend.ranker.blend import (
     NETWORK_ALONE,
     TREES,
     WITHOUT_VALIDATION,
+    Forest,
     Ranker,
     fit_weights,
     needs,
 )
 from bigfair.recommend.ranker.columns import Clicks
-from bigfair.recommend.ranker.forest import Forest
 from bigfair.recommend.ranker.growing import VALIDATION_CLICKS, pool_sample
 from bigfair.recommend.ranker.impressions import ListReader, with_short_histories
 from bigfair.signals.definitions import LANGUAGE_MODEL

@@ -5,8 +5,8 @@ import pytest
 from bigfair import Recommender
 from bigfair.core.errors import InputError
 from bigfair.core.tokenizer import load_tokenizer
-from bigfair.recommend.export.starter import MULTILINGUAL, require_known_script
 from bigfair.recommend.options import STARTER_BACKBONE
+from bigfair.recommend.starter import MULTILINGUAL, require_known_script
 from support import ROOT, bigfair, refused
 
 CASES = ROOT / "tests/cases"

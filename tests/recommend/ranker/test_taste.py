@@ -3,7 +3,7 @@ import pytest
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import DotProduct
 
-from bigfair.recommend.ranker.taste import SUBJECTS, Stories, directions_of, liking, subjects_of
+from bigfair.recommend.taste import SUBJECTS, Stories, directions_of, liking, subjects_of
 from bigfair.signals.live.rates import ClickRates, View
 
 

@@ -21,9 +21,9 @@ from bigfair.recommend.ranker.blend import INTEREST, fit_weights
 from bigfair.recommend.ranker.columns import Clicks
 from bigfair.recommend.ranker.pool import ArticleIndex
 from bigfair.recommend.ranker.rates_replay import RatesReplay, Shown
-from bigfair.recommend.ranker.taste import subjects_of
 from bigfair.recommend.recommender import Recommender
 from bigfair.recommend.scoring import RankingModel, ReaderState, Scoring
+from bigfair.recommend.taste import subjects_of
 from bigfair.signals.live.table import NO_COUNTS, NO_VISIT
 from bigfair.store import Dataset
 from bigfair.store.model import StoredFrontPage

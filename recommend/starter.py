@@ -30,7 +30,7 @@ from bigfair.model.registry import build_network
 from bigfair.model.stored import fixed_weights_as_stored
 from bigfair.model.titles import Titles
 from bigfair.recommend.bulk import read_news
-from bigfair.recommend.export.writing import CARDS, EXPORTED, write_model
+from bigfair.recommend.export import CARDS, EXPORTED, write_model
 from bigfair.recommend.ranker.pool import has_title
 from bigfair.signals.columns import MIX_INPUTS
 from bigfair.signals.facts import PRIOR_CLICKS, PRIOR_VIEWS

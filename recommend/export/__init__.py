@@ -1,1 +1,0 @@
-"""A run, or a table of articles alone, to a model folder."""
