@@ -21,7 +21,7 @@ from bigfair.etl.writing.parts import count_users
 from bigfair.etl.writing.rejects import Ledger
 from bigfair.etl.writing.signals import add_signals, is_up_to_date
 from bigfair.inputs.rows import segment_names
-from bigfair.signals.view_weights import view_weights
+from bigfair.signals.totals import view_weights
 from bigfair.store.dataset import DATA_FOLDERS, DATASET, STAGING, Dataset, manifests_in, publish
 from bigfair.store.forgotten import FORGOTTEN_FILE, Forgotten
 from bigfair.store.location import Location, Place

@@ -37,7 +37,7 @@ from bigfair.evaluate.plan import (
 )
 from bigfair.evaluate.results import Example
 from bigfair.inputs.roles import places_of, suggestion
-from bigfair.signals.columns import stored_signals
+from bigfair.signals.definitions import stored_signals
 from bigfair.store import Dataset, tables
 from bigfair.store.forgotten import Forgotten, without_forgotten
 from bigfair.store.scores import RowGroup, RowGroupIndex, ScoreTable, row_groups

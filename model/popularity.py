@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from bigfair.model.names import MixName
-from bigfair.signals.columns import MIX_INPUTS, SIGNALS
+from bigfair.signals.definitions import MIX_INPUTS, SIGNALS
 
 
 class PopularityMix(nn.Module):

@@ -38,7 +38,7 @@ from bigfair.recommend.ranker.columns import audiences_of
 from bigfair.recommend.recommender import Recommender
 from bigfair.signals import facts, totals
 from bigfair.signals.live.tallies import tallies_of
-from bigfair.signals.stored import first_views, last_day_reached
+from bigfair.signals.reports import first_views, last_day_reached
 from bigfair.signals.totals import REMEMBERED_DAYS, USUAL_DELAY_SECONDS
 from bigfair.store import Dataset
 from bigfair.store.location import Location

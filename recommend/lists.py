@@ -23,7 +23,7 @@ from bigfair.recommend.request import Request
 from bigfair.recommend.scoring import ReaderBatch, ReaderState, Scoring
 from bigfair.recommend.variety import VARIED_POOL, SeenStories, varied_order
 from bigfair.signals.facts import OWN_LIST_MARK
-from bigfair.signals.live.table import NO_VISIT
+from bigfair.signals.live.observations import NO_VISIT
 
 _READERS_AT_ONCE = 32
 _QUICKER_TO_SORT = 256

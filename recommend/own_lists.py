@@ -24,7 +24,8 @@ from bigfair.recommend.ranker.rates_replay import RatesReplay, Shown
 from bigfair.recommend.recommender import Recommender
 from bigfair.recommend.scoring import RankingModel, ReaderState, Scoring
 from bigfair.recommend.taste import subjects_of
-from bigfair.signals.live.table import NO_COUNTS, NO_VISIT
+from bigfair.signals.live.counter import NO_COUNTS
+from bigfair.signals.live.observations import NO_VISIT
 from bigfair.store import Dataset
 from bigfair.store.model import StoredFrontPage
 from bigfair.store.run import Weights

@@ -27,8 +27,10 @@ from bigfair.signals.facts import (
     Likeness,
     Lists,
 )
+from bigfair.signals.live.counter import CountTable
+from bigfair.signals.live.observations import ReaderVisit
 from bigfair.signals.live.rates import NOTHING_SEEN, ClickRates
-from bigfair.signals.live.table import CountTable, ReaderVisit, masks_of
+from bigfair.signals.live.tallies import masks_of
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR
 from bigfair.store.model import StoredFrontPage
 from bigfair.store.run import NO_SIGNALS, StoredRanker

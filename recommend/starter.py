@@ -32,7 +32,7 @@ from bigfair.model.titles import Titles
 from bigfair.recommend.bulk import read_news
 from bigfair.recommend.export import CARDS, EXPORTED, write_model
 from bigfair.recommend.ranker.pool import has_title
-from bigfair.signals.columns import MIX_INPUTS
+from bigfair.signals.definitions import MIX_INPUTS
 from bigfair.signals.facts import PRIOR_CLICKS, PRIOR_VIEWS
 from bigfair.signals.live.tallies import Tallies
 from bigfair.store.location import Location, Place

@@ -5,14 +5,15 @@ live counts with the same function. A *derived* one is computed when a list is r
 that a log or a request lacks is NaN. Stored models go by these names, so never reuse one.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Generic, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
-from bigfair.core.ragged import Array
+from bigfair.core.ragged import Array, Ragged
 from bigfair.signals.facts import PAGE, CountFeatures, Likeness, Lists, PoolFeatures
 from bigfair.signals.totals import REMEMBERED_DAYS, SECONDS_PER_DAY, VIEW
 
@@ -212,3 +213,44 @@ def count(signals: Sequence[Signal[Facts]], facts: Facts) -> dict[str, Array]:
     """Each signal's logarithm by name, in half precision, as a dataset stores it."""
     logs = np.log(np.array([signal.of(facts) for signal in signals], np.float32)).astype(np.float16)
     return dict(zip((signal.name for signal in signals), logs, strict=True))
+
+
+SIGNALS = tuple(signal.name for signal in MIX_SIGNALS)
+DETAILS = tuple(signal.name for signal in MIX_DETAILS)  # An older dataset lacks them.
+MIX_COLUMNS = {"signals": SIGNALS, "details": DETAILS}
+MIX_INPUTS = (*SIGNALS, *DETAILS, "has details")
+RECENT_CLICKS = "recent clicks"  # a list of news indexes
+
+
+def packed(values: Array, lengths: Array) -> pa.Array:
+    """From [candidates] or [candidates, signals], one value for each row of `lengths` candidates."""
+    width = values.shape[1] if values.ndim == 2 else 1
+    return Ragged(values.ravel(), width * lengths).to_bytes(np.float16)
+
+
+def _unpacked(table: pa.Table, column: str) -> Array:
+    values = Ragged.from_bytes(table[column], np.float16).values
+    return values.reshape(-1, len(MIX_COLUMNS[column])) if column in MIX_COLUMNS else values
+
+
+def stored_signals(table: pa.Table, names: Iterable[str]) -> dict[str, Array]:
+    """Those that the table has, for all its rows' candidates end to end."""
+    found = {name: _unpacked(table, name) for name in names if name in table.column_names}
+    for column in MIX_COLUMNS.keys() & table.column_names:
+        found.update(zip(MIX_COLUMNS[column], _unpacked(table, column).T, strict=True))
+    return found
+
+
+def mix_inputs(signals: Array, details: Array | None) -> Array:
+    """[candidates, len(MIX_INPUTS)]. Details that are not known are zeros, and marked so."""
+    inputs = np.zeros((len(signals), len(MIX_INPUTS)), np.float16)
+    inputs[:, : len(SIGNALS)] = signals
+    if details is not None:
+        inputs[:, len(SIGNALS) : -1] = details
+        inputs[:, -1] = 1
+    return inputs
+
+
+def stored_mix_inputs(table: pa.Table) -> Array:
+    details = _unpacked(table, "details") if "details" in table.column_names else None
+    return mix_inputs(_unpacked(table, "signals"), details)

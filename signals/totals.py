@@ -7,10 +7,12 @@ minutes before its own. Days and minutes here are those of reports.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from bigfair.core.hashing import key_of
+from bigfair.core.metrics import PositionEffect
 from bigfair.core.options import plain_name
 from bigfair.core.ragged import Array
 
@@ -140,3 +142,50 @@ class Totals:
 
     def take(self, rows: Array) -> "Totals":
         return Totals(self.keys[rows], self.first_minute[rows], self.sums[rows])
+
+
+CHANGE_THAT_MATTERS = 0.05  # in the average view's weight
+
+_STEPS = 1_024  # Multiples of its inverse add up exactly, in whatever order events come.
+
+
+def view_weights(
+    effect: PositionEffect | None, views: Array, so_far: PositionEffect | None
+) -> PositionEffect | None:
+    """`views` has those of each position from 1.
+
+    An estimate moves a little every night, and new weights mean counting all days again. So those
+    of `so_far` stay for as long as they are close.
+    """
+    if not effect or not views.any():
+        return None
+    positions = np.arange(1, len(views) + 1)
+    weights = effect.at(positions) / np.average(effect.at(positions), weights=views)
+    if so_far:
+        change = np.average(np.abs(so_far.at(positions) - weights), weights=views)
+        if change < CHANGE_THAT_MATTERS:
+            return so_far
+    rounded = np.round(weights[: len(effect.looks)] * _STEPS) / _STEPS
+    return effect.model_copy(update={"looks": tuple(rounded.tolist())})
+
+
+class Reports(NamedTuple):
+    """In the order of their minutes. A key is an audience and a news index."""
+
+    minutes: Array
+    keys: Array
+    kinds: Array
+    counts: Array  # whole numbers, unless views have weights
+
+
+def key_within(audiences: Array | int, news: Array) -> Array:
+    keys: Array = np.int64(1 << ARTICLE_BITS) * audiences + news
+    return keys
+
+
+def parts_of_key(keys: Array) -> tuple[Array, Array]:
+    """The audiences and the news indexes."""
+    return keys >> ARTICLE_BITS, keys & (1 << ARTICLE_BITS) - 1
+
+
+ARTICLE_BITS = 26

@@ -14,12 +14,25 @@ from bigfair.core.metrics import PositionEffect
 from bigfair.core.ragged import Array, Ragged
 from bigfair.core.spark import scatter_and_collect
 from bigfair.etl.writing.parts import sample_places
-from bigfair.signals.columns import DETAILS, MIX_COLUMNS, RECENT_CLICKS, SIGNALS, packed
-from bigfair.signals.definitions import counted_signals
+from bigfair.signals.definitions import (
+    DETAILS,
+    MIX_COLUMNS,
+    RECENT_CLICKS,
+    SIGNALS,
+    counted_signals,
+    packed,
+)
 from bigfair.signals.facts import PAGE
 from bigfair.signals.replay import DayReplay
-from bigfair.signals.reports import count_reports, days_reached
-from bigfair.signals.stored import at_midnight, read_reports, reports_table, stamps_of, totals_table
+from bigfair.signals.reports import (
+    at_midnight,
+    count_reports,
+    days_reached,
+    read_reports,
+    reports_table,
+    stamps_of,
+    totals_table,
+)
 from bigfair.signals.totals import REMEMBERED_DAYS, Totals
 from bigfair.store import Dataset, tables
 from bigfair.store.documents import Record

@@ -8,7 +8,7 @@ import numpy as np
 from bigfair.core.ragged import Array
 from bigfair.etl.health import count_for_health, count_impressions
 from bigfair.jobs.forget.removal import Removal, write_without
-from bigfair.signals.stored import stamps_of
+from bigfair.signals.reports import stamps_of
 from bigfair.store import Dataset, tables
 from bigfair.store.dataset import DATA_FOLDERS, DATASET, MANIFEST, STAGING, manifests_in
 from bigfair.store.location import Location

@@ -21,7 +21,6 @@ from bigfair.jobs.forget.files import (
     forget_in_report,
     is_output,
 )
-from bigfair.jobs.forget.merges import with_merged
 from bigfair.jobs.forget.removal import (
     Forgetting,
     ForgottenPlace,
@@ -29,6 +28,7 @@ from bigfair.jobs.forget.removal import (
     parts_of,
     refuse_links,
     restore_from_spares,
+    with_merged,
 )
 from bigfair.jobs.forget.runs import forget_in_model, forget_in_run
 from bigfair.report.page import PAGE, is_report

@@ -1,8 +1,9 @@
-"""The readers to forget, what was removed from one place, and rewriting a file without them."""
+"""The readers to forget, and what was removed of them."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bigfair.core.errors import InputError
+from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.options import ColumnMap, column_pairs
 from bigfair.core.ragged import Array
 from bigfair.events.ids import ROUNDED, id_of, ids_of
@@ -19,10 +20,11 @@ from bigfair.inputs.files import TEXT, NamedFile, list_files
 from bigfair.inputs.reader import read_rows, refuse_unused_columns
 from bigfair.inputs.roles import Roles, parse_columns
 from bigfair.inputs.rows import Rows, are_lists, items_of, plain_value, split_ids, values_of
-from bigfair.store import tables
+from bigfair.store import Dataset, tables
 from bigfair.store.forgotten import Forgotten
 from bigfair.store.location import PARTIAL_ENDING, SPARE_NAME, Location, Place
 from bigfair.store.ownership import FolderKind, files_in
+from bigfair.store.service import ERASED, MERGES, ServiceLog, erased_id
 from bigfair.store.tables import DataFile
 
 _ROLES = ("user_id",)
@@ -160,3 +162,44 @@ def write_without(root: Location, file: DataFile, rows: Array) -> DataFile | Non
     left = tables.read_table(root, file).filter(kept)
     uneven = () if list(sizes) == even else sizes
     return tables.write_table(root, file.folder, left, file.group_rows, uneven)
+
+
+# Such a place is passed over here, and reported when its turn comes.
+_FAULTS = BigfairError, OSError, ModuleNotFoundError
+
+
+def with_merged(
+    user_ids: Sequence[str], states: list[str], logs: list[Location], datasets: list[Location]
+) -> list[str]:
+    merges = pa.concat_tables([MERGES.empty_table(), *_stored_merges(logs, datasets)])
+    everyone, latest = set[str](), {*user_ids, *_remembered(user_ids, states)}
+    while latest:
+        everyone |= latest
+        accounts = pc.field("merged_into").isin([*latest, *map(erased_id, latest)])
+        latest = set(merges.filter(accounts)["user_id"].to_pylist()) - everyone
+    hashes = {each for each in everyone - set(user_ids) if each.startswith(ERASED)}
+    for log in logs if hashes else ():
+        with suppress(*_FAULTS):
+            everyone |= {each for each in ServiceLog(log).readers() if erased_id(each) in hashes}
+    return sorted(everyone - hashes)
+
+
+def _stored_merges(logs: list[Location], datasets: list[Location]) -> Iterator[pa.Table]:
+    for log in logs:
+        with suppress(*_FAULTS):
+            yield ServiceLog(log).merges()
+    for dataset in datasets:
+        with suppress(*_FAULTS):
+            if ingestion := Dataset.open(dataset).manifest.ingestion:
+                yield from (tables.read_table(dataset, file) for file in ingestion.merges)
+
+
+def _remembered(user_ids: Sequence[str], states: list[str]) -> Iterator[str]:
+    """A service knows of merges that its log does not have yet."""
+    for state in states:
+        with suppress(*_FAULTS):
+            from bigfair.serve.state.histories import HistoryStore
+            from bigfair.serve.state.state_copy import open_log
+
+            histories = HistoryStore(open_log(state))
+            yield from (visitor for each in user_ids for visitor in histories.of(each).merged)

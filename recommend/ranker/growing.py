@@ -31,12 +31,20 @@ from bigfair.recommend.ranker.columns import (
 )
 from bigfair.recommend.ranker.impressions import ListReader, vocabulary_of, with_short_histories
 from bigfair.recommend.ranker.pool import ArticleIndex, Pool
-from bigfair.signals.columns import MIX_COLUMNS, RECENT_CLICKS, packed
-from bigfair.signals.definitions import GROUPS, MIX_DETAILS, MIX_SIGNALS, count
+from bigfair.signals.definitions import (
+    GROUPS,
+    MIX_COLUMNS,
+    MIX_DETAILS,
+    MIX_SIGNALS,
+    RECENT_CLICKS,
+    count,
+    packed,
+)
 from bigfair.signals.facts import PAGE, UNKNOWN_PAGE
+from bigfair.signals.live.counter import NO_COUNTS
 from bigfair.signals.live.events import is_own_list
 from bigfair.signals.live.moments import Moment, moments_of
-from bigfair.signals.live.table import NO_COUNTS, masks_of
+from bigfair.signals.live.tallies import masks_of
 from bigfair.store import Dataset
 from bigfair.store.run import Forests, StoredForest, Vocabulary
 

@@ -12,8 +12,15 @@ from bigfair.core.hashing import mix
 from bigfair.core.options import plain_name
 from bigfair.core.ragged import Array, Ragged, latest
 from bigfair.recommend.ranker.columns import LOOKS, numbers_of
-from bigfair.signals.columns import DETAILS, MIX_COLUMNS, RECENT_CLICKS, SIGNALS, stored_signals
-from bigfair.signals.definitions import IN_POOL, counted_signals
+from bigfair.signals.definitions import (
+    DETAILS,
+    IN_POOL,
+    MIX_COLUMNS,
+    RECENT_CLICKS,
+    SIGNALS,
+    counted_signals,
+    stored_signals,
+)
 from bigfair.signals.facts import NO_ARTICLE, PAGE, UNKNOWN_ARTICLE, UNKNOWN_PAGE, Lists
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR, MOST_VALUES
 from bigfair.store import Dataset, tables

@@ -11,8 +11,8 @@ from bigfair.core.process import lazy
 from bigfair.core.ragged import Array
 from bigfair.signals.definitions import IN_POOL, count
 from bigfair.signals.facts import Counts, PoolFeatures
-from bigfair.signals.live.table import CountTable
-from bigfair.signals.stored import first_views
+from bigfair.signals.live.counter import CountTable
+from bigfair.signals.reports import first_views
 from bigfair.signals.totals import (
     CLICK,
     MICROSECONDS_PER_HOUR,

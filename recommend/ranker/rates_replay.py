@@ -13,7 +13,7 @@ from bigfair.core.hashing import hash_text, key_of
 from bigfair.core.ragged import Ragged
 from bigfair.recommend.ranker.pool import ArticleIndex
 from bigfair.signals.live.events import is_own_list
-from bigfair.signals.live.logged_out import LoggedOutClicks, Sighting
+from bigfair.signals.live.limits import LoggedOutClicks, Sighting
 from bigfair.signals.live.rates import ClickRates, View, category_key
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR
 from bigfair.store import Dataset

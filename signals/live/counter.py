@@ -5,21 +5,105 @@ service saw yesterday. So of each count the larger holds, and nothing counts twi
 """
 
 import sys
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bigfair.core.metrics import PositionEffect
+from bigfair.core.ragged import Array
+from bigfair.signals.definitions import MIX_DETAILS, MIX_SIGNALS, count, mix_inputs
+from bigfair.signals.facts import (
+    PAGE,
+    CountFeatures,
+    Counts,
+    OwnCounts,
+    on_this_kind_of_page,
+)
 from bigfair.signals.live.events import Event, Receipt
 from bigfair.signals.live.observations import Observations
-from bigfair.signals.live.table import CountTable
-from bigfair.signals.live.tallies import NOTHING, MinuteTally, Tallies, totals_of, weighted
+from bigfair.signals.live.tallies import (
+    NOTHING,
+    MinuteTally,
+    Tallies,
+    look_up,
+    mask_of,
+    totals_of,
+    weighted,
+)
 from bigfair.signals.totals import (
+    HALF_LIVES,
+    IN_OUR_LISTS,
+    KINDS,
     MICROSECONDS_PER_MINUTE,
     MINUTES_PER_DAY,
+    ON_ARTICLE_PAGES,
     REMEMBERED_DAYS,
+    UNLABELLED_VIEW,
+    VIEW,
     Totals,
     growth,
+)
+
+_DIGITS_THAT_SUMS_SHARE = 6  # when they add the same events in another order
+
+
+@dataclass(frozen=True, eq=False)
+class CountTable:
+    keys: Array  # sorted
+    sums: Array  # [keys, kinds, half-lives]
+    age_hours: Array
+    shares: Array | None = None  # of all events that `sums` hold, if that is not all
+
+    def elsewhere(self) -> "CountTable":
+        """Without the views and clicks of our own lists."""
+        [ours] = look_up(self.keys ^ mask_of(IN_OUR_LISTS), self.keys, self.sums)
+        if not ours.any():
+            return self
+        shares = (1 - ours / self.sums.clip(1e-300)).round(_DIGITS_THAT_SUMS_SHARE).clip(0)
+        kept = (self.sums * shares).any((1, 2))
+        sums, ages = (self.sums * shares)[kept], self.age_hours[kept]
+        return CountTable(self.keys[kept], sums, ages, shares[kept])
+
+    def past(self, keys: Array, own: Array) -> CountFeatures:
+        """`own` has each candidate's `ReaderVisit.figures_of`."""
+        sums, age_hours = look_up(keys, self.keys, self.sums, self.age_hours)
+        return CountFeatures(sums, age_hours, OwnCounts(*own.T))
+
+    def with_audiences(
+        self, past: CountFeatures, keys: Array, masks: Mapping[str, Array], is_on_article: Array
+    ) -> CountFeatures:
+        """`masks` has each candidate's for each segment, and is 0 where the value is not known."""
+        within = {}
+        for context, mask in {PAGE: np.int64(mask_of(ON_ARTICLE_PAGES)), **masks}.items():
+            [sums] = look_up(keys ^ mask, self.keys, self.sums)
+            if self.shares is not None:  # Our lists are not counted apart within an audience.
+                sums *= look_up(keys, self.keys, self.shares)[0]
+            if context == PAGE:
+                sums = on_this_kind_of_page(past.sums, sums, is_on_article)
+            sums[mask == 0] = np.nan
+            within[context] = Counts(sums)
+        return replace(past, within=within)
+
+    def mix_inputs(self, past: CountFeatures) -> Array:
+        signals = np.array(list(count([*MIX_SIGNALS, *MIX_DETAILS], past).values())).T
+        basic, details = signals[:, : len(MIX_SIGNALS)], signals[:, len(MIX_SIGNALS) :]
+        return mix_inputs(basic, details)
+
+    def views(self, keys: Array) -> Array:
+        """Faded by the usual half-life."""
+        [sums] = look_up(keys, self.keys, self.sums[:, :, 0])
+        views: Array = sums[:, VIEW] + sums[:, UNLABELLED_VIEW]
+        return views
+
+    def hours_since_first_view(self, keys: Array) -> Array:
+        """Infinite for an article that nobody has seen."""
+        [hours] = look_up(keys, self.keys, self.age_hours, missing=np.inf)
+        return hours
+
+
+NO_COUNTS = CountTable(
+    np.zeros(0, np.int64), np.zeros((0, len(KINDS), len(HALF_LIVES))), np.zeros(0)
 )
 
 

@@ -11,12 +11,11 @@ import numpy as np
 from bigfair.core.hashing import keys_of, uniform
 from bigfair.core.options import plain_name
 from bigfair.core.ragged import Array
-from bigfair.signals.live.counter import PopularityCounter
-from bigfair.signals.live.observations import Observations
-from bigfair.signals.live.table import NO_COUNTS, NO_VISIT, CountTable, ReaderVisit
+from bigfair.signals.live.counter import NO_COUNTS, CountTable, PopularityCounter
+from bigfair.signals.live.observations import NO_VISIT, Observations, ReaderVisit
 from bigfair.signals.live.tallies import tallies_of
-from bigfair.signals.reports import parts_of_key
-from bigfair.signals.stored import reports_on
+from bigfair.signals.replay import PartEvents, Visits, weights_of_views
+from bigfair.signals.reports import reports_on
 from bigfair.signals.totals import (
     CLICK,
     EVERYONE,
@@ -25,8 +24,8 @@ from bigfair.signals.totals import (
     MICROSECONDS_PER_MINUTE,
     MINUTES_PER_DAY,
     REMEMBERED_DAYS,
+    parts_of_key,
 )
-from bigfair.signals.visits import PartEvents, Visits, weights_of_views
 from bigfair.store import Dataset, tables
 from bigfair.store.manifest import Part
 from bigfair.store.scores import evenly_spread

@@ -3,14 +3,15 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
 from bigfair.core.hashing import key_of, reader_key
 from bigfair.core.process import fork_safe_lock
-from bigfair.core.ragged import Array
+from bigfair.core.ragged import HISTORY_LIMIT, Array
+from bigfair.signals.facts import VISIT_MICROSECONDS
 from bigfair.signals.live.events import (
     IN_THE_FUTURE,
     JOINED,
@@ -26,13 +27,13 @@ from bigfair.signals.live.limits import (
     MOST_REPORTS_OF_ONE,
     Audiences,
     FirstViews,
+    LoggedOutClicks,
     RecentReports,
+    Sighting,
     key_of_article,
 )
-from bigfair.signals.live.logged_out import LoggedOutClicks, Sighting
 from bigfair.signals.live.rates import ClickRates, View
-from bigfair.signals.live.table import NO_VISIT, ReaderVisit
-from bigfair.signals.live.tallies import MinuteTally, Tallies, cell_of, placed_cell
+from bigfair.signals.live.tallies import MinuteTally, Tallies, cell_of, look_up, placed_cell
 from bigfair.signals.totals import (
     CLICK,
     KINDS,
@@ -227,7 +228,7 @@ class Observations:
             if fresh:
                 self.impressions.add(impression, fresh)
 
-    def visit(self, user_id: str | None, now: int) -> ReaderVisit:
+    def visit(self, user_id: str | None, now: int) -> "ReaderVisit":
         """What the reader has done earlier on this UTC day."""
         if not user_id:
             return NO_VISIT
@@ -356,3 +357,48 @@ def _visit_key(user_id: str, day: int) -> int:
 
 def _short(reader: str) -> int:
     return int(reader[:12], 16)
+
+
+@dataclass(frozen=True)
+class ReaderVisit:
+    """What one reader has done today, with a row for each article that they have met."""
+
+    keys: Array  # sorted
+    figures: Array  # [articles, the fields of `OwnCounts`]
+    recent_clicks: Array  # their keys, oldest first
+    is_known: bool = True
+
+    @classmethod
+    def of(cls, cells: Array, times: Array, now: int, delay: int) -> "ReaderVisit":
+        earlier = np.flatnonzero(times < now)
+        cells, times = cells[earlier], times[earlier]
+        in_order = np.lexsort((times, cells))
+        clicks = np.flatnonzero((cells % len(KINDS) == CLICK) & (times >= now - VISIT_MICROSECONDS))
+        recent = cells[clicks[times[clicks].argsort(kind="stable")]][-HISTORY_LIMIT:] // len(KINDS)
+        cells, times = cells[in_order], times[in_order]
+        is_reported = times < now - now % MICROSECONDS_PER_MINUTE - delay * 10**6
+        keys = cells[np.diff(cells // len(KINDS), prepend=-1) > 0] // len(KINDS)
+        bounds = keys[:, None] * len(KINDS) + [VIEW, CLICK, VIEW + 1, CLICK + 1]
+        at_once, reported = cells.searchsorted(bounds), cells[is_reported].searchsorted(bounds)
+        figures = np.empty((len(keys), 5))
+        figures[:, :2], figures[:, 3:] = (each[:, 2:] - each[:, :2] for each in (at_once, reported))
+        figures[:, 2] = np.where(figures[:, 0], (now - times[at_once[:, 2] - 1]) / 10**6, np.inf)
+        return cls(keys, figures, recent)
+
+    def without(self, keys: Array) -> "ReaderVisit":
+        """As if the reader had not met these articles."""
+        if not len(keys):
+            return self
+        kept = np.isin(self.keys, keys, invert=True)
+        return replace(self, keys=self.keys[kept], figures=self.figures[kept])
+
+    def figures_of(self, keys: Array) -> Array:
+        """[keys, the fields of `OwnCounts`]"""
+        unmet = [0, 0, np.inf, 0, 0] if self.is_known else [np.nan, np.nan, np.nan, 0, 0]
+        [figures] = look_up(keys, self.keys, self.figures, missing=unmet)
+        return figures
+
+
+NO_VISIT = ReaderVisit(
+    np.zeros(0, np.int64), np.zeros((0, 5)), np.zeros(0, np.int64), is_known=False
+)

@@ -1,6 +1,6 @@
 """Reports by the minute for the latest days, and as totals for the days before."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,8 +8,7 @@ import numpy as np
 from bigfair.core.hashing import KEY_BITS
 from bigfair.core.metrics import LAST_POSITION, PositionEffect
 from bigfair.core.ragged import Array
-from bigfair.signals.reports import parts_of_key
-from bigfair.signals.stored import read_totals, reports_on
+from bigfair.signals.reports import read_totals, reports_on
 from bigfair.signals.totals import (
     EVERYONE,
     KINDS,
@@ -18,6 +17,8 @@ from bigfair.signals.totals import (
     UNLABELLED_VIEW,
     VIEW,
     Totals,
+    audience_of,
+    parts_of_key,
 )
 from bigfair.store import Dataset
 
@@ -203,3 +204,20 @@ def tallies_of(
         keyed = Totals(keys, totals.first_minute[rows], totals.sums[rows])
         tallies.closed_days[day] = keyed.take(np.argsort(keys))
     return tallies
+
+
+def masks_of(context: Iterable[tuple[str, str]]) -> dict[str, int]:
+    return {segment: mask_of(audience_of(segment, value)) for segment, value in context}
+
+
+def look_up(
+    wanted: Array, keys: Array, *columns: Array, missing: float | list[float] = 0
+) -> list[Array]:
+    if not len(keys):
+        return [np.full((len(wanted), *each.shape[1:]), missing, float) for each in columns]
+    rows = keys[:-1].searchsorted(wanted)  # Without the last key, no row lies beyond the end.
+    absent = keys[rows] != wanted
+    found = [column[rows] for column in columns]
+    for each in found:
+        each[absent] = missing
+    return found

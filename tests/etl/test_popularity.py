@@ -9,7 +9,7 @@ import pytest
 from bigfair import api
 from bigfair.core.errors import InputError
 from bigfair.etl.options import EtlOptions
-from bigfair.signals.columns import DETAILS, SIGNALS
+from bigfair.signals.definitions import DETAILS, SIGNALS
 from bigfair.store import Dataset
 from popularity_oracle import (
     View,

@@ -17,7 +17,7 @@ from bigfair.model.network import Histories
 from bigfair.model.registry import BUILT_IN, USER_ENCODERS, build_network
 from bigfair.model.scorer import Scorer
 from bigfair.model.titles import pack
-from bigfair.signals.columns import MIX_INPUTS
+from bigfair.signals.definitions import MIX_INPUTS
 from bigfair.store import Dataset
 from bigfair.store.run import Run
 from support import (

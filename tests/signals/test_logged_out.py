@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
-from bigfair.signals.live.logged_out import LoggedOutClicks, Sighting
-from bigfair.signals.visits import EventArrays, PartEvents
+from bigfair.signals.live.limits import LoggedOutClicks, Sighting
+from bigfair.signals.replay import EventArrays, PartEvents
 
 HOUR = 3_600 * 10**6
 

@@ -22,7 +22,7 @@ import pytest
 
 from bigfair import cli
 from bigfair.etl.stats import dataset_stats
-from bigfair.signals.columns import MIX_COLUMNS, MIX_INPUTS, RECENT_CLICKS
+from bigfair.signals.definitions import MIX_COLUMNS, MIX_INPUTS, RECENT_CLICKS
 from bigfair.store import tables
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -9,7 +9,7 @@ import pyarrow as pa
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import mix, uniform
 from bigfair.core.ragged import HISTORY_LIMIT, Array, Ragged, fed_history
-from bigfair.signals.columns import MIX_INPUTS, SIGNALS, stored_mix_inputs
+from bigfair.signals.definitions import MIX_INPUTS, SIGNALS, stored_mix_inputs
 
 if TYPE_CHECKING:
     from bigfair.model.registry import Student

@@ -18,7 +18,7 @@ from bigfair.model.kernels import use_kernels_for
 from bigfair.model.network import Network, NewsEncoder, Weights
 from bigfair.model.stored import trained_network
 from bigfair.model.titles import PackedTitles, Titles, blocks_of
-from bigfair.signals.columns import MIX_COLUMNS
+from bigfair.signals.definitions import MIX_COLUMNS
 from bigfair.store import Dataset, tables
 from bigfair.store.run import WHAT_IF_IMPRESSIONS, Checkpoint, IdMap, Run
 from bigfair.store.scores import LOOKS, RowGroup, ScoreTable, auc_sums, aucs_of, row_groups

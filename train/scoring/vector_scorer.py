@@ -12,7 +12,7 @@ from bigfair.core.ragged import Array, Ragged, fed_history
 from bigfair.model.network import Histories, Network
 from bigfair.model.scorer import Scorer
 from bigfair.recommend.ranker.blend import Evidence
-from bigfair.signals.columns import stored_mix_inputs
+from bigfair.signals.definitions import stored_mix_inputs
 from bigfair.signals.facts import Likeness, Lists, lengths_of
 from bigfair.store.run import IdMap
 from bigfair.train.data.samples import user_numbers

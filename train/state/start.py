@@ -37,7 +37,7 @@ from bigfair.model.stored import fixed_weights, fixed_weights_as_stored, read_we
 from bigfair.model.titles import Titles
 from bigfair.recommend.ranker.growing import grow_forests
 from bigfair.recommend.ranker.impressions import vocabulary_of
-from bigfair.signals.columns import DETAILS, SIGNALS
+from bigfair.signals.definitions import DETAILS, SIGNALS
 from bigfair.store import Dataset
 from bigfair.store.location import Location
 from bigfair.store.run import (

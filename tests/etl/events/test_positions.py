@@ -13,7 +13,7 @@ from bigfair import api
 from bigfair.core.errors import InputError
 from bigfair.core.metrics import PositionEffect
 from bigfair.core.spark import spark_session
-from bigfair.signals.view_weights import view_weights
+from bigfair.signals.totals import view_weights
 from bigfair.store.scores import row_groups
 from popularity_oracle import DELAY, View, signals_at
 from support import bigfair, files_below, impressions_of

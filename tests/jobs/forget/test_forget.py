@@ -19,7 +19,7 @@ from bigfair import api
 from bigfair.core.errors import InputError
 from bigfair.etl.stats import dataset_stats
 from bigfair.jobs.forget.removal import write_without
-from bigfair.signals.stored import stamps_of
+from bigfair.signals.reports import stamps_of
 from bigfair.store import Dataset, tables
 from bigfair.store.forgotten import Forgotten
 from bigfair.store.location import Location
