@@ -22,7 +22,7 @@ from bigfair.core.ragged import Ragged
 from bigfair.model.kernels import CpuLinear
 from bigfair.model.losses import self_distillation_loss
 from bigfair.store import Dataset
-from bigfair.train.data.days import days_to_train_on
+from bigfair.train.data.samples import days_to_train_on
 from bigfair.train.settings import StreamSettings
 
 DAYS, BATCH, SIZE, EPOCHS, PATIENCE = 90, 1_024, 64, 10, 2

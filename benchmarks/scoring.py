@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from bigfair.core.ragged import Ragged
+from bigfair.model.encoders import PoolingUserEncoder
 from bigfair.model.kernels import use_kernels_for
 from bigfair.model.network import Network, NewsEncoder
 from bigfair.model.titles import Titles
-from bigfair.model.users import PoolingUserEncoder
 from bigfair.store.location import Location
 from bigfair.train.distributed.devices import choose_device
 from bigfair.train.distributed.ranks import Ranks

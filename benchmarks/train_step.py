@@ -26,8 +26,8 @@ from bigfair.train.data.samples import Drawing
 from bigfair.train.data.stream import SampleStream
 from bigfair.train.job import open_trainer
 from bigfair.train.presets import resolve_settings
+from bigfair.train.runs import titles_for
 from bigfair.train.settings import USUAL_BATCH
-from bigfair.train.state.runs import titles_for
 from ways import Baselines, Ours, Work
 
 ON_GPU = torch.cuda.is_available()

@@ -1,10 +1,9 @@
 """All that a plugin needs. docs/guides/extend.md has an example."""
 
-from bigfair.model.architecture import Architecture, Model
 from bigfair.model.attention import AdditivePooling
+from bigfair.model.encoders import WordEmbeddings
 from bigfair.model.losses import Prediction
-from bigfair.model.network import Histories, NewsEncoder, UserEncoder
-from bigfair.model.news import WordEmbeddings
+from bigfair.model.network import Architecture, Histories, Model, NewsEncoder, UserEncoder
 from bigfair.model.registry import find_model, register_loss, register_model, register_student
 from bigfair.model.titles import PackedTitles
 

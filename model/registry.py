@@ -11,24 +11,21 @@ from typing import TypeVar
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import digest_of
 from bigfair.core.ragged import Array
-from bigfair.model.architecture import Architecture, Model
-from bigfair.model.losses import LossTerm
-from bigfair.model.names import BIGFAIR_STUDENT, UserEncoderName
-from bigfair.model.network import Network, UserEncoder
-from bigfair.model.news import (
+from bigfair.model.encoders import (
     AttentionTitleEncoder,
+    AttentionUserEncoder,
     CnnTitleEncoder,
+    FastformerUserEncoder,
+    GruUserEncoder,
     LanguageModelEncoder,
+    MinerUserEncoder,
+    PoolingUserEncoder,
     WithCategory,
     naml_encoder,
 )
-from bigfair.model.users import (
-    AttentionUserEncoder,
-    FastformerUserEncoder,
-    GruUserEncoder,
-    MinerUserEncoder,
-    PoolingUserEncoder,
-)
+from bigfair.model.losses import LossTerm
+from bigfair.model.names import BIGFAIR_STUDENT, UserEncoderName
+from bigfair.model.network import Architecture, Model, Network, UserEncoder
 
 Entry = TypeVar("Entry")
 # Which clicks the student sees, as [samples, 50], oldest first. It is given those that the teacher

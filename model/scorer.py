@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from bigfair.core.ragged import Ragged
-from bigfair.model.network import Histories, ManyVectorUserEncoder, UserEncoder
-from bigfair.model.popularity import PopularityMix
+from bigfair.model.network import Histories, ManyVectorUserEncoder, PopularityMix, UserEncoder
 
 
 @dataclass(frozen=True)

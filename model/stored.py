@@ -11,9 +11,8 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from bigfair.core.errors import InputError, unreadable
-from bigfair.model.architecture import Architecture
-from bigfair.model.backbones.half import Half, halves_in
-from bigfair.model.network import Network, Weights
+from bigfair.model.backbones import Half, halves_in
+from bigfair.model.network import Architecture, Network, Weights
 from bigfair.model.registry import build_network
 
 

@@ -18,11 +18,8 @@ from safetensors.torch import save
 from bigfair.core.console import Meter, duration, note, points
 from bigfair.core.errors import InputError, refuse_changes
 from bigfair.core.hashing import digest_of, keys_of
-from bigfair.model.architecture import Architecture
-from bigfair.model.backbones.lora import merge_adapters
-from bigfair.model.backbones.stock import StockHalf
-from bigfair.model.network import ManyVectorUserEncoder
-from bigfair.model.popularity import AdaptiveMix
+from bigfair.model.backbones.stock import StockHalf, merge_adapters
+from bigfair.model.network import AdaptiveMix, Architecture, ManyVectorUserEncoder
 from bigfair.model.registry import build_network, find_model
 from bigfair.model.stored import (
     fixed_weights,

@@ -22,10 +22,9 @@ from bigfair.core.errors import InputError
 from bigfair.core.hashing import digest_of
 from bigfair.core.options import ColumnMap
 from bigfair.core.tokenizer import even_spaces, load_tokenizer, title_ids
-from bigfair.model.architecture import Architecture
-from bigfair.model.backbones.half import Half
+from bigfair.model.backbones import Half
 from bigfair.model.backbones.loading import load_backbone
-from bigfair.model.network import Weights
+from bigfair.model.network import Architecture, Weights
 from bigfair.model.registry import build_network
 from bigfair.model.stored import fixed_weights_as_stored
 from bigfair.model.titles import Titles

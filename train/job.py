@@ -13,17 +13,20 @@ from bigfair.store import Dataset
 from bigfair.store.location import Location, Place
 from bigfair.store.ownership import Claim
 from bigfair.store.run import RUN, Run, default_step, records_in
-from bigfair.train.assembly import assemble_trainer
-from bigfair.train.data.days import days_to_train_on
-from bigfair.train.distributed.deepspeed_config import deepspeed_config, precision_of
-from bigfair.train.distributed.engine import EngineState
+from bigfair.train.data.samples import days_to_train_on
+from bigfair.train.distributed.engine import EngineState, deepspeed_config, precision_of
 from bigfair.train.distributed.ranks import cluster_failures, join_ranks
-from bigfair.train.loop import Trainer
+from bigfair.train.loop import Trainer, assemble_trainer
+from bigfair.train.runs import (
+    check_precision_of_run,
+    edited_parts,
+    is_unchecked,
+    reopen_run,
+    titles_for,
+)
 from bigfair.train.settings import TrainSettings
-from bigfair.train.state.precision_check import check_precision_of_run, is_unchecked
-from bigfair.train.state.runs import edited_parts, reopen_run, titles_for
-from bigfair.train.state.start import start_run
-from bigfair.train.state.states import States, TrainingProgress
+from bigfair.train.start import start_run
+from bigfair.train.states import States, TrainingProgress
 
 _IF_OUT_OF_MEMORY = (
     "Lower activation_gb, cache_gb or micro_batch_tokens in --config, and repeat the command."

@@ -37,8 +37,8 @@ from bigfair.store.production import Production
 from bigfair.store.run import RUN, Run
 from bigfair.train.commands import score, train
 from bigfair.train.presets import resolve_settings, settings_of
+from bigfair.train.runs import edited_parts, refuse_other_settings
 from bigfair.train.settings import ARCHITECTURAL, TrainSettings
-from bigfair.train.state.runs import edited_parts, refuse_other_settings
 
 _USUAL = {"ranker": True, "last_days": 28}
 

@@ -24,21 +24,17 @@ from bigfair.report.tables import Table
 from bigfair.store import Dataset
 from bigfair.store.run import MOST_IDS, WHAT_IF_CLICKS, WHAT_IF_IMPRESSIONS
 from bigfair.store.scores import row_groups
-from bigfair.train.assembly import drawing_of
-from bigfair.train.data.batches import Batcher, fit_shapes
-from bigfair.train.data.days import days_to_train_on
+from bigfair.train.data.batches import Batcher, TensorBundle, fit_shapes
 from bigfair.train.data.frozen_cache import FrozenCache
-from bigfair.train.data.samples import Samples
+from bigfair.train.data.samples import Samples, days_to_train_on
 from bigfair.train.data.stream import SampleStream
-from bigfair.train.data.transfer import TensorBundle
 from bigfair.train.distributed.devices import DTYPES, choose_device, resolve_precision
 from bigfair.train.distributed.engine import build_optimizer
 from bigfair.train.distributed.ranks import Ranks
-from bigfair.train.loop import Schedule
+from bigfair.train.loop import Schedule, drawing_of, step_of
+from bigfair.train.memory import plan_memory
 from bigfair.train.settings import ARCHITECTURAL, TrainSettings
-from bigfair.train.state.start import InitialModel, backbone_for, from_backbone, from_words
-from bigfair.train.step.learner import step_of
-from bigfair.train.step.memory_plan import plan_memory
+from bigfair.train.start import InitialModel, backbone_for, from_backbone, from_words
 
 _COUNTED_STEPS = 16
 _FEW_SAMPLES = 4  # A CPU may take a minute to tune a backbone on a whole batch.

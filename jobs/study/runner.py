@@ -28,11 +28,11 @@ from bigfair.store.manifest import SPLITS, WORDS
 from bigfair.store.migrations import predates_remedy, retired_recipe
 from bigfair.store.ownership import LOCK_FILE, FolderKind
 from bigfair.store.run import RUN, Run, records_in
-from bigfair.train.data.days import days_to_train_on
+from bigfair.train.data.samples import days_to_train_on
 from bigfair.train.presets import unused_by
+from bigfair.train.runs import architecture_of, code_for, refuse_other_settings
 from bigfair.train.settings import TrainSettings
-from bigfair.train.state.runs import architecture_of, code_for, refuse_other_settings
-from bigfair.train.state.start import backbone_for
+from bigfair.train.start import backbone_for
 
 # Each run is a folder of its own kind, and the report keeps its own list.
 STUDY = FolderKind(

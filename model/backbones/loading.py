@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged
 from bigfair.core.tokenizer import TITLE_TOKENS
-from bigfair.model.backbones.bert_family import as_our_transformer
+from bigfair.model.backbones import Half
+from bigfair.model.backbones.bert_family import as_our_transformer, load_unilm
 from bigfair.model.backbones.files import load_original, read_config
-from bigfair.model.backbones.half import Half
 from bigfair.model.backbones.stock import Cut, Packing, StockShape
 from bigfair.model.backbones.transformer import TransformerShape
-from bigfair.model.backbones.unilm import load_unilm
 from bigfair.model.titles import pack
 
 Shape = TransformerShape | StockShape

@@ -16,9 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from bigfair.core.ragged import Ragged
+from bigfair.model.backbones import Half
 from bigfair.model.backbones.files import asked_for_in_fp32, text_encoder_of, transformers_config
-from bigfair.model.backbones.half import Half
-from bigfair.model.backbones.lora import add_adapters, is_adapter, name_without_adapters
 from bigfair.model.titles import PackedTitles
 
 # T5's first layer makes the position bias for all the others, so it runs in both halves.
@@ -285,3 +284,39 @@ def _run_by_length(
     sources[np.concatenate(order)] = np.arange(len(real))
     tokens = torch.cat(found).index_select(0, torch.from_numpy(sources).to(device))
     return tokens.view(*titles.slots.shape, -1)
+
+
+_ALPHA_OVER_RANK = 2
+
+
+def add_adapters(model: nn.Module, layers: Iterable[nn.Module], rank: int) -> None:
+    """In place, on every linear map of these layers. They start as no change."""
+    from peft import LoraConfig, inject_adapter_in_model
+    from transformers.pytorch_utils import Conv1D  # GPT-2's linear map, which is transposed
+
+    maps = {m for layer in layers for m in layer.modules() if isinstance(m, nn.Linear | Conv1D)}
+    names = [name for name, module in model.named_modules() if module in maps]
+    config = LoraConfig(
+        r=rank,
+        lora_alpha=_ALPHA_OVER_RANK * rank,
+        target_modules="|".join(map(re.escape, names)),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in maps),
+    )
+    inject_adapter_in_model(config, model)
+
+
+def merge_adapters(model: nn.Module) -> None:
+    """Add what each has learned to the weights that it adapts."""
+    from peft.tuners.lora import LoraLayer
+
+    for module in model.modules():
+        if isinstance(module, LoraLayer):
+            module.merge()
+
+
+def is_adapter(weight_name: str) -> bool:
+    return ".lora_" in weight_name
+
+
+def name_without_adapters(weight_name: str) -> str:
+    return weight_name.replace(".base_layer.", ".")

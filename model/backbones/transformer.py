@@ -1,7 +1,7 @@
 """A BERT-style encoder over packed titles, which can be cut between any two layers.
 
 Owning these few lines lets frozen layers be cached, and keeps the names of stored weights
-independent of the transformers library. `bert_family.py` and `unilm.py` fill it.
+independent of the transformers library. `bert_family.py` fills it.
 """
 
 import math
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from bigfair.model.attention import SelfAttention
-from bigfair.model.backbones.half import Half
+from bigfair.model.backbones import Half
 from bigfair.model.titles import PackedTitles
 
 Activation = Literal["gelu", "gelu_tanh", "relu"]

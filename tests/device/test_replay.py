@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from bigfair.model.titles import PackedTitles
-from bigfair.train import assembly
+from bigfair.train import loop
 from bigfair.train.loop import Trainer
-from bigfair.train.step.replay import RecordedStep
+from bigfair.train.replay import RecordedStep
 from grids import slow
 from support import assert_same_run, bigfair, config_of, generated_backbone, logged, on_ranks
 
@@ -85,8 +85,8 @@ def test_replayed_steps_train_as_plain_ones(replays, case, settings):
 @pytest.fixture
 def engines(monkeypatch):
     """For each engine, whether it was set up for a replayed step, and so without ZeRO's overlap."""
-    set_up, engine = [], assembly.Engine
-    monkeypatch.setattr(assembly, "Engine", lambda *a: set_up.append(a[1].compile) or engine(*a))
+    set_up, engine = [], loop.Engine
+    monkeypatch.setattr(loop, "Engine", lambda *a: set_up.append(a[1].compile) or engine(*a))
     return set_up
 
 

@@ -16,7 +16,7 @@ from bigfair.etl.options import EventsOptions
 from bigfair.store import Dataset
 from bigfair.store.manifest import EPOCH, HealthCounts, Ingestion, Part
 from bigfair.store.tables import DataFile
-from bigfair.train.data.days import days_to_train_on
+from bigfair.train.data.samples import days_to_train_on
 from bigfair.train.settings import TrainSettings
 from grids import slow
 from support import ROOT, bigfair, files_below, impressions_of, real_data

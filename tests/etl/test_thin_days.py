@@ -14,7 +14,7 @@ from bigfair import api
 from bigfair.etl.stats import dataset_stats
 from bigfair.store import Dataset, tables
 from bigfair.store.manifest import SPLITS
-from bigfair.train.data.days import days_to_train_on
+from bigfair.train.data.samples import days_to_train_on
 from popularity_oracle import by_article, signals_at, views_of
 from support import bigfair, contents_of, files_below, impressions_of, real_data
 from traces import files_that_name, forget

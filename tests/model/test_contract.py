@@ -11,9 +11,8 @@ from safetensors.torch import load, save
 
 from bigfair import Recommender
 from bigfair.core.ragged import Ragged
-from bigfair.model.architecture import Architecture
 from bigfair.model.backbones.transformer import TransformerShape
-from bigfair.model.network import Histories
+from bigfair.model.network import Architecture, Histories
 from bigfair.model.registry import BUILT_IN, USER_ENCODERS, build_network
 from bigfair.model.scorer import Scorer
 from bigfair.model.titles import pack

@@ -3,10 +3,10 @@ from math import log
 import pytest
 import torch
 
+from bigfair.model.encoders import PoolingUserEncoder
 from bigfair.model.losses import click_loss, self_distillation_loss
 from bigfair.model.network import Histories
 from bigfair.model.scorer import Scorer
-from bigfair.model.users import PoolingUserEncoder
 
 
 def test_bigfair_matches_a_case_worked_out_by_hand():

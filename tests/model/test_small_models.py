@@ -6,8 +6,7 @@ import torch
 from torch.nn import functional as F
 
 from bigfair.core.ragged import Ragged
-from bigfair.model.architecture import Architecture
-from bigfair.model.network import Histories
+from bigfair.model.network import Architecture, Histories
 from bigfair.model.registry import build_network
 from bigfair.model.titles import pack
 

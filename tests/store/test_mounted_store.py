@@ -6,7 +6,7 @@ from bigfair.core.errors import BigfairError
 from bigfair.store import location
 from bigfair.store.location import Location
 from bigfair.store.ownership import LOCK_FILE, locked
-from bigfair.train.state.metrics_log import MetricsLogger
+from bigfair.train.states import MetricsLogger
 
 
 @pytest.fixture

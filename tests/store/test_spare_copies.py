@@ -6,7 +6,7 @@ import pytest
 from bigfair.store import location
 from bigfair.store.forgotten import Forgotten
 from bigfair.store.location import Location
-from bigfair.train.state.metrics_log import MetricsLogger
+from bigfair.train.states import MetricsLogger
 
 
 @pytest.fixture

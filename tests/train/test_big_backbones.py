@@ -12,15 +12,15 @@ from safetensors.torch import load_file
 
 from bigfair import Recommender
 from bigfair.core.ragged import Ragged
-from bigfair.model.architecture import Architecture
-from bigfair.model.backbones.half import halves_in
+from bigfair.model.backbones import halves_in
 from bigfair.model.backbones.loading import load_backbone
 from bigfair.model.backbones.stock import StockShape
+from bigfair.model.network import Architecture
 from bigfair.model.registry import build_network
 from bigfair.model.titles import pack
 from bigfair.store.run import Run
+from bigfair.train.memory import bytes_per_token, gigabytes_needed, plan_memory
 from bigfair.train.settings import MemorySettings
-from bigfair.train.step.memory_plan import bytes_per_token, gigabytes_needed, plan_memory
 from grids import slow
 from support import (
     assert_same_run,

@@ -11,11 +11,10 @@ from sklearn.metrics import roc_auc_score
 from sklearn.metrics.pairwise import cosine_similarity
 
 from bigfair import Recommender
-from bigfair.model.network import Histories
-from bigfair.model.popularity import AdaptiveMix
+from bigfair.model.encoders import PoolingUserEncoder
+from bigfair.model.network import AdaptiveMix, Histories
 from bigfair.model.registry import BUILT_IN
 from bigfair.model.scorer import Scorer
-from bigfair.model.users import PoolingUserEncoder
 from bigfair.store import Dataset
 from bigfair.store.run import Run
 from bigfair.train.data.samples import Drawing

@@ -7,15 +7,15 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from bigfair.core.errors import InputError
-from bigfair.model.architecture import Architecture
 from bigfair.model.backbones.transformer import TransformerShape
+from bigfair.model.network import Architecture
 from bigfair.model.registry import build_network
 from bigfair.store import Dataset
 from bigfair.store.run import Run, default_step
 from bigfair.train.loop import Schedule
 from bigfair.train.presets import resolve_settings
+from bigfair.train.runs import titles_for
 from bigfair.train.settings import TrainSettings
-from bigfair.train.state.runs import titles_for
 from padded import PaddedRecommender, padded_titles
 from support import bigfair, config_file, losses_of, refused, stored_training
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from bigfair.core.errors import InputError
 from bigfair.store.run import Run
-from bigfair.train.state.start import read_glove
+from bigfair.train.start import read_glove
 from support import ROOT, bigfair, config_file, finish, losses_of, refused, start
 
 GLOVE = "The 9 9\nthe 1 2\n. . . 7 7\nPasta 3 4\nunrelated 5 6\n"

@@ -15,7 +15,7 @@ from torch import Tensor
 from bigfair.core.console import Meter, warn
 from bigfair.core.errors import BigfairError
 from bigfair.core.ragged import Array, Ragged, ranges
-from bigfair.model.backbones.half import Half
+from bigfair.model.backbones import Half
 from bigfair.model.titles import TITLES_PER_BLOCK, PackedTitles, blocks_of, pack
 from bigfair.store.location import local_folder
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from bigfair.core.errors import InputError
-from bigfair.model.backbones.half import halves_in
+from bigfair.model.backbones import halves_in
 from bigfair.model.network import Weights
 
 # The optimizer treats these in their own way, so they have buffers of their own, which come last.

@@ -15,13 +15,18 @@ from bigfair.store.scores import ScoreTable
 from bigfair.train.data.frozen_cache import FrozenCache
 from bigfair.train.distributed.devices import DTYPES, resolve_precision
 from bigfair.train.distributed.ranks import cluster_failures, join_ranks
+from bigfair.train.memory import plan_memory
 from bigfair.train.presets import settings_of
+from bigfair.train.runs import (
+    architecture_of,
+    check_precision_of_run,
+    is_unchecked,
+    load_fixed,
+    titles_for,
+)
 from bigfair.train.scoring.front_page import FrontPageReplay
 from bigfair.train.scoring.split_scorer import SplitScorer, TitleEncoding
 from bigfair.train.settings import ScoreSettings
-from bigfair.train.state.precision_check import check_precision_of_run, is_unchecked
-from bigfair.train.state.runs import architecture_of, load_fixed, titles_for
-from bigfair.train.step.memory_plan import plan_memory
 
 _IF_OUT_OF_MEMORY = "Run bigfair score with a lower cache_gb or micro_batch_tokens in its --config."
 

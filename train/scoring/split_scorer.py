@@ -22,13 +22,11 @@ from bigfair.signals.definitions import MIX_COLUMNS
 from bigfair.store import Dataset, tables
 from bigfair.store.run import WHAT_IF_IMPRESSIONS, Checkpoint, IdMap, Run
 from bigfair.store.scores import LOOKS, RowGroup, ScoreTable, auc_sums, aucs_of, row_groups
-from bigfair.train.data.batches import micro_batches_of
+from bigfair.train.data.batches import TensorBundle, micro_batches_of
 from bigfair.train.data.frozen_cache import FrozenCache
-from bigfair.train.data.transfer import TensorBundle
 from bigfair.train.distributed.ranks import Ranks
-from bigfair.train.scoring.run_ranker import RunRanker
-from bigfair.train.scoring.vector_scorer import VectorScorer
-from bigfair.train.state.runs import architecture_of
+from bigfair.train.runs import architecture_of
+from bigfair.train.scoring.vector_scorer import RunRanker, VectorScorer
 
 _Scoring = Callable[[pa.Table], Array]
 

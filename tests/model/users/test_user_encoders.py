@@ -5,10 +5,9 @@ import math
 import torch
 from torch.nn import functional as F
 
-from bigfair.model.architecture import Architecture
-from bigfair.model.network import Histories
+from bigfair.model.encoders import FastformerUserEncoder, MinerUserEncoder
+from bigfair.model.network import Architecture, Histories
 from bigfair.model.scorer import Scorer
-from bigfair.model.users import FastformerUserEncoder, MinerUserEncoder
 
 SIZE, HEADS = 6, 2
 

@@ -8,10 +8,16 @@ from hypothesis import strategies as st
 
 from bigfair.model.titles import Titles
 from bigfair.store import Dataset
-from bigfair.train.data.batches import Batcher, Shapes, fit_shapes, survey
+from bigfair.train.data.batches import (
+    Batcher,
+    Shapes,
+    TensorBundle,
+    fit_shapes,
+    map_tensors,
+    survey,
+)
 from bigfair.train.data.samples import Drawing
 from bigfair.train.data.stream import SampleStream
-from bigfair.train.data.transfer import TensorBundle, map_tensors
 from support import bigfair, real_data
 
 

@@ -150,7 +150,7 @@ def test_a_slurm_job_at_its_time_limit_requeues_and_ends_as_if_unbroken(dataset,
 
 
 def test_a_rank_that_is_alone_keeps_to_loopback_unless_told_otherwise(monkeypatch):
-    from bigfair.train.distributed.network import LOOPBACK, keep_to_loopback
+    from bigfair.train.distributed.ranks import LOOPBACK, keep_to_loopback
 
     monkeypatch.setattr(os, "environ", variables := {"GLOO_SOCKET_IFNAME": "ib0"})
     keep_to_loopback()
@@ -159,7 +159,7 @@ def test_a_rank_that_is_alone_keeps_to_loopback_unless_told_otherwise(monkeypatc
 
 def test_a_wrong_interface_is_named(monkeypatch):
     from bigfair.core.errors import InputError
-    from bigfair.train.distributed.network import LOOPBACK, refuse_unknown_interfaces
+    from bigfair.train.distributed.ranks import LOOPBACK, refuse_unknown_interfaces
 
     for sound in ("l", f"={LOOPBACK}", "^docker", "ib9,l"):
         monkeypatch.setenv("NCCL_SOCKET_IFNAME", sound)

@@ -11,11 +11,10 @@ from bigfair.core.errors import InputError
 from bigfair.model.registry import register_loss
 from bigfair.store import Dataset
 from bigfair.store.location import Location
-from bigfair.train.distributed.deepspeed_config import deepspeed_config
 from bigfair.train.distributed.devices import refuse_undrivable
-from bigfair.train.distributed.engine import require_savable
+from bigfair.train.distributed.engine import deepspeed_config, require_savable
 from bigfair.train.settings import TrainSettings
-from bigfair.train.state.states import States
+from bigfair.train.states import States
 from grids import grid, slow
 from support import assert_same_run, bigfair, logged, refused
 

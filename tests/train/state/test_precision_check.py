@@ -14,9 +14,8 @@ from bigfair.recommend.encoders import Encoders
 from bigfair.store.model import ModelFolder
 from bigfair.store.run import Run
 from bigfair.train.data.frozen_cache import FrozenCache
+from bigfair.train.runs import TOLERANCES, architecture_of, load_fixed, titles_for
 from bigfair.train.scoring.split_scorer import TitleEncoding
-from bigfair.train.state.precision_check import TOLERANCES
-from bigfair.train.state.runs import architecture_of, load_fixed, titles_for
 from grids import slow
 from support import (
     assert_losses_as_stored,

@@ -11,7 +11,7 @@ from bigfair.store import Dataset
 from bigfair.store.location import Location
 from bigfair.store.run import Run
 from bigfair.train.presets import with_preset
-from bigfair.train.state.states import States
+from bigfair.train.states import States
 from support import bigfair, config_of, logged, refused, released_command, stored_training
 
 

@@ -6,20 +6,19 @@ import pytest
 import torch
 
 from bigfair.core.ragged import Ragged
-from bigfair.model.architecture import Architecture
 from bigfair.model.backbones.transformer import TransformerShape
 from bigfair.model.kernels import use_kernels_for
-from bigfair.model.network import Network
+from bigfair.model.network import Architecture, Network
 from bigfair.model.registry import build_network
 from bigfair.model.titles import Titles
 from bigfair.train.data.batches import Batcher, fit_shapes
 from bigfair.train.data.frozen_cache import FrozenCache
 from bigfair.train.data.samples import Drawing, Samples
 from bigfair.train.distributed.ranks import Ranks
+from bigfair.train.memory import MemoryPlan, plan_memory
 from bigfair.train.settings import MemorySettings, TrainSettings
-from bigfair.train.state.start import backbone_for, from_backbone
-from bigfair.train.step.forward import LossHead, Step, TitlePass
-from bigfair.train.step.memory_plan import MemoryPlan, plan_memory
+from bigfair.train.start import backbone_for, from_backbone
+from bigfair.train.step import LossHead, Step, TitlePass
 from padded import PaddedRecommender, padded_titles
 from support import bytes_kept_by
 

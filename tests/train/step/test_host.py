@@ -13,13 +13,13 @@ from transformers import BertConfig, BertModel
 
 from bigfair.model.registry import BUILT_IN, build_network, register_loss
 from bigfair.store.location import Location
-from bigfair.train.data.transfer import map_tensors
+from bigfair.train.data.batches import map_tensors
 from bigfair.train.distributed.engine import build_optimizer, clip_or_skip_next_step
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.job import open_trainer
+from bigfair.train.loop import step_of
 from bigfair.train.presets import resolve_settings
-from bigfair.train.state.runs import architecture_of
-from bigfair.train.step.learner import step_of
+from bigfair.train.runs import architecture_of
 from support import stored_training
 
 

@@ -16,9 +16,9 @@ from bigfair.train.data.stream import SampleStream
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.loop import Schedule
 from bigfair.train.presets import settings_of
-from bigfair.train.state.runs import titles_for
-from bigfair.train.state.start import backbone_for, from_backbone
-from bigfair.train.step.forward import LossHead, Step, TitlePass
+from bigfair.train.runs import titles_for
+from bigfair.train.start import backbone_for, from_backbone
+from bigfair.train.step import LossHead, Step, TitlePass
 from grids import slow
 from support import assert_same_run, bigfair
 

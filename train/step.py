@@ -12,8 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from bigfair.core.hashing import mix
 from bigfair.model.losses import Objective, Prediction, click_loss
-from bigfair.model.network import NewsEncoder, UserEncoder
-from bigfair.model.popularity import AdaptiveMix, PopularityMix
+from bigfair.model.network import AdaptiveMix, NewsEncoder, PopularityMix, UserEncoder
 from bigfair.model.scorer import EncodedReaders, Scorer
 from bigfair.train.data.batches import Batch, MicroBatch
 from bigfair.train.data.frozen_cache import FrozenCache

@@ -16,10 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bigfair.core.console import log_file, note, warn
-from bigfair.train.data.batches import Batch, BatchShape
-from bigfair.train.data.transfer import TensorBundle
+from bigfair.train.data.batches import Batch, BatchShape, TensorBundle
 from bigfair.train.distributed.flat_weights import FlatWeights
-from bigfair.train.step.forward import Step
+from bigfair.train.step import Step
 
 Result = TypeVar("Result")
 Replay = Callable[[], None]

@@ -25,13 +25,12 @@ from bigfair.core.tokenizer import (
     load_tokenizer,
 )
 from bigfair.inputs.files import list_files, zipped_lines
-from bigfair.model.architecture import Architecture
-from bigfair.model.backbones.half import halves_in
+from bigfair.model.backbones import halves_in
 from bigfair.model.backbones.loading import Backbone, load_backbone
 from bigfair.model.backbones.stock import Standardizer, StockShape
+from bigfair.model.encoders import WordEmbeddings
 from bigfair.model.names import MixName
-from bigfair.model.network import Network, Weights
-from bigfair.model.news import WordEmbeddings
+from bigfair.model.network import Architecture, Network, Weights
 from bigfair.model.registry import build_network, find_model
 from bigfair.model.stored import fixed_weights, fixed_weights_as_stored, read_weights
 from bigfair.model.titles import Titles
@@ -52,12 +51,11 @@ from bigfair.store.run import (
     write_map,
 )
 from bigfair.store.tables import DataFile
-from bigfair.train.data.days import REFIT_NOTE, days_to_train_on
+from bigfair.train.data.samples import REFIT_NOTE, days_to_train_on
 from bigfair.train.distributed.ranks import local_ranks
 from bigfair.train.presets import recorded, settings_of
+from bigfair.train.runs import architecture_of, check_precision, code_for
 from bigfair.train.settings import ARCHITECTURAL, TrainSettings
-from bigfair.train.state.precision_check import check_precision
-from bigfair.train.state.runs import architecture_of, code_for
 
 USUAL_MIX: MixName = "adaptive"
 _TITLES_TO_STANDARDIZE_BY = 64

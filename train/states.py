@@ -1,18 +1,23 @@
-"""The saved states that a run resumes from. A state counts once its index is written."""
+"""What a run stores as it goes: the states that it resumes from, and its metrics."""
 
+import json
+import shutil
+import tempfile
 import zlib
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field, model_validator
 from safetensors.torch import load, save
+from torch.utils.tensorboard import SummaryWriter
 
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.store.documents import Document, Record
 from bigfair.store.location import Location
 from bigfair.store.migrations import state_with_one_optimizer
-from bigfair.store.run import RUN, Checkpoint
+from bigfair.store.run import METRICS_FILE, RUN, Checkpoint
 from bigfair.train.distributed.engine import Counters, EngineState
 
 STATES = "states"
@@ -107,3 +112,50 @@ class States:
     def _steps(self) -> list[int]:
         numbers = (name.removeprefix("step-") for name in self._folder.names())
         return sorted((int(number) for number in numbers if number.isdigit()), reverse=True)
+
+
+EVENTS_FOLDER = "tensorboard"
+
+
+class MetricsLogger:
+    """Starts from what the resumed state had logged, so that no step is logged twice."""
+
+    def __init__(self, run: Location, kept_bytes: int) -> None:
+        self._run = run
+        # Object stores cannot append, so there we write locally and upload with each state.
+        self._folder = run.on_disk or Path(tempfile.mkdtemp(prefix="bigfair-"))
+        stored = run / METRICS_FILE
+        stored.restore()
+        kept = stored.read()[:kept_bytes] if stored.is_file() else b""
+        kept = kept[: kept.rfind(b"\n") + 1]
+        Location.of(self._folder / METRICS_FILE).write(kept)
+        RUN.clear(run, EVENTS_FOLDER)
+        self._lines = (self._folder / METRICS_FILE).open("ab", buffering=0)
+        self._events = SummaryWriter(str(self._folder / EVENTS_FOLDER), flush_secs=30)
+        for line in kept.splitlines():
+            self._draw(json.loads(line))
+
+    def log(self, step: int, **metrics: float | None) -> None:
+        record = {"step": step, **metrics}
+        self._lines.write(f"{json.dumps(record)}\n".encode())
+        self._draw(record)
+
+    def sync(self) -> int:
+        """Make the log last, and return its length in bytes."""
+        self._events.flush()
+        if not self._run.on_disk:
+            (self._run / METRICS_FILE).overwrite((self._folder / METRICS_FILE).read_bytes())
+            for name in (events := Location.of(self._folder / EVENTS_FOLDER)).files():
+                (self._run / EVENTS_FOLDER / name).write((events / name).read())
+        return self._lines.tell()
+
+    def close(self) -> None:
+        self._events.close()
+        self._lines.close()
+        if not self._run.on_disk:
+            shutil.rmtree(self._folder)
+
+    def _draw(self, record: dict[str, float | None]) -> None:
+        for name, value in record.items():
+            if name != "step" and value is not None:
+                self._events.add_scalar(name, value, record["step"])

@@ -6,10 +6,10 @@ import torch
 
 from bigfair.core.process import usable_memory
 from bigfair.core.tokenizer import TOKENS_WITH_ABSTRACT
-from bigfair.model.architecture import Architecture
 from bigfair.model.attention import POOLING_UNITS
 from bigfair.model.backbones.stock import StockShape
 from bigfair.model.backbones.transformer import TransformerShape
+from bigfair.model.network import Architecture
 from bigfair.model.titles import ROW_TOKENS
 from bigfair.train.distributed.ranks import local_ranks
 from bigfair.train.settings import MemorySettings

@@ -1,1 +1,0 @@
-"""Starting a run, saving it and resuming it."""
