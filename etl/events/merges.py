@@ -11,7 +11,7 @@ from bigfair.etl.writing.news import log_around
 from bigfair.store import tables
 from bigfair.store.location import Location, Place
 from bigfair.store.manifest import Ingestion
-from bigfair.store.service import MERGES, ServiceLog
+from bigfair.store.service import ERASED, MERGES, ServiceLog
 
 _MOVES = pa.schema(
     {"old_id": pa.string(), "after": pa.int64(), "until": pa.int64(), "new_id": pa.string()}
@@ -30,6 +30,8 @@ def known_merges(job: Job, before: Ingestion, events: Place | DataFrame) -> pa.T
 
 def with_accounts(job: Job, rows: DataFrame, merges: pa.Table, since: int) -> DataFrame:
     """`rows` have a `user_id` and a `time`, and gain `until`: the time of their merge, or null."""
+    # Under an erased account's hash, `forget` would not find the visitor's rows.
+    merges = merges.filter(~pc.starts_with(pc.field("merged_into"), ERASED))
     merges = merges.set_column(0, "time", merges["time"].cast(pa.int64()))
     if not len(moves := _moves(merges.filter(pc.field("time") >= since))):
         return rows.withColumn("until", F.lit(None).cast("long"))
@@ -37,6 +39,11 @@ def with_accounts(job: Job, rows: DataFrame, merges: pa.Table, since: int) -> Da
         F.col("after") + 1, F.col("until")
     )
     joined = rows.join(scatter(job.spark, [moves], iter, _MOVES), is_moved, "left")
+    if "impression_id" in rows.columns:  # One of `instant_ids` must not go on naming the visitor.
+        at = F.col("time").cast("string")
+        old, new = (F.concat(each, F.lit("@"), at) for each in ("old_id", "new_id"))
+        renamed = F.when(F.col("impression_id") == old, new).otherwise(F.col("impression_id"))
+        joined = joined.withColumn("impression_id", renamed)
     joined = joined.withColumn("user_id", F.coalesce("new_id", "user_id"))
     return joined.select(*rows.columns, "until")
 
