@@ -69,7 +69,7 @@ def remember(options: RememberOptions) -> int:
 @command(ServeOptions)
 def serve(options: ServeOptions) -> None:
     """Answer over HTTP, learn what is popular from events, and pick up promoted models."""
-    from bigfair.serve.http.server import bind, run_service
+    from bigfair.serve.server import bind, run_service
     from bigfair.store.location import Location
     from bigfair.store.service import default_state
 

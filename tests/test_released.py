@@ -12,7 +12,7 @@ from fastapi.testclient import TestClient
 from typer.main import get_command
 
 from bigfair import cli
-from bigfair.serve.http.app import build_app
+from bigfair.serve.app import build_app
 from bigfair.serve.options import ServeOptions
 from support import ROOT
 

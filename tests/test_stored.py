@@ -16,9 +16,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from bigfair.core.hashing import key_of, keys_of
-from bigfair.serve.http.app import open_replica
-from bigfair.serve.http.worker import Worker
+from bigfair.serve.app import open_replica
 from bigfair.serve.options import ServeOptions
+from bigfair.serve.worker import Worker
 from bigfair.signals.live.limits import RecentReports
 from bigfair.signals.live.observations import Observations
 from bigfair.signals.live.tallies import cell_of

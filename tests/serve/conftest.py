@@ -1,6 +1,6 @@
 import pytest
 
-from bigfair.serve.http import reader_routes
+from bigfair.serve import reader_routes
 from live_service import Valkey
 
 

@@ -5,10 +5,10 @@ import time
 import pyarrow.parquet as pq
 from starlette.testclient import TestClient
 
-from bigfair.serve.http.app import app_of, open_replica
-from bigfair.serve.http.request_ids import read_request_id
-from bigfair.serve.http.worker import Worker
+from bigfair.serve.app import app_of, open_replica
 from bigfair.serve.options import ServeOptions
+from bigfair.serve.request_ids import read_request_id
+from bigfair.serve.worker import Worker
 
 
 class LocalService:

@@ -6,8 +6,8 @@ import time
 import pytest
 from starlette.testclient import TestClient
 
-from bigfair.serve.http.app import app_of
-from bigfair.serve.http.status import editors_page
+from bigfair.serve.app import app_of
+from bigfair.serve.status import editors_page
 from bigfair.signals.live.observations import Observations
 from local_service import LocalService
 from support import ROOT

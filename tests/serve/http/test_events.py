@@ -8,7 +8,7 @@ import pytest
 
 from bigfair import api
 from bigfair.core.hashing import reader_key
-from bigfair.serve.http.request_ids import request_id
+from bigfair.serve.request_ids import request_id
 from bigfair.serve.state.edits import Edits, StoryFields
 from bigfair.serve.state.entries import Entry
 from bigfair.signals.live.events import Event

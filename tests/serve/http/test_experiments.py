@@ -10,7 +10,7 @@ from scipy import stats
 
 from bigfair import Recommender, api
 from bigfair.jobs.forget.job import found_in
-from bigfair.serve.http import routes
+from bigfair.serve import routes
 from bigfair.serve.state import arms
 from bigfair.store.location import Location
 from bigfair.store.model import ModelFolder

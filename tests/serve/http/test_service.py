@@ -19,8 +19,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
 from bigfair import Recommender
-from bigfair.serve.http import guard, messages
-from bigfair.serve.http.app import app_of
+from bigfair.serve import guard, messages
+from bigfair.serve.app import app_of
 from live_service import Service, Valkey, asked_all_along, eventually
 from local_service import LocalService
 from replay import events_of, replay

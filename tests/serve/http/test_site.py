@@ -16,8 +16,8 @@ import uvicorn
 from playwright.sync_api import expect, sync_playwright
 
 from bigfair import api
-from bigfair.serve.http.app import app_of
-from bigfair.serve.http.guard import Connection
+from bigfair.serve.app import app_of
+from bigfair.serve.guard import Connection
 from grids import slow
 from live_service import eventually
 from local_service import LocalService

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from bigfair import api
-from bigfair.serve.http import reader_routes
+from bigfair.serve import reader_routes
 from bigfair.serve.state.histories import History
 from bigfair.store import Dataset
 from local_service import LocalService

@@ -11,7 +11,7 @@ import pytest
 
 from bigfair import api
 from bigfair.recommend.arguments import as_events
-from bigfair.serve.http.request_ids import ServedList, position_of, read_request_id, request_id
+from bigfair.serve.request_ids import ServedList, position_of, read_request_id, request_id
 from bigfair.serve.state import histories, log_writer
 from bigfair.serve.state.entries import Entry, Placement
 from bigfair.serve.state.histories import HistoryStore

@@ -18,10 +18,10 @@ from bigfair.core.ragged import Array
 from bigfair.events.times import time_at
 from bigfair.recommend.lists import Lister
 from bigfair.recommend.request import Request
-from bigfair.serve.http.worker import PROBLEMS, Worker
 from bigfair.serve.options import TOKEN_VARIABLE, token
 from bigfair.serve.state.arms import RunningExperiment
 from bigfair.serve.state.replica import ServedModel
+from bigfair.serve.worker import PROBLEMS, Worker
 from bigfair.signals.live.events import BUCKETS, EARLIER_DAYS, HourlyCounts
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR
 from bigfair.store.model import MODEL_FILE

@@ -24,18 +24,18 @@ from bigfair.core.options import paths
 from bigfair.core.process import yield_to_other_threads
 from bigfair.model.kernels import limit_threads
 from bigfair.model.registry import load_plugins
-from bigfair.serve.http.guard import Guard, refusal
-from bigfair.serve.http.messages import Refusal, fault_of
-from bigfair.serve.http.news_routes import NewsRoutes
-from bigfair.serve.http.reader_routes import ReaderRoutes
-from bigfair.serve.http.routes import Routes
-from bigfair.serve.http.status import Metrics
-from bigfair.serve.http.worker import Worker
+from bigfair.serve.guard import Guard, refusal
+from bigfair.serve.messages import Refusal, fault_of
+from bigfair.serve.news_routes import NewsRoutes
 from bigfair.serve.options import ServeOptions, token
+from bigfair.serve.reader_routes import ReaderRoutes
+from bigfair.serve.routes import Routes
 from bigfair.serve.state.arms import first_model
 from bigfair.serve.state.log import StateAway
 from bigfair.serve.state.replica import Replica
 from bigfair.serve.state.state_copy import open_log
+from bigfair.serve.status import Metrics
+from bigfair.serve.worker import Worker
 from bigfair.store.location import Location
 from bigfair.store.service import ServiceLog
 

@@ -21,7 +21,7 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from bigfair.serve.http.messages import MOST_BODY_BYTES
+from bigfair.serve.messages import MOST_BODY_BYTES
 from bigfair.serve.options import TOKEN_VARIABLE, ServeOptions, token
 
 MOST_WAITING = 128  # for each route and method, in each worker

@@ -20,13 +20,13 @@ from bigfair.recommend.arguments import (
 )
 from bigfair.recommend.lists import Ranking
 from bigfair.recommend.request import Request
-from bigfair.serve.http import messages
-from bigfair.serve.http.request_ids import ServedList, reader_mark, request_id
-from bigfair.serve.http.status import Metrics, editors_page
-from bigfair.serve.http.worker import Worker
+from bigfair.serve import messages
+from bigfair.serve.request_ids import ServedList, reader_mark, request_id
 from bigfair.serve.state.arms import Prepared, ServedArm
 from bigfair.serve.state.log import StateAway
 from bigfair.serve.state.replica import ServedModel
+from bigfair.serve.status import Metrics, editors_page
+from bigfair.serve.worker import Worker
 
 _THREADS_FOR_HISTORIES = 4
 _SECONDS_FOR_A_HISTORY = 1

@@ -13,13 +13,13 @@ from bigfair.core.errors import InputError
 from bigfair.events.ids import id_of
 from bigfair.inputs.rows import plain_value
 from bigfair.recommend.arguments import as_context, as_ids, microseconds_now
-from bigfair.serve.http import messages
-from bigfair.serve.http.messages import ANY_TEXT, sound_rows
-from bigfair.serve.http.request_ids import position_of, read_request_id, reader_mark
-from bigfair.serve.http.status import Metrics
-from bigfair.serve.http.worker import Worker
+from bigfair.serve import messages
+from bigfair.serve.messages import ANY_TEXT, sound_rows
+from bigfair.serve.request_ids import position_of, read_request_id, reader_mark
 from bigfair.serve.state.entries import Entry, Placement, is_erased
 from bigfair.serve.state.histories import History
+from bigfair.serve.status import Metrics
+from bigfair.serve.worker import Worker
 from bigfair.signals.live.events import IN_THE_FUTURE, TOO_OLD, Event
 
 _SECONDS_FOR_LATE_EVENTS = 2

@@ -11,12 +11,12 @@ from starlette.concurrency import run_in_threadpool
 from bigfair.core.process import yield_to_other_threads
 from bigfair.events.times import time_at
 from bigfair.recommend.arguments import microseconds_now
-from bigfair.serve.http import messages
-from bigfair.serve.http.messages import ANY_TEXT, Story, sound_rows
-from bigfair.serve.http.worker import Worker
+from bigfair.serve import messages
+from bigfair.serve.messages import ANY_TEXT, Story, sound_rows
 from bigfair.serve.state.edits import Edits, Rule, StoryFields
 from bigfair.serve.state.entries import Entry, Placement
 from bigfair.serve.state.log import StateAway
+from bigfair.serve.worker import Worker
 
 _CLEARED = {"tags": [], "data": "{}"}  # since None would let the export's hold
 _ENCODING_THREADS = 2

@@ -15,7 +15,7 @@ from uvicorn.supervisors import Multiprocess
 from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.process import noting_termination
-from bigfair.serve.http.guard import SECONDS_TO_KEEP_ALIVE, Connection, allow_many_connections
+from bigfair.serve.guard import SECONDS_TO_KEEP_ALIVE, Connection, allow_many_connections
 from bigfair.serve.options import TOKEN_VARIABLE, ServeOptions, token
 
 _SECONDS_TO_FINISH_REQUESTS = 4  # `docker stop` gives 10, also for tasks, the log and the state.
@@ -48,9 +48,9 @@ def bind(host: str, port: int, allow_no_token: bool) -> socket.socket:
 
 
 def run_service(options: ServeOptions, bound: socket.socket) -> None:
-    from bigfair.serve.http.app import build_app, open_replica
-    from bigfair.serve.http.status import SHARED_FOLDER_VARIABLE
+    from bigfair.serve.app import build_app, open_replica
     from bigfair.serve.state.state_copy import open_log
+    from bigfair.serve.status import SHARED_FOLDER_VARIABLE
 
     allow_many_connections()
     configure = partial(
@@ -101,7 +101,7 @@ class _Supervisor(Multiprocess):
 
 
 def _worker_app(options: ServeOptions, supervisor: int) -> ASGIApp:
-    from bigfair.serve.http.app import build_app
+    from bigfair.serve.app import build_app
 
     def stop_if_orphaned() -> None:
         """Otherwise the workers of a killed service would keep its port."""

@@ -1,1 +1,0 @@
-"""`bigfair serve`: a recommender behind HTTP."""
