@@ -41,7 +41,7 @@ def nightly(options: NightlyOptions) -> ExportedModel:
         in_production = api.nightly("night.toml", day="2024-03-31").folder
     """
     from bigfair.events.times import day_number
-    from bigfair.jobs.nightly.job import go_back, run_night
+    from bigfair.jobs.nightly.job import Night, go_back
     from bigfair.jobs.nightly.settings import read_settings
     from bigfair.jobs.nightly.store import Store, take_in
     from bigfair.store.manifest import EPOCH
@@ -51,11 +51,7 @@ def nightly(options: NightlyOptions) -> ExportedModel:
         raise InputError("--back withdraws whichever model is in production. Leave out --day.")
     number, settings = day_number(options.day, "--day"), read_settings(file := Path(options.file))
     if options.take_in:
-        take_in(os.fspath(options.take_in), Store.at(settings.store))
-    if options.back:
-        return ExportedModel.of(ModelFolder.open(go_back(settings)))
-    night = datetime.now(UTC).date() if number is None else EPOCH + timedelta(number)
-    model, was_there = run_night(settings, file, night)
-    if was_there:
-        say(f"{model} is in production already: nothing to do.")
+        take_in(os.fspath(options.take_in), Store(settings.store))
+    day = datetime.now(UTC).date() if number is None else EPOCH + timedelta(number)
+    model = go_back(settings) if options.back else Night(settings, file, str(day)).run()
     return ExportedModel.of(ModelFolder.open(model))

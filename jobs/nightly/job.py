@@ -3,25 +3,26 @@
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import date
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from bigfair.core.console import note
+from bigfair.core.console import note, say
 from bigfair.core.errors import BigfairError, GateError, InputError, error_of_status
-from bigfair.core.options import paths
+from bigfair.core.options import flag_of, paths
 from bigfair.core.process import run_child
 from bigfair.core.uris import with_secret
 from bigfair.etl.commands import etl_events, etl_prune
 from bigfair.evaluate.commands import evaluate
+from bigfair.evaluate.gates import DROP_GATES
 from bigfair.inputs.files import read_toml
 from bigfair.jobs.nightly.settings import (
-    TRAIN,
     NightSettings,
     Step,
     StepOptions,
     StepTable,
+    checked_flags,
     parser_of,
 )
 from bigfair.jobs.nightly.store import Store, baseline_for, discard_night, remove_old_nights
@@ -40,104 +41,40 @@ from bigfair.train.presets import resolve_settings, settings_of
 from bigfair.train.runs import edited_parts, refuse_other_settings
 from bigfair.train.settings import ARCHITECTURAL, TrainSettings
 
-_USUAL = {"ranker": True, "last_days": 28}
+_USUAL: StepTable = {"ranker": True, "last_days": 28}
+_LAUNCHER_OF: dict[Step, str] = {
+    **dict.fromkeys([etl_events, etl_prune, evaluate], "spark"),
+    **dict.fromkeys([train, score], "gpus"),
+    **dict.fromkeys([export, promote], "one_machine"),
+}
 
 
-def run_night(settings: NightSettings, file: Path, day: date) -> tuple[Location, bool]:
-    """The day's model, which is in production, and whether it was there before."""
-    options, store = StepOptions.of(settings, file), Store.at(settings.store)
-    for name, launcher in settings.launchers:
-        _require_program(launcher, name)
-    if store.root.is_file():
-        raise InputError(f"the store, {store.root}, is a file. Name a folder.")
-    with locked(store.root, "store") as claim:
-        night = _Night(settings, options, store, str(day), claim)
-        if not (was_there := night.is_in_production()):
+class Night:
+    def __init__(self, settings: NightSettings, file: Path, day: str) -> None:
+        self.settings, self.options, self.day = settings, StepOptions(settings, file), day
+        self.store = Store(settings.store)
+        self.model, self._step = self.store.model(day), partial(run_step, settings)
+
+    def run(self) -> Location:
+        """Returns the day's model, which is then in production."""
+        for name, launcher in self.settings.launchers:
+            _require_program(launcher, name)
+        if self.store.root.is_file():
+            raise InputError(f"the store, {self.store.root}, is a file. Name a folder.")
+        with locked(self.store.root, "store") as claim:
             try:
-                night.work()
+                self._work(claim)
             except GateError:
-                night.tidy()  # or a site whose nights are held back would fill its disk
+                self._tidy()  # or a site whose nights are held back would fill its disk
                 raise
-        night.tidy()
-    return night.model, was_there
+            self._tidy()
+        return self.model
 
-
-def go_back(settings: NightSettings) -> Location:
-    """Returns the model that is then in production. A night that is running will not promote."""
-    store, launcher = Store.at(settings.store), settings.launchers.one_machine
-    _require_program(launcher, "one_machine")
-    if not (earlier := Production.read(store.production).way_back):
-        raise InputError(f"{store.production} has no earlier model to go back to.")
-    run_step(launcher, promote, "--back", "--to", store.production, *_plugins(settings))
-    _require_in_production(store, earlier)
-    return earlier
-
-
-@dataclass(frozen=True)
-class Training:
-    flags: list[str]
-    settings: TrainSettings
-
-    @classmethod
-    def of(cls, night: NightSettings, source: Location | None, *more: str) -> "Training":
-        load_plugins(paths(night.plugins))
-        in_config = read_toml(Path(night.train["config"])) if "config" in night.train else {}
-
-        def with_defaults(usual: StepTable, *start: str) -> "Training":
-            table = {name: usual[name] for name in usual if name not in in_config} | night.train
-            flags = [*TRAIN.flags(table, "[train]"), *start, *more]
-            asked = TRAIN.parsed(flags, "[train]")
-            return cls(flags, resolve_settings(asked.preset, asked.config, asked.chosen_settings()))
-
-        if source:
-            warm = with_defaults(_USUAL, f"--init-from={with_secret(source.uri)}")
-            ours, theirs = vars(warm.settings), vars(settings_of(Run.open(source)))
-            if not (changed := [name for name in ARCHITECTURAL if ours[name] != theirs[name]]):
-                return warm
-            note(f"{source} has another {changed[0]}, so this night trains from scratch.")
-        has_gpu = night.launchers.gpus or torch.cuda.is_available()
-        preset = {"preset": "fast" if has_gpu else "laptop"}
-        return with_defaults(preset | _USUAL | _backbone_of_starter(night))
-
-    @property
-    def new_backbone(self) -> str | None:
-        is_fresh, reads = not self.settings.init_from, find_model(self.settings.model).reads
-        return self.settings.backbone if is_fresh and reads == "backbone" else None
-
-    def continues(self, run: Run, dataset: Location) -> bool:
-        """Whether the run began with these settings and plugins, and on the samples of today."""
-        try:
-            refuse_other_settings(run, self.settings)
-            has_samples = run.dataset().sample_files() == Dataset.open(dataset).sample_files()
-            return has_samples and not edited_parts(run.record, self.settings)
-        except InputError:
-            return False
-
-
-def _backbone_of_starter(night: NightSettings) -> StepTable:
-    """It was chosen for the site's language, which a preset's may not know."""
-    model = Production.read(Store.at(night.store).production).model
-    record = ModelFolder.open(model).record if model else None
-    return {"backbone": record.settings["backbone"]} if record and record.is_starter else {}
-
-
-@dataclass(frozen=True)
-class _Night:
-    settings: NightSettings
-    options: StepOptions
-    store: Store
-    day: str
-    claim: Claim
-
-    @property
-    def model(self) -> Location:
-        return self.store.model(self.day)
-
-    def is_in_production(self) -> bool:
-        return Production.read(self.store.production).model == self.model.resolved()
-
-    def work(self) -> None:
+    def _work(self, claim: Claim) -> None:
         production = Production.read(self.store.production)
+        if production.model == self.model.resolved():
+            say(f"{self.model} is in production already: nothing to do.")
+            return
         self._refuse_if_over(production)
         if experiment := production.experiment:
             note(f"Experiment {experiment.id} is running. While it lasts, no night is promoted.")
@@ -147,12 +84,18 @@ class _Night:
         if RUN.is_one(run) and not training.continues(Run.open(run), self.store.dataset):
             note(f"{run} began with other settings or samples, so it starts again.")
             discard_night(self.store, self.day, baseline)
-        self._train(run, training)
-        self._judge(baseline)
-        self._export()
-        self._promote(production.model)
+        self._step(train, self.store.dataset, "--out", run, *training.flags)
+        self._judge(run, baseline)
+        if self.settings.refit:
+            training, run = Training.of(self.settings, run, "--refit"), self.store.refit(self.day)
+            self._step(train, self.store.dataset, "--out", run, *training.flags)
+        chosen = vars(self.options.selection).items()
+        flags = [f"{flag_of(name)}={value}" for name, value in chosen if value is not None]
+        self._step(export, run, "--dataset", self.store.dataset, "--out", self.model, *flags)
+        claim.confirm()
+        self._promote(judged_against=production.model)
 
-    def tidy(self) -> None:
+    def _tidy(self) -> None:
         if keep := self.settings.keep_nights:
             remove_old_nights(self.store, keep, self.settings.start_from)
 
@@ -176,46 +119,28 @@ class _Night:
 
     def _take_in_events(self, *tokenizers: str | None) -> None:
         settings = self.settings
-        places = f"--events={settings.events}", f"--news={settings.news}", "--out"
+        tables = f"--events={settings.events}", f"--news={settings.news}"
         flags = [*self.options.etl, *(f"--tokenizer={name}" for name in tokenizers if name)]
         flags += [f"--until={self.day}", "--check" if settings.check else "--accept-day=all"]
-        run_step(settings.launchers.spark, etl_events, *places, self.store.dataset, *flags)
+        self._step(etl_events, *tables, "--out", self.store.dataset, *flags)
 
-    def _train(self, run: Location, training: Training) -> None:
-        flags = *training.flags, *_plugins(self.settings)
-        run_step(self.settings.launchers.gpus, train, self.store.dataset, "--out", run, *flags)
-
-    def _judge(self, baseline: Location | None) -> None:
-        launchers, options, store = self.settings.launchers, self.options, self.store
-        runs = [*filter(None, [baseline]), store.run(self.day)]
-        dataset = "--dataset", store.dataset
-        for run in runs:
-            flags = _plugins(self.settings)
-            if options.scores_front_page:
-                step = options.selection.step_of(Run.open(run))
-                flags += ["--front-page", f"--checkpoint={step}"]
-            run_step(launchers.gpus, score, run, *dataset, *flags)
-        keep = f"--keep={self.settings.keep_versions}"
-        run_step(launchers.spark, etl_prune, store.dataset, keep)
-        gates = options.evaluate if baseline else options.evaluate_alone
-        report = store.report(self.day)
-        run_step(launchers.spark, evaluate, *runs, *dataset, "--out", report, *gates)
+    def _judge(self, run: Location, baseline: Location | None) -> None:
+        runs, dataset = [baseline, run] if baseline else [run], self.store.dataset
+        for each in runs:
+            flags = []
+            if self.options.scores_front_page:
+                step = self.options.selection.step_of(Run.open(each))
+                flags = ["--front-page", f"--checkpoint={step}"]
+            self._step(score, each, "--dataset", dataset, *flags)
+        self._step(etl_prune, dataset, f"--keep={self.settings.keep_versions}")
+        flags, report = self.options.evaluate, self.store.report(self.day)
+        if not baseline:  # These gates compare two runs.
+            flags = [flag for flag in flags if flag.partition("=")[0] not in DROP_GATES]
+        self._step(evaluate, *runs, "--dataset", dataset, "--out", report, *flags)
         if not (report / PAGE).is_file():
             raise _did_nothing("evaluate", f"there is no {report / PAGE}")
 
-    def _export(self) -> None:
-        run, selection = self.store.run(self.day), self.options.selection
-        if self.settings.refit:
-            self._train(self.store.refit(self.day), Training.of(self.settings, run, "--refit"))
-            run = self.store.refit(self.day)
-        chosen = {name.replace("_", "-"): value for name, value in vars(selection).items()}
-        flags = [f"--{name}={value}" for name, value in chosen.items() if value is not None]
-        places = run, "--dataset", self.store.dataset, "--out", self.model
-        launcher = self.settings.launchers.one_machine
-        run_step(launcher, export, *places, *flags, *_plugins(self.settings))
-
     def _promote(self, judged_against: Location | None) -> None:
-        self.claim.confirm()
         production = Production.read(self.store.production)
         if experiment := production.experiment:
             raise GateError(
@@ -229,14 +154,63 @@ class _Night:
                 "promoted. The next night starts from what is in production."
             )
         note(f"Promoting {self.model}")
-        launcher, plugins = self.settings.launchers.one_machine, _plugins(self.settings)
         gate = ("--dataset", self.store.dataset) if self.settings.check_front_page else ()
-        run_step(launcher, promote, self.model, "--to", self.store.production, *gate, *plugins)
+        self._step(promote, self.model, "--to", self.store.production, *gate)
         _require_in_production(self.store, self.model)
 
 
-def _plugins(settings: NightSettings) -> list[str]:
-    return [f"--plugin={file}" for file in settings.plugins]
+def go_back(settings: NightSettings) -> Location:
+    """Returns the model that is then in production. A night that is running will not promote."""
+    store = Store(settings.store)
+    _require_program(settings.launchers.one_machine, "one_machine")
+    if not (earlier := Production.read(store.production).way_back):
+        raise InputError(f"{store.production} has no earlier model to go back to.")
+    run_step(settings, promote, "--back", "--to", store.production)
+    _require_in_production(store, earlier)
+    return earlier
+
+
+@dataclass(frozen=True)
+class Training:
+    flags: list[str]
+    settings: TrainSettings
+
+    @classmethod
+    def of(cls, night: NightSettings, source: Location | None, *more: str) -> "Training":
+        load_plugins(paths(night.plugins))
+        in_config = read_toml(Path(night.train["config"])) if "config" in night.train else {}
+
+        def with_defaults(usual: StepTable, *start: str) -> "Training":
+            table = {name: usual[name] for name in usual if name not in in_config} | night.train
+            flags, asked = checked_flags(train, table, "[train]", *start, *more)
+            return cls(flags, resolve_settings(asked.preset, asked.config, asked.chosen_settings()))
+
+        if source:
+            warm = with_defaults(_USUAL, f"--init-from={with_secret(source.uri)}")
+            ours, theirs = vars(warm.settings), vars(settings_of(Run.open(source)))
+            if not (changed := [name for name in ARCHITECTURAL if ours[name] != theirs[name]]):
+                return warm
+            note(f"{source} has another {changed[0]}, so this night trains from scratch.")
+        has_gpu = night.launchers.gpus or torch.cuda.is_available()
+        usual = {"preset": "fast" if has_gpu else "laptop"} | _USUAL
+        model = Production.read(Store(night.store).production).model
+        if model and (record := ModelFolder.open(model).record).is_starter:
+            usual["backbone"] = record.settings["backbone"]  # It suits the site's language.
+        return with_defaults(usual)
+
+    @property
+    def new_backbone(self) -> str | None:
+        is_fresh, reads = not self.settings.init_from, find_model(self.settings.model).reads
+        return self.settings.backbone if is_fresh and reads == "backbone" else None
+
+    def continues(self, run: Run, dataset: Location) -> bool:
+        """Whether the run began with these settings and plugins, and on the samples of today."""
+        try:
+            refuse_other_settings(run, self.settings)
+            has_samples = run.dataset().sample_files() == Dataset.open(dataset).sample_files()
+            return has_samples and not edited_parts(run.record, self.settings)
+        except InputError:
+            return False
 
 
 def _require_in_production(store: Store, model: Location) -> None:
@@ -262,10 +236,12 @@ def _require_program(launcher: Sequence[str], name: str) -> None:
         )
 
 
-def run_step(launcher: Sequence[str], step: Step, *arguments: str | Location) -> None:
+def run_step(settings: NightSettings, step: Step, *arguments: str | Location) -> None:
     """In this process, or through a launcher that starts it on a cluster."""
     words = [with_secret(each.uri) if isinstance(each, Location) else each for each in arguments]
-    if launcher:
+    if _LAUNCHER_OF[step] != "spark":
+        words += [f"--plugin={file}" for file in settings.plugins]
+    if launcher := getattr(settings.launchers, _LAUNCHER_OF[step]):
         command = step.__name__.replace("_", " ")
         status = run_child([*launcher, *command.split(), *words], command)
         if status == GateError.exit_status:

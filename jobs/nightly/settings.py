@@ -6,7 +6,7 @@ or gate of a command is one of the night's too, and a typo costs no hour of trai
 
 import shlex
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,10 +17,9 @@ from typer.main import get_command
 
 from bigfair.core.command_line import add_command, options_from
 from bigfair.core.errors import InputError, did_you_mean
-from bigfair.core.options import command_of, flag_of
+from bigfair.core.options import command_of
 from bigfair.etl.commands import etl_events
 from bigfair.evaluate.commands import evaluate
-from bigfair.evaluate.gates import DROP_GATES
 from bigfair.evaluate.options import RunGates
 from bigfair.inputs.files import read_toml
 from bigfair.store.run import Selection
@@ -34,7 +33,14 @@ Words = Annotated[
     BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value),
 ]
 Step = Callable[..., object]  # a command's function
-StepTable = dict[str, Any]  # a command's, which `StepOptions` checks against that command
+StepTable = dict[str, Any]  # a command's, which `checked_flags` checks against that command
+
+# For each step with a table: stand-ins without which its parser would stop, and the options' names.
+_SET_BY_THE_NIGHT: dict[Step, tuple[str, str]] = {
+    etl_events: ("--events=x --news=x --out=x", "events news out until check"),
+    train: ("x --out=x", "dataset out init_from refit plugin local_rank"),
+    evaluate: ("x", "runs dataset split out as_json baseline column checkpoint plugin"),
+}
 
 
 class Launchers(BaseModel, frozen=True, extra="forbid", strict=True):
@@ -102,30 +108,22 @@ def parser_of(step: Step) -> Any:
     return get_command(app)
 
 
-@dataclass(frozen=True)
-class _Command:
-    function: Step
-    required: tuple[str, ...]  # stand-ins, without which its parser would stop
-    set_by_the_night: tuple[str, ...]
-
-    def flags(self, table: StepTable, place: str) -> list[str]:
-        options = {each.name: each for each in parser_of(self.function).params}
-        known = [name for name in options if name not in self.set_by_the_night]
-        for key in table:
-            if key in self.set_by_the_night:
-                raise InputError(f"{place}: the night sets {key} itself. Leave it out.")
-            if key not in known:
-                raise InputError(f"{place} has no option {key}. {key_hint(key, known)}")
-        return [flag for key in table for flag in _flags_of(options[key], table[key], place)]
-
-    def parsed(self, flags: list[str], place: str) -> Any:
-        try:
-            words = [*self.required, *flags]
-            call = parser_of(self.function).make_context("", words, help_option_names=[])
-            return options_from(call, command_of(self.function))
-        except Exception as error:  # Typer keeps the class of its usage errors to itself.
-            cause = getattr(error, "format_message", error.__str__)()
-            raise InputError(f"{place}: {cause}") from None
+def checked_flags(step: Step, table: StepTable, place: str, *more: str) -> tuple[list[str], Any]:
+    """A step's table as flags, and the options that its command reads from them."""
+    parser, (stand_ins, own) = parser_of(step), _SET_BY_THE_NIGHT[step]
+    known = {each.name: each for each in parser.params if each.name not in own.split()}
+    for key in table:
+        if key in own.split():
+            raise InputError(f"{place}: the night sets {key} itself. Leave it out.")
+        if key not in known:
+            raise InputError(f"{place} has no option {key}. {key_hint(key, list(known))}")
+    flags = [*(flag for key in table for flag in _flags_of(known[key], table[key], place)), *more]
+    try:
+        call = parser.make_context("", [*stand_ins.split(), *flags], help_option_names=[])
+        return flags, options_from(call, command_of(step))
+    except Exception as error:  # Typer keeps the class of its usage errors to itself.
+        cause = getattr(error, "format_message", error.__str__)()
+        raise InputError(f"{place}: {cause}") from None
 
 
 def _flags_of(option: Any, value: object, place: str) -> Iterator[str]:
@@ -141,53 +139,24 @@ def _flags_of(option: Any, value: object, place: str) -> Iterator[str]:
         yield f"{option.opts[0]}={each}"
 
 
-_ETL = _Command(
-    etl_events, ("--events=x", "--news=x", "--out=x"), ("events", "news", "out", "until", "check")
-)
-TRAIN = _Command(
-    train, ("x", "--out=x"), ("dataset", "out", "init_from", "refit", "plugin", "local_rank")
-)
-_EVALUATE = _Command(
-    evaluate,
-    ("x",),
-    ("runs", "dataset", "split", "out", "as_json", "baseline", "column", "checkpoint", "plugin"),
-)
-
-
-@dataclass(frozen=True)
 class StepOptions:
-    etl: list[str]
-    evaluate: list[str]
-    evaluate_alone: list[str]  # for a night that has no run to compare with
-    selection: Selection  # of the checkpoint that is judged, and so of the one that is shipped
-    scores_front_page: bool
-
-    @classmethod
-    def of(cls, settings: NightSettings, file: Path) -> "StepOptions":
-        etl_flags = _ETL.flags(settings.etl, place := f"{file}: [etl]")
-        if _ETL.parsed(etl_flags, place).test_days == 0:
+    def __init__(self, settings: NightSettings, file: Path) -> None:
+        self.etl, asked = checked_flags(etl_events, settings.etl, place := f"{file}: [etl]")
+        if asked.test_days == 0:
             raise InputError(f"{place}: test_days is 0, which leaves no day to judge a run on.")
 
-        TRAIN.parsed(TRAIN.flags(settings.train, place := f"{file}: [train]"), place)
+        checked_flags(train, settings.train, f"{file}: [train]")
 
         turned_off = [g.name for g in fields(RunGates) if settings.evaluate.get(g.name) is False]
         table = {k: v for k, v in (USUAL_GATES | settings.evaluate).items() if k not in turned_off}
-        evaluate_flags = _EVALUATE.flags(table, place := f"{file}: [evaluate]")
-        asked = _EVALUATE.parsed(evaluate_flags, place)
-        alone = {key: value for key, value in table.items() if flag_of(key) not in DROP_GATES}
-        try:
-            selection = Selection.of(asked)
+        self.evaluate, asked = checked_flags(evaluate, table, place := f"{file}: [evaluate]")
+        self.scores_front_page = asked.needs_front_page
+        try:  # It selects the checkpoint that is judged, and so the one that is shipped.
+            self.selection = Selection.of(asked)
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
-        if settings.refit and selection.max_heavy_loss is not None:
+        if settings.refit and self.selection.max_heavy_loss is not None:
             raise InputError(
                 f"{place}: max_heavy_loss chooses a checkpoint, and a refit would ship another. "
                 "Leave one of the two out."
             )
-        return cls(
-            etl=etl_flags,
-            evaluate=evaluate_flags,
-            evaluate_alone=_EVALUATE.flags(alone, place),
-            selection=selection,
-            scores_front_page=asked.needs_front_page,
-        )

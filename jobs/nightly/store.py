@@ -4,7 +4,6 @@ A night's model and its run share their day's name.
 """
 
 import re
-from dataclasses import dataclass
 from datetime import date, timedelta
 
 from bigfair.core.console import note, warn
@@ -19,21 +18,10 @@ from bigfair.store.run import RUN, Run
 _LONGEST_LINE = 4_096
 
 
-@dataclass(frozen=True)
 class Store:
-    root: Location
-
-    @classmethod
-    def at(cls, place: str) -> "Store":
-        return cls(Location.of(place))
-
-    @property
-    def dataset(self) -> Location:
-        return self.root / "dataset"
-
-    @property
-    def production(self) -> Location:
-        return self.root / "production"
+    def __init__(self, place: str) -> None:
+        self.root = Location.of(place)
+        self.dataset, self.production = self.root / "dataset", self.root / "production"
 
     def run(self, day: str) -> Location:
         return self.root / "runs" / day
@@ -154,26 +142,23 @@ def take_in(path: str, store: Store) -> None:
     run, withdrawn, held = (_line(path + ending) for ending in ("", ".withdrawn", ".held"))
     if not (run or withdrawn or held):
         raise InputError(f"{path} is missing or empty. Give --take-in your PRODUCTION_FILE.")
-    if held:
-        _explain_held_night(held, f"{path}.held")
+    if held:  # That release would have trained on the failed day next. A dataset keeps it out.
+        try:
+            last_day = date.fromisoformat(held) - timedelta(1)
+        except (ValueError, OverflowError):
+            raise InputError(
+                f"{path}.held holds {held!r}, which is no day. Remove the file."
+            ) from None
+        warn(
+            f"a health check held back the night of {held}. Later nights take in its events and are "
+            "not held by them, but leave a day that still fails out of every split. If its last day "
+            f"is sound, put accept_day = [{last_day}] under [etl]."
+        )
     with changing_production(store.production) as production:
         _take_in_withdrawals(store, production, run, withdrawn)
         if run:
             _take_in_run(store, production, Location.of(run), path)
         production.has_taken_in_files = True
-
-
-def _explain_held_night(night: str, file: str) -> None:
-    """That release would have trained on the failed day next. A dataset now keeps such a day out."""
-    try:
-        last_day = date.fromisoformat(night) - timedelta(1)
-    except (ValueError, OverflowError):
-        raise InputError(f"{file} holds {night!r}, which is no day. Remove the file.") from None
-    warn(
-        f"a health check held back the night of {night}. Later nights take in its events and are not "
-        "held by them, but leave a day that still fails out of every split. If its last day is "
-        f"sound, put accept_day = [{last_day}] under [etl]."
-    )
 
 
 def _take_in_withdrawals(store: Store, production: Production, run: str, withdrawn: str) -> None:

@@ -10,6 +10,7 @@ from bigfair.core import uris
 from bigfair.core.errors import InputError
 from bigfair.core.uris import split_secret, without_secrets
 from bigfair.jobs.nightly.job import run_step
+from bigfair.jobs.nightly.settings import NightSettings
 from bigfair.store.location import Location
 from bigfair.store.manifest import Ingestion
 from bigfair.store.production import Production, changing_production
@@ -150,6 +151,8 @@ def test_a_launcher_gets_the_secret_but_cannot_print_it(tmp_path, capfd):
     echo = (
         f"import sys; print(sys.argv); print(*sys.argv, file=open({str(tmp_path / 'got')!r}, 'w'))"
     )
-    run_step([sys.executable, "-S", "-c", echo], train, Location.of(f"{STORE}?{TOKEN}") / "run")
+    launchers = {"gpus": [sys.executable, "-S", "-c", echo]}
+    night = NightSettings(events="e", news="n", store="s", launchers=launchers)
+    run_step(night, train, Location.of(f"{STORE}?{TOKEN}") / "run")
     assert split_secret((tmp_path / "got").read_text().split()[-1]) == (f"{STORE}/run", TOKEN)
     assert f"'{STORE}/run']" in capfd.readouterr().out
