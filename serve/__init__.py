@@ -1,1 +1,1 @@
-"""The HTTP service and its state. Events come in at `reader_routes.py`."""
+"""The HTTP service and its state. Events come in at `routes.py`, and `events.py` reads them."""

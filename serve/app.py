@@ -1,4 +1,4 @@
-"""One worker: its replica, its background tasks, and its FastAPI application."""
+"""One worker's FastAPI application, and its background tasks."""
 
 import ctypes
 import gc
@@ -20,24 +20,14 @@ from starlette.types import ASGIApp
 from bigfair.core import __version__
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
-from bigfair.core.options import paths
 from bigfair.core.process import yield_to_other_threads
-from bigfair.model.kernels import limit_threads
-from bigfair.model.registry import load_plugins
 from bigfair.serve.guard import Guard, refusal
 from bigfair.serve.messages import Refusal, fault_of
-from bigfair.serve.news_routes import NewsRoutes
 from bigfair.serve.options import ServeOptions, token
-from bigfair.serve.reader_routes import ReaderRoutes
 from bigfair.serve.routes import Routes
-from bigfair.serve.state.arms import first_model
-from bigfair.serve.state.log import StateAway
-from bigfair.serve.state.replica import Replica
-from bigfair.serve.state.state_copy import open_log
+from bigfair.serve.state import StateAway
 from bigfair.serve.status import Metrics
 from bigfair.serve.worker import Worker
-from bigfair.store.location import Location
-from bigfair.store.service import ServiceLog
 
 Tasks = dict[Callable[[], None], float]  # each with the seconds between its runs
 
@@ -47,34 +37,18 @@ _SECONDS_FOR_THE_LOG = 3
 _SWITCH_INTERVAL_SECONDS = 0.0002
 
 
-def open_replica(options: ServeOptions) -> Replica:
-    limit_threads(options.workers)
-    load_plugins(paths(options.plugin))
-    if options.log:
-        ServiceLog(Location.of(options.log))  # to refuse a bad folder before the model loads
-    try:
-        (log := open_log(options.state)).head()
-        replica = Replica(log, first_model(options.model, log))
-    except StateAway as error:
-        # Without its state it would show articles that were withdrawn.
-        raise InputError(f"{error}.\nCheck --state, and that its server runs.") from error
-    replica.try_writing()
-    return replica
-
-
 def build_app(options: ServeOptions, more_tasks: Tasks | None = None) -> ASGIApp:
-    replica = open_replica(options)
+    replica = (worker := Worker(options)).replica
     if as_of := replica.model.recommender.recommend(candidates=[]).counts_as_of:
         note(f"Popularity is that of {as_of:%Y-%m-%d %H:%M} UTC, until /events gets fresh views.")
-    worker = Worker(options, replica)
-    worker.watcher.poll()  # so that a restart gives each reader their arm from the first request
+    worker.follow_production()  # so that a restart gives each reader their arm at once
     tasks = {
         worker.follow: 0.03,
         worker.apply_edits: 0.02,
         worker.keep_prepared: 0.02,
         replica.try_writing: 0.5,
         replica.save_snapshot_if_due: 1.0,
-        worker.watcher.poll: 1.0,
+        worker.follow_production: 1.0,
         replica.tidy: 1.0,
         worker.restore: 0.9,  # An erasure must not wait behind requests.
         _return_freed_memory: 60.0,
@@ -101,18 +75,14 @@ def app_of(worker: Worker, tasks: Tasks) -> ASGIApp:
             503: {"model": Refusal, "description": "It is busy, or its store is away."},
         },
     )
-    for routes in (Routes(worker, metrics), ReaderRoutes(worker, metrics), NewsRoutes(worker)):
-        routes.add_to(app.router)
+    Routes(worker, metrics).add_to(app.router)
     for kind in (HTTPException, RequestValidationError, InputError, StateAway):
         app.add_exception_handler(kind, _refuse)
     if token():
-        app.openapi()["security"] = [{"token": []}]
-        app.openapi()["components"]["securitySchemes"] = {
-            "token": {"type": "http", "scheme": "bearer"}
-        }
-    return Guard(
-        app, worker.options, metrics.latency
-    )  # outermost, so that a refusal costs the least
+        schema = app.openapi()
+        schema["security"] = [{"token": []}]
+        schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    return Guard(app, worker.options, metrics.latency)  # outermost, where a refusal costs the least
 
 
 def _return_freed_memory() -> None:

@@ -36,13 +36,7 @@ def promote(options: PromoteOptions) -> ExportedModel:
     production = Location.of(options.to)
     if not folder:
         return ExportedModel.of(ModelFolder.open(promotion.go_back(production)))
-    if options.dataset:
-        promotion.require_front_page_no_worse(folder, production, options.dataset)
-    if options.share is None:
-        promotion.promote(folder, production)
-    else:
-        experiment = promotion.begin_experiment(folder, production, options.share)
-        note(f"Experiment {experiment.id} runs until the next `promote` without --share.")
+    promotion.promote(folder, production, options.share, options.dataset)
     return ExportedModel.of(folder)
 
 
@@ -58,11 +52,11 @@ def remember(options: RememberOptions) -> int:
         readers = api.remember("out/dataset", "out/state.db")
     """
     from bigfair.serve.state.histories import load_histories
-    from bigfair.serve.state.state_copy import Eraser, StateCopy, open_log
+    from bigfair.serve.state.state_copy import StateCopy, open_log
     from bigfair.store import Dataset
 
     dataset, copy = Dataset.open(options.dataset), StateCopy(open_log(options.state))
-    Eraser(copy).take_in_lists()
+    copy.restore_erasures()
     return load_histories(dataset, copy.histories)
 
 

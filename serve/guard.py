@@ -154,11 +154,8 @@ class Guard:
         A proxy says so, or keeps the caller's Host, or speaks HTTP/1.0, or is known by its program.
         """
         address, port = scope["server"]
-        names = {
-            "localhost",
-            self._options.host.lower(),
-            f"[{address}]" if ":" in address else address,
-        }
+        address = f"[{address}]" if ":" in address else address
+        names = {"localhost", self._options.host.lower(), address}
         own = names | {f"{name}:{port}" for name in names}
         named = [*headers.getlist("host"), *headers.getlist("origin")]
         return (

@@ -35,7 +35,6 @@ MOST_IDS = 10_000  # in a history, among candidates, or to exclude
 MOST_EVENTS = 10_000
 MOST_NEWS = 1_000
 MOST_TAGS = 100
-ANY_TEXT = "any_text"  # the type of an id in a path, where it may hold any character
 
 _MOST_FAULTS_NAMED = 100
 _EARLIEST, _LATEST = time_of("1900-01-01"), time_of("2201-01-01")
@@ -244,10 +243,10 @@ class Refusal(BaseModel):
 
 
 class _AnyText(PathConvertor):
-    regex = r"[\s\S]*"  # Starlette's own stops at a line break.
+    regex = r"[\s\S]*"  # for an id in a path. Starlette's own stops at a line break.
 
 
-register_url_convertor(ANY_TEXT, _AnyText())
+register_url_convertor("any_text", _AnyText())
 
 
 def sound_rows(

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from bigfair.core.console import warn
+from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError, unreadable
 from bigfair.recommend.own_lists import require_no_worse
 from bigfair.recommend.recommender import Recommender
 from bigfair.store import Dataset
 from bigfair.store.location import Location, Place
 from bigfair.store.model import NEWS_FILE, ModelFolder
-from bigfair.store.production import CANDIDATE, CONTROL, Experiment, Production, changing_production
+from bigfair.store.production import CANDIDATE, CONTROL, Production, changing_production
 
 _TRIED_TITLES = 8
 _ROUNDING = 0.002
@@ -38,37 +38,35 @@ def _require_own_vectors(folder: ModelFolder, recommender: Recommender) -> None:
         raise unreadable(folder.location / NEWS_FILE, "it belongs to another export")
 
 
-def require_front_page_no_worse(model: ModelFolder, folder: Location, dataset: Place) -> None:
-    opened = Dataset.open(dataset)
-    if Production.read(folder).model:
-        require_no_worse(Recommender(model), Recommender(ModelFolder.open(folder)), opened)
-
-
-def promote(model: ModelFolder, folder: Location) -> None:
-    _require_own_vectors(model, load_and_try(model))
-    with changing_production(folder) as production:
-        if (running := production.experiment) and running.candidate == model.location.resolved():
-            running.require_tested(CANDIDATE, model.record.first_identity)
-        production.promote(model.location)
-
-
-def begin_experiment(candidate: ModelFolder, folder: Location, share: float) -> Experiment:
-    if not Production.read(folder).model:  # before the claim, which would make the folder
+def promote(
+    model: ModelFolder, folder: Location, share: float | None, dataset: Place | None
+) -> None:
+    """With a share, it becomes the candidate of an experiment."""
+    test_days = Dataset.open(dataset) if dataset else None
+    has_control = Production.read(folder).model  # before the claim, which would make the folder
+    if share and not has_control:
         raise InputError(
             f"{folder} has no model in production, which an experiment needs as its control.\n"
             "Promote one without --share first."
         )
-    _require_own_vectors(candidate, load_and_try(candidate))
+    _require_own_vectors(model, load_and_try(model))
+    if test_days and has_control:
+        require_no_worse(Recommender(model), Recommender(ModelFolder.open(folder)), test_days)
     with changing_production(folder) as production:
         earlier = production.experiment
-        arms = {CONTROL: ModelFolder.open(folder), CANDIDATE: candidate}
-        identities = {arm: model.record.first_identity for arm, model in arms.items()}
-        experiment = production.begin_experiment(candidate.location, share, identities)
+        if not share:
+            if earlier and earlier.candidate == model.location.resolved():
+                earlier.require_tested(CANDIDATE, model.record.first_identity)
+            production.promote(model.location)
+            return
+        arms = {CONTROL: ModelFolder.open(folder), CANDIDATE: model}
+        identities = {arm: each.record.first_identity for arm, each in arms.items()}
+        experiment = production.begin_experiment(model.location, share, identities)
     if earlier and earlier != experiment:
         warn(f"this ends experiment {earlier.id}. Readers are drawn anew, and its count restarts.")
     if experiment.candidate == production.model:
-        warn(f"{candidate.location} is the control too, so both arms get the same model.")
-    return experiment
+        warn(f"{model.location} is the control too, so both arms get the same model.")
+    note(f"Experiment {experiment.id} runs until the next `promote` without --share.")
 
 
 def go_back(folder: Location) -> Location:

@@ -27,9 +27,7 @@ _SECONDS_FOR_A_SIGN_OF_LIFE = 60  # Importing torch on a busy machine can take a
 def bind(host: str, port: int, allow_no_token: bool) -> socket.socket:
     """It does not listen yet, so nobody is kept waiting while the model loads."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM
-        )[0]
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not (ipaddress.ip_address(address[0]).is_loopback or token()):
             if not allow_no_token:
                 raise InputError(
@@ -37,7 +35,7 @@ def bind(host: str, port: int, allow_no_token: bool) -> socket.socket:
                     f"{TOKEN_VARIABLE} to a secret, or give --allow-no-token if a proxy guards it."
                 )
             warn(f"anyone who can reach {host} can read and change what is recommended.")
-        bound = socket.socket(family, kind, protocol)
+        bound = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(address)
     except (OSError, UnicodeError) as error:
@@ -48,9 +46,10 @@ def bind(host: str, port: int, allow_no_token: bool) -> socket.socket:
 
 
 def run_service(options: ServeOptions, bound: socket.socket) -> None:
-    from bigfair.serve.app import build_app, open_replica
+    from bigfair.serve.app import build_app
     from bigfair.serve.state.state_copy import open_log
     from bigfair.serve.status import SHARED_FOLDER_VARIABLE
+    from bigfair.serve.worker import Worker
 
     allow_many_connections()
     configure = partial(
@@ -71,7 +70,7 @@ def run_service(options: ServeOptions, bound: socket.socket) -> None:
         with noting_termination():  # uvicorn raises the signal again once it has shut down.
             server.run([bound])
     else:
-        open_replica(options)  # Report a bad model or state once, and not in each worker.
+        Worker(options)  # Report a bad model or state once, and not in each worker.
         config = configure(
             partial(_worker_app, options, os.getpid()),
             factory=True,

@@ -6,6 +6,7 @@ import math
 import os
 import shlex
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from jinja2 import Environment, PackageLoader
@@ -19,8 +20,6 @@ from bigfair.events.times import time_at
 from bigfair.recommend.lists import Lister
 from bigfair.recommend.request import Request
 from bigfair.serve.options import TOKEN_VARIABLE, token
-from bigfair.serve.state.arms import RunningExperiment
-from bigfair.serve.state.replica import ServedModel
 from bigfair.serve.worker import PROBLEMS, Worker
 from bigfair.signals.live.events import BUCKETS, EARLIER_DAYS, HourlyCounts
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR
@@ -39,43 +38,30 @@ _WELL_CLICKED, _WELL_KNOWN = 1.2, 8  # a story's factor, and the expected clicks
 class Metrics(Collector):
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._counted = own = CollectorRegistry()
+        self._counted = CollectorRegistry()
         self.latency = Histogram(
             "bigfair_request_seconds",
             "From a request's arrival to its answer.",
             ["route", "status"],
             buckets=_SECONDS,
-            registry=own,
+            registry=self._counted,
         )
-        readers = Counter(
-            "bigfair_recommend_requests",
-            "Answered, by the history's length.",
-            ["bucket"],
-            registry=own,
+        counter = partial(Counter, namespace="bigfair", registry=self._counted)
+        readers = counter("recommend_requests", "Answered, by the history's length.", ["bucket"])
+        self.cold_requests, self.heavy_requests = readers.labels("cold"), readers.labels("heavy")
+        self.arm_requests = counter("arm_requests", "Answered in an experiment, by arm.", ["arm"])
+        self.unknown_ids = counter("unknown_ids", "Clicks and candidates that have no article.")
+        self.histories_missed = counter(
+            "histories_missed", "Readers who got a newcomer's answer, as the store was away."
         )
-        self.cold_requests = readers.labels("cold")
-        self.heavy_requests = readers.labels("heavy")
-        self.arm_requests = Counter(
-            "bigfair_arm_requests", "Answered in an experiment, by arm.", ["arm"], registry=own
-        )
-        self.unknown_ids = Counter(
-            "bigfair_unknown_ids", "Clicks and candidates that have no article.", registry=own
-        )
-        self.histories_missed = Counter(
-            "bigfair_histories_missed",
-            "Readers who got a newcomer's answer, as the store was away.",
-            registry=own,
-        )
-        self.events = Counter(
-            "bigfair_events", "Taken, or why they were left out.", ["outcome"], registry=own
-        )
+        self.events = counter("events", "Taken, or why they were left out.", ["outcome"])
         if SHARED_FOLDER_VARIABLE in os.environ:
             self._counted = CollectorRegistry()
             MultiProcessCollector(self._counted)
 
     def collect(self) -> Iterator[Metric]:
         yield from (counted := list(self._counted.collect()))
-        model = self._worker.control.answering
+        model = self._worker.replica.answering
         gauges = {
             "cold_share": ("Of all requests so far.", _cold_share(counted)),
             "counts_age_seconds": ("Since the newest event, to a minute.", model.counts_age()),
@@ -90,40 +76,34 @@ class Metrics(Collector):
             for bucket, count in zip(BUCKETS.values(), counts, strict=True):
                 family.add_metric([bucket], count)
             yield family
+        yield InfoMetricFamily("bigfair_model", "What answers.", {"id": model.identity})
+        if running := self._worker.experiment:
+            plan, candidate = running.plan, running.candidate.answering
+            names = {"id": plan.id, CONTROL: model.identity, CANDIDATE: candidate.identity}
+            yield InfoMetricFamily("bigfair_experiment", "Its id and its two models.", names)
+            articles = candidate.recommender.count_news()
+            gauges["candidate_share"] = "Of readers, as planned.", plan.share
+            gauges["candidate_articles"] = "As `articles`, for it.", articles
         for name, (meaning, value) in gauges.items():
             yield GaugeMetricFamily(f"bigfair_{name}", meaning, value)
-        yield InfoMetricFamily("bigfair_model", "What answers.", {"id": model.identity})
-        if running := self._worker.watcher.experiment:
-            yield from _experiment_metrics(running, model)
-
-
-def _experiment_metrics(running: RunningExperiment, control: ServedModel) -> Iterator[Metric]:
-    plan, candidate = running.plan, running.candidate.answering
-    names = {"id": plan.id, CONTROL: control.identity, CANDIDATE: candidate.identity}
-    yield InfoMetricFamily("bigfair_experiment", "Its id and its two models.", names)
-    yield GaugeMetricFamily("bigfair_candidate_share", "Of readers, as planned.", plan.share)
-    articles = candidate.recommender.count_news()
-    yield GaugeMetricFamily("bigfair_candidate_articles", "As `articles`, for it.", articles)
 
 
 def _cold_share(metrics: list[Metric]) -> float:
     samples = (sample for metric in metrics for sample in metric.samples)
-    counts = {
-        each.labels["bucket"]: each.value
-        for each in samples
-        if each.name == "bigfair_recommend_requests_total"
-    }
+    requests = (each for each in samples if each.name == "bigfair_recommend_requests_total")
+    counts = {each.labels["bucket"]: each.value for each in requests}
     return counts["cold"] / total if (total := sum(counts.values())) else math.nan
 
 
 def editors_page(worker: Worker, address: str) -> str:
-    model = worker.control.answering
+    model = worker.replica.answering
     recommender, record = model.recommender, model.folder.record
     lister, now = recommender.lister_at(None)
     catalogue = lister.catalogue
     [ranking] = recommender.rank([Request(variety=worker.options.variety)], lister, now)
     pins = sorted((pin for pin in catalogue.pins if now < pin.until), key=lambda pin: pin.place)
     rows = catalogue.find(each.news_id for each in ranking)
+    reasons = _reasons(lister, rows, {pin.news_id for pin in pins}, now)
     hours = list(_hours(recommender.counter.observed.hourly, now // MICROSECONDS_PER_HOUR))
     total = sum((counts for _, counts in hours), np.zeros((2, len(BUCKETS), 2), int))
     exported = model.folder.location.listing(recursive=False).get(MODEL_FILE)
@@ -134,9 +114,7 @@ def editors_page(worker: Worker, address: str) -> str:
         buckets=list(BUCKETS.values())[: 3 if total[:, 2].any() else 2],
         hours=[("Last 24 hours", total), *hours] if hours else [],
         earlier_days=EARLIER_DAYS,
-        stories=zip(
-            ranking, _reasons(lister, rows, {pin.news_id for pin in pins}, now), strict=True
-        ),
+        stories=zip(ranking, reasons, strict=True),
         pins=[
             (pin, catalogue.article(pin.news_id), pin.until < math.inf and time_at(int(pin.until)))
             for pin in pins
@@ -146,7 +124,7 @@ def editors_page(worker: Worker, address: str) -> str:
         record=record,
         exported=exported and _ago(now - exported.mtime_ns / 1_000),
         articles=recommender.count_news(),
-        experiment=worker.watcher.experiment,
+        experiment=worker.experiment,
         counts_as_of=ranking.counts_as_of,
         address=shlex.quote(f"{address}recommend"),
         token_variable=TOKEN_VARIABLE if token() else None,

@@ -16,7 +16,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from bigfair.core.hashing import key_of, keys_of
-from bigfair.serve.app import open_replica
 from bigfair.serve.options import ServeOptions
 from bigfair.serve.worker import Worker
 from bigfair.signals.live.limits import RecentReports
@@ -197,9 +196,9 @@ def test_a_stored_model_recommends_what_it_did(stored):
 @pytest.mark.parametrize("stored", [2], indirect=True)
 def test_a_stored_service_goes_on_with_its_counts_and_articles(stored):
     served = stored / "served"
-    replica = open_replica(
-        ServeOptions(model=str(served / "production"), state=str(served / "state.db"))
-    )
+    replica = Worker(
+        ServeOptions(str(served / "production"), state=str(served / "state.db"))
+    ).replica
     recommender, expected = (
         replica.model.recommender,
         json.loads((served / "scores.json").read_text()),
@@ -214,9 +213,9 @@ def test_a_stored_service_goes_on_with_its_counts_and_articles(stored):
 @pytest.mark.parametrize("stored", [3], indirect=True)
 def test_a_stored_service_goes_on_with_its_pages_contexts_and_visits(stored):
     served = stored / "served"
-    replica = open_replica(
-        ServeOptions(model=str(served / "production"), state=str(served / "state.db"))
-    )
+    replica = Worker(
+        ServeOptions(str(served / "production"), state=str(served / "state.db"))
+    ).replica
     expected = json.loads((served / "scores.json").read_text())
     asked = {
         "user_id": "U1",
@@ -234,10 +233,10 @@ def test_a_stored_service_goes_on_with_its_rules_histories_and_log(stored):
         database.execute("UPDATE readers SET expires = 1e18")
     places = {"state": str(stored / "state.db"), "log": str(stored / "log")}
     settings = ServeOptions(model=str(ROOT / "tests/stored/3/model"), **places)
-    worker = Worker(settings, open_replica(settings))
+    worker = Worker(settings)
     asked = {"user_id": "U1", "time": "2024-03-05T13:00", "page": "N140"}
     candidates = ["S0", "S1", "S2", "N141", "N142", "N143"]
-    best = worker.control.answering.recommender.recommend(
+    best = worker.replica.answering.recommender.recommend(
         ["N1"], candidates, context={"device": "phone"}, **asked
     )
     expected = json.loads((stored / "recommendations.json").read_text())

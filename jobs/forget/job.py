@@ -143,13 +143,13 @@ def _forget_in(kind: str, removal: Removal, state: str | None) -> None:
 def _forget_in_state(removal: Removal, state: str) -> None:
     """As `DELETE /users/{id}` does. Only this needs the service's packages."""
     try:
-        from bigfair.serve.state.state_copy import Eraser, StateCopy, open_log
+        from bigfair.serve.state.state_copy import StateCopy, open_log
     except ModuleNotFoundError as error:
         raise InputError(
             f"{error.name} is not installed here. Run it where `serve` runs."
         ) from error
 
-    removal.found = Eraser(StateCopy(log := open_log(state))).erase(removal.user_ids)
+    removal.found = StateCopy(log := open_log(state)).erase_readers(removal.user_ids)
     removal.counts["histories"] = len(removal.found)
     log.tidy()
 

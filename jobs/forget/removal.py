@@ -202,4 +202,4 @@ def _remembered(user_ids: Sequence[str], states: list[str]) -> Iterator[str]:
             from bigfair.serve.state.state_copy import open_log
 
             histories = HistoryStore(open_log(state))
-            yield from (visitor for each in user_ids for visitor in histories.of(each).merged)
+            yield from (visitor for each in user_ids for visitor in histories.visitors_of(each))

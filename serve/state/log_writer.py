@@ -3,9 +3,9 @@
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from typing import Any
 from weakref import WeakSet
 
@@ -16,22 +16,13 @@ from bigfair.core.console import note, warn
 from bigfair.core.errors import BigfairError
 from bigfair.core.options import plain_name
 from bigfair.events.times import time_of
-from bigfair.recommend.arguments import microseconds_now
-from bigfair.serve.state.edits import Edits, StoryFields
-from bigfair.serve.state.entries import MOST_BYTES_SEALED, Entry, SealedEntries, UnloggedEntry
-from bigfair.serve.state.log import StateAway
+from bigfair.serve.state import StateAway
+from bigfair.serve.state.entries import MOST_BYTES_SEALED, Edits, Entry, SealedEntries, StoryFields
 from bigfair.serve.state.replica import Replica, ServedModel
-from bigfair.signals.live.events import (
-    IN_THE_FUTURE,
-    JOINED,
-    JOINED_LATE,
-    TAKEN,
-    TAKEN_LATE,
-    TOO_OLD,
-)
-from bigfair.signals.totals import MOST_SEGMENTS
+from bigfair.signals.live.events import IN_THE_FUTURE, JOINED, JOINED_LATE, REPEATED, TOO_OLD
+from bigfair.signals.totals import MICROSECONDS_PER_DAY, MOST_SEGMENTS
 from bigfair.store.service import CLICK_ALONE, EDITED, EVENTS, MERGES, NEWS, ServiceLog, new_name
-from bigfair.store.tables import BLOCKED, DELETED, TIME
+from bigfair.store.tables import BLOCKED, DELETED
 
 MOST_BYTES_WAITING = 64 * 2**20
 
@@ -52,9 +43,8 @@ class LogWriter:
     ) -> None:
         """`models` gives those that answer, whose articles the log must have."""
         self._log, self._replica, self._kept_days, self._models = log, replica, kept_days, models
-        self._began = self._oldest_since = self._tried_at = time.monotonic()
-        self._oldest: UnloggedEntry | None = None  # of the open entries
-        self._seen: tuple[str, float] | None = None  # the sealed name, and since when
+        self._began = self._tried_at = time.monotonic()
+        self._first_in_line: tuple[object, float] = None, self._began  # and since when
         self._failure: str | None = None
         self._all_news_of: WeakSet[ServedModel] = WeakSet()  # whose articles are all in the log
 
@@ -64,9 +54,8 @@ class LogWriter:
 
     @property
     def is_behind(self) -> bool:
-        sealed = self._replica.state.unlogged.sealed
-        is_slow = sealed and (self._failure or self._age_of(sealed) > _SECONDS_THAT_ARE_SLOW)
-        return bool(is_slow) or self.is_full
+        is_slow = self._failure or self._seconds_waited() > _SECONDS_THAT_ARE_SLOW
+        return bool(self._replica.state.unlogged.sealed and is_slow) or self.is_full
 
     def write_if_due(self) -> None:
         """The service calls it in the background, so no request waits for a file."""
@@ -76,12 +65,11 @@ class LogWriter:
             pause = _FEWEST_SECONDS  # A model may soon be withdrawn, and its articles with it.
         if self.is_full:
             self._all_news_of.clear()
-        if sealed := unlogged.sealed:
-            is_due = min(self._age_of(sealed), now - self._tried_at) > _SECONDS_BEFORE_TAKING_OVER
-        elif not unlogged.open or unlogged.open[0] is not self._oldest:
-            self._oldest, self._oldest_since, is_due = next(iter(unlogged.open), None), now, False
+        waited = self._seconds_waited()
+        if unlogged.sealed:  # Their writer has failed, or is gone.
+            is_due = min(waited, now - self._tried_at) > _SECONDS_BEFORE_TAKING_OVER
         else:
-            is_due = now > self._oldest_since + pause or unlogged.size > MOST_BYTES_SEALED
+            is_due = waited > pause or unlogged.size > MOST_BYTES_SEALED
         if is_due:
             self.write()
 
@@ -91,23 +79,24 @@ class LogWriter:
             if sealed := self._replica.state.unlogged.sealed:
                 self._write_sealed(sealed)
             if (unlogged := self._replica.state.unlogged).open and not unlogged.sealed:
-                self._replica.write(Entry(received=microseconds_now(), seal=(name := new_name())))
+                self._replica.write(Entry(seal=(name := new_name())))
                 if (sealed := self._replica.state.unlogged.sealed) and sealed.name == name:
                     self._write_sealed(sealed)
 
-    def _age_of(self, sealed: SealedEntries) -> float:
-        if not (seen := self._seen) or seen[0] != sealed.name:
-            seen = self._seen = sealed.name, time.monotonic()
-        return time.monotonic() - seen[1]
+    def _seconds_waited(self) -> float:
+        """For how long this worker has seen the same entries first in line."""
+        unlogged, now = self._replica.state.unlogged, time.monotonic()
+        first = sealed.name if (sealed := unlogged.sealed) else unlogged.open[:1]
+        if not first or first != self._first_in_line[0]:
+            self._first_in_line = first, now
+        return now - self._first_in_line[1]
 
     def _write_sealed(self, sealed: SealedEntries) -> None:
         entries = [(Entry.from_bytes(each.content), each.outcomes) for each in sealed.entries]
         try:
             self._write_news()
-            events = _events_of(entries)
-            days = events["time"].cast(pa.date32())
-            for day in _days_of(entries):
-                self._log.add_events(sealed.name, day.as_py(), events.filter(pc.equal(days, day)))
+            for day, events in _events_by_day(entries):
+                self._log.add_events(sealed.name, day, events)
             if merges := [(each.received, *each.merged) for each, _ in entries if each.merged]:
                 self._log.add_merges(sealed.name, pa.table(list(zip(*merges, strict=True)), MERGES))
             if self._kept_days:
@@ -121,7 +110,7 @@ class LogWriter:
         if self._failure:
             self._failure = None
             note(f"The log in {self._log.folder} is written again.")
-        self._replica.write(Entry(received=microseconds_now(), logged=sealed.name))
+        self._replica.write(Entry(logged=sealed.name))
 
     def _write_news(self) -> None:
         """Write each article, viewed or not, and write it again when it has been edited."""
@@ -168,22 +157,15 @@ class LogWriter:
         return edits
 
 
-def _days_of(entries: list[tuple[Entry, bytes]]) -> pa.Array:
-    """With those of events that were erased since, which a killed writer may have uploaded."""
-    pairs = (
-        pair for entry, outcomes in entries for pair in zip(entry.events, outcomes, strict=True)
-    )
-    times = [e.microseconds for e, outcome in pairs if outcome not in (TOO_OLD, IN_THE_FUTURE)]
-    return pc.unique(pa.array(times, TIME).cast(pa.date32()))
-
-
-def _events_of(entries: list[tuple[Entry, bytes]]) -> pa.Table:
-    rows: list[dict[str, Any]] = []
+def _events_by_day(entries: list[tuple[Entry, bytes]]) -> Iterator[tuple[date, pa.Table]]:
+    """A day may have no row left after an erasure, and yet a file that a killed writer uploaded."""
+    rows, days = list[dict[str, Any]](), set()
     for entry, outcomes in entries:
-        for event, placement, outcome in zip(
-            entry.events, entry.placements or (), outcomes, strict=True
-        ):
-            if outcome in (TAKEN, JOINED, TAKEN_LATE, JOINED_LATE):
+        placements = entry.placements or ()
+        for event, placement, outcome in zip(entry.events, placements, outcomes, strict=True):
+            if outcome not in (TOO_OLD, IN_THE_FUTURE):
+                days.add(event.microseconds // MICROSECONDS_PER_DAY)
+            if outcome not in (TOO_OLD, IN_THE_FUTURE, REPEATED):
                 own = {"time": event.microseconds, CLICK_ALONE: outcome in (JOINED, JOINED_LATE)}
                 rows.append(event._asdict() | placement._asdict() | own)
     table = pa.Table.from_pylist(rows, EVENTS)
@@ -191,4 +173,6 @@ def _events_of(entries: list[tuple[Entry, bytes]]) -> pa.Table:
     for segment, _ in Counter(itertools.chain(*contexts)).most_common(2 * MOST_SEGMENTS):
         name = f"context_{segment}" if segment in _TAKEN_NAMES else segment
         table = table.append_column(name, pa.array([c.get(segment) for c in contexts], "string"))
-    return table
+    dates = table["time"].cast(pa.date32())
+    for day in pa.array(sorted(days), pa.date32()):
+        yield day.as_py(), table.filter(pc.equal(dates, day))

@@ -15,7 +15,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from bigfair.core.errors import InputError
-from bigfair.serve.state.log import Change, LogHead, LogPosition, StateAway, StoredEntry
+from bigfair.serve.state import Change, LogHead, LogPosition, StateAway, StoredEntry
 from bigfair.store.forgotten import ErasureList
 from bigfair.store.location import Location
 
@@ -57,9 +57,7 @@ for number = (trimmed or 0) + 1, last do redis.call('HDEL', KEYS[1], string.form
 """
 
 
-class _Server:
-    """Connections to the server, which find the new primary after a failover."""
-
+class RedisLog:
     def __init__(self, url: str) -> None:
         try:
             self._url = parts = urlsplit(url)
@@ -73,9 +71,17 @@ class _Server:
             ) from None
         self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         self._connect_anew(may_be_demoted=True)
+        home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+        self.erasures = ErasureList(Location.of(f"{home}/bigfair/{quote(self.name, '')}.erased"))
+        with suppress(StateAway), self._client(_QUICK) as client:
+            if client.info("cluster").get("cluster_enabled"):
+                raise InputError(
+                    f"{self.name} is a Redis Cluster, which cannot change several readers at once.\n"
+                    "Give --state a server that is not in cluster mode. It may have replicas."
+                )
 
     @contextmanager
-    def client(self, seconds: float = _USUAL) -> Iterator[Any]:
+    def _client(self, seconds: float = _USUAL) -> Iterator[Any]:
         clients = self._clients
         try:
             yield clients[seconds]
@@ -85,7 +91,7 @@ class _Server:
             raise StateAway(f"{self.name}: {str(error).rstrip('.')}") from error
 
     def _connect_anew(self, may_be_demoted: bool) -> None:
-        """The host name may now lead to another server. If that is a replica, use its primary."""
+        """After a failover the host may be another server. If that is a replica, use its primary."""
         clients = _clients(self._url.geturl())
         with suppress(redis.RedisError):
             if may_be_demoted and (role := clients[_QUICK].info("replication")).get("master_host"):
@@ -96,74 +102,46 @@ class _Server:
                     clients = _clients(primary.geturl())
         self._clients = clients
 
-
-def _clients(url: str) -> dict[float, Any]:
-    # No retries: an append that timed out may have been stored.
-    clients = {
-        seconds: redis.Redis.from_url(
-            url, socket_timeout=seconds, socket_connect_timeout=seconds, retry=Retry(NoBackoff(), 0)
-        )
-        for seconds in (_QUICK, _USUAL, _SLOW)
-    }
-    clients[_QUICK].connection_pool.make_connection()  # which checks the URL's options
-    return clients
-
-
-class RedisLog:
-    def __init__(self, url: str) -> None:
-        self._server = _Server(url)
-        self.name = self._server.name
-        home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-        self.erasures = ErasureList(Location.of(f"{home}/bigfair/{quote(self.name, '')}.erased"))
-        with suppress(StateAway), self._server.client(_QUICK) as client:
-            if client.info("cluster").get("cluster_enabled"):
-                raise InputError(
-                    f"{self.name} is a Redis Cluster, which cannot change several readers at once.\n"
-                    "Give --state a server that is not in cluster mode. It may have replicas."
-                )
-
     def head(self) -> LogHead | None:
-        with self._server.client(_QUICK) as client:
+        with self._client(_QUICK) as client:
             number, stamp, snapshot = client.hmget(KEY, "number", "stamp", "snapshot_number")
-        return (
-            LogHead(LogPosition(int(float(number)), stamp.decode()), int(snapshot))
-            if number
-            else None
-        )
+        if not number:
+            return None
+        return LogHead(LogPosition(int(float(number)), stamp.decode()), int(snapshot))
 
     def refill(self, position: LogPosition, snapshot: bytes) -> None:
-        with self._server.client(_SLOW) as client:
+        with self._client(_SLOW) as client:
             client.eval(_REFILL, 1, KEY, *position, snapshot)
 
     def append(self, known: int, stamp: str, content: bytes) -> None:
-        with self._server.client() as client:
+        with self._client() as client:
             client.eval(_APPEND, 1, KEY, known, stamp, content)
 
     def entries_after(self, number: int, most: int) -> list[StoredEntry]:
-        with self._server.client() as client:
+        with self._client() as client:
             entries = client.hmget(KEY, list(range(number + 1, number + 1 + most)))
         return [_stored(entry) for entry in itertools.takewhile(bool, entries)]
 
     def snapshot(self) -> tuple[LogPosition, bytes] | None:
         fields = ("snapshot_number", "snapshot_stamp", "snapshot")
-        with self._server.client(_SLOW) as client:
+        with self._client(_SLOW) as client:
             number, stamp, content = client.hmget(KEY, *fields)
         return (LogPosition(int(number), stamp.decode()), content) if content else None
 
     def save_snapshot(self, position: LogPosition, snapshot: bytes) -> None:
-        with self._server.client(_SLOW) as client:
+        with self._client(_SLOW) as client:
             client.eval(_SAVE_SNAPSHOT, 1, KEY, *position, snapshot)
 
     def try_writing(self, size: int) -> None:
-        with self._server.client() as client:
+        with self._client() as client:
             client.set(_TRIAL, bytes(size), ex=5)
 
     def vectors(self, model: str, ids: Sequence[str]) -> list[bytes | None]:
-        with self._server.client() as client:
+        with self._client() as client:
             return list(client.hmget(f"{_MODELS}:{model}", ids))
 
     def save_vectors(self, model: str, vectors: Mapping[str, bytes | None]) -> None:
-        with self._server.client() as client:
+        with self._client() as client:
             if kept := {news_id: each for news_id, each in vectors.items() if each}:
                 client.sadd(_MODELS, model)
                 client.hset(f"{_MODELS}:{model}", mapping=kept)
@@ -171,13 +149,13 @@ class RedisLog:
                 client.hdel(f"{_MODELS}:{model}", *removed)
 
     def remove_vectors(self, but_of: Collection[str]) -> None:
-        with self._server.client() as client:
+        with self._client() as client:
             for model in {each.decode() for each in client.smembers(_MODELS)} - set(but_of):
                 client.unlink(f"{_MODELS}:{model}")
                 client.srem(_MODELS, model)
 
     def reader(self, key: str) -> bytes | None:
-        with self._server.client(_QUICK) as client:
+        with self._client(_QUICK) as client:
             content: bytes | None = client.get(_READER + key)
         return content
 
@@ -193,15 +171,12 @@ class RedisLog:
                 elif content != before:
                     transaction.set(name, content, ex=seconds)
 
-        with self._server.client() as client:
+        with self._client() as client:
             client.transaction(attempt, *names)  # It is repeated if another replica came between.
 
     def tidy(self) -> None:
         """Readers expire by themselves. But erased bytes stay in files until those are rewritten."""
-        with (
-            self._server.client() as client,
-            suppress(redis.ResponseError),
-        ):  # A host may forbid it.
+        with self._client() as client, suppress(redis.ResponseError):  # A host may forbid it.
             if not client.exists(_REWRITES):
                 return
             files = client.info("persistence")
@@ -212,12 +187,24 @@ class RedisLog:
                     client.bgsave()
 
     def erase_entries(self, up_to: int) -> None:
-        with self._server.client(_SLOW) as client:
+        with self._client(_SLOW) as client:
             client.eval(_ERASE, 1, KEY, up_to)
             client.sadd(_REWRITES, "aof", "dump")
 
     def finish(self) -> None:
         """The server keeps its own files."""
+
+
+def _clients(url: str) -> dict[float, Any]:
+    # No retries: an append that timed out may have been stored.
+    clients = {
+        seconds: redis.Redis.from_url(
+            url, socket_timeout=seconds, socket_connect_timeout=seconds, retry=Retry(NoBackoff(), 0)
+        )
+        for seconds in (_QUICK, _USUAL, _SLOW)
+    }
+    clients[_QUICK].connection_pool.make_connection()  # which checks the URL's options
+    return clients
 
 
 def _stored(entry: bytes) -> StoredEntry:

@@ -7,8 +7,9 @@ import math
 import threading
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,25 +19,26 @@ from bigfair.core.ragged import Array
 from bigfair.events.times import time_of
 from bigfair.recommend.arguments import microseconds_now
 from bigfair.recommend.catalogue import Columns, Pin
-from bigfair.recommend.encoders import Encoders
+from bigfair.recommend.lists import Lister
 from bigfair.serve.promotion import load_and_try
-from bigfair.serve.state.edits import Edits, StoryFields
-from bigfair.serve.state.entries import Entry, State
-from bigfair.serve.state.log import StateAway, StateLog
+from bigfair.serve.state import StateAway, StateLog
+from bigfair.serve.state.entries import Edits, Entry, State, StoryFields
 from bigfair.serve.state.state_copy import StateCopy
 from bigfair.signals.live.counter import PopularityCounter
-from bigfair.signals.totals import MINUTES_PER_DAY
+from bigfair.signals.totals import MICROSECONDS_PER_MINUTE, MINUTES_PER_DAY
 from bigfair.store.manifest import EPOCH
 from bigfair.store.model import NEWS_FILE, UNTITLED_FILE, ModelFolder
 
 _VECTORS_AT_ONCE = 256
+_IDLE_SECONDS = 600  # After so long without a request, as in a replay, nothing is kept prepared.
+_PAUSE_FACTOR = 9  # It pauses nine times as long as it worked, and so takes a tenth of a core.
 
 
 class ServedModel:
     def __init__(self, folder: ModelFolder, log: StateLog) -> None:
         self.folder, self.identity = folder, folder.record.identity
         self.recommender = load_and_try(folder)
-        self.vectors = SharedVectors(self.recommender.encoders, log)
+        self.encoders, self._log = self.recommender.encoders, log
         self._exported = self.recommender.catalogue
         texts = [folder.read(name, ["abstract"]) for name in (NEWS_FILE, UNTITLED_FILE)]
         has_abstracts = all(each.num_columns for each in texts)  # Formats 1 and 2 keep none.
@@ -57,12 +59,37 @@ class ServedModel:
 
     def reworded(self, stories: dict[str, StoryFields]) -> dict[str, StoryFields]:
         """The stories whose text is not in the export, and which therefore need encoding."""
-        return {
-            news_id: story
-            for news_id, story in stories.items()
-            if not (exported := self._exported_story(news_id))
-            or not self._reads_alike(story, exported)
-        }
+        return {i: s for i, s in stories.items() if not self._reads_as(s, self._exported_story(i))}
+
+    def vectors_of(self, stories: dict[str, StoryFields]) -> Array:
+        """[stories, size]. One worker encodes each, and the others find it in the store.
+
+        One that is missing or damaged there is encoded again, so the store may fail at any time.
+        """
+
+        def with_checksum(news_id: str, vector: bytes) -> bytes:
+            """It covers the text too, so a corrected story never gets its old vector."""
+            text = self.encoders.text_read(*stories[news_id].to_encode)
+            return zlib.crc32(vector, zlib.crc32(text)).to_bytes(4) + vector
+
+        ids, vectors = list(stories), np.empty((len(stories), self.encoders.size), np.float32)
+        for first in range(0, len(ids), _VECTORS_AT_ONCE):
+            some, found = ids[first : first + _VECTORS_AT_ONCE], {}
+            with suppress(StateAway):
+                stored = zip(some, self._log.vectors(self.encoders.identity, some), strict=True)
+                found = {i: own for i, own in stored if own and own == with_checksum(i, own[4:])}
+            if missing := [each for each in some if each not in found]:
+                texts = zip(*(stories[each].to_encode for each in missing), strict=True)
+                rows = zip(missing, self.encoders.news(*texts).numpy(), strict=True)
+                found |= (encoded := {i: with_checksum(i, row.tobytes()) for i, row in rows})
+                self._save_vectors(encoded)
+            joined = np.frombuffer(b"".join(found[each][4:] for each in some), np.float32)
+            vectors[first : first + len(some)] = joined.reshape(len(some), -1)
+        return vectors
+
+    def _save_vectors(self, vectors: Mapping[str, bytes | None]) -> None:
+        with suppress(StateAway):
+            self._log.save_vectors(self.encoders.identity, vectors)
 
     def counts_age(self) -> float:
         """Seconds since the newest event, to a minute. NaN if there has been none."""
@@ -96,7 +123,8 @@ class ServedModel:
             blocked = [news_id for news_id in ruled if self.is_blocked(news_id, edits)]
             self.recommender.catalogue = catalogue.with_rules(blocked, _pins(edits))
             self._state, self._applied = state, edits
-        self.vectors.remove(each for each in gone if each in before.added)
+        if removals := {each: None for each in gone if each in before.added}:
+            self._save_vectors(removals)
 
     def _exported_story(self, news_id: str) -> StoryFields | None:
         if not (article := self._exported.article(news_id)):
@@ -119,17 +147,17 @@ class ServedModel:
         has_same_date = (exported.published, exported.is_dated) == (story.published, story.is_dated)
         takes_exported_date = bool(exported.published and story.published and not story.is_dated)
         ours, theirs = ((each.category, each.tags, each.data) for each in (story, exported))
-        has_same_text = ours == theirs and self._reads_alike(story, exported)
+        has_same_text = ours == theirs and self._reads_as(story, exported)
         return (has_same_date or takes_exported_date) and has_same_text
 
-    def _reads_alike(self, *stories: StoryFields) -> bool:
-        read = self.recommender.encoders.text_read
-        return len({read(each.title, each.category, each.abstract) for each in stories}) == 1
+    def _reads_as(self, story: StoryFields, other: StoryFields | None) -> bool:
+        read = self.encoders.text_read
+        return other is not None and read(*story.to_encode) == read(*other.to_encode)
 
     def _columns(self, stories: dict[str, StoryFields]) -> Columns:
         listed, exported = stories.values(), self._exported
         reworded = self.reworded(stories)
-        vectors = self.vectors.of(reworded)
+        vectors = self.vectors_of(reworded)
         if len(reworded) < len(stories):
             is_reworded = np.array([news_id in reworded for news_id in stories])
             encoded, vectors = vectors, exported.columns.vectors[exported.find(stories)]
@@ -141,7 +169,7 @@ class ServedModel:
             published=[time_of(e.published) if e.published else None for e in listed],
             is_dated=[each.is_dated for each in listed],
             vectors=vectors,
-            encoder=self.recommender.encoders.reader,
+            encoder=self.encoders.reader,
             tags=[each.tags for each in listed],
             data=[each.data for each in listed],
         )
@@ -156,10 +184,8 @@ def _edited(news_id: str, exported: StoryFields | None, edits: Edits) -> StoryFi
         correction = edits.corrected.get(news_id)
         story = exported.corrected(correction) if correction else exported
     # A story that was sent without tags must not lose the paywall that the export gives it.
-    untold = {
-        name: getattr(exported, name) for name in ("tags", "data") if getattr(story, name) is None
-    }
-    return story.model_copy(update=untold)
+    untold = [name for name in ("tags", "data") if getattr(story, name) is None]
+    return story.model_copy(update={name: getattr(exported, name) for name in untold})
 
 
 def _pins(edits: Edits) -> Iterator[Pin]:
@@ -169,71 +195,72 @@ def _pins(edits: Edits) -> Iterator[Pin]:
             yield Pin(news_id, place, time_of(until) if until else math.inf)
 
 
-class SharedVectors:
-    """The vectors of added articles. One worker encodes each, and the others find it in the store.
+class Prepared(NamedTuple):
+    """What requests rank with. It is built in the background, so none waits for an edit or event."""
 
-    A vector that is missing or damaged there is encoded again, so the store may fail at any time.
-    """
-
-    def __init__(self, encoders: Encoders, log: StateLog) -> None:
-        self._encoders, self._log = encoders, log
-
-    def of(self, stories: Mapping[str, StoryFields]) -> Array:
-        """[stories, size]"""
-        ids = list(stories)
-        vectors = np.empty((len(ids), self._encoders.size), np.float32)
-        for first in range(0, len(ids), _VECTORS_AT_ONCE):
-            some = {news_id: stories[news_id] for news_id in ids[first : first + _VECTORS_AT_ONCE]}
-            found = self._stored(some)
-            found |= self._encoded({each: some[each] for each in some if each not in found})
-            joined = np.frombuffer(b"".join(found[each] for each in some), np.float32)
-            vectors[first : first + len(some)] = joined.reshape(len(some), -1)
-        return vectors
-
-    def remove(self, ids: Iterable[str]) -> None:
-        if removals := dict.fromkeys(ids):
-            with suppress(StateAway):
-                self._log.save_vectors(self._encoders.identity, removals)
-
-    def _stored(self, stories: Mapping[str, StoryFields]) -> dict[str, bytes]:
-        try:
-            stored = self._log.vectors(self._encoders.identity, list(stories))
-        except StateAway:
-            return {}
-        return {
-            news_id: content[4:]
-            for (news_id, story), content in zip(stories.items(), stored, strict=True)
-            if content and content == self._with_checksum(story, content[4:])
-        }
-
-    def _encoded(self, stories: Mapping[str, StoryFields]) -> dict[str, bytes]:
-        if not stories:
-            return {}
-        texts = zip(*((s.title, s.category, s.abstract) for s in stories.values()), strict=True)
-        rows = self._encoders.news(*texts).numpy()
-        vectors = {news_id: row.tobytes() for news_id, row in zip(stories, rows, strict=True)}
-        checked = {
-            each: self._with_checksum(stories[each], vector) for each, vector in vectors.items()
-        }
-        with suppress(StateAway):
-            self._log.save_vectors(self._encoders.identity, checked)
-        return vectors
-
-    def _with_checksum(self, story: StoryFields, vector: bytes) -> bytes:
-        """The checksum covers the text too, so a corrected story never gets its old vector."""
-        text = self._encoders.text_read(story.title, story.category, story.abstract)
-        return zlib.crc32(vector, zlib.crc32(text)).to_bytes(4) + vector
+    model: ServedModel
+    lister: Lister
+    counter: PopularityCounter
+    changes: int  # the counter's
+    minute: int
 
 
 class Replica(StateCopy):
-    """A copy of the state, with a model. `StateCopy` writes entries and applies them."""
+    """Each arm of an experiment has one. So both see every write, and share no counts."""
 
     def __init__(self, log: StateLog, model: ServedModel) -> None:
         self.model = model
+        self._prepared: Prepared | None = None
+        self._preparing = threading.Lock()
+        self._last_request = self._paused_until = -math.inf
         super().__init__(log)
         self.apply_edits()
         self._count_what_waited()
         self._offer_exported_rates()
+
+    @property
+    def answering(self) -> ServedModel:
+        prepared = self._prepared
+        return prepared.model if prepared else self.model
+
+    def prepared_for_request(self) -> Prepared | None:
+        self._last_request = time.monotonic()
+        return self._prepared
+
+    def show_changes(self) -> None:
+        """When this returns, answers have the latest model and edits."""
+        self.apply_edits()
+        if self._prepared:
+            self.prepare()
+
+    def keep_prepared(self) -> None:
+        if time.monotonic() > self._last_request + _IDLE_SECONDS:
+            self._prepared = None
+        else:
+            self.prepare(with_late_events=time.monotonic() > self._paused_until)
+
+    def prepare(self, with_late_events: bool = True) -> Prepared:
+        with self._preparing:
+            began, model, prepared = time.thread_time(), self.model, self._prepared
+            recommender, minute = model.recommender, microseconds_now() // MICROSECONDS_PER_MINUTE
+            counter, changes = recommender.counter, recommender.counter.changes
+            if (
+                prepared
+                and (prepared.counter, prepared.minute) == (counter, minute)
+                and prepared.lister.catalogue is recommender.catalogue
+                and (prepared.changes == changes or not with_late_events)
+            ):
+                return prepared
+            lister, now = recommender.lister_at(None)
+            lister.warm_up(now)
+            prepared = self._prepared = Prepared(model, lister, counter, changes, minute)
+            self._paused_until = time.monotonic() + _PAUSE_FACTOR * (time.thread_time() - began)
+            return prepared
+
+    def is_behind(self, counter: PopularityCounter, changes: int) -> bool:
+        """Whether requests would miss some of the counter's first `changes`."""
+        prepared = self._prepared
+        return prepared is not None and prepared.counter is counter and prepared.changes < changes
 
     def apply_edits(self) -> None:
         """It takes no lock here, since it may have to encode articles."""
@@ -245,14 +272,12 @@ class Replica(StateCopy):
             with self._changing:
                 if model.has_applied(self.state):
                     model.recommender.use_observations(self.state.observations)
-                    self.model = model
+                    self.model, self.counter = model, model.recommender.counter
         self._count_what_waited()
 
     def _use_state(self) -> None:
         self.model.recommender.use_observations(self.state.observations)
-
-    def _counter(self) -> PopularityCounter:
-        return self.model.recommender.counter
+        self.counter = self.model.recommender.counter
 
     def _offer_exported_rates(self) -> None:
         """Through the store, so that all replicas start alike, whatever their models."""
@@ -260,7 +285,7 @@ class Replica(StateCopy):
         if exported and self.state.observations.rates.is_empty:
             with suppress(StateAway):  # It then learns them anew.
                 first_rates = base64.b64encode(save(exported)).decode()
-                self.write(Entry(received=microseconds_now(), first_rates=first_rates))
+                self.write(Entry(first_rates=first_rates))
 
     def _count_what_waited(self) -> None:
         """Count the held-back events of ids that this model knows and the one before did not."""
@@ -269,4 +294,4 @@ class Replica(StateCopy):
         arrived = waiting[self.model.recommender.catalogue.article_index.find(waiting) >= 0]
         if len(arrived):
             with suppress(StateAway):  # Each one's next event then does it.
-                self.write(Entry(received=microseconds_now(), arrived=arrived.tolist()))
+                self.write(Entry(arrived=arrived.tolist()))

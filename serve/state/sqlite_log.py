@@ -18,7 +18,7 @@ from pathlib import Path
 
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
-from bigfair.serve.state.log import Change, LogHead, LogPosition, StateAway, StoredEntry
+from bigfair.serve.state import Change, LogHead, LogPosition, StateAway, StoredEntry
 from bigfair.store.forgotten import ErasureList
 from bigfair.store.location import Location
 from bigfair.store.service import APPLICATION_ID
@@ -43,9 +43,8 @@ _ROWS_AT_ONCE = 1_000  # so that no other write waits for long
 
 
 class SqliteFile:
-    def __init__(self, file: Path, tables: Sequence[str], padded: Sequence[str]) -> None:
-        """`padded` names the tables whose `content` is."""
-        self._file, self._tables, self._padded = file.resolve(), tables, padded
+    def __init__(self, file: Path) -> None:
+        self._file = file.resolve()
         self._journals = [Path(f"{self._file}-{ending}") for ending in ("wal", "shm")]
         self._of_thread = threading.local()
         try:
@@ -63,15 +62,23 @@ class SqliteFile:
             ) from error
 
     @contextmanager
-    def reading(self) -> Iterator[sqlite3.Connection]:
-        with self._reporting_failures(), self._connection() as connection:
-            connection.execute("BEGIN")
-            yield connection
+    def connected(self) -> Iterator[sqlite3.Connection]:
+        """This thread's connection, to the file that has our name now."""
+        own = self._of_thread
+        try:
+            if getattr(own, "inodes", None) != self._inodes():
+                with self._exclusively():
+                    if self._inodes() != self._opened:
+                        self._open_again()
+                    own.connection, own.inodes = self._connect(), self._opened
+            yield own.connection
+        except (OSError, sqlite3.Error) as error:
+            raise StateAway(f"{self._file}: {error}") from error
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
-        with self._reporting_failures():
-            with self._alone() as connection, connection:
+        with self.connected() as connection:
+            with self._exclusively(), connection:
                 connection.execute("BEGIN IMMEDIATE")
                 yield connection
             if self._inodes() != self._of_thread.inodes:
@@ -79,7 +86,7 @@ class SqliteFile:
 
     def checkpoint(self) -> None:
         """Move the latest writes from the -wal file into the file itself, and empty that."""
-        with self._reporting_failures(), self._alone() as connection:
+        with self.connected() as connection, self._exclusively():
             if connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
                 raise sqlite3.OperationalError("another process is using it")
 
@@ -97,13 +104,13 @@ class SqliteFile:
                 raise sqlite3.DatabaseError("it is another program's database")
             if application != APPLICATION_ID:
                 keeper.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-            for table in self._tables:
+            for table in _TABLES:
                 keeper.execute(table)
         self._make_private()
         if keeper.execute("PRAGMA user_version").fetchone()[0] < _LAYOUT:
             keeper.execute("PRAGMA journal_mode = DELETE")  # or pages keep their size
             keeper.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
-            for table in self._padded:
+            for table in ("entries", "readers"):
                 keeper.execute(f"UPDATE {table} SET content = padded(content)")
             keeper.execute("VACUUM")  # which also drops the bytes that were left behind so far
             keeper.execute(f"PRAGMA user_version = {_LAYOUT}")
@@ -127,32 +134,19 @@ class SqliteFile:
         connection.create_function("padded", 1, lambda each: bytes(_PAGE_BYTES) + unpadded(each))
         return connection
 
-    def _connection(self) -> sqlite3.Connection:
-        own = self._of_thread
-        if getattr(own, "inodes", None) != self._inodes():
-            with self._exclusively():
-                if self._inodes() != self._opened:
-                    self._open_again()
-                own.connection, own.inodes = self._connect(), self._opened
-        connection: sqlite3.Connection = own.connection
-        return connection
-
     def _open_again(self) -> None:
         database, *journals = self._inodes()
         if database in (None, self._opened[0]):
-            self._write_anew()
+            with tempfile.TemporaryDirectory(prefix=".bigfair-", dir=self._file.parent) as folder:
+                with closing(sqlite3.connect(copy := Path(folder, "copy"))) as target:
+                    self._kept_open.backup(target)
+                copy.chmod(0o600)
+                copy.replace(self._file)
+            self._remove_journals()
             warn(f"{self._file}, or its journal, was deleted. It is written anew, whole.")
         elif set(journals) & set(self._opened[1:]):  # They belong to the file that was replaced.
             self._remove_journals()
         self._open()
-
-    def _write_anew(self) -> None:
-        with tempfile.TemporaryDirectory(prefix=".bigfair-", dir=self._file.parent) as folder:
-            with closing(sqlite3.connect(copy := Path(folder, "copy"))) as target:
-                self._kept_open.backup(target)
-            copy.chmod(0o600)
-            copy.replace(self._file)
-        self._remove_journals()
 
     def _remove_journals(self) -> None:
         for journal in self._journals:
@@ -162,15 +156,11 @@ class SqliteFile:
         return [_inode(each) for each in (self._file, *self._journals)]
 
     @contextmanager
-    def _alone(self) -> Iterator[sqlite3.Connection]:
-        """SQLite up to 3.51.2 can lose commits if one connection writes while another checkpoints."""
-        connection = self._connection()
-        with self._exclusively():
-            yield connection
-
-    @contextmanager
     def _exclusively(self) -> Iterator[None]:
-        """A lock among threads and workers. It is on the folder, which outlasts the file."""
+        """A lock among threads and workers. It is on the folder, which outlasts the file.
+
+        SQLite up to 3.51.2 can lose commits if one connection writes while another checkpoints.
+        """
         self._file.parent.mkdir(parents=True, exist_ok=True)
         folder = os.open(self._file.parent, os.O_RDONLY)
         try:
@@ -178,13 +168,6 @@ class SqliteFile:
             yield
         finally:
             os.close(folder)
-
-    @contextmanager
-    def _reporting_failures(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, sqlite3.Error) as error:
-            raise StateAway(f"{self._file}: {error}") from error
 
 
 def unpadded(content: bytes) -> bytes:
@@ -200,14 +183,12 @@ def _inode(file: Path) -> int | None:
 
 class SqliteLog:
     def __init__(self, file: Path) -> None:
-        self.name = str(file)
-        self._file = SqliteFile(file, _TABLES, padded=("entries", "readers"))
-        self.erasures = ErasureList(
-            Location.of(f"{str(file.resolve()).removesuffix('.db')}.erased")
-        )
+        self.name, self._file = str(file), SqliteFile(file)
+        stem = str(file.resolve()).removesuffix(".db")
+        self.erasures = ErasureList(Location.of(f"{stem}.erased"))
 
     def head(self) -> LogHead | None:
-        with self._file.reading() as database:
+        with self._file.connected() as database:
             return _head(database)
 
     def refill(self, position: LogPosition, snapshot: bytes) -> None:
@@ -228,14 +209,14 @@ class SqliteLog:
                 database.execute("UPDATE head SET number = ?, stamp = ?", [number, stamp])
 
     def entries_after(self, number: int, most: int) -> list[StoredEntry]:
-        with self._file.reading() as database:
+        with self._file.connected() as database:
             query = "SELECT * FROM entries WHERE number > ? ORDER BY number LIMIT ?"
             found = database.execute(query, [number, most]).fetchall()
         follows = found and found[0][0] == number + 1
         return [StoredEntry(row[1], row[2], unpadded(row[3])) for row in found] if follows else []
 
     def snapshot(self) -> tuple[LogPosition, bytes] | None:
-        with self._file.reading() as database:
+        with self._file.connected() as database:
             row = database.execute("SELECT * FROM snapshot").fetchone()
         return (LogPosition(row[0], row[1]), row[2]) if row else None
 
@@ -255,7 +236,7 @@ class SqliteLog:
             database.execute("REPLACE INTO trial VALUES (0, randomblob(?))", [size])
 
     def vectors(self, model: str, ids: Sequence[str]) -> list[bytes | None]:
-        with self._file.reading() as database:
+        with self._file.connected() as database:
             query = f"SELECT id, content FROM vectors WHERE model = ? AND id {_AMONG}"
             found = dict(database.execute(query, [model, json.dumps(ids)]).fetchall())
         return [found.get(news_id) for news_id in ids]
@@ -275,7 +256,7 @@ class SqliteLog:
                 removed = database.execute(removal, [json.dumps(list(but_of))]).rowcount
 
     def reader(self, key: str) -> bytes | None:
-        with self._file.reading() as database:
+        with self._file.connected() as database:
             return _reader(database, key)
 
     def change_readers(self, keys: Sequence[str], change: Change, seconds: int) -> None:

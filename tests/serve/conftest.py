@@ -1,13 +1,13 @@
 import pytest
 
-from bigfair.serve import reader_routes
+from bigfair.serve import routes
 from live_service import Valkey
 
 
 @pytest.fixture
 def without_background_tasks(monkeypatch):
     """For a `LocalService`, which would wait in vain for its lists to take in a late event."""
-    monkeypatch.setattr(reader_routes, "_SECONDS_FOR_LATE_EVENTS", 0)
+    monkeypatch.setattr(routes, "_SECONDS_FOR_LATE_EVENTS", 0)
 
 
 @pytest.fixture

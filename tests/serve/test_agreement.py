@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from bigfair import api
-from bigfair.serve.request_ids import ServedList, request_id
+from bigfair.serve.events import ServedList, request_id
 from grids import slow
 from local_service import LocalService
 from support import ROOT, bigfair, impressions_of

@@ -5,9 +5,9 @@ import time
 import pyarrow.parquet as pq
 from starlette.testclient import TestClient
 
-from bigfair.serve.app import app_of, open_replica
+from bigfair.serve.app import app_of
+from bigfair.serve.events import read_request_id
 from bigfair.serve.options import ServeOptions
-from bigfair.serve.request_ids import read_request_id
 from bigfair.serve.worker import Worker
 
 
@@ -17,8 +17,8 @@ class LocalService:
     def __init__(self, model, folder, **settings):
         places = {"state": str(folder / "state.db"), "log": str(folder / "log")}
         settings = ServeOptions(str(model), **places | settings)
-        self.worker, self.log = Worker(settings, open_replica(settings)), folder / "log"
-        self.look = self.worker.watcher.poll
+        self.worker, self.log = Worker(settings), folder / "log"
+        self.look = self.worker.follow_production
         self._client = TestClient(app_of(self.worker, {}))
 
     def exchange(self, method, path, body=None):

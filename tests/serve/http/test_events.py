@@ -8,9 +8,8 @@ import pytest
 
 from bigfair import api
 from bigfair.core.hashing import reader_key
-from bigfair.serve.request_ids import request_id
-from bigfair.serve.state.edits import Edits, StoryFields
-from bigfair.serve.state.entries import Entry
+from bigfair.serve.events import request_id
+from bigfair.serve.state.entries import Edits, Entry, StoryFields
 from bigfair.signals.live.events import Event
 from local_service import LocalService
 from support import ROOT

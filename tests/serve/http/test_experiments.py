@@ -10,8 +10,7 @@ from scipy import stats
 
 from bigfair import Recommender, api
 from bigfair.jobs.forget.job import found_in
-from bigfair.serve import routes
-from bigfair.serve.state import arms
+from bigfair.serve import routes, worker
 from bigfair.store.location import Location
 from bigfair.store.model import ModelFolder
 from bigfair.store.production import Experiment, Production
@@ -142,7 +141,7 @@ def test_the_log_names_the_arm_wherever_it_is_known(replica, production, arm, sh
         {
             "user_id": user,
             "news_id": "S2",
-            "time": replica.worker.watcher.experiment.since / 1e6 - 1,
+            "time": replica.worker.experiment.since / 1e6 - 1,
         },
         {"news_id": "S3"},
     )
@@ -231,7 +230,7 @@ def test_going_back_ends_it_at_the_control_and_forget_still_finds_the_candidate(
 def test_a_damaged_candidate_gives_no_reader_an_arm_until_it_is_mended(
     production, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(arms, "SECONDS_BEFORE_ANOTHER_TRY", 0)
+    monkeypatch.setattr(worker, "SECONDS_BEFORE_ANOTHER_TRY", 0)
     api.promote(copy := shutil.copytree(CANDIDATE, tmp_path / "copy"), to=production, share=0.5)
     (copy / "weights.safetensors").write_bytes(b"")
     replica, user = LocalService(production, tmp_path), reader_in("control", production)

@@ -11,7 +11,7 @@ import pytest
 from bigfair import Recommender
 from bigfair.core.errors import InputError
 from bigfair.events.articles import read_articles
-from bigfair.serve.state import edits
+from bigfair.serve.state import entries
 from bigfair.store.location import Location
 from bigfair.store.production import changing_production
 from bigfair.store.service import default_state
@@ -92,7 +92,7 @@ def test_an_older_model_takes_them_from_the_logs_articles(tmp_path):
 
 
 def test_no_number_of_later_articles_evicts_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(edits, "MOST_ADDED", 3)
+    monkeypatch.setattr(entries, "MOST_ADDED", 3)
     service = LocalService(STORED / "model", tmp_path)
     put(service, **{CORRECTED: FALSE})
     edit(service)

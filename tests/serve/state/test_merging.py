@@ -7,7 +7,7 @@ import time
 import pytest
 
 from bigfair import api
-from bigfair.serve import reader_routes
+from bigfair.serve import routes
 from bigfair.serve.state.histories import History
 from bigfair.store import Dataset
 from local_service import LocalService
@@ -86,6 +86,20 @@ def test_deleting_the_account_erases_the_visitor_from_the_state(tmp_path):
     service.call("DELETE", f"/users/{ACCOUNT}")
     assert service.call("GET", f"/users/{COOKIE}")["history"] == service.logged() == []
     assert files_that_name(COOKIE, tmp_path) == files_that_name(ACCOUNT, tmp_path) == []
+
+
+def test_erasing_the_visitor_alone_leaves_their_id_nowhere_and_tells_what_stays(tmp_path):
+    (folder := tmp_path / "site").mkdir()
+    service = serving(folder)
+    clicks = read(service, COOKIE)
+    merge(service, COOKIE, "earlier-account")
+    merge(service, "earlier-account")
+    assert service.worker.histories.visitors_of(ACCOUNT) == [COOKIE, "earlier-account"]
+    assert "erase the account too" in forget([COOKIE], folder).err
+    assert set(files_that_name(COOKIE, folder)) <= {"erase.csv"}
+    assert service.call("GET", f"/users/{ACCOUNT}")["history"] == clicks
+    assert "erase the account too" not in forget([ACCOUNT], folder).err
+    assert files_that_name("earlier-account", folder) == []
 
 
 @pytest.mark.parametrize("merge_was", ["logged", "waiting", "waiting, and deleted"])
@@ -177,7 +191,7 @@ def test_the_nights_histories_are_the_services_and_forget_finds_settled_days(
     play(range(1, 6), [COOKIE, "kept"])
     night()  # The cookie's first days are settled, and its last two are open.
     with monkeypatch.context() as patch:
-        patch.setattr(reader_routes, "microseconds_now", lambda: (START + 6 * DAY - 1) * 10**6)
+        patch.setattr(routes, "microseconds_now", lambda: (START + 6 * DAY - 1) * 10**6)
         theirs = merge(service)
     assert theirs == clicks[ACCOUNT] + clicks[COOKIE]
     play([6], [ACCOUNT, COOKIE, "kept"])  # Somebody else is at that browser now.
@@ -199,9 +213,7 @@ def test_the_nights_histories_are_the_services_and_forget_finds_settled_days(
 def test_old_days_of_merges_are_removed_with_their_events(tmp_path, monkeypatch):
     service = serving(tmp_path, log_days=3)
     for visitor, age in (("old", 5 * DAY), ("new", 0)):
-        monkeypatch.setattr(
-            reader_routes, "microseconds_now", lambda a=age: int(time.time() - a) * 10**6
-        )
+        monkeypatch.setattr(routes, "microseconds_now", lambda a=age: int(time.time() - a) * 10**6)
         merge(service, visitor)
         rows = service.logged("merges")
     assert [(row["user_id"], row["merged_into"]) for row in rows] == [("new", ACCOUNT)]

@@ -11,13 +11,13 @@ import pytest
 
 from bigfair import api
 from bigfair.recommend.arguments import as_events
-from bigfair.serve.request_ids import ServedList, position_of, read_request_id, request_id
+from bigfair.serve.events import ServedList, position_of, read_request_id, request_id
 from bigfair.serve.state import histories, log_writer
 from bigfair.serve.state.entries import Entry, Placement
 from bigfair.serve.state.histories import HistoryStore
 from bigfair.serve.state.log_writer import LogWriter
 from bigfair.serve.state.replica import Replica, ServedModel
-from bigfair.serve.state.state_copy import Eraser, open_log
+from bigfair.serve.state.state_copy import open_log
 from bigfair.signals.live.events import Event
 from bigfair.store import Dataset
 from bigfair.store.forgotten import Forgotten
@@ -212,7 +212,7 @@ def test_a_log_that_fails_shows_it_and_later_gets_each_event_once(writers, tmp_p
     for number in range(9):
         tell(replica, f"U{number}", "A")
     assert writer.is_full
-    Eraser(replica).erase(["U3"])  # which also puts all that waits into a snapshot
+    replica.erase_readers(["U3"])  # which also puts all that waits into a snapshot
     (tmp_path / "log/events").unlink()
     Forgotten().adding(["U5"]).write(Location.of(tmp_path / "log"))
     sealed, (_, successor) = replica.state.unlogged.sealed, writers()

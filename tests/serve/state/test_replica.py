@@ -16,14 +16,12 @@ from bigfair.core.errors import InputError
 from bigfair.events.times import time_of
 from bigfair.recommend.arguments import microseconds_now
 from bigfair.recommend.encoders import Encoders
-from bigfair.serve.state import edits, state_copy
-from bigfair.serve.state.arms import first_model
-from bigfair.serve.state.edits import Edits, StoryFields
-from bigfair.serve.state.entries import Entry
-from bigfair.serve.state.log import LogPosition, StateAway
+from bigfair.serve.state import LogPosition, StateAway, entries, state_copy
+from bigfair.serve.state.entries import Edits, Entry, StoryFields
 from bigfair.serve.state.redis_log import KEY
 from bigfair.serve.state.replica import Replica, ServedModel
 from bigfair.serve.state.state_copy import open_log
+from bigfair.serve.worker import first_model
 from bigfair.signals.live.events import Event
 from bigfair.store.model import ModelFolder
 from live_service import Valkey, eventually
@@ -59,7 +57,7 @@ def answer_of(replica):
 
 def test_snapshots_bound_the_log_and_a_replica_that_slept_catches_up(model, store, monkeypatch):
     monkeypatch.setattr(state_copy, "LEAST_BYTES_BETWEEN_SNAPSHOTS", 0)
-    monkeypatch.setattr(edits, "MOST_ADDED", 8)
+    monkeypatch.setattr(entries, "MOST_ADDED", 8)
     writer, sleeper, log = replica_of(model, store), replica_of(model, store), open_log(store)
     for number in range(100):
         assert writer.write(story_and_click(number)).taken == 1
@@ -276,7 +274,8 @@ def test_no_worker_writes_while_another_checkpoints(tmp_path):
             held.append(True)
         os.close(folder)
 
-    log._file._connection().set_trace_callback(note_the_lock)
+    with log._file.connected() as connection:
+        connection.set_trace_callback(note_the_lock)
     log.try_writing(1)
     log.finish()
     assert held == [True] * 4  # BEGIN, the write, COMMIT and the checkpoint
