@@ -3,11 +3,13 @@
 import time
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
 from bigfair.core.errors import InputError
 from bigfair.core.options import plain_name
+from bigfair.events.articles import plain_text
 from bigfair.events.ids import id_of, in_python, type_of
 from bigfair.events.times import time_of
 from bigfair.inputs.rows import NULLS, parse_flag, segment_value
@@ -15,10 +17,11 @@ from bigfair.signals.live.events import Event, is_own_list
 from bigfair.signals.totals import MOST_SEGMENTS
 
 Time = datetime | str | float
-Events = Iterable[Mapping[str, Any]]
-Value = TypeVar("Value")
+Texts = Sequence[str | None]
 
-_MOST_DIGITS_OF_A_POSITION = 9
+_MOST_READERS, _MOST_PLACES = 20_000, 100
+_LISTS_OF_A_READER, _LISTS_OF_THE_LOGGED_OUT = 3, 100
+_MOST_DIGITS = 9  # of a position
 _EVENT_FORM = "Give each as {'news_id': 'N1', 'time': '2024-03-05T14:30:00Z', 'clicked': False}."
 
 
@@ -73,8 +76,18 @@ def as_context(context: object) -> dict[str, str]:
     return {name: value for name, value in spelled.items() if name and value}
 
 
-def as_texts(texts: Iterable[object]) -> list[str | None]:
-    return [each if isinstance(each, str) else id_of(each) for each in as_list(texts, "texts")]
+def as_texts(titles: Any, categories: Any, abstracts: Any) -> tuple[Texts, Texts, Texts]:
+    """Some articles' texts, read as those of a table are."""
+
+    def read(texts: Any) -> list[str | None]:
+        return [each if isinstance(each, str) else id_of(each) for each in as_list(texts, "texts")]
+
+    blank = [None] * len(titles := read(titles))
+    categories, abstracts = (blank if e is None else read(e) for e in (categories, abstracts))
+    if not len(titles) == len(categories) == len(abstracts):
+        raise InputError("embed_news takes as many categories and abstracts as titles, or none.")
+    titles, abstracts = ([t and plain_text(t) for t in each] for each in (titles, abstracts))
+    return titles, categories, abstracts
 
 
 def is_missing(value: object) -> bool:
@@ -123,24 +136,16 @@ def _event(row: object, article_id: Callable[[str], str]) -> Event:
     )
 
 
-def _as_position(value: object) -> int:
-    """It takes 3.0 for 3, since a column of numbers with one gap turns into floats."""
+def _as_position(value: object) -> int | None:
+    """From 1. It takes 3.0 for 3, since a column of numbers with one gap turns into floats."""
     text = id_of(value) or ""
-    if not (text.isdecimal() and len(text) <= _MOST_DIGITS_OF_A_POSITION and int(text)):
-        raise InputError(f"position is {value!r:.60}. Give a whole number, where 1 is first.")
-    return int(text)
+    return int(text) if text.isdecimal() and len(text) <= _MOST_DIGITS and int(text) else None
 
 
-def _if_it_fits(read: Callable[[object], Value], value: object) -> Value | None:
+def _if_it_fits(read: Callable[[object], Any], value: object) -> Any:
     """None for a value that does not fit, since a user's column of that name may mean something else."""
-    try:
+    with suppress(InputError):
         return read(value)
-    except InputError:
-        return None
-
-
-_MOST_READERS, _MOST_PLACES = 20_000, 100
-_LISTS_OF_A_READER, _LISTS_OF_THE_LOGGED_OUT = 3, 100
 
 
 def with_origin(event: Event) -> Event:
@@ -167,15 +172,12 @@ class GivenLists:
         for number, event in enumerate(events):
             impressions[event.user_id, event.impression_id].append(number)
         for (user_id, _), numbers in impressions.items():
-            shown = list(dict.fromkeys(events[number].news_id for number in numbers))
-            if listed := self._list_with(shown, user_id):
-                for number in numbers:
-                    event = events[number]
-                    position = event.position or listed.index(event.news_id) + 1
-                    placed[number] = event._replace(is_ours=True, position=position)
+            shown = dict.fromkeys(events[number].news_id for number in numbers)
+            for listed in self._lists.get(user_id, ()):
+                # In the same order, since an editor may well choose the same few stories.
+                if [each for each in listed if each in shown] == list(shown):
+                    for n in numbers:
+                        position = events[n].position or listed.index(events[n].news_id) + 1
+                        placed[n] = events[n]._replace(is_ours=True, position=position)
+                    break
         return placed
-
-    def _list_with(self, shown: list[str], user_id: str | None) -> list[str] | None:
-        """In the same order, since an editor may well choose the same few stories."""
-        lists, ids = self._lists.get(user_id, ()), set(shown)
-        return next((each for each in lists if [n for n in each if n in ids] == shown), None)

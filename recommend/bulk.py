@@ -20,7 +20,6 @@ from bigfair.inputs.reader import read_table_rows, refuse_unused_columns
 from bigfair.inputs.roles import Roles, parse_columns
 from bigfair.inputs.rows import Rows, names_of, split_ids
 from bigfair.recommend.encoders import fastest_device
-from bigfair.recommend.options import EmbedOptions, RecommendOptions
 from bigfair.recommend.recommender import Recommender
 from bigfair.store.location import Location, Place
 from bigfair.store.model import MODEL, ModelFolder, vector_column
@@ -34,28 +33,28 @@ _ROWS_AT_ONCE = 4_096
 _MARK = {b"made_by": b"bigfair embed"}
 
 
-def embed_table(model: ModelFolder, table: Place, options: EmbedOptions) -> int:
-    file = file_for_vectors(options.out, table)
-    vectors_of = news_vectors if options.news else user_vectors
-    return write_vectors(
-        vectors_of(Recommender(model, fastest_device()), table, options.column), file
-    )
+def embed_table(
+    model: ModelFolder, table: Place, column: ColumnMap, out: Place, is_news: bool
+) -> int:
+    target = Location.of(out)
+    if target.is_folder() or not target.name.lower().endswith(".parquet"):
+        raise InputError(f"--out is {out}. Give the name of a file that ends in .parquet.")
+    if MODEL.is_one(target.resolved().parent):
+        raise InputError(f"--out is {out}, which is in a model's folder. Choose another.")
+    inputs = [file.location for file in list_files(table)]
+    file = replaceable_file(target, "`embed`", _holds_vectors, inputs)
+    recommender = Recommender(model, fastest_device())
+    pieces = (_news_vectors if is_news else _user_vectors)(recommender, table, column)
+    return write_stream(file, _with_progress(pieces), _MARK, use_dictionary=False)
 
 
-def recommender_with_news(model: ModelFolder, options: RecommendOptions) -> Recommender:
-    if options.column and not options.news:
-        raise InputError("--column names a column of --news. Give that table, or leave it out.")
-    recommender = Recommender(model)
-    if options.news:
-        articles = listed_articles(options.news, options.column)
-        recommender.remove_news(articles.unpublished)
-        news = _with_warning(articles.table)
-        ids, *fields, data = (
-            news.select([*NEWS_ROLES, "published", "tags", "data"]).to_pydict().values()
-        )
-        fields.append([each and json.loads(each) for each in data])
-        recommender.add_news(*(dict(zip(ids, each, strict=True)) for each in fields))
-    return recommender
+def take_in_news(recommender: Recommender, table: Place, column: ColumnMap) -> None:
+    articles = listed_articles(table, column)
+    recommender.remove_news(articles.unpublished)
+    news = _with_warning(articles.table).select([*NEWS_ROLES, "published", "tags", "data"])
+    ids, *fields, data = news.to_pydict().values()
+    fields.append([each and json.loads(each) for each in data])
+    recommender.add_news(*(dict(zip(ids, each, strict=True)) for each in fields))
 
 
 def read_news(place: Place, column: ColumnMap) -> pa.Table:
@@ -68,13 +67,13 @@ def _with_warning(news: pa.Table) -> pa.Table:
     return news
 
 
-def news_vectors(recommender: Recommender, place: Place, column: ColumnMap) -> Iterator[pa.Table]:
+def _news_vectors(recommender: Recommender, place: Place, column: ColumnMap) -> Iterator[pa.Table]:
     for news in _pieces(read_news(place, column)):
-        vectors = recommender.encoders.news(*(news[role].to_pylist() for role in NEWS_ROLES[1:]))
-        yield news.select(NEWS_ROLES[:3]).append_column("vector", vector_column(vectors.numpy()))
+        vectors = recommender.encoders.vector_column(news)
+        yield news.select(NEWS_ROLES[:3]).append_column("vector", vectors)
 
 
-def user_vectors(recommender: Recommender, place: Place, column: ColumnMap) -> Iterator[pa.Table]:
+def _user_vectors(recommender: Recommender, place: Place, column: ColumnMap) -> Iterator[pa.Table]:
     names = parse_columns(column_pairs(column), HISTORY_ROLES)
     roles = Roles(HISTORY_ROLES, (), names, by_position=behavior_columns)
     refuse_unused_columns(names, [(place, roles)])
@@ -96,16 +95,6 @@ def user_vectors(recommender: Recommender, place: Place, column: ColumnMap) -> I
         warn(f"{finding}, and are left out.")
 
 
-def file_for_vectors(out: Place, source: Place) -> Location:
-    target = Location.of(out)
-    if target.is_folder() or not target.name.lower().endswith(".parquet"):
-        raise InputError(f"--out is {out}. Give the name of a file that ends in .parquet.")
-    if MODEL.is_one(target.resolved().parent):
-        raise InputError(f"--out is {out}, which is in a model's folder. Choose another.")
-    inputs = [file.location for file in list_files(source)]
-    return replaceable_file(target, "`embed`", _holds_vectors, inputs)
-
-
 def _holds_vectors(file: Location) -> bool:
     with file.open() as source:
         parquet = pq.ParquetFile(source)
@@ -121,16 +110,13 @@ def _holds_vectors(file: Location) -> bool:
         )
 
 
-def write_vectors(batches: Iterable[pa.Table], out: Location) -> int:
-    def with_progress() -> Iterator[pa.Table]:
-        rows = 0
-        for batch in batches:
-            yield batch
-            rows += len(batch)
-            if len(batch) == _ROWS_AT_ONCE:
-                note(f"Embedded {rows:,} rows")
-
-    return write_stream(out, with_progress(), _MARK, use_dictionary=False)
+def _with_progress(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    rows = 0
+    for piece in pieces:
+        yield piece
+        rows += len(piece)
+        if len(piece) == _ROWS_AT_ONCE:
+            note(f"Embedded {rows:,} rows")
 
 
 def _pieces(table: pa.Table) -> Iterator[pa.Table]:
@@ -138,12 +124,11 @@ def _pieces(table: pa.Table) -> Iterator[pa.Table]:
 
 
 def _histories(rows: Rows) -> pa.Array:
-    lists, column = pa.list_(pa.string()), rows["history"]
+    column = rows["history"]
     is_list = isinstance(column.type, pa.ListType | pa.LargeListType)
     if is_list and not pa.types.is_nested(column.type.value_type):
         clicks = Rows.of(rows.file, [], pa.table({"history": column.flatten()}), 1)
         offsets = np.append(0, np.cumsum(column.value_lengths().fill_null(0)))
         return pa.ListArray.from_arrays(offsets, ids_of(clicks, "history"))
-    return pa.array(
-        [split_ids(text or "") for text in names_of(rows, "history").to_pylist()], lists
-    )
+    texts = names_of(rows, "history").to_pylist()
+    return pa.array([split_ids(text or "") for text in texts], pa.list_(pa.string()))

@@ -9,8 +9,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
-from torch import Tensor
 
 from bigfair.core.errors import InputError, unreadable
 from bigfair.core.hashing import keys_of
@@ -67,7 +65,7 @@ class Columns(NamedTuple):
         ids: Sequence[str],
         titles: Sequence[str | None],
         categories: Sequence[str | None],
-        published: Sequence[int | None] | Array,
+        published: Sequence[float | None] | Array,
         is_dated: Sequence[bool] | Array,
         vectors: Array,
         encoder: ReaderEncoder,
@@ -112,41 +110,30 @@ class NameIndex:
         for code, name in enumerate(encoded.dictionary.to_pylist()):
             self._codes.setdefault(name.strip().casefold(), []).append(code)
 
-    def __contains__(self, name: str) -> bool:
-        return name.strip().casefold() in self._codes
-
-    def has_any(self, names: Iterable[str]) -> Array:
-        """For each row of the catalogue."""
+    def look_up(self, names: Iterable[str]) -> tuple[Array, list[str]]:
+        """Whether each row of the catalogue has any of the names, and those that no row has."""
+        codes = {name: self._codes.get(name.strip().casefold(), ()) for name in names}
         found = np.zeros(self._articles, bool)
-        for name in {each.strip().casefold() for each in names}:
-            for code in self._codes.get(name, ()):
-                found[self._rows[self._bounds[code] : self._bounds[code + 1]]] = True
-        return found
+        for code in set().union(*codes.values()):
+            found[self._rows[self._bounds[code] : self._bounds[code + 1]]] = True
+        return found, [name for name in codes if not codes[name]]
 
 
 class _Vectors:
     """Rows are only ever appended, so a catalogue can share them with the next."""
 
-    def __init__(self, array: Array, used: int) -> None:
-        self.array, self._used = array, used
+    def __init__(self, *blocks: Array) -> None:
+        """It has room for as many again, which takes no memory until it is written."""
+        self._used = sum(map(len, blocks))
+        self.array = np.empty((2 * self._used, blocks[0].shape[1]), np.float32)
+        np.concatenate(blocks, out=self.array[: self._used])
 
-    @classmethod
-    def with_room(cls, blocks: Sequence[Array]) -> "_Vectors":
-        """The spare rows take no memory until they are written."""
-        used = sum(map(len, blocks))
-        array = np.empty((2 * used, blocks[0].shape[1]), np.float32)
-        np.concatenate(blocks, out=array[:used])
-        return cls(array, used)
-
-    def followed_by(self, rows: int, more: Array) -> "_Vectors":
-        """Its first `rows`, and then `more`."""
-        if not len(more):
-            return self
-        if rows != self._used or rows + len(more) > len(self.array):
-            return _Vectors.with_room([self.array[:rows], more])
-        self._used += len(more)
-        self.array[rows : self._used] = more
-        return self
+    def append(self, more: Array, after: int) -> bool:
+        """False if there is no room, or if another catalogue has appended its own there."""
+        if fits := after == self._used and after + len(more) <= len(self.array):
+            self._used += len(more)
+            self.array[after : self._used] = more
+        return fits
 
 
 class Catalogue:
@@ -156,16 +143,14 @@ class Catalogue:
         self, columns: Columns, rows: _Rows | None = None, shared: _Vectors | None = None
     ) -> None:
         self.columns = columns
-        self.vectors: Tensor = torch.from_numpy(columns.vectors)
         self.has_article: Array = pd.notna(columns.titles)
         self.blocked: frozenset[str] = frozenset()
         self.is_blocked: Array | None = None
         self.pins: Sequence[Pin] = ()
-        self._rows = rows or _Rows(
-            (news_id, row) for row, news_id in enumerate(columns.ids) if news_id is not None
-        )
-        self._shared = shared or _Vectors(columns.vectors, len(columns.vectors))
-        self._category_codes, self._category_names = pd.factorize(columns.categories)
+        self._rows = rows or _Rows(zip(columns.ids, range(len(columns.ids)), strict=True))
+        self._shared = shared
+        self._category_codes, names = pd.factorize(columns.categories)
+        self._category_names = [*names, None]  # The code of a missing one is -1.
         self._numbered: tuple[Sequence[str], Array] | None = None
 
     @classmethod
@@ -177,7 +162,7 @@ class Catalogue:
         values = [chunk.to_numpy() for chunk in pc.list_flatten(news["vector"]).chunks]
         if sum(map(len, values)) != len(news) * (size := encoder.size):
             raise unreadable(folder.location / NEWS_FILE, "it belongs to another export")
-        shared = _Vectors.with_room([each.reshape(-1, size) for each in values])
+        shared = _Vectors(*(each.reshape(-1, size) for each in values))
         columns = Columns.of(
             ids=news["news_id"].to_pylist(),
             titles=news["title"].to_pylist(),
@@ -192,7 +177,11 @@ class Catalogue:
         return cls(columns, shared=shared).with_rules(blocked.to_pylist(), ())
 
     def __contains__(self, news_id: str) -> bool:
-        return (row := self._rows[news_id]) >= 0 and bool(self.has_article[row])
+        return self.row_of(news_id) is not None
+
+    def row_of(self, news_id: str) -> int | None:
+        """None if the id has no article."""
+        return row if (row := self._rows[news_id]) >= 0 and self.has_article[row] else None
 
     def own_id(self, news_id: str) -> str:
         """The id that this article has, or will have once it is added."""
@@ -203,27 +192,27 @@ class Catalogue:
         return plain
 
     def article(self, news_id: str) -> ListedArticle | None:
-        if news_id not in self:
+        if (row := self.row_of(news_id)) is None:
             return None
-        row, columns = self._rows[news_id], self.columns
-        published = None if np.isnan(when := columns.published[row]) else time_at(int(when))
-        return ListedArticle(
-            columns.ids[row], columns.titles[row], columns.categories[row], published
-        )
+        ids, titles, categories, *_ = self.columns
+        published = None if np.isnan(time := self.columns.published[row]) else time_at(int(time))
+        return ListedArticle(ids[row], titles[row], categories[row], published)
 
     def changed(self, removed: Iterable[str], news: Columns | None = None) -> "Catalogue":
         """`news` get the last rows, also where their ids are here already. No vector is copied."""
         news = news or Columns(*(column[:0] for column in self.columns))
-        gone, count = self.known_rows([*removed, *news.ids]), len(self.vectors)
+        gone, count = self.known_rows([*removed, *news.ids]), len(self.columns.ids)
         if not len(gone) and not len(news.ids):
             return self
         rows, total = _Rows(self._rows), count + len(news.ids)
         for news_id in self.columns.ids[gone]:
             rows.pop(news_id, None)
         rows.update(zip(news.ids, range(count, total), strict=True))
-        shared = self._shared.followed_by(count, news.vectors)
+        shared, vectors = self._shared, self.columns.vectors
+        if len(news.ids) and not (shared and shared.append(news.vectors, after=count)):
+            shared = _Vectors(vectors, news.vectors)
         small = map(np.concatenate, zip(self.columns[:-1], news[:-1], strict=True))
-        columns = Columns._make([*small, shared.array[:total]])
+        columns = Columns._make([*small, shared.array[:total] if shared else vectors])
         for column in (columns.ids, columns.titles, columns.categories, columns.tags):
             column[gone] = None
         columns.keys[gone], columns.available_from[gone] = -1, np.inf
@@ -240,7 +229,7 @@ class Catalogue:
         ruled.blocked = frozenset(blocked)
         ruled.is_blocked, ruled.pins = None, [pin for pin in pins if pin.news_id in self]
         if len(rows := self.known_rows(ruled.blocked)):
-            ruled.is_blocked = np.zeros(len(self.vectors), bool)
+            ruled.is_blocked = np.zeros(len(self.columns.ids), bool)
             ruled.is_blocked[rows] = True
         return ruled
 
@@ -254,8 +243,7 @@ class Catalogue:
             return keys
         rows = self.article_index.find(keys)
         rows = rows[rows >= 0]
-        known: Array = rows[self.has_article[rows]]
-        return known
+        return rows.compress(self.has_article[rows])
 
     @lazy
     def article_index(self) -> ArticleIndex:
@@ -271,22 +259,15 @@ class Catalogue:
         lists = pa.array(self.columns.tags, TAGS_AND_DATA["tags"])
         return NameIndex(lists.flatten(), lists.value_parent_indices().to_numpy(), len(lists))
 
-    def is_dated(self, news_id: str) -> bool:
-        """Whether its publication time came from the publisher, and not from its first view."""
-        return news_id in self and bool(self.columns.is_dated[self._rows[news_id]])
-
     def category_numbers(self, known: Sequence[str]) -> Array:
         """Each article's place among the known categories, or NaN."""
         if self._numbered is None or self._numbered[0] is not known:
-            numbers = numbers_of([*self._category_names, None], known)
-            self._numbered = known, numbers[self._category_codes]
+            self._numbered = known, numbers_of(self._category_names, known)[self._category_codes]
         return self._numbered[1]
 
     @lazy
     def category_keys(self) -> Array:
-        keys: Array = np.take(
-            [*map(category_key, self._category_names), category_key(None)], self._category_codes
-        )
+        keys: Array = np.take(list(map(category_key, self._category_names)), self._category_codes)
         return keys
 
     def described(self, event: Event) -> Event:
@@ -294,13 +275,22 @@ class Catalogue:
         if (row := self._rows[event.news_id]) < 0:
             return event
         published = None if np.isnan(time := self.columns.published.item(row)) else int(time)
-        category = self.category_keys.item(row)
-        return event._replace(category=category, published=published)
+        return event._replace(category=self.category_keys.item(row), published=published)
 
     def known_rows(self, ids: Iterable[str]) -> Array:
         rows = self.find(ids)
-        known: Array = rows[rows >= 0]
-        return known
+        return rows.compress(rows >= 0)
+
+    def candidate_rows(self, ids: Sequence[str], skip_unknown: bool) -> tuple[Array, list[str]]:
+        """The rows of those that are known, and the other ids."""
+        rows = self.known_rows(ids)
+        unknown = [each for each in ids if self._rows[each] < 0] if len(rows) < len(ids) else []
+        if unknown and not skip_unknown:
+            raise InputError(
+                f"the model does not know {len(unknown):,} of the candidates, such as "
+                f"{unknown[0]!r}.\nGive it their titles, with add_news or --news."
+            )
+        return rows, unknown
 
     def unknown(self, ids: Iterable[str]) -> set[str]:
         return {news_id for news_id in ids if news_id not in self._rows}

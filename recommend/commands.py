@@ -2,24 +2,33 @@
 
 import json
 import warnings
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Annotated, Any
 
 from bigfair.core.console import note, say, warn
 from bigfair.core.errors import InputError
-from bigfair.core.options import OneOrMany, command, flag_of, paths
-from bigfair.core.uris import split_secret
-from bigfair.recommend.options import (
-    STARTER_BACKBONE,
-    EmbedOptions,
-    ExportOptions,
-    RecommendOptions,
+from bigfair.core.options import (
+    Argument,
+    Columns,
+    OneOrMany,
+    Option,
+    Options,
+    PathOrUri,
+    Plugins,
+    SelectionOptions,
+    command,
+    flag_of,
+    paths,
 )
-from bigfair.recommend.request import DECLARED
+from bigfair.core.uris import split_secret
+from bigfair.recommend.request import DECLARED, RankingOptions
 
 if TYPE_CHECKING:
     from bigfair.recommend.lists import Ranking
     from bigfair.store.model import ModelFolder
+
+STARTER_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
+ModelArgument = Annotated[PathOrUri, Argument("An exported model's folder or URI.", "MODEL")]
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,25 @@ class ExportedModel:
 
     def __fspath__(self) -> str:
         return self.folder
+
+
+@dataclass(frozen=True)
+class ExportOptions(SelectionOptions):
+    run: Annotated[PathOrUri | None, Argument("A run's folder or URI.", "[RUN]")] = None
+    out: Annotated[
+        PathOrUri | None, Option("The model's folder or URI. It is required.", "MODEL")
+    ] = None
+    _: KW_ONLY
+    dataset: Annotated[PathOrUri | None, Option("Take the news from this one.", "DATASET")] = None
+    news: Annotated[
+        PathOrUri | None,
+        Option("With no RUN: make an untrained starter from these articles.", "TABLE"),
+    ] = None
+    backbone: Annotated[
+        str | None, Option(f"The starter's. By default {STARTER_BACKBONE}.", "NAME")
+    ] = None
+    column: Columns = None
+    plugin: Plugins = None
 
 
 def _print_exported(model: ExportedModel, options: ExportOptions) -> None:
@@ -93,6 +121,22 @@ def _refuse_options(options: ExportOptions, names: tuple[str, ...], cause: str) 
             raise InputError(f"{flag_of(name)} {cause}. Leave one of the two out.")
 
 
+@dataclass(frozen=True)
+class EmbedOptions(Options):
+    model: ModelArgument
+    out: Annotated[PathOrUri, Option("It gets a row for each of the input's.", "VECTORS.parquet")]
+    _: KW_ONLY
+    news: Annotated[
+        PathOrUri | None,
+        Option("news.tsv, or a table of news_id, title, abstract and category.", "PATH"),
+    ] = None
+    histories: Annotated[
+        PathOrUri | None, Option("A table of user_id and history, or behaviors.tsv.", "PATH")
+    ] = None
+    column: Columns = None
+    plugin: Plugins = None
+
+
 def _print_embedded(rows: int, options: EmbedOptions) -> None:
     what = "articles" if options.news else "histories"
     say(f"{split_secret(str(options.out))[0]} has the vectors of {rows:,} {what}.")
@@ -114,7 +158,17 @@ def embed(options: EmbedOptions) -> int:
     prepare_torch(options.plugin)
     from bigfair.recommend.bulk import embed_table
 
-    return embed_table(folder, source, options)
+    return embed_table(folder, source, options.column, options.out, is_news=bool(news))
+
+
+@dataclass(frozen=True)
+class RecommendOptions(RankingOptions, Options):
+    model: ModelArgument
+    _: KW_ONLY
+    user: Annotated[Any, Option("The reader's id.", "ID", flags=("--user", "--user-id"))] = None
+    news: Annotated[PathOrUri | None, Option("New articles, as embed takes them.", "PATH")] = None
+    column: Columns = None
+    plugin: Plugins = None
 
 
 def _print_ranking(best: "Ranking", _: object) -> None:
@@ -146,11 +200,16 @@ def recommend(options: RecommendOptions) -> "Ranking":
     from bigfair.store.model import ModelFolder
 
     folder = ModelFolder.open(options.model)
+    if options.column and not options.news:
+        raise InputError("--column names a column of --news. Give that table, or leave it out.")
     prepare_torch(options.plugin)
     from bigfair.recommend.arguments import as_ids
-    from bigfair.recommend.bulk import recommender_with_news
+    from bigfair.recommend.bulk import take_in_news
+    from bigfair.recommend.recommender import Recommender
 
-    recommender, clicks = recommender_with_news(folder, options), as_ids(options.history)
+    recommender, clicks = Recommender(folder), as_ids(options.history)
+    if options.news:
+        take_in_news(recommender, options.news, options.column)
     if unknown := [each for each in clicks if each not in recommender]:
         warn(f"these clicks are left out, as the model has no such article: {', '.join(unknown)}")
     keywords = {name: getattr(options, name) for name in DECLARED}

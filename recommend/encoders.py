@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from bigfair.core.errors import unreadable
-from bigfair.core.ragged import HISTORY_LIMIT, Array
+from bigfair.core.ragged import HISTORY_LIMIT, Array, Ragged
 from bigfair.core.tokenizer import even_spaces, ids_with_abstracts, title_ids
 from bigfair.model.kernels import use_kernels_for
 from bigfair.model.network import Histories
@@ -22,11 +22,10 @@ from bigfair.model.stored import (
     stored_architecture,
     trained_network,
 )
-from bigfair.model.titles import Titles, blocks_of
-from bigfair.store.model import WEIGHTS_FILE, ModelFolder
+from bigfair.model.titles import PackedTitles, Titles, blocks_of
+from bigfair.recommend.arguments import Texts
+from bigfair.store.model import WEIGHTS_FILE, ModelFolder, vector_column
 from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE, IdMap
-
-Texts = Sequence[str | None]
 
 _MOST_KEPT_PER_NEWS = 32  # Self-attention would keep three times as much as the vectors.
 _NEWS_AT_ONCE = 4_096
@@ -63,9 +62,7 @@ class ReaderEncoder:
             # Even an empty history's padding must point to something.
             news = torch.from_numpy(vectors[used]) if len(used) else torch.zeros(1, self.size)
             worked = self.scorer.user.per_news(news)
-        mask = np.arange(HISTORY_LIMIT) < lengths[:, None]
-        clicks = np.zeros(mask.shape, np.int64)
-        clicks[mask] = rows
+        clicks, mask = Ragged(rows, lengths).padded(HISTORY_LIMIT)
         numbers = self._users.numbers(_column(user_ids)) if self._users else 0 * lengths
         chance = np.zeros(len(mask), np.float32)
         padded = Histories(*map(torch.from_numpy, (clicks, mask, numbers, chance)))
@@ -97,36 +94,41 @@ class Encoders:
 
     def text_read(self, title: str, category: str | None, abstract: str | None) -> bytes:
         """All that an article's vector depends on."""
-        read = [
-            title,
-            category if self._categories else "",
-            abstract if self.reads_abstracts else "",
-        ]
+        used_category = category if self._categories else ""
+        read = title, used_category, abstract if self.reads_abstracts else ""
         return "\0".join(each or "" for each in read).encode(errors="replace")
 
     def news(self, titles: Texts, categories: Texts, abstracts: Texts) -> Tensor:
         """[titles, size]"""
-        vectors = torch.zeros((len(titles), self.size))
+        vectors, known = torch.zeros((len(titles), self.size)), self._categories
         for block in blocks_of(np.arange(len(titles))):
             some = slice(block[0], block[-1] + 1)
-            tokenized = self._tokenized(titles[some], categories[some], abstracts[some])
-            packed, places = tokenized.pack(block - block[0])
+            more = abstracts[some] if self.reads_abstracts else None
+            numbers = known.numbers(_column(categories[some])) if known else None
+            packed, places = packed_titles(self._tokenizer, titles[some], more, numbers)
             packed = packed.to(self._device)
             slots = self._news(packed, self._frozen(packed) if self._frozen else None)
             vectors[some] = slots.flatten(0, 1)[places].cpu()
         return vectors
 
-    def _tokenized(self, titles: Texts, categories: Texts, abstracts: Texts) -> Titles:
-        texts = even_spaces(_column(titles)).to_pylist()
-        if self.reads_abstracts:
-            more = even_spaces(_column(abstracts)).to_pylist()
-            lists = ids_with_abstracts(self._tokenizer, texts, more)
-        else:
-            encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-            lists = [title_ids(self._tokenizer, each) for each in encodings]
-        ids = pa.array(lists, pa.list_(pa.int32()))
-        numbers = self._categories.numbers(_column(categories)) if self._categories else None
-        return Titles.of(pa.table({"token_ids": ids, "has_article": [True] * len(ids)}), numbers)
+    def vector_column(self, news: pa.Table) -> pa.Array:
+        texts = (news[name].to_pylist() for name in ("title", "category", "abstract"))
+        return vector_column(self.news(*texts).numpy())
+
+
+def packed_titles(
+    tokenizer: Tokenizer, titles: Texts, abstracts: Texts | None, categories: Array | None
+) -> tuple[PackedTitles, Tensor]:
+    """In rows of tokens, and each one's place among the rows' slots."""
+    texts = even_spaces(_column(titles)).to_pylist()
+    if abstracts is not None:
+        lists = ids_with_abstracts(tokenizer, texts, even_spaces(_column(abstracts)).to_pylist())
+    else:
+        encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        lists = [title_ids(tokenizer, each) for each in encodings]
+    ids = pa.array(lists, pa.list_(pa.int32()))
+    tokens = pa.table({"token_ids": ids, "has_article": [True] * len(ids)})
+    return Titles.of(tokens, categories).pack(np.arange(len(ids)))
 
 
 def fastest_device() -> str:

@@ -6,19 +6,20 @@ the page follows what is shown and read *elsewhere* on the site, as the ranker's
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from bigfair.core.process import lazy
 from bigfair.core.ragged import Array
-from bigfair.recommend.ranker.blend import INTEREST
-from bigfair.recommend.ranker.pool import NEAREST, Filter, first_of
+from bigfair.recommend.ranker.blend import INTEREST, Evidence
+from bigfair.recommend.ranker.pool import NEAREST, Filter, distinct, first_of
 from bigfair.recommend.scoring import ReaderBatch, Scoring
-from bigfair.recommend.taste import Stories, directions_of, liking
+from bigfair.recommend.taste import Stories, directions_of, liking, mean_of
 from bigfair.signals.definitions import CONTEXT, HEAT, LANGUAGE_MODEL, POPULARITY, TASTE, VISIT
 from bigfair.signals.live.rates import were_ours
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR, MICROSECONDS_PER_MINUTE
+from bigfair.store.model import StoredFrontPage
 from bigfair.store.run import Weights
 
 Terms = dict[str, Array]
@@ -37,99 +38,90 @@ _FAR, _WEIGHT_BEYOND_DOUBT = np.log(2), 4
 _SHORTLIST = 500  # of the newest, and of the most read
 _PROMISING, _PROMISING_AT_FIRST = 150, 20
 _USUAL_FARE, _TO_CENTRE_BY = 32, 2_000
-_LEAST_EXPECTED = 0.01
+_LEAST_SEEN = 0.01  # expected clicks, since they divide
+
+
+class Live(NamedTuple):
+    """The most read and the newest stories."""
+
+    minute: int
+    rows: Array
+    vectors: Array
 
 
 class FrontPage:
-    """Each method is for one reader. Times are in microseconds."""
+    """Each batch is of one reader. Times are in microseconds."""
 
-    def __init__(self, scoring: Scoring) -> None:
+    def __init__(self, scoring: Scoring, learned: StoredFrontPage) -> None:
         self._scoring, self._catalogue, self._rates = scoring, scoring.catalogue, scoring.rates
-        self._live: tuple[int, Array, Array] | None = None
+        self._learned, self._trees = learned, scoring.model.pool_ranker
+        self._live: Live | None = None
 
     def share_of_elsewhere(self) -> float:
         share: float = 0.5 ** (self._rates.own_skips / _SKIPS_TO_HALVE)
         return share if share > _NEGLIGIBLE else 0
 
+    def live_at(self, now: int) -> Live:
+        minute = now // MICROSECONDS_PER_MINUTE
+        if not (live := self._live) or live.minute != minute:
+            rows = self._scoring.pool.live(now)
+            live = self._live = Live(minute, rows, self._catalogue.columns.vectors[rows])
+        return live
+
     def pool(
-        self, batch: ReaderBatch, passing: Filter, at_least: int, now: int, also: Iterable[int] = ()
+        self, batch: ReaderBatch, passing: Filter, at_least: int, also: Iterable[int] = ()
     ) -> tuple[Array, Terms]:
         """The rows to score, and those of their terms that are the same for everyone."""
-        live, vectors = self.live_at(now)
+        now, live, share = batch.now, self.live_at(batch.now), self.share_of_elsewhere()
         [user] = self._scoring.model.encoder.scorer.user_vectors(batch.encoded).numpy()
-        nearest, share = live[np.argsort(-(vectors @ user))], self.share_of_elsewhere()
-        if share:
-            sure = self._elsewhere().pool.draw(now, passing, nearest)
-        else:
-            sure = first_of(NEAREST, nearest, passing)
+        nearest = first_of(NEAREST, live.rows[np.argsort(-(live.vectors @ user))], passing)
+        sure = self._elsewhere().pool.draw(now, passing, nearest) if share else nearest
         sure = self._scoring.pool.filled(sure, now, passing, at_least)
         sure = np.append(sure, np.fromiter(also, np.int64))
         shortlist, wanted = (0, _PROMISING_AT_FIRST) if share == 1 else (_SHORTLIST, _PROMISING)
         rows = np.append(sure, passing(self._shortlist(shortlist, now)))
         shared = self._for_everyone(rows, now)
         promise = (shared[AGE] + shared[STORY] + shared[TRIAL])[len(sure) :]
-        kept = np.append(
-            np.arange(len(sure)), len(sure) + (-promise).argsort(kind="stable")[:wanted]
-        )
+        promising = len(sure) + (-promise).argsort(kind="stable")[:wanted]
+        kept = np.append(np.arange(len(sure)), promising)
         kept = kept[np.sort(np.unique(rows[kept], return_index=True)[1])]
         return rows[kept], {name: term[kept] for name, term in shared.items()}
 
-    def live_at(self, now: int) -> tuple[Array, Array]:
-        """The rows of the most read and the newest stories, and their vectors."""
-        minute = now // MICROSECONDS_PER_MINUTE
-        if not (live := self._live) or live[0] != minute:
-            rows = self._scoring.pool.live(now)
-            live = self._live = minute, rows, self._catalogue.columns.vectors[rows]
-        return live[1:]
-
-    def scores(self, batch: ReaderBatch, rows: Array, now: int, shared: Terms | None) -> Array:
+    def scores(self, batch: ReaderBatch, rows: Array, shared: Terms | None = None) -> Array:
         weights, of_trees = self._weights()
-        terms = self.terms(weights, batch, rows, now, shared)
+        terms = self.terms(weights, batch, rows, shared)
         scores = sum(weights[name] * term for name, term in terms.items())
-        if of_trees and (trees := self._scoring.model.pool_ranker):
-            evidence = self._elsewhere().evidence(_as_met_elsewhere(batch), [rows], now, True)
-            scores += of_trees * trees.scores(evidence)
+        if of_trees and self._trees:
+            scores += of_trees * self._trees.scores(self._evidence(batch, rows))
         return np.asarray(scores, np.float32)
 
-    def explained(
-        self, batch: ReaderBatch, rows: Array, now: int
-    ) -> tuple[dict[str, Array], Array]:
+    def explained(self, batch: ReaderBatch, rows: Array) -> tuple[Terms, Array]:
         """What each group of signals adds to the scores, and the row of each one's closest click."""
-        (weights, of_trees), groups = self._weights(), dict[str, Array]()
-        evidence = self._elsewhere().evidence(_as_met_elsewhere(batch), [rows], now, True)
-        if of_trees and (trees := self._scoring.model.pool_ranker):
-            shares = trees.by_group(evidence, np.arange(len(rows)))
+        (weights, of_trees), evidence, groups = self._weights(), self._evidence(batch, rows), {}
+        if of_trees and self._trees:
+            shares = self._trees.by_group(evidence, np.arange(len(rows)))
             groups = {group: of_trees * share for group, share in shares.items()}
-        for name, term in self.terms(weights, batch, rows, now).items():
+        for name, term in self.terms(weights, batch, rows).items():
             group = _GROUPS.get(name, POPULARITY)
             groups[group] = groups.get(group, 0) + weights[name] * term
         return dict(sorted(groups.items())), evidence.likeness.closest_click
 
     def terms(
-        self,
-        names: Iterable[str],
-        batch: ReaderBatch,
-        rows: Array,
-        now: int,
-        shared: Terms | None = None,
+        self, names: Iterable[str], batch: ReaderBatch, rows: Array, shared: Terms | None = None
     ) -> Terms:
-        shared = shared or self._for_everyone(rows, now)
-        return {
-            name: shared[name] if name in shared else self._term(name, batch, rows, now)
-            for name in names
-        }
+        shared = shared or self._for_everyone(rows, batch.now)
+        return {n: shared[n] if n in shared else self._term(n, batch, rows) for n in names}
 
-    def _term(self, name: str, batch: ReaderBatch, rows: Array, now: int) -> Array:
+    def _term(self, name: str, batch: ReaderBatch, rows: Array) -> Array:
         [reader], keys = batch.readers, self._catalogue.columns.keys[rows]
         if name == LIKING:
-            return np.log(self._liking(batch, rows, now))
+            return np.log(self._liking(batch, rows))
         if name == INTEREST:
             return self._scoring.interest(batch, rows)
         if name == HEAT:
-            return self._elsewhere().pool.signals(rows, now)[HEAT].astype(float)
+            return self._elsewhere().pool.signals(rows, batch.now)[HEAT].astype(float)
         if name == SKIPPED:
-            skips: Array = np.log1p((keys[:, None] == reader.seen["key"]).sum(1))
-            return skips
+            return np.asarray(np.log1p((keys[:, None] == reader.seen["key"]).sum(1)))
         if not len(page := self._catalogue.known_rows(filter(None, [reader.page]))):
             return np.zeros(len(rows))
         like_the_page: Array = self._stories(rows).directions @ self._stories(page).directions[0]
@@ -137,9 +129,9 @@ class FrontPage:
 
     def _weights(self) -> tuple[Weights, float]:
         """Those of the terms, and that of the trees."""
-        share, model = self.share_of_elsewhere(), self._scoring.model
-        weights = (model.front_page.weights or UNTRAINED) | {TRIAL: 1}
-        if model.pool_ranker:
+        share = self.share_of_elsewhere()
+        weights = (self._learned.weights or UNTRAINED) | {TRIAL: 1}
+        if self._trees:
             weights = {name: (1 - share) * weight for name, weight in weights.items()}
         else:
             more = _ELSEWHERE_WITHOUT_TREES.items()
@@ -148,8 +140,10 @@ class FrontPage:
         return {name: weight for name, weight in weights.items() if weight}, share
 
     def _for_everyone(self, rows: Array, now: int) -> Terms:
-        columns = self._catalogue.columns
-        hours = (self._clock(now) - columns.published[rows]) / MICROSECONDS_PER_HOUR
+        columns, index, clock = self._catalogue.columns, self._catalogue.article_index, now
+        if as_of := self._scoring.as_of:  # Ages stand still with old counts, until a story comes.
+            clock = np.nanmax([as_of, *index.published[index.published_by(now)[:1]]])
+        hours = (clock - columns.published[rows]) / MICROSECONDS_PER_HOUR
         clicks, expected = self._rates.of_stories(columns.keys[rows])
         story, doubt = np.log(clicks / expected), 1 / np.sqrt(clicks)
         return {
@@ -159,33 +153,19 @@ class FrontPage:
             BEYOND_DOUBT: np.sign(story) * (np.abs(story) - doubt - _FAR).clip(0),
         }
 
-    def _clock(self, now: int) -> float:
-        """Ages stand still with counts that are old, until a newer story comes."""
-        if not (as_of := self._scoring.as_of):
-            return now
-        article_index = self._catalogue.article_index
-        return float(
-            np.nanmax([as_of, *article_index.published[article_index.published_by(now)[:1]]])
-        )
-
     def _shortlist(self, size: int, now: int) -> Array:
         """The newest, the most read and the latest clicked."""
         pool, clicked = self._scoring.pool, np.array(self._rates.latest_clicks.copy(), np.int64)
-        known = pool.article_index.published_by(now)[:size], pool.most_read[:size]
-        rows: Array = pd.unique(np.concatenate([*known, self._catalogue.rows_of_keys(clicked)]))
-        return rows
+        known = pool.index.published_by(now)[:size], pool.most_read[:size]
+        return distinct(*known, self._catalogue.rows_of_keys(clicked))
 
-    def _liking(self, batch: ReaderBatch, rows: Array, now: int) -> Array:
+    def _liking(self, batch: ReaderBatch, rows: Array) -> Array:
         """A click whose view was not heard of counts against the site's usual fare."""
-        [reader], [history], article_index = (
-            batch.readers,
-            batch.histories,
-            self._catalogue.article_index,
-        )
-        met = article_index.find(reader.seen["key"])
+        [reader], [history], index = batch.readers, batch.histories, self._catalogue.article_index
+        met = index.find(reader.seen["key"])
         seen, met = reader.seen[met >= 0], met[met >= 0]
         unheard = np.setdiff1d(history, met[seen["clicked"]])
-        usual = article_index.published_by(now)[: _USUAL_FARE if len(unheard) else 0]
+        usual = index.published_by(batch.now)[: _USUAL_FARE if len(unheard) else 0]
         evidence = [
             (met, seen["clicked"], seen["expected"]),
             (unheard, np.ones(len(unheard)), np.zeros(len(unheard))),
@@ -194,22 +174,25 @@ class FrontPage:
         all_rows, *sums = map(np.concatenate, zip(*evidence, strict=True))
         if not len(all_rows):
             return np.ones(len(rows))
-        distinct, which = np.unique(all_rows, return_inverse=True)
+        known, which = np.unique(all_rows, return_inverse=True)
         clicks, expected = (np.bincount(which, each) for each in sums)
-        return liking(
-            self._stories(rows), self._stories(distinct), clicks, expected.clip(_LEAST_EXPECTED)
-        )
+        return liking(self._stories(rows), self._stories(known), clicks, expected.clip(_LEAST_SEEN))
 
     def _stories(self, rows: Array) -> Stories:
-        vectors, subjects = self._catalogue.columns.vectors, self._scoring.model.front_page.subjects
-        directions = directions_of(vectors[rows], self._centre, subjects)
-        return Stories(directions, self._catalogue.category_keys[rows])
+        vectors, keys = self._catalogue.columns.vectors[rows], self._catalogue.category_keys[rows]
+        return Stories(directions_of(vectors, self._centre, self._learned.subjects), keys)
 
     @lazy
     def _centre(self) -> Array:
-        rows = self._catalogue.article_index.newest_first[:_TO_CENTRE_BY]
-        centre: Array = self._catalogue.columns.vectors[rows].sum(0) / max(len(rows), 1)
-        return centre
+        newest = self._catalogue.article_index.newest_first[:_TO_CENTRE_BY]
+        return mean_of(self._catalogue.columns.vectors[newest])
+
+    def _evidence(self, batch: ReaderBatch, rows: Array) -> Evidence:
+        """To the trees, a story that the reader was shown today is one that will be shown again."""
+        [reader] = batch.readers
+        visit = reader.visit.without(reader.seen["key"][were_ours(reader.seen)])
+        as_met_elsewhere = replace(batch, readers=[replace(reader, visit=visit)])
+        return self._elsewhere().evidence(as_met_elsewhere, [rows], in_pool=True)
 
     def _elsewhere(self) -> Scoring:
         """Where a site reports clicks alone, they are all that there is to go by."""
@@ -217,13 +200,4 @@ class FrontPage:
 
     @lazy
     def _without_our_lists(self) -> Scoring:
-        scoring = self._scoring
-        counts = scoring.counts.elsewhere()
-        return Scoring(scoring.model, self._catalogue, counts, self._rates, scoring.as_of)
-
-
-def _as_met_elsewhere(batch: ReaderBatch) -> ReaderBatch:
-    """To the trees, a story that the reader was shown today is one that will be shown again."""
-    [reader] = batch.readers
-    ours = reader.seen["key"][were_ours(reader.seen)]
-    return replace(batch, readers=[replace(reader, visit=reader.visit.without(ours))])
+        return replace(self._scoring, counts=self._scoring.counts.elsewhere())

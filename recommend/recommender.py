@@ -3,23 +3,25 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from safetensors.numpy import load
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import keys_of
 from bigfair.core.process import fork_safe_lock
 from bigfair.core.ragged import Array
-from bigfair.events.articles import data_text, plain_tags, plain_text
+from bigfair.events.articles import data_text, plain_tags
+from bigfair.events.ids import id_of
 from bigfair.events.times import time_of
 from bigfair.model.registry import load_plugins
 from bigfair.recommend.arguments import (
-    Events,
     GivenLists,
+    Texts,
     Time,
     as_events,
     as_id,
@@ -31,7 +33,7 @@ from bigfair.recommend.arguments import (
     microseconds_now,
 )
 from bigfair.recommend.catalogue import Catalogue, Columns, ListedArticle
-from bigfair.recommend.encoders import Encoders, Texts
+from bigfair.recommend.encoders import Encoders
 from bigfair.recommend.lists import Lister, Ranking
 from bigfair.recommend.request import Request
 from bigfair.recommend.scoring import RankingModel, ReaderState, Scoring
@@ -57,8 +59,7 @@ Context = Mapping[str, object]
 
 _USERS_AT_ONCE = 512
 _INTERESTS_KEPT = 4_096
-
-STALE_HOURS = 6
+_STALE_HOURS = 6
 
 
 class Recommender:
@@ -75,13 +76,15 @@ class Recommender:
 
     def __init__(self, folder: ModelFolder, device: str = "cpu") -> None:
         self.record = record = folder.record
-        self.encoders = Encoders(folder, device)
-        self.catalogue = Catalogue.read(folder, self.encoders.reader)
+        self.encoders = encoders = Encoders(folder, device)
+        self.catalogue = Catalogue.read(folder, encoders.reader)
         delay, weights = record.popularity_delay_seconds, record.view_weights
-        self.counter = PopularityCounter(exported_tallies(folder), delay, Observations(), weights)
-        self.model = RankingModel(self.encoders.reader, folder.ranker(), folder.front_page())
+        self.counter = PopularityCounter(_exported_tallies(folder), delay, Observations(), weights)
+        self.model = RankingModel(encoders.reader, folder.ranker(), folder.front_page())
         self.counter.observed.rates.start_from(self.model.front_page.rates)
-        self.interest_vector = lru_cache(_INTERESTS_KEPT)(partial(_vector_of, self.encoders))
+        self.interest_vector = lru_cache(_INTERESTS_KEPT)(
+            lambda subject: encoders.news([subject], [None], [None]).numpy()[0]
+        )
         self._given = GivenLists()
         self._lister: Lister | None = None
         self._updating = fork_safe_lock()
@@ -142,14 +145,15 @@ class Recommender:
         **options: Any,
     ) -> list[Ranking]:
         """What `recommend` gives each of these readers, from the same candidates and context."""
-        shared = Request(candidates=candidates, top=top, page=page, context=context, **options)
-        requests = _for_each(histories, user_ids, shared)
-        rankings = self.rank(requests, *self.lister_at(time))
+        request = Request(candidates=candidates, top=top, page=page, context=context, **options)
+        lister, now = self.lister_at(time)
+        readers = self._readers(histories, user_ids, request, now)
+        rankings = lister.rank([(reader, request) for reader in readers], now)
         if candidates is None:
             with self._updating:
-                for request, ranking in zip(requests, rankings, strict=True):
-                    self._given.add(request.user_id, [each.news_id for each in ranking])
-        if rankings and not shared.skip_unknown:
+                for reader, ranking in zip(readers, rankings, strict=True):
+                    self._given.add(reader.user_id, [each.news_id for each in ranking])
+        if rankings and not request.skip_unknown:
             _warn_of(any(each.unknown for each in rankings))
             for option, names in rankings[0].unknown_filters.items():
                 warnings.warn(f"{option}: no article has {', '.join(names)}.", stacklevel=1)
@@ -157,8 +161,10 @@ class Recommender:
 
     def rank(self, requests: Sequence[Request], lister: Lister, now: int) -> list[Ranking]:
         """For the service, where each request of a batch has its own options."""
-        return lister.rank([(self._reader(each, now), each) for each in requests], now)
+        asked = [(self._reader(list(r.history), r.user_id, r, now), r) for r in requests]
+        return lister.rank(asked, now)
 
+    @torch.inference_mode()
     def score(
         self,
         history: Iterable[str],
@@ -171,14 +177,13 @@ class Recommender:
     ) -> Array:
         """The candidates' scores, in their order. A ranker's depend on the others in the list."""
         lister, now = self.lister_at(time)
-        reader = self._reader(
-            Request(history=history, user_id=user_id, page=page, context=context), now
-        )
-        scores, unknown_clicks = lister.score(reader, as_ids(candidates), now)
-        _warn_of(unknown_clicks)
-        return scores
+        readers = self._readers([history], [user_id], Request(page=page, context=context), now)
+        rows, _ = lister.catalogue.candidate_rows(as_ids(candidates), skip_unknown=False)
+        batch = lister.scoring.encode(readers, now)
+        _warn_of(any(batch.unknown_clicks))
+        return lister.scoring.scores(batch, [rows])[0]
 
-    def observe(self, events: Events) -> Receipt:
+    def observe(self, events: Iterable[Mapping[str, Any]]) -> Receipt:
         """Learn from views and clicks. A front page does so at once.
 
         The scores of given candidates count each from the trained delay after its time.
@@ -216,24 +221,20 @@ class Recommender:
         """
         if not isinstance(titles, Mapping) or not all(isinstance(t, str) for t in titles.values()):
             raise InputError("add_news takes each id's title as text, as in {'N1': 'A title'}.")
-        *fields, times, own_tags, own_data = (
-            by_id(each, self.catalogue.own_id)
-            for each in (titles, categories, abstracts, published, tags, data)
-        )
+        given = (titles, categories, abstracts, published, tags, data)
+        fields = [by_id(each, self.catalogue.own_id) for each in given]
         ids = list(fields[0])
-        texts = _plain(*(as_texts([field.get(each) for each in ids]) for field in fields))
-        dates = [self._published(each, times.get(each)) for each in ids]
-        is_dated = [
-            not is_missing(times.get(each)) or self.catalogue.is_dated(each) for each in ids
-        ]
-        tagged = [
-            None if is_missing(t) else plain_tags(as_list(t, "tags"))
-            for t in map(own_tags.get, ids)
-        ]
-        stored = [None if is_missing(each) else data_text(each) for each in map(own_data.get, ids)]
-        vectors, encoder = self.encoders.news(*texts).numpy(), self.encoders.reader
+        *written, times, named, records = ([field.get(each) for each in ids] for field in fields)
+        texts, dates = as_texts(*written), list(map(self._published, ids, times))
         news = Columns.of(
-            ids, texts[0], texts[1], dates, is_dated, vectors, encoder, tagged, stored
+            ids,
+            *texts[:2],
+            published=[time for time, _ in dates],
+            is_dated=[is_dated for _, is_dated in dates],
+            tags=[None if is_missing(t) else plain_tags(as_list(t, "tags")) for t in named],
+            data=[None if is_missing(each) else data_text(each) for each in records],
+            vectors=self.encoders.news(*texts).numpy(),
+            encoder=self.encoders.reader,
         )
         with self._updating:
             self.catalogue = self.catalogue.changed([], news)
@@ -259,13 +260,7 @@ class Recommender:
         self, titles: Sequence[str], categories: Texts | None = None, abstracts: Texts | None = None
     ) -> Array:
         """[titles, size]"""
-        texts = as_texts(titles)
-        more = [[None] * len(texts) if f is None else as_texts(f) for f in (categories, abstracts)]
-        if any(len(field) != len(texts) for field in more):
-            raise InputError(
-                "embed_news takes a list of titles, and perhaps as many categories and abstracts."
-            )
-        return self.encoders.news(*_plain(texts, *more)).numpy()
+        return self.encoders.news(*as_texts(titles, categories, abstracts)).numpy()
 
     def embed_histories(
         self, histories: Sequence[Iterable[str]], user_ids: Sequence[str | None] | None = None
@@ -275,11 +270,11 @@ class Recommender:
         With `miner` it is the mean of the reader's interests, and only approximates that.
         """
         lister, now = self.lister_at(None)
-        readers = [self._reader(each, now) for each in _for_each(histories, user_ids, Request())]
+        readers = self._readers(histories, user_ids, Request(), now)
         vectors = np.zeros((len(readers), self.encoders.size), np.float32)
         for first in range(0, len(readers), _USERS_AT_ONCE):
             some = slice(first, first + _USERS_AT_ONCE)
-            batch = lister.scoring.encode(readers[some])
+            batch = lister.scoring.encode(readers[some], now)
             vectors[some] = self.encoders.reader.scorer.user_vectors(batch.encoded).numpy()
             _warn_of(any(batch.unknown_clicks))
         return vectors
@@ -288,66 +283,44 @@ class Recommender:
         """The lister for that time, and the time in microseconds. The service calls this too."""
         now = microseconds_now() if time is None else time_of(time)
         counter, minute = self.counter, now // MICROSECONDS_PER_MINUTE
-        stale = stale_since(counter, self.record, minute) if time is None else None
-        counts = counter.counts_at(stale or minute)
+        stale = _stale_since(counter, self.record, minute) if time is None else None
+        counts, rates = counter.counts_at(stale or minute), counter.observed.rates
         as_of = stale and stale * MICROSECONDS_PER_MINUTE
-        lister, catalogue = self._lister, self.catalogue
-        is_same = lister and lister.counts is counts and lister.scoring.as_of == as_of
-        if not (lister and is_same and lister.catalogue is catalogue):
-            scoring = Scoring(self.model, catalogue, counts, counter.observed.rates, as_of)
+        scoring = Scoring(self.model, self.catalogue, counts, rates, as_of)
+        if not (lister := self._lister) or lister.scoring != scoring:
             lister = self._lister = Lister(scoring)
         return lister, now
 
-    def _reader(self, request: Request, now: int) -> ReaderState:
-        observed, user_id = self.counter.observed, request.user_id
-        return ReaderState(
-            history=list(request.history),
-            user_id=user_id,
-            visit=observed.visit(user_id, now),
-            page=request.page,
-            context=dict(request.context or {}),
-            seen=observed.seen_by(user_id),
-            interests=list(map(self.interest_vector, request.interests or ())),
-        )
+    def _readers(self, histories: Any, users: Any, request: Request, now: int) -> list[ReaderState]:
+        histories = as_list(histories, "histories")
+        users = [None] * len(histories) if users is None else as_list(users, "user ids")
+        if len(users) != len(histories):
+            raise InputError(f"there are {len(histories)} histories, but {len(users)} user ids.")
+        plain = zip(map(as_ids, histories), map(id_of, users), strict=True)
+        return [self._reader(history, user_id, request, now) for history, user_id in plain]
 
-    def _published(self, news_id: str, time: Time | None) -> int | None:
+    def _reader(self, clicks: list[str], user: str | None, asked: Request, now: int) -> ReaderState:
+        observed, context = self.counter.observed, dict(asked.context or {})
+        visit, seen = observed.visit(user, now), observed.seen_by(user)
+        interests = list(map(self.interest_vector, asked.interests or ()))
+        return ReaderState(clicks, user, visit, asked.page, context, seen, interests)
+
+    def _published(self, news_id: str, time: Time | None) -> tuple[float, bool]:
+        """An added article's time, and whether that is the publisher's."""
         if not is_missing(time):
-            return time_of(time)
-        if known := self.catalogue.article(news_id):
-            return None if known.published is None else time_of(known.published)
-        return microseconds_now()
+            return time_of(time), True
+        if (row := (catalogue := self.catalogue).row_of(news_id)) is None:
+            return microseconds_now(), False
+        return catalogue.columns.published[row], catalogue.columns.is_dated[row]
 
 
-def _for_each(
-    histories: Iterable[Iterable[str]], user_ids: Iterable[object] | None, shared: Request
-) -> list[Request]:
-    listed = as_list(histories, "histories")
-    users = [None] * len(listed) if user_ids is None else as_list(user_ids, "user ids")
-    if len(users) != len(listed):
-        raise InputError(f"there are {len(listed)} histories, but {len(users)} user ids.")
-    return [shared.for_reader(*each) for each in zip(listed, users, strict=True)]
-
-
-def _vector_of(encoders: Encoders, subject: str) -> Array:
-    vector: Array = encoders.news([subject], [None], [None]).numpy()[0]
-    return vector
-
-
-def _plain(titles: Texts, categories: Texts, abstracts: Texts) -> list[Texts]:
-    """As a table's articles are read."""
-    titles, abstracts = (
-        [text and plain_text(text) for text in each] for each in (titles, abstracts)
-    )
-    return [titles, categories, abstracts]
-
-
-def _warn_of(unknown_clicks: object) -> None:
+def _warn_of(unknown_clicks: bool) -> None:
     if unknown_clicks:
         # It names no id, so Python shows it once and not for each request.
         warnings.warn("clicks on ids with no article are left out. See add_news.", stacklevel=1)
 
 
-def exported_tallies(folder: ModelFolder) -> Tallies:
+def _exported_tallies(folder: ModelFolder) -> Tallies:
     if not (day := folder.record.popularity_day):
         return Tallies()
     if COUNTER_FILE in folder.record.digests:
@@ -364,9 +337,9 @@ def exported_tallies(folder: ModelFolder) -> Tallies:
     return Tallies(closed_days={(day - EPOCH).days - 1: totals.days_later(-1)})
 
 
-def stale_since(counter: PopularityCounter, record: ModelRecord, minute: int) -> int | None:
+def _stale_since(counter: PopularityCounter, record: ModelRecord, minute: int) -> int | None:
     """Once events have stopped, the minute whose counts are kept instead of fading to nothing."""
     newest, day = counter.newest_report_before(minute), record.popularity_day
     if day and record.counts_end_at_midnight and not counter.observed.tallies.open_days:
         newest = (day - EPOCH).days * MINUTES_PER_DAY - 1
-    return None if newest is None or minute - newest <= 60 * STALE_HOURS else newest + 1
+    return None if newest is None or minute - newest <= 60 * _STALE_HOURS else newest + 1

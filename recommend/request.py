@@ -3,12 +3,11 @@
 This module must import quickly.
 """
 
-import copy
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, get_args
 
 from bigfair.core.errors import InputError
 from bigfair.core.options import Option, Switch
@@ -135,12 +134,6 @@ class Request(RankingOptions):
             raise InputError(
                 f"give at most {MOST_INTERESTS} interests, of up to {LONGEST_INTEREST} characters."
             )
-
-    def for_reader(self, history: Iterable[Any], user_id: object) -> Self:
-        """The other options are not read again, which takes long for many candidates."""
-        own, request = Request(history=history, user_id=user_id), copy.copy(self)
-        vars(request).update(history=own.history, user_id=own.user_id)
-        return request
 
 
 def _require_between(name: str, value: object, lowest: float, highest: float) -> None:

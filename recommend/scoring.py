@@ -1,13 +1,11 @@
 """The scores of some readers' candidates, from a catalogue and the counts of one moment."""
 
-import copy
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from bigfair.core.options import plain_name
 from bigfair.core.process import lazy
@@ -15,7 +13,7 @@ from bigfair.core.ragged import Array, Ragged
 from bigfair.model.scorer import EncodedReaders
 from bigfair.recommend.catalogue import Catalogue
 from bigfair.recommend.encoders import ReaderEncoder
-from bigfair.recommend.ranker.blend import NETWORK_ALONE, Evidence, Ranker
+from bigfair.recommend.ranker.blend import NETWORK_ALONE, Evidence, Forest, Ranker
 from bigfair.recommend.ranker.columns import counted_in
 from bigfair.recommend.ranker.pool import Pool
 from bigfair.signals.definitions import count
@@ -55,146 +53,118 @@ class RankingModel:
     ) -> None:
         self.encoder, self.front_page = encoder, front_page
         self.vocabulary = vocabulary = stored.vocabulary if stored else NO_SIGNALS
-        self.ranker, self.pool_ranker = Ranker(None, NETWORK_ALONE), None
-        if stored:
-            self.ranker = Ranker.of(stored.forest, stored.weights, vocabulary)
+        forest = Forest(stored.forest, vocabulary) if stored and stored.forest else None
+        self.ranker = Ranker(forest, stored.weights if stored else NETWORK_ALONE)
+        self.pool_ranker = None
         if stored and stored.pool_forest:
-            self.pool_ranker = Ranker.of(stored.pool_forest, stored.pool_weights, vocabulary)
-        self.counted = counted_in(self.vocabulary)
+            self.pool_ranker = Ranker(Forest(stored.pool_forest, vocabulary), stored.pool_weights)
+        self.counted = counted_in(vocabulary)
         self.context = {
             name: (plain_name(name), {value: number for number, value in enumerate(values)})
-            for name, values in self.vocabulary.context.items()
+            for name, values in vocabulary.context.items()
         }
-
-    def with_front_page(self, front_page: StoredFrontPage) -> "RankingModel":
-        model = copy.copy(self)
-        model.front_page = front_page
-        return model
 
 
 @dataclass(frozen=True)
 class ReaderBatch:
-    """Some readers, and what the user encoder made of them."""
+    """Some readers at one moment, and what the user encoder made of them."""
 
+    now: int  # in microseconds
     readers: Sequence[ReaderState]
     histories: Sequence[Array]  # as rows of the catalogue
-    encoded: EncodedReaders
     unknown_clicks: Sequence[list[str]]
+    encoded: EncodedReaders
 
     def only(self, number: int) -> "ReaderBatch":
-        one = slice(number, number + 1)
-        return ReaderBatch(*(each[one] for each in vars(self).values()))
+        now, *by_reader = vars(self).values()
+        return ReaderBatch(now, *(each[number : number + 1] for each in by_reader))
 
 
+@dataclass(frozen=True)
 class Scoring:
-    """The catalogue and the counts never change, but the rates are live. Times are in microseconds."""
+    """The catalogue and the counts never change, but the rates are live."""
 
-    def __init__(
-        self,
-        model: RankingModel,
-        catalogue: Catalogue,
-        counts: CountTable,
-        rates: ClickRates,
-        as_of: int | None = None,
-    ) -> None:
-        """`as_of` is the moment of counts that are old. The signals are then those of that moment."""
-        self.model, self.catalogue, self.counts, self.as_of = model, catalogue, counts, as_of
-        self.rates, self._scorer = rates, model.encoder.scorer
+    model: RankingModel
+    catalogue: Catalogue
+    counts: CountTable
+    rates: ClickRates
+    as_of: int | None = None  # If the counts are old, their moment. The signals are then its own.
 
-    def encode(self, readers: Sequence[ReaderState]) -> ReaderBatch:
-        rows, unknown = zip(
-            *(self.catalogue.history_rows(each.history) for each in readers), strict=True
-        )
-        columns, user_ids = self.catalogue.columns, [each.user_id for each in readers]
+    @lazy
+    def pool(self) -> Pool:
+        return Pool(self.catalogue.article_index, self.counts, self.model.vocabulary.is_sampled)
+
+    def encode(self, readers: Sequence[ReaderState], now: int) -> ReaderBatch:
+        catalogue, columns = self.catalogue, self.catalogue.columns
+        rows, unknown = zip(*(catalogue.history_rows(r.history) for r in readers), strict=True)
+        user_ids = [each.user_id for each in readers]
         encoded = self.model.encoder.readers(columns.vectors, columns.per_news, rows, user_ids)
-        return ReaderBatch(readers, rows, encoded, unknown)
+        return ReaderBatch(now, readers, rows, unknown, encoded)
 
-    def scores(self, batch: ReaderBatch, rows: Sequence[Array], now: int) -> list[Array]:
+    def scores(self, batch: ReaderBatch, rows: Sequence[Array]) -> list[Array]:
         """Each reader's scores for their own rows."""
         if self.model.ranker.forest:
-            scores = self.model.ranker.scores(self.evidence(batch, rows, now))
+            scores = self.model.ranker.scores(self.evidence(batch, rows))
         else:
-            scores = self.of_network(batch, rows)
+            past = self._past(batch, rows) if self.model.encoder.scorer.popularity else None
+            scores = np.add(*self._terms(batch, rows, past))
         bounds = itertools.accumulate(map(len, rows), initial=0)
         return [scores[start:end] for start, end in itertools.pairwise(bounds)]
 
     def interest(self, batch: ReaderBatch, rows: Array) -> Array:
         """One reader's, weighted as in the network's score."""
         interest, _ = self._terms(batch, [rows], None)
-        weighted: Array = self.model.encoder.weights[len(batch.histories[0]), 0] * interest
-        return weighted
-
-    @lazy
-    def pool(self) -> Pool:
-        return Pool(self.catalogue.article_index, self.counts, self.model.vocabulary.is_sampled)
+        return np.asarray(self.model.encoder.weights[len(batch.histories[0]), 0] * interest)
 
     def evidence(
-        self, batch: ReaderBatch, rows: Sequence[Array], now: int, in_pool: bool = False
+        self, batch: ReaderBatch, rows: Sequence[Array], in_pool: bool = False
     ) -> Evidence:
-        past, vectors = self._past(batch.readers, rows), self.catalogue.columns.vectors
-        lists = self._lists(batch, Ragged.of(rows), past, self.as_of or now, in_pool)
-        likeness = Likeness.of(lists, vectors, self.catalogue.columns.lengths)
+        model, catalogue, columns = self.model, self.catalogue, self.catalogue.columns
+        readers, shown, now = batch.readers, Ragged.of(rows), self.as_of or batch.now
+        pages = np.array([self._page_of(reader) for reader in readers])
+        own_masks = [masks_of(reader.context.items()) for reader in readers]
+        masks, context = {}, {}
+        for name, (plain, known) in model.context.items():
+            masks[name] = np.array([each.get(plain, 0) for each in own_masks])[shown.rows]
+            context[name] = np.array([known.get(r.context.get(plain, ""), np.nan) for r in readers])
+        past, keys = self._past(batch, rows), columns.keys[shown.values]
+        within = self.counts.with_audiences(past, keys, masks, (pages != NO_ARTICLE)[shown.rows])
+        of_pool = self.pool.signals(shown.values, now) if in_pool else {}
+        lists = Lists(
+            shown=shown,
+            history=Ragged.of(batch.histories),
+            recent=Ragged.of([catalogue.rows_of_keys(r.visit.recent_clicks) for r in readers]),
+            pages=pages,
+            hours=np.full(len(readers), now // MICROSECONDS_PER_HOUR % 24),
+            context=context,
+            counted=count(model.counted, within) | of_pool,
+            categories=catalogue.category_numbers(model.vocabulary.categories),
+        )
+        likeness = Likeness.of(lists, columns.vectors, columns.lengths)
         return Evidence(lists, likeness, *self._terms(batch, rows, past))
-
-    def of_network(self, batch: ReaderBatch, rows: Sequence[Array]) -> Array:
-        past = self._past(batch.readers, rows) if self._scorer.popularity else None
-        scores: Array = np.add(*self._terms(batch, rows, past))
-        return scores
 
     def _terms(
         self, batch: ReaderBatch, rows: Sequence[Array], past: CountFeatures | None
     ) -> tuple[Array, Array]:
         """What interest and appeal add to the network's scores."""
+        encoder, mix = self.model.encoder, self.model.encoder.scorer.popularity
         vectors = [torch.from_numpy(self.catalogue.columns.vectors[each]) for each in rows]
-        interest = self._scorer.interest_of_several(batch.encoded, vectors).numpy()
-        if not past or (appeal := self._appeal(past)) is None:
+        interest = encoder.scorer.interest_of_several(batch.encoded, vectors).numpy()
+        if not (past and mix):
             return interest, np.zeros_like(interest)
-        by_reader = self.model.encoder.weights[[len(each) for each in batch.histories]]
+        appeal = mix.appeal(torch.from_numpy(self.counts.mix_inputs(past))).numpy()
+        by_reader = encoder.weights[[len(each) for each in batch.histories]]
         personal, popular = by_reader.repeat([len(each) for each in rows], axis=0).T
-        return personal * interest, popular * appeal.numpy()
+        return personal * interest, popular * appeal
 
-    def _past(self, readers: Sequence[ReaderState], rows: Sequence[Array]) -> CountFeatures:
+    def _past(self, batch: ReaderBatch, rows: Sequence[Array]) -> CountFeatures:
         keys = [self.catalogue.columns.keys[each] for each in rows]
-        own = [reader.visit.figures_of(each) for reader, each in zip(readers, keys, strict=True)]
+        own = [r.visit.figures_of(each) for r, each in zip(batch.readers, keys, strict=True)]
         return self.counts.past(np.concatenate(keys), np.concatenate(own))
-
-    def _appeal(self, past: CountFeatures) -> Tensor | None:
-        if not self._scorer.popularity:
-            return None
-        return self._scorer.appeal(torch.from_numpy(self.counts.mix_inputs(past)))
-
-    def _lists(
-        self, batch: ReaderBatch, shown: Ragged, past: CountFeatures, now: int, in_pool: bool
-    ) -> Lists:
-        readers, model = batch.readers, self.model
-        pages = np.array([self._page_of(reader) for reader in readers])
-        own_masks = [masks_of(reader.context.items()) for reader in readers]
-        masks, context = {}, {}
-        for name, (plain, numbers) in model.context.items():
-            masks[name] = np.array([each.get(plain, 0) for each in own_masks])[shown.rows]
-            context[name] = np.array(
-                [numbers.get(r.context.get(plain, ""), np.nan) for r in readers]
-            )
-        keys = self.catalogue.columns.keys[shown.values]
-        past = self.counts.with_audiences(past, keys, masks, (pages != NO_ARTICLE)[shown.rows])
-        counted = count(model.counted, past)
-        if in_pool:
-            counted |= self.pool.signals(shown.values, now)
-        return Lists(
-            shown=shown,
-            history=Ragged.of(batch.histories),
-            recent=Ragged.of([self.catalogue.rows_of_keys(r.visit.recent_clicks) for r in readers]),
-            pages=pages,
-            hours=np.full(len(readers), now // MICROSECONDS_PER_HOUR % 24),
-            context=context,
-            counted=counted,
-            categories=self.catalogue.category_numbers(model.vocabulary.categories),
-        )
 
     def _page_of(self, reader: ReaderState) -> int:
         if not self.model.vocabulary.has_pages:
             return UNKNOWN_PAGE
         if reader.page is None:
             return NO_ARTICLE
-        is_known = reader.page in self.catalogue
-        return int(self.catalogue.find([reader.page])[0]) if is_known else UNKNOWN_ARTICLE
+        return UNKNOWN_ARTICLE if (row := self.catalogue.row_of(reader.page)) is None else row

@@ -9,47 +9,36 @@ import re
 import unicodedata
 from dataclasses import asdict
 
-import numpy as np
-import pyarrow as pa
 import torch
 from safetensors.numpy import save as save_arrays
 from safetensors.torch import save
 from tokenizers import Tokenizer
-from torch import Tensor
 
 from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import digest_of
 from bigfair.core.options import ColumnMap
-from bigfair.core.tokenizer import even_spaces, load_tokenizer, title_ids
+from bigfair.core.tokenizer import load_tokenizer
 from bigfair.model.backbones import Half
 from bigfair.model.backbones.loading import load_backbone
 from bigfair.model.network import Architecture, Weights
 from bigfair.model.registry import build_network
 from bigfair.model.stored import fixed_weights_as_stored
-from bigfair.model.titles import Titles
 from bigfair.recommend.bulk import read_news
+from bigfair.recommend.encoders import packed_titles
 from bigfair.recommend.export import CARDS, EXPORTED, write_model
-from bigfair.recommend.ranker.pool import has_title
+from bigfair.signals import facts
 from bigfair.signals.definitions import MIX_INPUTS
-from bigfair.signals.facts import PRIOR_CLICKS, PRIOR_VIEWS
 from bigfair.signals.live.tallies import Tallies
 from bigfair.store.location import Location, Place
 from bigfair.store.manifest import EPOCH
-from bigfair.store.model import (
-    COUNTER_FILE,
-    MODEL,
-    WEIGHTS_FILE,
-    ModelFolder,
-    ModelRecord,
-)
+from bigfair.store.model import COUNTER_FILE, MODEL, WEIGHTS_FILE, ModelFolder, ModelRecord
 from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE
 
 # A score is the log of the odds of a click, so the log of the click rate weighs 1 in all.
 _CLICK_RATES = {"click rate": 0.5, "click rate, 3h": 0.5}
-_LIKENESS = 8.0  # Of 4, 6, 8 and 12, the best for cold readers on the MIND sample's training days.
+_LIKENESS = 8  # Of 4, 6, 8 and 12, the best for cold readers on the MIND sample's training days.
 _CLICKS_FOR_HALF_TRUST = 3
-
 _TITLES_TO_CENTRE_BY = 256
 
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -64,11 +53,11 @@ _MOST_TOKENS_A_COLUMN = 0.7  # A tokenizer spells out a script that it has no wo
 def export_starter(table: Place, column: ColumnMap, backbone: str, out: Location) -> ModelFolder:
     with MODEL.claim(out, [table]) as held:
         news = read_news(table, column).select(EXPORTED)
-        if not has_title(news["title"].to_pylist()).any():
+        if not (titles := [each for each in news["title"].to_pylist() if each and each.strip()]):
             raise InputError(
                 f"{table} has no article with a title. Check that it is the news table."
             )
-        architecture, contents = _network_files(backbone, news["title"])
+        architecture, contents = _network_files(backbone, titles)
         contents[COUNTER_FILE] = save_arrays(Tallies().to_arrays())
         digests = {path: digest_of(content) for path, content in contents.items()}
         articles = digest_of(json.dumps(news.to_pydict(), default=str).encode())
@@ -86,18 +75,25 @@ def export_starter(table: Place, column: ColumnMap, backbone: str, out: Location
             signals=list(_CLICK_RATES),
             digests=digests,
         )
-        no_views = pa.nulls(len(news), news["published"].type)
-        return write_model(held, record, contents, news, no_views, _card(record, len(news)))
+        card = CARDS.get_template("starter_card.md.jinja").render(
+            articles=f"{len(news):,}",
+            likeness=_LIKENESS,
+            half_trust=_CLICKS_FOR_HALF_TRUST,
+            facts=facts,
+            delay_minutes=record.popularity_delay_seconds // 60,
+            settings=json.dumps(record.settings),
+        )
+        return write_model(held, record, contents, news, card)
 
 
-def _network_files(name: str, titles: pa.ChunkedArray) -> tuple[Architecture, dict[str, bytes]]:
+def _network_files(name: str, titles: list[str]) -> tuple[Architecture, dict[str, bytes]]:
     backbone, tokenizer = load_backbone(name, tuned_layers=0), load_tokenizer(name)
     if tokenizer.get_vocab_size() > backbone.shape.vocabulary:
         raise InputError(
             f"{name}: its tokenizer has more tokens than its weights have embeddings.\n"
             "Use the tokenizer that came with these weights."
         )
-    require_known_script(name, tokenizer, titles.to_pylist())
+    require_known_script(name, tokenizer, titles)
     architecture = Architecture(
         model="plm-nr",
         attention_heads=0,
@@ -108,28 +104,21 @@ def _network_files(name: str, titles: pa.ChunkedArray) -> tuple[Architecture, di
     )
     frozen = backbone.whole()
     return architecture, {
-        WEIGHTS_FILE: save(_weights(architecture, _some_vectors(frozen, tokenizer, titles))),
+        WEIGHTS_FILE: save(_weights(architecture, frozen, tokenizer, titles)),
         FROZEN_FILE: fixed_weights_as_stored(dict(frozen.fixed())),
         TOKENIZER_FILE: tokenizer.to_str().encode(),
     }
 
 
 @torch.no_grad()
-def _some_vectors(frozen: Half, tokenizer: Tokenizer, titles: pa.ChunkedArray) -> Tensor:
-    """The mean token states of an even sample of the titles, as [titles, size]."""
-    texts = list(filter(None, even_spaces(titles).to_pylist()))
-    texts = texts[:: math.ceil(len(texts) / _TITLES_TO_CENTRE_BY)]
-    encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-    ids = pa.array([title_ids(tokenizer, each) for each in encodings], pa.list_(pa.int32()))
-    tokens = Titles.of(pa.table({"token_ids": ids, "has_article": [True] * len(ids)}))
-    packed, places = tokens.pack(np.arange(len(texts)))
-    mask = packed.slot_mask.float()
-    means: Tensor = (mask @ frozen(packed) / mask.sum(-1, keepdim=True)).flatten(0, 1)[places]
-    return means
-
-
-def _weights(architecture: Architecture, vectors: Tensor) -> Weights:
+def _weights(
+    architecture: Architecture, frozen: Half, tokenizer: Tokenizer, titles: list[str]
+) -> Weights:
     """With zeros, attention is a plain mean, and a reader with no clicks has no interests."""
+    sample = titles[:: math.ceil(len(titles) / _TITLES_TO_CENTRE_BY)]
+    packed, places = packed_titles(tokenizer, sample, None, None)
+    mask = packed.slot_mask.float()
+    vectors = (mask @ frozen(packed) / mask.sum(-1, keepdim=True)).flatten(0, 1)[places]
     weights = build_network(architecture, dropout=0.0).state_dict()
     for name, each in weights.items():
         if not name.startswith("news.transformer."):
@@ -144,18 +133,6 @@ def _weights(architecture: Architecture, vectors: Tensor) -> Weights:
     weights["popularity.by_history"][0, 0] = math.log(_LIKENESS)
     weights["popularity.log_k"][0] = math.log(_CLICKS_FOR_HALF_TRUST)
     return weights
-
-
-def _card(record: ModelRecord, articles: int) -> str:
-    return CARDS.get_template("starter_card.md.jinja").render(
-        articles=f"{articles:,}",
-        likeness=f"{_LIKENESS:g}",
-        half_trust=_CLICKS_FOR_HALF_TRUST,
-        prior_clicks=PRIOR_CLICKS,
-        prior_views=PRIOR_VIEWS,
-        delay_minutes=record.popularity_delay_seconds // 60,
-        settings=json.dumps(record.settings),
-    )
 
 
 def require_known_script(backbone: str, tokenizer: Tokenizer, titles: list[str]) -> None:

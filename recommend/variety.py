@@ -112,23 +112,18 @@ class SeenStories:
 
     def admit(self, row: int) -> bool:
         """Give it a place, unless it is a copy."""
-        if is_new := not self.has(row):
-            headline, hour = self._story(row)
-            self._listed[headline.text].append(hour)
-            if len(self._compared) < _MOST_COMPARED:
-                self._compared.append((headline, hour))
-        return is_new
-
-    def has(self, row: int) -> bool:
         headline, hour = self._story(row)
         for other in self._had.get(headline.whole, ()):
             if _are_close(hour, other) and not hour - other >= NEXT_EDITION_HOURS:
-                return True
+                return False
         if any(_are_close(hour, other) for other in self._listed.get(headline.text, ())):
-            return True
-        return len(self._compared) < _MOST_COMPARED and any(
-            headline.is_near(theirs) and _are_close(hour, other) for theirs, other in self._compared
-        )
+            return False
+        if len(self._compared) < _MOST_COMPARED:
+            if any(headline.is_near(h) and _are_close(hour, other) for h, other in self._compared):
+                return False
+            self._compared.append((headline, hour))
+        self._listed[headline.text].append(hour)
+        return True
 
     def _story(self, row: int) -> tuple[Headline, float]:
         hour = self._columns.published.item(row) / MICROSECONDS_PER_HOUR

@@ -3,87 +3,28 @@
 The network scores its own training days too well, and trees that saw its output there would
 trust it too much. So the trees never see it, and these weights are fitted on validation.
 
-This is the one file that calls LightGBM. It imports it only where there are trees, so a model
-without them runs where it is not installed.
+LightGBM is imported only where there are trees, so a model without them runs without it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from bigfair.core.process import lazy
 from bigfair.core.ragged import Array, Ragged
-from bigfair.recommend.ranker.columns import Clicks, Column, columns_named, table_of
+from bigfair.recommend.ranker.columns import Clicks, columns_named, table_of
 from bigfair.signals.definitions import HEAT, LANGUAGE_MODEL, LIKENESSES, POPULARITY, VISIT
 from bigfair.signals.facts import Likeness, Lists
 from bigfair.store.run import StoredForest, Vocabulary, Weights
 
-MOST_TREES = 200  # A request's time grows with them.
+TREES, INTEREST, APPEAL = "trees", "interest", "appeal"
+NETWORK_ALONE: Weights = {INTEREST: 1.0, APPEAL: 1.0}
+WITHOUT_VALIDATION: Weights = {TREES: 1.0, INTEREST: 0.5}
 
-_PATIENCE = 30
-_PARAMETERS = {
-    "objective": "lambdarank",
-    "metric": "ndcg",
-    "eval_at": [10],
-    "num_leaves": 31,
-    "learning_rate": 0.1,
-    "min_data_in_leaf": 100,
-    "lambda_l2": 30,
-    "max_bin": 63,
-    "feature_fraction": 0.7,
-    # With these two, the trees are the same for any number of threads.
-    "deterministic": True,
-    "force_col_wise": True,
-    "verbosity": -1,
-}
-
-
-@dataclass(frozen=True)
-class Examples:
-    """Lists whose clicks are known."""
-
-    table: Array  # [candidates, columns]
-    clicks: Clicks
-
-
-def fit_forest(
-    columns: Sequence[Column],
-    used: list[int],
-    training: Examples,
-    held_out: Examples,
-    seed: int,
-    threads: int,
-) -> StoredForest:
-    """From the columns at the places `used`. It stops growing when `held_out` gains no more."""
-    import lightgbm
-
-    categorical = [n for n, place in enumerate(used) if columns[place].signal.is_category]
-
-    def dataset_of(table: Array, clicks: Clicks, like: Any = None) -> Any:
-        labels, weights = clicks.labels, clicks.weights
-        return lightgbm.Dataset(
-            table[:, used],
-            labels.values,
-            like,
-            weight=None if weights is None else weights[labels.rows],
-            group=labels.lengths,
-            init_score=clicks.offsets,
-            categorical_feature=categorical,
-        )
-
-    dataset = dataset_of(training.table, training.clicks)
-    booster = lightgbm.train(
-        _PARAMETERS | {"seed": seed % 2**31, "num_threads": threads},
-        dataset,
-        MOST_TREES,
-        [dataset_of(held_out.table, held_out.clicks.by_weights(), dataset)],
-        callbacks=[lightgbm.early_stopping(_PATIENCE, verbose=False)],
-    )
-    # What follows the trees names the number of threads, and would make equal forests differ.
-    trees, end, _ = booster.model_to_string().partition("end of trees\n")
-    return StoredForest(columns=[columns[place].name for place in used], trees=trees + end)
+_GROUPS = {INTEREST: LANGUAGE_MODEL, APPEAL: POPULARITY, HEAT: POPULARITY}
+_GROUPS |= {signal.name: signal.group for signal in LIKENESSES}
+_NEWTON_STEPS = 8
 
 
 class Forest:
@@ -101,8 +42,7 @@ class Forest:
         table = table_of(self.columns, lists)
         if not len(table):
             return np.zeros(0)
-        scores: Array = np.asarray(self._booster.predict(table, num_threads=threads)) - self._mean
-        return scores
+        return np.asarray(self._booster.predict(table, num_threads=threads) - self._mean)
 
     def by_group(self, lists: Lists, places: Array) -> dict[str, Array]:
         """Some candidates' scores, shared out by Shapley values (Lundberg and others, 2020)."""
@@ -121,16 +61,6 @@ class Forest:
         return np.asarray(self._booster.predict(table, pred_contrib=True, num_threads=1))
 
 
-TREES, INTEREST, APPEAL = "trees", "interest", "appeal"
-NETWORK_ALONE: Weights = {INTEREST: 1.0, APPEAL: 1.0}
-WITHOUT_VALIDATION: Weights = {TREES: 1.0, INTEREST: 0.5}
-
-_GROUPS = {INTEREST: LANGUAGE_MODEL, APPEAL: POPULARITY, HEAT: POPULARITY} | {
-    s.name: s.group for s in LIKENESSES
-}
-_NEWTON_STEPS = 8
-
-
 @dataclass(frozen=True)
 class Evidence:
     """All that is known of some lists' candidates."""
@@ -143,23 +73,17 @@ class Evidence:
     @lazy
     def terms(self) -> dict[str, Array]:
         """Every term of the score but the trees'."""
-        alike = {signal.name: signal.of(self.likeness) for signal in LIKENESSES}
-        heat = (
-            {HEAT: self.lists.counted[HEAT].astype(np.float32)}
-            if HEAT in self.lists.counted
-            else {}
-        )
-        return {INTEREST: self.interest, APPEAL: self.appeal} | alike | heat
+        terms = {INTEREST: self.interest, APPEAL: self.appeal}
+        terms |= {signal.name: signal.of(self.likeness) for signal in LIKENESSES}
+        if HEAT in self.lists.counted:
+            terms[HEAT] = self.lists.counted[HEAT].astype(np.float32)
+        return terms
 
 
 @dataclass(frozen=True)
 class Ranker:
     forest: Forest | None
     weights: Weights
-
-    @classmethod
-    def of(cls, forest: StoredForest | None, weights: Weights, vocabulary: Vocabulary) -> "Ranker":
-        return cls(Forest(forest, vocabulary) if forest else None, weights)
 
     def scores(self, evidence: Evidence, threads: int = 1) -> Array:
         terms = evidence.terms

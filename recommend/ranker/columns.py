@@ -169,8 +169,3 @@ class Clicks:
         rows, clicked = self.labels.rows, self.labels.values
         inverses = np.bincount(rows, clicked * np.exp(-self.offsets)) / np.bincount(rows, clicked)
         return Clicks(self.labels, weights=inverses)
-
-    def reordered(self, order: Array) -> "Clicks":
-        """`order` moves candidates only within their lists."""
-        labels = Ragged(self.labels.values[order], self.labels.lengths)
-        return Clicks(labels, None if self.offsets is None else self.offsets[order], self.weights)

@@ -91,24 +91,20 @@ class ListReader:
         for name, known in self._vocabulary.context.items():
             numbers = pc.index_in(segments[name], pa.array(known, pa.string()))
             table = table.append_column(f"value of {name}", numbers.cast(pa.float32()))
-        return table.append_column(PAGE, pa.array(self._pages(group)))
+        return table.append_column(PAGE, pa.array(self.pages_of(group.pages(), group.rows)))
 
     def other_articles(self, group: RowGroup) -> Array:
         """The articles that are neither candidates nor in a history: pages and recent clicks."""
-        pages, recent = self._pages(group), np.zeros(0, np.int64)
-        if group.part.signals:
-            stored = tables.read_group(
-                group.root, group.part.signals, group.number, [RECENT_CLICKS]
-            )
-            recent = Ragged.from_arrow(stored[0]).values if stored.num_columns else recent
-        return np.append(pages[pages >= 0], recent)
+        pages, file = self.pages_of(group.pages(), group.rows), group.part.signals
+        found = [pages[pages >= 0]]
+        if file:
+            recent = tables.read_group(group.root, file, group.number, [RECENT_CLICKS])
+            found += [Ragged.from_arrow(column).values for column in recent.columns]
+        return np.concatenate(found)
 
-    def _pages(self, group: RowGroup) -> Array:
-        if not self._vocabulary.has_pages or (ids := group.pages()) is None:
-            return np.full(group.rows, UNKNOWN_PAGE)
-        return self.pages_of(ids)
-
-    def pages_of(self, ids: pa.Array | pa.ChunkedArray) -> Array:
+    def pages_of(self, ids: pa.Array | pa.ChunkedArray | None, rows: int) -> Array:
+        if ids is None or not self._vocabulary.has_pages:
+            return np.full(rows, UNKNOWN_PAGE)
         news = pc.index_in(ids, self._ids).fill_null(-1).to_numpy().astype(np.int64)
         pages = np.where((news >= 0) & self._has_article[news], news, UNKNOWN_ARTICLE)
         return np.where(np.asarray(ids.is_null()), NO_ARTICLE, pages)
@@ -149,9 +145,8 @@ class ListReader:
     def _is_usable(self, table: pa.Table) -> Array:
         labels = Ragged.from_arrow(table["labels"])
         clicks = np.bincount(labels.rows, labels.values, len(labels))
-        is_usable: Array = (
-            (clicks > 0) & (clicks < labels.lengths) & (labels.lengths <= _LONGEST_LIST)
-        )
+        is_usable: Array = (clicks > 0) & (clicks < labels.lengths)
+        is_usable &= labels.lengths <= _LONGEST_LIST
         if self._vocabulary.is_sampled:
             # A drawn non-click is never a re-read, nor an article that nobody has clicked yet. A
             # click that is one of those would teach how the others were drawn.

@@ -13,13 +13,7 @@ from bigfair.signals.definitions import IN_POOL, count
 from bigfair.signals.facts import Counts, PoolFeatures
 from bigfair.signals.live.counter import CountTable
 from bigfair.signals.reports import first_views
-from bigfair.signals.totals import (
-    CLICK,
-    MICROSECONDS_PER_HOUR,
-    MICROSECONDS_PER_MINUTE,
-    UNLABELLED_VIEW,
-    VIEW,
-)
+from bigfair.signals.totals import CLICK, MICROSECONDS_PER_HOUR, UNLABELLED_VIEW, VIEW
 from bigfair.store import Dataset
 
 MOST_READ, NEWEST, NEAREST = 200, 30, 30
@@ -41,10 +35,10 @@ class ArticleIndex:
         """For a replay: an article exists from its publisher's date, or else once a view is reported."""
         news = dataset.read_news(["news_id", "title", "published"])
         dated, seen = map(_microseconds, (news["published"], first_views(dataset, len(news))))
-        available_from = np.where(np.isnan(dated), -np.inf, dated)
+        reported = np.full(len(news), -np.inf)
         if popularity := dataset.manifest.popularity:
-            reported = seen + popularity.delay_seconds * 10**6 + MICROSECONDS_PER_MINUTE
-            available_from = np.where(np.isnan(dated), reported, dated)
+            reported = seen + (popularity.delay_seconds + 60) * 10**6  # Counts come by the minute.
+        available_from = np.where(np.isnan(dated), reported, dated)
         is_offered = has_title(news["title"].to_pylist()) & ~np.isnan(available_from)
         return cls(
             keys=keys_of(news["news_id"].to_pylist()),
@@ -61,8 +55,7 @@ class ArticleIndex:
         return np.where(in_order[places] == keys, order[places], -1)
 
     def available(self, rows: Array, now: int) -> Array:
-        available: Array = rows[self.available_from[rows] <= now]
-        return available
+        return rows.compress(self.available_from[rows] <= now)
 
     def age_hours(self, rows: Array, now: int, counts: CountTable) -> Array:
         """Without a date, age counts from the first view, and is infinite if there was none."""
@@ -88,8 +81,7 @@ class ArticleIndex:
 
     @lazy
     def _ages(self) -> Array:
-        ages: Array = -self.published[self.newest_first]
-        return ages
+        return -self.published.take(self.newest_first)
 
 
 def has_title(titles: Iterable[str | None]) -> Array:
@@ -103,9 +95,9 @@ def _microseconds(times: pa.Array | pa.ChunkedArray) -> Array:
 class Pool:
     """The pool at one moment. It uses only ranks and shares, so it suits sites of any size."""
 
-    def __init__(self, article_index: ArticleIndex, counts: CountTable, is_sampled: bool) -> None:
-        self.article_index, self._counts = article_index, counts
-        rows = article_index.find(counts.keys)
+    def __init__(self, index: ArticleIndex, counts: CountTable, is_sampled: bool) -> None:
+        self.index, self.counts = index, counts
+        rows = index.find(counts.keys)
         rows, sums = rows[rows >= 0], counts.sums[rows >= 0]
         sums[:, VIEW] += sums[:, UNLABELLED_VIEW]
         shares = sums / sums.sum(0).clip(1e-9)
@@ -115,54 +107,44 @@ class Pool:
         # One more row stands for all that nobody is reading.
         self._shares = np.append(shares[order], np.zeros((1, *shares.shape[1:])), axis=0)
         self._heat = np.append(heat[order], 0)
-        self._places = np.full(len(article_index.keys), len(order), np.int32)
+        self._places = np.full(len(index.keys), len(order), np.int32)
         self._places[self.most_read] = np.arange(len(order))
 
     def draw(self, now: int, passing: Filter, nearest: Array) -> Array:
-        """What is being read, what is new, and the first of `nearest`."""
-        parts = [
-            first_of(MOST_READ, self.most_read, passing),
-            first_of(NEWEST, self.article_index.published_by(now), passing),
-            first_of(NEAREST, nearest, passing),
-        ]
-        return self.filled(np.concatenate(parts), now, passing, MOST_READ)
+        """What is being read, what is new, and the rows that are nearest to the reader."""
+        most_read = first_of(MOST_READ, self.most_read, passing)
+        newest = first_of(NEWEST, self.index.published_by(now), passing)
+        return self.filled(distinct(most_read, newest, nearest), now, passing, MOST_READ)
 
     def filled(self, rows: Array, now: int, passing: Filter, wanted: int) -> Array:
-        """The distinct rows, and as many more as are wanted, by heat and then by date."""
-        rows = np.asarray(pd.unique(rows))
-        for rest in (
-            self.most_read,
-            self.article_index.published_by(now),
-            self.article_index.newest_first,
-        ):
+        """With as many more rows as are wanted, by heat and then by date."""
+        for rest in (self.most_read, self.index.published_by(now), self.index.newest_first):
             if len(rows) < wanted:
-                rows = pd.unique(np.append(rows, first_of(wanted, rest, passing)))[:wanted]
+                rows = distinct(rows, first_of(wanted, rest, passing))[:wanted]
         return rows
 
     def live(self, now: int) -> Array:
         """The most read and the newest."""
-        most_read = self.most_read[: LIVE - NEWEST]
-        newest = self.article_index.published_by(now)[:LIVE]
-        live: Array = pd.unique(np.append(most_read, newest))[:LIVE]
-        return live
+        return distinct(self.most_read[: LIVE - NEWEST], self.index.published_by(now)[:LIVE])[:LIVE]
 
     def current(self, now: int) -> Array:
         """The articles that together have nearly all of the heat, and the newest."""
         being_read = 1 + self._heat.cumsum().searchsorted(_NEARLY_ALL * self._heat.sum())
-        most_read, newest = (
-            self.most_read[: min(being_read, LIVE)],
-            self.article_index.published_by(now)[:NEWEST],
-        )
-        current: Array = pd.unique(np.append(most_read, newest))
-        return current
+        newest = self.index.published_by(now)[:NEWEST]
+        return distinct(self.most_read[: min(being_read, LIVE)], newest)
 
     def signals(self, rows: Array, now: int) -> dict[str, Array]:
         places = self._places[rows]
         shares = self._shares[places]
-        hours = self.article_index.age_hours(rows, now, self._counts).clip(0)
+        hours = self.index.age_hours(rows, now, self.counts).clip(0)
         hours[np.isinf(hours)] = np.nan
         place = np.where(places < len(self.most_read), places, LIVE).clip(max=LIVE)
         return count(IN_POOL, PoolFeatures(Counts(shares), self._heat[places], place, hours))
+
+
+def distinct(*rows: Array) -> Array:
+    """In the order in which they first come."""
+    return np.asarray(pd.unique(np.concatenate(rows)))
 
 
 def first_of(number: int, rows: Array, passing: Filter) -> Array:

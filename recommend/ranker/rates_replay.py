@@ -18,7 +18,7 @@ from bigfair.signals.live.rates import ClickRates, View, category_key
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR
 from bigfair.store import Dataset
 from bigfair.store.manifest import Part, by_day
-from bigfair.store.scores import RowGroup, row_groups
+from bigfair.store.scores import row_groups
 
 DAYS_BEFORE = 3
 MOST_IMPRESSIONS = 100_000  # A larger log gives those of a sample of its readers.
@@ -51,11 +51,7 @@ class Shown(NamedTuple):
 class RatesReplay:
     def __init__(self, dataset: Dataset, first_day: int, last_day: int) -> None:
         """It begins a few days before `first_day`. In a log of clicks only it hears nothing."""
-        self.rates, self._dataset, self.article_index = (
-            ClickRates(),
-            dataset,
-            ArticleIndex.as_it_was(dataset),
-        )
+        self.dataset, self.index = dataset, ArticleIndex.as_it_was(dataset)
         categories = dataset.read_news(["category"])["category"].to_pylist()
         self._categories = list(map(category_key, categories))
         self._parts = [
@@ -65,7 +61,7 @@ class RatesReplay:
             and part.shown
             and not dataset.manifest.is_sampled
         ]
-        self._logged_out = LoggedOutClicks()
+        self.rates, self._logged_out = ClickRates(), LoggedOutClicks()
         self._waiting = self.impressions()
         self._next = next(self._waiting, None)
 
@@ -85,34 +81,28 @@ class RatesReplay:
 
     def _heard_at(self, shown: Shown) -> int:
         """Others' logs may date a click by its impression, so theirs wait for the delay."""
-        popularity = None if shown.is_ours else self._dataset.manifest.popularity
+        popularity = None if shown.is_ours else self.dataset.manifest.popularity
         return shown.time + (popularity.delay_seconds * 10**6 if popularity else 0)
 
     def _views(self, shown: Shown) -> Iterator[View]:
-        hours = (
-            shown.time - self.article_index.published[shown.candidates]
-        ) / MICROSECONDS_PER_HOUR
-        keys, is_ours = self.article_index.keys[shown.candidates].tolist(), shown.is_ours
+        hours = (shown.time - self.index.published[shown.candidates]) / MICROSECONDS_PER_HOUR
+        keys, is_ours = self.index.keys[shown.candidates].tolist(), shown.is_ours
         columns = shown.candidates, keys, hours.tolist(), shown.positions, shown.labels
         for news, key, age, position, label in zip(*columns, strict=True):
             yield View(key, self._categories[news], age, position, is_ours, True, bool(label))
 
     def _of_day(self, parts: list[Part], one_in: int) -> Iterator[Shown]:
-        for group in row_groups(self._dataset.location, parts):
-            table = _with_places(group)
+        for group in row_groups(self.dataset.location, parts):
+            table = group.read(_COLUMNS).select(_COLUMNS)
+            shown, pages = Ragged.from_arrow(table["candidates"]), group.pages()
+            positions = group.positions() or Ragged(np.zeros_like(shown.values), shown.lengths)
             readers = pc.coalesce(table["user_id"], table["impression_id"])
             is_labelled = Ragged.from_arrow(table["labels"]).lengths > 0
-            table = table.filter(is_labelled & (hash_text(readers) % np.uint64(one_in) == 0))
+            table = (
+                table.set_column(_COLUMNS.index("time"), "time", table["time"].cast(pa.int64()))
+                .append_column("positions", positions.to_arrow())
+                .append_column("page", pa.nulls(len(table)) if pages is None else pages)
+                .filter(is_labelled & (hash_text(readers) % np.uint64(one_in) == 0))
+            )
             for row in zip(*table.to_pydict().values(), strict=True):
                 yield Shown._make([*row, group.part.split])
-
-
-def _with_places(group: RowGroup) -> pa.Table:
-    table = group.read(_COLUMNS).select(_COLUMNS)
-    shown, pages = Ragged.from_arrow(table["candidates"]), group.pages()
-    positions = group.positions() or Ragged(np.zeros_like(shown.values), shown.lengths)
-    return (
-        table.set_column(_COLUMNS.index("time"), "time", table["time"].cast(pa.int64()))
-        .append_column("positions", positions.to_arrow())
-        .append_column("page", pa.nulls(len(table), pa.string()) if pages is None else pages)
-    )

@@ -135,7 +135,7 @@ class ServedModel:
             abstract=None if self._abstracts is None else self._abstracts[row].as_py(),
             category=article.category,
             published=article.published,
-            is_dated=self._exported.is_dated(news_id),
+            is_dated=bool(self._exported.columns.is_dated[row]),
             tags=self._exported.columns.tags[row],
             data=self._exported.columns.data[row],
         )

@@ -5,7 +5,7 @@ import pytest
 from bigfair import Recommender
 from bigfair.core.errors import InputError
 from bigfair.core.tokenizer import load_tokenizer
-from bigfair.recommend.options import STARTER_BACKBONE
+from bigfair.recommend.commands import STARTER_BACKBONE
 from bigfair.recommend.starter import MULTILINGUAL, require_known_script
 from support import ROOT, bigfair, refused
 

@@ -28,9 +28,10 @@ BURST_AT = newsroom.START + timedelta(days=4, hours=12)
 
 @pytest.fixture(scope="module")
 def own_site(tmp_path_factory, backbone):
-    """The newsroom's lists as ours. Elsewhere, only a robot clicks an old story."""
+    """Half of the newsroom's visits, as our lists. Elsewhere, only a robot clicks an old story."""
     views = newsroom.events()
-    views["impression_id"] = "r1." + views["impression_id"]
+    views = views[views["impression_id"].str.contains("[02468]-")]
+    views = views.assign(impression_id="r1." + views["impression_id"])
     burst = [
         {"news_id": "N0", "clicked": True, "time": BURST_AT, "impression_id": f"B{n}"}
         for n in range(50)
