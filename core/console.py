@@ -114,16 +114,12 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     for position, name in enumerate(header):
         table.add_column(Text(printable(name)), justify="right" if position else "left")
     for row in rows:
-        table.add_row(*map(_cell, row))
+        table.add_row(*(Text(printable(cell).replace("\n", "\\n")) for cell in row))
     console = Console(width=10_000)
     with console.capture() as drawn:
         console.print(table)
     say(title)
     _write(drawn.get(), sys.stdout)
-
-
-def _cell(text: str) -> Text:
-    return Text(printable(text).replace("\n", "\\n"))
 
 
 class Meter:

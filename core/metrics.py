@@ -25,6 +25,16 @@ UNIT = 2**32
 COLD_THRESHOLD = 5
 HEAVY_AND_COLD = ("heavy", "cold")  # in the order of `is_cold`'s false and true
 
+LAST_POSITION = 100  # Later ones count as this one.
+UNKNOWN_POSITION = 0
+FEWEST_SHUFFLED_CLICKS = 200
+
+_RAREST_LOOK = 0.02  # No single click may count for more than fifty.
+_POWER_LAW = re.compile(r"1/position(?:(?:\^|\*\*)(\d+(?:\.\d*)?|\.\d+))?")
+_EXPONENTS = np.linspace(0, 3, 301)
+_CLICKS_TO_LEAVE_THE_CURVE = 200
+_FEWEST_PAIRS = 100
+
 
 def is_cold(history_lengths: Array, threshold: int) -> Array:
     """The lengths are those before a history is cut to what a model is fed."""
@@ -131,17 +141,6 @@ def _above_and_tied(labels: Ragged, scores: Array, clicked: Array) -> tuple[Arra
     last = np.searchsorted(ordered, keys[clicked], "right")
     ends = (labels.starts + labels.lengths)[labels.rows[clicked]]
     return ends - last, last - first
-
-
-LAST_POSITION = 100  # Later ones count as this one.
-UNKNOWN_POSITION = 0
-FEWEST_SHUFFLED_CLICKS = 200
-
-_RAREST_LOOK = 0.02  # No single click may count for more than fifty.
-_POWER_LAW = re.compile(r"1/position(?:(?:\^|\*\*)(\d+(?:\.\d*)?|\.\d+))?")
-_EXPONENTS = np.linspace(0, 3, 301)
-_CLICKS_TO_LEAVE_THE_CURVE = 200
-_FEWEST_PAIRS = 100
 
 
 class PositionEffect(BaseModel, frozen=True):

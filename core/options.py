@@ -119,6 +119,12 @@ class Field:
         return self.default is inspect.Parameter.empty
 
     @property
+    def parameter(self) -> inspect.Parameter:
+        kinds = inspect.Parameter
+        kind = kinds.POSITIONAL_OR_KEYWORD if self.is_positional else kinds.KEYWORD_ONLY
+        return inspect.Parameter(self.name, kind, default=self.default, annotation=self.type)
+
+    @property
     def takes_none(self) -> bool:
         return self.default is None or NoneType in get_args(self.type)
 
@@ -134,7 +140,9 @@ class Field:
         try:
             value = self._as_declared(self.option.convert(given) if self.option.convert else given)
             if not _fits(value, self.type):
-                raise ValueError(f"should be {' or '.join(_names_of(self.type))}")
+                raise ValueError(
+                    f"should be {' or '.join(map(_name_of, _alternatives(self.type)))}"
+                )
             for relation, words in _BOUNDS.items():
                 bound = getattr(self.option, relation)
                 if bound is not None and not getattr(operator, relation)(value, bound):
@@ -157,9 +165,11 @@ class Field:
         if self.plain_type is str:
             return getattr(value, "uri", value)  # A dataset's `location` has one.
         number = value.item() if getattr(value, "ndim", None) == 0 else value
-        if not isinstance(number, int | float) or isinstance(number, self.plain_type | bool):
-            return _finite(number)
-        return plain if (plain := self.plain_type(_finite(number))) == number else number
+        if not isinstance(number, int | float) or isinstance(number, bool):
+            return number
+        if not abs(number) <= sys.float_info.max:
+            raise ValueError("should be a finite number")
+        return plain if (plain := self.plain_type(number)) == number else number
 
 
 @dataclass(frozen=True)
@@ -175,15 +185,14 @@ class Options:
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
         """From values by name, where None stands for the default unless the type allows it."""
-        known = [field.name for field in fields_of(cls)]
+        known = {field.name: field for field in fields_of(cls)}
         for name in given.keys() - known:
             hint = did_you_mean(name, known) or "The manual's reference lists them."
             raise InputError(f"there is no {cls.NOUN} {name}. {hint}")
-        for field in fields_of(cls):
-            if field.is_required and given.get(field.name) is None:
-                raise OptionError(field.name, f"is missing. {field.option.help}")
-        nullable = {field.name for field in fields_of(cls) if field.takes_none}
-        return cls(**{n: value for n, value in given.items() if value is not None or n in nullable})
+        for name, field in known.items():
+            if field.is_required and given.get(name) is None:
+                raise OptionError(name, f"is missing. {field.option.help}")
+        return cls(**{n: v for n, v in given.items() if v is not None or known[n].takes_none})
 
 
 def fields_of(options: type[Options]) -> tuple[Field, ...]:
@@ -202,30 +211,20 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _finite(value: object) -> object:
-    if isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
-        raise ValueError("should be a finite number")
-    return value
-
-
 def _alternatives(kind: Any) -> list[Any]:
     members = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
     return [each for each in members if each is not NoneType]
 
 
-def _fits(value: object, kind: Any) -> bool:
-    return any(_fits_one(value, each) for each in _alternatives(kind))
-
-
-def _fits_one(value: Any, kind: Any) -> bool:
+def _fits(value: Any, kind: Any) -> bool:
     origin, inner = get_origin(kind) or kind, get_args(kind)
-    if origin is Any:
-        return True
+    if origin in (Union, UnionType):
+        return any(_fits(value, each) for each in _alternatives(kind))
     if origin is Literal:
         return isinstance(value, str) and value in inner
     if origin in (int, float):
         return isinstance(value, int | origin) and not isinstance(value, bool)
-    if not isinstance(value, origin):
+    if origin is not Any and not isinstance(value, origin):
         return False
     if origin in (Mapping, dict):
         return all(_fits(each, inner[1]) for each in value.values())
@@ -234,13 +233,10 @@ def _fits_one(value: Any, kind: Any) -> bool:
     return True
 
 
-def _names_of(kind: Any) -> Iterable[str]:
-    for each in _alternatives(kind):
-        origin = get_origin(each) or each
-        if origin is Literal:
-            yield from map(repr, get_args(each))
-        else:
-            yield _TYPE_NAMES.get(origin, f"a {origin.__name__}")
+def _name_of(kind: Any) -> str:
+    if (origin := get_origin(kind) or kind) is Literal:
+        return " or ".join(map(repr, get_args(kind)))
+    return _TYPE_NAMES.get(origin, f"a {origin.__name__}")
 
 
 @dataclass(frozen=True)
@@ -265,17 +261,20 @@ def command(
     assert isinstance(options, type) and issubclass(options, Options)
 
     def decorate(run: Callable[[Declared], Result]) -> Callable[Parameters, Result]:
-        declared = Command(options, run, show, show_json)
+        declared, all_fields = Command(options, run, show, show_json), fields_of(options)
 
         @wraps(run, assigned=("__module__", "__name__", "__qualname__"))
         def function(*positional: Any, **named: Any) -> Any:
-            given = _by_name(declared, positional)
+            given = _by_name(run.__name__, all_fields, positional)
             for name in given.keys() & named.keys():
                 raise OptionError(name, "is given twice.")
             return declared.run(declared.options.of(given | named))
 
-        function.__doc__ = _documentation(declared)
-        vars(function).update(command=declared, __signature__=_signature(declared))
+        arguments = "".join(f"\n    {each.name}: {each.option.help}" for each in all_fields)
+        sections = (inspect.getdoc(run) or "").removeprefix(declared.summary).strip()
+        function.__doc__ = f"{declared.summary}\n\nArgs:{arguments}\n\n{sections}".strip()
+        signature = inspect.signature(run).replace(parameters=[f.parameter for f in all_fields])
+        vars(function).update(command=declared, __signature__=signature)
         return function
 
     return decorate
@@ -286,13 +285,13 @@ def command_of(function: Callable[..., object]) -> Command:
     return declared
 
 
-def _by_name(declared: Command, values: tuple[Any, ...]) -> dict[str, Any]:
+def _by_name(function: str, declared: Iterable[Field], values: tuple[Any, ...]) -> dict[str, Any]:
     """A last field that repeats also takes the values after its own, as in `evaluate(old, new)`."""
-    places = [each for each in fields_of(declared.options) if each.is_positional]
+    places = [each for each in declared if each.is_positional]
     if len(values) > len(places):
         if not (places and places[-1].option.repeats):
             raise InputError(
-                f"{declared.run.__name__} takes {len(places)} values by their place, and was given "
+                f"{function} takes {len(places)} values by their place, and was given "
                 f"{len(values)}. Give the others by keyword."
             )
         first, *more = values[len(places) - 1 :]
@@ -301,25 +300,7 @@ def _by_name(declared: Command, values: tuple[Any, ...]) -> dict[str, Any]:
     return {each.name: value for each, value in zip(places, values, strict=False)}
 
 
-def _signature(declared: Command) -> inspect.Signature:
-    by_place, by_name = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
-    parameters = [
-        inspect.Parameter(
-            each.name,
-            by_place if each.is_positional else by_name,
-            default=each.default,
-            annotation=each.type,
-        )
-        for each in fields_of(declared.options)
-    ]
-    return inspect.signature(declared.run).replace(parameters=parameters)
-
-
-def _documentation(declared: Command) -> str:
-    lines = [f"    {each.name}: {each.option.help}" for each in fields_of(declared.options)]
-    sections = (inspect.getdoc(declared.run) or "").removeprefix(declared.summary).strip()
-    return "\n\n".join([declared.summary, "\n".join(["Args:", *lines]), sections]).strip()
-
+# What follows is what users type for several commands.
 
 PathOrUri: TypeAlias = str | os.PathLike[str]
 OneOrMany: TypeAlias = PathOrUri | Iterable[PathOrUri] | None

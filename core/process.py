@@ -1,6 +1,5 @@
 """This process: its share of the machine, its signals and forks, and the children that it runs."""
 
-import math
 import os
 import signal
 import subprocess
@@ -43,43 +42,32 @@ def usable_cpus(root: Path = Path("/")) -> int:
     """Those that this process may run on, or its container's limit if that is lower."""
     on_linux = hasattr(os, "sched_getaffinity")
     cpus = len(os.sched_getaffinity(0)) if on_linux else os.cpu_count() or 1
-    limits = [_limit_of(group) for group in _control_groups(root, "cpu")]
-    return max(1, math.floor(min([cpus, *limits])))
+    limits = _limits(root, "cpu", "cpu.max")
+    limits += _limits(root, "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    return max(1, min([cpus, *(quota // period for quota, period in limits)]))
 
 
 def usable_memory(root: Path = Path("/")) -> int:
     """In bytes: the machine's, or its container's limit if that is lower."""
-    names = ("memory.max", "memory.limit_in_bytes")
-    files = [group / name for group in _control_groups(root, "memory") for name in names]
-    texts = [file.read_text().strip() for file in files if file.is_file()]
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([physical, *(int(text) for text in texts if text.isdecimal())])
+    limits = _limits(root, "memory", "memory.max")
+    limits += _limits(root, "memory", "memory.limit_in_bytes")
+    return min([physical, *(limit for [limit] in limits)])
 
 
-def _control_groups(root: Path, resource: str) -> list[Path]:
-    """The folders of this process's control group and of those around it, in version 1 or 2."""
+def _limits(root: Path, resource: str, *files: str) -> list[list[int]]:
+    """The numbers in these files, for this process's control group and each around it that sets any."""
+    limits = []
     memberships = root / "proc/self/cgroup"
-    if not memberships.is_file():
-        return []
-    folders = []
-    for line in memberships.read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
+    for line in memberships.read_text().splitlines() if memberships.is_file() else ():
+        _, controllers, path = line.split(":", 2)  # Version 2 names no controllers.
         if not controllers or resource in controllers.split(","):
-            mount = root / "sys/fs/cgroup" / (resource if controllers else "")
-            own = Path(path.lstrip("/"))
-            folders += [mount / group for group in (own, *own.parents)]
-    return folders
-
-
-def _limit_of(group: Path) -> float:
-    if (group / "cpu.max").is_file():
-        quota, period = (group / "cpu.max").read_text().split()
-    elif (group / "cpu.cfs_quota_us").is_file():
-        quota = (group / "cpu.cfs_quota_us").read_text().strip()
-        period = (group / "cpu.cfs_period_us").read_text()
-    else:
-        return math.inf
-    return math.inf if quota in ("max", "-1") else int(quota) / int(period)
+            mount, own = root / "sys/fs/cgroup" / (controllers and resource), Path(path.lstrip("/"))
+            for group in (own, *own.parents):
+                with suppress(OSError, ValueError):  # No limit is no file, `max` or -1.
+                    words = " ".join((mount / group / file).read_text() for file in files).split()
+                    limits.append(list(map(int, words)))
+    return [numbers for numbers in limits if min(numbers, default=0) > 0]
 
 
 def yield_to_other_threads() -> None:

@@ -28,7 +28,7 @@ from bigfair.inputs.delimited import (
     separator_of,
     split_line,
 )
-from bigfair.inputs.files import NamedFile, decode, find_files
+from bigfair.inputs.files import NamedFile, find_files
 from bigfair.inputs.rows import MAX_CANDIDATES, NULLS, PREAMBLE, TOO_MANY_CANDIDATES, split_ids
 from bigfair.store import tables
 from bigfair.store.dataset import STAGING
@@ -94,7 +94,7 @@ class BehaviorsFormat:
         rows = [split_line(line, separator) for line in lines]
         layout = find_layout(rows, BEHAVIORS)
         if BEHAVIORS.count_required_in(layout.names) < len(BEHAVIORS.required):
-            decode(head[0][2], name)
+            next(NamedFile(name, chunks[0].file).lines())  # which names a wrong encoding
             raise InputError(
                 f"{name} does not look like MIND's behaviors.tsv. It starts: {lines[0][:80]!r}\n"
                 "A row is an impression id, a user id, a time (11/15/2019 6:42:51 PM, or ISO), "

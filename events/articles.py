@@ -259,7 +259,7 @@ def _nested(rows: Rows, role: str, roles: Roles) -> Iterator[tuple[pa.Array, str
         nested = each_distinct(maybe, lambda x: parsed(x) is not None, pa.bool_()).fill_null(False)
         first = [parsed(text) for text in texts.filter(nested)[:1].to_pylist()]
     if nested.true_count:
-        name = rows.names[roles.find_all(rows.names, rows.file, insist=False)[role][0]]
+        name = rows.names[roles.present(rows.names, rows.file)[role][0]]
         keys = [str(key) for cell in first if isinstance(cell, dict) for key in cell] or ["FIELD"]
         advice = " or ".join(f"--column {role}={name}.{key:.40}" for key in keys[:3])
         yield nested, f"a {role} that is a record or a list (name its field, as in {advice})"
@@ -270,7 +270,7 @@ def _states(
 ) -> tuple[Rows, pa.Array]:
     marks = {other_column(name): _state_marked_by(name) for name in rows.names}
     words = _words(rows, "status")
-    for place in roles.find_all(rows.names, rows.file, insist=False).get("status", [])[:1]:
+    for place in roles.present(rows.names, rows.file).get("status", [])[:1]:
         marks["status"] = _state_marked_by(rows.names[place])
     if marks.get("status"):  # In such a column, true does not mean published.
         words = pa.nulls(len(rows), pa.string())

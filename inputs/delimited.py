@@ -13,7 +13,13 @@ import numpy as np
 import pyarrow as pa
 
 from bigfair.core.errors import InputError
-from bigfair.inputs.files import MAX_LINE_BYTES, NamedFile, whole_lines
+from bigfair.inputs.files import (
+    CHUNK_BYTES,
+    MAX_LINE_BYTES,
+    NamedFile,
+    refuse_binary,
+    too_long_a_line,
+)
 from bigfair.inputs.roles import Roles
 from bigfair.inputs.rows import NULLS, ROWS_AT_ONCE, Rows, batched, column_at
 from bigfair.store.location import Location
@@ -223,13 +229,20 @@ class Chunk:
 def cut_into_chunks(file: Location, name: str) -> tuple[list[Chunk], str]:
     """The file's chunks and a digest of its content, from one pass that keeps no rows."""
     chunks, digest = [], hashlib.sha256()
-    start = lines_before = rows_before = 0
-    with file.open() as stream:
-        for block, lines in whole_lines(stream, name):
-            chunks.append(Chunk(file, start, len(block), lines_before, rows_before))
-            digest.update(block)
+    rest, start, lines_before, rows_before = b"", 0, 0, 0
+    with file.open() as source:
+        while block := rest + (fresh := source.read(CHUNK_BYTES)):
             if not start:
-                lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
+                refuse_binary(block, name)
+            cut = (block.rfind(b"\n") + 1 or block.rfind(b"\r", 0, -1) + 1) if fresh else len(block)
+            block, rest = block[:cut], block[cut:]
+            lines = block.removeprefix(codecs.BOM_UTF8).splitlines()
+            for number, line in enumerate([*lines, rest], lines_before + 1):
+                if len(line) > MAX_LINE_BYTES:
+                    raise too_long_a_line(name, number)
+            if block:
+                chunks.append(Chunk(file, start, len(block), lines_before, rows_before))
+            digest.update(block)
             start += len(block)
             lines_before += len(lines)
             rows_before += sum(not _is_blank(line) for line in lines)

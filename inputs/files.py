@@ -1,6 +1,5 @@
 """The files that a path, a folder, a glob or a zip names, and their text, within stated limits."""
 
-import codecs
 import fnmatch
 import io
 import re
@@ -14,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, TextIO
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -27,6 +26,7 @@ PARQUET, JSON_LINES, JSON_ARRAY, TEXT, ZIP = "Parquet", "JSON Lines", "JSON", "t
 MAX_UNPACKED_BYTES = 20 * 2**30
 MAX_LINE_BYTES = 2**20
 CHUNK_BYTES = 16 * 2**20
+BYTE_ORDER_MARK = "\ufeff"
 
 # Hive, Athena and Spark give their files all sorts of names, so the first bytes come first.
 _BY_START = {
@@ -46,6 +46,7 @@ _GZIP = b"\x1f\x8b"
 _JSON_START = re.compile(r'\ufeff?\s*(?:\{\s*"|(?P<array>\[)\s*[{\]])')
 _CONTROL_CODE = re.compile(rb"[\x00\x04-\x08\x0e-\x19]")  # Hive separates cells with 1 to 3.
 _UTF_16_OR_32 = re.compile(rb"\xff\xfe|(\0\0)?\xfe\xff|\0?([\t-~]\0){6}")
+_MISREAD_UTF_16 = re.compile(r".{0,2}([\t-~]\0){6}")  # Its NULs are valid in other encodings.
 _BYTES_THAT_TELL = 1_024
 _DEFLATE_64 = 9
 _DAMAGE = (OSError, EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowInvalid)
@@ -77,31 +78,39 @@ class NamedFile:
         return PurePosixPath(name.lower().removesuffix(".gz")).suffix
 
     @cached_property
+    def _start(self) -> bytes:
+        with self._stream() as stream:
+            return bytes(stream.read(_BYTES_THAT_TELL))
+
+    @cached_property
     def format(self) -> str:
         """PARQUET, JSON_LINES, JSON_ARRAY, TEXT, ZIP, or the name of one that is not read."""
-        with self._stream() as stream:
-            start = stream.read(_BYTES_THAT_TELL)
-        if start[:4] in _BY_START:
-            return _BY_START[start[:4]]
-        if json := _JSON_START.match(start.decode(self.encoding or "utf-8", "replace")):
+        if self._start[:4] in _BY_START:
+            return _BY_START[self._start[:4]]
+        if json := _JSON_START.match(self._start.decode(self.encoding or "utf-8", "replace")):
             return JSON_ARRAY if json["array"] else JSON_LINES
-        return _BY_SUFFIX.get(self.suffix) or ("binary" if _is_binary(start) else TEXT)
+        return _BY_SUFFIX.get(self.suffix) or ("binary" if _is_binary(self._start) else TEXT)
 
     def members(self) -> list["NamedFile"]:
         """A zip's files, in the order of their names."""
         if self.member:
             raise self.not_a_table("twice zipped")
-        with _refusing_damage(self.name):
+        with self._refusing_damage():
             archive = zipfile.ZipFile(self.location.open())
         if _PARTS_OF_A_SPREADSHEET & set(archive.namelist()):
             raise self.not_a_table("spreadsheet")
-        found = sorted((each.filename, each.file_size) for each in archive.infolist())
-        zipped = replace(self, archive=archive)
-        return [zipped._member(path, size) for path, size in found if size and not _is_litter(path)]
-
-    def _member(self, path: str, size: int) -> "NamedFile":
-        folders = self.partitions + _partitions(path)
-        return replace(self, name=f"{self.name}:{path}", size=size, member=path, partitions=folders)
+        return [
+            replace(
+                self,
+                name=f"{self.name}:{path}",
+                size=size,
+                partitions=self.partitions + _partitions(path),
+                member=path,
+                archive=archive,
+            )
+            for path, size in sorted((each.filename, each.file_size) for each in archive.infolist())
+            if size and not _is_litter(path)
+        ]
 
     def not_a_table(self, kind: str) -> InputError:
         return InputError(
@@ -109,30 +118,45 @@ class NamedFile:
             "Give Parquet, CSV, TSV or JSON, plain, gzipped or zipped."
         )
 
+    @contextmanager
+    def text(self) -> Iterator[TextIO]:
+        encoding = self.encoding or "utf-8"
+        refuse_binary(self._start, self.name)
+        if _MISREAD_UTF_16.match(self._start.decode(encoding, "replace")):
+            raise self._not_text(f"{self.name}, line 1:")
+        try:
+            with self._stream(CHUNK_BYTES) as stream:
+                yield io.TextIOWrapper(stream, encoding, newline="")
+        except UnicodeError as error:
+            raise self._not_text(f"{self.name} is") from error
+
     def lines(self) -> Iterator[str]:
         """The lines of a text, with their ends."""
-        other_remedy = ", or name its encoding with --encoding NAME" if self.encoding else ""
-        with self._as_utf8() as stream:
-            seen = 0
-            for block, lines in whole_lines(stream, self.name):
-                yield from io.StringIO(decode(block, self.name, seen, other_remedy), newline="")
-                seen += len(lines)
+        number = 0
+        with self.text() as text:
+            try:
+                while line := text.readline(MAX_LINE_BYTES + 2):
+                    number += 1
+                    if len(line.encode().rstrip(b"\r\n")) > MAX_LINE_BYTES:
+                        raise too_long_a_line(self.name, number)
+                    yield line.removeprefix(BYTE_ORDER_MARK)
+            except UnicodeDecodeError as error:
+                number += 1 + error.object.count(b"\n", 0, error.start)
+                raise self._not_text(f"{self.name}, line {number}:") from error
 
-    def blocks(self, size: int) -> Iterator[str]:
-        """A text in pieces, however long its lines are."""
-        with self._as_utf8() as stream:
-            yield from codecs.iterdecode(iter(lambda: stream.read(size), b""), "utf-8-sig")
+    def _not_text(self, place: str) -> InputError:
+        other_remedy = ", or name its encoding with --encoding NAME" if self.encoding else ""
+        encoding = (self.encoding or "utf-8").upper()
+        return InputError(f"{place} not {encoding} text. Save the file as UTF-8{other_remedy}.")
 
     def unpacked_to(self, target: Location) -> "NamedFile":
-        def blocks() -> Iterator[
-            bytes
-        ]:  # A generator, so that a failed write is not called damage.
+        # A generator, so that a failed write is not called damage.
+        def blocks() -> Iterator[bytes]:
             with self._opened() as packed:
                 yield from iter(lambda: packed.read(2**20), b"")
 
         with target.writer() as unpacked:
-            for block in blocks():
-                unpacked.write(block)
+            unpacked.writelines(blocks())
         return NamedFile(self.name, target, self.size)
 
     @contextmanager
@@ -146,34 +170,20 @@ class NamedFile:
                 yield unpacked
 
     @contextmanager
-    def _as_utf8(self) -> Iterator[IO[bytes]]:
-        encoding = self.encoding or "utf-8"
-        try:
-            with self._stream() as stream:
-                yield pa.transcoding_input_stream(stream, encoding, "utf-8")
-        except UnicodeError as error:
-            remedy = "Name its encoding with --encoding, which holds for all text tables."
-            raise InputError(
-                f"{self.name} is not {encoding.upper()} text ({error}).\n"
-                + (remedy if self.encoding else "Save the file as UTF-8.")
-            ) from error
-
-    @contextmanager
-    def _stream(self) -> Iterator[pa.NativeFile]:
+    def _stream(self, buffer_bytes: int | None = None) -> Iterator[pa.NativeFile]:
         with self._opened() as file:
             packing = "gzip" if file.read(len(_GZIP)) == _GZIP else None
             file.seek(0)
-            yield pa.input_stream(file, packing)
+            yield pa.input_stream(file, packing, buffer_bytes)
 
     @contextmanager
     def _opened(self) -> Iterator[IO[bytes]]:
-        with _refusing_damage(self.name), self._open() as file:
+        with self._refusing_damage(), self._in_zip() or self.location.open() as file:
             yield file
 
-    def _open(self) -> IO[bytes]:
+    def _in_zip(self) -> IO[bytes] | None:
         if not (self.archive and self.member):
-            file: IO[bytes] = self.location.open()
-            return file
+            return None
         remedy = "Unpack it yourself and give what it holds."
         if self.size > MAX_UNPACKED_BYTES:  # zipfile never reads past the declared size.
             limit = f"the limit of {MAX_UNPACKED_BYTES // 2**30} GiB"
@@ -187,13 +197,13 @@ class NamedFile:
                 f"{self.name} is packed in a way that is not read ({cause}).\n{remedy}"
             ) from error
 
-
-@contextmanager
-def _refusing_damage(name: str) -> Iterator[None]:
-    try:
-        yield
-    except _DAMAGE as error:
-        raise InputError(f"{name} is cut short or damaged ({error}). Copy it again.") from error
+    @contextmanager
+    def _refusing_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except _DAMAGE as error:
+            message = f"{self.name} is cut short or damaged ({error}). Copy it again."
+            raise InputError(message) from error
 
 
 def _is_litter(path: str) -> bool:
@@ -269,20 +279,33 @@ def find_files(
 
     Where it holds several splits, the first of `folders` that it has is taken.
     """
+    ask = f"Give the folder or zip with {' and '.join(wanted)}."
     if source.is_folder():
-        found = _pick(source, source.files(), wanted, folders)
-        return [
-            NamedFile(f"{source}/{path}", source / path, (source / path).size()) for path in found
-        ]
-    if not source.is_file():
+        listing = source.listing(recursive=True).items()
+        files = {p: _named(source / p, info) for p, info in listing if info.is_file}
+    elif not source.is_file():
         raise InputError(f"{source}: no such folder or zip. Check the path.")
-    if not source.name.lower().endswith(".zip"):
-        raise InputError(f"{source} is a single file. {_ask_for(wanted)}")
-    members = {str(each.member): each for each in NamedFile(str(source), source).members()}
-    found = _pick(source, list(members), wanted, folders)
-    return [
-        members[path].unpacked_to(staging / name) for path, name in zip(found, wanted, strict=True)
-    ]
+    elif source.name.lower().endswith(".zip"):
+        files = {str(each.member): each for each in NamedFile(str(source), source).members()}
+    else:
+        raise InputError(f"{source} is a single file. {ask}")
+
+    def pick(name: str) -> NamedFile:
+        paths = [p for p in files if PurePosixPath(p).name.lower() == name and not _is_litter(p)]
+        paths = [path for path in paths if "/" not in path] or sorted(paths)
+        for folder in folders:
+            paths = [p for p in paths if PurePosixPath(p).parent.name == folder] or paths
+        if not paths:
+            raise InputError(f"{source} has no {name}. {ask}")
+        if len(paths) > 1:
+            raise InputError(
+                f"{source} has more than one {name} ({paths[0]}, {paths[1]}).\n"
+                "Give the folder of one split, after unpacking if this is a zip."
+            )
+        return files[paths[0]]
+
+    found = {name: pick(name) for name in wanted}
+    return [each.unpacked_to(staging / n) if each.member else each for n, each in found.items()]
 
 
 def zipped_lines(file: NamedFile, usual_name: str) -> Iterator[str]:
@@ -294,30 +317,6 @@ def zipped_lines(file: NamedFile, usual_name: str) -> Iterator[str]:
     return texts[0].lines()
 
 
-def _ask_for(wanted: Sequence[str]) -> str:
-    return f"Give the folder or zip with {' and '.join(wanted)}."
-
-
-def _pick(
-    source: Location, paths: Sequence[str], wanted: Sequence[str], folders: Sequence[str]
-) -> list[str]:
-    picked = []
-    for name in wanted:
-        matches = [p for p in paths if PurePosixPath(p).name.lower() == name and not _is_litter(p)]
-        matches = [path for path in matches if "/" not in path] or matches
-        for folder in folders:
-            matches = [p for p in matches if PurePosixPath(p).parent.name == folder] or matches
-        if not matches:
-            raise InputError(f"{source} has no {name}. {_ask_for(wanted)}")
-        if len(matches) > 1:
-            raise InputError(
-                f"{source} has more than one {name} ({matches[0]}, {matches[1]}).\n"
-                "Give the folder of one split, after unpacking if this is a zip."
-            )
-        picked.append(matches[0])
-    return picked
-
-
 def _is_binary(content: bytes) -> bool:
     """Whether a file that starts so is no text in any encoding. This only chooses a message."""
     start = content[:_BYTES_THAT_TELL]
@@ -327,46 +326,22 @@ def _is_binary(content: bytes) -> bool:
     return start.startswith(b"%PDF") or (has_many_codes and (b"\0" in start or not start.isascii()))
 
 
-def _refuse_binary(content: bytes, name: object) -> None:
+def refuse_binary(content: bytes, name: object) -> None:
     if _is_binary(content):
         raise InputError(f"{name} is not a text file. Check that it is the right file.")
 
 
-def decode(content: bytes, name: str, lines_before: int = 0, other_remedy: str = "") -> str:
-    wrong_at = 0
-    if not _UTF_16_OR_32.match(content):  # With no mark at its start, it would pass for UTF-8.
-        try:
-            return content.decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            wrong_at = error.start
-    line = lines_before + content.count(b"\n", 0, wrong_at) + 1
-    raise InputError(f"{name}, line {line}: not UTF-8 text. Save the file as UTF-8{other_remedy}.")
-
-
-def whole_lines(stream: IO[bytes], name: str) -> Iterator[tuple[bytes, list[bytes]]]:
-    """Blocks that end at a line's end, each with its lines."""
-    rest, seen = b"", 0
-    while block := rest + (fresh := stream.read(CHUNK_BYTES)):
-        if not seen:
-            _refuse_binary(block, name)
-        cut = (block.rfind(b"\n") + 1 or block.rfind(b"\r", 0, -1) + 1) if fresh else len(block)
-        block, rest = block[:cut], block[cut:]
-        lines = block.splitlines()
-        for number, line in enumerate([*lines, rest], seen + 1):
-            if len(line) > MAX_LINE_BYTES:
-                raise InputError(
-                    f"{name}, line {number}: longer than the limit of {MAX_LINE_BYTES // 2**20} MiB."
-                    "\nCheck that this is the right file, with one row on each line."
-                )
-        seen += len(lines)
-        if block:
-            yield block, lines
+def too_long_a_line(name: str, number: int) -> InputError:
+    return InputError(
+        f"{name}, line {number}: longer than the limit of {MAX_LINE_BYTES // 2**20} MiB.\n"
+        "Check that this is the right file, with one row on each line."
+    )
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     """Its keys may be spelled as flags are."""
     try:
-        _refuse_binary(content := path.read_bytes(), path)
+        refuse_binary(content := path.read_bytes(), path)
         values = tomllib.loads(content.decode("utf-8-sig"))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from error

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from bigfair.core.errors import InputError
-from bigfair.inputs.files import JSON_ARRAY, MAX_LINE_BYTES, NamedFile
+from bigfair.inputs.files import BYTE_ORDER_MARK, JSON_ARRAY, MAX_LINE_BYTES, NamedFile
 from bigfair.inputs.roles import Roles
 from bigfair.inputs.rows import (
     BYTES_AT_ONCE,
@@ -34,7 +34,8 @@ _DEEPEST = 8
 
 
 def json_rows(file: NamedFile, roles: Roles) -> Iterator[Rows]:
-    start = next(file.blocks(MAX_LINE_BYTES), "").lstrip()
+    with file.text() as text:
+        start = text.read(MAX_LINE_BYTES).lstrip(BYTE_ORDER_MARK).lstrip()
     has_lines = file.format != JSON_ARRAY and _WHOLE_LINE.match(start)
     lines = enumerate(file.lines(), 1) if has_lines else _elements(file)
     filled = ((number, line) for number, line in lines if line.strip())
@@ -48,30 +49,30 @@ def json_rows(file: NamedFile, roles: Roles) -> Iterator[Rows]:
 
 def _elements(file: NamedFile) -> Iterator[tuple[int, str]]:
     """The line and the text of each element of an array, or of each object of a series."""
-    blocks, text, place, line = file.blocks(BYTES_AT_ONCE), "", 0, 1
-    is_array = file.format == JSON_ARRAY
-    while True:
-        if len(text) - place < MAX_LINE_BYTES and (block := next(blocks, None)) is not None:
-            text, place = text[place:] + block, 0
-            continue
-        gap = (_BEFORE_AN_ELEMENT if is_array else _SPACE).match(text, place)
-        start = gap.end() if gap else place
-        line += text.count("\n", place, start)
-        try:
-            place = JSON_DECODER.raw_decode(text, start)[1]
-            is_sound = place - start <= MAX_LINE_BYTES
-        except (ValueError, RecursionError):
-            if text[start:].strip() == ("]" if is_array else ""):
-                return
-            is_sound = False
-        if not is_sound:
-            raise InputError(
-                f"{file.name}, line {line}: the JSON at {text[start : start + 60]!r} is cut short, "
-                f"malformed, or longer than a row's limit of {MAX_LINE_BYTES // 2**20} MiB.\n"
-                "Mend it. If the rows are a list inside one object, save that list alone."
-            )
-        yield line, text[start:place]
-        line += text.count("\n", start, place)
+    is_array, place, line = file.format == JSON_ARRAY, 0, 1
+    with file.text() as source:
+        text = source.read(1).removeprefix(BYTE_ORDER_MARK)
+        while True:
+            while len(text) - place < MAX_LINE_BYTES and (block := source.read(BYTES_AT_ONCE)):
+                text, place = text[place:] + block, 0
+            gap = (_BEFORE_AN_ELEMENT if is_array else _SPACE).match(text, place)
+            start = gap.end() if gap else place
+            line += text.count("\n", place, start)
+            try:
+                place = JSON_DECODER.raw_decode(text, start)[1]
+                is_sound = place - start <= MAX_LINE_BYTES
+            except (ValueError, RecursionError):
+                if text[start:].strip() == ("]" if is_array else ""):
+                    return
+                is_sound = False
+            if not is_sound:
+                raise InputError(
+                    f"{file.name}, line {line}: the JSON at {text[start : start + 60]!r} is cut "
+                    f"short, malformed, or longer than a row's limit of {MAX_LINE_BYTES // 2**20} "
+                    "MiB.\nMend it. If the rows are a list inside one object, save that list alone."
+                )
+            yield line, text[start:place]
+            line += text.count("\n", start, place)
 
 
 def _refuse_envelope(rows: Rows, roles: Roles, only_object: object) -> None:

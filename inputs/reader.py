@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -30,13 +29,22 @@ from bigfair.store.service import is_of_a_service
 
 _MAY_BE_LISTS = ["news_id", "shown", "clicked", "position", "history", "candidates"]
 _MAY_BE_LISTS += ["category", "tags"]
-_PIECE_BYTES = 64 * 2**20
+_PIECE_BYTES = _BYTES_IN_A_READ = 64 * 2**20
+_MOST_ROWS_IN_A_READ, _VALUES_IN_A_READ = 2_048, 500_000
 
 
 def read_rows(file: NamedFile, roles: Roles, piece: range | None = None) -> Iterator[Rows]:
     if file.format == ZIP:
         return itertools.chain.from_iterable(read_rows(each, roles) for each in file.members())
-    batches = by_role(_in_its_format(file, roles, piece), roles, file.partitions)
+    if file.format == PARQUET:
+        batches = _parquet_rows(file, roles, piece)
+    elif file.format in (JSON_LINES, JSON_ARRAY):
+        batches = json_rows(file, roles)
+    elif file.format == TEXT:
+        batches = text_rows(file, roles)
+    else:
+        raise file.not_a_table(file.format)
+    batches = by_role(batches, roles, file.partitions)
     return with_decimal_mark(batches, roles.numeric) if roles.numeric else batches
 
 
@@ -67,7 +75,7 @@ def rows_in_footers(place: Place) -> int:
 
 def headers_of(files: Iterable[NamedFile], roles: Roles) -> Iterator[Header]:
     for file in files:
-        if (rows := next(read_rows(file, roles), None)) is not None:
+        for rows in itertools.islice(read_rows(file, roles), 1):
             yield Header(roles, rows.names)
 
 
@@ -77,16 +85,6 @@ def refuse_unused_columns(given: ColumnNames, tables: Iterable[tuple[Place | Non
     refuse_unmatched(given, (each for files, roles in present for each in headers_of(files, roles)))
 
 
-def _in_its_format(file: NamedFile, roles: Roles, piece: range | None) -> Iterator[Rows]:
-    if file.format == PARQUET:
-        return parquet_rows(file, roles, piece)
-    if file.format in (JSON_LINES, JSON_ARRAY):
-        return json_rows(file, roles)
-    if file.format == TEXT:
-        return text_rows(file, roles)
-    raise file.not_a_table(file.format)
-
-
 def by_role(
     batches: Iterable[Rows], roles: Roles, partitions: Iterable[tuple[str, str | None]] = ()
 ) -> Iterator[Rows]:
@@ -94,12 +92,8 @@ def by_role(
 
     Fields inside cells are columns too, and so are Hive's folders, as in `clicked=1/`.
     """
-    in_folders = dict(partitions)
-    fields: dict[str, FieldPath] = {}
-    for batch in batches:
-        rows = batch_by_role(batch, roles, in_folders, fields)
-        if len(rows):
-            yield rows
+    in_folders, fields = dict(partitions), dict[str, FieldPath]()
+    return filter(len, (batch_by_role(batch, roles, in_folders, fields) for batch in batches))
 
 
 def batch_by_role(
@@ -158,71 +152,62 @@ def _first_filled(rows: Rows, role: str, columns: list[pa.Array], roles: Roles) 
     return pc.coalesce(*map(filled, columns))
 
 
-_MOST_ROWS_IN_A_READ, _VALUES_IN_A_READ = 2_048, 500_000
-_BYTES_IN_A_READ = 64 * 2**20
-
-
 def footer_of(file: NamedFile) -> pq.FileMetaData:
     with file.seekable() as source:
         return pq.read_metadata(source)
 
 
-def parquet_rows(file: NamedFile, roles: Roles, groups: range | None) -> Iterator[Rows]:
+def _parquet_rows(file: NamedFile, roles: Roles, groups: range | None) -> Iterator[Rows]:
+    """A nested field is a column too, named as in `page.article_id`."""
     with file.seekable() as source:
         parquet = pq.ParquetFile(
             source, coerce_int96_timestamp_unit="us", page_checksum_verification=True
         )
-        is_ours = is_of_a_service(file.location.name, parquet.schema_arrow)
+        footer, is_ours = (
+            parquet.metadata,
+            is_of_a_service(file.location.name, parquet.schema_arrow),
+        )
         paths = sorted(_paths(parquet.schema_arrow, roles.asked_names), key=len)
         names = [".".join(path) for path in paths]
         wanted = {column_at(n): paths[n] for n in roles.places_to_read(names, file.name)}
-        earlier = range(groups.start if groups else 0)
-        first = 1 + sum(parquet.metadata.row_group(group).num_rows for group in earlier)
-        columns = list({path[0] for path in wanted.values()}) or None
-        step = _rows_in_a_read(parquet.metadata, columns, file)
-        longest = _longest_repeated_cell(source, parquet.metadata, columns, groups)
-        if longest > BYTES_AT_ONCE:
-            raise _too_long(file)
-        step = min(step, _BYTES_IN_A_READ // (longest + 1))
-        reads = (
-            pa.table({key: _column(batch, path) for key, path in wanted.items()})
-            for batch in parquet.iter_batches(step, groups, columns, use_threads=False)
-        )
-        pieces = (piece for table in reads for piece in _in_pieces(table, file))
+        first = 1 + sum(footer.row_group(n).num_rows for n in range(groups.start if groups else 0))
+        columns = list({path[0] for path in wanted.values()})
         try:
+            step = _rows_in_a_read(source, footer, columns, groups or range(footer.num_row_groups))
+            reads = (
+                pa.table({key: _column(batch, path) for key, path in wanted.items()})
+                for batch in parquet.iter_batches(step, groups, columns or None, use_threads=False)
+            )
+            pieces = (piece for table in reads for piece in _in_pieces(table))
             for some in batched(pieces, lambda piece: piece.nbytes, ROWS_AT_ONCE // step):
                 table = pa.concat_tables(some).combine_chunks()
                 yield replace(Rows.of(file.name, names, table, first), is_ours=is_ours)
                 first += len(table)
-        except MemoryError:
-            raise _too_long(file) from None
+        except MemoryError:  # Arrow's, or one that we raise before it comes to that
+            raise InputError(
+                f"{file.name} has a row that unpacks to more than the limit of "
+                f"{BYTES_AT_ONCE // 2**20} MiB.\n"
+                "Check that this is the right file, and that each list is that of one row."
+            ) from None
 
 
-def _rows_in_a_read(footer: pq.FileMetaData, columns: list[str] | None, file: NamedFile) -> int:
-    """A few bytes can stand for any number of values. The footer tells before they are unpacked."""
-    within = tuple(f"{name}." for name in columns or ())
-    leaves = enumerate(footer.schema)
-    lists = [n for n, leaf in leaves if leaf.max_repetition_level and leaf.path.startswith(within)]
-    groups = map(footer.row_group, range(footer.num_row_groups if lists else 0))
-    lengths = (sum(g.column(n).num_values for n in lists) // max(g.num_rows, 1) for g in groups)
-    if (values_in_a_row := max(lengths, default=0)) > BYTES_AT_ONCE:
-        raise _too_long(file)
-    return max(1, min(_MOST_ROWS_IN_A_READ, _VALUES_IN_A_READ // (values_in_a_row + 1)))
-
-
-def _longest_repeated_cell(
-    source: pa.NativeFile, footer: pq.FileMetaData, columns: list[str] | None, groups: range | None
+def _rows_in_a_read(
+    source: pa.NativeFile, footer: pq.FileMetaData, columns: list[str], groups: range
 ) -> int:
-    """A text is stored once however many rows repeat it, so only its dictionary tells their size."""
-    within, longest = tuple(f"{name}." for name in columns or ()), 0
-    for group in groups or range(footer.num_row_groups):
-        chunks = map(footer.row_group(group).column, range(footer.num_columns))
-        texts = [
-            chunk.path_in_schema
-            for chunk in chunks
-            if f"{chunk.path_in_schema}.".startswith(within) and _may_repeat_long_cells(chunk)
-        ]
-        if texts:
+    """A few bytes can stand for any number of values, so ask before they are unpacked.
+
+    The footer tells the length of lists. Only its dictionary tells that of a text that rows repeat.
+    """
+    within, most_values, longest = tuple(f"{name}." for name in columns), 0, 0
+    leaves = [
+        (n, leaf) for n, leaf in enumerate(footer.schema) if f"{leaf.path}.".startswith(within)
+    ]
+    for number in groups:
+        group = footer.row_group(number)
+        values = sum(group.column(n).num_values for n, leaf in leaves if leaf.max_repetition_level)
+        if (most_values := max(most_values, values // max(group.num_rows, 1))) > BYTES_AT_ONCE:
+            raise MemoryError
+        if texts := [leaf.path for n, leaf in leaves if _may_repeat_long_cells(group.column(n))]:
             packed = pq.ParquetFile(
                 source,
                 metadata=footer,
@@ -230,9 +215,12 @@ def _longest_repeated_cell(
                 buffer_size=2**16,  # so that only a column's start is fetched
                 page_checksum_verification=True,
             )
-            for first in islice(packed.iter_batches(1, [group], columns, use_threads=False), 1):
+            if first := next(packed.iter_batches(1, [number], columns, use_threads=False), None):
                 longest = max(longest, *map(_longest_in, first.columns))
-    return longest
+    if longest > BYTES_AT_ONCE:
+        raise MemoryError
+    fitting = min(_VALUES_IN_A_READ // (most_values + 1), _BYTES_IN_A_READ // (longest + 1))
+    return max(1, min(_MOST_ROWS_IN_A_READ, fitting))
 
 
 def _may_repeat_long_cells(chunk: pq.ColumnChunkMetaData) -> bool:
@@ -251,21 +239,12 @@ def _longest_in(column: pa.Array) -> int:
     return _longest_in(column.values) if hasattr(column, "values") else 0
 
 
-def _in_pieces(table: pa.Table, file: NamedFile) -> Iterator[pa.Table]:
+def _in_pieces(table: pa.Table) -> list[pa.Table]:
     if table.nbytes <= BYTES_AT_ONCE:
-        yield table
-    elif len(table) == 1:
-        raise _too_long(file)
-    else:
-        for half in (table[: len(table) // 2], table[len(table) // 2 :]):
-            yield from _in_pieces(half, file)
-
-
-def _too_long(file: NamedFile) -> InputError:
-    return InputError(
-        f"{file.name} has a row that unpacks to more than the limit of {BYTES_AT_ONCE // 2**20} "
-        "MiB.\nCheck that this is the right file, and that each list is that of one row."
-    )
+        return [table]
+    if len(table) == 1:
+        raise MemoryError
+    return _in_pieces(table[: len(table) // 2]) + _in_pieces(table[len(table) // 2 :])
 
 
 def _paths(

@@ -94,30 +94,29 @@ class Roles:
     def count_required_in(self, cells: Sequence[str]) -> int:
         """How many required roles a row names. A number is no sign of a header."""
         words = [cell for cell in cells if not cell.isdecimal()]
-        return sum(
-            any(
-                places_of(name, words)
-                for name in (*self.given.get(role, ()), role, *self.aliases.get(role, ()))
-            )
-            for role in self.required
-        )
+        known = ((*self.given.get(r, ()), r, *self.aliases.get(r, ())) for r in self.required)
+        return sum(any(places_of(name, words) for name in names) for names in known)
 
     def find(self, names: Sequence[str], table: str) -> dict[str, int]:
         return {role: places[0] for role, places in self.find_all(names, table).items()}
 
-    def find_all(
-        self, names: Sequence[str], table: str, insist: bool = True
-    ) -> dict[str, list[int]]:
-        """The places of each role, and of each other column, that the table has."""
-        places = self._present(names, table)
-        for role in self.required if insist else ():
+    def find_all(self, names: Sequence[str], table: str) -> dict[str, list[int]]:
+        """As `present`, but a table that lacks a required role is refused."""
+        places = self.present(names, table)
+        for role in self.required:
             if role not in places:
-                raise self._lacks(role, names, table)
+                wanted = [*self.given.get(role, ()), role]
+                raise InputError(
+                    f"{table} has no column {' or '.join(wanted)}.{suggestion(wanted[0], names)} "
+                    f"Its columns are: {', '.join(names)[:300]}\n"
+                    f"Name the right one with --column {role}=NAME. A text file needs a header "
+                    "row, or each column's place for its NAME, where 1 is the first."
+                )
         return places
 
     def places_to_read(self, names: Sequence[str], table: str) -> list[int]:
         """Of a file's own columns. A role that it lacks may be in a cell or a folder's name."""
-        plain = [place for places in self._present(names, table).values() for place in places]
+        plain = [place for places in self.present(names, table).values() for place in places]
         return list(dict.fromkeys([*plain, *self.holders(names)]))
 
     def holders(self, names: Sequence[str]) -> list[int]:
@@ -129,7 +128,8 @@ class Roles:
                 found += places_of(name, names)[:1]
         return list(dict.fromkeys(found))
 
-    def _present(self, names: Sequence[str], table: str) -> dict[str, list[int]]:
+    def present(self, names: Sequence[str], table: str) -> dict[str, list[int]]:
+        """The places of each role, and of each other column, that the table has."""
         matches = {role: self.matches(role, names) for role in (*self.required, *self.optional)}
         matches |= {segment_role(name): [places_of(name, names)] for name in self.segments}
         places: dict[str, list[int]] = {}
@@ -146,15 +146,6 @@ class Roles:
         taken = {place for role, found in places.items() if role in self for place in found}
         others = [place for place in range(len(names)) if place not in taken]
         return places | {other_column(names[n]): [n] for n in others if self.also_reads(names[n])}
-
-    def _lacks(self, role: str, names: Sequence[str], table: str) -> InputError:
-        wanted = [*self.given.get(role, ()), role]
-        return InputError(
-            f"{table} has no column {' or '.join(wanted)}.{suggestion(wanted[0], names)} "
-            f"Its columns are: {', '.join(names)[:300]}\n"
-            f"Name the right one with --column {role}=NAME. A text file needs a header row, or "
-            "each column's place for its NAME, where 1 is the first."
-        )
 
 
 def places_of(wanted: str, names: Sequence[str]) -> list[int]:
@@ -176,6 +167,16 @@ class Header:
     roles: Roles
     names: Sequence[str]
 
+    def places(self, role: str) -> list[int]:
+        """Of the columns that are read for the role."""
+        matches = self.roles.matches(role, self.names) if role in self.roles else []
+        return [places[0] for places in matches]
+
+    def has(self, role: str, name: str) -> bool:
+        """Whether `--column ROLE=NAME` finds a column here, by its name or its place."""
+        is_place = any(name == str(place + 1) for place in self.places(role))
+        return is_place or (role in self.roles and bool(places_of(name, self.names)))
+
 
 def refuse_unmatched(given: ColumnNames, headers: Iterable[Header]) -> None:
     """Refuse a --column that no table has, since the role's usual name would silently stand in.
@@ -186,13 +187,10 @@ def refuse_unmatched(given: ColumnNames, headers: Iterable[Header]) -> None:
     seen: list[Header] = []
     for header in headers if left else ():
         seen.append(header)
-        for role in dict.fromkeys(role for role, _ in left if role in header.roles):
-            columns = {
-                header.names[found[0]]: 1 for found in header.roles.matches(role, header.names)
-            }
-            if len(columns) > 1:
+        for role in dict(left):
+            if len(columns := dict.fromkeys(header.names[n] for n in header.places(role))) > 1:
                 note(f"{role} is the first of {', '.join(columns)} that is not empty in each row.")
-        left = [(r, name) for r, name in left if not is_matched(r, name, header)]
+        left = [(role, name) for role, name in left if not header.has(role, name)]
         if not left:
             return
     for role, name in left:
@@ -202,13 +200,6 @@ def refuse_unmatched(given: ColumnNames, headers: Iterable[Header]) -> None:
             f"--column {role}={name}: no table with that role has a column {name}."
             f"{suggestion(name, names)}\n{listed}"
         )
-
-
-def is_matched(role: str, name: str, header: Header) -> bool:
-    if role not in header.roles:
-        return False
-    in_use = [str(found[0] + 1) for found in header.roles.matches(role, header.names)]
-    return bool(places_of(name, header.names)) or name in in_use
 
 
 def suggestion(wanted: str, names: Sequence[str]) -> str:

@@ -35,6 +35,29 @@ DUPLICATES = "exact duplicates, counted once"
 FORGOTTEN = "rows of forgotten readers, left out"
 PREAMBLE = "title or header lines, skipped"
 
+# How exports spell a missing value. As a user id, any of them would be one very heavy user.
+NULLS: tuple[str, ...] = ("", "\\N", "null", "NULL", "Null", "None", "undefined", "(not set)")
+NULLS += ("nan", "NaN", "NaT", "<NA>", "NA", "N/A")
+MIXED = "(mixed)"  # the segment of an impression whose rows have several
+# Numbers stay as they were written, since they may be ids.
+JSON_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+
+_NAMES_THAT_LOOK_MISSING = ("NA", "None")  # a region, and a kind of subscription
+_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+_OTHER_SIGN = {".": ",", ",": "."}
+_NULLS = pa.array(NULLS)
+_SPARKS_DOUBLE = r"^[1-9]\.[0-9]+E([7-9]|1[0-5])$"  # from ten million on, as in 1.2345678E7
+_COUNT = re.compile(r"\d+([.,]\d*)?(e[+-]?\d\d?)?", re.IGNORECASE)
+_FLAGS = dict.fromkeys(["true", "t", "yes", "y"], True)
+_FLAGS |= dict.fromkeys(["false", "f", "no", "n"], False)
+_UUID = pa.binary(16)
+# One pair of brackets around it all, which `[Video] Sport [HD]` is not.
+_BRACKETED = r"""(?s)^(\[(\s*["'\[{].*|[^\[\]]*)\]|\{(\s*["'{].*|[^{}]*)\})$"""
+# An id may have brackets of its own, as a GUID has. A list is JSON or has a separator.
+_LISTED_IDS = r"""[\s,;|"']|^(\[(0|[1-9][0-9.]*)?\]|\{\})$"""
+_BETWEEN_ITEMS = "\x02|;,"  # The first is Hive's.
+_QUOTED = r"""'[^']*'|"[^"]*\""""
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -146,31 +169,6 @@ def refuse_malformed(
         )
 
 
-# How exports spell a missing value. As a user id, any of them would be one very heavy user.
-NULLS: tuple[str, ...] = ("", "\\N", "null", "NULL", "Null", "None", "undefined", "(not set)")
-NULLS += ("nan", "NaN", "NaT", "<NA>", "NA", "N/A")
-MIXED = "(mixed)"  # the segment of an impression whose rows have several
-# Numbers stay as they were written, since they may be ids.
-JSON_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
-
-_NAMES_THAT_LOOK_MISSING = ("NA", "None")  # a region, and a kind of subscription
-_TRUE_AND_FALSE = ("true", "false")
-_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
-_OTHER_SIGN = {".": ",", ",": "."}
-_NULLS = pa.array(NULLS)
-_SPARKS_DOUBLE = r"^[1-9]\.[0-9]+E([7-9]|1[0-5])$"  # from ten million on, as in 1.2345678E7
-_COUNT = re.compile(r"\d+([.,]\d*)?(e[+-]?\d\d?)?", re.IGNORECASE)
-_FLAGS = dict.fromkeys(["true", "t", "yes", "y"], True)
-_FLAGS |= dict.fromkeys(["false", "f", "no", "n"], False)
-_UUID = pa.binary(16)
-# One pair of brackets around it all, which `[Video] Sport [HD]` is not.
-_BRACKETED = r"""(?s)^(\[(\s*["'\[{].*|[^\[\]]*)\]|\{(\s*["'{].*|[^{}]*)\})$"""
-# An id may have brackets of its own, as a GUID has. A list is JSON or has a separator.
-_LISTED_IDS = r"""[\s,;|"']|^(\[(0|[1-9][0-9.]*)?\]|\{\})$"""
-_BETWEEN_ITEMS = "\x02|;,"  # The first is Hive's.
-_QUOTED = r"""'[^']*'|"[^"]*\""""
-
-
 def text_of(rows: Rows, role: str) -> pa.Array:
     """Each cell as text. A word such as `null` stays a word."""
     column = rows[role]
@@ -241,7 +239,7 @@ def are_lists(rows: Rows, role: str) -> pa.Array:
     column = rows[role]
     if pa.types.is_nested(column.type):
         return column.is_valid()
-    if column.type in (pa.string(), pa.large_string()):
+    if _is_text(column.type):
         characters = characters_of(column)
         if b"[" in characters or b"{" in characters:
             found = pc.match_substring_regex(column, _BRACKETED)
@@ -331,17 +329,15 @@ def floats_of(rows: Rows, role: str) -> pa.Array:
     if pa.types.is_floating(rows[role].type):
         return rows[role].cast(pa.float64())
     texts = without_nulls(text_of(rows, role))
-    if rows.decimal_mark and _is_text(rows[role].type):
-        texts = _with_decimal_point(texts, rows.decimal_mark)
+    if not characters_of(texts).isascii():  # as French and Swedish spreadsheets save numbers
+        texts = pc.replace_substring(texts, "−", "-")
+        texts = pc.replace_substring_regex(texts, r"[\x{a0}\x{202f}](\d{3})\b", r"\1")
+    if (mark := rows.decimal_mark) and _is_text(rows[role].type):
+        if pc.any(pc.match_substring(texts, other := _OTHER_SIGN[mark])).as_py():
+            grouped = pc.match_substring_regex(texts, _grouped_by(other))
+            texts = pc.if_else(grouped, pc.replace_substring(texts, other, ""), texts)
+        texts = texts if mark == "." else pc.replace_substring(texts, mark, ".")
     return pc.if_else(pc.match_substring_regex(texts, _NUMBER), texts, None).cast(pa.float64())
-
-
-def _with_decimal_point(texts: pa.Array, mark: str) -> pa.Array:
-    other = _OTHER_SIGN[mark]
-    if pc.any(pc.match_substring(texts, other)).as_py():
-        grouped = pc.match_substring_regex(texts, _grouped_by(other))
-        texts = pc.if_else(grouped, pc.replace_substring(texts, other, ""), texts)
-    return texts if mark == "." else pc.replace_substring(texts, mark, ".")
 
 
 def _showing(mark: str, texts: pa.ChunkedArray) -> str | None:
@@ -362,7 +358,7 @@ def _first(texts: pa.ChunkedArray, pattern: str) -> str | None:
 
 
 def _is_text(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+    return kind in (pa.string(), pa.large_string())
 
 
 def segment_names(names: Iterable[str], option: str) -> list[str]:
@@ -387,20 +383,17 @@ def segment_values(rows: Rows, segment: str) -> pa.Array:
             f"{rows.file}: {segment} holds {rows[role].type}, and a segment needs one plain value "
             "in each row.\nName a nested field as in device.type."
         )
-    texts = text_of(rows, role)
-    is_name = pc.is_in(texts, pa.array(_NAMES_THAT_LOOK_MISSING))
-    values = pc.if_else(is_name, texts, values_of(rows, role))
-    lowered = pc.utf8_lower(values)
-    return pc.if_else(pc.is_in(lowered, pa.array(_TRUE_AND_FALSE)), lowered, values)
+    cells = rows[role] if pa.types.is_floating(rows[role].type) else text_of(rows, role)
+    return each_distinct(cells, segment_value, pa.string())
 
 
 def segment_value(value: object) -> str | None:
-    """`segment_values` for one value."""
+    """The same for one value, such as a request's."""
     if isinstance(value, list | tuple | dict):
         raise InputError(f"a segment is {value!r:.60}. Give it one plain value.")
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    if (text := str(value).strip()).lower() in _TRUE_AND_FALSE:
+    if (text := str(value).strip()).lower() in ("true", "false"):
         return text.lower()
     return text if value is not None and text in _NAMES_THAT_LOOK_MISSING else plain_value(text)
 

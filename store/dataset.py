@@ -252,21 +252,18 @@ class Dataset:
         return pa.concat_tables(pieces)
 
     def _arrow(self, files: Iterable[tables.DataFile], schema: pa.Schema) -> ds.Dataset:
-        def on_disk(some: Iterable[tables.DataFile]) -> ds.Dataset:
+        def on_disk(*some: tables.DataFile) -> ds.Dataset:
             paths = [(self.location / file.stored_path).path for file in some]
             return ds.dataset(paths, schema, "parquet", self.location.filesystem)
-
-        def is_whole(file: tables.DataFile) -> bool:
-            return file.rows == (file.pack or file).rows
 
         def in_memory(file: tables.DataFile) -> ds.Dataset:
             return ds.dataset(tables.read_table(self.location, file).cast(schema))
 
         runs = [file for [file] in joined([file] for file in files)]
-        if all(map(is_whole, runs)):
-            return on_disk(runs)
         # Arrow cannot name some rows of a file, and a split may begin or end within a pack.
-        return ds.dataset([on_disk([run]) if is_whole(run) else in_memory(run) for run in runs])
+        if not (cut := {run for run in runs if run.pack and run.rows != run.pack.rows}):
+            return on_disk(*runs)
+        return ds.dataset([in_memory(run) if run in cut else on_disk(run) for run in runs])
 
 
 def _is_intact(file: Location) -> bool:

@@ -18,7 +18,6 @@ VERSIONS = "versions"
 VERSION_PATH = rf"{VERSIONS}/\d+\.json"
 
 _FIRST_BYTES = b'{\n "format_version"'
-_KEPT_FOR_SLOW_READERS = 2
 
 Kind = TypeVar("Kind", bound="Document")
 
@@ -41,13 +40,14 @@ class Document(Record):
         )
 
     @classmethod
-    def read_if_whole(cls, file: Location) -> Self | None:
+    def read_if_whole(cls, file: Location, root: Location | None = None) -> Self | None:
+        """`root` is the folder from which the document names other places, if it does."""
         if not file.has_content():
             return None
         try:
             fields = json.loads(file.read())
             cls.refuse_newer(fields["format_version"], file)
-            return cls.model_validate(fields)
+            return cls.model_validate(fields, context=root)
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
 
@@ -59,14 +59,14 @@ class Document(Record):
                 f"{cls.NEWEST_FORMAT}. Upgrade bigfair."
             )
 
-    def to_bytes(self) -> bytes:
-        return self.model_dump_json(indent=1).encode()
-
-    def write(self, file: Location) -> None:
-        file.write(self.to_bytes())
+    def write(self, file: Location, root: Location | None = None) -> None:
+        file.write(self._json(root))
 
     def overwrite(self, file: Location) -> None:
-        file.overwrite(self.to_bytes())
+        file.overwrite(self._json())
+
+    def _json(self, root: Location | None = None) -> bytes:
+        return self.model_dump_json(indent=1, context=root).encode()
 
 
 @dataclass(frozen=True)
@@ -95,30 +95,30 @@ class Versions(Generic[Kind]):
         if document := self._copy():
             return document
         for number in self.numbers():
-            if document := self.kind.read_if_whole(self.file(number)):
+            if document := self.kind.read_if_whole(self.file(number), self.root):
                 return document
         return self._copy()  # A writer may have finished meanwhile.
 
     def free_number(self, lowest: int) -> int:
         """A whole version never changes, even if its writer was killed before the copy."""
-        while self.kind.read_if_whole(self.file(lowest)):
+        while self.kind.read_if_whole(self.file(lowest), self.root):
             lowest += 1
         return lowest
 
     def publish(self, document: Kind, number: int) -> None:
-        document.write(self.file(number))
-        document.write(self.root / self.copy_name)
+        document.write(self.file(number), self.root)
+        document.write(self.root / self.copy_name, self.root)
 
     def publish_and_forget(self, document: Kind) -> None:
-        """Publish it as the next version, and remove all but the one before."""
+        """Publish it as the next version, and remove all but the one before, for slow readers."""
         earlier = self.numbers()
         self.publish(document, max(earlier, default=0) + 1)
-        for number in earlier[_KEPT_FOR_SLOW_READERS - 1 :]:
+        for number in earlier[1:]:
             self.file(number).remove()
 
     def mend_copy(self, current: Kind) -> None:
         copy = self.root / self.copy_name
-        if self.kind.read_if_whole(copy):
+        if self.kind.read_if_whole(copy, self.root):
             return
         start = copy.read()[: len(_FIRST_BYTES)].rstrip(b"\0") if copy.is_file() else b""
         if not _FIRST_BYTES.startswith(start):
@@ -127,10 +127,10 @@ class Versions(Generic[Kind]):
                 f"Move it away and repeat the command, which restores its own from {VERSIONS}/."
             )
         warn(f"{copy} was missing or cut short, and is restored from {VERSIONS}/.")
-        current.write(copy)
+        current.write(copy, self.root)
 
     def _copy(self) -> Kind | None:
         try:
-            return self.kind.read_if_whole(self.root / self.copy_name)
+            return self.kind.read_if_whole(self.root / self.copy_name, self.root)
         except OSError:  # A download fails if the file is replaced under it.
             return None

@@ -104,9 +104,8 @@ class Location:
     @classmethod
     def stored(cls, name: str, holder: "Location") -> "Location":
         """The place that `holder` has recorded. In one container, the holder's secret serves both."""
-        uri, old_secret = uris.split_secret(
-            name.removesuffix(_WAS_SIGNED)
-        )  # Earlier releases kept it.
+        # Earlier releases stored the secret.
+        uri, old_secret = uris.split_secret(name.removesuffix(_WAS_SIGNED))
         place = cls.of(uri)
         if place.local or place.secret or uri == name:
             return place
@@ -226,9 +225,7 @@ class Location:
 
     def write(self, content: bytes | pa.Buffer) -> None:
         """A file that has this content already is left alone, since readers may depend on it."""
-        if self._info().size == len(content) and pa.py_buffer(content).equals(
-            pa.py_buffer(self.read())
-        ):
+        if self._info().size == len(content) and pa.py_buffer(self.read()) == pa.py_buffer(content):
             return
         with self.writer() as file:
             file.write(content)

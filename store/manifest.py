@@ -87,9 +87,7 @@ class Part(Record):
         return self.health.lone_rereads if self.health else 0
 
     def files(self) -> list[DataFile]:
-        beside = (self.signals, self.sample_signals, self.segments, self.pages, self.waits)
-        placed = (self.positions, self.position_counts)
-        return [file for file in (self.impressions, self.samples, *beside, *placed) if file]
+        return [value for _, value in self if isinstance(value, DataFile)]
 
     def may_share_readers(self, other: "Part") -> bool:
         """Within a day, a reader has one part, unless the splits differ or that part was full."""

@@ -18,7 +18,7 @@ from bigfair.store.location import Location, Place
 from bigfair.store.ownership import FolderKind
 from bigfair.store.production import Production
 from bigfair.store.run import RUN_FILE, StoredRanker, Weights
-from bigfair.store.tables import TABLE_NAME, DataFile, opened_parquet
+from bigfair.store.tables import TABLE_NAME, DataFile, read_parquet
 
 MODEL_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
@@ -164,8 +164,7 @@ class ModelFolder:
 
     def read(self, name: str, columns: list[str] | None = None) -> pa.Table:
         """Those of the columns that it has."""
-        with opened_parquet(self.location / name) as parquet:
-            table = parquet.read(columns)
+        table = read_parquet(self.location / name, columns)
         stamp = (table.schema.metadata or {}).get(_STAMP_KEY)
         if stamp and stamp.decode() != self.record.first_identity:
             raise unreadable(self.location / name, "it belongs to another export")

@@ -14,7 +14,7 @@ import os
 import re
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -50,11 +50,9 @@ class Claim:
 def locked(folder: Location, kind: str, wait: bool = False) -> Iterator[Claim]:
     """The lock's file stays, and says what kind of folder was begun."""
     held = Claim(folder, f"{uuid.uuid4().hex} {kind}".encode())
-    if folder.on_disk:
-        with _locked_on_disk(folder.on_disk, kind, wait):
-            yield held
-    else:
+    if not folder.on_disk:
         (folder / LOCK_FILE).write(held.token)
+    with _locked_on_disk(folder.on_disk, kind, wait) if folder.on_disk else nullcontext():
         yield held
 
 
@@ -73,14 +71,12 @@ def _locked_on_disk(folder: Path, kind: str, wait: bool) -> Iterator[None]:
     is_new = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        file = os.fdopen(
-            os.open(folder / LOCK_FILE, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "w"
-        )
+        descriptor = os.open(folder / LOCK_FILE, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     except OSError as error:
         raise InputError(
             f"cannot write {folder}: {error.strerror}. Mend that, or choose another folder."
         ) from error
-    with file:
+    with os.fdopen(descriptor, "w") as file:
         try:
             # The kernel drops this lock when its holder dies, however it dies.
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -164,13 +160,11 @@ class FolderKind:
         self.remove(root, filter(partial.search, self.own_files(root)))
 
     def _first_foreign(self, root: Location) -> str | None:
-        if not was_begun_as(root, self.name):
-            # A list of forgotten readers is copied into a new folder to keep them out of it.
-            names = (name for name in root.names() if name != FORGOTTEN_FILE)
-            return next((name for name in names if not _is_hidden(name)), None)
-        own = set(self.own_files(root))
-        others = (path for path in files_in(root, "") if path not in own)
-        return next((path for path in others if not _is_hidden(path)), None)
+        if was_begun_as(root, self.name):
+            others = sorted(set(files_in(root, "")) - set(self.own_files(root)))
+        else:  # A list of forgotten readers is copied into a new folder to keep them out of it.
+            others = [name for name in root.names() if name != FORGOTTEN_FILE]
+        return next((path for path in others if "/." not in f"/{path}"), None)  # that is not hidden
 
 
 def files_in(root: Location, folder: str) -> list[str]:
@@ -188,10 +182,6 @@ def files_in(root: Location, folder: str) -> list[str]:
 def _folders_down_to(path: str) -> list[str]:
     parts = PurePosixPath(path).parts
     return ["/".join(parts[:depth]) for depth in range(1, len(parts) + 1)]
-
-
-def _is_hidden(path: str) -> bool:
-    return any(part.startswith(".") for part in path.split("/"))
 
 
 class _Digests(Document):

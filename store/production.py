@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field
+from pydantic import ConfigDict, Field, PlainSerializer, PlainValidator
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import KEY_BITS, key_of
-from bigfair.store.documents import VERSION_PATH, Document, Record, Versions
+from bigfair.store.documents import VERSION_PATH, Document, Versions
 from bigfair.store.location import Location
 from bigfair.store.ownership import FolderKind, was_begun_as
 
@@ -21,7 +21,24 @@ CONTROL, CANDIDATE = "control", "candidate"
 _KIND = "production folder"
 _COPY = "production.json"
 _REMEMBERED_MODELS = 100
-_NO_MODEL = ""
+
+
+def _name_of(place: Location | None, stored: Any) -> str:
+    """Local paths are relative to the folder, so that a container can mount them anywhere."""
+    if place and place.local and stored.context.local:
+        return os.path.relpath(place.resolved().path, stored.context.resolved().path)
+    return place.stored_name if place else ""
+
+
+def _place_of(name: str, stored: Any) -> Location | None:
+    if "://" in name:
+        return Location.stored(name, stored.context).resolved()
+    folder = stored.context.resolved().path
+    return Location.of(os.path.join(folder, name)).resolved() if name else None
+
+
+_Place = Annotated[Location, PlainValidator(_place_of), PlainSerializer(_name_of)]
+_PlaceOrNone = Annotated[Location | None, PlainValidator(_place_of), PlainSerializer(_name_of)]
 
 
 class Assignment(NamedTuple):
@@ -37,8 +54,8 @@ class Experiment:
     """A share of readers gets the candidate. The rest get the model in production, the control."""
 
     id: str
-    candidate: Location
-    share: float
+    candidate: _Place
+    share: Annotated[float, Field(gt=0, lt=1)]
     identities: dict[str, str] = field(default_factory=dict)  # by arm. Release 0.3 kept none.
 
     def require_tested(self, arm: str, identity: str) -> None:
@@ -55,54 +72,23 @@ class Experiment:
         return Assignment(CONTROL, round(1 - self.share, 15), self.id)
 
 
-class _StoredExperiment(Record):
-    id: str
-    candidate: str
-    share: float = Field(gt=0, lt=1)
-    identities: dict[str, str] = {}
+class Production(Document):
+    """The model in production and its history, with the latest last. Format 1 has only the models."""
 
-
-class Promotions(Document):
-    """`Production` as it is stored. Format 1 has only the models."""
-
+    model_config = ConfigDict(frozen=False)
     NEWEST_FORMAT = 2
 
     format_version: int = NEWEST_FORMAT
-    # Local paths are relative, so that a container can mount them anywhere.
-    models: list[str]
-    withdrawn: list[str] = []
-    runs: dict[str, str] = {}
-    has_taken_in_files: bool = False
-    experiment: _StoredExperiment | None = None
-
-
-@dataclass
-class Production:
-    """The model in production and its history. Locations are resolved, and the latest is last."""
-
-    models: list[Location]  # the one in production, and before it the way back
-    withdrawn: list[Location]  # by going back
-    runs: dict[Location | None, Location]  # that a user named for a model, or for there being none
-    has_taken_in_files: bool  # by `nightly --take-in`
-    experiment: Experiment | None
+    models: list[_Place]  # the one in production, and the way back
+    withdrawn: list[_Place] = []  # by going back
+    # The run that a user named for a model, or for there being none.
+    runs: dict[_PlaceOrNone, _Place] = {}
+    has_taken_in_files: bool = False  # by `nightly --take-in`
+    experiment: Experiment | None = None
 
     @classmethod
     def read(cls, folder: Location) -> "Production":
-        stored = _promotions(folder) or Promotions(models=[])
-        experiment = None
-        if plan := stored.experiment:
-            candidate = _located(plan.candidate, folder)
-            experiment = Experiment(plan.id, candidate, plan.share, plan.identities)
-        return cls(
-            models=[_located(name, folder) for name in stored.models],
-            withdrawn=[_located(name, folder) for name in stored.withdrawn],
-            runs={
-                None if model == _NO_MODEL else _located(model, folder): _located(run, folder)
-                for model, run in stored.runs.items()
-            },
-            has_taken_in_files=stored.has_taken_in_files,
-            experiment=experiment,
-        )
+        return _published_in(folder) or cls(models=[])
 
     @property
     def model(self) -> Location | None:
@@ -151,36 +137,18 @@ class Production:
         """The `latest` promoted models, at least two so that --back works, and any candidate."""
         return [*self.models[-max(latest, 2) :], *self.candidates]
 
-    def _stored(self, folder: Location) -> Promotions:
-        experiment = None
-        if plan := self.experiment:
-            candidate = _named(plan.candidate, folder)
-            experiment = _StoredExperiment.model_validate(vars(plan) | {"candidate": candidate})
-        return Promotions(
-            models=[_named(model, folder) for model in self.models[-_REMEMBERED_MODELS:]],
-            withdrawn=[_named(model, folder) for model in self.withdrawn],
-            runs={
-                _named(model, folder) if model else _NO_MODEL: (
-                    _named(run, folder) if folder.local else run.stored_name
-                )
-                for model, run in self.runs.items()
-            },
-            has_taken_in_files=self.has_taken_in_files,
-            experiment=experiment,
-        )
 
-
-def _promotions(folder: Location) -> Promotions | None:
+def _published_in(folder: Location) -> Production | None:
     """None for any other kind of folder, though a run or a dataset has a versions/ too."""
     if folder.is_folder() and ((folder / _COPY).exists() or was_begun_as(folder, _KIND)):
-        return Versions(folder, _COPY, Promotions).current()
+        return Versions(folder, _COPY, Production).current()
     return None
 
 
 PRODUCTION = FolderKind(
     name=_KIND,
     paths=(r"production\.json", VERSION_PATH),
-    is_one=lambda folder: _promotions(folder) is not None,
+    is_one=lambda folder: _published_in(folder) is not None,
 )
 
 
@@ -190,21 +158,12 @@ def changing_production(folder: Location) -> Iterator[Production]:
     with PRODUCTION.claim(folder) as held:
         production = Production.read(folder)
         yield production
-        stored = production._stored(folder)
+        for model in [*production.models, *production.candidates]:
+            if model.local and not folder.local:
+                raise InputError(
+                    f"{model} is on this machine, and {folder} is not. Export it to a URI."
+                )
+        production.format_version = Production.NEWEST_FORMAT
+        del production.models[:-_REMEMBERED_MODELS]
         held.confirm()
-        Versions(folder, _COPY, Promotions).publish_and_forget(stored)
-
-
-def _named(model: Location, folder: Location) -> str:
-    if not model.local:
-        return model.stored_name
-    if not folder.local:
-        raise InputError(f"{model} is on this machine, and {folder} is not. Export it to a URI.")
-    return os.path.relpath(model.resolved().path, folder.resolved().path)
-
-
-def _located(name: str, folder: Location) -> Location:
-    if "://" in name:
-        return Location.stored(name, folder).resolved()
-    is_whole = os.path.isabs(name)
-    return Location.of(name if is_whole else os.path.join(folder.resolved().path, name)).resolved()
+        Versions(folder, _COPY, Production).publish_and_forget(production)

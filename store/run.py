@@ -25,7 +25,43 @@ from bigfair.store.ownership import FolderKind
 from bigfair.store.scores import ScoreTable
 from bigfair.store.tables import TABLE_NAME, DataFile, read_table, write_table
 
+RUN_FILE = "run.json"
+TOKENIZER_FILE = "tokenizer.json"
+METRICS_FILE = "metrics.jsonl"
+FROZEN_FILE = "frozen.safetensors"
+FORESTS_FILE = "forests.json"
+WHAT_IF_CLICKS = (0, 1, 3, 5, 10, 20, 50)
+WHAT_IF_IMPRESSIONS = 100_000  # of a larger split; they give the curve to a fifth of a point
+MOST_IDS = 1_000_000  # Each has an embedding, and Adam updates them all at every step.
+
+_SCORE_TABLE = r"[0-9a-f]{16}(-latest-\d+|-without-[a-z-]+|-front-pages?)?"
+
 Weights = dict[str, float]  # of the terms that a score adds up, by name
+
+
+class DatasetVersion(Record):
+    uri: str
+    version: int
+    identity: str
+    valid_identity: str
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> "DatasetVersion":
+        return cls(
+            uri=dataset.location.stored_name,
+            version=dataset.manifest.version,
+            identity=dataset.identity(*SPLITS),
+            valid_identity=dataset.identity("valid"),
+        )
+
+
+class Checkpoint(Record):
+    """A step whose weights were kept, with its AUC on the validation split."""
+
+    step: int
+    overall: float | None
+    heavy: float | None
+    cold: float | None
 
 
 class Vocabulary(Record):
@@ -43,7 +79,7 @@ NO_SIGNALS = Vocabulary(counted=[], categories=[], context={}, has_pages=False, 
 
 class StoredForest(Record):
     columns: list[str]
-    trees: str
+    trees: str  # in LightGBM's text form
 
 
 class Blends(Document):
@@ -72,45 +108,6 @@ class StoredRanker(Document):
     weights: Weights
     pool_forest: StoredForest | None
     pool_weights: Weights
-
-
-RUN_FILE = "run.json"
-TOKENIZER_FILE = "tokenizer.json"
-METRICS_FILE = "metrics.jsonl"
-FROZEN_FILE = "frozen.safetensors"
-FORESTS_FILE = "forests.json"
-WHAT_IF_CLICKS = (0, 1, 3, 5, 10, 20, 50)
-WHAT_IF_IMPRESSIONS = 100_000  # of a larger split; they give the curve to a fifth of a point
-
-_SCORE_TABLE = r"[0-9a-f]{16}(-latest-\d+|-without-[a-z-]+|-front-pages?)?"
-
-
-MOST_IDS = 1_000_000  # Each has an embedding, and Adam updates them all at every step.
-
-
-class DatasetVersion(Record):
-    uri: str
-    version: int
-    identity: str
-    valid_identity: str
-
-    @classmethod
-    def of(cls, dataset: Dataset) -> "DatasetVersion":
-        return cls(
-            uri=dataset.location.stored_name,
-            version=dataset.manifest.version,
-            identity=dataset.identity(*SPLITS),
-            valid_identity=dataset.identity("valid"),
-        )
-
-
-class Checkpoint(Record):
-    """A step whose weights were kept, with its AUC on the validation split."""
-
-    step: int
-    overall: float | None
-    heavy: float | None
-    cold: float | None
 
 
 class RunRecord(Document):

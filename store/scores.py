@@ -7,7 +7,7 @@ scores, with a row for each candidate, or the zip of ranks that MIND's and EB-Ne
 import io
 import zipfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
@@ -43,9 +43,11 @@ LOOKS = pa.field("looks", pa.list_(pa.float32()))
 
 _KEY = ["source_row", "impression_id", "user_id"]
 _READ_AT_ONCE = 8
+_IMPRESSIONS_AT_ONCE = 20_000
+_PARQUET_MARK = {b"written_by": b"bigfair predict", b"format_version": b"1"}
+_ZIP_MARK = b"bigfair predict"
 
 Item = TypeVar("Item")
-_Key = tuple[object, ...]
 
 
 class ScoreIndex(Document):
@@ -194,28 +196,24 @@ class RowGroupIndex:
     ) -> None:
         self.forgotten, self._only_heavy = forgotten, only_heavy
         with ThreadPoolExecutor(_READ_AT_ONCE) as threads:
-            keys = threads.map(self._first_key, groups)
+            keys = threads.map(lambda group: _first_key(self._kept(group)), groups)
             self._by_first_row = dict(zip(keys, groups, strict=True))
 
     def split_up(
         self, scored: pa.Table, name: object
     ) -> Iterator[tuple[RowGroup, Array, pa.Table]]:
         """Each row group, the numbers of its rows that count, and their scores."""
-        scored, start = without_forgotten(scored, self.forgotten), 0
-        while start < len(scored):
-            group = self._by_first_row.get(_key(scored, start))
-            if group is None:
-                raise _of_other_impressions(name)
-            kept = self._kept(group)
-            own = scored.slice(start, len(kept))
-            if not own["source_row"].equals(kept["source_row"]):
-                raise _of_other_impressions(name)
+        rest = without_forgotten(scored, self.forgotten)
+        while len(rest):
+            group = self._by_first_row.get(_first_key(rest))
+            kept = self._kept(group) if group else rest
+            own, rest = rest[: len(kept)], rest[len(kept) :]
+            if not group or not own["source_row"].equals(kept["source_row"]):
+                raise InputError(
+                    f"{name} holds scores of other impressions than the dataset's.\n"
+                    "Remove that folder, and run `bigfair score` again."
+                )
             yield group, kept["row"].to_numpy(), own
-            start += len(own)
-
-    def _first_key(self, group: RowGroup) -> _Key:
-        kept = self._kept(group)
-        return _key(kept, 0) if len(kept) else ()
 
     def _kept(self, group: RowGroup) -> pa.Table:
         numbered = group.read([*_KEY, "cold"]).append_column("row", pa.array(np.arange(group.rows)))
@@ -224,21 +222,8 @@ class RowGroupIndex:
         return without_forgotten(numbered, self.forgotten)
 
 
-def _of_other_impressions(name: object) -> InputError:
-    return InputError(
-        f"{name} holds scores of other impressions than the dataset's.\n"
-        "Remove that folder, and run `bigfair score` again."
-    )
-
-
-def _key(table: pa.Table, row: int) -> _Key:
-    return tuple(table[name][row].as_py() for name in _KEY)
-
-
-_PARQUET_MARK = {b"written_by": b"bigfair predict", b"format_version": b"1"}
-
-_IMPRESSIONS_AT_ONCE = 20_000
-_ZIP_MARK = b"bigfair predict"
+def _first_key(table: pa.Table) -> tuple[object, ...]:
+    return tuple(cell for name in _KEY for cell in table[name][:1].to_pylist())
 
 
 def file_for_flat_scores(out: Place) -> Location:
@@ -252,69 +237,60 @@ def _is_our_parquet(file: Location) -> bool:
 
 def write_flat_scores(scores: ScoreTable, dataset: Dataset, split: str, out: Location) -> int:
     """Returns the number of rows. The file appears only once it is whole."""
+    return tables.write_stream(out, _flat_scores(scores, dataset, split), _PARQUET_MARK)
+
+
+def _flat_scores(scores: ScoreTable, dataset: Dataset, split: str) -> Iterator[pa.Table]:
     groups = row_groups(dataset.location, dataset.parts(split))
     forgotten = [Forgotten.read(folder) for folder in (dataset.location, scores.run_folder)]
-    return tables.write_stream(
-        out, _Flattener(dataset, groups, forgotten).tables(scores), _PARQUET_MARK
-    )
+    index, made_unique = RowGroupIndex(groups, forgotten), _numbering_of_repeated_ids(groups)
+    news_ids = dataset.read_news(["news_id"])["news_id"].combine_chunks()
+    has_positions = any(group.part.positions for group in groups)
+    has_repeated_news = any(map(_repeats_an_article, groups))
+    for file in scores.files():
+        for group, rows, scored in index.split_up(scores.read_file(file), scores.location):
+            shown = group.read(["time", "candidates"]).take(rows)
+            news, labels = Ragged.from_arrow(shown["candidates"]), pc.list_flatten(scored["labels"])
+            columns = {
+                "impression_id": made_unique(scored["impression_id"]).take(news.rows),
+                "user_id": scored["user_id"].take(news.rows),
+                "news_id": news_ids.take(news.values),
+                "time": shown["time"].take(news.rows),
+                "score": pc.list_flatten(scored["scores"]),
+                "clicked": labels if len(labels) else pa.nulls(len(news.values), pa.int8()),
+                "history_length": scored["history_length"].take(news.rows),
+            }
+            if has_positions:
+                stored = group.positions()
+                known = stored.take(rows).values if stored else np.zeros(len(news.rows), np.int16)
+                columns["position"] = pa.array(known, mask=known == UNKNOWN_POSITION)
+            elif has_repeated_news:
+                columns["position"] = pa.array(news.places + 1)
+            segments = group.segments(dataset.manifest.segments)
+            for name in dataset.manifest.segments:
+                columns.setdefault(name, segments[name].take(rows[news.rows]))
+            yield pa.table(columns)
 
 
-class _Flattener:
-    def __init__(
-        self, dataset: Dataset, groups: list[RowGroup], forgotten: list[Forgotten]
-    ) -> None:
-        self._news_ids = dataset.read_news(["news_id"])["news_id"].combine_chunks()
-        self._segments = dataset.manifest.segments
-        self._index = RowGroupIndex(groups, forgotten)
-        self._has_positions = any(group.part.positions for group in groups)
-        self._has_repeated_news = any(map(_repeats_an_article, groups))
-        ids = pa.concat_tables(group.read(["impression_id"]) for group in groups)
-        distinct, counts = pc.value_counts(ids["impression_id"]).flatten()
-        self._repeated_ids = distinct.filter(pc.greater(counts, 1))
-        self._uses: Counter[str] = Counter()
-        if len(self._repeated_ids):
-            note(
-                f"{len(self._repeated_ids):,} ids stand for several impressions each. "
-                f"They are numbered, as in {self._repeated_ids[0]}#1."
-            )
+def _numbering_of_repeated_ids(groups: list[RowGroup]) -> Callable[[pa.ChunkedArray], pa.Array]:
+    every = pa.concat_tables(group.read(["impression_id"]) for group in groups)
+    distinct, counts = pc.value_counts(every["impression_id"]).flatten()
+    repeated, uses = distinct.filter(pc.greater(counts, 1)), Counter[str]()
+    if len(repeated):
+        note(
+            f"{len(repeated):,} ids stand for several impressions each. "
+            f"They are numbered, as in {repeated[0]}#1."
+        )
 
-    def tables(self, scores: ScoreTable) -> Iterator[pa.Table]:
-        for file in scores.files():
-            for piece in self._index.split_up(scores.read_file(file), scores.location):
-                yield self._flat(*piece)
-
-    def _flat(self, group: RowGroup, rows: Array, scored: pa.Table) -> pa.Table:
-        shown = group.read(["time", "candidates"]).take(rows)
-        news, labels = Ragged.from_arrow(shown["candidates"]), pc.list_flatten(scored["labels"])
-        columns = {
-            "impression_id": self._unique(scored["impression_id"].combine_chunks()).take(news.rows),
-            "user_id": scored["user_id"].take(news.rows),
-            "news_id": self._news_ids.take(news.values),
-            "time": shown["time"].take(news.rows),
-            "score": pc.list_flatten(scored["scores"]),
-            "clicked": labels if len(labels) else pa.nulls(len(news.values), pa.int8()),
-            "history_length": scored["history_length"].take(news.rows),
-        }
-        if self._has_positions:
-            stored = group.positions()
-            positions = (
-                np.zeros(len(news.values), np.int16) if stored is None else stored.take(rows).values
-            )
-            columns["position"] = pa.array(positions, mask=positions == UNKNOWN_POSITION)
-        elif self._has_repeated_news:
-            columns["position"] = pa.array(news.places + 1)
-        values = group.segments(self._segments)
-        for name in self._segments:
-            columns.setdefault(name, values[name].take(rows[news.rows]))
-        return pa.table(columns)
-
-    def _unique(self, ids: pa.Array) -> pa.Array:
-        is_repeated = pc.is_in(ids, self._repeated_ids)
-        numbered = []
+    def made_unique(ids: pa.ChunkedArray) -> pa.Array:
+        ids = ids.combine_chunks()
+        is_repeated, numbered = pc.is_in(ids, repeated), []
         for each in ids.filter(is_repeated).to_pylist():
-            self._uses[each] += 1
-            numbered.append(f"{each}#{self._uses[each]}")
+            uses[each] += 1
+            numbered.append(f"{each}#{uses[each]}")
         return pc.replace_with_mask(ids, is_repeated, pa.array(numbered, pa.string()))
+
+    return made_unique
 
 
 def _repeats_an_article(group: RowGroup) -> bool:
@@ -347,34 +323,24 @@ def require_every_row(dataset: Dataset, split: str) -> None:
     files = [part.impressions for part in dataset.parts(split)]
     kept = [tables.read_table(dataset.location, file, ["source_row"])[0] for file in files]
     numbers = np.concatenate([column.to_numpy() for column in kept])
-    rows = log.rows if log else _rows_of_unrecorded_log(dataset, int(numbers.max()))
+    rows = log.rows if log else int(numbers.max())
+    if not log and rows + 1 in dataset.rejected().to_table(["line"])["line"].to_pylist():
+        rows += 1  # A malformed last row leaves no gap.
     odd = np.flatnonzero(np.bincount(numbers - 1, minlength=rows) != 1) + 1
     if not len(odd):
         return
     cause = f"Row {odd[0]:,} was malformed, or is a duplicate."
     if any(part.forgotten_impressions for part in dataset.parts(split)):
         cause = "Some of its readers were forgotten."
-    elif log and (rejected := _first_rejected(dataset, log.name)):
-        cause = f"Line {rejected['line']:,} has {rejected['reason']}: {rejected['content']!r:.120}"
+    elif log and manifest.rejected_files:
+        read = (tables.read_table(dataset.location, file) for file in manifest.rejected_files)
+        for row in pa.concat_tables(read).filter(pc.field("file") == log.name)[:1].to_pylist():
+            cause = f"Line {row['line']:,} has {row['reason']}: {row['content']!r:.120}"
     raise InputError(
         f"the {split} split of {dataset.location} has {len(numbers):,} impressions for the {rows:,} rows of "
         f"{log.name if log else 'its log'}, and a leaderboard needs a line for each.\n{cause}\n"
         "Mend the log, build a dataset from it with another --out, and give that as --dataset."
     )
-
-
-def _rows_of_unrecorded_log(dataset: Dataset, last_kept: int) -> int:
-    """A malformed last row leaves no gap, but lies among the rejected ones under the next line."""
-    lines = dataset.rejected().to_table(["line"])["line"].to_pylist()
-    return last_kept + 1 if last_kept + 1 in lines else last_kept
-
-
-def _first_rejected(dataset: Dataset, log: str) -> dict[str, object] | None:
-    for file in dataset.manifest.rejected_files:
-        rejected = tables.read_table(dataset.location, file).filter(pc.field("file") == log)
-        if rejected.num_rows:
-            return dict(rejected.slice(0, 1).to_pylist()[0])
-    return None
 
 
 def write_leaderboard(scores: ScoreTable, dataset: Dataset, out: Location) -> int:

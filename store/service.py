@@ -31,7 +31,7 @@ from bigfair.store.location import Location
 from bigfair.store.model import ModelFolder
 from bigfair.store.ownership import FolderKind
 from bigfair.store.production import Production
-from bigfair.store.tables import TAGS_AND_DATA, TIME, conformed, opened_parquet
+from bigfair.store.tables import TAGS_AND_DATA, TIME, conformed, read_parquet
 
 LOG_FILE = "log.json"
 CLICK_ALONE = "click_alone"  # a click that belongs to an earlier row's view
@@ -133,7 +133,7 @@ class ServiceLog:
                 _write(events, file)
             if not (forgotten := Forgotten.read(self.folder)) or not file.has_content():
                 return
-            if not forgotten.among(_read(file, ["user_id"])[0]).any():
+            if not forgotten.among(read_parquet(file, ["user_id"])[0]).any():
                 return
             file.remove()
 
@@ -155,7 +155,9 @@ class ServiceLog:
         """On Azure an upload that has just begun is an empty file."""
         files = (self.folder / path for path in SERVICE_LOG.own_files(self.folder, kind))
         whole = (file for file in files if file.name.endswith(".parquet") and file.has_content())
-        return pa.concat_tables([schema.empty_table(), *(_read(f, schema.names) for f in whole)])
+        return pa.concat_tables(
+            [schema.empty_table(), *(read_parquet(f, schema.names) for f in whole)]
+        )
 
     def add_news(self, news: pa.Table) -> None:
         """A file's name begins with a time that none of its edits is later than."""
@@ -187,7 +189,7 @@ class ServiceLog:
         return {path for path in paths if path.endswith(".parquet")}
 
     def _news_in(self, path: str, columns: list[str]) -> pa.Table:
-        return conformed(_read(self.folder / path, columns), NEWS)
+        return conformed(read_parquet(self.folder / path, columns), NEWS)
 
     def remove_days_before(self, day: date) -> None:
         for kind in ("events", "merges"):
@@ -198,12 +200,6 @@ class ServiceLog:
 
 def new_name(not_before: int = 0) -> str:
     return f"{max(time.time_ns() // 1_000, not_before)}-{uuid.uuid4().hex[:8]}"
-
-
-def _read(file: Location, columns: list[str]) -> pa.Table:
-    """Those of the columns that it has."""
-    with opened_parquet(file) as parquet:
-        return parquet.read(columns)
 
 
 def _write(table: pa.Table, file: Location) -> None:

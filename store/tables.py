@@ -151,10 +151,9 @@ def write_stream(
     with tempfile.TemporaryFile() as whole:
         with ExitStack() as closing:
             for piece in pieces:
-                schema = piece.schema.with_metadata(metadata)
-                writer = writer or closing.enter_context(
-                    pq.ParquetWriter(whole, schema, **encoding)
-                )
+                if not writer:
+                    schema = piece.schema.with_metadata(metadata)
+                    writer = closing.enter_context(pq.ParquetWriter(whole, schema, **encoding))
                 writer.write_table(piece)
                 rows += len(piece)
         whole.seek(0)
@@ -189,6 +188,12 @@ def opened_parquet(file: Location, root: Location | None = None) -> Iterator[pq.
         raise unreadable(file, error) from error
 
 
+def read_parquet(file: Location, columns: Sequence[str] | None = None) -> pa.Table:
+    """Those of the columns that it has."""
+    with opened_parquet(file) as parquet:
+        return parquet.read(columns)
+
+
 def read_table(root: Location, file: DataFile, columns: Sequence[str] | None = None) -> pa.Table:
     if file.pack:
         return _read_rows(root, file.pack, file.start, file.rows, columns)
@@ -201,15 +206,8 @@ def _read_rows(
 ) -> pa.Table:
     first, last = start // pack.group_rows, (start + max(rows - 1, 0)) // pack.group_rows
     wanted = None if columns is None else tuple(columns)
-    groups = [_group_of_pack(root, pack, number, wanted) for number in range(first, last + 1)]
+    groups = [_cached_group(root, pack, number, wanted) for number in range(first, last + 1)]
     return pa.concat_tables(groups).slice(start % pack.group_rows, rows).combine_chunks()
-
-
-@lru_cache(32)  # Neighbouring days share row groups, and each day's signals read the week before.
-def _group_of_pack(
-    root: Location, pack: DataFile, group: int, columns: tuple[str, ...] | None
-) -> pa.Table:
-    return read_group(root, pack, group, columns)
 
 
 def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
@@ -245,3 +243,7 @@ def read_group(
         return _read_rows(root, file.pack, file.start + sum(sizes[:group]), sizes[group], columns)
     with opened_parquet(root / file.path, root) as parquet:
         return parquet.read_row_group(group, columns, use_threads=False)
+
+
+# Neighbouring days share a pack's row groups, and each day's signals read the week before.
+_cached_group = lru_cache(32)(read_group)

@@ -24,7 +24,7 @@ from bigfair.etl.writing.news import NewsFile, read_news_table, with_edits
 from bigfair.events.articles import ARTICLE_ROLES
 from bigfair.events.log import LOG_ROLES, EventLog, FileSource, Source, log_roles
 from bigfair.events.times import check_time_format
-from bigfair.inputs.roles import Header, is_matched, other_column, parse_columns, places_of
+from bigfair.inputs.roles import Header, other_column, parse_columns, places_of
 from bigfair.inputs.rows import Rows, items_of, plain_value, values_of
 from bigfair.store.service import EVENTS
 
@@ -115,9 +115,7 @@ class Logs(EventLog[Source]):
 
         def counts(role: str, name: str) -> bool:
             is_given = name in self.news.roles.given.get(role, ())
-            return is_given or any(
-                is_matched(role, name, header) for header in self.headers([self.news])
-            )
+            return is_given or any(header.has(role, name) for header in self.headers([self.news]))
 
         columns = {
             role: kept
@@ -213,7 +211,7 @@ def _without_other_ids(log: Source, news: Source, news_ids: pa.Array) -> Source:
         return replace(log, roles=replace(log.roles, given={**given, "news_id": names}))
 
     header = Header(log.roles, log.head.names)
-    _, *others = (name for name in given["news_id"] if is_matched("news_id", name, header))
+    _, *others = (name for name in given["news_id"] if header.has("news_id", name))
     unfit = {n: "is the news table's name for it" for n in others if places_of(n, news.head.names)}
     for name in others:
         if not _lists_articles(naming([name]).head, "news_id", news_ids, 0):

@@ -9,7 +9,7 @@ import pytest
 from bigfair.core.errors import InputError
 from bigfair.etl.mind import BehaviorsFormat, read_behaviors, read_news
 from bigfair.etl.writing.rejects import Ledger
-from bigfair.inputs import files
+from bigfair.inputs import delimited
 from bigfair.inputs.delimited import cut_into_chunks
 from bigfair.inputs.files import list_files
 from bigfair.store.location import Location
@@ -59,7 +59,7 @@ def test_behaviors_read_the_same(tmp_path, content):
 def test_chunks_may_end_anywhere(tmp_path, monkeypatch):
     expected = behaviors(tmp_path, tsv(BEHAVIORS))
     for size in range(40, 120):
-        monkeypatch.setattr(files, "CHUNK_BYTES", size)
+        monkeypatch.setattr(delimited, "CHUNK_BYTES", size)
         assert behaviors(tmp_path, tsv(BEHAVIORS, end="\r\n")) == expected
 
 

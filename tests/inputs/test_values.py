@@ -15,7 +15,7 @@ from bigfair.events.ids import ids_of
 from bigfair.inputs import delimited
 from bigfair.inputs.reader import read_table_rows, refuse_unused_columns
 from bigfair.inputs.roles import Roles
-from bigfair.inputs.rows import flags_of, floats_of
+from bigfair.inputs.rows import flags_of, floats_of, segment_value, segment_values
 
 ID = uuid.UUID("c0ffee00-ffff-4bad-8bad-0123456789ab")
 
@@ -93,6 +93,7 @@ def test_ids_that_a_spreadsheet_has_rounded_are_refused(tmp_path):
         ("x;y\n25.000;7,5\n1,250;1\n1.234.567,5;1", [25_000, 1.25, 1_234_567.5]),
         ('x,y\n"25,000",7.5\n1.250,1', [25_000, 1.25]),
         ("x,y\n25.000,7", [25]),
+        ("x;y\n−0,25;7,5\n1\xa0234\u202f567,5;1\n1\xa023;1", [-0.25, 1_234_567.5, None]),
         ('x,y\n"25,000",7', [None]),
         ("x;y\n25.000;7", "may be a decimal mark or separate thousands"),
         ("x;y\n0.5;7\n1;7,5", "both decimal marks, as in 0.5 and 7,5"),
@@ -118,3 +119,11 @@ def test_a_given_name_may_match_any_file_of_a_table_with_that_role(tmp_path):
     refuse_unused_columns(given := {"x": ["ex"]}, [(tmp_path, Roles(["x"], given=given))])
     with pytest.raises(InputError, match="no table with that role has a column ex"):
         refuse_unused_columns(given, [(tmp_path, Roles(["y"], given=given))])
+
+
+def test_a_segment_is_the_same_in_parquet_in_text_and_in_a_request(tmp_path):
+    cells, expected = [" phone ", "TRUE", "7.0", "NA", "null"], ["phone", "true", "7", "NA", None]
+    pq.write_table(pa.table({"x": cells, "y": [1] * 5}), tmp_path / "t")
+    (tmp_path / "t.csv").write_text("x,y\n" + "".join(f"{cell},1\n" for cell in cells))
+    assert values(tmp_path, segment_values, Roles(["y"], segments=["x"])) == 2 * expected
+    assert list(map(segment_value, cells)) == expected
