@@ -12,7 +12,7 @@ from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.options import ColumnMap, column_pairs
 from bigfair.core.ragged import HISTORY_LIMIT
-from bigfair.events.articles import listed_articles, read_articles
+from bigfair.events.articles import Articles, listed_articles
 from bigfair.events.ids import ids_of
 from bigfair.events.mind import behavior_columns
 from bigfair.inputs.files import list_files
@@ -49,26 +49,24 @@ def embed_table(
 
 
 def take_in_news(recommender: Recommender, table: Place, column: ColumnMap) -> None:
-    articles = listed_articles(table, column)
+    articles = read_news(table, column)
     recommender.remove_news(articles.unpublished)
-    news = _with_warning(articles.table).select([*NEWS_ROLES, "published", "tags", "data"])
+    news = articles.table.select([*NEWS_ROLES, "published", "tags", "data"])
     ids, *fields, data = news.to_pydict().values()
     fields.append([each and json.loads(each) for each in data])
     recommender.add_news(*(dict(zip(ids, each, strict=True)) for each in fields))
 
 
-def read_news(place: Place, column: ColumnMap) -> pa.Table:
-    return _with_warning(read_articles(place, column))
-
-
-def _with_warning(news: pa.Table) -> pa.Table:
+def read_news(place: Place, column: ColumnMap) -> Articles:
+    articles = listed_articles(place, column)
+    news = articles.table
     if untitled := news["title"].to_pylist().count(""):
         warn(f"{untitled:,} of {len(news):,} articles have no title, so their vectors say nothing.")
-    return news
+    return articles
 
 
 def _news_vectors(recommender: Recommender, place: Place, column: ColumnMap) -> Iterator[pa.Table]:
-    for news in _pieces(read_news(place, column)):
+    for news in _pieces(read_news(place, column).table):
         vectors = recommender.encoders.vector_column(news)
         yield news.select(NEWS_ROLES[:3]).append_column("vector", vectors)
 

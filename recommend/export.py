@@ -29,9 +29,9 @@ from bigfair.model.stored import (
 )
 from bigfair.recommend.bulk import NEWS_ROLES
 from bigfair.recommend.encoders import Encoders, fastest_device, read_tokenizer
-from bigfair.recommend.own_lists import learn_front_page
 from bigfair.recommend.ranker.columns import audiences_of
 from bigfair.recommend.recommender import Recommender
+from bigfair.recommend.replay import learn_front_page
 from bigfair.signals import facts, totals
 from bigfair.signals.live.tallies import tallies_of
 from bigfair.signals.reports import first_views, last_day_reached

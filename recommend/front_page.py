@@ -76,10 +76,13 @@ class FrontPage:
         [user] = self._scoring.model.encoder.scorer.user_vectors(batch.encoded).numpy()
         nearest = first_of(NEAREST, live.rows[np.argsort(-(live.vectors @ user))], passing)
         sure = self._elsewhere().pool.draw(now, passing, nearest) if share else nearest
-        sure = self._scoring.pool.filled(sure, now, passing, at_least)
-        sure = np.append(sure, np.fromiter(also, np.int64))
-        shortlist, wanted = (0, _PROMISING_AT_FIRST) if share == 1 else (_SHORTLIST, _PROMISING)
-        rows = np.append(sure, passing(self._shortlist(shortlist, now)))
+        pool = self._scoring.pool
+        sure = np.append(pool.filled(sure, now, passing, at_least), np.fromiter(also, np.int64))
+        # The newest, the most read and the latest clicked compete for the other places.
+        size, wanted = (0, _PROMISING_AT_FIRST) if share == 1 else (_SHORTLIST, _PROMISING)
+        clicked = self._catalogue.rows_of_keys(np.array(self._rates.latest_clicks.copy(), np.int64))
+        others = distinct(pool.index.published_by(now)[:size], pool.most_read[:size], clicked)
+        rows = np.append(sure, passing(others))
         shared = self._for_everyone(rows, now)
         promise = (shared[AGE] + shared[STORY] + shared[TRIAL])[len(sure) :]
         promising = len(sure) + (-promise).argsort(kind="stable")[:wanted]
@@ -152,12 +155,6 @@ class FrontPage:
             TRIAL: np.log1p(doubt / 2),  # Half a standard deviation: a trial teaches us something.
             BEYOND_DOUBT: np.sign(story) * (np.abs(story) - doubt - _FAR).clip(0),
         }
-
-    def _shortlist(self, size: int, now: int) -> Array:
-        """The newest, the most read and the latest clicked."""
-        pool, clicked = self._scoring.pool, np.array(self._rates.latest_clicks.copy(), np.int64)
-        known = pool.index.published_by(now)[:size], pool.most_read[:size]
-        return distinct(*known, self._catalogue.rows_of_keys(clicked))
 
     def _liking(self, batch: ReaderBatch, rows: Array) -> Array:
         """A click whose view was not heard of counts against the site's usual fare."""

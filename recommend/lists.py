@@ -220,7 +220,7 @@ class _Draft:
             stories = SeenStories(self._catalogue.columns, self._left_out)
             for row in pinned:
                 stories.admit(row)
-            distinct = (p for p in _best_first(offer.scores, size) if stories.admit(offer.rows[p]))
+            distinct = (p for p in _best(offer.scores, None) if stories.admit(offer.rows[p]))
             best = np.fromiter(itertools.islice(distinct, wanted), np.int64)
             if len(best) == wanted or len(offer.rows) < size or wanted is None:
                 return offer, best
@@ -288,12 +288,6 @@ class _Draft:
         for place, click in enumerate(closest):
             own = {name: float(share[place]) for name, share in shares.items()}
             yield Explanation(own, self._catalogue.columns.ids[click] if click >= 0 else None)
-
-
-def _best_first(scores: Array, usually: int) -> Iterator[int]:
-    """All places. Those past the first few are seldom needed, and sorted only then."""
-    yield from _best(scores, usually).tolist()
-    yield from _best(scores, None)[usually:].tolist()
 
 
 def _best(scores: Array, top: int | None) -> Array:

@@ -53,7 +53,7 @@ from bigfair.signals.totals import (
 )
 from bigfair.store.location import Place
 from bigfair.store.manifest import EPOCH
-from bigfair.store.model import COUNTER_FILE, POPULARITY_FILE, ModelFolder, ModelRecord
+from bigfair.store.model import COUNTER_FILE, POPULARITY_FILE, ModelFolder
 
 Context = Mapping[str, object]
 
@@ -283,13 +283,20 @@ class Recommender:
         """The lister for that time, and the time in microseconds. The service calls this too."""
         now = microseconds_now() if time is None else time_of(time)
         counter, minute = self.counter, now // MICROSECONDS_PER_MINUTE
-        stale = _stale_since(counter, self.record, minute) if time is None else None
+        stale = self._stale_since(counter, minute) if time is None else None
         counts, rates = counter.counts_at(stale or minute), counter.observed.rates
         as_of = stale and stale * MICROSECONDS_PER_MINUTE
         scoring = Scoring(self.model, self.catalogue, counts, rates, as_of)
         if not (lister := self._lister) or lister.scoring != scoring:
             lister = self._lister = Lister(scoring)
         return lister, now
+
+    def _stale_since(self, counter: PopularityCounter, minute: int) -> int | None:
+        """Once events have stopped, the minute whose counts are kept instead of fading to nothing."""
+        newest, day = counter.newest_report_before(minute), self.record.popularity_day
+        if day and self.record.counts_end_at_midnight and not counter.observed.tallies.open_days:
+            newest = (day - EPOCH).days * MINUTES_PER_DAY - 1
+        return None if newest is None or minute - newest <= 60 * _STALE_HOURS else newest + 1
 
     def _readers(self, histories: Any, users: Any, request: Request, now: int) -> list[ReaderState]:
         histories = as_list(histories, "histories")
@@ -335,11 +342,3 @@ def _exported_tallies(folder: ModelFolder) -> Tallies:
     first_minute = (-60 * table["age_hours"].to_numpy()).round().astype(np.int64)
     totals = Totals(keys, first_minute[rows], sums[rows])
     return Tallies(closed_days={(day - EPOCH).days - 1: totals.days_later(-1)})
-
-
-def _stale_since(counter: PopularityCounter, record: ModelRecord, minute: int) -> int | None:
-    """Once events have stopped, the minute whose counts are kept instead of fading to nothing."""
-    newest, day = counter.newest_report_before(minute), record.popularity_day
-    if day and record.counts_end_at_midnight and not counter.observed.tallies.open_days:
-        newest = (day - EPOCH).days * MINUTES_PER_DAY - 1
-    return None if newest is None or minute - newest <= 60 * _STALE_HOURS else newest + 1

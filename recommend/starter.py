@@ -52,7 +52,7 @@ _MOST_TOKENS_A_COLUMN = 0.7  # A tokenizer spells out a script that it has no wo
 
 def export_starter(table: Place, column: ColumnMap, backbone: str, out: Location) -> ModelFolder:
     with MODEL.claim(out, [table]) as held:
-        news = read_news(table, column).select(EXPORTED)
+        news = read_news(table, column).table.select(EXPORTED)
         if not (titles := [each for each in news["title"].to_pylist() if each and each.strip()]):
             raise InputError(
                 f"{table} has no article with a title. Check that it is the news table."

@@ -4,8 +4,8 @@ import numpy as np
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError, unreadable
-from bigfair.recommend.own_lists import require_no_worse
 from bigfair.recommend.recommender import Recommender
+from bigfair.recommend.replay import require_no_worse
 from bigfair.store import Dataset
 from bigfair.store.location import Location, Place
 from bigfair.store.model import NEWS_FILE, ModelFolder

@@ -33,6 +33,7 @@ class Forest:
 
         self.columns = columns_named(stored.columns, vocabulary)
         self._booster = lightgbm.Booster(model_str=stored.trees)
+        self._mean = float(self._shares(np.zeros((1, len(self.columns))))[0, -1])
 
     def scores(self, lists: Lists, threads: int = 1) -> Array:
         """The trees' scores less their mean in training, so that `by_group` adds up to them.
@@ -51,10 +52,6 @@ class Forest:
         for column, share in zip(self.columns, shares.T, strict=False):
             groups[column.group] = groups.get(column.group, 0) + share
         return groups
-
-    @lazy
-    def _mean(self) -> float:
-        return float(self._shares(np.zeros((1, len(self.columns))))[0, -1])
 
     def _shares(self, table: Array) -> Array:
         """[rows, columns + 1], with the mean last."""

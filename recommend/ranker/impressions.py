@@ -37,8 +37,14 @@ _SHORT_HISTORIES = np.array([0, 1, 3, 5, 10])
 def vocabulary_of(dataset: Dataset, context: Sequence[str]) -> Vocabulary:
     """The signals, categories and segment values that the train split has."""
     manifest, parts = dataset.manifest, dataset.parts("train")
-    segments = [_segment_named(name, dataset) for name in context]
-    values: dict[str, set[str]] = {name: set() for name in segments}
+    kept = {plain_name(each): each for each in manifest.segments}
+    if missing := [name for name in context if plain_name(name) not in kept]:
+        raise InputError(
+            f"--context {missing[0]}: {dataset.location} has no such segment (it has: "
+            f"{', '.join(kept.values()) or 'none'}).\n"
+            f"Keep the column with --segment {missing[0]} in the ETL."
+        )
+    values = {kept[plain_name(name)]: set[str]() for name in context}
     for group in evenly_spread(row_groups(dataset.location, parts), _MOST_ROW_GROUPS):
         for name, column in zip(values, group.segments(list(values)).columns, strict=True):
             values[name].update(pc.unique(column).drop_null().to_pylist())
@@ -59,16 +65,6 @@ def vocabulary_of(dataset: Dataset, context: Sequence[str]) -> Vocabulary:
         has_pages=any(part.pages for part in parts),
         is_sampled=manifest.is_sampled,
     )
-
-
-def _segment_named(name: str, dataset: Dataset) -> str:
-    kept = {plain_name(each): each for each in dataset.manifest.segments}
-    if plain_name(name) not in kept:
-        raise InputError(
-            f"--context {name}: {dataset.location} has no such segment (it has: "
-            f"{', '.join(kept.values()) or 'none'}).\nKeep the column with --segment {name} in the ETL."
-        )
-    return kept[plain_name(name)]
 
 
 class ListReader:

@@ -18,7 +18,7 @@ from bigfair.recommend.encoders import ReaderEncoder
 from bigfair.recommend.lists import Lister
 from bigfair.recommend.ranker.columns import audiences_of
 from bigfair.recommend.ranker.pool import ArticleIndex
-from bigfair.recommend.ranker.rates_replay import RatesReplay
+from bigfair.recommend.replay import RatesReplay
 from bigfair.recommend.request import Request
 from bigfair.recommend.scoring import RankingModel, ReaderState, Scoring
 from bigfair.signals.live.moments import MostRead, moments_of

@@ -1,38 +1,137 @@
-"""What training adds to a front page, and whether one model's is better than another's.
+"""A log's lists, replayed: to learn a front page, and to tell whether one is better than another.
 
-Both come from the lists that bigfair itself served. The measure is the *surprise* of their clicks:
+Both rest on the lists that bigfair itself served. The measure is the *surprise* of their clicks:
 given a list and the chance of a look at each place, how unlikely a model finds the stories that
 were clicked. A model gains nothing by agreeing with the one that chose the lists.
 """
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from bigfair.core.console import note
 from bigfair.core.errors import GateError
+from bigfair.core.hashing import hash_text, key_of
 from bigfair.core.ragged import Array, Ragged
 from bigfair.events.times import time_at
 from bigfair.recommend.front_page import UNTRAINED, FrontPage, Terms
 from bigfair.recommend.ranker.blend import INTEREST, fit_weights
 from bigfair.recommend.ranker.columns import Clicks
-from bigfair.recommend.ranker.rates_replay import RatesReplay, Shown
+from bigfair.recommend.ranker.pool import ArticleIndex
 from bigfair.recommend.recommender import Recommender
 from bigfair.recommend.scoring import ReaderState, Scoring
 from bigfair.recommend.taste import subjects_of
 from bigfair.signals.live.counter import NO_COUNTS
+from bigfair.signals.live.events import is_own_list
+from bigfair.signals.live.limits import LoggedOutClicks, Sighting
 from bigfair.signals.live.observations import NO_VISIT
+from bigfair.signals.live.rates import ClickRates, View, category_key
+from bigfair.signals.totals import MICROSECONDS_PER_HOUR
 from bigfair.store import Dataset
+from bigfair.store.manifest import Part, by_day
 from bigfair.store.model import StoredFrontPage
 from bigfair.store.run import Weights
+from bigfair.store.scores import row_groups
 
-FEWEST_LISTS, MOST_LISTS = 100, 3_000
-
-_PRIOR_WEIGHT_IN_LISTS = 500
+DAYS_BEFORE = 3
+MOST_IMPRESSIONS = 100_000  # A larger log gives those of a sample of its readers.
+FEWEST_LISTS, MOST_LISTS = 100, 3_000  # of our own, to learn from or to compare by
 
 _Rival = tuple[Recommender, StoredFrontPage]
+_PRIOR_WEIGHT_IN_LISTS = 500
+_COLUMNS = ["impression_id", "user_id", "time", "history", "candidates", "labels"]
+
+
+class Shown(NamedTuple):
+    """An impression. Articles are news indexes, but for the page."""
+
+    impression_id: str
+    user_id: str | None
+    time: int  # in microseconds
+    history: list[int]
+    candidates: list[int]
+    labels: list[int]
+    positions: list[int]
+    page: str | None
+    split: str
+
+    @property
+    def reader(self) -> int | None:
+        return None if self.user_id is None else key_of(self.user_id)
+
+    @property
+    def is_ours(self) -> bool:
+        return is_own_list(self.impression_id)
+
+
+class RatesReplay:
+    """A dataset's impressions, heard in order of time as a live service would have heard them."""
+
+    def __init__(self, dataset: Dataset, first_day: int, last_day: int) -> None:
+        """It begins a few days before `first_day`. In a log of clicks only it hears nothing."""
+        self.dataset, self.index = dataset, ArticleIndex.as_it_was(dataset)
+        news = dataset.read_news(["news_id", "category"])
+        self.ids = news["news_id"].to_numpy()
+        self._categories = list(map(category_key, news["category"].to_pylist()))
+        self._parts = [
+            part
+            for part in dataset.manifest.parts
+            if first_day - DAYS_BEFORE <= part.day_number <= last_day
+            and part.shown
+            and not dataset.manifest.is_sampled
+        ]
+        self.rates, self._logged_out = ClickRates(), LoggedOutClicks()
+        self._waiting = self.impressions()
+        self._next = next(self._waiting, None)
+
+    def impressions(self) -> Iterator[Shown]:
+        one_in = math.ceil(sum(part.impressions.rows for part in self._parts) / MOST_IMPRESSIONS)
+        for parts in by_day(self._parts).values():
+            yield from sorted(self._of_day(parts, one_in), key=self._heard_at)
+
+    def hear_until(self, now: float) -> ClickRates:
+        while (shown := self._next) and self._heard_at(shown) < now:
+            views, reader = list(self._views(shown)), shown.reader
+            sightings = [Sighting(v.key, shown.time, reader is None, v.is_click) for v in views]
+            admitted = itertools.compress(views, self._logged_out.admitted(sightings))
+            self.rates.hear((reader, view) for view in admitted)
+            self._next = next(self._waiting, None)
+        return self.rates
+
+    def _heard_at(self, shown: Shown) -> int:
+        """Others' logs may date a click by its impression, so theirs wait for the delay."""
+        popularity = None if shown.is_ours else self.dataset.manifest.popularity
+        return shown.time + (popularity.delay_seconds * 10**6 if popularity else 0)
+
+    def _views(self, shown: Shown) -> Iterator[View]:
+        hours = (shown.time - self.index.published[shown.candidates]) / MICROSECONDS_PER_HOUR
+        keys, is_ours = self.index.keys[shown.candidates].tolist(), shown.is_ours
+        columns = shown.candidates, keys, hours.tolist(), shown.positions, shown.labels
+        for news, key, age, position, label in zip(*columns, strict=True):
+            yield View(key, self._categories[news], age, position, is_ours, True, bool(label))
+
+    def _of_day(self, parts: list[Part], one_in: int) -> Iterator[Shown]:
+        for group in row_groups(self.dataset.location, parts):
+            table = group.read(_COLUMNS).select(_COLUMNS)
+            shown, pages = Ragged.from_arrow(table["candidates"]), group.pages()
+            positions = group.positions() or Ragged(np.zeros_like(shown.values), shown.lengths)
+            readers = pc.coalesce(table["user_id"], table["impression_id"])
+            is_labelled = Ragged.from_arrow(table["labels"]).lengths > 0
+            table = (
+                table.set_column(_COLUMNS.index("time"), "time", table["time"].cast(pa.int64()))
+                .append_column("positions", positions.to_arrow())
+                .append_column("page", pa.nulls(len(table)) if pages is None else pages)
+                .filter(is_labelled & (hash_text(readers) % np.uint64(one_in) == 0))
+            )
+            for row in zip(*table.to_pydict().values(), strict=True):
+                yield Shown._make([*row, group.part.split])
 
 
 def learn_front_page(recommender: Recommender, dataset: Dataset) -> StoredFrontPage:
@@ -44,8 +143,7 @@ def learn_front_page(recommender: Recommender, dataset: Dataset) -> StoredFrontP
         return learned
     if sample := _sample(replay, "valid"):
         latest = {e.user_id: e.history for e in replay.impressions() if e.split == "train"}
-        ids = dataset.read_news(["news_id"])["news_id"].to_numpy()
-        histories = [catalogue.known_rows(ids[each]) for each in latest.values()]
+        histories = [catalogue.known_rows(replay.ids[each]) for each in latest.values()]
         subjects = subjects_of(histories, catalogue.columns.vectors)
         choices = learned, StoredFrontPage(subjects=subjects)
         trial = _Trial(replay, sample, [(recommender, each) for each in choices])
@@ -92,7 +190,7 @@ class _Trial:
 
     @torch.inference_mode()
     def __init__(self, replay: RatesReplay, sample: list[Shown], two: list[_Rival]) -> None:
-        ids, rates = replay.dataset.read_news(["news_id"])["news_id"].to_numpy(), replay.rates
+        ids, rates = replay.ids, replay.rates
         pages, looks, found = [], [], [list[list[Array]]() for _ in two]
         for recommender, learned in two:
             _add_missing(recommender, replay, sample)
