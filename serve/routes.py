@@ -237,7 +237,7 @@ class Routes:
     def _encode(self, stories: dict[str, StoryFields]) -> None:
         """The vectors are stored before the articles are, so no other worker has to encode them."""
         for model in self._worker.models():
-            model.vectors_of(model.reworded(stories))
+            model.vectors_of(stories)
 
     def _add(self, stories: dict[str, StoryFields]) -> None:
         self._replica.follow()  # An editor may have changed a date meanwhile.

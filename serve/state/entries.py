@@ -4,7 +4,7 @@ import base64
 import itertools
 import json
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -124,7 +124,7 @@ class Edits(Record):
         """`lost` are edits that the store once had. They undo none that came after them."""
         later = lost.later_than(self)
         maps: Any = {
-            name: _latest(own, later.times, theirs, MOST_ADDED if name == "added" else None)
+            name: _latest(own, later.times, theirs, MOST_ADDED if name == "added" else 0)
             for (name, own), (_, theirs) in zip(self, later, strict=True)
         }
         return Edits.model_construct(**maps)
@@ -147,15 +147,13 @@ class Edits(Record):
 
 
 def _latest(
-    earlier: dict[str, Value],
-    dropped: Iterable[str],
-    later: Mapping[str, Value],
-    most: int | None = None,
+    earlier: dict[str, Value], dropped: Collection[str], later: dict[str, Value], most: int = 0
 ) -> dict[str, Value]:
-    if not (known := [each for each in (*dropped, *later) if each in earlier]) and not later:
+    """With `later` at its end, and within any `most`. It is the same object if nothing changes."""
+    if not later and earlier.keys().isdisjoint(dropped):
         return earlier
     joined = earlier.copy()
-    for news_id in known:
+    for news_id in (*dropped, *later):
         joined.pop(news_id, None)
     joined.update(later)
     for news_id in list(itertools.islice(joined, max(len(joined) - most, 0) if most else 0)):

@@ -57,12 +57,24 @@ class ServedModel:
         """The ids of exported and added articles, with exported ones that were removed."""
         return {*self._exported.columns.ids[self._exported.has_article], *edits.added}
 
-    def reworded(self, stories: dict[str, StoryFields]) -> dict[str, StoryFields]:
-        """The stories whose text is not in the export, and which therefore need encoding."""
-        return {i: s for i, s in stories.items() if not self._reads_as(s, self._exported_story(i))}
-
     def vectors_of(self, stories: dict[str, StoryFields]) -> Array:
-        """[stories, size]. One worker encodes each, and the others find it in the store.
+        """[stories, size]. A story whose text is in the export has the export's vector."""
+        vectors, reworded = np.empty((len(stories), self.encoders.size), np.float32), []
+        exported_rows = self._exported.find(stories)
+        for row, (news_id, story) in enumerate(stories.items()):
+            if self._reads_as(story, self._exported_story(news_id)):
+                vectors[row] = self._exported.columns.vectors[exported_rows[row]]
+            else:
+                reworded.append((row, news_id))
+        for first in range(0, len(reworded), _VECTORS_AT_ONCE):
+            some = reworded[first : first + _VECTORS_AT_ONCE]
+            found = self._shared_vectors({news_id: stories[news_id] for _, news_id in some})
+            for row, news_id in some:
+                vectors[row] = np.frombuffer(found[news_id], np.float32, offset=4)
+        return vectors
+
+    def _shared_vectors(self, stories: dict[str, StoryFields]) -> dict[str, bytes]:
+        """One worker encodes each, and the others find it in the store, after its checksum.
 
         One that is missing or damaged there is encoded again, so the store may fail at any time.
         """
@@ -72,20 +84,16 @@ class ServedModel:
             text = self.encoders.text_read(*stories[news_id].to_encode)
             return zlib.crc32(vector, zlib.crc32(text)).to_bytes(4) + vector
 
-        ids, vectors = list(stories), np.empty((len(stories), self.encoders.size), np.float32)
-        for first in range(0, len(ids), _VECTORS_AT_ONCE):
-            some, found = ids[first : first + _VECTORS_AT_ONCE], {}
-            with suppress(StateAway):
-                stored = zip(some, self._log.vectors(self.encoders.identity, some), strict=True)
-                found = {i: own for i, own in stored if own and own == with_checksum(i, own[4:])}
-            if missing := [each for each in some if each not in found]:
-                texts = zip(*(stories[each].to_encode for each in missing), strict=True)
-                rows = zip(missing, self.encoders.news(*texts).numpy(), strict=True)
-                found |= (encoded := {i: with_checksum(i, row.tobytes()) for i, row in rows})
-                self._save_vectors(encoded)
-            joined = np.frombuffer(b"".join(found[each][4:] for each in some), np.float32)
-            vectors[first : first + len(some)] = joined.reshape(len(some), -1)
-        return vectors
+        ids, found = list(stories), {}
+        with suppress(StateAway):
+            stored = zip(ids, self._log.vectors(self.encoders.identity, ids), strict=True)
+            found = {i: own for i, own in stored if own and own == with_checksum(i, own[4:])}
+        if missing := [each for each in ids if each not in found]:
+            texts = zip(*(stories[each].to_encode for each in missing), strict=True)
+            rows = zip(missing, self.encoders.news(*texts).numpy(), strict=True)
+            found |= (encoded := {i: with_checksum(i, row.tobytes()) for i, row in rows})
+            self._save_vectors(encoded)
+        return found
 
     def _save_vectors(self, vectors: Mapping[str, bytes | None]) -> None:
         with suppress(StateAway):
@@ -155,20 +163,14 @@ class ServedModel:
         return other is not None and read(*story.to_encode) == read(*other.to_encode)
 
     def _columns(self, stories: dict[str, StoryFields]) -> Columns:
-        listed, exported = stories.values(), self._exported
-        reworded = self.reworded(stories)
-        vectors = self.vectors_of(reworded)
-        if len(reworded) < len(stories):
-            is_reworded = np.array([news_id in reworded for news_id in stories])
-            encoded, vectors = vectors, exported.columns.vectors[exported.find(stories)]
-            vectors[is_reworded] = encoded
+        listed = stories.values()
         return Columns.of(
             ids=list(stories),
             titles=[each.title for each in listed],
             categories=[each.category for each in listed],
             published=[time_of(e.published) if e.published else None for e in listed],
             is_dated=[each.is_dated for each in listed],
-            vectors=vectors,
+            vectors=self.vectors_of(stories),
             encoder=self.encoders.reader,
             tags=[each.tags for each in listed],
             data=[each.data for each in listed],
