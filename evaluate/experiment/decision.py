@@ -1,28 +1,14 @@
-"""From the sums to ship, hold or wait."""
+"""From the sums to ship, hold or wait. The pydantic classes are the layout of the command's JSON."""
 
 import math
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from datetime import date
+from typing import Any, Literal, Self, get_args
 
-from bigfair.evaluate.experiment.results import (
-    COLD,
-    LATER,
-    PER_READER,
-    ArmResult,
-    ArmSize,
-    Decision,
-    Experiment,
-    GroupLift,
-    Lift,
-    SegmentLift,
-    Wait,
-    findings_in,
-    findings_on,
-    next_step_of,
-    reason_for,
-)
+from pydantic import BaseModel, Field
+
 from bigfair.evaluate.experiment.statistics import (
     ERROR,
     FEWEST_READERS,
@@ -34,21 +20,24 @@ from bigfair.evaluate.experiment.statistics import (
     growth_needed,
     is_uneven,
 )
-from bigfair.evaluate.experiment.tally import COUNTED_COLD, COUNTED_HEAVY, SumsByGroup, Tally
+from bigfair.evaluate.experiment.tally import COUNTED_COLD, COUNTED_HEAVY, ByArm, Tally, added
 from bigfair.evaluate.plan import POOLED, day_of
-from bigfair.report.findings import counted, listing
+from bigfair.report.findings import Outcome, counted, listing
+from bigfair.report.tables import Interval
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
 
-FEWEST_READERS_NAMED = 10  # A rarer value of a segment might identify a reader.
+Decision = Literal["hold", "wait", "ship"]  # from the worst to the best
 
+COLD, PER_READER = "harm to cold readers", "a loss of clicks per reader"
+LATER = "a loss of clicks on readers' later days"
+
+_FEWEST_READERS_NAMED = 10  # A rarer value of a segment might identify a reader.
 _RAREST_COLD = 0.01  # of all readers
 _DAYS_TO_RETURN = 7  # Readers who have not come back by then are taken for passers-by.
 _DOMINANT = 0.25  # a concentration of impressions that is worth a note
 
-ByArm = Mapping[str, Sums]
 
-
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     """Arms go by their `arm_key`."""
 
@@ -57,88 +46,186 @@ class Plan:
     shares: Mapping[str, float]  # which add up to 1
     experiment: str = ""
     is_served_here: bool = False  # whether the log is that of `bigfair serve`
-    notes: Sequence[str] = field(default_factory=list)
-    problems: Sequence[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+class Lift(BaseModel):
+    """Relative to the control: 0.28 is 28% more. Too few readers have no interval."""
+
+    lift: float | None = None
+    interval: Interval | None = None
+    outcome: Outcome = "unknown"
+
+    @classmethod
+    def of(cls, ours: Sums, theirs: Sums, error: float, **more: Any) -> Self:
+        lift = ours.rate / theirs.rate - 1 if ours.rate is not None and theirs.rate else None
+        if (estimate := LogRatio.of(ours, theirs)) is None:
+            return cls(lift=lift, **more)
+        # A robot can make a bound too large for a float's exponential.
+        low, high = (math.expm1(min(end, 20)) for end in estimate.interval(error))
+        low = low if ours.clicks else -1
+        outcome: Outcome = "better" if low > 0 else "worse" if high < 0 else "unknown"
+        return cls(lift=lift, interval=(low, high), outcome=outcome, **more)
+
+
+class GroupLift(Lift):
+    """Some of an arm's readers against the same of the control's, by clicks for each impression."""
+
+    users: int
+    impressions: int
+    clicks: int
+    clicks_per_impression: float | None
+    clicks_per_user: float | None
+    control_users: int
+    control_clicks_per_impression: float | None
+    control_clicks_per_user: float | None
+    per_user: Lift  # in clicks for each reader
+
+    @classmethod
+    def of(cls, ours: Sums, theirs: Sums, error: float, **more: Any) -> Self:
+        return super().of(
+            ours,
+            theirs,
+            error,
+            **ours._asdict(),
+            clicks_per_impression=ours.rate,
+            clicks_per_user=ours.per_reader().rate,
+            control_users=theirs.users,
+            control_clicks_per_impression=theirs.rate,
+            control_clicks_per_user=theirs.per_reader().rate,
+            per_user=Lift.of(ours.per_reader(), theirs.per_reader(), error),
+            **more,
+        )
+
+
+class SegmentLift(GroupLift):
+    value: str
+
+
+class Wait(BaseModel):
+    """How much more it takes to find `lift`, if data keeps coming as it has."""
+
+    days: int
+    users: int  # in all arms together
+    lift: float | None  # None if it waits for first readers, or to rule out a harm
+    worthwhile: bool = True  # False if there is probably no gain worth finding
+
+
+class ArmSize(BaseModel):
+    arm: str
+    users: int
+    impressions: int
+    clicks: int
+    share: float  # of all readers
+    planned_share: float
+
+
+class ArmResult(ArmSize):
+    decision: Decision
+    reason: str = ""
+    warnings: list[str] = []
+    doubts: list[str] = Field([], exclude=True)  # the harms that it waits to rule out
+    wait: Wait | None = None
+    overall: GroupLift
+    cold: GroupLift
+    heavy: GroupLift
+    later: Lift  # in clicks for each reader after their first 24 hours
+    segments: dict[str, list[SegmentLift]]
+
+    @property
+    def groups(self) -> dict[str, GroupLift]:
+        return {"overall": self.overall, "cold": self.cold, "heavy": self.heavy}
+
+
+class Experiment(BaseModel):
+    decision: Decision
+    arm: str  # the one that the decision is about
+    reason: str = ""
+    next_step: str = ""
+    command: str | None = None  # which does that, where bigfair serves the arms
+    wait: Wait | None
+    control: str
+    problems: list[str]
+    warnings: list[str] = []  # on any arm
+    arms: list[ArmResult]  # all but the control
+    control_arm: ArmSize
+    experiment: str | None
+    first_day: date
+    last_day: date
+    cold_threshold: int
+    notes: list[str]
+    data: str = ""
+    rows: int = 0
+    rejected: dict[str, int] = {}  # rows, by reason
+    noted: dict[str, int] = {}
+
+    @property
+    def leading(self) -> ArmResult:
+        return next(arm for arm in self.arms if arm.arm == self.arm)
+
+    @property
+    def losers(self) -> list[ArmResult]:
+        """The other arms that do clear harm, the worst first."""
+        held = [arm for arm in self.arms if arm.decision == "hold" and arm.arm != self.arm]
+        return [] if self.problems else sorted(held, key=lambda arm: arm.overall.lift or 0)
 
 
 def decide(tally: Tally, plan: Plan, cold_threshold: int) -> Experiment:
-    assert tally.span is not None
-    judge = _Judge(tally, plan, days=(tally.span[1] - tally.span[0]) / MICROSECONDS_PER_DAY)
+    """`explain` then adds the words."""
+
+    def rank(arm: ArmResult) -> tuple[int, float]:
+        """The better decision leads, and then the higher lower bound of the lift."""
+        return get_args(Decision).index(arm.decision), (arm.overall.interval or (-2, 0))[0]
+
+    judge = _Judge(tally, plan)
     problems = [*plan.problems, *judge.problems()]
     arms = [judge.arm(key, bool(problems)) for key in plan.names if key != plan.control]
-    leading = max(arms, key=_rank)
-    experiment = Experiment(
+    leading = max(arms, key=rank)
+    return Experiment(
         decision=leading.decision,
         arm=leading.arm,
-        reason=leading.reason,
-        next_step="",
         wait=leading.wait,
         control=plan.names[plan.control],
         problems=problems,
         arms=arms,
-        control_arm=judge.size(plan.control),
+        control_arm=judge.sizes[plan.control],
         experiment=plan.experiment or None,
-        first_day=day_of(tally.span[0]),
-        last_day=day_of(tally.span[1]),
+        first_day=day_of(tally.began),
+        last_day=day_of(tally.ended),
         cold_threshold=cold_threshold,
         notes=[*judge.notes(), *plan.notes],
     )
-    experiment.next_step = next_step_of(experiment)
-    experiment.warnings = [each.sentence for each in findings_in(experiment) if each.is_warning]
-    return experiment
-
-
-def _rank(arm: ArmResult) -> tuple[int, float]:
-    """The better decision leads, and then the higher lower bound of the lift."""
-    return ("hold", "wait", "ship").index(arm.decision), (arm.overall.interval or (-2, 0))[0]
 
 
 class _Judge:
-    def __init__(self, tally: Tally, plan: Plan, days: float) -> None:
-        self._tally, self._plan = tally, plan
-        self._days = min(days, len(tally.days))  # One stray date adds a day, not its distance.
+    def __init__(self, tally: Tally, plan: Plan) -> None:
+        self._tally, self._plan, self._readers = tally, plan, tally.total.users
         self._error = ERROR / (len(plan.names) - 1)  # so that it holds for all arms at once
         # If no reader has many earlier clicks, the log is too short to tell who is cold.
         self._can_count_history = COUNTED_HEAVY in tally.buckets
-        self._all = self._added(tally.buckets.values())
+        self._all, self._later = added(tally.buckets.values()), added(tally.later.values())
         self._cold = self._of("cold", COUNTED_COLD) if self._can_count_history else self._of("cold")
-        self._heavy = self._of("heavy", COUNTED_HEAVY)
-        self._later = self._added(tally.later.values())
-        self._readers = _readers_in(self._all)
-        self._segments = {name: self._pooled(cells) for name, cells in tally.segments.items()}
+        self._segments = {name: _pooled(values) for name, values in tally.segments.items()}
+        self.sizes = {
+            key: ArmSize(
+                arm=name,
+                **self._all[key]._asdict(),
+                share=self._all[key].users / self._readers,
+                planned_share=plan.shares[key],
+            )
+            for key, name in plan.names.items()
+        }
 
     def _of(self, *buckets: str) -> ByArm:
-        return self._added(self._tally.buckets.get(bucket, {}) for bucket in buckets)
+        return added(self._tally.buckets.get(bucket, {}) for bucket in buckets)
 
-    def _added(self, groups: Iterable[ByArm]) -> ByArm:
-        total = dict.fromkeys(self._plan.names, Sums())
-        for group in groups:
-            for key, sums in group.items():
-                total[key] = total[key].plus(sums)
-        return total
-
-    def _pooled(self, cells: SumsByGroup) -> dict[str, ByArm]:
-        """The largest values first. Only values that are far too rare to judge are pooled."""
-        values = sorted(cells, key=lambda value: (-_readers_in(cells[value]), value))
-        rare = {value for value in values if _readers_in(cells[value]) < FEWEST_READERS_NAMED}
-        named: dict[str, ByArm] = {value: cells[value] for value in values if value not in rare}
-        if rare:
-            named[f"{POOLED}: {len(rare):,} rare"] = self._added(cells[value] for value in rare)
-        return named
-
-    def size(self, key: str) -> ArmSize:
-        users, impressions, clicks, *_ = self._all[key]
-        return ArmSize(
-            arm=self._plan.names[key],
-            users=users,
-            impressions=impressions,
-            clicks=clicks,
-            share=users / self._readers,
-            planned_share=self._plan.shares[key],
-        )
+    def _pair(self, readers: ByArm, key: str) -> tuple[Sums, Sums]:
+        """The arm's, and the control's."""
+        return readers.get(key, Sums()), readers.get(self._plan.control, Sums())
 
     def problems(self) -> Iterator[str]:
-        sizes = [self.size(key) for key in self._plan.names]
+        sizes = list(self.sizes.values())
         # With two arms, the test of one is the test of the other.
         error = SPLIT_ERROR / (len(sizes) if len(sizes) > 2 else 1)
         uneven = [s for s in sizes if is_uneven(s.users, self._readers, s.planned_share, error)]
@@ -171,7 +258,7 @@ class _Judge:
     def _unjoined_clicks_matter(self, key: str) -> bool:
         """Whether they differ from the control's beyond chance, and by half of the arm's effect."""
         control, unjoined = self._plan.control, self._tally.unjoined
-        ours, theirs = self._all[key], self._all[control]
+        ours, theirs = self._pair(self._all, key)
         effect = ours.clicks / ours.impressions - theirs.clicks / theirs.impressions
         missed = unjoined[control] / theirs.impressions - unjoined[key] / ours.impressions
         share = ours.impressions / (ours.impressions + theirs.impressions)
@@ -182,9 +269,10 @@ class _Judge:
         if readers := _readers_in(self._of(COUNTED_COLD, COUNTED_HEAVY)):
             yield self._history_note(readers)
         dominated = [
-            self._plan.names[key]
-            for key, sums in self._all.items()
-            if sums.users >= 10 * FEWEST_READERS and sums.concentration > _DOMINANT
+            name
+            for key, name in self._plan.names.items()
+            if self._all[key].users >= 10 * FEWEST_READERS
+            and self._all[key].concentration > _DOMINANT
         ]
         if dominated:
             yield (
@@ -202,8 +290,7 @@ class _Judge:
                 f"{lacking}, and too few clicks from before they entered, so {whom}. Add that "
                 "column, or earlier events with an empty arm."
             )
-        start = min(self._tally.span or ())
-        days = (start - (self._tally.first_click or start)) / MICROSECONDS_PER_DAY
+        days = (self._tally.began - self._tally.first_click) / MICROSECONDS_PER_DAY
         reach = counted(round(days), "day") if days >= 1 else "less than a day"
         return (
             f"{lacking}, so their clicks in it before they entered were counted. It reaches {reach} "
@@ -211,59 +298,42 @@ class _Judge:
         )
 
     def arm(self, key: str, has_problems: bool) -> ArmResult:
-        overall, cold, heavy = (
-            GroupLift(**self._compared(readers, key, self._error))
-            for readers in (self._all, self._cold, self._heavy)
-        )
-        later = Lift(**_lift(self._later[key], self._later[self._plan.control], self._error))
-        doubts = dict(self._doubts(key)) if overall.outcome == "better" else {}
-
-        decision: Decision
-        wait = None
-        outcomes = [change.outcome for change in (overall, cold, overall.per_user, later)]
-        if has_problems or "worse" in outcomes:
-            decision, doubts = "hold", {}
-        elif overall.outcome != "better":
-            ours, theirs = self._all[key], self._all[self._plan.control]
-            decision, wait = "wait", self._wait_for_gain(ours, theirs)
-        elif doubts:
-            decision, wait = "wait", self._wait(max(doubts.values()), None)
-        else:
-            decision = "ship"
-
         arm = ArmResult(
-            **dict(self.size(key)),
-            decision=decision,
-            reason="the experiment itself has a fault, so its figures may mislead in either direction",
-            wait=wait,
-            overall=overall,
-            cold=cold,
-            heavy=heavy,
-            later=later,
+            **dict(self.sizes[key]),
+            decision="wait",
+            overall=GroupLift.of(*self._pair(self._all, key), self._error),
+            cold=GroupLift.of(*self._pair(self._cold, key), self._error),
+            heavy=GroupLift.of(*self._pair(self._of("heavy", COUNTED_HEAVY), key), self._error),
+            later=Lift.of(*self._pair(self._later, key), self._error),
             segments=self._by_segment(key),
         )
-        if not has_problems:
-            arm.reason = reason_for(arm, self._plan.names[self._plan.control], doubts)
-            arm.warnings = [each.sentence for each in findings_on(arm) if each.is_warning]
+        guards = arm.overall, arm.cold, arm.overall.per_user, arm.later
+        if has_problems or any(lift.outcome == "worse" for lift in guards):
+            arm.decision = "hold"
+        elif arm.overall.outcome != "better":
+            arm.wait = self._wait_for_gain(*self._pair(self._all, key))
+        elif doubts := dict(self._doubts(key)):
+            arm.doubts, arm.wait = list(doubts), self._wait(max(doubts.values()))
+        else:
+            arm.decision = "ship"
         return arm
 
     def _doubts(self, key: str) -> Iterator[tuple[str, float]]:
         """Each harm that is not ruled out, and how many times today's data it takes to settle it."""
-        control = self._plan.control
+        (ours, theirs), later = self._pair(self._all, key), self._pair(self._later, key)
         guarded = {
-            COLD: (self._cold[key], self._cold[control]),
-            PER_READER: (self._all[key].per_reader(), self._all[control].per_reader()),
+            COLD: self._pair(self._cold, key),
+            PER_READER: (ours.per_reader(), theirs.per_reader()),
         }
         # First visits say nothing of whether readers come back. But where they hardly ever do,
         # even the loss of all later clicks would be no large one.
-        are_later_clicks_few = self._later[control].clicks < LARGE_LOSS * self._all[control].clicks
-        if len(self._tally.days) < _DAYS_TO_RETURN or not are_later_clicks_few:
-            guarded[LATER] = self._later[key], self._later[control]
-            if not self._later[control].clicks:
+        if len(self._tally.days) < _DAYS_TO_RETURN or later[1].clicks >= LARGE_LOSS * theirs.clicks:
+            guarded[LATER] = later
+            if not later[1].clicks:
                 yield LATER, 2
         for name, sums in guarded.items():
-            if (change := LogRatio.of(*sums)) and change.may_be_a_loss(self._error):
-                yield name, change.growth_to_settle(self._error)
+            if (change := LogRatio.of(*sums)) and (growth := change.growth_to_settle(self._error)):
+                yield name, growth
         # Too few cold readers are awaited if they are frequent enough that waiting will bring more.
         fewest = min(sums.users for sums in guarded[COLD])
         if fewest < FEWEST_READERS and _readers_in(self._cold) >= _RAREST_COLD * self._readers:
@@ -271,61 +341,40 @@ class _Judge:
 
     def _by_segment(self, key: str) -> dict[str, list[SegmentLift]]:
         """The intervals hold for all values of all segments at once."""
-        judged = sum(
-            LogRatio.of(by_arm.get(key, Sums()), by_arm.get(self._plan.control, Sums())) is not None
-            for values in self._segments.values()
-            for by_arm in values.values()
-        )
-        error = self._error / max(judged, 1)
+        groups = [by_arm for values in self._segments.values() for by_arm in values.values()]
+        judged = sum(LogRatio.of(*self._pair(by_arm, key)) is not None for by_arm in groups)
         return {
             name: [
-                SegmentLift(value=value, **self._compared(by_arm, key, error))
+                SegmentLift.of(*self._pair(by_arm, key), self._error / max(judged, 1), value=value)
                 for value, by_arm in values.items()
             ]
             for name, values in self._segments.items()
         }
 
-    def _compared(self, readers: ByArm, key: str, error: float) -> dict[str, Any]:
-        """The fields of a `GroupLift`."""
-        ours, theirs = (readers.get(each, Sums()) for each in (key, self._plan.control))
-        each_of_ours, each_of_theirs = ours.per_reader(), theirs.per_reader()
-        return _lift(ours, theirs, error) | {
-            "users": ours.users,
-            "impressions": ours.impressions,
-            "clicks": ours.clicks,
-            "clicks_per_impression": ours.rate,
-            "clicks_per_user": each_of_ours.rate,
-            "control_users": theirs.users,
-            "control_clicks_per_impression": theirs.rate,
-            "control_clicks_per_user": each_of_theirs.rate,
-            "per_user": Lift(**_lift(each_of_ours, each_of_theirs, error)),
-        }
-
     def _wait_for_gain(self, ours: Sums, theirs: Sums) -> Wait:
         if (estimate := LogRatio.of(ours, theirs)) is None:
-            return self._wait(max(FEWEST_READERS / min(ours.users, theirs.users), 2), None)
+            return self._wait(max(FEWEST_READERS / min(ours.users, theirs.users), 2))
         highest, smallest = estimate.interval(self._error)[1], math.log1p(SMALLEST_GAIN)
         effect = max(abs(estimate.value), smallest)
         growth = growth_needed(estimate.variance, effect, self._error)
-        wait = self._wait(growth, math.expm1(math.copysign(effect, estimate.value)))
-        return wait.model_copy(update={"worthwhile": highest > smallest})
+        return self._wait(
+            growth, math.expm1(math.copysign(effect, estimate.value)), highest > smallest
+        )
 
-    def _wait(self, growth: float, lift: float | None) -> Wait:
-        days = max(math.ceil((growth - 1) * self._days), 1)
-        return Wait(days=days, users=max(math.ceil((growth - 1) * self._readers), 1), lift=lift)
+    def _wait(self, growth: float, lift: float | None = None, worthwhile: bool = True) -> Wait:
+        span = (self._tally.ended - self._tally.began) / MICROSECONDS_PER_DAY
+        so_far = min(span, len(self._tally.days))  # One stray date adds a day, not its distance.
+        days, users = (max(math.ceil((growth - 1) * n), 1) for n in (so_far, self._readers))
+        return Wait(days=days, users=users, lift=lift, worthwhile=worthwhile)
 
 
-def _lift(ours: Sums, theirs: Sums, error: float) -> dict[str, Any]:
-    """The fields of a `Lift`."""
-    lift = ours.rate / theirs.rate - 1 if ours.rate is not None and theirs.rate else None
-    if (estimate := LogRatio.of(ours, theirs)) is None:
-        return {"lift": lift}
-    # A robot can make a bound too large for a float's exponential.
-    low, high = (math.expm1(min(end, 20)) for end in estimate.interval(error))
-    if not ours.clicks:
-        low = -1.0
-    outcome = "better" if low > 0 else "worse" if high < 0 else "unknown"
-    return {"lift": lift, "interval": (low, high), "outcome": outcome}
+def _pooled(values: Mapping[str, ByArm]) -> dict[str, ByArm]:
+    """The largest first. Only values that are far too rare to judge are pooled."""
+    order = sorted(values, key=lambda value: (-_readers_in(values[value]), value))
+    named = {v: values[v] for v in order if _readers_in(values[v]) >= _FEWEST_READERS_NAMED}
+    if rare := [values[value] for value in order if value not in named]:
+        named[f"{POOLED}: {len(rare):,} rare"] = added(rare)
+    return named
 
 
 def _if_no_arm(arms: Sequence[ArmSize], control: str) -> str:

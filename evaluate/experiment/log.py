@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +23,7 @@ from bigfair.events.log import LOG_ROLES, EventLog, FileSource, log_roles, read_
 from bigfair.events.rules import CheckedEvents, EventRules
 from bigfair.events.times import day_number
 from bigfair.inputs.files import PARQUET, NamedFile
-from bigfair.inputs.reader import footer_of, pieces_of
+from bigfair.inputs.reader import footer_of
 from bigfair.inputs.roles import Roles, parse_columns, places_of, refuse_absent, segment_role
 from bigfair.inputs.rows import (
     Rows,
@@ -60,12 +60,13 @@ _BYTES_IN_A_ROW = 40
 LogPiece = tuple[NamedFile, range | None, Roles, EventRules]
 
 
-class ArmRows(BaseModel):
-    """The rows that name one arm of one experiment."""
+class ArmCells(NamedTuple):
+    """What a row says of its arm."""
 
-    spellings: Counter[str] = Counter()
-    shares: Counter[float] = Counter()
-    seconds: int = 0  # the sum of their times
+    experiment: str  # "" for none
+    key: str  # from `arm_key`
+    spelling: str
+    share: float | None
 
 
 class Survey(BaseModel):
@@ -73,38 +74,66 @@ class Survey(BaseModel):
 
     rows: int = 0
     rejected: Counter[str] = Counter()
-    first_rejected: dict[str, Any] | None = None
+    first_rejected: dict[str, Any] = {}
     noted: Counter[str] = Counter()
-    experiments: dict[str, dict[str, ArmRows]] = {}  # by id, "" for none, and by `arm_key`
-
-    @classmethod
-    def of(cls, rows: Rows, noted: Counter[str]) -> "Survey":
-        rejected = rows.rejected()
-        first = next(iter(rejected[:1].to_pylist()), None)
-        return cls(rows=len(rows), rejected=reasons_of(rejected), first_rejected=first, noted=noted)
+    arms: Counter[ArmCells] = Counter()  # the rows that say so
+    seconds: Counter[str] = Counter()  # for each experiment, the sum of those rows' times
 
     def add(self, other: "Survey") -> None:
         self.rows += other.rows
         self.rejected += other.rejected
         self.noted += other.noted
+        self.arms.update(other.arms)
+        self.seconds.update(other.seconds)
         firsts = filter(None, [self.first_rejected, other.first_rejected])
-        self.first_rejected = min(firsts, key=lambda row: (row["file"], row["line"]), default=None)
-        for experiment, arms in other.experiments.items():
-            for key, rows in arms.items():
-                self.add_rows(experiment, key, rows)
-
-    def add_rows(self, experiment: str, key: str, rows: ArmRows) -> None:
-        arms = self.experiments.setdefault(experiment, {})
-        known = arms.setdefault(key, ArmRows())
-        known.spellings += rows.spellings
-        known.shares += rows.shares
-        known.seconds += rows.seconds
-        if max(len(arms), len(self.experiments)) > MOST_ARMS:
-            role = "arm" if len(arms) > MOST_ARMS else "experiment"
+        self.first_rejected = min(firsts, key=lambda row: (row["file"], row["line"]), default={})
+        if max([len(arms := self.experiments()), *arms.values()]) > MOST_ARMS:
+            role = "experiment" if len(arms) > MOST_ARMS else "arm"
             raise InputError(
                 f"the column {role} has more than the limit of {MOST_ARMS:,} distinct values.\n"
                 f"Name the right one with --column {role}=NAME."
             )
+
+    def experiments(self) -> Counter[str]:
+        """How many arms each has."""
+        return Counter(id for id, _ in {(each.experiment, each.key) for each in self.arms})
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What is read and counted."""
+
+    since: int  # the first day
+    until: float  # the day after the last. Clicks on earlier impressions count even then.
+    segments: Sequence[str]
+    ignored_arms: Collection[str]
+    cold_threshold: int
+    view_gap: int
+    # Only the whole log tells these.
+    experiment: str = ""
+    carries_arms: bool = False  # whether a view with no arm has its reader's latest
+    keeps_strays: bool = False  # whether readers in several arms count, in the first that they saw
+
+    @classmethod
+    def of(cls, log: EventLog[FileSource], options: ExperimentOptions) -> "Scope":
+        until = day_number(options.until, "--until")
+        return cls(
+            since=day_number(options.since, "--since") or 0,
+            until=np.inf if until is None else until,
+            segments=log.events.roles.segments,
+            ignored_arms={arm_key(name) for name in listed(options.ignore_arm)},
+            cold_threshold=options.cold_threshold,
+            view_gap=round(log.view_gap() * 10**6),
+        )
+
+    @property
+    def schema(self) -> pa.Schema:
+        """Of the events. Ids are hashes. A row that is no event only tells its reader's arm."""
+        numbers = ["user", "impression", "news", "time", "history_length"]
+        flags = ["logged_out", "is_event", "clicked", "click_alone"]
+        texts = ["arm", "experiment", *map(segment_role, self.segments)]
+        kinds = ((numbers, pa.int64()), (flags, pa.bool_()), (texts, pa.string()))
+        return pa.schema([(name, kind) for names, kind in kinds for name in names])
 
 
 def arm_key(name: str) -> str:
@@ -162,102 +191,73 @@ def files_of(log: EventLog[FileSource]) -> list[NamedFile]:
     return [file for table, _ in log.tables() for file in table.files.values()]
 
 
-def pieces_to_read(log: EventLog[FileSource]) -> list[LogPiece]:
-    return [
-        (file, groups, table.roles, rules)
-        for table, rules in log.tables()
-        for file in table.files.values()
-        for groups in pieces_of(file)
-    ]
+def about_how_many_rows(file: NamedFile) -> int:
+    if file.format == PARQUET:
+        return int(footer_of(file).num_rows)
+    packing = 5 if file.name.endswith(".gz") else 1
+    return packing * file.size // _BYTES_IN_A_ROW
 
 
-def about_how_many_rows(log: EventLog[FileSource]) -> int:
-    def rows(file: NamedFile) -> int:
-        if file.format == PARQUET:
-            return int(footer_of(file).num_rows)
-        packing = 5 if file.name.endswith(".gz") else 1
-        return packing * file.size // _BYTES_IN_A_ROW
-
-    return sum(map(rows, files_of(log)))
+def read_events(scope: Scope, survey: Survey, pieces: Iterable[LogPiece]) -> Iterator[pa.Table]:
+    """Tables of the scope's schema. All else that the rows show goes into the survey."""
+    for file, groups, roles, rules in pieces:
+        for rows in read_log_rows(file, roles, groups):
+            yield _events(rules.check(rows), scope, survey)
 
 
-@dataclass(frozen=True)
-class ArmReader:
-    since: int
-    until: float
-    segments: Sequence[str]
-    ignored: Collection[str]
+def _events(checked: CheckedEvents, scope: Scope, survey: Survey) -> pa.Table:
+    def key_of(name: str) -> str:
+        return IGNORED if (key := arm_key(name)) in scope.ignored_arms else key
 
-    @classmethod
-    def of(cls, log: EventLog[FileSource], options: ExperimentOptions) -> "ArmReader":
-        since, until = day_number(options.since, "--since"), day_number(options.until, "--until")
-        ignored = {arm_key(name) for name in listed(options.ignore_arm)}
-        return cls(
-            since or 0, np.inf if until is None else until, log.events.roles.segments, ignored
-        )
+    rows, time = checked.rows, checked.times.fill_null(0).to_numpy()
+    spellings = pc.if_else(checked.click_alone, None, _arms(rows))
+    arms = each_distinct(spellings, key_of, pa.string())
+    is_placed = pc.and_(checked.users.is_valid(), checked.times.is_valid())
+    matters = pc.or_(checked.sound, pc.and_(arms.is_valid(), is_placed))
+    rows, lengths = _history_lengths(rows, checked.sound)
+    rows, shares = _shares(rows, matters)
+    if rows.is_ours:
+        is_foreign = pc.invert(pc.is_in(spellings, pa.array([*SERVED_ARMS, None])))
+        rows = rows.reject(is_foreign, "an arm that the service never had")
+    keep = np.asarray(pc.and_(matters, rows.reasons.is_null()))
 
-    @property
-    def schema(self) -> pa.Schema:
-        """Ids are hashes. A row that is no event only tells its reader's arm."""
-        numbers = ["user", "impression", "news", "time", "history_length"]
-        flags = ["logged_out", "is_event", "clicked", "click_alone"]
-        texts = ["arm", "experiment", *map(segment_role, self.segments)]
-        kinds = ((numbers, pa.int64()), (flags, pa.bool_()), (texts, pa.string()))
-        return pa.schema([(name, kind) for names, kind in kinds for name in names])
+    logged_out, names = np.asarray(checked.users.is_null()), names_for(checked.impressions)
+    users = np.where(logged_out, np.where(names == UNNAMED, time, names), _hashes(checked.users))
+    columns = {
+        "user": users,
+        "impression": names,
+        "news": _hashes(checked.news),
+        "time": time,
+        "history_length": lengths,
+        "logged_out": logged_out,
+        "is_event": checked.sound,
+        "clicked": checked.clicked,
+        "click_alone": checked.click_alone,
+        "arm": arms,
+        "experiment": values_of(rows, "experiment").fill_null(""),
+    }
+    for name in scope.segments:
+        is_day = name == DAY and segment_role(name) not in rows
+        columns[segment_role(name)] = day_texts(time) if is_day else segment_values(rows, name)
+    day = time // MICROSECONDS_PER_DAY
+    cells = [columns["experiment"], arms, spellings, pc.if_else(day >= scope.since, shares, None)]
+    named = pa.table([*cells, time // 10**6], [*ArmCells._fields, "seconds"])
+    survey.add(_survey_of(rows, checked.noted, named.filter(keep & (day < scope.until))))
+    return pa.table(columns, scope.schema).filter(keep)
 
-    def read(self, pieces: Iterable[LogPiece], survey: Survey) -> Iterator[pa.Table]:
-        """Tables of `schema`. All else that the rows show goes into the survey."""
-        for file, groups, roles, rules in pieces:
-            for checked in map(rules.check, read_log_rows(file, roles, groups)):
-                yield self._events(checked, survey)
 
-    def survey(self, pieces: Iterable[LogPiece]) -> Survey:
-        survey = Survey()
-        for _ in self.read(pieces, survey):
-            pass
-        return survey
-
-    def _events(self, checked: CheckedEvents, survey: Survey) -> pa.Table:
-        rows, time = checked.rows, checked.times.fill_null(0).to_numpy()
-        spelled = pc.if_else(checked.click_alone, None, _arms(rows))
-        arms = each_distinct(spelled, self._key, pa.string())
-        is_placed = pc.and_(checked.users.is_valid(), checked.times.is_valid())
-        matters = pc.or_(checked.sound, pc.and_(arms.is_valid(), is_placed))
-        rows, lengths = _history_lengths(rows, checked.sound)
-        rows, shares = _shares(rows, matters)
-        if rows.is_ours:
-            is_foreign = pc.invert(pc.is_in(spelled, pa.array([*SERVED_ARMS, None])))
-            rows = rows.reject(is_foreign, "an arm that the service never had")
-        keep = np.asarray(pc.and_(matters, rows.reasons.is_null()))
-        survey.add(Survey.of(rows, checked.noted))
-
-        logged_out, names = np.asarray(checked.users.is_null()), names_for(checked.impressions)
-        columns = {
-            "user": np.where(
-                logged_out, np.where(names == UNNAMED, time, names), _hashes(checked.users)
-            ),
-            "impression": names,
-            "news": _hashes(checked.news),
-            "time": time,
-            "history_length": lengths,
-            "logged_out": logged_out,
-            "is_event": checked.sound,
-            "clicked": checked.clicked,
-            "click_alone": checked.click_alone,
-            "arm": arms,
-            "experiment": values_of(rows, "experiment").fill_null(""),
-        }
-        for name in self.segments:
-            is_day = name == DAY and segment_role(name) not in rows
-            columns[segment_role(name)] = day_texts(time) if is_day else segment_values(rows, name)
-        events = pa.table(columns, self.schema)
-        shares = pc.if_else(time >= self.since * MICROSECONDS_PER_DAY, shares, None)
-        named = events.append_column("spelled", spelled).append_column("share", shares)
-        _survey_arms(named.filter(keep & (time // MICROSECONDS_PER_DAY < self.until)), survey)
-        return events.filter(keep)
-
-    def _key(self, name: str) -> str:
-        return IGNORED if (key := arm_key(name)) in self.ignored else key
+def _survey_of(rows: Rows, noted: Counter[str], named: pa.Table) -> Survey:
+    """`named` has the `ArmCells` and the time of each row that counts."""
+    rejected = rows.rejected()
+    first = rejected[:1].to_pylist()[0] if rejected else {}
+    survey = Survey(
+        rows=len(rows), rejected=reasons_of(rejected), first_rejected=first, noted=noted
+    )
+    arms = named.filter(pc.field("key") != IGNORED).group_by(ArmCells._fields, use_threads=False)
+    for group in arms.aggregate([("seconds", "sum"), ([], "count_all")]).to_pylist():
+        survey.arms[ArmCells(*(group[name] for name in ArmCells._fields))] = group["count_all"]
+        survey.seconds[group["experiment"]] += group["seconds_sum"]
+    return survey
 
 
 def _hashes(ids: pa.Array) -> Array:
@@ -290,18 +290,3 @@ def _shares(rows: Rows, matters: pa.Array) -> tuple[Rows, pa.Array]:
     is_unsound = pc.or_(pc.less_equal(shares, 0), pc.greater(shares, 1)).fill_null(False)
     reason = "an arm_share that is no share of readers (give it as a fraction, as in 0.1)"
     return rows.reject(pc.and_(matters, is_unsound), reason), shares
-
-
-def _survey_arms(events: pa.Table, survey: Survey) -> None:
-    keys = ["experiment", "arm", "spelled", "share"]
-    named = events.select(keys).append_column("seconds", pc.divide(events["time"], 10**6))
-    named = named.filter(pc.not_equal(named["arm"], IGNORED))
-    sums = [("seconds", "sum"), ([], "count_all")]
-    for group in named.group_by(keys, use_threads=False).aggregate(sums).to_pylist():
-        count, share = group["count_all"], group["share"]
-        found = ArmRows(
-            spellings=Counter({group["spelled"]: count}),
-            shares=Counter({round(share, 6): count} if share else {}),
-            seconds=group["seconds_sum"],
-        )
-        survey.add_rows(group["experiment"], group["arm"], found)

@@ -5,6 +5,7 @@ rates: all values that a mixture sequential probability ratio test has not rejec
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -42,8 +43,9 @@ class Sums(NamedTuple):
         fields = (np.ones_like(clicks), impressions, clicks, impressions**2, clicks**2)
         return np.stack([*fields, impressions * clicks]).T
 
-    def plus(self, other: "Sums") -> "Sums":
-        return Sums(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
+    @classmethod
+    def of(cls, parts: Iterable["Sums"]) -> "Sums":
+        return cls(*map(sum, zip(*parts, strict=True)))
 
     def per_reader(self) -> "Sums":
         """As if each reader had one impression, which makes the rate clicks for each reader."""
@@ -114,24 +116,23 @@ class LogRatio(NamedTuple):
 
         return self.value - distance(theirs, ours), self.value + distance(ours, theirs)
 
-    def may_be_a_loss(self, error: float) -> bool:
-        """Whether it looks like a loss, or leaves room for a large one.
+    def growth_to_settle(self, error: float) -> float | None:
+        """How many times today's data it takes until a loss is clear, or a large one is ruled out.
 
-        A gain for all is found sooner than a harm to some, so shipping has to wait for this too.
-        Only the lower end can mislead here, and it has half of an interval's error.
+        None if there is no such doubt. A gain for all is found sooner than a harm to some, so
+        shipping has to wait for this too.
         """
-        return self._looks_like_a_loss or self.interval(2 * error)[0] < math.log1p(-LARGE_LOSS)
-
-    def growth_to_settle(self, error: float) -> float:
-        """Until such a loss is clear or ruled out, if the estimate stays as it is."""
+        looks_like_a_loss, large = (
+            self.value < -2 * math.sqrt(self.variance),
+            math.log1p(-LARGE_LOSS),
+        )
+        # Only the lower end can mislead here, and it has half of an interval's error.
+        if not looks_like_a_loss and self.interval(2 * error)[0] >= large:
+            return None
         ways = [growth_needed(self.variance, -self.value, error)] if self.value < 0 else []
-        if (room := self.value - math.log1p(-LARGE_LOSS)) > 0 and not self._looks_like_a_loss:
-            ways.append(growth_needed(self.variance, room, 2 * error))
+        if self.value > large and not looks_like_a_loss:
+            ways.append(growth_needed(self.variance, self.value - large, 2 * error))
         return min(ways)
-
-    @property
-    def _looks_like_a_loss(self) -> bool:
-        return self.value < -2 * math.sqrt(self.variance)
 
 
 def radius(variance: float, error: float) -> float:

@@ -4,10 +4,8 @@
 Here is only which impressions count for an experiment.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +15,7 @@ from pydantic import BaseModel
 from bigfair.core.hashing import mix
 from bigfair.core.metrics import HEAVY_AND_COLD, is_cold
 from bigfair.core.ragged import Array, Ragged, as_array
-from bigfair.evaluate.experiment.log import IGNORED, NO_LENGTH
+from bigfair.evaluate.experiment.log import IGNORED, NO_LENGTH, Scope
 from bigfair.evaluate.experiment.statistics import Sums
 from bigfair.evaluate.plan import UNKNOWN, refuse_too_many_values
 from bigfair.events.impressions import Entries, Joined, among, differs, join, last_marked
@@ -30,21 +28,13 @@ COUNTED_HEAVY, COUNTED_COLD = "counted heavy", "counted cold"
 NO_ARM = "impressions with no arm, left out"
 IN_SEVERAL_ARMS = "readers in more than one arm, left out"
 
-SumsByGroup = dict[str, dict[str, Sums]]  # by a group's name, and then by arm
+_BUCKETS = (*HEAVY_AND_COLD, COUNTED_HEAVY, COUNTED_COLD)
+_CLICKS_OF_NOBODY = "clicks with no reader on nothing that was shown, left out"
+_OF_AN_ENTRY = ["user", "impression", "time", "click_alone", "clicked"]
+_NEVER = 2**62
 
-
-@dataclass(frozen=True)
-class TallyScope:
-    """What is counted."""
-
-    experiment: str
-    since: int  # the first day
-    cold_threshold: int
-    segments: Sequence[str]
-    view_gap: int
-    until: float = np.inf  # the day after the last. Clicks on earlier impressions count even then.
-    carries_arms: bool = False  # whether a view with no arm has its reader's latest
-    keeps_strays: bool = False  # whether readers in several arms count, in the first that they saw
+ByArm = dict[str, Sums]
+SumsByGroup = dict[str, ByArm]
 
 
 class Tally(BaseModel):
@@ -57,8 +47,9 @@ class Tally(BaseModel):
     unjoined: Counter[str] = Counter()  # by arm, clicks on what was shown that join no impression
     noted: Counter[str] = Counter()
     days: set[int] = set()  # on which impressions were counted
-    span: tuple[int, int] | None = None  # the first and the last impression's time
-    first_click: int | None = None  # in the whole log
+    began: int = _NEVER  # the first impression's time
+    ended: int = 0  # and the last one's
+    first_click: int = _NEVER  # in the whole log
 
     @classmethod
     def of(cls, parts: Iterable["Tally"]) -> "Tally":
@@ -73,57 +64,58 @@ class Tally(BaseModel):
             total.unjoined += part.unjoined
             total.noted += part.noted
             total.days |= part.days
-            times = [*(total.span or ()), *(part.span or ())]
-            total.span = (min(times), max(times)) if times else None
-            total.first_click = min(
-                filter(None, [total.first_click, part.first_click]), default=None
-            )
+            total.began, total.ended = min(total.began, part.began), max(total.ended, part.ended)
+            total.first_click = min(total.first_click, part.first_click)
         return total
 
+    @property
     def total(self) -> Sums:
-        return reduce(
-            Sums.plus, (s for arms in self.buckets.values() for s in arms.values()), Sums()
-        )
+        return Sums.of(added(self.buckets.values()).values())
+
+
+def added(groups: Iterable[ByArm]) -> ByArm:
+    """An arm with no readers has zeros."""
+    total = defaultdict[str, Sums](Sums)
+    for group in groups:
+        for arm, sums in group.items():
+            total[arm] = Sums.of([total[arm], sums])
+    return total
 
 
 def _add_sums(cells: SumsByGroup, others: SumsByGroup) -> None:
-    for group, arms in others.items():
-        known = cells.setdefault(group, {})
-        for arm, sums in arms.items():
-            known[arm] = known.get(arm, Sums()).plus(sums)
+    for group, by_arm in others.items():
+        cells[group] = added([cells.get(group, {}), by_arm])
 
 
-def tally_events(events: pa.Table, scope: TallyScope) -> Tally:
+def tally_events(events: pa.Table, scope: Scope) -> Tally:
     """The table must hold all events of each of its readers, in any order."""
     if not pc.any(events["is_event"]).as_py():
         return Tally()
-    events = events.take(_order(events, ["user", "time", "is_event", "click_alone"]))
+    # The later keys only break ties, so that the files' order does not matter.
+    keys = ["user", "time", "is_event", "click_alone", "history_length", "arm", "experiment"]
+    events = events.sort_by([(n, "ascending") for n in (*keys, *map(segment_role, scope.segments))])
     events = _with_our_arms(events, scope).filter(events["is_event"])
-    rows = join(_entries(events), scope.view_gap)
+    user, ids, time, alone, clicked = map(np.asarray, events.select(_OF_AN_ENTRY).columns)
+    news = Ragged(_numbered(events["news"]), np.ones(len(events), np.int64))
+    rows = join(Entries(user, ids, time, alone, news, clicked), scope.view_gap)
     events = events.take(rows.entry)
-    reader, views = np.cumsum(differs(_column(events, "user"))) - 1, rows.views
-    heads, noted = _counted_impressions(events, rows, views, scope)
+    reader, views = np.cumsum(differs(user[rows.entry])) - 1, rows.views
+    heads, noted = _counted_impressions(events, rows, scope)
     # A row that comes again with another arm or experiment is no duplicate.
-    told = mix(rows.event, *(_numbered(events[name]) for name in ("arm", "experiment")))
+    told = mix(rows.event, _numbered(events["arm"]), _numbered(events["experiment"]))
     noted[DUPLICATES] = int((~differs(np.sort(told))).sum())
 
     clicks, was_shown, click_times = rows.clicks(views)
-    is_known = ~_column(events, "logged_out")[clicks]
-    noted["clicks with no reader on nothing that was shown, left out"] = int(
-        (~is_known & ~was_shown).sum()
-    )
+    is_known = ~np.asarray(events["logged_out"])[clicks]
+    noted[_CLICKS_OF_NOBODY] = int((~is_known & ~was_shown).sum())
     clicks, was_shown, click_times = clicks[is_known], was_shown[is_known], click_times[is_known]
     noted["clicks on nothing that was shown, which count as history only"] = int((~was_shown).sum())
-    first_click = int(click_times.min()) if len(clicks) else None
-    strays = np.unique(reader[heads[_column(events, "strays")[heads]]])
+    first_click = int(click_times.min(initial=_NEVER))
+    strays = np.unique(reader[heads[np.asarray(events["strays"])[heads]]])
     if not scope.keeps_strays:
         heads, noted[IN_SEVERAL_ARMS] = heads[~among(reader[heads], strays)], len(strays)
     if not len(heads):
         return Tally(noted=+noted, first_click=first_click)
-
-    def by_reader(some: Array) -> Array:
-        counts: Array = np.bincount(reader[some], minlength=reader[-1] + 1)[reader[entries]]
-        return counts
 
     # A reader enters the experiment with their first impression that is counted.
     in_order = heads[np.lexsort((rows.entry[heads], reader[heads]))]
@@ -131,25 +123,26 @@ def tally_events(events: pa.Table, scope: TallyScope) -> Tally:
     entered_at = np.zeros(reader[-1] + 1, np.int64)
     entered_at[reader[entries]] = rows.time[entries]
     is_counted = among(rows.impression[clicks], rows.impression[heads])
+    is_before_entry = click_times < entered_at[reader[clicks]]
     earned = clicks[was_shown & is_counted]
     earned = earned[np.unique(rows.pair[earned], return_index=True)[1]]
     later = earned[rows.time[earned] >= entered_at[reader[earned]] + MICROSECONDS_PER_DAY]
-    past = clicks[~is_counted & (click_times < entered_at[reader[clicks]])]
-    astray = clicks[~was_shown & (click_times >= entered_at[reader[clicks]])]
-    seen = views[among(rows.impression[views], rows.impression[heads])]
     # One for each reader and article that was seen, and that earned no click.
     pair = reader * (int(rows.news.max()) + 1) + rows.news
+    seen = views[among(rows.impression[views], rows.impression[heads])]
+    astray = clicks[~was_shown & ~is_before_entry]
     astray = astray[np.unique(pair[astray], return_index=True)[1]]
     unjoined = astray[among(pair[astray], pair[seen]) & ~among(pair[astray], pair[earned])]
-    logged = _column(events, "history_length")[entries]
-    kind = np.where(
-        logged == NO_LENGTH,
-        len(HEAVY_AND_COLD) + is_cold(by_reader(past), scope.cold_threshold),
-        is_cold(logged, scope.cold_threshold),
-    )
 
+    def by_reader(some: Array) -> Array:
+        counts: Array = np.bincount(reader[some], minlength=reader[-1] + 1)[reader[entries]]
+        return counts
+
+    logged = np.asarray(events["history_length"])[entries]
+    is_unlogged = logged == NO_LENGTH
+    history = np.where(is_unlogged, by_reader(clicks[~is_counted & is_before_entry]), logged)
+    buckets = pa.array(_BUCKETS).take(2 * is_unlogged + is_cold(history, scope.cold_threshold))
     arms, terms = events["our_arm"].take(entries), Sums.terms(by_reader(heads), by_reader(earned))
-    buckets = pa.array([*HEAVY_AND_COLD, COUNTED_HEAVY, COUNTED_COLD]).take(kind)
     segments = {}
     for name in scope.segments:
         values = _values_at(entries, views, rows.impression, events[segment_role(name)])
@@ -164,65 +157,53 @@ def tally_events(events: pa.Table, scope: TallyScope) -> Tally:
         unjoined=Counter(arms.take(np.searchsorted(reader[entries], reader[unjoined])).to_pylist()),
         noted=+noted,
         days=set(np.unique(rows.time[heads] // MICROSECONDS_PER_DAY).tolist()),
-        span=(int(rows.time[heads].min()), int(rows.time[heads].max())),
+        began=int(rows.time[heads].min()),
+        ended=int(rows.time[heads].max()),
         first_click=first_click,
     )
 
 
-def _with_our_arms(events: pa.Table, scope: TallyScope) -> pa.Table:
+def _with_our_arms(events: pa.Table, scope: Scope) -> pa.Table:
     """With each row's arm in this experiment, and whether its reader `strays` into another."""
-    user, arms = _column(events, "user"), events["arm"].combine_chunks()
+    user, arms = np.asarray(events["user"]), events["arm"].combine_chunks()
     ours = pc.if_else(pc.equal(events["experiment"].combine_chunks(), scope.experiment), arms, None)
     if scope.carries_arms:
-        named = last_marked(_column(ours.is_valid()), user)
+        named = last_marked(np.asarray(ours.is_valid()), user)
         ours = pc.if_else(arms.is_valid(), ours, ours.take(pa.array(named, mask=named < 0)))
-    day = _column(events, "time") // MICROSECONDS_PER_DAY
-    is_due = (scope.since <= day) & (day < scope.until)
-    matters = _column(pc.not_equal(ours, IGNORED).fill_null(False)) & is_due
-    named = np.flatnonzero(matters & (_column(events, "is_event") | scope.carries_arms))
-    changes = named[differs(_numbered(ours)[named]) & ~differs(user[named])]
-    return events.append_column("our_arm", ours).append_column(
-        "strays", [among(user, user[changes])]
-    )
-
-
-def _entries(events: pa.Table) -> Entries:
-    reader, name, time, alone = (
-        _column(events, n) for n in ("user", "impression", "time", "click_alone")
-    )
-    news = Ragged(_numbered(events["news"]), np.ones(len(events), np.int64))
-    return Entries(reader, name, time, alone, news, _column(events, "clicked"))
+    day = np.asarray(events["time"]) // MICROSECONDS_PER_DAY
+    matters = _is_compared(ours) & (scope.since <= day) & (day < scope.until)
+    named = np.flatnonzero(matters & (np.asarray(events["is_event"]) | scope.carries_arms))
+    strays = user[named[differs(_numbered(ours)[named]) & ~differs(user[named])]]
+    return events.append_column("our_arm", ours).append_column("strays", [among(user, strays)])
 
 
 def _counted_impressions(
-    events: pa.Table, rows: Joined, views: Array, scope: TallyScope
+    events: pa.Table, rows: Joined, scope: Scope
 ) -> tuple[Array, Counter[str]]:
     """The first view with an arm of each that counts, and how many others there are for each reason."""
-    ours, has_own_arm = events["our_arm"], _column(events["arm"].is_valid())
-    has_ours, noted = _column(ours.is_valid()), Counter[str]()
-    began = rows.heads(views)
+    has_own_arm, has_ours = (np.asarray(events[name].is_valid()) for name in ("arm", "our_arm"))
+    heads, noted = rows.heads(views := rows.views), Counter[str]()
     day = np.zeros(rows.impression[-1] + 1, np.int64)
-    day[rows.impression[began]] = rows.time[began] // MICROSECONDS_PER_DAY
+    day[rows.impression[heads]] = rows.time[heads] // MICROSECONDS_PER_DAY
     day = day[rows.impression]
-    left = len(began)
     for reason, is_kept in (
         ("impressions before --since, which count as history only", day >= scope.since),
         ("impressions from --until on, left out", day < scope.until),
-        ("impressions of logged-out readers, left out", ~_column(events, "logged_out")),
+        ("impressions of logged-out readers, left out", ~np.asarray(events["logged_out"])),
         (NO_ARM, has_own_arm | has_ours),
         ("impressions of other experiments, left out", has_ours),
-        (
-            "impressions of --ignore-arm, left out",
-            _column(pc.not_equal(ours.fill_null(""), IGNORED)),
-        ),
+        ("impressions of --ignore-arm, left out", _is_compared(events["our_arm"])),
     ):
-        views = views[is_kept[views]]
+        before, views = len(heads), views[is_kept[views]]
         heads = rows.heads(views)
-        noted[reason], left = left - len(heads), len(heads)
-    noted["impressions that keep the arm of their reader's earlier row"] = int(
-        (~has_own_arm[heads]).sum()
-    )
+        noted[reason] = before - len(heads)
+    carried = int((~has_own_arm[heads]).sum())
+    noted["impressions that keep the arm of their reader's earlier row"] = carried
     return heads, noted
+
+
+def _is_compared(arms: pa.Array | pa.ChunkedArray) -> Array:
+    return np.asarray(pc.not_equal(arms, IGNORED).fill_null(False))
 
 
 def _values_at(entries: Array, views: Array, number: Array, column: pa.ChunkedArray) -> pa.Array:
@@ -234,29 +215,13 @@ def _values_at(entries: Array, views: Array, number: Array, column: pa.ChunkedAr
 
 
 def _numbered(column: pa.Array | pa.ChunkedArray) -> Array:
-    return _column(as_array(column).dictionary_encode(null_encoding="encode").indices)
+    return np.asarray(as_array(column).dictionary_encode(null_encoding="encode").indices)
 
 
-def _order(events: pa.Table, keys: Sequence[str]) -> pa.Array:
-    """Ties are broken by history length, arm and segments, so the files' order does not matter."""
-    texts = [field.name for field in events.schema if field.type == pa.string()]
-    return pc.sort_indices(events, [(n, "ascending") for n in (*keys, "history_length", *texts)])
-
-
-def _sums_by_group(
-    groups: pa.Array | pa.ChunkedArray, arms: pa.ChunkedArray, terms: Array
-) -> SumsByGroup:
-    table = pa.table(
-        [groups, arms, *np.ascontiguousarray(terms.T)], ["group", "arm", *Sums._fields]
-    )
-    summed = table.group_by(["group", "arm"]).aggregate([(name, "sum") for name in Sums._fields])
+def _sums_by_group(groups: pa.Array, arms: pa.ChunkedArray, terms: Array) -> SumsByGroup:
+    columns = dict(zip(Sums._fields, np.ascontiguousarray(terms.T), strict=True))
+    table = pa.table({"group": groups, "arm": arms, **columns}).group_by(["group", "arm"])
     cells: SumsByGroup = {}
-    for row in summed.to_pylist():
-        sums = Sums(*(row[f"{name}_sum"] for name in Sums._fields))
-        cells.setdefault(row["group"], {})[row["arm"]] = sums
+    for row in table.aggregate([(name, "sum") for name in columns]).to_pylist():
+        cells.setdefault(row["group"], {})[row["arm"]] = Sums(*(row[f"{n}_sum"] for n in columns))
     return cells
-
-
-def _column(source: pa.Table | pa.Array | pa.ChunkedArray, name: str | None = None) -> Array:
-    values: Array = (source if name is None else source[name]).to_numpy(zero_copy_only=False)
-    return values

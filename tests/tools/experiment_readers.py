@@ -104,7 +104,8 @@ def looks(readers, share=0.5):
             buckets=by_group(impressions, clicks, ends),
             later=by_group(np.ones_like(later), later, ends),
             days=set(range(day)),
-            span=(0, day * MICROSECONDS_PER_DAY),
+            began=0,
+            ended=day * MICROSECONDS_PER_DAY,
         )
         yield (
             decide(tally, plan, 5),
