@@ -20,11 +20,10 @@ from bigfair.etl.commands import (
     stats,
 )
 from bigfair.evaluate.commands import audit, evaluate, experiment
+from bigfair.jobs.commands import simulate, study
 from bigfair.jobs.doctor import doctor
 from bigfair.jobs.forget.commands import forget
 from bigfair.jobs.nightly.commands import nightly
-from bigfair.jobs.simulator.commands import simulate
-from bigfair.jobs.study.commands import study
 from bigfair.jobs.tracking import log_to_mlflow
 from bigfair.recommend.commands import embed, export, recommend
 from bigfair.serve.commands import promote, remember

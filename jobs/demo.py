@@ -57,16 +57,16 @@ def run_demo(out: str, run_command: Callable[[list[str]], object]) -> None:
         say(f"  {news_id}  {title}")
     run("recommend", model, "--history", ",".join(clicks), "--top", STORIES)
 
+    # `make demo` runs it from an environment that is not on the PATH.
+    program = "bigfair" if shutil.which("bigfair") else Path(sys.executable).with_name("bigfair")
+    question = shlex.quote(json.dumps({"history": list(clicks), "top": STORIES}))
     say(f"\n{decision!r}")
     say(f"The reasons are in {Path(report) / 'report.html'}")
-    question = json.dumps({"history": list(clicks), "top": STORIES})
     say(
         "\nTo get that reader's front page over HTTP, start the service, and call it from another terminal:"
     )
-    say(f"  {shlex.join([_program(), 'serve', model, '--remember'])}")
-    say(
-        f"  curl localhost:8000/recommend -H 'Content-Type: application/json' -d {shlex.quote(question)}"
-    )
+    say(f"  {shlex.join([str(program), 'serve', model, '--remember'])}")
+    say(f"  curl localhost:8000/recommend -H 'Content-Type: application/json' -d {question}")
     say("To try it as a reader, start the example site there too, and open http://127.0.0.1:8080:")
     say(f"  {shlex.join([sys.executable, str(_EXAMPLE_SITE)])}")
     say("The editors' page is http://127.0.0.1:8000.")
@@ -78,8 +78,3 @@ def _clicks_of_a_cold_reader(dataset: Dataset) -> dict[str, str]:
     history = max((each["history"] for each in impressions if each["cold"]), key=len)
     news = dataset.read_news(["news_id", "title"]).take(history).to_pydict()
     return dict(zip(news["news_id"], news["title"], strict=True))
-
-
-def _program() -> str:
-    """`make demo` runs it from an environment that is not on the PATH."""
-    return "bigfair" if shutil.which("bigfair") else str(Path(sys.executable).with_name("bigfair"))

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -52,21 +51,19 @@ def _log_run(mlflow: Any, run: "RunResult") -> None:
 
 
 def _log_evaluation(mlflow: Any, result: "EvaluationResult") -> None:
+    """The AUCs are of the run that is judged, at its selected checkpoint."""
     from bigfair.store.location import Location
 
-    mlflow.log_metrics({name: value for name, value in _figures(result) if value is not None})
+    judged, split = result.evaluation.candidate, result.evaluation.split or "audit"
+    aucs = {name: bucket.auc for name, bucket in judged.selected.buckets.items()}
+    for segment, values in judged.segments.items():
+        for each in values:
+            names = (re.sub(r"[^\w-]", "_", name)[:80] for name in (segment, each.value))
+            aucs["/".join(names)] = each.auc
+    mlflow.log_metrics(
+        {f"{split}/{name}_auc": auc for name, auc in aucs.items() if auc is not None}
+    )
     mlflow.set_tag("bigfair.decision", result.decision or "none")
     mlflow.log_dict(result.to_dict(), "metrics.json")
     if result.report:
         mlflow.log_text(Location.of(result.report).read().decode(), "report.html")
-
-
-def _figures(result: "EvaluationResult") -> Iterator[tuple[str, float | None]]:
-    """Of the run that is judged, at its selected checkpoint."""
-    judged, prefix = result.evaluation.candidate, result.evaluation.split or "audit"
-    for bucket in ("overall", "heavy", "cold"):
-        yield f"{prefix}/{bucket}_auc", getattr(judged.selected, bucket).auc
-    for segment, values in judged.segments.items():
-        for each in values:
-            plain = (re.sub(r"[^\w-]", "_", name)[:80] for name in (segment, each.value))
-            yield f"{prefix}/{'/'.join(plain)}_auc", each.auc

@@ -7,7 +7,8 @@ import json
 import os
 import urllib.error
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from datetime import UTC, date, datetime
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,15 +16,18 @@ import numpy as np
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.hashing import uniform
 from bigfair.core.ragged import Array
+from bigfair.etl.health import SIMULATION_FILE
 from bigfair.jobs.simulator.world import (
     DAY,
-    INTEREST_CONCENTRATION,
     MEAN_ARTICLE_LIFE,
+    SIMULATION,
     START,
-    TOPICS,
+    Simulation,
     World,
+    draw_taste,
 )
 from bigfair.store.documents import Document
+from bigfair.store.location import Location
 
 PLACES = 10
 SHARE_THERE_AT_FIRST = 1 / 3  # The others arrive evenly over the days.
@@ -87,8 +91,7 @@ class Readers:
     ) -> None:
         rng, progress = np.random.default_rng([seed, 2]), progress or Progress()
         self.world, self.habits, self._seed = world, habits, seed
-        interests = rng.dirichlet([INTEREST_CONCENTRATION] * len(TOPICS), world.users)
-        self.taste = np.log(interests + 0.01)
+        self.taste = draw_taste(world.users, rng)
         self._rates = rng.lognormal(np.log(MEDIAN_VISITS_A_DAY), VISIT_SPREAD, world.users)
         is_early = rng.random(world.users) < SHARE_THERE_AT_FIRST
         self._first_days = np.where(is_early, 0, rng.integers(world.days, size=world.users))
@@ -143,14 +146,13 @@ class Readers:
             page.insert(place, pick)
         return page
 
-    def _visits(self, begin: int) -> Iterator[tuple[int, int]]:
+    def _visits(self, begin: int) -> list[tuple[int, int]]:
         rng = np.random.default_rng([self._seed, 3, self.day])
         counts = rng.poisson(self._rates) * (self._first_days <= self.day)
         readers = np.repeat(np.arange(self.world.users), counts)
         times = begin + rng.integers(DAY, size=len(readers))
-        for time, reader in sorted(zip(times.tolist(), readers.tolist(), strict=True)):
-            if reader not in self._gone:
-                yield time, reader
+        visits = sorted(zip(times.tolist(), readers.tolist(), strict=True))
+        return [(time, reader) for time, reader in visits if reader not in self._gone]
 
 
 _NEWS_AT_ONCE = 1_000
@@ -219,3 +221,26 @@ class ServiceSite:
                 f"{method} {self._url}{path}: {error}.\n"
                 "Check that `bigfair serve --remember` runs there, and that BIGFAIR_TOKEN is its token."
             ) from error
+
+
+def play_next_day(folder: Location, service: str) -> tuple[date, list[Visit]]:
+    """The folder keeps what each reader has read, and who has left."""
+    stored, file = Simulation.read(folder / SIMULATION_FILE), folder / "readers.json"
+    with SIMULATION.claim(folder):
+        progress = Progress.read(file) if file.exists() else Progress()
+        if progress.days_played == stored.days:
+            raise InputError(
+                f"all {stored.days} days of {folder} are played. Choose another --out."
+            )
+        if progress.is_within_a_day:
+            raise InputError(
+                f"a day of {folder} was cut off, and its service would hear it twice.\n"
+                "Begin anew, with another --out and another --state."
+            )
+        (site := ServiceSite(service, world := stored.world())).require_memory()
+        progress.model_copy(update={"is_within_a_day": True}).write(file)
+        readers = Readers(world, stored.seed, progress)
+        day = datetime.fromtimestamp(START + readers.day * DAY, UTC).date()
+        visits = readers.play_day(site)
+        readers.progress.write(file)
+    return day, visits

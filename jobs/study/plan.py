@@ -6,7 +6,7 @@ import math
 import re
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,26 +17,22 @@ from bigfair.core.errors import InputError, did_you_mean
 from bigfair.inputs.files import read_toml
 from bigfair.model.names import BIGFAIR_STUDENT
 from bigfair.model.registry import find_model
-from bigfair.store.run import Run
-from bigfair.train.presets import REMEDY, check_settings, unused_by, with_preset
+from bigfair.train.presets import check_settings, unused_by, with_preset
 from bigfair.train.settings import SETTING_NAMES, TrainSettings
 
 MOST_CELLS = 2_000
 _LONGEST_NAME = 240  # bytes; a file system allows 255, and a cell's files add to its name
-_AXES = {name: f"{name}s" for name in ("model", "backbone", "student", "drop_ratio", "seed")}
+_AXES = ("model", "drop_ratio", "seed", "backbone", "student")  # A grid has their plurals.
 # Studies are passed around, and running one must not run its author's commands.
 _HARMLESS_LAUNCHER = re.compile(
     r"(deepspeed|torchrun)( +--standalone| +--(num_gpus|nproc[-_]per[-_]node|master[-_]port)[ =]\d+)*"
 )
-
-Parsed = TypeVar("Parsed", bound=BaseModel)
-
-
 # One value of these is a list already, so it takes a list of lists to try several.
 _LISTS = ("fields", "context")
 _TERM = "loss_terms."
 
-Sweep = dict[str, list[Any]]
+Sweep = dict[str, list[Any]]  # the values to try for each setting
+Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
 class Grid(BaseModel, frozen=True, extra="forbid", strict=True):
@@ -77,16 +73,17 @@ class Cell:
     def name(self) -> str:
         return f"{slug(self.variant)}-p{self.settings.drop_ratio:g}-s{self.settings.seed}"
 
-    def as_begun(self, run: Run) -> "Cell":
-        return replace(self, settings=with_preset(self.preset, self.overrides, run))
-
-    def without_presets_remedy(self) -> "Cell":
-        off = {name: getattr(TrainSettings(), name) for name in REMEDY}
-        return replace(self, settings=with_preset(self.preset, off | self.overrides))
+    @property
+    def arm(self) -> str:
+        return label_of(self.variant, self.settings.drop_ratio)
 
     @property
     def is_big(self) -> bool:
         return find_model(self.settings.model).reads == "backbone"
+
+
+def label_of(model: str, drop_ratio: float) -> str:
+    return f"{model}, P = {drop_ratio:g}"
 
 
 def slug(text: str) -> str:
@@ -117,12 +114,8 @@ def read_study(path: Path) -> tuple[StudyFile, list[Cell]]:
                 )
             if len(cells) > MOST_CELLS:
                 raise _too_many(path, "more")
-    first = next(iter(cells.values()), None)
-    ratios = [
-        cell.settings.drop_ratio
-        for cell in cells.values()
-        if first and cell.variant == first.variant
-    ]
+    first = [cell.variant for cell in cells.values()][:1]
+    ratios = [cell.settings.drop_ratio for cell in cells.values() if cell.variant in first]
     if study.baseline_drop_ratio not in (None, *ratios):
         raise InputError(
             f"{path}: baseline_drop_ratio must be one of the first model's drop_ratios."
@@ -134,38 +127,35 @@ def read_study(path: Path) -> tuple[StudyFile, list[Cell]]:
 def _cells(grid: Grid, settings: Mapping[str, Any], path: Path) -> Iterator[Cell]:
     settings = {name.replace("-", "_"): value for name, value in settings.items()}
     if axis := next((name for name in _AXES if name in settings), None):
-        raise InputError(f"{path}: {axis} belongs to the grid. Write {_AXES[axis]} = […] instead.")
-    fixed, sweep = _split_lists({"preset": grid.preset} | settings, str(path))
-    axes = {model: _axes_of(model, grid, sweep) for model in grid.models}
+        raise InputError(f"{path}: {axis} belongs to the grid. Write {axis}s = […] instead.")
+    fixed, sweep = _split_lists({"preset": grid.preset} | settings, path)
+    lists = {name: list(dict.fromkeys(getattr(grid, f"{name}s"))) for name in _AXES} | sweep
+    # A model is trained once, not once for each value of a setting that it has no use for.
+    axes = [
+        {name: values for name, values in lists.items() if values and name not in unused_by(model)}
+        | {"model": [model]}
+        for model in lists["model"]
+    ]
     # Counted before any is made, since a few lists can come to billions.
-    count = sum(math.prod(map(len, own.values())) for own in axes.values())
-    if count > MOST_CELLS:
+    if (count := sum(math.prod(map(len, own.values())) for own in axes)) > MOST_CELLS:
         raise _too_many(path, f"a grid of {count:,} cells, which is more")
-    for model, own in axes.items():
+    for own in axes:
         for name in sweep.keys() - own.keys():  # A bad value is refused even where it is not used.
             for value in sweep[name]:
                 check_settings({name: value}, path)
         for combination in itertools.product(*own.values()):
             values = dict(zip(own, combination, strict=True))
             swept = {name: _as_text(values[name]) for name in sweep if name in values}
-            yield _cell(fixed | values | {"model": model}, swept, grid.label, path)
-
-
-def _axes_of(model: str, grid: Grid, sweep: Sweep) -> Sweep:
-    """A model is trained once, not once for each value of a setting that it has no use for."""
-    own: Sweep = {
-        "drop_ratio": grid.drop_ratios,
-        "seed": grid.seeds,
-        "backbone": grid.backbones,
-        "student": grid.students,
-    }
-    axes = {name: list(dict.fromkeys(values)) for name, values in own.items() if values} | sweep
-    return {name: values for name, values in axes.items() if name not in unused_by(model)}
+            yield _cell(fixed | values, swept, grid.label, path)
 
 
 def _cell(settings: Mapping[str, Any], swept: dict[str, str], label: str, path: Path) -> Cell:
-    chosen, model = _with_terms_joined(settings), settings["model"]
-    preset, unused = chosen.pop("preset"), unused_by(model)
+    chosen = {name: value for name, value in settings.items() if not name.startswith(_TERM)}
+    if terms := {
+        n.removeprefix(_TERM): weight for n, weight in settings.items() if n not in chosen
+    }:
+        chosen["loss_terms"] = terms  # as training takes them
+    model, preset, unused = chosen["model"], chosen.pop("preset"), unused_by(chosen["model"])
     check_settings(chosen, path)
     if not chosen["drop_ratio"]:  # There is no student, so all of them share this cell.
         chosen["student"] = BIGFAIR_STUDENT
@@ -206,39 +196,26 @@ def _parsed(kind: type[Parsed], values: Mapping[str, Any], place: str) -> Parsed
     raise InputError(f"{place}: a study has no key {name}. {hint}")
 
 
-def _split_lists(settings: Mapping[str, Any], place: str) -> tuple[dict[str, Any], Sweep]:
-    """The settings that have one value, and the values to try for each of the others."""
-    flat = dict(settings)
-    if isinstance(flat.get("loss_terms"), dict):
-        flat["loss_terms"] = {}
-        flat |= {_TERM + term: weight for term, weight in settings["loss_terms"].items()}
+def _split_lists(settings: dict[str, Any], path: Path) -> tuple[dict[str, Any], Sweep]:
+    """The settings that have one value, and the others. Each loss term's weight counts as one."""
+    if isinstance(terms := settings.get("loss_terms"), dict):
+        settings = settings | {"loss_terms": {}} | {_TERM + name: terms[name] for name in terms}
     fixed, sweep = {}, {}
-    for name, setting in flat.items():
-        if not _is_several(name, setting, place):
-            fixed[name] = setting
-        elif setting:
-            sweep[name] = list({repr(value): value for value in setting}.values())
+    for name, given in settings.items():
+        if not isinstance(given, list):
+            fixed[name] = given
+        elif name in _LISTS and not any(isinstance(value, list) for value in given):
+            fixed[name] = given
+            if len(given) > 1 and any("," in str(value) for value in given):
+                warn(
+                    f"{path}: {name} = {json.dumps(given)} is one value. Lists in a list are several."
+                )
+        elif given:
+            sweep[name] = list({repr(value): value for value in given}.values())
         else:
-            raise InputError(f"{place}: {name} is an empty list. Give it a value, or leave it out.")
+            raise InputError(f"{path}: {name} is an empty list. Give it a value, or leave it out.")
     # By name, so that the order of a file's lines does not rename its runs.
     return fixed, dict(sorted(sweep.items()))
-
-
-def _is_several(name: str, setting: object, place: str) -> bool:
-    if not isinstance(setting, list) or name not in _LISTS:
-        return isinstance(setting, list)
-    if any(isinstance(value, list) for value in setting):
-        return True
-    if len(setting) > 1 and any("," in str(value) for value in setting):
-        warn(f"{place}: {name} = {json.dumps(setting)} is one value. Lists in a list are several.")
-    return False
-
-
-def _with_terms_joined(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """`_split_lists` makes a setting of each loss term's weight. Training takes one table."""
-    terms = {k.removeprefix(_TERM): v for k, v in settings.items() if k.startswith(_TERM)}
-    others = {k: v for k, v in settings.items() if not k.startswith(_TERM)}
-    return others | ({"loss_terms": terms} if terms else {})
 
 
 def _as_text(value: object) -> str:

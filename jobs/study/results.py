@@ -1,9 +1,8 @@
 """What a study finds. An *arm* is one model with one value of each setting, over all its seeds."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
@@ -17,18 +16,15 @@ from bigfair.evaluate.bootstrap import (
     MetricTotals,
     auc_by_step,
     best_step,
-    minus,
 )
-from bigfair.evaluate.plan import Buckets
 from bigfair.evaluate.results import BucketResult, Difference, RunEvaluation
 from bigfair.evaluate.runs import TotalledRuns
 from bigfair.evaluate.summary import Scored
-from bigfair.jobs.study.plan import Cell, StudyFile
+from bigfair.jobs.study.plan import Cell, StudyFile, label_of
 from bigfair.model.names import BIGFAIR_STUDENT
 from bigfair.report.tables import Interval
 
 Split = Literal["valid", "test"]
-SPLIT_NAMES: dict[Split, str] = {"valid": "validation", "test": "test"}
 COLD_LESS_HEAVY = "cold less heavy"
 
 
@@ -80,19 +76,16 @@ class StudyArm(Measured):
 
     @property
     def label(self) -> str:
-        return _label(self.variant, self.drop_ratio)
+        return label_of(self.variant, self.drop_ratio)
 
     @property
     def student(self) -> str | None:
         """A plugin's name, BigFair's, or None with no student."""
         return str(self.settings.get("student", BIGFAIR_STUDENT)) if self.drop_ratio else None
 
-    def on(self, split: Split) -> Measured | None:
-        return self if split == "test" else self.validation
-
     def figures(self, name: str, split: Split = "test") -> dict[Any, Any]:
         """A field by bucket, or by what else it goes by. Empty if it was not measured on that split."""
-        found = getattr(self.on(split), name, None)
+        found = getattr(self if split == "test" else self.validation, name, None)
         return found if isinstance(found, dict) else {"cold": found} if found else {}
 
 
@@ -147,112 +140,173 @@ class Study(BaseModel):
         return variants
 
 
-@dataclass(frozen=True)
-class _CellRun:
+_Steps = Mapping[int, int]  # by seed
+_Aucs = dict[int, Estimate]  # by seed
+
+
+class _Run(NamedTuple):
     cell: Cell
     result: RunEvaluation
     scored: Scored
 
-    def totals(self, split: Split) -> Mapping[int, MetricTotals]:
-        return self.scored.totals if split == "test" else self.scored.validation
 
-    def auc(self, split: Split, step: int | None, cells: slice) -> Estimate | None:
-        totals = None if step is None else self.totals(split).get(step)
-        return totals.estimate(cells) if totals else None
+class _Curves(NamedTuple):
+    """An arm's checkpoints on one split."""
 
-    def selected(self, split: Split, cells: slice) -> Estimate | None:
-        return self.auc(split, self.result.selected_step, cells)
+    totals: dict[int, Mapping[int, MetricTotals]]  # by seed and step
+    selected: _Steps
 
-    def best_step(self, split: Split, cells: slice) -> int | None:
-        return best_step(auc_by_step(self.totals(split), cells))
+    def auc(self, steps: _Steps, cells: slice) -> _Aucs:
+        totals = {seed: self.totals[seed].get(step) for seed, step in steps.items()}
+        return {seed: auc for seed, own in totals.items() if own and (auc := own.estimate(cells))}
 
-    def change(
-        self, split: Split, to: int | None, since: int | None, cells: slice
-    ) -> Estimate | None:
-        """None with one checkpoint, since then nothing was chosen."""
-        change = minus(self.auc(split, to, cells), self.auc(split, since, cells))
-        return change if len(self.totals(split)) > 1 else None
+    def best(self, cells: slice) -> _Steps:
+        steps = {seed: best_step(auc_by_step(own, cells)) for seed, own in self.totals.items()}
+        return {seed: step for seed, step in steps.items() if step is not None}
 
-    def decline(self, split: Split, cells: slice) -> Estimate | None:
-        return self.change(split, max(self.totals(split)), self.result.selected_step, cells)
+    def change(self, to: _Steps, since: _Steps, cells: slice) -> _Aucs:
+        """Not of a run with one checkpoint, since there nothing was chosen."""
+        changes = _less(self.auc(to, cells), self.auc(since, cells))
+        return {seed: change for seed, change in changes.items() if len(self.totals[seed]) > 1}
 
-
-_Runs = dict[int, _CellRun]  # an arm's, by seed
+    def against(self, other: "_Curves", cells: slice) -> OverSeeds | None:
+        return over_seeds(_less(self.auc(self.selected, cells), other.auc(other.selected, cells)))
 
 
-def study_of(
-    cells: Sequence[Cell],
-    totalled: TotalledRuns,
-    failed: dict[str, str],
-    study: StudyFile,
-) -> Study:
-    evaluation, buckets = totalled.evaluation, totalled.buckets
-    runs: dict[tuple[str, float], _Runs] = defaultdict(dict)
-    for parts in zip(cells, evaluation.runs, totalled.models, strict=True):
-        cell = (run := _CellRun(*parts)).cell
-        runs[cell.variant, cell.settings.drop_ratio][cell.settings.seed] = run
-    variants = list(dict.fromkeys(variant for variant, _ in runs))
-    keys = sorted(runs, key=lambda key: (variants.index(key[0]), key[1]))
-    first = next((key for key in keys if key == (variants[0], study.baseline_drop_ratio)), keys[0])
-    arms = [_arm(runs[key], runs.get((key[0], 0)), runs[first], buckets) for key in keys]
-    chooser = _Chooser({_label(*key): runs[key] for key in keys}, buckets, study.max_heavy_loss)
-    return Study(
-        data=evaluation.data,
-        dataset=dataset_stats(totalled.dataset),
-        caveats=[*evaluation.caveats, *_caveats(arms)],
-        notes=evaluation.notes,
-        failed=failed,
-        chosen=next(iter(chooser.ranked(arms)), None),
-        choices=list(chooser.choices(arms)),
-        cold_effects=list(chooser.cold_effects(arms)),
-        arms=arms,
-        baseline=_label(*first),
-        popularity_alone=evaluation.popularity_alone,
-        runs=evaluation.runs,
-    )
+def _less(ours: _Aucs, theirs: _Aucs) -> _Aucs:
+    return {seed: ours[seed] - theirs[seed] for seed in ours if seed in theirs}
 
 
-def over_seeds(estimates: Sequence[Estimate | None]) -> OverSeeds | None:
+def over_seeds(estimates: _Aucs) -> OverSeeds | None:
     """From one estimate for each seed, all on the same users.
 
     Users' share of the error comes from resampling the mean over seeds. Seeds' share is a t
     interval, since resampling three seeds would miss most of their spread. What a seed does by
     luck on these users is in both, so the interval errs on the wide side.
     """
-    if not (measured := [estimate for estimate in estimates if estimate]):
+    if not (seeds := len(estimates)):
         return None
-    values, seeds = np.array([estimate.value for estimate in measured]), len(measured)
+    values = np.array([estimate.value for estimate in estimates.values()])
     mean = float(values.mean())
     if seeds == 1:
         return OverSeeds(mean=mean, spread=None, interval=None, seeds=1)
     spread, t = float(values.std(ddof=1)), stdtrit(seeds - 1, 0.975)
-    of_users = ERRORS_FOR_ONE * np.nanstd(
-        np.mean([estimate.draws for estimate in measured], axis=0)
-    )
-    reach = float(np.hypot(of_users, t * spread / seeds**0.5))
+    draws = np.mean([estimate.draws for estimate in estimates.values()], axis=0)
+    reach = float(np.hypot(ERRORS_FOR_ONE * np.nanstd(draws), t * spread / seeds**0.5))
     return OverSeeds(mean=mean, spread=spread, interval=(mean - reach, mean + reach), seeds=seeds)
 
 
-@dataclass(frozen=True)
-class _Chooser:
-    runs: dict[str, _Runs]  # by their arm's label
-    buckets: Buckets
-    max_heavy_loss: float | None
+def study_of(
+    cells: Sequence[Cell], totalled: TotalledRuns, failed: dict[str, str], file: StudyFile
+) -> Study:
+    evaluation, arms = totalled.evaluation, _Arms(cells, totalled, file)
+    return Study(
+        data=evaluation.data,
+        dataset=dataset_stats(totalled.dataset),
+        caveats=[*evaluation.caveats, *_caveats(arms.all)],
+        notes=evaluation.notes,
+        failed=failed,
+        chosen=next(iter(arms.ranked(arms.all)), None),
+        choices=list(arms.choices()),
+        cold_effects=list(arms.cold_effects()),
+        arms=arms.all,
+        baseline=arms.baseline,
+        popularity_alone=evaluation.popularity_alone,
+        runs=evaluation.runs,
+    )
+
+
+class _Arms:
+    """Measures a study's arms, and chooses among them."""
+
+    def __init__(self, cells: Sequence[Cell], totalled: TotalledRuns, file: StudyFile) -> None:
+        self._buckets, self._max_heavy_loss = totalled.buckets.named, file.max_heavy_loss
+        lengths = totalled.evaluation.runs[0].selected.by_history
+        self._lengths = {b.label: totalled.buckets.between(b.min, b.max) for b in lengths}
+        variants = list(dict.fromkeys(cell.variant for cell in cells))
+        self._runs: dict[str, dict[int, _Run]] = defaultdict(dict)  # by arm and seed
+        for run in sorted(
+            map(_Run, cells, totalled.evaluation.runs, totalled.models),
+            key=lambda run: (variants.index(run.cell.variant), run.cell.settings.drop_ratio),
+        ):
+            self._runs[run.cell.arm][run.cell.settings.seed] = run
+        asked = label_of(variants[0], file.baseline_drop_ratio or 0)
+        self.baseline = asked if asked in self._runs else next(iter(self._runs))
+        self.all = [self._arm(label) for label in self._runs]
+
+    def _on(self, split: Split, arm: str) -> _Curves:
+        runs = self._runs[arm].items()
+        return _Curves(
+            {s: run.scored.totals if split == "test" else run.scored.validation for s, run in runs},
+            {seed: run.result.selected_step for seed, run in runs},
+        )
+
+    def _arm(self, label: str) -> StudyArm:
+        runs, test, valid = self._runs[label], self._on("test", label), self._on("valid", label)
+        (cell, result, scored), cold = next(iter(runs.values())), self._buckets["cold"]
+        what_if = _Curves({seed: run.scored.what_if for seed, run in runs.items()}, {})
+        return StudyArm(
+            **dict(self._measured("test", cell)),
+            model=cell.model,
+            family=cell.family,
+            variant=cell.variant,
+            values=cell.values,
+            drop_ratio=cell.settings.drop_ratio,
+            is_big=cell.is_big,
+            parameters=scored.parameters,
+            seeds=list(runs),
+            settings={name: value for name, value in result.settings.items() if name != "seed"},
+            held_out_unfairness=over_seeds(test.change(valid.best(cold), test.selected, cold)),
+            what_if={
+                str(n): over_seeds(what_if.auc(dict.fromkeys(runs, n), self._buckets["heavy"]))
+                for n in scored.what_if
+            },
+            validation=self._measured("valid", cell) if all(valid.totals.values()) else None,
+        )
+
+    def _measured(self, split: Split, cell: Cell) -> Measured:
+        runs, buckets = self._on(split, cell.arm), self._buckets
+
+        def at(steps: _Steps, groups: Mapping[str, slice] = buckets) -> ByBucket:
+            return {name: over_seeds(runs.auc(steps, cells)) for name, cells in groups.items()}
+
+        def against(arm: str) -> ByBucket | None:
+            if arm == cell.arm or arm not in self._runs:
+                return None
+            return {n: runs.against(self._on(split, arm), cells) for n, cells in buckets.items()}
+
+        for_all, for_cold = runs.best(buckets["overall"]), runs.best(buckets["cold"])
+        last = {seed: max(own) for seed, own in runs.totals.items()}
+        decline = {name: runs.change(last, runs.selected, cells) for name, cells in buckets.items()}
+        decline[COLD_LESS_HEAVY] = _less(decline["cold"], decline["heavy"])
+        shared_steps = set.intersection(*map(set, runs.totals.values()))
+        return Measured(
+            split=split,
+            best_for_all=at(for_all),
+            best_for_cold=at(for_cold),
+            unfairness=over_seeds(runs.change(for_cold, for_all, buckets["cold"])),
+            selected=at(runs.selected),
+            by_history=at(runs.selected, self._lengths),
+            curve={step: at(dict.fromkeys(runs.totals, step)) for step in sorted(shared_steps)},
+            decline={name: over_seeds(changes) for name, changes in decline.items()},
+            bigfair_effect=against(label_of(cell.variant, 0)),
+            against_first=against(self.baseline),
+        )
 
     def ranked(self, arms: Sequence[StudyArm]) -> Sequence[str]:
         validated = {arm.label: arm.validation.selected for arm in arms if arm.validation}
-        return ranked(validated, self.max_heavy_loss)
+        return ranked(validated, self._max_heavy_loss)
 
-    def choices(self, arms: Sequence[StudyArm]) -> Iterator[ArmChoice]:
+    def choices(self) -> Iterator[ArmChoice]:
         """Among all arms, within each family, and among a family's values at each drop ratio."""
         groups: dict[str, list[StudyArm]] = defaultdict(list)
-        for arm in (arm for arm in arms if arm.validation):
-            for among in ("all arms", arm.family, _label(arm.family, arm.drop_ratio)):
+        for arm in (arm for arm in self.all if arm.validation):
+            for among in ("all arms", arm.family, label_of(arm.family, arm.drop_ratio)):
                 groups[among].append(arm)
-        bucket, seen = "overall" if self.max_heavy_loss is None else "cold", []
+        bucket, seen = "overall" if self._max_heavy_loss is None else "cold", []
         rule = f"the highest {bucket} AUC on validation, as a mean over seeds"
-        if self.max_heavy_loss is not None:
-            rule += f", of those that cost heavy readers at most {points(self.max_heavy_loss)} points there"
+        if self._max_heavy_loss is not None:
+            rule += f", of those that cost heavy readers at most {points(self._max_heavy_loss)} points there"
         for among, own in groups.items():
             if len(labels := [arm.label for arm in own]) > 1 and labels not in seen:
                 seen.append(labels)
@@ -266,10 +320,10 @@ class _Chooser:
                     lead=self._contrast(chosen, rest[0], bucket) if rest else None,
                 )
 
-    def cold_effects(self, arms: Sequence[StudyArm]) -> Iterator[Contrast]:
+    def cold_effects(self) -> Iterator[Contrast]:
         """Each side gets its own best settings, or the tuned one would have the advantage."""
         sides: dict[tuple[str, str | None], list[StudyArm]] = defaultdict(list)
-        for arm in arms:
+        for arm in self.all:
             sides[arm.model, arm.student].append(arm)
         picks = {
             key: [own[0].label] if len(own) == 1 else self.ranked(own) for key, own in sides.items()
@@ -280,14 +334,11 @@ class _Chooser:
                     yield self._contrast(ours[0], theirs[0], "cold")
 
     def _contrast(self, arm: str, against: str, bucket: str) -> Contrast:
-        pair, cells = (self.runs[arm], self.runs[against]), self.buckets.named[bucket]
-        return Contrast(
-            arm=arm,
-            against=against,
-            validation=_difference(*pair, "valid", cells),
-            test=_difference(*pair, "test", cells),
-            heavy=_difference(*pair, "test", self.buckets.named["heavy"]),
-        )
+        def on(split: Split, bucket: str) -> OverSeeds | None:
+            return self._on(split, arm).against(self._on(split, against), self._buckets[bucket])
+
+        valid, test, heavy = on("valid", bucket), on("test", bucket), on("test", "heavy")
+        return Contrast(arm=arm, against=against, validation=valid, test=test, heavy=heavy)
 
 
 def _caveats(arms: Sequence[StudyArm]) -> Iterator[str]:
@@ -304,86 +355,6 @@ def _caveats(arms: Sequence[StudyArm]) -> Iterator[str]:
         yield "The arms do not all have the same seeds. One with fewer wins more often by luck."
     if len({bool(arm.settings.get("ranker")) for arm in validated}) > 1:
         yield "A ranker's weights are fitted on validation, which favours its arms a little there."
-
-
-def _arm(runs: _Runs, plain: _Runs | None, first: _Runs, buckets: Buckets) -> StudyArm:
-    cold, heavy, one = buckets.named["cold"], buckets.named["heavy"], next(iter(runs.values()))
-
-    def held_out(run: _CellRun) -> Estimate | None:
-        return run.change("test", run.best_step("valid", cold), run.result.selected_step, cold)
-
-    is_validated = all(run.totals("valid") for run in runs.values())
-    what_ifs = [run.scored.what_if for run in runs.values() if run.scored.what_if]
-    return StudyArm(
-        **dict(_measured("test", runs, plain, first, buckets)),
-        model=one.cell.model,
-        family=one.cell.family,
-        variant=one.cell.variant,
-        values=one.cell.values,
-        drop_ratio=one.cell.settings.drop_ratio,
-        is_big=one.cell.is_big,
-        parameters=one.scored.parameters,
-        seeds=list(runs),
-        settings={k: v for k, v in one.result.settings.items() if k != "seed"},
-        held_out_unfairness=over_seeds([held_out(run) for run in runs.values()]),
-        what_if={
-            str(n): over_seeds([each[n].estimate(heavy) for each in what_ifs])
-            for n in one.scored.what_if
-        },
-        validation=_measured("valid", runs, plain, first, buckets) if is_validated else None,
-    )
-
-
-def _measured(
-    split: Split, runs: _Runs, plain: _Runs | None, first: _Runs, buckets: Buckets
-) -> Measured:
-    overall, cold, one = buckets.named["overall"], buckets.named["cold"], next(iter(runs.values()))
-
-    def aucs(step_of: Callable[[_CellRun], int | None], slices: dict[str, slice]) -> ByBucket:
-        steps = [(run, step_of(run)) for run in runs.values()]
-        return {
-            name: over_seeds([run.auc(split, step, cells) for run, step in steps])
-            for name, cells in slices.items()
-        }
-
-    def at(step: int) -> ByBucket:
-        return aucs(lambda _: step, buckets.named)
-
-    def decline(name: str) -> list[Estimate | None]:
-        return [run.decline(split, buckets.named[name]) for run in runs.values()]
-
-    def less(other: _Runs | None) -> ByBucket | None:
-        if other is None or other is runs:
-            return None
-        return {name: _difference(runs, other, split, each) for name, each in buckets.named.items()}
-
-    def unfairness(run: _CellRun) -> Estimate | None:
-        return run.change(split, run.best_step(split, cold), run.best_step(split, overall), cold)
-
-    lengths = {b.label: buckets.between(b.min, b.max) for b in one.result.selected.by_history}
-    steps = [s for s in one.totals(split) if all(s in run.totals(split) for run in runs.values())]
-    return Measured(
-        split=split,
-        best_for_all=aucs(lambda run: run.best_step(split, overall), buckets.named),
-        best_for_cold=aucs(lambda run: run.best_step(split, cold), buckets.named),
-        unfairness=over_seeds([unfairness(run) for run in runs.values()]),
-        selected=aucs(lambda run: run.result.selected_step, buckets.named),
-        by_history=aucs(lambda run: run.result.selected_step, lengths),
-        curve={step: at(step) for step in steps},
-        decline={name: over_seeds(decline(name)) for name in buckets.named}
-        | {COLD_LESS_HEAVY: over_seeds(list(map(minus, decline("cold"), decline("heavy"))))},
-        bigfair_effect=less(plain),
-        against_first=less(first),
-    )
-
-
-def _difference(runs: _Runs, other: _Runs, split: Split, cells: slice) -> OverSeeds | None:
-    pairs = [(runs[seed], other[seed]) for seed in runs if seed in other]
-    return over_seeds([minus(a.selected(split, cells), b.selected(split, cells)) for a, b in pairs])
-
-
-def _label(model: str, drop_ratio: float) -> str:
-    return f"{model}, P = {drop_ratio:g}"
 
 
 def ranked(validated: Mapping[str, ByBucket], max_heavy_loss: float | None) -> Sequence[str]:

@@ -6,12 +6,15 @@ import re
 import shlex
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from queue import SimpleQueue
+from threading import Event
 
 import torch
 
@@ -29,7 +32,7 @@ from bigfair.store.migrations import predates_remedy, retired_recipe
 from bigfair.store.ownership import LOCK_FILE, FolderKind
 from bigfair.store.run import RUN, Run, records_in
 from bigfair.train.data.samples import days_to_train_on
-from bigfair.train.presets import unused_by
+from bigfair.train.presets import REMEDY, unused_by, with_preset
 from bigfair.train.runs import architecture_of, code_for, refuse_other_settings
 from bigfair.train.settings import TrainSettings
 from bigfair.train.start import backbone_for
@@ -40,6 +43,7 @@ STUDY = FolderKind(
     paths=(r"cells/[^/]+\.(toml|log)", r"cache/frozen-\d+-[0-9a-f]{20}(\.safetensors)?"),
     is_one=lambda folder: (folder / LOCK_FILE).is_file() and (folder / "cells").is_folder(),
 )
+CACHE = "cache"  # a folder, which cells with the same frozen layers fill once
 _GPUS = "CUDA_VISIBLE_DEVICES"
 
 
@@ -51,17 +55,13 @@ class Runner:
     plugins: Sequence[Path]
     gpus: Sequence[str] = ()  # to give each cell one of, as CUDA_VISIBLE_DEVICES names them
 
-    @property
-    def cache_folder(self) -> Path:
-        """Cells with the same frozen layers fill their cache once."""
-        return self.out / "cache"
-
     def run_of(self, cell: Cell) -> Path:
         return self.out / "runs" / cell.name
 
-    def has_begun(self, cell: Cell) -> bool:
-        """With the code that its plugins have now."""
-        return RUN.is_one(Location.of(self.run_of(cell))) and not self.edited_in(cell)
+    def begun(self, cell: Cell) -> Run | None:
+        """Its run, if it has one with the code that its plugins have now."""
+        folder = Location.of(self.run_of(cell))
+        return Run.open(folder) if RUN.is_one(folder) and not self.edited_in(cell) else None
 
     def edited_in(self, cell: Cell) -> list[str]:
         """The parts of plugins that its stored run is not known to have had as they are now."""
@@ -75,9 +75,8 @@ class Runner:
 
         Runs of a recipe that is gone keep their settings. No new run can be their like.
         """
-        begun = [cell for cell in cells if self.has_begun(cell)]
-        runs = {cell.name: Run.open(self.run_of(cell)) for cell in begun}
-        former = {cell.variant for cell in begun if _is_of_a_former_recipe(runs[cell.name])}
+        runs = {cell.name: run for cell in cells if (run := self.begun(cell))}
+        former = {c.variant for c in cells if c.name in runs and _is_former(runs[c.name])}
         for cell in cells:
             if cell.variant in former and cell.name not in runs:
                 raise InputError(
@@ -85,16 +84,18 @@ class Runner:
                     f"{cell.name} would not be like them.\nLeave it out, or choose another --out."
                 )
         is_older = any(predates_remedy(run.record.settings) for run in runs.values())
-        cells = [cell.without_presets_remedy() if is_older else cell for cell in cells]
+        off = {name: getattr(TrainSettings(), name) for name in REMEDY if is_older}
         return [
-            cell.as_begun(runs[cell.name]) if cell.variant in former else cell for cell in cells
+            replace(
+                cell, settings=with_preset(cell.preset, off | cell.overrides, runs.get(cell.name))
+            )
+            for cell in cells
         ]
 
     def work_left(self, cell: Cell) -> list[str]:
         """Which of train and score remain. A cell that was begun with other settings is refused."""
-        if not self.has_begun(cell):
+        if not (run := self.begun(cell)):
             return ["train", "score"]
-        run = Run.open(self.run_of(cell))
         refuse_other_settings(run, cell.settings)
         began, asked = run.record.dataset.identity, self.dataset.identity(*SPLITS)
         refuse_changes(run.location, {"dataset": began}, {"dataset": asked})
@@ -140,16 +141,14 @@ class Runner:
 
     def missing_tokenizers(self, cells: Sequence[Cell]) -> list[str]:
         tables = self.dataset.manifest.token_tables
-        present, missing = {table.fingerprint for table in tables}, []
+        needed: dict[str, str] = {}  # the first backbone with each vocabulary
         for backbone in dict.fromkeys(cell.settings.backbone for cell in cells if cell.is_big):
             with suppress(InputError):  # A resumed or warm run has a tokenizer of its own.
-                vocabulary = fingerprint(
-                    load_tokenizer(backbone, self.dataset.stored_tokenizer(BERT))
-                )
-                missing += [] if vocabulary in present else [backbone]
-                present.add(vocabulary)
-        lacks_words = all(table.name != WORDS for table in tables)
-        if lacks_words and not all(cell.is_big for cell in cells):
+                tokenizer = load_tokenizer(backbone, self.dataset.stored_tokenizer(BERT))
+                needed.setdefault(fingerprint(tokenizer), backbone)
+        present = {table.fingerprint for table in tables}
+        missing = [backbone for vocabulary, backbone in needed.items() if vocabulary not in present]
+        if any(not cell.is_big for cell in cells) and all(table.name != WORDS for table in tables):
             missing.append(WORDS)
         return missing
 
@@ -161,51 +160,56 @@ class Runner:
 
     def run(self, cells: Sequence[Cell], jobs: int) -> dict[str, str]:
         """Up to `jobs` cells at a time. Returns why each cell that failed did."""
-        waiting = list(reversed(cells))
+        threads = os.environ.get("OMP_NUM_THREADS", str(max(1, usable_cpus() // jobs)))
+        shared = {"OMP_NUM_THREADS": threads} if jobs > 1 else {}
+        free = SimpleQueue[dict[str, str]]()  # the variables of each job that has no cell
+        for job in range(jobs):
+            free.put(shared | ({_GPUS: self.gpus[job % len(self.gpus)]} if self.gpus else {}))
+
+        def attempt(cell: Cell) -> tuple[str, str | None, float]:
+            variables, began = free.get(), time.monotonic()
+            failure = None if stop.is_set() else self._train_and_score(cell, variables, stop)
+            free.put(variables)
+            return cell.name, failure, time.monotonic() - began
+
         failures: dict[str, str] = {}
-        running: list[_Attempt] = []
-        with noting_termination() as terminated:
-            while (waiting or running) and not terminated.is_set():
-                while waiting and len(running) < jobs:
-                    in_use = [attempt.variables.get(_GPUS) for attempt in running]
-                    gpu = min(self.gpus, key=in_use.count, default=None)
-                    running.append(self._attempt(waiting.pop(), jobs, gpu))
-                for attempt in [each for each in running if not each.advance()]:
-                    running.remove(attempt)
-                    done = f"[{len(cells) - len(waiting) - len(running)}/{len(cells)}]"
-                    note(f"{done} {attempt.name}: {attempt.ending()}")
-                    failures |= {attempt.name: attempt.failure} if attempt.failure else {}
-                time.sleep(0.1)
-            if terminated.is_set():
-                for child in filter(None, (attempt.child for attempt in running)):
-                    child.stop()
-                raise BigfairError("stopped by a signal. Repeat the command to resume the study.")
+        with noting_termination() as stop, ThreadPool(min(jobs, len(cells)) or 1) as pool:
+            for done, (name, failure, seconds) in enumerate(pool.imap_unordered(attempt, cells), 1):
+                failures |= {name: failure} if failure else {}
+                ending = f"failed: {failure}" if failure else f"done in {duration(seconds)}"
+                if not stop.is_set():
+                    note(f"[{done}/{len(cells)}] {name}: {ending}")
+        if stop.is_set():
+            raise BigfairError("stopped by a signal. Repeat the command to resume the study.")
         return failures
 
-    def _attempt(self, cell: Cell, jobs: int, gpu: str | None) -> "_Attempt":
+    def _train_and_score(self, cell: Cell, variables: dict[str, str], stop: Event) -> str | None:
+        """Returns why it failed, if it did."""
+        run, dataset = self.run_of(cell), self.dataset.location.uri
         if edited := self.edited_in(cell):
-            kept = self.run_of(cell).with_name(
-                f"{cell.name}.until-{datetime.now(UTC):%Y%m%d-%H%M%S}"
-            )
-            self.run_of(cell).rename(kept)
-            note(
-                f"The {edited[0]} is not as it was, so {cell.name} trains again. Its old run is {kept}"
-            )
-        config, run = self.out / "cells" / f"{cell.name}.toml", str(self.run_of(cell))
-        folder = cell.settings.cache_folder or str(self.cache_folder)
-        settings = replace(cell.settings, cache_folder=folder)
-        Location.of(config).write("".join(_as_toml(settings)).encode())
-        dataset = self.dataset.location.uri
+            kept = run.rename(f"{run}.until-{datetime.now(UTC):%Y%m%d-%H%M%S}")
+            again = f"{cell.name} trains again. Its old run is {kept}"
+            note(f"The {edited[0]} is not as it was, so {again}")
+        config, log = (self.out / "cells" / f"{cell.name}.{kind}" for kind in ("toml", "log"))
+        cache_folder = cell.settings.cache_folder or str(self.out / CACHE)
+        Location.of(config).write(_as_toml(replace(cell.settings, cache_folder=cache_folder)))
         arguments = {
-            "train": ["train", dataset, "--out", run, "--config", str(config)],
-            "score": ["score", run, "--dataset", dataset],
+            "train": [dataset, "--out", str(run), "--config", str(config)],
+            "score": [str(run), "--dataset", dataset],
         }
         plugins = [f"--plugin={file.absolute()}" for file in self.plugins]
-        commands = [[*self.launcher, *arguments[step], *plugins] for step in self.work_left(cell)]
-        variables = {_GPUS: gpu} if gpu else {}
-        if jobs > 1 and "OMP_NUM_THREADS" not in os.environ:
-            variables["OMP_NUM_THREADS"] = str(max(1, usable_cpus() // jobs))
-        return _Attempt(cell.name, commands, variables, config.with_suffix(".log"))
+        note(f"Starting {cell.name}. Its log is {log}")
+        for step in self.work_left(cell):
+            with log.open("ab") as output:
+                command, logged = [*self.launcher, step, *arguments[step], *plugins], output.tell()
+                with Child(command, output, variables) as child:
+                    while child.process.poll() is None and not stop.is_set():
+                        time.sleep(0.1)
+            if (status := child.process.returncode) or stop.is_set():
+                text = log.read_bytes()[logged:].decode(errors="replace")
+                error = re.search(r"^error: (.+)", text, re.MULTILINE)
+                return error[1] if error else f"exit status {status}"
+        return None
 
 
 def launcher_of(command: str | None) -> Sequence[str]:
@@ -244,55 +248,16 @@ def _check_value(name: str, settings: TrainSettings, dataset: Dataset) -> None:
         raise InputError(f"no article of {dataset.location} has an abstract. Leave that value out.")
 
 
-def _is_of_a_former_recipe(run: Run) -> bool:
-    model = architecture_of(run)
+def _is_former(run: Run) -> bool:
+    """Whether its recipe is gone."""
+    model, stored = architecture_of(run), run.record.settings
     has_basic_mix = model.popularity and not model.has_adaptive_mix
-    stored = run.record.settings
     return bool(retired_recipe(stored)) or (has_basic_mix and not stored.get("init_from"))
 
 
-def _as_toml(settings: TrainSettings) -> Iterator[str]:
-    def text(value: object) -> str:
-        return json.dumps(value, ensure_ascii=False)
-
-    unused = {"loss_terms", *unused_by(settings.model)}
-    for name, value in settings.without(unused).items():
-        if value is not None:
-            yield f"{name} = {text(value)}\n"
-    for name, weight in settings.loss_terms.items():
-        yield f"loss_terms.{text(name)} = {weight}\n"
-
-
-@dataclass
-class _Attempt:
-    name: str
-    commands: list[list[str]]
-    variables: dict[str, str]
-    log: Path
-    failure: str | None = None
-    child: Child | None = None
-    _started: float = 0.0
-    _logged: int = 0
-
-    def advance(self) -> bool:
-        """Start the next command if the last has ended. False once there is nothing to wait for."""
-        if self.child and self.child.process.poll() is None:
-            return True
-        if self.child and (status := self.child.stop()):
-            text = self.log.read_bytes()[self._logged :].decode(errors="replace")
-            self.failure = next(
-                iter(re.findall(r"^error: (.*)", text, re.M)), f"exit status {status}"
-            )
-        if self.failure or not self.commands:
-            return False
-        if not self.child:
-            self._started = time.monotonic()
-            note(f"Starting {self.name}. Its log is {self.log}")
-        with self.log.open("ab") as log:
-            self._logged = log.tell()
-            self.child = Child(self.commands.pop(0), log, self.variables)
-        return True
-
-    def ending(self) -> str:
-        took = duration(time.monotonic() - self._started)
-        return f"failed: {self.failure}" if self.failure else f"done in {took}"
+def _as_toml(settings: TrainSettings) -> bytes:
+    text = partial(json.dumps, ensure_ascii=False)
+    values = settings.without({"loss_terms", *unused_by(settings.model)})
+    values |= {f"loss_terms.{text(name)}": weight for name, weight in settings.loss_terms.items()}
+    lines = [f"{name} = {text(value)}\n" for name, value in values.items() if value is not None]
+    return "".join(lines).encode()

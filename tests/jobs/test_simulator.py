@@ -9,9 +9,8 @@ from support import bigfair, refused
 
 def test_logs_have_the_shape_of_mind():
     world = World(users=10_000, articles=8_000, days=7, seed=0)
-    [block] = world.blocks()
-    shown = block.impressions
-    histories = block.histories.lengths[shown.users]
+    [shown] = world.blocks()
+    histories = shown.histories.lengths[shown.users]
     assert (histories <= 5).mean() == pytest.approx(0.11, abs=0.015)
     assert histories.mean() == pytest.approx(36.7, abs=2)
     assert shown.candidates.lengths.mean() == pytest.approx(37, abs=2)

@@ -137,6 +137,7 @@ def test_intervals_over_three_seeds_cover_the_truth_whichever_error_dominates(of
             rng.normal(0, of_users) + rng.normal(0, of_seeds, 3),
             rng.normal(0, of_users, 200),
         )
-        low, high = over_seeds([Estimate(value, value + resamples) for value in values]).interval
+        by_seed = {seed: Estimate(value, value + resamples) for seed, value in enumerate(values)}
+        low, high = over_seeds(by_seed).interval
         covered += low <= 0 <= high
     assert 930 <= covered <= 990

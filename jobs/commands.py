@@ -1,4 +1,4 @@
-"""The command `study`. This module must import quickly."""
+"""The commands `simulate` and `study`. This module must import quickly."""
 
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
@@ -12,6 +12,57 @@ from bigfair.report.tables import Table, notebook_html
 if TYPE_CHECKING:
     from bigfair.jobs.study.results import Study
     from bigfair.report.findings import Answer, Result
+
+_ARTICLES_PER_USER = 0.161013  # in MIND
+_FEWEST_ARTICLES = 4_000  # enough that a day's articles can fill the larger impressions
+
+
+@dataclass(frozen=True)
+class SimulateOptions(Options):
+    out: Annotated[PathOrUri, Option("The folder to write.", "DIR")]
+    users: Annotated[int, Option("How many users there are.", ge=10, le=20_000_000)]
+    _: KW_ONLY
+    format: Annotated[str, Option("The logs' layout.", "mind|events|live")] = "mind"
+    seed: Annotated[int, Option("The same seed gives the same logs.", ge=0, le=2**63)] = 0
+    articles: Annotated[
+        int | None, Option("By default, in MIND's proportion to the users.", ge=500, le=10**9)
+    ] = None
+    days: Annotated[int, Option("The days that the logs span.", ge=2, le=366)] = 7
+    service: Annotated[str | None, Option("Let live readers visit it for a day.", "URL")] = None
+
+
+def _print_simulated(_: Path, options: SimulateOptions) -> None:
+    if options.format != "live":
+        say(f"Simulated logs of {options.users:,} users are in {options.out}")
+    elif not options.service:
+        say(f"The articles that a simulated site begins with are in {options.out}/news.parquet")
+
+
+@command(SimulateOptions, _print_simulated)
+def simulate(options: SimulateOptions) -> Path:
+    """Write simulated logs with MIND's shape, or play the readers of a live service.
+
+    The format live writes only articles. With --service, its readers then play their next day.
+
+    Example:
+        logs = api.simulate("out/logs", users=3000)
+    """
+    from bigfair.jobs.simulator.live import GENERAL, play_next_day
+    from bigfair.jobs.simulator.world import PAST_DAYS, Simulation, write_simulation
+    from bigfair.store.location import Location
+
+    if options.service and options.format != "live":
+        raise InputError("--service needs --format live.")
+    usual = max(_FEWEST_ARTICLES, round(_ARTICLES_PER_USER * options.users))
+    if options.format == "live":
+        usual = GENERAL.articles_a_day * (PAST_DAYS + options.days)
+    asked = Simulation(**vars(options) | {"articles": options.articles or usual})
+    folder = write_simulation(asked, options.out)
+    if options.service:
+        day, visits = play_next_day(Location.of(folder), options.service)
+        clicks = sum(visit.clicks for visit in visits)
+        note(f"{day}: simulated readers saw {len(visits):,} lists, and clicked {clicks:,} times.")
+    return folder
 
 
 @dataclass(frozen=True)
@@ -76,6 +127,8 @@ def study(options: StudyOptions) -> StudyResult:
     """
     from bigfair.core.process import BIGFAIR
     from bigfair.core.spark import require_java
+    from bigfair.evaluate.options import EvaluateOptions
+    from bigfair.evaluate.runs import total_runs
     from bigfair.model.registry import load_plugins
     from bigfair.store import Dataset
     from bigfair.store.location import Location, local_folder
@@ -83,8 +136,9 @@ def study(options: StudyOptions) -> StudyResult:
     with chatter_to_log():  # DeepSpeed talks as it is imported.
         from bigfair.jobs.study.cost import work_left_of
         from bigfair.jobs.study.plan import read_study
-        from bigfair.jobs.study.report import report_on
-        from bigfair.jobs.study.runner import STUDY, Runner, launcher_of, visible_gpus
+        from bigfair.jobs.study.report import write_study_report
+        from bigfair.jobs.study.results import study_of
+        from bigfair.jobs.study.runner import CACHE, STUDY, Runner, launcher_of, visible_gpus
 
     load_plugins(plugins := paths(options.plugin))
     study, cells = read_study(file := Path(options.file))
@@ -100,7 +154,7 @@ def study(options: StudyOptions) -> StudyResult:
     cells = runner.like_those_begun(cells)
     left = [cell for cell in cells if runner.work_left(cell)]
     runner.refuse_unsuitable_values(left, file)
-    new = [cell for cell in left if not (runner.has_begun(cell) or cell.settings.init_from)]
+    new = [cell for cell in left if not (runner.begun(cell) or cell.settings.init_from)]
     failed = runner.lacking_files(new)
     left = [cell for cell in left if cell.name not in failed]
     tokenizers = runner.missing_tokenizers(left)
@@ -117,11 +171,13 @@ def study(options: StudyOptions) -> StudyResult:
         edited = [cell.name for cell in cells if runner.edited_in(cell)]
         failed = dict.fromkeys(edited, "its plugin was edited while the study ran") | failed
         if not failed:
-            STUDY.clear(Location.of(folder), runner.cache_folder.name)
+            STUDY.clear(Location.of(folder), CACHE)
         result = StudyResult([], [])
         if done := [cell for cell in cells if cell.name not in failed]:
             runs = [runner.run_of(cell) for cell in done]
-            result = StudyResult.of(report_on(done, runs, place, failed, study, folder))
+            asked = EvaluateOptions(runs, dataset=place, max_heavy_loss=study.max_heavy_loss)
+            found = study_of(done, total_runs(asked), failed, study)
+            result = StudyResult.of(write_study_report(found, study.published, folder))
     if failed:
         listed = "".join(f"  {name}: {cause}\n" for name, cause in failed.items())
         raise BigfairError(
