@@ -99,9 +99,9 @@ def logged(log: Path) -> int:
 
 def judged(log: Path, report: Path):
     try:
-        return api.experiment(log / "events", control="control", out=report).experiment
+        return api.experiment(log / "events", control="control", out=report).figures
     except GateError as held:
-        return held.result.experiment
+        return held.result.figures
 
 
 def row_of(result) -> list[str]:

@@ -18,7 +18,7 @@ from bigfair.core.uris import split_secret
 from bigfair.evaluate.options import AuditOptions, EvaluateOptions, ExperimentOptions, Gates
 
 if TYPE_CHECKING:
-    from bigfair.evaluate.experiment.report import ExperimentResult
+    from bigfair.evaluate.experiment.decision import Experiment
     from bigfair.evaluate.report import EvaluationResult
     from bigfair.evaluate.results import Evaluation
     from bigfair.report.findings import Result
@@ -90,7 +90,7 @@ def audit(options: AuditOptions) -> "EvaluationResult":
 
 
 @command(ExperimentOptions, _print, _print_json)
-def experiment(options: ExperimentOptions) -> "ExperimentResult":
+def experiment(options: ExperimentOptions) -> "Result[Experiment]":
     """Say ship, hold or wait, from an A/B test's clicks for all, cold and heavy readers.
 
     Tables:

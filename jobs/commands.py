@@ -56,7 +56,7 @@ def simulate(options: SimulateOptions) -> Path:
     usual = max(_FEWEST_ARTICLES, round(_ARTICLES_PER_USER * options.users))
     if options.format == "live":
         usual = GENERAL.articles_a_day * (PAST_DAYS + options.days)
-    asked = Simulation(**vars(options) | {"articles": options.articles or usual})
+    asked = Simulation.model_validate(vars(options) | {"articles": options.articles or usual})
     folder = write_simulation(asked, options.out)
     if options.service:
         day, visits = play_next_day(Location.of(folder), options.service)

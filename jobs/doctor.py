@@ -29,13 +29,6 @@ SECONDS = 55  # for each check
 SECONDS_TO_MEET = 30  # for the ranks
 USUAL_BACKBONE = "google-bert/bert-base-uncased"
 
-_IF_SILENT = {
-    "Spark": "Check --master, and that the cluster has a free executor.",
-    "backbone": "Check the network. Without one, give --backbone a copied folder.",
-    "storage": "Check the URI's endpoint, and that this machine can reach it.",
-    "ranks": "Check that every rank has started, and can reach MASTER_ADDR at MASTER_PORT.",
-}
-
 
 @dataclass(frozen=True)
 class CheckResult:
@@ -113,7 +106,7 @@ def _run(check: list[str]) -> CheckResult:
         try:
             status = child.process.wait(SECONDS)
         except subprocess.TimeoutExpired:
-            remedy = _IF_SILENT.get(name, "Try again when the machine is less busy.")
+            _, remedy = CHECKS[name]
             return CheckResult(name, False, f"no answer in {SECONDS} seconds.\n{remedy}")
         output.seek(0)
         if outcome := re.search(rb"\[(true|false), .*", output.read()):  # among libraries' chatter
@@ -236,20 +229,26 @@ def ranks() -> str:
     return f"{joined.count} ranks on {len(nodes)} node(s) exchanged a tensor over {backend}"
 
 
-CHECKS: dict[str, Callable[..., str]] = {
-    "Java": java,
-    "Spark": spark,
-    "torch": torch_and_gpu,
-    "backbone": backbone,
-    "storage": storage,
-    "ranks": ranks,
+_IF_BUSY = "Try again when the machine is less busy."
+# Each check, and the remedy if it gives no answer.
+CHECKS: dict[str, tuple[Callable[..., str], str]] = {
+    "Java": (java, _IF_BUSY),
+    "Spark": (spark, "Check --master, and that the cluster has a free executor."),
+    "torch": (torch_and_gpu, _IF_BUSY),
+    "backbone": (backbone, "Check the network. Without one, give --backbone a copied folder."),
+    "storage": (storage, "Check the URI's endpoint, and that this machine can reach it."),
+    "ranks": (
+        ranks,
+        "Check that every rank has started, and can reach MASTER_ADDR at MASTER_PORT.",
+    ),
 }
 
 
 def _outcome(name: str, *arguments: str) -> tuple[bool, str]:
+    check, _ = CHECKS[name]
     try:
         with chatter_to_log():
-            return True, CHECKS[name](*arguments)
+            return True, check(*arguments)
     except BigfairError as error:
         return False, str(error)
     except ModuleNotFoundError as error:

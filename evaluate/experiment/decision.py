@@ -269,10 +269,9 @@ class _Judge:
         if readers := _readers_in(self._of(COUNTED_COLD, COUNTED_HEAVY)):
             yield self._history_note(readers)
         dominated = [
-            name
-            for key, name in self._plan.names.items()
-            if self._all[key].users >= 10 * FEWEST_READERS
-            and self._all[key].concentration > _DOMINANT
+            size.arm
+            for key, size in self.sizes.items()
+            if size.users >= 10 * FEWEST_READERS and self._all[key].concentration > _DOMINANT
         ]
         if dominated:
             yield (
@@ -320,16 +319,17 @@ class _Judge:
 
     def _doubts(self, key: str) -> Iterator[tuple[str, float]]:
         """Each harm that is not ruled out, and how many times today's data it takes to settle it."""
-        (ours, theirs), later = self._pair(self._all, key), self._pair(self._later, key)
+        ours, theirs = self._pair(self._all, key)
         guarded = {
             COLD: self._pair(self._cold, key),
             PER_READER: (ours.per_reader(), theirs.per_reader()),
         }
         # First visits say nothing of whether readers come back. But where they hardly ever do,
         # even the loss of all later clicks would be no large one.
-        if len(self._tally.days) < _DAYS_TO_RETURN or later[1].clicks >= LARGE_LOSS * theirs.clicks:
-            guarded[LATER] = later
-            if not later[1].clicks:
+        later_clicks = self._later[self._plan.control].clicks
+        if len(self._tally.days) < _DAYS_TO_RETURN or later_clicks >= LARGE_LOSS * theirs.clicks:
+            guarded[LATER] = self._pair(self._later, key)
+            if not later_clicks:
                 yield LATER, 2
         for name, sums in guarded.items():
             if (change := LogRatio.of(*sums)) and (growth := change.growth_to_settle(self._error)):

@@ -30,12 +30,6 @@ _TOO_FEW = f"each arm needs {FEWEST_READERS} of them"
 _FAULTY = "the experiment itself has a fault, so its figures may mislead in either direction"
 
 
-class ExperimentResult(Result[Experiment]):
-    @property
-    def experiment(self) -> Experiment:
-        return self.figures
-
-
 def explain(experiment: Experiment) -> None:
     """Fill in the reasons, the warnings and the next step."""
     for arm in experiment.arms:
@@ -46,7 +40,7 @@ def explain(experiment: Experiment) -> None:
     experiment.warnings = [each.sentence for each in _findings(experiment) if each.is_warning]
 
 
-def result_of(experiment: Experiment, folder: Location | None = None) -> ExperimentResult:
+def result_of(experiment: Experiment, folder: Location | None) -> Result[Experiment]:
     """With a folder, it writes the report."""
     arm, findings = experiment.leading, _findings(experiment)
     groups = {_GROUPS[name]: group for name, group in arm.groups.items()}
@@ -75,7 +69,7 @@ def result_of(experiment: Experiment, folder: Location | None = None) -> Experim
         command=experiment.command,
     )
     if not folder:
-        return ExperimentResult(experiment, answer, None)
+        return Result(experiment, answer, None)
     sheets: dict[str, list[Record]] = {"arms": [], "segments": []}
     for each in experiment.arms:
         for name, group in each.groups.items():
@@ -85,7 +79,7 @@ def result_of(experiment: Experiment, folder: Location | None = None) -> Experim
             sheets["segments"] += (named | {"value": v.value} | v.model_dump() for v in values)
     charts = _charts(experiment)
     page = write_report(folder, "evaluate/experiment", answer, experiment, sheets, charts)
-    return ExperimentResult(experiment, answer, page)
+    return Result(experiment, answer, page)
 
 
 def _headline(experiment: Experiment, findings: Sequence[Finding]) -> str:

@@ -248,7 +248,8 @@ def _ids(prefix: str, numbers: Array) -> pa.Array:
 
 
 def _joined(words: pa.Array, lengths: Array) -> pa.Array:
-    return pc.binary_join(Ragged(words, lengths).to_arrow(), " ")
+    offsets = np.append(0, np.cumsum(lengths)).astype(np.int32)
+    return pc.binary_join(pa.ListArray.from_arrays(offsets, words), " ")
 
 
 def _write_mind(world: World, out: Path) -> None:

@@ -38,15 +38,15 @@ _EFFECTS = {
 }
 
 # Tables 1 and 2 of "Are Big Recommendation Models Fair to Cold Users?", for MIND.
-_TABLE_1 = {
-    "Users": "1,000,000",
-    "News": "161,013",
-    "Impressions": "2,232,748",
-    "Clicks": "3,383,656",
-    "Tokens per title": "13.64",
-    "Mean history length": "36.72",
-    "Cold share": "11.08%",
-}
+_TABLE_1 = (  # with the name and the form of our own figure
+    ("Users", "{users:,}", "1,000,000"),
+    ("News", "{news:,}", "161,013"),
+    ("Impressions", "{impressions:,}", "2,232,748"),
+    ("Clicks", "{clicks:,}", "3,383,656"),
+    ("Tokens per title", "{tokens_per_title:.2f}", "13.64"),
+    ("Mean history length", "{mean_history:.2f}", "36.72"),
+    ("Cold share", "{cold_share:.2%}", "11.08%"),
+)
 
 # Overall, heavy and cold AUC when best for all users, the same when best for cold, and unfairness.
 _TABLE_2 = {
@@ -119,10 +119,9 @@ def _choice(study: Study, choice: ArmChoice) -> str:
         f"That AUC is {valid} on validation, and {test} on test"
     )
     if (lead := choice.lead) and lead.validation:
-        text += (
-            f". Against the next best, {lead.against}, it is {lead.validation.change} on validation"
-        )
-        text += "" if (lead.validation.interval or (0, 0))[0] > 0 else ", which may be luck"
+        change = lead.validation.change
+        text += f". Against the next best, {lead.against}, it is {change} on validation"
+        text += "" if change.interval and change.interval[0] > 0 else ", which may be luck"
     return text
 
 
@@ -168,14 +167,11 @@ _Columns = dict[str, tuple[str, Split, str]]  # by heading: an arm's field, a sp
 
 
 def _table_1(stats: dict[str, Any], published: bool) -> _Sheet:
-    counts = stats["all"]
-    ours = [
-        f"{n:,}" for n in (counts["users"], stats["news"], counts["impressions"], counts["clicks"])
-    ]
-    ours += [f"{stats['tokenizers'][0]['tokens_per_title']:.2f}", f"{counts['mean_history']:.2f}"]
-    ours.append(f"{counts['cold_share']:.2%}")
+    figures = stats["tokenizers"][0] | stats["all"] | {"news": stats["news"]}
     header = ["Statistic", "This dataset", *["MIND, as published"] * published]
-    rows = [row[: len(header)] for row in zip(_TABLE_1, ours, _TABLE_1.values(), strict=True)]
+    rows = [
+        [name, ours.format_map(figures), theirs][: len(header)] for name, ours, theirs in _TABLE_1
+    ]
     table = Table("Table 1: the data, with all splits together", header, rows)
     return table, [{**record, "split": "all"} for record in table.records()]
 

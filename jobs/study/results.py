@@ -279,7 +279,7 @@ class _Arms:
         last = {seed: max(own) for seed, own in runs.totals.items()}
         decline = {name: runs.change(last, runs.selected, cells) for name, cells in buckets.items()}
         decline[COLD_LESS_HEAVY] = _less(decline["cold"], decline["heavy"])
-        shared_steps = set.intersection(*map(set, runs.totals.values()))
+        shared_steps: set[int] = set.intersection(*map(set, runs.totals.values()))
         return Measured(
             split=split,
             best_for_all=at(for_all),
@@ -287,7 +287,7 @@ class _Arms:
             unfairness=over_seeds(runs.change(for_cold, for_all, buckets["cold"])),
             selected=at(runs.selected),
             by_history=at(runs.selected, self._lengths),
-            curve={step: at(dict.fromkeys(runs.totals, step)) for step in sorted(shared_steps)},
+            curve={step: at(dict.fromkeys(last, step)) for step in sorted(shared_steps)},
             decline={name: over_seeds(changes) for name, changes in decline.items()},
             bigfair_effect=against(label_of(cell.variant, 0)),
             against_first=against(self.baseline),

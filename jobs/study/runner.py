@@ -85,12 +85,8 @@ class Runner:
                 )
         is_older = any(predates_remedy(run.record.settings) for run in runs.values())
         off = {name: getattr(TrainSettings(), name) for name in REMEDY if is_older}
-        return [
-            replace(
-                cell, settings=with_preset(cell.preset, off | cell.overrides, runs.get(cell.name))
-            )
-            for cell in cells
-        ]
+        settings = [with_preset(c.preset, off | c.overrides, runs.get(c.name)) for c in cells]
+        return [replace(cell, settings=own) for cell, own in zip(cells, settings, strict=True)]
 
     def work_left(self, cell: Cell) -> list[str]:
         """Which of train and score remain. A cell that was begun with other settings is refused."""

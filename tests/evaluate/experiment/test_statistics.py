@@ -60,7 +60,7 @@ def test_the_split_is_uneven_where_a_beta_binomial_fits_it_a_hundred_times_bette
 def test_the_simulated_looks_are_those_that_the_command_takes_at_a_log():
     readers = simulate(2, 2_000, days=5, lift=0.2)
     expected = list(looks(readers))[2][0].arms[0]
-    found = api.experiment(event_log(readers), "old", until="2024-03-04").experiment.arms[0]
+    found = api.experiment(event_log(readers), "old", until="2024-03-04").figures.arms[0]
     assert found.groups == expected.groups and found.later == expected.later
 
 
