@@ -160,6 +160,9 @@ class _Curves(NamedTuple):
         totals = {seed: self.totals[seed].get(step) for seed, step in steps.items()}
         return {seed: auc for seed, own in totals.items() if own and (auc := own.estimate(cells))}
 
+    def all_at(self, step: int) -> _Steps:
+        return dict.fromkeys(self.totals, step)
+
     def best(self, cells: slice) -> _Steps:
         steps = {seed: best_step(auc_by_step(own, cells)) for seed, own in self.totals.items()}
         return {seed: step for seed, step in steps.items() if step is not None}
@@ -258,7 +261,7 @@ class _Arms:
             settings={name: value for name, value in result.settings.items() if name != "seed"},
             held_out_unfairness=over_seeds(test.change(valid.best(cold), test.selected, cold)),
             what_if={
-                str(n): over_seeds(what_if.auc(dict.fromkeys(runs, n), self._buckets["heavy"]))
+                str(n): over_seeds(what_if.auc(what_if.all_at(n), self._buckets["heavy"]))
                 for n in scored.what_if
             },
             validation=self._measured("valid", cell) if all(valid.totals.values()) else None,
@@ -287,7 +290,7 @@ class _Arms:
             unfairness=over_seeds(runs.change(for_cold, for_all, buckets["cold"])),
             selected=at(runs.selected),
             by_history=at(runs.selected, self._lengths),
-            curve={step: at(dict.fromkeys(last, step)) for step in sorted(shared_steps)},
+            curve={step: at(runs.all_at(step)) for step in sorted(shared_steps)},
             decline={name: over_seeds(changes) for name, changes in decline.items()},
             bigfair_effect=against(label_of(cell.variant, 0)),
             against_first=against(self.baseline),

@@ -123,6 +123,26 @@ def test_cells_that_run_together_get_different_gpus(monkeypatch):
     assert logs == [["4", "4"], ["7", "7"], ["9", "9"]]
 
 
+def run_with(script):
+    """The script stands for `train` and `score`, and gets their arguments."""
+    registry.load_plugins([Path("latest.py")])
+    launcher, cells = ["sh", "-c", script, "sh"], read_study(Path("rivals.toml"))[1]
+    return runner.Runner(Dataset.open("dataset"), Path("out"), launcher, []).run(cells, jobs=1)
+
+
+def test_a_failed_cell_is_named_with_its_latest_cause_and_stops_no_other():
+    script = 'case "$*" in train*-p0-*) {}; exit 2;; *) echo $1;; esac'
+    assert run_with(script.format("echo error: no luck")) == {"nrms-p0-s0": "no luck"}
+    assert Path("out/cells/nrms-p0.5-s0.log").read_text().split() == ["train", "score"]
+    assert run_with(script.format("true")) == {"nrms-p0-s0": "exit status 2"}
+
+
+def test_a_signal_stops_the_running_cell_and_starts_no_other():
+    with pytest.raises(api.BigfairError, match="Repeat the command"):
+        run_with("echo $1; kill $PPID; exec sleep 600")
+    assert [log.read_text() for log in Path("out/cells").glob("*.log")] == ["train\n"]
+
+
 @pytest.mark.parametrize(
     "launcher", [f"{sys.executable} mine.py", "torchrun mine.py", "./deepspeed"]
 )
