@@ -4,8 +4,8 @@ A user's impressions resemble each other, so intervals must resample users. Hash
 groups makes that cheap: whatever the data's size, the bootstrap sees a thousand rows.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 import numpy as np
@@ -13,8 +13,8 @@ import numpy as np
 from bigfair.core.hashing import uniform
 from bigfair.core.metrics import METRICS
 from bigfair.core.ragged import Array
-from bigfair.evaluate.kernel import GROUPS
-from bigfair.evaluate.results import Difference
+from bigfair.evaluate.kernel import GROUPS, Kind, Tallies
+from bigfair.evaluate.results import Difference, JudgedDifference
 from bigfair.report.findings import Outcome
 from bigfair.report.tables import Interval
 
@@ -72,6 +72,18 @@ def outcome_of(effect: Difference, users: int, margin: float) -> Outcome:
     return "none" if -margin <= low and high <= margin else "unknown"
 
 
+def judged(
+    change: Estimate | None, users: int, margin: float, errors: float | None = None
+) -> JudgedDifference:
+    """With `errors`, its interval reaches that many standard errors."""
+    if not change:
+        return JudgedDifference()
+    interval = change.within(errors) if errors else change.interval
+    effect = JudgedDifference(difference=change.value, interval=interval)
+    effect.outcome = outcome_of(effect, users, margin)
+    return effect
+
+
 def users_needed(effect: Difference, users: int, margin: float) -> int:
     """To tell, if the effect stays as it is. An interval narrows with the square root of the users."""
     if effect.interval is None or effect.difference is None or users < FEWEST_USERS:
@@ -100,10 +112,15 @@ def errors_for_all(estimates: Sequence[Estimate]) -> float:
 
 @dataclass(frozen=True)
 class MetricTotals:
-    """One checkpoint on one split, by one segment."""
+    """One source by one segment. It has figures once its tallies have counted that source."""
 
-    sums: Array  # [groups, cells, 6]: the impressions, each of `METRICS`, and their weight
-    rows: int  # all impressions, also those that could not be measured
+    tallies: Tallies
+    source: int
+    segment: int = 0
+    _draws: dict[int, Array] = field(default_factory=dict, init=False)
+
+    def grid(self, kind: Kind, keys: int) -> Array:
+        return self.tallies.grid(self.source, kind, self.segment, keys)
 
     def impressions(self, cells: Cells) -> int:
         return int(self._by_cell[cells, 0].sum())
@@ -121,16 +138,21 @@ class MetricTotals:
         # With weights for position it may pass 1. Cutting it there would hide differences.
         return Estimate(int(self._by_cell[cells, column].sum()) / self.weight(cells), draws)
 
-    @cached_property
-    def _by_cell(self) -> Array:
-        by_cell: Array = self.sums.sum(0)
-        return by_cell
+    def _sums(self) -> Array:
+        """[groups, cells, 6]: the impressions, each of `METRICS`, and their weight."""
+        cells = 2 * self.tallies.plan.values_in(self.segment)
+        return self.grid(Kind.METRICS, GROUPS * cells).reshape(GROUPS, cells, -1)
 
     @cached_property
-    def _resampled(self) -> Callable[[int], Array]:
-        """A column's sums as [cells, draws], each made when it is first needed."""
-        sums = self.sums
-        return cache(lambda column: sums[:, :, column].T.astype(float) @ _resamples().T)
+    def _by_cell(self) -> Array:
+        by_cell: Array = self._sums().sum(0)
+        return by_cell
+
+    def _resampled(self, column: int) -> Array:
+        """[cells, draws]"""
+        if column not in self._draws:
+            self._draws[column] = self._sums()[:, :, column].T.astype(float) @ _resamples().T
+        return self._draws[column]
 
 
 def auc_by_step(totals: Mapping[int, MetricTotals], cells: Cells) -> dict[int, Estimate]:

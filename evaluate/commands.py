@@ -68,8 +68,8 @@ def audit(options: AuditOptions) -> "EvaluationResult":
     Example:
         api.audit(scores=frame, by="device").to_dict()
     """
-    from bigfair.evaluate.audit import audit_predictions, audit_scores
-    from bigfair.evaluate.runs import is_run, predicted_by
+    from bigfair.evaluate.runs import audit_predictions, is_run, predicted_by
+    from bigfair.evaluate.score_table import audit_scores
 
     with _table_files() as files:
         flat = files.places(options.scores, "scores")

@@ -1,22 +1,23 @@
-"""The kernel of every evaluation: from scored impressions to rows of whole numbers that add up."""
+"""The kernel of every evaluation: from scored impressions to rows of whole numbers that add up.
 
-from collections.abc import Callable, Iterable, Iterator
+A *source* is one table of scores, such as a checkpoint's. Readers are counted only in source 0.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from bigfair.core.hashing import mix
-from bigfair.core.metrics import (
-    HEAVY_AND_COLD,
-    METRICS,
-    UNIT,
-    impression_metrics,
-    is_cold,
-    weighted_metrics,
-)
-from bigfair.core.ragged import Array, Ragged
-from bigfair.evaluate.plan import MOST_VALUES, CountingPlan, ScoredBatch
+from bigfair.core.metrics import METRICS, UNIT, impression_metrics, is_cold, weighted_metrics
+from bigfair.core.ragged import Array, Ragged, starts_of_runs
+from bigfair.evaluate.plan import BUCKETS, CountingPlan, can_be_measured, identities
+from bigfair.evaluate.workers import Step, Workers
 from bigfair.signals.totals import MICROSECONDS_PER_MINUTE
 
 GROUPS = 1024  # of users, by a hash. Intervals resample these.
@@ -26,175 +27,225 @@ BINS_PER_E, AGE_BINS = 100, 2_000  # up to some 900 years
 
 
 class Kind(IntEnum):
-    """What a row of `TALLIES` counts. Where a segment is meant, `number` 0 is history length."""
+    """What a row of `TALLIES` counts for its `key`. Its `number` is a segment's or an example's."""
 
     IMPRESSIONS = 0  # all of them, also those that cannot be measured
-    METRICS = 1  # for a segment's group of users and cell: the impressions, `METRICS`, and weight
-    LOGGED_OUT = 2  # for a segment's cell: its logged-out impressions
-    SHOWN = 3  # for an article: how often it was a candidate, for heavy and for cold users
-    ON_TOP = 4  # and how often it came among the first
-    AGES = 5  # for a bin: the first places that went to articles of that age, likewise
-    EXAMPLE = 6  # for an example's article: 1, its rank, and whether it was clicked
-    # From here on, rows with one key combine their bits, and are then counted by those bits.
-    USER = 7  # for a user: the cells of history length that they were seen in
-    USER_OF_VALUE = 8  # for a user and a value: its number, above a heavy bit and a cold bit
-    VALUES_OF_USER = 9  # for a user: `value_bits` of all their impressions, and of the cold ones
+    METRICS = 1  # for a group of users and a cell: the impressions, `METRICS`, and their weight
+    SEEN = 2  # for a user: a cell that they were seen in. Adding up turns these into the next kind.
+    USERS = 3  # as `_headcounts` gives them
+    LOGGED_OUT = 4  # likewise, of logged-out impressions
+    SHOWN = 5  # for an article: how often it was a candidate, for heavy and for cold users
+    ON_TOP = 6  # and how often it came among the first
+    AGES = 7  # for a bin: the first places that went to articles of that age, likewise
+    EXAMPLE = 8  # for a rank and the article that has it: whether that was clicked
+    FAULT = 9  # for a way in which predictions do not match: the impressions, of which `id` is one
 
 
-KEYS = ("source", "kind", "number", "key")
-SUMS = tuple(f"sum_{place}" for place in range(2 + len(METRICS)))
+_NAME = ["source", "kind", "number"]
+_SUMS = [f"sum_{place}" for place in range(2 + len(METRICS))]
 TALLIES = pa.schema(
-    dict.fromkeys(KEYS[:-1], pa.int32()) | dict.fromkeys([KEYS[-1], *SUMS], pa.int64())
+    dict.fromkeys(_NAME, pa.int32())
+    | dict.fromkeys(["key", *_SUMS], pa.int64())
+    | {"id": pa.string()}
 )
 
 
-_DIGITS = MOST_VALUES.bit_length()
-VALUE_BITS = 2 * _DIGITS
+class ScoredBatch(NamedTuple):
+    source: int
+    shown: pa.Table
+    scores: Array  # of all candidates, end to end
 
 
-def value_bits(numbers: Array) -> Array:
-    """A number's bits, then their inverse. The OR of two different ones then equals no number's."""
-    bits: Array = numbers << _DIGITS | ~numbers & (2**_DIGITS - 1)
-    return bits
+class Audience(NamedTuple):
+    users: int
+    logged_out_impressions: int
+
+    @property
+    def readers(self) -> int:
+        return self.users + self.logged_out_impressions
 
 
-def tally(batches: Iterable[ScoredBatch], plan: CountingPlan) -> Iterator[pa.Table]:
-    """One task's `TALLIES`. Rows with equal `KEYS` add up, but those of a user combine their bits."""
-    tallies = _Tallies(plan)
-    for batch in batches:
-        yield from tallies.add(batch)
-    yield from tallies.rest()
-
-
-class _Tallies:
-    """Rows that would recur with every batch are summed here, and leave only at the end."""
+class Tallies:
+    """The rows of all sources, once added up."""
 
     def __init__(self, plan: CountingPlan) -> None:
-        self._plan = plan
-        self._grids: dict[tuple[int, Kind, int], Array] = {}
+        self.plan = plan
+        self.sources = itertools.count()  # which numbers them
+        self._rows: dict[tuple[int, ...], pa.Table] = {}
+        self._headcounts: dict[tuple[Kind, int], Array] = {}
 
-    def add(self, batch: ScoredBatch) -> Iterator[pa.Table]:
+    def count(self, workers: Workers, items: Any, *steps: Step) -> None:
+        """Of a job whose last step yields all `TALLIES` of some sources."""
+        add_up = Step(partial(_added_up, self.plan), TALLIES, by="key")
+        rows = _summed(workers.run(items, *steps, add_up))
+        rows = rows.sort_by([(name, "ascending") for name in [*_NAME, "key"]])
+        starts = np.flatnonzero(starts_of_runs(*rows.select(_NAME).columns)).tolist()
+        for start, end in itertools.pairwise([*starts, len(rows)]):
+            self._rows[tuple(rows[name][start].as_py() for name in _NAME)] = rows[start:end]
+
+    def rows(self, source: int, kind: Kind, number: int = 0) -> pa.Table:
+        return self._rows.get((source, kind, number), TALLIES.empty_table())
+
+    def grid(self, source: int, kind: Kind, number: int, keys: int) -> Array:
+        """The sums of every key from 0, also of those that have no row."""
+        rows, grid = self.rows(source, kind, number), np.zeros((keys, len(_SUMS)), np.int64)
+        grid[rows["key"].to_numpy()] = np.column_stack([rows[name].to_numpy() for name in _SUMS])
+        return grid
+
+    def audience(
+        self, bucket: str = "overall", value: int = -1, segment: int = 0, of_rest: bool = False
+    ) -> Audience:
+        """Of a bucket's impressions: all of them, those with one value, or the rest."""
+        keys, counts = len(BUCKETS) * (self.plan.values_in(segment) + 1), []
+        for kind in (Kind.USERS, Kind.LOGGED_OUT):
+            if (kind, segment) not in self._headcounts:
+                self._headcounts[kind, segment] = self.grid(0, kind, segment, keys)
+            key = len(BUCKETS) * value + list(BUCKETS).index(bucket)
+            counts.append(int(self._headcounts[kind, segment][key, int(of_rest)]))
+        return Audience(*counts)
+
+
+def tally(plan: CountingPlan, batches: Iterable[ScoredBatch]) -> Iterator[pa.Table]:
+    """One task's `TALLIES`. Rows that would recur with every batch are summed here first."""
+    grids: dict[tuple[int, Kind, int], Array] = {}
+    for batch in batches:
         source, shown = batch.source, batch.shown
         labels = Ragged.from_bytes(shown["labels"], np.int8)
-        sums = self._sums(batch, labels)
+        sums, measured = _metric_sums(plan, batch, labels), can_be_measured(labels)
         users, logged_out = shown["user"].to_numpy(), shown["logged_out"].to_numpy()
         groups = (users.view(np.uint64) % GROUPS).astype(np.int64)
-        measured = sums[:, 0] > 0
-        self._add(source, Kind.IMPRESSIONS, 0, np.array([[len(shown)]]))
-        for number, (size, cells) in enumerate(self._cells(shown)):
-            grid = self._grid(source, Kind.METRICS, number, (GROUPS * size, len(SUMS)))
-            np.add.at(grid, groups * size + cells, sums)
+        counts = {(Kind.IMPRESSIONS, 0): np.array([[len(shown)]])}
+        for segment, cells in enumerate(plan.cells(shown)):
+            values = plan.values_in(segment)
+            if (name := (source, Kind.METRICS, segment)) not in grids:
+                grids[name] = np.zeros((GROUPS * 2 * values, len(_SUMS)), np.int64)
+            np.add.at(grids[name], groups * 2 * values + cells, sums)
             if source == 0:
-                anonymous = np.bincount(cells[measured & logged_out], minlength=size)
-                self._add(source, Kind.LOGGED_OUT, number, anonymous[:, None])
-                people = measured & ~logged_out
-                yield from _users_seen(number, users[people], cells[people])
+                alone, known = (
+                    np.flatnonzero(measured & each) for each in (logged_out, ~logged_out)
+                )
+                counts[Kind.LOGGED_OUT, segment] = _headcounts(alone, cells[alone], values)
+                once = known[np.unique(mix(users[known], cells[known]), return_index=True)[1]]
+                yield rows_of(source, Kind.SEEN, segment, users[once], cells[once, None])
         if "news" in shown.column_names:
-            yield from self._add_rankings(batch, labels)
+            rankings = _Rankings(plan, batch, labels)
+            counts |= {(kind, 0): grid for kind, grid in rankings.counts()}
+            yield from rankings.examples()
+        for (kind, number), grid in counts.items():
+            grids[source, kind, number] = grids.get((source, kind, number), 0) + grid
+    yield from (_rows_of_grid(*name, grid) for name, grid in grids.items())
 
-    def rest(self) -> Iterator[pa.Table]:
-        for (source, kind, number), grid in self._grids.items():
-            keys = np.flatnonzero(grid.any(1))
-            yield _rows(source, kind, number, keys, grid[keys])
 
-    def _sums(self, batch: ScoredBatch, labels: Ragged) -> Array:
-        """For each impression: 1 if it can be measured, then its metrics and weight in `UNIT`."""
-        shown, effect = batch.shown, self._plan.position_effect
-        clicks = labels.where(labels.values > 0).lengths
-        measured = (clicks > 0) & (clicks < labels.lengths)
-        if effect and not shown["positions"].null_count:
-            looks = effect.at(Ragged.from_bytes(shown["positions"], np.int16).values)
-            metrics, weights = weighted_metrics(labels, batch.scores, looks, self._plan.scrolling)
-        else:
-            metrics, weights = np.nan_to_num(impression_metrics(labels, batch.scores)), measured
-        units = np.rint(np.column_stack([metrics, weights]) * UNIT).astype(np.int64)
-        return np.column_stack([measured, units])
+def rows_of(
+    source: int, kind: Kind, number: int, keys: Array, sums: Array, id_: str | None = None
+) -> pa.Table:
+    name = [np.full(len(keys), each, np.int32) for each in (source, kind, number)]
+    unused = [np.zeros(len(keys), np.int64)] * (len(_SUMS) - sums.shape[1])
+    ids = pa.repeat(pa.scalar(id_, pa.string()), len(keys))
+    return pa.table([*name, keys, *sums.T, *unused, ids], TALLIES.names).cast(TALLIES)
 
-    def _cold(self, shown: pa.Table) -> Array:
-        return is_cold(shown["history_length"].to_numpy(), self._plan.buckets.cold_threshold)
 
-    def _cells(self, shown: pa.Table) -> Iterator[tuple[int, Array]]:
-        """For each segment: how many cells it has, and each impression's."""
-        buckets, segments = self._plan.buckets, self._plan.segments
-        yield buckets.cells, buckets.cell_of(shown["history_length"].to_numpy())
-        if segments and "values" in shown.column_names:
-            values = Ragged.from_bytes(shown["values"], np.int16).values.reshape(len(shown), -1)
-            for segment, numbers in zip(segments, values.T, strict=True):
-                yield segment.cells, segment.cell_of(numbers, self._cold(shown))
+def _rows_of_grid(source: int, kind: Kind, number: int, grid: Array) -> pa.Table:
+    keys = np.flatnonzero(grid.any(1))
+    return rows_of(source, kind, number, keys, grid[keys])
 
-    def _add_rankings(self, batch: ScoredBatch, labels: Ragged) -> Iterator[pa.Table]:
-        plan, source, shown = self._plan, batch.source, batch.shown
-        news = Ragged.from_bytes(shown["news"], np.int32).values
-        scores = Ragged(batch.scores, labels.lengths)
-        impressions, cold = shown["impression"].to_numpy(), self._cold(shown)[labels.rows]
 
-        def lots(places: Array) -> Array:
-            """Ties fall by a hash of the impression and the article, so no order of rows matters."""
-            return mix(impressions[labels.rows[places]], plan.news_hashes[news[places]])
+def _metric_sums(plan: CountingPlan, batch: ScoredBatch, labels: Ragged) -> Array:
+    """For each impression: 1 if it can be measured, then its metrics and weight in `UNIT`."""
+    measured, effect = can_be_measured(labels), plan.position_effect
+    if effect and "positions" in batch.shown.column_names:
+        looks = effect.at(Ragged.from_bytes(batch.shown["positions"], np.int16).values)
+        metrics, weights = weighted_metrics(labels, batch.scores, looks, plan.scrolling)
+    else:
+        metrics, weights = np.nan_to_num(impression_metrics(labels, batch.scores)), measured
+    units = np.rint(np.column_stack([metrics, weights]) * UNIT).astype(np.int64)
+    return np.column_stack([measured, units])
 
-        def count(kind: Kind, keys: Array, are_cold: Array, size: int) -> None:
-            counts = np.bincount(2 * keys + are_cold, minlength=2 * size)
-            self._add(source, kind, 0, counts.reshape(size, 2))
 
-        top = _top_places(scores, lots)
-        count(Kind.SHOWN, news, cold, len(plan.first_seen))
-        count(Kind.ON_TOP, news[top], cold[top], len(plan.first_seen))
+class _Rankings:
+    """Of a batch with details. A *place* is a candidate's among all of the batch's."""
+
+    def __init__(self, plan: CountingPlan, batch: ScoredBatch, labels: Ragged) -> None:
+        self._plan, self._labels = plan, labels
+        self._source, self._shown, self._scores = batch
+        self._news = Ragged.from_bytes(batch.shown["news"], np.int32).values
+
+    def counts(self) -> Iterator[tuple[Kind, Array]]:
+        plan, shown, news, rows = self._plan, self._shown, self._news, self._labels.rows
+        top, cold = self._top(), is_cold(shown["history_length"].to_numpy(), plan.cold_threshold)
+
+        def count(keys: Array, places: Array | slice, size: int) -> Array:
+            return np.bincount(2 * keys + cold[rows[places]], minlength=2 * size).reshape(size, 2)
+
+        yield Kind.SHOWN, count(news, slice(None), len(plan.first_seen))
+        yield Kind.ON_TOP, count(news[top], top, len(plan.first_seen))
         if "time" in shown.column_names:
-            ages = shown["time"].to_numpy()[labels.rows[top]] - plan.first_seen[news[top]]
+            ages = shown["time"].to_numpy()[rows[top]] - plan.first_seen[news[top]]
             bins = np.rint(BINS_PER_E * np.log1p(ages.clip(0) / MICROSECONDS_PER_MINUTE))
-            count(Kind.AGES, bins.astype(np.int64).clip(max=AGE_BINS - 1), cold[top], AGE_BINS)
+            yield Kind.AGES, count(bins.astype(np.int64).clip(max=AGE_BINS - 1), top, AGE_BINS)
 
-        examples = shown["example"].to_numpy()
-        for row in np.flatnonzero(examples >= 0).tolist():
-            places = scores.starts[row] + np.arange(scores.lengths[row])
-            places = places[np.lexsort((lots(places), -scores.values[places]))]
-            ranks, clicked = np.arange(1, len(places) + 1), labels.values[places]
-            first_showings = np.unique(news[places], return_index=True)[1]
-            listed = first_showings[(ranks <= TOP)[first_showings] | (clicked[first_showings] > 0)]
-            sums = np.column_stack([np.ones_like(ranks), ranks, clicked])
-            yield _rows(source, Kind.EXAMPLE, examples[row], news[places[listed]], sums[listed])
+    def examples(self) -> Iterator[pa.Table]:
+        """The first candidates and the clicks of each."""
+        labels, wanted = self._labels, np.array(self._plan.examples, np.uint64)
+        for number, row in np.argwhere(wanted[:, None] == identities(self._shown)):
+            places = labels.starts[row] + np.arange(labels.lengths[row])
+            places = places[np.lexsort((self._lots(places), -self._scores[places]))]
+            news, clicked = self._news[places], labels.values[places]
+            ranks = np.unique(news, return_index=True)[1]  # of first showings, from 0
+            ranks = ranks[(ranks < TOP) | (clicked[ranks] > 0)]
+            keys = (ranks + 1) * len(self._plan.first_seen) + news[ranks]
+            yield rows_of(self._source, Kind.EXAMPLE, number, keys, clicked[ranks, None])
 
-    def _add(self, source: int, kind: Kind, number: int, sums: Array) -> None:
-        self._grid(source, kind, number, sums.shape)[:] += sums
+    def _top(self) -> Array:
+        """The places of each impression's `TOP` best."""
+        rows = self._labels.rows
+        left, is_left = self._scores.astype(np.float64), np.ones(len(rows), bool)
+        # A few passes for the maximum take a tenth of the time of a sort.
+        for _ in range(TOP):
+            best = np.maximum.reduceat(left, self._labels.starts)
+            tied = np.flatnonzero((left == best[rows]) & is_left)
+            tied = tied[np.lexsort((self._lots(tied), rows[tied]))]
+            winners = tied[np.diff(rows[tied], prepend=-1) > 0]
+            left[winners], is_left[winners] = -np.inf, False
+        return np.flatnonzero(~is_left)
 
-    def _grid(self, source: int, kind: Kind, number: int, shape: tuple[int, ...]) -> Array:
-        if (source, kind, number) not in self._grids:
-            self._grids[source, kind, number] = np.zeros(shape, np.int64)
-        return self._grids[source, kind, number]
-
-
-def _users_seen(segment: int, users: Array, cells: Array) -> Iterator[pa.Table]:
-    def combined(kind: Kind, keys: Array, bits: Array) -> pa.Table:
-        distinct, which = np.unique(keys, return_inverse=True)
-        seen = np.zeros(len(distinct), np.int64)
-        np.bitwise_or.at(seen, which, bits)
-        return _rows(0, kind, segment, distinct, seen[:, None])
-
-    if not segment:
-        yield combined(Kind.USER, users, 1 << cells)
-        return
-    values, cold = np.divmod(cells, len(HEAVY_AND_COLD))
-    pairs = mix(users, values).view(np.int64)
-    yield combined(Kind.USER_OF_VALUE, pairs, values << len(HEAVY_AND_COLD) | 1 << cold)
-    bits = value_bits(values)
-    yield combined(Kind.VALUES_OF_USER, users, bits << VALUE_BITS | bits * cold)
+    def _lots(self, places: Array) -> Array:
+        """Ties fall by a hash of the impression and the article, so no order of rows matters."""
+        impressions = self._shown["impression"].to_numpy()[self._labels.rows[places]]
+        return mix(impressions, self._plan.news_hashes[self._news[places]])
 
 
-def _top_places(scores: Ragged, lots: Callable[[Array], Array]) -> Array:
-    """The places, among all candidates, of each impression's `TOP` best."""
-    rows = scores.rows
-    left, is_left = scores.values.astype(np.float64), np.ones(len(rows), bool)
-    # A few passes for the maximum take a tenth of the time of a sort.
-    for _ in range(TOP):
-        best = np.maximum.reduceat(left, scores.starts)
-        tied = np.flatnonzero((left == best[rows]) & is_left)
-        tied = tied[np.lexsort((lots(tied), rows[tied]))]
-        winners = tied[np.diff(rows[tied], prepend=-1) > 0]
-        left[winners], is_left[winners] = -np.inf, False
-    return np.flatnonzero(~is_left)
+def _added_up(plan: CountingPlan, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Each table has all rows of its users, so none of them is counted twice."""
+    is_seen = pc.field("kind") == int(Kind.SEEN)
+    for rows in tables:
+        yield _summed(rows.filter(~is_seen))
+        for segment in range(1 + len(plan.segments)):
+            seen = rows.filter(is_seen & (pc.field("number") == segment))
+            users, cells = seen["key"].to_numpy(), seen["sum_0"].to_numpy()
+            counts = _headcounts(users, cells, plan.values_in(segment))
+            yield _rows_of_grid(0, Kind.USERS, segment, counts)
 
 
-def _rows(source: int, kind: Kind, number: int, keys: Array, sums: Array) -> pa.Table:
-    fixed = [np.full(len(keys), each, np.int32) for each in (source, kind, number)]
-    unused = [np.zeros(len(keys), np.int64)] * (len(SUMS) - sums.shape[1])
-    return pa.table([*fixed, keys, *sums.T, *unused], TALLIES.names).cast(TALLIES)
+def _summed(rows: pa.Table) -> pa.Table:
+    figures = [*((name, "sum") for name in _SUMS), ("id", "min")]
+    summed = rows.group_by([*_NAME, "key"], use_threads=False).aggregate(figures)
+    return pa.table(summed.select([*_NAME, "key", *map("_".join, figures)]).columns, TALLIES)
+
+
+def _headcounts(readers: Array, cells: Array, values: int) -> Array:
+    """Distinct readers for each value and bucket: of its impressions, and of all other values'.
+
+    After the last value come the readers of all impressions.
+    """
+    readers = np.unique(readers, return_inverse=True)[1]
+    counts = np.zeros((values + 1, len(BUCKETS), 2), np.int64)
+    for place, bucket in enumerate(BUCKETS.values()):
+        wanted = np.isin(cells, np.arange(2 * values)[bucket])
+        reader, value = np.divmod(np.unique(readers[wanted] * values + cells[wanted] // 2), values)
+        values_of = np.bincount(reader)
+        with_no_other = np.bincount(value[values_of[reader] == 1], minlength=values)
+        counts[-1, place, 0] = everyone = np.count_nonzero(values_of)
+        counts[:-1, place, 0] = np.bincount(value, minlength=values)
+        counts[:-1, place, 1] = everyone - with_no_other
+    return counts.reshape(-1, 2)

@@ -32,9 +32,21 @@ if TYPE_CHECKING:
 
 TableInput = Any  # a path, or a pandas or Arrow table. `commands.py` checks it.
 
+_USUAL_EDGES, _MOST_EDGES = (0, 5, 10, 20, 50), 30
+
 
 def _with_commas(value: object) -> object:
     return ",".join(listed(value)) if isinstance(value, Iterable) else value
+
+
+def _history_edges(value: object) -> list[int]:
+    words = str(text := _with_commas(value)).replace(",", " ").split()
+    if not (0 < len(words) <= _MOST_EDGES and all(w.isdecimal() and len(w) < 10 for w in words)):
+        raise InputError(
+            f"--history-buckets is {text!r}. Give the longest history of each bucket, "
+            f"as in 0,5,20,50: at most {_MOST_EDGES} whole numbers."
+        )
+    return sorted({int(word) for word in words})
 
 
 def _metric(value: str) -> str:
@@ -74,7 +86,7 @@ class MeasureOptions(Options):
     history_buckets: Annotated[
         str | Iterable[int] | None,
         Option(
-            "Each bucket's longest history. By default 0,5,10,20,50.", "N,N", convert=_with_commas
+            "Each bucket's longest history. By default 0,5,10,20,50.", "N,N", convert=_history_edges
         ),
     ] = None
     out: ReportFolder = None
@@ -83,6 +95,13 @@ class MeasureOptions(Options):
     @property
     def columns(self) -> list[str]:
         return column_pairs(self.column)
+
+    @property
+    def history_edges(self) -> list[int]:
+        return _history_edges(self.history_buckets or _USUAL_EDGES)
+
+    def cold_threshold_or(self, usual: int) -> int:
+        return usual if self.cold_threshold is None else self.cold_threshold
 
     @property
     def segments(self) -> list[str]:

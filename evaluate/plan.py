@@ -1,169 +1,108 @@
 """What an evaluation counts, whether its data is a dataset or a flat table.
 
-Impressions are cut into *cells*, and sums are kept for each cell. Every evaluation has `Buckets`,
-which go by history length. A `Segment` goes by a column's values.
+Sums are kept by *segment*: always by the range of history length, and also by any column's values.
+Each value has two *cells*, one for its heavy impressions and then one for its cold ones.
+
+Impressions travel as tables that are called `shown`. Lists are bytes, which Spark moves far faster:
+
+    user, logged_out, history_length   `user` is a hash, by which intervals resample
+    labels, positions                  int8 and int16. Without positions, clicks count plainly.
+
+Those of a selected checkpoint have details too, of which a flat table may lack the last two:
+
+    impression                         a hash
+    each segment's `column`
+    news, time                         int32 places in the plan's news, and microseconds
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigfair.core.errors import InputError
-from bigfair.core.hashing import hash_text
+from bigfair.core.hashing import hash_text, mix
 from bigfair.core.metrics import FEWEST_SHUFFLED_CLICKS, HEAVY_AND_COLD, PositionEffect, is_cold
 from bigfair.core.ragged import Array, Ragged
-from bigfair.evaluate.options import MeasureOptions
 from bigfair.evaluate.results import Example
-from bigfair.inputs.roles import places_of
+from bigfair.inputs.roles import places_of, segment_role
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store.manifest import EPOCH
 
-HISTORY_EDGES = (0, 5, 10, 20, 50)
+BUCKETS = {"overall": slice(None), "heavy": slice(0, None, 2), "cold": slice(1, None, 2)}  # cells
 DAY, LOGGED_OUT = BUILT_IN = ("day", "logged_out")
 UNKNOWN, POOLED = "(unknown)", "(other)"
 MOST_VALUES = 500  # Each takes 100 KB of sums for each model.
 FEWEST_IMPRESSIONS = 30
 MOST_DISTINCT_VALUES = 100_000
 NEVER = np.iinfo(np.int64).max
-LATEST_CLICKS = 3  # of an example
 
-_MOST_EDGES = 30
-_EXAMPLES_OF_EACH = 2
+_EXAMPLES_OF_EACH, _LATEST_CLICKS = 2, 3
 # A report must not say whose an example is, but `forget` must find it. So it names a group of many.
 _READER_GROUPS = 4096
 
 
-# Impressions as the kernel takes them. Lists travel as bytes, which Spark moves far faster.
-BASICS = pa.schema(
-    {
-        "user": pa.int64(),  # a hash, by which intervals resample
-        "logged_out": pa.bool_(),
-        "history_length": pa.int32(),
-        "labels": pa.binary(),  # int8
-        "positions": pa.binary(),  # int16; null or absent unless the plan allows for them
-    }
-)
-# A selected checkpoint's impressions have these too. A table may lack the last two.
-DETAILS = pa.schema(
-    {
-        "impression": pa.int64(),  # a hash
-        "values": pa.binary(),  # int16: the number of its value in each of the plan's segments
-        "example": pa.int8(),  # its number among the examples, or -1
-        "news": pa.binary(),  # int32: each candidate's place in the plan's news
-        "time": pa.int64(),
-    }
-)
-SHOWN = pa.schema([*BASICS, *DETAILS])
-
-
-@dataclass(frozen=True)
-class Buckets:
-    """Sums are kept for *cells*, the ranges between all edges. A bucket is a slice of cells."""
-
-    cold_threshold: int
-    history_edges: Sequence[int] = HISTORY_EDGES  # the longest history of each range
-
-    @classmethod
-    def of(cls, options: MeasureOptions, usual_threshold: int) -> "Buckets":
-        asked, edges = options.cold_threshold, options.history_buckets
-        cold_threshold = usual_threshold if asked is None else asked
-        if edges is None:
-            return cls(cold_threshold)
-        words = str(edges).replace(",", " ").split()
-        if not (
-            0 < len(words) <= _MOST_EDGES and all(w.isdecimal() and len(w) < 10 for w in words)
-        ):
-            raise InputError(
-                f"--history-buckets is {edges!r}. Give the longest history of each bucket, "
-                f"as in 0,5,20,50: at most {_MOST_EDGES} whole numbers."
-            )
-        return cls(cold_threshold, sorted({int(word) for word in words}))
-
-    @cached_property
-    def _edges(self) -> list[int]:
-        return sorted({self.cold_threshold, *self.history_edges})
-
-    @property
-    def cells(self) -> int:
-        return len(self._edges) + 1
-
-    def cell_of(self, history_length: Array) -> Array:
-        return np.searchsorted(self._edges, history_length)
-
-    def between(self, shortest: int, longest: int | None) -> slice:
-        last = self.cells if longest is None else self._edges.index(longest) + 1
-        return slice(int(self.cell_of(np.array(shortest))), last)
-
-    @property
-    def named(self) -> dict[str, slice]:
-        return {
-            "overall": self.between(0, None),
-            "heavy": self.between(self.cold_threshold + 1, None),
-            "cold": self.between(0, self.cold_threshold),
-        }
-
-    @property
-    def history_ranges(self) -> list[tuple[int, int | None]]:
-        shortest = [0, *(edge + 1 for edge in self.history_edges)]
-        return list(zip(shortest, [*self.history_edges, None], strict=True))
+def cells_of(value: int) -> slice:
+    return slice(2 * value, 2 * value + 2)
 
 
 @dataclass(frozen=True)
 class Segment:
-    """Each value has a cell for its heavy impressions, and then one for its cold ones."""
-
     name: str
+    column: str  # of `shown`
     values: Sequence[str]
     pooled_values: int = 0  # how many the last one stands for, if it is the pool
     crowded_out: int = 0  # those of them that are not rare
 
     @classmethod
-    def of(cls, name: str, impressions_by_value: Mapping[str, int]) -> "Segment":
-        """Values that are rare, or past the most frequent, are pooled."""
-        counts = impressions_by_value
+    def of(cls, name: str, counts: Mapping[str, int]) -> "Segment":
+        """From each value's impressions. Those that are rare, or past the most frequent, are pooled."""
         by_size = sorted(counts.keys() - {POOLED}, key=lambda value: (-counts[value], value))
         frequent = [value for value in by_size if counts[value] >= FEWEST_IMPRESSIONS]
-        kept = frequent[:MOST_VALUES]
+        kept, column = sorted(frequent[:MOST_VALUES], key=_reading_order), segment_role(name)
         if len(counts) - len(kept) <= 1 or len(counts) == 2:  # A pool would only hide names.
-            return cls(name, sorted(counts, key=_reading_order))
-        values = [*sorted(kept, key=_reading_order), POOLED]
-        return cls(name, values, len(counts) - len(kept), len(frequent) - len(kept))
+            return cls(name, column, sorted(counts, key=_reading_order))
+        pooled, crowded_out = len(counts) - len(kept), len(frequent) - len(kept)
+        return cls(name, column, [*kept, POOLED], pooled, crowded_out)
 
-    def numbers(self, texts: pa.Array | pa.ChunkedArray) -> Array:
-        """Each text's place among the values."""
-        places = pc.index_in(texts.fill_null(UNKNOWN), pa.array(self.values, pa.string()))
+    def numbers(self, shown: pa.Table) -> Array:
+        """Each impression's place among the values."""
+        places = pc.index_in(_texts(shown[self.column]), pa.array(self.values, pa.string()))
         numbers: Array = places.fill_null(len(self.values) - 1).to_numpy()
         return numbers
 
-    @property
-    def cells(self) -> int:
-        return len(HEAVY_AND_COLD) * len(self.values)
 
-    @staticmethod
-    def cell_of(numbers: Array, cold: Array) -> Array:
-        cells: Array = len(HEAVY_AND_COLD) * numbers.astype(np.int64) + cold
-        return cells
-
-    def cells_of(self, number: int) -> tuple[Array, Array]:
-        """A value's cells, and the rest's. Both have a column for each of `HEAVY_AND_COLD`."""
-        cells = np.arange(self.cells).reshape(-1, len(HEAVY_AND_COLD))
-        return cells[[number]], np.delete(cells, number, axis=0)
+# A plan ends with this one if its data has logged-out impressions, whatever else is asked for.
+BY_LOGIN = Segment(LOGGED_OUT, "logged_out", ("false", "true"))
 
 
 @dataclass(frozen=True)
 class CountingPlan:
-    buckets: Buckets
+    """Its segments are numbered from 1, and 0 stands for the ranges of history length."""
+
+    cold_threshold: int
+    history_edges: Sequence[int]  # the longest history of each range but the last
     segments: Sequence[Segment]
     news_hashes: Array
     first_seen: Array  # when each article was published or first seen, in microseconds
+    examples: Sequence[int] = ()  # their `identities`
     position_effect: PositionEffect | None = None
     scrolling: float = 1.0  # as `estimate_scrolling` finds it, if there is an effect
+
+    def values_in(self, segment: int) -> int:
+        return len(self.segments[segment - 1].values) if segment else len(self.history_edges) + 1
+
+    def cells(self, shown: pa.Table) -> Iterator[Array]:
+        """Each impression's cell, for each segment that these have."""
+        lengths = shown["history_length"].to_numpy()
+        values = [np.searchsorted(self.history_edges, lengths)]
+        if "impression" in shown.column_names:
+            values += (segment.numbers(shown) for segment in self.segments)
+        return (2 * each + is_cold(lengths, self.cold_threshold) for each in values)
 
 
 @dataclass(frozen=True)
@@ -173,52 +112,51 @@ class Scope:
     data: str
     split: str | None
     days: tuple[date, date] | None  # the first and the last
-    caveats: Sequence[str]  # on this data
-    notes: Sequence[str]  # on the method
+    caveats: list[str]  # on this data
+    notes: list[str]  # on the method
     plan: CountingPlan
-    has_logged_out: bool  # Then the plan's last segment tells them apart, asked for or not.
     news_ids: pa.Array | pa.ChunkedArray
     titles: pa.Array | pa.ChunkedArray  # the id, for an article that has none
     examples: Sequence[Example]  # with no rankings yet
     metric: str = "auc"  # of the comparisons
 
 
-@dataclass(frozen=True)
-class ScoredBatch:
-    source: int  # which table of scores; the first has details, and its users are counted
-    shown: pa.Table
-    scores: Array  # of all candidates, end to end
-
-
-class ExampleChooser:
-    """Draws a few impressions at random, before any score is seen."""
-
-    def __init__(self, cold_threshold: int) -> None:
-        self._cold_threshold = cold_threshold
-        self.examples: list[Example] = []
-
-    @property
-    def has_enough(self) -> bool:
-        return len(self.examples) == _EXAMPLES_OF_EACH * len(HEAVY_AND_COLD)
-
-    def choose(self, shown: pa.Table) -> Iterator[tuple[int, int]]:
-        """Each row of these `SHOWN` impressions that becomes an example, and its number."""
+def draw_examples(
+    batches: Iterable[pa.Table], cold_threshold: int, titles: pa.Array | pa.ChunkedArray
+) -> dict[int, Example]:
+    """A few impressions by their identity, drawn before any score is seen. They may have a `history`."""
+    examples: dict[int, Example] = {}
+    for shown in batches:
         labels = Ragged.from_bytes(shown["labels"], np.int8)
-        clicks, lengths = (
-            labels.where(labels.values > 0).lengths,
-            shown["history_length"].to_numpy(),
-        )
-        usable = ~shown["logged_out"].to_numpy() & (clicks > 0) & (clicks < labels.lengths)
-        lots, groups = shown["impression"].to_numpy(), reader_groups(shown["user"].to_numpy())
+        lengths, lots = shown["history_length"].to_numpy(), shown["impression"].to_numpy()
+        usable = can_be_measured(labels) & ~shown["logged_out"].to_numpy()
         for cold, bucket in enumerate(HEAVY_AND_COLD):
-            rows = np.flatnonzero(usable & (is_cold(lengths, self._cold_threshold) == cold))
-            wanted = _EXAMPLES_OF_EACH - sum(each.bucket == bucket for each in self.examples)
-            for row in rows[
-                np.argsort(lots[rows].view(np.uint64), kind="stable")[:wanted]
-            ].tolist():
-                sizes = {"history_length": lengths[row], "candidates": labels.lengths[row]}
-                self.examples.append(Example(bucket=bucket, reader_group=groups[row], **sizes))
-                yield row, len(self.examples) - 1
+            rows = np.flatnonzero(usable & (is_cold(lengths, cold_threshold) == cold))
+            wanted = _EXAMPLES_OF_EACH - sum(each.bucket == bucket for each in examples.values())
+            for row in rows[np.argsort(lots[rows].view(np.uint64), kind="stable")[:wanted]]:
+                history = shown["history"][row].as_py() if "history" in shown.column_names else []
+                examples[int(identities(shown)[row])] = Example(
+                    bucket=bucket,
+                    history_length=lengths[row],
+                    latest_clicks=[titles[news].as_py() for news in history[::-1][:_LATEST_CLICKS]],
+                    candidates=labels.lengths[row],
+                    reader_group=reader_groups(shown["user"].to_numpy())[row],
+                )
+        if len(examples) == _EXAMPLES_OF_EACH * len(HEAVY_AND_COLD):
+            break
+    return examples
+
+
+def identities(shown: pa.Table) -> Array:
+    """A hash for each impression. An id alone may stand for several."""
+    names = [name for name in ("impression", "user", "time") if name in shown.column_names]
+    return mix(*(shown[name].to_numpy() for name in names))
+
+
+def can_be_measured(labels: Ragged) -> Array:
+    clicks = labels.where(labels.values > 0).lengths
+    has_both: Array = (clicks > 0) & (clicks < labels.lengths)
+    return has_both
 
 
 def reader_groups(user_hashes: Array) -> Array:
@@ -231,19 +169,13 @@ def user_keys(users: pa.Array, impressions: pa.Array) -> Array:
     return hash_text(pc.coalesce(users, pc.binary_join_element_wise("\n", impressions, "")))
 
 
-def packed_values(numbers: Sequence[Array], impressions: int) -> pa.Array:
-    """`values`, from an array for each segment."""
-    flat = np.array(numbers, np.int16).T.ravel()
-    return Ragged(flat, np.full(impressions, len(numbers))).to_bytes(np.int16)
-
-
-def counts_by_value(texts: pa.Array | pa.ChunkedArray) -> dict[str, int]:
-    values, uses = pc.value_counts(texts.fill_null(UNKNOWN)).flatten()
+def counts_by_value(column: pa.Array | pa.ChunkedArray) -> dict[str, int]:
+    values, uses = pc.value_counts(_texts(column)).flatten()
     return dict(zip(values.to_pylist(), uses.to_pylist(), strict=True))
 
 
-def logged_out_texts(logged_out: Array) -> pa.Array:
-    return pc.if_else(logged_out, "true", "false")
+def _texts(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    return column.cast(pa.string()).fill_null(UNKNOWN)
 
 
 def day_of(microseconds: int) -> date:

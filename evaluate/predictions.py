@@ -5,9 +5,9 @@ They come as MIND's leaderboard files, or as tables with a row for each candidat
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +16,11 @@ import pyarrow.compute as pc
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
 from bigfair.core.ragged import Array, Ragged, starts_of_runs
-from bigfair.evaluate.dataset import IDENTIFIED
-from bigfair.evaluate.plan import SHOWN, ScoredBatch
+from bigfair.evaluate.bootstrap import MetricTotals
+from bigfair.evaluate.dataset import Split
+from bigfair.evaluate.kernel import TALLIES, Kind, ScoredBatch, Tallies, rows_of, tally
+from bigfair.evaluate.plan import CountingPlan
+from bigfair.evaluate.workers import Step, Workers
 from bigfair.events.ids import ids_of
 from bigfair.inputs.files import (
     JSON_ARRAY,
@@ -31,6 +34,8 @@ from bigfair.inputs.files import (
 from bigfair.inputs.reader import headers_of, pieces_of, read_rows
 from bigfair.inputs.roles import Roles, parse_columns, refuse_unmatched
 from bigfair.inputs.rows import Rows, floats_of
+from bigfair.store.scores import RowGroup
+from bigfair.store.tables import conformed
 
 ROLES = ("impression_id", "news_id", "score")
 
@@ -38,11 +43,16 @@ ROLES = ("impression_id", "news_id", "score")
 PREDICTED = pa.schema(
     {"impression_id": pa.string(), "predicted_news": pa.binary(), "scores": pa.binary()}
 )
-MATCHED = pa.schema(
-    [*IDENTIFIED, ("scores", pa.binary()), ("fault", pa.string()), ("ranks", pa.int8())]
-)
 
-_SOUND = ""  # as a fault
+_FAULTS = (
+    "not in the split (extra)",
+    "missing",
+    "with an id that the dataset uses more than once",
+    "repeated",
+    "with a wrong number of candidates",
+    "with articles other than those shown",
+)
+_RANK_LIKENESS = len(_FAULTS)  # the key of one more row of faults
 _LINE = r"^\s*(?P<id>\S.*?)\s*\[(?P<ranks>[^\[\]]*)\]\s*$"
 _RANKS = r"^\d{1,9}(,\d{1,9})*$"
 _LINES_AT_ONCE = 10_000
@@ -57,14 +67,8 @@ class PredictionFiles:
     files: Sequence[NamedFile]
     roles: Roles
 
-    def pieces(self) -> Sequence[tuple[NamedFile, range | None]]:
-        return [(file, piece) for file in self.files for piece in pieces_of(file)]
-
-    def read(self, pieces: Iterable[tuple[NamedFile, range | None]]) -> Iterator[pa.Table]:
+    def read(self, file: NamedFile, piece: range | None = None) -> Iterator[pa.Table]:
         """`PREDICTED` rows."""
-        return (table for piece in pieces for table in self._read(*piece))
-
-    def _read(self, file: NamedFile, piece: range | None) -> Iterator[pa.Table]:
         if not _is_leaderboard(file):
             yield from map(_from_table, filter(len, read_rows(file, self.roles, piece)))
             return
@@ -79,31 +83,54 @@ class PredictionFiles:
             impressions, sum(file.size for file in self.files) // _BYTES_OF_AN_IMPRESSION
         )
 
-    def refuse_faults(self, split: str, faults: Iterable[Sequence[Any]]) -> None:
-        """Each has a `MATCHED` fault, how many impressions have it, one of those, and their ranks."""
-        found = {name: figures for name, *figures in faults}
-        sound = found.pop(_SOUND, None)
-        if found or not sound:
-            listed = "".join(
-                f"  {impressions:,} × impression {name}, such as {example}\n"
-                for name, (impressions, example, _) in sorted(found.items())
-            )
-            raise InputError(
-                f"{self.place} does not match {split}:\n{listed}"
-                "Predict every candidate of every impression once, and check --split."
-            )
-        refuse_ranks(self.place, sound[-1])
-
 
 def open_predictions(places: Sequence[str], columns: Sequence[str]) -> list[PredictionFiles]:
     """Looks at the start of each, so that a wrong file need not wait for Spark."""
     roles = Roles(ROLES, (), parse_columns(columns, ROLES), numeric=["score"])
     opened = [PredictionFiles(place, list_files(place), roles) for place in places]
     for each in opened:
-        next(each.read([(each.files[0], None)]), None)
+        next(each.read(each.files[0]), None)
     with_columns = (file for each in opened for file in each.files if not _is_leaderboard(file))
     refuse_unmatched(roles.given, headers_of(with_columns, roles))
     return opened
+
+
+def count_predictions(
+    predictions: Sequence[PredictionFiles], split: Split, tallies: Tallies, workers: Workers
+) -> list[MetricTotals]:
+    """Impressions and predictions are read into one table, and come together by their id."""
+    if not predictions:
+        return []
+    sources = {next(tallies.sources): files for files in predictions}
+    schema = pa.unify_schemas([split.shown(split.groups[0]).schema, PREDICTED])
+    schema = schema.append(pa.field("source", pa.int32()))  # null for an impression
+
+    def read(items: Iterator[RowGroup | tuple[int, NamedFile, range | None]]) -> Iterator[pa.Table]:
+        for item in items:
+            if isinstance(item, RowGroup):
+                yield conformed(split.shown(item), schema)
+            else:
+                for rows in sources[item[0]].read(*item[1:]):
+                    yield conformed(rows.append_column("source", [[item[0]] * len(rows)]), schema)
+
+    files = [(source, file) for source, each in sources.items() for file in each.files]
+    items = [*split.groups, *((n, file, piece) for n, file in files for piece in pieces_of(file))]
+    matched = Step(partial(_tally_matched, tallies.plan, list(sources)), TALLIES, "impression_id")
+    tallies.count(workers, items, Step(read, schema), matched)
+    for source, each in sources.items():
+        faults = {row["key"]: row for row in tallies.rows(source, Kind.FAULT).to_pylist()}
+        likeness = faults.pop(_RANK_LIKENESS)["sum_0"]
+        if faults:
+            listed = "".join(
+                f"  {faults[key]['sum_0']:,} × impression {_FAULTS[key]}, such as {faults[key]['id']}\n"
+                for key in sorted(faults, key=_FAULTS.__getitem__)
+            )
+            raise InputError(
+                f"{each.place} does not match {split}:\n{listed}"
+                "Predict every candidate of every impression once, and check --split."
+            )
+        refuse_ranks(each.place, likeness)
+    return [MetricTotals(tallies, source) for source in sources]
 
 
 def _is_leaderboard(file: NamedFile) -> bool:
@@ -148,16 +175,50 @@ def _from_leaderboard(file: str, lines: list[tuple[int, str]]) -> pa.Table:
     return pa.table([parts.field("id"), pa.nulls(len(lines), pa.binary()), scores], PREDICTED)
 
 
-def line_up(both: pa.Table, news_hashes: Array) -> pa.Table:
-    """Put each impression's scores in the order of its candidates, or say why that cannot be.
+def _tally_matched(
+    plan: CountingPlan, sources: Sequence[int], tables: Iterator[pa.Table]
+) -> Iterator[pa.Table]:
+    faults: list[pa.Table] = []
 
-    `both` is an outer join of `IDENTIFIED` and `PREDICTED`, with the `copies` of an id in the first
-    and its `parts` in the second.
-    """
-    indexes = Ragged.from_bytes(both["news"], np.int32)
-    candidates = Ragged(news_hashes[indexes.values], indexes.lengths)
-    news = Ragged.from_bytes(both["predicted_news"], np.uint64)
-    scores = Ragged.from_bytes(both["scores"], np.float64)
+    def note(source: int, key: int, count: int, example: str | None = None) -> None:
+        faults.append(rows_of(source, Kind.FAULT, 0, np.array([key]), np.array([[count]]), example))
+
+    def batches() -> Iterator[ScoredBatch]:
+        for rows, source in ((rows, source) for rows in tables for source in sources):
+            shown = rows.filter(rows["source"].is_null())
+            scores, faulty = _line_up(shown, rows.filter(pc.field("source") == source), plan)
+            note(source, _RANK_LIKENESS, rank_likeness(scores).sum())
+            for key, ids in enumerate(faulty):
+                if len(ids):
+                    note(source, key, len(ids), pc.min(ids).as_py())
+            if not any(map(len, faulty)):
+                yield ScoredBatch(source, shown, scores.values)
+
+    yield from tally(plan, batches())
+    yield from faults
+
+
+def _line_up(
+    shown: pa.Table, predicted: pa.Table, plan: CountingPlan
+) -> tuple[Ragged, list[pa.Array]]:
+    """Each impression's scores in the order of its candidates, and the ids with each of `_FAULTS`."""
+    ids = shown["impression_id"].combine_chunks()
+    is_known = pc.is_in(predicted["impression_id"], ids)
+    extra = predicted["impression_id"].filter(pc.invert(is_known)).unique()
+    predicted = predicted.filter(is_known)
+    # An id's first impression owns its parts, which are several if its rows did not lie together.
+    owners, firsts = (
+        pc.index_in(each, ids).to_numpy() for each in (predicted["impression_id"], ids)
+    )
+
+    def joined(name: str, dtype: type) -> Ragged:
+        parts = Ragged.from_bytes(predicted[name], dtype)
+        lengths = np.bincount(owners, parts.lengths, len(ids)).astype(np.int64)
+        return Ragged(parts.take(np.argsort(owners, kind="stable")).values, lengths).take(firsts)
+
+    news, scores = joined("predicted_news", np.uint64), joined("scores", np.float64)
+    indexes = Ragged.from_bytes(shown["news"], np.int32)
+    candidates = Ragged(plan.news_hashes[indexes.values], indexes.lengths)
     by_id, in_order = news.lengths > 0, news.lengths == 0
     comparable = by_id & (news.lengths == candidates.lengths)
     ours, theirs = (_by_news(each, comparable) for each in (candidates, news))
@@ -166,36 +227,25 @@ def line_up(both: pa.Table, news_hashes: Array) -> pa.Table:
     lined_up[scores.starts[candidates.rows[ours]] + candidates.places[ours]] = scores.values[
         scores.starts[news.rows[theirs]] + news.places[theirs]
     ]
-    repeated = in_order & (both["parts"].fill_null(0).to_numpy() > 1)
-    repeated |= (
-        by_id
-        & (news.lengths > candidates.lengths)
-        & (news.lengths % candidates.lengths.clip(1) == 0)
-    )
-    copies = both["copies"].fill_null(0).to_numpy()
-    faults = {
-        "not in the split (extra)": candidates.lengths == 0,
-        "missing": scores.lengths == 0,
-        "with an id that the dataset uses more than once": copies > 1,
-        "repeated": repeated,
-        "with a wrong number of candidates": scores.lengths != candidates.lengths,
-        "with articles other than those shown": np.isin(np.arange(len(both)), differ),
-    }
-    columns = {name: both[name] for name in IDENTIFIED.names}
-    columns["scores"] = Ragged(lined_up, scores.lengths).to_bytes(np.float64)
-    columns["fault"] = np.select(list(faults.values()), list(faults), _SOUND)
-    return pa.table(columns | {"ranks": rank_likeness(scores)})
+    are_whole_lists = news.lengths % candidates.lengths.clip(1) == 0
+    repeated = in_order & (np.bincount(owners, minlength=len(ids))[firsts] > 1)
+    repeated |= (news.lengths > candidates.lengths) & are_whole_lists
+    faults = [
+        scores.lengths == 0,
+        np.bincount(firsts)[firsts] > 1,
+        repeated,
+        scores.lengths != candidates.lengths,
+        np.isin(np.arange(len(ids)), differ),
+    ]
+    first_fault = np.select(faults, range(len(faults)), -1)
+    faulty = [extra, *(ids.filter(first_fault == number) for number in range(len(faults)))]
+    return Ragged(lined_up, scores.lengths), faulty
 
 
 def _by_news(lists: Ragged, wanted_rows: Array) -> Array:
     """The places of the wanted rows' values, sorted within each row."""
     places = np.flatnonzero(wanted_rows[lists.rows])
     return places[np.lexsort((lists.values[places], lists.rows[places]))]
-
-
-def batch_of(source: int, matched: pa.Table) -> ScoredBatch:
-    scores = Ragged.from_bytes(matched["scores"], np.float64)
-    return ScoredBatch(source, matched.select(SHOWN.names), scores.values)
 
 
 def checked_scores(rows: Rows) -> pa.Array:

@@ -1,31 +1,26 @@
-"""`evaluate`: find or make the runs' scores, and have them added up."""
+"""Finds the scores for a dataset, of runs or in anyone's files, and has them added up."""
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from pathlib import Path
+
+import pyarrow as pa
 
 from bigfair.core.console import note, screen_descriptor, warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.options import listed, paths
 from bigfair.core.process import BIGFAIR, run_child
-from bigfair.evaluate.counted import CountedScores
-from bigfair.evaluate.dataset import (
-    DatasetSurvey,
-    Piece,
-    SplitReader,
-    joined_scores,
-    popularity_scores,
-    stored_scores,
-)
-from bigfair.evaluate.options import EvaluateOptions
-from bigfair.evaluate.plan import Buckets, Scope
-from bigfair.evaluate.predictions import open_predictions
+from bigfair.evaluate.bootstrap import MetricTotals
+from bigfair.evaluate.dataset import Piece, Split, joined_scores, popularity_scores, stored_scores
+from bigfair.evaluate.kernel import TALLIES, ScoredBatch, Tallies, tally
+from bigfair.evaluate.options import EvaluateOptions, MeasureOptions
+from bigfair.evaluate.plan import CountingPlan, Scope
+from bigfair.evaluate.predictions import PredictionFiles, count_predictions, open_predictions
 from bigfair.evaluate.results import Evaluation
-from bigfair.evaluate.summary import Scored, Totals, front_page_of, short_names, summarize
-from bigfair.evaluate.workers import needs_spark, workers_for
+from bigfair.evaluate.summary import Scored, front_page_of, short_names, summarize, summarize_files
+from bigfair.evaluate.workers import Step, Workers, needs_spark, workers_for
 from bigfair.signals.definitions import GROUPS, LANGUAGE_MODEL
 from bigfair.store import Dataset
 from bigfair.store.dataset import DATASET
@@ -44,160 +39,153 @@ from bigfair.store.run import (
 )
 from bigfair.store.scores import RowGroupIndex, ScoreTable, row_groups
 
-_EVALUATED, _VALIDATION, _WHAT_IF, _WITHOUT = "evaluated", "validation", "what if", "without"
 _SEEN_BEFORE = "This is not the test split. Training or the choice of checkpoint may have seen it."
 _ONLY_A_FLOOR = (
     "Readers could click only what the site showed them, so the front page's hit rate also rewards "
     "copying the site. It is a floor to clear: only an experiment tells what readers gain."
 )
 
-# A run's place, a kind, and a step, a number of clicks, or a group of signals.
-_Table = tuple[int, str, int | str]
-_POPULARITY: _Table = (-1, "popularity", 0)
-
 
 @dataclass(frozen=True)
 class TotalledRuns:
     dataset: Dataset
     evaluation: Evaluation
-    buckets: Buckets
     models: list[Scored]
+
+
+def audit_predictions(place: Place, places: Sequence[str], options: MeasureOptions) -> Evaluation:
+    split, everything = Split(Dataset.open(place), options), [*places, *listed(options.baseline)]
+    files = open_predictions(everything, options.columns)
+    with workers_for(options.master, _work_for(split, [], files)) as workers:
+        scope = split.survey(options, workers)
+        totals = count_predictions(files, split, Tallies(scope.plan), workers)
+    return summarize_files(scope, everything, totals, has_baseline=bool(options.baseline))
 
 
 def total_runs(options: EvaluateOptions) -> TotalledRuns:
     """Score what the runs lack, and add up all their scores. A `baseline` must be a path."""
-    places, split, baseline = listed(options.runs), options.split, options.baseline
+    places, baseline = listed(options.runs), options.baseline
     # A step that is named is the last run's, since the others' steps mean something else.
     last = Selection.of(options)
     if baseline and is_run(baseline):
         places, baseline = [baseline, *places], None
     selections = [*[replace(last, checkpoint=None)] * (len(places) - 1), last]
     runs = [Run.open(place) for place in places]
-    dataset = _common_dataset(runs, options.dataset, split)
-    survey, identity = DatasetSurvey.of(dataset, options), dataset.identity(split)
-    baselines = open_predictions(listed(baseline), options.columns)
+    dataset = _common_dataset(runs, options.dataset, options.split)
+    split, baselines = Split(dataset, options), open_predictions(listed(baseline), options.columns)
     steps = [selection.step_of(run) for run, selection in zip(runs, selections, strict=True)]
     if options.needs_front_page:
         dataset.require_popularity()
-    rows = sum(part.impressions.rows for part in dataset.parts(split))
-    work = survey.impressions + _scored_impressions(runs, dataset, rows)
-    work += sum(files.cost(rows) for files in baselines)
-    if needs_spark(options.master, work):
+    if needs_spark(options.master, work := _work_for(split, runs, baselines)):
         from bigfair.core.spark import require_java
 
         require_java(options.master)  # before the scoring, which may take long
-    flags = _scoring_flags(options.dataset, split, paths(options.plugin))
     for run, step in zip(runs, steps, strict=True):
-        if run.record.status == "unfinished":
-            warn(f"{run.location} is unfinished, so only its checkpoints so far are evaluated.")
-        if options.needs_front_page and not run.front_pages(identity, step).is_complete():
-            _with_torch("score", run, *flags, "--front-page", f"--checkpoint={step}")
-        elif run.unscored_steps(identity):
-            _with_torch("score", run, *flags)
+        _score_if_needed(run, step, dataset.identity(split.name), options)
 
-    # All are measured on the same impressions, also where only some have forgotten a reader.
-    forgotten = [Forgotten.read(dataset.location), *(Forgotten.read(run.location) for run in runs)]
+    names = short_names([*(run.location for run in runs), *listed(baseline)])
     with workers_for(options.master, work) as workers:
-        scope, reader = survey.run(workers.gather)
-        sources = _sources(runs, steps, dataset, split, reader, forgotten)
-        sums = workers.add_up(scope.plan, reader, list(sources.values()), baselines)
-    counted = {table: CountedScores.of(scope.plan, sums, n) for n, table in enumerate(sources)}
-
-    def totals(place: int, kind: str) -> Totals:
-        return {
-            table[2]: each.totals() for table, each in counted.items() if table[:2] == (place, kind)
-        }
-
-    names = short_names([*(run.location for run in runs), *(files.place for files in baselines)])
-    models = [
-        Scored.of_files(names[-1:], [CountedScores.of(scope.plan, sums, len(sources))])
-        for _ in baselines
-    ]
-    for place, (run, step, selection) in enumerate(zip(runs, steps, selections, strict=True)):
-        front_page = None
-        if options.needs_front_page:
-            replayed = without_forgotten(run.front_pages(identity, step).read(), forgotten)
-            front_page = front_page_of(replayed, survey.buckets.cold_threshold)
-        model = Scored(
-            name=names[place],
-            totals=dict(sorted(totals(place, _EVALUATED).items())),
-            selected_step=step,
-            selected_because=selection.rule_for(run),
-            selected=counted[place, _EVALUATED, step],
-            selected_by_option=(selection.checkpoint, selection.max_heavy_loss) != (None, None),
-            validation=totals(place, _VALIDATION),
-            settings=run.record.settings,
-            parameters=run.record.parameters,
-            what_if=totals(place, _WHAT_IF),
-            without=totals(place, _WITHOUT),
-            what_if_step=default_step(run),
-            front_page=front_page,
-        )
-        models.append(model)
-    popularity = counted[_POPULARITY].totals() if _POPULARITY in counted else None
+        scope = split.survey(options, workers)
+        sources = _Sources(split, runs, scope.plan, options.needs_front_page)
+        models = list(map(sources.of_run, runs, names, steps, selections))
+        popularity = None
+        if any(run.uses_popularity for run in runs) and all(g.part.signals for g in split.groups):
+            popularity = sources.add(popularity_scores(split))
+        if totals := count_predictions(baselines, split, sources.tallies, workers):
+            models.insert(0, Scored.of_files(names[-1:], totals))
+        sources.count(workers)
     scope = _with_caveats(scope, runs, dataset, options)
-    evaluation = summarize(scope, next(iter(counted.values())), models, popularity)
-    return TotalledRuns(dataset, evaluation, survey.buckets, models)
+    return TotalledRuns(dataset, summarize(scope, models, popularity), models)
 
 
-def _scored_impressions(runs: Sequence[Run], dataset: Dataset, rows: int) -> int:
+class _Sources:
+    """Collects the runs' tables of scores, so that one job can count them all."""
+
+    def __init__(self, split: Split, runs: Sequence[Run], plan: CountingPlan, front_page: bool):
+        self.tallies, self._split, self._with_front_page = Tallies(plan), split, front_page
+        self._pieces: list[tuple[int, Piece]] = []
+        places = [split.dataset.location, *(run.location for run in runs)]
+        # All are measured on the same impressions, also where only some have forgotten a reader.
+        self._forgotten = [Forgotten.read(each) for each in places]
+        self._index = RowGroupIndex(split.groups, self._forgotten)
+        self._heavy_index = self._valid_index = None
+        if split.position_effect:
+            validated = row_groups(split.dataset.location, split.dataset.parts("valid"))
+            self._heavy_index = RowGroupIndex(split.groups, self._forgotten, only_heavy=True)
+            self._valid_index = RowGroupIndex(validated, self._forgotten)
+
+    def add(self, pieces: Sequence[Piece]) -> MetricTotals:
+        source = next(self.tallies.sources)
+        self._pieces += ((source, piece) for piece in pieces)
+        return MetricTotals(self.tallies, source)
+
+    def _stored(self, table: ScoreTable, index: RowGroupIndex | None) -> MetricTotals:
+        """Scores do not hold their positions, so where those count, an index finds them."""
+        if index and self._split.position_effect:
+            return self.add(joined_scores(table, index))
+        return self.add(stored_scores(table, self._forgotten))
+
+    def of_run(self, run: Run, name: str, step: int, selection: Selection) -> Scored:
+        dataset, usual = self._split.dataset, default_step(run)
+        identity, valid = dataset.identity(self._split.name), run.record.dataset.valid_identity
+        # The selected checkpoint comes first, since readers are counted in the first source.
+        selected = self.add(joined_scores(run.scores(identity, step), self._index, self._split))
+        totals = {
+            each: selected
+            if each == step
+            else self._stored(run.scores(identity, each), self._index)
+            for each in sorted(run.steps())
+        }
+        model = Scored(name, totals, step, selection.rule_for(run))
+        model.selected_by_option = (selection.checkpoint, selection.max_heavy_loss) != (None, None)
+        model.settings, model.parameters = run.record.settings, run.record.parameters
+        model.what_if_step = usual
+        if valid != identity and best_checkpoint(run.record.checkpoints):
+            # Validation scores of another dataset's days have no positions, and count plainly.
+            index = self._valid_index if valid == dataset.identity("valid") else None
+            model.validation = {n: self._stored(run.scores(valid, n), index) for n in run.steps()}
+        if run.has_what_if(identity, usual):
+            for clicks, table in run.what_if(identity, usual).items():
+                model.what_if[clicks] = self._stored(table, self._heavy_index)
+        else:
+            note(f"{run.location} has no what-if curve on this split. `bigfair score` adds it.")
+        for group, table in run.without_each(identity, usual).items():
+            if table.is_complete():
+                model.without[group] = self._stored(table, self._index)
+        if self._with_front_page:
+            replayed = without_forgotten(run.front_pages(identity, step).read(), self._forgotten)
+            model.front_page = front_page_of(replayed, self.tallies.plan.cold_threshold)
+        return model
+
+    def count(self, workers: Workers) -> None:
+        plan = self.tallies.plan
+
+        def work(pieces: Iterator[tuple[int, Piece]]) -> Iterator[pa.Table]:
+            return tally(plan, (ScoredBatch(n, *pair) for n, read in pieces for pair in read()))
+
+        self.tallies.count(workers, self._pieces, Step(work, TALLIES))
+
+
+def _work_for(split: Split, runs: Sequence[Run], predictions: Sequence[PredictionFiles]) -> int:
+    """How many impressions are read: the survey's, and those of every table of scores."""
+    dataset, rows = split.dataset, split.impressions
     validated = sum(part.impressions.rows for part in dataset.parts("valid"))
     what_if = len(WHAT_IF_CLICKS) * min(rows, WHAT_IF_IMPRESSIONS)
     without = len([*GROUPS, LANGUAGE_MODEL]) * rows * sum(run.has_ranker for run in runs)
-    return without + sum(len(run.steps()) * (rows + validated) + what_if for run in runs)
+    scored = without + sum(len(run.steps()) * (rows + validated) + what_if for run in runs)
+    surveyed = sum(part.impressions.rows for part in dataset.manifest.parts)
+    return surveyed + scored + sum(files.cost(rows) for files in predictions)
 
 
-def _sources(
-    runs: Sequence[Run],
-    steps: Sequence[int],
-    dataset: Dataset,
-    split: str,
-    reader: SplitReader,
-    forgotten: Sequence[Forgotten],
-) -> dict[_Table, list[Piece]]:
-    """The selected checkpoints come first."""
-    identity, index = dataset.identity(split), RowGroupIndex(reader.groups, forgotten)
-    # Scores do not hold their positions, so these find them in the dataset.
-    # Validation scores of another dataset's days have none, and count plainly.
-    indexes: dict[tuple[str, str], RowGroupIndex] = {}
-    if reader.reads_positions:
-        validated = row_groups(dataset.location, dataset.parts("valid"))
-        indexes = {
-            (_EVALUATED, identity): index,
-            (_WITHOUT, identity): index,
-            (_WHAT_IF, identity): RowGroupIndex(reader.groups, forgotten, only_heavy=True),
-            (_VALIDATION, dataset.identity("valid")): RowGroupIndex(validated, forgotten),
-        }
-
-    def stored(table: ScoreTable, kind: str, of: str = identity) -> list[Piece]:
-        if (kind, of) in indexes:
-            return joined_scores(table, indexes[kind, of])
-        return stored_scores(table, forgotten)
-
-    sources: dict[_Table, list[Piece]] = {
-        (place, _EVALUATED, step): joined_scores(run.scores(identity, step), index, reader)
-        for place, (run, step) in enumerate(zip(runs, steps, strict=True))
-    }
-    for place, run in enumerate(runs):
-        identities = {_EVALUATED: identity}
-        valid = run.record.dataset.valid_identity
-        if valid != identity and best_checkpoint(run.record.checkpoints):
-            identities[_VALIDATION] = valid
-        for kind, own in identities.items():
-            for step in run.steps():
-                sources.setdefault((place, kind, step), stored(run.scores(own, step), kind, own))
-        if run.has_what_if(identity, default_step(run)):
-            for clicks, table in run.what_if(identity, default_step(run)).items():
-                sources[place, _WHAT_IF, clicks] = stored(table, _WHAT_IF)
-        else:
-            note(f"{run.location} has no what-if curve on this split. `bigfair score` adds it.")
-        for group, table in run.without_each(identity, default_step(run)).items():
-            if table.is_complete():
-                sources[place, _WITHOUT, group] = stored(table, _WITHOUT)
-    has_signals = all(group.part.signals for group in reader.groups)
-    if has_signals and any(run.uses_popularity for run in runs):
-        sources[_POPULARITY] = popularity_scores(reader)
-    return sources
+def _score_if_needed(run: Run, step: int, identity: str, options: EvaluateOptions) -> None:
+    flags = _scoring_flags(options.dataset, options.split)
+    flags += (f"--plugin={file}" for file in paths(options.plugin))
+    if run.record.status == "unfinished":
+        warn(f"{run.location} is unfinished, so only its checkpoints so far are evaluated.")
+    if options.needs_front_page and not run.front_pages(identity, step).is_complete():
+        _with_torch("score", run, *flags, "--front-page", f"--checkpoint={step}")
+    elif run.unscored_steps(identity):
+        _with_torch("score", run, *flags)
 
 
 def _with_caveats(
@@ -252,9 +240,8 @@ def predicted_by(place: Place, folder: str, dataset: Place | None, split: str) -
     return named
 
 
-def _scoring_flags(dataset: Place | None, split: str, plugins: Sequence[Path] = ()) -> list[str]:
-    on_dataset = ["--dataset", Location.of(dataset).uri] if dataset else []
-    return ["--split", split, *on_dataset, *(f"--plugin={file}" for file in plugins)]
+def _scoring_flags(dataset: Place | None, split: str) -> list[str]:
+    return ["--split", split, *(["--dataset", Location.of(dataset).uri] if dataset else [])]
 
 
 def _with_torch(command: str, run: Run, *options: str) -> None:

@@ -1,29 +1,38 @@
-"""A flat table of scores, with a row for each candidate, held in memory."""
+"""`audit --scores`: flat tables of scores, with a row for each candidate, held in memory."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bigfair.core import metrics
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text, mix
-from bigfair.core.metrics import (
-    LAST_POSITION,
-    UNKNOWN_POSITION,
-    PositionEffect,
-    first_position,
-    pair_counts,
-)
+from bigfair.core.metrics import LAST_POSITION, UNKNOWN_POSITION, PositionEffect
+from bigfair.core.options import listed
 from bigfair.core.ragged import Array, Ragged
-from bigfair.evaluate.plan import NEVER, UNKNOWN, refuse_too_many_values, user_keys
-from bigfair.evaluate.predictions import checked_scores
+from bigfair.evaluate import plan
+from bigfair.evaluate.bootstrap import MetricTotals, mean_over_users
+from bigfair.evaluate.kernel import TALLIES, ScoredBatch, Tallies, tally
+from bigfair.evaluate.options import MeasureOptions
+from bigfair.evaluate.plan import BUILT_IN, BY_LOGIN, DAY, NEVER, CountingPlan, Scope, Segment
+from bigfair.evaluate.predictions import checked_scores, rank_likeness, refuse_ranks
+from bigfair.evaluate.results import Evaluation, Unclicked
+from bigfair.evaluate.summary import summarize_files
+from bigfair.evaluate.workers import LocalWorkers, Step
 from bigfair.events.ids import ids_of
 from bigfair.events.times import times_if_any
-from bigfair.inputs.reader import read_table_rows
-from bigfair.inputs.roles import Roles, segment_role
+from bigfair.inputs.files import list_files
+from bigfair.inputs.reader import (
+    headers_of,
+    read_table_rows,
+    refuse_unused_columns,
+    rows_in_footers,
+)
+from bigfair.inputs.roles import Roles, parse_columns, places_of, refuse_absent, segment_role
 from bigfair.inputs.rows import Rows, flags_of, floats_of, segment_values, text_of
 
 MAX_ROWS = 150_000_000
@@ -31,8 +40,45 @@ REQUIRED = ("impression_id", "user_id", "score", "clicked", "history_length")
 OPTIONAL = ("news_id", "position", "shuffled", "time", "published", "title")
 
 _IMPRESSIONS_AT_ONCE = 8_192
+_FAR_FEWER = 0.8  # of heavy readers' share of lists with a click
 
 ArraysByRole = dict[str, Array]
+
+
+def audit_scores(places: Sequence[str], options: MeasureOptions) -> Evaluation:
+    """The first table gives the impressions and their segments, and the others only their scores."""
+    everything = [*places, *listed(options.baseline)]
+    column_names = parse_columns(options.columns, [*REQUIRED, *OPTIONAL])
+    whole = Roles(REQUIRED, OPTIONAL, column_names, numeric=["score", "history_length"])
+    roles = [whole] * len(places)
+    if options.baseline:
+        roles.append(whole.making_optional(["user_id", "clicked", "history_length"]))
+    for place in everything:
+        _refuse_too_many_rows(place, rows_in_footers(place))
+    refuse_unused_columns(column_names, zip(everything, roles, strict=True))
+
+    news, columns = Numbering(), _segment_columns(places[0], whole, options.segments)
+    first = FlatTable.read(places[0], replace(whole, segments=columns), news)
+    first.refuse_mixed()
+    segments = {name: first.values_of(name) for name in options.segments}
+    scope = _scope_of(first, news.texts, segments, ", ".join(places), options)
+
+    def batches() -> Iterator[ScoredBatch]:
+        for source, place in enumerate(everything):
+            table = FlatTable.read(place, roles[source], news) if source else first
+            scores = first.scores_from(table) if source else first.columns["score"]
+            likeness = 0
+            for shown, rows in first.shown(segments, first.has_news and table.has_news):
+                likeness += int(rank_likeness(Ragged(scores[rows.values], rows.lengths)).sum())
+                yield ScoredBatch(source, shown, scores[rows.values])
+            refuse_ranks(place, likeness)
+
+    tallies = Tallies(scope.plan)
+    tallies.count(LocalWorkers(), batches(), Step(partial(tally, scope.plan), TALLIES))
+    totals = [MetricTotals(tallies, source) for source in range(len(everything))]
+    evaluation = summarize_files(scope, everything, totals, has_baseline=bool(options.baseline))
+    evaluation.unclicked = _uneven_misses(first, evaluation.cold_threshold)
+    return evaluation
 
 
 class Numbering:
@@ -72,7 +118,7 @@ class FlatTable:
         present, count, titles = None, 0, dict[int, str]()
         for rows in read_table_rows(place, roles):
             count += len(rows)
-            refuse_too_many_rows(place, count)
+            _refuse_too_many_rows(place, count)
             present = present or rows.table.column_names
             batches.append(_checked(rows, present, news) | _segments(rows, values))
             titles |= _titles(rows, batches[-1])
@@ -83,9 +129,14 @@ class FlatTable:
     def has_news(self) -> bool:
         return "news_id" in self.columns and bool(self.columns["news_id"].min() >= 0)
 
-    @property
-    def has_times(self) -> bool:
-        return "time" in self.columns and bool(self.columns["time"].max() < NEVER)
+    @cached_property
+    def times(self) -> Array | None:
+        """Each impression's earliest, if every row has one."""
+        if "time" not in self.columns or self.columns["time"].max() == NEVER:
+            return None
+        rows = self.impressions
+        earliest: Array = np.minimum.reduceat(self.columns["time"][rows.values], rows.starts)
+        return earliest
 
     @cached_property
     def positions(self) -> Array | None:
@@ -99,7 +150,7 @@ class FlatTable:
         )
         if 2 * np.count_nonzero(highest > lowest) < np.count_nonzero(lists.lengths > 1):
             return None
-        first = first_position(*(int(np.count_nonzero(logged == each)) for each in (0, 1)))
+        first = metrics.first_position(*(int(np.count_nonzero(logged == each)) for each in (0, 1)))
         from_1: Array = (logged + 1 - first).clip(UNKNOWN_POSITION, LAST_POSITION)
         return from_1.astype(np.int8)
 
@@ -111,13 +162,8 @@ class FlatTable:
                 in_order = rows.where(~self.columns["shuffled"][rows.values]).lengths
                 rows = rows.take(np.flatnonzero(in_order == 0))
             positions = Ragged(self.positions[rows.values], rows.lengths)
-            counts += pair_counts(positions, self.columns["clicked"][rows.values])
+            counts += metrics.pair_counts(positions, self.columns["clicked"][rows.values])
         return counts
-
-    def estimated_position_effect(self) -> PositionEffect | None:
-        if "shuffled" not in self.columns or self.positions is None:
-            return None
-        return PositionEffect.estimate(self.pair_counts(only_shuffled=True)[:2])
 
     @cached_property
     def impressions(self) -> Ragged:
@@ -147,6 +193,45 @@ class FlatTable:
             some = slice(first, first + _IMPRESSIONS_AT_ONCE)
             start, lengths = impressions.starts[first], impressions.lengths[some]
             yield some, Ragged(impressions.values[start : start + lengths.sum()], lengths)
+
+    def values_of(self, segment: str) -> pa.Array:
+        """Each impression's."""
+        if segment in self.segment_values:
+            numbers = self.first_rows(segment_role(segment))
+            return pa.DictionaryArray.from_arrays(numbers, self.segment_values[segment].texts)
+        if not places_of(segment, [DAY]):
+            return pa.array(self.first_rows("logged_out"))
+        if self.times is None:
+            raise InputError(
+                f"--by {segment} needs a time in every row of {self.place}, as ISO text, epoch "
+                "seconds or milliseconds.\nName its column with --column time=NAME."
+            )
+        return plan.day_texts(self.times).dictionary_encode()
+
+    def shown(
+        self, segments: dict[str, pa.Array], with_news: bool
+    ) -> Iterator[tuple[pa.Table, Ragged]]:
+        """Some impressions at a time as the kernel takes them, and the rows of each."""
+        columns = self.columns
+        for some, rows in self.slices():
+            first = rows.values[rows.starts]
+            shown = {
+                "user": columns["user_id"][first].view(np.int64),
+                "logged_out": columns["logged_out"][first],
+                "history_length": columns["history_length"][first],
+                "impression": columns["impression_id"][first].view(np.int64),
+                **{segment_role(name): values[some] for name, values in segments.items()},
+            }
+            if self.times is not None:
+                shown["time"] = self.times[some]
+            for name, column, dtype in (
+                ("labels", columns["clicked"], np.int8),
+                ("positions", self.positions, np.int16),
+                ("news", columns["news_id"] if with_news else None, np.int32),
+            ):
+                if column is not None:
+                    shown[name] = Ragged(column[rows.values], rows.lengths).to_bytes(dtype)
+            yield pa.table(shown), rows
 
     def refuse_mixed(self) -> None:
         one_each = {"user_id": "users", "history_length": "history lengths"}
@@ -212,7 +297,76 @@ class FlatTable:
         return next(str(found) for some in ids for found in some.filter(hash_text(some) == key))
 
 
-def refuse_too_many_rows(place: str, rows: int) -> None:
+def _scope_of(
+    table: FlatTable,
+    news: pa.Array,
+    values: dict[str, pa.Array],
+    data: str,
+    options: MeasureOptions,
+) -> Scope:
+    segments = [Segment.of(name, plan.counts_by_value(each)) for name, each in values.items()]
+    if table.first_rows("logged_out").any():
+        segments.append(BY_LOGIN)
+    effect, has_positions = options.effect_override, table.positions is not None
+    if effect and not has_positions:
+        raise InputError(
+            f"--position-effect needs each row's position in {table.place}, as a whole number "
+            "that differs within a list.\nName its column with --column position=NAME."
+        )
+    if not effect and has_positions and "shuffled" in table.columns:
+        effect = PositionEffect.estimate(table.pair_counts(only_shuffled=True)[:2])
+    titles = pc.coalesce(pa.array(map(table.titles.get, range(len(news))), pa.string()), news)
+    cold_threshold = options.cold_threshold_or(metrics.COLD_THRESHOLD)
+    batches = (shown for shown, _ in table.shown({}, with_news=False))
+    examples = plan.draw_examples(batches, cold_threshold, titles) if table.has_news else {}
+    counting = CountingPlan(
+        cold_threshold,
+        options.history_edges,
+        segments,
+        hash_text(news),
+        table.first_seen(len(news)),
+        list(examples),
+        effect,
+        metrics.estimate_scrolling(table.pair_counts(), effect) if effect else 1.0,
+    )
+    times = table.times
+    return Scope(
+        data=data,
+        split=None,
+        days=None if times is None else (plan.day_of(times.min()), plan.day_of(times.max())),
+        caveats=[],
+        notes=list(plan.notes_on(counting, has_positions)),
+        plan=counting,
+        news_ids=news,
+        titles=titles,
+        examples=list(examples.values()),
+        metric=options.metric,
+    )
+
+
+def _uneven_misses(table: FlatTable, cold_threshold: int) -> Unclicked | None:
+    """A table may hold a recommender's own top lists, and then one with no click is its miss."""
+    rows, users = table.impressions, table.first_rows("user_id")
+    has_click = np.maximum.reduceat(table.columns["clicked"][rows.values], rows.starts) > 0
+    are_cold = metrics.is_cold(table.first_rows("history_length"), cold_threshold)
+    if are_cold.all() or not are_cold.any():
+        return None
+    cold, heavy = (mean_over_users(has_click[each], users[each]) for each in (are_cold, ~are_cold))
+    if cold.value >= _FAR_FEWER * heavy.value or (cold - heavy).interval[1] >= 0:
+        return None
+    return Unclicked(heavy=1 - heavy.value, cold=1 - cold.value)
+
+
+def _segment_columns(place: str, roles: Roles, asked: Sequence[str]) -> list[str]:
+    """Those that are read from the table. Its own column takes the place of a built-in segment."""
+    files = list_files(place)
+    names = next((header.names for header in headers_of(files, roles)), ()) if asked else ()
+    columns = [name for name in asked if places_of(name, names) or not places_of(name, BUILT_IN)]
+    refuse_absent(columns, headers_of(files, roles), "--by")
+    return columns
+
+
+def _refuse_too_many_rows(place: str, rows: int) -> None:
     if rows > MAX_ROWS:
         raise InputError(
             f"{place} has more than the limit of {MAX_ROWS:,} rows.\n"
@@ -238,7 +392,7 @@ def _checked(rows: Rows, present: Sequence[str], news: Numbering) -> ArraysByRol
         columns["history_length"] = lengths.astype(np.int32)
     if "user_id" in present:
         users = ids_of(rows, "user_id")
-        columns["user_id"] = user_keys(users, impressions)
+        columns["user_id"] = plan.user_keys(users, impressions)
         columns["logged_out"] = users.is_null().to_numpy(zero_copy_only=False)
     if "news_id" in present:
         columns["news_id"] = news.numbers(ids_of(rows, "news_id"))
@@ -272,6 +426,8 @@ def _titles(rows: Rows, columns: ArraysByRole) -> dict[int, str]:
 def _segments(rows: Rows, values: dict[str, Numbering]) -> ArraysByRole:
     columns = {}
     for name, known in values.items():
-        columns[segment_role(name)] = known.numbers(segment_values(rows, name).fill_null(UNKNOWN))
-        refuse_too_many_values(name, len(known))
+        columns[segment_role(name)] = known.numbers(
+            segment_values(rows, name).fill_null(plan.UNKNOWN)
+        )
+        plan.refuse_too_many_values(name, len(known))
     return columns

@@ -36,7 +36,7 @@ from bigfair.store.location import Location, Place
 from bigfair.store.production import Production
 
 if TYPE_CHECKING:
-    from bigfair.evaluate.spark import SparkWorkers
+    from bigfair.evaluate.workers import SparkWorkers
 
 ROWS_AT_ONCE = 500_000
 

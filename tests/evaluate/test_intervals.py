@@ -1,6 +1,7 @@
 """Intervals and verdicts on simulated scores whose truth is known."""
 
 from collections import Counter
+from functools import partial
 from statistics import NormalDist
 
 import numpy as np
@@ -9,19 +10,17 @@ import pytest
 
 from bigfair.core.hashing import mix
 from bigfair.core.ragged import Ragged
-from bigfair.evaluate.bootstrap import difference, outcome_of
-from bigfair.evaluate.counted import CountedScores, segment_results
+from bigfair.evaluate.bootstrap import MetricTotals, difference, outcome_of
 from bigfair.evaluate.gates import check_gates, decided
-from bigfair.evaluate.kernel import tally
+from bigfair.evaluate.kernel import TALLIES, ScoredBatch, Tallies, tally
 from bigfair.evaluate.options import RunGates
-from bigfair.evaluate.plan import Buckets, CountingPlan, Scope, ScoredBatch, Segment, packed_values
+from bigfair.evaluate.plan import BUCKETS, CountingPlan, Scope, Segment
 from bigfair.evaluate.results import Difference
-from bigfair.evaluate.summary import Scored, summarize
-from bigfair.evaluate.workers import added_up
+from bigfair.evaluate.summary import Scored, segment_results, summarize
+from bigfair.evaluate.workers import LocalWorkers, Step
 from grids import slow
 
-BUCKETS = Buckets(5, [5])
-OVERALL, HEAVY, COLD = BUCKETS.named.values()
+OVERALL, HEAVY, COLD = BUCKETS.values()
 USER_SPREAD = 1.0
 
 
@@ -35,10 +34,10 @@ class Readers:
         self.ease = self.rng.normal(0, USER_SPREAD, users)[self.user]
         self.keys = mix(seed, self.user).view(np.int64)
         self.value = self.user % max(values, 1)
-        segments = [Segment("group", list(map(str, range(values))))] if values else []
-        self.plan = CountingPlan(BUCKETS, segments, np.zeros(0), np.zeros(0))
+        segments = [Segment("group", "group", list(map(str, range(values))))] if values else []
+        self.plan = CountingPlan(5, [5], segments, np.zeros(0), np.zeros(0))
 
-    def counted(self, cold_skill, heavy_skill):
+    def totals(self, cold_skill, heavy_skill):
         rows = len(self.user)
         scores = self.rng.normal(size=(rows, 4))
         scores[:, 0] += self.ease + np.where(self.cold, cold_skill, heavy_skill)
@@ -47,22 +46,19 @@ class Readers:
             "logged_out": np.zeros(rows, bool),
             "history_length": np.where(self.cold, 0, 9),
             "labels": Ragged(np.tile([1, 0, 0, 0], rows), np.full(rows, 4)).to_bytes(np.int8),
-            "values": packed_values([self.value], rows),
+            "impression": np.arange(rows),
+            "group": self.value,
         }
-        batch = ScoredBatch(0, pa.table(shown), scores.ravel())
-        return CountedScores.of(self.plan, added_up(tally([batch], self.plan)), 0)
-
-    def totals(self, cold_skill, heavy_skill):
-        return self.counted(cold_skill, heavy_skill).totals()
+        batch, tallies = ScoredBatch(0, pa.table(shown), scores.ravel()), Tallies(self.plan)
+        tallies.count(LocalWorkers(), [batch], Step(partial(tally, self.plan), TALLIES))
+        return MetricTotals(tallies, 0)
 
     def by_value(self, cold_skill, heavy_skill):
-        counted = self.counted(cold_skill, heavy_skill)
-        return segment_results([1], counted, counted)["group"]
+        return segment_results([1], self.totals(cold_skill, heavy_skill))["group"]
 
-    def summary(self, selected, **model):
-        scope = Scope("simulated", None, None, [], [], self.plan, False, None, None, [])
-        scored = Scored(name="model", selected=selected, selected_because="", **model)
-        return decided(summarize(scope, selected, [scored]), RunGates())
+    def summary(self, totals, step=1, **model):
+        scope = Scope("simulated", None, None, [], [], self.plan, None, None, [])
+        return decided(summarize(scope, [Scored("model", totals, step, "", **model)]), RunGates())
 
 
 def true_auc(skill):
@@ -73,11 +69,10 @@ def true_auc(skill):
 def evaluated(users, seed, cold_skills, heavy_skills):
     test, valid = Readers(users, 2 * seed), Readers(users, 2 * seed + 1)
     skills = dict(enumerate(zip(cold_skills, heavy_skills, strict=True), 1))
-    on_test = {step: test.counted(*pair) for step, pair in skills.items()}
+    on_test = {step: test.totals(*pair) for step, pair in skills.items()}
     on_valid = {step: valid.totals(*pair) for step, pair in skills.items()}
     best = max(on_valid, key=lambda step: on_valid[step].estimate(OVERALL).value)
-    totals = {step: counted.totals() for step, counted in on_test.items()}
-    return test.summary(on_test[best], totals=totals, validation=on_valid, selected_step=best)
+    return test.summary(on_test, best, validation=on_valid)
 
 
 @pytest.mark.slow
@@ -200,8 +195,7 @@ def test_a_value_that_is_only_colder_is_told_from_one_that_is_worse(is_worse_too
     readers = Readers(20_000, 0, values=2)
     readers.cold = readers.user % 10 < np.where(readers.value == 0, 7, 2)
     loss = 0.4 * is_worse_too * (readers.value == 0)
-    counted = readers.counted(0.3 - loss, 0.8 - loss)
-    evaluation = readers.summary(counted, totals={1: counted.totals()}, selected_step=1)
+    evaluation = readers.summary({1: readers.totals(0.3 - loss, 0.8 - loss)})
     colder, _ = evaluation.runs[0].segments["group"]
     assert (colder.cold_share, colder.rest_cold_share) == (0.8, 0.2)
     assert colder.against_rest.outcome == "worse"
@@ -216,10 +210,7 @@ def test_a_click_that_does_harm_gets_a_verdict(with_one_click, harm):
     curve = {
         n: readers.totals(0, skill) for n, skill in {0: 0.6, 1: with_one_click, 50: 0.8}.items()
     }
-    counted = readers.counted(0.4, 0.8)
-    evaluation = readers.summary(
-        counted, totals={1: counted.totals()}, selected_step=1, what_if=curve, what_if_step=1
-    )
+    evaluation = readers.summary({1: readers.totals(0.4, 0.8)}, what_if=curve, what_if_step=1)
     found = evaluation.runs[0].what_if.harm
     assert (found and (found.clicks, found.fewer_clicks)) == harm
     assert any("worse for knowing more" in each.sentence for each in evaluation.verdicts) == bool(

@@ -256,7 +256,7 @@ def test_a_zip_of_predictions_is_a_table_unless_it_holds_a_text_file(tmp_path):
         zipped({"p.csv": "impression_id,news_id,score\n1,a,2"})
     )
     [opened] = open_predictions([str(file)], [])
-    assert next(opened.read([(opened.files[0], None)]))["impression_id"].to_pylist() == ["1"]
+    assert next(opened.read(opened.files[0]))["impression_id"].to_pylist() == ["1"]
     for name, cause in (("prediction.txt", "not a leaderboard line"), ("p.md", "0 text files")):
         file.write_bytes(zipped({name: "1 2,1"}))
         with pytest.raises(InputError, match=cause):

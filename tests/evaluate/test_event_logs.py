@@ -1,4 +1,4 @@
-"""From a column of an event log, through the ETL and a run, to the report and the flat table."""
+"""From an event log's segments and positions, through the ETL and a run, to the report and the flat table."""
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,7 @@ from support import bigfair, refused
 
 START = pd.Timestamp("2024-03-01", tz="UTC")
 ON_SPARK = ["--master", "local[2]"]
+IMPRESSIONS, LENGTH = 3_000, 5  # of the log with positions
 
 
 @pytest.fixture(scope="module")
@@ -42,8 +43,8 @@ def log(tmp_path_factory):
     return folder, events, news
 
 
-def etl(log, backbone, out, *flags):
-    tables = ["--events", log[0] / "events", "--news", log[0] / "news.csv"]
+def etl(folder, backbone, out, *flags):
+    tables = ["--events", folder / "events", "--news", folder / "news.csv"]
     return [
         "etl",
         "events",
@@ -52,29 +53,27 @@ def etl(log, backbone, out, *flags):
         out,
         "--tokenizer",
         backbone,
-        "--test-days",
-        2,
+        "--test-days=2",
         *flags,
     ]
 
 
-@pytest.fixture(scope="module")
-def run(log, backbone, tiny):
-    folder = log[0]
-    bigfair(*etl(log, backbone, folder / "dataset", "--segment", "device", "--segment", "paying"))
-    bigfair(
-        "train",
-        folder / "dataset",
-        "--out",
-        folder / "run",
-        *tiny,
-        "--max-steps",
-        2,
-        "--popularity",
+def build(folder, backbone, tiny, *segments):
+    """The log in this folder gets a dataset, a run and its scores. Returns what the ETL said."""
+    told = bigfair(
+        *etl(folder, backbone, folder / "dataset", *(f"--segment={s}" for s in segments))
     )
+    flags = [*tiny, "--max-steps", 2, "--popularity"]
+    bigfair("train", folder / "dataset", "--out", folder / "run", *flags)
     bigfair("score", folder / "run")
     bigfair("predict", folder / "run", "--out", folder / "scores.parquet")
-    return folder / "run"
+    return told
+
+
+@pytest.fixture(scope="module")
+def run(log, backbone, tiny):
+    build(log[0], backbone, tiny, "device", "paying")
+    return log[0] / "run"
 
 
 @pytest.fixture(scope="module")
@@ -155,15 +154,15 @@ def test_popularity_alone_gets_a_verdict(run):
 
 def test_a_segment_that_is_not_there_is_named(log, backbone, run, tmp_path):
     assert "Did you mean device?" in refused(
-        *etl(log, backbone, tmp_path / "a", "--segment", "devise")
+        *etl(log[0], backbone, tmp_path / "a", "--segment", "devise")
     )
     assert "It has: device, paying, day, logged_out" in refused("evaluate", run, "--by", "city")
 
 
 @pytest.mark.slow
 def test_a_segment_can_be_added_to_a_nightly_dataset_and_is_then_kept(log, backbone, run, tmp_path):
-    bigfair(*etl(log, backbone, tmp_path, "--until", "2024-03-05", "--segment", "paying"))
-    added = bigfair(*etl(log, backbone, tmp_path, "--segment", "device"))
+    bigfair(*etl(log[0], backbone, tmp_path, "--until", "2024-03-05", "--segment", "paying"))
+    added = bigfair(*etl(log[0], backbone, tmp_path, "--segment", "device"))
     assert "days before 2024-03-03 are settled" in added.err
     nightly, whole = Dataset.open(tmp_path), Dataset.open(run.parent / "dataset")
     assert nightly.manifest.noted == whole.manifest.noted
@@ -174,3 +173,64 @@ def test_a_segment_can_be_added_to_a_nightly_dataset_and_is_then_kept(log, backb
             assert ours.segments(["device"]) == theirs.segments(["device"])
         else:
             assert ours.segments(["device"])["device"].null_count == ours.rows
+
+
+@pytest.fixture(scope="module")
+def placed(tmp_path_factory, backbone, tiny):
+    """A log with positions, and with a column that varies within impressions."""
+    folder, rng = tmp_path_factory.mktemp("positions"), np.random.default_rng(0)
+    impression = np.repeat(np.arange(IMPRESSIONS), LENGTH)
+    position = np.tile(np.arange(1, LENGTH + 1), IMPRESSIONS)
+    events = pd.DataFrame(
+        {
+            "impression_id": impression,
+            "user_id": rng.integers(300, size=IMPRESSIONS)[impression],
+            "news_id": rng.random((IMPRESSIONS, 60)).argsort(1)[:, :LENGTH].ravel(),
+            "time": pd.Timestamp("2024-03-01") + pd.to_timedelta(140 * impression, "s"),
+            "position": position,
+            "shuffled": impression % 2 == 0,
+            "clicked": rng.random(len(position)) < 0.4 / position,
+            "slot": np.where(position == 1, "lead", "list"),
+            "device": np.where(position == 3, "mobile", ""),
+        }
+    )
+    halves = [events[: len(events) // 2], events[len(events) // 2 :].sample(frac=1, random_state=0)]
+    (folder / "events").mkdir()
+    pd.concat(halves).to_csv(folder / "events" / "all.csv", index=False)
+    news = pd.DataFrame({"news_id": range(60), "title": [f"the best pasta {n}" for n in range(60)]})
+    news.to_csv(folder / "news.csv", index=False)
+    return folder, events, build(folder, backbone, tiny, "slot", "device")
+
+
+@pytest.mark.slow
+def test_a_segment_that_varies_within_an_impression_is_named_and_passes_no_gate(placed):
+    folder, _, told = placed
+    assert f"{IMPRESSIONS:,}" in next(
+        line for line in (told.out + told.err).splitlines() if "several values" in line
+    )
+    dataset = Dataset.open(folder / "dataset")
+    for group in row_groups(dataset.location, dataset.manifest.parts):
+        values = group.segments(["slot", "device"]).to_pydict()
+        assert (set(values["slot"]), set(values["device"])) == ({"(mixed)"}, {"mobile"})
+    gated = ["evaluate", folder / "run", folder / "run", "--by", "slot", "--max-segment-drop", 0.5]
+    assert "varies within most impressions" in bigfair(*gated, status=2).err
+
+
+@pytest.mark.slow
+def test_a_run_gets_the_figures_of_its_flat_table_in_process_and_on_spark(placed):
+    folder, events, _ = placed
+    command = ["evaluate", folder / "run", "--by", "day", "--json"]
+    evaluation = bigfair(*command).json()
+    assert bigfair(*command, *ON_SPARK).json() == evaluation
+    effect, [run] = evaluation["position_effect"], evaluation["runs"]
+    assert effect["clicks"] == (events.clicked & events.shuffled).sum()
+
+    scores = folder / "scores.parquet"
+    given = ",".join(map(str, effect["looks"]))
+    selected = next(each for each in run["checkpoints"] if each["step"] == run["selected_step"])
+    for inputs in (["--scores", scores, "--position-effect", given], [folder / "dataset", scores]):
+        [audited] = bigfair("audit", *inputs, "--json").json()["runs"]
+        assert audited["checkpoints"][0]["overall"] == selected["overall"]
+    [plain] = bigfair("audit", "--scores", scores, "--json").json()["runs"]
+    assert plain["checkpoints"][0]["overall"]["auc"] != selected["overall"]["auc"]
+    assert run["what_if"]["curve"][-1]["auc"] == pytest.approx(selected["heavy"]["auc"])
