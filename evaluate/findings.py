@@ -3,19 +3,12 @@
 The headline, the warnings and the next step are all chosen from these.
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
 from statistics import NormalDist
 
 from bigfair.core.console import points
-from bigfair.evaluate.bootstrap import (
-    FEWEST_USERS,
-    SMALLEST_CHANGE,
-    SMALLEST_GAP,
-    SPREAD_OF_ONE_AUC,
-    outcome_of,
-    users_needed,
-)
+from bigfair.evaluate import bootstrap
+from bigfair.evaluate.bootstrap import FEWEST_USERS, SMALLEST_CHANGE, SMALLEST_GAP, outcome_of
 from bigfair.evaluate.results import (
     BucketResult,
     Comparison,
@@ -32,14 +25,6 @@ CHANCE, NEAR_CHANCE = 0.5, 0.55
 USUAL_DROP, USUAL_SEGMENT_DROP = 0.005, 0.01  # the limits that are suggested, and warned of
 READERS = {"overall": "all readers", "heavy": "heavy readers", "cold": "cold readers"}
 
-FOR_CROWDING = "Show your editors the articles in its top places, and rely less on popularity."
-FOR_CLICK_HARM = "Train it on more short histories, such as those of newer readers."
-FOR_FRONT_PAGE = "Show the most read stories for now, and {}."
-FOR_A_DROP = "Find what differs from {} in the training data or the settings."
-FOR_A_GROUP = "Check that {} is in the training data, and that its logging has not changed."
-FOR_UNCLICKED = "Score lists that hold each reader's click, and not only the model's top ones."
-_IF_REVERSED = "These scores look reversed. Check that the highest is the best, and a click is 1."
-
 _FAR_BEHIND = 0.1
 _BELOW_CHANCE = "worse than chance"
 _GRAVEST_FIRST = (
@@ -48,18 +33,30 @@ _GRAVEST_FIRST = (
 )
 
 
+class Remedy:
+    """What a finding and the gate that looks for it both advise."""
+
+    CROWDING = "Show your editors the articles in its top places, and rely less on popularity."
+    CLICK_HARM = "Train it on more short histories, such as those of newer readers."
+    FRONT_PAGE = "Show the most read stories for now, and {}."
+    DROP = "Find what differs from {} in the training data or the settings."
+    GROUP = "Check that {} is in the training data, and that its logging has not changed."
+    UNCLICKED = "Score lists that hold each reader's click, and not only the model's top ones."
+    REVERSED = "These scores look reversed. Check that the highest is the best, and a click is 1."
+
+
 def findings_of(evaluation: Evaluation) -> Iterator[Finding]:
     for run, comparison in zip(evaluation.runs, [None, *evaluation.comparisons], strict=True):
-        at_chance = list(itertools.islice(_at_chance(run), 1))
-        found = [_gap(run, evaluation.unclicked, may_warn=not at_chance), _unfairness(run)]
-        found += [*at_chance, *_popularity(run), *_front_page(run), *_harm(run)]
-        found += _crowding(run, evaluation.runs[0] if comparison else None)
+        at_chance = _at_chance(run)
+        found: list[Finding | None] = [_gap(run, evaluation.unclicked, may_warn=not at_chance)]
+        found += [_unfairness(run), at_chance, *_popularity(run), *_front_page(run), _harm(run)]
+        found.append(_crowding(run, evaluation.runs[0] if comparison else None))
         # If all readers are served at chance, that is the news, and not each group of them.
-        may_warn = all(finding.topic != "overall chance" for finding in at_chance)
+        may_warn = not at_chance or at_chance.topic != "overall chance"
         for name, values in run.segments.items():
             found += _segment(name, values, may_warn)
         found += _changes(run, comparison, evaluation) if comparison else []
-        yield from (finding.model_copy(update={"run": run.name}) for finding in found)
+        yield from (each.model_copy(update={"run": run.name}) for each in found if each)
 
 
 def gravest_first(evaluation: Evaluation) -> list[Finding]:
@@ -101,7 +98,7 @@ def _served(
         return Finding.of(topic, outcome, f"serves {whom} {how} {than}", figures)
     seen = f"its smallest group has only {counted(readers, 'reader')}"
     seen = f"{figures}, from {readers:,} readers" if readers >= FEWEST_USERS else seen
-    seen += f". It would take about {users_needed(change, readers, margin):,}"
+    seen += f". It would take about {bootstrap.users_needed(change, readers, margin):,}"
     return Finding.cannot_tell(topic, f"whether it serves {whom} worse than {than}", seen)
 
 
@@ -109,7 +106,7 @@ def _gap(run: RunEvaluation, unclicked: Unclicked | None, may_warn: bool) -> Fin
     cold, heavy, gap = run.selected.cold, run.selected.heavy, run.gap.negated()
     if unclicked:
         claim = "serves cold readers worse than heavy ones"
-        return Finding.of("gap", "worse", claim, str(unclicked)).warning(FOR_UNCLICKED)
+        return Finding.of("gap", "worse", claim, str(unclicked)).warning(Remedy.UNCLICKED)
     figures = f"AUC {points(cold.auc)} against {points(heavy.auc)}, {gap}"
     if cold.logged_out_impressions:
         figures += f". {cold.logged_out_impressions:,} of the cold impressions are logged out"
@@ -121,26 +118,25 @@ def _gap(run: RunEvaluation, unclicked: Unclicked | None, may_warn: bool) -> Fin
     return found
 
 
-def _at_chance(run: RunEvaluation) -> Iterator[Finding]:
-    overall, heavy, cold = run.selected.buckets.values()
-    heavy_against_cold = outcome_of(run.gap, min(cold.users, heavy.users), SMALLEST_GAP)
-    standings = {
-        "overall": _against_chance(overall, is_behind=False),
-        "cold": _against_chance(cold, is_behind=heavy_against_cold == "better"),
-        "heavy": _against_chance(heavy, is_behind=heavy_against_cold == "worse"),
-    }
-    if overall.readers >= FEWEST_USERS and (overall.auc or 0) < NEAR_CHANCE:
-        standings["overall"] = standings["overall"] or "about as well as chance"
-    for name, standing in standings.items():
+def _at_chance(run: RunEvaluation) -> Finding | None:
+    """For the first bucket that is."""
+    buckets = run.selected.buckets
+    gap = outcome_of(run.gap, min(buckets["cold"].users, buckets["heavy"].users), SMALLEST_GAP)
+    for name, is_behind in {
+        "overall": False,
+        "cold": gap == "better",
+        "heavy": gap == "worse",
+    }.items():
+        own, standing = buckets[name], _against_chance(buckets[name], is_behind)
+        if name == "overall" and own.readers >= FEWEST_USERS and (own.auc or 0) < NEAR_CHANCE:
+            standing = standing or "about as well as chance"
         if standing:
             claim = f"ranks {standing}" + ("" if name == "overall" else f" for {READERS[name]}")
-            figures = f"AUC {points(run.selected.buckets[name].auc)}, where chance is 50"
-            yield Finding.of(f"{name} chance", "worse", claim, figures).warning(
-                _IF_REVERSED
-                if standing == _BELOW_CHANCE
-                else f"To mend it, {better_signals(run)}.",
-                f"--min-cold-auc {NEAR_CHANCE:g}" if name == "cold" else "",
-            )
+            figures, remedy = f"AUC {points(own.auc)}, where chance is 50", better_signals(run)
+            remedy = Remedy.REVERSED if standing == _BELOW_CHANCE else f"To mend it, {remedy}."
+            gate = f"--min-cold-auc {NEAR_CHANCE:g}" if name == "cold" else ""
+            return Finding.of(f"{name} chance", "worse", claim, figures).warning(remedy, gate)
+    return None
 
 
 def _unfairness(run: RunEvaluation) -> Finding:
@@ -176,7 +172,7 @@ def _changes(
         found = _served(f"{bucket} change", bucket, than, f"{metric} is {change}", change, readers)
         if may_warn and is_clear_loss(change):
             gate, may_warn = f"{evaluation.drop_gate} {USUAL_DROP:g}", False
-            found = found.warning(FOR_A_DROP.format(comparison.baseline), gate)
+            found = found.warning(Remedy.DROP.format(comparison.baseline), gate)
         yield found
     for name, values in run.segments.items():
         losing = [(v, c) for v in values if (c := v.against_baseline) and c.outcome == "worse"]
@@ -188,7 +184,7 @@ def _changes(
             # It is a warning only if the group loses clearly more than all readers do.
             if change.loss > max(USUAL_SEGMENT_DROP, 1.5 * comparison.overall.loss):
                 gate = f"--max-segment-drop {USUAL_SEGMENT_DROP:g}"
-                found = found.warning(FOR_A_GROUP.format(group), gate)
+                found = found.warning(Remedy.GROUP.format(group), gate)
             yield found
 
 
@@ -212,26 +208,27 @@ def _front_page(run: RunEvaluation) -> Iterator[Finding]:
         if outcome == "unknown":
             found = Finding.cannot_tell(topic, f"whether it {claim}", counted(hits.clicks, "click"))
         elif outcome == "worse" and bucket == "overall":
-            remedy = FOR_FRONT_PAGE.format(better_signals(run))
+            remedy = Remedy.FRONT_PAGE.format(better_signals(run))
             found = found.warning(remedy, "--min-front-page-gain 0")
         yield found
 
 
-def _harm(run: RunEvaluation) -> Iterator[Finding]:
-    if run.what_if and (harm := run.what_if.harm):
-        claim = "ranks worse for knowing more of a reader's clicks"
-        figures = f"with {harm.clicks} against {harm.fewer_clicks}, AUC is {harm.loss.negated()}"
-        found = Finding.of("what if", "worse", claim, figures)
-        yield found.warning(FOR_CLICK_HARM, "--max-click-harm 0")
+def _harm(run: RunEvaluation) -> Finding | None:
+    if not (run.what_if and (harm := run.what_if.harm)):
+        return None
+    claim = "ranks worse for knowing more of a reader's clicks"
+    figures = f"with {harm.clicks} against {harm.fewer_clicks}, AUC is {harm.loss.negated()}"
+    found = Finding.of("what if", "worse", claim, figures)
+    return found.warning(Remedy.CLICK_HARM, "--max-click-harm 0")
 
 
-def _crowding(run: RunEvaluation, baseline: RunEvaluation | None) -> list[Finding]:
+def _crowding(run: RunEvaluation, baseline: RunEvaluation | None) -> Finding | None:
     if not (own := run.variety):
-        return []
+        return None
     claim = f"gives ten articles {own.concentration:.0%} of its top-{own.top} places"
     figures = f"coverage, the share of articles that ever get such a place, is {own.coverage:.0%}"
     if not (baseline and (earlier := baseline.variety)):
-        return [Finding.of("crowding", "unknown", claim, figures)]
+        return Finding.of("crowding", "unknown", claim, figures)
     for bucket in ("overall", "cold"):
         now, before = own.buckets[bucket], earlier.buckets[bucket]
         if not (now and before) or run.selected.buckets[bucket].readers < FEWEST_USERS:
@@ -242,9 +239,9 @@ def _crowding(run: RunEvaluation, baseline: RunEvaluation | None) -> list[Findin
             # The gate looks only at all readers together.
             limit = f" {(was + share) / 2:.2g}" if bucket == "overall" else ""
             found = Finding.of("crowding", "worse", claim, figures)
-            return [found.warning(FOR_CROWDING, f"--max-concentration{limit}")]
+            return found.warning(Remedy.CROWDING, f"--max-concentration{limit}")
     figures += f". {baseline.name} has {earlier.concentration:.0%} and {earlier.coverage:.0%}"
-    return [Finding.of("crowding", "none", claim, figures)]
+    return Finding.of("crowding", "none", claim, figures)
 
 
 def _segment(name: str, values: Sequence[SegmentValue], may_warn: bool) -> Iterator[Finding]:
@@ -267,7 +264,7 @@ def _segment(name: str, values: Sequence[SegmentValue], may_warn: bool) -> Itera
         claim = f"ranks {standing} for {group}" if standing else claim
         figures = f"{_against_the_rest(value)}, {gap}{_share_of_cold_readers(value)}"
         found = Finding.of(topic, "worse", claim, figures + _and_others(behind[1:]))
-        remedy = _IF_REVERSED if standing == _BELOW_CHANCE else FOR_A_GROUP.format(group)
+        remedy = Remedy.REVERSED if standing == _BELOW_CHANCE else Remedy.GROUP.format(group)
         yield found.warning(remedy) if may_warn and _is_badly_served(value) else found
 
     suspects = [each for each in values if _seems_far_behind(each, among=len(values))]
@@ -277,7 +274,7 @@ def _segment(name: str, values: Sequence[SegmentValue], may_warn: bool) -> Itera
         figures = f"{_against_the_rest(value)}, "
         figures += f"though {counted(value.readers, 'reader')} cannot make that sure"
         found = Finding.of(topic, "unknown", claim, figures + _and_others(suspects[1:]))
-        yield found.warning(FOR_A_GROUP.format(group)) if may_warn else found
+        yield found.warning(Remedy.GROUP.format(group)) if may_warn else found
 
     if all(value.against_rest.outcome == "none" for value in values):
         figures = f"each AUC is within {points(SMALLEST_GAP)} points of the rest"
@@ -315,7 +312,7 @@ def _is_far_behind(auc: float | None, gap: Difference) -> bool:
 def _seems_far_behind(value: SegmentValue, among: int) -> bool:
     """Too few readers have no interval to trust, so this goes by the widest spread of an AUC."""
     gap, errors = value.against_rest, NormalDist().inv_cdf(1 - 0.025 / among)
-    is_beyond_luck = gap.loss > errors * SPREAD_OF_ONE_AUC / value.impressions**0.5
+    is_beyond_luck = gap.loss > errors * bootstrap.SPREAD_OF_ONE_AUC / value.impressions**0.5
     return value.readers < FEWEST_USERS and is_beyond_luck and _is_far_behind(value.auc, gap)
 
 

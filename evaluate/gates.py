@@ -4,7 +4,6 @@ Only gates decide, since what is good enough is for the user to say. None passes
 lacks, or that rests on too few readers.
 """
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -13,22 +12,9 @@ from dataclasses import dataclass
 from bigfair.core.console import points
 from bigfair.core.metrics import METRIC_NAMES
 from bigfair.core.options import flag_of
+from bigfair.evaluate import findings
 from bigfair.evaluate.bootstrap import FEWEST_USERS, SMALLEST_GAP
-from bigfair.evaluate.findings import (
-    FOR_A_DROP,
-    FOR_A_GROUP,
-    FOR_CLICK_HARM,
-    FOR_CROWDING,
-    FOR_FRONT_PAGE,
-    FOR_UNCLICKED,
-    NEAR_CHANCE,
-    READERS,
-    USUAL_DROP,
-    better_signals,
-    findings_of,
-    gravest_first,
-    is_clear_loss,
-)
+from bigfair.evaluate.findings import NEAR_CHANCE, READERS, USUAL_DROP, Remedy, better_signals
 from bigfair.evaluate.options import Gates
 from bigfair.evaluate.plan import MOST_VALUES, UNKNOWN
 from bigfair.evaluate.results import (
@@ -36,6 +22,7 @@ from bigfair.evaluate.results import (
     Difference,
     Evaluation,
     GateResult,
+    HitRate,
     RunEvaluation,
     SegmentValue,
 )
@@ -57,17 +44,16 @@ def decided(evaluation: Evaluation, gates: Gates) -> Evaluation:
     # Whatever else is asked of it, a model that is clearly worse than its baseline must not ship.
     if checks and all(check.passed and check.gate not in BUCKET_DROP_GATES for check in checks):
         usual = _Gate(evaluation.drop_gate, USUAL_DROP, evaluation, is_default=True)
-        checks += (
-            usual.drop_of(name) for name, c in evaluation.changes.items() if is_clear_loss(c)
-        )
-    verdicts = [*findings_of(evaluation), *_thin_data(checks, evaluation)]
+        losing = (name for name, c in evaluation.changes.items() if findings.is_clear_loss(c))
+        checks += map(usual.drop_of, losing)
+    verdicts = [*findings.findings_of(evaluation), *_thin_data(checks, evaluation)]
     failed = {check.gate for check in checks if not check.passed and check.value is not None}
     if "--max-drop" in failed:  # In AUC the two are one gate.
         failed.add("--max-auc-drop")
     for finding in verdicts:  # The reason tells what a gate has stopped.
         finding.is_warning &= finding.gate.partition(" ")[0] not in failed
     judged = evaluation.model_copy(update={"gates": checks, "verdicts": verdicts})
-    warnings = [finding for finding in gravest_first(judged) if finding.is_warning]
+    warnings = [finding for finding in findings.gravest_first(judged) if finding.is_warning]
     judged.warnings = [warning.sentence for warning in warnings]
 
     # A clear loss to the baseline is the best reason to give, and a check not made the weakest.
@@ -87,12 +73,12 @@ def decided(evaluation: Evaluation, gates: Gates) -> Evaluation:
         judged.next_steps = _after_a_pass(warnings)
     else:
         baseline = "" if judged.baseline else "today's model as --baseline, and "
-        gate = (
-            f"To get ship or hold, run this again with {baseline}{judged.drop_gate} {USUAL_DROP:g}"
-        )
         judged.decision, judged.reason = None, f"no gate was set, and {_standing(judged)}"
         judged.next_steps = [each.remedy for each in warnings[:1] if each.remedy]
-        judged.next_steps.append(f"{gate}, which allows a loss of half a point.")
+        judged.next_steps.append(
+            f"To get ship or hold, run this again with {baseline}{judged.drop_gate} {USUAL_DROP:g}, "
+            "which allows a loss of half a point."
+        )
     return judged
 
 
@@ -100,10 +86,11 @@ def check_gates(gates: Gates, evaluation: Evaluation) -> Iterator[GateResult]:
     for name, limit in gates.limits.items():
         gate = _Gate(flag_of(name), limit, evaluation)
         if evaluation.unclicked and name != "max_concentration":  # The others judge only the hits.
-            check = gate.unjudged(str(evaluation.unclicked))
-            yield check.model_copy(update={"remedy": FOR_UNCLICKED})
+            checks = gate.unjudged(str(evaluation.unclicked))
+            checks.remedy = Remedy.UNCLICKED
         else:
-            yield from getattr(gate, name)()
+            checks = getattr(gate, name)()
+        yield from checks if isinstance(checks, list) else [checks]
 
 
 def summary_of_checks(checks: Sequence[GateResult]) -> str:
@@ -208,7 +195,7 @@ def _states_noise(check: GateResult) -> bool:
 
 @dataclass(frozen=True)
 class _Gate:
-    """It has a method for each option of `RunGates`, which makes that gate's checks."""
+    """It has a method for each option of `RunGates`, which makes that gate's check or checks."""
 
     flag: str
     limit: float
@@ -219,39 +206,30 @@ class _Gate:
     def run(self) -> RunEvaluation:
         return self.evaluation.candidate
 
-    def max_unfairness(self) -> Iterator[GateResult]:
+    def max_unfairness(self) -> GateResult:
         run, what = self.run, "held-out unfairness"
         if run.held_out and run.held_out.unfairness is not None:
             value, interval = run.held_out.unfairness, run.held_out.interval
         elif run.unfairness is not None and run.best_cold_step is not None:
             # What cold readers lose by the selected checkpoint, which need not be the best overall.
             value = (run.at(run.best_cold_step).cold.auc or 0) - (run.selected.cold.auc or 0)
-            interval = (
-                run.unfairness_interval if run.selected_step == run.best_overall_step else None
-            )
-            what = "unfairness"
+            is_the_papers = run.selected_step == run.best_overall_step
+            what, interval = "unfairness", run.unfairness_interval if is_the_papers else None
         elif len(run.checkpoints) < 2:
             cause = f"with one checkpoint, {run.name} has no unfairness"
-            yield self.unjudged(cause, "give it two checkpoints or more")
-            return
+            return self.unjudged(cause, "give it two checkpoints or more")
         else:
-            yield self._lacking("cold")
-            return
-        finding = (
-            f"{run.name}'s {what} is {points(value)} points, and the limit is {points(self.limit)}"
-        )
+            return self._lacking("cold")
+        finding = f"{run.name}'s {what} is {points(value)} points, and the limit is "
         remedy = self._for_cold_readers(lambda _: True)
-        if run.files and run.best_cold_step:
-            remedy = (
-                f"Judge {run.files[run.best_cold_step - 1]}, which is the best for cold readers."
-            )
-        yield self._judged(value, finding, remedy, interval, "cold")
+        if run.files and (best := run.best_cold_step):
+            remedy = f"Judge {run.files[best - 1]}, which is the best for cold readers."
+        return self._judged(value, finding + points(self.limit), remedy, interval, "cold")
 
-    def min_cold_auc(self) -> Iterator[GateResult]:
+    def min_cold_auc(self) -> GateResult:
         run, cold = self.run, self.run.selected.cold
         if cold.auc is None:
-            yield self._lacking("cold")
-            return
+            return self._lacking("cold")
         finding = f"{run.name}'s cold AUC is {points(cold.auc)}, and must be at least {points(self.limit)}"
         remedy = self._for_cold_readers(lambda other: (other.cold.auc or 0) >= self.limit)
         check = self._judged(cold.auc, finding, remedy, cold.auc_interval, "cold")
@@ -259,13 +237,12 @@ class _Gate:
         can_gain_much = cold.auc < NEAR_CHANCE or (run.settings and not run.settings.get("ranker"))
         if can_gain_much and check.value is not None and not check.passed:
             check.remedy = remedy
-        yield check
+        return check
 
-    def max_drop(self) -> Iterator[GateResult]:
-        if self.evaluation.baseline:
-            yield from map(self.drop_of, self.run.selected.buckets)
-        else:
-            yield self.unjudged(*_NO_BASELINE)
+    def max_drop(self) -> GateResult | list[GateResult]:
+        if not self.evaluation.baseline:
+            return self.unjudged(*_NO_BASELINE)
+        return [self.drop_of(bucket) for bucket in READERS]
 
     max_auc_drop = max_drop
 
@@ -281,16 +258,15 @@ class _Gate:
             return max(losses) <= self.limit
 
         only_cold = changes["heavy"].loss <= self.limit
-        remedy = self._for_cold_readers(passes) if only_cold else FOR_A_DROP.format(baseline.name)
+        remedy = self._for_cold_readers(passes) if only_cold else Remedy.DROP.format(baseline.name)
         return self._drop(changes[bucket], f"{bucket} {METRIC_NAMES[metric]}", remedy, bucket)
 
-    def max_segment_drop(self) -> Iterator[GateResult]:
+    def max_segment_drop(self) -> GateResult | list[GateResult]:
         if not self.run.segments:
-            yield self.unjudged("there is no segment", "give --by a column")
-        elif not self.evaluation.baseline:
-            yield self.unjudged(*_NO_BASELINE)
-        else:
-            yield from itertools.starmap(self._worst_value, self.run.segments.items())
+            return self.unjudged("there is no segment", "give --by a column")
+        if not self.evaluation.baseline:
+            return self.unjudged(*_NO_BASELINE)
+        return [self._worst_value(name, values) for name, values in self.run.segments.items()]
 
     def _worst_value(self, name: str, values: Sequence[SegmentValue]) -> GateResult:
         """Values with too few readers are judged together, so that none is left out silently."""
@@ -311,65 +287,55 @@ class _Gate:
             )
         change, worst = max(judged, key=lambda each: each[0].loss)
         subject = f"{self.evaluation.metric_name} for {worst}, its worst{left_out},"
-        check = self._drop(change, subject, FOR_A_GROUP.format(worst))
+        check = self._drop(change, subject, Remedy.GROUP.format(worst))
         if check.passed and (hidden := sum(value.crowded_out for value in values)):
             cause = f"{name} has {hidden:,} frequent values past the limit of {MOST_VALUES}"
             return self.unjudged(cause, "group its values")
         return check
 
-    def max_concentration(self) -> Iterator[GateResult]:
+    def max_concentration(self) -> GateResult:
         if not (variety := self.run.variety):
             cause = f"{self.run.name} lacks a news_id in some or all of its rows"
-            yield self.unjudged(cause, "give every row a news_id")
-            return
+            return self.unjudged(cause, "give every row a news_id")
         share, places = variety.concentration, f"{self.run.name}'s top-{variety.top} places"
         finding = f"ten articles take {share:.1%} of {places}, and may take up to {self.limit:.1%}"
-        yield self._judged(share, finding, FOR_CROWDING, None, "overall")
+        return self._judged(share, finding, Remedy.CROWDING, None, "overall")
 
-    def min_front_page_gain(self) -> Iterator[GateResult]:
-        run, hits = self.run, self.run.front_page.overall if self.run.front_page else None
-        if not hits or hits.gain is None or hits.clicks < FEWEST_USERS:
-            clicks = hits.clicks if hits else 0
-            yield self.unjudged(
-                f"it takes {FEWEST_USERS} replayed clicks, and the data has {clicks}"
-            )
-            return
+    def min_front_page_gain(self) -> GateResult:
+        run = self.run
+        hits = run.front_page.overall if run.front_page else HitRate(clicks=0, users=0)
+        if hits.gain is None or hits.clicks < FEWEST_USERS:
+            cause = f"it takes {FEWEST_USERS} replayed clicks, and the data has {hits.clicks}"
+            return self.unjudged(cause)
         finding = (
             f"the hit rate of {run.name}'s front page is {points(abs(hits.gain))} points "
             f"{'below' if hits.gain < 0 else 'above'} most read's, "
             f"and must gain at least {points(self.limit)}"
         )
-        remedy = FOR_FRONT_PAGE.format(better_signals(run))
-        yield self._judged(hits.gain, finding, remedy, hits.interval)
+        remedy = Remedy.FRONT_PAGE.format(better_signals(run))
+        return self._judged(hits.gain, finding, remedy, hits.interval)
 
-    def max_click_harm(self) -> Iterator[GateResult]:
+    def max_click_harm(self) -> GateResult:
         run, what_if = self.run, self.run.what_if
         if self._lack("heavy"):
-            yield self._lacking("heavy")
-        elif not what_if or what_if.step != run.selected_step:
+            return self._lacking("heavy")
+        if not what_if or what_if.step != run.selected_step:
             remedy = "score the run with bigfair score, and judge its best checkpoint on validation"
-            yield self.unjudged(f"{run.name}'s selected checkpoint has no what-if curve", remedy)
-        elif (harm := what_if.harm) and (loss := harm.loss.difference):
-            finding = (
-                f"{run.name}'s AUC is {points(loss)} points lower with a reader's latest {harm.clicks} "
-                f"clicks than with {harm.fewer_clicks}, and the limit is {points(self.limit)} lower"
-            )
-            yield self._judged(loss, finding, FOR_CLICK_HARM, harm.loss.interval)
-        else:
-            yield self._judged(
-                0.0, f"more clicks never clearly lower {run.name}'s AUC", FOR_CLICK_HARM
-            )
+            return self.unjudged(f"{run.name}'s selected checkpoint has no what-if curve", remedy)
+        if not ((harm := what_if.harm) and (loss := harm.loss.difference)):
+            finding = f"more clicks never clearly lower {run.name}'s AUC"
+            return self._judged(0.0, finding, Remedy.CLICK_HARM)
+        finding = (
+            f"{run.name}'s AUC is {points(loss)} points lower with a reader's latest {harm.clicks} "
+            f"clicks than with {harm.fewer_clicks}, and the limit is {points(self.limit)} lower"
+        )
+        return self._judged(loss, finding, Remedy.CLICK_HARM, harm.loss.interval)
 
     def unjudged(self, cause: str, remedy: str = _MORE_READERS) -> GateResult:
-        return GateResult(
-            gate=self.flag,
-            limit=self.limit,
-            value=None,
-            passed=False,
-            finding=cause,
-            sentence=f"{cause} ({self.flag} {self.limit:g} cannot be judged).",
-            remedy=f"So that {self.flag} can judge it, {remedy}.",
-        )
+        check = GateResult(gate=self.flag, limit=self.limit, finding=cause)
+        check.sentence = f"{cause} ({self.flag} {self.limit:g} cannot be judged)."
+        check.remedy = f"So that {self.flag} can judge it, {remedy}."
+        return check
 
     def _judged(
         self,

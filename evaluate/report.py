@@ -133,9 +133,8 @@ def _main_table(evaluation: Evaluation) -> Table:
     for run in reversed(evaluation.runs):
         apart = run.logged_out if metric == "auc" else None
         figures = (in_points(*each.of(metric)) for each in run.selected.buckets.values())
-        rows.append(
-            [run.label, *figures, in_points(apart.auc, apart.auc_interval) if apart else "-"]
-        )
+        logged_out_auc = in_points(apart.auc, apart.auc_interval) if apart else "-"
+        rows.append([run.label, *figures, logged_out_auc])
     if changes := list(evaluation.changes.values()):
         logged_out = judged.logged_out.against_baseline if judged.logged_out else None
         label = "Difference" if len(rows) == 2 else "First less last"
@@ -191,7 +190,8 @@ def _front_page_table(evaluation: Evaluation) -> Table:
     for run in reversed(evaluation.runs):
         if not (page := run.front_page):
             continue
-        for bucket, hits in page.buckets.items():
+        apart = {"on article pages": page.on_article_pages} if page.on_article_pages else {}
+        for bucket, hits in (page.buckets | apart).items():
             label = Entry(f"{run.name}, {bucket}", counted(hits.clicks, "click"))
             gain = in_points(hits.gain, hits.interval, outcome="")
             rows.append([label, gain, _share(hits.hit_rate), _share(hits.most_read)])
@@ -205,9 +205,8 @@ def _front_page_table(evaluation: Evaluation) -> Table:
 def _unfairness_table(evaluation: Evaluation) -> Table:
     rows = []
     for run in (run for run in reversed(evaluation.runs) if len(run.checkpoints) > 1):
-        held_out = (
-            in_points(run.held_out.unfairness, run.held_out.interval) if run.held_out else "-"
-        )
+        held = run.held_out
+        held_out = in_points(held.unfairness, held.interval) if held else "-"
         rows.append([run.label, held_out, in_points(run.unfairness, run.unfairness_interval)])
     return Table("Unfairness", ["Model", "Held-out unfairness", "The paper's unfairness"], rows)
 
@@ -272,57 +271,52 @@ def _records(run: RunEvaluation) -> Iterator[tuple[str, Record]]:
 
 def _charts(evaluation: Evaluation) -> dict[str, str]:
     """By the names of their files."""
-    judged, series = evaluation.candidate.selected, defaultdict(list)
-    for run, comparison in zip(evaluation.runs, [None, *evaluation.comparisons], strict=True):
-        is_baseline = run is evaluation.baseline
-        label = f"{run.name} (baseline)" if is_baseline else run.name
-        for_cold = run.held_out.best_cold_step if run.held_out else run.best_cold_step
-        marks = {"the judged checkpoint": run.selected_step, "the one for cold readers": for_cold}
-        for name, points in _points(run, comparison).items():
-            series[name].append(
-                Series(label, points, marks if name in READERS else {}, is_baseline)
-            )
-    drawn = {name for name, own in series.items() if any(each.points for each in own)}
-
+    judged, baseline = evaluation.candidate, evaluation.baseline
+    pairs = zip(evaluation.runs, [None, *evaluation.comparisons], strict=True)
+    series = [_series(run, comparison, run is baseline) for run, comparison in pairs]
+    of = {name: [each[name] for each in series] for name in series[0]}
     sides = [
         f"{name} ({each.readers:,})" if each.readers >= FEWEST_USERS else f"{name} (too few)"
-        for name, each in (("Cold", judged.cold), ("Heavy", judged.heavy))
+        for name, each in (("Cold", judged.selected.cold), ("Heavy", judged.selected.heavy))
     ]
-    x_label, lengths = (
-        "AUC with its 95% interval. 50 is chance.",
-        [b.label for b in judged.by_history],
-    )
-    charts = {
-        "runs": row_chart("Cold against heavy readers", x_label, series["runs"], sides, 50),
-        "history": line_chart("By history length", "Past clicks", series["history"], lengths),
-    }
-    x_label = "Training step" if evaluation.candidate.settings else "Checkpoint"
-    for name in ("cold", "heavy") if "cold" in drawn else ():
-        charts[name] = line_chart(READERS[name].capitalize(), x_label, series[name])
-    if evaluation.baseline:
-        title, x_label = f"Against {evaluation.baseline.name}", f"{evaluation.metric_name} (points)"
-        charts["differences"] = row_chart(title, x_label, series["differences"], _BUCKETS, 0)
-    if "what-if" in drawn:
+    x_label = "AUC with its 95% interval. 50 is chance."
+    charts = {"runs": row_chart("Cold against heavy readers", x_label, of["runs"], sides, 50)}
+    lengths = [each.label for each in judged.selected.by_history]
+    charts["history"] = line_chart("By history length", "Past clicks", of["history"], lengths)
+    if any(each.points for each in of["cold"]):
+        x_label = "Training step" if judged.settings else "Checkpoint"
+        for name in ("cold", "heavy"):
+            charts[name] = line_chart(READERS[name].capitalize(), x_label, of[name])
+    if baseline:
+        title, x_label = f"Against {baseline.name}", f"{evaluation.metric_name} (points)"
+        charts["differences"] = row_chart(title, x_label, of["differences"], _BUCKETS, 0)
+    if any(each.points for each in of["what-if"]):
         title, ticks = "Heavy readers with a short history", list(map(str, WHAT_IF_CLICKS))
-        charts["what-if"] = line_chart(title, "Latest clicks kept", series["what-if"], ticks)
+        charts["what-if"] = line_chart(title, "Latest clicks kept", of["what-if"], ticks)
     return charts
 
 
-def _points(run: RunEvaluation, comparison: Comparison | None) -> dict[str, list[Point]]:
-    """A run has a series in every chart, also an empty one, and so the same colour in all."""
-    sides, what_if = (
-        (run.selected.cold, run.selected.heavy),
-        run.what_if.curve if run.what_if else [],
-    )
+def _series(
+    run: RunEvaluation, comparison: Comparison | None, is_baseline: bool
+) -> dict[str, Series]:
+    """A run has one in every chart, also an empty one, and so the same colour in all."""
+    sides, curve = (run.selected.cold, run.selected.heavy), run.what_if.curve if run.what_if else []
     # One checkpoint is no curve, and a baseline's file has no step to draw it at.
     checkpoints = run.checkpoints if len(run.checkpoints) > 1 else []
     changes = comparison.buckets.values() if comparison else []
-    return {
+    points: dict[str, list[Point]] = {
         # An interval of very few readers would mislead.
         "runs": [(x, *b.of("auc")) for x, b in enumerate(sides) if b.readers >= FEWEST_USERS],
         "history": [(x, *b.of("auc")) for x, b in enumerate(run.selected.by_history)],
         "cold": [(each.step, *each.cold.of("auc")) for each in checkpoints],
         "heavy": [(each.step, *each.heavy.of("auc")) for each in checkpoints],
         "differences": [(x, each.difference, each.interval) for x, each in enumerate(changes)],
-        "what-if": [(x, at.auc, at.auc_interval) for x, at in enumerate(what_if)],
+        "what-if": [(x, at.auc, at.auc_interval) for x, at in enumerate(curve)],
+    }
+    for_cold = (run.held_out or run).best_cold_step
+    label = f"{run.name} (baseline)" if is_baseline else run.name
+    marks = {"the judged checkpoint": run.selected_step, "the one for cold readers": for_cold}
+    return {
+        name: Series(label, own, marks if name in READERS else {}, is_baseline)
+        for name, own in points.items()
     }

@@ -1,7 +1,7 @@
 """What an evaluation finds. These classes are the layout of its JSON."""
 
 from datetime import date
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel
 
@@ -9,6 +9,18 @@ from bigfair.core.console import points
 from bigfair.core.metrics import METRIC_NAMES, PositionEffect
 from bigfair.report.findings import Finding, Outcome
 from bigfair.report.tables import Interval
+
+Figure = TypeVar("Figure")
+
+
+class ByBucket(BaseModel, Generic[Figure]):
+    overall: Figure
+    heavy: Figure
+    cold: Figure
+
+    @property
+    def buckets(self) -> dict[str, Figure]:
+        return {"overall": self.overall, "heavy": self.heavy, "cold": self.cold}
 
 
 class BucketResult(BaseModel):
@@ -44,17 +56,10 @@ class HistoryResult(BucketResult):
         return str(self.min) if self.min == self.max else f"{self.min}–{self.max}"
 
 
-class CheckpointResult(BaseModel):
+class CheckpointResult(ByBucket[BucketResult]):
     step: int
     skipped_impressions: int
-    overall: BucketResult
-    heavy: BucketResult
-    cold: BucketResult
     by_history: list[HistoryResult]
-
-    @property
-    def buckets(self) -> dict[str, BucketResult]:
-        return {"overall": self.overall, "heavy": self.heavy, "cold": self.cold}
 
 
 class Difference(BaseModel):
@@ -204,19 +209,11 @@ class ListShape(BaseModel):
     concentration: float | None  # the share of all places that ten articles take
 
 
-class FrontPage(ListShape):
+class FrontPage(ByBucket[HitRate], ListShape):
     top: int
-    overall: HitRate
-    heavy: HitRate
-    cold: HitRate
     on_article_pages: HitRate | None = None  # if some clicks were made there
     in_pool: float | None  # the share of the clicks
     most_read_lists: ListShape
-
-    @property
-    def buckets(self) -> dict[str, HitRate]:
-        apart = {"on article pages": self.on_article_pages} if self.on_article_pages else {}
-        return {"overall": self.overall, "heavy": self.heavy, "cold": self.cold} | apart
 
 
 class RunEvaluation(BaseModel):
@@ -265,30 +262,23 @@ class RunEvaluation(BaseModel):
         return self.at(self.selected_step)
 
 
-class Comparison(BaseModel):
+class Comparison(ByBucket[JudgedDifference]):
     """Its three buckets are in the evaluation's metric."""
 
     run: str
     baseline: str
-    overall: JudgedDifference
-    heavy: JudgedDifference
-    cold: JudgedDifference
     metrics: dict[str, dict[str, JudgedDifference]] = {}  # by metric and bucket
-
-    @property
-    def buckets(self) -> dict[str, JudgedDifference]:
-        return {"overall": self.overall, "heavy": self.heavy, "cold": self.cold}
 
 
 class GateResult(BaseModel):
     gate: str
     limit: float
-    value: float | None
+    value: float | None = None  # None if it could not be judged
     interval: Interval | None = None  # of the value, where it has one
     bucket: str | None = None  # whose figure it is
-    passed: bool
-    finding: str
-    sentence: str
+    passed: bool = False
+    finding: str = ""
+    sentence: str = ""
     remedy: str = ""  # if it did not pass
 
     @property
