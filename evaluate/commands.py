@@ -5,6 +5,7 @@ A gate that fails raises GateError, after the report is written. The error's `re
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,9 +28,8 @@ if TYPE_CHECKING:
 
 def _print(result: "Result[Any]", _: object) -> None:
     result.answer.print()
-    say(
-        f"The report is {result.report}" if result.report else "Add --out DIR for the whole report."
-    )
+    page = result.report
+    say(f"The report is {page}" if page else "Add --out DIR for the whole report.")
 
 
 def _print_json(result: "Result[Any]", _: object) -> None:
@@ -51,7 +51,7 @@ def evaluate(options: EvaluateOptions) -> "EvaluationResult":
 
     if not (runs := listed(options.runs)):
         raise InputError("give at least one run.")
-    with _table_files() as files:
+    with _TableFiles() as files:
         baseline = files.one_place(options.baseline, "baseline")
         folder = _folder_for(options.out, listed(baseline))
         evaluation = total_runs(replace(options, runs=runs, baseline=baseline)).evaluation
@@ -71,7 +71,7 @@ def audit(options: AuditOptions) -> "EvaluationResult":
     from bigfair.evaluate.runs import audit_predictions, is_run, predicted_by
     from bigfair.evaluate.score_table import audit_scores
 
-    with _table_files() as files:
+    with _TableFiles() as files:
         flat = files.places(options.scores, "scores")
         beside = files.places(options.predictions, "predictions")
         baseline = files.one_place(options.baseline, "baseline")
@@ -104,7 +104,7 @@ def experiment(options: ExperimentOptions) -> "Result[Experiment]":
     from bigfair.evaluate.experiment.report import FILES, result_of
     from bigfair.report.page import folder_for_report
 
-    with _table_files() as files:
+    with _TableFiles() as files:
         events = files.one_place(options.events, "events")
         log = open_log(str(events), files.one_place(options.clicks, "clicks"), options)
         inputs = [file.location for file in files_of(log)]
@@ -124,11 +124,8 @@ def _folder_for(out: PathOrUri | None, tables: list[str]) -> "Location | None":
     from bigfair.inputs.files import list_files
     from bigfair.report.page import folder_for_report
 
-    if out is None:
-        return None
-    return folder_for_report(
-        out, FILES, [file.location for each in tables for file in list_files(each)]
-    )
+    inputs = (file.location for each in tables for file in list_files(each))
+    return None if out is None else folder_for_report(out, FILES, list(inputs))
 
 
 def _judged(
@@ -144,11 +141,17 @@ def _judged(
     return result
 
 
-@dataclass(frozen=True)
 class _TableFiles:
     """Tables that a caller holds in memory go through a file, and so through the one reader."""
 
-    folder: str
+    def __enter__(self) -> "_TableFiles":
+        self.folder = tempfile.mkdtemp(prefix="bigfair-")
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        shutil.rmtree(self.folder)
+        if isinstance(error, InputError):
+            error.args = (self.unnamed(str(error)),)
 
     def places(self, tables: Any, name: str) -> list[str]:
         """Of one table or several, each a path or a pandas or Arrow table."""
@@ -182,14 +185,3 @@ class _TableFiles:
     def unnamed(self, text: str) -> str:
         """The text without the temporary folder, which means nothing to the caller."""
         return text.replace(self.folder + os.sep, "")
-
-
-@contextmanager
-def _table_files() -> Iterator[_TableFiles]:
-    with tempfile.TemporaryDirectory(prefix="bigfair-") as folder:
-        files = _TableFiles(folder)
-        try:
-            yield files
-        except InputError as error:
-            error.args = (files.unnamed(str(error)),)
-            raise

@@ -104,7 +104,7 @@ class Split:
             data=str(dataset.location),
             split=self.name,
             days=(min(days), max(days)),
-            caveats=list(dataset.manifest.caveats),
+            caveats=dataset.manifest.caveats,
             notes=list(plan.notes_on(counting, self._has_positions)),
             plan=counting,
             news_ids=news["news_id"],

@@ -112,7 +112,7 @@ class Scope:
     data: str
     split: str | None
     days: tuple[date, date] | None  # the first and the last
-    caveats: list[str]  # on this data
+    caveats: Sequence[str]  # on this data
     notes: list[str]  # on the method
     plan: CountingPlan
     news_ids: pa.Array | pa.ChunkedArray
