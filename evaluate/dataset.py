@@ -29,7 +29,7 @@ _BASIC_COLUMNS = ["impression_id", "user_id", "history_length", "labels"]
 _GROUPS_SEARCHED_FOR_EXAMPLES = 20
 
 
-class Split:
+class DatasetSplit:
     """Making one refuses, before any work, what the dataset cannot answer."""
 
     def __init__(self, dataset: Dataset, options: MeasureOptions) -> None:
@@ -166,7 +166,7 @@ def stored_scores(table: ScoreTable, forgotten: Sequence[Forgotten]) -> list[Pie
 
 
 def joined_scores(
-    table: ScoreTable, index: RowGroupIndex, split: Split | None = None
+    table: ScoreTable, index: RowGroupIndex, split: DatasetSplit | None = None
 ) -> list[Piece]:
     """With their positions from the dataset. With a `split`, also with their details."""
 
@@ -181,7 +181,7 @@ def joined_scores(
     return [partial(read, file) for file in table.files()]
 
 
-def popularity_scores(split: Split) -> list[Piece]:
+def popularity_scores(split: DatasetSplit) -> list[Piece]:
     """Each candidate's recent click rate: the baseline that knows no reader."""
 
     def read(group: RowGroup) -> Iterator[tuple[pa.Table, Array]]:

@@ -17,7 +17,7 @@ from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text
 from bigfair.core.ragged import Array, Ragged, starts_of_runs
 from bigfair.evaluate.bootstrap import MetricTotals
-from bigfair.evaluate.dataset import Split
+from bigfair.evaluate.dataset import DatasetSplit
 from bigfair.evaluate.kernel import TALLIES, Kind, ScoredBatch, Tallies, rows_of, tally
 from bigfair.evaluate.plan import CountingPlan
 from bigfair.evaluate.workers import Step, Workers
@@ -96,7 +96,7 @@ def open_predictions(places: Sequence[str], columns: Sequence[str]) -> list[Pred
 
 
 def count_predictions(
-    predictions: Sequence[PredictionFiles], split: Split, tallies: Tallies, workers: Workers
+    predictions: Sequence[PredictionFiles], split: DatasetSplit, tallies: Tallies, workers: Workers
 ) -> list[MetricTotals]:
     """Impressions and predictions are read into one table, and come together by their id."""
     if not predictions:

@@ -13,7 +13,13 @@ from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.options import listed, paths
 from bigfair.core.process import BIGFAIR, run_child
 from bigfair.evaluate.bootstrap import MetricTotals
-from bigfair.evaluate.dataset import Piece, Split, joined_scores, popularity_scores, stored_scores
+from bigfair.evaluate.dataset import (
+    Piece,
+    DatasetSplit,
+    joined_scores,
+    popularity_scores,
+    stored_scores,
+)
 from bigfair.evaluate.kernel import TALLIES, ScoredBatch, Tallies, tally
 from bigfair.evaluate.options import EvaluateOptions, MeasureOptions
 from bigfair.evaluate.plan import CountingPlan, Scope
@@ -54,7 +60,10 @@ class TotalledRuns:
 
 
 def audit_predictions(place: Place, places: Sequence[str], options: MeasureOptions) -> Evaluation:
-    split, everything = Split(Dataset.open(place), options), [*places, *listed(options.baseline)]
+    split, everything = (
+        DatasetSplit(Dataset.open(place), options),
+        [*places, *listed(options.baseline)],
+    )
     files = open_predictions(everything, options.columns)
     with workers_for(options.master, _work_for(split, [], files)) as workers:
         scope = split.survey(options, workers)
@@ -72,7 +81,10 @@ def total_runs(options: EvaluateOptions) -> TotalledRuns:
     selections = [*[replace(last, checkpoint=None)] * (len(places) - 1), last]
     runs = [Run.open(place) for place in places]
     dataset = _common_dataset(runs, options.dataset, options.split)
-    split, baselines = Split(dataset, options), open_predictions(listed(baseline), options.columns)
+    split, baselines = (
+        DatasetSplit(dataset, options),
+        open_predictions(listed(baseline), options.columns),
+    )
     steps = [selection.step_of(run) for run, selection in zip(runs, selections, strict=True)]
     if options.needs_front_page:
         dataset.require_popularity()
@@ -101,7 +113,9 @@ def total_runs(options: EvaluateOptions) -> TotalledRuns:
 class _Sources:
     """Collects the runs' tables of scores, so that one job can count them all."""
 
-    def __init__(self, split: Split, runs: Sequence[Run], plan: CountingPlan, front_page: bool):
+    def __init__(
+        self, split: DatasetSplit, runs: Sequence[Run], plan: CountingPlan, front_page: bool
+    ):
         self.tallies, self._split, self._with_front_page = Tallies(plan), split, front_page
         self._pieces: list[tuple[int, Piece]] = []
         places = [split.dataset.location, *(run.location for run in runs)]
@@ -129,14 +143,10 @@ class _Sources:
         dataset, usual = self._split.dataset, default_step(run)
         identity, valid = dataset.identity(self._split.name), run.record.dataset.valid_identity
         # The selected checkpoint comes first, since readers are counted in the first source.
-        selected = self.add(joined_scores(run.scores(identity, step), self._index, self._split))
-        totals = {
-            each: selected
-            if each == step
-            else self._stored(run.scores(identity, each), self._index)
-            for each in sorted(run.steps())
-        }
-        model = Scored(name, totals, step, selection.rule_for(run))
+        tables = {each: run.scores(identity, each) for each in run.steps()}
+        totals = {step: self.add(joined_scores(tables.pop(step), self._index, self._split))}
+        totals |= {each: self._stored(table, self._index) for each, table in tables.items()}
+        model = Scored(name, dict(sorted(totals.items())), step, selection.rule_for(run))
         model.selected_by_option = (selection.checkpoint, selection.max_heavy_loss) != (None, None)
         model.settings, model.parameters = run.record.settings, run.record.parameters
         model.what_if_step = usual
@@ -166,7 +176,9 @@ class _Sources:
         self.tallies.count(workers, self._pieces, Step(work, TALLIES))
 
 
-def _work_for(split: Split, runs: Sequence[Run], predictions: Sequence[PredictionFiles]) -> int:
+def _work_for(
+    split: DatasetSplit, runs: Sequence[Run], predictions: Sequence[PredictionFiles]
+) -> int:
     """How many impressions are read: the survey's, and those of every table of scores."""
     dataset, rows = split.dataset, split.impressions
     validated = sum(part.impressions.rows for part in dataset.parts("valid"))
