@@ -14,8 +14,8 @@ from bigfair.core.options import listed, paths
 from bigfair.core.process import BIGFAIR, run_child
 from bigfair.evaluate.bootstrap import MetricTotals
 from bigfair.evaluate.dataset import (
-    Piece,
     DatasetSplit,
+    Piece,
     joined_scores,
     popularity_scores,
     stored_scores,

@@ -63,10 +63,10 @@ class SparkWorkers:
     def run(self, items: Sequence[Any], first: Step, *later: Step) -> pa.Table:
         from bigfair.core.spark import collect_table, map_tables, scatter, usual_tasks
 
-        # Items that take longer lie together, so each task gets its share of those.
         tasks = usual_tasks(self.spark)
-        dealt = [item for start in range(tasks) for item in items[start::tasks]]
-        rows = scatter(self.spark, dealt, first.work, first.schema)
+        if later:  # Their order is then lost anyway, and those that take longer lie together.
+            items = [item for start in range(tasks) for item in items[start::tasks]]
+        rows = scatter(self.spark, items, first.work, first.schema)
         for step in later:
             rows = rows.repartition(tasks, step.by).sortWithinPartitions(step.by)
             rows = map_tables(rows, step.of_sorted, step.schema)

@@ -17,6 +17,7 @@ from bigfair.evaluate.bootstrap import (
     auc_by_step,
     best_step,
 )
+from bigfair.evaluate.plan import BUCKETS, cells_of
 from bigfair.evaluate.results import BucketResult, Difference, RunEvaluation
 from bigfair.evaluate.runs import TotalledRuns
 from bigfair.evaluate.summary import Scored
@@ -223,9 +224,9 @@ class _Arms:
     """Measures a study's arms, and chooses among them."""
 
     def __init__(self, cells: Sequence[Cell], totalled: TotalledRuns, file: StudyFile) -> None:
-        self._buckets, self._max_heavy_loss = totalled.buckets.named, file.max_heavy_loss
+        self._max_heavy_loss = file.max_heavy_loss
         lengths = totalled.evaluation.runs[0].selected.by_history
-        self._lengths = {b.label: totalled.buckets.between(b.min, b.max) for b in lengths}
+        self._lengths = {b.label: cells_of(number) for number, b in enumerate(lengths)}
         variants = list(dict.fromkeys(cell.variant for cell in cells))
         self._runs: dict[str, dict[int, _Run]] = defaultdict(dict)  # by arm and seed
         for run in sorted(
@@ -246,7 +247,7 @@ class _Arms:
 
     def _arm(self, label: str) -> StudyArm:
         runs, test, valid = self._runs[label], self._on("test", label), self._on("valid", label)
-        (cell, result, scored), cold = next(iter(runs.values())), self._buckets["cold"]
+        (cell, result, scored), cold = next(iter(runs.values())), BUCKETS["cold"]
         what_if = _Curves({seed: run.scored.what_if for seed, run in runs.items()}, {})
         return StudyArm(
             **dict(self._measured("test", cell)),
@@ -261,33 +262,33 @@ class _Arms:
             settings={name: value for name, value in result.settings.items() if name != "seed"},
             held_out_unfairness=over_seeds(test.change(valid.best(cold), test.selected, cold)),
             what_if={
-                str(n): over_seeds(what_if.auc(what_if.all_at(n), self._buckets["heavy"]))
+                str(n): over_seeds(what_if.auc(what_if.all_at(n), BUCKETS["heavy"]))
                 for n in scored.what_if
             },
             validation=self._measured("valid", cell) if all(valid.totals.values()) else None,
         )
 
     def _measured(self, split: Split, cell: Cell) -> Measured:
-        runs, buckets = self._on(split, cell.arm), self._buckets
+        runs = self._on(split, cell.arm)
 
-        def at(steps: _Steps, groups: Mapping[str, slice] = buckets) -> ByBucket:
+        def at(steps: _Steps, groups: Mapping[str, slice] = BUCKETS) -> ByBucket:
             return {name: over_seeds(runs.auc(steps, cells)) for name, cells in groups.items()}
 
         def against(arm: str) -> ByBucket | None:
             if arm == cell.arm or arm not in self._runs:
                 return None
-            return {n: runs.against(self._on(split, arm), cells) for n, cells in buckets.items()}
+            return {n: runs.against(self._on(split, arm), cells) for n, cells in BUCKETS.items()}
 
-        for_all, for_cold = runs.best(buckets["overall"]), runs.best(buckets["cold"])
+        for_all, for_cold = runs.best(BUCKETS["overall"]), runs.best(BUCKETS["cold"])
         last = {seed: max(own) for seed, own in runs.totals.items()}
-        decline = {name: runs.change(last, runs.selected, cells) for name, cells in buckets.items()}
+        decline = {name: runs.change(last, runs.selected, cells) for name, cells in BUCKETS.items()}
         decline[COLD_LESS_HEAVY] = _less(decline["cold"], decline["heavy"])
         shared_steps: set[int] = set.intersection(*map(set, runs.totals.values()))
         return Measured(
             split=split,
             best_for_all=at(for_all),
             best_for_cold=at(for_cold),
-            unfairness=over_seeds(runs.change(for_cold, for_all, buckets["cold"])),
+            unfairness=over_seeds(runs.change(for_cold, for_all, BUCKETS["cold"])),
             selected=at(runs.selected),
             by_history=at(runs.selected, self._lengths),
             curve={step: at(runs.all_at(step)) for step in sorted(shared_steps)},
@@ -338,7 +339,7 @@ class _Arms:
 
     def _contrast(self, arm: str, against: str, bucket: str) -> Contrast:
         def on(split: Split, bucket: str) -> OverSeeds | None:
-            return self._on(split, arm).against(self._on(split, against), self._buckets[bucket])
+            return self._on(split, arm).against(self._on(split, against), BUCKETS[bucket])
 
         valid, test, heavy = on("valid", bucket), on("test", bucket), on("test", "heavy")
         return Contrast(arm=arm, against=against, validation=valid, test=test, heavy=heavy)
