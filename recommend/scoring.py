@@ -140,7 +140,7 @@ class Scoring:
             counted=count(model.counted, within) | of_pool,
             categories=catalogue.category_numbers(model.vocabulary.categories),
         )
-        likeness = Likeness.of(lists, columns.vectors, columns.lengths)
+        likeness = Likeness(lists, columns.vectors, columns.lengths)
         return Evidence(lists, likeness, *self._terms(batch, rows, past))
 
     def _terms(

@@ -7,7 +7,7 @@ that a log or a request lacks is NaN. Stored models go by these names, so never 
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -15,21 +15,17 @@ import pyarrow as pa
 
 from bigfair.core.ragged import Array, Ragged
 from bigfair.signals.facts import PAGE, CountFeatures, Likeness, Lists, PoolFeatures
-from bigfair.signals.totals import REMEMBERED_DAYS, SECONDS_PER_DAY, VIEW
+from bigfair.signals.totals import CLICK, REMEMBERED_DAYS, SECONDS_PER_DAY, SHORT_HALF_LIVES, VIEW
 
-POPULARITY, LIST, VISIT, CONTEXT, TASTE = GROUPS = (
-    "popularity",
-    "list",
-    "visit",
-    "context",
-    "taste",
-)
+GROUPS = ("popularity", "list", "visit", "context", "taste")
+POPULARITY, LIST, VISIT, CONTEXT, TASTE = GROUPS
 LANGUAGE_MODEL = "language model"
 
 # What a request may lack, besides each segment's value and its page.
 READER, SHORT_COUNTS, AUDIENCE_COUNTS = "a reader's id", "short half-lives", "audiences' counts"
 
 _SMALL_SHARE = 1e-5
+_SUFFIXES = ("", *(f", {name}" for name in SHORT_HALF_LIVES))  # of names, by half-life
 
 Facts = TypeVar("Facts", CountFeatures, Lists, Likeness, PoolFeatures)
 
@@ -46,33 +42,24 @@ class Signal(Generic[Facts]):
     survives_sampling: bool = False
 
 
-def _popularity(suffix: str, half_life: int) -> list[Signal[CountFeatures]]:
-    needs = (SHORT_COUNTS,) if half_life else ()
+_viewless = partial(Signal, survives_sampling=True)  # one that does not rest on views
+
+
+def _popularity(half_life: int) -> list[Signal[CountFeatures]]:
+    suffix, needs = _SUFFIXES[half_life], (SHORT_COUNTS,) if half_life else ()
+    signal = partial(Signal, group=POPULARITY, needs=needs, in_list=True)
     return [
-        Signal(f"click rate{suffix}", POPULARITY, lambda p: p.rates[:, half_life], needs, True),
-        Signal(f"exposure{suffix}", POPULARITY, lambda p: p.exposures[:, half_life], needs, True),
-        Signal(
-            f"clicks{suffix}",
-            POPULARITY,
-            lambda past: 1 + past.clicks[:, half_life],
-            needs,
-            in_list=True,
-            survives_sampling=True,
-        ),
+        signal(f"click rate{suffix}", of=lambda past: past.rates[:, half_life]),
+        signal(f"exposure{suffix}", of=lambda past: past.exposures[:, half_life]),
+        signal(f"clicks{suffix}", of=lambda p: 1 + p.clicks[:, half_life], survives_sampling=True),
     ]
 
 
 # Each of these gives a positive number, and the signal is its logarithm, in half precision.
 COUNTED: list[Signal[CountFeatures]] = [
-    *_popularity("", 0),
-    *_popularity(", 3h", 1),
-    *_popularity(", 30m", 2),
-    Signal(
-        "age",
-        POPULARITY,
-        lambda past: 1 + np.minimum(past.age_hours, 24 * REMEMBERED_DAYS),
-        in_list=True,
-        survives_sampling=True,
+    *(signal for half_life in range(len(_SUFFIXES)) for signal in _popularity(half_life)),
+    _viewless(
+        "age", POPULARITY, lambda p: 1 + np.minimum(p.age_hours, 24 * REMEMBERED_DAYS), in_list=True
     ),
     Signal("views today", VISIT, lambda past: 1 + past.own.views, (READER,), in_list=True),
     Signal("clicks today", VISIT, lambda past: 1 + past.own.clicks, (READER,)),
@@ -88,18 +75,13 @@ COUNTED: list[Signal[CountFeatures]] = [
 
 def counted_within(context: str) -> list[Signal[CountFeatures]]:
     """Among the readers who share this one's value of a segment, or this one's kind of page."""
-    needs = (context, AUDIENCE_COUNTS)
     where = "on this kind of page" if context == PAGE else f"within {context}"
+    signal = partial(Signal, group=CONTEXT, needs=(context, AUDIENCE_COUNTS), in_list=True)
     return [
-        Signal(
-            f"click rate {where}", CONTEXT, lambda p: p.within[context].rates[:, 0], needs, True
-        ),
-        Signal(
+        signal(f"click rate {where}", of=lambda past: past.within[context].rates[:, 0]),
+        signal(
             f"share of views {where}",
-            CONTEXT,
-            lambda past: past.within[context].exposures[:, 1] / past.exposures[:, 1],
-            needs,
-            in_list=True,
+            of=lambda past: past.within[context].exposures[:, 1] / past.exposures[:, 1],
         ),
     ]
 
@@ -108,34 +90,25 @@ def counted_within(context: str) -> list[Signal[CountFeatures]]:
 _BY_NAME = {signal.name: signal for signal in COUNTED}
 MIX_SIGNALS = [_BY_NAME[name] for name in ("click rate", "exposure", "age")]
 MIX_DETAILS: list[Signal[CountFeatures]] = [
-    *(
-        _BY_NAME[f"{name}, {hours}"]
-        for hours in ("3h", "30m")
-        for name in ("click rate", "exposure")
-    ),
+    *(_BY_NAME[name + suffix] for suffix in _SUFFIXES[1:] for name in ("click rate", "exposure")),
     Signal("own views", VISIT, lambda past: 1 + past.own.reported_views),
     Signal("own clicks", VISIT, lambda past: 1 + past.own.reported_clicks),
 ]
 
-
-def _derived(name: str, group: str, of: Callable[[Lists], Array], **more: object) -> Signal[Lists]:
-    return Signal(name, group, of, survives_sampling=True, **more)  # type: ignore[arg-type]
-
-
 DERIVED: list[Signal[Lists]] = [
-    _derived("category", POPULARITY, lambda lists: lists.category, is_category=True),
+    _viewless("category", POPULARITY, lambda lists: lists.category, is_category=True),
     Signal("length of the list", LIST, lambda lists: lists.each(lists.shown.lengths)),
-    _derived("hour", CONTEXT, lambda lists: lists.each(lists.hours)),
-    _derived("on an article's page", CONTEXT, lambda lists: lists.on_article_page, needs=(PAGE,)),
-    _derived(
+    _viewless("hour", CONTEXT, lambda lists: lists.each(lists.hours)),
+    _viewless("on an article's page", CONTEXT, lambda lists: lists.on_article_page, needs=(PAGE,)),
+    _viewless(
         "category of the page", CONTEXT, lambda lists: lists.has_pages_category, needs=(PAGE,)
     ),
-    _derived("clicks in the history", TASTE, lambda lists: lists.each(lists.history.lengths)),
-    _derived(
+    _viewless("clicks in the history", TASTE, lambda lists: lists.each(lists.history.lengths)),
+    _viewless(
         "category's share", TASTE, lambda lists: lists.category_share(lists.history), in_list=True
     ),
-    _derived("clicks of the visit", VISIT, lambda lists: lists.each(lists.recent.lengths)),
-    _derived(
+    _viewless("clicks of the visit", VISIT, lambda lists: lists.each(lists.recent.lengths)),
+    _viewless(
         "category's share of the visit", VISIT, lambda lists: lists.category_share(lists.recent)
     ),
     Signal("is the page", CONTEXT, lambda lists: lists.is_the_page, needs=(PAGE,)),
@@ -144,7 +117,7 @@ DERIVED: list[Signal[Lists]] = [
 
 
 def value_of(segment: str) -> Signal[Lists]:
-    return _derived(
+    return _viewless(
         f"value of {segment}",
         CONTEXT,
         lambda lists: lists.each(lists.context[segment]),
@@ -165,38 +138,24 @@ LIKENESSES: list[Signal[Likeness]] = [
 ]
 
 
-def _shares(suffix: str, half_life: int) -> list[Signal[PoolFeatures]]:
-    needs = (SHORT_COUNTS,) if half_life else ()
+def _shares(half_life: int) -> list[Signal[PoolFeatures]]:
+    def share_of(kind: int) -> Callable[[PoolFeatures], Array]:
+        return lambda pool: _SMALL_SHARE + pool.shares.sums[:, kind, half_life]
+
+    suffix, needs = _SUFFIXES[half_life], (SHORT_COUNTS,) if half_life else ()
     return [
-        Signal(
-            f"share of the site's clicks{suffix}",
-            POPULARITY,
-            lambda standing: _SMALL_SHARE + standing.shares.clicks[:, half_life],
-            needs,
-            survives_sampling=True,
-        ),
-        Signal(
-            f"share of the site's views{suffix}",
-            POPULARITY,
-            lambda standing: _SMALL_SHARE + standing.shares.sums[:, VIEW, half_life],
-            needs,
-        ),
+        _viewless(f"share of the site's clicks{suffix}", POPULARITY, share_of(CLICK), needs),
+        Signal(f"share of the site's views{suffix}", POPULARITY, share_of(VIEW), needs),
     ]
-
-
-def _in_pool(name: str, of: Callable[[PoolFeatures], Array]) -> Signal[PoolFeatures]:
-    return Signal(name, POPULARITY, of, survives_sampling=True)
 
 
 # On a front page these take the place of the list's signals. They are logarithms too.
 HEAT = "heat"
 IN_POOL: list[Signal[PoolFeatures]] = [
-    *_shares("", 0),
-    *_shares(", 3h", 1),
-    *_shares(", 30m", 2),
-    _in_pool(HEAT, lambda standing: _SMALL_SHARE + standing.heat),
-    _in_pool("place by heat", lambda standing: 1 + standing.place),
-    _in_pool("time since published", lambda standing: 1 + standing.hours_since_published),
+    *(signal for half_life in range(len(_SUFFIXES)) for signal in _shares(half_life)),
+    _viewless(HEAT, POPULARITY, lambda pool: _SMALL_SHARE + pool.heat),
+    _viewless("place by heat", POPULARITY, lambda pool: 1 + pool.place),
+    _viewless("time since published", POPULARITY, lambda pool: 1 + pool.hours_since_published),
 ]
 
 
@@ -215,6 +174,8 @@ def count(signals: Sequence[Signal[Facts]], facts: Facts) -> dict[str, Array]:
     return dict(zip((signal.name for signal in signals), logs, strict=True))
 
 
+# A dataset has, for each row, its candidates' values as bytes. The mix's are in `MIX_COLUMNS`.
+# Every other signal has a column of its own name, so a file says which it has.
 SIGNALS = tuple(signal.name for signal in MIX_SIGNALS)
 DETAILS = tuple(signal.name for signal in MIX_DETAILS)  # An older dataset lacks them.
 MIX_COLUMNS = {"signals": SIGNALS, "details": DETAILS}
@@ -241,16 +202,11 @@ def stored_signals(table: pa.Table, names: Iterable[str]) -> dict[str, Array]:
     return found
 
 
-def mix_inputs(signals: Array, details: Array | None) -> Array:
+def stored_mix_inputs(table: pa.Table) -> Array:
     """[candidates, len(MIX_INPUTS)]. Details that are not known are zeros, and marked so."""
+    signals = _unpacked(table, "signals")
     inputs = np.zeros((len(signals), len(MIX_INPUTS)), np.float16)
     inputs[:, : len(SIGNALS)] = signals
-    if details is not None:
-        inputs[:, len(SIGNALS) : -1] = details
-        inputs[:, -1] = 1
+    if "details" in table.column_names:
+        inputs[:, len(SIGNALS) : -1], inputs[:, -1] = _unpacked(table, "details"), 1
     return inputs
-
-
-def stored_mix_inputs(table: pa.Table) -> Array:
-    details = _unpacked(table, "details") if "details" in table.column_names else None
-    return mix_inputs(_unpacked(table, "signals"), details)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,8 +43,7 @@ class Counts:
         return exposures
 
 
-@dataclass(frozen=True)
-class OwnCounts:
+class OwnCounts(NamedTuple):
     """What each candidate's own reader has done with it, earlier on the same UTC day."""
 
     # These count at once, and are NaN for a reader who is not known.
@@ -54,10 +54,9 @@ class OwnCounts:
     reported_views: Array
     reported_clicks: Array
 
-    @classmethod
-    def unknown(cls, candidates: int) -> "OwnCounts":
-        missing, none = np.full(candidates, np.nan, np.float32), np.zeros(candidates, np.float32)
-        return cls(missing, missing, missing, none, none)
+
+# The fields of `OwnCounts`, for an article that its reader has not met, and for an unknown reader.
+NOT_MET, NOT_KNOWN = np.array([[0, 0, np.inf, 0, 0], [np.nan, np.nan, np.nan, 0, 0]], np.float32)
 
 
 @dataclass(frozen=True)
@@ -140,22 +139,15 @@ class Lists:
         return matches
 
 
-@dataclass(frozen=True)
 class Likeness:
     """Cosines between news vectors, by candidate. Each is 0 where there is nothing to compare."""
 
-    trust: Array  # in a history, from 0 for none toward 1
-    mean_to_history: Array
-    most_to_history: Array
-    closest_click: Array  # its article, or `NO_ARTICLE`
-    mean_to_recent: Array
-    to_page: Array
-
-    @classmethod
-    def of(cls, lists: Lists, vectors: Array, lengths: Array) -> "Likeness":
+    def __init__(self, lists: Lists, vectors: Array, lengths: Array) -> None:
         """`vectors` and their `lengths` have a row for each article."""
         cosines = np.zeros((4, len(lists.shown.values)), np.float32)
-        closest = np.full(len(lists.shown.values), NO_ARTICLE)
+        self.mean_to_history, self.most_to_history, self.mean_to_recent, self.to_page = cosines
+        self.closest_click = np.full(len(lists.shown.values), NO_ARTICLE)
+        self.trust = lists.each(trust_in(lists.history.lengths))
         by_list = zip(lists.shown, lists.history, lists.recent, lists.pages.tolist(), strict=True)
         start = 0
         for shown, history, recent, page in by_list:
@@ -165,14 +157,13 @@ class Likeness:
             alike /= lengths[others, None] * lengths[shown]
             to_history, to_recent = alike[: len(history)], alike[len(history) :][: len(recent)]
             if len(history):
-                cosines[0, own], cosines[1, own] = to_history.mean(0), to_history.max(0)
-                closest[own] = history[to_history.argmax(0)]
+                self.mean_to_history[own] = to_history.mean(0)
+                self.most_to_history[own] = to_history.max(0)
+                self.closest_click[own] = history[to_history.argmax(0)]
             if len(recent):
-                cosines[2, own] = to_recent.mean(0)
+                self.mean_to_recent[own] = to_recent.mean(0)
             if page >= 0:
-                cosines[3, own] = alike[-1]
-        trust = lists.each(trust_in(lists.history.lengths))
-        return cls(trust, cosines[0], cosines[1], closest, cosines[2], cosines[3])
+                self.to_page[own] = alike[-1]
 
 
 def trust_in(clicks: Array | int) -> Array:
@@ -186,8 +177,7 @@ def lengths_of(vectors: Array) -> Array:
     return lengths
 
 
-@dataclass(frozen=True)
-class PoolFeatures:
+class PoolFeatures(NamedTuple):
     """How some articles stand among all of the site's, just now."""
 
     shares: Counts  # of the site's clicks and views

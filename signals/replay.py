@@ -1,8 +1,8 @@
 """A dataset's events, replayed to give each impression the counts of its time."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,8 @@ from bigfair.signals.definitions import (
     counted_within,
 )
 from bigfair.signals.facts import (
+    NOT_KNOWN,
+    NOT_MET,
     PAGE,
     VISIT_MICROSECONDS,
     CountFeatures,
@@ -34,7 +36,6 @@ from bigfair.signals.totals import (
     HALF_LIVES,
     KINDS,
     MICROSECONDS_PER_DAY,
-    MICROSECONDS_PER_HOUR,
     MICROSECONDS_PER_MINUTE,
     MINUTES_PER_DAY,
     MOST_VALUES,
@@ -44,18 +45,19 @@ from bigfair.signals.totals import (
     Totals,
     audience_of,
     key_within,
-    logged_out_clicks_allowed,
     parts_of_key,
 )
 from bigfair.store import tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import Part
 
+NO_AUDIENCE = -1
+
 _TIME_BITS = 37  # which hold a day's microseconds
+_CANDIDATES_AT_ONCE = 8_192  # so that all the steps of their signals fit the processor's cache
 
 
-@dataclass(frozen=True)
-class EventArrays:
+class EventArrays(NamedTuple):
     """Views, or clicks. Times are microseconds from the midnight that began the part's day."""
 
     rows: Array  # each one's impression
@@ -63,64 +65,51 @@ class EventArrays:
     times: Array
 
 
-@dataclass(frozen=True)
 class PartEvents:
-    part: Part
-    user_ids: pa.ChunkedArray
-    began: Array  # by impression
-    labelled: Array  # by impression
-    shown: Ragged
-    views: EventArrays
-    clicks: EventArrays
-    clicked: Array  # each click's place among the views
+    """One part's views and clicks. `user_ids`, `began` and `labelled` are by impression."""
 
-    @classmethod
-    def read(cls, location: Location, part: Part) -> "PartEvents":
+    def __init__(self, location: Location, part: Part) -> None:
+        self.location, self.part = location, part
         columns = ["user_id", "time", "candidates", "labels"]
         table = tables.read_table(location, part.impressions, columns)
         shown, labels = (Ragged.from_arrow(table[name]) for name in ("candidates", "labels"))
-        clicked = ranges(shown.starts, labels.lengths)[labels.values > 0]
-        began = table["time"].cast(pa.int64()).to_numpy() - part.day_number * MICROSECONDS_PER_DAY
-        viewed_at = began[shown.rows]
+        self.user_ids, self.shown, self.labelled = table["user_id"], shown, labels.lengths > 0
+        midnight = part.day_number * MICROSECONDS_PER_DAY
+        self.began: Array = table["time"].cast(pa.int64()).to_numpy() - midnight
+        # Each click's place among the views.
+        self.clicked = clicked = ranges(shown.starts, labels.lengths)[labels.values > 0]
+        viewed_at = self.began[shown.rows]
         clicked_at = viewed_at[clicked]
         if part.waits:
             waits = Ragged.from_bytes(tables.read_table(location, part.waits)["waits"], np.int64)
-            viewed_at = viewed_at + waits.values[::2]
-            clicked_at = clicked_at + waits.values[1::2][clicked]
-        views = EventArrays(shown.rows, shown.values, viewed_at)
-        clicks = EventArrays(shown.rows[clicked], shown.values[clicked], clicked_at)
-        return cls(part, table["user_id"], began, labels.lengths > 0, shown, views, clicks, clicked)
+            viewed_at += waits.values[::2]
+            clicked_at += waits.values[1::2][clicked]
+        self.views = EventArrays(shown.rows, shown.values, viewed_at)
+        self.clicks = EventArrays(shown.rows[clicked], shown.values[clicked], clicked_at)
 
-    def surplus_of_the_logged_out(self) -> Array:
-        """The places of their clicks that go beyond what their skips allow."""
-        is_logged_out = self.user_ids.is_null().to_numpy()
-        skipped = is_logged_out[self.views.rows]
-        skipped[self.clicked] = False
-        views, clicks = (
-            (each.times // MICROSECONDS_PER_HOUR) << ARTICLE_BITS | each.news
-            for each in (self.views, self.clicks)
-        )
-        skips, theirs = np.sort(views[skipped]), np.flatnonzero(is_logged_out[self.clicks.rows])
-        theirs = theirs[np.lexsort((self.clicks.times[theirs], clicks[theirs]))]
-        clicks = clicks[theirs]
-        earlier = np.arange(len(clicks)) - clicks.searchsorted(clicks)
-        earned = skips.searchsorted(clicks, "right") - skips.searchsorted(clicks)
-        surplus: Array = theirs[earlier >= logged_out_clicks_allowed(earned)]
-        return surplus
+    def view_weights(self, weights: PositionEffect | None) -> Array | None:
+        """What each view counts for, or None if all count alike."""
+        if not (weights and self.part.positions):
+            return None
+        positions = tables.read_table(self.location, self.part.positions, ["positions"])[0]
+        return weights.at(Ragged.from_arrow(positions).values)
 
-
-def weights_of_views(
-    location: Location, part: Part, weights: PositionEffect | None
-) -> Array | None:
-    """What each counts for, or None if all count alike."""
-    if not (weights and part.positions):
-        return None
-    positions = tables.read_table(location, part.positions, ["positions"])["positions"]
-    return weights.at(Ragged.from_arrow(positions).values)
+    def audiences(self) -> dict[str, Array]:
+        """For each context that the part has, each impression's audience or `NO_AUDIENCE`."""
+        audiences, part = {}, self.part
+        if part.pages:
+            pages = tables.read_table(self.location, part.pages)["page"].fill_null("").to_numpy()
+            audiences[PAGE] = np.where(pages != "", ON_ARTICLE_PAGES, NO_AUDIENCE)
+        table = tables.read_table(self.location, part.segments) if part.segments else pa.table({})
+        for name in table.column_names:
+            encoded = table[name].combine_chunks().dictionary_encode()
+            if len(values := encoded.dictionary.to_pylist()) <= MOST_VALUES:
+                numbers = np.array([*(audience_of(name, each) for each in values), NO_AUDIENCE])
+                audiences[name] = numbers[encoded.indices.fill_null(-1).to_numpy()]
+        return audiences
 
 
-@dataclass(frozen=True)
-class ReaderEvents:
+class ReaderEvents(NamedTuple):
     """The views, or the clicks, of a part's readers in all parts of its day."""
 
     pairs: Array  # a reader and an article
@@ -129,137 +118,111 @@ class ReaderEvents:
 
     def beyond(self, most: int) -> Array:
         """The places of the events after their pair's first `most`, which add nothing to counts."""
-        in_order = np.sort(self.pairs)
-        many = np.flatnonzero(np.isin(self.pairs, in_order[most:][_repeats(in_order, most)]))
+        pairs = np.sort(self.pairs)
+        many = np.flatnonzero(np.isin(self.pairs, pairs[most:][pairs[most:] == pairs[:-most]]))
         order = many[np.lexsort((self.times[many], self.pairs[many]))]
-        surplus: Array = self.places[order[most:][_repeats(self.pairs[order], most)]]
+        pairs = self.pairs[order]
+        surplus: Array = self.places[order[most:][pairs[most:] == pairs[:-most]]]
         return surplus[surplus >= 0]
 
-
-def _repeats(in_order: Array, steps: int) -> Array:
-    """For all but the first `steps` values, whether each equals the one that many before it."""
-    repeats: Array = in_order[steps:] == in_order[:-steps]
-    return repeats
+    def among(self, pairs: pa.Array) -> tuple[Array, Array]:
+        """For the day's events of these pairs: each one's place in `pairs`, and its time."""
+        numbers = _places_in(pairs, self.pairs)
+        kept = (numbers >= 0) & (self.times < MICROSECONDS_PER_DAY)
+        return numbers[kept], self.times[kept]
 
 
 class Visits:
     """What a part's readers did on its day. Logged-out readers cannot be told apart, and have none."""
 
-    def __init__(self, location: Location, events: PartEvents, parts: Sequence[Part]) -> None:
+    def __init__(self, events: PartEvents, parts: Sequence[Part]) -> None:
         """`parts` include all of the day's."""
-        self.events = events
-        self._known = pc.unique(events.user_ids).drop_null()
-        self.readers = self._readers_of(events)
-        views, clicks = [], []
+        self.events, known = events, pc.unique(events.user_ids).drop_null()
+        self._readers = _places_in(known, events.user_ids)  # by impression
+        views: list[Iterable[Array]] = [np.zeros((3, 0), np.int64)]
+        clicks = views.copy()
         for part in parts:
             if part.shown and part.may_share_readers(events.part):
                 is_own = part.impressions == events.part.impressions
-                theirs = events if is_own else PartEvents.read(location, part)
-                readers = self._readers_of(theirs)
-                views.append(_by_pair(theirs.views, readers, is_own))
-                clicks.append(_by_pair(theirs.clicks, readers, is_own))
-        self.views, self.clicks = _joined(views), _joined(clicks)
+                theirs = events if is_own else PartEvents(events.location, part)
+                readers = _places_in(known, theirs.user_ids)
+                for some, found in ((theirs.views, views), (theirs.clicks, clicks)):
+                    kept = np.flatnonzero((readers >= 0)[some.rows])
+                    pairs = readers[some.rows[kept]] << ARTICLE_BITS | some.news[kept]
+                    found.append((pairs, some.times[kept], kept if is_own else -np.ones_like(kept)))
+        self.views, self.clicks = _end_to_end(views), _end_to_end(clicks)
 
     def own(self, delay: int) -> OwnCounts:
         """What each candidate's reader did with it earlier that day."""
-        shown = self.events.shown
-        is_known = (self.readers >= 0)[shown.rows]
+        shown, readers = self.events.shown, self._readers
         # Most candidates are new to their reader, and need no search: all those of the reader's
         # first list of the day, and those that no earlier list had.
-        arrived = np.full(len(self._known) + 1, MICROSECONDS_PER_DAY)
+        arrived = np.full(len(readers) + 1, MICROSECONDS_PER_DAY)
         np.minimum.at(arrived, self.views.pairs >> ARTICLE_BITS, self.views.times)
-        later = np.flatnonzero((arrived[self.readers] < self.events.began)[shown.rows])
+        later = np.flatnonzero((arrived[readers] < self.events.began)[shown.rows])
         rows = shown.rows[later]
-        pairs = self.readers[rows] << ARTICLE_BITS | shown.values[later]
-        encoded = pa.array(pairs).dictionary_encode()
+        encoded = pa.array(readers[rows] << ARTICLE_BITS | shown.values[later]).dictionary_encode()
         numbers, began = encoded.indices.to_numpy().astype(np.int64), self.events.began[rows]
-        seen = _numbered(self.views, encoded.dictionary)
+        views, clicks = (each.among(encoded.dictionary) for each in (self.views, self.clicks))
         first_view = np.full(len(encoded.dictionary), MICROSECONDS_PER_DAY)
-        np.minimum.at(first_view, *seen)
+        np.minimum.at(first_view, *views)
         met = np.flatnonzero(first_view[numbers] < began)
         is_met = np.zeros(len(first_view), bool)
         is_met[numbers[met]] = True
 
         pairs, now, met = numbers[met] << _TIME_BITS, began[met], later[met]
         reported_by = (now - now % MICROSECONDS_PER_MINUTE - delay * 10**6).clip(0)
-        found = np.zeros((5, len(shown.values)), np.float32)
-        views, clicks, since, reported_views, reported_clicks = found
-        since[:] = np.inf
+        figures = NOT_MET[:, None].repeat(len(shown.values), 1)
+        own = OwnCounts(*figures)
         for (whose, times), at_once, reported in (
-            (seen, views, reported_views),
-            (_numbered(self.clicks, encoded.dictionary), clicks, reported_clicks),
+            (views, own.views, own.reported_views),
+            (clicks, own.clicks, own.reported_clicks),
         ):
             stamps = np.sort((whose << _TIME_BITS | times)[is_met[whose]])
             starts, ends = stamps.searchsorted(pairs), stamps.searchsorted(pairs | now)
             at_once[met] = ends - starts
             reported[met] = stamps.searchsorted(pairs | reported_by) - starts
-            if at_once is views:
-                since[met] = ((pairs | now) - stamps[ends - 1]) / 10**6
-        found[:3, ~is_known] = np.nan
-        clicks[~self.events.labelled[shown.rows]] = np.nan
-        return OwnCounts(*found)
+            if at_once is own.views:
+                own.seconds_since_view[met] = ((pairs | now) - stamps[ends - 1]) / 10**6
+        figures[:, (readers < 0)[shown.rows]] = NOT_KNOWN[:, None]
+        own.clicks[~self.events.labelled[shown.rows]] = np.nan
+        return own
 
     def recent_clicks(self) -> Ragged:
         """For each impression, its reader's clicks of the last half hour, oldest first."""
-        clicks, began = self.clicks, self.events.began
-        stamps = clicks.pairs >> ARTICLE_BITS << _TIME_BITS | clicks.times.clip(
-            0, MICROSECONDS_PER_DAY
-        )
-        order, readers = np.argsort(stamps, kind="stable"), self.readers << _TIME_BITS
+        (whose, news), began = parts_of_key(self.clicks.pairs), self.events.began
+        stamps = whose << _TIME_BITS | self.clicks.times.clip(0, MICROSECONDS_PER_DAY)
+        order, readers = np.argsort(stamps, kind="stable"), self._readers << _TIME_BITS
         ends = stamps[order].searchsorted(readers + began)
         starts = stamps[order].searchsorted(readers + (began - VISIT_MICROSECONDS).clip(0))
         lengths = np.minimum(ends - starts, HISTORY_LIMIT)
-        news = clicks.pairs[order[ranges(ends - lengths, lengths)]] % (1 << ARTICLE_BITS)
-        return Ragged(news.astype(np.int32), lengths)
+        return Ragged(news[order[ranges(ends - lengths, lengths)]].astype(np.int32), lengths)
 
-    def before(self, impression: int) -> tuple[Array, Array, Array]:
-        """Its reader's earlier views and clicks: their news indexes, kinds and times."""
-        found = []
-        for kind, (events, order, readers) in zip((VIEW, CLICK), self._by_reader, strict=True):
-            own = order[slice(*readers.searchsorted(self.readers[impression] + np.arange(2)))]
-            news = events.pairs[own] % (1 << ARTICLE_BITS)
-            found.append((news, np.full(len(own), kind), events.times[own]))
-        news, kinds, times = map(np.concatenate, zip(*found, strict=True))
-        earlier = times < self.events.began[impression]
-        return news[earlier], kinds[earlier], times[earlier]
-
-    @cached_property
-    def _by_reader(self) -> list[tuple[ReaderEvents, Array, Array]]:
-        orders = [(each, np.argsort(each.pairs)) for each in (self.views, self.clicks)]
-        return [(each, order, each.pairs[order] >> ARTICLE_BITS) for each, order in orders]
-
-    def _readers_of(self, events: PartEvents) -> Array:
-        """By impression, or -1 for anyone who is not among this part's."""
-        numbers: Array = pc.index_in(events.user_ids, self._known).fill_null(-1).to_numpy()
-        return numbers.astype(np.int64)
+    def of_impressions(self, rows: Array) -> Iterator[tuple[Array, Array, Array]]:
+        """For each one, its reader's views and clicks of the day: news indexes, kinds and times."""
+        pairs, times, _ = _end_to_end([self.views, self.clicks])
+        order = np.argsort(pairs)
+        bounds = (self._readers[rows, None] + [0, 1]) << ARTICLE_BITS
+        for first, end in pairs.searchsorted(bounds, sorter=order):
+            own = order[first:end]
+            kinds = np.where(own < len(self.views.pairs), VIEW, CLICK)
+            yield parts_of_key(pairs[own])[1], kinds, times[own]
 
 
-def _by_pair(some: EventArrays, readers: Array, is_own: bool) -> ReaderEvents:
-    kept = np.flatnonzero((readers >= 0)[some.rows])
-    pairs = readers[some.rows[kept]] << ARTICLE_BITS | some.news[kept]
-    return ReaderEvents(pairs, some.times[kept], kept if is_own else np.full(len(kept), -1))
+def _end_to_end(several: Sequence[Iterable[Array]]) -> ReaderEvents:
+    return ReaderEvents(*map(np.concatenate, zip(*several, strict=True)))
 
 
-def _joined(several: Sequence[ReaderEvents]) -> ReaderEvents:
-    nothing = ReaderEvents(*np.zeros((3, 0), np.int64))
-    columns = zip(*(vars(each).values() for each in (nothing, *several)), strict=True)
-    return several[0] if len(several) == 1 else ReaderEvents(*map(np.concatenate, columns))
-
-
-def _numbered(events: ReaderEvents, pairs: pa.Array) -> tuple[Array, Array]:
-    """For the day's events of these pairs: each one's place in `pairs`, and its time."""
-    numbers = pc.index_in(events.pairs, pairs).fill_null(-1).to_numpy().astype(np.int64)
-    kept = (numbers >= 0) & (events.times < MICROSECONDS_PER_DAY)
-    return numbers[kept], events.times[kept]
-
-
-_CANDIDATES_AT_ONCE = 8_192  # so that all the steps of their signals fit the processor's cache
+def _places_in(distinct: pa.Array, values: Array | pa.ChunkedArray, missing: int = -1) -> Array:
+    return np.array(pc.index_in(values, distinct).fill_null(missing), np.int64)
 
 
 class DayReplay:
+    """Goes through a day's reports minute by minute."""
+
     def __init__(self, reports: Reports, midnight: Totals) -> None:
         self._keys = pa.array(midnight.keys)
-        cells = self._rows_of(reports.keys).astype(np.int64) * len(KINDS) + reports.kinds
+        cells = self._rows_of(reports.keys) * len(KINDS) + reports.kinds
         self._reports = reports.minutes, cells, reports.counts
         self._report_audiences = parts_of_key(reports.keys)[0].astype(np.int32)
         # One more row stands for all that nobody has seen.
@@ -270,19 +233,18 @@ class DayReplay:
         self, location: Location, part: Part, parts: Sequence[Part], delay: int, is_sampled: bool
     ) -> tuple[dict[str, Array], Ragged]:
         """Each counted signal by candidate, and each impression's recent clicks."""
-        events = PartEvents.read(location, part)
-        visits, shown = Visits(location, events, parts), events.shown
+        events = PartEvents(location, part)
+        visits, shown = Visits(events, parts), events.shown
         minutes = events.began // MICROSECONDS_PER_MINUTE
         age_minutes = minutes[shown.rows] - self._first_minute[self._rows_of(shown.values)]
-        past = CountFeatures(
-            sums=self._replay(shown, minutes, np.full(len(shown), EVERYONE)),
-            age_hours=age_minutes.clip(0) / 60,
-            # A sampled non-click is never one of its reader's clicks, which would give it away.
-            own=OwnCounts.unknown(len(shown.values)) if is_sampled else visits.own(delay),
-        )
+        # A sampled non-click is never one of its reader's clicks, which would give it away.
+        unknown = OwnCounts(*np.broadcast_to(NOT_KNOWN, (len(shown.values), len(NOT_KNOWN))).T)
+        sums = self._replay(shown, minutes, np.full(len(shown), EVERYONE))
+        own = unknown if is_sampled else visits.own(delay)
+        past = CountFeatures(sums, age_minutes.clip(0) / 60, own)
         usual = [*MIX_SIGNALS, *MIX_DETAILS, *counted_signals((), is_sampled)]
         found = _count_in_blocks(list(dict.fromkeys(usual)), past)
-        for context, audiences in ({} if is_sampled else audiences_in(location, part)).items():
+        for context, audiences in ({} if is_sampled else events.audiences()).items():
             if context == PAGE:
                 sums = self._replay(shown, minutes, np.full(len(shown), ON_ARTICLE_PAGES))
                 is_on_article = (audiences == ON_ARTICLE_PAGES)[shown.rows]
@@ -295,8 +257,7 @@ class DayReplay:
         return found, visits.recent_clicks()
 
     def _rows_of(self, keys: Array) -> Array:
-        rows = pc.index_in(keys.astype(np.int64), self._keys).fill_null(len(self._keys))
-        return rows.to_numpy()  # type: ignore[no-any-return]
+        return _places_in(self._keys, keys.astype(np.int64), missing=len(self._keys))
 
     def _replay(self, shown: Ragged, minutes: Array, audiences: Array) -> Array:
         """[candidates, kinds, half-lives]: what each found as its impression's minute began."""
@@ -333,28 +294,8 @@ def _count_in_blocks(
         block = CountFeatures(
             np.asfortranarray(past.sums[some]),
             past.age_hours[some],
-            OwnCounts(*(each[some] for each in vars(past.own).values())),
+            OwnCounts(*(each[some] for each in past.own)),
             {name: Counts(each.sums[some]) for name, each in past.within.items()},
         )
         found[:, some] = list(count(signals, block).values())
     return dict(zip((signal.name for signal in signals), found, strict=True))
-
-
-NO_AUDIENCE = -1
-
-
-def audiences_in(location: Location, part: Part) -> dict[str, Array]:
-    """For each context that the part has, each impression's audience or `NO_AUDIENCE`."""
-    audiences = {}
-    if part.pages:
-        is_on_article = (
-            tables.read_table(location, part.pages)["page"].fill_null("").to_numpy() != ""
-        )
-        audiences[PAGE] = np.where(is_on_article, ON_ARTICLE_PAGES, NO_AUDIENCE)
-    segments = tables.read_table(location, part.segments) if part.segments else pa.table({})
-    for name in segments.column_names:
-        encoded = segments[name].combine_chunks().dictionary_encode()
-        if len(values := encoded.dictionary.to_pylist()) <= MOST_VALUES:
-            numbers = np.array([*(audience_of(name, each) for each in values), NO_AUDIENCE])
-            audiences[name] = numbers[encoded.indices.fill_null(-1).to_numpy()]
-    return audiences

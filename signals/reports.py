@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from bigfair.core.metrics import PositionEffect
 from bigfair.core.ragged import Array
 from bigfair.signals.facts import OWN_LIST_MARK
-from bigfair.signals.replay import NO_AUDIENCE, PartEvents, Visits, audiences_in, weights_of_views
+from bigfair.signals.replay import NO_AUDIENCE, EventArrays, PartEvents, Visits
 from bigfair.signals.totals import (
     ARTICLE_BITS,
     AUDIENCE_BITS,
@@ -21,10 +21,10 @@ from bigfair.signals.totals import (
     IN_OUR_LISTS,
     KINDS,
     MICROSECONDS_PER_DAY,
+    MICROSECONDS_PER_HOUR,
     MICROSECONDS_PER_MINUTE,
     MINUTES_PER_DAY,
-    MOST_CLICKS_OF_A_READER,
-    MOST_VIEWS_OF_A_READER,
+    MOST_OF_A_READER,
     REMEMBERED_DAYS,
     SECONDS_PER_DAY,
     SHORT_HALF_LIVES,
@@ -33,6 +33,7 @@ from bigfair.signals.totals import (
     Reports,
     Totals,
     key_within,
+    logged_out_clicks_allowed,
     parts_of_key,
 )
 from bigfair.store import Dataset, tables
@@ -41,6 +42,14 @@ from bigfair.store.manifest import Part, PopularityDay
 from bigfair.store.tables import DataFile
 
 _KEY_BITS, _KIND_BITS = AUDIENCE_BITS + ARTICLE_BITS, 2
+# The columns of a day's totals besides their key and first_minute, by kind and then by half-life.
+_SUMS = [
+    f"{kind}{half_life}"
+    for kind in ("clicks", "views", "unlabelled_views")
+    for half_life in ("", *(f"_{name}" for name in SHORT_HALF_LIVES))
+]
+
+_Run = tuple[Array, Array]  # reports as sorted stamps of minute, key and kind, and their counts
 
 
 def days_reached(part: Part, delay: int) -> range:
@@ -60,13 +69,9 @@ def count_reports(
     """The day's reports, from all parts that reach it. Memory does not grow with their number."""
     runs = [(np.zeros(0, np.int64), np.zeros(0, np.int64))]
     for part in parts:
-        if (
-            part.shown
-            and day in days_reached(part, delay)
-            and _lasts_until(location, part, day, delay)
-        ):
-            stamped = _stamps(location, part, parts, day, delay, weights, is_sampled)
-            runs += [_summed(*each) for each in stamped]
+        if part.shown and _reaches(location, part, day, delay):
+            later = delay * 10**6 + (part.day_number - day) * MICROSECONDS_PER_DAY
+            runs += _runs_of(Visits(PartEvents(location, part), parts), later, weights, is_sampled)
             if sum(len(stamps) for stamps, _ in runs[1:]) > len(runs[0][0]):
                 runs = [_merged(runs)]
     stamps, counts = _merged(runs)
@@ -78,55 +83,41 @@ def count_reports(
     )
 
 
-def _lasts_until(location: Location, part: Part, day: int, delay: int) -> bool:
+def _reaches(location: Location, part: Part, day: int, delay: int) -> bool:
     """A thin day seldom has an impression so near its end that the delay carries it over."""
+    if day not in days_reached(part, delay):
+        return False
     began = tables.read_table(location, part.impressions, ["time"])["time"].cast(pa.int64())
     later = (delay + part.longest_wait_seconds) * 10**6
     return bool(began.to_numpy().max() + later >= day * MICROSECONDS_PER_DAY)
 
 
-def _merged(runs: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
-    """Sorted stamps with their counts, as one such run."""
+def _merged(runs: Sequence[_Run]) -> _Run:
     stamps, counts = map(np.concatenate, zip(*runs, strict=True))
     order = np.argsort(stamps, kind="stable")  # which merges sorted runs
     firsts = np.flatnonzero(np.diff(stamps[order], prepend=-1))
     return stamps[order[firsts]], np.add.reduceat(counts[order], firsts)
 
 
-def _summed(stamps: Array, weights: Array | None) -> tuple[Array, Array]:
-    if weights is None:
-        return np.unique(stamps, return_counts=True)
-    distinct, which = np.unique(stamps, return_inverse=True)
-    return distinct, np.bincount(which, weights)
-
-
-def _stamps(
-    location: Location,
-    part: Part,
-    parts: Sequence[Part],
-    day: int,
-    delay: int,
-    weights: PositionEffect | None,
-    is_sampled: bool,
-) -> Iterator[tuple[Array, Array | None]]:
-    """For each context, the day's reports as sortable numbers, with their weights if they have any."""
-    events = PartEvents.read(location, part)
-    visits = Visits(location, events, parts)
-    audiences = [np.full(len(events.began), EVERYONE), *audiences_in(location, part).values()]
-    ids = tables.read_table(location, part.impressions, ["impression_id"])["impression_id"]
+def _runs_of(
+    visits: Visits, later: int, weights: PositionEffect | None, is_sampled: bool
+) -> Iterator[_Run]:
+    """A part's, for each context. An event's time plus `later` is its report's time of the day."""
+    events = visits.events
+    audiences = [np.full(len(events.began), EVERYONE), *events.audiences().values()]
+    ids = tables.read_table(events.location, events.part.impressions, ["impression_id"])[0]
     if (is_ours := pc.starts_with(ids, OWN_LIST_MARK).fill_null(False).to_numpy()).any():
         audiences.append(np.where(is_ours, IN_OUR_LISTS, NO_AUDIENCE))
-    later = delay * 10**6 + (part.day_number - day) * MICROSECONDS_PER_DAY
     view_kinds = np.where(events.labelled, VIEW, UNLABELLED_VIEW)
-    view_weights = weights_of_views(location, part, weights)
-    surplus_views = visits.views.beyond(MOST_VIEWS_OF_A_READER)
-    surplus_clicks = visits.clicks.beyond(MOST_CLICKS_OF_A_READER)
+    surplus_views = visits.views.beyond(MOST_OF_A_READER[VIEW])
+    surplus_clicks = visits.clicks.beyond(MOST_OF_A_READER[CLICK])
     if not is_sampled:  # or else the skips are made up
-        surplus = events.surplus_of_the_logged_out()
+        is_logged_out = events.user_ids.is_null().to_numpy()
+        surplus = logged_out_surplus(events.views, events.clicks, events.clicked, is_logged_out)
         surplus_clicks = np.append(surplus_clicks, surplus)
         surplus_views = np.append(surplus_views, events.clicked[surplus])
     for some, kinds, surplus, weighs in (
-        (events.views, view_kinds, surplus_views, view_weights),
+        (events.views, view_kinds, surplus_views, events.view_weights(weights)),
         (events.clicks, np.full(len(events.began), CLICK), surplus_clicks, None),
     ):
         minutes = (some.times + later) // MICROSECONDS_PER_MINUTE
@@ -137,15 +128,29 @@ def _stamps(
             theirs = by_impression[rows]
             stamps = (minutes << _KEY_BITS | key_within(theirs, news)) << _KIND_BITS | kinds[rows]
             wanted = theirs != NO_AUDIENCE
-            yield stamps[wanted], None if weighs is None else weighs[counts][wanted]
+            if weighs is None:
+                yield np.unique(stamps[wanted], return_counts=True)
+            else:
+                distinct, which = np.unique(stamps[wanted], return_inverse=True)
+                yield distinct, np.bincount(which, weighs[counts][wanted])
 
 
-# The columns of a day's totals besides their key and first_minute, by kind and then by half-life.
-_SUMS = [
-    f"{kind}{half_life}"
-    for kind in ("clicks", "views", "unlabelled_views")
-    for half_life in ("", *(f"_{name}" for name in SHORT_HALF_LIVES))
-]
+def logged_out_surplus(
+    views: EventArrays, clicks: EventArrays, clicked: Array, is_logged_out: Array
+) -> Array:
+    """The places of logged-out readers' clicks that go beyond what their skips allow."""
+    skipped = is_logged_out[views.rows]
+    skipped[clicked] = False
+    of_views, of_clicks = (
+        key_within(each.times // MICROSECONDS_PER_HOUR, each.news) for each in (views, clicks)
+    )
+    skips, theirs = np.sort(of_views[skipped]), np.flatnonzero(is_logged_out[clicks.rows])
+    theirs = theirs[np.lexsort((clicks.times[theirs], of_clicks[theirs]))]
+    keys = of_clicks[theirs]
+    earlier = np.arange(len(keys)) - keys.searchsorted(keys)
+    earned = skips.searchsorted(keys, "right") - skips.searchsorted(keys)
+    surplus: Array = theirs[earlier >= logged_out_clicks_allowed(earned)]
+    return surplus
 
 
 def reports_table(reports: Reports) -> pa.Table:
@@ -165,9 +170,8 @@ def reports_on(dataset: Dataset, day: int) -> Reports:
     if file := popularity.reports.get(day):
         return read_reports(dataset.location, file)
     delay, weights = popularity.delay_seconds, popularity.view_weights
-    return count_reports(
-        dataset.location, dataset.manifest.parts, day, delay, weights, dataset.manifest.is_sampled
-    )
+    parts, is_sampled = dataset.manifest.parts, dataset.manifest.is_sampled
+    return count_reports(dataset.location, parts, day, delay, weights, is_sampled)
 
 
 def last_day_reached(dataset: Dataset) -> int:
@@ -184,13 +188,10 @@ def totals_table(totals: Totals) -> pa.Table:
 def read_totals(location: Location, day: PopularityDay) -> Totals:
     """Those that were stored without the short half-lives have zeros there."""
     table = tables.read_table(location, day.totals)
-    stored = dict(zip(table.column_names, table.columns, strict=True))
-    columns = [stored[n].to_numpy() if n in stored else np.zeros(len(table)) for n in _SUMS]
-    return Totals(
-        keys=_keys_in(table),
-        first_minute=table["first_minute"].to_numpy().astype(np.int64),
-        sums=np.column_stack(columns).reshape(-1, len(KINDS), len(HALF_LIVES)),
-    )
+    zeros = np.zeros(len(table))
+    columns = [table[name].to_numpy() if name in table.column_names else zeros for name in _SUMS]
+    sums = np.column_stack(columns).reshape(-1, len(KINDS), len(HALF_LIVES))
+    return Totals(_keys_in(table), table["first_minute"].to_numpy().astype(np.int64), sums)
 
 
 def at_midnight(location: Location, days: Mapping[int, PopularityDay], day: int) -> Totals:
@@ -199,13 +200,8 @@ def at_midnight(location: Location, days: Mapping[int, PopularityDay], day: int)
     totals = [read_totals(location, days[each]).days_later(day - each) for each in earlier]
     if day in days:
         own = read_totals(location, days[day])
-        totals.append(Totals(own.keys, own.first_minute, np.zeros_like(own.sums)))
-    return Totals.summed(totals)
-
-
-def of_everyone(totals: Totals) -> Totals:
-    """The totals that are not an audience's. Their keys are news indexes."""
-    return totals.take(parts_of_key(totals.keys)[0] == EVERYONE)
+        totals.append(own._replace(sums=np.zeros_like(own.sums)))
+    return Totals.joined(totals)
 
 
 def first_views(dataset: Dataset, articles: int) -> pa.Array:
@@ -213,8 +209,9 @@ def first_views(dataset: Dataset, articles: int) -> pa.Array:
     minutes = np.full(articles, -1)
     popularity = dataset.manifest.popularity
     for day, entry in sorted(popularity.days.items(), reverse=True) if popularity else ():
-        totals = of_everyone(read_totals(dataset.location, entry))
-        minutes[totals.keys] = day * MINUTES_PER_DAY + totals.first_minute
+        keys, first_minute, _ = read_totals(dataset.location, entry)
+        is_news_index = parts_of_key(keys)[0] == EVERYONE
+        minutes[keys[is_news_index]] = day * MINUTES_PER_DAY + first_minute[is_news_index]
     seconds = 60 * minutes - (popularity.delay_seconds if popularity else 0)
     return pa.array(seconds, pa.timestamp("s", "UTC"), mask=minutes < 0)
 

@@ -5,7 +5,6 @@ minutes before its own. Days and minutes here are those of reports.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -33,15 +32,18 @@ CLICK, VIEW, UNLABELLED_VIEW = KINDS = range(3)
 
 # What one reader can add to an article's counts in a UTC day. Among EB-NeRD's readers the most
 # was 8 clicks and 27 views.
-MOST_CLICKS_OF_A_READER, MOST_VIEWS_OF_A_READER = 10, 100
+MOST_OF_A_READER = {CLICK: 10, VIEW: 100}
 _FREE_CLICKS_OF_THE_LOGGED_OUT = 3
 
 # An event counts for everyone, and again for each *audience* that it belongs to: the readers with
 # one value of a segment, or those who are on an article's page.
 EVERYONE, ON_ARTICLE_PAGES = 0, 1
-AUDIENCE_BITS = 24
+AUDIENCE_BITS, ARTICLE_BITS = 24, 26  # of a dataset's keys
 MOST_SEGMENTS = 10
 MOST_VALUES = 250  # of a segment that is counted apart. With more, each has too few events to tell.
+
+_WEIGHT_CHANGE_THAT_MATTERS = 0.05  # for the average view
+_WEIGHT_STEPS = 1_024  # Multiples of its inverse add up exactly, in whatever order events come.
 
 
 def logged_out_clicks_allowed(skips: Array | int) -> Array | int:
@@ -58,9 +60,18 @@ def audience_of(segment: str, value: str) -> int:
     return 2 + key_of(f"{plain_name(segment)}\0{value}") % ((1 << AUDIENCE_BITS) - 2)
 
 
-IN_OUR_LISTS = audience_of(
-    "", ""
-)  # the views of bigfair's own lists. No segment has an empty name.
+# The views of bigfair's own lists. No segment has an empty name.
+IN_OUR_LISTS = audience_of("", "")
+
+
+def key_within(audiences: Array | int, news: Array) -> Array:
+    keys: Array = np.int64(1 << ARTICLE_BITS) * audiences + news
+    return keys
+
+
+def parts_of_key(keys: Array) -> tuple[Array, Array]:
+    """The audiences and the news indexes."""
+    return keys >> ARTICLE_BITS, keys & (1 << ARTICLE_BITS) - 1
 
 
 def growth(minutes: Array | int) -> Array:
@@ -72,8 +83,16 @@ def growth(minutes: Array | int) -> Array:
 GROWTH_IN_A_DAY = growth(np.arange(MINUTES_PER_DAY))
 
 
-@dataclass(frozen=True)
-class Totals:
+class Reports(NamedTuple):
+    """One day's, in the order of their minutes."""
+
+    minutes: Array
+    keys: Array
+    kinds: Array
+    counts: Array  # whole numbers, unless views have weights
+
+
+class Totals(NamedTuple):
     """As seen from the start of one day. A key stands for an article within an audience.
 
     A sum is what its reports weigh at that midnight, so later ones count for more than 1.
@@ -98,61 +117,31 @@ class Totals:
         return cls(distinct, first_minute, sums)
 
     @classmethod
-    def summed(cls, several: Sequence["Totals"]) -> "Totals":
-        """As `joined`, and quicker for many of like size."""
-        keys = np.sort(np.concatenate([np.zeros(0, np.int64), *(each.keys for each in several)]))
+    def joined(cls, several: Sequence["Totals"], how: np.ufunc = np.add) -> "Totals":
+        """They must all be seen from the same midnight."""
+        keys = np.concatenate([np.zeros(0, np.int64), *(each.keys for each in several)])
+        keys.sort(kind="stable")  # which merges sorted runs
         keys = keys[np.diff(keys, prepend=-1) > 0]
         first_minute = np.full(len(keys), MINUTES_PER_DAY)
         sums = np.zeros((len(keys), len(KINDS), len(HALF_LIVES)))
         for each in several:
             rows = keys.searchsorted(each.keys)
             first_minute[rows] = np.minimum(first_minute[rows], each.first_minute)
-            sums[rows] = sums.take(rows, 0) + each.sums
+            sums[rows] = how(sums.take(rows, 0), each.sums)
         return cls(keys, first_minute, sums)
-
-    @classmethod
-    def joined(cls, several: Sequence["Totals"], how: np.ufunc = np.add) -> "Totals":
-        """They must all be seen from the same midnight."""
-        nothing = np.zeros(0, np.int64)
-        joined = cls(nothing, nothing, np.zeros((0, len(KINDS), len(HALF_LIVES))))
-        for each in several:
-            smaller, larger = sorted([joined, each], key=lambda totals: len(totals.keys))
-            joined = larger._with(smaller, how)
-        return joined
-
-    def _with(self, few: "Totals", how: np.ufunc) -> "Totals":
-        """It sorts nothing, so a few late reports cost little more than a copy."""
-        places = self.keys.searchsorted(few.keys)
-        is_new = self.keys.take(places, mode="clip") != few.keys
-        new, shared = few.take(is_new), few.take(~is_new)
-        keys, first_minute, sums = (
-            np.insert(ours.astype(kind, copy=False), places[is_new], theirs, axis=0)
-            for ours, theirs, kind in zip(
-                vars(self).values(), vars(new).values(), (np.int64, np.int64, float), strict=True
-            )
-        )
-        rows = (places + is_new.cumsum())[~is_new]
-        first_minute[rows] = np.minimum(first_minute[rows], shared.first_minute)
-        sums[rows] = how(sums[rows], shared.sums)
-        return Totals(keys, first_minute, sums)
 
     def days_later(self, days: int) -> "Totals":
         minutes = days * MINUTES_PER_DAY
         return Totals(self.keys, self.first_minute - minutes, self.sums * growth(-minutes))
 
-    def take(self, rows: Array) -> "Totals":
-        return Totals(self.keys[rows], self.first_minute[rows], self.sums[rows])
-
-
-CHANGE_THAT_MATTERS = 0.05  # in the average view's weight
-
-_STEPS = 1_024  # Multiples of its inverse add up exactly, in whatever order events come.
-
 
 def view_weights(
     effect: PositionEffect | None, views: Array, so_far: PositionEffect | None
 ) -> PositionEffect | None:
-    """`views` has those of each position from 1.
+    """What a view counts for: its chance of a look. `views` has those of each position from 1.
+
+    A click rate then becomes clicks for each look. The average view counts for 1, so one at an
+    unknown position can too, and an unseen article's prior record keeps its meaning.
 
     An estimate moves a little every night, and new weights mean counting all days again. So those
     of `so_far` stay for as long as they are close.
@@ -161,31 +150,8 @@ def view_weights(
         return None
     positions = np.arange(1, len(views) + 1)
     weights = effect.at(positions) / np.average(effect.at(positions), weights=views)
-    if so_far:
-        change = np.average(np.abs(so_far.at(positions) - weights), weights=views)
-        if change < CHANGE_THAT_MATTERS:
-            return so_far
-    rounded = np.round(weights[: len(effect.looks)] * _STEPS) / _STEPS
+    change = np.abs(so_far.at(positions) - weights) if so_far else None
+    if change is not None and np.average(change, weights=views) < _WEIGHT_CHANGE_THAT_MATTERS:
+        return so_far
+    rounded = np.round(weights[: len(effect.looks)] * _WEIGHT_STEPS) / _WEIGHT_STEPS
     return effect.model_copy(update={"looks": tuple(rounded.tolist())})
-
-
-class Reports(NamedTuple):
-    """In the order of their minutes. A key is an audience and a news index."""
-
-    minutes: Array
-    keys: Array
-    kinds: Array
-    counts: Array  # whole numbers, unless views have weights
-
-
-def key_within(audiences: Array | int, news: Array) -> Array:
-    keys: Array = np.int64(1 << ARTICLE_BITS) * audiences + news
-    return keys
-
-
-def parts_of_key(keys: Array) -> tuple[Array, Array]:
-    """The audiences and the news indexes."""
-    return keys >> ARTICLE_BITS, keys & (1 << ARTICLE_BITS) - 1
-
-
-ARTICLE_BITS = 26

@@ -286,10 +286,10 @@ def test_stored_front_pages_are_evaluated_as_they_are(stored):
 def test_a_snapshot_of_format_1_keeps_what_its_readers_had_done():
     """It held each report's minute, where format 2 holds the event's microsecond."""
     noon, view = 28_494_000, cell_of(key_of("N1"), VIEW)  # 2024-03-05, in minutes
-    readers = RecentReports()
+    readers = RecentReports("readers")
     readers.add(key_of(f"{noon // 1_440}\0U1"), [(view, noon + 10)])
     arrays = {n: a for n, a in Observations().to_arrays().items() if not n.startswith("visits/")}
-    restored = Observations.from_arrays(arrays | readers.to_arrays("readers"))
+    restored = Observations.from_arrays(arrays | readers.to_arrays())
     for minutes, reported in ((10, 0), (11, 1)):
         own = restored.visit("U1", (noon + minutes) * 60_000_000).figures_of(keys_of(["N1"]))
         assert own.tolist() == [[1, 0, 60 * minutes, reported, 0]]

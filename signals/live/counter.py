@@ -4,7 +4,7 @@ An export and the observed events may tell of the same minutes: a new model's lo
 service saw yesterday. So of each count the larger holds, and nothing counts twice.
 """
 
-import sys
+import itertools
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 
@@ -12,29 +12,13 @@ import numpy as np
 
 from bigfair.core.metrics import PositionEffect
 from bigfair.core.ragged import Array
-from bigfair.signals.definitions import MIX_DETAILS, MIX_SIGNALS, count, mix_inputs
-from bigfair.signals.facts import (
-    PAGE,
-    CountFeatures,
-    Counts,
-    OwnCounts,
-    on_this_kind_of_page,
-)
+from bigfair.signals.definitions import MIX_DETAILS, MIX_SIGNALS, count
+from bigfair.signals.facts import PAGE, CountFeatures, Counts, OwnCounts, on_this_kind_of_page
 from bigfair.signals.live.events import Event, Receipt
 from bigfair.signals.live.observations import Observations
-from bigfair.signals.live.tallies import (
-    NOTHING,
-    MinuteTally,
-    Tallies,
-    look_up,
-    mask_of,
-    totals_of,
-    weighted,
-)
+from bigfair.signals.live.tallies import MinuteTally, Tallies, look_up, mask_of, totals_of, weighted
 from bigfair.signals.totals import (
-    HALF_LIVES,
     IN_OUR_LISTS,
-    KINDS,
     MICROSECONDS_PER_MINUTE,
     MINUTES_PER_DAY,
     ON_ARTICLE_PAGES,
@@ -86,9 +70,8 @@ class CountTable:
         return replace(past, within=within)
 
     def mix_inputs(self, past: CountFeatures) -> Array:
-        signals = np.array(list(count([*MIX_SIGNALS, *MIX_DETAILS], past).values())).T
-        basic, details = signals[:, : len(MIX_SIGNALS)], signals[:, len(MIX_SIGNALS) :]
-        return mix_inputs(basic, details)
+        has_details = np.ones(len(past.sums), np.float16)
+        return np.column_stack([*count([*MIX_SIGNALS, *MIX_DETAILS], past).values(), has_details])
 
     def views(self, keys: Array) -> Array:
         """Faded by the usual half-life."""
@@ -102,9 +85,7 @@ class CountTable:
         return hours
 
 
-NO_COUNTS = CountTable(
-    np.zeros(0, np.int64), np.zeros((0, len(KINDS), len(HALF_LIVES))), np.zeros(0)
-)
+NO_COUNTS = CountTable(np.zeros(0, np.int64), Totals.joined([]).sums, np.zeros(0))
 
 
 class PopularityCounter:
@@ -116,10 +97,8 @@ class PopularityCounter:
         view_weights: PositionEffect | None = None,
     ) -> None:
         """`delay` is in seconds."""
-        self.exported = exported
-        self.delay = delay
-        self.observed = observed
-        self.view_weights = view_weights
+        self.exported, self.observed = exported, observed
+        self.delay, self.view_weights = delay, view_weights
         observed.change_delay(delay)
         self.changes = 0  # how often events have changed the counts of their own moment
         # What is worked out so far, so that a request adds only the minutes since the last one.
@@ -139,19 +118,13 @@ class PopularityCounter:
         with self.observed.lock:
             was_empty = not self.observed.tallies.open_days
             by_minute, receipt = self.observed.record(events, now, unknown, arrived)
-            added: dict[int, MinuteTally] = {}
+            summed = {m: self._reports_of(m) for m in by_minute if self._is_summed(m)}
             for minute, tally in by_minute.items():
-                is_exported = self.exported.at(minute) is not NOTHING
-                before = self._reports_of(minute) if is_exported else NOTHING
                 self.observed.tallies.add(minute, tally)
-                after = (
-                    self._reports_of(minute) if is_exported else weighted(tally, self.view_weights)
-                )
-                added[minute] = after.joined(-before)
-            self._take_in_late(added)
+            self._take_in_late(summed)
             if by_minute and (was_empty or min(by_minute) < now // MICROSECONDS_PER_MINUTE):
                 self.changes += 1
-            if self._newest and min(by_minute, default=sys.maxsize) < self._newest[0]:
+            if by_minute and self._newest and min(by_minute) < self._newest[0]:
                 self._newest = None
             if self.observed.tallies.close_old_days(self.view_weights):
                 self._summed.clear()
@@ -172,41 +145,42 @@ class PopularityCounter:
 
     def newest_minute(self) -> int | None:
         """The minute of the newest event. It waits for no lock."""
-        days = (*self.exported.open_days.values(), *self.observed.tallies.open_days.values())
-        newest = max(map(max, filter(None, days)), default=None)
+        newest = max(map(max, filter(None, self._open_days())), default=None)
         return None if newest is None else newest - self.delay // 60
 
     def newest_report_before(self, minute: int) -> int | None:
         if (known := self._newest) and known[0] == minute:
             return known[1]
         with self.observed.lock:
-            days = (*self.exported.open_days.values(), *self.observed.tallies.open_days.values())
-            newest = max((each for day in days for each in day if each < minute), default=None)
+            newest = max((m for day in self._open_days() for m in day if m < minute), default=None)
             self._newest = minute, newest
         return newest
+
+    def _open_days(self) -> list[dict[int, MinuteTally]]:
+        return [*self.exported.open_days.values(), *self.observed.tallies.open_days.values()]
 
     def _reports_of(self, minute: int) -> MinuteTally:
         observed = weighted(self.observed.tallies.at(minute), self.view_weights)
         return observed.joined(self.exported.at(minute), np.maximum)
 
-    def _take_in_late(self, added: dict[int, MinuteTally]) -> None:
-        """Add the reports of minutes that have been summed already."""
-        for day, (until, totals) in self._summed.items():
-            late = {m: each for m, each in added.items() if day * MINUTES_PER_DAY <= m < until}
-            if late:
-                self._summed[day] = until, Totals.joined([totals, totals_of(late)])
-                self._table = None
-                if self._midnight and self._midnight[0] > day:
-                    self._midnight = None
+    def _is_summed(self, minute: int) -> bool:
+        return (day := minute // MINUTES_PER_DAY) in self._summed and minute < self._summed[day][0]
+
+    def _take_in_late(self, before: dict[int, MinuteTally]) -> None:
+        """Add what some minutes have gained since they were summed."""
+        for day, minutes in itertools.groupby(sorted(before), lambda m: m // MINUTES_PER_DAY):
+            gained = {m: self._reports_of(m).joined(before[m], np.subtract) for m in minutes}
+            until, totals = self._summed[day]
+            self._summed[day] = until, Totals.joined([totals, totals_of(gained)])
+            self._table = None
+            if self._midnight and self._midnight[0] > day:
+                self._midnight = None
 
     def _at_midnight(self, day: int) -> Totals:
         if not self._midnight or self._midnight[0] != day:
             remembered = range(day - REMEMBERED_DAYS, day)
-            self._summed = {
-                each: summed
-                for each, summed in self._summed.items()
-                if each in remembered or each == day
-            }
+            for forgotten in self._summed.keys() - {*remembered, day}:
+                del self._summed[forgotten]
             faded = [self._whole_day(each).days_later(day - each) for each in remembered]
             self._midnight = day, Totals.joined(faded)
         return self._midnight[1]

@@ -86,10 +86,6 @@ class HourlyCounts:
         counts = np.array(list(self._counts.values()), np.int64)
         return {"hourly/hours": np.fromiter(self._counts, np.int64), "hourly/counts": counts}
 
-    @classmethod
-    def from_arrays(cls, arrays: Mapping[str, Array]) -> "HourlyCounts":
-        hourly = cls()
-        if "hourly/hours" in arrays:
-            columns = arrays["hourly/hours"].tolist(), arrays["hourly/counts"].tolist()
-            hourly._counts = dict(zip(*columns, strict=True))
-        return hourly
+    def load(self, arrays: Mapping[str, Array]) -> None:
+        hours, counts = arrays["hourly/hours"].tolist(), arrays["hourly/counts"].tolist()
+        self._counts = dict(zip(hours, counts, strict=True))

@@ -16,6 +16,7 @@ from bigfair.signals.live.tallies import OPEN_DAYS, mask_of, masks_of
 from bigfair.signals.totals import (
     EVERYONE,
     IN_OUR_LISTS,
+    MICROSECONDS_PER_DAY,
     MICROSECONDS_PER_HOUR,
     MICROSECONDS_PER_MINUTE,
     MINUTES_PER_DAY,
@@ -27,21 +28,23 @@ from bigfair.signals.totals import (
 
 MOST_BYTES = 64 * 2**20
 MOST_REPORTS_OF_ONE = 4_096  # More are a bot's, or come from an impression id that never changes.
+MOST_FIRST_VIEWS = 200_000
 
 _REPORT = struct.Struct("<qq")  # a cell and a time
 _BYTES_OF_AN_ENTRY = 180  # what Python spends on a key, its links and an empty value
 
-MOST_FIRST_VIEWS = 200_000
-
-key_of_article = lru_cache(2**15)(key_of)
+# For the bound on logged-out readers' clicks.
+_HOURS_KEPT, _MOST_ARTICLES_AN_HOUR = 48, 5_000
+_SHARE_OF_EARLIER_SKIPS, _SHARE_OF_OTHER_CLICKS = 1 / 20, 1 / 4
+_ALL = -1  # in the place of an article's key
 
 
 class RecentReports:
     """When it is full, the keys that have been quiet the longest are forgotten."""
 
-    def __init__(self, share: float = 1, most_of_one: int = MOST_REPORTS_OF_ONE) -> None:
-        """`share` is of the usual amount."""
-        self._most_bytes, self._most_of_one = share * MOST_BYTES, most_of_one
+    def __init__(self, name: str, share: float = 1, most_of_one: int = MOST_REPORTS_OF_ONE) -> None:
+        """It is stored under `name`. `share` is of the usual amount of memory."""
+        self._name, self._most_bytes, self._most_of_one = name, share * MOST_BYTES, most_of_one
         self._packed: OrderedDict[int, bytes] = OrderedDict()
         self._bytes = 0
 
@@ -50,7 +53,7 @@ class RecentReports:
         return np.frombuffer(self._packed.get(key, b""), "<i8").reshape(-1, 2)
 
     def add(self, key: int, reports: Iterable[tuple[int, int]]) -> None:
-        self._append(key, b"".join(_REPORT.pack(*each) for each in reports))
+        self._append(key, b"".join(itertools.starmap(_REPORT.pack, reports)))
 
     def keys(self) -> Array:
         return np.fromiter(self._packed, np.int64)
@@ -75,27 +78,23 @@ class RecentReports:
             _, forgotten = self._packed.popitem(last=False)
             self._bytes -= _BYTES_OF_AN_ENTRY + len(forgotten)
 
-    def to_arrays(self, name: str) -> dict[str, Array]:
+    def to_arrays(self) -> dict[str, Array]:
         keys, packed = [], []
         # One call that walked them all would hold the interpreter, and so every request, meanwhile.
         for key, reports in self._packed.items():
             keys.append(key)
             packed.append(reports)
         return {
-            f"{name}/keys": np.array(keys, np.int64),
-            f"{name}/ends": np.fromiter(map(len, packed), np.int64).cumsum(),
-            f"{name}/reports": np.frombuffer(b"".join(packed), np.uint8),
+            f"{self._name}/keys": np.array(keys, np.int64),
+            f"{self._name}/ends": np.fromiter(map(len, packed), np.int64).cumsum(),
+            f"{self._name}/reports": np.frombuffer(b"".join(packed), np.uint8),
         }
 
-    def load(self, arrays: Mapping[str, Array], name: str) -> "RecentReports":
-        """Take in what `to_arrays` gave, if that is there."""
-        if f"{name}/keys" in arrays:
-            packed, start = arrays[f"{name}/reports"].tobytes(), 0
-            keys, ends = arrays[f"{name}/keys"].tolist(), arrays[f"{name}/ends"].tolist()
-            for key, end in zip(keys, ends, strict=True):
-                self._append(key, packed[start:end])
-                start = end
-        return self
+    def load(self, arrays: Mapping[str, Array]) -> None:
+        keys, ends = (arrays[f"{self._name}/{each}"].tolist() for each in ("keys", "ends"))
+        packed = arrays[f"{self._name}/reports"].tobytes()
+        for key, (start, end) in zip(keys, itertools.pairwise([0, *ends]), strict=True):
+            self._append(key, packed[start:end])
 
 
 class Audiences:
@@ -104,8 +103,8 @@ class Audiences:
     def __init__(self) -> None:
         self._masks: dict[int, dict[int, set[int]]] = {}  # by day, and by the segment's key
 
-    def masks_for(self, event: Event, day: int) -> list[int]:
-        masks = [mask_of(EVERYONE)]
+    def masks_for(self, event: Event) -> list[int]:
+        masks, day = [mask_of(EVERYONE)], event.microseconds // MICROSECONDS_PER_DAY
         if event.is_ours:
             masks.append(mask_of(IN_OUR_LISTS))
         if event.page is not None:
@@ -132,12 +131,9 @@ class Audiences:
         ]
         return {"audiences": np.array(rows, np.int64).reshape(-1, 3)}
 
-    @classmethod
-    def from_arrays(cls, arrays: Mapping[str, Array]) -> "Audiences":
-        audiences = cls()
-        for row in arrays.get("audiences", np.zeros(0)).tolist():
-            audiences._admit(*row)
-        return audiences
+    def load(self, arrays: Mapping[str, Array]) -> None:
+        for day, segment, mask in arrays["audiences"].tolist():
+            self._admit(day, segment, mask)
 
 
 @lru_cache(2**12)
@@ -151,47 +147,30 @@ class FirstViews:
     def __init__(self) -> None:
         self._minutes: dict[int, int] = {}
 
-    def misdated_among(self, events: Sequence[tuple[int, Event]]) -> list[int]:
-        """The numbers of the events that are dated over a day before their article's first view.
+    def are_misdated(self, events: list[tuple[int, int]]) -> list[bool]:
+        """For each key and minute, whether it is dated over a day before its article's first view.
 
         For a new article that is its first view in this batch, after any gap of more than a day.
         """
-        minutes = [event.microseconds // MICROSECONDS_PER_MINUTE for _, event in events]
-        in_order = np.sort(minutes)
-        gaps = np.flatnonzero(np.diff(in_order[: len(minutes) // 2 + 1]) > MINUTES_PER_DAY)
-        keys, own = [key_of_article(event.news_id) for _, event in events], dict[int, int]()
-        for key, minute in zip(keys, minutes, strict=True) if len(gaps) else ():
-            if minute > in_order[gaps[-1]]:
-                own[key] = min(minute, own.get(key, minute))
-        return [
-            number
-            for (number, _), key, minute in zip(events, keys, minutes, strict=True)
-            if minute < self._minutes.get(key, own.get(key, minute)) - MINUTES_PER_DAY
-        ]
+        minutes, in_batch = sorted(minute for _, minute in events), {}
+        earlier_half = itertools.pairwise(minutes[: len(minutes) // 2 + 1])
+        if gaps := [start for start, end in earlier_half if end - start > MINUTES_PER_DAY]:
+            in_batch = {key: m for key, m in sorted(events, reverse=True) if m > gaps[-1]}
+        known = self._minutes
+        return [m < known.get(key, in_batch.get(key, m)) - MINUTES_PER_DAY for key, m in events]
 
     def note(self, key: int, microseconds: int) -> None:
         minute = microseconds // MICROSECONDS_PER_MINUTE
         self._minutes[key] = min(minute, self._minutes.get(key, minute))
         if len(self._minutes) > MOST_FIRST_VIEWS:
-            self._minutes = dict(
-                itertools.islice(self._minutes.items(), MOST_FIRST_VIEWS // 2, None)
-            )
+            self._minutes = dict(list(self._minutes.items())[MOST_FIRST_VIEWS // 2 :])
 
     def to_arrays(self) -> dict[str, Array]:
         columns = self._minutes.keys(), self._minutes.values()
         return {"first_views": np.stack([np.fromiter(each, np.int64) for each in columns])}
 
-    @classmethod
-    def from_arrays(cls, arrays: Mapping[str, Array]) -> "FirstViews":
-        first_views = cls()
-        if "first_views" in arrays:
-            first_views._minutes = dict(zip(*arrays["first_views"].tolist(), strict=True))
-        return first_views
-
-
-_HOURS_KEPT, _MOST_ARTICLES_AN_HOUR = 48, 5_000
-_ALL = -1  # in the place of an article's key
-_SHARE_OF_EARLIER_SKIPS, _SHARE_OF_OTHER_CLICKS = 1 / 20, 1 / 4
+    def load(self, arrays: Mapping[str, Array]) -> None:
+        self._minutes = dict(zip(*arrays["first_views"].tolist(), strict=True))
 
 
 class Sighting(NamedTuple):
@@ -203,6 +182,12 @@ class Sighting(NamedTuple):
 
 
 class LoggedOutClicks:
+    """The bound on the clicks of logged-out readers, who cannot be told apart.
+
+    Real readers pass a story over more often than they click it. So a burst of clicks with no skips
+    beside it is a robot's, or a faulty tracker's.
+    """
+
     def __init__(self) -> None:
         # By hour, and then by article.
         self._skips: dict[int, Counter[int]] = defaultdict(Counter)
@@ -244,12 +229,9 @@ class LoggedOutClicks:
         ]
         return {"logged_out": np.array(rows, np.int64).reshape(-1, 4)}
 
-    @classmethod
-    def from_arrays(cls, arrays: Mapping[str, Array]) -> "LoggedOutClicks":
-        bound = cls()
-        for kind, hour, key, count in arrays.get("logged_out", np.zeros(0)).tolist():
-            (bound._skips, bound._clicks)[kind][hour][key] = count
-        return bound
+    def load(self, arrays: Mapping[str, Array]) -> None:
+        for kind, hour, key, count in arrays["logged_out"].tolist():
+            (self._skips, self._clicks)[kind][hour][key] = count
 
 
 def _count(counts: Counter[int], key: int | None) -> None:

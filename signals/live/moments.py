@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from bigfair.core.ragged import Array
 from bigfair.signals.live.counter import NO_COUNTS, CountTable, PopularityCounter
 from bigfair.signals.live.observations import NO_VISIT, Observations, ReaderVisit
 from bigfair.signals.live.tallies import tallies_of
-from bigfair.signals.replay import PartEvents, Visits, weights_of_views
+from bigfair.signals.replay import PartEvents, Visits
 from bigfair.signals.reports import reports_on
 from bigfair.signals.totals import (
     CLICK,
@@ -77,43 +78,37 @@ def moments_of(
 
 
 def _sampled(dataset: Dataset, part: Part, share: float, keys: Array) -> Iterator[Moment]:
-    location, popularity = dataset.location, dataset.manifest.popularity
-    events = PartEvents.read(location, part)
+    events, popularity = PartEvents(dataset.location, part), dataset.manifest.popularity
     midnight, clicks = part.day_number * MICROSECONDS_PER_DAY, events.clicks
     times = midnight + events.began[clicks.rows]
     # Each minute's counts take time to add up, so a large log gives more clicks from fewer minutes.
     draws = uniform(times // MICROSECONDS_PER_MINUTE), uniform(times, np.arange(len(times)))
     chosen = np.flatnonzero(np.maximum(*draws) < math.sqrt(share))
     rows = clicks.rows[chosen]
-    columns = ["impression_id", "user_id", "history", "history_length"]
-    own = tables.read_table(location, part.impressions, columns).take(rows).to_pylist()
-    pages, segments = (_rows_of(dataset, file, rows) for file in (part.pages, part.segments))
-    visits = Visits(location, events, dataset.manifest.parts)
-    looks = weights_of_views(location, part, dataset.view_weights)
-    for number, (click, row) in enumerate(zip(chosen, rows, strict=True)):
+
+    def read(file: tables.DataFile | None, columns: list[str] | None = None) -> Any:
+        if not file:
+            return [{}] * len(rows)
+        return tables.read_table(dataset.location, file, columns).take(rows).to_pylist()
+
+    impressions = read(part.impressions, ["impression_id", "user_id", "history", "history_length"])
+    visits = Visits(events, dataset.manifest.parts).of_impressions(rows)
+    delay = popularity.delay_seconds if popularity else 0
+    looks = events.view_weights(dataset.view_weights)
+    columns = chosen, impressions, read(part.pages), read(part.segments), visits
+    for click, impression, page, segments, (news, kinds, earlier) in zip(*columns, strict=True):
         now, visit = int(times[click]), NO_VISIT
-        if own[number]["user_id"] is not None:
-            news, kinds, earlier = visits.before(row)
-            delay = popularity.delay_seconds if popularity else 0
+        if impression["user_id"] is not None:
             visit = ReaderVisit.of(keys[news] * len(KINDS) + kinds, midnight + earlier, now, delay)
         yield Moment(
             clicked=int(clicks.news[click]),
             look=1.0 if looks is None else float(looks[events.clicked[click]]),
             now=now,
-            **own[number],
-            page=pages[number].get("page"),
-            context={plain_name(name): value for name, value in segments[number].items() if value},
+            **impression,
+            page=page.get("page"),
+            context={plain_name(name): value for name, value in segments.items() if value},
             visit=visit,
         )
-
-
-def _rows_of(
-    dataset: Dataset, file: tables.DataFile | None, rows: Array
-) -> Sequence[dict[str, str]]:
-    if not file:
-        return [{}] * len(rows)
-    taken: list[dict[str, str]] = tables.read_table(dataset.location, file).take(rows).to_pylist()
-    return taken
 
 
 class MostRead:

@@ -73,7 +73,7 @@ class ClickRates:
     """Requests read it without a lock. Replicas that hear the same batches in order agree."""
 
     def __init__(self) -> None:
-        self.readers = RecentReports(most_of_one=MOST_SEEN)
+        self.readers = RecentReports("seen", most_of_one=MOST_SEEN)
         self.own_skips = 0  # in our own lists, less their clicks; so 0 if clicks alone are reported
         self.latest_clicks: deque[int] = deque(maxlen=_LATEST_CLICKS)
         self._logged_out_views = Counter[int]()  # by story

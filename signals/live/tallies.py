@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,12 +35,27 @@ def mask_of(audience: int) -> int:
     return audience * _SCATTERING % (1 << KEY_BITS)
 
 
+def masks_of(context: Iterable[tuple[str, str]]) -> dict[str, int]:
+    return {segment: mask_of(audience_of(segment, value)) for segment, value in context}
+
+
+def look_up(wanted: Array, keys: Array, *columns: Array, missing: float | Array = 0) -> list[Array]:
+    """Each column's rows for the wanted ones of its sorted `keys`."""
+    if not len(keys):
+        return [np.full((len(wanted), *each.shape[1:]), missing, float) for each in columns]
+    rows = keys[:-1].searchsorted(wanted)  # Without the last key, no row lies beyond the end.
+    absent = keys[rows] != wanted
+    found = [column[rows] for column in columns]
+    for each in found:
+        each[absent] = missing
+    return found
+
+
 def cell_of(key: int, kind: int) -> int:
     return key * len(KINDS) + kind
 
 
-@dataclass(frozen=True)
-class MinuteTally:
+class MinuteTally(NamedTuple):
     """One minute's reports. A cell is an article and a kind of report."""
 
     cells: Array  # distinct and sorted
@@ -59,13 +75,8 @@ class MinuteTally:
         counts[shared] = how(counts[shared], other.counts[~is_new])
         if not is_new.any():
             return MinuteTally(self.cells, counts)
-        return MinuteTally(
-            np.insert(self.cells, places[is_new], other.cells[is_new]),
-            np.insert(counts, places[is_new], other.counts[is_new]),
-        )
-
-    def __neg__(self) -> "MinuteTally":
-        return MinuteTally(self.cells, -self.counts)
+        cells = np.insert(self.cells, places[is_new], other.cells[is_new])
+        return MinuteTally(cells, np.insert(counts, places[is_new], other.counts[is_new]))
 
 
 NOTHING = MinuteTally(np.zeros(0, np.int64), np.zeros(0, np.int32))
@@ -79,12 +90,9 @@ def totals_of(by_minute: Mapping[int, MinuteTally]) -> Totals:
 
 
 def _end_to_end(by_minute: Mapping[int, MinuteTally]) -> tuple[Array, Array, Array]:
-    tallies = by_minute.values()
-    return (
-        np.repeat(np.array(list(by_minute), np.int64), [len(each.cells) for each in tallies]),
-        np.concatenate([each.cells for each in (NOTHING, *tallies)]),
-        np.concatenate([each.counts for each in (NOTHING, *tallies)]),
-    )
+    cells, counts = map(np.concatenate, zip(NOTHING, *by_minute.values(), strict=True))
+    sizes = [len(each.cells) for each in by_minute.values()]
+    return np.repeat(np.array(list(by_minute), np.int64), sizes), cells, counts
 
 
 @dataclass
@@ -142,7 +150,7 @@ class Tallies:
         minutes, cells, counts = _end_to_end(by_minute)
         arrays = {"open/minutes": minutes, "open/cells": cells, "open/counts": counts}
         for day, totals in self.closed_days.items():
-            fields = zip(_STORED_TOTALS, vars(totals).values(), strict=True)
+            fields = zip(_STORED_TOTALS, totals, strict=True)
             arrays |= {f"closed/{day}/{name}": each for name, each in fields}
         return arrays
 
@@ -201,23 +209,8 @@ def tallies_of(
     for day in days.keys() & by_day:
         totals = read_totals(dataset.location, days[day])
         rows, keys = live_keys(totals.keys)
-        keyed = Totals(keys, totals.first_minute[rows], totals.sums[rows])
-        tallies.closed_days[day] = keyed.take(np.argsort(keys))
+        rows = rows[np.argsort(keys)]
+        tallies.closed_days[day] = Totals(
+            np.sort(keys), totals.first_minute[rows], totals.sums[rows]
+        )
     return tallies
-
-
-def masks_of(context: Iterable[tuple[str, str]]) -> dict[str, int]:
-    return {segment: mask_of(audience_of(segment, value)) for segment, value in context}
-
-
-def look_up(
-    wanted: Array, keys: Array, *columns: Array, missing: float | list[float] = 0
-) -> list[Array]:
-    if not len(keys):
-        return [np.full((len(wanted), *each.shape[1:]), missing, float) for each in columns]
-    rows = keys[:-1].searchsorted(wanted)  # Without the last key, no row lies beyond the end.
-    absent = keys[rows] != wanted
-    found = [column[rows] for column in columns]
-    for each in found:
-        each[absent] = missing
-    return found

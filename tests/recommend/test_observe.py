@@ -15,7 +15,7 @@ from bigfair.core.hashing import keys_of
 from bigfair.core.metrics import PositionEffect
 from bigfair.events.times import time_of
 from bigfair.recommend.arguments import microseconds_now
-from bigfair.signals.live import limits
+from bigfair.signals.live import limits, observations
 from bigfair.signals.live.counter import PopularityCounter
 from bigfair.signals.live.events import Event
 from bigfair.signals.live.observations import Observations
@@ -218,7 +218,7 @@ def test_memory_stops_growing_after_ten_days(monkeypatch):
                 [Event(each, time, True, each, each) for each in ids], microseconds_now()
             )
             counter.counts_at(time // 60_000_000)
-        limits.key_of_article.cache_clear()  # which has a fixed size, too large to fill here
+        observations.key_of_article.cache_clear()  # which has a fixed size, too large to fill here
         used[day] = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert used[35] < 1.1 * used[14]

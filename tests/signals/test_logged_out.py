@@ -3,10 +3,10 @@
 from collections import Counter
 
 import numpy as np
-import pyarrow as pa
 
 from bigfair.signals.live.limits import LoggedOutClicks, Sighting
-from bigfair.signals.replay import EventArrays, PartEvents
+from bigfair.signals.replay import EventArrays
+from bigfair.signals.reports import logged_out_surplus
 
 HOUR = 3_600 * 10**6
 
@@ -28,10 +28,8 @@ def test_both_count_as_many_clicks_as_skips_and_three_more():
     expected = {cell: min(count, skips[cell] + 3) for cell, count in by_cell(theirs).items()}
     assert sum(expected.values()) < len(theirs) - 50
 
-    users = pa.chunked_array([pa.array(["reader"] * size, mask=is_logged_out)])
     views, clicks = (EventArrays(some, news[some], times[some]) for some in (rows, clicked))
-    offline = PartEvents(None, users, times, None, None, views, clicks, clicked)
-    surplus = clicked[offline.surplus_of_the_logged_out()]
+    surplus = clicked[logged_out_surplus(views, clicks, clicked, is_logged_out)]
     assert by_cell(np.setdiff1d(theirs, surplus)) == expected
 
     columns = (each.tolist() for each in (news, times, is_logged_out, is_click, is_click))

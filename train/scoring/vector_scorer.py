@@ -60,7 +60,7 @@ class VectorScorer:
 
     def evidence(self, impressions: pa.Table, lists: Lists) -> Evidence:
         scores, appeal = self._scores_and_appeal(impressions)
-        likeness = Likeness.of(lists.renumbered(self._rows), *self.on_host)
+        likeness = Likeness(lists.renumbered(self._rows), *self.on_host)
         return Evidence(lists, likeness, scores - appeal, appeal)
 
     @cached_property

@@ -92,7 +92,7 @@ def test_each_derived_signal_equals_a_plain_loops(asked):
 def test_each_likeness_equals_a_plain_loops(asked):
     vectors = np.random.default_rng(0).normal(size=(6, 4)).astype(np.float32)
     cosines, place = cosine_similarity(vectors), 0
-    like = Likeness.of(lists_of(asked), vectors, lengths_of(vectors))
+    like = Likeness(lists_of(asked), vectors, lengths_of(vectors))
     for shown, history, recent, page in asked:
         for own in (cosines[article] for article in shown):
             ours = like.mean_to_history, like.most_to_history, like.mean_to_recent, like.to_page
