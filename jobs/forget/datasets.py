@@ -32,11 +32,9 @@ _BY_SAMPLE = ("samples", "sample_signals")
 
 
 def forget_in_dataset(removal: Removal, held: Claim) -> None:
-    root = removal.place
-    files = _manifest_files(root)
+    root, files = removal.place, _manifest_files(removal.place)
     removal.enter_in_list()
-    rewriter = _Rewriter(removal)
-    needed: set[str] = set()
+    rewriter, needed = _Rewriter(removal), set[str]()
     for file in files:
         before = Manifest.read(file)
         after = rewriter.manifest(before)
@@ -73,10 +71,8 @@ class _Rewriter:
 
     def __init__(self, removal: Removal) -> None:
         self._removal, self._root = removal, removal.place
-        self._rows: dict[DataFile, Array] = {}
-        self._readers: dict[DataFile, set[str]] = {}
         self._parts: dict[Part, Part | None] = {}
-        self._written: dict[tuple[DataFile, DataFile], DataFile | None] = {}
+        self._theirs, self._file = cache(self._find_theirs), cache(self._rewrite)
         self._pack = cache(partial(pack_stored, self._root))
         self._has_article: Array | None = None
 
@@ -93,37 +89,32 @@ class _Rewriter:
             return before
         if any(file.pack for part in before.parts for file in part.files()):
             after = repacked(after, self._pack)  # so that it names no pack with their rows
-        return after.model_copy(
-            update={
-                "format_version": Manifest.NEWEST_FORMAT,
-                "popularity": before.popularity and _restamped(before.popularity, before, after),
-                "former_identities": _former_identities(self._root, before, after),
-            }
-        )
+        marks = {
+            "format_version": Manifest.NEWEST_FORMAT,
+            "popularity": before.popularity and _restamped(before.popularity, before, after),
+            "former_identities": _former_identities(self._root, before, after),
+        }
+        return after.model_copy(update=marks)
 
     def _part(self, part: Part, manifest: Manifest) -> Part | None:
         """None if nothing is left of it."""
-        if not len(self._their_rows(part.impressions, "impressions")):
+        if not len(rows := self._theirs(part.impressions, "impressions")[0]):
             return part
-        if part not in self._parts:
-            changes: dict[str, object] = {**self._counts_without_them(part, manifest)}
-            for names in (_BY_IMPRESSION, _BY_SAMPLE):
-                owner = getattr(part, names[0])
-                for name in (name for name in names if getattr(part, name)):
-                    changes[name] = self._file(getattr(part, name), owner, names[0])
-            self._parts[part] = part.model_copy(update=changes) if changes["impressions"] else None
-        return self._parts[part]
-
-    def _counts_without_them(self, part: Part, manifest: Manifest) -> dict[str, object]:
-        gone = tables.read_table(self._root, part.impressions).take(self._rows[part.impressions])
+        if part in self._parts:
+            return self._parts[part]
+        gone = tables.read_table(self._root, part.impressions).take(rows)
         lost = count_impressions(gone) | {"forgotten_impressions": -len(gone)}
-        counts: dict[str, object] = {name: getattr(part, name) - n for name, n in lost.items()}
+        changes: dict[str, object] = {name: getattr(part, name) - n for name, n in lost.items()}
         if part.health:
             theirs = count_for_health(gone, self._articles(manifest))
             # An id may have had no article when the part was written, and have one by now.
             left = {name: max(count - getattr(theirs, name), 0) for name, count in part.health}
-            counts["health"] = HealthCounts(**left)
-        return counts
+            changes["health"] = HealthCounts(**left)
+        for names in (_BY_IMPRESSION, _BY_SAMPLE):
+            for name in (name for name in names if getattr(part, name)):
+                changes[name] = self._file(getattr(part, name), getattr(part, names[0]), names[0])
+        self._parts[part] = part.model_copy(update=changes) if changes["impressions"] else None
+        return self._parts[part]
 
     def _articles(self, manifest: Manifest) -> Array:
         """Whether each news index has one. A later version keeps all indexes, and so serves all."""
@@ -133,8 +124,8 @@ class _Rewriter:
         return self._has_article
 
     def _users_in(self, manifest: Manifest, split: str) -> int:
-        parts = [part for part in manifest.parts if split in ("all", part.split)]
-        return len({each for part in parts for each in self._readers[part.impressions]})
+        files = [part.impressions for part in manifest.parts if split in ("all", part.split)]
+        return len({each for file in files for each in self._theirs(file, "impressions")[1]})
 
     def _ingestion(self, before: Ingestion) -> Ingestion:
         def account(own: Account) -> Account:
@@ -157,26 +148,20 @@ class _Rewriter:
     def _files(self, files: Iterable[DataFile], name: str) -> list[DataFile]:
         return [after for file in files if (after := self._file(file, file, name))]
 
-    def _file(self, file: DataFile, owner: DataFile, name: str) -> DataFile | None:
+    def _rewrite(self, file: DataFile, owner: DataFile, name: str) -> DataFile | None:
         """`owner` says whose each row is."""
-        if not len(rows := self._their_rows(owner, name)):
-            return file
-        if (file, owner) not in self._written:
-            self._written[file, owner] = write_without(self._root, file, rows)
-        return self._written[file, owner]
+        return write_without(self._root, file, self._theirs(owner, name)[0])
 
-    def _their_rows(self, file: DataFile, name: str) -> Array:
-        if file in self._rows:
-            return self._rows[file]
+    def _find_theirs(self, file: DataFile, name: str) -> tuple[Array, set[str]]:
+        """The rows to remove, and whose they are. They are counted under this name."""
         if file.folder == "rejected":
             contents = tables.read_table(self._root, file, ["content"])[0]
-            theirs = self._removal.forgotten.named_in(contents)
-            self._removal.counts[name] += int(theirs.sum())
-        else:
-            user_ids = tables.read_table(self._root, file, ["user_id"])[0]
-            theirs = self._removal.rows_among(user_ids, name)
-            self._readers[file] = set(user_ids.filter(theirs).to_pylist())
-        return self._rows.setdefault(file, np.flatnonzero(theirs))
+            rows = np.flatnonzero(self._removal.forgotten.named_in(contents))
+            self._removal.counts[name] += len(rows)
+            return rows, set()
+        user_ids = tables.read_table(self._root, file, ["user_id"])[0]
+        rows = np.flatnonzero(self._removal.rows_among(user_ids, name))
+        return rows, set(user_ids.take(rows).to_pylist())
 
 
 def _restamped(popularity: Popularity, before: Manifest, after: Manifest) -> Popularity:
@@ -184,13 +169,10 @@ def _restamped(popularity: Popularity, before: Manifest, after: Manifest) -> Pop
     delay, weights = popularity.delay_seconds, popularity.view_weights
     old, new = (stamps_of(each.parts, delay, weights) for each in (before, after))
     last = max((part.day_number for part in after.parts), default=0)
-    days = {
-        day: entry.model_copy(update={"stamp": new[day]})
-        if day in new and entry.stamp == old.get(day)
-        else entry
-        for day, entry in popularity.days.items()
-        if day <= last
-    }
+    days = {day: entry for day, entry in popularity.days.items() if day <= last}
+    for day in days.keys() & new.keys():
+        if days[day].stamp == old.get(day):
+            days[day] = days[day].model_copy(update={"stamp": new[day]})
     return popularity.model_copy(update={"days": days})
 
 

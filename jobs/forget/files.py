@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Container
+from collections.abc import Container
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,15 +12,23 @@ from bigfair.core.hashing import hash_text, reader_key
 from bigfair.core.ragged import as_array
 from bigfair.evaluate.plan import reader_groups
 from bigfair.inputs.rows import each_distinct, plain_value
-from bigfair.jobs.forget.removal import Removal, remove_partial_copies
+from bigfair.jobs.forget.removal import Removal
 from bigfair.report.page import PAGE, report_folder
-from bigfair.store.location import Location
+from bigfair.store.location import PARTIAL_ENDING, Location
 from bigfair.store.migrations import spellings_of
 from bigfair.store.ownership import Claim
 from bigfair.store.service import SERVICE_LOG, ServiceLog
 from bigfair.store.tables import opened_parquet
 
 _OUTPUT_MARKS = {(b"written_by", b"bigfair predict"), (b"made_by", b"bigfair embed")}
+_EXAMPLE = re.compile(
+    r'<section(?: data-reader-group="(?P<group>\d+)")?>\n<h3>A \w+ reader: .*?</section>\n',
+    re.DOTALL,
+)
+_NO_EXAMPLES_LEFT = re.compile(
+    r'<h2[^>]*>Example rankings</h2>\n[^\n]*\n<div class="examples">\n</div>\n'
+)
+_LINK_TO_EXAMPLES = '<a href="#example-rankings">Example rankings</a>\n'
 
 
 def is_output(file: Location) -> bool:
@@ -30,13 +38,18 @@ def is_output(file: Location) -> bool:
             schema = pq.read_schema(source)
     except (OSError, pa.ArrowException):
         return False
-    return "user_id" in schema.names and not _OUTPUT_MARKS.isdisjoint(
-        (schema.metadata or {}).items()
-    )
+    return "user_id" in schema.names and bool(_OUTPUT_MARKS & (schema.metadata or {}).items())
+
+
+def _remove_partial_copies(file: Location) -> None:
+    """Of a file that lies among a user's. A killed writer leaves them."""
+    for name in file.parent.names():
+        if re.fullmatch(re.escape(file.name) + PARTIAL_ENDING, name):
+            (file.parent / name).remove()
 
 
 def forget_in_output(removal: Removal) -> None:
-    remove_partial_copies(removal.place)
+    _remove_partial_copies(removal.place)
     _forget_in_file(removal, removal.place, "rows")
 
 
@@ -52,9 +65,7 @@ def forget_in_log(removal: Removal, _: Claim) -> None:
 def forget_in_logged(removal: Removal, kind: str) -> None:
     root = removal.place
     # If a writer is still at work on one of these, it tries again.
-    SERVICE_LOG.remove(
-        root, [p for p in SERVICE_LOG.own_files(root, kind) if p.endswith(".partial")]
-    )
+    SERVICE_LOG.remove(root, (p for p in SERVICE_LOG.own_files(root, kind) if ".partial" in p))
     for path in SERVICE_LOG.own_files(root, kind):
         # On Azure an upload that has just begun is an empty file.
         if path.endswith(".parquet") and (root / path).has_content():
@@ -81,28 +92,14 @@ def _forget_in_file(removal: Removal, file: Location, name: str) -> None:
         file.overwrite(sink.getvalue().to_pybytes())
 
 
-_METRICS = "metrics.json"
-_EXAMPLE = re.compile(
-    r'<section(?: data-reader-group="(?P<group>\d+)")?>\n<h3>A \w+ reader: .*?</section>\n',
-    re.DOTALL,
-)
-_NO_EXAMPLES_LEFT = re.compile(
-    r'<h2[^>]*>Example rankings</h2>\n[^\n]*\n<div class="examples">\n</div>\n'
-)
-_LINK_TO_EXAMPLES = '<a href="#example-rankings">Example rankings</a>\n'
-
-_Editing = Callable[[str, Container[int | None]], tuple[str, int]]
-
-
 def forget_in_report(removal: Removal) -> None:
     # An earlier release did not note an example's group, so it may be anybody's.
     groups = {None, *reader_groups(hash_text(pa.array(removal.user_ids))).tolist()}
     folder = report_folder(removal.place)
-    editings: dict[str, _Editing] = {PAGE: _page_without, _METRICS: _metrics_without}
-    for name, without in editings.items():
+    for name, without in ((PAGE, _page_without), ("metrics.json", _metrics_without)):
         if not (file := removal.place / name).is_file():
             continue
-        remove_partial_copies(file)
+        _remove_partial_copies(file)
         text, removed = without(file.read().decode(errors="replace"), groups)
         if removed and not folder.owns(name):
             warn(f"{file} is not as bigfair wrote it, so its examples stay. Remove them by hand.")
@@ -112,16 +109,14 @@ def forget_in_report(removal: Removal) -> None:
             removal.counts["examples"] = removed
 
 
-def _page_without(page: str, groups: Container[int | None]) -> tuple[str, int]:
-    theirs = [
-        found[0]
-        for found in _EXAMPLE.finditer(page)
-        if (int(found["group"]) if found["group"] else None) in groups
-    ]
-    for example in theirs:
-        page = page.replace(example, "")
+def _page_without(text: str, groups: Container[int | None]) -> tuple[str, int]:
+    def kept(found: re.Match[str]) -> str:
+        return "" if (int(found["group"]) if found["group"] else None) in groups else found[0]
+
+    page, examples = _EXAMPLE.subn(kept, text)
+    removed = examples - len(_EXAMPLE.findall(page))
     page, is_emptied = _NO_EXAMPLES_LEFT.subn("", page)
-    return (page.replace(_LINK_TO_EXAMPLES, "") if is_emptied else page), len(theirs)
+    return (page.replace(_LINK_TO_EXAMPLES, "") if is_emptied else page), removed
 
 
 def _metrics_without(text: str, groups: Container[int | None]) -> tuple[str, int]:

@@ -1,16 +1,16 @@
 """The readers to forget, and what was removed of them."""
 
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bigfair.core.console import warn
 from bigfair.core.errors import BigfairError, InputError
 from bigfair.core.options import ColumnMap, column_pairs
 from bigfair.core.ragged import Array
@@ -22,12 +22,13 @@ from bigfair.inputs.roles import Roles, parse_columns
 from bigfair.inputs.rows import Rows, are_lists, items_of, plain_value, split_ids, values_of
 from bigfair.store import Dataset, tables
 from bigfair.store.forgotten import Forgotten
-from bigfair.store.location import PARTIAL_ENDING, SPARE_NAME, Location, Place
-from bigfair.store.ownership import FolderKind, files_in
+from bigfair.store.location import Location, Place
 from bigfair.store.service import ERASED, MERGES, ServiceLog, erased_id
 from bigfair.store.tables import DataFile
 
 _ROLES = ("user_id",)
+# While merges are looked up, such a place is passed over. It is reported when its turn comes.
+_FAULTS = BigfairError, OSError, ModuleNotFoundError
 
 
 @dataclass(frozen=True)
@@ -49,18 +50,16 @@ class Forgetting:
         return asdict(self)
 
 
-@dataclass
 class Removal:
-    place: Location
-    user_ids: Sequence[str]
-    asked_at: int  # in microseconds. A service keeps what they do later.
-    counts: Counter[str] = field(default_factory=Counter)  # by what the user is told they are
-    found: set[str] = field(default_factory=set)
-    found_parts: set[str] = field(default_factory=set)  # readers whom an id seems to list
+    """From one place. `asked_at` is in microseconds, and a service keeps what they do later."""
 
-    def __post_init__(self) -> None:
-        self.forgotten = Forgotten().adding(self.user_ids)
-        self._parts = {part for each in self.user_ids for part in parts_of(each)}
+    def __init__(self, place: Location, user_ids: Sequence[str], asked_at: int) -> None:
+        self.place, self.user_ids, self.asked_at = place, user_ids, asked_at
+        self.forgotten = Forgotten().adding(user_ids)
+        self.counts = Counter[str]()  # by what the user is told they are
+        self.found = set[str]()
+        self.found_parts = set[str]()  # readers whom an id seems to list
+        self._parts = {part for each in user_ids for part in parts_of(each)}
 
     def enter_in_list(self) -> None:
         """Adds them to `forgotten.json` first. Readers that a killed command added are removed too."""
@@ -75,6 +74,20 @@ class Removal:
         if self._parts:
             self.found_parts |= self._parts.intersection(pc.unique(user_ids).to_pylist())
         return theirs
+
+
+def write_without(root: Location, file: DataFile, rows: Array) -> DataFile | None:
+    """Every other row stays in its row group. None if there is no other."""
+    if not len(rows):
+        return file
+    if not (kept := np.isin(np.arange(file.rows), rows, invert=True)).any():
+        return None
+    starts = np.cumsum([0, *file.group_sizes()[:-1]])
+    sizes = tuple(size for size in np.add.reduceat(kept, starts, dtype=int).tolist() if size)
+    even = DataFile(path="", rows=sum(sizes), group_rows=file.group_rows).group_sizes()
+    left = tables.read_table(root, file).filter(kept)
+    uneven = () if list(sizes) == even else sizes
+    return tables.write_table(root, file.folder, left, file.group_rows, uneven)
 
 
 def read_user_ids(table: Place, column: ColumnMap) -> list[str]:
@@ -124,63 +137,25 @@ def _bare_list(file: NamedFile, roles: Roles) -> Iterator[Rows] | None:
     return iter([Rows.of(file.name, _ROLES, pa.table([ids], _ROLES), 1)])
 
 
-def remove_partial_copies(file: Location) -> None:
-    """Of a file that lies among a user's. A killed writer leaves them."""
-    for name in file.parent.names():
-        if re.fullmatch(re.escape(file.name) + PARTIAL_ENDING, name):
-            (file.parent / name).remove()
-
-
-def restore_from_spares(root: Location, paths: Iterable[str]) -> None:
-    """Finish what a killed `overwrite` began."""
-    for path in paths:
-        if found := re.fullmatch(f"(?P<folder>(.*/)?){SPARE_NAME}", path):
-            (root / (found["folder"] + found["name"])).restore()
-
-
-def refuse_links(root: Location, kind: FolderKind) -> None:
-    """What lies behind a link may be another folder's, and so can be neither removed nor left."""
-    for path in files_in(root, ""):
-        if (link := root / path).is_link():
-            behind = (f"{path}/{each}" for each in files_in(link, ""))
-            if kind.wrote(path) or any(map(kind.wrote, behind)):
-                raise InputError(
-                    f"{link} is a link, and what lies behind it may belong to another folder.\n"
-                    "Put a copy in its place, and repeat the command."
-                )
-
-
-def write_without(root: Location, file: DataFile, rows: Array) -> DataFile | None:
-    """Every other row stays in its row group. None if there is no other."""
-    kept = np.ones(file.rows, bool)
-    kept[rows] = False
-    if not kept.any():
-        return None
-    starts = np.cumsum([0, *file.group_sizes()[:-1]])
-    sizes = tuple(size for size in np.add.reduceat(kept, starts, dtype=int).tolist() if size)
-    even = DataFile(path="", rows=sum(sizes), group_rows=file.group_rows).group_sizes()
-    left = tables.read_table(root, file).filter(kept)
-    uneven = () if list(sizes) == even else sizes
-    return tables.write_table(root, file.folder, left, file.group_rows, uneven)
-
-
-# Such a place is passed over here, and reported when its turn comes.
-_FAULTS = BigfairError, OSError, ModuleNotFoundError
-
-
 def with_merged(
     user_ids: Sequence[str], states: list[str], logs: list[Location], datasets: list[Location]
 ) -> list[str]:
+    """Erasing an account erases the visitors who became it too."""
     merges = pa.concat_tables([MERGES.empty_table(), *_stored_merges(logs, datasets)])
     everyone, latest = set[str](), {*user_ids, *_remembered(user_ids, states)}
     while latest:
         everyone |= latest
-        accounts = pc.field("merged_into").isin([*latest, *map(erased_id, latest)])
-        latest = set(merges.filter(accounts)["user_id"].to_pylist()) - everyone
-    hashes = {each for each in everyone - set(user_ids) if each.startswith(ERASED)}
-    for log in logs if hashes else ():
-        with suppress(*_FAULTS):
-            everyone |= {each for each in ServiceLog(log).readers() if erased_id(each) in hashes}
+        is_theirs = pc.field("merged_into").isin([*latest, *map(erased_id, latest)])
+        latest = set(merges.filter(is_theirs)["user_id"].to_pylist()) - everyone
+    # Told before anything is removed, since these merges go too.
+    accounts = merges.filter(pc.field("user_id").isin(list(everyone)))["merged_into"].to_pylist()
+    if left := {each for each in accounts if each not in everyone and not each.startswith(ERASED)}:
+        warn(
+            f"some of these readers were merged into accounts that the table does not name "
+            f"({len(left):,}), which keep their clicks. To remove those, erase the accounts too."
+        )
+    if hashes := {each for each in everyone - set(user_ids) if each.startswith(ERASED)}:
+        everyone |= {each for each in _stored_readers(logs, datasets) if erased_id(each) in hashes}
     return sorted(everyone - hashes)
 
 
@@ -192,6 +167,17 @@ def _stored_merges(logs: list[Location], datasets: list[Location]) -> Iterator[p
         with suppress(*_FAULTS):
             if ingestion := Dataset.open(dataset).manifest.ingestion:
                 yield from (tables.read_table(dataset, file) for file in ingestion.merges)
+
+
+def _stored_readers(logs: list[Location], datasets: list[Location]) -> Iterator[str]:
+    for log in logs:
+        with suppress(*_FAULTS):
+            yield from ServiceLog(log).readers()
+    for dataset in datasets:
+        with suppress(*_FAULTS):
+            for part in Dataset.open(dataset).manifest.parts:
+                user_ids = tables.read_table(dataset, part.impressions, ["user_id"])[0]
+                yield from user_ids.unique().drop_null().to_pylist()
 
 
 def _remembered(user_ids: Sequence[str], states: list[str]) -> Iterator[str]:

@@ -8,7 +8,7 @@ import json
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -27,15 +27,11 @@ from bigfair.store.run import RUN, RUN_FILE, Run
 from bigfair.store.scores import SCORE_INDEX, ScoreIndex, ScoreTable
 from bigfair.store.tables import DataFile
 
-_STATE_INDEX = "state.json"
-
-_MAP = "users"
-_TENSOR = "user.long_term"
-_LENGTH_BYTES = 8
+_MAP, _TENSOR = "users", "user.long_term"
+_LENGTH_BYTES = 8  # which begin a safetensors file, and give its header's length
 
 
-@dataclass(frozen=True)
-class UserVectors:
+class UserVectors(NamedTuple):
     """The vectors to remove, and the map that says whose each vector is."""
 
     rows: list[int]  # of the tensor, whose first is for unknown readers
@@ -54,8 +50,7 @@ class UserVectors:
 
     def zeroed_in(self, content: bytes, file: Location) -> bytes:
         """A safetensors file, edited as bytes: that needs no torch, and changes nothing else."""
-        length = int.from_bytes(content[:_LENGTH_BYTES], "little")
-        start = _LENGTH_BYTES + length
+        start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
         try:
             tensor = json.loads(content[_LENGTH_BYTES:start]).get(_TENSOR)
             if not tensor:
@@ -70,7 +65,7 @@ class UserVectors:
         return edited.tobytes()
 
 
-def remove_unused_maps(root: Location, kind: FolderKind, maps: Mapping[str, DataFile]) -> None:
+def _remove_unused_maps(root: Location, kind: FolderKind, maps: Mapping[str, DataFile]) -> None:
     needed = {file.path for file in maps.values()}
     kind.remove(root, [path for path in kind.own_files(root, "maps") if path not in needed])
 
@@ -90,9 +85,12 @@ def forget_in_model(removal: Removal, held: Claim) -> None:
         held.confirm()
         record.overwrite(root / MODEL_FILE)
         (root / WEIGHTS_FILE).overwrite(after)
-        record = _with_maps(record, vectors, removal)
+        old, new, digests = record.maps[_MAP].path, vectors.maps[_MAP].path, dict(record.digests)
+        if digests.pop(old, None) is not None:
+            digests[new] = digest_of((root / new).read())
+        record = record.model_copy(update={"maps": vectors.maps, "digests": digests})
         record.overwrite(root / MODEL_FILE)
-    remove_unused_maps(root, MODEL, record.maps)
+    _remove_unused_maps(root, MODEL, record.maps)
 
 
 def _with_weights(record: ModelRecord, before: str, after: str) -> ModelRecord:
@@ -105,15 +103,6 @@ def _with_weights(record: ModelRecord, before: str, after: str) -> ModelRecord:
     stamp = record.first_identity
     changes = {"source": renewed(record.source), "digests": renewed(record.digests), "stamp": stamp}
     return record.model_copy(update=changes)
-
-
-def _with_maps(record: ModelRecord, vectors: UserVectors, removal: Removal) -> ModelRecord:
-    digests = dict(record.digests)
-    for name, file in vectors.maps.items():
-        if file != record.maps[name] and record.maps[name].path in digests:
-            del digests[record.maps[name].path]
-            digests[file.path] = digest_of((removal.place / file.path).read())
-    return record.model_copy(update={"maps": vectors.maps, "digests": digests})
 
 
 class _StateIndex(Document, extra="allow"):
@@ -150,7 +139,7 @@ def forget_in_run(removal: Removal, held: Claim) -> None:
         held.confirm()
         run.update(maps=vectors.maps)
         run.update()  # The spare copy of the record must not name the old map either.
-    remove_unused_maps(root, RUN, run.record.maps)
+    _remove_unused_maps(root, RUN, run.record.maps)
 
 
 def _forget_in_scores(removal: Removal, table: ScoreTable) -> set[str]:
@@ -163,7 +152,7 @@ def _forget_in_scores(removal: Removal, table: ScoreTable) -> set[str]:
     for file in before:
         user_ids = tables.read_table(table.location, file, ["user_id"])[0]
         rows = np.flatnonzero(removal.rows_among(user_ids, name))
-        if kept := write_without(table.location, file, rows) if len(rows) else file:
+        if kept := write_without(table.location, file, rows):
             after.append(kept)
     if before and not after:  # Its readers need one file to take the columns from.
         after = [tables.write_table(table.location, "parts", table.read_file(before[0])[:0])]
@@ -174,7 +163,7 @@ def _forget_in_scores(removal: Removal, table: ScoreTable) -> set[str]:
 
 def _forget_in_state(file: Location, vectors: UserVectors) -> None:
     """Its weights, or one of Adam's moments."""
-    index_file = file.parent / _STATE_INDEX
+    index_file = file.parent / "state.json"
     if not index_file.has_content():  # An unfinished state, which no resume would use.
         file.remove()
         return

@@ -4,8 +4,10 @@ import itertools
 import os
 import shutil
 import signal
+from datetime import date, datetime
 
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -16,6 +18,7 @@ from bigfair.store import Dataset, tables
 from bigfair.store.location import Location
 from bigfair.store.manifest import SPLITS
 from bigfair.store.run import Run
+from bigfair.store.service import EVENTS, MERGES, ServiceLog, erased_id
 from support import (
     BEHAVIORS,
     bigfair,
@@ -203,3 +206,30 @@ def test_a_copied_list_keeps_them_out_of_a_new_dataset(tmp_path, backbone):
     assert new.manifest.noted[FORGOTTEN] == 2 * sum(row[1] == "U1" for row in rows)
     kept = sum(len(impressions_of(new, split)) for split in SPLITS)
     assert kept == 2 * sum(row[1] != "U1" for row in rows)
+
+
+def test_a_merged_visitor_leaves_no_readable_id_in_their_accounts_rows(tmp_path, backbone):
+    """Their views have no impression id, so the ETL makes one from the reader's."""
+    log, out = ServiceLog(Location.of(tmp_path / "log")), tmp_path / "dataset"
+    readers = {"cookie-one": "account-one", "cookie-two": erased_id("account-two")}
+    views = [
+        {"time": datetime(2024, 3, day), "user_id": user, "news_id": f"N{2 * day + clicked}"}
+        | {"clicked": bool(clicked), "click_alone": False}
+        for day in range(1, 7)
+        for user in (*readers, "kept")
+        for clicked in (0, 1)
+    ]
+    log.add_events("1-a", date(2024, 3, 1), pa.Table.from_pylist(views, EVENTS))
+    merges = [[datetime(2024, 3, 7)] * 2, list(readers), list(readers.values())]
+    log.add_merges("2-a", pa.table(merges, schema=MERGES))
+    newsroom.news().to_parquet(tmp_path / "news.parquet")
+    flags = ["--events", tmp_path / "log/events", "--news", tmp_path / "news.parquet", "--out", out]
+    bigfair("etl", "events", *flags, "--tokenizer", backbone, "--test-days", 1)
+
+    def readers_left():
+        return {row["user_id"] for row in impressions_of(Dataset.open(out), "test").values()}
+
+    assert "erase the accounts too" in forget(["cookie-one"], out).err
+    assert files_that_name("cookie-one", out) == [] and "account-one" in readers_left()
+    forget(["account-one", "account-two"], out)
+    assert readers_left() == {"kept"}

@@ -7,11 +7,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from bigfair.store import service
+import traces
+from bigfair.store import Dataset, service
 from bigfair.store.forgotten import Forgotten
 from bigfair.store.location import Location
-from bigfair.store.service import EVENTS, ServiceLog
+from bigfair.store.service import EVENTS, MERGES, ServiceLog, erased_id
 from support import ROOT, bigfair
+from traces import files_that_name
 
 READERS = ["U100", "U1001", "1.23457E+11", "1.2345678E7", "auth0|5"]
 
@@ -77,3 +79,22 @@ def test_a_write_that_was_under_way_leaves_out_who_was_forgotten_meanwhile(tmp_p
     monkeypatch.setattr(service, "_write", slow_write)
     write_log(tmp_path)
     assert erased_from(tmp_path) == {"U100"}
+
+
+@pytest.mark.parametrize("table", [["U100"], ["U100", "U1001"], ["U1001"]])
+def test_erasing_a_visitor_without_their_account_says_what_is_left(forget, tmp_path, table):
+    merge = {"time": 0, "user_id": "U100", "merged_into": "U1001"}
+    ServiceLog(Location.of(tmp_path / "log")).add_merges(
+        "2-a", pa.Table.from_pylist([merge], MERGES)
+    )
+    told = forget("\n".join(table))[1]
+    assert ("erase the accounts too" in told) == (table == ["U100"]) and "U100" not in told
+    assert files_that_name("U100", tmp_path / "log") == []
+
+
+def test_a_visitor_who_is_known_only_by_a_hash_is_found_in_a_dataset(stored):
+    visitor = Dataset.open(stored / "dataset").impressions("test").head(1)["user_id"][0].as_py()
+    merge = {"time": 0, "user_id": erased_id(visitor), "merged_into": "account"}
+    ServiceLog(Location.of(stored / "new")).add_merges("1-a", pa.Table.from_pylist([merge], MERGES))
+    traces.forget(["account"], stored / "dataset", stored / "new")
+    assert files_that_name(visitor, stored / "dataset") == []
