@@ -8,7 +8,7 @@ import re
 import sqlite3
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 from datetime import date
 from pathlib import Path
@@ -145,19 +145,11 @@ class ServiceLog:
         self.add_events(name, day, merges.set_column(2, "merged_into", [accounts]), "merges")
 
     def merges(self) -> pa.Table:
-        return self._whole("merges", MERGES)
+        return self._read(self._paths("merges"), MERGES)
 
     def readers(self) -> list[str]:
-        user_ids = self._whole("events", pa.schema([EVENTS.field("user_id")]))[0]
+        user_ids = self._read(self._paths("events"), pa.schema([EVENTS.field("user_id")]))[0]
         return list(pc.unique(user_ids).drop_null().to_pylist())
-
-    def _whole(self, kind: str, schema: pa.Schema) -> pa.Table:
-        """On Azure an upload that has just begun is an empty file."""
-        files = (self.folder / path for path in SERVICE_LOG.own_files(self.folder, kind))
-        whole = (file for file in files if file.name.endswith(".parquet") and file.has_content())
-        return pa.concat_tables(
-            [schema.empty_table(), *(read_parquet(f, schema.names) for f in whole)]
-        )
 
     def add_news(self, news: pa.Table) -> None:
         """A file's name begins with a time that none of its edits is later than."""
@@ -166,30 +158,31 @@ class ServiceLog:
 
     def edit_times(self) -> Mapping[str, int]:
         """For each article that any worker has written, the microsecond of its last edit, or 0."""
-        if not self._news_files <= (paths := self._news_paths()):
+        if not self._news_files <= set(paths := self._paths("news")):
             self._news_files, self._edit_times = set(), {}
-        for path in paths - self._news_files:
-            news, times = self._news_in(path, ["news_id", EDITED]), self._edit_times
+        for path in set(paths) - self._news_files:
+            news = self._read([path], pa.schema(map(NEWS.field, ["news_id", EDITED])))
             edited = news[EDITED].cast("int64").fill_null(0).to_pylist()
             for news_id, when in zip(news["news_id"].to_pylist(), edited, strict=True):
-                times[news_id] = max(when, times.get(news_id, 0))
-            self._news_files.add(path)
+                self._edit_times[news_id] = max(when, self._edit_times.get(news_id, 0))
+            if len(news):  # Otherwise it is still being written.
+                self._news_files.add(path)
         return self._edit_times
 
     def edits_after(self, microseconds: int) -> pa.Table:
         """Oldest first."""
-        paths = (p for p in self._news_paths() if int(re.split("[/-]", p)[1]) > microseconds)
-        news = pa.concat_tables(
-            [NEWS.empty_table(), *(self._news_in(p, NEWS.names) for p in paths)]
-        )
+        paths = (p for p in self._paths("news") if int(re.split("[/-]", p)[1]) > microseconds)
+        news = self._read(paths, NEWS)
         return news.filter(pc.field(EDITED) > pa.scalar(microseconds, TIME)).sort_by(EDITED)
 
-    def _news_paths(self) -> set[str]:
-        paths = SERVICE_LOG.own_files(self.folder, "news")
-        return {path for path in paths if path.endswith(".parquet")}
+    def _paths(self, kind: str) -> list[str]:
+        return [p for p in SERVICE_LOG.own_files(self.folder, kind) if p.endswith(".parquet")]
 
-    def _news_in(self, path: str, columns: list[str]) -> pa.Table:
-        return conformed(read_parquet(self.folder / path, columns), NEWS)
+    def _read(self, paths: Iterable[str], schema: pa.Schema) -> pa.Table:
+        """On Azure an upload that has just begun is an empty file, which has no rows yet."""
+        files = filter(Location.has_content, (self.folder / path for path in paths))
+        found = (conformed(read_parquet(file, schema.names), schema) for file in files)
+        return pa.concat_tables([schema.empty_table(), *found])
 
     def remove_days_before(self, day: date) -> None:
         for kind in ("events", "merges"):
