@@ -22,12 +22,8 @@ if TYPE_CHECKING:
     from bigfair.store.dataset import Pruned
 
 
-def _print_counts(dataset: "DatasetResult", _: object) -> None:
-    dataset.show()
-
-
-def _print_details(dataset: "DatasetResult", _: object) -> None:
-    dataset.show(with_details=True)
+def _print_stats(dataset: "DatasetResult", options: object) -> None:
+    dataset.show(with_details=isinstance(options, TokenizeOptions | StatsOptions))
 
 
 def _print_json(dataset: "DatasetResult", _: object) -> None:
@@ -35,7 +31,7 @@ def _print_json(dataset: "DatasetResult", _: object) -> None:
     dataset.warn_of_faults()
 
 
-@command(MindOptions, _print_counts)
+@command(MindOptions, _print_stats)
 def etl_mind(options: MindOptions) -> "DatasetResult":
     """Build a dataset from MIND's folders or zips, each with behaviors.tsv and news.tsv.
 
@@ -47,7 +43,7 @@ def etl_mind(options: MindOptions) -> "DatasetResult":
     return build_mind(options)
 
 
-@command(EbnerdOptions, _print_counts)
+@command(EbnerdOptions, _print_stats)
 def etl_ebnerd(options: EbnerdOptions) -> "DatasetResult":
     """Build a dataset from EB-NeRD's folders or zips, each with behaviors and history.parquet.
 
@@ -59,7 +55,7 @@ def etl_ebnerd(options: EbnerdOptions) -> "DatasetResult":
     return build_ebnerd(options)
 
 
-@command(EventsOptions, _print_counts)
+@command(EventsOptions, _print_stats)
 def etl_events(options: EventsOptions) -> "DatasetResult":
     """Build a dataset from raw events, one row for each shown article. Run it again to add days.
 
@@ -89,7 +85,7 @@ def etl_prune(options: PruneOptions) -> "Pruned":
     return prune(options.dataset, options.keep)
 
 
-@command(TokenizeOptions, _print_details)
+@command(TokenizeOptions, _print_stats)
 def etl_tokenize(options: TokenizeOptions) -> "DatasetResult":
     """Add a token table, so that the dataset serves another backbone.
 
@@ -102,7 +98,7 @@ def etl_tokenize(options: TokenizeOptions) -> "DatasetResult":
     return update_dataset(options.dataset, update, renew_signals=False)
 
 
-@command(PopularityOptions, _print_counts)
+@command(PopularityOptions, _print_stats)
 def etl_popularity(options: PopularityOptions) -> "DatasetResult":
     """Compute popularity signals with another delay, or for a dataset that lacks some.
 
@@ -115,7 +111,7 @@ def etl_popularity(options: PopularityOptions) -> "DatasetResult":
     return update_dataset(options.dataset, update, renew_signals=True)
 
 
-@command(StatsOptions, _print_details, _print_json)
+@command(StatsOptions, _print_stats, _print_json)
 def stats(options: StatsOptions) -> "DatasetResult":
     """Give a dataset's counts, its health by day, and how well its tokenizers suit the titles.
 

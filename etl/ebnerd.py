@@ -1,9 +1,9 @@
 """`etl ebnerd`: EB-NeRD's folders or zips to a dataset."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -13,12 +13,12 @@ from pyspark.sql import DataFrame, SparkSession
 from bigfair.core.errors import InputError
 from bigfair.core.ragged import Ragged, latest
 from bigfair.core.spark import scatter, table_of
+from bigfair.etl.context import packed_segments, pages_of
 from bigfair.etl.impression_logs import LOG_ROWS, SplitLog, build_from_logs
-from bigfair.etl.job import Job, etl_job
+from bigfair.etl.job import etl_job
 from bigfair.etl.options import EbnerdOptions
 from bigfair.etl.stats import DatasetResult
-from bigfair.etl.writing.context import packed_segments, pages_of
-from bigfair.etl.writing.news import NewsFile, read_news_table
+from bigfair.events.articles import Articles, articles_of
 from bigfair.events.ids import ids_of
 from bigfair.events.times import times_of
 from bigfair.inputs.files import NamedFile, find_files, list_files
@@ -46,49 +46,39 @@ _BEHAVIORS = Roles(
 _HISTORY = Roles(("user_id", "article_id_fixed"))
 _HISTORIES = pa.schema([LOG_ROWS.field(n) for n in ("user_id", "history", "earlier_clicks")])
 
+_FILES = ("behaviors.parquet", "history.parquet")
 # Which folder of a whole download each split takes.
 _FOLDERS = {"train": ("train",), "valid": ("validation",), "test": ("test", "validation")}
 
 
 def build_ebnerd(options: EbnerdOptions) -> DatasetResult:
-    sources, articles = options.sources, options.articles
-    with etl_job(options.out, options, [*sources.values(), articles]) as job:
-        logs: dict[str, SplitLog] = {}
-        files: dict[str, list[NamedFile]] = {}
-        news: dict[str, NewsFile] = {}
-        for split, source in sources.items():
-            if source is None:
-                continue
-            wanted, folder = ("behaviors.parquet", "history.parquet"), Location.of(source)
-            files[split] = find_files(
-                folder, wanted, job.location / STAGING / split, _FOLDERS[split]
-            )
-            file = list_files(articles)[0] if articles else _articles_of(job, folder, split)
-            if file.name not in news:
-                news[file.name] = read_news_table(
-                    file.name, read_rows(file, _ARTICLES), _ARTICLES, job.ledger
-                )
-            behaviors = files[split][0]
-            logs[split] = SplitLog(
-                behaviors.name, _digest(files[split]), _is_labelled(behaviors), news[file.name]
-            )
+    given = options.articles
+    with etl_job(options.out, options, [*options.sources.values(), given]) as job:
         roles = replace(_BEHAVIORS, segments=job.segments)
-        refuse_absent(job.segments, headers_of((f for f, _ in files.values()), roles), "--segment")
+        logs, all_behaviors, news = {}, [], dict[str, Articles]()
+        for split, source in options.sources.items():
+            folder, staging = Location.of(source), job.location / STAGING / split
+            files = find_files(folder, _FILES, staging, _FOLDERS[split])
+            file = list_files(given)[0] if given else _articles_beside(folder, staging)
+            if file.name not in news:
+                news[file.name] = articles_of(file.name, read_rows(file, _ARTICLES), _ARTICLES)
+                job.ledger.add_articles(news[file.name])
+            all_behaviors.append(log := files[0])
+            if (head := next(read_rows(log, _BEHAVIORS), None)) is None:
+                raise InputError(f"{log.name} is empty. Check that the download is whole.")
+            labelled, read = "article_ids_clicked" in head, partial(_read, split, roles, files)
+            logs[split] = SplitLog(log.name, _digest(files), labelled, news[file.name], read)
+        refuse_absent(job.segments, headers_of(all_behaviors, roles), "--segment")
+        return build_from_logs(job, "ebnerd", logs)
 
-        def read() -> DataFrame:
-            frames = (_log_rows(job.spark, split, roles, *pair) for split, pair in files.items())
-            return reduce(DataFrame.unionByName, frames)
 
-        return build_from_logs(job, "ebnerd", logs, read)
-
-
-def _articles_of(job: Job, source: Location, split: str) -> NamedFile:
+def _articles_beside(source: Location, staging: Location) -> NamedFile:
     """In a download, articles.parquet lies beside the splits' folders."""
     if source.is_folder() and "behaviors.parquet" in source.names():
         source = source.parent
         if "articles.parquet" not in source.names():
             raise InputError(f"{source} has no articles.parquet. Give it with --articles.")
-    return find_files(source, ["articles.parquet"], job.location / STAGING / split)[0]
+    return find_files(source, ["articles.parquet"], staging)[0]
 
 
 def _digest(files: list[NamedFile]) -> str:
@@ -100,19 +90,12 @@ def _digest(files: list[NamedFile]) -> str:
     return digest.hexdigest()[:12]
 
 
-def _is_labelled(behaviors: NamedFile) -> bool:
-    if (head := next(read_rows(behaviors, _BEHAVIORS), None)) is None:
-        raise InputError(f"{behaviors.name} is empty. Check that the download is whole.")
-    return "article_ids_clicked" in head.table.column_names
+def _read(split: str, roles: Roles, files: list[NamedFile], spark: SparkSession) -> DataFrame:
+    behaviors, history = files
 
-
-def _log_rows(
-    spark: SparkSession, split: str, roles: Roles, behaviors: NamedFile, history: NamedFile
-) -> DataFrame:
     def read_behaviors(pieces: Iterator[range | None]) -> Iterator[pa.Table]:
         for piece in pieces:
-            for rows in read_rows(behaviors, roles, piece):
-                yield _impressions(split, rows, roles.segments)
+            yield from map(partial(_impressions, split, roles), read_rows(behaviors, roles, piece))
 
     def read_histories(pieces: Iterator[range | None]) -> Iterator[pa.Table]:
         for piece in pieces:
@@ -139,24 +122,22 @@ def _histories(rows: Rows) -> pa.Table:
     clicks = _lists(rows, "article_id_fixed")
     kept = latest(clicks)
     history = _spaced(pa.array(kept.values).cast(pa.string()), kept)
-    return pa.table(
-        [ids_of(rows, "user_id"), history, clicks.lengths - kept.lengths], _HISTORIES.names
-    )
+    earlier_clicks = clicks.lengths - kept.lengths
+    return pa.table([ids_of(rows, "user_id"), history, earlier_clicks], _HISTORIES.names)
 
 
-def _impressions(split: str, rows: Rows, segments: Sequence[str]) -> pa.Table:
+def _impressions(split: str, roles: Roles, rows: Rows) -> pa.Table:
     shown, times = _lists(rows, "article_ids_inview"), times_of(rows, None)
     words = pa.array(shown.values).cast(pa.string())
-    if labelled := "article_ids_clicked" in rows.table.column_names:
+    if labelled := "article_ids_clicked" in rows:
         clicks = _lists(rows, "article_ids_clicked")
         shown_pairs, clicked_pairs = ((each.rows << 32) + each.values for each in (shown, clicks))
         labels = pa.array(np.isin(shown_pairs, clicked_pairs).astype(np.int8)).cast(pa.string())
         words = pc.binary_join_element_wise(words, labels, "-")
         strays = clicks.where(~np.isin(clicked_pairs, shown_pairs)).lengths > 0
         rows = rows.reject(pa.array(strays), "a click on an article that was not in view")
-    rows = rows.reject(times.is_null(), "no time").reject(
-        pa.array(shown.lengths == 0), "no candidates"
-    )
+    rows = rows.reject(times.is_null(), "no time")
+    rows = rows.reject(pa.array(shown.lengths == 0), "no candidates")
     rows = rows.reject(pa.array(shown.lengths > MAX_CANDIDATES), TOO_MANY_CANDIDATES)
     places = pc.index_in(rows.lines, (rejected := rows.rejected())["line"])
     return table_of(
@@ -173,6 +154,6 @@ def _impressions(split: str, rows: Rows, segments: Sequence[str]) -> pa.Table:
         shown=pc.invert(flags_of(rows, "is_beyond_accuracy").fill_null(False)),
         reason=rows.reasons,
         content=rejected["content"].take(places),
-        segments=packed_segments(rows, segments),
+        segments=packed_segments(rows, roles.segments),
         page=pages_of(rows),
     )

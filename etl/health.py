@@ -5,14 +5,12 @@ docs/reference/datasets.md states their limits. `forget` uses this module, so it
 
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import timedelta
-from functools import cached_property
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -93,50 +91,32 @@ def _count_in_own_history(news: Ragged, history: Ragged) -> int:
     return len(np.unique(own.rows[own.values == news.values[own.rows]]))
 
 
-@dataclass(frozen=True)
 class Day:
-    number: int  # since 1970
-    impressions: int
-    labelled: int
-    clicks: int
-    cold_impressions: int
-    has_samples: bool = True
-    counts: HealthCounts | None = None  # Parts of format 1 have none.
-
-    @cached_property
-    def shares(self) -> dict[str, float | None]:
-        """Each of `SHARES`, or None if the day has nothing to take it of."""
-        fractions = {"cold_share": (self.cold_impressions, self.impressions)}
-        if counts := self.counts:
-            fractions |= {
-                "click_rate": (self.clicks, counts.candidates if self.labelled else 0),
-                "untitled_candidate_share": (counts.untitled_candidates, counts.candidates),
-                "untitled_history_share": (counts.untitled_history_ids, counts.history_ids),
-                "clicks_in_history_share": (counts.clicks_in_history, self.clicks),
-            }
-        known = {name: part / whole for name, (part, whole) in fractions.items() if whole}
-        return dict.fromkeys(SHARES) | known
+    def __init__(self, number: int, parts: Sequence[Part]) -> None:
+        self.number = number  # since 1970
+        self.impressions = sum(part.impressions.rows for part in parts)
+        self.labelled = sum(part.labelled for part in parts)
+        self.clicks = sum(part.clicks for part in parts)
+        self.has_samples = any(part.samples for part in parts)
+        self.counts = Counter[str]()  # those of `HealthCounts`, which parts of format 1 lack
+        if all(part.health for part in parts):
+            for part in parts:
+                self.counts.update(dict(part.health or ()))
+        counts, cold = self.counts, sum(part.cold_impressions for part in parts)
+        fractions = [
+            (cold, self.impressions),
+            (self.clicks, self.labelled and counts["candidates"]),
+            (counts["untitled_candidates"], counts["candidates"]),
+            (counts["untitled_history_ids"], counts["history_ids"]),
+            (counts["clicks_in_history"], self.clicks if counts else 0),
+        ]
+        shares = (some / whole if whole else None for some, whole in fractions)
+        self.shares = dict(zip(SHARES, shares, strict=True))
 
 
 def days_of(parts: Iterable[Part]) -> list[Day]:
     """In order. Impressions that nobody was shown say nothing about a day."""
-    return [_day(*each) for each in by_day(part for part in parts if part.shown).items()]
-
-
-def _day(number: int, parts: list[Part]) -> Day:
-    counted = [part.health.model_dump() for part in parts if part.health]
-    totals: Counter[str] = Counter()
-    for counts in counted:
-        totals.update(counts)
-    return Day(
-        number=number,
-        impressions=sum(part.impressions.rows for part in parts),
-        labelled=sum(part.labelled for part in parts),
-        clicks=sum(part.clicks for part in parts),
-        cold_impressions=sum(part.cold_impressions for part in parts),
-        has_samples=any(part.samples for part in parts),
-        counts=HealthCounts(**totals) if len(counted) == len(parts) else None,
-    )
+    return [Day(*each) for each in by_day(part for part in parts if part.shown).items()]
 
 
 def end_without_strays(volumes: Mapping[int, int], taken_until: int, today: int) -> int:
@@ -155,10 +135,7 @@ def end_without_strays(volumes: Mapping[int, int], taken_until: int, today: int)
             return day + 1
         usual = median(volumes[each] for each in days[: place + 1][-_DAYS_COMPARED:])
         nearly_empty = max(usual * min(gap * _SHARE_FOR_AN_EMPTY_DAY, _LARGEST_SHARE), 1)
-        if (
-            gap >= _SHORTEST_GAP
-            and sum(volumes[each] for each in days[place + 1 :]) <= nearly_empty
-        ):
+        if gap >= _SHORTEST_GAP and sum(volumes[d] for d in days[place + 1 :]) <= nearly_empty:
             return day + 1
     return days[-1] + 1 if days else 0
 
@@ -170,8 +147,7 @@ def without_early_strays(days: Sequence[Day]) -> list[Day]:
     return [day for day in days if -day.number < end]
 
 
-@dataclass(frozen=True, order=True)
-class HealthFinding:
+class HealthFinding(NamedTuple):
     day: int
     check: str
     sentence: str
@@ -224,7 +200,7 @@ def volumes(days: Sequence[Day]) -> Iterator[HealthFinding]:
 def click_rates(days: Sequence[Day]) -> Iterator[HealthFinding]:
     days = [day for day in days if day.labelled]
     counted = all(day.counts for day in days)
-    shown = {d.number: d.counts.candidates if counted and d.counts else d.labelled for d in days}
+    shown = {d.number: d.counts["candidates"] if counted else d.labelled for d in days}
     rates = {day.number: day.clicks / shown[day.number] for day in days if day.clicks}
     for day in days:
         known = _before(day.number, rates) or rates
@@ -284,10 +260,10 @@ def jumps(days: Sequence[Day]) -> Iterator[HealthFinding]:
 def leaks(days: Sequence[Day], limit: float) -> Iterator[HealthFinding]:
     """With few articles any candidate may be in a history, so non-clicks serve as the control."""
     for day in days:
-        if not day.counts or not (compared := day.clicks - day.counts.lone_rereads):
+        if not (counts := day.counts) or not (compared := day.clicks - counts["lone_rereads"]):
             continue
-        share = (day.counts.clicks_in_history - day.counts.lone_rereads) / compared
-        control = day.counts.controls_in_history / max(day.counts.controls, 1)
+        share = (counts["clicks_in_history"] - counts["lone_rereads"]) / compared
+        control = counts["controls_in_history"] / max(counts["controls"], 1)
         if share - control > limit + _chance(compared):
             found = (
                 f"{share:.0%} of the clicks are already in their own history, and {control:.0%} "
@@ -337,9 +313,7 @@ def _spread(values: Mapping[int, float], size: int = 1) -> float:
     logs = {day: math.log(value) for day, value in values.items()}
     centre = median(logs.values())
     deviations = [abs(each - centre) for each in logs.values()]
-    weekly = [
-        abs(each - logs[day - 7]) / math.sqrt(2) for day, each in logs.items() if day - 7 in logs
-    ]
+    weekly = [abs(logs[day] - logs[day - 7]) / math.sqrt(2) for day in logs if day - 7 in logs]
     spread = 1.48 * median(weekly if len(weekly) >= 7 else deviations)
     return math.sqrt(max(spread**2 - 1 / (math.exp(centre) * size), 0))
 
@@ -361,7 +335,13 @@ def _chance(count: int) -> float:
 
 
 def sound_alarm(findings: Sequence[HealthFinding], fail: bool, consequence: str = "") -> None:
-    sentences = _latest_of_each_check(findings)
+    """With the latest findings of each check."""
+    sentences = []
+    for check in dict.fromkeys(each.check for each in findings):
+        own = [each.sentence for each in findings if each.check == check]
+        sentences += (latest := own[-1 if check == LEAK else -_LISTED_FOR_A_CHECK :])
+        if latest != own:
+            sentences[-1] += f" So it is on {len(own):,} days in all, which `stats` lists."
     if fail and sentences:
         listed = "".join(f"\n  {sentence}" for sentence in sentences)
         raise GateError(f"the health checks failed:{listed}\n{consequence}".rstrip())
@@ -369,29 +349,14 @@ def sound_alarm(findings: Sequence[HealthFinding], fail: bool, consequence: str 
         warn(sentence)
 
 
-def _latest_of_each_check(findings: Sequence[HealthFinding]) -> list[str]:
-    by_check = defaultdict(list)
-    for finding in findings:
-        by_check[finding.check].append(finding.sentence)
-    sentences = []
-    for check, own in by_check.items():
-        listed = 1 if check == LEAK else _LISTED_FOR_A_CHECK
-        sentences += own[-listed:]
-        if len(own) > listed:
-            sentences[-1] += f" So it is on {len(own):,} days in all, which `stats` lists."
-    return sentences
-
-
 def leak_caveats(findings: Sequence[HealthFinding]) -> list[str]:
     """For every report on the dataset."""
     if not (days := [finding.day for finding in findings if finding.check == LEAK]):
         return []
-    when = (
-        f"On {len(days)} days from {day_text(days[0])}" if days[1:] else f"On {day_text(days[0])}"
-    )
+    several = f"{len(days)} days from " if days[1:] else ""
     return [
-        f"{when}, many clicks are already in their own history. That leaks the answer to the "
-        "model, so its figures on this dataset may not hold in production."
+        f"On {several}{day_text(days[0])}, many clicks are already in their own history. That leaks "
+        "the answer to the model, so its figures on this dataset may not hold in production."
     ]
 
 

@@ -2,28 +2,31 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import DataFrame, Window
+from pyspark.sql import DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
+from bigfair.core.hashing import hash_text
 from bigfair.core.ragged import Ragged
 from bigfair.core.spark import map_tables, persisted
 from bigfair.etl.health import findings_in, sound_alarm
 from bigfair.etl.job import Job
+from bigfair.etl.news import index_news, unknown_ids
+from bigfair.etl.parts import Impressions, write_frame
 from bigfair.etl.stats import DatasetResult
-from bigfair.etl.writing.news import NewsFile, index_news, merge_news, unknown_ids
-from bigfair.etl.writing.parts import impression_table, write_parts
-from bigfair.inputs.rows import DUPLICATES, FORGOTTEN
+from bigfair.events.articles import OTHER_TITLES, Articles, first_rows
+from bigfair.inputs.rows import DUPLICATES, FORGOTTEN, refuse_malformed
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR
 from bigfair.store.forgotten import Forgotten
-from bigfair.store.manifest import Part, SourceLog
+from bigfair.store.manifest import Account, SourceLog
+from bigfair.store.tables import REJECTED
 
 # What a reader makes of each row. Ids stay joined by spaces (`N1 N2`, or `N1-0 N2-1` with labels)
 # until they are written, since Spark moves one string far faster than a list of forty.
@@ -49,6 +52,7 @@ LOG_ROWS = pa.schema(
 )
 
 NEVER_SHOWN = "impressions that nobody was shown, which count as no views"
+_REMEDY = "Nothing is published. Mend the logs, or publish them as they are without --check."
 
 
 @dataclass(frozen=True)
@@ -56,11 +60,41 @@ class SplitLog:
     name: str
     digest: str
     labelled: bool
-    news: NewsFile
+    news: Articles
+    read: Callable[[SparkSession], DataFrame]  # of `LOG_ROWS`
 
     def identity(self) -> str:
         """By content, so that the same files in another place count as the same input."""
-        return f"log {self.digest}, news {self.news.digest()}"
+        columns = self.news.table.select(["news_id", "title", "category"]).columns
+        rows = pc.binary_join_element_wise(*columns, "\t", null_handling="replace")
+        return f"log {self.digest}, news " + f"{int(hash_text(rows).sum()):016x}"[:12]
+
+
+def build_from_logs(job: Job, source: str, logs: Mapping[str, SplitLog]) -> DatasetResult:
+    _check_labels(logs)
+    job.settle({"source": source} | {split: log.identity() for split, log in logs.items()})
+    if job.previous and not job.adds_segments:
+        sound_alarm(findings_in(job.earlier_parts, None), job.options.check, _REMEDY)
+        return job.keep()
+    rows = reduce(DataFrame.unionByName, (log.read(job.spark) for log in logs.values()))
+    articles = _merged_news([log.news for log in logs.values()], job.ledger.noted)
+    note("Reading the logs")
+    rows = _mark_duplicates(_mark_forgotten(rows, Forgotten.read(job.location)))
+    whole = _account(job, logs, rows := persisted(job.cleanup, rows))
+    sound = rows.where(F.col("reason").isNull() & ~F.col("duplicate"))
+    unknown = []
+    for split, log in logs.items():
+        own = sound.where(F.col("split") == split).select("history", "candidates", "labelled")
+        unknown += unknown_ids(log.name, own, _news_ids_in, log.news)
+    news = index_news(articles, unknown, None)
+    if "valid" not in logs:
+        sound = _hold_out_latest_tenth(sound)
+        del whole["train"]
+    sound = sound.drop("file", "line", "reason", "content", "duplicate")
+    parts = job.writer.write(sound, partial(_indexed, news["news_id"].combine_chunks()), news)
+    job.ledger.noted[NEVER_SHOWN] = sum(part.impressions.rows for part in parts if not part.shown)
+    sound_alarm(findings_in(parts, None), job.options.check, _REMEDY)
+    return job.publish(news, parts, whole)
 
 
 def _check_labels(logs: Mapping[str, SplitLog]) -> None:
@@ -75,46 +109,23 @@ def _check_labels(logs: Mapping[str, SplitLog]) -> None:
         warn(f"{logs['test'].name} has no labels: the test split can be scored but not evaluated.")
 
 
-def build_from_logs(
-    job: Job, source: str, logs: Mapping[str, SplitLog], read: Callable[[], DataFrame]
-) -> DatasetResult:
-    """`read` gives the `LOG_ROWS` of each split in `logs`. It is not called if they are stored."""
-    _check_labels(logs)
-    inputs = {"source": source} | {split: log.identity() for split, log in logs.items()}
-    job.refuse_other_settings(inputs)
-    if job.previous and not job.adds_segments:
-        _check_health(job, job.previous.parts)
-        return job.keep(job.previous)
-    rows = read()
-    files = {id(log.news): log.news for log in logs.values()}
-    articles = merge_news(list(files.values()), job.ledger)
-    note("Reading the logs")
-    with ExitStack() as cleanup:
-        rows = persisted(cleanup, _mark_duplicates(_mark_forgotten(rows, job.forgotten)))
-        whole = _account(job, logs, rows)
-        sound = rows.where(F.col("reason").isNull() & ~F.col("duplicate"))
-        news = index_news(articles, _ids_outside_news_files(logs, sound))
-        if "valid" not in logs:
-            sound = _hold_out_latest_tenth(sound)
-            del whole["train"]
-        note("Writing impressions and samples")
-        ids = news["news_id"].combine_chunks()
-        threshold = job.options.cold_threshold
-        parts = write_parts(
-            sound.drop("file", "line", "reason", "content", "duplicate"),
-            lambda batch: _indexed(batch, ids, threshold),
-            job.location,
-            news=news,
-            segments=job.segments,
-        )
-    job.ledger.noted[NEVER_SHOWN] = sum(part.impressions.rows for part in parts if not part.shown)
-    _check_health(job, parts)
-    return job.publish(inputs, news, parts, logs=whole)
-
-
-def _check_health(job: Job, parts: list[Part]) -> None:
-    remedy = "Nothing is published. Mend the logs, or publish them as they are without --check."
-    sound_alarm(findings_in(parts, None), job.options.check, remedy)
+def _merged_news(files: list[Articles], noted: Counter[str]) -> Articles:
+    """All articles of several files, which must agree on what their shared ids mean."""
+    first, *others = {id(each): each for each in files}.values()
+    merged = first.table
+    for other in others:
+        ids = other.table["news_id"]
+        differs = pc.not_equal(first_rows(merged, ids)["title"], other.table["title"])
+        changed, shared = pc.sum(differs, min_count=0).as_py(), pc.count(differs).as_py()
+        if 2 * changed > shared:
+            raise InputError(
+                f"{other.name}: {changed / shared:.0%} of the ids that it shares with {first.name} "
+                f"have another title there (such as {ids.filter(differs)[0]}).\nMIND's demo, small and "
+                "large editions number their articles differently. Take all splits from one edition."
+            )
+        noted[OTHER_TITLES] += changed
+        merged = pa.concat_tables([merged, other.table])  # in which the first row of an id holds
+    return replace(first, table=merged)
 
 
 def _mark_forgotten(rows: DataFrame, forgotten: Forgotten) -> DataFrame:
@@ -133,9 +144,8 @@ def _mark_duplicates(rows: DataFrame) -> DataFrame:
     repeated = F.row_number().over(copies.orderBy("source_row")) > 1
     # A log without labels is a leaderboard's, which wants every row back.
     repeated &= F.col("reason").isNull() & F.col("labelled")
-    return rows.withColumn("duplicate", repeated).withColumn(
-        "impression_id", F.coalesce("impression_id", F.col("source_row").cast("string"))
-    )
+    ids = F.coalesce("impression_id", F.col("source_row").cast("string"))
+    return rows.withColumn("duplicate", repeated).withColumn("impression_id", ids)
 
 
 def _account(job: Job, logs: Mapping[str, SplitLog], rows: DataFrame) -> dict[str, SourceLog]:
@@ -154,25 +164,17 @@ def _account(job: Job, logs: Mapping[str, SplitLog], rows: DataFrame) -> dict[st
         elif duplicate:
             job.ledger.noted[DUPLICATES] += count
     for split, log in logs.items():
-        own_rows = rows.where((F.col("split") == split) & (F.col("reason") != FORGOTTEN))
-        job.ledger.set_aside(log.name, own_rows, reasons[split], totals[split])
+        if reasons[split]:
+            rejected = rows.where((F.col("split") == split) & (F.col("reason") != FORGOTTEN))
+            rejected, order = rejected.select(*REJECTED.names), ("file", "line", "content")
+            first, most = rejected.orderBy(*order).head(1)[0].asDict(), job.ledger.max_rejected
+            refuse_malformed(log.name, reasons[split], totals[split], first, most)
+            in_order = rejected.repartition(1).sortWithinPartitions(*order)
+            files = write_frame(in_order, job.location, "rejected", REJECTED)
+            job.ledger.add(Account(rejected=reasons[split], rejected_files=files))
         if reasons[split].total() == totals[split]:
             raise InputError(f"{log.name} holds no sound impression. Check that it is the log.")
     return {split: SourceLog(name=log.name, rows=last_rows[split]) for split, log in logs.items()}
-
-
-def _ids_outside_news_files(logs: Mapping[str, SplitLog], rows: DataFrame) -> list[str]:
-    def ids_in(batch: pa.Table) -> pa.Array:
-        return pa.concat_arrays([_words(batch["history"]).values, _candidates(batch)[0].values])
-
-    columns = rows.select("split", "history", "candidates", "labelled")
-    return [
-        news_id
-        for split, log in logs.items()
-        for news_id in unknown_ids(
-            log.name, columns.where(F.col("split") == split), ids_in, log.news
-        )
-    ]
 
 
 def _hold_out_latest_tenth(rows: DataFrame) -> DataFrame:
@@ -204,19 +206,19 @@ def _candidates(rows: pa.Table) -> tuple[pa.ListArray, pa.Array]:
     if not rows["labelled"][0].as_py():
         return words, pa.nulls(len(words), pa.list_(pa.int8()))
     ids = pc.binary_slice(words.values.view(pa.binary()), 0, -2).view(pa.string())
-    clicks = pc.ends_with(words.values, "1").cast(pa.int8())
-    return (
-        pa.ListArray.from_arrays(words.offsets, ids),
-        pa.ListArray.from_arrays(words.offsets, clicks),
-    )
+    clicks, in_lists = pc.ends_with(words.values, "1").cast(pa.int8()), pa.ListArray.from_arrays
+    return in_lists(words.offsets, ids), in_lists(words.offsets, clicks)
 
 
-def _indexed(rows: pa.Table, news_ids: pa.Array, cold_threshold: int) -> pa.Table:
+def _news_ids_in(rows: pa.Table) -> pa.Array:
+    return pa.concat_arrays([_words(rows["history"]).values, _candidates(rows)[0].values])
+
+
+def _indexed(news_ids: pa.Array, rows: pa.Table) -> Impressions:
     def look_up(ids: pa.ListArray) -> Ragged:
         lengths = pc.list_value_length(ids).fill_null(0).to_numpy()
         return Ragged(pc.index_in(ids.flatten(), news_ids).to_numpy(), lengths)
 
-    history = look_up(_words(rows["history"]))
-    candidates, labels = _candidates(rows)
+    history, (candidates, labels) = look_up(_words(rows["history"])), _candidates(rows)
     clicks = history.lengths + rows["earlier_clicks"].to_numpy()
-    return impression_table(rows, history, clicks, look_up(candidates), labels, cold_threshold)
+    return rows.append_column("history_length", [clicks]), history, look_up(candidates), labels

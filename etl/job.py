@@ -1,29 +1,31 @@
 """The frame of every ETL job: claim the folder, do the work, write the manifest last."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import SparkSession
+from tokenizers import Tokenizer
 
 from bigfair.core.console import note
 from bigfair.core.errors import refuse_changes
+from bigfair.core.metrics import PositionEffect
+from bigfair.core.options import listed
 from bigfair.core.spark import spark_session, spark_work
+from bigfair.etl.context import measure_positions
 from bigfair.etl.health import days_of, findings_in, leak_caveats, without_early_strays
-from bigfair.etl.options import EtlOptions, UpdateOptions
+from bigfair.etl.ledger import Ledger
+from bigfair.etl.news import tokenize_news, tokenizer_named, word_tokenizer, write_news
+from bigfair.etl.options import EtlOptions, EventsOptions, SegmentOptions, UpdateOptions
+from bigfair.etl.parts import PartWriter, count_users
+from bigfair.etl.signals import add_signals, whole_signals
 from bigfair.etl.stats import DatasetResult
-from bigfair.etl.writing.context import measure_positions
-from bigfair.etl.writing.news import Vocabulary, build_word_tokenizer, tokenize_news, write_news
-from bigfair.etl.writing.parts import count_users
-from bigfair.etl.writing.rejects import Ledger
-from bigfair.etl.writing.signals import add_signals, is_up_to_date
 from bigfair.inputs.rows import segment_names
 from bigfair.signals.totals import view_weights
 from bigfair.store.dataset import DATA_FOLDERS, DATASET, STAGING, Dataset, manifests_in, publish
-from bigfair.store.forgotten import FORGOTTEN_FILE, Forgotten
+from bigfair.store.forgotten import FORGOTTEN_FILE
 from bigfair.store.location import Location, Place
 from bigfair.store.manifest import (
     SPLITS,
@@ -31,87 +33,81 @@ from bigfair.store.manifest import (
     Ingestion,
     Manifest,
     Part,
-    Popularity,
     SourceLog,
     pack_stored,
     repacked,
 )
 from bigfair.store.ownership import Claim, Inputs
-from bigfair.store.tables import DataFile
 
 EARLY_STRAYS = "impressions dated long before the rest, kept but left out of the health checks"
 
 
-@dataclass
 class Job:
-    location: Location
-    options: EtlOptions
-    previous: Manifest | None
-    claim: Claim
-    ledger: Ledger
+    """It joins the options with what the dataset remembers, and ends in `keep` or `publish`."""
+
+    def __init__(
+        self, location: Location, options: EtlOptions, previous: Manifest | None, claim: Claim
+    ) -> None:
+        self.location, self.options, self.previous, self._claim = location, options, previous, claim
+        self.ledger = Ledger(location, options.max_rejected)
+        self.cleanup = ExitStack()  # of the frames that Spark holds
+        self.earlier_parts = previous.parts if previous else []
+
+        stored = previous.segments if previous else []
+        named = listed(options.segment) if isinstance(options, SegmentOptions) else []
+        self.segments = segment_names([*stored, *named], "--segment")
+        self.adds_segments = previous is not None and self.segments != stored
+        self.writer = PartWriter(location, self.segments, options.cold_threshold)
+
+        self._popularity = previous.popularity if previous else None
+        self._earlier_delay = self._popularity.delay_seconds if self._popularity else None
+        self._delay = options.delay_seconds(self._earlier_delay)
+
+        effect = previous.position_effect if previous else None
+        self._given_before = self._given = effect if effect and effect.source == "given" else None
+        if isinstance(options, EventsOptions) and (text := options.position_effect) is not None:
+            self._given = None if text.strip().lower() == "estimate" else PositionEffect.parse(text)
 
     @cached_property
     def spark(self) -> SparkSession:
-        _ = self._vocabularies  # A mistyped tokenizer should fail before the long work, not after.
+        _ = self._tokenizers  # A mistyped one should fail before the long work, not after.
         return spark_session(self.options.master)
 
     @cached_property
-    def forgotten(self) -> Forgotten:
-        return Forgotten.read(self.location)
+    def _tokenizers(self) -> dict[str, Tokenizer]:
+        return {name: tokenizer_named(name) for name in self.options.tokenizers if name != WORDS}
 
-    @cached_property
-    def segments(self) -> list[str]:
-        """A dataset keeps the segments that it has, in their order, and new ones follow."""
-        stored = self.previous.segments if self.previous else []
-        return segment_names([*stored, *self.options.segments], "--segment")
+    def settle(self, inputs: Mapping[str, object], **in_effect: object) -> None:
+        """Fix the settings, and refuse any that differ from the dataset's.
 
-    @property
-    def adds_segments(self) -> bool:
-        return self.previous is not None and self.segments != self.previous.segments
-
-    @property
-    def earlier_parts(self) -> list[Part]:
-        return self.previous.parts if self.previous else []
-
-    @property
-    def delay(self) -> int:
-        """Of the popularity signals, in seconds."""
-        before = self._popularity
-        return self.options.delay_seconds(before.delay_seconds if before else None)
-
-    def refuse_other_settings(
-        self, inputs: Mapping[str, object], in_effect: Mapping[str, object] | None = None
-    ) -> None:
-        """`in_effect` stands in for stored settings of which a part did nothing."""
+        `in_effect` stands in for stored settings of which a part did nothing.
+        """
+        self._settings = {**inputs, "cold_threshold": self.options.cold_threshold}
         if self.previous:
             name = "popularity delay in seconds"
-            delay = self._popularity.delay_seconds if self._popularity else self.delay
-            stored = {**self.previous.settings, **(in_effect or {}), name: delay}
-            refuse_changes(self.location, stored, self._settings(inputs) | {name: self.delay})
+            delay = self._delay if self._earlier_delay is None else self._earlier_delay
+            stored = {**self.previous.settings, **in_effect, name: delay}
+            refuse_changes(self.location, stored, self._settings | {name: self._delay})
 
-    def keep(self, manifest: Manifest, count_again: bool = False) -> DatasetResult:
-        """End a job whose data is there already. It may still ask for a tokenizer or an effect."""
-        vocabularies = self._with_words(manifest.news, WORDS in self.options.tokenizers)
-        present, after = {table.fingerprint for table in manifest.token_tables}, manifest
-        if any(each.fingerprint not in present for each in vocabularies):
-            after = self._with_tokens(after, vocabularies)
-        stored = manifest.position_effect
-        was_given = stored if stored and stored.source == "given" else None
-        if count_again or self.options.given_effect(stored) != was_given:
-            after = self._with_signals(after)
-        if after is not manifest:
-            return self._published(after)
+    def keep(self, renew_signals: bool = False) -> DatasetResult:
+        """End a job whose data is there already. It may still add tokens, or count signals again."""
+        assert self.previous
+        manifest = self._with_tokens(self.previous, count_words=WORDS in self.options.tokenizers)
+        are_stale = not whole_signals(self._popularity, manifest)
+        are_stale |= self._delay != self._earlier_delay
+        if (renew_signals and are_stale) or self._given != self._given_before:
+            manifest = self._with_signals(manifest)
+        if manifest != self.previous:
+            return self._published(manifest)
         note(f"{self.location} is up to date: nothing to do.")
         return DatasetResult(self.location, manifest)
 
     def publish(
-        self,
-        inputs: Mapping[str, object],
-        news: pa.Table,
-        parts: list[Part],
-        ingestion: Ingestion | None = None,
-        logs: Mapping[str, SourceLog] | None = None,
+        self, news: pa.Table, parts: list[Part], origin: Ingestion | dict[str, SourceLog]
     ) -> DatasetResult:
+        """`origin` is where an event log was left off, or the log of each split."""
+        ingestion, logs = (origin, {}) if isinstance(origin, Ingestion) else (None, origin)
+        self.cleanup.close()
         earlier, ledger = self.previous, self.ledger
         used = {part.day_number for part in parts if part.split in SPLITS}
         findings = [each for each in findings_in(parts, ingestion) if each.day in used]
@@ -121,7 +117,7 @@ class Job:
         ledger.noted["news ids with no article"] = news["title"].null_count
         manifest = Manifest(
             version=0,
-            settings=self._settings(inputs),
+            settings=self._settings,
             cold_threshold=self.options.cold_threshold,
             articles=pc.count(news["title"]).as_py(),
             news=write_news(self.location, news),
@@ -132,53 +128,36 @@ class Job:
             rejected_files=ledger.files,
             noted=dict(sorted((+ledger.noted).items())),
             caveats=ledger.caveats + leak_caveats(findings),
-            logs=dict(logs or {}),
             segments=self.segments,
+            logs=logs,
             ingestion=ingestion,
             former_identities=earlier.former_identities if earlier else {},
         )
         # Later nights keep the first one's words, so that their runs can start from each other.
-        vocabularies = self._with_words(manifest.news, anew=not earlier)
-        return self._published(self._with_signals(self._with_tokens(manifest, vocabularies)))
+        return self._published(self._with_signals(self._with_tokens(manifest, not earlier)))
 
-    @cached_property
-    def _vocabularies(self) -> list[Vocabulary]:
-        return [Vocabulary.load(name) for name in self.options.tokenizers if name != WORDS]
-
-    @property
-    def _popularity(self) -> Popularity | None:
-        return self.previous.popularity if self.previous else None
-
-    def _settings(self, inputs: Mapping[str, object]) -> dict[str, object]:
-        return {**inputs, "cold_threshold": self.options.cold_threshold}
-
-    def _with_words(self, news: Sequence[DataFile], anew: bool) -> list[Vocabulary]:
-        words = [build_word_tokenizer(self.spark, self.location, news)] if anew else []
-        return [*self._vocabularies, *(Vocabulary.of(WORDS, each) for each in words)]
-
-    def _with_tokens(self, manifest: Manifest, vocabularies: list[Vocabulary]) -> Manifest:
-        token_tables = tokenize_news(self.spark, self.location, manifest, vocabularies)
-        return manifest.model_copy(update={"token_tables": token_tables})
+    def _with_tokens(self, manifest: Manifest, count_words: bool) -> Manifest:
+        dataset, tokenizers = Dataset(self.location, manifest), dict(self._tokenizers)
+        if count_words:
+            tokenizers[WORDS] = word_tokenizer(self.spark, dataset)
+        return tokenize_news(lambda: self.spark, dataset, tokenizers)
 
     def _with_signals(self, manifest: Manifest) -> Manifest:
         views, estimated = measure_positions(self.location, manifest.parts)
-        earlier, before = self.previous, self._popularity
-        effect = (
-            self.options.given_effect(earlier.position_effect if earlier else None) or estimated
-        )
-        so_far = before.view_weights if before else None
+        effect = self._given or estimated
+        so_far = self._popularity.view_weights if self._popularity else None
         weights = view_weights(effect, views, so_far)
-        if earlier and weights != so_far:
+        if self.previous and weights != so_far:
             note(
                 "The effect of position has changed, so all days with positions are counted again."
             )
         dataset = Dataset(self.location, manifest.model_copy(update={"position_effect": effect}))
-        counted = add_signals(self.spark, dataset, before, self.delay, weights)
+        counted = add_signals(self.spark, dataset, self._popularity, self._delay, weights)
         return repacked(counted, partial(pack_stored, self.location))
 
     def _published(self, manifest: Manifest) -> DatasetResult:
         version = self.previous.version + 1 if self.previous else 1
-        self.claim.confirm()
+        self._claim.confirm()
         published = publish(self.location, manifest.model_copy(update={"version": version}))
         return DatasetResult(self.location, published.manifest)
 
@@ -186,8 +165,6 @@ class Job:
 @contextmanager
 def etl_job(out: Place, options: EtlOptions, inputs: Inputs = ()) -> Iterator[Job]:
     location = Location.of(out)
-    options.delay_seconds(None)  # A mistyped one should fail before the long work.
-    options.given_effect(None)
     manifests = manifests_in(location)
     with DATASET.claim(location, inputs) as held:
         if previous := manifests.current():
@@ -195,8 +172,9 @@ def etl_job(out: Place, options: EtlOptions, inputs: Inputs = ()) -> Iterator[Jo
             Dataset(location, previous).require_intact()
         was_empty = not previous and not set(DATASET.own_files(location)) - {FORGOTTEN_FILE}
         try:
-            with spark_work():
-                yield Job(location, options, previous, held, Ledger(location, options.max_rejected))
+            job = Job(location, options, previous, held)
+            with spark_work(), job.cleanup:
+                yield job
         finally:
             held.confirm()
             DATASET.clear(location, STAGING)
@@ -208,5 +186,4 @@ def etl_job(out: Place, options: EtlOptions, inputs: Inputs = ()) -> Iterator[Jo
 def update_dataset(place: Place, options: UpdateOptions, renew_signals: bool) -> DatasetResult:
     """Add tokens, or the signals that a dataset lacks at the delay of the options."""
     with etl_job(Dataset.open(place).location, options) as job:
-        manifest = Dataset.open(place).manifest
-        return job.keep(manifest, renew_signals and not is_up_to_date(manifest, job.delay))
+        return job.keep(renew_signals)

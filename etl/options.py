@@ -22,8 +22,6 @@ from bigfair.core.options import (
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
-
-    from bigfair.core.metrics import PositionEffect
 else:
 
     @runtime_checkable
@@ -35,9 +33,8 @@ else:
 
 DEFAULT_TOKENIZER = "google-bert/bert-base-uncased"
 MULTILINGUAL_TOKENIZER = "FacebookAI/xlm-roberta-base"
-USUAL_DELAY = "10m"
-LONGEST_DELAY_DAYS = 7
-ESTIMATE = "estimate"  # as a position effect, it takes back one that was given
+USUAL_DELAY_MINUTES = 10
+MOST_DELAY_DAYS = 7
 
 _UNITS = {
     spelling: seconds
@@ -50,7 +47,8 @@ Out = Annotated[PathOrUri, Option("The folder or URI to write.", "DATASET")]
 PopularityDelay = Annotated[
     str | None,
     Option(
-        f"How long a view or click takes to reach the counts. By default {USUAL_DELAY}.", "TIME"
+        f"How long a view or click takes to reach the counts. By default {USUAL_DELAY_MINUTES}m.",
+        "TIME",
     ),
 ]
 
@@ -77,18 +75,19 @@ class EtlOptions(Options):
     def tokenizers(self) -> Sequence[str]:
         return listed(self.tokenizer) or self.USUAL_TOKENIZERS
 
-    @property
-    def segments(self) -> list[str]:
-        """The log's columns to keep."""
-        return []
-
     def delay_seconds(self, so_far: int | None) -> int:
-        if self.popularity_delay is None and so_far is not None:
-            return so_far
-        return _seconds(USUAL_DELAY if self.popularity_delay is None else self.popularity_delay)
-
-    def given_effect(self, so_far: "PositionEffect | None") -> "PositionEffect | None":
-        return so_far if so_far and so_far.source == "given" else None
+        if (text := self.popularity_delay) is None:
+            return 60 * USUAL_DELAY_MINUTES if so_far is None else so_far
+        terms = re.findall(r"(\d{1,9}(?:\.\d+)?)([a-z]+)", plain := text.lower().replace(" ", ""))
+        understood = "".join(number + unit for number, unit in terms if unit in _UNITS)
+        if plain != "0" and (not terms or understood != plain):
+            raise InputError(
+                f"--popularity-delay is {text!r}. Give it with a unit: 30s, 10m, 2h or 1d."
+            )
+        seconds = math.ceil(sum(float(number) * _UNITS[unit] for number, unit in terms))
+        if seconds > MOST_DELAY_DAYS * _UNITS["d"]:
+            raise InputError(f"--popularity-delay is {text}, past the limit of {MOST_DELAY_DAYS}d.")
+        return seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,10 +95,6 @@ class SegmentOptions(EtlOptions):
     segment: Annotated[
         OneOrMany, Option("Keep this column of the log, for evaluate --by.", "COLUMN", repeats=True)
     ] = None
-
-    @property
-    def segments(self) -> list[str]:
-        return listed(self.segment)
 
 
 @dataclass(frozen=True)
@@ -113,8 +108,9 @@ class MindOptions(EtlOptions):
     ] = None
 
     @property
-    def sources(self) -> dict[str, PathOrUri | None]:
-        return {"train": self.train, "valid": self.valid, "test": self.test}
+    def sources(self) -> dict[str, PathOrUri]:
+        given = {"train": self.train, "valid": self.valid, "test": self.test}
+        return {split: place for split, place in given.items() if place is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,13 +170,6 @@ class EventsOptions(EventLogOptions, SegmentOptions):
         ),
     ] = None
 
-    def given_effect(self, so_far: "PositionEffect | None") -> "PositionEffect | None":
-        from bigfair.core.metrics import PositionEffect
-
-        if (text := self.position_effect) is None:
-            return super().given_effect(so_far)
-        return None if text.strip().lower() == ESTIMATE else PositionEffect.parse(text)
-
 
 @dataclass(frozen=True)
 class PruneOptions(Options):
@@ -222,16 +211,3 @@ class StatsOptions(Options):
     dataset: DatasetArgument
     _: KW_ONLY
     check: Annotated[bool, Option("Exit 3 if a health check fails.")] = False
-
-
-def _seconds(text: str) -> int:
-    terms = re.findall(r"(\d{1,9}(?:\.\d+)?)([a-z]+)", plain := text.lower().replace(" ", ""))
-    units = [_UNITS.get(unit) for _, unit in terms]
-    if plain != "0" and (not terms or None in units or "".join(map("".join, terms)) != plain):
-        raise InputError(
-            f"--popularity-delay is {text!r}. Give it with a unit: 30s, 10m, 2h or 1d."
-        )
-    seconds = math.ceil(sum(float(number) * _UNITS[unit] for number, unit in terms))
-    if seconds > LONGEST_DELAY_DAYS * _UNITS["d"]:
-        raise InputError(f"--popularity-delay is {text}, past the limit of {LONGEST_DELAY_DAYS}d.")
-    return seconds

@@ -1,12 +1,12 @@
 """`stats`: the paper's Table 1 for a dataset, from the counts that Spark left in its manifest."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from bigfair.core.console import print_table, say, warn
+from bigfair.core.console import say, warn
 from bigfair.core.metrics import FEWEST_SHUFFLED_CLICKS
 from bigfair.core.tokenizer import TITLE_TOKENS
-from bigfair.etl.health import SHARES, HealthFinding, days_of, findings_in
+from bigfair.etl.health import SHARES, days_of, findings_in
 from bigfair.etl.options import MULTILINGUAL_TOKENIZER
 from bigfair.report.tables import Table, notebook_html
 from bigfair.store.dataset import Dataset
@@ -19,41 +19,43 @@ MAX_TRUNCATED_SHARE = 0.10
 
 
 def dataset_stats(dataset: Dataset) -> dict[str, Any]:
-    manifest = dataset.manifest
+    manifest, effect = dataset.manifest, dataset.manifest.position_effect
     findings = findings_in(manifest.parts, manifest.ingestion)
+    shares = {day.number: day.shares for day in days_of(manifest.parts)}
+
+    def of_split(name: str, parts: Sequence[Part]) -> dict[str, Any]:
+        return _totals(parts) | {
+            "users": manifest.users[name],
+            "labelled_impressions": sum(part.labelled for part in parts),
+            "samples": sum(p.samples.rows for p in parts if p.samples and p.split == "train"),
+        }
+
+    def of_day(number: int, parts: Sequence[Part]) -> dict[str, Any]:
+        return {
+            "day": day_text(number),
+            "splits": sorted({part.split for part in parts} & set(SPLITS)),
+            **shares.get(number, dict.fromkeys(SHARES)),
+            **_totals(parts),
+            "failed_checks": [each.check for each in findings if each.day == number],
+        }
+
     return {
         "version": manifest.version,
         "news": manifest.articles,
         "cold_threshold": manifest.cold_threshold,
-        "splits": {name: _counts(dataset.parts(name), manifest.users[name]) for name in SPLITS},
-        "all": _counts(manifest.parts, manifest.users["all"]),
-        "days": list(_by_day(manifest.parts, findings)),
-        "health": [
-            {"day": day_text(each.day), "check": each.check, "message": each.sentence}
-            for each in findings
-        ],
+        "splits": {name: of_split(name, dataset.parts(name)) for name in SPLITS},
+        "all": of_split("all", manifest.parts),
+        "days": [of_day(*each) for each in by_day(manifest.parts).items()],
+        "health": [{"day": day_text(d), "check": c, "message": text} for d, c, text in findings],
         "tokenizers": [_fit(table, manifest.articles) for table in manifest.token_tables],
         "popularity_delay_seconds": manifest.popularity and manifest.popularity.delay_seconds,
         "segments": manifest.segments,
         "has_positions": any(part.positions for part in manifest.parts),
-        "position_effect": manifest.position_effect
-        and manifest.position_effect.model_dump(mode="json"),
+        "position_effect": effect and effect.model_dump(mode="json"),
         "rejected": manifest.rejected,
         "noted": manifest.noted,
         "caveats": manifest.caveats,
     }
-
-
-def _by_day(parts: Sequence[Part], findings: Sequence[HealthFinding]) -> Iterator[dict[str, Any]]:
-    shares = {day.number: day.shares for day in days_of(parts)}
-    for number, own in by_day(parts).items():
-        yield {
-            "day": day_text(number),
-            "splits": sorted({part.split for part in own} & set(SPLITS)),
-            **shares.get(number, dict.fromkeys(SHARES)),
-            **_totals(own),
-            "failed_checks": [each.check for each in findings if each.day == number],
-        }
 
 
 def _totals(parts: Sequence[Part]) -> dict[str, Any]:
@@ -70,26 +72,15 @@ def _totals(parts: Sequence[Part]) -> dict[str, Any]:
     }
 
 
-def _counts(parts: Sequence[Part], users: int) -> dict[str, Any]:
-    return {
-        **_totals(parts),
-        "users": users,
-        "labelled_impressions": sum(part.labelled for part in parts),
-        "samples": sum(p.samples.rows for p in parts if p.samples and p.split == "train"),
-    }
-
-
 def _fit(table: TokenTable, articles: int) -> dict[str, Any]:
     tokens = sum(file.tokens for file in table.files)
     unknown = sum(file.unknown_tokens for file in table.files) / max(tokens, 1)
     pieces = tokens / max(sum(file.words for file in table.files), 1)
-    truncated = sum(file.truncated_titles for file in table.files) / articles
+    cut = sum(file.truncated_titles for file in table.files) / articles
     signs = {
         f"{unknown:.1%} of tokens are unknown": unknown > MAX_UNKNOWN_SHARE,
         f"a word takes {pieces:.1f} pieces": pieces > MAX_PIECES_PER_WORD,
-        f"{truncated:.0%} of titles are cut at {TITLE_TOKENS} tokens": (
-            truncated > MAX_TRUNCATED_SHARE
-        ),
+        f"{cut:.0%} of titles are cut at {TITLE_TOKENS} tokens": cut > MAX_TRUNCATED_SHARE,
     }
     return {
         "name": table.name,
@@ -97,16 +88,20 @@ def _fit(table: TokenTable, articles: int) -> dict[str, Any]:
         "tokens_per_title": tokens / articles,
         "pieces_per_word": pieces,
         "unknown_share": unknown,
-        "truncated_share": truncated,
+        "truncated_share": cut,
         "warnings": [sign for sign, seen in signs.items() if seen],
     }
+
+
+def _cell(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
 
 
 def _counts_table(stats: dict[str, Any], dataset: Dataset) -> Table:
     columns = [*stats["splits"].values(), stats["all"]]
 
-    def row(label: str, key: str, show: Callable[[Any], str] = "{:,}".format) -> list[str]:
-        return [label, *("-" if each[key] is None else show(each[key]) for each in columns)]
+    def row(label: str, key: str, form: str = ",") -> list[str]:
+        return [label, *(_cell(each[key], form) for each in columns)]
 
     def total(label: str, text: str) -> list[str]:
         return [label, *[""] * len(SPLITS), text]
@@ -118,9 +113,9 @@ def _counts_table(stats: dict[str, Any], dataset: Dataset) -> Table:
         row("Clicks", "clicks"),
         row("Training samples", "samples"),
         total("Tokens per title", f"{stats['tokenizers'][0]['tokens_per_title']:.2f}"),
-        row("Mean history length", "mean_history", "{:.2f}".format),
+        row("Mean history length", "mean_history", ".2f"),
         row(f"Cold impressions (≤ {stats['cold_threshold']} clicks)", "cold_impressions"),
-        row("Cold share", "cold_share", "{:.2%}".format),
+        row("Cold share", "cold_share", ".2%"),
     ]
     if stats["all"]["anonymous_impressions"]:
         rows.append(row("Logged-out impressions", "anonymous_impressions"))
@@ -148,37 +143,23 @@ def _about_position(has_positions: bool, effect: dict[str, Any] | None) -> str:
 
 
 def _days_table(stats: dict[str, Any]) -> Table:
-    shares = {
-        "Cold share": "cold_share",
-        "Click rate": "click_rate",
-        "No article: candidates": "untitled_candidate_share",
-        "in histories": "untitled_history_share",
-        "Clicks in own history": "clicks_in_history_share",
-    }
-    return Table(
-        "By day (UTC)",
-        ["Day", "Split", "Impressions", "Clicks", *shares],
-        [
-            [
-                day["day"],
-                ", ".join(day["splits"]) or NO_SPLIT,
-                f"{day['impressions']:,}",
-                f"{day['clicks']:,}",
-                *("-" if day[key] is None else f"{day[key]:.1%}" for key in shares.values()),
-            ]
-            for day in stats["days"]
-        ],
-    )
+    header = ["Day", "Split", "Impressions", "Clicks", "Cold share", "Click rate"]
+    header += ["No article: candidates", "in histories", "Clicks in own history"]
+    rows = [
+        [day["day"], ", ".join(day["splits"]) or NO_SPLIT]
+        + [_cell(day[key], ",") for key in ("impressions", "clicks")]
+        + [_cell(day[key], ".1%") for key in SHARES]
+        for day in stats["days"]
+    ]
+    return Table("By day (UTC)", header, rows)
 
 
 def _tokens_table(stats: dict[str, Any]) -> Table:
     header = ["Tokenizer", "Tokens per title", "Pieces per word", "Unknown", "Truncated"]
     rows = [
-        [
-            fit["name"],
-            *(f"{fit[key]:.2f}" for key in ("tokens_per_title", "pieces_per_word")),
-            *(f"{fit[key]:.2%}" for key in ("unknown_share", "truncated_share")),
-        ]
+        [fit["name"]]
+        + [_cell(fit[key], ".2f") for key in ("tokens_per_title", "pieces_per_word")]
+        + [_cell(fit[key], ".2%") for key in ("unknown_share", "truncated_share")]
         for fit in stats["tokenizers"]
     ]
     return Table("Token tables", header, rows)
@@ -193,7 +174,7 @@ class DatasetResult(Dataset):
 
     def show(self, with_details: bool = False) -> None:
         stats = self.to_dict()
-        print_table(**vars(_counts_table(stats, self)))
+        _counts_table(stats, self).print()
         if stats["segments"]:
             say(f"Segments: {', '.join(stats['segments'])}")
         if stats["has_positions"] or stats["position_effect"]:
@@ -204,12 +185,12 @@ class DatasetResult(Dataset):
         for caveat in stats["caveats"]:
             say(caveat)
         if with_details:
-            print_table(**vars(_days_table(stats)))
+            _days_table(stats).print()
             say("Health checks" if stats["health"] else "All health checks pass.")
             for finding in stats["health"]:
                 say(f"  {finding['message']}")
             say()
-            print_table(**vars(_tokens_table(stats)))
+            _tokens_table(stats).print()
         self.warn_of_faults()
 
     def warn_of_faults(self) -> None:

@@ -3,7 +3,7 @@
 import html
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from unicodedata import normalize
@@ -17,8 +17,8 @@ from bigfair.core.errors import InputError
 from bigfair.core.options import ColumnMap, column_pairs, plain_name
 from bigfair.core.tokenizer import even_spaces
 from bigfair.events.ids import checked_ids
-from bigfair.events.mind import whole_news_columns
 from bigfair.events.times import times_if_any
+from bigfair.inputs.delimited import has_digit
 from bigfair.inputs.reader import read_table_rows, refuse_unused_columns
 from bigfair.inputs.roles import Roles, other_column, parse_columns
 from bigfair.inputs.rows import (
@@ -37,18 +37,23 @@ from bigfair.inputs.rows import (
 )
 from bigfair.store import tables
 from bigfair.store.location import Place
-from bigfair.store.service import EDITED
+from bigfair.store.service import EDITED, ServiceLog
 
 
 def _state_marked_by(column: str) -> str | None:
     """That of an article for which a column such as `is_draft` or `deleted_at` is set."""
-    if not (found := _MARK.fullmatch(plain_name(column))):
-        return None
-    return _STATES[found["flag"] or found["time"]]
+    found = _MARK.fullmatch(plain_name(column))
+    return _STATES[found["flag"] or found["time"]] if found else None
 
 
+def _columns_if_mind(rows: Sequence[list[str]]) -> list[str] | None:
+    """A table with no header may be any, and so must have all MIND's columns, or four."""
+    return MIND_NEWS[: len(rows[0])] if len(rows[0]) in (4, 8) and has_digit(rows[0][0]) else None
+
+
+MIND_NEWS = ["news_id", "category", "subcategory", "title", "abstract", "url"]
+MIND_NEWS += ["entities", "more entities"]
 ARTICLES = tables.WHOLE_NEWS.remove(0)
-_OF_A_SERVICE = ("withheld", EDITED)
 ARTICLE_ROLES = Roles(
     ("news_id", "title"),
     ("abstract", "category", "published", "status", "tags", "data"),
@@ -57,8 +62,8 @@ ARTICLE_ROLES = Roles(
         "published": ["published_at", "published_time"],
         "status": ["post_status", "is_published"],
     },
-    also_reads=lambda name: name in _OF_A_SERVICE or _state_marked_by(name) is not None,
-    by_position=whole_news_columns,
+    also_reads=lambda name: name in ("withheld", EDITED) or _state_marked_by(name) is not None,
+    by_position=_columns_if_mind,
 )
 
 NOT_ARTICLES = "rows of the news table with neither id nor title"
@@ -99,17 +104,19 @@ _END_TAG = re.compile(r"</[a-z]\w*>|<br ?/?>", re.IGNORECASE)
 _BREAK = re.compile(r"</(p|div|li|h\d)>|<br ?/?>", re.IGNORECASE)
 _TAG = re.compile(r"</?[a-z][^<>]*>", re.IGNORECASE)
 _READ = pa.schema([*ARTICLES, ("state", pa.string()), ("edited", pa.int64())])
+_IS_TITLED = pc.field("title") != ""
 _NESTED = r"""^(\{\s*["']|\[\s*["'{]|\{\}$)"""
 
 
 @dataclass
 class Articles:
+    name: str
     table: pa.Table  # of `ARTICLES`
-    unpublished: pa.Array  # the ids that the table has, and that must not be recommended
     rejected: pa.Table
     rows: int
     noted: Counter[str]
-    is_ours: bool  # whether `serve --log` wrote the table
+    unpublished: Sequence[str] = ()  # the ids that the table has, and that must not be recommended
+    is_ours: bool = False  # whether `serve --log` wrote the table
 
 
 def read_articles(place: Place, column: ColumnMap = None) -> pa.Table:
@@ -121,23 +128,24 @@ def listed_articles(place: Place, column: ColumnMap) -> Articles:
     known = [*ARTICLE_ROLES.required, *ARTICLE_ROLES.optional]
     roles = replace(ARTICLE_ROLES, given=parse_columns(column_pairs(column), known))
     refuse_unused_columns(roles.given, [(place, roles)])
-    articles = articles_of(read_table_rows(place, roles), roles, insist=True)
+    articles = articles_of(str(place), read_table_rows(place, roles), roles, insist=True)
     for oddity, count in (articles.noted + reasons_of(articles.rejected)).items():
         warn(f"{place}: {count:,} × {oddity}")
     if not len(listed := articles.table.filter(pc.field("withheld").is_null())):
         raise InputError(f"{place} holds no published article. Check that it is the news table.")
-    withheld = articles.table.filter(pc.field("withheld").is_valid())["news_id"].combine_chunks()
-    return replace(
-        articles, table=listed, unpublished=pa.concat_arrays([articles.unpublished, withheld])
-    )
+    withheld = articles.table.filter(pc.field("withheld").is_valid())["news_id"].to_pylist()
+    return replace(articles, table=listed, unpublished=[*articles.unpublished, *withheld])
 
 
 def articles_of(
-    batches: Iterable[Rows], roles: Roles, time_format: str | None = None, insist: bool = False
+    name: str,
+    batches: Iterable[Rows],
+    roles: Roles,
+    time_format: str | None = None,
+    insist: bool = False,
 ) -> Articles:
     noted, total, is_ours = Counter[str](), 0, True
-    found = [_READ.empty_table()]
-    rejected = [tables.REJECTED.empty_table()]
+    found, rejected = [_READ.empty_table()], [tables.REJECTED.empty_table()]
     for batch in batches:
         rows, articles = _checked(batch, roles, time_format, noted)
         if insist and not rows.is_ours:
@@ -147,19 +155,28 @@ def articles_of(
         total, is_ours = total + len(rows), is_ours and rows.is_ours
     table = _as_last_edited(pa.concat_tables(found))
     # A draft may be the next version of a live article. One that was withdrawn is gone.
-    withdrawn = table.filter(pc.field("state") == _WITHDRAWN)["news_id"].combine_chunks()
-    live = table.filter((pc.field("state") == _LIVE) & ~pc.field("news_id").isin(withdrawn))
+    is_withdrawn = _has_id_in(table.filter(pc.field("state") == _WITHDRAWN))
+    live = table.filter((pc.field("state") == _LIVE) & ~is_withdrawn)
     noted[UNPUBLISHED] += len(table) - len(live)
-    unpublished = table.filter(~pc.field("news_id").isin(live["news_id"].combine_chunks()))
+    unpublished = pc.unique(table.filter(~_has_id_in(live))["news_id"]).to_pylist()
     # A log may serve as the news table, and name an article without its title.
-    titled = pc.field("title") != ""
-    kept = live.filter(
-        titled | ~pc.field("news_id").isin(pc.unique(live.filter(titled)["news_id"]))
-    )
+    kept = live.filter(_IS_TITLED | ~_has_id_in(live.filter(_IS_TITLED)))
     noted["rows with no title, of an article that has one"] += len(live) - len(kept)
     distinct = distinct_articles(kept, noted)
-    ids = pc.unique(unpublished["news_id"])
-    return Articles(distinct, ids, pa.concat_tables(rejected), total, noted, is_ours)
+    return Articles(name, distinct, pa.concat_tables(rejected), total, noted, unpublished, is_ours)
+
+
+def _has_id_in(articles: pa.Table) -> pc.Expression:
+    return pc.field("news_id").isin(pc.unique(articles["news_id"]))
+
+
+def first_rows(articles: pa.Table, ids: pa.Array) -> pa.Table:
+    """For each id its first row, or one of nulls."""
+    return articles.take(pc.index_in(ids, articles["news_id"]))
+
+
+def _with_column(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
+    return table.set_column(table.column_names.index(name), name, column)
 
 
 def _as_last_edited(rows: pa.Table) -> pa.Table:
@@ -167,25 +184,41 @@ def _as_last_edited(rows: pa.Table) -> pa.Table:
 
     That row lacks the texts if no model of the service had the article. The latest ones then stay.
     """
-    if not len(edited := pc.unique(rows.filter(pc.field("edited").is_valid())["news_id"])):
-        return rows
-    is_edited = pc.field("news_id").isin(edited)
-    own = rows.filter(is_edited).sort_by([("edited", "descending")])
-    withheld = own["withheld"].take(pc.index_in(edited, own["news_id"]))
-    titled_first = pa.concat_tables([own.filter(pc.field("title") != ""), own])
-    last = titled_first.take(pc.index_in(edited, titled_first["news_id"]))
-    last = last.set_column(_READ.get_field_index("withheld"), "withheld", withheld)
-    return pa.concat_tables([rows.filter(~is_edited), last])
+    edited = rows.filter(pc.field("edited").is_valid())
+    ids, own = pc.unique(edited["news_id"]), rows.filter(_has_id_in(edited))
+    own = own.sort_by([("edited", "descending")])
+    last = first_rows(pa.concat_tables([own.filter(_IS_TITLED), own]), ids)
+    last = _with_column(last, "withheld", first_rows(own, ids)["withheld"])
+    return pa.concat_tables([rows.filter(~_has_id_in(edited)), last])
+
+
+def with_edits(news: Articles, log: ServiceLog) -> Articles:
+    """A publisher's own table, with the changes that editors made in the service."""
+    edits = log.edits_after(0)
+    # What the publisher's own table has withdrawn stays so.
+    if not (edits := edits.filter(~pc.field("news_id").isin(pa.array(news.unpublished, "string")))):
+        return news
+    logged = articles_of("", read_table_rows(log.folder / "news", ARTICLE_ROLES), ARTICLE_ROLES)
+    edited = logged.table.filter(_has_id_in(edits))
+    own = first_rows(news.table, edited["news_id"])
+    # A service that never had an article logs only that it is blocked or deleted.
+    has_texts = pc.or_(pc.not_equal(edited["title"], ""), own["title"].is_null())
+    columns = {name: pc.if_else(has_texts, edited[name], own[name]) for name in ARTICLES.names}
+    # It logs null for what it was never told, but `[]` or `{}` for what an editor has cleared.
+    told = first_rows(edits.filter(_IS_TITLED)[::-1], edited["news_id"])
+    for name in ("published", "tags", "data"):
+        columns[name] = pc.coalesce(edited[name], pc.if_else(told[name].is_null(), own[name], None))
+    edited = pa.table(columns | {"withheld": edited["withheld"]}, ARTICLES)
+    return replace(news, table=pa.concat_tables([news.table.filter(~_has_id_in(edited)), edited]))
 
 
 def distinct_articles(articles: pa.Table, noted: Counter[str]) -> pa.Table:
     """The first row of each id, with its texts' white space evened out."""
     articles = tables.conformed(articles, ARTICLES)
-    articles = articles.set_column(1, "title", even_spaces(articles["title"]))
-    abstracts = even_spaces(articles["abstract"])
+    titles, abstracts = even_spaces(articles["title"]), even_spaces(articles["abstract"])
     abstracts = pc.if_else(pc.equal(abstracts, ""), None, abstracts)
-    articles = articles.set_column(ARTICLES.get_field_index("abstract"), "abstract", abstracts)
-    distinct = articles.take(pc.index_in(pc.unique(articles["news_id"]), articles["news_id"]))
+    articles = _with_column(_with_column(articles, "title", titles), "abstract", abstracts)
+    distinct = first_rows(articles, pc.unique(articles["news_id"]))
     variants = len(articles.group_by(["news_id", "title"]).aggregate([]))
     noted["duplicate articles, counted once"] += len(articles) - variants
     noted[OTHER_TITLES] += variants - len(distinct)
@@ -241,9 +274,8 @@ def _checked(
     texts = [each if rows.is_ours else _plain(each) for each in (titles, abstracts)]
     columns = [ids, texts[0], _categories(rows, noted), published.cast(tables.TIME), texts[1]]
     edited = times_if_any(rows, other_column(EDITED))
-    withheld = pc.if_else(
-        other_column(EDITED) in rows, _words(rows, other_column("withheld")), None
-    )
+    is_logged = other_column(EDITED) in rows
+    withheld = pc.if_else(is_logged, _words(rows, other_column("withheld")), None)
     columns += [withheld, _tags(rows, noted), _data(rows, noted), states, edited]
     return rows, pa.table(columns, _READ).filter(is_article)
 

@@ -5,7 +5,8 @@ such as `null` is no id.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -59,31 +60,26 @@ def anonymous_ids(given: Iterable[object]) -> list[str]:
 
 def ids_of(rows: Rows, role: str) -> pa.Array:
     """Null where there is none. It refuses a table with an unsound id."""
-    ids = values_of(rows, role)
-    for unsound, reason in _faults(rows[role], ids):
-        rows.reject(unsound, f"{role} holds {reason}").only(unsound).insist()
+    checked, ids = checked_ids(replace(rows, reasons=pa.nulls(len(rows), pa.string())), role)
+    checked.insist()
     return ids
 
 
 def checked_ids(rows: Rows, role: str, among: pa.Array | bool = True) -> tuple[Rows, pa.Array]:
     """As `ids_of`, but an unsound id costs only its row, if that is `among` these."""
-    ids = values_of(rows, role)
-    for unsound, reason in _faults(rows[role], ids):
-        rows = rows.reject(pc.and_(unsound, among), f"{role} holds {reason}")
-    return rows, ids
-
-
-def _faults(column: pa.Array, ids: pa.Array) -> Iterator[tuple[pa.Array, str]]:
+    column, ids, faults = rows[role], values_of(rows, role), {}
     if pa.types.is_floating(column.type):
         sizes = np.abs(column.to_numpy(zero_copy_only=False).astype(float))
-        yield pa.array(sizes >= _first_inexact(str(column.type))), _LOST_DIGITS
-    characters = characters_of(ids)
-    if b"E+" in characters:
-        yield pc.match_substring_regex(ids, ROUNDED).fill_null(False), _WAS_ROUNDED
+        faults[_LOST_DIGITS] = pa.array(sizes >= _first_inexact(str(column.type)))
+    if b"E+" in (characters := characters_of(ids)):
+        faults[_WAS_ROUNDED] = pc.match_substring_regex(ids, ROUNDED)
     if b"\n" in characters:
-        yield pc.match_substring(ids, "\n").fill_null(False), _SEVERAL
+        faults[_SEVERAL] = pc.match_substring(ids, "\n")
     if (pc.max(pc.binary_length(ids)).as_py() or 0) > LONGEST_ID:
-        yield pc.greater(pc.utf8_length(ids), LONGEST_ID).fill_null(False), _TOO_LONG
+        faults[_TOO_LONG] = pc.greater(pc.utf8_length(ids), LONGEST_ID)
+    for reason, unsound in faults.items():
+        rows = rows.reject(pc.and_(unsound.fill_null(False), among), f"{role} holds {reason}")
+    return rows, ids
 
 
 def _first_inexact(number_type: str) -> int:

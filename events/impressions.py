@@ -102,13 +102,11 @@ def join(entries: Entries, view_gap: int, longest_pause: int = LONGEST_PAUSE) ->
     if (time - time[begins][name] > longest_pause).any():
         is_view = ~alone
         if longest_pause:
-            is_view &= ~_repeat_views_as_clicks(
-                name[news.rows] * articles + news.values, news, clicked, alone
-            )
+            pair = name[news.rows] * articles + news.values
+            is_view &= ~_repeat_views_as_clicks(pair, news, clicked, alone)
         begins |= _after_pauses(name, time, is_view, longest_pause)
-    impression, instant = (
-        np.cumsum(new)[news.rows] - 1 for new in (begins, begins | differs(time))
-    )
+    impression = np.cumsum(begins)[news.rows] - 1
+    instant = np.cumsum(begins | differs(time))[news.rows] - 1
     return Joined(
         row=row,
         entry=order[news.rows],
@@ -169,9 +167,8 @@ def _after_pauses(name: Array, time: Array, is_view: Array, longest_pause: int) 
     begins[views] = True
     coming = len(name) - 1 - last_marked(begins[::-1], name[::-1])[::-1]
     is_near = coming < len(name)
-    is_near[is_near] = time[coming[is_near]] - time[is_near] <= min(
-        _CLOCKS_MAY_DIFFER_BY, longest_pause
-    )
+    leeway = min(_CLOCKS_MAY_DIFFER_BY, longest_pause)
+    is_near[is_near] = time[coming[is_near]] - time[is_near] <= leeway
     first_of_the_near: Array = is_near & (differs(coming) | differs(is_near))
     return first_of_the_near
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from bigfair.core.console import note
 from bigfair.core.errors import InputError
@@ -13,6 +13,7 @@ from bigfair.core.options import USUAL_VIEW_GAP, EventLogOptions, listed
 from bigfair.events.ids import anonymous_ids
 from bigfair.events.rules import EventRules, EventTypes, types_unclear
 from bigfair.events.times import check_time_format
+from bigfair.inputs.delimited import has_digit
 from bigfair.inputs.files import JSON_ARRAY, JSON_LINES, ZIP, NamedFile, list_files
 from bigfair.inputs.reader import read_rows
 from bigfair.inputs.roles import ColumnNames, Header, Roles, refuse_unmatched
@@ -20,13 +21,18 @@ from bigfair.inputs.rows import BYTES_AT_ONCE, Rows, names_of, reasons_of, refus
 from bigfair.store.location import Location, Place
 from bigfair.store.service import CLICK_ALONE
 
-_FILES_TRIED = 10
-
 LOG_ROLES = ("user_id", "news_id", "time", "impression_id", "clicked", "event", "shown")
+MIND_BEHAVIORS = ["impression_id", "user_id", "time", "history", "candidates"]
 
 AnySource = TypeVar("AnySource", bound="Source")
 
+_FILES_TRIED = 10
 _ROWS_THAT_TELL = 100
+
+
+def behavior_columns(rows: Sequence[list[str]]) -> list[str] | None:
+    """A table with no header may be any, and so must have just MIND's shape."""
+    return MIND_BEHAVIORS if len(rows[0]) == len(MIND_BEHAVIORS) and has_digit(rows[0][0]) else None
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,10 @@ class Source(ABC):
     def headers(self) -> Iterator[Header]:
         yield Header(self.roles, self.head.names)
 
+    def read_with(self, **changes: Any) -> Self:
+        """With other fields of its `Roles`."""
+        return replace(self, roles=replace(self.roles, **changes))
+
     def with_roles(self, *roles: str) -> Self:
         return replace(self, roles=self.roles.making_optional(roles))
 
@@ -71,7 +81,7 @@ class FileSource(Source):
         some = files[:_FILES_TRIED] + files[_FILES_TRIED :: len(files) // _FILES_TRIED + 1]
         first = None
         for rows in self._starts(some):
-            if set(self.roles.required) <= set(rows.table.column_names):
+            if all(role in rows for role in self.roles.required):
                 return rows
             first = rows if first is None else first
         if first is not None:
@@ -127,7 +137,7 @@ def log_roles(
     return events.making_optional(["shown", "news_id"] if "shown" in given else []), clicks
 
 
-@dataclass(frozen=True)
+@dataclass
 class EventLog(Generic[AnySource]):
     events: AnySource
     clicks: AnySource | None
@@ -185,8 +195,8 @@ class EventLog(Generic[AnySource]):
             all_clicks=self.all_clicks,
             has_ids="impression_id" in self.events.head,
         )
-        clicks = [(self.clicks, rules.for_click_log())] if self.clicks else []
-        return [(self.events, rules), *clicks]
+        of_clicks = replace(rules, has_shown=False, all_clicks=True, is_click_log=True)
+        return [(self.events, rules), *([(self.clicks, of_clicks)] if self.clicks else [])]
 
     def headers(self, others: Sequence[Source] = ()) -> Iterator[Header]:
         """Each table's first, and only then those of their other files."""

@@ -68,9 +68,7 @@ class EventTypes:
             pc.is_in(types, pa.array(some, pa.string())) for some in (self.views, self.clicks)
         )
         others = types.filter(pc.and_not(rows.reasons.is_null(), pc.or_(is_view, is_click)))
-        counts = dict(
-            zip(*(each.to_pylist() for each in pc.value_counts(others).flatten()), strict=True)
-        )
+        counts = {each["values"]: each["counts"] for each in pc.value_counts(others).to_pylist()}
         if len(counts) > _MOST_NAMED:
             return is_view, is_click, Counter({f"{OTHER_TYPE}, left out": len(others)})
         named = {f"{OTHER_TYPE} ({name or 'none':.40}), left out": n for name, n in counts.items()}
@@ -114,9 +112,6 @@ class EventRules:
     has_ids: bool  # A click's impression id means nothing if the views have none.
     is_click_log: bool = False
     forgotten: Forgotten = field(default_factory=Forgotten)
-
-    def for_click_log(self) -> "EventRules":
-        return replace(self, has_shown=False, all_clicks=True, is_click_log=True)
 
     def check(self, rows: Rows) -> CheckedEvents:
         if not self.is_click_log and "news_id" in rows and self.has_labels != ("clicked" in rows):
@@ -179,9 +174,8 @@ class EventRules:
             cells[place] = [items_of(cell) if is_list else cell for cell, is_list in pairs]
         matters, reasons = self._by_type(rows, Counter())[0].to_pylist(), rows.reasons.to_pylist()
         # With nothing to tell clicks by, a list of views would pass for so many clicks.
-        all_clicks = self.all_clicks and not (
-            self.is_click_log or self.has_shown or "event" in rows
-        )
+        tells_clicks = self.is_click_log or self.has_shown or "event" in rows
+        all_clicks = self.all_clicks and not tells_clicks
         by_row = []
         for row, (shown, own, label, position) in enumerate(zip(*cells, strict=True)):
             try:
@@ -243,9 +237,9 @@ def _articles(
 def _repeated(rows: Rows, by_row: list[list[_RowArticle]]) -> Rows:
     places = np.repeat(np.arange(len(rows)), [len(articles) for articles in by_row])
     news, labels, positions, from_shown = zip(*itertools.chain(*by_row), strict=True)
-    cells = {"news_id": news, "position": positions} | (
-        {"clicked": labels} if "clicked" in rows else {}
-    )
+    cells = {"news_id": news, "position": positions}
+    if "clicked" in rows:
+        cells["clicked"] = labels
     kept = [name for name in rows.table.column_names if name not in (*cells, "shown")]
     columns = {name: rows[name].take(places) for name in kept} | {_FROM_SHOWN: pa.array(from_shown)}
     columns |= {role: pa.array(map(cell_text, each), pa.string()) for role, each in cells.items()}

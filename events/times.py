@@ -1,6 +1,7 @@
 """Times as UTC microseconds. The machine's time zone plays no part, and nothing is guessed."""
 
 import re
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
@@ -67,10 +68,9 @@ def times_of(rows: Rows, time_format: str | None, role: str = "time") -> pa.Arra
 
 def times_if_any(rows: Rows, role: str, time_format: str | None = None) -> pa.Array:
     """For a column that nothing depends on, which may hold anything and be spelled in its own way."""
+    formats = dict.fromkeys([None, time_format])
     try:
-        return pc.coalesce(
-            *(times_of(rows, each, role) for each in dict.fromkeys([None, time_format]))
-        )
+        return pc.coalesce(*(times_of(rows, each, role) for each in formats))
     except InputError:
         return pa.nulls(len(rows), pa.int64())
 
@@ -83,10 +83,8 @@ def parse_time(text: str, time_format: str | None = None, month_first: bool = Fa
     if month_first and (american := _MONTH_FIRST.fullmatch(text.upper())):
         return _month_first(american)
     if time_format and time_format not in _MICROSECONDS:
-        try:
+        with suppress(ValueError):
             return _since_1970(datetime.strptime(text, time_format))
-        except ValueError:
-            pass
     if _NUMBER.fullmatch(text):
         if time_format in _MICROSECONDS:
             return min(int(Decimal(text) * _MICROSECONDS[time_format]), _LAST)
@@ -107,10 +105,9 @@ def _month_first(parts: re.Match[str]) -> int | None:
         if hour > 12:
             return None
         hour = hour % 12 + (12 if half == "P" else 0)
+    year = year if year > 99 else 2000 + year
     try:
-        return _since_1970(
-            datetime(year if year > 99 else 2000 + year, month, day, hour, minute, second)
-        )
+        return _since_1970(datetime(year, month, day, hour, minute, second))
     except ValueError:
         return None
 
@@ -122,13 +119,10 @@ def _since_1970(time: datetime) -> int:
 def check_time_format(time_format: str | None) -> None:
     if time_format is None or time_format in _MICROSECONDS:
         return
-    try:
-        example = datetime(2019, 11, 23, tzinfo=UTC)
-        sound = (
-            datetime.strptime(example.strftime(time_format), time_format).date() == example.date()
-        )
-    except (ValueError, re.error):
-        sound = False
+    example, sound = datetime(2019, 11, 23, tzinfo=UTC), False
+    with suppress(ValueError, re.error):
+        read = datetime.strptime(example.strftime(time_format), time_format)
+        sound = read.date() == example.date()
     if not sound:
         raise InputError(
             f"--time-format {time_format!r} does not spell a date. Give s, ms, us or ns, "

@@ -14,7 +14,7 @@ from bigfair.core.options import ColumnMap, column_pairs
 from bigfair.core.ragged import HISTORY_LIMIT
 from bigfair.events.articles import Articles, listed_articles
 from bigfair.events.ids import ids_of
-from bigfair.events.mind import behavior_columns
+from bigfair.events.log import behavior_columns
 from bigfair.inputs.files import list_files
 from bigfair.inputs.reader import read_table_rows, refuse_unused_columns
 from bigfair.inputs.roles import Roles, parse_columns

@@ -6,7 +6,7 @@ import zipfile
 import pandas as pd
 import pytest
 
-from bigfair.etl.events.non_clicks import REREADS
+from bigfair.etl.events.clicks_only import REREADS
 from bigfair.etl.job import EARLY_STRAYS
 from bigfair.inputs.reader import read_table_rows
 from bigfair.inputs.roles import Roles

@@ -2,15 +2,14 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
 from bigfair.core.options import listed
 from bigfair.etl.health import VOLUME, days_of, end_without_strays, findings_in, sound_alarm
+from bigfair.etl.ledger import Ledger
 from bigfair.etl.options import EventsOptions
-from bigfair.etl.writing.rejects import Ledger
 from bigfair.events.times import day_number
 from bigfair.store.location import Location
 from bigfair.store.manifest import EPOCH, NO_SPLIT, SPLITS, Ingestion, Manifest, Part, day_text
@@ -18,76 +17,52 @@ from bigfair.store.manifest import EPOCH, NO_SPLIT, SPLITS, Ingestion, Manifest,
 STRAYS = "rows dated long after the rest, left for a later run"
 
 _REMEDY = "If it is sound, give --accept-day DAY, or accept_day in a night's [etl]."
+_NEVER = 10**9
 _MOST_TEST_DAYS, _DAYS_FOR_A_TEST_DAY = 7, 5
 
 
-@dataclass(frozen=True)
 class Calendar:
     """Days are counted from 1970. `until` is the first day that is left out."""
 
-    since: int | None
-    until: int | None
-    test_days: int | None  # None fits the log
-    valid_days: int | None
-    late_days: int
-    today: int
-    accepted: Collection[int] | None  # the days that health checks do not keep out; None is all
-    is_strict: bool  # with --check
-
-    @classmethod
-    def of(cls, options: EventsOptions, earlier: Manifest | None = None) -> "Calendar":
-        stored, named = earlier.settings if earlier else {}, listed(options.accept_day)
-        days = [day_number(day, "--accept-day") for day in named if day.lower() != "all"]
-        test, valid = options.test_days, options.valid_days
-        return cls(
-            since=day_number(options.since, "--since"),
-            until=day_number(options.until, "--until"),
-            test_days=stored.get("test_days") if test is None else test,
-            valid_days=stored.get("valid_days") if valid is None else valid,
-            late_days=options.late_days,
-            today=(datetime.now(UTC).date() - EPOCH).days,
-            accepted=set(filter(None, days)) if len(days) == len(named) else None,
-            is_strict=options.check,
-        )
-
-    @property
-    def split_sizes(self) -> dict[str, object]:
-        return {"test_days": self.test_days, "valid_days": self.valid_days}
-
-    def settings(self) -> dict[str, object]:
-        return {"since": None if self.since is None else day_text(self.since), **self.split_sizes}
+    def __init__(self, options: EventsOptions, earlier: Manifest | None = None) -> None:
+        named, stored = listed(options.accept_day), earlier.settings if earlier else {}
+        self._accepted = [day_number(day, "--accept-day") for day in named if day.lower() != "all"]
+        self._accepts_all = len(self._accepted) < len(named)
+        since, until = day_number(options.since, "--since"), day_number(options.until, "--until")
+        self.since, self.until = since or 0, _NEVER if until is None else until
+        self.today = (datetime.now(UTC).date() - EPOCH).days
+        self.late_days, self._is_strict = options.late_days, options.check
+        given = {"test_days": options.test_days, "valid_days": options.valid_days}
+        # A size of None fits the log.
+        self.split_sizes = {name: stored.get(name) if n is None else n for name, n in given.items()}
+        self.settings = {"since": None if since is None else day_text(since), **self.split_sizes}
 
     def refuse_going_back(self, dataset: Location, end: int) -> None:
-        if self.until is not None and self.until < end:
+        if self.until < end:
             raise InputError(
                 f"{dataset} already holds events of {day_text(end - 1)}, which --until "
                 f"{day_text(self.until)} leaves out.\nGive a later --until, or choose another --out."
             )
 
-    def end(self, rows_by_day: Counter[int], earlier_end: int) -> int:
+    def end(self, ingestion: Ingestion) -> int:
         """The day after the last event that is no stray. A night with no log moves no split."""
-        wanted = {
-            day: rows
-            for day, rows in rows_by_day.items()
-            if day >= (self.since or 0) and not self._leaves_out(day)
-        }
-        end = max(earlier_end, end_without_strays(wanted, earlier_end, self.today))
-        if self.until is not None and self.until <= self.today and self.until - 1 in wanted:
+        volumes = _rows_by_day(ingestion)
+        wanted = {day: rows for day, rows in volumes.items() if self.since <= day < self.until}
+        end = max(ingestion.end, end_without_strays(wanted, ingestion.end, self.today))
+        if self.until <= self.today and self.until - 1 in wanted:
             end = self.until  # The user has named that day as the last.
-        if end <= (self.since or 0):
+        if end <= self.since:
             raise InputError(
                 f"no event lies between --since and --until. The log runs from "
-                f"{day_text(min(rows_by_day))} to {day_text(max(rows_by_day))}."
+                f"{day_text(min(volumes))} to {day_text(max(volumes))}."
             )
         return end
 
     def due(self, end: int) -> int:
         """The day after the last one that should be whole by now."""
-        is_in_the_future = end > self.today + 1  # as a simulated log may be
-        return min(self.until or end, end if is_in_the_future else self.today)
-
-    def _leaves_out(self, day: int) -> bool:
-        return self.until is not None and day >= self.until
+        if end > self.today + 1:  # A simulated log may lie in the future.
+            return end
+        return min(end if self.until == _NEVER else self.until, self.today)
 
     def keeps_splits(self, stored: Manifest, before: Ingestion) -> bool:
         """Whether today's checks and sizes leave a dataset that has no new events as it is."""
@@ -105,13 +80,12 @@ class Calendar:
                 "impression_id, and any --click-event.\n"
                 "A log of clicks only must come without a column for clicked."
             )
-        faults = []
-        if self.accepted is not None:
-            faults = [f for f in findings_in(parts, ingestion) if f.day not in self.accepted]
+        faults = [] if self._accepts_all else findings_in(parts, ingestion)
+        faults = [each for each in faults if each.day not in self._accepted]
         # An odd volume spoils no label, so only a job that nobody watches leaves such a day out.
-        failed = {each.day for each in faults if self.is_strict or each.check != VOLUME}
+        failed = {each.day for each in faults if self._is_strict or each.check != VOLUME}
         # An earlier day than the last must stop no job.
-        stops = self.is_strict and max(failed, default=0) >= (ingestion.due or ingestion.end) - 1
+        stops = self._is_strict and max(failed, default=0) >= (ingestion.due or ingestion.end) - 1
         sound_alarm(faults, stops, f"Nothing is published. Later jobs leave the day out. {_REMEDY}")
         if left_out := sorted(failed & {part.day_number for part in parts}):
             warn(
@@ -127,7 +101,7 @@ class Calendar:
         sound = [part for part in parts if part.day_number not in failed]
         days = sorted({part.day_number for part in sound}, reverse=True)
         useful = len({part.day for part in sound if part.samples})
-        test, valid = self.test_days, self.valid_days
+        test, valid = self.split_sizes.values()
         if test is None:
             sizes = [day.impressions for day in days_of(sound)]
             is_cut_short = useful > 3 and 2 * sizes[-1] < sizes[-2]  # as today is
@@ -148,16 +122,14 @@ class Calendar:
             note("Some days were learned from already, so the splits grow only as new days come.")
         return [p.model_copy(update={"split": splits.get(p.day_number, NO_SPLIT)}) for p in parts]
 
-    def count_rows(self, ledger: Ledger, ingestion: Ingestion, rows_by_day: Counter[int]) -> None:
+    def count_rows(self, ledger: Ledger, ingestion: Ingestion) -> None:
         """Enter in the ledger what all runs so far have left out or found odd."""
-        for source in ingestion.sources.values():
-            ledger.add(source.account)
-        for account in ingestion.days.values():
+        for account in (*(f.account for f in ingestion.sources.values()), *ingestion.days.values()):
             ledger.add(account)
-        for day, rows in rows_by_day.items():
-            if day < (self.since or 0):
+        for day, rows in _rows_by_day(ingestion).items():
+            if day < self.since:
                 ledger.noted["rows before --since, which feed histories only"] += rows
-            elif self._leaves_out(day):
+            elif day >= self.until:
                 ledger.noted["rows from --until on, left for a later run"] += rows
             elif day >= ingestion.end:
                 ledger.noted[STRAYS] += rows
@@ -167,3 +139,10 @@ class Calendar:
                 f"{day_text(ingestion.end - 1)}. They move no split."
             )
         ledger.noted["rows that came after their day was settled, left out"] = ingestion.late_rows
+
+
+def _rows_by_day(ingestion: Ingestion) -> Counter[int]:
+    total = Counter[int]()
+    for source in ingestion.sources.values():
+        total.update(source.rows_by_day)
+    return total

@@ -1,229 +1,122 @@
-"""Reading what is new in the logs, and accounting for every row of it."""
+"""Reading what is new in the logs, and accounting for every row of it.
 
-import uuid
+Each row is checked, and neighbours of one impression are joined into a *fragment*. Logs list an
+impression's rows together as a rule, so Spark then shuffles one row, not forty. A shuffled log
+merely has smaller fragments.
+"""
+
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial, reduce
 
+import numpy as np
 import pyarrow as pa
-from pyspark import TaskContext
-from pyspark.sql import Column, DataFrame, SparkSession
+import pyarrow.compute as pc
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql.types import AtomicType, DataType, StructType
 
 from bigfair.core.console import note, warn
 from bigfair.core.errors import InputError
-from bigfair.core.spark import collect_table, map_and_collect, map_tables, persisted, scatter
+from bigfair.core.ragged import Ragged, starts_of_runs
+from bigfair.core.spark import persisted, scatter, table_of
+from bigfair.etl.context import merged_segments, packed_segments, pages_of, position_columns
 from bigfair.etl.events.calendar import Calendar
-from bigfair.etl.events.fragments import FRAGMENTS, READ, FragmentReader
+from bigfair.etl.events.logs import FrameSource, Logs
 from bigfair.etl.job import Job
+from bigfair.etl.ledger import set_aside
+from bigfair.etl.parts import write_frame
+from bigfair.events.impressions import LONGEST_PAUSE
 from bigfair.events.log import FileSource, Source, read_log_rows
-from bigfair.events.rules import OTHER_TYPE
+from bigfair.events.rules import OTHER_TYPE, EventRules
 from bigfair.inputs.files import NamedFile
-from bigfair.inputs.reader import batch_by_role, by_role, pieces_of
-from bigfair.inputs.roles import Roles
-from bigfair.inputs.rows import Rows, column_at
+from bigfair.inputs.reader import pieces_of
+from bigfair.inputs.rows import FORGOTTEN, Rows
+from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store import migrations, tables
-from bigfair.store.dataset import DATASET
-from bigfair.store.location import Location, Place
+from bigfair.store.location import Location
 from bigfair.store.manifest import Account, EventSource, Ingestion, day_text
 from bigfair.store.tables import DataFile
 
-TableToRead = tuple[Source, FragmentReader]
-
-_FILE_BYTES = 64 * 2**20
-
-
-@dataclass(frozen=True)
-class FrameSource(Source):
-    frame: DataFrame
-
-    def stamps(self) -> dict[str, str]:
-        """Nothing tells whether a DataFrame has changed, so it counts as one file that has."""
-        return {self.name: uuid.uuid4().hex}
-
-    def batches(self) -> Iterator[Rows]:
-        whole = Rows.of(self.name, self._names, collect_table(self._selected()), 1)
-        return by_role([whole], self.roles)
-
-    @cached_property
-    def head(self) -> Rows:
-        first = Rows.of(self.name, self._names, collect_table(self._selected().limit(100)), 1)
-        return batch_by_role(first, self.roles, {}, {})
-
-    def fragments(self, number: int, reader: FragmentReader) -> DataFrame:
-        name, names = self.name, self._names
-        roles = self.roles.making_optional(["news_id"])  # A partition's cells may never name one.
-
-        def numbered(batches: Iterator[pa.Table]) -> Iterator[Rows]:
-            task = TaskContext.get()
-            first = (task.partitionId() << 33 if task else 0) + 1
-            for batch in batches:
-                yield Rows.of(name, names, batch, first)
-                first += len(batch)
-
-        return map_tables(
-            self._selected(), lambda rows: reader.read(number, by_role(numbered(rows), roles)), READ
-        )
-
-    @property
-    def _names(self) -> list[str]:
-        return [name for name, _, _ in self._fields[1]]
-
-    @cached_property
-    def _fields(self) -> tuple[DataFrame, list[tuple[str, Column, DataType]]]:
-        """The frame under names that need no quoting, and its columns with their nested fields."""
-        plain = self.frame.toDF(*(f"c{place}" for place in range(len(self.frame.columns))))
-        tops = enumerate(self.frame.schema.fields)
-        return plain, [
-            each for n, top in tops for each in _nested(top.name, plain[n], top.dataType)
-        ]
-
-    def _selected(self) -> DataFrame:
-        """Of the columns that play no role, nested ones are not worth moving."""
-        plain, fields = self._fields
-        needed = replace(self.roles, also_reads=None).places_to_read(self._names, self.name)
-        chosen = [
-            fields[place][1].alias(column_at(place))
-            for place in self.roles.places_to_read(self._names, self.name)
-            if place in needed or isinstance(fields[place][2], AtomicType)
-        ]
-        if not chosen:
-            self.roles.find(self._names, self.name)  # which names what is lacking
-        return plain.select(*chosen)
+FRAGMENTS = pa.schema(
+    {
+        "user_id": pa.string(),
+        "impression_id": pa.string(),  # null for a click that names none
+        "time": pa.int64(),
+        "source": pa.int32(),
+        "line": pa.int64(),
+        "from_click_log": pa.bool_(),  # or a click that has a row of its own among the events
+        "news_ids": pa.string(),  # one to a line
+        "clicked": pa.binary(),
+        "segments": pa.string(),
+        "page": pa.string(),
+        "positions": pa.binary(),
+        "shuffled": pa.bool_(),
+    }
+)
+# Reading a file ends with one row that holds what was counted in it.
+_READ = FRAGMENTS.append(pa.field("account", pa.string()))
 
 
-def _nested(name: str, column: Column, kind: DataType) -> Iterator[tuple[str, Column, DataType]]:
-    yield name, column, kind
-    for field in kind.fields if isinstance(kind, StructType) else ():
-        yield from _nested(f"{name}.{field.name}", column.getField(field.name), field.dataType)
-
-
-def source_of(
-    table: DataFrame | Place, kind: str, roles: Roles, out: Location, encoding: str = "utf-8"
-) -> Source:
-    """The dataset may lie inside a table's folder, and is no part of the table."""
-    if isinstance(table, DataFrame):
-        return FrameSource(f"the DataFrame of {kind}", roles, table)
-    source = FileSource.of(table, kind, roles, encoding)
-    if not out.resolved().below(Location.of(table).resolved()):
-        return source
-    others = {key: f for key, f in source.files.items() if not DATASET.holds(out, f.location)}
-    return replace(source, files=others)
-
-
-def read_fragments(
-    source: Source, spark: SparkSession, wanted: Mapping[str, int], reader: FragmentReader
-) -> DataFrame:
-    """`wanted` holds the files to read, and the number that each is known by."""
-    if isinstance(source, FrameSource):
-        return source.fragments(wanted[source.name], reader)
-    assert isinstance(source, FileSource)
-    roles = source.roles
-
-    def read(work: Iterator[tuple[int, NamedFile, range | None]]) -> Iterator[pa.Table]:
-        for number, file, piece in work:
-            yield from reader.read(number, read_log_rows(file, roles, piece))
-
-    files = [(wanted[key], file) for key, file in source.files.items() if key in wanted]
-    work = [(number, file, piece) for number, file in files for piece in pieces_of(file)]
-    return scatter(spark, work, read, READ)
-
-
-@dataclass(frozen=True)
-class Intake:
-    fresh: DataFrame  # the fragments of the files that were read
-    fragments: DataFrame  # and with them those that the last run left open
-    sources: dict[str, EventSource]
-    late_rows: int
-
-
-def rows_by_day(sources: Mapping[str, EventSource]) -> Counter[int]:
-    total: Counter[int] = Counter()
-    for source in sources.values():
-        total.update(source.rows_by_day)
-    return total
-
-
-def files_to_read(
-    logs: Sequence[TableToRead], before: Ingestion, calendar: Calendar
-) -> dict[str, str]:
+def files_to_read(logs: Logs, calendar: Calendar, before: Ingestion) -> dict[str, str]:
     """The stamps of files that are new or changed, or that hold days which were not yet due."""
-    stamps = {key: stamp for source, _ in logs for key, stamp in source.stamps().items()}
-    known = {key: before.sources[key] for key in stamps if key in before.sources}
-    changed = {
-        key for key, stamp in stamps.items() if key not in known or known[key].stamp != stamp
-    }
-    if not changed and calendar.end(rows_by_day(before.sources), before.end) == before.end:
-        return {}
-    waiting = {
-        key
-        for key, source in known.items()
-        if any(before.end <= day < (calendar.until or day + 1) for day in source.rows_by_day)
-    }
-    return {key: stamp for key, stamp in stamps.items() if key in changed | waiting}
-
-
-def files_for_a_new_segment(source: Source, before: Ingestion) -> dict[str, str]:
-    """The stamps of files that were read already, and hold days that can still change."""
-    warn(
-        f"days before {day_text(before.settled)} are settled, and get no value for a new "
-        "segment. To give them one, build the dataset anew."
-    )
-    known = before.sources
-    return {
-        key: stamp
-        for key, stamp in source.stamps().items()
-        if key in known and any(day >= before.settled for day in known[key].rows_by_day)
-    }
+    stamps, known = logs.stamps(), before.sources
+    days = {key: known[key].rows_by_day for key in stamps if key in known}
+    wanted = {key for key in stamps if key not in known or known[key].stamp != stamps[key]}
+    if wanted or calendar.end(before) != before.end:
+        wanted |= {k for k in days if any(before.end <= day < calendar.until for day in days[k])}
+    if logs.job.adds_segments:
+        warn(
+            f"days before {day_text(before.settled)} are settled, and get no value for a new "
+            "segment. To give them one, build the dataset anew."
+        )
+        wanted |= {k for k in logs.events.stamps() if max(days.get(k) or [-1]) >= before.settled}
+    return {key: stamp for key, stamp in stamps.items() if key in wanted}
 
 
 def take_in(
-    job: Job,
-    logs: Sequence[TableToRead],
-    stamps: Mapping[str, str],
-    before: Ingestion,
-    cleanup: ExitStack,
-) -> Intake:
-    keys = list({**before.sources, **stamps})
+    logs: Logs, calendar: Calendar, before: Ingestion, stamps: Mapping[str, str]
+) -> tuple[DataFrame, Ingestion]:
+    """The fragments of these files and those that the last run left open, and the new counts.
+
+    The latter are marked `stored`, and also `superseded` if their file was read again.
+    """
+    job, keys = logs.job, list({**before.sources, **stamps})
     wanted = {key: number for number, key in enumerate(keys) if key in stamps}
     note(f"Reading {len(wanted):,} new or changed files")
-    frames = [read_fragments(source, job.spark, wanted, reader) for source, reader in logs]
-    read = persisted(cleanup, reduce(DataFrame.union, frames))
+    frames = (
+        FragmentReader(logs, rules, calendar, before.settled).frame(job.spark, source, wanted)
+        for source, rules in logs.tables()
+    )
+    read = persisted(job.cleanup, reduce(DataFrame.union, frames))
 
     found = {key: EventSource(stamp=stamp) for key, stamp in stamps.items()}
     for number, text in read.select("source", "account").dropna().collect():
         piece, file = EventSource.model_validate_json(text), found[keys[number]]
-        days = Counter(file.rows_by_day) + Counter(piece.rows_by_day)
         found[keys[number]] = EventSource(
             stamp=file.stamp,
-            rows_by_day=days,
+            rows_by_day=Counter(file.rows_by_day) + Counter(piece.rows_by_day),
             rows_by_position=Counter(file.rows_by_position) + Counter(piece.rows_by_position),
             account=file.account + piece.account,
         )
-    for source, _ in logs:
+    for source, _ in logs.tables():
         _check(job, source.name, [found[key] for key in source.stamps() if key in found])
-
-    fresh = read.where(F.col("account").isNull()).drop("account")
-    left_open = read_frame(job, before.open_events, FRAGMENTS)
-    fragments = fresh.withColumn("superseded", F.lit(False)).union(
-        left_open.withColumn("superseded", F.col("source").isin(list(wanted.values())))
-    )
-    late = sum(_late_rows(file, before.sources.get(key), before) for key, file in found.items())
-    if late:
+    if late := sum(_late_rows(found[key], before.sources.get(key), before) for key in found):
         warn(
             f"{late:,} rows came after their day was settled, and are not taken in. "
             "To have them, build the dataset anew. For next time, raise --late-days."
         )
-    return Intake(fresh, fragments, before.sources | found, before.late_rows + late)
+
+    fresh = read.where(F.col("account").isNull()).drop("account").withColumn("stored", F.lit(False))
+    fragments = fresh.union(read_stored(job, before.open_events, FRAGMENTS))
+    superseded = F.col("stored") & F.col("source").isin(list(wanted.values()))
+    counts = {"sources": before.sources | found, "late_rows": before.late_rows + late}
+    return fragments.withColumn("superseded", superseded), before.model_copy(update=counts)
 
 
 def _check(job: Job, name: str, files: Sequence[EventSource]) -> None:
     account = sum((file.account for file in files), Account())
-    sound = sum(sum(file.rows_by_day.values()) for file in files)
-    job.ledger.check_stored(name, account, sound + sum(account.rejected.values()))
+    job.ledger.check(name, account, sound := sum(sum(f.rows_by_day.values()) for f in files))
     if job.previous:
         return
     for oddity, count in account.noted.items():
@@ -238,21 +131,118 @@ def _late_rows(file: EventSource, known: EventSource | None, before: Ingestion) 
     return sum(rows for day, rows in added.items() if day < before.settled)
 
 
-def write_frame(
-    frame: DataFrame, location: Location, folder: str, schema: pa.Schema
-) -> list[DataFile]:
-    """Keep a DataFrame in the dataset for the next job."""
+class FragmentReader:
+    """Reads one table, of events or of clicks. Rows before `first_day` are only counted."""
 
-    def write(batches: Iterator[pa.Table]) -> Iterator[DataFile]:
-        for some in _gathered(batches):
-            yield tables.write_table(location, folder, some.cast(schema))
+    def __init__(self, logs: Logs, rules: EventRules, calendar: Calendar, first_day: int) -> None:
+        self._location, self._segments = logs.job.location, logs.events.roles.segments
+        self._rules = replace(rules, forgotten=logs.forgotten)
+        self._watch = logs.watch if rules.is_click_log or not logs.clicks else None
+        self._calendar, self._first_day = calendar, first_day
 
-    return map_and_collect(frame.select(*schema.names), write, DataFile)
+    def frame(self, spark: SparkSession, source: Source, wanted: Mapping[str, int]) -> DataFrame:
+        """`wanted` holds the files to read, and the number that each is known by."""
+        if isinstance(source, FrameSource):
+            return source.map_rows(partial(self.read, wanted[source.name]), _READ)
+        assert isinstance(source, FileSource)
+        roles = source.roles
+
+        def read(work: Iterator[tuple[int, NamedFile, range | None]]) -> Iterator[pa.Table]:
+            for number, file, piece in work:
+                yield from self.read(number, read_log_rows(file, roles, piece))
+
+        files = [(wanted[key], file) for key, file in source.files.items() if key in wanted]
+        work = [(number, file, piece) for number, file in files for piece in pieces_of(file)]
+        return scatter(spark, work, read, _READ)
+
+    def read(self, source: int, batches: Iterable[Rows]) -> Iterator[pa.Table]:
+        account, rows_by_day, rows_by_position = Account(), Counter[int](), Counter[int]()
+        views_from = self._calendar.since * MICROSECONDS_PER_DAY - LONGEST_PAUSE
+        for rows, events, noted in map(self.checked, batches):
+            days = (times := events["time"].to_numpy()) // MICROSECONDS_PER_DAY
+            rows_by_day.update(dict(np.transpose(np.unique(days, return_counts=True)).tolist()))
+            if "position" in events.column_names:
+                views = events["position"].filter(pc.invert(events["from_click_log"])).to_numpy()
+                at_0_1_and_later = np.bincount(views.clip(max=3), minlength=4)[1:].tolist()
+                rows_by_position += Counter(dict(enumerate(at_0_1_and_later)))
+            theirs = self._rules.forgotten.named_in((rejected := rows.rejected())["content"])
+            noted[FORGOTTEN] += int(theirs.sum())
+            account += set_aside(self._location, rejected.filter(~theirs)) + Account(noted=noted)
+            wanted = events["clicked"].to_numpy() | (times >= views_from)
+            wanted &= (days >= self._first_day) & (days < self._calendar.until)
+            if wanted.any():
+                yield _fragments(events if wanted.all() else events.filter(wanted), source)
+        counted = EventSource(
+            stamp="", rows_by_day=rows_by_day, rows_by_position=rows_by_position, account=account
+        )
+        yield table_of(_READ, source=[source], account=[counted.model_dump_json()])
+
+    def checked(self, rows: Rows) -> tuple[Rows, pa.Table, Counter[str]]:
+        """The rows with their faults marked, the sound ones in plain types, and oddities."""
+        if self._watch:
+            self._watch.check(rows)
+        checked = self._rules.check(rows)
+        rows, sound, noted = checked.rows, checked.sound, checked.noted
+        events = pa.table(
+            {
+                "user_id": checked.users,
+                "impression_id": checked.impressions,
+                "time": checked.times,
+                "line": rows.lines,
+                "news_id": checked.news,
+                "clicked": checked.clicked,
+                "from_click_log": checked.click_alone,
+                "segments": packed_segments(rows, self._segments),
+                "page": pages_of(rows),
+                **position_columns(rows, sound, noted),
+            }
+        )
+        return rows, events.filter(sound) if sound.false_count else events, noted
 
 
-def read_frame(job: Job, files: Sequence[DataFile], schema: pa.Schema) -> DataFrame:
-    location = job.location
-    stored = job.previous.ingestion if job.previous else None
+def _fragments(events: pa.Table, source: int) -> pa.Table:
+    keys = events.select(["user_id", "impression_id", "time", "from_click_log"]).columns
+    starts = np.flatnonzero(starts_of_runs(*keys) | events["from_click_log"].to_numpy())
+    offsets, first = np.append(starts, len(events)).astype(np.int32), events.take(starts)
+    news = pa.ListArray.from_arrays(offsets, events["news_id"].combine_chunks())
+    unnamed = pc.if_else(first["from_click_log"], None, instant_ids(first))
+    columns = {n: first[n] for n in ("user_id", "time", "line", "from_click_log", "page")} | {
+        "impression_id": pc.coalesce(first["impression_id"], unnamed),
+        "source": np.full(len(starts), source),
+        "news_ids": pc.binary_join(news, "\n"),
+        "clicked": Ragged(events["clicked"].to_numpy(), np.diff(offsets)).to_bytes(np.int8),
+        "segments": merged_segments(events["segments"], starts),
+    }
+    if "position" in events.column_names:
+        positions = Ragged(events["position"].to_numpy(), np.diff(offsets))
+        columns["positions"] = positions.to_bytes(np.int16)
+        columns["shuffled"] = np.logical_and.reduceat(events["shuffled"].to_numpy(), starts)
+    return table_of(_READ, **columns)
+
+
+def instant_ids(fragments: pa.Table) -> pa.ChunkedArray:
+    """The id of views that the log gives none."""
+    instant = [fragments["user_id"].fill_null(""), fragments["time"].cast(pa.string())]
+    return pc.binary_join_element_wise(*instant, "@")
+
+
+def news_ids_in(fragments: pa.Table) -> pa.Array:
+    return pc.split_pattern(fragments["news_ids"].combine_chunks(), "\n").values
+
+
+def keep_open(fragments: DataFrame, location: Location) -> list[DataFile]:
+    """Store them, so that the next run does not depend on today's files still being there."""
+    # A fragment of a file that was read again must not pile up night after night.
+    again, others = fragments.where("superseded").alias("old"), fragments.where("not superseded")
+    content = "user_id", "impression_id", "time", "source", "from_click_log", "news_ids", "clicked"
+    same = [F.col(f"old.{name}").eqNullSafe(F.col(f"new.{name}")) for name in content]
+    kept = others.union(again.join(others.alias("new"), same, "anti"))
+    return write_frame(kept, location, "ingestion/events", FRAGMENTS)
+
+
+def read_stored(job: Job, files: Sequence[DataFile], schema: pa.Schema) -> DataFrame:
+    """What the last run left for this one, marked as `stored`."""
+    location, stored = job.location, job.previous and job.previous.ingestion
     has_floats = bool(stored and stored.is_of_format_1)
 
     def read(some: Iterator[DataFile]) -> Iterator[pa.Table]:
@@ -260,15 +250,4 @@ def read_frame(job: Job, files: Sequence[DataFile], schema: pa.Schema) -> DataFr
             table = tables.conformed(tables.read_table(location, file), schema)
             yield migrations.events_with_whole_ids(table) if has_floats else table
 
-    return scatter(job.spark, files, read, schema)
-
-
-def _gathered(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
-    held, size = [], 0
-    for batch in batches:
-        held.append(batch)
-        if (size := size + batch.nbytes) >= _FILE_BYTES:
-            yield pa.concat_tables(held)
-            held, size = [], 0
-    if held:
-        yield pa.concat_tables(held)
+    return scatter(job.spark, files, read, schema).withColumn("stored", F.lit(True))

@@ -162,7 +162,7 @@ def test_strays_are_told_from_a_log_that_goes_on(later, today, end):
 def split(days, failed=(), earlier=(), last=100, **options):
     rng, calendar = (
         np.random.default_rng(0),
-        Calendar.of(EventsOptions("e", "n", "o", **options)),
+        Calendar(EventsOptions("e", "n", "o", **options)),
     )
     parts = [day_of_counts(rng, day, 100 if day < days - 1 else last) for day in range(days)]
     return calendar.assign_splits(parts, {FIRST + day for day in failed}, earlier)

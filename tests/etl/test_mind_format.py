@@ -7,8 +7,8 @@ import json
 import pytest
 
 from bigfair.core.errors import InputError
-from bigfair.etl.mind import BehaviorsFormat, read_behaviors, read_news
-from bigfair.etl.writing.rejects import Ledger
+from bigfair.etl.ledger import Ledger
+from bigfair.etl.mind import BehaviorsReader, read_news
 from bigfair.inputs import delimited
 from bigfair.inputs.delimited import cut_into_chunks
 from bigfair.inputs.files import list_files
@@ -35,9 +35,8 @@ def saved_forms(rows, header):
 def behaviors(folder, content):
     (folder / "behaviors.tsv").write_bytes(content.encode())
     chunks, _ = cut_into_chunks(Location.of(folder / "behaviors.tsv"), "")
-    layout = BehaviorsFormat.of(chunks, "")
-    tables = [read_behaviors("train", "", layout, chunk).drop_columns("line") for chunk in chunks]
-    return [row for table in tables for row in table.to_pylist()]
+    tables = BehaviorsReader("train", "", chunks, []).read(chunks)
+    return [row for table in tables for row in table.drop_columns("line").to_pylist()]
 
 
 @pytest.mark.parametrize(
@@ -78,8 +77,8 @@ def test_the_early_layout_has_no_impression_ids(tmp_path):
 )
 def test_news_read_the_same(tmp_path, content):
     (tmp_path / "news.tsv").write_bytes(content.encode())
-    news = read_news(list_files(tmp_path)[0], Ledger(Location.of(tmp_path), 0))
-    assert [list(row.values()) for row in news.articles.to_pylist()] == [
+    Ledger(Location.of(tmp_path), 0).add_articles(news := read_news(list_files(tmp_path)[0]))
+    assert [list(row.values()) for row in news.table.to_pylist()] == [
         [row[0], row[3], row[1], *[None] * 5] for row in NEWS
     ]
 
@@ -89,4 +88,4 @@ def test_an_abstract_does_not_pass_for_a_title(tmp_path):
         "N1\tsports\tTitle\tAbstract\thttps://example.com/1\t[]\t[]\n"
     )
     with pytest.raises(InputError, match="another is missing"):
-        read_news(list_files(tmp_path)[0], Ledger(Location.of(tmp_path), 0))
+        Ledger(Location.of(tmp_path), 0).add_articles(read_news(list_files(tmp_path)[0]))

@@ -9,9 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from bigfair.core.errors import InputError
-from bigfair.etl.writing.news import index_news, read_news_table
-from bigfair.etl.writing.rejects import Ledger
-from bigfair.events.articles import ARTICLE_ROLES, plain_text, read_articles
+from bigfair.etl.news import index_news
+from bigfair.events.articles import ARTICLE_ROLES, articles_of, plain_text, read_articles
 from bigfair.inputs.reader import read_table_rows
 from bigfair.store.location import Location
 from bigfair.store.service import NEWS, ServiceLog
@@ -99,12 +98,8 @@ def test_an_article_that_is_withdrawn_later_loses_its_title_in_a_dataset(tmp_pat
     known = None
     for status in ("publish", "trash"):
         (tmp_path / "n").write_text(f"news_id,title,status\na,A,publish\nb,B,{status}\nc,C,draft\n")
-        rows, ledger = (
-            read_table_rows(tmp_path / "n", ARTICLE_ROLES),
-            Ledger(Location.of(tmp_path), 0),
-        )
-        news = read_news_table("n", rows, ARTICLE_ROLES, ledger, known=known)
-        known = index_news(news.articles, [], known)
+        news = articles_of("n", read_table_rows(tmp_path / "n", ARTICLE_ROLES), ARTICLE_ROLES)
+        known = index_news(news, [], known)
     assert known.select(["news_id", "title"]).to_pydict() == {
         "news_id": ["a", "b"],
         "title": ["A", None],

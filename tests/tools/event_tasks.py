@@ -11,17 +11,14 @@ import pyarrow.compute as pc
 from bigfair.core.ragged import Ragged
 from bigfair.etl.events.assembly import IMPRESSION, Assembler
 from bigfair.etl.events.calendar import Calendar
-from bigfair.etl.events.fragments import news_ids_in
-from bigfair.etl.events.logs import Logs, read_news
+from bigfair.etl.events.intake import FragmentReader, news_ids_in
+from bigfair.etl.events.logs import Logs
 from bigfair.etl.job import Job
+from bigfair.etl.news import index_news
 from bigfair.etl.options import EventsOptions
-from bigfair.etl.writing.context import first_position
-from bigfair.etl.writing.news import index_news
-from bigfair.etl.writing.rejects import Ledger
-from bigfair.events.impressions import LONGEST_PAUSE
 from bigfair.store import tables
 from bigfair.store.location import Location
-from bigfair.store.manifest import Account, EventSource
+from bigfair.store.manifest import Account, EventSource, Ingestion
 
 
 @dataclass
@@ -42,33 +39,29 @@ class Assembled:
 
 
 def opened(events, news, column="", **options):
-    """The articles, the logs and their readers. It writes rejected rows to ./out."""
+    """The job, the logs and their readers. It writes rejected rows to ./out."""
     options = EventsOptions(events, news, "out", column=shlex.split(column), **options)
-    out = Location.of("out")
-    job = Job(out, options, None, None, Ledger(out, options.max_rejected))
-    source, articles = read_news(options, job, None)
-    logs = Logs.of(options, job, source, articles.ids)
-    return job, articles, logs, logs.readers(job, Calendar.of(options), 0)
+    job = Job(Location.of("out"), options, None, None)
+    logs, calendar = Logs(options, job, None), Calendar(options)
+    logs.refuse_if_hopeless(job.ledger.max_rejected)
+    readers = [(table, FragmentReader(logs, rules, calendar, 0)) for table, rules in logs.tables()]
+    return job, logs, readers
 
 
 def assembled(events, news="news.csv", column="", **options):
-    job, articles, logs, readers = opened(events, news, column, **options)
+    job, logs, readers = opened(events, news, column, **options)
     read = pa.concat_tables(t for table, reader in readers for t in reader.read(0, table.batches()))
     sources = [EventSource.model_validate_json(r) for r in read["account"].drop_null().to_pylist()]
     read = read.filter(read["account"].is_null())
-    catalogue = index_news(articles.articles, news_ids_in(read).to_pylist())
+    catalogue = logs.news = index_news(logs.articles, news_ids_in(read).to_pylist(), None)
     ids = catalogue["news_id"].combine_chunks()
 
     read = read.append_column("superseded", pa.repeat(False, len(read)))
     strangers = pc.if_else(read["user_id"].is_null(), read["impression_id"], None)
     order = [(name, "ascending") for name in ("user_id", "stranger", "time", "line")]
-    patience, first = (
-        0 if logs.clicks_only else LONGEST_PAUSE,
-        first_position(dict(enumerate(sources))),
-    )
-    assembler = Assembler(job.location, "log", round(logs.gap * 10**6), patience, 0, 0, first)
+    before = Ingestion.model_construct(settled=0, sources=dict(enumerate(sources)))
     arranged = read.append_column("stranger", strangers).sort_by(order)
-    timeline = pa.concat_tables(assembler.assemble([arranged], ids))
+    timeline = pa.concat_tables(Assembler(logs, before, 0).assemble([arranged]))
 
     days = map(Account.model_validate_json, timeline["account"].drop_null().to_pylist())
     for account in (*(each.account for each in sources), *days):

@@ -245,3 +245,25 @@ def test_editors_changes_in_a_services_log_hold_over_the_publishers_own_table(
             "blocked": ("Own", True, "blocked"),
             "added": ("Added", False, None),
         }
+
+
+def test_tags_and_data_that_an_editor_cleared_stay_so_and_untold_ones_are_the_publishers(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    log, view = ServiceLog(Location.of("log")), {"time": 10**15, "user_id": "u", "clicked": True}
+    log.add_events("1-a", date(2001, 9, 9), pa.Table.from_pylist([view | {"news_id": "a"}], EVENTS))
+    rows = [
+        {"news_id": "a", "title": "T", "tags": ["free"], EDITED: 1},
+        {"news_id": "a", "title": "T", "tags": [], EDITED: 2},
+        {"news_id": "a", "withheld": "blocked", EDITED: 3},
+        {"news_id": "b", "title": "T", "data": "{}", EDITED: 4},
+        {"news_id": "c", "title": "T", EDITED: 5},
+    ]
+    log.add_news(pa.Table.from_pylist(rows, NEWS))
+    own = {"news_id": list("abc"), "title": "Own", "tags": "premium", "data": '{"n":1}'}
+    pd.DataFrame(own).to_csv("news.csv", index=False)
+    assert assembled("log/events").news.select(["tags", "data"]).to_pydict() == {
+        "tags": [None, ["premium"], ["premium"]],
+        "data": ['{"n":1}', None, '{"n":1}'],
+    }

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from bigfair.core.errors import InputError
-from bigfair.etl.events.hidden_labels import LabelWatch
+from bigfair.etl.events.clicks_only import LabelWatch
 from bigfair.inputs.reader import read_table_rows
 from bigfair.inputs.roles import Roles
 
@@ -45,13 +45,13 @@ def test_a_column_that_tells_clicks_from_views_is_noticed(tmp_path, name, cells,
     rows = log_with(tmp_path, name, list(cells), shown)
     if advice:
         with pytest.raises(InputError, match=f"--column {advice}"):
-            LabelWatch.of(rows)
+            LabelWatch(rows)
     else:
-        LabelWatch.of(rows).check(rows)
+        LabelWatch(rows).check(rows)
 
 
 def test_so_is_one_whose_other_values_are_in_a_later_file(tmp_path):
-    watch = LabelWatch.of(log_with(tmp_path, "kind", ["click"]))
+    watch = LabelWatch(log_with(tmp_path, "kind", ["click"]))
     with pytest.raises(InputError, match="click, view"):
         watch.check(log_with(tmp_path, "kind", ["view"]))
     with pytest.raises(InputError, match="clicked=label"):

@@ -3,7 +3,7 @@
 import pytest
 
 from bigfair.core.errors import InputError
-from bigfair.etl.events.intake import source_of
+from bigfair.etl.events.logs import source_of
 from bigfair.inputs.roles import Roles
 from bigfair.store.location import Location
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,26 +12,12 @@ from bigfair.core.hashing import digest_of
 from bigfair.core.metrics import PositionEffect
 from bigfair.core.ragged import Array, Ragged
 from bigfair.core.spark import scatter_and_collect
-from bigfair.etl.writing.parts import sample_places
-from bigfair.signals.definitions import (
-    DETAILS,
-    MIX_COLUMNS,
-    RECENT_CLICKS,
-    SIGNALS,
-    counted_signals,
-    packed,
-)
+from bigfair.etl.parts import sample_places
+from bigfair.signals import definitions, reports
+from bigfair.signals.definitions import DETAILS, MIX_COLUMNS, SIGNALS, counted_signals, packed
 from bigfair.signals.facts import PAGE
 from bigfair.signals.replay import DayReplay
-from bigfair.signals.reports import (
-    at_midnight,
-    count_reports,
-    days_reached,
-    read_reports,
-    reports_table,
-    stamps_of,
-    totals_table,
-)
+from bigfair.signals.reports import count_reports, days_reached
 from bigfair.signals.totals import REMEMBERED_DAYS, Totals
 from bigfair.store import Dataset, tables
 from bigfair.store.documents import Record
@@ -49,11 +34,7 @@ from bigfair.store.manifest import (
 )
 from bigfair.store.tables import DataFile
 
-
-class _RenewedPart(NamedTuple):
-    place: int
-    part: Part
-    signals: list[str]
+_Renewed = tuple[int, Part, list[str]]  # a part's place, the part, and the names of its signals
 
 
 class _CountedDay(Record):
@@ -62,14 +43,10 @@ class _CountedDay(Record):
     totals: DataFile
 
 
-def is_up_to_date(manifest: Manifest, delay: int) -> bool:
-    stored = manifest.popularity
-    return bool(stored and _has_all_signals(stored, manifest) and stored.delay_seconds == delay)
-
-
-def _has_all_signals(popularity: Popularity, manifest: Manifest) -> bool:
+def whole_signals(stored: Popularity | None, manifest: Manifest) -> Popularity | None:
+    """None if they lack any of today's signals."""
     counted = (signal.name for signal in counted_signals((), manifest.is_sampled))
-    return {*SIGNALS, *DETAILS, *counted} <= set(popularity.signals)
+    return stored if stored and {*SIGNALS, *DETAILS, *counted} <= set(stored.signals) else None
 
 
 def add_signals(
@@ -80,37 +57,30 @@ def add_signals(
     weights: PositionEffect | None,
 ) -> Manifest:
     """First each day's totals are counted, and then each part's candidates look theirs up."""
-    parts = dataset.manifest.parts
-    stamps, last = stamps_of(parts, delay, weights), max(part.day_number for part in parts)
+    parts = list(dataset.manifest.parts)
+    before = whole_signals(before, dataset.manifest) or Popularity(delay_seconds=delay, days={})
+    stamps, last = reports.stamps_of(parts, delay, weights), max(by_day(parts))
     lacking = {part.day_number for part in parts if not part.signals}
-    if not (before and _has_all_signals(before, dataset.manifest)):
-        before = Popularity(delay_seconds=delay, days={})
-    days = {
-        day: entry
-        for day, entry in before.days.items()
-        if entry.stamp == stamps.get(day) and day not in lacking
-    }
-    reports = {day: before.reports[day] for day in days}
-    stale = {place: part for place, part in enumerate(parts) if part.day_number not in days}
+    kept = {day for day, entry in before.days.items() if entry.stamp == stamps.get(day)} - lacking
+    days, files = {day: before.days[day] for day in kept}, {d: before.reports[d] for d in kept}
     note("Counting popularity")
-    for each in _count_days(spark, dataset, stamps.keys() - days.keys(), delay, weights):
-        reports[each.day] = each.reports
+    for each in _count_days(spark, dataset, stamps.keys() - kept, delay, weights):
+        files[each.day] = each.reports
         if each.day <= last:  # A later one has only what the delay carries past the last midnight.
             days[each.day] = PopularityDay(stamp=stamps[each.day], totals=each.totals)
-
-    renewed, names = list(parts), set(before.signals)
-    for place, part, own_names in _look_up(spark, dataset, stale, reports, days, delay):
-        renewed[place] = part
-        names.update(own_names)
     popularity = Popularity(
         delay_seconds=delay,
         days=dict(sorted(days.items())),
-        reports=dict(sorted(reports.items())),
+        reports=dict(sorted(files.items())),
         has_details=True,
-        signals=sorted(names),
         view_weights=weights,
     )
-    return dataset.manifest.model_copy(update={"parts": renewed, "popularity": popularity})
+    names = set(before.signals)
+    for place, part, own_names in _look_up(spark, dataset, stamps.keys() - kept, popularity):
+        parts[place] = part
+        names.update(own_names)
+    popularity = popularity.model_copy(update={"signals": sorted(names)})
+    return dataset.manifest.model_copy(update={"parts": parts, "popularity": popularity})
 
 
 def _count_days(
@@ -132,9 +102,9 @@ def _count_days(
             batch, done = Batch(location), []
             for day in some_days:
                 counted = count_reports(location, sources[day], day, delay, weights, is_sampled)
-                reports = batch.add("popularity/reports", reports_table(counted), 2**20)
-                totals = batch.add("popularity/totals", totals_table(Totals.of(*counted)))
-                done.append(_CountedDay(day=day, reports=reports, totals=totals))
+                by_minute = batch.add("popularity/reports", reports.reports_table(counted), 2**20)
+                totals = batch.add("popularity/totals", reports.totals_table(Totals.of(*counted)))
+                done.append(_CountedDay(day=day, reports=by_minute, totals=totals))
             yield from batch.write(done)
 
     batches = in_batches(list(sources), busy_days(dataset.manifest.parts).__contains__)
@@ -142,24 +112,20 @@ def _count_days(
 
 
 def _look_up(
-    spark: SparkSession,
-    dataset: Dataset,
-    stale: Mapping[int, Part],
-    reports: Mapping[int, DataFile],
-    days: Mapping[int, PopularityDay],
-    delay: int,
-) -> list[_RenewedPart]:
-    location, is_sampled = dataset.location, dataset.manifest.is_sampled
-    own_parts, busy = by_day(stale.values()), busy_days(dataset.manifest.parts)
-    own_reports = {day: reports[day] for day in own_parts}
+    spark: SparkSession, dataset: Dataset, days: set[int], popularity: Popularity
+) -> list[_Renewed]:
+    location, manifest, delay = dataset.location, dataset.manifest, popularity.delay_seconds
+    stale = {place: part for place, part in enumerate(manifest.parts) if part.day_number in days}
+    own_parts, is_sampled = by_day(stale.values()), manifest.is_sampled
+    own_reports = {day: popularity.reports[day] for day in own_parts}
     remembered = {day - ago for day in own_parts for ago in range(REMEMBERED_DAYS + 1)}
-    totals = {day: days[day] for day in remembered & days.keys()}
+    totals = {day: popularity.days[day] for day in remembered & popularity.days.keys()}
 
-    def look_up(batches: Iterator[list[int]]) -> Iterator[_RenewedPart]:
+    def look_up(batches: Iterator[list[int]]) -> Iterator[_Renewed]:
         @lru_cache(1)
         def replay_of(day: int) -> DayReplay:
-            today = read_reports(location, own_reports[day])
-            return DayReplay(today, at_midnight(location, totals, day))
+            today = reports.read_reports(location, own_reports[day])
+            return DayReplay(today, reports.at_midnight(location, totals, day))
 
         for places in batches:
             batch, done, names = Batch(location), [], []
@@ -168,10 +134,11 @@ def _look_up(
                 signals, recent = replay.signals_of(location, part, others, delay, is_sampled)
                 done.append(_with_signals(location, batch, part, signals, recent))
                 names.append(list(signals))
-            yield from map(_RenewedPart, places, batch.write(done), names)
+            yield from zip(places, batch.write(done), names, strict=True)
 
+    busy = busy_days(manifest.parts)
     batches = in_batches(list(stale), lambda place: stale[place].day_number in busy)
-    return scatter_and_collect(spark, batches, look_up, _RenewedPart)
+    return scatter_and_collect(spark, batches, look_up, tuple[int, Part, list[str]])
 
 
 def _with_signals(
@@ -186,7 +153,7 @@ def _with_signals(
     }
     others = {name: each for name, each in signals.items() if name not in (*SIGNALS, *DETAILS)}
     columns = {name: packed(values, lengths) for name, values in (of_mix | others).items()}
-    whole = pa.table(columns | {RECENT_CLICKS: recent.to_arrow()})
+    whole = pa.table(columns | {definitions.RECENT_CLICKS: recent.to_arrow()})
 
     def beside(owner: DataFile, values: pa.Table) -> DataFile:
         return batch.add(folder, values, owner.group_rows, owner.uneven_groups)

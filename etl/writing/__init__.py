@@ -1,1 +1,0 @@
-"""What all sources share: parts, the catalogue, tokens, popularity and health checks."""
