@@ -146,10 +146,23 @@ class World:
         self._exposure = np.cumsum(np.exp(self.appeal))
 
     def blocks(self) -> Iterator[Block]:
-        for first in range(0, self.users, USERS_PER_BLOCK):
-            rng = np.random.default_rng([self._seed, 1, first])
-            users = min(USERS_PER_BLOCK, self.users - first)
-            yield self._block(first, draw_taste(users, rng), rng)
+        return map(self._block, range(0, self.users, USERS_PER_BLOCK))
+
+    def _block(self, first_user: int) -> Block:
+        rng = np.random.default_rng([self._seed, 1, first_user])
+        taste = draw_taste(min(USERS_PER_BLOCK, self.users - first_user), rng)
+        histories = self._histories(taste, rng)
+        extra = max(IMPRESSIONS_PER_USER_AND_WEEK * self.days / 7 - 1, 0)
+        users = np.repeat(np.arange(len(taste)), rng.geometric(1 / (1 + extra), len(taste)))
+        times = START + rng.integers(self.days * DAY, size=len(users))
+        sizes = rng.lognormal(np.log(MEDIAN_CANDIDATES), CANDIDATE_SPREAD, len(users))
+        candidates = self._slates(times, sizes.clip(2, MOST_CANDIDATES).astype(int), rng)
+        desire = self._desire(taste, users[candidates.rows], candidates.values, rng)
+        clicks = 1 + rng.poisson(EXTRA_CLICKS_PER_CANDIDATE * candidates.lengths)
+        rank = np.empty(len(desire), int)
+        rank[np.lexsort((-desire, candidates.rows))] = candidates.places
+        clicked = rank < clicks[candidates.rows]
+        return Block(first_user, histories, users, times, candidates, clicked)
 
     def _histories(self, taste: Array, rng: Generator) -> Ragged:
         users = len(taste)
@@ -161,21 +174,6 @@ class World:
         picks = self._desire(taste, owners[:, None], offered, rng).argmax(1)
         clicks = offered[np.arange(len(owners)), picks]
         return Ragged(clicks[np.lexsort((clicks, owners))], lengths)
-
-    def _block(self, first_user: int, taste: Array, rng: Generator) -> Block:
-        histories = self._histories(taste, rng)
-        extra = max(IMPRESSIONS_PER_USER_AND_WEEK * self.days / 7 - 1, 0)
-        users = np.repeat(np.arange(len(taste)), rng.geometric(1 / (1 + extra), len(taste)))
-        times = START + rng.integers(self.days * DAY, size=len(users))
-        sizes = rng.lognormal(np.log(MEDIAN_CANDIDATES), CANDIDATE_SPREAD, len(users))
-        candidates = self._slates(times, sizes.clip(2, MOST_CANDIDATES).astype(int), rng)
-        desire = self._desire(taste, users[candidates.rows], candidates.values, rng)
-        clicks = 1 + rng.poisson(EXTRA_CLICKS_PER_CANDIDATE * candidates.lengths)
-        rank = np.empty(len(desire), int)
-        rank[np.lexsort((-desire, candidates.rows))] = candidates.places
-        return Block(
-            first_user, histories, users, times, candidates, rank < clicks[candidates.rows]
-        )
 
     def _slates(self, times: Array, sizes: Array, rng: Generator) -> Ragged:
         """Distinct candidates for each time. Twice as many are drawn, since draws repeat."""

@@ -210,7 +210,7 @@ def study_of(
         caveats=[*evaluation.caveats, *_caveats(arms.all)],
         notes=evaluation.notes,
         failed=failed,
-        chosen=next(iter(arms.ranked(arms.all)), None),
+        chosen=next(iter(arms.best_first(arms.all)), None),
         choices=list(arms.choices()),
         cold_effects=list(arms.cold_effects()),
         arms=arms.all,
@@ -297,7 +297,7 @@ class _Arms:
             against_first=against(self.baseline),
         )
 
-    def ranked(self, arms: Sequence[StudyArm]) -> Sequence[str]:
+    def best_first(self, arms: Sequence[StudyArm]) -> Sequence[str]:
         validated = {arm.label: arm.validation.selected for arm in arms if arm.validation}
         return ranked(validated, self._max_heavy_loss)
 
@@ -314,7 +314,7 @@ class _Arms:
         for among, own in groups.items():
             if len(labels := [arm.label for arm in own]) > 1 and labels not in seen:
                 seen.append(labels)
-                chosen, *rest = self.ranked(own)
+                chosen, *rest = self.best_first(own)
                 yield ArmChoice(
                     among=among,
                     arms=labels,
@@ -329,9 +329,8 @@ class _Arms:
         sides: dict[tuple[str, str | None], list[StudyArm]] = defaultdict(list)
         for arm in self.all:
             sides[arm.model, arm.student].append(arm)
-        picks = {
-            key: [own[0].label] if len(own) == 1 else self.ranked(own) for key, own in sides.items()
-        }
+        picks = {key: self.best_first(own) for key, own in sides.items()}
+        picks |= {key: [own[0].label] for key, own in sides.items() if len(own) == 1}
         for (model, student), ours in picks.items():
             for other in (None, BIGFAIR_STUDENT):
                 if student not in (None, other) and ours and (theirs := picks.get((model, other))):

@@ -76,7 +76,7 @@ class Runner:
         Runs of a recipe that is gone keep their settings. No new run can be their like.
         """
         runs = {cell.name: run for cell in cells if (run := self.begun(cell))}
-        former = {c.variant for c in cells if c.name in runs and _is_former(runs[c.name])}
+        former = {c.variant for c in cells if c.name in runs and _recipe_is_gone(runs[c.name])}
         for cell in cells:
             if cell.variant in former and cell.name not in runs:
                 raise InputError(
@@ -244,8 +244,7 @@ def _check_value(name: str, settings: TrainSettings, dataset: Dataset) -> None:
         raise InputError(f"no article of {dataset.location} has an abstract. Leave that value out.")
 
 
-def _is_former(run: Run) -> bool:
-    """Whether its recipe is gone."""
+def _recipe_is_gone(run: Run) -> bool:
     model, stored = architecture_of(run), run.record.settings
     has_basic_mix = model.popularity and not model.has_adaptive_mix
     return bool(retired_recipe(stored)) or (has_basic_mix and not stored.get("init_from"))
