@@ -10,9 +10,10 @@ import numpy as np
 from bigfair.core.console import print_table
 from bigfair.model.titles import Titles
 from bigfair.store import Dataset
-from bigfair.train.data.batches import Batcher, Shapes, fit_shapes, survey
-from bigfair.train.data.samples import Drawing, Samples
+from bigfair.train.data.batches import Batcher, Shapes, fit_shapes
+from bigfair.train.data.samples import Samples
 from bigfair.train.data.stream import SampleStream
+from bigfair.train.settings import TrainSettings
 
 RANKS = 8
 MOST_STEPS = 200
@@ -36,9 +37,9 @@ def main(place: str) -> None:
     titles = Titles.of(dataset.tokens(dataset.manifest.token_tables[0]))
     rows = []
     for size in (32, 128):
-        stream = SampleStream(dataset, titles.has_article, size, Drawing(0.5), 0)
+        stream = SampleStream(dataset, titles.has_article, TrainSettings(batch_size=size))
         batches = list(stream.batches(0, min(MOST_STEPS, stream.samples // size)))
-        shapes = fit_shapes(survey(stream), titles.tokens.lengths, RANKS, MICRO_BATCH_TOKENS)
+        shapes = fit_shapes(stream.survey(), titles.tokens.lengths, RANKS, MICRO_BATCH_TOKENS)
         ours = np.array([by_title(samples, titles, shapes) for samples in batches])
         theirs = np.array([by_sample(samples, titles) for samples in batches])
         distinct = np.mean([titles.tokens.lengths[b.distinct_news()].sum() for b in batches])

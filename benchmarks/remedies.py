@@ -23,7 +23,7 @@ from bigfair.model.kernels import CpuLinear
 from bigfair.model.losses import self_distillation_loss
 from bigfair.store import Dataset
 from bigfair.train.data.samples import days_to_train_on
-from bigfair.train.settings import StreamSettings
+from bigfair.train.settings import TrainSettings
 
 DAYS, BATCH, SIZE, EPOCHS, PATIENCE = 90, 1_024, 64, 10, 2
 
@@ -110,7 +110,7 @@ class Split:
 
 class Log:
     def __init__(self, dataset, splits):
-        samples = days_to_train_on(dataset, StreamSettings(last_days=DAYS)).samples().to_table()
+        samples = days_to_train_on(dataset, TrainSettings(last_days=DAYS)).samples().to_table()
         self.clicks, self.cold = samples["click"].to_numpy(), samples["cold"].to_numpy()
         self.histories, self.others = (
             Ragged.from_arrow(samples[name]) for name in ("history", "non_clicks")

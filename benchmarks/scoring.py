@@ -18,6 +18,7 @@ from bigfair.store.location import Location
 from bigfair.train.distributed.devices import choose_device
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.scoring.split_scorer import SplitScorer
+from bigfair.train.scoring.vector_scorer import VectorScorer
 from evaluation import ARTICLES, IMPRESSIONS, stand_in_dataset, stand_in_run
 
 SIZE = 768
@@ -35,7 +36,8 @@ def main(folder: Location, impressions: int) -> None:
     started = time.perf_counter()
     run, ranks = stand_in_run(folder / "run", dataset), Ranks(0, 1, device)
     scorer = SplitScorer(run, dataset, "test", titles, ranks)
-    scorer.score(1, scorer.with_vectors(network, vectors[: scorer.in_use.sum()]))
+    used = scorer.in_use
+    scorer.score(1, VectorScorer(network, vectors[: used.sum()], used, titles.has_article, None))
     seconds = time.perf_counter() - started
     print(f"{scorer.impressions:,} impressions in {seconds:.0f} s")
     print(f"{scorer.impressions / seconds:,.0f} a second, on {device.type}")

@@ -11,14 +11,14 @@ import time
 
 from bigfair.core.console import print_table
 from bigfair.store import Dataset
-from bigfair.train.data.samples import Drawing
 from bigfair.train.data.stream import SampleStream
+from bigfair.train.settings import TrainSettings
 
 
 def one_epoch(place: str) -> list[str]:
     dataset = Dataset.open(place)
     has_article = dataset.tokens(dataset.manifest.token_tables[0])["has_article"].to_numpy()
-    stream = SampleStream(dataset, has_article, batch_size=32, drawing=Drawing(0.5), seed=0)
+    stream = SampleStream(dataset, has_article, TrainSettings(batch_size=32))
     started = time.perf_counter()
     samples = sum(len(batch) for batch in stream.batches(0, stream.steps_per_epoch))
     rate = samples / (time.perf_counter() - started)

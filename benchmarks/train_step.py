@@ -22,12 +22,11 @@ from torch.nn.attention import SDPBackend
 
 from bigfair.core.console import chatter_to_log, note, print_table
 from bigfair.store.location import Location
-from bigfair.train.data.samples import Drawing
 from bigfair.train.data.stream import SampleStream
 from bigfair.train.job import open_trainer
 from bigfair.train.presets import resolve_settings
 from bigfair.train.runs import titles_for
-from bigfair.train.settings import USUAL_BATCH
+from bigfair.train.settings import USUAL_BATCH, TrainSettings
 from ways import Baselines, Ours, Work
 
 ON_GPU = torch.cuda.is_available()
@@ -104,14 +103,16 @@ def measure(options, batch_size: int | None, cleanup: ExitStack):
     trainer = cleanup.enter_context(open_trainer(options.dataset, run, settings))
     size, steps = settings.batch_size, steps_a_round(settings.batch_size)
     ours = {"Ours, plain": Ours(trainer, recorded={})}
-    if trainer.learner.recorded:
-        ours["Ours, replayed"] = Ours(trainer, trainer.learner.recorded)
+    if trainer.recorded:
+        ours["Ours, replayed"] = Ours(trainer, trainer.recorded)
 
     dataset = trainer.run.dataset()
     titles = titles_for(trainer.run, dataset)
     baselines, turns = Baselines(options, titles, trainer.ranks.device), {}
     for each in dict.fromkeys([size] if options.preset == "paper" else [USUAL_BATCH, size]):
-        stream = SampleStream(dataset, titles.has_article, each, Drawing(0), 0)
+        stream = SampleStream(
+            dataset, titles.has_article, TrainSettings(batch_size=each, drop_ratio=0)
+        )
         whole = (samples for samples in stream.batches(0, 10_000) if len(samples) == each)
         # Beside a large batch, one small one would be luck.
         count = max(steps_a_round(each), min(8, size // each))

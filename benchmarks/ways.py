@@ -112,7 +112,7 @@ class Ours:
 
     def take(self, steps: int) -> Work:
         trainer = self._trainer
-        trainer.learner.recorded = self._recorded
+        trainer.recorded = self._recorded
         started = now(trainer.ranks.device)
         batches = [trainer.take_step() for _ in range(steps)]
         seconds = now(trainer.ranks.device) - started

@@ -9,13 +9,13 @@ from bigfair.model.attention import POOLING_UNITS, AdditivePooling, SelfAttentio
 from bigfair.model.network import (
     Architecture,
     Histories,
-    ManyVectorUserEncoder,
     NewsEncoder,
     UserEncoder,
 )
 from bigfair.model.titles import PackedTitles
 
 CATEGORY_SIZE = 100
+FORGETS_USER = 0.5  # in training, so that LSTUR also learns to do without the id
 
 
 class LanguageModelEncoder(NewsEncoder):
@@ -43,10 +43,6 @@ class LanguageModelEncoder(NewsEncoder):
         if self.projection:
             vectors = self.projection(vectors)
         return vectors
-
-    def give_up_projection(self) -> nn.Module:
-        projection, self.projection = self.projection, None
-        return projection or nn.Identity()
 
 
 class WordEmbeddings(nn.Module):
@@ -138,7 +134,9 @@ class WithCategory(NewsEncoder):
     def __init__(self, text: NewsEncoder, categories: int) -> None:
         super().__init__(text.size)
         self.text = text
-        self.projection = text.give_up_projection()
+        self.projection: nn.Module = nn.Identity()
+        if isinstance(text, LanguageModelEncoder) and text.projection:
+            self.projection, text.projection = text.projection, None
         width = getattr(self.projection, "in_features", text.size)
         # Of length 1, so that articles of one category are somewhat alike from the first step.
         self.categories = nn.Parameter(torch.randn(1 + categories, width) * width**-0.5)
@@ -148,9 +146,6 @@ class WithCategory(NewsEncoder):
         added = F.embedding(titles.categories, self.categories) * known
         vectors: Tensor = self.projection(self.text(titles, states) + added)
         return vectors
-
-
-FORGETS_USER = 0.5  # in training, so that the model also learns to do without the id
 
 
 class PoolingUserEncoder(UserEncoder):
@@ -282,11 +277,11 @@ def _summary(items: Tensor, attention: Tensor, mask: Tensor) -> Tensor:
     return (weights[..., None] * items).sum(1, keepdim=True)
 
 
-class MinerUserEncoder(ManyVectorUserEncoder):
+class MinerUserEncoder(UserEncoder):
     """MINER (Li et al., 2022): several interests for each user, which each candidate weighs anew.
 
-    A user is K interests e, followed by their K keys gelu(We). The paper's bias by category and
-    its disagreement loss are left out.
+    `encode` gives [users, 2K, size]: K interests e, followed by their K keys gelu(We). The paper's
+    bias by category and its disagreement loss are left out.
     """
 
     def __init__(self, architecture: Architecture, size: int) -> None:
@@ -306,9 +301,11 @@ class MinerUserEncoder(ManyVectorUserEncoder):
         return torch.cat([interests, F.gelu(self.keys(interests))], 1)
 
     def interest(self, products: Tensor) -> Tensor:
+        """From a candidate's [..., 2K] dot products with a user's vectors."""
         matches, logits = products.chunk(2, -1)
         return (logits.softmax(-1) * matches).sum(-1)
 
     def summary(self, users: Tensor) -> Tensor:
+        """One vector for each user, for where there is room for no more."""
         interests, _ = users.chunk(2, -2)
         return interests.mean(-2)

@@ -1,9 +1,8 @@
-"""The paper's two losses, and their sum. Scores are [samples, candidates], with the click first."""
+"""The paper's two losses. Scores are [samples, candidates], with the click first."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -35,21 +34,11 @@ def self_distillation_loss(teacher: Tensor, student: Tensor) -> Tensor:
     return F.kl_div(guess, target, reduction="none", log_target=True).sum(-1).mean()
 
 
-@dataclass(frozen=True)
-class Objective:
-    """The paper's two losses, and any that plugins add, each with its weight."""
-
-    added: Mapping[str, tuple[LossTerm, float]] = field(default_factory=dict)
-
-    @property
-    def names(self) -> list[str]:
-        return ["click", "distillation", *self.added]
-
-    def terms(self, prediction: Prediction) -> Tensor:
-        """In the order of `names`."""
-        teacher, student = prediction.teacher, prediction.student
-        distillation = (
-            teacher.new_zeros(()) if student is None else self_distillation_loss(teacher, student)
-        )
-        added = [weight * term(prediction).float() for term, weight in self.added.values()]
-        return torch.stack([click_loss(teacher), distillation, *added])
+def losses_of(prediction: Prediction, added: Sequence[tuple[LossTerm, float]]) -> list[Tensor]:
+    """The click loss, the distillation loss, and the plugins' terms, each times its weight."""
+    teacher, student = prediction.teacher, prediction.student
+    distillation = (
+        teacher.new_zeros(()) if student is None else self_distillation_loss(teacher, student)
+    )
+    weighted = [weight * term(prediction).float() for term, weight in added]
+    return [click_loss(teacher), distillation, *weighted]

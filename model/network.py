@@ -17,6 +17,129 @@ from bigfair.model.names import MixName, UserEncoderName
 from bigfair.model.titles import PackedTitles
 from bigfair.signals.definitions import MIX_INPUTS, SIGNALS
 
+Weights = dict[str, Tensor]
+_USUAL_HEADS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """Enough to build the model again, without its backbone's files or its dataset.
+
+    A default here is what a stored run means by leaving that field out.
+    """
+
+    model: str
+    attention_heads: int
+    reads_abstracts: bool = False
+
+    backbone: TransformerShape | StockShape | None = None
+    trainable_layers: int = 0
+    lora_rank: int = 0
+    projection_size: int = 0  # of a last linear map; 0 leaves it out
+
+    words: int = 0
+    embedding_size: int = 0
+    hidden_size: int = 0
+
+    user_encoder: UserEncoderName | None = None  # in the place of the model's own
+    interests: int = 0
+    history_length: int = HISTORY_LIMIT
+    cosine_scale: float = 0.0  # 0 leaves the vectors at the lengths that they learn
+
+    # Known ones are numbered from 1. Number 0 stands for none, or one that training never saw.
+    categories: int = 0
+    users: int = 0
+
+    popularity: bool = False
+    popularity_mix: MixName = "basic"
+
+    @property
+    def has_fixed_weights(self) -> bool:
+        """Those that training never changes. They are stored once, and in no checkpoint."""
+        layers = self.backbone.layers if self.backbone else 0
+        return bool(layers > self.trainable_layers or self.lora_rank)
+
+    @property
+    def has_adaptive_mix(self) -> bool:
+        return self.popularity and self.popularity_mix == "adaptive"
+
+    def heads_for(self, size: int) -> int:
+        """A user encoder's attention heads: as many of the news encoder's as divide `size`."""
+        return math.gcd(size, self.attention_heads or _USUAL_HEADS)
+
+    def frozen(self) -> Half | None:
+        """The embeddings and the layers below the cut. They never use dropout."""
+        frozen = self.backbone.lower(self.trainable_layers) if self.backbone else None
+        return frozen.eval() if frozen else None
+
+    def tuned(self, dropout: float) -> Half:
+        """The rest of the backbone."""
+        assert self.backbone
+        return self.backbone.upper(self.trainable_layers, self.lora_rank, dropout)
+
+
+@dataclass(frozen=True)
+class Histories:
+    clicks: Tensor  # [users, clicks], rows of the news vectors, oldest first
+    mask: Tensor  # [users, clicks], true for the clicks that the encoder may see
+    users: Tensor  # [users], from 1; 0 if unknown to the run, or if the model takes no ids
+    chance: Tensor  # [users], in [0, 1): a draw that a sample's teacher and student share
+
+    def to(self, device: torch.device) -> "Histories":
+        return Histories(*(tensor.to(device, non_blocking=True) for tensor in vars(self).values()))
+
+    def latest(self, clicks: int) -> "Histories":
+        if clicks >= self.mask.shape[1]:
+            return self
+        return replace(self, mask=self.mask & (self.mask.flip(1).cumsum(1).flip(1) <= clicks))
+
+
+class NewsEncoder(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, titles: PackedTitles, states: Tensor | None) -> Tensor:
+        """One vector for each slot, as [rows, slots, size]. `states` comes from frozen layers."""
+        raise NotImplementedError
+
+
+class UserEncoder(nn.Module):
+    history_length = HISTORY_LIMIT  # It is given no more than that many of the latest clicks.
+    vector_length = 0.0  # What it encodes is brought to this length, unless that is 0.
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        # Random, not zero: a zero vector would tie every candidate.
+        self.newcomer = nn.Parameter(0.01 * torch.randn(size))
+
+    def per_news(self, vectors: Tensor) -> Tensor:
+        """Work that depends on one article alone. It is done once, for all histories."""
+        return vectors
+
+    def encode(self, vectors: Tensor, per_news: Tensor, histories: Histories) -> Tensor:
+        """[users, size]. It must be finite for an empty history too, but is then not used."""
+        raise NotImplementedError
+
+    def forward(self, vectors: Tensor, per_news: Tensor, histories: Histories) -> Tensor:
+        encoded = self.encode(vectors, per_news, histories)
+        if self.vector_length:
+            encoded = self.vector_length * _unit_length(encoded)
+        has_clicks = histories.mask.any(1).view(-1, *[1] * (encoded.dim() - 1))
+        # Selecting, not branching: under ZeRO every parameter must take part in every step.
+        return torch.where(has_clicks, encoded, self.newcomer)
+
+
+@dataclass(frozen=True)
+class Model:
+    """A news encoder plus a user encoder."""
+
+    news: Callable[[Architecture, float], NewsEncoder]  # also takes the dropout
+    user: Callable[[Architecture, int], UserEncoder]  # also takes the size of a news vector
+    reads: Literal["backbone", "words"] = "words"
+    uses_categories: bool = False
+    uses_user_ids: bool = False
+
 
 class PopularityMix(nn.Module):
     """score = a(n) · interest + b(n) · appeal(signals), for a history of n clicks. All in fp32.
@@ -74,80 +197,6 @@ class AdaptiveMix(PopularityMix):
         return torch.lerp(newcomer.float(), users.float(), self.trust(clicks))
 
 
-MIXES: dict[MixName, type[PopularityMix]] = {"basic": PopularityMix, "adaptive": AdaptiveMix}
-
-
-Weights = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Histories:
-    clicks: Tensor  # [users, clicks], rows of the news vectors, oldest first
-    mask: Tensor  # [users, clicks], true for the clicks that the encoder may see
-    users: Tensor  # [users], from 1; 0 if unknown to the run, or if the model takes no ids
-    chance: Tensor  # [users], in [0, 1): a draw that a sample's teacher and student share
-
-    def to(self, device: torch.device) -> "Histories":
-        return Histories(*(tensor.to(device, non_blocking=True) for tensor in vars(self).values()))
-
-    def latest(self, clicks: int) -> "Histories":
-        if clicks >= self.mask.shape[1]:
-            return self
-        return replace(self, mask=self.mask & (self.mask.flip(1).cumsum(1).flip(1) <= clicks))
-
-
-class NewsEncoder(nn.Module):
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.size = size
-
-    def forward(self, titles: PackedTitles, states: Tensor | None) -> Tensor:
-        """One vector for each slot, as [rows, slots, size]. `states` comes from frozen layers."""
-        raise NotImplementedError
-
-    def give_up_projection(self) -> nn.Module:
-        """Hand over a last linear map, if there is one. The category is added before it."""
-        return nn.Identity()
-
-
-class UserEncoder(nn.Module):
-    history_length = HISTORY_LIMIT  # It is given no more than that many of the latest clicks.
-    vector_length = 0.0  # What it encodes is brought to this length, unless that is 0.
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        # Random, not zero: a zero vector would tie every candidate.
-        self.newcomer = nn.Parameter(0.01 * torch.randn(size))
-
-    def per_news(self, vectors: Tensor) -> Tensor:
-        """Work that depends on one article alone. It is done once, for all histories."""
-        return vectors
-
-    def encode(self, vectors: Tensor, per_news: Tensor, histories: Histories) -> Tensor:
-        """[users, size]. It must be finite for an empty history too, but is then not used."""
-        raise NotImplementedError
-
-    def forward(self, vectors: Tensor, per_news: Tensor, histories: Histories) -> Tensor:
-        encoded = self.encode(vectors, per_news, histories)
-        if self.vector_length:
-            encoded = self.vector_length * _unit_length(encoded)
-        has_clicks = histories.mask.any(1).view(-1, *[1] * (encoded.dim() - 1))
-        # Selecting, not branching: under ZeRO every parameter must take part in every step.
-        return torch.where(has_clicks, encoded, self.newcomer)
-
-
-class ManyVectorUserEncoder(UserEncoder):
-    """Its `encode` gives [users, vectors, size], and each candidate weighs those in its own way."""
-
-    def interest(self, products: Tensor) -> Tensor:
-        """From a candidate's [..., vectors] dot products with them."""
-        raise NotImplementedError
-
-    def summary(self, users: Tensor) -> Tensor:
-        """One vector for each user, for where there is room for no more."""
-        raise NotImplementedError
-
-
 class Network(nn.Module):
     """All that is tuned."""
 
@@ -170,84 +219,3 @@ class Network(nn.Module):
 def _unit_length(vectors: Tensor) -> Tensor:
     """In fp32, since the guard against a length of 0 is itself 0 in fp16."""
     return F.normalize(vectors.float(), dim=-1).to(vectors.dtype)
-
-
-_USUAL_HEADS = 16
-
-
-@dataclass(frozen=True, kw_only=True)
-class Architecture:
-    """Enough to build the model again, without its backbone's files or its dataset.
-
-    A default here is what a stored run means by leaving that field out.
-    """
-
-    model: str
-    attention_heads: int
-    reads_abstracts: bool = False
-
-    backbone: TransformerShape | StockShape | None = None
-    trainable_layers: int = 0
-    lora_rank: int = 0
-    projection_size: int = 0  # of a last linear map; 0 leaves it out
-
-    words: int = 0
-    embedding_size: int = 0
-    hidden_size: int = 0
-
-    user_encoder: UserEncoderName | None = None  # in the place of the model's own
-    interests: int = 0
-    history_length: int = HISTORY_LIMIT
-    cosine_scale: float = 0.0  # 0 leaves the vectors at the lengths that they learn
-
-    # Known ones are numbered from 1. Number 0 stands for none, or one that training never saw.
-    categories: int = 0
-    users: int = 0
-
-    popularity: bool = False
-    popularity_mix: MixName = "basic"
-
-    @property
-    def frozen_layers(self) -> int:
-        return self.backbone.layers - self.trainable_layers if self.backbone else 0
-
-    @property
-    def has_fixed_weights(self) -> bool:
-        """Those that training never changes. They are stored once, and in no checkpoint."""
-        return bool(self.frozen_layers or self.lora_rank)
-
-    @property
-    def has_adaptive_mix(self) -> bool:
-        return self.popularity and self.popularity_mix == "adaptive"
-
-    def heads_for(self, size: int) -> int:
-        """A user encoder's attention heads: as many of the news encoder's as divide `size`."""
-        return math.gcd(size, self.attention_heads or _USUAL_HEADS)
-
-    def frozen(self) -> Half | None:
-        """The embeddings and the layers below the cut. They never use dropout."""
-        frozen = self.backbone.lower(self.trainable_layers) if self.backbone else None
-        return frozen.eval() if frozen else None
-
-    def tuned(self, dropout: float) -> Half:
-        """The rest of the backbone."""
-        assert self.backbone
-        return self.backbone.upper(self.trainable_layers, self.lora_rank, dropout)
-
-
-@dataclass(frozen=True)
-class Model:
-    """A news encoder plus a user encoder."""
-
-    news: Callable[[Architecture, float], NewsEncoder]  # also takes the dropout
-    user: Callable[[Architecture, int], UserEncoder]  # also takes the size of a news vector
-    reads: Literal["backbone", "words"] = "words"
-    uses_categories: bool = False
-    uses_user_ids: bool = False
-
-    def network(self, architecture: Architecture, dropout: float) -> Network:
-        news = self.news(architecture, dropout)
-        user = self.user(architecture, news.size)
-        user.history_length = architecture.history_length
-        mix = MIXES[architecture.popularity_mix]() if architecture.popularity else None
-        return Network(news, user, mix)

@@ -3,10 +3,9 @@
 import ast
 import runpy
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Literal, cast
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import digest_of
@@ -25,9 +24,15 @@ from bigfair.model.encoders import (
 )
 from bigfair.model.losses import LossTerm
 from bigfair.model.names import BIGFAIR_STUDENT, UserEncoderName
-from bigfair.model.network import Architecture, Model, Network, UserEncoder
+from bigfair.model.network import (
+    AdaptiveMix,
+    Architecture,
+    Model,
+    Network,
+    PopularityMix,
+    UserEncoder,
+)
 
-Entry = TypeVar("Entry")
 # Which clicks the student sees, as [samples, 50], oldest first. It is given those that the teacher
 # sees, a number in [0, 1) for each that depends on the seed, epoch and sample alone, and P.
 Student = Callable[[Array, Array, float], Array]
@@ -46,71 +51,66 @@ BUILT_IN = {
     "nrms": Model(AttentionTitleEncoder, USER_ENCODERS["self-attention"]),
 }
 
-_models = dict(BUILT_IN)
-_loss_terms: dict[str, LossTerm] = {}
-_students: dict[str, Student] = {}
-_files: dict[str, Path] = {}  # that registered each, by a name such as "model fading"
+_entries: dict[tuple[str, str], Any] = {("model", name): each for name, each in BUILT_IN.items()}
+_entries["student", BIGFAIR_STUDENT] = None  # It is drawn with the samples.
+_files: dict[tuple[str, str], Path] = {}  # of the plugin that registered each entry
 _digests: dict[Path, str] = {}  # of each plugin's code, as it was when it ran
 
 
 def register_model(name: str, model: Model) -> None:
     if name in BUILT_IN:
         raise ValueError(f"{name} is built in. Give your model another name")
-    _models[name] = model
+    _entries["model", name] = model
 
 
 def register_loss(name: str, term: LossTerm) -> None:
     if name in ("click", "distillation"):
         raise ValueError(f"the {name} loss is built in. Give your term another name")
-    _loss_terms[name] = term
+    _entries["loss term", name] = term
 
 
 def register_student(name: str, student: Student) -> None:
     if name.lower() == BIGFAIR_STUDENT:
         raise ValueError(f"{name} is built in. Give your student another name")
-    _students[name] = student
+    _entries["student", name] = student
 
 
 def find_model(name: str) -> Model:
-    return _find("model", name, _models)
+    return cast(Model, registered("model", name))
 
 
-def find_loss(name: str) -> LossTerm:
-    return _find("loss term", name, _loss_terms)
-
-
-def find_student(name: str) -> Student | None:
-    """None for BigFair's."""
-    return _find("student", name, {BIGFAIR_STUDENT: None} | _students)
-
-
-def code_of(model: str, student: str, loss_terms: Iterable[str]) -> dict[str, str]:
-    """For each of these that a plugin's file defines, a digest of that plugin's code."""
-    used = [f"model {model}", f"student {student}", *(f"loss term {name}" for name in loss_terms)]
-    return {each: _digests[_files[each]] for each in used if each in _files}
-
-
-def build_network(architecture: Architecture, dropout: float) -> Network:
-    """The named model, with the run's choice of user encoder and of categories."""
-    model = find_model(architecture.model)
-    if architecture.user_encoder:
-        model = replace(model, user=USER_ENCODERS[architecture.user_encoder])
-    network = model.network(architecture, dropout)
-    if architecture.categories and not model.uses_categories:
-        network.news = WithCategory(network.news, architecture.categories)
-    if architecture.cosine_scale:
-        network.score_by_cosine(architecture.cosine_scale)
-    return network
-
-
-def _find(kind: str, name: str, known: Mapping[str, Entry]) -> Entry:
-    if name not in known:
-        choice = f"Choose one of {', '.join(known)}, or name" if known else "Name"
+def registered(kind: Literal["model", "loss term", "student"], name: str) -> Any:
+    if (kind, name) not in _entries:
+        known = ", ".join(other for its_kind, other in _entries if its_kind == kind)
+        choice = f"Choose one of {known}, or name" if known else "Name"
         raise InputError(
             f"there is no {kind} {name!r}. {choice} the file that defines it with --plugin.\n"
             "A stored run never loads code by itself."
         )
-    return known[name]
+    return _entries[kind, name]
+
+
+def code_of(model: str, student: str, loss_terms: Iterable[str]) -> dict[str, str]:
+    """For each of these that a plugin's file defines, a digest of that plugin's code."""
+    used = [("model", model), ("student", student), *(("loss term", name) for name in loss_terms)]
+    return {" ".join(each): _digests[_files[each]] for each in used if each in _files}
+
+
+def build_network(architecture: Architecture, dropout: float) -> Network:
+    """The named model, with the run's choices. The order decides what a seed's weights are."""
+    model, chosen = find_model(architecture.model), architecture.user_encoder
+    news = model.news(architecture, dropout)
+    user = (USER_ENCODERS[chosen] if chosen else model.user)(architecture, news.size)
+    user.history_length = architecture.history_length
+    mix = None
+    if architecture.popularity:
+        mix = AdaptiveMix() if architecture.has_adaptive_mix else PopularityMix()
+    if architecture.categories and not model.uses_categories:
+        news = WithCategory(news, architecture.categories)
+    network = Network(news, user, mix)
+    if architecture.cosine_scale:
+        network.score_by_cosine(architecture.cosine_scale)
+    return network
 
 
 def load_plugins(files: Iterable[Path]) -> None:
@@ -118,7 +118,7 @@ def load_plugins(files: Iterable[Path]) -> None:
     for file in files:
         if not file.is_file():
             raise InputError(f"{file}: no such file. Check the path of --plugin.")
-        before = _registered()
+        before = dict(_entries)
         try:
             runpy.run_path(str(file), run_name=file.stem)
         except Exception as error:  # It is the user's code, and may raise anything.
@@ -127,14 +127,8 @@ def load_plugins(files: Iterable[Path]) -> None:
             raise InputError(
                 f"{place}: {type(error).__name__}: {error}. Mend the plugin."
             ) from error
-        _files.update({n: file for n, entry in _registered().items() if entry is not before.get(n)})
+        _files.update({n: file for n, entry in _entries.items() if entry is not before.get(n)})
         _digests[file] = digest_of(b"\0".join(each.read_bytes() for each in _sources_of(file)))
-
-
-def _registered() -> dict[str, object]:
-    kinds: dict[str, Mapping[str, object]]
-    kinds = {"model": _models, "student": _students, "loss term": _loss_terms}
-    return {f"{kind} {name}": each for kind, known in kinds.items() for name, each in known.items()}
 
 
 def _sources_of(plugin: Path) -> list[Path]:

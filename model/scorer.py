@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from bigfair.core.ragged import Ragged
-from bigfair.model.network import Histories, ManyVectorUserEncoder, PopularityMix, UserEncoder
+from bigfair.model.encoders import MinerUserEncoder
+from bigfair.model.network import Histories, PopularityMix, UserEncoder
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,13 @@ class Scorer:
     def readers(self, vectors: Tensor, per_news: Tensor, histories: Histories) -> EncodedReaders:
         histories = histories.latest(self.user.history_length)
         users = self.user(vectors, per_news, histories)
-        each = users if isinstance(self.user, ManyVectorUserEncoder) else users[:, None]
+        each = users if isinstance(self.user, MinerUserEncoder) else users[:, None]
         return EncodedReaders(each, self.user.newcomer, histories.mask.sum(1))
 
     def user_vectors(self, readers: EncodedReaders) -> Tensor:
         """[readers, size]. For an encoder with several vectors a reader, this is their summary."""
         users = self._trusted(readers)
-        if isinstance(self.user, ManyVectorUserEncoder):
+        if isinstance(self.user, MinerUserEncoder):
             return self.user.summary(users)
         return users.squeeze(1)
 
@@ -91,7 +92,7 @@ class Scorer:
         return self.popularity.trusted(readers.vectors, readers.newcomer, clicks)
 
     def _interest(self, products: Tensor) -> Tensor:
-        if isinstance(self.user, ManyVectorUserEncoder):
+        if isinstance(self.user, MinerUserEncoder):
             return self.user.interest(products)
         return products.squeeze(-1)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from bigfair.core.errors import InputError, unreadable
 from bigfair.model.backbones import Half, halves_in
+from bigfair.model.backbones.stock import StockShape
 from bigfair.model.network import Architecture, Network, Weights
 from bigfair.model.registry import build_network
 
@@ -25,6 +26,10 @@ def read_weights(file: File) -> Weights:
         return load(file.read())
     except (FileNotFoundError, SafetensorError) as error:
         raise unreadable(file, error) from error
+
+
+def parameters_in(weights: Weights) -> int:
+    return sum(tensor.numel() for tensor in weights.values())
 
 
 def stored_architecture(fields: Mapping[str, Any]) -> Architecture:
@@ -47,7 +52,8 @@ def in_precision(
     architecture: Architecture, fixed: Weights, device: torch.device | str, dtype: torch.dtype
 ) -> Weights:
     """Move and cast the weights. Those that the backbone asks for in fp32 stay in fp32."""
-    kept = architecture.backbone.kept_in_fp32(fixed, dtype) if architecture.backbone else set()
+    shape = architecture.backbone
+    kept = shape.kept_in_fp32(fixed, dtype) if isinstance(shape, StockShape) else set()
     return {n: each.to(device, torch.float32 if n in kept else dtype) for n, each in fixed.items()}
 
 

@@ -43,6 +43,12 @@ class PackedTitles:
     def _tensors(self) -> tuple[Tensor, ...]:
         return self.token_ids, self.positions, self.slots, self.news, self.categories
 
+    def first_cells(self, places: Tensor) -> Array:
+        """Where the titles at these places begin among the flattened [rows, tokens]."""
+        row, slot = np.divmod(places.numpy(), self.news.shape[1])
+        first_token = (self.slots.numpy()[row] == slot[:, None]).argmax(1)
+        return np.asarray(row * self.slots.shape[1] + first_token)
+
     @cached_property
     def attention_mask(self) -> Tensor:
         """[rows, 1, tokens, tokens]: a token sees its own title and nothing else."""
@@ -67,10 +73,6 @@ class RowLayout:
     def rows(self) -> int:
         return int(self.row.max(initial=0)) + 1
 
-    @property
-    def slots(self) -> int:
-        return int(self.slot.max(initial=0)) + 1
-
 
 def pack(
     tokens: Ragged,
@@ -88,7 +90,7 @@ def pack(
     width = row_tokens_for(tokens.lengths)
     layout = lay_out(titles.lengths, slots_per_row or width, width)
     rows = padded_rows(layout.rows) if padded_rows else layout.rows
-    slots_per_row = slots_per_row or layout.slots
+    slots_per_row = slots_per_row or int(layout.slot.max(initial=0)) + 1
     cells = ranges(layout.row * width + layout.first_token, titles.lengths)
 
     def spread(values: Array, filler: int) -> Tensor:

@@ -18,7 +18,8 @@ from bigfair.core.console import Meter, duration, note, points
 from bigfair.core.errors import InputError, refuse_changes
 from bigfair.core.hashing import digest_of, keys_of
 from bigfair.model.backbones.stock import StockHalf, merge_adapters
-from bigfair.model.network import AdaptiveMix, Architecture, ManyVectorUserEncoder, Weights
+from bigfair.model.encoders import MinerUserEncoder
+from bigfair.model.network import AdaptiveMix, Architecture, Weights
 from bigfair.model.registry import build_network, find_model
 from bigfair.model.stored import (
     fixed_weights,
@@ -176,7 +177,7 @@ def _card(record: ModelRecord, run: Run, dataset: Dataset, selection: Selection)
         histories=_HISTORIES_ON_THE_CARD,
         mixing=mix.weights(histories).tolist() if mix else [],
         trust=mix.trust(histories).tolist() if isinstance(mix, AdaptiveMix) else [],
-        has_many_interests=isinstance(network.user, ManyVectorUserEncoder),
+        has_many_interests=isinstance(network.user, MinerUserEncoder),
         delay=duration(record.popularity_delay_seconds) if run.uses_popularity else None,
         facts=facts,
         totals=totals,

@@ -96,14 +96,14 @@ class _ScoringOptions(Options):
     plugin: Plugins = None
 
 
-def _score(run: "Run", steps: list[int], options: _ScoringOptions, **more: Any) -> "Dataset":
+def _score(run: "Run", options: _ScoringOptions, **steps: int | None) -> "Dataset":
     from bigfair.model.registry import load_plugins
     from bigfair.train.presets import resolve_score_settings
     from bigfair.train.scoring.job import score_run
 
     load_plugins(paths(options.plugin))
     settings = resolve_score_settings(run, options.config, options.precision)
-    return score_run(run, options.dataset, options.split, steps, settings, **more)
+    return score_run(run, options.dataset, options.split, settings, **steps)
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ def score(options: ScoreOptions) -> "RunResult":
         raise InputError("score takes every checkpoint. --checkpoint is for --front-page alone.")
     run = Run.open(options.run)
     step = Selection(options.checkpoint).step_of(run) if options.front_page else None
-    _score(run, run.steps(), options, what_if=True, front_page_step=step)
+    _score(run, options, front_page_step=step)
     return RunResult.of(run)
 
 
@@ -196,7 +196,7 @@ def predict(options: PredictOptions) -> PredictionFile:
     step = Selection.of(options).step_of(run)
     if not is_flat:
         require_every_row(run.dataset(options.dataset), split)
-    scored = _score(run, [step], options)
+    scored = _score(run, options, only_step=step)
     if not is_first_rank():
         return PredictionFile(str(file), step, None)
     scores = run.scores(scored.identity(split), step)

@@ -1,27 +1,28 @@
 """`train`: start a run or find its newest state, and train from there."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 import torch
 
 from bigfair.core.console import chatter_to_log, note, warn
-from bigfair.core.errors import BigfairError, InputError
+from bigfair.core.errors import BigfairError, InputError, refuse_changes
 from bigfair.model.stored import read_weights
 from bigfair.store import Dataset
 from bigfair.store.location import Location, Place
+from bigfair.store.migrations import retired_recipe
 from bigfair.store.ownership import Claim
-from bigfair.store.run import RUN, Run, default_step, records_in
-from bigfair.train.data.samples import days_to_train_on
+from bigfair.store.run import RUN, DatasetVersion, Run, default_step, records_in
 from bigfair.train.distributed.engine import EngineState, deepspeed_config, precision_of
 from bigfair.train.distributed.ranks import cluster_failures, join_ranks
-from bigfair.train.loop import Trainer, assemble_trainer
+from bigfair.train.loop import Trainer
+from bigfair.train.presets import settings_of
 from bigfair.train.runs import (
     check_precision_of_run,
     edited_parts,
     is_unchecked,
-    reopen_run,
+    refuse_other_settings,
     titles_for,
 )
 from bigfair.train.settings import TrainSettings
@@ -56,22 +57,25 @@ def open_trainer(
     """Lock the run against other jobs, and yield its trainer, or None if it has ended."""
     ranks = join_ranks(settings.timeout_minutes)
     # Refuse a bad file before any work.
-    config = deepspeed_config(settings, settings.batch_size, ranks.device, ranks.count)
-    held: Claim | None = None
+    precision = precision_of(deepspeed_config(settings, ranks.device, ranks.count))
+    claim: Claim | None = None
     with ExitStack() as cleanup:
 
         def prepare() -> int | None:
-            nonlocal held
+            nonlocal claim
             dataset = Dataset.open(dataset_place)
-            held = cleanup.enter_context(RUN.claim(location, [settings.init_from]))
-            return _step_to_resume(location, dataset, settings, precision_of(config), ranks.device)
+            claim = cleanup.enter_context(RUN.claim(location, [settings.init_from]))
+            return _step_to_resume(location, dataset, settings, precision, ranks.device)
 
         step = ranks.by_leader_at_length(prepare)  # A ranker's trees take long to grow.
         if step is None:
             yield None
             return
-        ranks.together(lambda: _require_shared(location))
-        with assemble_trainer(Run.open(location), step, settings, ranks, held) as trainer:
+        if not all(ranks.together(lambda: RUN.is_one(location))):
+            raise InputError(
+                f"not every node can see {location}. Put --out on a shared disk or at a URI."
+            )
+        with closing(Trainer(Run.open(location), step, settings, ranks, claim)) as trainer:
             yield trainer
 
 
@@ -89,7 +93,7 @@ def _step_to_resume(
         states.remove()  # Nothing is lost, as when a plugin failed in its first step and was mended.
     elif record:
         records_in(location).mend_copy(record)
-        run = reopen_run(location, dataset, settings)
+        run = _reopen(location, dataset, settings)
         if run.record.status != "unfinished":
             read_weights(run.weights(default_step(run)))  # Damage must not pass for success.
             note(f"{location} has ended already: nothing to do.")
@@ -109,13 +113,6 @@ def _step_to_resume(
             f"{location} has checkpoints, but its run.json is missing or damaged.\n"
             "Restore that from a copy, or choose another --out."
         )
-    settings = _fitted(settings, days_to_train_on(dataset, settings))
-    # A ranker's network gets a popularity mix, so that it learns what counts cannot tell. The mix
-    # reads views, so it is left out if the dataset's non-clicks were sampled.
-    if settings.ranker and dataset.manifest.popularity and not dataset.manifest.is_sampled:
-        settings = replace(settings, popularity=True)
-    if settings.popularity:
-        dataset.require_popularity()
     try:
         record, weights = start_run(location, dataset, settings, precision, device)
     except InputError:
@@ -126,20 +123,30 @@ def _step_to_resume(
     return 0
 
 
-def _fitted(settings: TrainSettings, days: Dataset) -> TrainSettings:
-    days.require_samples()
-    samples = sum(file.rows for file in days.sample_files())
-    fitted = settings.fitted_to(samples)
-    if fitted.batch_size < settings.batch_size:
-        note(
-            f"{samples:,} samples are too few for batches of {settings.batch_size:,}, so they are "
-            f"of {fitted.batch_size}, at a learning rate of {fitted.lr:.2g}."
-        )
-    return fitted
-
-
-def _require_shared(location: Location) -> None:
-    if not RUN.is_one(location):
+def _reopen(location: Location, dataset: Dataset, settings: TrainSettings) -> Run:
+    """An existing run, if the command asks for the same one again."""
+    run = Run.open(location)
+    # `auto` may mean another precision on each device, so a resume may name one instead. That is
+    # the way out where the model fails the check of the precision that `auto` now picks.
+    may_name_it = run.record.status == "unfinished" or settings.precision == run.record.precision
+    if may_name_it and settings_of(run).precision == "auto":
+        settings = replace(settings, precision="auto")
+    refuse_other_settings(run, settings)
+    if edited := edited_parts(run.record, settings):
         raise InputError(
-            f"not every node can see {location}. Put --out on a shared disk or at a URI."
+            f"{location} was trained with other code for its {edited[0]}.\n"
+            "Restore the plugin, or choose another --out."
         )
+    began_with = run.record.dataset
+    if began_with.version < dataset.manifest.version:
+        dataset = Dataset.open(dataset.location, began_with.version)
+        note(f"Keeping to version {began_with.version} of the dataset, which this run began with.")
+    current = DatasetVersion.of(dataset)
+    refuse_changes(location, {"dataset": began_with.identity}, {"dataset": current.identity})
+    if current != began_with:  # The same data has moved.
+        run.update(dataset=current)
+    if run.record.status == "unfinished" and (retired := retired_recipe(run.record.settings)):
+        told = f"This run began with {' and '.join(retired)}, and went on without."
+        note(told)
+        run.update(notes=list(dict.fromkeys([*run.record.notes, told])))
+    return run

@@ -1,14 +1,16 @@
-"""How many tokens a step encodes at a time, and for how many it keeps the activations."""
+"""What a run will take: the tokens that a step encodes at a time and keeps, and a CPU's time."""
 
+import timeit
 from dataclasses import dataclass
 
 import torch
 
+from bigfair.core.console import duration, note, warn
 from bigfair.core.process import usable_memory
 from bigfair.core.tokenizer import TOKENS_WITH_ABSTRACT
 from bigfair.model.attention import POOLING_UNITS
 from bigfair.model.backbones.stock import StockShape
-from bigfair.model.backbones.transformer import TransformerShape
+from bigfair.model.kernels import linear
 from bigfair.model.network import Architecture
 from bigfair.model.titles import ROW_TOKENS
 from bigfair.train.distributed.ranks import local_ranks
@@ -22,6 +24,7 @@ _SHARE_OF_A_HOST = 0.25  # The allocator keeps freed memory, so real use is near
 _USUAL_GB_ON_A_HOST = 10
 _SHARE_OF_A_GPU = 0.7  # The rest is for the head, the backward pass and CUDA itself.
 _GB = 2**30
+_SLOW_STEP_SECONDS, _SLOW_RUN_SECONDS = 5, 1_800
 
 
 @dataclass(frozen=True)
@@ -31,15 +34,6 @@ class MemoryPlan:
     activation_gb: float = 0.0  # which holds those
 
 
-def _activation_gb(device: torch.device, taken_gb: float, asked: float | None) -> float:
-    """`taken_gb` is what the weights, the optimizer and the cache need."""
-    if device.type == "cpu":
-        most = _SHARE_OF_A_HOST * usable_memory() / local_ranks() / _GB
-        return min(_USUAL_GB_ON_A_HOST if asked is None else asked, most)
-    left = max(0.0, torch.cuda.get_device_properties(device).total_memory / _GB - taken_gb)
-    return _SHARE_OF_A_GPU * left if asked is None else asked
-
-
 def plan_memory(
     architecture: Architecture,
     device: torch.device,
@@ -47,7 +41,14 @@ def plan_memory(
     settings: MemorySettings,
     taken_gb: float = 0.0,
 ) -> MemoryPlan:
-    activation_gb = _activation_gb(device, taken_gb, settings.activation_gb)
+    """`taken_gb` is what the weights, the optimizer and the cache need."""
+    asked = settings.activation_gb
+    if device.type == "cpu":
+        most = _SHARE_OF_A_HOST * usable_memory() / local_ranks() / _GB
+        activation_gb = min(_USUAL_GB_ON_A_HOST if asked is None else asked, most)
+    else:
+        left = max(0.0, torch.cuda.get_device_properties(device).total_memory / _GB - taken_gb)
+        activation_gb = _SHARE_OF_A_GPU * left if asked is None else asked
     kept_tokens = int(activation_gb * _GB / bytes_per_token(architecture, dtype))
     usual = _MICRO_BATCH_TOKENS[device.type]
     if not architecture.backbone:
@@ -72,54 +73,47 @@ def gigabytes_needed(
 
 
 def bytes_per_token(architecture: Architecture, dtype: torch.dtype) -> int:
-    """What the news encoder keeps for the backward pass."""
+    """What the news encoder keeps for the backward pass: values, and a byte for each mask."""
     row = TOKENS_WITH_ABSTRACT if architecture.reads_abstracts else ROW_TOKENS
-    if not (shape := architecture.backbone):
-        values, masks = _kept_by_a_word_model(architecture, row)
-        return values * dtype.itemsize + masks
-    if isinstance(shape, StockShape):
-        layer, layer_masks = _kept_by_a_stock_layer(shape, architecture.lora_rank, row)
-    else:
-        layer, layer_masks = _kept_by_our_layer(shape, row)
-    embeddings = 2 * shape.size
-    top_attention = 5 * shape.size + row  # its input, queries, keys, values and output
-    pooling = shape.size + 2 * POOLING_UNITS + row
-    outer_masks = 2 * shape.size  # after the embeddings, and before the pooling
-    outer = (embeddings + top_attention + pooling) * dtype.itemsize + outer_masks
-    return architecture.trainable_layers * (layer * dtype.itemsize + layer_masks) + outer
-
-
-def _kept_by_our_layer(shape: TransformerShape, row: int) -> tuple[int, int]:
-    """For one token: the values that autograd keeps, and the bytes of dropout's masks."""
-    state = shape.size
-    query_key_value = 3 * state
-    scores = row * shape.heads
-    inputs_of_linear_maps = 3 * state
-    inputs_of_norms = 2 * state
-    inner = 2 * shape.inner_size  # before and after the activation
-    scores_before_and_after_dropout = 2 * scores
-    layer = query_key_value + inputs_of_linear_maps + inputs_of_norms + inner
-    return layer + scores_before_and_after_dropout, 2 * state + scores
-
-
-def _kept_by_a_stock_layer(shape: StockShape, lora_rank: int, row: int) -> tuple[int, int]:
-    """Within 5% for GPT-2, and on the high side for the other usual families."""
-    state = shape.size
-    norms = 2 * 3 * state  # Each keeps its input in fp32, and its result before the gain.
-    query_key_value = 3 * state
-    inputs_of_linear_maps = 3 * state
-    inner = 5 * shape.inner_size  # A gated unit keeps four, and GPT-2's written-out GELU five.
-    scores = row * shape.heads
-    adapters = 7 * lora_rank
-    layer = norms + query_key_value + inputs_of_linear_maps + inner + 2 * scores + adapters
-    return layer, 2 * state + scores
-
-
-def _kept_by_a_word_model(architecture: Architecture, row: int) -> tuple[int, int]:
-    """An upper bound for NAML, LSTUR and NRMS."""
-    words_with_neighbours = 6 * architecture.embedding_size
-    contexts = 6 * architecture.hidden_size  # NRMS's queries, keys and values, and what follows
-    scores = 2 * row * architecture.attention_heads
     pooling = 2 * POOLING_UNITS + row
-    masks = architecture.embedding_size + architecture.hidden_size
-    return words_with_neighbours + contexts + scores + pooling, masks
+    if not (shape := architecture.backbone):
+        # An upper bound: words with their neighbours, and NRMS's attention with what follows it.
+        sizes = architecture.embedding_size + architecture.hidden_size
+        scores = 2 * row * architecture.attention_heads
+        return (6 * sizes + scores + pooling) * dtype.itemsize + sizes
+    state, scores = shape.size, row * shape.heads
+    # Queries, keys and values, the inputs of three linear maps, and scores around their dropout.
+    layer = 6 * state + 2 * scores
+    if isinstance(shape, StockShape):  # within 5% for GPT-2, and high for the other usual families
+        layer += 2 * 3 * state  # Each norm keeps its input in fp32, and its result before the gain.
+        layer += 5 * shape.inner_size  # A gated unit keeps four, and GPT-2's written-out GELU five.
+        layer += 7 * architecture.lora_rank
+    else:
+        layer += 2 * state + 2 * shape.inner_size  # the norms' inputs, and around the activation
+    embeddings, top_attention = 2 * state, 5 * state + row
+    outer = (embeddings + top_attention + state + pooling) * dtype.itemsize + 2 * state
+    return architecture.trainable_layers * (layer * dtype.itemsize + 2 * state + scores) + outer
+
+
+def note_memory(needs: dict[str, float], device: torch.device) -> None:
+    room = torch.cuda.get_device_properties(device).total_memory / _GB
+    terms = ", ".join(f"{need:.1f} for {what}" for what, need in needs.items() if need)
+    note(f"Planning for at most {sum(needs.values()):.1f} of the GPU's {room:.0f} GB: {terms}")
+
+
+def warn_if_slow(architecture: Architecture, tokens_per_step: float, steps: int) -> None:
+    """Tell a user with no GPU how long the run will take. `tokens_per_step` are one rank's."""
+    shape = architecture.backbone
+    if not shape or not architecture.trainable_layers:
+        return
+    weights_of_a_layer = 4 * shape.size**2 + 2 * shape.size * shape.inner_size
+    # Two operations for each weight and token going forward, and four going back.
+    operations = 6 * tokens_per_step * weights_of_a_layer * architecture.trainable_layers
+    square = torch.ones(1_024, 1_024)
+    best_product = min(timeit.repeat(lambda: linear(square, square), number=1))
+    seconds = best_product * operations / (2 * len(square) ** 3)
+    if seconds > _SLOW_STEP_SECONDS or seconds * steps > _SLOW_RUN_SECONDS:
+        warn(
+            f"with no GPU this will take at least {duration(seconds * steps)} "
+            f"({duration(seconds)} a step), plus validation. --preset laptop takes minutes."
+        )

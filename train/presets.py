@@ -8,11 +8,11 @@ from bigfair.core.console import warn
 from bigfair.core.errors import InputError
 from bigfair.core.options import PathOrUri
 from bigfair.inputs.files import read_toml
-from bigfair.model.registry import find_loss, find_model, find_student
+from bigfair.model.registry import find_model, registered
 from bigfair.store.location import Location, Place
 from bigfair.store.migrations import predates_remedy, retired_recipe, settings_in_use
 from bigfair.store.run import RUN, Run
-from bigfair.train.settings import ScoreSettings, TrainSettings
+from bigfair.train.settings import TrainSettings
 
 _ONLY_FOR = {
     "backbone": ("backbone", "trainable_layers", "lora_rank", "projection_size"),
@@ -101,8 +101,8 @@ def with_preset(
         base = base | {"fewest_steps": 0, "lr": TrainSettings.of(base).at_batch(size).lr}
     settings = TrainSettings.of(base | dict(chosen))
     for term in settings.loss_terms:
-        find_loss(term)
-    if find_student(settings.student) and not settings.drop_ratio:
+        registered("loss term", term)
+    if registered("student", settings.student) and not settings.drop_ratio:
         raise InputError(f"the student {settings.student} needs a drop_ratio above 0.")
     if chosen.get("context") and not settings.ranker:
         raise InputError("--context names segments for the ranker. Add --ranker.")
@@ -123,7 +123,7 @@ def recorded(settings: TrainSettings) -> dict[str, Any]:
 
 def resolve_score_settings(
     run: Run, config: PathOrUri | None, precision: str | None
-) -> ScoreSettings:
+) -> TrainSettings:
     """The file may be the one that the run was trained with. Its other settings have no effect."""
     stored = settings_of(run)
     inherited = stored.without(["precision"])

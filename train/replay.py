@@ -16,7 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bigfair.core.console import log_file, note, warn
-from bigfair.train.data.batches import Batch, BatchShape, TensorBundle
+from bigfair.train.data.batches import Batch, Batcher, BatchShape, TensorBundle
+from bigfair.train.data.samples import Samples
+from bigfair.train.distributed.engine import autocasts, stage_of
 from bigfair.train.distributed.flat_weights import FlatWeights
 from bigfair.train.step import Step
 
@@ -30,28 +32,22 @@ _TRIAL_SCALE = 256.0  # Without it, small fp16 gradients would be mostly roundin
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
-class Recorder:
-    """Its graphs share their scratch memory, so only one step's may be under way at a time."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-
-    def record(self, function: Callable[[], Result]) -> tuple[Replay, Result]:
-        """Each replay writes into the tensors of the result. Only then do they hold values."""
-        if self._pool is None:
-            with _Operators() as operators:
-                return operators.replay, function()
-        graph = torch.cuda.CUDAGraph()
-        with (
-            torch.cuda.stream(torch.cuda.current_stream()),  # A failed capture does not restore it.
-            torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),
-        ):
-            # A read then fails in torch. If it failed in CUDA, the process could not go on plainly.
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                return graph.replay, function()
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
+def _record(function: Callable[[], Result], pool: Any) -> tuple[Replay, Result]:
+    """Each replay writes into the tensors of the result. Only then do they hold values."""
+    if pool is None:
+        with _Operators() as operators:
+            return operators.replay, function()
+    graph = torch.cuda.CUDAGraph()
+    with (
+        torch.cuda.stream(torch.cuda.current_stream()),  # A failed capture does not restore it.
+        torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
+    ):
+        # A read then fails in torch. If it failed in CUDA, the process could not go on plainly.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return graph.replay, function()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
 
 
 class _Operators(TorchDispatchMode):
@@ -93,7 +89,7 @@ class RecordedStep:
         weights: FlatWeights,
         like: TensorBundle[Batch],
         gradients: list[Tensor],
-        recorder: Recorder,
+        pool: Any,
     ) -> None:
         """The backward pass fills `gradients`, which has a tensor for each buffer of weights."""
         self._step, self._weights, self._gradients = step, weights, gradients
@@ -110,11 +106,11 @@ class RecordedStep:
                 found = torch.autograd.grad(losses, leaves, self._scale, materialize_grads=True)
                 torch._foreach_copy_(gradients, found)
 
-            self._encode, share = recorder.record(encode)
+            self._encode, share = _record(encode, pool)
             self._vectors = share.new_zeros((step.ranks.count * len(share), *share.shape[1:]))
-            self._score, losses = recorder.record(lambda: step.losses(share, self._vectors, batch))
+            self._score, losses = _record(lambda: step.losses(share, self._vectors, batch), pool)
             self._scale = torch.zeros_like(losses)
-            self._go_back, _ = recorder.record(go_back)
+            self._go_back, _ = _record(go_back, pool)
         self._share, self._losses = share.detach(), losses.detach()
 
     def __call__(self, bundle: TensorBundle[Batch], number: int) -> Tensor:
@@ -124,10 +120,10 @@ class RecordedStep:
 
     def forward(self, bundle: TensorBundle[Batch], number: int) -> Tensor:
         self._input.copy_(bundle.buffer, non_blocking=True)
-        self._step.seed_titles(number)
+        self._step.seed_dropout(number, self._step.ranks.rank)
         self._encode()
         self._vectors.copy_(self._step.ranks.concatenated(self._share))
-        self._step.seed_head(number)
+        self._step.seed_dropout(number)
         self._score()
         return self._losses.clone()  # The loop keeps losses until it logs them.
 
@@ -150,6 +146,32 @@ class _Replayed(torch.autograd.Function):
         return None, None, None, *context.recorded.backward(scale)
 
 
+def batches_to_record(
+    batcher: Batcher,
+    surveyed: list[Samples],
+    kept_tokens: int,
+    config: dict[str, Any],
+    device: torch.device,
+) -> list[TensorBundle[Batch]]:
+    """A batch of each shape that the survey saw, the largest first, or none and a note of why."""
+    usual = {batch.shape: batch for batch in map(batcher.batch, surveyed) if batch.shape}
+    tokens = batcher.shapes.row_counts[-1] * batcher.titles.row_tokens
+    # CUDA graphs share one step's memory, and a rare shape needs as much again. A CPU keeps all
+    # that each shape computes, which is some four times its activations.
+    copies = 2 if device.type == "cuda" else 4 * len(usual)
+    if stage_of(config) == 3:
+        note("The step is not replayed, since ZeRO 3 moves the weights.")
+    elif autocasts(config):
+        note("The step is not replayed, since DeepSpeed's torch_autocast is on.")
+    elif not usual:
+        note("The step is not replayed, since its titles do not fit in cache_gb.")
+    elif copies * tokens > kept_tokens:
+        note(f"The step is not replayed, since activation_gb does not hold it {copies} times.")
+    else:
+        return [TensorBundle.of(usual[shape], device) for shape in sorted(usual, reverse=True)]
+    return []
+
+
 def record_steps(
     step: Step, weights: FlatWeights, trials: Sequence[TensorBundle[Batch]]
 ) -> dict[BatchShape | None, RecordedStep]:
@@ -157,14 +179,16 @@ def record_steps(
 
     The largest should come first, so that the others fit into its scratch memory.
     """
-    ranks, recorder = step.ranks, Recorder(step.ranks.device)
+    ranks = step.ranks
+    # All graphs share this scratch memory, so only one step's may be under way at a time.
+    pool = torch.cuda.graph_pool_handle() if ranks.device.type == "cuda" else None
     gradients = [torch.zeros_like(each) for each in weights.parameters()]
     recorded = {}
     for trial in trials:
         expected = _plain_results(step, weights, trial)  # It also starts CUDA's libraries.
         fault = None
         try:
-            recorded[trial.content.shape] = RecordedStep(step, weights, trial, gradients, recorder)
+            recorded[trial.content.shape] = RecordedStep(step, weights, trial, gradients, pool)
         except Exception as error:  # A plugin or a library may raise anything.
             print(error, file=log_file())
             fault = "it cannot be recorded: " + str(error).partition("\n")[0].rstrip(".")

@@ -155,18 +155,12 @@ class StreamSettings(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LossSettings(Options):
-    """What a step minimizes."""
+class OptimizerSettings(Options):
+    """What a step minimizes, and how the weights are updated."""
 
     loss_terms: Annotated[
         dict[str, float], FileSetting("The weight of each plugin's loss term.", convert=_finite)
     ] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, kw_only=True)
-class OptimizerSettings(Options):
-    """How the weights are updated."""
-
     optimizer: Annotated[Literal["adam", "sgd"], FileSetting("adam or sgd.")] = "adam"
     lr: Annotated[float, Option("The learning rate.", gt=0)] = 3e-6
     weight_decay: Annotated[
@@ -210,8 +204,8 @@ class ScheduleSettings(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeviceSettings(Options):
-    """The precision, and how long ranks wait for each other."""
+class EngineSettings(Options):
+    """The precision, what DeepSpeed does, and whether the step is replayed."""
 
     precision: Annotated[
         Literal["auto", "fp32", "fp16", "bf16"],
@@ -220,12 +214,6 @@ class DeviceSettings(Options):
     timeout_minutes: Annotated[
         float, FileSetting("Minutes until a silent rank counts as lost.", gt=0)
     ] = 15.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class EngineSettings(OptimizerSettings, DeviceSettings):
-    """What DeepSpeed does, and whether the step is replayed."""
-
     zero_stage: Annotated[
         int | None, Option("By default 2, or 0 in one CPU process.", "0..3", ge=0, le=3)
     ] = None
@@ -271,19 +259,14 @@ class MemorySettings(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreSettings(DeviceSettings, MemorySettings):
-    """How `score` and `predict` use the machine. Here the precision `auto` means the run's."""
-
-
-@dataclass(frozen=True, kw_only=True)
 class TrainSettings(
     ArchitectureSettings,
     ModelSettings,
     StreamSettings,
-    LossSettings,
+    OptimizerSettings,
     ScheduleSettings,
     EngineSettings,
-    ScoreSettings,
+    MemorySettings,
 ):
     NOUN = "setting"
 

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -32,7 +32,7 @@ from bigfair.model.encoders import WordEmbeddings
 from bigfair.model.names import MixName
 from bigfair.model.network import Architecture, Network, Weights
 from bigfair.model.registry import build_network, find_model
-from bigfair.model.stored import fixed_weights, fixed_weights_as_stored, read_weights
+from bigfair.model.stored import fixed_weights, fixed_weights_as_stored, parameters_in, read_weights
 from bigfair.model.titles import Titles
 from bigfair.recommend.ranker.growing import grow_forests
 from bigfair.recommend.ranker.impressions import vocabulary_of
@@ -51,13 +51,17 @@ from bigfair.store.run import (
     write_map,
 )
 from bigfair.store.tables import DataFile
-from bigfair.train.data.samples import REFIT_NOTE, days_to_train_on
+from bigfair.train.data.samples import days_to_train_on
 from bigfair.train.distributed.ranks import local_ranks
-from bigfair.train.presets import recorded, settings_of
+from bigfair.train.presets import recorded, settings_of, unused_by
 from bigfair.train.runs import architecture_of, check_precision, code_for
 from bigfair.train.settings import ARCHITECTURAL, TrainSettings
 
 USUAL_MIX: MixName = "adaptive"
+REFIT_NOTE = (
+    "This run is a refit. It trained on its dataset's validation and test days, so figures on "
+    "those days say nothing of its quality."
+)
 _TITLES_TO_STANDARDIZE_BY = 64
 _LIBRARIES = ("torch", "deepspeed", "transformers", "petastorm", "pyarrow", "numpy")
 
@@ -71,152 +75,27 @@ class InitialModel:
     notes: list[str] = field(default_factory=list)
 
 
-def backbone_for(settings: TrainSettings) -> Backbone:
-    name, tuned = settings.backbone, settings.trainable_layers
-    if settings.lora_rank and tuned == 0:
-        raise InputError(
-            "--lora-rank adapts the tuned layers, but trainable_layers is 0, as in --preset laptop."
-            "\nSay how many to adapt, as in --trainable-layers 2."
-        )
-    longest = TOKENS_WITH_ABSTRACT if settings.reads_abstracts else TITLE_TOKENS
-    backbone = load_backbone(name, tuned, settings.lora_rank > 0, longest)
-    shape = backbone.shape
-    if tuned is not None and tuned > shape.layers:
-        raise InputError(f"--trainable-layers is {tuned}, but {name} has {shape.layers} layers.")
-    if isinstance(shape, StockShape):
-        if not shape.packing:
-            note(f"{name} cannot be packed exactly, so its titles are padded, in groups by length.")
-        if tuned and tuned < shape.layers and not shape.cut:
-            note(f"{name} cannot be cut, so its frozen layers run in every step.")
-    return backbone
-
-
-def from_backbone(
-    settings: TrainSettings, backbone: Backbone, titles: Titles, **counts: int
-) -> InitialModel:
-    tuned = settings.trainable_layers
-    architecture = Architecture(
-        backbone=backbone.shape,
-        trainable_layers=backbone.shape.layers if tuned is None else tuned,
-        lora_rank=settings.lora_rank,
-        projection_size=settings.projection_size,
-        **_for_any_model(settings, counts),
-    )
-    network = seeded_network(architecture, settings)
-    halves = [*halves_in(network), *filter(None, [architecture.frozen()])]
-    frozen = {n: w.detach() for half in halves for n, w in backbone.fill(half).fixed().items()}
-    for standardizer in (half for half in halves if isinstance(half, Standardizer)):
-        standardizer.fit(_some_token_states(backbone, titles))
-    return InitialModel(architecture, network.state_dict(), frozen)
-
-
-@torch.no_grad()
-def _some_token_states(backbone: Backbone, titles: Titles) -> torch.Tensor:
-    packed, _ = titles.pack(titles.spread(_TITLES_TO_STANDARDIZE_BY))
-    states: torch.Tensor = backbone.whole()(packed)
-    return states[packed.slots >= 0]
-
-
-def from_words(settings: TrainSettings, tokenizer: Tokenizer, **counts: int) -> InitialModel:
-    architecture = Architecture(
-        words=tokenizer.get_vocab_size(),
-        embedding_size=settings.embedding_size,
-        hidden_size=settings.hidden_size,
-        **_for_any_model(settings, counts),
-    )
-    network = seeded_network(architecture, settings)
-    message = "Word embeddings started at random, since no --glove file was given."
-    if settings.glove:
-        vectors = read_glove(settings.glove, tokenizer.get_vocab(), settings.embedding_size)
-        rows = torch.stack([torch.from_numpy(vector) for vector in vectors.values()])
-        for module in network.modules():
-            if isinstance(module, WordEmbeddings):
-                module.table.data[list(vectors)] = rows
-        message = f"{len(vectors):,} of {architecture.words:,} word embeddings started from GloVe."
-    return InitialModel(architecture, network.state_dict(), notes=[message])
-
-
-def _for_any_model(settings: TrainSettings, counts: dict[str, int]) -> dict[str, Any]:
-    as_they_are = {
-        "model",
-        "attention_heads",
-        "user_encoder",
-        "interests",
-        "history_length",
-        "cosine_scale",
-        "popularity",
-    }
-    return {
-        **{name: getattr(settings, name) for name in as_they_are},
-        **counts,
-        "reads_abstracts": settings.reads_abstracts,
-        "popularity_mix": USUAL_MIX,
-    }
-
-
-def seeded_network(architecture: Architecture, settings: TrainSettings) -> Network:
-    torch.manual_seed(settings.seed)
-    return build_network(architecture, settings.dropout)
-
-
-def read_glove(path: str, vocabulary: Mapping[str, int], size: int) -> dict[int, Array]:
-    """The vectors of those words that the file has. It is text: plain, gzipped or zipped."""
-    file, *others = list_files(path)
-    if others:
-        raise InputError(f"{path} holds several files. Give --glove one of them.")
-    lines = zipped_lines(file, f"{size}d") if file.suffix == ".zip" else file.lines()
-    exact: dict[int, Array] = {}
-    other_case: dict[int, Array] = {}
-    for number, line in enumerate(lines, 1):
-        word, *rest = line.split(None, 1) or [""]
-        if (index := vocabulary.get(word.lower())) is None and number > 2:
-            continue
-        values = "".join(rest).split()
-        # word2vec's files begin with two counts, and a few of GloVe's words hold a space.
-        if not word or (number == 1 and len(values) == 1) or (number > 2 and len(values) > size):
-            continue
-        vector = _vector(values, size, f"{file.name}, line {number}")
-        if index is not None:
-            (exact if word in vocabulary else other_case).setdefault(index, vector)
-    if not exact and not other_case:
-        raise InputError(
-            f"{file.name} has none of the titles' words. Use vectors for their language."
-        )
-    return other_case | exact
-
-
-def _vector(values: list[str], size: int, place: str) -> Array:
-    if len(values) != size:
-        raise InputError(
-            f"{place}: {len(values)} numbers follow the word, but embedding_size is {size}.\n"
-            "Set embedding_size in --config to the file's, or check that the file is whole."
-        )
-    try:
-        return np.asarray_chkfinite(values, np.float32)
-    except ValueError as error:
-        raise InputError(f"{place}: not a word and its numbers ({error}).") from error
-
-
 def start_run(
-    location: Location,
-    dataset: Dataset,
-    settings: TrainSettings,
-    precision: str,
-    device: torch.device,
+    location: Location, dataset: Dataset, asked: TrainSettings, precision: str, device: torch.device
 ) -> tuple[RunRecord, Weights]:
     """Write the parts of a run that never change, and return its record and first weights."""
-    context = _context_in(dataset, settings)
+    days = days_to_train_on(dataset, asked)
+    settings = _fitted(asked, days)
+    source = Run.open(settings.init_from) if settings.init_from else None
+    context = settings.context
+    if source:  # A segment that it inherits may be one that this dataset lacks.
+        inherited, kept = settings_of(source).context, set(map(plain_name, days.manifest.segments))
+        context = [name for name in context if plain_name(name) in kept or name not in inherited]
     if settings.ranker:
         vocabulary_of(dataset, context)  # A wrong name should not wait for the backbone.
-    if settings.init_from:
-        source = Run.open(settings.init_from)
+    if source:
         tokenizer = Tokenizer.from_buffer((source.location / TOKENIZER_FILE).read())
-        dataset.token_table(fingerprint(tokenizer), settings.init_from)
+        dataset.token_table(fingerprint(tokenizer), str(settings.init_from))
         start = _warm(location, source, settings)
     else:
-        tokenizer, start = _fresh(location, dataset, settings)
+        tokenizer, start = _fresh(location, days, settings)
     if precision != "fp32":
-        titles = _titles_without_categories(dataset, tokenizer, start.architecture)
+        titles = _titles(dataset, tokenizer, settings)
         check_precision(start.architecture, start.weights, start.frozen, titles, precision, device)
     (location / TOKENIZER_FILE).write(tokenizer.to_str().encode())
     if start.frozen:
@@ -230,7 +109,7 @@ def start_run(
         note(text)
     signals, forests_digest = _mix_signals(dataset, start.architecture), None
     if settings.ranker:
-        forests = _forests(dataset, context, settings)
+        forests = _forests(days, context, settings.seed, source)
         forests.write(location / FORESTS_FILE)
         forests_digest = digest_of((location / FORESTS_FILE).read())
         signals = list(dict.fromkeys([*signals, *forests.vocabulary.counted]))
@@ -244,7 +123,7 @@ def start_run(
         dataset=DatasetVersion.of(dataset),
         versions=versions | {library: version(library) for library in libraries},
         code=code_for(settings),
-        parameters=sum(each.numel() for each in (*start.weights.values(), *start.frozen.values())),
+        parameters=parameters_in(start.weights) + parameters_in(start.frozen),
         maps=start.maps,
         signals=signals,
         forests_digest=forests_digest,
@@ -253,46 +132,38 @@ def start_run(
     return record, start.weights
 
 
-def _titles_without_categories(
-    dataset: Dataset, tokenizer: Tokenizer, architecture: Architecture
-) -> Titles:
-    table = dataset.token_table(fingerprint(tokenizer), architecture.model)
-    tokens = dataset.tokens(table, architecture.reads_abstracts)
-    return Titles.of(tokens, np.zeros(len(tokens), np.int64))
-
-
-def _context_in(dataset: Dataset, settings: TrainSettings) -> list[str]:
-    """The ranker's segments, less any that a warm start inherits and this dataset lacks."""
-    inherited = settings_of(Run.open(settings.init_from)).context if settings.init_from else []
-    kept = set(map(plain_name, dataset.manifest.segments))
-    return [name for name in settings.context if plain_name(name) in kept or name not in inherited]
-
-
-def _forests(dataset: Dataset, context: list[str], settings: TrainSettings) -> Forests:
-    if not (dataset.manifest.popularity and dataset.manifest.popularity.signals):
-        warn(
-            f"{dataset.location} lacks most of the ranker's signals. A run does better with them: "
-            f"bigfair etl popularity {dataset.location}"
+def _fitted(asked: TrainSettings, days: Dataset) -> TrainSettings:
+    days.require_samples()
+    samples = sum(file.rows for file in days.sample_files())
+    settings = asked.fitted_to(samples)
+    if settings.batch_size < asked.batch_size:
+        note(
+            f"{samples:,} samples are too few for batches of {asked.batch_size:,}, so they are "
+            f"of {settings.batch_size}, at a learning rate of {settings.lr:.2g}."
         )
-    # The other ranks only wait, so LightGBM gets the threads of all ranks on this node.
-    days, threads = days_to_train_on(dataset, settings), torch.get_num_threads() * local_ranks()
-    forests = grow_forests(days, context, settings.seed, threads)
-    if settings.init_from and (source := Run.open(settings.init_from)).has_ranker:
-        return forests.model_copy(update={"source": source.blends(default_step(source))})
-    return forests
+    # A ranker's network gets a popularity mix, so that it learns what counts cannot tell. The mix
+    # reads views, so it is left out if the dataset's non-clicks were sampled.
+    if settings.ranker and days.manifest.popularity and not days.manifest.is_sampled:
+        settings = replace(settings, popularity=True)
+    if settings.popularity:
+        days.require_popularity()
+    return settings
 
 
-def _mix_signals(dataset: Dataset, architecture: Architecture) -> list[str]:
-    """The signals that the popularity mix will read."""
-    if not architecture.has_adaptive_mix:
-        return [*SIGNALS] if architecture.popularity else []
-    if dataset.require_popularity().has_details:
-        return [*SIGNALS, *DETAILS]
-    warn(
-        f"{dataset.location} has only three popularity signals. A run does better with all of "
-        f"them: bigfair etl popularity {dataset.location}"
-    )
-    return [*SIGNALS]
+def _write_maps(location: Location, days: Dataset, settings: TrainSettings) -> dict[str, DataFile]:
+    model, maps = find_model(settings.model), {}
+    reads_categories = "category" in settings.fields if settings.fields else model.uses_categories
+    if reads_categories:
+        categories = ds.dataset(days.read_news(["category"]))
+        maps["categories"] = write_map(location, categories, "category")
+        if settings.fields and not maps["categories"].rows:
+            raise InputError(
+                f"--fields names category, but no article of {days.location} has one.\n"
+                "Build one with another --out, from news that has a category column."
+            )
+    if model.uses_user_ids and settings.user_encoder in (None, "gru"):
+        maps["users"] = write_map(location, days.samples(), "user_id")
+    return maps
 
 
 def _fresh(
@@ -318,29 +189,13 @@ def _fresh(
             f"{settings.backbone}: its tokenizer has more tokens than its weights have embeddings."
             "\nUse the tokenizer that came with these weights."
         )
-    table = dataset.token_table(fingerprint(tokenizer), settings.backbone)
-    titles = Titles.of(dataset.tokens(table, settings.reads_abstracts))
+    titles = _titles(dataset, tokenizer, settings)
     return tokenizer, replace(from_backbone(settings, backbone, titles, **counts), maps=maps)
 
 
-def _write_maps(
-    location: Location, dataset: Dataset, settings: TrainSettings
-) -> dict[str, DataFile]:
-    model, maps = find_model(settings.model), {}
-    reads_categories = "category" in settings.fields if settings.fields else model.uses_categories
-    if reads_categories:
-        categories = ds.dataset(dataset.read_news(["category"]))
-        maps["categories"] = write_map(location, categories, "category")
-        if settings.fields and not maps["categories"].rows:
-            raise InputError(
-                f"--fields names category, but no article of {dataset.location} has one.\n"
-                "Build one with another --out, from news that has a category column."
-            )
-    if model.uses_user_ids and settings.user_encoder in (None, "gru"):
-        maps["users"] = write_map(
-            location, days_to_train_on(dataset, settings).samples(), "user_id"
-        )
-    return maps
+def _titles(dataset: Dataset, tokenizer: Tokenizer, settings: TrainSettings) -> Titles:
+    table = dataset.token_table(fingerprint(tokenizer), settings.backbone)
+    return Titles.of(dataset.tokens(table, settings.reads_abstracts))
 
 
 def _warm(location: Location, source: Run, settings: TrainSettings) -> InitialModel:
@@ -356,7 +211,7 @@ def _warm(location: Location, source: Run, settings: TrainSettings) -> InitialMo
     began = architecture_of(source)
     mix = began.popularity_mix if began.popularity else USUAL_MIX
     architecture = replace(began, popularity=settings.popularity, popularity_mix=mix)
-    fresh = seeded_network(architecture, settings).state_dict()
+    fresh = _seeded_network(architecture, settings).state_dict()
     trained = read_weights(source.weights(default_step(source)))
     weights = {name: trained.get(name, fresh[name]) for name in fresh}
     record = source.record
@@ -365,3 +220,126 @@ def _warm(location: Location, source: Run, settings: TrainSettings) -> InitialMo
     note(f"Starting from step {default_step(source):,} of {source.location}")
     frozen = fixed_weights(architecture, source.location / FROZEN_FILE)
     return InitialModel(architecture, weights, frozen, record.maps, record.notes)
+
+
+def backbone_for(settings: TrainSettings) -> Backbone:
+    name, tuned = settings.backbone, settings.trainable_layers
+    if settings.lora_rank and tuned == 0:
+        raise InputError(
+            "--lora-rank adapts the tuned layers, but trainable_layers is 0, as in --preset laptop."
+            "\nSay how many to adapt, as in --trainable-layers 2."
+        )
+    longest = TOKENS_WITH_ABSTRACT if settings.reads_abstracts else TITLE_TOKENS
+    backbone = load_backbone(name, tuned, settings.lora_rank > 0, longest)
+    shape = backbone.shape
+    if tuned is not None and tuned > shape.layers:
+        raise InputError(f"--trainable-layers is {tuned}, but {name} has {shape.layers} layers.")
+    if isinstance(shape, StockShape):
+        if not shape.packing:
+            note(f"{name} cannot be packed exactly, so its titles are padded, in groups by length.")
+        if tuned and tuned < shape.layers and not shape.cut:
+            note(f"{name} cannot be cut, so its frozen layers run in every step.")
+    return backbone
+
+
+def from_backbone(
+    settings: TrainSettings, backbone: Backbone, titles: Titles, **counts: int
+) -> InitialModel:
+    shape, tuned = backbone.shape, settings.trainable_layers
+    layers = shape.layers if tuned is None else tuned
+    architecture = _architecture(settings, backbone=shape, trainable_layers=layers, **counts)
+    network = _seeded_network(architecture, settings)
+    halves = [*halves_in(network), *filter(None, [architecture.frozen()])]
+    frozen = {n: w.detach() for half in halves for n, w in backbone.fill(half).fixed().items()}
+    for standardizer in (half for half in halves if isinstance(half, Standardizer)):
+        packed, _ = titles.pack(titles.spread(_TITLES_TO_STANDARDIZE_BY))
+        with torch.no_grad():
+            standardizer.fit(backbone.whole()(packed)[packed.slots >= 0])
+    return InitialModel(architecture, network.state_dict(), frozen)
+
+
+def from_words(settings: TrainSettings, tokenizer: Tokenizer, **counts: int) -> InitialModel:
+    architecture = _architecture(settings, words=tokenizer.get_vocab_size(), **counts)
+    network = _seeded_network(architecture, settings)
+    message = "Word embeddings started at random, since no --glove file was given."
+    if settings.glove:
+        vectors = read_glove(settings.glove, tokenizer.get_vocab(), settings.embedding_size)
+        rows = torch.stack([torch.from_numpy(vector) for vector in vectors.values()])
+        for module in network.modules():
+            if isinstance(module, WordEmbeddings):
+                module.table.data[list(vectors)] = rows
+        message = f"{len(vectors):,} of {architecture.words:,} word embeddings started from GloVe."
+    return InitialModel(architecture, network.state_dict(), notes=[message])
+
+
+def _architecture(settings: TrainSettings, **found: Any) -> Architecture:
+    """It takes the settings of the same name that the model has a use for."""
+    chosen = settings.without(unused_by(settings.model)) | found
+    own = {each.name: chosen[each.name] for each in fields(Architecture) if each.name in chosen}
+    return Architecture(**own, reads_abstracts=settings.reads_abstracts, popularity_mix=USUAL_MIX)
+
+
+def _seeded_network(architecture: Architecture, settings: TrainSettings) -> Network:
+    torch.manual_seed(settings.seed)
+    return build_network(architecture, settings.dropout)
+
+
+def read_glove(path: str, vocabulary: Mapping[str, int], size: int) -> dict[int, Array]:
+    """The vectors of those words that the file has. It is text: plain, gzipped or zipped."""
+    file, *others = list_files(path)
+    if others:
+        raise InputError(f"{path} holds several files. Give --glove one of them.")
+    lines = zipped_lines(file, f"{size}d") if file.suffix == ".zip" else file.lines()
+    exact: dict[int, Array] = {}
+    other_case: dict[int, Array] = {}
+    for number, line in enumerate(lines, 1):
+        word, *rest = line.split(None, 1) or [""]
+        if (index := vocabulary.get(word.lower())) is None and number > 2:
+            continue
+        values = "".join(rest).split()
+        # word2vec's files begin with two counts, and a few of GloVe's words hold a space.
+        if not word or (number == 1 and len(values) == 1) or (number > 2 and len(values) > size):
+            continue
+        place = f"{file.name}, line {number}"
+        if len(values) != size:
+            raise InputError(
+                f"{place}: {len(values)} numbers follow the word, but embedding_size is {size}.\n"
+                "Set embedding_size in --config to the file's, or check that the file is whole."
+            )
+        try:
+            vector = np.asarray_chkfinite(values, np.float32)
+        except ValueError as error:
+            raise InputError(f"{place}: not a word and its numbers ({error}).") from error
+        if index is not None:
+            (exact if word in vocabulary else other_case).setdefault(index, vector)
+    if not exact and not other_case:
+        raise InputError(
+            f"{file.name} has none of the titles' words. Use vectors for their language."
+        )
+    return other_case | exact
+
+
+def _forests(days: Dataset, context: list[str], seed: int, source: Run | None) -> Forests:
+    if not (days.manifest.popularity and days.manifest.popularity.signals):
+        warn(
+            f"{days.location} lacks most of the ranker's signals. A run does better with them: "
+            f"bigfair etl popularity {days.location}"
+        )
+    # The other ranks only wait, so LightGBM gets the threads of all ranks on this node.
+    forests = grow_forests(days, context, seed, torch.get_num_threads() * local_ranks())
+    if source and source.has_ranker:
+        return forests.model_copy(update={"source": source.blends(default_step(source))})
+    return forests
+
+
+def _mix_signals(dataset: Dataset, architecture: Architecture) -> list[str]:
+    """The signals that the popularity mix will read."""
+    if not architecture.has_adaptive_mix:
+        return [*SIGNALS] if architecture.popularity else []
+    if dataset.require_popularity().has_details:
+        return [*SIGNALS, *DETAILS]
+    warn(
+        f"{dataset.location} has only three popularity signals. A run does better with all of "
+        f"them: bigfair etl popularity {dataset.location}"
+    )
+    return [*SIGNALS]

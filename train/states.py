@@ -18,10 +18,11 @@ from bigfair.store.documents import Document, Record
 from bigfair.store.location import Location
 from bigfair.store.migrations import state_with_one_optimizer
 from bigfair.store.run import METRICS_FILE, RUN, Checkpoint
-from bigfair.train.distributed.engine import Counters, EngineState
+from bigfair.train.distributed.engine import EngineState
 
 STATES = "states"
 KEPT_STATES = 2
+EVENTS_FOLDER = "tensorboard"
 _INDEX = "state.json"
 
 
@@ -51,7 +52,6 @@ class StateIndex(Document):
 class States:
     def __init__(self, run: Location) -> None:
         self._run = run
-        self._folder = run / STATES
 
     def save(self, progress: TrainingProgress, state: EngineState) -> None:
         folder, checksums = self._of(progress.step), {}
@@ -61,7 +61,7 @@ class States:
                 checksums[name] = zlib.crc32(content)
                 (folder / f"{name}.safetensors").write(content)
             index = StateIndex(
-                progress=progress, checksums=checksums, **state.counters.model_dump()
+                progress=progress, updates=state.updates, scaler=state.scaler, checksums=checksums
             )
             index.write(folder / _INDEX)
         except OSError:
@@ -75,8 +75,7 @@ class States:
         index = StateIndex.read(self._of(step) / _INDEX)
         tensors = {name: load(self._checked(step, name, index)) for name in index.checksums}
         weights = tensors.pop("weights")
-        counters = Counters(updates=index.updates, scaler=index.scaler)
-        return index.progress, EngineState(weights, tensors, counters)
+        return index.progress, EngineState(weights, tensors, index.updates, index.scaler)
 
     def newest_intact_step(self) -> int | None:
         """Newer states that are unfinished or damaged are reported and removed."""
@@ -107,14 +106,11 @@ class States:
         return content
 
     def _of(self, step: int) -> Location:
-        return self._folder / f"step-{step}"
+        return self._run / STATES / f"step-{step}"
 
     def _steps(self) -> list[int]:
-        numbers = (name.removeprefix("step-") for name in self._folder.names())
+        numbers = (name.removeprefix("step-") for name in (self._run / STATES).names())
         return sorted((int(number) for number in numbers if number.isdigit()), reverse=True)
-
-
-EVENTS_FOLDER = "tensorboard"
 
 
 class MetricsLogger:

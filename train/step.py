@@ -3,7 +3,8 @@
 Nothing here reads from the device, and no shape depends on a tensor's values.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,114 +12,92 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from bigfair.core.hashing import mix
-from bigfair.model.losses import Objective, Prediction, click_loss
-from bigfair.model.network import AdaptiveMix, NewsEncoder, PopularityMix, UserEncoder
-from bigfair.model.scorer import EncodedReaders, Scorer
-from bigfair.train.data.batches import Batch, MicroBatch
-from bigfair.train.data.frozen_cache import FrozenCache
+from bigfair.model.backbones import halves_in
+from bigfair.model.kernels import use_kernels_for
+from bigfair.model.losses import Prediction, click_loss, losses_of
+from bigfair.model.network import AdaptiveMix, Network
+from bigfair.model.registry import registered
+from bigfair.model.scorer import Scorer
+from bigfair.train.data.batches import Batch
+from bigfair.train.data.frozen_cache import FrozenCache, MicroBatch
 from bigfair.train.distributed.ranks import Ranks
+from bigfair.train.settings import TrainSettings
 
 
-@dataclass(frozen=True)
-class TitlePass:
-    """From one rank's share of the titles to their vectors."""
-
-    news: NewsEncoder
-    cache: FrozenCache | None
-    kept_tokens: int  # whose activations stay until the backward pass; the rest are recomputed
-    states_dtype: torch.dtype = torch.float32
-
-    def __call__(self, pieces: list[MicroBatch]) -> Tensor:
-        """[slots, size]"""
-        # The backward pass frees the last ones first, which makes room to recompute the rest.
-        kept = max(1, self.kept_tokens // pieces[0].titles.token_ids.numel())
-        vectors = [self._recomputed(piece) for piece in pieces[:-kept]]
-        vectors += [self._encode(piece) for piece in pieces[-kept:]]
-        return torch.cat(vectors).flatten(0, 1)
-
-    def _recomputed(self, piece: MicroBatch) -> Tensor:
-        # torch repeats dropout's draws only on the devices of the tensors that it is given.
-        on_the_device = piece.titles.token_ids
-        vectors: Tensor = checkpoint(
-            lambda _: self._encode(piece), on_the_device, use_reentrant=False
-        )
-        return vectors
-
-    def _encode(self, piece: MicroBatch) -> Tensor:
-        states = None
-        if self.cache and piece.lookup:
-            states = self.cache.states(piece.lookup).to(self.states_dtype)
-        vectors: Tensor = self.news(piece.titles, states)
-        return vectors
-
-
-@dataclass(frozen=True)
-class LossHead:
-    """From a batch's vectors to its losses. It is cheap, so every rank computes all of it."""
-
-    user: UserEncoder
-    objective: Objective = field(default_factory=Objective)
-    popularity: PopularityMix | None = None
-
-    @property
-    def loss_names(self) -> list[str]:
-        learns_short = isinstance(self.popularity, AdaptiveMix)
-        return [*self.objective.names, "short_history"] if learns_short else self.objective.names
-
-    def __call__(self, vectors: Tensor, batch: Batch) -> Tensor:
-        """In the order of `loss_names`, from the [titles, size] vectors of the batch's titles."""
-        scorer = Scorer(self.user, self.popularity)
-        readers = scorer.readers(vectors, self.user.per_news(vectors), batch.histories)
-        candidates = F.embedding(batch.candidates, vectors)
-        appeal = scorer.appeal(batch.signals)
-
-        def objective_of(readers: EncodedReaders) -> Tensor:
-            teacher, *students = scorer.of_samples(readers, candidates, appeal).unbind()
-            student = students[0] if students else None
-            whole = readers[: len(batch)]
-            users = scorer.user_vectors(whole)
-            prediction = Prediction(teacher, student, users, candidates, whole.clicks)
-            return self.objective.terms(prediction)
-
-        if not isinstance(self.popularity, AdaptiveMix):
-            return objective_of(readers)
-        # Detached: only the mix learns from short histories, so they cost heavy users nothing.
-        [short] = scorer.of_samples(readers[-len(batch) :].detach(), candidates.detach(), appeal)
-        return torch.cat([objective_of(readers[: -len(batch)]), click_loss(short)[None]])
-
-
-@dataclass(frozen=True)
 class Step:
-    titles: TitlePass
-    head: LossHead
-    ranks: Ranks
-    seed: int
+    """A network's losses on a batch. All ranks call it together."""
+
+    def __init__(
+        self,
+        network: Network,
+        settings: TrainSettings,
+        ranks: Ranks,
+        cache: FrozenCache | None,
+        kept_tokens: int,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        """The activations of `kept_tokens` stay until the backward pass. The rest are recomputed."""
+        use_kernels_for(ranks.device, network)
+        self.network, self.ranks, self._seed = network, ranks, settings.seed
+        self._cache, self._kept_tokens = cache, kept_tokens
+        self._states_dtype = next((half.input_dtype(dtype) for half in halves_in(network)), dtype)
+        self._added = [
+            (registered("loss term", n), weight) for n, weight in settings.loss_terms.items()
+        ]
+        self.loss_names = ["click", "distillation", *settings.loss_terms]
+        if isinstance(network.popularity, AdaptiveMix):
+            self.loss_names.append("short_history")
 
     def __call__(self, batch: Batch, number: int) -> Tensor:
-        """`replay.py` takes these same turns."""
-        self.seed_titles(number)
+        """In the order of `loss_names`. `replay.py` takes these same turns."""
+        self.seed_dropout(number, self.ranks.rank)
         share = self.encode(batch)
         vectors = self.ranks.concatenated(share.detach())
-        self.seed_head(number)
+        self.seed_dropout(number)  # alike on all ranks, which must compute the same loss
         return self.losses(share, vectors, batch)
 
+    def seed_dropout(self, *keys: int) -> None:
+        seed = int(mix(self._seed, *keys)[0])
+        if self.ranks.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        else:
+            torch.default_generator.manual_seed(seed)
+
     def encode(self, batch: Batch) -> Tensor:
-        return self.titles(batch.micro_batches)
+        """This rank's share of the titles, as [slots, size]."""
+
+        def vectors_of(piece: MicroBatch, _on_the_device: Tensor | None = None) -> Tensor:
+            states = self._cache.states(piece).to(self._states_dtype) if self._cache else None
+            vectors: Tensor = self.network.news(piece.titles, states)
+            return vectors
+
+        # The backward pass frees the last ones first, which makes room to recompute the rest.
+        pieces = batch.micro_batches
+        kept = max(1, self._kept_tokens // pieces[0].titles.token_ids.numel())
+        # torch repeats dropout's draws only on the devices of the tensors that it is given.
+        recomputed = [
+            checkpoint(partial(vectors_of, piece), piece.titles.token_ids, use_reentrant=False)
+            for piece in pieces[:-kept]
+        ]
+        return torch.cat([*recomputed, *map(vectors_of, pieces[-kept:])]).flatten(0, 1)
 
     def losses(self, share: Tensor, vectors: Tensor, batch: Batch) -> Tensor:
         """`vectors` holds the values of all ranks' shares. Gradients go back into this rank's."""
         return self.head(F.embedding(batch.places, self.ranks.linked(vectors, share)), batch)
 
-    def seed_titles(self, number: int) -> None:
-        self._seed_dropout(number, self.ranks.rank)
-
-    def seed_head(self, number: int) -> None:
-        """Alike on all ranks, which must compute the same loss."""
-        self._seed_dropout(number)
-
-    def _seed_dropout(self, *keys: int) -> None:
-        seed = int(mix(self.seed, *keys)[0])
-        if self.ranks.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-        else:
-            torch.default_generator.manual_seed(seed)
+    def head(self, vectors: Tensor, batch: Batch) -> Tensor:
+        """From the titles' [titles, size] vectors. It is cheap, so every rank computes all of it."""
+        scorer, samples = Scorer(self.network.user, self.network.popularity), len(batch)
+        readers = scorer.readers(vectors, scorer.user.per_news(vectors), batch.histories)
+        candidates = F.embedding(batch.candidates, vectors)
+        appeal = scorer.appeal(batch.signals)
+        short: Sequence[Tensor] = ()
+        if isinstance(scorer.popularity, AdaptiveMix):
+            # Detached: only the mix learns from short histories, so they cost heavy users nothing.
+            readers, with_few = readers[:-samples], readers[-samples:].detach()
+            short = scorer.of_samples(with_few, candidates.detach(), appeal).unbind()
+        teacher, *students = scorer.of_samples(readers, candidates, appeal).unbind()
+        student, whole = students[0] if students else None, readers[:samples]
+        users = scorer.user_vectors(whole)
+        prediction = Prediction(teacher, student, users, candidates, whole.clicks)
+        return torch.stack([*losses_of(prediction, self._added), *map(click_loss, short)])

@@ -30,11 +30,13 @@ from bigfair.train.data.samples import Samples, days_to_train_on
 from bigfair.train.data.stream import SampleStream
 from bigfair.train.distributed.devices import DTYPES, choose_device, resolve_precision
 from bigfair.train.distributed.engine import build_optimizer
+from bigfair.train.distributed.flat_weights import FlatWeights
 from bigfair.train.distributed.ranks import Ranks
-from bigfair.train.loop import Schedule, drawing_of, step_of
+from bigfair.train.loop import Schedule
 from bigfair.train.memory import plan_memory
 from bigfair.train.settings import ARCHITECTURAL, TrainSettings
 from bigfair.train.start import InitialModel, backbone_for, from_backbone, from_words
+from bigfair.train.step import Step
 
 _COUNTED_STEPS = 16
 _FEW_SAMPLES = 4  # A CPU may take a minute to tune a backbone on a whole batch.
@@ -86,8 +88,8 @@ class Costs:
         days = days_to_train_on(self._dataset, settings)
         days.require_samples()
         settings = settings.fitted_to(sum(file.rows for file in days.sample_files()))
-        titles, drawing = self._titles(settings.reads_abstracts), drawing_of(settings)
-        stream = SampleStream(days, titles.has_article, settings.batch_size, drawing, seed=0)
+        titles = self._titles(settings.reads_abstracts)
+        stream = SampleStream(days, titles.has_article, replace(settings, seed=0))
         schedule, lengths = Schedule.of(settings, stream.steps_per_epoch), titles.tokens.lengths
         batches = list(stream.batches(0, min(_COUNTED_STEPS, schedule.steps)))
         kind = repr([bool(settings.drop_ratio), *(getattr(settings, n) for n in _DECIDE_THE_RATES)])
@@ -150,9 +152,8 @@ class Costs:
         batcher = Batcher(titles, shapes, settings.drop_ratio > 0, cache=cached)
         batch = TensorBundle.of(batcher.batch(samples), device).to(device)
         network = network_with(model, first.weights, fixed, settings.dropout)
-        step, weights = step_of(
-            network, cached, Ranks(0, 1, device), memory.kept_tokens, dtype, settings
-        )
+        step = Step(network, settings, Ranks(0, 1, device), cached, memory.kept_tokens, dtype)
+        weights = FlatWeights(network, device, dtype, settings.weight_decay > 0)
 
         def train() -> None:
             weights.attach_views()

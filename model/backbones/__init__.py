@@ -27,7 +27,7 @@ class Half(nn.Module):
         return dtype
 
     def tuned_layers(self) -> list[nn.Module]:
-        raise NotImplementedError
+        return []
 
     def pretrained(self) -> dict[str, nn.Parameter]:
         """Its weights that come from the backbone's files, by their names in the whole backbone."""

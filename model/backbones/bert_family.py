@@ -1,6 +1,5 @@
 """The families of encoders that our own `Transformer` runs: where each keeps its weights."""
 
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +13,8 @@ from bigfair.model.backbones.files import weight_files
 from bigfair.model.backbones.transformer import ACTIVATIONS, Transformer, TransformerShape
 
 _LAYER_PARTS = ("attention_output", "attention_norm", "inner", "output", "output_norm")
+_POSITIONS, _DISTANCES = "embeddings.positions.weight", "distance_bias.table"
+_NOT_THE_ENCODERS = ("cls.", "pooler.", "embeddings.position_ids")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class _Family:
 
 
 _BERT = _Family()
+_UNILM = _Family(query_key_value=("attention.self.qkv_linear",))
 _ROBERTA = _Family(positions_follow_padding_id=True)
 _FAMILIES = {
     "bert": _BERT,
@@ -59,130 +61,86 @@ _FAMILIES = {
 
 def as_our_transformer(original: Any) -> tuple[TransformerShape, dict[str, Tensor]]:
     """Of one of transformers' models. KeyError if it is not laid out like BERT."""
-    family = _FAMILIES[original.config.model_type]
-    weights = _renamed(original.state_dict(), family, original.config)
-    return _shape(original, weights), weights
-
-
-def _renamed(theirs: dict[str, Tensor], family: _Family, config: Any) -> dict[str, Tensor]:
-    first_position = config.pad_token_id + 1 if family.positions_follow_padding_id else 0
-    words = theirs["embeddings.word_embeddings.weight"]
-    segments = theirs.get("embeddings.token_type_embeddings.weight", torch.zeros_like(words[:1]))
-    ours = {
-        "embeddings.words.weight": words,
-        "embeddings.positions.weight": theirs["embeddings.position_embeddings.weight"][
-            first_position:
-        ],
-        "embeddings.segment": segments[0],
-    }
+    config, theirs = original.config, original.state_dict()
+    family, words = _FAMILIES[config.model_type], theirs["embeddings.word_embeddings.weight"]
+    theirs.setdefault("embeddings.token_type_embeddings.weight", torch.zeros_like(words[:1]))
+    ours = _take_weights(theirs, family, config.num_hidden_layers)
+    if family.positions_follow_padding_id:
+        ours[_POSITIONS] = ours[_POSITIONS][config.pad_token_id + 1 :]
     if (bias := theirs.get("encoder.relative_attention_bias.weight")) is not None:
-        ours["distance_bias.table"] = bias
-    for kind in ("weight", "bias"):
-        ours[f"embeddings.norm.{kind}"] = theirs[f"embeddings.LayerNorm.{kind}"]
-        for number in range(config.num_hidden_layers):
-            source, target = f"{family.layer}.{number}", f"layers.{number}"
-            fused = torch.cat(
-                [theirs[f"{source}.{part}.{kind}"] for part in family.query_key_value]
-            )
-            ours[f"{target}.attention.query_key_value.{kind}"] = fused
-            for our_part, part in zip(_LAYER_PARTS, family.parts, strict=True):
-                ours[f"{target}.{our_part}.{kind}"] = theirs[f"{source}.{part}.{kind}"]
-    return ours
-
-
-def _shape(original: Any, weights: dict[str, Tensor]) -> TransformerShape:
-    config = original.config
-    return TransformerShape(
-        vocabulary=len(weights["embeddings.words.weight"]),
-        positions=len(weights["embeddings.positions.weight"]),
+        ours[_DISTANCES] = bias
+    shape = TransformerShape(
+        vocabulary=len(words),
+        positions=len(ours[_POSITIONS]),
         size=config.hidden_size,
         heads=config.num_attention_heads,
-        inner_size=len(weights["layers.0.inner.weight"]),
+        inner_size=len(ours["layers.0.inner.weight"]),
         layers=config.num_hidden_layers,
         activation=ACTIVATIONS[getattr(config, "hidden_act", None) or config.activation],
         epsilon=original.embeddings.LayerNorm.eps,
-        distance_buckets=len(weights.get("distance_bias.table", ())),
+        distance_buckets=len(ours.get(_DISTANCES, ())),
     )
+    return shape, ours
 
 
-# Their name for each of our weights.
-_NAMES = {
-    "embeddings.words.": "embeddings.word_embeddings.",
-    "embeddings.positions.": "embeddings.position_embeddings.",
-    "embeddings.segment": "embeddings.token_type_embeddings.weight",
-    "embeddings.norm.": "embeddings.LayerNorm.",
-    "distance_bias.table": "encoder.rel_pos_bias.weight",
-    "layers.": "encoder.layer.",
-    ".query_key_value.": ".self.qkv_linear.",
-    ".output.": ".output.dense.",
-    ".inner.": ".intermediate.dense.",
-    ".attention_output.": ".attention.output.dense.",
-    ".attention_norm.": ".attention.output.LayerNorm.",
-    ".output_norm.": ".output.LayerNorm.",
-}
-_NOT_THE_ENCODERS = re.compile(r"cls\.|pooler\.|embeddings\.position_ids")
+def _take_weights(theirs: dict[str, Tensor], family: _Family, layers: int) -> dict[str, Tensor]:
+    """Remove the embeddings and the layers from `theirs`, and return them under our names."""
+    ours = {
+        "embeddings.words.weight": theirs.pop("embeddings.word_embeddings.weight"),
+        _POSITIONS: theirs.pop("embeddings.position_embeddings.weight"),
+        "embeddings.segment": theirs.pop("embeddings.token_type_embeddings.weight")[0],
+    }
+    for kind in ("weight", "bias"):
+        ours[f"embeddings.norm.{kind}"] = theirs.pop(f"embeddings.LayerNorm.{kind}")
+        for number in range(layers):
+            source, target = f"{family.layer}.{number}", f"layers.{number}"
+            three = [theirs.pop(f"{source}.{part}.{kind}") for part in family.query_key_value]
+            ours[f"{target}.attention.query_key_value.{kind}"] = torch.cat(three)
+            for our_part, part in zip(_LAYER_PARTS, family.parts, strict=True):
+                ours[f"{target}.{our_part}.{kind}"] = theirs.pop(f"{source}.{part}.{kind}")
+    return ours
 
 
 def load_unilm(name: str, config: dict[str, Any]) -> tuple[TransformerShape, dict[str, Tensor]]:
-    theirs = _read(name)
+    """UniLMv2, which transformers lacks: BERT with fused attention and a relative position bias."""
+    theirs: dict[str, Tensor] = {}
+    for file in weight_files(name):
+        try:
+            theirs |= {key.removeprefix("bert."): w.float() for key, w in load_file(file).items()}
+        except SafetensorError as error:
+            raise InputError(f"{file} is damaged ({error}). Copy it again.") from error
     try:
-        shape = _unilm_shape(config)
+        shape = TransformerShape(
+            vocabulary=config["vocab_size"],
+            positions=config["max_position_embeddings"],
+            size=config["hidden_size"],
+            heads=config["num_attention_heads"],
+            inner_size=config["intermediate_size"],
+            layers=config["num_hidden_layers"],
+            activation=ACTIVATIONS[config.get("hidden_act", "gelu")],
+            epsilon=config.get("layer_norm_eps", 1e-12),
+            distance_buckets=config["rel_pos_bins"],
+            max_distance=config["max_rel_pos"],
+        )
     except (KeyError, ValueError) as error:
         raise InputError(f"{name}: its config.json is not UniLM's ({error!r:.80}).") from error
+    try:
+        for own in (f"encoder.layer.{number}.attention.self" for number in range(shape.layers)):
+            query, value = (theirs.pop(f"{own}.{each}_bias").flatten() for each in "qv")
+            key = torch.zeros_like(query)  # Keys have no bias.
+            theirs[f"{own}.qkv_linear.bias"] = torch.cat([query, key, value])
+        ours = _take_weights(theirs, _UNILM, shape.layers)
+        if shape.distance_buckets:
+            ours[_DISTANCES] = theirs.pop("encoder.rel_pos_bias.weight").T.contiguous()
+    except KeyError as error:
+        raise InputError(f"{name} lacks the weight bert.{error.args[0]}. Copy it again.") from None
     with torch.device("meta"):
         wanted = Transformer(shape, range(shape.layers), True, 0.0).state_dict()
-    ours = {}
-    for key, expected in wanted.items():
-        try:
-            ours[key] = _take(key, theirs)
-        except KeyError as error:
-            raise InputError(
-                f"{name} lacks the weight bert.{error.args[0]}. Copy it again."
-            ) from None
-        if ours[key].shape != expected.shape:
-            raise InputError(f"{name}: its config.json does not fit its weights (our {key}).")
-    if unused := sorted(key for key in theirs if not _NOT_THE_ENCODERS.match(key)):
+    if misfits := [key for key, each in wanted.items() if ours[key].shape != each.shape]:
+        raise InputError(f"{name}: its config.json does not fit its weights (our {misfits[0]}).")
+    if unused := sorted(key for key in theirs if not key.startswith(_NOT_THE_ENCODERS)):
         raise InputError(
             f"{name} has {len(unused)} weights that UniLMv2 does not use, such as {unused[0]}.\n"
             "It may be another model, or its config.json another's."
         )
     return shape, ours
-
-
-def _read(name: str) -> dict[str, Tensor]:
-    weights: dict[str, Tensor] = {}
-    for file in weight_files(name):
-        try:
-            weights |= load_file(file)
-        except SafetensorError as error:
-            raise InputError(f"{file} is damaged ({error}). Copy it again.") from error
-    return {key.removeprefix("bert."): value.float() for key, value in weights.items()}
-
-
-def _unilm_shape(config: dict[str, Any]) -> TransformerShape:
-    return TransformerShape(
-        vocabulary=config["vocab_size"],
-        positions=config["max_position_embeddings"],
-        size=config["hidden_size"],
-        heads=config["num_attention_heads"],
-        inner_size=config["intermediate_size"],
-        layers=config["num_hidden_layers"],
-        activation=ACTIVATIONS[config.get("hidden_act", "gelu")],
-        epsilon=config.get("layer_norm_eps", 1e-12),
-        distance_buckets=config["rel_pos_bins"],
-        max_distance=config["max_rel_pos"],
-    )
-
-
-def _take(ours: str, theirs: dict[str, Tensor]) -> Tensor:
-    """Remove from `theirs` what makes one weight of ours."""
-    key = ours
-    for our_part, their_part in _NAMES.items():
-        key = key.replace(our_part, their_part)
-    if key.endswith("qkv_linear.bias"):
-        query, value = (theirs.pop(key.replace("qkv_linear.", f"{n}_")).flatten() for n in "qv")
-        return torch.cat([query, torch.zeros_like(query), value])  # Keys have no bias.
-    weight = theirs.pop(key)
-    if ours == "embeddings.segment":
-        return weight[0]
-    return weight.T.contiguous() if ours == "distance_bias.table" else weight

@@ -76,18 +76,6 @@ def transformers_config(fields: Mapping[str, Any]) -> Any:
     return config
 
 
-def asked_for_in_fp32(fields: Mapping[str, Any], dtype: torch.dtype) -> list[str]:
-    """The modules and weights that transformers keeps in fp32 when the rest is in `dtype`."""
-    if dtype == torch.float32:
-        return []
-    from transformers import MODEL_MAPPING
-
-    model = MODEL_MAPPING[type(transformers_config(fields))]
-    always = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-    for_range = model._keep_in_fp32_modules if dtype == torch.float16 else None
-    return [*always, *(for_range or ())]
-
-
 def _only_data(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: _only_data(value) if isinstance(value, dict) else value

@@ -1,17 +1,17 @@
 """Loading a backbone, and finding the fastest way to run it that gives transformers' own states."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from bigfair.core.errors import InputError
-from bigfair.core.ragged import Ragged
+from bigfair.core.ragged import Ragged, ranges
 from bigfair.core.tokenizer import TITLE_TOKENS
 from bigfair.model.backbones import Half
 from bigfair.model.backbones.bert_family import as_our_transformer, load_unilm
@@ -20,19 +20,16 @@ from bigfair.model.backbones.stock import Cut, Packing, StockShape
 from bigfair.model.backbones.transformer import TransformerShape
 from bigfair.model.titles import pack
 
-Shape = TransformerShape | StockShape
-Filled = TypeVar("Filled", bound=Half)
-
 _TOLERANCE = 1e-4  # of the largest state
 _FIRST_PLAIN_TOKEN = 5
 
 
 @dataclass(frozen=True)
 class Backbone:
-    shape: Shape
+    shape: TransformerShape | StockShape
     weights: dict[str, Tensor]
 
-    def fill(self, half: Filled) -> Filled:
+    def fill(self, half: Half) -> Half:
         half.share(self.weights)
         fixed = half.fixed()
         for name, parameter in half.pretrained().items():
@@ -59,35 +56,27 @@ def load_backbone(
             raise InputError(f"{name} cannot read a text of {longest} tokens. Choose another.")
         return Backbone(unilm, weights)
     original = load_original(name, config)
-    probe = _Probe.of(name, original, longest)
+    agrees = _comparison_with(original, name, longest)
     if not lora:
         with suppress(KeyError):
-            if probe.agrees(ours := Backbone(*as_our_transformer(original))):
+            if agrees(ours := Backbone(*as_our_transformer(original)), 0):
                 return ours
     weights = {key: each.detach() for key, each in original.named_parameters()}
-
-    def first_that_agrees(shapes: Iterator[StockShape], tuned: int = 0) -> StockShape | None:
-        return next((s for s in shapes if probe.agrees(Backbone(s, weights), tuned)), None)
-
+    after_padding = (getattr(original.config, "pad_token_id", None) or 0) + 1  # as in RoBERTa
+    packings = [Packing(causal, at) for at in (0, after_padding, None) for causal in (True, False)]
     plain = _stock_shape(original)
-    shape = first_that_agrees(replace(plain, packing=each) for each in _packings(original.config))
-    if not shape:
+    for packing in (*packings, None):
+        if agrees(whole := Backbone(replace(plain, packing=packing), weights), 0):
+            break
+    else:
         raise InputError(
             f"{name} gives other token states in a padded batch than for each text alone.\n"
             "Choose another backbone."
         )
-    if tuned_layers and tuned_layers < shape.layers:
-        cuts = (replace(shape, cut=cut) for cut in get_args(Cut))
-        shape = first_that_agrees(cuts, tuned_layers) or shape
-    return Backbone(shape, weights)
-
-
-def _packings(config: Any) -> Iterator[Packing | None]:
-    after_padding = (getattr(config, "pad_token_id", None) or 0) + 1  # as in RoBERTa
-    for first_position in (0, after_padding, None):
-        for causal in (True, False):
-            yield Packing(causal, first_position)
-    yield None
+    if not tuned_layers or tuned_layers >= plain.layers:
+        return whole
+    cuts = (Backbone(replace(plain, packing=packing, cut=cut), weights) for cut in get_args(Cut))
+    return next((each for each in cuts if agrees(each, tuned_layers)), whole)
 
 
 def _stock_shape(original: Any) -> StockShape:
@@ -112,42 +101,33 @@ def _stock_shape(original: Any) -> StockShape:
     )
 
 
-@dataclass(frozen=True)
-class _Probe:
-    """Some texts, and their states when transformers runs each alone."""
-
-    texts: Ragged
-    expected: Tensor
-
-    @classmethod
-    @torch.no_grad()
-    def of(cls, name: str, original: Any, longest: int) -> "_Probe":
-        lengths = np.array([longest, 14, 9, 6, 5])
-        try:
-            vocabulary = len(original.get_input_embeddings().weight)
-            ids = np.random.default_rng(0).integers(_FIRST_PLAIN_TOKEN, vocabulary, lengths.sum())
-            texts = torch.from_numpy(ids).split(lengths.tolist())
-            expected = torch.cat([original(input_ids=text[None])[0][0] for text in texts])
-        except Exception as error:  # Each family fails in its own way.
-            raise InputError(
-                f"{name} cannot read a text of {longest} tokens ({error!r:.120}).\n"
-                "Choose another backbone."
-            ) from error
-        return cls(Ragged(ids, lengths), expected)
+@torch.no_grad()
+def _comparison_with(original: Any, name: str, longest: int) -> Callable[[Backbone, int], bool]:
+    """Whether some texts, packed and through both halves, get the states that each gets alone."""
+    lengths = np.array([longest, 14, 9, 6, 5])
+    try:
+        vocabulary = len(original.get_input_embeddings().weight)
+        ids = np.random.default_rng(0).integers(_FIRST_PLAIN_TOKEN, vocabulary, lengths.sum())
+        texts = torch.from_numpy(ids).split(lengths.tolist())
+        expected = torch.cat([original(input_ids=text[None])[0][0] for text in texts])
+    except Exception as error:  # Each family fails in its own way.
+        raise InputError(
+            f"{name} cannot read a text of {longest} tokens ({error!r:.120}).\n"
+            "Choose another backbone."
+        ) from error
 
     @torch.no_grad()
-    def agrees(self, backbone: Backbone, tuned_layers: int = 0) -> bool:
-        """Whether the texts, packed and through both halves, get the expected states."""
-        packed, places = pack(self.texts, np.arange(len(self.texts)))
+    def agrees(backbone: Backbone, tuned_layers: int) -> bool:
+        packed, places = pack(Ragged(ids, lengths), np.arange(len(lengths)))
         shape, states = backbone.shape, None
         try:
             for half in filter(None, [shape.lower(tuned_layers), shape.upper(tuned_layers, 0, 0)]):
                 states = backbone.fill(half).eval()(packed, states)
         except Exception:  # A model may refuse a way to run it with any error.
             return False
-        assert states is not None
-        rows, slots = np.divmod(places.numpy(), packed.news.shape[1])
-        own = [states[r, packed.slots[r] == slot] for r, slot in zip(rows, slots, strict=True)]
-        if (found := torch.cat(own)).shape != self.expected.shape:
+        if states is None or states.shape != (*packed.slots.shape, expected.shape[1]):
             return False
-        return bool((found - self.expected).abs().max() <= _TOLERANCE * self.expected.abs().max())
+        found = states.flatten(0, 1)[ranges(packed.first_cells(places), lengths)]
+        return bool((found - expected).abs().max() <= _TOLERANCE * expected.abs().max())
+
+    return agrees

@@ -6,7 +6,7 @@ its last layer, and the upper one gives its first layer the lower one's output a
 
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any, Literal, Self
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from bigfair.core.ragged import Ragged
 from bigfair.model.backbones import Half
-from bigfair.model.backbones.files import asked_for_in_fp32, text_encoder_of, transformers_config
+from bigfair.model.backbones.files import text_encoder_of, transformers_config
 from bigfair.model.titles import PackedTitles
 
 # T5's first layer makes the position bias for all the others, so it runs in both halves.
@@ -25,6 +25,7 @@ Cut = Literal["clean", "keeps first layer"]
 
 _DROPOUT_RATE = re.compile("dropout|pdrop")
 _lower_half = threading.local()  # An exported model may serve many threads.
+_ALPHA_OVER_RANK = 2
 _TOKEN_NORM = 6.0  # about that of MiniLM's states
 _LENGTH_STEP = 4  # A finer step would pad less, and call the model more often.
 
@@ -53,12 +54,15 @@ class StockShape:
 
     def kept_in_fp32(self, names: Iterable[str], dtype: torch.dtype) -> set[str]:
         """Those of these weights that the model asks for in fp32, as T5 does for `wo` in fp16."""
-        asked = asked_for_in_fp32(self.config, dtype)
-        return {
-            name
-            for name in names
-            if any(f".{part}." in f".{name_without_adapters(name)}." for part in asked)
-        }
+        if dtype == torch.float32:
+            return set()
+        from transformers import MODEL_MAPPING
+
+        model = MODEL_MAPPING[type(transformers_config(self.config))]
+        always = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+        for_range = model._keep_in_fp32_modules if dtype == torch.float16 else None
+        asked = [f".{part}." for part in (*always, *(for_range or ()))]
+        return {name for name in names if any(part in f".{_unadapted(name)}." for part in asked)}
 
     def lower(self, tuned_layers: int) -> Half | None:
         if not tuned_layers:
@@ -84,7 +88,10 @@ class StockShape:
 
 class StockHalf(Half):
     def __init__(self, shape: StockShape, layers: Sequence[int], dropout: float) -> None:
-        config = transformers_config(_with_dropout(shape.config, dropout))
+        # The run's rate wherever the model has dropout. No whole layer is ever dropped.
+        rates = {n: dropout for n, own in shape.config.items() if _DROPOUT_RATE.search(n) and own}
+        rates |= {name: 0.0 for name in shape.config if "layerdrop" in name}
+        config = transformers_config(shape.config | rates)
         from transformers import AutoModel
         from transformers.initialization import no_init_weights
 
@@ -96,7 +103,11 @@ class StockHalf(Half):
         self.standardizer: Standardizer | None = None
         self._tuned_layers = 0
         if len(layers) < shape.layers:
-            self._keep_only(layers)
+            for number in set(range(shape.layers)).difference(layers):
+                del self._layers[str(number)]
+            # transformers looks up a layer's type by its position.
+            if kinds := getattr(self.model.config, "layer_types", None):
+                self.model.config.layer_types = [kinds[number] for number in layers]
         self.register_state_dict_post_hook(_leave_out_fixed)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(_fill_in_fixed)  # type: ignore[no-untyped-call]
 
@@ -111,19 +122,12 @@ class StockHalf(Half):
     def layer(self, place: int) -> nn.Module:
         return list(self._layers.values())[place]
 
-    def _keep_only(self, layers: Sequence[int]) -> None:
-        for number in set(range(self.shape.layers)).difference(layers):
-            del self._layers[str(number)]
-        # transformers looks up a layer's type by its position.
-        if kinds := getattr(self.model.config, "layer_types", None):
-            self.model.config.layer_types = [kinds[number] for number in layers]
-
     def tune_top(self, layers: int, lora_rank: int) -> None:
         """The embeddings and the last norm are tuned only if all else is."""
         self._tuned_layers = layers
         self.requires_grad_(layers == self.shape.layers and not lora_rank)
         if lora_rank:
-            add_adapters(self.model, self.tuned_layers(), lora_rank)
+            _add_adapters(self.model, self.tuned_layers(), lora_rank)
         else:
             for layer in self.tuned_layers():
                 layer.requires_grad_(True)
@@ -143,13 +147,20 @@ class StockHalf(Half):
 
     def pretrained(self) -> dict[str, nn.Parameter]:
         named = self.model.named_parameters()
-        return {name_without_adapters(name): each for name, each in named if not is_adapter(name)}
+        return {_unadapted(name): each for name, each in named if ".lora_" not in name}
 
     def forward(self, titles: PackedTitles, states: Tensor | None = None) -> Tensor:
         if packing := self.shape.packing:
             # A tuned weight may have no values until its layer is called.
             like = self.standardizer.scale if self.standardizer else next(self.parameters())
-            tokens = _run_packed(self._run, titles, states, packing, like.dtype)
+            # The packed rows go in as they are, with a mask that keeps their titles apart.
+            visible = titles.attention_mask.tril() if packing.causal else titles.attention_mask
+            lowest = torch.finfo(like.dtype).min
+            mask = torch.zeros_like(visible, dtype=like.dtype).masked_fill_(~visible, lowest)
+            inputs = {"input_ids": titles.token_ids, "attention_mask": mask}
+            if packing.first_position is not None:
+                inputs["position_ids"] = titles.positions + packing.first_position
+            tokens = self._run(states, **inputs)
         else:
             tokens = _run_by_length(self._run, titles, states)
         return self.standardizer(titles, tokens) if self.standardizer else tokens
@@ -209,12 +220,6 @@ def _fill_in_fixed(half: StockHalf, weights: dict[str, Tensor], prefix: str, *_:
     weights.update({prefix + name: half.get_parameter(name) for name in half.fixed_names})
 
 
-def _with_dropout(config: Mapping[str, Any], rate: float) -> dict[str, Any]:
-    """The run's rate wherever the model has dropout. No whole layer is ever dropped."""
-    rates = {name: rate for name, own in config.items() if _DROPOUT_RATE.search(name) and own}
-    return {**config, **rates, **{name: 0.0 for name in config if "layerdrop" in name}}
-
-
 class Standardizer(Half):
     """Shifts and scales the token states by fixed figures, which a new run measures on its titles.
 
@@ -238,27 +243,8 @@ class Standardizer(Half):
         assert states is not None
         return (states - self.center) * self.scale
 
-    def tuned_layers(self) -> list[nn.Module]:
-        return []
-
     def pretrained(self) -> dict[str, nn.Parameter]:
         return {}
-
-
-def _run_packed(
-    run: Callable[..., Tensor],
-    titles: PackedTitles,
-    states: Tensor | None,
-    packing: Packing,
-    dtype: torch.dtype,
-) -> Tensor:
-    """The packed rows as they are, with a mask that keeps their titles apart."""
-    visible = titles.attention_mask.tril() if packing.causal else titles.attention_mask
-    mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
-    inputs = {"input_ids": titles.token_ids, "attention_mask": mask}
-    if packing.first_position is not None:
-        inputs["position_ids"] = titles.positions + packing.first_position
-    return run(states, **inputs)
 
 
 def _run_by_length(
@@ -286,11 +272,8 @@ def _run_by_length(
     return tokens.view(*titles.slots.shape, -1)
 
 
-_ALPHA_OVER_RANK = 2
-
-
-def add_adapters(model: nn.Module, layers: Iterable[nn.Module], rank: int) -> None:
-    """In place, on every linear map of these layers. They start as no change."""
+def _add_adapters(model: nn.Module, layers: Iterable[nn.Module], rank: int) -> None:
+    """LoRA (Hu et al., 2022), in place, on each linear map of these layers. It starts as no change."""
     from peft import LoraConfig, inject_adapter_in_model
     from transformers.pytorch_utils import Conv1D  # GPT-2's linear map, which is transposed
 
@@ -306,7 +289,7 @@ def add_adapters(model: nn.Module, layers: Iterable[nn.Module], rank: int) -> No
 
 
 def merge_adapters(model: nn.Module) -> None:
-    """Add what each has learned to the weights that it adapts."""
+    """Add what each adapter has learned to the weights that it adapts."""
     from peft.tuners.lora import LoraLayer
 
     for module in model.modules():
@@ -314,9 +297,5 @@ def merge_adapters(model: nn.Module) -> None:
             module.merge()
 
 
-def is_adapter(weight_name: str) -> bool:
-    return ".lora_" in weight_name
-
-
-def name_without_adapters(weight_name: str) -> str:
+def _unadapted(weight_name: str) -> str:
     return weight_name.replace(".base_layer.", ".")

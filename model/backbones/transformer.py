@@ -5,7 +5,7 @@ independent of the transformers library. `bert_family.py` fills it.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -46,9 +46,6 @@ class TransformerShape:
     epsilon: float
     distance_buckets: int = 0  # of a relative position bias, as in UniLMv2 and MPNet
     max_distance: int = 128
-
-    def kept_in_fp32(self, names: Iterable[str], dtype: torch.dtype) -> set[str]:
-        return set()
 
     def lower(self, tuned_layers: int) -> Half | None:
         cut = self.layers - tuned_layers

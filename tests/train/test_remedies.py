@@ -17,8 +17,8 @@ from bigfair.model.registry import BUILT_IN
 from bigfair.model.scorer import Scorer
 from bigfair.store import Dataset
 from bigfair.store.run import Run
-from bigfair.train.data.samples import Drawing
 from bigfair.train.data.stream import SampleStream
+from bigfair.train.settings import TrainSettings
 from grids import slow
 from support import (
     bigfair,
@@ -86,7 +86,8 @@ def test_a_sample_carries_the_signals_of_the_candidates_that_were_drawn(fads):
     dataset = Dataset.open(fads)
     ids = dataset.news().to_table()["news_id"].to_pylist()
     stored = list(impressions_of(dataset, "train").values())  # Each has one click, so one sample.
-    stream = SampleStream(dataset, np.ones(40, bool), 200, Drawing(0), 0, with_signals=True)
+    settings = TrainSettings(batch_size=200, drop_ratio=0)
+    stream = SampleStream(dataset, np.ones(40, bool), settings, with_signals=True)
     [samples] = stream.batches(0, 1)
     for number, drawn, signals in zip(
         samples.numbers, samples.candidates, samples.signals.tolist(), strict=True

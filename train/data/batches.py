@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 import torch
@@ -17,15 +17,14 @@ from torch import Tensor
 from bigfair.core.ragged import Array
 from bigfair.model.network import Histories
 from bigfair.model.titles import PackedTitles, Titles, lay_out, pack, row_tokens_for
-from bigfair.train.data.frozen_cache import FrozenCache, Lookup
+from bigfair.train.data.frozen_cache import FrozenCache, MicroBatch
 from bigfair.train.data.samples import Samples
-from bigfair.train.data.stream import SampleStream
 
 FITTED_ROW_COUNTS = 6  # An unusually large batch adds a shape, and so does an epoch's short last.
-_SURVEYED_STEPS = 256
-_SURVEYED_SAMPLES = 65_536
 _GROWTH = 1.125  # between the sizes that lie outside of those surveyed
 _FAR_BELOW = 0.75  # of the smallest surveyed, as an epoch's last batch may be
+_ALIGNMENT = 64  # bytes, enough for any type and for vectorized kernels
+Content = TypeVar("Content")
 BatchShape = tuple[int, int, int]  # a rank's rows, the distinct titles, and the samples
 
 
@@ -54,12 +53,6 @@ class Shapes:
 
     def in_equal_micro_batches(self, rows: int) -> int:
         return self.micro_batch_rows(rows) * math.ceil(rows / self.most_micro_batch_rows)
-
-
-def survey(stream: SampleStream) -> list[Samples]:
-    """The stream's first batches. They are the same wherever a run resumes or ends."""
-    steps = min(_SURVEYED_STEPS, min(_SURVEYED_SAMPLES, stream.samples) // stream.batch_size)
-    return list(stream.batches(0, max(1, steps)))
 
 
 def fit_shapes(
@@ -98,14 +91,6 @@ def _round_up(needed: int, anchor: int) -> int:
 
 
 @dataclass(frozen=True)
-class MicroBatch:
-    """The titles that go through the news encoder at a time."""
-
-    titles: PackedTitles
-    lookup: Lookup | None  # of their states in the frozen layers' cache, if there is one
-
-
-@dataclass(frozen=True)
 class Batch:
     """One step's global batch. Histories and candidates refer to its distinct titles."""
 
@@ -125,7 +110,7 @@ def micro_batches_of(
     titles: PackedTitles, rows: int, cache: FrozenCache | None
 ) -> list[MicroBatch]:
     pieces = [titles[first : first + rows] for first in range(0, len(titles), rows)]
-    return [MicroBatch(piece, cache.look_up(piece) if cache else None) for piece in pieces]
+    return [cache.look_up(piece) if cache else MicroBatch(piece) for piece in pieces]
 
 
 @dataclass(frozen=True)
@@ -145,41 +130,26 @@ class Batcher:
         rows, padded_titles = len(packed) // shapes.ranks, shapes.padded_titles(len(news))
         share = packed[self.rank * rows : (self.rank + 1) * rows]
         has_misses = self.cache and not self.cache.holds(news)
-        return Batch(
-            micro_batches=micro_batches_of(share, shapes.micro_batch_rows(rows), self.cache),
-            places=torch.from_numpy(np.pad(places.numpy(), (0, padded_titles - len(news)))),
-            histories=self._histories(samples, news),
-            candidates=torch.from_numpy(np.searchsorted(news, samples.candidates)),
-            signals=torch.from_numpy(samples.signals),
-            shape=None if has_misses else (rows, padded_titles, len(samples)),
-        )
-
-    def _histories(self, samples: Samples, news: Array) -> Histories:
         masks = [samples.seen_by_teacher]
         if self.has_student:
             masks.append(samples.seen_by_student)
         if self.has_short_histories:
             masks.append(samples.seen_when_short)
-
-        def for_each_view(values: Array) -> Tensor:
-            return torch.from_numpy(np.concatenate([values] * len(masks)))
-
-        return Histories(
-            clicks=for_each_view(np.searchsorted(news, samples.history)),
-            mask=torch.from_numpy(np.concatenate(masks)),
-            users=for_each_view(samples.users),
-            chance=for_each_view(samples.uniform_draw),
+        alike = np.searchsorted(news, samples.history), samples.users, samples.uniform_draw
+        clicks, users, chance = (torch.from_numpy(np.concatenate([a] * len(masks))) for a in alike)
+        return Batch(
+            micro_batches=micro_batches_of(share, shapes.micro_batch_rows(rows), self.cache),
+            places=torch.from_numpy(np.pad(places.numpy(), (0, padded_titles - len(news)))),
+            histories=Histories(clicks, torch.from_numpy(np.concatenate(masks)), users, chance),
+            candidates=torch.from_numpy(np.searchsorted(news, samples.candidates)),
+            signals=torch.from_numpy(samples.signals),
+            shape=None if has_misses else (rows, padded_titles, len(samples)),
         )
-
-
-Content = TypeVar("Content")
-
-_ALIGNMENT = 64  # bytes, enough for any type and for vectorized kernels
 
 
 @dataclass(frozen=True)
 class TensorBundle(Generic[Content]):
-    """Dataclasses and lists of tensors, with all their bytes in one buffer."""
+    """Dataclasses and lists of tensors, which reach the device in one copy that nothing waits for."""
 
     content: Content
     buffer: Tensor  # pinned, if it is bound for a GPU
@@ -188,7 +158,10 @@ class TensorBundle(Generic[Content]):
     def of(cls, content: Content, device: torch.device) -> "TensorBundle[Content]":
         tensors: list[Tensor] = []
         map_tensors(tensors.append, content)
-        buffer = _host_buffer(sum(map(_padded_bytes, tensors)), device)
+        size, on_gpu = sum(map(_padded_bytes, tensors)), device.type == "cuda"
+        # A new thread's device is GPU 0, where pinning would open a context for every rank.
+        with torch.cuda.device(device) if on_gpu else nullcontext():
+            buffer = torch.empty(size, dtype=torch.uint8, pin_memory=on_gpu)
         # With numpy, since torch would start a second team of threads on the prefetching one.
         target, start = buffer.numpy(), 0
         for tensor in tensors:
@@ -209,8 +182,7 @@ class TensorBundle(Generic[Content]):
             start += _padded_bytes(like)
             return own_bytes.view(like.dtype).view(like.shape)
 
-        moved: Content = map_tensors(next_view, self.content)
-        return moved
+        return cast(Content, map_tensors(next_view, self.content))
 
 
 def map_tensors(change: Callable[[Tensor], object], content: Any) -> Any:
@@ -226,10 +198,3 @@ def map_tensors(change: Callable[[Tensor], object], content: Any) -> Any:
 
 def _padded_bytes(tensor: Tensor) -> int:
     return math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT
-
-
-def _host_buffer(size: int, device: torch.device) -> Tensor:
-    on_gpu = device.type == "cuda"
-    # A new thread's device is GPU 0, where pinning would open a context for every rank.
-    with torch.cuda.device(device) if on_gpu else nullcontext():
-        return torch.empty(size, dtype=torch.uint8, pin_memory=on_gpu)

@@ -3,7 +3,6 @@
 import hashlib
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from uuid import uuid4
 
 import numpy as np
@@ -30,9 +29,12 @@ class Misses:
 
 
 @dataclass(frozen=True)
-class Lookup:
-    rows: Tensor  # [rows, tokens], each token's row of the cache; 0 if it has none
-    misses: Misses | None
+class MicroBatch:
+    """The titles that go through the news encoder at a time."""
+
+    titles: PackedTitles
+    cached: Tensor | None = None  # [rows, tokens], each token's row of the cache; 0 if it has none
+    misses: Misses | None = None
 
 
 class FrozenCache:
@@ -63,11 +65,7 @@ class FrozenCache:
         lengths = tokens.lengths[kept]
         self._starts = np.full(len(tokens), -1)
         self._starts[kept] = 1 + np.cumsum(lengths) - lengths  # Row 0 is for filler tokens.
-        self._states = (
-            self._shared(kept, local_folder(folder, "cache_folder"))
-            if folder
-            else self._filled(kept)
-        )
+        self._states = self._shared(kept, folder) if folder else self._filled(kept)
         # A layer norm's gradient is not finite in fp16 where all of a token's values are equal.
         self._states[0] = torch.linspace(-1, 1, size)
 
@@ -86,7 +84,8 @@ class FrozenCache:
                 meter.update(number * TITLES_PER_BLOCK + len(block))
         return filled
 
-    def _shared(self, kept: Array, folder: Path) -> Tensor:
+    def _shared(self, kept: Array, place: str) -> Tensor:
+        folder = local_folder(place, "cache_folder")
         titles, like = self._tokens.take(kept), self._like
         digest = hashlib.sha256(
             f"{self._frozen.description} {like.device.type} {torch.__version__}".encode()
@@ -111,7 +110,7 @@ class FrozenCache:
     def holds(self, news: Array) -> bool:
         return bool((self._starts[news] >= 0).all())
 
-    def look_up(self, titles: PackedTitles) -> Lookup:
+    def look_up(self, titles: PackedTitles) -> MicroBatch:
         """Find each token's row. This runs on the host, so that a step never waits for the device."""
         slots, positions = titles.slots.numpy(), titles.positions.numpy()
         owners = np.take_along_axis(titles.news.numpy(), slots.clip(0), axis=1)
@@ -120,17 +119,19 @@ class FrozenCache:
         rows = torch.from_numpy(np.where(cached, self._starts[owners] + positions, 0))
         missing = real & ~cached
         if not missing.any():
-            return Lookup(rows, None)
+            return MicroBatch(titles, rows)
         news, which = np.unique(owners[missing], return_inverse=True)
-        packed, first_cells = self._pack(news)
-        sources = torch.from_numpy(first_cells[which] + positions[missing])
-        return Lookup(rows, Misses(packed, sources, torch.from_numpy(np.flatnonzero(missing))))
+        packed, places = pack(self._tokens, news)
+        sources = torch.from_numpy(packed.first_cells(places)[which] + positions[missing])
+        targets = torch.from_numpy(np.flatnonzero(missing))
+        return MicroBatch(titles, rows, Misses(packed, sources, targets))
 
     @torch.no_grad()
-    def states(self, lookup: Lookup) -> Tensor:
-        """[rows, tokens, size], for a lookup that is on the device."""
-        states = torch.nn.functional.embedding(lookup.rows, self._states)
-        if misses := lookup.misses:
+    def states(self, piece: MicroBatch) -> Tensor:
+        """[rows, tokens, size], for what `look_up` gave, once that is on the device."""
+        assert piece.cached is not None
+        states = torch.nn.functional.embedding(piece.cached, self._states)
+        if misses := piece.misses:
             computed = self._frozen(misses.titles).flatten(0, 1).index_select(0, misses.sources)
             states.flatten(0, 1).index_copy_(0, misses.targets, computed)
         return states
@@ -138,13 +139,6 @@ class FrozenCache:
     @torch.no_grad()
     def _compute(self, news: Array) -> Tensor:
         """The states of these titles' tokens, end to end, as [tokens, size]."""
-        packed, first_cells = self._pack(news)
-        states: Tensor = self._frozen(packed.to(self._device))
-        return states.flatten(0, 1)[ranges(first_cells, self._tokens.lengths[news])]
-
-    def _pack(self, news: Array) -> tuple[PackedTitles, Array]:
-        """Also says where each title begins among the flattened [rows, tokens]."""
         packed, places = pack(self._tokens, news)
-        row, slot = np.divmod(places.numpy(), packed.news.shape[1])
-        first_token = (packed.slots.numpy()[row] == slot[:, None]).argmax(1)
-        return packed, row * packed.slots.shape[1] + first_token
+        states: Tensor = self._frozen(packed.to(self._device))
+        return states.flatten(0, 1)[ranges(packed.first_cells(places), self._tokens.lengths[news])]

@@ -82,8 +82,8 @@ class _TableWorker(WorkerBase):  # type: ignore[misc]
         self.publish_func((piece_index, table))
 
 
-def read_row_groups(root: Location, groups: Sequence[SampleGroup]) -> list[pa.Table]:
-    """The groups' tables in the order given, each checked against the manifest."""
+def read_row_groups(root: Location, groups: Sequence[SampleGroup]) -> pa.Table:
+    """The groups' rows in the order given, each group checked against the manifest."""
     found: dict[int, pa.Table] = {}
     # Petastorm's pool can take a last, late result for the end of the data and lose it. An
     # endless reader never looks for that end, and we stop it once every group has arrived.
@@ -103,4 +103,4 @@ def read_row_groups(root: Location, groups: Sequence[SampleGroup]) -> list[pa.Ta
         if found[index].num_rows != group.rows:
             cause = f"{found[index].num_rows} rows in group {group.number}, not {group.rows}"
             raise unreadable(root / group.file.stored_path, cause)
-    return [found[index] for index in range(len(groups))]
+    return pa.concat_tables(found[index] for index in range(len(groups))).combine_chunks()

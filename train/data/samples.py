@@ -1,26 +1,28 @@
 """The days that a run trains on, and what is drawn afresh for each sample in each epoch."""
 
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
 from bigfair.core.errors import InputError
 from bigfair.core.hashing import mix, uniform
-from bigfair.core.ragged import HISTORY_LIMIT, Array, Ragged, fed_history
+from bigfair.core.ragged import Array, Ragged, fed_history
+from bigfair.model.names import BIGFAIR_STUDENT
 from bigfair.signals.definitions import MIX_INPUTS, SIGNALS, stored_mix_inputs
 from bigfair.store import Dataset
 from bigfair.store.manifest import SPLITS
-from bigfair.train.settings import StreamSettings
+from bigfair.store.run import IdMap
+from bigfair.train.settings import TrainSettings
 
-REFIT_NOTE = (
-    "This run is a refit. It trained on its dataset's validation and test days, so figures on "
-    "those days say nothing of its quality."
-)
+LONGEST_SHORT_HISTORY = 5
+# These samples show only the three basic signals, so that the mix also works without the rest.
+SHARE_WITHOUT_DETAILS = 0.1
+
+_NON_CLICK_DRAWS, _DROP_DRAWS, _MODEL_DRAWS, _SHORT_DRAWS, _DETAIL_DRAWS = 1, 2, 3, 5, 6
 
 
-def days_to_train_on(dataset: Dataset, settings: StreamSettings) -> Dataset:
+def days_to_train_on(dataset: Dataset, settings: TrainSettings) -> Dataset:
     """A view of the dataset whose train split holds just those."""
     parts = dataset.manifest.parts
     if settings.refit:
@@ -35,17 +37,6 @@ def days_to_train_on(dataset: Dataset, settings: StreamSettings) -> Dataset:
         first = max(days) - settings.last_days + 1
         parts = [part for part in parts if part.split != "train" or part.day_number >= first]
     return replace(dataset, manifest=dataset.manifest.model_copy(update={"parts": parts}))
-
-
-if TYPE_CHECKING:
-    from bigfair.model.registry import Student
-    from bigfair.store.run import IdMap
-
-LONGEST_SHORT_HISTORY = 5
-# These samples show only the three basic signals, so that the mix also works without the rest.
-SHARE_WITHOUT_DETAILS = 0.1
-
-_NON_CLICK_DRAWS, _DROP_DRAWS, _MODEL_DRAWS, _SHORT_DRAWS, _DETAIL_DRAWS = 1, 2, 3, 5, 6
 
 
 @dataclass(frozen=True)
@@ -83,7 +74,7 @@ class Samples:
         return np.unique(self.news())
 
 
-def user_numbers(table: pa.Table, users: "IdMap | None") -> Array:
+def user_numbers(table: pa.Table, users: IdMap | None) -> Array:
     return users.numbers(table["user_id"]) if users else np.zeros(table.num_rows, np.int64)
 
 
@@ -92,16 +83,16 @@ def draw_samples(
     numbers: Array,
     keys: Array,
     has_article: Array,
-    drawing: "Drawing",
-    users: "IdMap | None" = None,
+    settings: TrainSettings,
+    users: IdMap | None = None,
 ) -> Samples:
     """`keys` holds a hash of (seed, epoch, sample), the only source of randomness here."""
     history, seen = fed_history(table, has_article)
-    seen = _latest(seen, drawing.history_length)
+    seen = _latest(seen, settings.history_length)
     non_clicks = Ragged.from_arrow(table["non_clicks"])
-    places = _draw_places(non_clicks.lengths, keys, drawing.non_clicks)
+    places = _draw_places(non_clicks.lengths, keys, settings.non_clicks)
     drawn = non_clicks.values[non_clicks.starts[:, None] + places]
-    signals = np.zeros((len(keys), 1 + drawing.non_clicks, len(MIX_INPUTS)), np.float16)
+    signals = np.zeros((len(keys), 1 + settings.non_clicks, len(MIX_INPUTS)), np.float16)
     if "signals" in table.column_names:  # A row has its click's, then those of its non-clicks.
         clicks = (non_clicks.starts + np.arange(len(keys)))[:, None]
         signals = stored_mix_inputs(table)[np.hstack([clicks, clicks + 1 + places])]
@@ -110,7 +101,7 @@ def draw_samples(
         numbers=numbers,
         history=history,
         seen_by_teacher=seen,
-        seen_by_student=drawing.for_student(seen, keys),
+        seen_by_student=student_view(seen, keys, settings),
         candidates=np.column_stack([table["click"].to_numpy(), drawn]),
         users=user_numbers(table, users),
         uniform_draw=uniform(keys, _MODEL_DRAWS).astype(np.float32),
@@ -136,36 +127,31 @@ def _draw_places(available: Array, keys: Array, count: int) -> Array:
     return np.where(available[:, None] >= count, distinct, with_replacement)
 
 
-@dataclass(frozen=True)
-class Drawing:
-    """How a sample is drawn. The clicks that BigFair drops are chosen uniformly at random."""
-
-    drop_ratio: float  # BigFair's P: floor(P·n) of n clicks go
-    student: "Student | None" = None  # a plugin's, in the place of that
-    non_clicks: int = 4
-    history_length: int = HISTORY_LIMIT
-
-    def for_student(self, seen: Array, keys: Array) -> Array:
-        """Which of the teacher's clicks the student sees."""
-        if not self.drop_ratio:
-            return seen
-        if self.student:
-            chances = uniform(keys[:, None], _DROP_DRAWS, np.arange(seen.shape[1]))
-            return _checked(self.student(seen.copy(), chances, self.drop_ratio), seen)
-        draws = mix(mix(keys, _DROP_DRAWS)[:, None], np.arange(seen.shape[1]))
-        draws[~seen] = np.iinfo(np.uint64).max
-        dropped = self._dropped(seen.sum(1)).clip(0)[:, None]
-        last_dropped = np.take_along_axis(np.sort(draws, axis=1), (dropped - 1).clip(0), axis=1)
-        kept: Array = seen & ((draws > last_dropped) | (dropped == 0))
-        return kept
-
-    def _dropped(self, clicks: Array) -> Array:
-        # The 1e-9 keeps floor(0.58 · 50) at 29, and the bound keeps one click whatever P is.
-        share: Array = (self.drop_ratio * clicks + 1e-9).astype(np.int64)
-        return share.clip(max=clicks - 1)
+def student_view(seen: Array, keys: Array, settings: TrainSettings) -> Array:
+    """Which of the teacher's clicks the student sees. BigFair drops floor(P·n) of n, at random."""
+    if not settings.drop_ratio:
+        return seen
+    if settings.student != BIGFAIR_STUDENT:
+        return _plugins_view(seen, keys, settings)
+    draws, clicks = mix(mix(keys, _DROP_DRAWS)[:, None], np.arange(seen.shape[1])), seen.sum(1)
+    draws[~seen] = np.iinfo(np.uint64).max
+    # The 1e-9 keeps floor(0.58 · 50) at 29, and the bound keeps one click whatever P is.
+    share = (settings.drop_ratio * clicks + 1e-9).astype(np.int64)
+    dropped = share.clip(max=clicks - 1).clip(0)[:, None]
+    last_dropped = np.take_along_axis(np.sort(draws, axis=1), (dropped - 1).clip(0), axis=1)
+    kept: Array = seen & ((draws > last_dropped) | (dropped == 0))
+    return kept
 
 
-def _checked(chosen: Array, seen: Array) -> Array:
+def _plugins_view(seen: Array, keys: Array, settings: TrainSettings) -> Array:
+    from bigfair.model.registry import (  # Here, so that the stream needs no torch.
+        Student,
+        registered,
+    )
+
+    chances = uniform(keys[:, None], _DROP_DRAWS, np.arange(seen.shape[1]))
+    student: Student = registered("student", settings.student)
+    chosen = student(seen.copy(), chances, settings.drop_ratio)
     if not (isinstance(chosen, np.ndarray) and chosen.dtype == bool and chosen.shape == seen.shape):
         raise InputError("a plugin's student must return a boolean array of the shape of `seen`.")
     kept: Array = chosen & seen

@@ -69,8 +69,3 @@ def resolve_precision(precision: str, device: torch.device) -> str:
     if precision == "bf16" and device.type == "cuda" and torch.cuda.get_device_capability()[0] < 8:
         raise InputError(f"the {torch.cuda.get_device_name()} has no bf16. Use --precision fp16.")
     return precision
-
-
-def inference_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """For frozen layers and scoring. Half precision would only slow a CPU down."""
-    return DTYPES[resolve_precision(precision, device) if device.type == "cuda" else "fp32"]

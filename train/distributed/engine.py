@@ -1,4 +1,4 @@
-"""A DeepSpeed engine, and its state as plain, unsharded tensors.
+"""DeepSpeed's configuration, its engine, and that engine's state as plain, unsharded tensors.
 
 DeepSpeed's own checkpoints are pickles that are tied to a number of ranks. Whole fp32 tensors
 load under any ZeRO stage and world size, and can be stored as safetensors.
@@ -7,7 +7,7 @@ load under any ZeRO stage and world size, and can be stored as safetensors.
 import difflib
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,6 @@ from torch.optim import Optimizer
 
 from bigfair.core.errors import InputError
 from bigfair.model.network import Weights
-from bigfair.store.documents import Record
 from bigfair.train.distributed.devices import resolve_precision
 from bigfair.train.distributed.flat_weights import (
     POPULARITY,
@@ -30,7 +29,8 @@ from bigfair.train.distributed.flat_weights import (
     FlatWeights,
     refuse_library,
 )
-from bigfair.train.settings import EngineSettings, OptimizerSettings
+from bigfair.train.distributed.ranks import Ranks
+from bigfair.train.settings import OptimizerSettings, TrainSettings
 
 # What a file may not change, and what to set instead.
 _OURS = {
@@ -42,19 +42,23 @@ _OURS = {
     "scheduler": "--warmup",
 }
 _SECTIONS = ("zero_optimization", "fp16", "bf16")
-_NO_TIMERS = {"throughput": {"enabled": False}}  # This one waits for the device twice a step.
-# The batch is global and split by title, so DeepSpeed sees one item on each rank.
-_ONE_ITEM = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
 # Gradients travel while the backward pass goes on. A replayed one hands over all of them at once,
 # so there each goes only to the rank that updates it: fewer bytes, but DeepSpeed waits for each.
 _OVERLAPPED, _TO_OWNERS = {"overlap_comm": True}, {"use_multi_rank_bucket_allreduce": False}
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
+# The running mean of the weights lies beside Adam's moments, so ZeRO shards and gathers it alike.
+MEAN = "mean"
+# Step t counts in it about as t to this power, so it follows a run of any length by a fifth.
+_MEAN_POWER = 3
+_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+_LINKING = ("_hp_optimizer_states_linked", "_lazy_init_hp_params_optimizer_state")
+_NEEDED_TO_SAVE = {0: (), 1: _LINKING, 2: _LINKING, 3: ("fp32_partitioned_groups_flat",)}
 
-def deepspeed_config(
-    settings: EngineSettings, batch_size: int, device: torch.device, ranks: int
-) -> dict[str, Any]:
+
+def deepspeed_config(settings: TrainSettings, device: torch.device, ranks: int) -> dict[str, Any]:
     """The user's file decides precision and ZeRO stage only where no flag does."""
-    theirs = _read(settings, batch_size) if settings.deepspeed_config else {}
+    theirs = _read(Path(settings.deepspeed_config), settings) if settings.deepspeed_config else {}
     zero, fp16, bf16 = (theirs.get(section, {}) for section in _SECTIONS)
     precision: str = settings.precision
     if precision == "auto":
@@ -79,10 +83,12 @@ def deepspeed_config(
     }
     return {
         "zero_allow_untested_optimizer": True,
-        "timers": _NO_TIMERS,
+        "timers": {"throughput": {"enabled": False}},  # It waits for the device twice a step.
         "zero_force_ds_cpu_optimizer": False,
         **theirs,
-        **_ONE_ITEM,
+        # The batch is global and split by title, so DeepSpeed sees one item on each rank.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
         "gradient_clipping": settings.clip_norm,
         "zero_optimization": buckets | traffic | zero | fixed,
         "fp16": {"initial_scale_power": 12} | fp16 | {"enabled": precision == "fp16"},
@@ -91,8 +97,7 @@ def deepspeed_config(
 
 
 def stage_of(config: dict[str, Any]) -> int:
-    stage: int = config["zero_optimization"]["stage"]
-    return stage
+    return cast(int, config["zero_optimization"]["stage"])
 
 
 def autocasts(config: dict[str, Any]) -> bool:
@@ -103,8 +108,7 @@ def precision_of(config: dict[str, Any]) -> str:
     return next((name for name in ("fp16", "bf16") if config[name]["enabled"]), "fp32")
 
 
-def _read(settings: EngineSettings, batch_size: int) -> dict[str, Any]:
-    path = Path(str(settings.deepspeed_config))
+def _read(path: Path, settings: TrainSettings) -> dict[str, Any]:
     try:
         # Files written for Hugging Face's trainer say "auto" for what the trainer should decide.
         config = json.loads(
@@ -118,7 +122,7 @@ def _read(settings: EngineSettings, batch_size: int) -> dict[str, Any]:
     except ValueError as error:
         raise InputError(f"{path} is not a DeepSpeed configuration in JSON: {error}.") from error
     agreeing = {
-        "train_batch_size": batch_size,
+        "train_batch_size": settings.batch_size,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": settings.clip_norm,
     }
@@ -137,88 +141,82 @@ def _read(settings: EngineSettings, batch_size: int) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in _OURS}
 
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
-# The running mean of the weights lies beside Adam's moments, so ZeRO shards and gathers it alike.
-MEAN = "mean"
-# Step t counts in it about as t to this power, so it follows a run of any length by a fifth.
-_MEAN_POWER = 3
-_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
-_LINKING = ("_hp_optimizer_states_linked", "_lazy_init_hp_params_optimizer_state")
-_NEEDED_TO_SAVE = {0: (), 1: _LINKING, 2: _LINKING, 3: ("fp32_partitioned_groups_flat",)}
-
-
-class Counters(Record):
-    updates: int = 0
-    scaler: dict[str, Any] = {}
-
-
 @dataclass(frozen=True)
 class EngineState:
-    weights: Weights
+    weights: Weights  # the fp32 masters
     moments: dict[str, Weights] = field(default_factory=dict)
-    counters: Counters = field(default_factory=Counters)
+    updates: int = 0
+    scaler: dict[str, Any] = field(default_factory=dict)
 
 
 class Engine:
     """All ranks call each method together."""
 
     def __init__(
-        self, module: FlatWeights, settings: EngineSettings, config: dict[str, Any]
+        self, module: FlatWeights, settings: TrainSettings, ranks: Ranks, state: EngineState
     ) -> None:
-        self.optimizer = build_optimizer(module, settings)
-        self._rates = [group["lr"] for group in self.optimizer.param_groups]
-        self.scales_loss = precision_of(config) == "fp16"
-        self.module = module
-        self._stage = stage_of(config)
-        self._clip_norm = settings.clip_norm
-        self._updates: Tensor | int = 0
+        config = deepspeed_config(settings, ranks.device, ranks.count)
+        self.module, self._settings, self._ranks = module, settings, ranks
+        self._optimizer = build_optimizer(module, settings)
+        self._rates = [group["lr"] for group in self._optimizer.param_groups]
+        self._stage, precision = stage_of(config), precision_of(config)
         # ZeRO and half precision skip a gradient that is not finite. With neither, DeepSpeed would
         # apply it, and its clipping would wait for the device.
-        self._clips_itself = (
-            not (self._stage or autocasts(config)) and precision_of(config) == "fp32"
-        )
+        self._clips_itself = precision == "fp32" and not (self._stage or autocasts(config))
         if self._clips_itself:
-            config = config | {"gradient_clipping": 0.0}
-        self._engine = _initialize(module, self.optimizer, config, settings.deepspeed_config)
-        require_savable(self._engine.optimizer, self._stage)
-        self._has_checked_scaling = False
-        self._averages, self._share_in_mean = settings.average_weights, 1.0
-        if self._averages:
-            self.optimizer.register_step_post_hook(self._add_to_mean)
-        if self.scales_loss and getattr(self._engine.optimizer, "compute_grad_norm", False):
+            config["gradient_clipping"] = 0.0
+        self._engine = _initialize(module, self._optimizer, config, settings.deepspeed_config)
+        wrapper = self._engine.optimizer
+        require_savable(wrapper, self._stage)
+        self._scaler: Any = None
+        if precision == "fp16":
+            self._scaler = wrapper.loss_scaler if self._stage else wrapper.loss_scale_config
+            vars(self._scaler).update(state.scaler, raise_error_at_min_scale=False)
             # ZeRO 1 and 2 see an overflow in the norm too, with no more passes, messages or waiting.
-            self._engine.optimizer.check_grad_overflow = self._engine.optimizer.cpu_offload
+            if getattr(wrapper, "compute_grad_norm", False):
+                wrapper.check_grad_overflow = wrapper.cpu_offload
+        self._has_checked_scaling, self._share_in_mean = False, 1.0
+        if settings.average_weights:
+            self._optimizer.register_step_post_hook(self._add_to_mean)
+        self._updates: Tensor | int = state.updates
+        self._restore(state)
 
-    def __call__(self, compute: Callable[[], Tensor]) -> Tensor:
-        output: Tensor = self._engine(compute)
-        return output
+    def learn(
+        self, compute: Callable[[], Tensor], step: int, rate_factor: float
+    ) -> tuple[Tensor, Tensor | bool]:
+        """Update the weights by the sum of the losses that `compute` gives.
 
-    def update(self, loss: Tensor, step: int, rate_factor: float) -> Tensor | bool:
-        """Backward pass and optimizer step. False if that was skipped, for a non-finite gradient."""
-        if self.scales_loss and not self._stage:
-            self._backward_scaled(loss)
-        else:
-            self._engine.backward(loss, scale_wrt_gas=False)
+        Returns those, and whether the gradient was finite and so applied. Both stay on the device.
+        """
+        losses: Tensor = self._engine(compute)
+        loss = losses.sum()
+        if self._scaler and not self._stage:
+            # Without ZeRO, DeepSpeed divides gradients by the loss scale but never applies it.
+            if not self._has_checked_scaling:
+                loss.register_hook(partial(_require_scaled_once, loss_scale=self.loss_scale))
+                self._has_checked_scaling = True
+            loss = loss * self.loss_scale
+        self._engine.backward(loss, scale_wrt_gas=False)
         self.module.drop_views()
-        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * rate_factor
         self._share_in_mean = (_MEAN_POWER + 1) / (_MEAN_POWER + step)
         applied: Tensor | bool
         if self._clips_itself:
-            applied = clip_or_skip_next_step(self.optimizer, self._clip_norm)
+            applied = clip_or_skip_next_step(self._optimizer, self._settings.clip_norm)
             self._engine.step()
         else:
             self._engine.step()
             applied = self._engine.was_step_applied()
         self._updates = self._updates + applied
-        return applied
+        return losses.detach(), applied
 
     @torch.no_grad()
     def _add_to_mean(self, *_: object) -> None:
         """ZeRO steps the optimizer once for each partition, and only that one has a gradient."""
-        for master in (each for group in self.optimizer.param_groups for each in group["params"]):
+        for master in _parameters_of(self._optimizer):
             if master.grad is not None:
-                state = self.optimizer.state[master]
+                state = self._optimizer.state[master]
                 if MEAN not in state:
                     state[MEAN] = master.detach().clone()
                 state[MEAN].lerp_(master, self._share_in_mean)
@@ -227,55 +225,39 @@ class Engine:
     def loss_scale(self) -> float:
         return float(self._scaler.cur_scale) if self._scaler else 1.0
 
-    def weights(self) -> Weights:
-        """The fp32 master weights."""
-        return self._gather(None) | self.module.untuned
-
     def checkpoint(self) -> Weights:
         """The weights to validate and keep."""
-        if not (self._averages and int(self._updates)):
-            return self.weights()
-        self._link_moments()
-        return self._gather(MEAN) | self.module.untuned
+        has_mean = self._settings.average_weights and int(self._updates)
+        return self._gather(MEAN if has_mean else None) | self.module.untuned
 
     def state(self) -> EngineState:
-        return EngineState(self.weights(), self._moments(), self._counters())
-
-    def _moments(self) -> dict[str, Weights]:
-        names = [*MOMENTS] if isinstance(self.optimizer, torch.optim.Adam) else []
-        names += [MEAN] if self._averages else []
-        if not (names and int(self._updates)):
-            return {}
-        self._link_moments()
-        return {name: self._gather(name) for name in names}
-
-    def _counters(self) -> Counters:
-        names = [name for name in _SCALER_FIELDS if hasattr(self._scaler, name)]
-        scaler = {name: getattr(self._scaler, name) for name in names}
-        return Counters(updates=int(self._updates), scaler=scaler)
+        names = [*MOMENTS] if self._settings.optimizer == "adam" else []
+        names += [MEAN] if self._settings.average_weights else []
+        weights, updates = self._gather(None) | self.module.untuned, int(self._updates)
+        moments = {name: self._gather(name) for name in names if updates}
+        scaler = {n: getattr(self._scaler, n) for n in _SCALER_FIELDS if hasattr(self._scaler, n)}
+        return EngineState(weights, moments, updates, scaler)
 
     def close(self) -> None:
         self._engine.destroy()
 
-    def _backward_scaled(self, loss: Tensor) -> None:
-        """Without ZeRO, DeepSpeed divides gradients by the loss scale but never applies it."""
-        if not self._has_checked_scaling:
-            loss.register_hook(partial(_require_scaled_once, loss_scale=self.loss_scale))
-            self._has_checked_scaling = True
-        self._engine.backward(loss * self.loss_scale, scale_wrt_gas=False)
-
-    @property
-    def _scaler(self) -> Any:
-        if not self.scales_loss:
-            return None
-        wrapper = self._engine.optimizer
-        return wrapper.loss_scaler if self._stage else wrapper.loss_scale_config
-
-    def _masters(self) -> list[Tensor]:
-        """What the optimizer updates: one tensor a buffer, or ZeRO's flat partitions."""
-        if self._stage == 3:
-            return list(self._engine.optimizer.fp32_partitioned_groups_flat)
-        return [tensor for group in self.optimizer.param_groups for tensor in group["params"]]
+    def _restore(self, state: EngineState) -> None:
+        # DeepSpeed made its masters from weights that it had already rounded to half precision.
+        self._scatter(state.weights, None)
+        if not self._stage:
+            self._optimizer.state.clear()  # DeepSpeed's empty trial step would count as an update.
+        if state.moments and state.updates:
+            masters = _parameters_of(self._optimizer)
+            if self._stage == 3:
+                masters = self._engine.optimizer.fp32_partitioned_groups_flat
+            for master in masters:
+                self._optimizer.state[master] = {
+                    "step": torch.tensor(float(state.updates), device=master.device),
+                    **{name: torch.zeros_like(master) for name in state.moments},
+                }
+            self._link_moments()
+            for name, values in state.moments.items():
+                self._scatter(values, name)
 
     def _link_moments(self) -> None:
         """ZeRO 1 and 2 link them after the first group's first step, and so miss later groups."""
@@ -283,69 +265,42 @@ class Engine:
             self._engine.optimizer._hp_optimizer_states_linked = False
             self._engine.optimizer._lazy_init_hp_params_optimizer_state()
 
-    def _unsharded(self, moment: str | None) -> Iterator[Tensor]:
-        for master in self._masters():
-            yield self.optimizer.state[master][moment] if moment else master.data
+    def _unsharded(self, number: int, moment: str | None) -> Tensor:
+        """Without ZeRO, the optimizer has one master for each buffer."""
+        master = _parameters_of(self._optimizer)[number]
+        return self._optimizer.state[master][moment] if moment else master.data
 
     def _gather(self, moment: str | None) -> Weights:
-        buffers = self.module.flat_buffers
-        if not self._stage:
-            tensors = self._unsharded(moment)
-        elif moment:
-            tensors = (sharded.safe_get_full_optimizer_state(b.values, moment) for b in buffers)
-        else:
-            tensors = (sharded.safe_get_full_fp32_param(b.values) for b in buffers)
+        """A moment, or else the master weights, whole and under their stored names."""
         named: Weights = {}
-        for buffer, flat in zip(buffers, tensors, strict=True):
-            named |= buffer.named(flat)
+        if moment:
+            self._link_moments()
+        for number, buffer in enumerate(self.module.flat_buffers):
+            if not self._stage:
+                named |= buffer.named(self._unsharded(number, moment))
+            elif moment:
+                named |= buffer.named(sharded.safe_get_full_optimizer_state(buffer.values, moment))
+            else:
+                named |= buffer.named(sharded.safe_get_full_fp32_param(buffer.values))
         return named
 
-    def restore(self, state: EngineState) -> None:
-        counters = state.counters
-        self._updates = counters.updates
-        # DeepSpeed made its masters from weights that it had already rounded to half precision.
-        self._scatter(state.weights, None)
-        if not self._stage:
-            self.optimizer.state.clear()  # DeepSpeed's empty trial step would count as an update.
-        if state.moments and counters.updates:
-            for master in self._masters():
-                self.optimizer.state[master] = {
-                    "step": torch.tensor(float(counters.updates), device=master.device),
-                    **{name: torch.zeros_like(master) for name in state.moments},
-                }
-            self._link_moments()
-            for name, values in state.moments.items():
-                self._scatter(values, name)
-        if self._scaler:
-            vars(self._scaler).update(counters.scaler, raise_error_at_min_scale=False)
-
     def _scatter(self, named: Weights, moment: str | None) -> None:
-        buffers = self.module.flat_buffers
-        if not self._stage:
-            for buffer, target in zip(buffers, self._unsharded(moment), strict=True):
-                target.copy_(buffer.flattened(named))
-            return
-        for buffer in buffers:
+        for number, buffer in enumerate(self.module.flat_buffers):
             flat, parameter = buffer.flattened(named), cast(Any, buffer.values)
-            if self._stage < 3:
+            if not self._stage:
+                self._unsharded(number, moment).copy_(flat)
+            elif self._stage < 3:
                 parameter.set_full_hp_param(flat, moment)
-            else:
-                self._engine.optimizer.set_local_hp_param(_own_part(flat), parameter, moment)
-
-
-def _own_part(whole: Tensor) -> Tensor:
-    """This rank's ZeRO 3 partition. DeepSpeed's own setter fails where sizes do not divide."""
-    rank, count = torch.distributed.get_rank(), torch.distributed.get_world_size()
-    size = math.ceil(whole.numel() / count)
-    padded = nn.functional.pad(whole.flatten(), (0, size * count - whole.numel()))
-    return padded.view(count, -1)[rank]
+            else:  # DeepSpeed's setter of a whole tensor fails where sizes do not divide.
+                count = self._ranks.count
+                parts = nn.functional.pad(flat, (0, -len(flat) % count)).view(count, -1)
+                self._engine.optimizer.set_local_hp_param(
+                    parts[self._ranks.rank], parameter, moment
+                )
 
 
 def _initialize(
-    module: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    config: dict[str, Any],
-    config_file: str | None,
+    module: nn.Module, optimizer: Optimizer, config: dict[str, Any], config_file: str | None
 ) -> Any:
     # This CPU helper is compiled at start-up too, and a killed build leaves a lock behind.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -358,6 +313,10 @@ def _initialize(
         if not config_file:
             raise
         raise InputError(f"{config_file}: DeepSpeed refuses it: {error}") from error
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
 def build_optimizer(weights: FlatWeights, settings: OptimizerSettings) -> Optimizer:
@@ -380,7 +339,7 @@ def build_optimizer(weights: FlatWeights, settings: OptimizerSettings) -> Optimi
 
 def clip_or_skip_next_step(optimizer: Optimizer, clip_norm: float) -> Tensor:
     """Whether the gradient is finite, so that the step will be applied. All stays on the device."""
-    gradients = [each.grad for group in optimizer.param_groups for each in group["params"]]
+    gradients: list[Any] = [each.grad for each in _parameters_of(optimizer)]
     norm = torch.nn.utils.get_total_norm(gradients)
     is_finite = norm < math.inf
     # A fused optimizer takes these two from torch's loss scaler: it divides by the first, and

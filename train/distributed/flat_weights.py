@@ -8,7 +8,6 @@ few for the rest, and the module computes with views of them. Stored weights kee
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from importlib.metadata import version
 from typing import NoReturn
 
@@ -24,33 +23,22 @@ UNDECAYED, POPULARITY = "biases and gains", "popularity"
 _LARGE = 2**22  # A weight this large gets its own buffer, so its gradient is not copied.
 
 
-@dataclass(frozen=True)
-class _Weight:
-    stored_name: str
-    owner: nn.Module
-    attribute: str
-    shape: torch.Size
-
-    def point_to(self, view: Tensor | None) -> None:
-        # As torch.func.functional_call does, but it lasts until after the backward pass.
-        self.owner._parameters[self.attribute] = view  # type: ignore[assignment]
-
-
 class FlatBuffer(nn.Module):
-    def __init__(self, name: str, weights: list[_Weight], dtype: torch.dtype) -> None:
+    """It takes over the weights of `module` that have these names."""
+
+    def __init__(self, name: str, module: nn.Module, names: list[str], dtype: torch.dtype) -> None:
         super().__init__()
-        self.name = name
-        self._weights = weights
-        self._sizes = [weight.shape.numel() for weight in weights]
-        self._has_views = False
-        self.stand_in: Tensor | None = None
-        tensors = [getattr(weight.owner, weight.attribute).detach() for weight in weights]
+        self.name, self._names = name, names
+        paths = (each.rpartition(".") for each in names)
+        self._owners = [(module.get_submodule(owner), attribute) for owner, _, attribute in paths]
+        tensors = [module.get_parameter(each).detach() for each in names]
+        self._shapes, self._sizes = [t.shape for t in tensors], [t.numel() for t in tensors]
         self.values = nn.Parameter(torch.cat([tensor.flatten().to(dtype) for tensor in tensors]))
         # DeepSpeed has one type for all. A weight that its model keeps in fp32 is used as an fp32
         # copy, so that the arithmetic with it has fp32's range.
         self._is_widened = [tensor.dtype != dtype for tensor in tensors]
-        for weight in weights:
-            weight.point_to(None)
+        self.stand_in: Tensor | None = None
+        self._hand_out(None)
 
     def forward(self) -> Tensor:
         """ZeRO 3 gathers a parameter when the module that holds it is called."""
@@ -59,29 +47,31 @@ class FlatBuffer(nn.Module):
     def attach_views(self, *_: object) -> None:
         """Give the weights' owners their views, if they have none."""
         if not self._has_views:
-            views = zip(self._weights, self._views(self()), self._is_widened, strict=True)
-            for weight, view, is_widened in views:
-                weight.point_to(view.float() if is_widened else view)
-            self._has_views = True
+            views = zip(self._views(self()), self._is_widened, strict=True)
+            self._hand_out([view.float() if is_widened else view for view, is_widened in views])
 
     def drop_views(self) -> None:
         if self._has_views:
-            for weight in self._weights:
-                weight.point_to(None)
-        self._has_views = False
+            self._hand_out(None)
+
+    def _hand_out(self, views: list[Tensor] | None) -> None:
+        # As torch.func.functional_call does, but it lasts until after the backward pass.
+        for number, (owner, attribute) in enumerate(self._owners):
+            owner._parameters[attribute] = views[number] if views else None  # type: ignore[assignment]
+        self._has_views = bool(views)
 
     def named(self, flat: Tensor) -> Weights:
         """A tensor of this buffer's size, as copies under the stored names."""
-        pairs = zip(self._weights, self._views(flat.detach().cpu()), strict=True)
-        return {weight.stored_name: view.clone() for weight, view in pairs}
+        views = self._views(flat.detach().cpu())
+        return {name: view.clone() for name, view in zip(self._names, views, strict=True)}
 
     def flattened(self, named: Weights) -> Tensor:
-        return torch.cat([named[weight.stored_name].flatten() for weight in self._weights])
+        return torch.cat([named[name].flatten() for name in self._names])
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         # One split, whose backward pass joins all the gradients in one call.
         pieces = flat.split(self._sizes) if len(self._sizes) > 1 else [flat]
-        shaped = zip(pieces, (weight.shape for weight in self._weights), strict=True)
+        shaped = zip(pieces, self._shapes, strict=True)
         return [piece if len(shape) == 1 else piece.view(shape) for piece, shape in shaped]
 
 
@@ -106,7 +96,7 @@ class FlatWeights(nn.Module):
             # On a GPU, a plugin's GRU or LSTM would move its weights to a buffer of its own.
             recurrent.flatten_parameters = lambda: None  # type: ignore[method-assign]
         _require_views_as_weights()
-        self.flat_buffers = [FlatBuffer(name, weights, dtype) for name, weights in groups.items()]
+        self.flat_buffers = [FlatBuffer(name, module, each, dtype) for name, each in groups.items()]
         self.registered = nn.ModuleList(self.flat_buffers)
         self._outside_layers = [each for each in self.flat_buffers if each.name not in layers]
         # Autograd runs what was recorded last first. A layer's views are made just before it runs,
@@ -144,8 +134,8 @@ class FlatWeights(nn.Module):
             buffer.drop_views()
 
 
-def _grouped(module: nn.Module, layers: Iterable[str], has_decay: bool) -> dict[str, list[_Weight]]:
-    """The tuned weights by the name of their buffer."""
+def _grouped(module: nn.Module, layers: Iterable[str], has_decay: bool) -> dict[str, list[str]]:
+    """The names of the tuned weights, by the name of their buffer."""
     groups = defaultdict(list)
     for name, parameter in module.named_parameters():
         if not parameter.requires_grad:
@@ -158,8 +148,7 @@ def _grouped(module: nn.Module, layers: Iterable[str], has_decay: bool) -> dict[
             group = layer
         else:
             group = name if parameter.numel() >= _LARGE else "rest"
-        owner, _, attribute = name.rpartition(".")
-        groups[group].append(_Weight(name, module.get_submodule(owner), attribute, parameter.shape))
+        groups[group].append(name)
     order = sorted(groups, key=lambda name: (name == POPULARITY, name == UNDECAYED))
     return {name: groups[name] for name in order}
 

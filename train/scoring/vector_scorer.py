@@ -1,5 +1,6 @@
 """Scoring impressions from ready news vectors, by the network alone or by a run's ranker."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -31,7 +32,9 @@ from bigfair.store import Dataset
 from bigfair.store.run import Blends, IdMap, Run, Weights
 from bigfair.train.data.samples import user_numbers
 
+MOST_CANDIDATES_TO_BLEND_BY = 200_000
 _IMPRESSIONS_AT_ONCE = 512
+Scoring = Callable[[pa.Table], Array]  # from impressions to their candidates' scores, flat
 
 
 class NonFiniteScores(BigfairError):
@@ -39,20 +42,21 @@ class NonFiniteScores(BigfairError):
 
 
 class VectorScorer:
-    """`rows` maps a news index to its vector."""
+    """It has a vector for each news index that `in_use` marks."""
 
     def __init__(
         self,
         network: Network,
         vectors: Tensor,
-        rows: Array,
+        in_use: Array,
         has_article: Array,
         users: IdMap | None,
     ) -> None:
         self.network = network
         self._scorer = Scorer(network.user, network.popularity)
         self._vectors, self._per_news = vectors, network.user.per_news(vectors)
-        self._rows, self._has_article, self._users = rows.clip(0), has_article, users
+        self._rows = (np.cumsum(in_use) - 1).clip(0)
+        self._has_article, self._users = has_article, users
 
     def scores(self, impressions: pa.Table) -> Array:
         """The network's scores of all candidates, as one flat array."""
@@ -100,7 +104,67 @@ class VectorScorer:
         return torch.stack([scores, self._scorer.share_of_appeal(appeal, readers.clicks[owners])])
 
 
-MOST_CANDIDATES_TO_BLEND_BY = 200_000
+class RunRanker:
+    """The trees that a run began with, and each checkpoint's blend on validation."""
+
+    def __init__(self, run: Run, dataset: Dataset) -> None:
+        self._run, self._dataset, stored = run, dataset, run.forests()
+        self._vocabulary = vocabulary = stored.vocabulary
+        self._source = stored.source
+        self.reader = ListReader(dataset, vocabulary)
+        self._whole, self._pool = (
+            Forest(each, vocabulary) if each else None for each in (stored.whole, stored.pool)
+        )
+        self._without = {group: Forest(each, vocabulary) for group, each in stored.without.items()}
+
+    def scoring(self, step: int, scorer: VectorScorer, without: str | None) -> Scoring:
+        blends, threads = self._run.blends(step), torch.get_num_threads()
+        weights = blends.without[without] if without else blends.whole
+        ranker = Ranker(self._without.get(without or "", self._whole), weights)
+        return lambda shown: ranker.scores(
+            scorer.evidence(shown, self.reader.lists(shown)), threads
+        )
+
+    def in_validation_pools(self) -> Array:
+        """The articles whose vectors `blend` needs, besides those of the validation split."""
+        pools = self._pools.lists if self._pool else []
+        named = (each.values for _, lists in pools for each in (lists.shown, lists.recent))
+        return np.concatenate([np.zeros(0, np.int64), *named])
+
+    def blend(self, scorer: VectorScorer) -> Blends:
+        """With nothing to validate on, a warm start keeps the weights of its source."""
+        whole, without, pool = NETWORK_ALONE, {}, {}
+        if self._whole and self._lists.lists:
+            terms = self._terms(self._lists, scorer)
+            whole = self._lists.weights(terms, self._whole)
+            for group in (*self._without, LANGUAGE_MODEL):
+                rest = {name: term for name, term in terms.items() if not needs(name, group)}
+                without[group] = self._lists.weights(rest, self._without.get(group, self._whole))
+        elif self._whole:
+            inherited = self._source.whole if self._source else {}
+            whole = inherited if TREES in inherited else WITHOUT_VALIDATION
+        if self._pool and self._pools.lists:
+            pool = self._pools.weights(self._terms(self._pools, scorer), self._pool)
+        elif self._pool:
+            inherited = self._source.pool if self._source else {}
+            pool = inherited if TREES in inherited else WITHOUT_VALIDATION
+        return Blends(whole=whole, without=without, pool=pool)
+
+    def _terms(self, validation: "_Validation", scorer: VectorScorer) -> dict[str, Array]:
+        each = [scorer.evidence(table, lists).terms for table, lists in validation.lists]
+        terms = {name: np.concatenate([some[name] for some in each]) for name in each[0]}
+        if self._vocabulary.is_sampled:  # The popularity mix reads views, which were made up.
+            del terms[APPEAL]
+        return terms
+
+    @cached_property
+    def _lists(self) -> "_Validation":
+        return _Validation(self.reader.sample("valid", MOST_CANDIDATES_TO_BLEND_BY), self.reader)
+
+    @cached_property
+    def _pools(self) -> "_Validation":
+        sample = pool_sample(self._dataset, "valid", VALIDATION_CLICKS, self._vocabulary)
+        return _Validation(sample, self.reader)
 
 
 class _Validation:
@@ -111,86 +175,9 @@ class _Validation:
         self.lists = [(table, reader.lists(table)) for table in (*sample, *colder)]
         self._tree_scores: dict[Forest, Array] = {}
 
-    def terms(self, scorer: VectorScorer) -> dict[str, Array]:
-        each = [scorer.evidence(table, lists).terms for table, lists in self.lists]
-        return {name: np.concatenate([some[name] for some in each]) for name in each[0]}
-
-    def weights(self, terms: dict[str, Array], forest: Forest | None, prior: Weights) -> Weights:
-        if forest and forest not in self._tree_scores:
+    def weights(self, terms: dict[str, Array], forest: Forest) -> Weights:
+        if forest not in self._tree_scores:
             scores = [forest.scores(lists, torch.get_num_threads()) for _, lists in self.lists]
             self._tree_scores[forest] = np.concatenate(scores)
-        trees = {TREES: self._tree_scores[forest]} if forest else {}
-        return fit_weights(terms | trees, Clicks.of([table for table, _ in self.lists]), prior)
-
-
-class RunRanker:
-    def __init__(self, run: Run, dataset: Dataset) -> None:
-        self._run, self._dataset, stored = run, dataset, run.forests()
-        self._vocabulary = vocabulary = stored.vocabulary
-        self._inherited = stored.source
-        self.reader = ListReader(dataset, vocabulary)
-        self._whole, self._pool = (
-            Forest(each, vocabulary) if each else None for each in (stored.whole, stored.pool)
-        )
-        self._without = {group: Forest(each, vocabulary) for group, each in stored.without.items()}
-
-    def scores(self, scorer: VectorScorer, impressions: pa.Table, ranker: Ranker) -> Array:
-        evidence = scorer.evidence(impressions, self.reader.lists(impressions))
-        return ranker.scores(evidence, torch.get_num_threads())
-
-    def at(self, step: int, without: str | None = None) -> Ranker:
-        blends = self._run.blends(step)
-        weights = blends.without[without] if without else blends.whole
-        return Ranker(self._without.get(without or "", self._whole), weights)
-
-    def in_validation_pools(self) -> Array:
-        """The articles whose vectors `blend` needs, besides those of the validation split."""
-        named = (each for _, lists in self._pools.lists for each in (lists.shown, lists.recent))
-        return np.concatenate([np.zeros(0, np.int64), *(each.values for each in named)])
-
-    def blend(self, scorer: VectorScorer) -> Blends:
-        whole, without = self._for_lists(scorer)
-        return Blends(whole=whole, without=without, pool=self._for_pools(scorer))
-
-    def _for_lists(self, scorer: VectorScorer) -> tuple[Weights, dict[str, Weights]]:
-        if not self._whole:
-            return NETWORK_ALONE, {}
-        if not self._lists.lists:
-            inherited = self._inherited.whole if self._inherited else {}
-            return inherited if TREES in inherited else WITHOUT_VALIDATION, {}
-        terms = self._terms(self._lists, scorer)
-        without = {
-            group: self._lists.weights(
-                {name: term for name, term in terms.items() if not needs(name, group)},
-                self._without.get(group, self._whole),
-                WITHOUT_VALIDATION,
-            )
-            for group in (*self._without, LANGUAGE_MODEL)
-        }
-        return self._lists.weights(terms, self._whole, WITHOUT_VALIDATION), without
-
-    def _for_pools(self, scorer: VectorScorer) -> Weights:
-        if not self._pool:
-            return {}
-        if self._pools.lists:
-            terms = self._terms(self._pools, scorer)
-            return self._pools.weights(terms, self._pool, WITHOUT_VALIDATION)
-        inherited = self._inherited.pool if self._inherited else {}
-        return inherited if TREES in inherited else WITHOUT_VALIDATION
-
-    def _terms(self, validation: _Validation, scorer: VectorScorer) -> dict[str, Array]:
-        terms = validation.terms(scorer)
-        if self._vocabulary.is_sampled:  # The popularity mix reads views, which were made up.
-            del terms[APPEAL]
-        return terms
-
-    @cached_property
-    def _lists(self) -> _Validation:
-        return _Validation(self.reader.sample("valid", MOST_CANDIDATES_TO_BLEND_BY), self.reader)
-
-    @cached_property
-    def _pools(self) -> _Validation:
-        if not self._pool:
-            return _Validation([], self.reader)
-        sample = pool_sample(self._dataset, "valid", VALIDATION_CLICKS, self._vocabulary)
-        return _Validation(sample, self.reader)
+        clicks = Clicks.of([table for table, _ in self.lists])
+        return fit_weights(terms | {TREES: self._tree_scores[forest]}, clicks, WITHOUT_VALIDATION)

@@ -54,7 +54,7 @@ def test_each_kind_of_setting_tells_one_value_from_several(cells_of, line, name,
 
 
 def test_a_loss_terms_weight_takes_a_list(cells_of, monkeypatch):
-    monkeypatch.setattr("bigfair.train.presets.find_loss", lambda name: None)
+    monkeypatch.setattr("bigfair.train.presets.registered", lambda kind, name: None)
     for line in ("loss_terms = {a = 1, b = [2, 3]}", "loss_terms = [{a=1, b=2}, {a=1, b=3}]"):
         cells = cells_of(f"{ONE_ARM}[settings]\n{line}")
         assert [each.loss_terms for each in cells.values()] == [{"a": 1, "b": 2}, {"a": 1, "b": 3}]

@@ -14,10 +14,9 @@ from bigfair.train.data.batches import (
     TensorBundle,
     fit_shapes,
     map_tensors,
-    survey,
 )
-from bigfair.train.data.samples import Drawing
 from bigfair.train.data.stream import SampleStream
+from bigfair.train.settings import TrainSettings
 from support import bigfair, real_data
 
 
@@ -30,13 +29,13 @@ def tensors_of(content):
 def opened(dataset, batch_size):
     dataset = Dataset.open(dataset)
     titles = Titles.of(dataset.tokens(dataset.manifest.token_tables[0]))
-    return titles, SampleStream(dataset, titles.has_article, batch_size, Drawing(0.5), 0)
+    return titles, SampleStream(dataset, titles.has_article, TrainSettings(batch_size=batch_size))
 
 
 def shapes_and_padding(dataset, batch_size, ranks, micro_batch_tokens, epoch=0):
     """An epoch's distinct shapes, and its tokens over those of rows that are merely packed."""
     titles, stream = opened(dataset, batch_size)
-    shapes = fit_shapes(survey(stream), titles.tokens.lengths, ranks, micro_batch_tokens)
+    shapes = fit_shapes(stream.survey(), titles.tokens.lengths, ranks, micro_batch_tokens)
     seen, padded, packed = set(), 0, 0
     steps = stream.steps_per_epoch
     for samples in stream.batches(epoch * steps, (epoch + 1) * steps):
@@ -78,7 +77,7 @@ def test_any_batch_fits_and_splits_into_equal_micro_batches(filled, ranks, most_
 
 def test_a_bundle_moves_every_tensor_from_one_buffer(dataset):
     titles, stream = opened(dataset, 5)
-    [samples, *_] = survey(stream)
+    [samples, *_] = stream.survey()
     shapes = fit_shapes([samples], titles.tokens.lengths, 1, 256)
     batch, cpu = Batcher(titles, shapes, True).batch(samples), torch.device("cpu")
     moved = tensors_of(TensorBundle.of(batch, cpu).to(cpu))

@@ -12,8 +12,9 @@ from bigfair.core.hashing import mix
 from bigfair.store import Dataset, tables
 from bigfair.train.data import stream as stream_module
 from bigfair.train.data.petastorm_adapter import SampleGroup, read_row_groups
-from bigfair.train.data.samples import Drawing, draw_samples
+from bigfair.train.data.samples import draw_samples, student_view
 from bigfair.train.data.stream import SampleStream
+from bigfair.train.settings import TrainSettings
 
 
 @pytest.fixture
@@ -21,7 +22,7 @@ def stream_of(dataset, monkeypatch):
     monkeypatch.setattr(stream_module, "POOL_GROUPS", 2)
     opened = Dataset.open(dataset)
     return lambda size=50, seed=0: SampleStream(
-        opened, np.ones(600, bool), size, Drawing(0.5), seed
+        opened, np.ones(600, bool), TrainSettings(batch_size=size, seed=seed)
     )
 
 
@@ -64,7 +65,7 @@ def drawn(history, non_clicks, has_article, copies, /, **drawing):
     row = {"history": history, "click": 0, "non_clicks": non_clicks}
     table = pa.Table.from_pylist([row] * copies, tables.SAMPLES)
     return draw_samples(
-        table, np.arange(copies), mix(np.arange(copies)), has_article, Drawing(0.5, **drawing)
+        table, np.arange(copies), mix(np.arange(copies)), has_article, TrainSettings(**drawing)
     )
 
 
@@ -97,14 +98,14 @@ def test_clicks_on_ids_with_no_article_are_not_fed():
 @given(st.integers(0, 50), st.integers(0, 99))
 def test_the_student_loses_the_floor_of_p_times_n_clicks(clicks, percent):
     seen = np.arange(50)[None] < clicks
-    kept = Drawing(percent / 100).for_student(seen, mix(clicks))
+    kept = student_view(seen, mix(clicks), TrainSettings(drop_ratio=percent / 100))
     assert not (kept & ~seen).any()
     assert kept.sum() == clicks - int(Fraction(percent, 100) * clicks)
 
 
 def test_every_click_is_equally_likely_to_be_dropped():
     seen = np.tile(np.arange(50) < 10, (10_000, 1))
-    shares = Drawing(0.5).for_student(seen, mix(np.arange(10_000))).mean(0)[:10]
+    shares = student_view(seen, mix(np.arange(10_000)), TrainSettings()).mean(0)[:10]
     assert np.abs(shares - 0.5).max() < 0.02
 
 

@@ -138,7 +138,7 @@ def test_a_wrong_deepspeed_file_is_named(dataset, tiny, tmp_path, config, cause)
 
 
 def test_auto_means_fp16_and_zero_2_on_a_gpu():
-    config = deepspeed_config(TrainSettings(), 32, torch.device("cuda"), ranks=1)
+    config = deepspeed_config(TrainSettings(), torch.device("cuda"), ranks=1)
     assert (config["fp16"]["enabled"], config["zero_optimization"]["stage"]) == (True, 2)
 
 
@@ -147,7 +147,7 @@ def test_zero_overlaps_communication_unless_the_file_says_no(tmp_path, stage):
     _, file = deepspeed_file(tmp_path, zero_optimization={"overlap_comm": False})
     for given, expected in ((None, True), (str(file), False)):
         settings = TrainSettings(deepspeed_config=given, zero_stage=stage)
-        config = deepspeed_config(settings, 32, torch.device("cpu"), ranks=2)
+        config = deepspeed_config(settings, torch.device("cpu"), ranks=2)
         assert config["zero_optimization"]["overlap_comm"] is expected
 
 

@@ -9,13 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from bigfair.core.errors import InputError
 from bigfair.core.tokenizer import pretrained_file
-from bigfair.model.stored import read_weights, trained_network
+from bigfair.model.stored import read_weights
 from bigfair.recommend.encoders import Encoders
 from bigfair.store.model import ModelFolder
 from bigfair.store.run import Run
-from bigfair.train.data.frozen_cache import FrozenCache
-from bigfair.train.runs import TOLERANCES, architecture_of, load_fixed, titles_for
-from bigfair.train.scoring.split_scorer import TitleEncoding
+from bigfair.train.runs import TOLERANCES, LoadedModel, titles_for
 from grids import slow
 from support import (
     assert_losses_as_stored,
@@ -58,13 +56,11 @@ def trained(run):
 @torch.no_grad()
 def vectors_as_scored(run, dtype):
     """Of the first 20 articles, of which the cache holds every other one."""
-    titles, (fixed, frozen) = titles_for(run, run.dataset()), load_fixed(run, CPU, dtype)
+    titles, model = titles_for(run, run.dataset()), LoadedModel(run, CPU, dtype)
     uses = (np.arange(len(titles)) < 20) & (np.arange(len(titles)) % 2 == 0)
-    cache = frozen and FrozenCache(frozen, titles.tokens, uses.astype(int), 1.0)
-    encoder = trained_network(architecture_of(run), trained(run), fixed).news.to(dtype)
+    model.fill_cache(titles, uses.astype(int), 1.0, None)
     packed, places = titles.pack(np.arange(20))
-    vectors = TitleEncoding(fixed, cache, dtype, 4_096).apply(encoder, packed, CPU)
-    return vectors.flatten(0, 1)[places].float().numpy()
+    return model.encode(model.trained(trained(run)), packed, 4_096)[places].float().numpy()
 
 
 def served_against_scored(run, model):
@@ -141,7 +137,7 @@ def test_real_flan_t5_in_fp16_is_within_half_a_percent(planted, tiny_with, tmp_p
     assert served < 0.005
     assert logged(tmp_path / "run", "overflows")[-1] == 0
     if not layers:
-        titles, (_, frozen) = titles_for(run, run.dataset()), load_fixed(run, CPU, torch.float16)
+        titles, frozen = titles_for(run, run.dataset()), LoadedModel(run, CPU, torch.float16).frozen
         original, first = T5EncoderModel.from_pretrained(FLAN), titles.tokens.take(np.arange(1))
         packed, _ = titles.pack(np.arange(1))
         with torch.no_grad():

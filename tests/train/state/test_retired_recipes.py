@@ -38,7 +38,7 @@ def test_a_run_with_a_window_resumes_with_its_own_settings(case, stage):
 def test_it_keeps_its_encoders_loss_scale_and_all_moments():
     stored = json.loads(Path("runs/fast-fp16/states/step-8/state.json").read_text())
     _, state = States(Location.of("runs/fast-fp16")).load(8)
-    assert state.counters.scaler == stored["encoder"]["scaler"] != {}
+    assert state.scaler == stored["encoder"]["scaler"] != {}
     assert state.moments["exp_avg"].keys() == state.weights.keys()
 
 

@@ -8,17 +8,17 @@ import torch
 from bigfair.core.ragged import Ragged
 from bigfair.model.backbones.transformer import TransformerShape
 from bigfair.model.kernels import use_kernels_for
-from bigfair.model.network import Architecture, Network
+from bigfair.model.network import Architecture
 from bigfair.model.registry import build_network
 from bigfair.model.titles import Titles
 from bigfair.train.data.batches import Batcher, fit_shapes
 from bigfair.train.data.frozen_cache import FrozenCache
-from bigfair.train.data.samples import Drawing, Samples
+from bigfair.train.data.samples import Samples, student_view
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.memory import MemoryPlan, plan_memory
 from bigfair.train.settings import MemorySettings, TrainSettings
 from bigfair.train.start import backbone_for, from_backbone
-from bigfair.train.step import LossHead, Step, TitlePass
+from bigfair.train.step import Step
 from padded import PaddedRecommender, padded_titles
 from support import bytes_kept_by
 
@@ -61,7 +61,7 @@ def case():
     lengths = rng.permutation(np.tile(np.arange(2, 31), 2))
     tokens = Ragged(rng.integers(5, 200, lengths.sum()), lengths)
     seen = np.arange(50) < np.array([0, 1, 2, 7, 50, 13])[:, None]
-    kept = Drawing(0.5).for_student(seen, np.arange(6))
+    kept = student_view(seen, np.arange(6), TrainSettings())
     history, candidates = rng.integers(58, size=(6, 50)) * seen, rng.integers(58, size=(6, 5))
     return tokens, Samples(
         np.arange(6),
@@ -94,10 +94,8 @@ def our_step(backbone, case, layers, memory, cache_gb, dropout=0.0, has_student=
     if frozen := start.architecture.frozen():
         frozen.load_state_dict(start.frozen)
         cache = FrozenCache(frozen, tokens, np.ones(len(tokens), int), cache_gb)
-    titles = TitlePass(network.news, cache, memory.kept_tokens)
-    return Step(titles, LossHead(network.user), ALONE, 0), batch_of(
-        case, memory, has_student, cache
-    )
+    step = Step(network, settings, ALONE, cache, memory.kept_tokens)
+    return step, batch_of(case, memory, has_student, cache)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +115,7 @@ def test_loss_and_every_gradient_equal_the_padded_oracles(
     tokens, samples = case
     step, batch = our_step(backbone, case, layers, memory, cache_gb, has_student=distils)
     oracle = PaddedRecommender(str(backbone), heads=4, dropout=0.0)
-    ours = Network(step.titles.news, step.head.user)
+    ours = step.network
     theirs = dict(oracle.named_parameters())
     for name, parameter in ours.named_parameters():
         if "transformer" not in name:

@@ -15,11 +15,12 @@ from bigfair.model.registry import BUILT_IN, build_network, register_loss
 from bigfair.store.location import Location
 from bigfair.train.data.batches import map_tensors
 from bigfair.train.distributed.engine import build_optimizer, clip_or_skip_next_step
+from bigfair.train.distributed.flat_weights import FlatWeights
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.job import open_trainer
-from bigfair.train.loop import step_of
 from bigfair.train.presets import resolve_settings
 from bigfair.train.runs import architecture_of
+from bigfair.train.step import Step
 from support import stored_training
 
 
@@ -75,14 +76,15 @@ def take_on_fake_tensors(case, **flags):
     """
     flags |= {"dropout": 0.2, "cosine_scale": 6.0, "micro_batch_tokens": 512, "cache_gb": 1e-4}
     with trainer_of(case, **flags) as trainer:
-        bundle, settings, cache = next(trainer.bundles), trainer.settings, trainer.encoding.cache
+        bundle, settings, cache = next(trainer.bundles), trainer.settings, trainer.model.cache
         architecture = architecture_of(trainer.run)
     device = torch.device("meta")
     network = build_network(architecture, settings.dropout)
     if cache:
-        assert any(piece.lookup.misses for piece in bundle.content.micro_batches)
+        assert any(piece.misses for piece in bundle.content.micro_batches)
         cache._states, cache._frozen = cache._states.to(device), architecture.frozen().to(device)
-    step, weights = step_of(network, cache, Ranks(0, 1, device), 0, torch.float16, settings)
+    step = Step(network, settings, Ranks(0, 1, device), cache, 0, torch.float16)
+    weights = FlatWeights(network, device, torch.float16)
     optimizer, batch = build_optimizer(weights, settings), bundle.to(device)
     assert len(batch.micro_batches) > 1
     with FakeTensorMode(allow_non_fake_inputs=True) as fake:

@@ -11,14 +11,13 @@ from bigfair.model.registry import build_network
 from bigfair.store import Dataset
 from bigfair.store.run import Run
 from bigfair.train.data.batches import Batcher, fit_shapes
-from bigfair.train.data.samples import Drawing
 from bigfair.train.data.stream import SampleStream
 from bigfair.train.distributed.ranks import Ranks
 from bigfair.train.loop import Schedule
 from bigfair.train.presets import settings_of
 from bigfair.train.runs import titles_for
 from bigfair.train.start import backbone_for, from_backbone
-from bigfair.train.step import LossHead, Step, TitlePass
+from bigfair.train.step import Step
 from grids import slow
 from support import assert_same_run, bigfair
 
@@ -42,8 +41,8 @@ def test_warmup_and_decay_give_the_weights_of_a_plain_loop(dataset, tiny_with, t
     schedule = get_linear_schedule_with_warmup(optimizer, 3, 11)
     optimizer.step()  # with no gradient yet, since the schedule begins at a rate of 0
     alone = Ranks(0, 1, torch.device("cpu"))
-    step = Step(TitlePass(network.news, None, roomy), LossHead(network.user), alone, 0)
-    stream = SampleStream(opened, titles.has_article, 8, Drawing(0.5), 0)
+    step = Step(network, settings, alone, None, roomy)
+    stream = SampleStream(opened, titles.has_article, settings)
     for number, samples in enumerate(stream.batches(0, 10), 1):
         schedule.step()
         shapes = fit_shapes([samples], titles.tokens.lengths, 1, roomy)
