@@ -1,6 +1,7 @@
 """Several real processes against one."""
 
 import os
+import re
 import shutil
 import signal
 import time
@@ -144,11 +145,15 @@ def test_two_nodes_train_the_real_sample_as_one_process_does(tmp_path):
 
 
 THREADS_AT_EXIT = """
-import atexit, pathlib
-names = lambda: [file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm")]
-count = lambda: print(f"{sum('gloo' in name for name in names())} threads\\n", end="")
-atexit.register(count)
+import atexit, os, pathlib
 from bigfair.train.distributed.ranks import join_ranks
+names = lambda: [file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm")]
+count = lambda: os.write(1, f"{rank} has {sum('gloo' in n for n in names())} threads\\n".encode())
+second = os.fork()  # so that torch is imported once
+rank = os.environ["RANK"] = "0" if second else "1"
+if second:
+    atexit.register(lambda: print("1 ended with", os.waitpid(second, 0)[1]))
+atexit.register(count)
 ranks = join_ranks(1)
 ranks.gather(0)
 count()
@@ -157,7 +162,8 @@ count()
 
 def test_no_thread_of_the_last_message_lives_to_abort_the_exit():
     meeting = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    ranks = [start("python", "-c", THREADS_AT_EXIT, RANK=rank, **meeting) for rank in "01"]
-    for rank in ranks:
-        working, at_exit = finish(rank).out.splitlines()[-2:]
-        assert working != at_exit == "0 threads"
+    told = finish(start("python", "-c", THREADS_AT_EXIT, **meeting)).out
+    assert "1 ended with 0\n" in told
+    for rank in "01":
+        working, at_exit = re.findall(rf"{rank} has (\d+) threads", told)
+        assert working != at_exit == "0"

@@ -1,6 +1,6 @@
 """Interrupted runs against unbroken ones."""
 
-import multiprocessing
+import os
 import random
 import resource
 import shutil
@@ -8,13 +8,14 @@ import signal
 import time
 from collections import Counter
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from bigfair import cli
 from bigfair.store import Dataset
 from bigfair.store.run import Run, default_step
+from forked import forked
 from grids import slow
 from support import (
     assert_same_run,
@@ -26,7 +27,7 @@ from support import (
     wait_for,
 )
 
-STEPS = ["--max-steps", 80, "--eval-every", 20]
+STEPS = ["--max-steps", 24, "--eval-every", 8]
 
 
 @pytest.fixture(scope="module")
@@ -49,13 +50,16 @@ def terminated(tmp_path_factory, dataset, tiny):
     """A run that got SIGTERM after its first checkpoint, and what a rival job was told meanwhile."""
     run = tmp_path_factory.mktemp("terminated") / "run"
     command = ["train", dataset, *tiny, *STEPS, "--out", run]
-    job = start("bigfair", *command)
-    wait_for(lambda: logged_steps(run) > 22)
-    job.send_signal(signal.SIGSTOP)  # so that it cannot finish first
-    rival = refused(*command)
-    job.terminate()
-    job.send_signal(signal.SIGCONT)
-    return run, finish(job, status=1).err, rival
+    job = forked(*command, errors=run.parent / "errors", pause_after=11)
+    wait_for(lambda: psutil.Process(job.pid).status() == psutil.STATUS_STOPPED)
+    try:
+        rival = refused(*command)
+    finally:
+        job.terminate()
+        os.kill(job.pid, signal.SIGCONT)
+    job.join()
+    assert job.exitcode == 1
+    return run, (run.parent / "errors").read_text(), rival
 
 
 @pytest.fixture
@@ -143,15 +147,9 @@ def doing(run):
 )
 def test_kills_at_any_moment_change_no_bit(dataset, tiny_with, tmp_path, kills, settings):
     flags = tiny_with(max_steps=15 * kills, eval_every=7, save_minutes=0.002, **settings)
-    # Each job is a real process. A server that has imported torch spares it the wait.
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["bigfair.train.job", "transformers.models.bert"])
 
     def job_for(run):
-        command = ["train", dataset, *flags, "--out", run]
-        job = processes.Process(target=cli.main, args=([str(word) for word in command],))
-        job.start()
-        return job
+        return forked("train", dataset, *flags, "--out", run)
 
     chance, run, interrupted = random.Random(0), tmp_path / "run", Counter()
     for kill in range(kills):
