@@ -19,7 +19,7 @@ from bigfair.inputs.files import list_files
 from bigfair.inputs.reader import read_table_rows, refuse_unused_columns
 from bigfair.inputs.roles import Roles, parse_columns
 from bigfair.inputs.rows import Rows, names_of, split_ids
-from bigfair.recommend.encoders import fastest_device
+from bigfair.recommend.model import fastest_device
 from bigfair.recommend.recommender import Recommender
 from bigfair.store.location import Location, Place
 from bigfair.store.model import MODEL, ModelFolder, vector_column

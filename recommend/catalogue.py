@@ -17,7 +17,7 @@ from bigfair.core.ragged import HISTORY_LIMIT, Array
 from bigfair.events.ids import id_of
 from bigfair.events.times import time_at
 from bigfair.inputs.rows import plain_value
-from bigfair.recommend.encoders import ReaderEncoder
+from bigfair.recommend.model import RankingModel
 from bigfair.recommend.ranker.columns import numbers_of
 from bigfair.recommend.ranker.pool import ArticleIndex, has_title
 from bigfair.signals.facts import lengths_of
@@ -49,6 +49,8 @@ class Columns(NamedTuple):
     ids: Array  # None in a row whose article was removed, or has a later row
     titles: Array  # None also for an id that the logs named, but that has no article
     categories: Array
+    category_keys: Array  # as the click rates know them
+    category_numbers: Array  # as the ranker knows them, or NaN
     tags: Array  # each a list, or None
     data: Array  # each a JSON object's text, or None
     published: Array  # in microseconds since 1970, as floats; NaN if not known
@@ -68,17 +70,21 @@ class Columns(NamedTuple):
         published: Sequence[float | None] | Array,
         is_dated: Sequence[bool] | Array,
         vectors: Array,
-        encoder: ReaderEncoder,
+        model: RankingModel,
         tags: Sequence[list[str] | None] = (),
         data: Sequence[str | None] = (),
     ) -> "Columns":
         times = np.array(published, float)
         is_dated = np.logical_and(is_dated, ~np.isnan(times))
         embargo = np.where(is_dated, times, -np.inf)
+        codes, names = pd.factorize(np.array(categories, object))
+        distinct = [*names, None]  # The code of a missing one is -1.
         return cls(
             ids=np.array(ids, object),
             titles=np.array(titles, object),
             categories=np.array(categories, object),
+            category_keys=np.take(list(map(category_key, distinct)), codes),
+            category_numbers=numbers_of(distinct, model.vocabulary.categories)[codes],
             tags=np.fromiter(tags or [None] * len(ids), object),
             data=np.array(data or [None] * len(ids), object),
             published=times,
@@ -86,7 +92,7 @@ class Columns(NamedTuple):
             available_from=np.where(has_title(titles), embargo, np.inf),
             keys=keys_of(ids),
             lengths=lengths_of(vectors),
-            per_news=encoder.per_news(vectors),
+            per_news=model.per_news(vectors),
             vectors=vectors,
         )
 
@@ -149,18 +155,15 @@ class Catalogue:
         self.pins: Sequence[Pin] = ()
         self._rows = rows or _Rows(zip(columns.ids, range(len(columns.ids)), strict=True))
         self._shared = shared
-        self._category_codes, names = pd.factorize(columns.categories)
-        self._category_names = [*names, None]  # The code of a missing one is -1.
-        self._numbered: tuple[Sequence[str], Array] | None = None
 
     @classmethod
-    def read(cls, folder: ModelFolder, encoder: ReaderEncoder) -> "Catalogue":
+    def read(cls, folder: ModelFolder, model: RankingModel) -> "Catalogue":
         wanted = ["news_id", "title", "category", "vector", "published", "is_dated", *TAGS_AND_DATA]
         tables = [folder.read(name, wanted) for name in (NEWS_FILE, UNTITLED_FILE)]
         news = pa.concat_tables(tables, promote_options="default")
         news = news_with_dates(news, folder.record.popularity_day)
         values = [chunk.to_numpy() for chunk in pc.list_flatten(news["vector"]).chunks]
-        if sum(map(len, values)) != len(news) * (size := encoder.size):
+        if sum(map(len, values)) != len(news) * (size := model.size):
             raise unreadable(folder.location / NEWS_FILE, "it belongs to another export")
         shared = _Vectors(*(each.reshape(-1, size) for each in values))
         columns = Columns.of(
@@ -170,7 +173,7 @@ class Catalogue:
             published=news["published"].cast(TIME).cast("int64").to_pylist(),
             is_dated=news["is_dated"].to_numpy(),
             vectors=shared.array[: len(news)],
-            encoder=encoder,
+            model=model,
             **conformed(news, pa.schema(TAGS_AND_DATA)).to_pydict(),
         )
         blocked = tables[1].filter(pc.is_valid(tables[1]["title"]))["news_id"]
@@ -259,23 +262,12 @@ class Catalogue:
         lists = pa.array(self.columns.tags, TAGS_AND_DATA["tags"])
         return NameIndex(lists.flatten(), lists.value_parent_indices().to_numpy(), len(lists))
 
-    def category_numbers(self, known: Sequence[str]) -> Array:
-        """Each article's place among the known categories, or NaN."""
-        if self._numbered is None or self._numbered[0] is not known:
-            self._numbered = known, numbers_of(self._category_names, known)[self._category_codes]
-        return self._numbered[1]
-
-    @lazy
-    def category_keys(self) -> Array:
-        keys: Array = np.take(list(map(category_key, self._category_names)), self._category_codes)
-        return keys
-
     def described(self, event: Event) -> Event:
         """With what the click rates need to know of its article."""
         if (row := self._rows[event.news_id]) < 0:
             return event
         published = None if np.isnan(time := self.columns.published.item(row)) else int(time)
-        return event._replace(category=self.category_keys.item(row), published=published)
+        return event._replace(category=self.columns.category_keys.item(row), published=published)
 
     def known_rows(self, ids: Iterable[str]) -> Array:
         rows = self.find(ids)

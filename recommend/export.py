@@ -29,7 +29,7 @@ from bigfair.model.stored import (
     trained_network,
 )
 from bigfair.recommend.bulk import NEWS_ROLES
-from bigfair.recommend.encoders import Encoders, fastest_device, read_tokenizer
+from bigfair.recommend.model import Encoders, fastest_device, read_tokenizer
 from bigfair.recommend.ranker.columns import audiences_of
 from bigfair.recommend.recommender import Recommender
 from bigfair.recommend.replay import learn_front_page

@@ -73,7 +73,7 @@ class FrontPage:
     ) -> tuple[Array, Terms]:
         """The rows to score, and those of their terms that are the same for everyone."""
         now, live, share = batch.now, self.live_at(batch.now), self.share_of_elsewhere()
-        [user] = self._scoring.model.encoder.scorer.user_vectors(batch.encoded).numpy()
+        [user] = self._scoring.model.scorer.user_vectors(batch.encoded).numpy()
         nearest = first_of(NEAREST, live.rows[np.argsort(-(live.vectors @ user))], passing)
         sure = self._elsewhere().pool.draw(now, passing, nearest) if share else nearest
         pool = self._scoring.pool
@@ -176,8 +176,9 @@ class FrontPage:
         return liking(self._stories(rows), self._stories(known), clicks, expected.clip(_LEAST_SEEN))
 
     def _stories(self, rows: Array) -> Stories:
-        vectors, keys = self._catalogue.columns.vectors[rows], self._catalogue.category_keys[rows]
-        return Stories(directions_of(vectors, self._centre, self._learned.subjects), keys)
+        columns = self._catalogue.columns
+        directions = directions_of(columns.vectors[rows], self._centre, self._learned.subjects)
+        return Stories(directions, columns.category_keys[rows])
 
     @lazy
     def _centre(self) -> Array:

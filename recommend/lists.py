@@ -24,6 +24,7 @@ from bigfair.recommend.taste import NamedInterests, mean_of, relatedness
 from bigfair.recommend.variety import VARIED_POOL, SeenStories, varied_order
 from bigfair.signals.facts import OWN_LIST_MARK
 from bigfair.signals.live.observations import NO_VISIT
+from bigfair.store.model import StoredFrontPage
 
 _READERS_AT_ONCE = 32
 _QUICKER_TO_SORT = 256
@@ -77,9 +78,9 @@ class Ranking(list[Recommendation]):
 class Lister:
     """It makes lists from a catalogue and the counts of one moment. Times are in microseconds."""
 
-    def __init__(self, scoring: Scoring) -> None:
+    def __init__(self, scoring: Scoring, learned: StoredFrontPage) -> None:
         self.scoring, self.catalogue, self.counts = scoring, scoring.catalogue, scoring.counts
-        self.front_page = FrontPage(scoring, scoring.model.front_page)
+        self.front_page = FrontPage(scoring, learned)
 
     @torch.inference_mode()
     def rank(self, requests: Sequence[tuple[ReaderState, Request]], now: int) -> list[Ranking]:

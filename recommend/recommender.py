@@ -33,10 +33,10 @@ from bigfair.recommend.arguments import (
     microseconds_now,
 )
 from bigfair.recommend.catalogue import Catalogue, Columns, ListedArticle
-from bigfair.recommend.encoders import Encoders
 from bigfair.recommend.lists import Lister, Ranking
+from bigfair.recommend.model import Encoders, RankingModel
 from bigfair.recommend.request import Request
-from bigfair.recommend.scoring import RankingModel, ReaderState, Scoring
+from bigfair.recommend.scoring import ReaderState, Scoring
 from bigfair.signals.live.counter import PopularityCounter
 from bigfair.signals.live.events import Receipt
 from bigfair.signals.live.observations import Observations
@@ -54,6 +54,7 @@ from bigfair.signals.totals import (
 from bigfair.store.location import Place
 from bigfair.store.manifest import EPOCH
 from bigfair.store.model import COUNTER_FILE, POPULARITY_FILE, ModelFolder
+from bigfair.store.run import IdMap
 
 Context = Mapping[str, object]
 
@@ -77,11 +78,12 @@ class Recommender:
     def __init__(self, folder: ModelFolder, device: str = "cpu") -> None:
         self.record = record = folder.record
         self.encoders = encoders = Encoders(folder, device)
-        self.catalogue = Catalogue.read(folder, encoders.reader)
+        users = IdMap.read(folder.location, record.maps.get("users"))
+        self.model = RankingModel(encoders.scorer, users, encoders.size, folder.ranker())
+        self.catalogue, self.front_page = Catalogue.read(folder, self.model), folder.front_page()
         delay, weights = record.popularity_delay_seconds, record.view_weights
         self.counter = PopularityCounter(_exported_tallies(folder), delay, Observations(), weights)
-        self.model = RankingModel(encoders.reader, folder.ranker(), folder.front_page())
-        self.counter.observed.rates.start_from(self.model.front_page.rates)
+        self.counter.observed.rates.start_from(self.front_page.rates)
         self.interest_vector = lru_cache(_INTERESTS_KEPT)(
             lambda subject: encoders.news([subject], [None], [None]).numpy()[0]
         )
@@ -234,7 +236,7 @@ class Recommender:
             tags=[None if is_missing(t) else plain_tags(as_list(t, "tags")) for t in named],
             data=[None if is_missing(each) else data_text(each) for each in records],
             vectors=self.encoders.news(*texts).numpy(),
-            encoder=self.encoders.reader,
+            model=self.model,
         )
         with self._updating:
             self.catalogue = self.catalogue.changed([], news)
@@ -275,7 +277,7 @@ class Recommender:
         for first in range(0, len(readers), _USERS_AT_ONCE):
             some = slice(first, first + _USERS_AT_ONCE)
             batch = lister.scoring.encode(readers[some], now)
-            vectors[some] = self.encoders.reader.scorer.user_vectors(batch.encoded).numpy()
+            vectors[some] = self.model.scorer.user_vectors(batch.encoded).numpy()
             _warn_of(any(batch.unknown_clicks))
         return vectors
 
@@ -288,7 +290,7 @@ class Recommender:
         as_of = stale and stale * MICROSECONDS_PER_MINUTE
         scoring = Scoring(self.model, self.catalogue, counts, rates, as_of)
         if not (lister := self._lister) or lister.scoring != scoring:
-            lister = self._lister = Lister(scoring)
+            lister = self._lister = Lister(scoring, self.front_page)
         return lister, now
 
     def _stale_since(self, counter: PopularityCounter, minute: int) -> int | None:

@@ -167,7 +167,7 @@ def require_no_worse(candidate: Recommender, incumbent: Recommender, dataset: Da
             "so the front pages are not compared."
         )
         return
-    pages = [(each, each.model.front_page) for each in (incumbent, candidate)]
+    pages = [(each, each.front_page) for each in (incumbent, candidate)]
     gain, error = _Trial(replay, sample, pages).gain()
     finding = (
         f"On {len(sample):,} of bigfair's own lists, the new front page gives the clicked "

@@ -7,14 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from bigfair.core.options import plain_name
 from bigfair.core.process import lazy
 from bigfair.core.ragged import Array, Ragged
 from bigfair.model.scorer import EncodedReaders
 from bigfair.recommend.catalogue import Catalogue
-from bigfair.recommend.encoders import ReaderEncoder
-from bigfair.recommend.ranker.blend import NETWORK_ALONE, Evidence, Forest, Ranker
-from bigfair.recommend.ranker.columns import counted_in
+from bigfair.recommend.model import RankingModel
+from bigfair.recommend.ranker.blend import Evidence
 from bigfair.recommend.ranker.pool import Pool
 from bigfair.signals.definitions import count
 from bigfair.signals.facts import (
@@ -30,8 +28,6 @@ from bigfair.signals.live.observations import ReaderVisit
 from bigfair.signals.live.rates import NOTHING_SEEN, ClickRates
 from bigfair.signals.live.tallies import masks_of
 from bigfair.signals.totals import MICROSECONDS_PER_HOUR
-from bigfair.store.model import StoredFrontPage
-from bigfair.store.run import NO_SIGNALS, StoredRanker
 
 
 @dataclass(frozen=True)
@@ -43,26 +39,6 @@ class ReaderState:
     context: dict[str, str]  # by the plain names of segments
     seen: Array = field(default_factory=NOTHING_SEEN.copy)  # their latest views, of any day
     interests: Sequence[Array] = ()  # the vectors of the subjects that they named
-
-
-class RankingModel:
-    """An export's network and its ranker. Without one, the network's scores stand."""
-
-    def __init__(
-        self, encoder: ReaderEncoder, stored: StoredRanker | None, front_page: StoredFrontPage
-    ) -> None:
-        self.encoder, self.front_page = encoder, front_page
-        self.vocabulary = vocabulary = stored.vocabulary if stored else NO_SIGNALS
-        forest = Forest(stored.forest, vocabulary) if stored and stored.forest else None
-        self.ranker = Ranker(forest, stored.weights if stored else NETWORK_ALONE)
-        self.pool_ranker = None
-        if stored and stored.pool_forest:
-            self.pool_ranker = Ranker(Forest(stored.pool_forest, vocabulary), stored.pool_weights)
-        self.counted = counted_in(vocabulary)
-        self.context = {
-            name: (plain_name(name), {value: number for number, value in enumerate(values)})
-            for name, values in vocabulary.context.items()
-        }
 
 
 @dataclass(frozen=True)
@@ -98,7 +74,7 @@ class Scoring:
         catalogue, columns = self.catalogue, self.catalogue.columns
         rows, unknown = zip(*(catalogue.history_rows(r.history) for r in readers), strict=True)
         user_ids = [each.user_id for each in readers]
-        encoded = self.model.encoder.readers(columns.vectors, columns.per_news, rows, user_ids)
+        encoded = self.model.readers(columns.vectors, columns.per_news, rows, user_ids)
         return ReaderBatch(now, readers, rows, unknown, encoded)
 
     def scores(self, batch: ReaderBatch, rows: Sequence[Array]) -> list[Array]:
@@ -106,7 +82,7 @@ class Scoring:
         if self.model.ranker.forest:
             scores = self.model.ranker.scores(self.evidence(batch, rows))
         else:
-            past = self._past(batch, rows) if self.model.encoder.scorer.popularity else None
+            past = self._past(batch, rows) if self.model.scorer.popularity else None
             scores = np.add(*self._terms(batch, rows, past))
         bounds = itertools.accumulate(map(len, rows), initial=0)
         return [scores[start:end] for start, end in itertools.pairwise(bounds)]
@@ -114,7 +90,7 @@ class Scoring:
     def interest(self, batch: ReaderBatch, rows: Array) -> Array:
         """One reader's, weighted as in the network's score."""
         interest, _ = self._terms(batch, [rows], None)
-        return np.asarray(self.model.encoder.weights[len(batch.histories[0]), 0] * interest)
+        return np.asarray(self.model.weights[len(batch.histories[0]), 0] * interest)
 
     def evidence(
         self, batch: ReaderBatch, rows: Sequence[Array], in_pool: bool = False
@@ -138,7 +114,7 @@ class Scoring:
             hours=np.full(len(readers), now // MICROSECONDS_PER_HOUR % 24),
             context=context,
             counted=count(model.counted, within) | of_pool,
-            categories=catalogue.category_numbers(model.vocabulary.categories),
+            categories=columns.category_numbers,
         )
         likeness = Likeness(lists, columns.vectors, columns.lengths)
         return Evidence(lists, likeness, *self._terms(batch, rows, past))
@@ -147,13 +123,13 @@ class Scoring:
         self, batch: ReaderBatch, rows: Sequence[Array], past: CountFeatures | None
     ) -> tuple[Array, Array]:
         """What interest and appeal add to the network's scores."""
-        encoder, mix = self.model.encoder, self.model.encoder.scorer.popularity
+        model, mix = self.model, self.model.scorer.popularity
         vectors = [torch.from_numpy(self.catalogue.columns.vectors[each]) for each in rows]
-        interest = encoder.scorer.interest_of_several(batch.encoded, vectors).numpy()
+        interest = model.scorer.interest_of_several(batch.encoded, vectors).numpy()
         if not (past and mix):
             return interest, np.zeros_like(interest)
         appeal = mix.appeal(torch.from_numpy(self.counts.mix_inputs(past))).numpy()
-        by_reader = encoder.weights[[len(each) for each in batch.histories]]
+        by_reader = model.weights[[len(each) for each in batch.histories]]
         personal, popular = by_reader.repeat([len(each) for each in rows], axis=0).T
         return personal * interest, popular * appeal
 

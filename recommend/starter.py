@@ -25,8 +25,8 @@ from bigfair.model.network import Architecture, Weights
 from bigfair.model.registry import build_network
 from bigfair.model.stored import fixed_weights_as_stored
 from bigfair.recommend.bulk import read_news
-from bigfair.recommend.encoders import packed_titles
 from bigfair.recommend.export import CARDS, EXPORTED, write_model
+from bigfair.recommend.model import packed_titles
 from bigfair.signals import facts
 from bigfair.signals.definitions import MIX_INPUTS
 from bigfair.signals.live.tallies import Tallies

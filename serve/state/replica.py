@@ -171,7 +171,7 @@ class ServedModel:
             published=[time_of(e.published) if e.published else None for e in listed],
             is_dated=[each.is_dated for each in listed],
             vectors=self.vectors_of(stories),
-            encoder=self.encoders.reader,
+            model=self.recommender.model,
             tags=[each.tags for each in listed],
             data=[each.data for each in listed],
         )
@@ -283,7 +283,7 @@ class Replica(StateCopy):
 
     def _offer_exported_rates(self) -> None:
         """Through the store, so that all replicas start alike, whatever their models."""
-        exported = self.model.recommender.model.front_page.rates
+        exported = self.model.recommender.front_page.rates
         if exported and self.state.observations.rates.is_empty:
             with suppress(StateAway):  # It then learns them anew.
                 first_rates = base64.b64encode(save(exported)).decode()

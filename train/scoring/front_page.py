@@ -14,13 +14,13 @@ from bigfair.core.ragged import Array
 from bigfair.model.kernels import use_kernels_for
 from bigfair.model.scorer import Scorer
 from bigfair.recommend.catalogue import Catalogue, Columns
-from bigfair.recommend.encoders import ReaderEncoder
 from bigfair.recommend.lists import Lister
+from bigfair.recommend.model import RankingModel
 from bigfair.recommend.ranker.columns import audiences_of
 from bigfair.recommend.ranker.pool import ArticleIndex
 from bigfair.recommend.replay import RatesReplay
 from bigfair.recommend.request import Request
-from bigfair.recommend.scoring import RankingModel, ReaderState, Scoring
+from bigfair.recommend.scoring import ReaderState, Scoring
 from bigfair.signals.live.moments import MostRead, moments_of
 from bigfair.signals.totals import (
     MICROSECONDS_PER_DAY,
@@ -58,12 +58,12 @@ class FrontPageReplay:
         user, mix = copy.deepcopy((scorer.network.user, scorer.network.popularity))
         use_kernels_for(torch.device("cpu"), user.cpu())
         vectors, users = scorer.on_host[0], IdMap.of(self._run, "users")
-        encoder = ReaderEncoder(Scorer(user, mix and mix.cpu()), users, vectors.shape[1])
-        model = RankingModel(encoder, self._run.ranker(step), StoredFrontPage())
+        ranker = self._run.ranker(step)
+        model = RankingModel(Scorer(user, mix and mix.cpu()), users, vectors.shape[1], ranker)
         news, published = self._news.iloc[encoded], self._article_index.published[encoded]
         ids, titles, categories = (news[name].tolist() for name in ("news_id", "title", "category"))
         columns = Columns.of(
-            ids, titles, categories, published, np.zeros(len(ids), bool), vectors, encoder
+            ids, titles, categories, published, np.zeros(len(ids), bool), vectors, model
         )
         columns = columns._replace(available_from=self._article_index.available_from[encoded])
         rows = list(self._replayed(model, Catalogue(columns), encoded))
@@ -86,7 +86,9 @@ class FrontPageReplay:
             for done, moment in enumerate(moments, 1):
                 rates = replay.hear_until(moment.now)
                 if not lister or lister.counts is not moment.counts:
-                    lister = Lister(Scoring(model, catalogue, moment.counts, rates))
+                    lister = Lister(
+                        Scoring(model, catalogue, moment.counts, rates), StoredFrontPage()
+                    )
                 history, now = ids[moment.history].tolist(), moment.now
                 seen = rates.seen_by(key_of(moment.user_id) if moment.user_id else None)
                 reader = ReaderState(

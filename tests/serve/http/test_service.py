@@ -32,7 +32,7 @@ OLD = ["counts_old"]  # The logs are of 2019.
 ENCODING_WAITS = """
 import time
 from pathlib import Path
-from bigfair.recommend.encoders import Encoders
+from bigfair.recommend.model import Encoders
 def waiting(self, titles, *more, encode=Encoders.news):
     while len(titles) > 100 and not Path({folder!r}, "go on").exists():
         Path({folder!r}, "begun").touch()

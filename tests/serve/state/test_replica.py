@@ -15,7 +15,7 @@ import redis
 from bigfair.core.errors import InputError
 from bigfair.events.times import time_of
 from bigfair.recommend.arguments import microseconds_now
-from bigfair.recommend.encoders import Encoders
+from bigfair.recommend.model import Encoders
 from bigfair.serve.state import LogPosition, StateAway, entries, state_copy
 from bigfair.serve.state.entries import Edits, Entry, StoryFields
 from bigfair.serve.state.redis_log import KEY

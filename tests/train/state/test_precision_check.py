@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from bigfair.core.errors import InputError
 from bigfair.core.tokenizer import pretrained_file
 from bigfair.model.stored import read_weights
-from bigfair.recommend.encoders import Encoders
+from bigfair.recommend.model import Encoders
 from bigfair.store.model import ModelFolder
 from bigfair.store.run import Run
 from bigfair.train.runs import TOLERANCES, LoadedModel, titles_for

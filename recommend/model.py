@@ -1,4 +1,4 @@
-"""An exported model's two encoders: from an article's text, and from a history's vectors."""
+"""A model in memory: `Encoders` turn texts into vectors, and a `RankingModel` has all that follows."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from bigfair.core.errors import unreadable
+from bigfair.core.options import plain_name
 from bigfair.core.ragged import HISTORY_LIMIT, Array, Ragged
 from bigfair.core.tokenizer import even_spaces, ids_with_abstracts, title_ids
 from bigfair.model.kernels import use_kernels_for
@@ -24,22 +25,37 @@ from bigfair.model.stored import (
 )
 from bigfair.model.titles import PackedTitles, Titles, blocks_of
 from bigfair.recommend.arguments import Texts
+from bigfair.recommend.ranker.blend import NETWORK_ALONE, Forest, Ranker
+from bigfair.recommend.ranker.columns import counted_in
 from bigfair.store.model import WEIGHTS_FILE, ModelFolder, vector_column
-from bigfair.store.run import FROZEN_FILE, TOKENIZER_FILE, IdMap
+from bigfair.store.run import FROZEN_FILE, NO_SIGNALS, TOKENIZER_FILE, IdMap, StoredRanker
 
 _MOST_KEPT_PER_NEWS = 32  # Self-attention would keep three times as much as the vectors.
 _NEWS_AT_ONCE = 4_096
 
 
-class ReaderEncoder:
-    """From histories of news vectors to readers, on the CPU."""
+class RankingModel:
+    """The user encoder and the rankers, on the CPU. Without a ranker, the network's scores stand."""
 
-    def __init__(self, scorer: Scorer, users: IdMap | None, size: int) -> None:
+    def __init__(
+        self, scorer: Scorer, users: IdMap | None, size: int, stored: StoredRanker | None
+    ) -> None:
         self.scorer, self._users, self.size = scorer, users, size
         # The mix's weights for interest and for appeal, by the history's length.
         lengths = torch.arange(HISTORY_LIMIT + 1).clamp(max=scorer.user.history_length)
         mix = scorer.popularity
         self.weights = (mix.weights(lengths) if mix else torch.ones(len(lengths), 2)).numpy()
+        self.vocabulary = vocabulary = stored.vocabulary if stored else NO_SIGNALS
+        forest = Forest(stored.forest, vocabulary) if stored and stored.forest else None
+        self.ranker = Ranker(forest, stored.weights if stored else NETWORK_ALONE)
+        self.pool_ranker = None
+        if stored and stored.pool_forest:
+            self.pool_ranker = Ranker(Forest(stored.pool_forest, vocabulary), stored.pool_weights)
+        self.counted = counted_in(vocabulary)
+        self.context = {
+            name: (plain_name(name), {value: number for number, value in enumerate(values)})
+            for name, values in vocabulary.context.items()
+        }
 
     def per_news(self, vectors: Array) -> Array:
         """The user encoder's work on each article, if it is small enough to keep. Else no columns."""
@@ -73,7 +89,7 @@ class Encoders:
     """In fp32. Only titles are worth a GPU, so all else, and every result, is on the CPU."""
 
     def __init__(self, folder: ModelFolder, device: str = "cpu") -> None:
-        location, record = folder.location, folder.record
+        record = folder.record
         architecture = stored_architecture(record.architecture)
         fixed = fixed_weights(architecture, folder.file(FROZEN_FILE), device)
         network = trained_network(architecture, read_weights(folder.file(WEIGHTS_FILE)), fixed)
@@ -87,10 +103,8 @@ class Encoders:
         self.identity = f"{record.source['weights']}{record.digests.get(FROZEN_FILE, '')}"
         self.reads_abstracts = architecture.reads_abstracts
         self._tokenizer = read_tokenizer(folder.file(TOKENIZER_FILE))
-        self._categories, users = (
-            IdMap.read(location, record.maps.get(name)) for name in ("categories", "users")
-        )
-        self.reader = ReaderEncoder(Scorer(network.user, network.popularity), users, self.size)
+        self._categories = IdMap.read(folder.location, record.maps.get("categories"))
+        self.scorer = Scorer(network.user, network.popularity)
 
     def text_read(self, title: str, category: str | None, abstract: str | None) -> bytes:
         """All that an article's vector depends on."""
