@@ -93,7 +93,7 @@ class Ranker:
         """What each group of signals adds to some candidates' scores."""
         groups = self.forest.by_group(evidence.lists, places) if self.forest else {}
         groups = {name: self.weights[TREES] * share for name, share in groups.items()}
-        for name in self.weights.keys() - {TREES}:
+        for name in sorted(self.weights.keys() - {TREES}):  # so that every process sums alike
             share = self.weights[name] * evidence.terms[name][places]
             groups[_GROUPS[name]] = groups.get(_GROUPS[name], 0) + share
         return dict(sorted(groups.items()))
