@@ -15,6 +15,7 @@ from bigfair.core.ragged import Array, Ragged
 from bigfair.evaluate import plan
 from bigfair.evaluate.options import MeasureOptions
 from bigfair.evaluate.plan import BUILT_IN, BY_LOGIN, DAY, NEVER, CountingPlan, Scope, Segment
+from bigfair.evaluate.results import Evaluation
 from bigfair.evaluate.workers import Workers
 from bigfair.inputs.roles import places_of, segment_role, suggestion
 from bigfair.signals.definitions import stored_signals
@@ -100,18 +101,18 @@ class DatasetSplit:
             effect,
             estimate_scrolling(np.sum(pairs, 0), effect) if effect else 1.0,
         )
-        return Scope(
+        about = Evaluation(
             data=str(dataset.location),
             split=self.name,
-            days=(min(days), max(days)),
+            first_day=min(days),
+            last_day=max(days),
+            cold_threshold=cold_threshold,
+            metric=options.metric,
             caveats=dataset.manifest.caveats,
             notes=list(plan.notes_on(counting, self._has_positions)),
-            plan=counting,
-            news_ids=news["news_id"],
-            titles=titles,
             examples=list(examples.values()),
-            metric=options.metric,
         )
+        return Scope(counting, pa.table({"news_id": news["news_id"], "title": titles}), about)
 
     def _look_at(
         self, articles: int, groups: Iterator[RowGroup]

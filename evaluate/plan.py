@@ -28,7 +28,7 @@ from bigfair.core.errors import InputError
 from bigfair.core.hashing import hash_text, mix
 from bigfair.core.metrics import FEWEST_SHUFFLED_CLICKS, HEAVY_AND_COLD, PositionEffect, is_cold
 from bigfair.core.ragged import Array, Ragged
-from bigfair.evaluate.results import Example
+from bigfair.evaluate.results import Evaluation, Example
 from bigfair.inputs.roles import places_of, segment_role
 from bigfair.signals.totals import MICROSECONDS_PER_DAY
 from bigfair.store.manifest import EPOCH
@@ -107,18 +107,13 @@ class CountingPlan:
 
 @dataclass(frozen=True)
 class Scope:
-    """The data that an evaluation is about."""
+    """What a first look at the data finds, before any score is read."""
 
-    data: str
-    split: str | None
-    days: tuple[date, date] | None  # the first and the last
-    caveats: Sequence[str]  # on this data
-    notes: list[str]  # on the method
     plan: CountingPlan
-    news_ids: pa.Array | pa.ChunkedArray
-    titles: pa.Array | pa.ChunkedArray  # the id, for an article that has none
-    examples: Sequence[Example]  # with no rankings yet
-    metric: str = "auc"  # of the comparisons
+    news: pa.Table  # each article's `news_id`, and its `title` or else that id
+    about: (
+        Evaluation  # with no runs yet, no rankings in its examples, and no notes among its caveats
+    )
 
 
 def draw_examples(

@@ -307,21 +307,21 @@ class Evaluation(BaseModel):
     warnings: list[str] = []  # bad news that no gate stopped
     next_steps: list[str] = []
     data: str
-    split: str | None
-    first_day: date | None
-    last_day: date | None
+    split: str | None = None
+    first_day: date | None = None
+    last_day: date | None = None
     cold_threshold: int
     metric: str = "auc"  # of every comparison with the baseline
-    caveats: list[str]
+    caveats: list[str] = []
     notes: list[str] = []  # those of the caveats that are on the method, and not on this data
     position_effect: PositionEffect | None = None  # that all figures allow for
     unclicked: Unclicked | None = None  # only if far more of cold readers' lists are
-    runs: list[RunEvaluation]
-    comparisons: list[Comparison]
+    runs: list[RunEvaluation] = []
+    comparisons: list[Comparison] = []
     popularity_alone: dict[str, BucketResult] | None = None  # by bucket, if a run uses it
     verdicts: list[Finding] = []
     gates: list[GateResult] = []
-    examples: list[Example]
+    examples: list[Example] = []
 
     @property
     def candidate(self) -> RunEvaluation:

@@ -22,7 +22,7 @@ from bigfair.evaluate.dataset import (
 )
 from bigfair.evaluate.kernel import TALLIES, ScoredBatch, Tallies, tally
 from bigfair.evaluate.options import EvaluateOptions, MeasureOptions
-from bigfair.evaluate.plan import CountingPlan, Scope
+from bigfair.evaluate.plan import CountingPlan
 from bigfair.evaluate.predictions import PredictionFiles, count_predictions, open_predictions
 from bigfair.evaluate.results import Evaluation
 from bigfair.evaluate.summary import Scored, front_page_of, short_names, summarize, summarize_files
@@ -106,7 +106,7 @@ def total_runs(options: EvaluateOptions) -> TotalledRuns:
         if totals := count_predictions(baselines, split, sources.tallies, workers):
             models.insert(0, Scored.of_files(names[-1:], totals))
         sources.count(workers)
-    scope = _with_caveats(scope, runs, dataset, options)
+    _add_caveats(scope.about, runs, dataset, options)
     return TotalledRuns(dataset, summarize(scope, models, popularity), models)
 
 
@@ -200,22 +200,19 @@ def _score_if_needed(run: Run, step: int, identity: str, options: EvaluateOption
         _with_torch("score", run, *flags)
 
 
-def _with_caveats(
-    scope: Scope, runs: Sequence[Run], dataset: Dataset, options: EvaluateOptions
-) -> Scope:
-    caveats, notes = list(scope.caveats), list(scope.notes)
-    if options.split != "test":
-        caveats.append(_SEEN_BEFORE)
-    caveats += (
-        f"{run.record.settings['model']}: {text}" for run in runs for text in run.record.notes
-    )
+def _add_caveats(
+    about: Evaluation, runs: Sequence[Run], dataset: Dataset, options: EvaluateOptions
+) -> None:
+    own = [_SEEN_BEFORE] if options.split != "test" else []
+    own += (f"{run.record.settings['model']}: {text}" for run in runs for text in run.record.notes)
+    about.caveats = list(dict.fromkeys([*about.caveats, *own]))
     if dataset.manifest.popularity and any(run.uses_popularity for run in runs):
-        notes.append(dataset.popularity_caveat(options.split))
+        about.notes.append(dataset.popularity_caveat(options.split))
     if options.max_heavy_loss is not None:
-        notes.append(f"The selected checkpoint is {Selection.of(options).rule_for(runs[-1])}.")
+        rule = Selection.of(options).rule_for(runs[-1])
+        about.notes.append(f"The selected checkpoint is {rule}.")
     if options.needs_front_page:
-        notes.append(_ONLY_A_FLOOR)
-    return replace(scope, caveats=list(dict.fromkeys(caveats)), notes=notes)
+        about.notes.append(_ONLY_A_FLOOR)
 
 
 def _common_dataset(runs: Sequence[Run], place: Place | None, split: str) -> Dataset:

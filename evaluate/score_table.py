@@ -329,19 +329,12 @@ def _scope_of(
         effect,
         metrics.estimate_scrolling(table.pair_counts(), effect) if effect else 1.0,
     )
-    times = table.times
-    return Scope(
-        data=data,
-        split=None,
-        days=None if times is None else (plan.day_of(times.min()), plan.day_of(times.max())),
-        caveats=[],
-        notes=list(plan.notes_on(counting, has_positions)),
-        plan=counting,
-        news_ids=news,
-        titles=titles,
-        examples=list(examples.values()),
-        metric=options.metric,
-    )
+    about = Evaluation(data=data, cold_threshold=cold_threshold, metric=options.metric)
+    about.notes = list(plan.notes_on(counting, has_positions))
+    about.examples = list(examples.values())
+    if (times := table.times) is not None:
+        about.first_day, about.last_day = plan.day_of(times.min()), plan.day_of(times.max())
+    return Scope(counting, pa.table({"news_id": news, "title": titles}), about)
 
 
 def _uneven_misses(table: FlatTable, cold_threshold: int) -> Unclicked | None:

@@ -1,7 +1,7 @@
 """From sums to results: metrics by bucket, the chosen checkpoints, unfairness and differences."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -79,22 +79,18 @@ def summarize(
     scope: Scope, models: Sequence[Scored], popularity: MetricTotals | None = None
 ) -> Evaluation:
     """Each model's results, and how each later one differs from the first."""
-    baseline, (first_day, last_day) = models[0], scope.days or (None, None)
-    return Evaluation(
-        data=scope.data,
-        split=scope.split,
-        first_day=first_day,
-        last_day=last_day,
-        cold_threshold=scope.plan.cold_threshold,
-        metric=scope.metric,
-        position_effect=scope.plan.position_effect,
-        caveats=[*scope.caveats, *scope.notes],
-        notes=scope.notes,
-        runs=[_run_result(model, baseline, scope, popularity) for model in models],
-        comparisons=[_comparison(model, baseline, scope.metric) for model in models[1:]],
-        popularity_alone=_by_bucket(popularity) if popularity else None,
-        examples=_examples(scope, [models[-1], baseline]),
-    )
+    baseline, evaluation = models[0], scope.about.model_copy(deep=True)
+    evaluation.caveats += evaluation.notes
+    evaluation.position_effect = scope.plan.position_effect
+    evaluation.runs = [_run_result(model, baseline, scope, popularity) for model in models]
+    evaluation.comparisons = [_comparison(each, baseline, evaluation.metric) for each in models[1:]]
+    evaluation.popularity_alone = _by_bucket(popularity) if popularity else None
+    for model in {each.name: each for each in (models[-1], baseline)}.values():
+        for number, example in enumerate(evaluation.examples):
+            if news := list(_ranking(model.selected, number, scope.news["title"])):
+                example.rankings.append(results.ExampleRanking(run=model.name, news=news))
+    evaluation.examples.sort(key=lambda example: example.history_length)
+    return evaluation
 
 
 def _comparison(model: Scored, baseline: Scored, metric: str) -> results.Comparison:
@@ -134,7 +130,7 @@ def _run_result(
         )
     papers = bootstrap.unfairness(overall, cold)
     numbers, logged_out = list(range(1, len(scope.plan.segments) + 1)), None
-    sides = selected, None if model is baseline else baseline.selected, scope.metric
+    sides = selected, None if model is baseline else baseline.selected, scope.about.metric
     if BY_LOGIN in scope.plan.segments:
         _, logged_out = segment_results([numbers.pop()], *sides)[BY_LOGIN.name]
     return results.RunEvaluation(
@@ -322,17 +318,13 @@ def _variety(totals: MetricTotals, scope: Scope) -> results.Variety | None:
     grids = [totals.grid(kind, size) for kind, size in sizes.items()]
     if not (overall := _spread(*(grid.sum(1) for grid in grids))):
         return None  # It has no news ids.
-    places = grids[1].sum(1)
+    shares = grids[1].sum(1) / grids[1].sum()
     # Of articles that are as frequent, a hash chooses, since their numbers follow the input's order.
-    frequent = np.lexsort((scope.plan.news_hashes, -places))[:MOST_FREQUENT]
+    frequent = np.lexsort((scope.plan.news_hashes, -shares))[:MOST_FREQUENT]
     heavy, cold = (_spread(*(grid[:, side] for grid in grids)) for side in (0, 1))
     most_frequent = [
-        results.FrequentNews(
-            news_id=scope.news_ids[news].as_py(),
-            title=scope.titles[news].as_py(),
-            share=places[news] / places.sum(),
-        )
-        for news in frequent[places[frequent] > 0]
+        results.FrequentNews(**scope.news[news : news + 1].to_pylist()[0], share=shares[news])
+        for news in frequent[shares[frequent] > 0].tolist()
     ]
     return results.Variety(
         **dict(overall), top=TOP, heavy=heavy, cold=cold, most_frequent=most_frequent
@@ -351,17 +343,11 @@ def _spread(shown: Array, on_top: Array, ages: Array) -> results.Spread | None:
     )
 
 
-def _examples(scope: Scope, models: Sequence[Scored]) -> list[results.Example]:
-    for name, totals in {model.name: model.selected for model in models}.items():
-        for number, example in enumerate(scope.examples):
-            news = []
-            for row in totals.tallies.rows(totals.source, Kind.EXAMPLE, number).to_pylist():
-                rank, article = divmod(row["key"], len(scope.titles))
-                title = scope.titles[article].as_py()
-                news.append(results.RankedNews(title=title, rank=rank, clicked=row["sum_0"] > 0))
-            if news:
-                example.rankings.append(results.ExampleRanking(run=name, news=news))
-    return sorted(scope.examples, key=lambda example: example.history_length)
+def _ranking(totals: MetricTotals, example: int, titles: pa.Array) -> Iterator[results.RankedNews]:
+    """Its first candidates and its clicks, best first."""
+    for row in totals.tallies.rows(totals.source, Kind.EXAMPLE, example).to_pylist():
+        rank, article = divmod(row["key"], len(titles))
+        yield results.RankedNews(title=titles[article].as_py(), rank=rank, clicked=row["sum_0"] > 0)
 
 
 def front_page_of(replayed: pa.Table, cold_threshold: int) -> results.FrontPage:

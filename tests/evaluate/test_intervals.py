@@ -15,7 +15,7 @@ from bigfair.evaluate.gates import check_gates, decided
 from bigfair.evaluate.kernel import TALLIES, ScoredBatch, Tallies, tally
 from bigfair.evaluate.options import RunGates
 from bigfair.evaluate.plan import BUCKETS, CountingPlan, Scope, Segment
-from bigfair.evaluate.results import Difference
+from bigfair.evaluate.results import Difference, Evaluation
 from bigfair.evaluate.summary import Scored, segment_results, summarize
 from bigfair.evaluate.workers import LocalWorkers, Step
 from grids import slow
@@ -57,7 +57,7 @@ class Readers:
         return segment_results([1], self.totals(cold_skill, heavy_skill))["group"]
 
     def summary(self, totals, step=1, **model):
-        scope = Scope("simulated", None, None, [], [], self.plan, None, None, [])
+        scope = Scope(self.plan, None, Evaluation(data="simulated", cold_threshold=5))
         return decided(summarize(scope, [Scored("model", totals, step, "", **model)]), RunGates())
 
 
