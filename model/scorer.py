@@ -55,11 +55,6 @@ class Scorer:
     def appeal(self, inputs: Tensor) -> Tensor | None:
         return self.popularity.appeal(inputs) if self.popularity else None
 
-    def share_of_appeal(self, appeal: Tensor, clicks: Tensor) -> Tensor:
-        """What `appeal` adds to the scores of readers with that many clicks."""
-        assert self.popularity
-        return self.popularity.weights(clicks)[..., 1] * appeal
-
     def of_samples(
         self, readers: EncodedReaders, candidates: Tensor, appeal: Tensor | None
     ) -> Tensor:
@@ -103,16 +98,12 @@ class Scorer:
 
 def _sampled_dot_products(users: Tensor, vectors: Tensor, shown: Ragged) -> Tensor:
     """Of each user's [n, size] with the vectors that their row of `shown` names: [shown, n]."""
-    if users.is_cpu:
-        return _sparse_dot_products(users, vectors, shown)
-    owners, rows = (torch.from_numpy(a).to(users.device) for a in (shown.rows, shown.values))
-    candidates = F.embedding(rows, vectors)
-    products = [F.embedding(owners, each).mul_(candidates).sum(1) for each in users.unbind(1)]
-    return torch.stack(products, 1)
-
-
-def _sparse_dot_products(users: Tensor, vectors: Tensor, shown: Ragged) -> Tensor:
-    """A CPU is bound by its memory, and a sampled product reads each vector where it lies."""
+    if not users.is_cpu:
+        owners, rows = (torch.from_numpy(a).to(users.device) for a in (shown.rows, shown.values))
+        candidates = F.embedding(rows, vectors)
+        products = [F.embedding(owners, each).mul_(candidates).sum(1) for each in users.unbind(1)]
+        return torch.stack(products, 1)
+    # A CPU is bound by its memory, and a sampled product reads each vector where it lies.
     pairs, which = np.unique(shown.rows * len(vectors) + shown.values, return_inverse=True)
     starts = np.searchsorted(pairs, np.arange(len(users) + 1) * len(vectors))
     with warnings.catch_warnings(action="ignore"):  # torch calls its sparse tensors beta.

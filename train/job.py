@@ -18,13 +18,7 @@ from bigfair.train.distributed.engine import EngineState, deepspeed_config, prec
 from bigfair.train.distributed.ranks import cluster_failures, join_ranks
 from bigfair.train.loop import Trainer
 from bigfair.train.presets import settings_of
-from bigfair.train.runs import (
-    check_precision_of_run,
-    edited_parts,
-    is_unchecked,
-    refuse_other_settings,
-    titles_for,
-)
+from bigfair.train.runs import check_new_precision, edited_parts, refuse_other_settings
 from bigfair.train.settings import TrainSettings
 from bigfair.train.start import start_run
 from bigfair.train.states import States, TrainingProgress
@@ -101,9 +95,10 @@ def _step_to_resume(
             return None
         RUN.clear_partial_files(location)
         if (step := states.newest_intact_step()) is not None:
-            if is_unchecked(run, precision):  # `auto` differs between a CPU and a GPU.
-                weights, titles = states.load(step)[1].weights, titles_for(run, run.dataset())
-                check_precision_of_run(run, weights, titles, precision, device)
+            # `auto` differs between a CPU and a GPU.
+            check_new_precision(
+                run, run.dataset(), lambda: states.load(step)[1].weights, precision, device
+            )
             note(f"Resuming {location} from step {step:,}")
             return step
         warn(f"{location} has no sound state, so it starts again.")

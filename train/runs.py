@@ -1,6 +1,7 @@
 """A stored run as a job needs it: its settings, its model, and its dataset's titles."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -104,17 +105,14 @@ class LoadedModel:
         return torch.cat(vectors).flatten(0, 1)
 
 
-def is_unchecked(run: Run, precision: str) -> bool:
-    """Whether `precision` is a half precision other than the one that the run has trained in."""
-    return precision not in ("fp32", run.record.precision)
-
-
-def check_precision_of_run(
-    run: Run, weights: Weights, titles: Titles, precision: str, device: torch.device
+def check_new_precision(
+    run: Run, dataset: Dataset, read: Callable[[], Weights], precision: str, device: torch.device
 ) -> None:
-    architecture = architecture_of(run)
-    fixed = fixed_weights(architecture, run.location / FROZEN_FILE)
-    check_precision(architecture, weights, fixed, titles, precision, device)
+    """Check a half precision, unless it is the one that the run has trained in."""
+    if precision not in ("fp32", run.record.precision):
+        architecture = architecture_of(run)
+        fixed = fixed_weights(architecture, run.location / FROZEN_FILE)
+        check_precision(architecture, read(), fixed, titles_for(run, dataset), precision, device)
 
 
 def check_precision(

@@ -15,13 +15,7 @@ from bigfair.train.distributed.devices import DTYPES, resolve_precision
 from bigfair.train.distributed.ranks import cluster_failures, join_ranks
 from bigfair.train.memory import plan_memory
 from bigfair.train.presets import settings_of
-from bigfair.train.runs import (
-    LoadedModel,
-    architecture_of,
-    check_precision_of_run,
-    is_unchecked,
-    titles_for,
-)
+from bigfair.train.runs import LoadedModel, architecture_of, check_new_precision, titles_for
 from bigfair.train.scoring.front_page import FrontPageReplay
 from bigfair.train.scoring.split_scorer import SplitScorer
 from bigfair.train.settings import TrainSettings
@@ -69,12 +63,9 @@ def score_run(
         precision = resolve_precision(precision, ranks.device)
         note(f"Scoring {len(steps)} checkpoints of {run.location} on {split}, in {precision}")
         find_model(architecture.model)  # A missing plugin should not wait for the cache to fill.
+        last = partial(read_weights, run.weights(steps[-1]))
+        ranks.by_leader(lambda: check_new_precision(run, dataset, last, precision, ranks.device))
         titles = titles_for(run, dataset)
-        if is_unchecked(run, precision):
-            weights = read_weights(run.weights(steps[-1]))
-            ranks.by_leader(
-                partial(check_precision_of_run, run, weights, titles, precision, ranks.device)
-            )
         scorer = SplitScorer(run, dataset, split, titles, ranks)
         if replay:
             scorer.in_use[replay.articles()] = True

@@ -93,15 +93,13 @@ class VectorScorer:
         readers = self._scorer.readers(self._vectors, self._per_news, histories.to(device))
         candidates = Ragged.from_arrow(impressions["candidates"])
         shown = Ragged(self._rows[candidates.values], candidates.lengths)
-        appeal = None
-        if self._scorer.popularity:
-            inputs = torch.from_numpy(stored_mix_inputs(impressions))
-            appeal = self._scorer.appeal(inputs.to(device))
-        scores = self._scorer.of_impressions(readers, self._vectors, shown, appeal)
-        if appeal is None:
+        if not (mix := self._scorer.popularity):
+            scores = self._scorer.of_impressions(readers, self._vectors, shown, None)
             return torch.stack([scores, torch.zeros_like(scores)])
+        appeal = mix.appeal(torch.from_numpy(stored_mix_inputs(impressions)).to(device))
+        scores = self._scorer.of_impressions(readers, self._vectors, shown, appeal)
         owners = torch.from_numpy(shown.rows).to(device)
-        return torch.stack([scores, self._scorer.share_of_appeal(appeal, readers.clicks[owners])])
+        return torch.stack([scores, mix.weights(readers.clicks[owners])[..., 1] * appeal])
 
 
 class RunRanker:
