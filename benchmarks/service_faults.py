@@ -31,7 +31,7 @@ import pytest
 
 from bigfair import api
 from bigfair.core.errors import BigfairError
-from bigfair.events.articles import read_articles
+from bigfair.events.articles import listed_articles
 from bigfair.tests.tools.live_service import Service, Valkey, eventually
 
 MODELS = [Path(__file__).parents[1] / f"tests/stored/{version}/model" for version in (2, 3)]
@@ -160,7 +160,7 @@ class Traffic:
         wrong = sum(readers[click["user_id"]] > (way == "DELETE") for click, way in self.erased)
         news = {
             row["news_id"]: row["title"]
-            for row in read_articles(self._folder / "log/news").to_pylist()
+            for row in listed_articles(self._folder / "log/news").table.to_pylist()
         }
         listed = {each: None if self.blocked.get(each) else t for each, t in self.articles.items()}
         return wrong + sum(news.get(news_id) != title for news_id, title in listed.items())

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from unicodedata import normalize
 
 import pyarrow as pa
@@ -75,6 +76,10 @@ UNREADABLE_PUBLISHED = (
 LISTED_CATEGORIES = "articles whose category is a list, of which the first name is kept"
 MOST_BYTES_OF_DATA = 2_048
 
+_UNREADABLE_EMBARGO = (
+    "a published time that cannot be read, and may be an embargo (write it as in "
+    "2024-03-05T06:00:00Z, or give the ETL its spelling with --time-format)"
+)
 _NAMELESS_TAGS = (
     "articles whose tags are records, left out (name their field, as in --column tags=tags.name)"
 )
@@ -99,6 +104,7 @@ _MARK = re.compile(
     r"(is)?(?P<flag>draft|deleted|trashed|removed|retracted|unpublished|private|hidden)"
     r"|(?P<time>deleted|trashed|removed|retracted)(at|on)"
 )
+_YEAR = re.compile(r"\b(0001|1[7-9][0-9]{2}|20[0-9]{2})\b")  # and not a time zone, such as +1000
 _ENTITY = re.compile(r"&(?:amp;)*(#\d{1,7}|#x[\da-f]{1,6}|[a-z][a-z\d]{1,31});", re.IGNORECASE)
 _END_TAG = re.compile(r"</[a-z]\w*>|<br ?/?>", re.IGNORECASE)
 _BREAK = re.compile(r"</(p|div|li|h\d)>|<br ?/?>", re.IGNORECASE)
@@ -119,11 +125,7 @@ class Articles:
     is_ours: bool = False  # whether `serve --log` wrote the table
 
 
-def read_articles(place: Place, column: ColumnMap = None) -> pa.Table:
-    return listed_articles(place, column).table
-
-
-def listed_articles(place: Place, column: ColumnMap) -> Articles:
+def listed_articles(place: Place, column: ColumnMap = None) -> Articles:
     """For a command that has no place to set malformed rows aside. `column` is its option."""
     known = [*ARTICLE_ROLES.required, *ARTICLE_ROLES.optional]
     roles = replace(ARTICLE_ROLES, given=parse_columns(column_pairs(column), known))
@@ -266,11 +268,13 @@ def _checked(
     rows = rows.reject(pc.and_(ids.is_null(), pc.not_equal(titles, "")), "an article without an id")
     published = times_if_any(rows, "published", time_format)
     rows, states = _states(rows, published, roles, noted)
+    is_undated = pc.and_(published.is_null(), pc.equal(states, _LIVE))
+    unread = pc.if_else(is_undated, _words(rows, "published"), None)
+    may_lie_ahead = each_distinct(unread, _may_lie_ahead, pa.bool_()).fill_null(False)
+    rows = rows.reject(may_lie_ahead, _UNREADABLE_EMBARGO)
     is_article = pc.and_(rows.reasons.is_null(), ids.is_valid())
     noted[NOT_ARTICLES] += rows.reasons.null_count - is_article.true_count
-    is_undated = pc.and_(published.is_null(), _words(rows, "published").is_valid())
-    is_live = pc.and_(is_article, pc.equal(states, _LIVE))
-    noted[UNREADABLE_PUBLISHED] += pc.and_(is_live, is_undated).true_count
+    noted[UNREADABLE_PUBLISHED] += pc.and_(is_article, unread.is_valid()).true_count
     texts = [each if rows.is_ours else _plain(each) for each in (titles, abstracts)]
     columns = [ids, texts[0], _categories(rows, noted), published.cast(tables.TIME), texts[1]]
     edited = times_if_any(rows, other_column(EDITED))
@@ -278,6 +282,13 @@ def _checked(
     withheld = pc.if_else(is_logged, _words(rows, other_column("withheld")), None)
     columns += [withheld, _tags(rows, noted), _data(rows, noted), states, edited]
     return rows, pa.table(columns, _READ).filter(is_article)
+
+
+def _may_lie_ahead(text: str) -> bool:
+    """Whether this looks like a date, and names no year that has ended."""
+    numbers = [number for number in re.findall("[0-9]+", text) if number.strip("0")]
+    years = map(int, _YEAR.findall(text))
+    return len(numbers) > 1 and not any(year < datetime.now(UTC).year for year in years)
 
 
 def _nested(rows: Rows, role: str, roles: Roles) -> Iterator[tuple[pa.Array, str]]:

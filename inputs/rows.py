@@ -102,10 +102,6 @@ class Rows:
             return self
         return replace(self, reasons=pc.coalesce(self.reasons, pc.if_else(malformed, reason, None)))
 
-    def only(self, malformed: pa.Array) -> "Rows":
-        """Keep the reasons of these rows, and count all others as sound."""
-        return replace(self, reasons=pc.if_else(malformed, self.reasons, None))
-
     def emptied(self, role: str, cells: pa.Array) -> "Rows":
         """With null in these cells. If it is all of them, the column is one of text."""
         column = pc.if_else(cells, None, self[role]) if cells.false_count else self[""]

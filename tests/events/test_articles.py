@@ -10,7 +10,7 @@ import pytest
 
 from bigfair.core.errors import InputError
 from bigfair.etl.news import index_news
-from bigfair.events.articles import ARTICLE_ROLES, articles_of, plain_text, read_articles
+from bigfair.events.articles import ARTICLE_ROLES, articles_of, listed_articles, plain_text
 from bigfair.inputs.reader import read_table_rows
 from bigfair.store.location import Location
 from bigfair.store.service import NEWS, ServiceLog
@@ -30,14 +30,14 @@ def read(request, tmp_path):
             file.write_text(
                 json.dumps(rows) if request.param == "json" else pd.DataFrame(rows).to_csv()
             )
-        return read_articles(file, column).to_pydict()
+        return listed_articles(file, column).table.to_pydict()
 
     return articles
 
 
 def test_only_published_posts_are_articles(capsys):
     column = {"news_id": "ID", "title": "post_title", "published": "post_date_gmt"}
-    news = read_articles(CASES / "unpublished-rows/wp_posts.csv", column)
+    news = listed_articles(CASES / "unpublished-rows/wp_posts.csv", column).table
     assert news["news_id"].to_pylist() == ["1", "2"]
     [warning] = capsys.readouterr().err.splitlines()
     assert "5 × rows of articles that are not published" in warning
@@ -76,6 +76,20 @@ def test_a_scheduled_article_has_an_embargo(read):
     assert news["published"] == [datetime(2031, 1, 2, tzinfo=UTC)]
 
 
+@pytest.mark.parametrize(
+    "time", ["15.03.2098", "March 5, 2098", "03/04/98", "9999-12-31", "5 Mar 2098 06:00 +1000"]
+)
+def test_an_unreadable_time_that_may_be_an_embargo_is_malformed(read, time):
+    with pytest.raises(InputError, match="may be an embargo"):
+        read([{"published": time}])
+
+
+@pytest.mark.parametrize("time", ["15.03.2024", "0000-00-00 00:00:00", "0001-01-01", "yes", "1"])
+def test_an_unreadable_time_that_is_no_embargo_costs_no_article(read, time, capsys):
+    assert read([{"published": time}])["published"] == [None]
+    assert "1 × articles whose published is no time" in capsys.readouterr().err
+
+
 def test_a_draft_leaves_the_live_version_and_a_deletion_does_not(read):
     rows = [("a", "draft"), ("a", "published"), ("b", "published"), ("b", "deleted")]
     news = read([{"news_id": id, "title": status, "status": status} for id, status in rows])
@@ -108,7 +122,7 @@ def test_an_article_that_is_withdrawn_later_loses_its_title_in_a_dataset(tmp_pat
 
 def test_a_title_that_is_a_record_is_refused_with_its_field(read):
     with pytest.raises(InputError, match=r"--column title=title\.rendered"):
-        read_articles(CASES / "nested-title/posts.json", "news_id=id")
+        listed_articles(CASES / "nested-title/posts.json", "news_id=id")
     with pytest.raises(InputError, match=r"title=head\.de or --column title=head\.en"):
         read([{"head": {"de": "Sturm", "en": "Storm"}}], "title=head")
     titles = ['["Live"] from the cup', "{Opinion} Vote", "[2024]"]
@@ -120,7 +134,9 @@ def test_an_abstract_that_is_a_record_is_left_out(read):
 
 
 def test_titles_with_entities_are_those_that_a_reader_sees():
-    posts = read_articles(CASES / "html-title/posts.json", ["news_id=id", "title=title.rendered"])
+    posts = listed_articles(
+        CASES / "html-title/posts.json", ["news_id=id", "title=title.rendered"]
+    ).table
     assert posts["title"].to_pylist() == list(
         pd.read_csv(CASES / "html-title/decoded.csv")["title"]
     )
@@ -170,7 +186,7 @@ def test_a_services_articles_are_taken_as_they_were_put_and_a_bad_id_costs_its_r
     story = {"news_id": "[1, 2]", "title": '{"a": "&amp;"}', "category": "[a, b]"}
     put = pa.Table.from_pylist([story, {"news_id": "1.23457E+11", "title": "T"}], NEWS)
     ServiceLog(Location.of(tmp_path)).add_news(put)
-    assert read_articles(tmp_path / "news").select(list(story)).to_pylist() == [story]
+    assert listed_articles(tmp_path / "news").table.select(list(story)).to_pylist() == [story]
 
 
 @pytest.mark.parametrize(
@@ -178,4 +194,4 @@ def test_a_services_articles_are_taken_as_they_were_put_and_a_bad_id_costs_its_r
 )
 def test_rows_inside_one_object_are_refused_with_their_path(column):
     with pytest.raises(InputError, match=r"(?s)a list inside one object.*db\[0\]\.data\.posts"):
-        read_articles(CASES / "json-envelope/export.json", column)
+        listed_articles(CASES / "json-envelope/export.json", column)

@@ -261,7 +261,8 @@ def test_the_command_keeps_the_embargo_of_a_new_article(model, tmp_path):
     )
     assert [each["news_id"] for each in told.json()["recommendations"]] == ["out"]
     (tmp_path / "news.csv").write_text(rows.replace("2099-01-01", "01/02/2099"))
-    assert "no embargo" in bigfair("recommend", model, "--news", tmp_path / "news.csv").err
+    told = bigfair("recommend", model, "--news", tmp_path / "news.csv", status=2)
+    assert "may be an embargo" in told.err
 
 
 def test_a_column_that_only_has_a_roles_name_costs_no_event(recommender):

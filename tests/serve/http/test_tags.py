@@ -8,7 +8,7 @@ import pytest
 
 from bigfair import Recommender, api
 from bigfair.core.errors import InputError
-from bigfair.events.articles import read_articles
+from bigfair.events.articles import listed_articles
 from local_service import LocalService
 from support import ROOT, bigfair
 
@@ -139,7 +139,7 @@ def test_a_tables_tags_are_read_however_they_are_listed(tmp_path, cell):
         "c,Pear,NULL,",
     ]
     (file := tmp_path / "news.csv").write_text("\n".join(rows))
-    read = read_articles(file).to_pydict()
+    read = listed_articles(file).table.to_pydict()
     assert read["tags"] == [["North East", "premium"], None, None]
     assert [each and json.loads(each) for each in read["data"]] == [DATA, None, None]
 
@@ -147,7 +147,7 @@ def test_a_tables_tags_are_read_however_they_are_listed(tmp_path, cell):
 def test_typed_columns_and_a_named_field_are_read_too(tmp_path):
     row = {"news_id": "a", "title": "Pasta", "terms": [{"name": "x"}, {"name": "y"}], "meta": DATA}
     pq.write_table(pa.Table.from_pylist([row]), file := tmp_path / "news.parquet")
-    [read] = read_articles(file, {"tags": "terms.name", "data": "meta"}).to_pylist()
+    [read] = listed_articles(file, {"tags": "terms.name", "data": "meta"}).table.to_pylist()
     assert (read["tags"], json.loads(read["data"])) == (["x", "y"], DATA)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from bigfair import Recommender
 from bigfair.core.errors import InputError
-from bigfair.events.articles import read_articles
+from bigfair.events.articles import listed_articles
 from bigfair.serve.state import entries
 from bigfair.store.location import Location
 from bigfair.store.production import changing_production
@@ -76,7 +76,7 @@ def test_they_reach_the_dataset_and_the_next_model_and_can_be_undone_there(tmp_p
     assert titles(later) == AS_EDITED | {DELETED: "Back"}
     later.call("PATCH", f"/news/{BLOCKED}", {"blocked": False})
     later.logged()
-    news = read_articles(tmp_path / "next/log/news").to_pylist()
+    news = listed_articles(tmp_path / "next/log/news").table.to_pylist()
     assert titles(later) == {row["news_id"]: row["title"] for row in news if row["news_id"] in IDS}
     assert len(titles(later)) == 4
 
@@ -134,7 +134,8 @@ def test_those_that_release_0_3_kept_only_in_its_state_reach_its_log(tmp_path):
     service = LocalService(STORED / "model", stored)
     service.logged()
     logged = {
-        row["news_id"]: row["title"] for row in read_articles(stored / "log/news").to_pylist()
+        row["news_id"]: row["title"]
+        for row in listed_articles(stored / "log/news").table.to_pylist()
     }
     kept, answers = service.worker.replica.state.edits, {}
     for news_id in kept.ids():
