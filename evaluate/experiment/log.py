@@ -285,8 +285,12 @@ def _history_lengths(rows: Rows, matters: pa.Array) -> tuple[Rows, Array]:
 
 
 def _shares(rows: Rows, matters: pa.Array) -> tuple[Rows, pa.Array]:
-    shares = floats_of(rows, "arm_share")
+    column, shares = rows["arm_share"], floats_of(rows, "arm_share")
     shares = pc.if_else(pc.is_nan(shares), None, shares)
-    is_unsound = pc.or_(pc.less_equal(shares, 0), pc.greater(shares, 1)).fill_null(False)
+    is_given = (
+        shares if pa.types.is_floating(column.type) else names_of(rows, "arm_share")
+    ).is_valid()
+    is_share = pc.and_(pc.greater(shares, 0), pc.less_equal(shares, 1)).fill_null(False)
+    is_unsound = pc.and_not(is_given, is_share)
     reason = "an arm_share that is no share of readers (give it as a fraction, as in 0.1)"
     return rows.reject(pc.and_(matters, is_unsound), reason), shares

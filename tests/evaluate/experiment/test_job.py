@@ -331,6 +331,7 @@ def test_the_services_log_is_judged_by_its_latest_experiment_and_gives_the_comma
         (lambda log: log.drop(columns="clicked"), [], "does not tell clicks from views"),
         (lambda log: log.assign(arm=log.index), [], "limit of 1,000"),
         (lambda log: log.assign(arm_share=50), [], "as a fraction"),
+        (lambda log: log.assign(arm_share="half"), [], "as a fraction"),
         (lambda log: log.assign(time="03/04/2024"), [], "--time-format"),
         (lambda log: log[:0], [], "no rows"),
         (lambda log: log, ["--by", "devise"], "Did you mean device?"),
