@@ -28,14 +28,14 @@ LONGEST_TEXT_IN_AN_ID = 60
 # These start first, so that no worker is left alone with a long file at the end.
 LONGEST_FILES = [
     "recommend/ranker/test_ranker.py",
-    "recommend/ranker/test_front_page.py",
+    "recommend/test_front_page.py",
     "train/state/test_resume.py",
     "train/distributed/test_ranks.py",
     "evaluate/test_evaluate.py",
     "etl/test_popularity.py",
     "train/distributed/test_precision.py",
     "test_stored.py",
-    "serve/http/test_service.py",
+    "serve/test_service.py",
     "test_ownership.py",
     "model/test_contract.py",
     "test_cases.py",
