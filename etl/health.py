@@ -25,13 +25,13 @@ from bigfair.store.manifest import EPOCH, SPLITS, HealthCounts, Ingestion, Part,
 SIMULATION_FILE = "simulation.json"  # which the simulator leaves beside its logs
 LEAK, VOLUME = "clicks in their own history", "volume"
 
-SHARES = (
-    "cold_share",
-    "click_rate",
-    "untitled_candidate_share",
-    "untitled_history_share",
-    "clicks_in_history_share",
-)
+SHARES = {  # with their headings in `stats`
+    "cold_share": "Cold share",
+    "click_rate": "Click rate",
+    "untitled_candidate_share": "No article: candidates",
+    "untitled_history_share": "in histories",
+    "clicks_in_history_share": "Clicks in own history",
+}
 
 _SHORTEST_GAP = 3
 _SHARE_FOR_AN_EMPTY_DAY, _LARGEST_SHARE = 1 / 30, 1 / 2
@@ -103,15 +103,14 @@ class Day:
             for part in parts:
                 self.counts.update(dict(part.health or ()))
         counts, cold = self.counts, sum(part.cold_impressions for part in parts)
-        fractions = [
-            (cold, self.impressions),
-            (self.clicks, self.labelled and counts["candidates"]),
-            (counts["untitled_candidates"], counts["candidates"]),
-            (counts["untitled_history_ids"], counts["history_ids"]),
-            (counts["clicks_in_history"], self.clicks if counts else 0),
-        ]
-        shares = (some / whole if whole else None for some, whole in fractions)
-        self.shares = dict(zip(SHARES, shares, strict=True))
+        fractions = {
+            "cold_share": (cold, self.impressions),
+            "click_rate": (self.clicks, self.labelled and counts["candidates"]),
+            "untitled_candidate_share": (counts["untitled_candidates"], counts["candidates"]),
+            "untitled_history_share": (counts["untitled_history_ids"], counts["history_ids"]),
+            "clicks_in_history_share": (counts["clicks_in_history"], self.clicks if counts else 0),
+        }
+        self.shares = {name: some / of if of else None for name, (some, of) in fractions.items()}
 
 
 def days_of(parts: Iterable[Part]) -> list[Day]:

@@ -143,8 +143,7 @@ def _about_position(has_positions: bool, effect: dict[str, Any] | None) -> str:
 
 
 def _days_table(stats: dict[str, Any]) -> Table:
-    header = ["Day", "Split", "Impressions", "Clicks", "Cold share", "Click rate"]
-    header += ["No article: candidates", "in histories", "Clicks in own history"]
+    header = ["Day", "Split", "Impressions", "Clicks", *SHARES.values()]
     rows = [
         [day["day"], ", ".join(day["splits"]) or NO_SPLIT]
         + [_cell(day[key], ",") for key in ("impressions", "clicks")]

@@ -104,7 +104,6 @@ _MARK = re.compile(
     r"(is)?(?P<flag>draft|deleted|trashed|removed|retracted|unpublished|private|hidden)"
     r"|(?P<time>deleted|trashed|removed|retracted)(at|on)"
 )
-_YEAR = re.compile(r"\b(0001|1[7-9][0-9]{2}|20[0-9]{2})\b")  # and not a time zone, such as +1000
 _ENTITY = re.compile(r"&(?:amp;)*(#\d{1,7}|#x[\da-f]{1,6}|[a-z][a-z\d]{1,31});", re.IGNORECASE)
 _END_TAG = re.compile(r"</[a-z]\w*>|<br ?/?>", re.IGNORECASE)
 _BREAK = re.compile(r"</(p|div|li|h\d)>|<br ?/?>", re.IGNORECASE)
@@ -285,10 +284,16 @@ def _checked(
 
 
 def _may_lie_ahead(text: str) -> bool:
-    """Whether this looks like a date, and names no year that has ended."""
-    numbers = [number for number in re.findall("[0-9]+", text) if number.strip("0")]
-    years = map(int, _YEAR.findall(text))
-    return len(numbers) > 1 and not any(year < datetime.now(UTC).year for year in years)
+    """Whether an unreadable time seems to name this year or a later one."""
+    if found := re.search(r"\b(1[7-9]|[2-9]\d)\d\d\b", text):  # and no time zone, such as +1000
+        year = int(found[0])
+    elif found := re.match(r"\d\d?[-./]\d\d?[-./](\d\d)\b", text):
+        year = 2000 + int(found[1])
+    elif found := re.match(r"\d{5}\b", text):  # a spreadsheet's days since 1900
+        year = 1900 + int(int(found[0]) / 365.25)
+    else:
+        return False
+    return year >= datetime.now(UTC).year
 
 
 def _nested(rows: Rows, role: str, roles: Roles) -> Iterator[tuple[pa.Array, str]]:

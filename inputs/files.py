@@ -121,7 +121,8 @@ class NamedFile:
     @contextmanager
     def text(self) -> Iterator[TextIO]:
         encoding = self.encoding or "utf-8"
-        refuse_binary(self._start, self.name)
+        if b"\0" not in "a".encode(encoding):
+            refuse_binary(self._start, self.name)
         if _MISREAD_UTF_16.match(self._start.decode(encoding, "replace")):
             raise self._not_text(f"{self.name}, line 1:")
         try:

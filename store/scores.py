@@ -334,7 +334,8 @@ def require_every_row(dataset: Dataset, split: str) -> None:
         cause = "Some of its readers were forgotten."
     elif log and manifest.rejected_files:
         read = (tables.read_table(dataset.location, file) for file in manifest.rejected_files)
-        for row in pa.concat_tables(read).filter(pc.field("file") == log.name)[:1].to_pylist():
+        of_the_log = (table.filter(pc.field("file") == log.name)[:1] for table in read)
+        if row := next((row for table in of_the_log for row in table.to_pylist()), None):
             cause = f"Line {row['line']:,} has {row['reason']}: {row['content']!r:.120}"
     raise InputError(
         f"the {split} split of {dataset.location} has {len(numbers):,} impressions for the {rows:,} rows of "

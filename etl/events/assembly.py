@@ -90,7 +90,11 @@ class Merges:
         The `stored` ones were moved by all earlier merges. Those must not move them again, since
         an account that was merged away may have taken in a visitor afterwards.
         """
-        moves = [*_moves(self._all, since, of_old=False), *_moves(self._new, since, of_old=True)]
+        moves = _moves(self._all, since, of_old=False)
+        # A merge may be logged after a later one of its account.
+        ends = {(move["old_id"], move["until"]): move["new_id"] for move in moves}
+        for move in _moves(self._new, since, of_old=True):
+            moves.append(move | {"new_id": ends[move["old_id"], move["until"]]})
         if not moves:
             return rows.withColumn("until", F.lit(None).cast("long"))
         frame = scatter(self._job.spark, [pa.Table.from_pylist(moves, _MOVES)], iter, _MOVES)

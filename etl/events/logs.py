@@ -111,21 +111,24 @@ class Logs(EventLog[Source]):
         }
 
     def in_effect(self, stored: Mapping[str, Any]) -> dict[str, object]:
-        """Stored settings, without the names that format 1 ignored, which are refused now."""
+        """What stands in for stored settings. Format 1 ignored some names that are refused now."""
         given, columns = self._table.roles.given, dict[str, list[str]]()
         for role, names in stored.get("columns", {}).items():
             for name in names:
                 in_tables = (each.has(role, name) for each in self.headers([self._table]))
                 if name in given.get(role, ()) or any(in_tables):
                     columns.setdefault(role, []).append(name)
+        settings: dict[str, object] = {"columns": columns}
+        if not stored.get("time_format") and "%" in (self.options.time_format or ""):
+            settings["time_format"] = self.options.time_format  # ISO and epochs are still read.
         if "click_events" in stored or not self.types.clicks or self.types.views:
-            return {"columns": columns}
+            return settings
         warn(
             "on earlier nights every row counted as a click. If some were none, build the dataset anew."
         )
         if named := given.get("event"):
             columns["event"] = list(named)
-        return {"columns": columns, "click_events": list(self.types.clicks)}
+        return settings | {"click_events": list(self.types.clicks)}
 
     def _find_shown(self, stored: Mapping[str, Any] | None) -> None:
         """The first night decides. In a service's log, a column of that name is a context's."""

@@ -77,14 +77,17 @@ def test_a_scheduled_article_has_an_embargo(read):
 
 
 @pytest.mark.parametrize(
-    "time", ["15.03.2098", "March 5, 2098", "03/04/98", "9999-12-31", "5 Mar 2098 06:00 +1000"]
+    "time",
+    ["15.03.2098", "March 5, 2098", "03/04/98", "9999-12-31", "72000.25", "5 Mar 2098 06:00 +1000"],
 )
 def test_an_unreadable_time_that_may_be_an_embargo_is_malformed(read, time):
     with pytest.raises(InputError, match="may be an embargo"):
         read([{"published": time}])
 
 
-@pytest.mark.parametrize("time", ["15.03.2024", "0000-00-00 00:00:00", "0001-01-01", "yes", "1"])
+@pytest.mark.parametrize(
+    "time", ["15.03.2024", "05/03/21", "45356.25", "0000-00-00 00:00:00", "0001-01-01", "yes"]
+)
 def test_an_unreadable_time_that_is_no_embargo_costs_no_article(read, time, capsys):
     assert read([{"published": time}])["published"] == [None]
     assert "1 × articles whose published is no time" in capsys.readouterr().err

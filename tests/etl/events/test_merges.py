@@ -47,10 +47,11 @@ def test_a_stored_row_follows_only_the_merges_that_are_new(log):
     _, logs, _ = opened("log/events", "news.csv", tokenizer=TOKENIZER)
     stored = Merges(logs, []).write()
     merge(log, 99, "A", "C")
-    rows = [("A", START, True), ("A", START, False), ("V", START, False)]
+    merge(log, 70, "W", "A")  # which comes late, and so leads on to B
+    rows = [("W", START, True), ("A", START, True), ("A", START, False), ("V", START, False)]
     frame = spark_session().createDataFrame(rows, "user_id string, time long, stored boolean")
     moved = Merges(logs, stored).applied_to(frame, 0).select("stored", "user_id").collect()
-    assert sorted(map(tuple, moved)) == [(False, "B"), (False, "C"), (True, "C")]
+    assert sorted(map(tuple, moved)) == [(False, "B"), (False, "C"), (True, "B"), (True, "C")]
 
 
 @pytest.mark.slow
@@ -58,5 +59,6 @@ def test_a_visitors_clicks_stay_with_their_account_on_the_next_night(log):
     options = {"test_days": 1, "accept_day": "all", "tokenizer": TOKENIZER}
     api.etl_events("log/events", "news.csv", "out", **options)
     add_day(log, 4, {"A": "x", "B": "x"})
+    options["time_format"] = "%d.%m.%Y"  # A stored dataset may gain a spelling.
     rows = impressions_of(api.etl_events("log/events", "news.csv", "out", **options), "test")
     assert (rows["A4"]["history"], rows["B4"]["history"]) == (["a", "c"], ["b"])
