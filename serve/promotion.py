@@ -52,13 +52,18 @@ def promote(
     _require_own_vectors(model, load_and_try(model))
     if test_days and has_control:
         require_no_worse(Recommender(model), Recommender(ModelFolder.open(folder)), test_days)
+    if share:
+        _begin_experiment(model, folder, share)
+    else:
+        with changing_production(folder) as production:
+            if (tested := production.experiment) and tested.candidate == model.location.resolved():
+                tested.require_tested(CANDIDATE, model.record.first_identity)
+            production.promote(model.location)
+
+
+def _begin_experiment(model: ModelFolder, folder: Location, share: float) -> None:
     with changing_production(folder) as production:
         earlier = production.experiment
-        if not share:
-            if earlier and earlier.candidate == model.location.resolved():
-                earlier.require_tested(CANDIDATE, model.record.first_identity)
-            production.promote(model.location)
-            return
         arms = {CONTROL: ModelFolder.open(folder), CANDIDATE: model}
         identities = {arm: each.record.first_identity for arm, each in arms.items()}
         experiment = production.begin_experiment(model.location, share, identities)

@@ -49,7 +49,7 @@ def run_service(options: ServeOptions, bound: socket.socket) -> None:
     from bigfair.serve.app import build_app
     from bigfair.serve.state.state_copy import open_log
     from bigfair.serve.status import SHARED_FOLDER_VARIABLE
-    from bigfair.serve.worker import Worker
+    from bigfair.serve.worker import open_replica
 
     allow_many_connections()
     configure = partial(
@@ -70,7 +70,7 @@ def run_service(options: ServeOptions, bound: socket.socket) -> None:
         with noting_termination():  # uvicorn raises the signal again once it has shut down.
             server.run([bound])
     else:
-        Worker(options)  # Report a bad model or state once, and not in each worker.
+        open_replica(options)  # Report a bad model or state once, and not in each worker.
         config = configure(
             partial(_worker_app, options, os.getpid()),
             factory=True,

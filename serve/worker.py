@@ -49,6 +49,19 @@ def first_model(place: str, log: StateLog) -> ServedModel:
         raise
 
 
+def open_replica(options: ServeOptions) -> Replica:
+    limit_threads(options.workers)
+    load_plugins(paths(options.plugin))
+    try:
+        (store := open_log(options.state)).head()  # to fail before the model loads
+        replica = Replica(store, first_model(options.model, store))
+    except StateAway as error:
+        # Without its state it would show articles that were withdrawn.
+        raise InputError(f"{error}.\nCheck --state, and that its server runs.") from error
+    replica.try_writing()
+    return replica
+
+
 class RunningExperiment(NamedTuple):
     """One whose two models this worker has loaded, so that each reader really gets their arm's."""
 
@@ -61,16 +74,8 @@ class Worker:
     """Its `replica` is the control's, and takes the writes."""
 
     def __init__(self, options: ServeOptions) -> None:
-        limit_threads(options.workers)
-        load_plugins(paths(options.plugin))
         log = ServiceLog(Location.of(options.log)) if options.log else None
-        try:
-            (store := open_log(options.state)).head()  # to fail before the model loads
-            self.replica = Replica(store, first_model(options.model, store))
-        except StateAway as error:
-            # Without its state it would show articles that were withdrawn.
-            raise InputError(f"{error}.\nCheck --state, and that its server runs.") from error
-        self.replica.try_writing()
+        self.replica = open_replica(options)
         self.options, self.histories = options, self.replica.histories
         self.experiment: RunningExperiment | None = None
         self.log_writer: LogWriter | None = None
@@ -117,8 +122,10 @@ class Worker:
         return next(filter(None, stories), None)
 
     def unknown(self, ids: Iterable[str]) -> list[str]:
-        """The ids that no arm has an article for."""
-        return sorted(each for each in set(ids) if each not in self.catalogue_for(each))
+        """The ids that no arm has a row for."""
+        for model in self.models():
+            ids = model.recommender.catalogue.unknown(ids)
+        return sorted(ids)
 
     def problems(self) -> dict[str, bool]:
         return {

@@ -36,10 +36,23 @@ Step = Callable[..., object]  # a command's function
 StepTable = dict[str, Any]  # a command's, which `checked_flags` checks against that command
 
 # For each step with a table: stand-ins without which its parser would stop, and the options' names.
-_SET_BY_THE_NIGHT: dict[Step, tuple[str, str]] = {
-    etl_events: ("--events=x --news=x --out=x", "events news out until check"),
-    train: ("x --out=x", "dataset out init_from refit plugin local_rank"),
-    evaluate: ("x", "runs dataset split out as_json baseline column checkpoint plugin"),
+_SET_BY_THE_NIGHT: dict[Step, tuple[str, list[str]]] = {
+    etl_events: ("--events=x --news=x --out=x", ["events", "news", "out", "until", "check"]),
+    train: ("x --out=x", ["dataset", "out", "init_from", "refit", "plugin", "local_rank"]),
+    evaluate: (
+        "x",
+        [
+            "runs",
+            "dataset",
+            "split",
+            "out",
+            "as_json",
+            "baseline",
+            "column",
+            "checkpoint",
+            "plugin",
+        ],
+    ),
 }
 
 
@@ -111,9 +124,9 @@ def parser_of(step: Step) -> Any:
 def checked_flags(step: Step, table: StepTable, place: str, *more: str) -> tuple[list[str], Any]:
     """A step's table as flags, and the options that its command reads from them."""
     parser, (stand_ins, own) = parser_of(step), _SET_BY_THE_NIGHT[step]
-    known = {each.name: each for each in parser.params if each.name not in own.split()}
+    known = {each.name: each for each in parser.params if each.name not in own}
     for key in table:
-        if key in own.split():
+        if key in own:
             raise InputError(f"{place}: the night sets {key} itself. Leave it out.")
         if key not in known:
             raise InputError(f"{place} has no option {key}. {key_hint(key, list(known))}")

@@ -158,7 +158,8 @@ class HistoryStore:
         def moved(old: dict[str, History]) -> list[History]:
             visitor, account = old.values()
             # Dated, or `remember` would give the visitor their settled clicks again.
-            emptied = History([], 0, now + _IMPRESSION_LASTS, visitor.after_erasure, [], visitor_id)
+            until, erasure = now + _IMPRESSION_LASTS, visitor.after_erasure
+            emptied = History(imported_until=until, after_erasure=erasure, own_id=visitor_id)
             return [emptied, account.with_visitor(visitor, visitor_id)]
 
         self._change([visitor_id, user_id], moved)

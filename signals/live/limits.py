@@ -155,6 +155,7 @@ class FirstViews:
         minutes, in_batch = sorted(minute for _, minute in events), {}
         earlier_half = itertools.pairwise(minutes[: len(minutes) // 2 + 1])
         if gaps := [start for start, end in earlier_half if end - start > MINUTES_PER_DAY]:
+            # Latest first, so that each key is left with its earliest minute.
             in_batch = {key: m for key, m in sorted(events, reverse=True) if m > gaps[-1]}
         known = self._minutes
         return [m < known.get(key, in_batch.get(key, m)) - MINUTES_PER_DAY for key, m in events]
