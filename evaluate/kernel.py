@@ -22,6 +22,7 @@ from bigfair.signals.totals import MICROSECONDS_PER_MINUTE
 
 GROUPS = 1024  # of users, by a hash. Intervals resample these.
 TOP = 3  # the places of an impression that count as shown
+ALL_VALUES = -1  # of a segment. Their readers come last in a grid of headcounts.
 # Ages are counted in bins that are 1% wide, so that tasks' counts add up to a median.
 BINS_PER_E, AGE_BINS = 100, 2_000  # up to some 900 years
 
@@ -93,7 +94,11 @@ class Tallies:
         return grid
 
     def audience(
-        self, bucket: str = "overall", value: int = -1, segment: int = 0, of_rest: bool = False
+        self,
+        bucket: str = "overall",
+        value: int = ALL_VALUES,
+        segment: int = 0,
+        of_rest: bool = False,
     ) -> Audience:
         """Of a bucket's impressions: all of them, those with one value, or the rest."""
         keys, counts = len(BUCKETS) * (self.plan.values_in(segment) + 1), []
@@ -218,13 +223,16 @@ class _Rankings:
 def _added_up(plan: CountingPlan, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
     """Each table has all rows of its users, so none of them is counted twice."""
     is_seen = pc.field("kind") == int(Kind.SEEN)
+    segments = range(1 + len(plan.segments))
+    counts: dict[int, Array] = {}
     for rows in tables:
         yield _summed(rows.filter(~is_seen))
-        for segment in range(1 + len(plan.segments)):
+        for segment in segments:
             seen = rows.filter(is_seen & (pc.field("number") == segment))
-            users, cells = seen["key"].to_numpy(), seen["sum_0"].to_numpy()
-            counts = _headcounts(users, cells, plan.values_in(segment))
-            yield _rows_of_grid(0, Kind.USERS, segment, counts)
+            users, cells = (seen[name].to_numpy() for name in ("key", "sum_0"))
+            more = _headcounts(users, cells, plan.values_in(segment))
+            counts[segment] = counts.get(segment, 0) + more
+    yield from (_rows_of_grid(0, Kind.USERS, segment, grid) for segment, grid in counts.items())
 
 
 def _summed(rows: pa.Table) -> pa.Table:

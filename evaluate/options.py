@@ -40,12 +40,9 @@ def _with_commas(value: object) -> object:
 
 
 def _history_edges(value: object) -> list[int]:
-    words = str(text := _with_commas(value)).replace(",", " ").split()
+    words = str(_with_commas(value)).replace(",", " ").split()
     if not (0 < len(words) <= _MOST_EDGES and all(w.isdecimal() and len(w) < 10 for w in words)):
-        raise InputError(
-            f"--history-buckets is {text!r}. Give the longest history of each bucket, "
-            f"as in 0,5,20,50: at most {_MOST_EDGES} whole numbers."
-        )
+        raise ValueError(f"should be at most {_MOST_EDGES} whole numbers")
     return sorted({int(word) for word in words})
 
 

@@ -368,13 +368,9 @@ def _over_training(groups: Sequence[_Arms], split: Split, is_figure_1: bool = Fa
 
     def marks(arm: StudyArm) -> dict[str, float | None]:
         """Each seed is judged at its own best step, so these are only where the mean is highest."""
-        return {
-            f"highest mean on validation, {READERS[bucket]}": max(points, key=lambda p: p[1] or 0)[
-                0
-            ]
-            for bucket in ("overall", "cold")
-            if (points := curve(arm, "valid", bucket).points)
-        }
+        points = {bucket: curve(arm, "valid", bucket).points for bucket in ("overall", "cold")}
+        peaks = {bucket: max(own, key=lambda p: p[1] or 0) for bucket, own in points.items() if own}
+        return {f"highest mean on validation, {READERS[b]}": peak[0] for b, peak in peaks.items()}
 
     for arms, bucket in itertools.product(groups, _SIDES):
         series = [replace(curve(arm, split, bucket), marks=marks(arm)) for arm in arms]

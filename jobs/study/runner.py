@@ -7,11 +7,11 @@ import shlex
 import shutil
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cache, partial
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Event
@@ -163,14 +163,22 @@ class Runner:
             free.put(shared | ({_GPUS: self.gpus[job % len(self.gpus)]} if self.gpus else {}))
 
         def attempt(cell: Cell) -> tuple[str, str | None, float]:
-            variables, began = free.get(), time.monotonic()
-            failure = None if stop.is_set() else self._train_and_score(cell, variables, stop)
-            free.put(variables)
+            variables = free.get()
+            began = time.monotonic()
+            try:
+                failure = None if stop.is_set() else self._train_and_score(cell, variables, stop)
+            except Exception:
+                stop.set()
+                raise
+            finally:
+                free.put(variables)
             return cell.name, failure, time.monotonic() - began
 
         failures: dict[str, str] = {}
-        with noting_termination() as stop, ThreadPool(min(jobs, len(cells)) or 1) as pool:
-            for done, (name, failure, seconds) in enumerate(pool.imap_unordered(attempt, cells), 1):
+        with noting_termination() as stop, ThreadPoolExecutor(jobs) as pool:
+            attempts = [pool.submit(attempt, cell) for cell in cells]
+            for done, ended in enumerate(as_completed(attempts), 1):
+                name, failure, seconds = ended.result()
                 failures |= {name: failure} if failure else {}
                 ending = f"failed: {failure}" if failure else f"done in {duration(seconds)}"
                 if not stop.is_set():

@@ -137,6 +137,13 @@ def test_a_failed_cell_is_named_with_its_latest_cause_and_stops_no_other():
     assert run_with(script.format("true")) == {"nrms-p0-s0": "exit status 2"}
 
 
+def test_an_error_of_the_study_itself_starts_no_other_cell():
+    Path("out/cells/nrms-p0-s0.log").mkdir(parents=True)
+    with pytest.raises(IsADirectoryError):
+        run_with("echo $1")
+    assert [log.name for log in Path("out/cells").glob("*.log")] == ["nrms-p0-s0.log"]
+
+
 def test_a_signal_stops_the_running_cell_and_starts_no_other():
     with pytest.raises(api.BigfairError, match="Repeat the command"):
         run_with("echo $1; kill $PPID; exec sleep 600")
