@@ -44,6 +44,10 @@ class LanguageModelEncoder(NewsEncoder):
             vectors = self.projection(vectors)
         return vectors
 
+    def give_up_projection(self) -> nn.Module:
+        projection, self.projection = self.projection, None
+        return projection or nn.Identity()
+
 
 class WordEmbeddings(nn.Module):
     """The small models' first layer. A run fills each of these from GloVe, if it is given."""
@@ -134,9 +138,7 @@ class WithCategory(NewsEncoder):
     def __init__(self, text: NewsEncoder, categories: int) -> None:
         super().__init__(text.size)
         self.text = text
-        self.projection: nn.Module = nn.Identity()
-        if isinstance(text, LanguageModelEncoder) and text.projection:
-            self.projection, text.projection = text.projection, None
+        self.projection = text.give_up_projection()
         width = getattr(self.projection, "in_features", text.size)
         # Of length 1, so that articles of one category are somewhat alike from the first step.
         self.categories = nn.Parameter(torch.randn(1 + categories, width) * width**-0.5)

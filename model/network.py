@@ -103,6 +103,10 @@ class NewsEncoder(nn.Module):
         """One vector for each slot, as [rows, slots, size]. `states` comes from frozen layers."""
         raise NotImplementedError
 
+    def give_up_projection(self) -> nn.Module:
+        """Hand over a last linear map, if there is one. The category is added before it."""
+        return nn.Identity()
+
 
 class UserEncoder(nn.Module):
     history_length = HISTORY_LIMIT  # It is given no more than that many of the latest clicks.

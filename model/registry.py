@@ -64,7 +64,7 @@ def register_model(name: str, model: Model) -> None:
 
 
 def register_loss(name: str, term: LossTerm) -> None:
-    if name in ("click", "distillation"):
+    if name in ("click", "distillation", "short_history"):
         raise ValueError(f"the {name} loss is built in. Give your term another name")
     _entries["loss term", name] = term
 

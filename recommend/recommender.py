@@ -226,14 +226,15 @@ class Recommender:
         given = (titles, categories, abstracts, published, tags, data)
         fields = [by_id(each, self.catalogue.own_id) for each in given]
         ids = list(fields[0])
-        *written, times, named, records = ([field.get(each) for each in ids] for field in fields)
-        texts, dates = as_texts(*written), list(map(self._published, ids, times))
+        *given_texts, times, tag_lists, records = (list(map(field.get, ids)) for field in fields)
+        texts = as_texts(*given_texts)
+        dates = list(map(self._published, ids, times))
         news = Columns.of(
             ids,
             *texts[:2],
             published=[time for time, _ in dates],
             is_dated=[is_dated for _, is_dated in dates],
-            tags=[None if is_missing(t) else plain_tags(as_list(t, "tags")) for t in named],
+            tags=[None if is_missing(t) else plain_tags(as_list(t, "tags")) for t in tag_lists],
             data=[None if is_missing(each) else data_text(each) for each in records],
             vectors=self.encoders.news(*texts).numpy(),
             model=self.model,
@@ -289,6 +290,7 @@ class Recommender:
         counts, rates = counter.counts_at(stale or minute), counter.observed.rates
         as_of = stale and stale * MICROSECONDS_PER_MINUTE
         scoring = Scoring(self.model, self.catalogue, counts, rates, as_of)
+        # Counts compare by identity, so a lister lasts until they are renewed.
         if not (lister := self._lister) or lister.scoring != scoring:
             lister = self._lister = Lister(scoring, self.front_page)
         return lister, now

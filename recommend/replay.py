@@ -148,7 +148,8 @@ def learn_front_page(recommender: Recommender, dataset: Dataset) -> StoredFrontP
         choices = learned, StoredFrontPage(subjects=subjects)
         trial = _Trial(replay, sample, [(recommender, each) for each in choices])
         gain, error = trial.gain()
-        terms = trial.terms[chosen := int(gain >= -error)]
+        chosen = int(gain >= -error)
+        terms = trial.terms[chosen]
         if recommender.record.settings.get("refit"):  # The network has learned these very clicks.
             del terms[INTEREST]
         clicks = Clicks(trial.labels, trial.looks)
@@ -191,7 +192,8 @@ class _Trial:
     @torch.inference_mode()
     def __init__(self, replay: RatesReplay, sample: list[Shown], two: list[_Rival]) -> None:
         ids, rates = replay.ids, replay.rates
-        pages, looks, found = [], [], [list[list[Array]]() for _ in two]
+        pages, looks = [], []
+        found: list[list[list[Array]]] = [[] for _ in two]
         for recommender, learned in two:
             _add_missing(recommender, replay, sample)
             scoring = Scoring(recommender.model, recommender.catalogue, NO_COUNTS, rates)

@@ -29,7 +29,7 @@ LONGEST_TEXT_IN_AN_ID = 60
 LONGEST_FILES = [
     "recommend/ranker/test_ranker.py",
     "recommend/test_front_page.py",
-    "train/state/test_resume.py",
+    "train/test_resume.py",
     "train/distributed/test_ranks.py",
     "evaluate/test_evaluate.py",
     "etl/test_popularity.py",
@@ -41,7 +41,7 @@ LONGEST_FILES = [
     "test_cases.py",
     "etl/events/test_events.py",
     "etl/test_ebnerd.py",
-    "train/step/test_learner.py",
+    "train/test_learner.py",
 ]
 
 

@@ -13,10 +13,11 @@ from torch import Tensor
 from bigfair.core.console import Meter, log_file, note, points, warn
 from bigfair.core.process import noting_termination
 from bigfair.model.stored import network_with, parameters_in
+from bigfair.model.titles import Titles
 from bigfair.store.ownership import Claim
 from bigfair.store.run import IdMap, Run, best_checkpoint
-from bigfair.train.data.batches import Batch, Batcher, TensorBundle, fit_shapes
-from bigfair.train.data.samples import days_to_train_on
+from bigfair.train.data.batches import Batch, Batcher, Shapes, TensorBundle, fit_shapes
+from bigfair.train.data.samples import Samples, days_to_train_on
 from bigfair.train.data.stream import SampleStream, prefetched
 from bigfair.train.distributed.devices import DTYPES
 from bigfair.train.distributed.engine import (
@@ -76,69 +77,23 @@ class Trainer:
         self, run: Run, step: int, settings: TrainSettings, ranks: Ranks, claim: Claim | None
     ) -> None:
         """Get ready for the steps that follow the saved state of `step`."""
-        settings = settings.at_batch(
-            settings_of(run).batch_size
-        )  # A small log may have lowered it.
-        self.run, self.settings, self.ranks, self._claim = run, settings, ranks, claim
-        device, architecture = ranks.device, architecture_of(run)
-        config = deepspeed_config(settings, device, ranks.count)
-        precision = precision_of(config)
+        # A small log may have lowered the batch.
+        self.settings = settings = settings.at_batch(settings_of(run).batch_size)
+        self.run, self.ranks, self._claim = run, ranks, claim
+        self._config = deepspeed_config(settings, ranks.device, ranks.count)
+        precision = precision_of(self._config)
+        self._dtype = DTYPES[precision]
         self.progress, state = States(run.location).load(step)
         ranks.by_leader(lambda: run.rewind(self.progress.checkpoints, precision))
 
-        # What it trains and validates on.
-        dataset = days_to_train_on(run.dataset(), settings)
-        titles, users = titles_for(run, dataset), IdMap.of(run, "users")
-        stream = SampleStream(dataset, titles.has_article, settings, users, architecture.popularity)
-        self.schedule = Schedule.of(settings, stream.steps_per_epoch)
-        steps = self.schedule.steps
-        self._validator = SplitScorer(run, dataset, "valid", titles, ranks)
-        self._validator.use_validation_pools()
-        if not (self._validator.impressions or settings.refit):
-            warn(
-                "the dataset has no validation split: no early stopping, and the last step is "
-                "selected."
-            )
-
-        # What never changes. Half precision would only slow a CPU down, so there it is in fp32.
-        self._dtype = dtype = DTYPES[precision]
-        self.model = LoadedModel(run, device, dtype if device.type == "cuda" else torch.float32)
-        tuned, fixed = parameters_in(state.weights), parameters_in(self.model.fixed)
-        note(
-            f"Training {(tuned + fixed) / 1e6:.1f}M parameters ({tuned / 1e6:.1f}M tuned) for "
-            f"{steps:,} steps of {settings.batch_size} on {ranks.count} × {device.type}, "
-            f"{precision}, ZeRO {stage_of(config)}. DeepSpeed's log is {log_file().name}"
-        )
-
-        # The memory that a step may take, and so the shapes of its batches, alike on all ranks.
-        needs = gigabytes_needed(fixed, tuned, settings.cache_gb if self.model.frozen else 0, dtype)
-        own_plan = plan_memory(architecture, device, dtype, settings, sum(needs.values()))
-        self._memory = memory = min(ranks.gather(own_plan), key=lambda plan: plan.kept_tokens)
+        titles, stream = self._open_data()
+        # Half precision would only slow a CPU down, so there what never changes is in fp32.
+        is_cuda = ranks.device.type == "cuda"
+        self.model = LoadedModel(run, ranks.device, self._dtype if is_cuda else torch.float32)
         surveyed = stream.survey()
-        shapes = fit_shapes(surveyed, titles.tokens.lengths, ranks.count, memory.micro_batch_tokens)
-        if device.type == "cpu":
-            warn_if_slow(architecture, shapes.row_counts[0] * titles.row_tokens, steps)
-        else:
-            note_memory(needs | {"activations": memory.activation_gb}, device)
-        if self.model.frozen:
-            uses = stream.title_uses(steps) + self._validator.in_use
-            self.model.fill_cache(titles, uses, settings.cache_gb, settings.cache_folder)
-        has_student, is_adaptive = settings.drop_ratio > 0, architecture.has_adaptive_mix
-        batcher = Batcher(titles, shapes, has_student, ranks.rank, self.model.cache, is_adaptive)
-        batches = map(batcher.batch, stream.batches(step, steps))
-        self.bundles = prefetched(TensorBundle.of(batch, device) for batch in batches)
-
-        # The engine. It settles as it starts whether gradients travel during the backward pass,
-        # so it starts again if the step turns out not to be replayable.
-        trials = []
-        if settings.compile:
-            trials = batches_to_record(batcher, surveyed, memory.kept_tokens, config, device)
-        self._start_engine(state, replays=bool(trials))
-        self.recorded = record_steps(self._step, self._engine.module, trials) if trials else {}
-        if trials and not self.recorded:
-            self._engine.close()
-            del self._step, self._engine
-            self._start_engine(state, replays=False)
+        shapes = self._plan_steps(titles, surveyed, tuned=parameters_in(state.weights))
+        batcher = self._start_batches(titles, stream, shapes)
+        self._start_learning(state, batcher, surveyed)
 
         logged = self.progress.metrics_bytes
         self._metrics = MetricsLogger(run.location, logged) if ranks.leads else None
@@ -146,6 +101,75 @@ class Trainer:
         self._unread: list[tuple[Tensor, Tensor | bool]] = []  # what `Engine.learn` returned
         self._samples, self._working, self._waiting = 0, 0.0, 0.0  # since the last log entry
         self._logged_summary = ""
+
+    def _open_data(self) -> tuple[Titles, SampleStream]:
+        """What it trains and validates on, and so its schedule."""
+        run, settings = self.run, self.settings
+        dataset = days_to_train_on(run.dataset(), settings)
+        titles = titles_for(run, dataset)
+        users, with_signals = IdMap.of(run, "users"), architecture_of(run).popularity
+        stream = SampleStream(dataset, titles.has_article, settings, users, with_signals)
+        self.schedule = Schedule.of(settings, stream.steps_per_epoch)
+        self._validator = SplitScorer(run, dataset, "valid", titles, self.ranks)
+        self._validator.use_validation_pools()
+        if not (self._validator.impressions or settings.refit):
+            warn(
+                "the dataset has no validation split: no early stopping, and the last step is "
+                "selected."
+            )
+        return titles, stream
+
+    def _plan_steps(self, titles: Titles, surveyed: list[Samples], tuned: int) -> Shapes:
+        """The memory that a step may take, and so the shapes of its batches, alike on all ranks."""
+        settings, model, ranks = self.settings, self.model, self.ranks
+        device, dtype, steps = ranks.device, self._dtype, self.schedule.steps
+        fixed = parameters_in(model.fixed)
+        note(
+            f"Training {(tuned + fixed) / 1e6:.1f}M parameters ({tuned / 1e6:.1f}M tuned) for "
+            f"{steps:,} steps of {settings.batch_size} on {ranks.count} × {device.type}, "
+            f"{precision_of(self._config)}, ZeRO {stage_of(self._config)}. "
+            f"DeepSpeed's log is {log_file().name}"
+        )
+        needs = gigabytes_needed(fixed, tuned, settings.cache_gb if model.frozen else 0, dtype)
+        own_plan = plan_memory(model.architecture, device, dtype, settings, sum(needs.values()))
+        self._memory = memory = min(ranks.gather(own_plan), key=lambda plan: plan.kept_tokens)
+        shapes = fit_shapes(surveyed, titles.tokens.lengths, ranks.count, memory.micro_batch_tokens)
+        if device.type == "cpu":
+            warn_if_slow(model.architecture, shapes.row_counts[0] * titles.row_tokens, steps)
+        else:
+            note_memory(needs | {"activations": memory.activation_gb}, device)
+        return shapes
+
+    def _start_batches(self, titles: Titles, stream: SampleStream, shapes: Shapes) -> Batcher:
+        settings, model, steps = self.settings, self.model, self.schedule.steps
+        if model.frozen:
+            uses = stream.title_uses(steps) + self._validator.in_use
+            model.fill_cache(titles, uses, settings.cache_gb, settings.cache_folder)
+        has_student, is_adaptive = settings.drop_ratio > 0, model.architecture.has_adaptive_mix
+        batcher = Batcher(titles, shapes, has_student, self.ranks.rank, model.cache, is_adaptive)
+        batches = map(batcher.batch, stream.batches(self.progress.step, steps))
+        self.bundles = prefetched(TensorBundle.of(batch, self.ranks.device) for batch in batches)
+        return batcher
+
+    def _start_learning(
+        self, state: EngineState, batcher: Batcher, surveyed: list[Samples]
+    ) -> None:
+        """An engine settles as it starts whether gradients travel during the backward pass.
+
+        So it starts again if the step turns out not to be replayable.
+        """
+        trials = []
+        if self.settings.compile:
+            kept_tokens = self._memory.kept_tokens
+            trials = batches_to_record(
+                batcher, surveyed, kept_tokens, self._config, self.ranks.device
+            )
+        self._start_engine(state, replays=bool(trials))
+        self.recorded = record_steps(self._step, self._engine.module, trials) if trials else {}
+        if trials and not self.recorded:
+            self._engine.close()
+            del self._step, self._engine
+            self._start_engine(state, replays=False)
 
     def _start_engine(self, state: EngineState, replays: bool) -> None:
         settings, model, ranks = replace(self.settings, compile=replays), self.model, self.ranks
@@ -327,6 +351,8 @@ class Trainer:
     def close(self) -> None:
         self.bundles.close()
         self.recorded.clear()
-        self._engine.close()
-        if self._metrics:
-            self._metrics.close()
+        try:
+            self._engine.close()  # which may raise after a fault of the device
+        finally:
+            if self._metrics:
+                self._metrics.close()
