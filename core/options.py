@@ -261,7 +261,8 @@ def command(
     assert isinstance(options, type) and issubclass(options, Options)
 
     def decorate(run: Callable[[Declared], Result]) -> Callable[Parameters, Result]:
-        declared, all_fields = Command(options, run, show, show_json), fields_of(options)
+        declared = Command(options, run, show, show_json)
+        all_fields = fields_of(options)
 
         @wraps(run, assigned=("__module__", "__name__", "__qualname__"))
         def function(*positional: Any, **named: Any) -> Any:

@@ -219,6 +219,7 @@ def _indexed(news_ids: pa.Array, rows: pa.Table) -> Impressions:
         lengths = pc.list_value_length(ids).fill_null(0).to_numpy()
         return Ragged(pc.index_in(ids.flatten(), news_ids).to_numpy(), lengths)
 
-    history, (candidates, labels) = look_up(_words(rows["history"])), _candidates(rows)
+    history = look_up(_words(rows["history"]))
+    (candidates, labels) = _candidates(rows)
     clicks = history.lengths + rows["earlier_clicks"].to_numpy()
     return rows.append_column("history_length", [clicks]), history, look_up(candidates), labels

@@ -137,7 +137,8 @@ class Job:
         return self._published(self._with_signals(self._with_tokens(manifest, not earlier)))
 
     def _with_tokens(self, manifest: Manifest, count_words: bool) -> Manifest:
-        dataset, tokenizers = Dataset(self.location, manifest), dict(self._tokenizers)
+        dataset = Dataset(self.location, manifest)
+        tokenizers = dict(self._tokenizers)
         if count_words:
             tokenizers[WORDS] = word_tokenizer(self.spark, dataset)
         return tokenize_news(lambda: self.spark, dataset, tokenizers)

@@ -30,7 +30,8 @@ class Ledger:
     def add_articles(self, news: Articles) -> None:
         """It refuses a table with too many malformed rows, or with no article."""
         if news.rejected and not news.is_ours:
-            [first], reasons = news.rejected[:1].to_pylist(), reasons_of(news.rejected)
+            [first] = news.rejected[:1].to_pylist()
+            reasons = reasons_of(news.rejected)
             refuse_malformed(news.name, reasons, news.rows, first, self.max_rejected)
         if not news.table:
             raise InputError(

@@ -100,7 +100,8 @@ class BehaviorsReader:
                 "A row is an impression id, a user id, a time (11/15/2019 6:42:51 PM, or ISO), "
                 "a history and candidates."
             )
-        places, self._width = _BEHAVIORS.find(layout.names, name), len(layout.names)
+        places = _BEHAVIORS.find(layout.names, name)
+        self._width = len(layout.names)
         self._columns, self.headings = [places.get(r) for r in MIND_BEHAVIORS], layout.headings
         shown = [r[places["candidates"]] for r in rows[self.headings :] if len(r) >= self._width]
         self.labelled = 2 * sum(bool(re.search(r"-[01]\b", text)) for text in shown) >= len(shown)
@@ -131,7 +132,8 @@ class BehaviorsReader:
         impression, user, time, past, shown = ("" if i is None else cells[i] for i in self._columns)
         if not user or (not impression and self._columns[0] is not None):
             raise Malformed("no user id or impression id")
-        past, shown = self._spaced(past), self._spaced(shown)
+        past = self._spaced(past)
+        shown = self._spaced(shown)
         self._check_candidates(shown)
         if (parsed := parse_time(time, month_first=True)) is None:
             raise Malformed(

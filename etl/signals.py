@@ -59,10 +59,12 @@ def add_signals(
     """First each day's totals are counted, and then each part's candidates look theirs up."""
     parts = list(dataset.manifest.parts)
     before = whole_signals(before, dataset.manifest) or Popularity(delay_seconds=delay, days={})
-    stamps, last = reports.stamps_of(parts, delay, weights), max(by_day(parts))
+    stamps = reports.stamps_of(parts, delay, weights)
+    last = max(by_day(parts))
     lacking = {part.day_number for part in parts if not part.signals}
     kept = {day for day, entry in before.days.items() if entry.stamp == stamps.get(day)} - lacking
-    days, files = {day: before.days[day] for day in kept}, {d: before.reports[d] for d in kept}
+    days = {day: before.days[day] for day in kept}
+    files = {d: before.reports[d] for d in kept}
     note("Counting popularity")
     for each in _count_days(spark, dataset, stamps.keys() - kept, delay, weights):
         files[each.day] = each.reports

@@ -132,7 +132,8 @@ def _at_chance(run: RunEvaluation) -> Finding | None:
             standing = standing or "about as well as chance"
         if standing:
             claim = f"ranks {standing}" + ("" if name == "overall" else f" for {READERS[name]}")
-            figures, remedy = f"AUC {points(own.auc)}, where chance is 50", better_signals(run)
+            figures = f"AUC {points(own.auc)}, where chance is 50"
+            remedy = better_signals(run)
             remedy = Remedy.REVERSED if standing == _BELOW_CHANCE else f"To mend it, {remedy}."
             gate = f"--min-cold-auc {NEAR_CHANCE:g}" if name == "cold" else ""
             return Finding.of(f"{name} chance", "worse", claim, figures).warning(remedy, gate)

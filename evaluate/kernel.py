@@ -89,7 +89,8 @@ class Tallies:
 
     def grid(self, source: int, kind: Kind, number: int, keys: int) -> Array:
         """The sums of every key from 0, also of those that have no row."""
-        rows, grid = self.rows(source, kind, number), np.zeros((keys, len(_SUMS)), np.int64)
+        rows = self.rows(source, kind, number)
+        grid = np.zeros((keys, len(_SUMS)), np.int64)
         grid[rows["key"].to_numpy()] = np.column_stack([rows[name].to_numpy() for name in _SUMS])
         return grid
 
@@ -116,7 +117,8 @@ def tally(plan: CountingPlan, batches: Iterable[ScoredBatch]) -> Iterator[pa.Tab
     for batch in batches:
         source, shown = batch.source, batch.shown
         labels = Ragged.from_bytes(shown["labels"], np.int8)
-        sums, measured = _metric_sums(plan, batch, labels), can_be_measured(labels)
+        sums = _metric_sums(plan, batch, labels)
+        measured = can_be_measured(labels)
         users, logged_out = shown["user"].to_numpy(), shown["logged_out"].to_numpy()
         groups = (users.view(np.uint64) % GROUPS).astype(np.int64)
         counts = {(Kind.IMPRESSIONS, 0): np.array([[len(shown)]])}
@@ -177,7 +179,8 @@ class _Rankings:
 
     def counts(self) -> Iterator[tuple[Kind, Array]]:
         plan, shown, news, rows = self._plan, self._shown, self._news, self._labels.rows
-        top, cold = self._top(), is_cold(shown["history_length"].to_numpy(), plan.cold_threshold)
+        top = self._top()
+        cold = is_cold(shown["history_length"].to_numpy(), plan.cold_threshold)
 
         def count(keys: Array, places: Array | slice, size: int) -> Array:
             return np.bincount(2 * keys + cold[rows[places]], minlength=2 * size).reshape(size, 2)
@@ -204,7 +207,8 @@ class _Rankings:
     def _top(self) -> Array:
         """The places of each impression's `TOP` best."""
         rows = self._labels.rows
-        left, is_left = self._scores.astype(np.float64), np.ones(len(rows), bool)
+        left = self._scores.astype(np.float64)
+        is_left = np.ones(len(rows), bool)
         # A few passes for the maximum take a tenth of the time of a sort.
         for _ in range(TOP):
             best = np.maximum.reduceat(left, self._labels.starts)

@@ -63,10 +63,12 @@ class Segment:
         """From each value's impressions. Those that are rare, or past the most frequent, are pooled."""
         by_size = sorted(counts.keys() - {POOLED}, key=lambda value: (-counts[value], value))
         frequent = [value for value in by_size if counts[value] >= FEWEST_IMPRESSIONS]
-        kept, column = sorted(frequent[:MOST_VALUES], key=_reading_order), segment_role(name)
+        kept = sorted(frequent[:MOST_VALUES], key=_reading_order)
+        column = segment_role(name)
         if len(counts) - len(kept) <= 1 or len(counts) == 2:  # A pool would only hide names.
             return cls(name, column, sorted(counts, key=_reading_order))
-        pooled, crowded_out = len(counts) - len(kept), len(frequent) - len(kept)
+        pooled = len(counts) - len(kept)
+        crowded_out = len(frequent) - len(kept)
         return cls(name, column, [*kept, POOLED], pooled, crowded_out)
 
     def numbers(self, shown: pa.Table) -> Array:
@@ -123,7 +125,8 @@ def draw_examples(
     examples: dict[int, Example] = {}
     for shown in batches:
         labels = Ragged.from_bytes(shown["labels"], np.int8)
-        lengths, lots = shown["history_length"].to_numpy(), shown["impression"].to_numpy()
+        lengths = shown["history_length"].to_numpy()
+        lots = shown["impression"].to_numpy()
         usable = can_be_measured(labels) & ~shown["logged_out"].to_numpy()
         for cold, bucket in enumerate(HEAVY_AND_COLD):
             rows = np.flatnonzero(usable & (is_cold(lengths, cold_threshold) == cold))

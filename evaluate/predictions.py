@@ -216,7 +216,8 @@ def _line_up(
         lengths = np.bincount(owners, parts.lengths, len(ids)).astype(np.int64)
         return Ragged(parts.take(np.argsort(owners, kind="stable")).values, lengths).take(firsts)
 
-    news, scores = joined("predicted_news", np.uint64), joined("scores", np.float64)
+    news = joined("predicted_news", np.uint64)
+    scores = joined("scores", np.float64)
     indexes = Ragged.from_bytes(shown["news"], np.int32)
     candidates = Ragged(plan.news_hashes[indexes.values], indexes.lengths)
     by_id, in_order = news.lengths > 0, news.lengths == 0

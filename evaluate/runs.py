@@ -60,10 +60,8 @@ class TotalledRuns:
 
 
 def audit_predictions(place: Place, places: Sequence[str], options: MeasureOptions) -> Evaluation:
-    split, everything = (
-        DatasetSplit(Dataset.open(place), options),
-        [*places, *listed(options.baseline)],
-    )
+    split = DatasetSplit(Dataset.open(place), options)
+    everything = [*places, *listed(options.baseline)]
     files = open_predictions(everything, options.columns)
     with workers_for(options.master, _work_for(split, [], files)) as workers:
         scope = split.survey(options, workers)
@@ -81,10 +79,8 @@ def total_runs(options: EvaluateOptions) -> TotalledRuns:
     selections = [*[replace(last, checkpoint=None)] * (len(places) - 1), last]
     runs = [Run.open(place) for place in places]
     dataset = _common_dataset(runs, options.dataset, options.split)
-    split, baselines = (
-        DatasetSplit(dataset, options),
-        open_predictions(listed(baseline), options.columns),
-    )
+    split = DatasetSplit(dataset, options)
+    baselines = open_predictions(listed(baseline), options.columns)
     steps = [selection.step_of(run) for run, selection in zip(runs, selections, strict=True)]
     if options.needs_front_page:
         dataset.require_popularity()

@@ -333,7 +333,8 @@ def _scope_of(
     about.notes = list(plan.notes_on(counting, has_positions))
     about.examples = list(examples.values())
     if (times := table.times) is not None:
-        about.first_day, about.last_day = plan.day_of(times.min()), plan.day_of(times.max())
+        about.first_day = plan.day_of(times.min())
+        about.last_day = plan.day_of(times.max())
     return Scope(counting, pa.table({"news_id": news, "title": titles}), about)
 
 

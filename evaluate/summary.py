@@ -70,7 +70,8 @@ def summarize_files(
     scope: Scope, places: Sequence[str], totals: Sequence[MetricTotals], has_baseline: bool
 ) -> Evaluation:
     """They are one model's checkpoints, but the last may be its baseline."""
-    names, own = short_names(places), len(places) - has_baseline
+    names = short_names(places)
+    own = len(places) - has_baseline
     baseline = [Scored.of_files(names[own:], totals[own:])] if has_baseline else []
     return summarize(scope, [*baseline, Scored.of_files(names[:own], totals[:own])])
 
@@ -165,7 +166,8 @@ def _what_if(model: Scored) -> results.WhatIf | None:
     heavy = auc_by_step(model.what_if, cells)
     if not heavy:
         return None
-    whole, users = max(heavy), model.selected.tallies.audience("heavy").users
+    whole = max(heavy)
+    users = model.selected.tallies.audience("heavy").users
     return results.WhatIf(
         step=model.what_if_step,
         impressions=model.what_if[whole].impressions(cells),
@@ -264,8 +266,10 @@ def segment_results(
                 own.tallies.audience(bucket, place, number, of_rest)
                 for of_rest, bucket in itertools.product((False, True), ("overall", "cold"))
             )
-            cells, every = cells_of(place), np.arange(2 * len(segment.values))
-            auc, is_last = totals.estimate(cells), place == len(segment.values) - 1
+            cells = cells_of(place)
+            every = np.arange(2 * len(segment.values))
+            auc = totals.estimate(cells)
+            is_last = place == len(segment.values) - 1
             value = SegmentValue(
                 value=name,
                 auc=auc.value if auc else None,
@@ -278,7 +282,8 @@ def segment_results(
                 crowded_out=segment.crowded_out * is_last,
             )
             by_name.setdefault(segment.name, []).append(value)
-            fewest, other_cells = min(readers.readers, others.readers), np.delete(every, cells)
+            fewest = min(readers.readers, others.readers)
+            other_cells = np.delete(every, cells)
             rest.append((value, minus(auc, totals.estimate(other_cells)), fewest))
             like.append((value, minus(auc, _as_cold_as(totals, every[cells], other_cells)), fewest))
             if theirs:

@@ -146,7 +146,8 @@ def articles_of(
     insist: bool = False,
 ) -> Articles:
     noted, total, is_ours = Counter[str](), 0, True
-    found, rejected = [_READ.empty_table()], [tables.REJECTED.empty_table()]
+    found = [_READ.empty_table()]
+    rejected = [tables.REJECTED.empty_table()]
     for batch in batches:
         rows, articles = _checked(batch, roles, time_format, noted)
         if insist and not rows.is_ours:
@@ -186,7 +187,8 @@ def _as_last_edited(rows: pa.Table) -> pa.Table:
     That row lacks the texts if no model of the service had the article. The latest ones then stay.
     """
     edited = rows.filter(pc.field("edited").is_valid())
-    ids, own = pc.unique(edited["news_id"]), rows.filter(_has_id_in(edited))
+    ids = pc.unique(edited["news_id"])
+    own = rows.filter(_has_id_in(edited))
     own = own.sort_by([("edited", "descending")])
     last = first_rows(pa.concat_tables([own.filter(_IS_TITLED), own]), ids)
     last = _with_column(last, "withheld", first_rows(own, ids)["withheld"])
@@ -216,7 +218,8 @@ def with_edits(news: Articles, log: ServiceLog) -> Articles:
 def distinct_articles(articles: pa.Table, noted: Counter[str]) -> pa.Table:
     """The first row of each id, with its texts' white space evened out."""
     articles = tables.conformed(articles, ARTICLES)
-    titles, abstracts = even_spaces(articles["title"]), even_spaces(articles["abstract"])
+    titles = even_spaces(articles["title"])
+    abstracts = even_spaces(articles["abstract"])
     abstracts = pc.if_else(pc.equal(abstracts, ""), None, abstracts)
     articles = _with_column(_with_column(articles, "title", titles), "abstract", abstracts)
     distinct = first_rows(articles, pc.unique(articles["news_id"]))

@@ -92,7 +92,8 @@ def by_role(
 
     Fields inside cells are columns too, and so are Hive's folders, as in `clicked=1/`.
     """
-    in_folders, fields = dict(partitions), dict[str, FieldPath]()
+    in_folders = dict(partitions)
+    fields = dict[str, FieldPath]()
     return filter(len, (batch_by_role(batch, roles, in_folders, fields) for batch in batches))
 
 
@@ -163,10 +164,8 @@ def _parquet_rows(file: NamedFile, roles: Roles, groups: range | None) -> Iterat
         parquet = pq.ParquetFile(
             source, coerce_int96_timestamp_unit="us", page_checksum_verification=True
         )
-        footer, is_ours = (
-            parquet.metadata,
-            is_of_a_service(file.location.name, parquet.schema_arrow),
-        )
+        footer = parquet.metadata
+        is_ours = is_of_a_service(file.location.name, parquet.schema_arrow)
         paths = sorted(_paths(parquet.schema_arrow, roles.asked_names), key=len)
         names = [".".join(path) for path in paths]
         wanted = {column_at(n): paths[n] for n in roles.places_to_read(names, file.name)}

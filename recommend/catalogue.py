@@ -204,7 +204,8 @@ class Catalogue:
     def changed(self, removed: Iterable[str], news: Columns | None = None) -> "Catalogue":
         """`news` get the last rows, also where their ids are here already. No vector is copied."""
         news = news or Columns(*(column[:0] for column in self.columns))
-        gone, count = self.known_rows([*removed, *news.ids]), len(self.columns.ids)
+        gone = self.known_rows([*removed, *news.ids])
+        count = len(self.columns.ids)
         if not len(gone) and not len(news.ids):
             return self
         rows, total = _Rows(self._rows), count + len(news.ids)

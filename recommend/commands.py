@@ -207,7 +207,8 @@ def recommend(options: RecommendOptions) -> "Ranking":
     from bigfair.recommend.bulk import take_in_news
     from bigfair.recommend.recommender import Recommender
 
-    recommender, clicks = Recommender(folder), as_ids(options.history)
+    recommender = Recommender(folder)
+    clicks = as_ids(options.history)
     if options.news:
         take_in_news(recommender, options.news, options.column)
     if unknown := [each for each in clicks if each not in recommender]:

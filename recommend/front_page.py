@@ -72,7 +72,9 @@ class FrontPage:
         self, batch: ReaderBatch, passing: Filter, at_least: int, also: Iterable[int] = ()
     ) -> tuple[Array, Terms]:
         """The rows to score, and those of their terms that are the same for everyone."""
-        now, live, share = batch.now, self.live_at(batch.now), self.share_of_elsewhere()
+        now = batch.now
+        live = self.live_at(batch.now)
+        share = self.share_of_elsewhere()
         [user] = self._scoring.model.scorer.user_vectors(batch.encoded).numpy()
         nearest = first_of(NEAREST, live.rows[np.argsort(-(live.vectors @ user))], passing)
         sure = self._elsewhere().pool.draw(now, passing, nearest) if share else nearest
@@ -100,7 +102,9 @@ class FrontPage:
 
     def explained(self, batch: ReaderBatch, rows: Array) -> tuple[Terms, Array]:
         """What each group of signals adds to the scores, and the row of each one's closest click."""
-        (weights, of_trees), evidence, groups = self._weights(), self._evidence(batch, rows), {}
+        (weights, of_trees) = self._weights()
+        evidence = self._evidence(batch, rows)
+        groups = {}
         if of_trees and self._trees:
             shares = self._trees.by_group(evidence, np.arange(len(rows)))
             groups = {group: of_trees * share for group, share in shares.items()}

@@ -205,7 +205,8 @@ class _Draft:
         if not catalogue.pins or self._request.similar_to:
             return {}
         pins = [pin for pin in reversed(catalogue.pins) if now < pin.until and pin.place <= top]
-        rows, places = catalogue.find(pin.news_id for pin in pins), dict[int, int]()
+        rows = catalogue.find(pin.news_id for pin in pins)
+        places = dict[int, int]()
         allowed = self.passing(rows) if self._is_page else self.candidates
         for row, pin in zip(rows.tolist(), pins, strict=True):
             free = (p for p in range(pin.place - 1, top) if p not in places.values())

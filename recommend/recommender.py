@@ -80,7 +80,8 @@ class Recommender:
         self.encoders = encoders = Encoders(folder, device)
         users = IdMap.read(folder.location, record.maps.get("users"))
         self.model = RankingModel(encoders.scorer, users, encoders.size, folder.ranker())
-        self.catalogue, self.front_page = Catalogue.read(folder, self.model), folder.front_page()
+        self.catalogue = Catalogue.read(folder, self.model)
+        self.front_page = folder.front_page()
         delay, weights = record.popularity_delay_seconds, record.view_weights
         self.counter = PopularityCounter(_exported_tallies(folder), delay, Observations(), weights)
         self.counter.observed.rates.start_from(self.front_page.rates)
@@ -312,7 +313,8 @@ class Recommender:
 
     def _reader(self, clicks: list[str], user: str | None, asked: Request, now: int) -> ReaderState:
         observed, context = self.counter.observed, dict(asked.context or {})
-        visit, seen = observed.visit(user, now), observed.seen_by(user)
+        visit = observed.visit(user, now)
+        seen = observed.seen_by(user)
         interests = list(map(self.interest_vector, asked.interests or ()))
         return ReaderState(clicks, user, visit, asked.page, context, seen, interests)
 

@@ -87,7 +87,8 @@ class RatesReplay:
             and part.shown
             and not dataset.manifest.is_sampled
         ]
-        self.rates, self._logged_out = ClickRates(), LoggedOutClicks()
+        self.rates = ClickRates()
+        self._logged_out = LoggedOutClicks()
         self._waiting = self.impressions()
         self._next = next(self._waiting, None)
 
@@ -208,7 +209,8 @@ class _Trial:
                 rows = scoring.catalogue.find(ids[shown.candidates])
                 terms.append(list(page.terms(UNTRAINED, batch, rows).values()))
         self.terms = [dict(zip(UNTRAINED, np.concatenate(each, 1), strict=True)) for each in found]
-        self.labels, self.looks = Ragged.of([np.array(e.labels) for e in sample]), np.log(looks)
+        self.labels = Ragged.of([np.array(e.labels) for e in sample])
+        self.looks = np.log(looks)
         self._weights = [learned.weights or UNTRAINED for _, learned in two]
         self._readers = [each.user_id or each.impression_id for each in sample]
 

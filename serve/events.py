@@ -54,8 +54,11 @@ def _read_view(
 ) -> tuple[Event, Placement]:
     """What the event says itself wins, since a site may reorder a list."""
     view, secret = View.model_validate(row), worker.replica.state.secret
-    news_id, user_id = worker.article_id(view.news_id), worker.reader(view.user_id)
-    page, context, placement = view.page, as_context(view.context), Placement(view.position)
+    news_id = worker.article_id(view.news_id)
+    user_id = worker.reader(view.user_id)
+    page = view.page
+    context = as_context(view.context)
+    placement = Placement(view.position)
     if view.impression_id and (request := read_request_id(view.impression_id, secret)):
         served, positions = request
         served = served.as_seen_by(reader_mark(user_id, secret))

@@ -112,7 +112,8 @@ class Routes:
         (self._metrics.cold_requests if is_cold else self._metrics.heavy_requests).inc()
         self._metrics.unknown_ids.inc(len(ranking.unknown))
         secret, page = self._replica.state.secret, request.page
-        reader, context = reader_mark(user_id, secret), dict(request.context or {})
+        reader = reader_mark(user_id, secret)
+        context = dict(request.context or {})
         served = ServedList(
             model.identity, arm_name, length, page, context, shuffled, share, experiment, reader
         )
@@ -188,7 +189,8 @@ class Routes:
     def merge_readers(self, user_id: str, body: messages.Merge) -> messages.Remembered:
         """When a visitor logs in: all that they have done so far becomes this reader's."""
         worker, now = self._worker, microseconds_now()
-        account, visitor = worker.reader(user_id), worker.reader(body.visitor)
+        account = worker.reader(user_id)
+        visitor = worker.reader(body.visitor)
         if not (account and visitor):
             raise InputError("an id that stands for all logged-out readers cannot be merged.")
         if account != visitor:
@@ -241,7 +243,8 @@ class Routes:
 
     def _add(self, stories: dict[str, StoryFields]) -> None:
         self._replica.follow()  # An editor may have changed a date meanwhile.
-        edits, now = Edits(), time_at(microseconds_now())
+        edits = Edits()
+        now = time_at(microseconds_now())
         for news_id, story in stories.items():
             known = self._worker.story(news_id)
             if not story.published:

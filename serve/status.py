@@ -48,7 +48,8 @@ class Metrics(Collector):
         )
         counter = partial(Counter, namespace="bigfair", registry=self._counted)
         readers = counter("recommend_requests", "Answered, by the history's length.", ["bucket"])
-        self.cold_requests, self.heavy_requests = readers.labels("cold"), readers.labels("heavy")
+        self.cold_requests = readers.labels("cold")
+        self.heavy_requests = readers.labels("heavy")
         self.arm_requests = counter("arm_requests", "Answered in an experiment, by arm.", ["arm"])
         self.unknown_ids = counter("unknown_ids", "Clicks and candidates that have no article.")
         self.histories_missed = counter(

@@ -150,7 +150,8 @@ class Visits:
                     kept = np.flatnonzero((readers >= 0)[some.rows])
                     pairs = readers[some.rows[kept]] << ARTICLE_BITS | some.news[kept]
                     found.append((pairs, some.times[kept], kept if is_own else -np.ones_like(kept)))
-        self.views, self.clicks = _end_to_end(views), _end_to_end(clicks)
+        self.views = _end_to_end(views)
+        self.clicks = _end_to_end(clicks)
 
     def own(self, delay: int) -> OwnCounts:
         """What each candidate's reader did with it earlier that day."""

@@ -144,7 +144,8 @@ def logged_out_surplus(
     of_views, of_clicks = (
         key_within(each.times // MICROSECONDS_PER_HOUR, each.news) for each in (views, clicks)
     )
-    skips, theirs = np.sort(of_views[skipped]), np.flatnonzero(is_logged_out[clicks.rows])
+    skips = np.sort(of_views[skipped])
+    theirs = np.flatnonzero(is_logged_out[clicks.rows])
     theirs = theirs[np.lexsort((clicks.times[theirs], of_clicks[theirs]))]
     keys = of_clicks[theirs]
     earlier = np.arange(len(keys)) - keys.searchsorted(keys)

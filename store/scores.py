@@ -207,7 +207,8 @@ class RowGroupIndex:
         while len(rest):
             group = self._by_first_row.get(_first_key(rest))
             kept = self._kept(group) if group else rest
-            own, rest = rest[: len(kept)], rest[len(kept) :]
+            own = rest[: len(kept)]
+            rest = rest[len(kept) :]
             if not group or not own["source_row"].equals(kept["source_row"]):
                 raise InputError(
                     f"{name} holds scores of other impressions than the dataset's.\n"
@@ -243,7 +244,8 @@ def write_flat_scores(scores: ScoreTable, dataset: Dataset, split: str, out: Loc
 def _flat_scores(scores: ScoreTable, dataset: Dataset, split: str) -> Iterator[pa.Table]:
     groups = row_groups(dataset.location, dataset.parts(split))
     forgotten = [Forgotten.read(folder) for folder in (dataset.location, scores.run_folder)]
-    index, made_unique = RowGroupIndex(groups, forgotten), _numbering_of_repeated_ids(groups)
+    index = RowGroupIndex(groups, forgotten)
+    made_unique = _numbering_of_repeated_ids(groups)
     news_ids = dataset.read_news(["news_id"])["news_id"].combine_chunks()
     has_positions = any(group.part.positions for group in groups)
     has_repeated_news = any(map(_repeats_an_article, groups))
@@ -275,7 +277,8 @@ def _flat_scores(scores: ScoreTable, dataset: Dataset, split: str) -> Iterator[p
 def _numbering_of_repeated_ids(groups: list[RowGroup]) -> Callable[[pa.ChunkedArray], pa.Array]:
     every = pa.concat_tables(group.read(["impression_id"]) for group in groups)
     distinct, counts = pc.value_counts(every["impression_id"]).flatten()
-    repeated, uses = distinct.filter(pc.greater(counts, 1)), Counter[str]()
+    repeated = distinct.filter(pc.greater(counts, 1))
+    uses = Counter[str]()
     if len(repeated):
         note(
             f"{len(repeated):,} ids stand for several impressions each. "

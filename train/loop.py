@@ -107,7 +107,8 @@ class Trainer:
         run, settings = self.run, self.settings
         dataset = days_to_train_on(run.dataset(), settings)
         titles = titles_for(run, dataset)
-        users, with_signals = IdMap.of(run, "users"), architecture_of(run).popularity
+        users = IdMap.of(run, "users")
+        with_signals = architecture_of(run).popularity
         stream = SampleStream(dataset, titles.has_article, settings, users, with_signals)
         self.schedule = Schedule.of(settings, stream.steps_per_epoch)
         self._validator = SplitScorer(run, dataset, "valid", titles, self.ranks)
@@ -224,7 +225,8 @@ class Trainer:
         """The one place where the loop waits for the device."""
         progress, started = self.progress, time.perf_counter()
         for on_device, was_applied in self._unread:
-            losses, applied = on_device.tolist(), bool(was_applied)
+            losses = on_device.tolist()
+            applied = bool(was_applied)
             progress.skipped_steps += not applied
             progress.skipped_in_a_row = 0 if applied else progress.skipped_in_a_row + 1
             if math.isfinite(sum(losses)):

@@ -132,7 +132,8 @@ def check_precision(
     @torch.no_grad()
     def outputs(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
         """The backbone's token states, if there is one, and the news vectors."""
-        packed, moved = on_host.to(device), in_precision(architecture, fixed, device, dtype)
+        packed = on_host.to(device)
+        moved = in_precision(architecture, fixed, device, dtype)
         frozen = frozen_layers(architecture, moved, dtype)
         encoder = trained_network(architecture, weights, moved).news.to(device, dtype)
         states: list[Tensor] = []

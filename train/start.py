@@ -84,7 +84,8 @@ def start_run(
     source = Run.open(settings.init_from) if settings.init_from else None
     context = settings.context
     if source:  # A segment that it inherits may be one that this dataset lacks.
-        inherited, kept = settings_of(source).context, set(map(plain_name, days.manifest.segments))
+        inherited = settings_of(source).context
+        kept = set(map(plain_name, days.manifest.segments))
         context = [name for name in context if plain_name(name) in kept or name not in inherited]
     if settings.ranker:
         vocabulary_of(dataset, context)  # A wrong name should not wait for the backbone.

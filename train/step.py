@@ -87,7 +87,8 @@ class Step:
 
     def head(self, vectors: Tensor, batch: Batch) -> Tensor:
         """From the titles' [titles, size] vectors. It is cheap, so every rank computes all of it."""
-        scorer, samples = Scorer(self.network.user, self.network.popularity), len(batch)
+        scorer = Scorer(self.network.user, self.network.popularity)
+        samples = len(batch)
         readers = scorer.readers(vectors, scorer.user.per_news(vectors), batch.histories)
         candidates = F.embedding(batch.candidates, vectors)
         appeal = scorer.appeal(batch.signals)

@@ -188,11 +188,10 @@ class Assembler:
             history_length=single.lengths,
         ).filter(times >= self._first_day * MICROSECONDS_PER_DAY)
 
-        began, segments = heads["time"].to_numpy(), _segments(fragments, rows)
-        wanted, oversized = (
-            began >= self._since * MICROSECONDS_PER_DAY,
-            shown.lengths > MAX_CANDIDATES,
-        )
+        began = heads["time"].to_numpy()
+        segments = _segments(fragments, rows)
+        wanted = began >= self._since * MICROSECONDS_PER_DAY
+        oversized = shown.lengths > MAX_CANDIDATES
         yield table_of(
             TIMELINE,
             user_id=heads["user_id"],

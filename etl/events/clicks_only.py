@@ -107,8 +107,10 @@ class NonClickSampler:
 
         keys = mix(self.seed, hash_text(ids), rows["time"].to_numpy())
         drawn = self._draw(rows["time"].to_numpy(), keys)
-        now, earlier = _pairs(clicks.rows, clicks.values), _pairs(past.rows, past.values)
-        own, is_reread = np.append(now, earlier), np.isin(now, earlier)
+        now = _pairs(clicks.rows, clicks.values)
+        earlier = _pairs(past.rows, past.values)
+        own = np.append(now, earlier)
+        is_reread = np.isin(now, earlier)
         drawn = drawn.where(~np.isin(_pairs(clicks.rows[drawn.rows], drawn.values), own))
         drawn = drawn.where((drawn.places < NON_CLICKS) & ~is_reread[drawn.rows])
 

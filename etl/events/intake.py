@@ -203,7 +203,8 @@ class FragmentReader:
 def _fragments(events: pa.Table, source: int) -> pa.Table:
     keys = events.select(["user_id", "impression_id", "time", "from_click_log"]).columns
     starts = np.flatnonzero(starts_of_runs(*keys) | events["from_click_log"].to_numpy())
-    offsets, first = np.append(starts, len(events)).astype(np.int32), events.take(starts)
+    offsets = np.append(starts, len(events)).astype(np.int32)
+    first = events.take(starts)
     news = pa.ListArray.from_arrays(offsets, events["news_id"].combine_chunks())
     unnamed = pc.if_else(first["from_click_log"], None, instant_ids(first))
     columns = {n: first[n] for n in ("user_id", "time", "line", "from_click_log", "page")} | {
@@ -233,7 +234,8 @@ def news_ids_in(fragments: pa.Table) -> pa.Array:
 def keep_open(fragments: DataFrame, location: Location) -> list[DataFile]:
     """Store them, so that the next run does not depend on today's files still being there."""
     # A fragment of a file that was read again must not pile up night after night.
-    again, others = fragments.where("superseded").alias("old"), fragments.where("not superseded")
+    again = fragments.where("superseded").alias("old")
+    others = fragments.where("not superseded")
     content = "user_id", "impression_id", "time", "source", "from_click_log", "news_ids", "clicked"
     same = [F.col(f"old.{name}").eqNullSafe(F.col(f"new.{name}")) for name in content]
     kept = others.union(again.join(others.alias("new"), same, "anti"))

@@ -109,7 +109,9 @@ def _rebuild_open_days(
     logs: Logs, calendar: Calendar, before: Ingestion, fragments: DataFrame, seed: int
 ) -> tuple[list[Part], Ingestion]:
     """Those from the last run's first unsettled one. `before` has tonight's sources already."""
-    job, kind, end = logs.job, F.col("kind"), calendar.end(before)
+    job = logs.job
+    kind = F.col("kind")
+    end = calendar.end(before)
     settled = max(end - calendar.late_days, before.settled)
     began, settled_at = (day * MICROSECONDS_PER_DAY for day in (before.settled, settled))
     merges = Merges(logs, before.merges)

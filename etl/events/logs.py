@@ -206,7 +206,8 @@ class Logs(EventLog[Source]):
         return are_known and max(map(len, lists), default=0) >= fewest
 
     def _holds_pages(self, rows: Rows, role: str) -> bool:
-        pages, shown = values_of(rows, role), values_of(rows, "news_id")
+        pages = values_of(rows, role)
+        shown = values_of(rows, "news_id")
         # In a log of page views it is the clicked article itself, and would give the click away.
         is_the_article = 2 * pc.equal(pages, shown).true_count > len(pages.drop_null())
         return self._are_articles(pages.drop_null()) and not is_the_article

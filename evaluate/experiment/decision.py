@@ -204,7 +204,8 @@ class _Judge:
         self._error = ERROR / (len(plan.names) - 1)  # so that it holds for all arms at once
         # If no reader has many earlier clicks, the log is too short to tell who is cold.
         self._can_count_history = COUNTED_HEAVY in tally.buckets
-        self._all, self._later = added(tally.buckets.values()), added(tally.later.values())
+        self._all = added(tally.buckets.values())
+        self._later = added(tally.later.values())
         self._cold = self._of("cold", COUNTED_COLD) if self._can_count_history else self._of("cold")
         self._segments = {name: _pooled(values) for name, values in tally.segments.items()}
         self.sizes = {
@@ -312,7 +313,8 @@ class _Judge:
         elif arm.overall.outcome != "better":
             arm.wait = self._wait_for_gain(*self._pair(self._all, key))
         elif doubts := dict(self._doubts(key)):
-            arm.doubts, arm.wait = list(doubts), self._wait(max(doubts.values()))
+            arm.doubts = list(doubts)
+            arm.wait = self._wait(max(doubts.values()))
         else:
             arm.decision = "ship"
         return arm

@@ -49,7 +49,8 @@ _Count = Callable[[Scope], Tally]
 
 def analyze(log: EventLog[FileSource], options: ExperimentOptions) -> Experiment:
     shares, name = _parse_shares(column_pairs(options.share)), log.events.name
-    scope, survey = Scope.of(log, options), Survey()
+    scope = Scope.of(log, options)
+    survey = Survey()
     pieces = [
         (file, groups, table.roles, rules)
         for table, rules in log.tables()
@@ -228,7 +229,8 @@ def _take_logged_shares(plan: Plan, logged: Mapping[str, Counter[float]], is_our
 
 def _filled_up(known: Mapping[str, float], names: Mapping[str, str]) -> dict[str, float]:
     """Arms with no share of their own divide the rest equally."""
-    rest, others = 1 - sum(known.values()), [names[key] for key in names if key not in known]
+    rest = 1 - sum(known.values())
+    others = [names[key] for key in names if key not in known]
     if others and rest < 1e-6:
         raise InputError(
             f"the shares leave no readers for {listing(others)}. Give --share for each arm."

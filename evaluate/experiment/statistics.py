@@ -122,10 +122,8 @@ class LogRatio(NamedTuple):
         None if there is no such doubt. A gain for all is found sooner than a harm to some, so
         shipping has to wait for this too.
         """
-        looks_like_a_loss, large = (
-            self.value < -2 * math.sqrt(self.variance),
-            math.log1p(-LARGE_LOSS),
-        )
+        looks_like_a_loss = self.value < -2 * math.sqrt(self.variance)
+        large = math.log1p(-LARGE_LOSS)
         # Only the lower end can mislead here, and it has half of an interval's error.
         if not looks_like_a_loss and self.interval(2 * error)[0] >= large:
             return None

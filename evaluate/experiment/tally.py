@@ -165,7 +165,8 @@ def tally_events(events: pa.Table, scope: Scope) -> Tally:
 
 def _with_our_arms(events: pa.Table, scope: Scope) -> pa.Table:
     """With each row's arm in this experiment, and whether its reader `strays` into another."""
-    user, arms = np.asarray(events["user"]), events["arm"].combine_chunks()
+    user = np.asarray(events["user"])
+    arms = events["arm"].combine_chunks()
     ours = pc.if_else(pc.equal(events["experiment"].combine_chunks(), scope.experiment), arms, None)
     if scope.carries_arms:
         named = last_marked(np.asarray(ours.is_valid()), user)
@@ -182,7 +183,8 @@ def _counted_impressions(
 ) -> tuple[Array, Counter[str]]:
     """The first view with an arm of each that counts, and how many others there are for each reason."""
     has_own_arm, has_ours = (np.asarray(events[name].is_valid()) for name in ("arm", "our_arm"))
-    heads, noted = rows.heads(views := rows.views), Counter[str]()
+    heads = rows.heads(views := rows.views)
+    noted = Counter[str]()
     day = np.zeros(rows.impression[-1] + 1, np.int64)
     day[rows.impression[heads]] = rows.time[heads] // MICROSECONDS_PER_DAY
     day = day[rows.impression]

@@ -34,7 +34,8 @@ _BY_SAMPLE = ("samples", "sample_signals")
 def forget_in_dataset(removal: Removal, held: Claim) -> None:
     root, files = removal.place, _manifest_files(removal.place)
     removal.enter_in_list()
-    rewriter, needed = _Rewriter(removal), set[str]()
+    rewriter = _Rewriter(removal)
+    needed = set[str]()
     for file in files:
         before = Manifest.read(file)
         after = rewriter.manifest(before)
@@ -72,7 +73,8 @@ class _Rewriter:
     def __init__(self, removal: Removal) -> None:
         self._removal, self._root = removal, removal.place
         self._parts: dict[Part, Part | None] = {}
-        self._theirs, self._file = cache(self._find_theirs), cache(self._rewrite)
+        self._theirs = cache(self._find_theirs)
+        self._file = cache(self._rewrite)
         self._pack = cache(partial(pack_stored, self._root))
         self._has_article: Array | None = None
 

@@ -42,13 +42,16 @@ Found = tuple[Location, str]  # with the name of its kind
 
 
 def forget_readers(places: Sequence[str], state: str | None, user_ids: Sequence[str]) -> Forgetting:
-    asked_at, found = time.time_ns() // 1_000, _find(places)
+    asked_at = time.time_ns() // 1_000
+    found = _find(places)
     states = list(dict.fromkeys([*_named_state(state), *_of_kind(found, STATE)]))
-    logs, addresses = _of_kind(found, SERVICE_LOG.name), [str(s.local or state) for s in states]
+    logs = _of_kind(found, SERVICE_LOG.name)
+    addresses = [str(s.local or state) for s in states]
     everyone = with_merged(user_ids, addresses, logs, _of_kind(found, DATASET.name))
     if not (states or logs):
         note("These places lead to no service. If you run one, also give its log, or --state.")
-    done, failures = list[tuple[Removal, str]](), list[tuple[Location, Exception]]()
+    done = list[tuple[Removal, str]]()
+    failures = list[tuple[Location, Exception]]()
 
     def forget_in(place: Location, kind: str) -> None:
         note(f"Looking through {place}")
@@ -213,7 +216,8 @@ def _below(root: Location) -> Iterator[Found]:
     for path in files_in(root, ""):  # Finish what a killed `overwrite` began.
         if spare := re.fullmatch(f"(?P<folder>(.*/)?){SPARE_NAME}", path):
             (root / (spare["folder"] + spare["name"])).restore()
-    paths, names = list(map(PurePosixPath, files_in(root, ""))), defaultdict(set)
+    paths = list(map(PurePosixPath, files_in(root, "")))
+    names = defaultdict(set)
     for file in paths:
         names[file.parent].add(file.name)
     kinds = {}

@@ -53,7 +53,8 @@ class Night:
     def __init__(self, settings: NightSettings, file: Path, day: str) -> None:
         self.settings, self.options, self.day = settings, StepOptions(settings, file), day
         self.store = Store(settings.store)
-        self.model, self._step = self.store.model(day), partial(run_step, settings)
+        self.model = self.store.model(day)
+        self._step = partial(run_step, settings)
 
     def run(self) -> Location:
         """Returns the day's model, which is then in production."""
@@ -87,7 +88,8 @@ class Night:
         self._step(train, self.store.dataset, "--out", run, *training.flags)
         self._judge(run, baseline)
         if self.settings.refit:
-            training, run = Training.of(self.settings, run, "--refit"), self.store.refit(self.day)
+            training = Training.of(self.settings, run, "--refit")
+            run = self.store.refit(self.day)
             self._step(train, self.store.dataset, "--out", run, *training.flags)
         chosen = vars(self.options.selection).items()
         flags = [f"{flag_of(name)}={value}" for name, value in chosen if value is not None]

@@ -155,7 +155,9 @@ def _cell(settings: Mapping[str, Any], swept: dict[str, str], label: str, path: 
         n.removeprefix(_TERM): weight for n, weight in settings.items() if n not in chosen
     }:
         chosen["loss_terms"] = terms  # as training takes them
-    model, preset, unused = chosen["model"], chosen.pop("preset"), unused_by(chosen["model"])
+    model = chosen["model"]
+    preset = chosen.pop("preset")
+    unused = unused_by(chosen["model"])
     check_settings(chosen, path)
     if not chosen["drop_ratio"]:  # There is no student, so all of them share this cell.
         chosen["student"] = BIGFAIR_STUDENT

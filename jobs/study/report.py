@@ -76,7 +76,8 @@ def write_study_report(study: Study, published: bool, out: Path) -> Result[Study
     # Arms with no seed in common have a row in a table, and no figure.
     records = {name: sheets[name][1] or table.records() for name, table in tables.items()}
     records["curves"] = _curves(study)
-    answer, sections = _answer(study, tables), _sections(study)
+    answer = _answer(study, tables)
+    sections = _sections(study)
     charts = {name: svg for own in sections.values() for name, svg in own.items()}
     files = {f"{name}.tex": table.latex() for name, table in tables.items()}
     files["figure1.svg"] = side_by_side(charts["figure1-cold"], charts["figure1-heavy"])
@@ -409,7 +410,8 @@ def _by_clicks(pairs: Sequence[_Arms], split: Split, field: str) -> _Charts:
     for pair in pairs:
         series = [_series(arm.label, arm.figures(field, split).values()) for arm in pair]
         if any(each.points for each in series):
-            title, ticks = _title(split, pair[0].variant), list(pair[0].figures(field))
+            title = _title(split, pair[0].variant)
+            ticks = list(pair[0].figures(field))
             yield f"{name}-{slug(pair[0].family)}", line_chart(title, x_label, series, ticks)
 
 
@@ -423,7 +425,8 @@ def _sweeps(variants: Sequence[_Arms], split: Split) -> _Charts:
 def _values(variants: Sequence[_Arms], study: Study) -> _Charts:
     """Each listed setting in turn, with the others as they were chosen. A chart has both splits."""
     bucket = study.choices[0].bucket if study.choices else "overall"
-    winners, x_label = [choice.chosen for choice in study.choices], f"{bucket.title()} AUC (points)"
+    winners = [choice.chosen for choice in study.choices]
+    x_label = f"{bucket.title()} AUC (points)"
     for variant in variants:
         chosen = min(variant, key=lambda arm: [*winners, arm.label].index(arm.label))
         peers = [

@@ -246,7 +246,9 @@ class _Arms:
         )
 
     def _arm(self, label: str) -> StudyArm:
-        runs, test, valid = self._runs[label], self._on("test", label), self._on("valid", label)
+        runs = self._runs[label]
+        test = self._on("test", label)
+        valid = self._on("valid", label)
         (cell, result, scored), cold = next(iter(runs.values())), BUCKETS["cold"]
         what_if = _Curves({seed: run.scored.what_if for seed, run in runs.items()}, {})
         return StudyArm(
@@ -279,7 +281,8 @@ class _Arms:
                 return None
             return {n: runs.against(self._on(split, arm), cells) for n, cells in BUCKETS.items()}
 
-        for_all, for_cold = runs.best(BUCKETS["overall"]), runs.best(BUCKETS["cold"])
+        for_all = runs.best(BUCKETS["overall"])
+        for_cold = runs.best(BUCKETS["cold"])
         last = {seed: max(own) for seed, own in runs.totals.items()}
         decline = {name: runs.change(last, runs.selected, cells) for name, cells in BUCKETS.items()}
         decline[COLD_LESS_HEAVY] = _less(decline["cold"], decline["heavy"])
@@ -340,7 +343,9 @@ class _Arms:
         def on(split: Split, bucket: str) -> OverSeeds | None:
             return self._on(split, arm).against(self._on(split, against), BUCKETS[bucket])
 
-        valid, test, heavy = on("valid", bucket), on("test", bucket), on("test", "heavy")
+        valid = on("valid", bucket)
+        test = on("test", bucket)
+        heavy = on("test", "heavy")
         return Contrast(arm=arm, against=against, validation=valid, test=test, heavy=heavy)
 
 

@@ -177,7 +177,8 @@ def pool_sample(
     dataset: Dataset, split: str, clicks: int, vocabulary: Vocabulary
 ) -> list[pa.Table]:
     """From about `clicks` clicks. A click on an article that was not in its pool is left out."""
-    index, rng = ArticleIndex.as_it_was(dataset), np.random.default_rng(0)
+    index = ArticleIndex.as_it_was(dataset)
+    rng = np.random.default_rng(0)
     moments, recent, shown, signals = [], [], [], defaultdict(list)
     pool, counts, is_sampled = None, None, vocabulary.is_sampled
     for moment in moments_of(dataset, split, clicks, audiences_of(vocabulary)):
@@ -198,7 +199,8 @@ def pool_sample(
     if not moments:
         return []
 
-    lists, reader = Ragged.of(shown), ListReader(dataset, vocabulary)
+    lists = Ragged.of(shown)
+    reader = ListReader(dataset, vocabulary)
     columns = {
         "time": [each.now for each in moments],
         "user_id": pa.array([each.user_id for each in moments], pa.string()),

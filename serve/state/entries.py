@@ -333,7 +333,8 @@ class State:
             fields = json.loads(arrays["edits"].tobytes())
             if _has_checksum(fields) and arrays.pop("checksum")[0] != _checksum(arrays):
                 raise ValueError("the snapshot's checksum is wrong")
-            edits, secret = Edits.model_validate(fields), bytes(arrays.get("secret", b""))
+            edits = Edits.model_validate(fields)
+            secret = bytes(arrays.get("secret", b""))
             # Release 0.3.0 kept no times. These make its edits reach the log, and undo no other.
             if "times" not in fields:
                 edits.times.update(dict.fromkeys(edits.ids(), 1))

@@ -159,7 +159,8 @@ class LogWriter:
 
 def _events_by_day(entries: list[tuple[Entry, bytes]]) -> Iterator[tuple[date, pa.Table]]:
     """A day may have no row left after an erasure, and yet a file that a killed writer uploaded."""
-    rows, days = list[dict[str, Any]](), set()
+    rows = list[dict[str, Any]]()
+    days = set()
     for entry, outcomes in entries:
         placements = entry.placements or ()
         for event, placement, outcome in zip(entry.events, placements, outcomes, strict=True):

@@ -183,7 +183,8 @@ def _inode(file: Path) -> int | None:
 
 class SqliteLog:
     def __init__(self, file: Path) -> None:
-        self.name, self._file = str(file), SqliteFile(file)
+        self.name = str(file)
+        self._file = SqliteFile(file)
         stem = str(file.resolve()).removesuffix(".db")
         self.erasures = ErasureList(Location.of(f"{stem}.erased"))
 

@@ -87,5 +87,6 @@ class HourlyCounts:
         return {"hourly/hours": np.fromiter(self._counts, np.int64), "hourly/counts": counts}
 
     def load(self, arrays: Mapping[str, Array]) -> None:
-        hours, counts = arrays["hourly/hours"].tolist(), arrays["hourly/counts"].tolist()
+        hours = arrays["hourly/hours"].tolist()
+        counts = arrays["hourly/counts"].tolist()
         self._counts = dict(zip(hours, counts, strict=True))

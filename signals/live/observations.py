@@ -137,14 +137,17 @@ class Observations:
     def __init__(self) -> None:
         self.lock = fork_safe_lock()
         self.delay = USUAL_DELAY_SECONDS  # from an event to its report
-        self.tallies, self.rates, self.hourly = Tallies(), ClickRates(), HourlyCounts()
+        self.tallies = Tallies()
+        self.rates = ClickRates()
+        self.hourly = HourlyCounts()
         self._impressions = RecentReports("impressions")  # by the minute, to know a repeat
         self._visits = RecentReports("reader_days")  # for each reader and day
         # Those that release 0.3.0 stored, under keys that cannot be told from a reader's key.
         self._earlier_visits = RecentReports("visits")
         # For each id that has no article yet. Requests never pay for these.
         self.waiting = RecentReports("waiting", _SHARE_FOR_UNKNOWN_IDS)
-        self._audiences, self._first_views = Audiences(), FirstViews()
+        self._audiences = Audiences()
+        self._first_views = FirstViews()
         self._logged_out = LoggedOutClicks()
 
     def change_delay(self, delay: int) -> None:
@@ -255,7 +258,9 @@ class Observations:
             elif not is_admitted:
                 each.kinds = []
         for visit, own in by_visit.items():
-            so_far, reports, noted = Counter(self._reports_of(*visit)[:, 0].tolist()), [], set()
+            so_far = Counter(self._reports_of(*visit)[:, 0].tolist())
+            reports = []
+            noted = set()
             for each in own:
                 cells = [cell_of(each.key, kind) for kind in each.kinds]
                 reports += [(cell, each.time) for cell in cells]
@@ -313,7 +318,8 @@ class Observations:
     def forget(self, readers: Collection[str]) -> None:
         """All that is kept of the readers with these `reader_key`s. Articles' counts stay."""
         with self.lock:
-            keys, self._earlier_visits = self._visits.keys(), RecentReports("visits")
+            keys = self._visits.keys()
+            self._earlier_visits = RecentReports("visits")
             for key in keys[np.isin(keys >> _DAY_BITS, list(map(_short, readers)))].tolist():
                 self._visits.pop(key)
             for reader in readers:
@@ -329,7 +335,8 @@ class Observations:
     def from_arrays(cls, arrays: Mapping[str, Array]) -> "Observations":
         observed = cls()
         whole = {**observed.to_arrays(), **snapshot_with_visits(arrays)}  # Older ones lack parts.
-        observed.delay, observed.tallies = int(arrays["delay"][0]), Tallies.from_arrays(arrays)
+        observed.delay = int(arrays["delay"][0])
+        observed.tallies = Tallies.from_arrays(arrays)
         observed.rates.start_from(arrays)
         for part in observed._parts():
             part.load(whole)

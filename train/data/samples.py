@@ -133,7 +133,8 @@ def student_view(seen: Array, keys: Array, settings: TrainSettings) -> Array:
         return seen
     if settings.student != BIGFAIR_STUDENT:
         return _plugins_view(seen, keys, settings)
-    draws, clicks = mix(mix(keys, _DROP_DRAWS)[:, None], np.arange(seen.shape[1])), seen.sum(1)
+    draws = mix(mix(keys, _DROP_DRAWS)[:, None], np.arange(seen.shape[1]))
+    clicks = seen.sum(1)
     draws[~seen] = np.iinfo(np.uint64).max
     # The 1e-9 keeps floor(0.58 · 50) at 29, and the bound keeps one click whatever P is.
     share = (settings.drop_ratio * clicks + 1e-9).astype(np.int64)

@@ -159,7 +159,8 @@ class Engine:
         self.module, self._settings, self._ranks = module, settings, ranks
         self._optimizer = build_optimizer(module, settings)
         self._rates = [group["lr"] for group in self._optimizer.param_groups]
-        self._stage, precision = stage_of(config), precision_of(config)
+        self._stage = stage_of(config)
+        precision = precision_of(config)
         # ZeRO and half precision skip a gradient that is not finite. With neither, DeepSpeed would
         # apply it, and its clipping would wait for the device.
         self._clips_itself = precision == "fp32" and not (self._stage or autocasts(config))
@@ -233,7 +234,8 @@ class Engine:
     def state(self) -> EngineState:
         names = [*MOMENTS] if self._settings.optimizer == "adam" else []
         names += [MEAN] if self._settings.average_weights else []
-        weights, updates = self._gather(None) | self.module.untuned, int(self._updates)
+        weights = self._gather(None) | self.module.untuned
+        updates = int(self._updates)
         moments = {name: self._gather(name) for name in names if updates}
         scaler = {n: getattr(self._scaler, n) for n in _SCALER_FIELDS if hasattr(self._scaler, n)}
         return EngineState(weights, moments, updates, scaler)

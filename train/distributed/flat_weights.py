@@ -32,7 +32,8 @@ class FlatBuffer(nn.Module):
         paths = (each.rpartition(".") for each in names)
         self._owners = [(module.get_submodule(owner), attribute) for owner, _, attribute in paths]
         tensors = [module.get_parameter(each).detach() for each in names]
-        self._shapes, self._sizes = [t.shape for t in tensors], [t.numel() for t in tensors]
+        self._shapes = [t.shape for t in tensors]
+        self._sizes = [t.numel() for t in tensors]
         self.values = nn.Parameter(torch.cat([tensor.flatten().to(dtype) for tensor in tensors]))
         # DeepSpeed has one type for all. A weight that its model keeps in fp32 is used as an fp32
         # copy, so that the arithmetic with it has fp32's range.

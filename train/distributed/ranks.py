@@ -207,7 +207,8 @@ def _leave_group() -> None:
 def refuse_unknown_interfaces() -> None:
     """Gloo takes whole names. NCCL takes beginnings, whole names after =, and exceptions after ^."""
     present = list(psutil.net_if_addrs())
-    gloo, nccl = os.environ.get(_GLOO, ""), os.environ.get(_NCCL, "")
+    gloo = os.environ.get(_GLOO, "")
+    nccl = os.environ.get(_NCCL, "")
     beginnings = tuple(nccl.removeprefix("=").split(","))
     for variable, is_known in (
         (_GLOO, set(gloo.split(",")) <= set(present)),

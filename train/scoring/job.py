@@ -33,7 +33,8 @@ def score_run(
 ) -> Dataset:
     """Score one step, or else all, with what-if scores for the selected one. Returns the dataset."""
     with chatter_to_log(), cluster_failures(_IF_OUT_OF_MEMORY):
-        architecture, ranks = architecture_of(run), join_ranks(settings.timeout_minutes)
+        architecture = architecture_of(run)
+        ranks = join_ranks(settings.timeout_minutes)
         dataset = ranks.by_leader(lambda: run.dataset(dataset_place))
         dataset.require_impressions(split)
         if architecture.popularity or (run.uses_popularity and dataset.manifest.popularity):

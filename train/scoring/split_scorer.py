@@ -58,7 +58,8 @@ class SplitScorer:
 
     def prepare(self, model: LoadedModel, weights: Weights, tokens_at_once: int) -> VectorScorer:
         """Encode the titles in use, in blocks that are the same for any number of ranks."""
-        network, news = model.trained(weights), np.flatnonzero(self.in_use)
+        network = model.trained(weights)
+        news = np.flatnonzero(self.in_use)
         vectors = network.user.newcomer.new_zeros((len(news), len(network.user.newcomer)))
         blocks = self._own(blocks_of(np.arange(len(news))))
         with Meter(f"Encoding {self._split} titles, block", len(blocks)) as meter:

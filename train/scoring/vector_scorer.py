@@ -116,7 +116,8 @@ class RunRanker:
         self._without = {group: Forest(each, vocabulary) for group, each in stored.without.items()}
 
     def scoring(self, step: int, scorer: VectorScorer, without: str | None) -> Scoring:
-        blends, threads = self._run.blends(step), torch.get_num_threads()
+        blends = self._run.blends(step)
+        threads = torch.get_num_threads()
         weights = blends.without[without] if without else blends.whole
         ranker = Ranker(self._without.get(without or "", self._whole), weights)
         return lambda shown: ranker.scores(
