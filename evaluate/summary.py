@@ -15,7 +15,7 @@ from bigfair.core.metrics import METRICS
 from bigfair.core.ragged import Array, Ragged
 from bigfair.evaluate import bootstrap, results
 from bigfair.evaluate.bootstrap import Estimate, MetricTotals, auc_by_step, best_step, minus
-from bigfair.evaluate.kernel import AGE_BINS, BINS_PER_E, TOP, Kind
+from bigfair.evaluate.kernel import AGE_BINS, ALL_VALUES, BINS_PER_E, TOP, Kind
 from bigfair.evaluate.plan import BUCKETS, BY_LOGIN, Scope, cells_of
 from bigfair.evaluate.results import Difference, Evaluation, JudgedDifference, SegmentValue
 from bigfair.store.location import Location, Place
@@ -216,9 +216,11 @@ def _held_out(model: Scored, cold: Mapping[int, Estimate]) -> results.HeldOut | 
     return held_out
 
 
-def _measured(totals: MetricTotals, bucket: str = "overall", length: int = -1) -> dict[str, Any]:
+def _measured(
+    totals: MetricTotals, bucket: str = "overall", length: int = ALL_VALUES
+) -> dict[str, Any]:
     """Of a bucket, or else of the range of history length with that number."""
-    cells = BUCKETS[bucket] if length < 0 else cells_of(length)
+    cells = BUCKETS[bucket] if length == ALL_VALUES else cells_of(length)
     fields: dict[str, Any] = totals.tallies.audience(bucket, length)._asdict()
     for metric in METRICS:
         estimate = totals.estimate(cells, metric)

@@ -1,9 +1,12 @@
 """What the service takes for an id, a time and an article, and what a bad row costs."""
 
 import json
+import shutil
 import time
 from urllib.parse import quote
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from bigfair import api
@@ -48,6 +51,15 @@ def test_a_logged_out_reader_is_neither_remembered_nor_logged_by_an_id(service, 
     assert "N1" in ids_in(service.ask(user)) and history_of(service, str(user)) == []
     assert service.exchange("PUT", f"/users/{user}", {"history": ["N1"]})[0] == 422
     assert [row["user_id"] for row in service.logged()] == [None]
+
+
+def test_events_wait_only_for_an_id_that_no_model_has(tmp_path):
+    model = shutil.copytree(MODEL, tmp_path / "model")
+    untitled = pq.read_table(model / "news.parquet")[:1].to_pylist()[0]
+    schema = pq.read_schema(model / "untitled.parquet")
+    table = pa.Table.from_pylist([untitled | {"news_id": "untitled", "title": None}], schema)
+    pq.write_table(table, model / "untitled.parquet")
+    assert LocalService(model, tmp_path).worker.unknown(["N1", "untitled", "new"]) == ["new"]
 
 
 def test_it_takes_every_id_that_it_gives_out(backbone, tmp_path):
