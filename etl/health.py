@@ -288,7 +288,8 @@ def _far_from_usual(
             usual, is_workday = median(earlier.values()), (EPOCH + timedelta(day)).weekday() < 5
             factor = _FACTOR if is_workday and value < usual else _FACTOR_WITHOUT_WEEKDAYS
         size = sizes[day]
-        limit = max(math.log(factor), _SPREADS * _spread(earlier, size))
+        spread = _spread(earlier, size) * (1 + 1 / len(earlier))  # A few days understate it.
+        limit = max(math.log(factor), _SPREADS * spread)
         last_week = values.get(day - 7, usual)
         if not (_is_far(value, usual, size, limit) and _is_far(value, last_week, size, limit)):
             odd_ratio = None
