@@ -199,7 +199,7 @@ def test_no_clicks_and_few_readers_give_an_answer(better):
 
 @pytest.mark.slow
 def test_the_best_of_a_hundred_arms_is_found_and_no_other():
-    log = log_of(readers=20_000, days=2, activity=0.5)
+    log = log_of(readers=20_000, days=7, activity=0.5)  # A week rules out harm.
     number = log["user_id"].str.removeprefix("reader-").astype(int) % 100
     best = (number == 7) & (log.index % 3 == 1) & (log["impression_id"] % 2 == 0)
     found = judged(log.assign(arm=number, clicked=log["clicked"] | best), control="0")
