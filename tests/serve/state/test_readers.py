@@ -98,7 +98,7 @@ def test_it_remembers_logs_and_forgets_on_two_replicas_and_through_a_kill(model,
 
 @pytest.mark.slow
 def test_without_the_flag_or_the_store_a_reader_is_a_newcomer(model, news, valkey):
-    click = {"user_id": "U", "news_id": news["news_id"][0], "time": NOON, "clicked": True}
+    click = {"user_id": "V", "news_id": news["news_id"][0], "time": NOON, "clicked": True}
     with (
         Service(model, "--state", valkey.url) as plain,
         Service(model, "--state", valkey.url, "--remember") as keen,
@@ -106,11 +106,14 @@ def test_without_the_flag_or_the_store_a_reader_is_a_newcomer(model, news, valke
         plain.ready().call("POST", "/events", {"events": [click]})
         assert plain.exchange("PUT", "/users/U", {"history": []})[0] == 409
         assert not valkey.command("KEYS", "bigfair:reader:*")
-        keen.ready().call("PUT", "/users/U", {"history": news["news_id"][:9]})
-        newcomer = listed(keen.call("POST", "/recommend", {}))
-        assert listed(keen.call("POST", "/recommend", {"user_id": "U"})) != newcomer
+        # Its own write makes it count the click now, and not between two of the lists below.
+        keen.ready().call("POST", "/events", {"events": [click]})
+        keen.call("PUT", "/users/U", {"history": news["news_id"][:9]})
+        asked = {"time": time.time()}
+        newcomer = listed(keen.call("POST", "/recommend", asked))
+        assert listed(keen.call("POST", "/recommend", asked | {"user_id": "U"})) != newcomer
         valkey.kill()
-        assert listed(keen.call("POST", "/recommend", {"user_id": "U"})) == newcomer
+        assert listed(keen.call("POST", "/recommend", asked | {"user_id": "U"})) == newcomer
         assert "bigfair_histories_missed_total 1.0" in keen.call("GET", "/metrics")
 
 
