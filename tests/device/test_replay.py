@@ -90,6 +90,7 @@ def engines(monkeypatch):
     return set_up
 
 
+@pytest.mark.slow
 def test_a_replayed_run_resumes_to_an_unbroken_plain_one(monkeypatch, replays):
     settings, take_step = {"warmup": 0.3, **OVERFLOWING}, Trainer.take_step
 

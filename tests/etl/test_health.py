@@ -18,7 +18,6 @@ from bigfair.store.manifest import EPOCH, HealthCounts, Ingestion, Part
 from bigfair.store.tables import DataFile
 from bigfair.train.data.samples import days_to_train_on
 from bigfair.train.settings import TrainSettings
-from grids import slow
 from support import ROOT, bigfair, files_below, impressions_of, real_data
 
 FIRST = (date(2024, 1, 1) - EPOCH).days
@@ -261,8 +260,8 @@ def test_a_bad_night_publishes_nothing_and_a_stray_moves_no_split(tmp_path, back
     assert (last["click_rate"], last["clicks_in_history_share"]) == (0.25, np.mean(own))
 
 
-@pytest.mark.parametrize("against_a_fresh_one", [False, slow(True)])
-def test_a_dataset_that_a_stray_had_stuck_goes_on(tmp_path, monkeypatch, against_a_fresh_one):
+@pytest.mark.slow
+def test_a_dataset_that_a_stray_had_stuck_goes_on(tmp_path, monkeypatch):
     """The first release took in four days and a stray, and then found the fifth day late.
 
     Its logs have users as pandas saves them, as in 7.0.
@@ -278,9 +277,8 @@ def test_a_dataset_that_a_stray_had_stuck_goes_on(tmp_path, monkeypatch, against
     assert "goes back to 2024-03-04" in bigfair(*etl, "--out", "dataset").err
     tested = impressions_of(Dataset.open("dataset"), "test")
     assert {row["time"].day for row in tested.values()} == {5}
-    if against_a_fresh_one:
-        bigfair(*etl, "--out", "fresh")
-        assert tested == impressions_of(Dataset.open("fresh"), "test")
+    bigfair(*etl, "--out", "fresh")
+    assert tested == impressions_of(Dataset.open("fresh"), "test")
     assert Dataset.open("dataset").manifest.ingestion.late_rows == 0
     assert "nothing to do" in bigfair(*etl, "--out", "dataset").err
 

@@ -133,16 +133,17 @@ def doing(run):
     return "stepping"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kills", "settings"),
     [
         (2, {"trainable_layers": 1, "warmup": 0.2, "weight_decay": 0.1}),
-        slow(6, {"compile": True, "precision": "fp16", "zero_stage": 2}),
-        slow(20, {}),
-        slow(20, {"trainable_layers": 1, "cache_gb": 5e-4}),
-        slow(20, {"precision": "fp16", "zero_stage": 2}),
-        slow(3, {"precision": "fp16", "zero_stage": 0}),
-        slow(3, {"precision": "bf16", "zero_stage": 3}),
+        (6, {"compile": True, "precision": "fp16", "zero_stage": 2}),
+        (20, {}),
+        (20, {"trainable_layers": 1, "cache_gb": 5e-4}),
+        (20, {"precision": "fp16", "zero_stage": 2}),
+        (3, {"precision": "fp16", "zero_stage": 0}),
+        (3, {"precision": "bf16", "zero_stage": 3}),
     ],
 )
 def test_kills_at_any_moment_change_no_bit(dataset, tiny_with, tmp_path, kills, settings):

@@ -188,6 +188,7 @@ def test_a_sample_keeps_to_its_bound_and_draws_on_every_day(ranked, site):
     assert {time.day for table in sample for time in table["time"].to_pylist()} == {1, 2, 3}
 
 
+@pytest.mark.slow
 def test_a_refit_grows_its_trees_anew_and_keeps_its_sources_weights(ranked, site, tmp_path):
     flags = ["--init-from", ranked, "--refit", "--max-steps", 2]
     told = bigfair("train", site, "--out", tmp_path / "refit", *flags).err
