@@ -38,7 +38,7 @@ from bigfair.inputs.rows import (
 )
 from bigfair.store import tables
 from bigfair.store.location import Place
-from bigfair.store.service import EDITED, ServiceLog
+from bigfair.store.service import DATE_CLEARED, EDITED, ServiceLog
 
 
 def _state_marked_by(column: str) -> str | None:
@@ -209,8 +209,11 @@ def with_edits(news: Articles, log: ServiceLog) -> Articles:
     columns = {name: pc.if_else(has_texts, edited[name], own[name]) for name in ARTICLES.names}
     # It logs null for what it was never told, but `[]` or `{}` for what an editor has cleared.
     told = first_rows(edits.filter(_IS_TITLED)[::-1], edited["news_id"])
-    for name in ("published", "tags", "data"):
-        columns[name] = pc.coalesce(edited[name], pc.if_else(told[name].is_null(), own[name], None))
+    was_told = {name: told[name].is_valid() for name in ("tags", "data")}
+    undated = edits.filter(edits[DATE_CLEARED])["news_id"]
+    was_told["published"] = pc.is_in(edited["news_id"], undated)
+    for name, is_told in was_told.items():
+        columns[name] = pc.coalesce(edited[name], pc.if_else(is_told, None, own[name]))
     edited = pa.table(columns | {"withheld": edited["withheld"]}, ARTICLES)
     return replace(news, table=pa.concat_tables([news.table.filter(~_has_id_in(edited)), edited]))
 

@@ -36,6 +36,7 @@ from bigfair.store.tables import TAGS_AND_DATA, TIME, conformed, read_parquet
 LOG_FILE = "log.json"
 CLICK_ALONE = "click_alone"  # a click that belongs to an earlier row's view
 EDITED = "edited_in_service"  # Of an article's rows the latest holds. It is null in a model's own.
+DATE_CLEARED = "date_cleared"  # A null `published` alone may mean that the service was told none.
 
 # After these comes a column for each segment of a context.
 EVENTS = pa.schema(
@@ -60,6 +61,7 @@ NEWS = pa.schema(
     {name: pa.string() for name in ("news_id", "title", "abstract", "category")}
     | {"published": TIME, "withheld": pa.string(), EDITED: TIME}
     | TAGS_AND_DATA
+    | {DATE_CLEARED: pa.bool_()}
 )
 _FIRST_NEWS_COLUMNS = 5  # which are all that release 0.3.0 wrote
 # Up to that time, the events of `user_id` are those of the account that it was merged into.

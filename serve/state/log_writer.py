@@ -21,7 +21,16 @@ from bigfair.serve.state.entries import MOST_BYTES_SEALED, Edits, Entry, SealedE
 from bigfair.serve.state.replica import Replica, ServedModel
 from bigfair.signals.live.events import IN_THE_FUTURE, JOINED, JOINED_LATE, REPEATED, TOO_OLD
 from bigfair.signals.totals import MICROSECONDS_PER_DAY, MOST_SEGMENTS
-from bigfair.store.service import CLICK_ALONE, EDITED, EVENTS, MERGES, NEWS, ServiceLog, new_name
+from bigfair.store.service import (
+    CLICK_ALONE,
+    DATE_CLEARED,
+    EDITED,
+    EVENTS,
+    MERGES,
+    NEWS,
+    ServiceLog,
+    new_name,
+)
 from bigfair.store.tables import BLOCKED, DELETED
 
 MOST_BYTES_WAITING = 64 * 2**20
@@ -129,7 +138,8 @@ class LogWriter:
             withheld = " ".join(itertools.compress(words, words.values())) or None
             if story or withheld or news_id in logged:
                 own = {"news_id": news_id, "withheld": withheld, EDITED: edits.times.get(news_id)}
-                rows.append(dict(story or {}) | own)
+                is_cleared = edits.corrected.get(news_id, {}).get("published", True) is None
+                rows.append(dict(story or {}) | own | {DATE_CLEARED: is_cleared})
         if rows:
             self._log.add_news(pa.Table.from_pylist(rows, NEWS))
         self._all_news_of.update(models)

@@ -10,11 +10,11 @@ import pytest
 
 from bigfair import Recommender
 from bigfair.core.errors import InputError
-from bigfair.events.articles import listed_articles
+from bigfair.events.articles import listed_articles, with_edits
 from bigfair.serve.state import entries
 from bigfair.store.location import Location
 from bigfair.store.production import changing_production
-from bigfair.store.service import default_state
+from bigfair.store.service import ServiceLog, default_state
 from live_service import Service
 from local_service import LocalService
 from support import ROOT, bigfair
@@ -89,6 +89,20 @@ def test_an_older_model_takes_them_from_the_logs_articles(tmp_path):
     assert {
         each["news_id"]: each["title"] for each in listed if each["news_id"] in IDS
     } == AS_EDITED
+
+
+def test_a_cleared_date_does_not_return_from_the_publishers_table(tmp_path):
+    service = LocalService(STORED / "model", tmp_path)
+    service.call("PATCH", f"/news/{CORRECTED}", {"published": None})
+    service.logged()
+    service = LocalService(STORED / "model", tmp_path, state=str(tmp_path / "new.db"))
+    put(service, **{CORRECTED: TRUE})
+    service.call("PATCH", f"/news/{BLOCKED}", {"blocked": True})
+    service.logged()
+    rows = "".join(f"{each},Own,2001-09-01\n" for each in IDS)
+    (own := tmp_path / "own.csv").write_text(f"news_id,title,published\n{rows}")
+    news = with_edits(listed_articles(own), ServiceLog(Location.of(tmp_path / "log"))).table
+    assert [row["news_id"] for row in news.to_pylist() if not row["published"]] == [CORRECTED]
 
 
 def test_no_number_of_later_articles_evicts_them(tmp_path, monkeypatch):
