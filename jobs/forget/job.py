@@ -47,7 +47,8 @@ def forget_readers(places: Sequence[str], state: str | None, user_ids: Sequence[
     states = list(dict.fromkeys([*_named_state(state), *_of_kind(found, STATE)]))
     logs = _of_kind(found, SERVICE_LOG.name)
     addresses = [str(s.local or state) for s in states]
-    everyone = with_merged(user_ids, addresses, logs, _of_kind(found, DATASET.name))
+    datasets = {*_of_kind(found, DATASET.name), *_datasets_of_runs(found)}
+    everyone = with_merged(user_ids, addresses, logs, list(datasets))
     if not (states or logs):
         note("These places lead to no service. If you run one, also give its log, or --state.")
     done = list[tuple[Removal, str]]()
@@ -71,7 +72,7 @@ def forget_readers(places: Sequence[str], state: str | None, user_ids: Sequence[
             found = _find(places)  # A night has added to them, and removed some.
         for place, kind in _stored(found):
             forget_in(place, kind)
-    _warn_of_datasets_left(_of_kind(found, RUN.name), user_ids)
+    _warn_of_datasets_left(_datasets_of_runs(found), user_ids)
 
     # A dataset of format version 1 may hold the id 7 as 7.0.
     readers = Forgotten().adding(each for removal, _ in done for each in removal.found)
@@ -141,11 +142,15 @@ def _forget_in_state(removal: Removal, state: str) -> None:
     log.tidy()
 
 
-def _warn_of_datasets_left(runs: Sequence[Location], user_ids: Sequence[str]) -> None:
+def _datasets_of_runs(found: list[Found]) -> set[Location]:
     datasets = set()
-    for run in runs:
-        with suppress(BigfairError):
+    for run in _of_kind(found, RUN.name):
+        with suppress(BigfairError, OSError):  # It is reported when its turn comes.
             datasets.add(Run.open(run).dataset_location)
+    return datasets
+
+
+def _warn_of_datasets_left(datasets: set[Location], user_ids: Sequence[str]) -> None:
     for dataset in sorted(datasets, key=str):
         with suppress(BigfairError, OSError):
             if dataset.is_folder() and not Forgotten.read(dataset).among(pa.array(user_ids)).all():

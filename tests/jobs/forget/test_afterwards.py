@@ -208,7 +208,7 @@ def test_a_copied_list_keeps_them_out_of_a_new_dataset(tmp_path, backbone):
     assert kept == 2 * sum(row[1] != "U1" for row in rows)
 
 
-def test_a_merged_visitor_leaves_no_readable_id_in_their_accounts_rows(tmp_path, backbone):
+def test_a_merged_visitor_leaves_no_readable_id_in_their_accounts_rows(tmp_path, backbone, tiny):
     """Their views have no impression id, so the ETL makes one from the reader's."""
     log, out = ServiceLog(Location.of(tmp_path / "log")), tmp_path / "dataset"
     readers = {"cookie-one": "account-one", "cookie-two": erased_id("account-two")}
@@ -225,6 +225,12 @@ def test_a_merged_visitor_leaves_no_readable_id_in_their_accounts_rows(tmp_path,
     newsroom.news().to_parquet(tmp_path / "news.parquet")
     flags = ["--events", tmp_path / "log/events", "--news", tmp_path / "news.parquet", "--out", out]
     bigfair("etl", "events", *flags, "--tokenizer", backbone, "--test-days", 1)
+
+    bigfair("train", out, "--out", run := tmp_path / "run", *tiny, "--max-steps", 1)
+    bigfair("score", run)
+    assert files_that_name("cookie-two", run)
+    forget(["account-two"], run)  # Only its dataset knows of the merge.
+    assert files_that_name("cookie-two", run) == []
 
     def readers_left():
         return {row["user_id"] for row in impressions_of(Dataset.open(out), "test").values()}
