@@ -117,8 +117,8 @@ def tally(plan: CountingPlan, batches: Iterable[ScoredBatch]) -> Iterator[pa.Tab
     for batch in batches:
         source, shown = batch.source, batch.shown
         labels = Ragged.from_bytes(shown["labels"], np.int8)
-        sums = _metric_sums(plan, batch, labels)
         measured = can_be_measured(labels)
+        sums = _metric_sums(plan, batch, labels, measured)
         users, logged_out = shown["user"].to_numpy(), shown["logged_out"].to_numpy()
         groups = (users.view(np.uint64) % GROUPS).astype(np.int64)
         counts = {(Kind.IMPRESSIONS, 0): np.array([[len(shown)]])}
@@ -157,9 +157,9 @@ def _rows_of_grid(source: int, kind: Kind, number: int, grid: Array) -> pa.Table
     return rows_of(source, kind, number, keys, grid[keys])
 
 
-def _metric_sums(plan: CountingPlan, batch: ScoredBatch, labels: Ragged) -> Array:
+def _metric_sums(plan: CountingPlan, batch: ScoredBatch, labels: Ragged, measured: Array) -> Array:
     """For each impression: 1 if it can be measured, then its metrics and weight in `UNIT`."""
-    measured, effect = can_be_measured(labels), plan.position_effect
+    effect = plan.position_effect
     if effect and "positions" in batch.shown.column_names:
         looks = effect.at(Ragged.from_bytes(batch.shown["positions"], np.int16).values)
         metrics, weights = weighted_metrics(labels, batch.scores, looks, plan.scrolling)
