@@ -65,6 +65,16 @@ def pytest_make_parametrize_id(val, argname):
     return None
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium or Chrome on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
 @pytest.fixture(scope="session")
 def backbone(tmp_path_factory):
     """A folder with a tiny, random BERT whose vocabulary holds the simulator's words."""

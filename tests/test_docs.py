@@ -10,7 +10,6 @@ import shlex
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from live_service import Service
 from manual import commands_in
@@ -43,11 +42,8 @@ def built(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def phone():
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium or Chrome on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium).new_page(viewport=PHONE)
+def phone(browser):
+    return browser.new_page(viewport=PHONE)
 
 
 def answer_to(curl, service):

@@ -10,7 +10,6 @@ from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
-from playwright.sync_api import sync_playwright
 from pydantic import create_model
 
 from bigfair import api
@@ -54,14 +53,6 @@ def test_the_files_beside_the_page_hold_the_printed_figures(report):
     ]
     for name in FIGURES:
         assert "=1+1" in "".join(ElementTree.parse(folder / f"{name}.svg").getroot().itertext())
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium or Chrome on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 """`examples/site` and the editors' page in a real browser, and a proxy that adds no header."""
 
 import json
-import shutil
 import socket
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from urllib.error import HTTPError
 
 import pytest
 import uvicorn
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from bigfair import api
 from bigfair.serve.app import app_of
@@ -60,14 +59,6 @@ def first_line_of(*command):
             yield process.stdout.readline().strip()
         finally:
             process.kill()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium or Chrome on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture
